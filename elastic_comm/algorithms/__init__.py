@@ -1,0 +1,1 @@
+"""Algorithms: pure functions that return plans, and the choice among them."""

@@ -1,0 +1,100 @@
+"""The vocabulary of a call: its collective, element type and reduction, and its signature."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+
+class Collective(IntEnum):
+    """Numbered as in engine/call.h."""
+
+    BARRIER = 0
+    ALL_REDUCE = 1
+    BROADCAST = 2
+    REDUCE = 3
+    ALL_GATHER = 4
+    REDUCE_SCATTER = 5
+    ALL_TO_ALL = 6
+    GATHER = 7
+    SCATTER = 8
+    SEND = 9
+    RECV = 10
+
+
+class Reduction(IntEnum):
+    """Numbered as in engine/reduce.h."""
+
+    SUM = 0
+    PROD = 1
+    MIN = 2
+    MAX = 3
+    AVG = 4
+
+
+class Purpose(IntEnum):
+    """Who made a call, so that a user's collective never pairs with one of the library's."""
+
+    HOST = 0
+    CUDA = 1
+    COMMIT = 2
+    AGREE = 3
+    STATE = 4
+    SPLIT = 5
+    EMPTY = 6
+
+
+# An element type's code is its index here, as in engine/reduce.h.
+DTYPES: tuple[np.dtype[Any], ...] = tuple(
+    np.dtype(scalar)
+    for scalar in (
+        *(np.bool_, np.int8, np.uint8, np.int16, np.uint16),
+        *(np.int32, np.uint32, np.int64, np.uint64),
+        *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64),
+        *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
+    )
+)
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+NARROW_FLOATS = frozenset(d for d in DTYPES if "float" in d.name and d.itemsize < 4)
+REDUCTIONS = {reduction.name.lower(): reduction for reduction in Reduction}
+
+REDUCING = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER})
+ROOTED = frozenset({Collective.BROADCAST, Collective.REDUCE, Collective.GATHER, Collective.SCATTER})
+
+_LIBRARY_CALLS = {
+    Purpose.COMMIT: "the end of a step",
+    Purpose.AGREE: "agree()",
+    Purpose.STATE: "the start of steps()",
+    Purpose.SPLIT: "split()",
+    Purpose.EMPTY: "empty()",
+}
+
+
+class Signature(NamedTuple):
+    """What every rank's call must have in common. It travels with each transfer."""
+
+    collective: int
+    dtype: int = 0
+    reduction: int = 0
+    purpose: int = Purpose.HOST
+    root: int = 0
+    elements: int = 0  # Of the whole message, or for even blocks of one block.
+    counts_digest: int = 0  # 32 bits; not 0 where the blocks are uneven.
+
+    def __str__(self) -> str:
+        if self.purpose in _LIBRARY_CALLS:
+            return _LIBRARY_CALLS[Purpose(self.purpose)]
+        collective = Collective(self.collective)
+        if collective is Collective.BARRIER:
+            return "barrier()"
+        words = [f"{DTYPES[self.dtype].name}[{self.elements}]"]
+        if self.counts_digest:
+            words.append(f"counts=#{self.counts_digest:08x}")
+        if collective in REDUCING:
+            words.append(f"op={Reduction(self.reduction).name.lower()}")
+        if collective in ROOTED:
+            words.append(f"root={self.root}")
+        if self.purpose == Purpose.CUDA:
+            words.append("on the GPU")
+        return f"{collective.name.lower()}({', '.join(words)})"

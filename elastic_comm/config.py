@@ -1,0 +1,194 @@
+"""Settings: arguments first, then `ELASTIC_COMM_*` variables, then defaults."""
+
+import dataclasses
+import difflib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from elastic_comm.errors import ConfigError
+
+PREFIX = "ELASTIC_COMM_"
+DEFAULT_CONTROLLER = "127.0.0.1:7450"
+TRANSPORTS = ("cuda", "shm", "tcp")
+ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
+NAME_LENGTH_MAX = 128
+MEMBERS_MAX = 1 << 20
+SECONDS_MAX = 1e6
+
+
+def split_address(address: str, *, lowest_port: int = 1) -> tuple[str, int]:
+    """Takes `host:port` or `[v6]:port` apart."""
+    host, _, port = address.strip().rpartition(":")
+    if host.startswith("[") and host.endswith("]"):
+        host = host[1:-1]
+    elif ":" in host:
+        host = ""
+    well_formed = host and all(c.isalnum() or c in ".-_:%" for c in host) and port.isdecimal()
+    if not well_formed or not lowest_port <= int(port) <= 65535:
+        raise ConfigError(f"{address!r} is not HOST:PORT with a port from {lowest_port} to 65535")
+    return host, int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _items(value: Any) -> list[str]:
+    parts = value.split(",") if isinstance(value, str) else value
+    return [str(part).strip() for part in parts if str(part).strip()]
+
+
+def _addresses(value: Any) -> str:
+    if not _items(value):
+        raise ValueError("expected HOST:PORT")
+    return ",".join(join_address(*split_address(item)) for item in _items(value))
+
+
+def _integer(lowest: int, highest: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        text = str(value).strip()
+        if not text.isdecimal() or not lowest <= int(text) <= highest:
+            raise ValueError(f"expected a whole number from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def _seconds(value: Any) -> float:
+    try:
+        seconds = float(value)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if not 0 < seconds <= SECONDS_MAX:
+        raise ValueError(f"expected a number of seconds above 0 and up to {SECONDS_MAX:.0f}")
+    return seconds
+
+
+def _name(value: Any) -> str:
+    if not (isinstance(value, str) and 0 < len(value) <= NAME_LENGTH_MAX and value.isprintable()):
+        raise ValueError(f"expected 1 to {NAME_LENGTH_MAX} printable characters")
+    return value
+
+
+def _one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        choice = str(value).strip().lower().replace("-", "_")
+        if choice not in choices:
+            raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
+        return choice
+
+    return parse
+
+
+def _transports(value: Any) -> tuple[str, ...]:
+    chosen = {_one_of(TRANSPORTS)(item) for item in _items(value)}
+    if not chosen & {"shm", "tcp"}:
+        raise ValueError("expected shm or tcp among them, since votes travel on the host")
+    return tuple(name for name in TRANSPORTS if name in chosen)
+
+
+def _switch(value: Any) -> bool:
+    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+    return _one_of(on + off)(value) in on
+
+
+def _port_or_off(value: Any) -> int | str:
+    return "off" if str(value).strip().lower() == "off" else _integer(0, 65535)(value)
+
+
+def _parsed_by(parse: Callable[[Any], Any]) -> dict[str, Any]:
+    return {"parse": parse}
+
+
+_COUNT = _parsed_by(_integer(1, MEMBERS_MAX))
+_NAME = _parsed_by(_name)
+_SECONDS = _parsed_by(_seconds)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """Every setting. The variable for `min_size` is `ELASTIC_COMM_MIN_SIZE`, and so on."""
+
+    controller: str | None = field(default=None, metadata=_parsed_by(_addresses))
+    job: str = field(default="default", metadata=_NAME)
+    size: int | None = field(default=None, metadata=_COUNT)
+    min_size: int | None = field(default=None, metadata=_COUNT)
+    max_size: int | None = field(default=None, metadata=_COUNT)
+    timeout: float = field(default=600.0, metadata=_SECONDS)
+    connect_timeout: float = field(default=5.0, metadata=_SECONDS)
+    heartbeat_timeout: float = field(default=2.0, metadata=_SECONDS)
+    progress_timeout: float = field(default=600.0, metadata=_SECONDS)
+    max_discards: int = field(default=10, metadata=_COUNT)
+    transports: tuple[str, ...] = field(default=TRANSPORTS, metadata=_parsed_by(_transports))
+    algo: str = field(default="auto", metadata=_parsed_by(_one_of(ALGORITHMS)))
+    address: str | None = field(default=None, metadata=_NAME)
+    host: str | None = field(default=None, metadata=_NAME)
+    metrics_port: int | str = field(default=0, metadata=_parsed_by(_port_or_off))
+    leave_on_sigterm: bool = field(default=False, metadata=_parsed_by(_switch))
+    local_rank: int | None = field(default=None, metadata=_parsed_by(_integer(0, MEMBERS_MAX)))
+    run_id: str | None = field(default=None, metadata=_NAME)
+    launch_id: str | None = field(default=None, metadata=_NAME)
+
+    def __post_init__(self) -> None:
+        for setting in dataclasses.fields(self):
+            value = getattr(self, setting.name)
+            if value is not None or setting.default is not None:
+                object.__setattr__(self, setting.name, _parse(setting.name, value, setting.name))
+        for lower, upper in (("min_size", "size"), ("size", "max_size"), ("min_size", "max_size")):
+            low, high = getattr(self, lower), getattr(self, upper)
+            if low is not None and high is not None and low > high:
+                raise ConfigError(f"{lower} ({low}) is above {upper} ({high})")
+
+    @classmethod
+    def load(cls, config: "Config | Mapping[str, Any] | None" = None, **arguments: Any) -> Self:
+        """Lays `arguments` that are not None over `config`, and that over the environment.
+
+        Of a `Config`, the fields that differ from their defaults count.
+        """
+        if isinstance(config, Config):
+            config = {
+                name: getattr(config, name)
+                for name, setting in _SETTINGS.items()
+                if getattr(config, name) != setting.default
+            }
+        elif config is not None and not isinstance(config, Mapping):
+            raise TypeError(f"config must be a Config or a mapping, not {type(config).__name__}")
+        values = _from_environment()
+        for name, value in [*(config or {}).items(), *arguments.items()]:
+            if name not in _SETTINGS:
+                raise ConfigError(_unknown(str(name), _SETTINGS))
+            if value is not None:
+                values[name] = value
+        return cls(**values)
+
+
+_SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
+
+
+def _parse(name: str, value: Any, shown_as: str) -> Any:
+    try:
+        return _SETTINGS[name].metadata["parse"](value)
+    except (TypeError, ValueError) as problem:
+        raise ConfigError(f"{shown_as}={value!r} is not valid: {problem}") from None
+
+
+def _unknown(name: str, known: Iterable[str], prefix: str = "") -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    hint = f"; did you mean {prefix}{nearest[0]}?" if nearest else ""
+    return f"{prefix}{name} is not a setting{hint}"
+
+
+def _from_environment() -> dict[str, Any]:
+    names = {name.upper(): name for name in _SETTINGS}
+    values = {}
+    for variable, text in os.environ.items():
+        if not variable.startswith(PREFIX) or not text.strip():
+            continue
+        key = variable.removeprefix(PREFIX)
+        if key not in names:
+            raise ConfigError(_unknown(key, names, PREFIX))
+        values[names[key]] = _parse(names[key], text.strip(), variable)
+    return values

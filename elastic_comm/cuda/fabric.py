@@ -1,0 +1,50 @@
+"""What the GPU data path needs from the rest of a communicator."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from elastic_comm.calls import Signature
+
+
+class Fabric(Protocol):
+    """One generation of the group. Blocking methods have deadlines, and raise its error."""
+
+    @property
+    def number(self) -> int:
+        """The generation."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def member_ids(self) -> Sequence[str]:
+        """In rank order. An id names the same process in every generation."""
+
+    def shares_memory(self) -> bool:
+        """Whether `fetch` can reach every rank. The same answer on all of them."""
+
+    def exchange(self, signature: Signature, row: bytes) -> list[bytes]:
+        """Gathers equally long rows from all ranks, on behalf of the call with that signature."""
+
+    def offer(self, name: str, descriptor: int) -> None:
+        """Lets members fetch a copy of a file descriptor, until it is withdrawn."""
+
+    def withdraw(self, name: str) -> None: ...
+
+    def fetch(self, rank: int, name: str) -> int:
+        """A new descriptor for what `rank` has offered under `name`."""
+
+    def note_call(self, signature: Signature) -> int:
+        """Numbers a call that runs on the GPU, in one sequence with those on the host."""
+
+    def report_mismatch(self, call_number: int, rank: int) -> None:
+        """Revokes the generation, because `rank` made another call under that number."""
+
+    def report_timeout(self, call_number: int, rank: int) -> None:
+        """Revokes the generation, because `rank` did not do its part of that call in time."""
+
+    def report_failure(self, detail: str) -> None:
+        """Revokes the generation for a reason of this rank's own."""
+
+    def error(self) -> BaseException | None:
+        """What to raise, once the generation is revoked or a member has stopped taking part."""

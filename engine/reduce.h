@@ -1,0 +1,45 @@
+// Element-wise reductions, vectorised for the CPU that is found at run time.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace elastic {
+
+// Numbered as in elastic_comm/calls.py.
+enum class DType : uint8_t {
+  kBool,
+  kInt8,
+  kUint8,
+  kInt16,
+  kUint16,
+  kInt32,
+  kUint32,
+  kInt64,
+  kUint64,
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kFloat64,
+  kFloat8E4M3,
+  kFloat8E5M2,
+};
+enum class Reduction : uint8_t { kSum, kProd, kMin, kMax, kAvg };
+
+constexpr size_t item_bytes(DType dtype) {
+  constexpr size_t kBytes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 2, 2, 4, 8, 1, 1};
+  return kBytes[static_cast<size_t>(dtype)];
+}
+
+// target[i] = sources[0][i] op sources[1][i] op ..., from left to right, and then divided by
+// `divisor` unless that is 1. kAvg adds. Narrow floats accumulate in fp32 and round once; integers
+// wrap and divide towards minus infinity; min and max pass a NaN on. No pointer need be aligned,
+// and `target` may be equal to any source, but must not otherwise overlap one.
+void reduce(std::byte* target, std::span<const std::byte* const> sources, size_t elements,
+            DType dtype, Reduction reduction, uint32_t divisor);
+
+// The instruction set that reduce() uses.
+const char* instruction_set();
+
+}  // namespace elastic

@@ -1,0 +1,345 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    RUNNING: _ClassVar[Outcome]
+    FINISHED: _ClassVar[Outcome]
+    ENDED: _ClassVar[Outcome]
+RUNNING: Outcome
+FINISHED: Outcome
+ENDED: Outcome
+
+class JobSpec(_message.Message):
+    __slots__ = ("size", "min_size", "max_size", "heartbeat_timeout", "progress_timeout", "shared_settings")
+    class SharedSettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    MIN_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SIZE_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    SHARED_SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    min_size: int
+    max_size: int
+    heartbeat_timeout: float
+    progress_timeout: float
+    shared_settings: _containers.ScalarMap[str, str]
+    def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., max_size: _Optional[int] = ..., heartbeat_timeout: _Optional[float] = ..., progress_timeout: _Optional[float] = ..., shared_settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_ID_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_DOMAIN_FIELD_NUMBER: _ClassVar[int]
+    UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    TCP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    host: str
+    pid: int
+    local_rank: int
+    launch_id: str
+    memory_domain: str
+    unix_socket: str
+    tcp_address: str
+    metrics_address: str
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ...) -> None: ...
+
+class Position(_message.Message):
+    __slots__ = ("loop", "steps")
+    LOOP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    loop: int
+    steps: int
+    def __init__(self, loop: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+
+class Vote(_message.Message):
+    __slots__ = ("number", "flags", "position")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    flags: int
+    position: Position
+    def __init__(self, number: _Optional[int] = ..., flags: _Optional[int] = ..., position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+
+class Fault(_message.Message):
+    __slots__ = ("kind", "culprit", "detail")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Fault.Kind]
+        PEER_LOST: _ClassVar[Fault.Kind]
+        LINK_BROKEN: _ClassVar[Fault.Kind]
+        TIMEOUT: _ClassVar[Fault.Kind]
+        REVOKED: _ClassVar[Fault.Kind]
+        MISMATCH: _ClassVar[Fault.Kind]
+    KIND_UNSPECIFIED: Fault.Kind
+    PEER_LOST: Fault.Kind
+    LINK_BROKEN: Fault.Kind
+    TIMEOUT: Fault.Kind
+    REVOKED: Fault.Kind
+    MISMATCH: Fault.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CULPRIT_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    kind: Fault.Kind
+    culprit: str
+    detail: str
+    def __init__(self, kind: _Optional[_Union[Fault.Kind, str]] = ..., culprit: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class Sighting(_message.Message):
+    __slots__ = ("member", "kind")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[Sighting.Kind]
+        DEAD: _ClassVar[Sighting.Kind]
+        CLOSED: _ClassVar[Sighting.Kind]
+        SILENT: _ClassVar[Sighting.Kind]
+    KIND_UNSPECIFIED: Sighting.Kind
+    DEAD: Sighting.Kind
+    CLOSED: Sighting.Kind
+    SILENT: Sighting.Kind
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    member: str
+    kind: Sighting.Kind
+    def __init__(self, member: _Optional[str] = ..., kind: _Optional[_Union[Sighting.Kind, str]] = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("member", "reason", "detail", "generation")
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        REASON_UNSPECIFIED: _ClassVar[Departure.Reason]
+        FINISHED: _ClassVar[Departure.Reason]
+        LEFT: _ClassVar[Departure.Reason]
+        ABORTED: _ClassVar[Departure.Reason]
+        DIED: _ClassVar[Departure.Reason]
+        SILENT: _ClassVar[Departure.Reason]
+        STALLED: _ClassVar[Departure.Reason]
+        EXCLUDED: _ClassVar[Departure.Reason]
+        EVICTED: _ClassVar[Departure.Reason]
+        UNREACHABLE: _ClassVar[Departure.Reason]
+    REASON_UNSPECIFIED: Departure.Reason
+    FINISHED: Departure.Reason
+    LEFT: Departure.Reason
+    ABORTED: Departure.Reason
+    DIED: Departure.Reason
+    SILENT: Departure.Reason
+    STALLED: Departure.Reason
+    EXCLUDED: Departure.Reason
+    EVICTED: Departure.Reason
+    UNREACHABLE: Departure.Reason
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    member: Member
+    reason: Departure.Reason
+    detail: str
+    generation: int
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ..., detail: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail")
+    class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Report.Intent]
+        SHRINK: _ClassVar[Report.Intent]
+        GROW: _ClassVar[Report.Intent]
+    NONE: Report.Intent
+    SHRINK: Report.Intent
+    GROW: Report.Intent
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    INTENT_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_FIELD_NUMBER: _ClassVar[int]
+    CAST_FIELD_NUMBER: _ClassVar[int]
+    DECIDED_FIELD_NUMBER: _ClassVar[int]
+    SIGHTINGS_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    run_id: str
+    member: Member
+    spec: JobSpec
+    generation: int
+    fault: Fault
+    intent: Report.Intent
+    exclude: _containers.RepeatedScalarFieldContainer[str]
+    cast: Vote
+    decided: Vote
+    sightings: _containers.RepeatedCompositeFieldContainer[Sighting]
+    holder: bool
+    position: Position
+    goodbye: Departure.Reason
+    goodbye_detail: str
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ...) -> None: ...
+
+class PastRun(_message.Message):
+    __slots__ = ("run_id", "outcome", "detail")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    outcome: Outcome
+    detail: str
+    def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    DECIDED_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
+    JOINERS_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    PAST_RUNS_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    job: str
+    run_id: str
+    generation: int
+    spec: JobSpec
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    decided: Vote
+    departures: _containers.RepeatedCompositeFieldContainer[Departure]
+    joiners: int
+    outcome: Outcome
+    outcome_detail: str
+    past_runs: _containers.RepeatedCompositeFieldContainer[PastRun]
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ...) -> None: ...
+
+class View(_message.Message):
+    __slots__ = ("record", "fault", "local_rank", "others", "loop")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    LOOP_FIELD_NUMBER: _ClassVar[int]
+    record: Record
+    fault: Fault
+    local_rank: int
+    others: _containers.RepeatedCompositeFieldContainer[Member]
+    loop: int
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., local_rank: _Optional[int] = ..., others: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loop: _Optional[int] = ...) -> None: ...
+
+class ExitRequest(_message.Message):
+    __slots__ = ("job", "launch_id", "detail")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    LAUNCH_ID_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    launch_id: str
+    detail: str
+    def __init__(self, job: _Optional[str] = ..., launch_id: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class ExitReply(_message.Message):
+    __slots__ = ("run_id", "outcome", "outcome_detail", "reason")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    outcome: Outcome
+    outcome_detail: str
+    reason: Departure.Reason
+    def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ("job",)
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    def __init__(self, job: _Optional[str] = ...) -> None: ...
+
+class MemberStatus(_message.Message):
+    __slots__ = ("member", "rank", "state", "holder", "position")
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        STATE_UNSPECIFIED: _ClassVar[MemberStatus.State]
+        ACTIVE: _ClassVar[MemberStatus.State]
+        STALLED: _ClassVar[MemberStatus.State]
+        SILENT: _ClassVar[MemberStatus.State]
+        STARTING: _ClassVar[MemberStatus.State]
+        WAITING: _ClassVar[MemberStatus.State]
+    STATE_UNSPECIFIED: MemberStatus.State
+    ACTIVE: MemberStatus.State
+    STALLED: MemberStatus.State
+    SILENT: MemberStatus.State
+    STARTING: MemberStatus.State
+    WAITING: MemberStatus.State
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    HOLDER_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    member: Member
+    rank: int
+    state: MemberStatus.State
+    holder: bool
+    position: Position
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., rank: _Optional[int] = ..., state: _Optional[_Union[MemberStatus.State, str]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
+
+class JobStatus(_message.Message):
+    __slots__ = ("record", "fault", "members")
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    FAULT_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    record: Record
+    fault: Fault
+    members: _containers.RepeatedCompositeFieldContainer[MemberStatus]
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., members: _Optional[_Iterable[_Union[MemberStatus, _Mapping]]] = ...) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("jobs",)
+    JOBS_FIELD_NUMBER: _ClassVar[int]
+    jobs: _containers.RepeatedCompositeFieldContainer[JobStatus]
+    def __init__(self, jobs: _Optional[_Iterable[_Union[JobStatus, _Mapping]]] = ...) -> None: ...
+
+class EvictRequest(_message.Message):
+    __slots__ = ("job", "member")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    member: str
+    def __init__(self, job: _Optional[str] = ..., member: _Optional[str] = ...) -> None: ...
+
+class EvictReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class AbortRequest(_message.Message):
+    __slots__ = ("job", "detail")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    detail: str
+    def __init__(self, job: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class AbortReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
