@@ -1,0 +1,4 @@
+from elastic_comm.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Real etcd and controller processes on loopback."""
+
+import json
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+
+import pytest
+
+from elastic_comm.proto import control_pb2 as pb
+
+START_TIMEOUT = 60
+
+
+def require_program(name, how_to_get):
+    """Returns the program's path. Without it the test skips, or fails under REQUIRE_PROGRAMS=1."""
+    path = shutil.which(name)
+    if path is None:
+        give_up = pytest.fail if os.environ.get("REQUIRE_PROGRAMS") == "1" else pytest.skip
+        give_up(f"{name} is not installed: {how_to_get}")
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def http_get(url):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=5) as response:
+        return response.read().decode()
+
+
+class _Service:
+    process = None
+
+    def __enter__(self):
+        self._log = tempfile.TemporaryFile("a+")
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._log.close()
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    @property
+    def log(self):
+        """What it has written to stderr, across restarts."""
+        self._log.seek(0)
+        return self._log.read()
+
+    def kill(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+            if self.process.stdout:
+                self.process.stdout.close()
+
+
+class Etcd(_Service):
+    """One etcd member. `start` after `kill` brings it back with its data, on the same port."""
+
+    def __init__(self, tmp_path):
+        self._program = require_program("etcd", "apt-get install etcd-server")
+        self.url = f"http://127.0.0.1:{free_port()}"
+        self._data_dir = tempfile.mkdtemp(prefix="etcd-", dir=tmp_path)
+
+    def start(self):
+        command = [
+            self._program,
+            f"--data-dir={self._data_dir}",
+            f"--listen-client-urls={self.url}",
+            f"--advertise-client-urls={self.url}",
+            "--listen-peer-urls=http://127.0.0.1:0",
+            # A lone member elects itself after one timeout.
+            "--heartbeat-interval=20",
+            "--election-timeout=100",
+        ]
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
+        deadline = time.monotonic() + START_TIMEOUT
+        while not self._healthy():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"etcd did not start:\n{self.log}")
+            time.sleep(0.05)
+
+    def _healthy(self):
+        try:
+            return json.loads(http_get(f"{self.url}/health"))["health"] == "true"
+        except OSError:
+            return False
+
+
+class ControllerProcess(_Service):
+    """`elastic-comm controller ARGS`. `start` after `kill` brings it back on the same port."""
+
+    def __init__(self, *cli_args, env=None):
+        self.address = "127.0.0.1:0"
+        self.metrics_address = None
+        self._arguments = [str(argument) for argument in cli_args]
+        self._env = {**os.environ, **(env or {})}
+
+    def start(self):
+        command = [sys.executable, "-m", "elastic_comm", "controller", "--listen", self.address]
+        self.process = subprocess.Popen(
+            command + self._arguments,
+            env=self._env,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+        )
+        self.address = self._announced("listening on ")
+        if "--metrics-port" in self._arguments:
+            self.metrics_address = self._announced("metrics on ")
+
+    def _announced(self, prefix):
+        ready, _, _ = select.select([self.process.stdout], [], [], START_TIMEOUT)
+        line = self.process.stdout.readline().decode() if ready else ""
+        if not line.startswith(prefix):
+            raise RuntimeError(f"the controller did not start:\n{line}{self.log}")
+        return line.removeprefix(prefix).strip()
+
+    def status(self, job):
+        """The job's JobStatus, which is empty while the controller knows no such job."""
+        import grpc
+
+        from elastic_comm.proto.control_pb2_grpc import ControllerStub
+
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(self.address, options) as channel:
+            reply = ControllerStub(channel).Status(pb.StatusRequest(), timeout=10)
+        return next((each for each in reply.jobs if each.record.job == job), pb.JobStatus())
