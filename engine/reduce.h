@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 namespace elastic {
 
@@ -36,10 +37,16 @@ constexpr size_t item_bytes(DType dtype) {
 // `divisor` unless that is 1. kAvg adds. Narrow floats accumulate in fp32 and round once; integers
 // wrap and divide towards minus infinity; min and max pass a NaN on. No pointer need be aligned,
 // and `target` may be equal to any source, but must not otherwise overlap one.
+//
+// The bits of the result do not depend on the CPU or on the thread's floating-point mode: every NaN
+// becomes the positive quiet one, and -0 is below +0. A single source with divisor 1 is copied.
 void reduce(std::byte* target, std::span<const std::byte* const> sources, size_t elements,
             DType dtype, Reduction reduction, uint32_t divisor);
 
-// The instruction set that reduce() uses.
+// The instruction set that reduce() uses: "avx512", "avx2" or "baseline".
 const char* instruction_set();
+
+// Makes reduce() use the named instruction set from now on. False if this CPU lacks it.
+bool use_instruction_set(std::string_view name);
 
 }  // namespace elastic

@@ -1,0 +1,34 @@
+// What reduce() needs from the file of each instruction set.
+#pragma once
+
+// reduce_kernels.h can include no standard header itself, so what it needs is here.
+#include <type_traits>
+
+#include "reduce.h"
+
+namespace elastic::simd {
+
+struct Operands {
+  std::byte* target;
+  const std::byte* const* sources;
+  size_t source_count;
+  size_t elements;
+  uint32_t divisor;
+};
+
+// Reduces as many whole vectors as fit from element `first` on. Returns the first element left.
+using Kernel = size_t (*)(const Operands& operands, size_t first);
+
+struct KernelTable {
+  size_t vector_bytes;
+  Kernel kernels[15][5];  // By DType and Reduction.
+};
+
+extern const KernelTable kScalar;
+extern const KernelTable kBaseline;
+#ifdef __x86_64__
+extern const KernelTable kAvx2;
+extern const KernelTable kAvx512;
+#endif
+
+}  // namespace elastic::simd
