@@ -26,6 +26,8 @@ class Command(NamedTuple):
 
 
 COMMANDS = (
+    Command("demo", "demo"),
+    Command("run", "run", {"allow_interspersed_args": False}),
     Command("controller", "controller"),
     Command("status", "operate"),
     Command("evict", "operate"),

@@ -1,0 +1,39 @@
+"""`elastic-comm demo`."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Device(enum.StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+def demo(
+    device: Annotated[Device, typer.Option(help="Train with NumPy, or with CuPy.")] = Device.cpu,
+    text: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="What to learn from. Default: Python's own help."),
+    ] = None,
+) -> None:
+    """Train a small language model through a kill and a join, and check the result."""
+    import logging
+    import signal
+
+    import uvloop
+
+    from elastic_comm.demo.director import read_text, run_demo
+
+    data = read_text(text)
+    if device is Device.cuda:
+        from elastic_comm.cuda.probe import require_gpu
+
+        require_gpu()
+    # The demo tells of deaths and joins itself.
+    logging.getLogger("elastic_comm").addHandler(logging.NullHandler())
+    # Like Ctrl-C, so that the cursor comes back and the temporary folder goes.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    uvloop.run(run_demo(device.value, data))

@@ -1,0 +1,153 @@
+"""`elastic-comm run`."""
+
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from elastic_comm.config import SECONDS_MAX, Config
+from elastic_comm.errors import ConfigError, JobEnded
+
+if TYPE_CHECKING:
+    from elastic_comm.launcher.supervisor import Launcher
+    from elastic_comm.launcher.worker import Worker
+
+WORKERS_MAX = 1024
+LAST_WORDS_SECONDS = 5.0
+
+
+def _count(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(metavar="N", min=1, help=text)
+    return option
+
+
+def run(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The Python file to run.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="ARGS", help="All of these go to the script.")
+    ] = None,
+    workers: Annotated[
+        int,
+        typer.Option(
+            "-n",
+            "--nproc-per-node",
+            "--nproc_per_node",
+            metavar="N",
+            min=1,
+            max=WORKERS_MAX,
+            help="Workers to start on this host.",
+        ),
+    ] = 1,
+    module: Annotated[
+        bool, typer.Option("-m", "--module", help="SCRIPT names a module, as for python -m.")
+    ] = False,
+    size: Annotated[
+        int | None, _count("Workers that the whole job starts with. Default: -n.")
+    ] = None,
+    min_size: Annotated[int | None, _count("Below this many workers, the job waits.")] = None,
+    max_size: Annotated[int | None, _count("Workers beyond this many wait as spares.")] = None,
+    max_restarts: Annotated[
+        int, typer.Option(metavar="K", min=0, help="Replacements in a row for each worker.")
+    ] = 3,
+    controller: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Default: ELASTIC_COMM_CONTROLLER, else an embedded one."
+        ),
+    ] = None,
+    job: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Default: ELASTIC_COMM_JOB, else 'default'.")
+    ] = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(metavar="P", min=0, max=65535, help="The embedded controller's metrics."),
+    ] = None,
+    grace_period: Annotated[
+        float, typer.Option(metavar="S", help="Seconds from SIGTERM to SIGKILL.")
+    ] = 30.0,
+) -> None:
+    """Run a training script in several workers, and replace those that die."""
+    import logging
+
+    import uvloop
+
+    from elastic_comm.launcher.output import Terminal
+    from elastic_comm.launcher.supervisor import Launcher
+
+    config = Config.load(
+        controller=controller, job=job, size=size, min_size=min_size, max_size=max_size
+    )
+    if not 0 <= grace_period <= SECONDS_MAX:
+        raise ConfigError(f"--grace-period must be from 0 to {SECONDS_MAX:.0f} seconds")
+    terminal = Terminal()
+    logging.basicConfig(format="elastic-comm: %(message)s", handlers=[terminal])
+    logging.getLogger("elastic_comm").setLevel(logging.INFO)
+
+    def show(worker: "Worker", stream: int, lines: list[bytes]) -> None:
+        prefix = b"[%d] " % worker.local_rank
+        terminal.write(stream, prefix + prefix.join(lines))
+
+    launcher = Launcher(
+        _python_command([script, *(arguments or [])], module),
+        config,
+        workers=workers,
+        on_output=show,
+        max_restarts=max_restarts,
+        grace=grace_period,
+        metrics_port=metrics_port,
+    )
+    try:
+        status = uvloop.run(_supervise(launcher))
+    finally:
+        terminal.drain(LAST_WORDS_SECONDS)
+    raise typer.Exit(status)
+
+
+def _python_command(words: list[str], module: bool) -> list[str]:
+    from importlib.machinery import PathFinder
+    from importlib.util import find_spec
+
+    if not module:
+        os.stat(words[0])
+        return [sys.executable, "--", *words]
+    # To look for a submodule would run its package here.
+    package = words[0].partition(".")[0]
+    if not (package and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))):
+        raise ConfigError(f"there is no module named {words[0]!r}")
+    return [sys.executable, "-m", *words]
+
+
+async def _supervise(launcher: "Launcher") -> int:
+    import asyncio
+    import logging
+
+    log = logging.getLogger(__name__)
+    received: list[signal.Signals] = []
+
+    def on_signal(number: signal.Signals) -> None:
+        received.append(number)
+        if len(received) == 1:
+            log.info("%s: workers leave after this step; a second signal kills them", number.name)
+            launcher.stop(f"stopped by {number.name}")
+        else:
+            launcher.kill()
+
+    async with launcher:
+        numbers = [signal.SIGTERM, signal.SIGINT]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        log.info("job %s, controller at %s", launcher.config.job, launcher.config.controller)
+        if launcher.metrics_address:
+            log.info("metrics on %s", launcher.metrics_address)
+        try:
+            await launcher.run()
+        except JobEnded as failure:
+            log.error("%s", failure)
+            return 128 + received[0] if received else 1
+    if launcher.failure_count:
+        log.info("finished; workers lost on the way: %d", launcher.failure_count)
+    return 0

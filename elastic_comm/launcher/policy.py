@@ -1,0 +1,92 @@
+"""The launcher's decisions, as pure functions of what the controller says and how workers ended."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from elastic_comm.proto import control_pb2 as pb
+
+BACKOFF_FIRST_SECONDS = 0.25
+BACKOFF_MAX_SECONDS = 30.0
+STEADY_SECONDS = 600.0  # A member that lives this long earns its place's restarts back.
+
+_REMOVED_ON_PURPOSE = (pb.Departure.EXCLUDED, pb.Departure.EVICTED, pb.Departure.UNREACHABLE)
+_REMOVED_FOR_SILENCE = (pb.Departure.SILENT, pb.Departure.STALLED)
+
+
+@dataclass(frozen=True)
+class Exit:
+    launch_id: str
+    status: int
+    sentence: str  # Such as "worker 1 (pid 7) was killed by SIGKILL".
+    reason: pb.Departure.Reason  # Unspecified if it never was in the job.
+
+
+def backoff(restarts: int) -> float:
+    return min(BACKOFF_MAX_SECONDS, BACKOFF_FIRST_SECONDS * 2.0 ** min(restarts, 32))
+
+
+def is_live(job: pb.JobStatus) -> bool:
+    """Whether new workers would join this run, rather than start the next."""
+    connected = any(each.state != pb.MemberStatus.SILENT for each in job.members)
+    return job.record.outcome == pb.RUNNING and connected
+
+
+def why_not_replaced(exit: Exit, run: pb.Record, restarts_left: int) -> str | None:
+    """For a worker that failed: a clause, or None where it is to be replaced."""
+    if run.outcome != pb.RUNNING or exit.reason == pb.Departure.FINISHED:
+        return "the run is over"
+    if exit.reason in _REMOVED_ON_PURPOSE:
+        return f"it was {pb.Departure.Reason.Name(exit.reason).lower()}"
+    return None if restarts_left > 0 else "no restarts are left"
+
+
+def why_stuck(
+    job: pb.JobStatus, *, workers: int, open_places: int, others: int | None
+) -> str | None:
+    """Why the job cannot go on, if it cannot.
+
+    Of this launcher's `workers` places, `open_places` hold a worker or will. `others` counts the
+    workers of other launchers, and is None where more of those may come at any time.
+    """
+    run, spec = job.record, job.record.spec
+    if run.outcome != pb.RUNNING or not job.members:
+        return None
+    available = open_places + (others or 0)
+    if run.generation == 0 and available < (
+        spec.size if others is not None else min(spec.size, workers)
+    ):
+        return f"it needs {spec.size} workers to start, and this launcher has {open_places}"
+    waiting = run.generation > 0 and len(run.members) < spec.min_size
+    if waiting and others is not None and available < spec.min_size:
+        return f"its min_size is {spec.min_size}, and its workers are down to {available}"
+    return None
+
+
+def is_leftover(run: pb.Record, launch_id: str, frozen: bool) -> bool:
+    """Whether a worker that outlasts the run has nothing to finish, such as saving a model."""
+    reasons = [each.reason for each in run.departures if each.member.launch_id == launch_id]
+    if frozen or _is_member(run, launch_id):
+        return frozen
+    return not reasons or reasons[-1] in _REMOVED_FOR_SILENCE
+
+
+def why_failed(
+    run: pb.Record, failures: Collection[Exit], last_exits: Sequence[Exit]
+) -> str | None:
+    """Why the launch is no success, once all workers have gone. `last_exits` has each place's."""
+    if run.outcome == pb.ENDED:
+        return f"job {run.job} ended: {run.outcome_detail}"
+    for exit in failures:
+        # Survivors that had a step left to do would have gone on to a generation without it.
+        trained_to_the_end = run.outcome == pb.FINISHED and _is_member(run, exit.launch_id)
+        if trained_to_the_end or exit.reason == pb.Departure.FINISHED:
+            return f"training finished, but then {exit.sentence}"
+    if run.outcome == pb.FINISHED or any(e.reason == pb.Departure.FINISHED for e in last_exits):
+        return None
+    if run.generation > 0:
+        return f"job {run.job} has not finished, and this launcher has no workers left"
+    return next((exit.sentence for exit in last_exits if exit.status), None)
+
+
+def _is_member(run: pb.Record, launch_id: str) -> bool:
+    return any(member.launch_id == launch_id for member in run.members)

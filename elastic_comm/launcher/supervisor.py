@@ -1,0 +1,318 @@
+"""Keeps one host's places in a job filled with workers until the run is over."""
+
+import asyncio
+import dataclasses
+import logging
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import Any, Self
+
+from elastic_comm.config import PREFIX, Config
+from elastic_comm.errors import ConfigError, JobEnded
+from elastic_comm.launcher import client, policy
+from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
+from elastic_comm.proto import control_pb2 as pb
+
+logger = logging.getLogger(__name__)
+
+# The controller is asked often after something happened, and ever more rarely after that.
+POLL_FIRST_SECONDS = 0.1
+POLL_MAX_SECONDS = 30.0
+LEFTOVER_PATIENCE_SECONDS = 2.0
+REPORT_RETRY_SECONDS = 1.0
+FAILURES_KEPT_MAX = 1024
+
+
+class Launcher:
+    """Runs `command` in `workers` places, with an embedded controller unless `config` names one.
+
+        async with Launcher(command, config, workers=4, on_output=show) as launcher:
+            await launcher.run()
+
+    Leaving the block kills whatever still runs. `config.size` is the whole job's: by default
+    `workers`, or that of the running job.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        config: Config,
+        *,
+        workers: int,
+        on_output: OutputHandler,
+        max_restarts: int = 3,
+        backoff: Callable[[int], float] = policy.backoff,
+        grace: float = 30.0,
+        metrics_port: int | None = None,
+    ) -> None:
+        self.config = config
+        self.embedded = config.controller is None
+        self.metrics_address: str | None = None
+        self.workers: dict[int, Worker] = {}  # The newest of each local rank.
+        self.failure_count = 0
+        self._command = command
+        self._count = workers
+        self._on_output = on_output
+        self._max_restarts = max_restarts
+        self._backoff = backoff
+        self._grace = grace
+        self._metrics_port = metrics_port
+        self._run = pb.Record(job=config.job)  # All that is known of the run.
+        self._earlier_run_id = ""  # The job's last run before this launch.
+        self._over_since: float | None = None
+        self._stop_reason: str | None = None
+        self._open_places = workers
+        self._failures: deque[policy.Exit] = deque(maxlen=FAILURES_KEPT_MAX)
+        self._cleanups: set[asyncio.Future[object]] = set()
+        self._outputs: set[asyncio.Future[object]] = set()
+        self._news = asyncio.Event()
+        self._no_more_workers = asyncio.Event()
+        self._killed = asyncio.Event()
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        if self.embedded:
+            await self._start_controller()
+        else:
+            await self._look_for_job()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with self._stack:
+            self.kill()
+            await asyncio.gather(*self._cleanups)
+
+    async def run(self) -> None:
+        """Returns once all workers have gone. Raises `JobEnded` unless the run finished well."""
+        places = [asyncio.create_task(self._keep_filled(rank)) for rank in range(self._count)]
+        watching = asyncio.create_task(self._watch_job())
+        try:
+            last_exits = await asyncio.gather(*places)
+        finally:
+            for task in (*places, watching):
+                task.cancel()
+        await asyncio.gather(*self._cleanups)
+        await self._refresh()
+        await self._drain_output()
+        failure = policy.why_failed(self._run, self._failures, last_exits)
+        if self._stop_reason and self._run.outcome != pb.FINISHED:
+            failure = self._stop_reason
+        if failure:
+            raise JobEnded(failure)
+
+    def stop(self, reason: str) -> None:
+        """Asks the workers to leave, and kills those that outlast the grace period."""
+        self._stop_reason = self._stop_reason or reason
+        self._no_more_workers.set()
+        for worker in self.workers.values():
+            worker.terminate(self._grace)
+
+    def kill(self) -> None:
+        self._no_more_workers.set()
+        self._killed.set()
+        for worker in self.workers.values():
+            worker.send_signal(signal.SIGKILL)
+
+    async def _start_controller(self) -> None:
+        from elastic_comm.controller.server import serve
+
+        config = dataclasses.replace(self.config, size=self.config.size or self._count)
+        if config.size and config.size > self._count:
+            raise ConfigError(
+                f"size ({config.size}) is above the number of workers ({self._count}); "
+                "launchers that share a job need --controller"
+            )
+        server = await self._stack.enter_async_context(
+            serve(
+                listen="127.0.0.1:0",
+                metrics_port=self._metrics_port,
+                heartbeat_timeout=config.heartbeat_timeout,
+            )
+        )
+        self.config = dataclasses.replace(config, controller=server.address)
+        self.metrics_address = server.metrics_address
+
+    async def _look_for_job(self) -> None:
+        if self._metrics_port is not None:
+            raise ConfigError(
+                f"--metrics-port is for an embedded controller, not {self.config.controller}"
+            )
+        job = await client.job_status(self.config)
+        if policy.is_live(job):
+            self._run = job.record
+        else:
+            self._earlier_run_id = job.record.run_id if job.record.outcome != pb.RUNNING else ""
+            self.config = dataclasses.replace(self.config, size=self.config.size or self._count)
+
+    def _environment(self) -> dict[str, str]:
+        config = self.config
+        settings = {
+            "CONTROLLER": config.controller,
+            "JOB": config.job,
+            "SIZE": config.size,
+            "MIN_SIZE": config.min_size,
+            "MAX_SIZE": config.max_size,
+            "RUN_ID": self._run.run_id if self._run.generation else config.run_id,
+            "LEAVE_ON_SIGTERM": 1,
+        }
+        threads = max(1, len(os.sched_getaffinity(0)) // self._count)
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONUNBUFFERED": "1"}
+        for name, value in settings.items():
+            environment.pop(PREFIX + name, None)
+            if value is not None:
+                environment[PREFIX + name] = str(value)
+        return environment
+
+    def _start_worker(self, local_rank: int) -> Worker:
+        worker = Worker(
+            self._command, self._environment(), local_rank, self._on_output, self._news.set
+        )
+        self.workers[local_rank] = worker
+        _track(self._cleanups, worker.gone)
+        _track(self._outputs, worker.drained)
+        if self._no_more_workers.is_set():  # Stopped before it began.
+            worker.terminate(self._grace)
+        return worker
+
+    async def _keep_filled(self, local_rank: int) -> policy.Exit:
+        """Returns how the last worker of this place ended."""
+        restarts = 0
+        while True:
+            worker = self._start_worker(local_rank)
+            started = time.monotonic()
+            exit = await self._report(worker, await worker.wait())
+            if exit.reason and time.monotonic() - started >= policy.STEADY_SECONDS:
+                restarts = 0
+            if not exit.status or not await self._prepare_replacement(worker, exit, restarts):
+                break
+            restarts += 1
+        self._open_places -= 1
+        self._news.set()
+        return exit
+
+    async def _report(self, worker: Worker, status: int) -> policy.Exit:
+        detail = describe_status(status)
+        reply = pb.ExitReply()
+        deadline = time.monotonic() + self.config.timeout
+        # A replacement would fail without a controller, so it waits for one while others train.
+        while not self._killed.is_set() and time.monotonic() < deadline:
+            with suppress(ConnectionError):
+                reply = await client.report_exit(self.config, worker.launch_id, detail)
+                break
+            others_run = any(each.status is None for each in self.workers.values())
+            if not others_run or await _is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
+                break
+        self._note_reply(reply)
+        exit = policy.Exit(worker.launch_id, status, f"{worker} {detail}", reply.reason)
+        if status:
+            self.failure_count += 1
+            self._failures.append(exit)
+        self._news.set()
+        return exit
+
+    async def _prepare_replacement(self, worker: Worker, exit: policy.Exit, restarts: int) -> bool:
+        """Waits until it is time to replace a failed worker. False if that time never comes."""
+        if worker.terminating or self._no_more_workers.is_set():
+            logger.info("%s", exit.sentence)
+            return False
+        if refusal := policy.why_not_replaced(exit, self._run, self._max_restarts - restarts):
+            logger.warning("%s and is not replaced: %s", exit.sentence, refusal)
+            return False
+        delay = self._backoff(restarts)
+        logger.warning(
+            "%s; restart %d of %d in %g s", exit.sentence, restarts + 1, self._max_restarts, delay
+        )
+        # Its orphans may hold GPU memory that the replacement needs.
+        await asyncio.gather(_is_set_within(self._no_more_workers, delay), worker.gone)
+        return not self._no_more_workers.is_set()
+
+    def _note_reply(self, reply: pb.ExitReply) -> None:
+        if reply.run_id and reply.run_id != self._run.run_id:
+            run = pb.Record(job=self.config.job, run_id=reply.run_id, generation=1)
+        else:
+            run = pb.Record()
+            run.CopyFrom(self._run)
+        if reply.run_id:
+            run.generation = max(run.generation, 1)
+            run.outcome, run.outcome_detail = reply.outcome, reply.outcome_detail
+            self._note_run(run)
+
+    def _note_run(self, run: pb.Record) -> None:
+        if run.run_id == self._earlier_run_id or not run.job:
+            return
+        if self._run.outcome != pb.RUNNING and run.outcome == pb.RUNNING:
+            return
+        self._run = run
+        if run.outcome != pb.RUNNING:
+            self._no_more_workers.set()
+            self._over_since = self._over_since or time.monotonic()
+
+    async def _refresh(self) -> pb.JobStatus:
+        job = pb.JobStatus()
+        if not self._killed.is_set():
+            with suppress(ConnectionError):
+                job = await client.job_status(self.config)
+                self._note_run(job.record)
+        return job
+
+    async def _watch_job(self) -> None:
+        """Ends waits that would otherwise last until some long timeout."""
+        interval = POLL_FIRST_SECONDS
+        while True:
+            if await _is_set_within(self._news, interval):
+                self._news.clear()
+                await asyncio.sleep(POLL_FIRST_SECONDS)  # One question for a burst of exits.
+                interval = POLL_FIRST_SECONDS
+            else:
+                interval = min(2 * interval, POLL_MAX_SECONDS)
+            job = await self._refresh()
+            self._stop_if_stuck(job)
+            self._dismiss_leftovers()
+
+    def _stop_if_stuck(self, job: pb.JobStatus) -> None:
+        ours = {worker.launch_id for worker in self.workers.values()}
+        others = sum(each.member.launch_id not in ours for each in job.members)
+        stuck = policy.why_stuck(
+            job,
+            workers=self._count,
+            open_places=self._open_places,
+            others=others if self.embedded else None,
+        )
+        if stuck:
+            cause = f", after {self._failures[-1].sentence}" if self._failures else ""
+            self.stop(f"job {self.config.job} cannot go on: {stuck}{cause}")
+
+    def _dismiss_leftovers(self) -> None:
+        since = self._over_since
+        if since is None or time.monotonic() - since < LEFTOVER_PATIENCE_SECONDS:
+            return
+        for worker in self.workers.values():
+            running = worker.status is None and not worker.terminating
+            if running and policy.is_leftover(self._run, worker.launch_id, worker.frozen):
+                state = "is still frozen" if worker.frozen else "has no part in it"
+                logger.warning("the run is over and %s %s; ending it", worker, state)
+                worker.terminate(self._grace)
+
+    async def _drain_output(self) -> None:
+        drained = asyncio.gather(*map(asyncio.shield, self._outputs))
+        killed = asyncio.ensure_future(self._killed.wait())
+        await asyncio.wait(
+            (drained, killed), timeout=self._grace, return_when=asyncio.FIRST_COMPLETED
+        )
+        killed.cancel()
+
+
+def _track(pending: set["asyncio.Future[object]"], future: "asyncio.Future[Any]") -> None:
+    pending.add(future)
+    future.add_done_callback(pending.discard)
+
+
+async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

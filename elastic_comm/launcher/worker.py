@@ -1,0 +1,140 @@
+"""One worker process, as the launcher sees it through the worker's keeper."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from elastic_comm.config import PREFIX
+from elastic_comm.launcher.output import STDERR, STDOUT, pump
+
+KEEPER = Path(__file__).with_name("keeper.py")
+
+# Gets a worker, STDOUT or STDERR, and some whole lines. It runs on a thread and may block.
+OutputHandler = Callable[["Worker", int, list[bytes]], None]
+
+
+def describe_status(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"
+
+
+class Worker:
+    """A process with all that it starts. Its methods belong to the event loop's thread."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        local_rank: int,
+        on_output: OutputHandler,
+        on_frozen: Callable[[], None],
+    ) -> None:
+        self.local_rank = local_rank
+        self.launch_id = uuid.uuid4().hex
+        self.pid: int | None = None
+        self.frozen = False  # Stopped by a signal.
+        self.status: int | None = None  # Negative for a signal, as in `subprocess`.
+        self.terminating = False
+        self._on_frozen = on_frozen
+        self._exited = asyncio.Event()
+        self._socket, keepers_end = socket.socketpair()
+        identity = {f"{PREFIX}LOCAL_RANK": str(local_rank), f"{PREFIX}LAUNCH_ID": self.launch_id}
+        with keepers_end:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-S", "-P", KEEPER, str(keepers_end.fileno())],
+                env={**environment, **identity},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[keepers_end.fileno()],
+                start_new_session=True,  # Ctrl-C is for the launcher, which asks workers to leave.
+            )
+        assert self._keeper.stdout and self._keeper.stderr
+        self.drained = asyncio.gather(
+            self._start_pump(self._keeper.stdout, STDOUT, on_output),
+            self._start_pump(self._keeper.stderr, STDERR, on_output),
+        )
+        self._send(json.dumps(list(command)))
+        self.gone = asyncio.create_task(self._follow())  # Done once its descendants are gone too.
+
+    def __str__(self) -> str:
+        return f"worker {self.local_rank}" + (f" (pid {self.pid})" if self.pid else "")
+
+    async def wait(self) -> int:
+        await self._exited.wait()
+        assert self.status is not None
+        return self.status
+
+    def send_signal(self, number: int) -> None:
+        if self.status is None:
+            self._send(str(int(number)))
+
+    def terminate(self, grace: float) -> None:
+        """SIGTERM now, and SIGKILL after `grace` seconds."""
+        if not self.terminating:
+            self.terminating = True
+            self.send_signal(signal.SIGTERM)
+            self.send_signal(signal.SIGCONT)
+            asyncio.get_running_loop().call_later(grace, self.send_signal, signal.SIGKILL)
+
+    def _send(self, line: str) -> None:
+        with suppress(OSError):  # The keeper has gone, which `_follow` notices.
+            self._socket.sendall(f"{line}\n".encode())
+
+    def _start_pump(
+        self, pipe: IO[bytes], stream: int, on_output: OutputHandler
+    ) -> asyncio.Future[None]:
+        loop = asyncio.get_running_loop()
+        drained: asyncio.Future[None] = loop.create_future()
+
+        def run() -> None:
+            try:
+                pump(pipe, lambda lines: on_output(self, stream, lines))
+            finally:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(drained.set_result, None)
+
+        threading.Thread(target=run, name=f"output-{self.local_rank}", daemon=True).start()
+        return drained
+
+    async def _follow(self) -> None:
+        reader, writer = await asyncio.open_unix_connection(sock=self._socket.dup())
+        try:
+            with suppress(ConnectionError):
+                async for line in reader:
+                    event, value = line.decode().split()
+                    self._note(event, int(value))
+        finally:
+            writer.close()
+            self._socket.close()
+        keepers_status = await asyncio.to_thread(self._keeper.wait)
+        if self.status is None:
+            # Somebody killed the keeper, and the kernel then killed the worker, but not its group.
+            if self.pid:
+                with suppress(OSError):
+                    os.killpg(self.pid, signal.SIGKILL)
+            self._note("exited", keepers_status or 1)
+
+    def _note(self, event: str, value: int) -> None:
+        if event == "started":
+            self.pid = value
+        elif event == "frozen":
+            self.frozen = bool(value)
+            self._on_frozen()
+        else:
+            self.status = value
+            self._exited.set()

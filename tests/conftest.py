@@ -1,0 +1,36 @@
+"""What every test needs. It imports no plug-in, since a GPU machine may have pytest alone."""
+
+import functools
+import os
+
+import pytest
+
+# Settings from the shell would send the tests' workers into somebody's real job.
+for name in [name for name in os.environ if name.startswith("ELASTIC_COMM_")]:
+    del os.environ[name]
+
+
+def pytest_addoption(parser, pluginmanager):
+    # pyproject.toml has settings for these plug-ins, which pytest would otherwise warn about.
+    for plugin, setting in (("asyncio", "asyncio_mode"), ("timeout", "timeout")):
+        if not pluginmanager.has_plugin(plugin):
+            parser.addini(setting, f"unused without pytest-{plugin}")
+
+
+@functools.cache
+def _why_no_gpu():
+    from elastic_comm.cuda.probe import require_gpu
+    from elastic_comm.errors import ConfigError
+
+    try:
+        require_gpu()
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := _why_no_gpu()):
+        if os.environ.get("REQUIRE_GPU") == "1":
+            pytest.fail(reason, pytrace=False)
+        pytest.skip(f"{reason}; run `make test-gpu` on a machine with an NVIDIA GPU")
