@@ -1,0 +1,82 @@
+"""Reads a DLPack capsule. NumPy's own reader takes neither GPU memory nor bf16 and fp8."""
+
+import ctypes
+import math
+from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from typing import Any, NamedTuple
+
+_CPU, _CUDA, _PINNED = 1, 2, 3
+_READ_ONLY = 1
+_SIZED_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_NAMED_KINDS = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
+
+
+class _Tensor(Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("kind", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class _VersionedTensor(Structure):
+    _fields_ = (
+        ("version", c_int32 * 2),
+        ("manager", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Borrowed(NamedTuple):
+    capsule: Any  # Left unconsumed, so that it frees the tensor when it goes.
+    address: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # In elements.
+    device: int | None
+    writable: bool
+
+
+def borrow(x: Any, name: str) -> Borrowed:
+    try:
+        try:
+            capsule = x.__dlpack__(max_version=(1, 0), copy=False)
+        except TypeError:
+            capsule = x.__dlpack__()
+    except BufferError as problem:
+        raise TypeError(f"{name} cannot share its memory: {problem}") from None
+    form = _capsule_name(capsule)
+    if form == b"dltensor_versioned":
+        versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, form))
+        tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY
+    else:
+        tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, form)), True
+    if tensor.device_type not in (_CPU, _CUDA, _PINNED):
+        raise TypeError(f"{name} is neither on the CPU nor on a CUDA device")
+
+    shape = tuple(tensor.shape[: tensor.ndim])
+    packed = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    strides = tuple(tensor.strides[: tensor.ndim] if tensor.strides else packed)
+    dtype = _NAMED_KINDS.get(tensor.kind) or f"{_SIZED_KINDS.get(tensor.kind, '?')}{tensor.bits}"
+    if tensor.lanes != 1:
+        dtype += f"x{tensor.lanes}"
+    device = tensor.device_id if tensor.device_type == _CUDA else None
+    address = (tensor.data or 0) + tensor.byte_offset
+    return Borrowed(capsule, address, dtype, shape, strides, device, writable)
