@@ -207,7 +207,7 @@ class PastRun(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs")
+    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +220,7 @@ class Record(_message.Message):
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_DETAIL_FIELD_NUMBER: _ClassVar[int]
     PAST_RUNS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     job: str
     run_id: str
@@ -232,7 +233,8 @@ class Record(_message.Message):
     outcome: Outcome
     outcome_detail: str
     past_runs: _containers.RepeatedCompositeFieldContainer[PastRun]
-    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ...) -> None: ...
+    ended_at: float
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("record", "fault", "local_rank", "others", "loop")

@@ -67,7 +67,7 @@ class ControllerServicer(object):
     def Attach(self, request_iterator, context):
         """A worker's one stream. It ends with OK once a goodbye is stored, INVALID_ARGUMENT or
         FAILED_PRECONDITION when the worker is refused, and NOT_FOUND when the worker names a run of a
-        job that the controller has no record of.
+        job that the controller has no record of. After any other status the worker attaches again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,101 @@
+"""Limits on what workers and operators send, and the agreement of a worker with its job."""
+
+from elastic_comm.config import MEMBERS_MAX, NAME_LENGTH_MAX, SECONDS_MAX, Config
+from elastic_comm.controller.actions import Code, Refusal
+from elastic_comm.proto import control_pb2 as pb
+
+ADDRESS_LENGTH_MAX = 300
+DETAIL_LENGTH_MAX = 300  # Stored with each departure.
+FAULT_LENGTH_MAX = 4000  # Never stored; a mismatch lists several calls.
+SHARED_SETTINGS_MAX = 64
+_SIZES = ("size", "min_size", "max_size")
+_REASONS = frozenset(pb.Departure.Reason.values())
+_INTENTS = frozenset(pb.Report.Intent.values())
+
+
+def one_line(text: str, length_max: int = DETAIL_LENGTH_MAX) -> str:
+    """Free text made safe for logs and terminals. It is cut, since a refusal would lose news."""
+    if len(text) > length_max:
+        text = text[: length_max - 3] + "..."
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def check_name(what: str, name: str, shortest: int = 1, longest: int = NAME_LENGTH_MAX) -> None:
+    if not (shortest <= len(name) <= longest and name.isprintable()):
+        raise _invalid(f"{what} must be {shortest} to {longest} printable characters")
+
+
+def check_report(report: pb.Report) -> None:
+    member = report.member
+    check_name("a job name", report.job)
+    check_name("a member id", member.id)
+    check_name("a run id", report.run_id, 0)
+    check_name("a launch id", member.launch_id, 0)
+    for field in ("host", "memory_domain", "tcp_address", "metrics_address"):
+        check_name(f"a member's {field}", getattr(member, field), 0, ADDRESS_LENGTH_MAX)
+    if len(member.unix_socket) > ADDRESS_LENGTH_MAX:  # An abstract name may start with NUL.
+        raise _invalid(f"a member's unix_socket must be at most {ADDRESS_LENGTH_MAX} characters")
+    if report.goodbye not in _REASONS or report.intent not in _INTENTS:
+        raise _invalid("the report has an intent or a goodbye that this controller does not know")
+
+
+def check_spec(spec: pb.JobSpec) -> None:
+    for name in _SIZES:
+        if getattr(spec, name) > MEMBERS_MAX:
+            raise _invalid(f"{name} ({getattr(spec, name)}) is above the limit of {MEMBERS_MAX}")
+    for name in ("heartbeat_timeout", "progress_timeout"):
+        if not 0 <= getattr(spec, name) <= SECONDS_MAX:
+            raise _invalid(f"{name} must be a number of seconds up to {SECONDS_MAX:.0f}")
+    if len(spec.shared_settings) > SHARED_SETTINGS_MAX:
+        raise _invalid(f"a job can have at most {SHARED_SETTINGS_MAX} shared settings")
+    for name, value in spec.shared_settings.items():
+        check_name("a shared setting's name", name)
+        check_name(f"the shared setting {name}", value, 0, ADDRESS_LENGTH_MAX)
+    _check_order(spec, Code.INVALID_ARGUMENT)
+
+
+def founding_spec(job: str, wanted: pb.JobSpec, heartbeat_timeout: float) -> pb.JobSpec:
+    """The spec of a run that this worker starts."""
+    if not wanted.size:
+        raise Refusal(
+            Code.FAILED_PRECONDITION, f"job {job!r} is not running, so size is needed to start it"
+        )
+    spec = pb.JobSpec(heartbeat_timeout=heartbeat_timeout, progress_timeout=Config.progress_timeout)
+    spec.MergeFrom(wanted)
+    return spec
+
+
+def agreed_spec(record: pb.Record, wanted: pb.JobSpec) -> pb.JobSpec:
+    """The run's spec once this worker is in. While it gathers, open limits can still be set."""
+    spec = pb.JobSpec()
+    spec.CopyFrom(record.spec)
+    for name in _SIZES:
+        ours, theirs = getattr(spec, name), getattr(wanted, name)
+        if not ours and not record.generation:
+            setattr(spec, name, theirs)
+        elif theirs and theirs != ours:
+            raise _conflict(record.job, name, theirs, ours or "unlimited")
+    for name in sorted({*spec.shared_settings, *wanted.shared_settings}):
+        ours, theirs = (each.shared_settings.get(name, "unset") for each in (spec, wanted))
+        if ours != theirs:
+            raise _conflict(record.job, name, theirs, ours)
+    _check_order(spec, Code.FAILED_PRECONDITION)
+    return spec
+
+
+def _check_order(spec: pb.JobSpec, code: Code) -> None:
+    for lower, upper in (("min_size", "size"), ("size", "max_size"), ("min_size", "max_size")):
+        low, high = getattr(spec, lower), getattr(spec, upper)
+        if 0 < high < low:
+            raise Refusal(code, f"{lower} ({low}) is above {upper} ({high})")
+
+
+def _conflict(job: str, name: str, theirs: object, ours: object) -> Refusal:
+    return Refusal(
+        Code.FAILED_PRECONDITION,
+        f"this worker has {name}={theirs}, but job {job!r} has {name}={ours}",
+    )
+
+
+def _invalid(sentence: str) -> Refusal:
+    return Refusal(Code.INVALID_ARGUMENT, sentence)

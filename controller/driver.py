@@ -1,0 +1,241 @@
+"""Runs each job's state machine on the event loop: its clock, its timer and its writes."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import math
+import secrets
+import time
+from collections.abc import Iterator
+
+from elastic_comm.controller import records
+from elastic_comm.controller.actions import Close, Code, Recovered, Refusal, Send, View, Write
+from elastic_comm.controller.checks import check_name
+from elastic_comm.controller.job import Job, no_such_job
+from elastic_comm.controller.metrics import Metrics
+from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.store import ABSENT, Entry, Store, StoreError
+from elastic_comm.proto import control_pb2 as pb
+
+JOBS_MAX = 10_000
+RETRY_FIRST_S = 0.02
+RETRY_MAX_S = 0.5
+TIMER_RESOLUTION_S = 0.001  # uvloop rounds delays to milliseconds, and could fire early.
+
+log = logging.getLogger("elastic_comm.controller")
+
+
+class Outlet:
+    """The way to one worker. It holds only the latest view, so a slow reader costs nothing."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        self.number = next(self._numbers)
+        self.closed: Close | None = None
+        self._view: View | None = None
+        self._changed = asyncio.Event()
+
+    def put(self, action: Send | Close) -> None:
+        if isinstance(action, Send):
+            self._view = action.view
+        else:
+            self.closed = self.closed or action
+        self._changed.set()
+
+    def refuse(self, refusal: Refusal) -> None:
+        self.put(Close(self.number, refusal))
+
+    async def next_view(self) -> View | None:
+        """None once the stream is to end."""
+        while self._view is None and self.closed is None:
+            self._changed.clear()
+            await self._changed.wait()
+        view, self._view = self._view, None
+        return view
+
+
+class Driver:
+    """One job."""
+
+    def __init__(self, jobs: "Jobs", job: Job, revision: int) -> None:
+        self.job = job
+        self.outlets: dict[int, Outlet] = {}
+        self._jobs = jobs
+        self._revision = revision
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = math.inf
+        self._writer: asyncio.Task[None] | None = None
+        self._settled = asyncio.Event()
+        self._stopped = False
+
+    @contextlib.contextmanager
+    def event(self) -> Iterator[float]:
+        """Yields the time, and afterwards does what the machine asks for."""
+        now = self._jobs.now()
+        try:
+            yield now
+        finally:
+            if not self._stopped:
+                self._advance(now)
+
+    async def settled(self, timeout: float) -> bool:
+        """Waits until what has happened so far is stored."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._settled.wait(), timeout)
+        return self.job.settled
+
+    def stop(self, why: str) -> None:
+        self._stopped = True
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._writer is not None and self._writer is not asyncio.current_task():
+            self._writer.cancel()
+        for outlet in self.outlets.values():
+            outlet.refuse(Refusal(Code.ABORTED, why))
+
+    def _advance(self, now: float) -> None:
+        for action in self.job.advance(now):
+            match action:
+                case Send() | Close():
+                    if outlet := self.outlets.get(action.stream):
+                        outlet.put(action)
+                case Write(record):
+                    self._writer = asyncio.create_task(self._write(record))
+                case Recovered(seconds):
+                    self._jobs.metrics.recovered(self.job.name, seconds)
+        if self.job.settled:
+            self._settled.set()
+        else:
+            self._settled.clear()
+        if self.job.expired:
+            self._jobs.drop(self.job.name, "the job has expired")
+        elif self.job.deadline < self._timer_at:  # One that fires too soon is merely set again.
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_at = self.job.deadline
+            delay = self._timer_at - now + TIMER_RESOLUTION_S
+            self._timer = asyncio.get_running_loop().call_later(delay, self.tick)
+
+    def tick(self) -> None:
+        with self.event():
+            self._timer_at = math.inf
+
+    async def _write(self, record: pb.Record | None) -> None:
+        name, previous = self.job.name, self.job.stored
+        value = None if record is None else records.encode(record)
+        entry = await self._swap(value)
+        if entry.value != value:
+            log.warning("job %r was changed in the store by somebody else; loading it again", name)
+            self._jobs.drop(name, "the controller is loading the job again")
+            self._jobs.load(name, entry)
+            return
+        self._revision = entry.revision
+        with self.event() as now:
+            self.job.written(now)
+            self._jobs.metrics.stored(name, record)
+        await asyncio.sleep(0)  # The views go out before the log line.
+        if record is None:
+            log.info("job %r: deleted after its retention", name)
+        elif line := records.describe_change(previous, record):
+            log.info("%s", line)
+
+    async def _swap(self, value: bytes | None) -> Entry:
+        """Repeats the very same swap, since an earlier attempt may still land at any time."""
+        delay = RETRY_FIRST_S
+        while True:
+            try:
+                entry = await self._jobs.store.swap(self.job.name, self._revision, value)
+            except StoreError as error:
+                if delay == RETRY_FIRST_S:
+                    log.warning("job %r waits for the store: %s", self.job.name, error)
+                with self.event() as now:
+                    self.job.write_failed(now)
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, RETRY_MAX_S)
+            else:
+                if delay != RETRY_FIRST_S:
+                    log.info("job %r: the store is back", self.job.name)
+                return entry
+
+
+class Jobs:
+    """All jobs, and the clock that they share."""
+
+    def __init__(self, store: Store, metrics: Metrics, heartbeat: Heartbeat) -> None:
+        self.store = store
+        self.metrics = metrics
+        self.drivers: dict[str, Driver] = {}
+        self._unreadable: dict[str, str] = {}
+        self._heartbeat = heartbeat
+        self._epoch = time.time() - time.monotonic()
+        self._awake_at = time.monotonic()
+        self._pulse = asyncio.get_running_loop().call_soon(self._beat)
+        self._stopped = False
+
+    def now(self) -> float:
+        """Every event reads this first, so a freeze is noticed before a timer acts on it."""
+        monotonic = time.monotonic()
+        gap, self._awake_at = monotonic - self._awake_at, monotonic
+        now = self._epoch + monotonic
+        # Less than the ping timeout, so any pause that could have cost a stream is caught.
+        if gap > 0.75 * self._heartbeat.ping_timeout:
+            log.warning("the controller did not run for %.1f s; absent workers get more time", gap)
+            for driver in self.drivers.values():
+                driver.job.controller_was_away(now)
+        return now
+
+    def _beat(self) -> None:
+        self.now()
+        loop = asyncio.get_running_loop()
+        self._pulse = loop.call_later(self._heartbeat.ping_interval, self._beat)
+
+    def load(self, name: str, entry: Entry) -> None:
+        if entry.value is None:
+            return
+        try:
+            record = records.decode(name, entry.value)
+        except records.UnreadableRecord as problem:
+            log.error("%s", problem)
+            self._unreadable[name] = str(problem)
+        else:
+            self.metrics.stored(name, record)
+            self._add(name, record, entry.revision).tick()
+
+    def _add(self, name: str, record: pb.Record | None, revision: int) -> Driver:
+        job = Job(name, record, self._heartbeat, lambda: secrets.token_hex(8), self.now())
+        driver = self.drivers[name] = Driver(self, job, revision)
+        return driver
+
+    def find(self, name: str) -> Driver | None:
+        check_name("a job name", name)
+        if self._stopped:
+            raise Refusal(Code.ABORTED, "the controller is stopping")
+        if name in self._unreadable:
+            raise Refusal(Code.FAILED_PRECONDITION, self._unreadable[name])
+        return self.drivers.get(name)
+
+    def get(self, name: str) -> Driver:
+        if driver := self.find(name):
+            return driver
+        raise no_such_job(name)
+
+    def get_or_add(self, name: str) -> Driver:
+        if driver := self.find(name):
+            return driver
+        if len(self.drivers) >= JOBS_MAX:
+            sentence = f"the controller already has {JOBS_MAX} jobs, which is its limit"
+            raise Refusal(Code.FAILED_PRECONDITION, sentence)
+        return self._add(name, None, ABSENT)
+
+    def drop(self, name: str, why: str) -> None:
+        self.drivers.pop(name).stop(why)
+        self.metrics.stored(name, None)
+
+    def stop(self) -> None:
+        """Decides nothing more, so that the streams closed by a shutdown cost no member."""
+        self._stopped = True
+        self._pulse.cancel()
+        for name in list(self.drivers):
+            self.drop(name, "the controller is stopping")

@@ -1,0 +1,191 @@
+"""The members of a run: their reports, their losses, and the revocation that follows."""
+
+from elastic_comm.controller import records
+from elastic_comm.controller.actions import Moment
+from elastic_comm.controller.checks import FAULT_LENGTH_MAX, one_line
+from elastic_comm.controller.links import BrokenLinks, ends_to_remove
+from elastic_comm.controller.presence import Heartbeat, Presence
+from elastic_comm.controller.tally import Tally
+from elastic_comm.controller.workers import LocalRanks, Worker
+from elastic_comm.proto import control_pb2 as pb
+
+
+class Group:
+    """It acts on a departure at once; `departing` keeps it until the store has it too."""
+
+    def __init__(self, spec: pb.JobSpec, heartbeat: Heartbeat, local_ranks: LocalRanks) -> None:
+        self.generation = 0
+        self.ranks: dict[str, int] = {}
+        self.members: dict[str, Worker] = {}  # Without departure, in rank order.
+        self.departing: dict[str, Worker] = {}
+        self.departure_is_urgent = False
+        self.holders: set[str] = set()  # With those who may be, since they have not reported.
+        self.tally = Tally((), pb.Vote())
+        self.presence = Presence(heartbeat, spec.heartbeat_timeout)
+        self.fault: pb.Fault | None = None
+        self.revoked_at = 0.0
+        self._spec = spec
+        self._local_ranks = local_ranks
+        self._hosts: dict[str, str] = {}
+        self._links = BrokenLinks(spec.heartbeat_timeout)
+        self._closed = False
+        self._demand: int | None = None
+        self._demanded_at = 0.0
+
+    def begin(self, record: pb.Record, joiners: list[Worker], now: float) -> None:
+        """Takes up a generation. What befell its members while it was being stored carries over."""
+        self.generation = record.generation
+        self.ranks = {member.id: rank for rank, member in enumerate(record.members)}
+        self._hosts = {member.id: member.host for member in record.members}
+        self.members.update((worker.id, worker) for worker in joiners)
+        self.tally = Tally(self.members, record.decided)
+        self.fault, self._closed, self._demand = None, False, None
+        self._links.new_generation()
+        self.presence.new_generation()
+        for worker in joiners:
+            self._local_ranks.take(worker)
+            self._note_holder(worker, now)
+        for worker in joiners:
+            if worker.reason:
+                self.remove(worker, worker.reason, worker.cause, now)
+            elif worker.stream is None:
+                self.presence.away(worker.id, now)
+        for departure in [*records.current_departures(record), *self.departures()]:
+            self._revoke_for(departure, now)
+
+    def name(self, member: str) -> str:
+        return f"rank {self.ranks[member]} on {self._hosts[member]}"
+
+    def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
+        self._note_holder(worker, now)
+        current = report.generation == self.generation
+        if current:
+            self.tally.count(worker.id, report)
+        # Before the reporter's own fault, since a death says more than a closed link does.
+        for sighting in report.sightings:
+            if (peer := self.members.get(sighting.member)) is None or peer is worker:
+                continue
+            if sighting.kind == pb.Sighting.DEAD:
+                self.remove(peer, pb.Departure.DIED, "", now)
+            elif current and sighting.kind in (pb.Sighting.CLOSED, pb.Sighting.SILENT):
+                self._links.saw(worker.id, peer.id, now)
+                if sighting.kind == pb.Sighting.CLOSED:
+                    self.presence.link_closed(peer.id)
+        if current and self.fault is None and report.HasField("fault"):
+            kind, culprit = report.fault.kind, one_line(report.fault.culprit)
+            detail = one_line(report.fault.detail, FAULT_LENGTH_MAX)
+            self._revoke(pb.Fault(kind=kind, culprit=culprit, detail=detail), now)
+
+    def hear_probe(self, report: pb.Report) -> None:
+        """While no member is connected, an outsider's word on their ports is all there is."""
+        for sighting in () if self.presence.connected else report.sightings:
+            gone = sighting.kind in (pb.Sighting.CLOSED, pb.Sighting.DEAD)
+            if gone and sighting.member in self.members:
+                self.presence.link_closed(sighting.member)
+
+    def _note_holder(self, worker: Worker, now: float) -> None:
+        report = worker.report
+        # A founder holds the state from the start, before it has heard that there is a start.
+        holds = report is None or report.holder or (self.generation, report.generation) == (1, 0)
+        if holds:
+            self.holders.add(worker.id)
+        else:
+            self.holders.discard(worker.id)
+        if worker.stream is not None:
+            self.presence.here(worker.id, holds, now)
+
+    def remove(self, worker: Worker, reason: "pb.Departure.Reason", cause: str, now: float) -> None:
+        if worker.id in self.tally.excluded and reason == pb.Departure.SILENT:
+            reason, cause = pb.Departure.EXCLUDED, ""  # SILENT would invite it back.
+        self._take_out(worker, reason, cause, now)
+        if self.fault is None:
+            self._revoke_for(self._departure(worker), now)
+
+    def _take_out(
+        self, worker: Worker, reason: "pb.Departure.Reason", cause: str, now: float
+    ) -> None:
+        worker.mark_out(reason, cause)
+        self.departing[worker.id] = self.members.pop(worker.id)
+        self.departure_is_urgent |= worker.reason != pb.Departure.DIED
+        self.holders.discard(worker.id)
+        self.tally.drop(worker.id)
+        self.presence.forget(worker.id, now)
+        self._local_ranks.free(worker)
+
+    def departures(self) -> list[pb.Departure]:
+        """Those that are not stored yet."""
+        return [self._departure(worker) for worker in self.departing.values()]
+
+    def _departure(self, worker: Worker) -> pb.Departure:
+        return pb.Departure(
+            member=worker.member,
+            reason=worker.reason,
+            detail=records.departure_detail(self.name(worker.id), worker.reason, worker.cause),
+            generation=self.generation,
+        )
+
+    def stored(self, record: pb.Record) -> list[Worker]:
+        """Returns the workers whose departures `record` has made durable."""
+        self.tally.stored(record.decided)
+        listed = (departure.member.id for departure in record.departures)
+        gone = [self.departing.pop(member) for member in listed if member in self.departing]
+        self.departure_is_urgent = any(
+            worker.reason != pb.Departure.DIED for worker in self.departing.values()
+        )
+        return gone
+
+    def _revoke_for(self, departure: pb.Departure, now: float) -> None:
+        if departure.reason not in records.POLITE:
+            culprit, detail = departure.member.id, departure.detail
+            self._revoke(pb.Fault(kind=pb.Fault.PEER_LOST, culprit=culprit, detail=detail), now)
+
+    def _revoke(self, fault: pb.Fault, now: float) -> None:
+        if self.fault is None:
+            self.fault, self.revoked_at = fault, now
+
+    def controller_was_away(self, now: float) -> None:
+        self.presence.controller_was_away(now)
+        self._demanded_at = now
+
+    def remove_overdue(self, moment: Moment) -> None:
+        while member := self.presence.next_dead(moment):
+            self.remove(self.members[member], pb.Departure.DIED, "", moment.now)
+        self._remove_stalled(moment)
+        while member := self.presence.next_silent(moment, self._is_stopped):
+            cause = f"no answer for {self._spec.heartbeat_timeout:g} s"
+            self.remove(self.members[member], pb.Departure.SILENT, cause, moment.now)
+        self._remove_stalled(moment)  # A removal can change who waits for whom.
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self.fault is not None or self.tally.any_intent
+
+    def _remove_stalled(self, moment: Moment) -> None:
+        timeout = self._spec.progress_timeout
+        while (demand := self.tally.demand) is not None:
+            if demand != self._demand:
+                self._demand, self._demanded_at = demand, moment.now
+            if not moment.reached(self._demanded_at + timeout):
+                return
+            self._demanded_at = moment.now
+            # Those without a stream are left to the rules for silence, which know about doubt.
+            for member in self.tally.laggards():
+                if member in self.presence.connected:
+                    cause = f"kept the others waiting for {timeout:g} s"
+                    self.remove(self.members[member], pb.Departure.STALLED, cause, moment.now)
+        self._demand = None
+
+    def close(self, now: float) -> None:
+        """Every survivor asks for the next generation: takes out who must not be in it."""
+        while self.tally.excluded:
+            member, by = self.tally.excluded.popitem()
+            if worker := self.members.get(member):
+                self._take_out(worker, pb.Departure.EXCLUDED, f"by {self.name(by)}", now)
+        if self._closed:
+            return
+        self._closed = True
+        lasting = self._links.close_generation(self.tally.passed, now)
+        lasting = [link for link in lasting if self.presence.connected.issuperset(link)]
+        for member, peer in ends_to_remove(lasting, self.ranks, self.holders).items():
+            cause = f"its link to {self.name(peer)} stayed broken"
+            self.remove(self.members[member], pb.Departure.UNREACHABLE, cause, now)

@@ -1,0 +1,333 @@
+"""The state machine of one job name.
+
+Feed it events, then call `advance` for the actions that follow, and again by `deadline`. It does
+no I/O and reads no clock: `now` is in seconds since the Unix epoch and must never go back.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+
+from elastic_comm.controller import records
+from elastic_comm.controller.actions import (
+    Action,
+    Close,
+    Code,
+    Moment,
+    Recovered,
+    Refusal,
+    Send,
+    View,
+    Write,
+)
+from elastic_comm.controller.checks import check_report, check_spec, founding_spec, one_line
+from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.run import Run
+from elastic_comm.controller.workers import Streams, Worker, detached
+from elastic_comm.proto import control_pb2 as pb
+
+RETENTION_S = 24 * 3600.0
+EXIT_MEMORY_S = 60.0  # How long a name without a record waits for its launcher's questions.
+PROCESSES_REMEMBERED_MAX = 4096
+
+
+class Job:
+    def __init__(
+        self,
+        name: str,
+        stored: pb.Record | None,
+        heartbeat: Heartbeat,
+        new_run_id: Callable[[], str],
+        now: float,
+    ) -> None:
+        self.name = name
+        self.stored = stored
+        self.deadline = now
+        self.expired = False  # There is nothing left to remember, and the caller may drop it.
+        self._heartbeat = heartbeat
+        self._new_run_id = new_run_id
+        self._streams = Streams()
+        self._run: Run | None = None  # Gathering or running.
+        self._write: Write | None = None  # In flight.
+        self._actions: list[Action] = []
+        self._processes: OrderedDict[str, Worker] = OrderedDict()  # By launch id.
+        self._attended_at = now
+        if stored is not None:
+            self._resume(stored, now)
+
+    def _resume(self, stored: pb.Record, now: float) -> None:
+        for member in stored.members:
+            self._remember(Worker(detached(member), stored.run_id))
+        for each in stored.departures:
+            self._remember(Worker(detached(each.member), stored.run_id, reason=each.reason))
+        if stored.outcome == pb.RUNNING:
+            self._run = Run(stored, self._heartbeat, self._streams)
+            self._run.resume(now)
+
+    @property
+    def settled(self) -> bool:
+        """Whether every departure and abort so far is stored."""
+        return self._write is None and not (self._run and self._run.unstored)
+
+    # Events from workers. A refusal among them comes out as a Close action.
+
+    def attach(self, stream: int, report: pb.Report, now: float) -> None:
+        """The first report on a new stream."""
+        try:
+            check_report(report)
+            check_spec(report.spec)
+            worker = self._streams.by_member.get(report.member.id)
+            if worker is None:
+                worker = self._run.find(report.member.id) if self._run else None
+                worker = worker or Worker(detached(report.member))
+                self._place(worker, report, now)
+        except Refusal as refusal:
+            self._actions.append(Close(stream, refusal))
+            return
+        self._streams.close(worker, Refusal(Code.ABORTED, "a newer stream took this one's place"))
+        self._streams.open(worker, stream)
+        self._remember(worker)
+        self._hear(worker, report, now)
+
+    def report(self, stream: int, report: pb.Report, now: float) -> None:
+        if (worker := self._streams.by_number.get(stream)) is None:
+            return
+        try:
+            check_report(report)
+            if (report.job, report.member.id) != (self.name, worker.id):
+                raise Refusal(Code.INVALID_ARGUMENT, "a stream cannot change its job or member id")
+        except Refusal as refusal:
+            self._streams.close(worker, refusal)
+            self._lose_stream(worker, now)
+        else:
+            self._hear(worker, report, now)
+
+    def disconnect(self, stream: int, now: float) -> None:
+        if worker := self._streams.by_number.get(stream):
+            self._streams.forget(worker)
+            self._lose_stream(worker, now)
+
+    def _place(self, worker: Worker, report: pb.Report, now: float) -> None:
+        run_id = report.run_id or self._run_listing(worker.id)
+        if run_id and not (self._run and self._run.record.run_id == run_id):
+            if self.stored is None:
+                sentence = f"the controller has no record of job {self.name!r} or its run {run_id}"
+                raise Refusal(Code.NOT_FOUND, sentence)
+            worker.run_id = run_id
+            return
+        if self._run is None:
+            record = pb.Record(
+                format_version=records.FORMAT_VERSION,
+                job=self.name,
+                spec=founding_spec(self.name, report.spec, self._heartbeat.timeout),
+                run_id=self._new_run_id(),
+                past_runs=records.past_runs_after(self.stored),
+            )
+            self._run = Run(record, self._heartbeat, self._streams)
+        self._run.arrive(worker, report, now)
+
+    def _run_listing(self, member: str) -> str:
+        """A founder that was cut off may not know the id of its run, even once that is over."""
+        stored = self.stored
+        if stored is None or stored.outcome == pb.RUNNING:
+            return ""
+        if self._run is not None and self._run.find(member):
+            return ""
+        listed = [*stored.members, *(each.member for each in stored.departures)]
+        return stored.run_id if any(each.id == member for each in listed) else ""
+
+    def _run_of(self, worker: Worker) -> Run | None:
+        """None once the worker's run is over."""
+        run = self._run
+        return run if run and worker.run_id in (run.record.run_id, "") else None
+
+    def _hear(self, worker: Worker, report: pb.Report, now: float) -> None:
+        worker.report, worker.reported_at = report, now
+        self._attended_at = now
+        if run := self._run_of(worker):
+            run.hear(worker, report, now)
+        elif report.goodbye:
+            worker.mark_out(report.goodbye)
+            self._streams.close(worker)
+
+    def _lose_stream(self, worker: Worker, now: float) -> None:
+        self._attended_at = now
+        if worker.member.launch_id not in self._processes:
+            self._remember(worker)
+        if run := self._run_of(worker):
+            run.disconnect(worker, now)
+
+    def _remember(self, worker: Worker) -> None:
+        if launch_id := worker.member.launch_id:
+            self._processes[launch_id] = worker
+            self._processes.move_to_end(launch_id)
+            if len(self._processes) > PROCESSES_REMEMBERED_MAX:
+                self._processes.popitem(last=False)
+
+    # Events from launchers and operators. These raise Refusal.
+
+    def process_exited(self, launch_id: str, detail: str, now: float) -> None:
+        if self._run is None or not launch_id:
+            return
+        for worker in [each for each in self._run.workers() if each.member.launch_id == launch_id]:
+            self._run.remove(worker, pb.Departure.DIED, one_line(detail), now)
+            self._remember(worker)
+        # A joiner whose stream closed first is no longer in the run.
+        if (latest := self._processes.get(launch_id)) and self._run_of(latest):
+            latest.mark_out(pb.Departure.DIED)
+
+    def exit_reply(self, launch_id: str) -> pb.ExitReply:
+        worker, stored = self._processes.get(launch_id), self.stored
+        reply = pb.ExitReply(reason=worker.reason if worker else None)
+        if stored is None:
+            return reply
+        # A process that was in no run may be meant for the next, so an old outcome is not its own.
+        if worker and (record := self._past_record(worker.run_id)):
+            reply.run_id, reply.outcome = record.run_id, record.outcome
+            reply.outcome_detail = record.outcome_detail
+        elif stored.outcome == pb.RUNNING:
+            reply.run_id = stored.run_id
+        return reply
+
+    def evict(self, member: str, now: float) -> None:
+        self._live_run().evict(member, now)
+
+    def abort(self, detail: str) -> None:
+        self._live_run().abort(one_line(detail) or "aborted")
+
+    def _live_run(self) -> Run:
+        if self._run is not None:
+            return self._run
+        if self.stored is None:
+            raise no_such_job(self.name)
+        outcome = pb.Outcome.Name(self.stored.outcome).lower()
+        raise Refusal(Code.FAILED_PRECONDITION, f"job {self.name!r} has already {outcome}")
+
+    def status(self, now: float) -> pb.JobStatus | None:
+        if self._run is not None:
+            return self._run.status(now)
+        return None if self.stored is None else pb.JobStatus(record=self.stored)
+
+    # Events from the controller's own surroundings
+
+    def controller_was_away(self, now: float) -> None:
+        """It was frozen or starved, so streams that it lost meanwhile are no fault of workers."""
+        if self._run is not None:
+            self._run.group.controller_was_away(now)
+
+    def write_failed(self, now: float) -> None:
+        """The write may or may not have landed. The caller repeats it until it knows."""
+        if self._run is not None:
+            self._run.group.presence.store_is_failing(True, now)
+
+    def written(self, now: float) -> None:
+        assert self._write is not None
+        record, self._write = self._write.record, None
+        previous, self.stored = self.stored, record
+        run = self._run
+        if run is None:
+            return
+        run.group.presence.store_is_failing(False, now)
+        if record is None:
+            if previous is not None and previous.run_id == run.record.run_id:
+                self._retire(run, now)
+            return
+        if run.group.fault is not None and record.generation > run.record.generation:
+            self._actions.append(Recovered(now - run.group.revoked_at))
+        run.adopt(record, now)
+        if record.outcome != pb.RUNNING:
+            self._retire(run, now)
+
+    def _retire(self, run: Run, now: float) -> None:
+        self._run = None
+        self._streams.refresh_run(run.record.run_id)
+        for worker in run.group.departing.values():
+            if worker.said_goodbye:
+                self._streams.close(worker)
+        for worker in run.undecided.values():
+            assert worker.report is not None
+            worker.report.ClearField("run_id")
+            try:
+                self._place(worker, worker.report, now)
+            except Refusal as refusal:
+                self._streams.close(worker, refusal)
+
+    # Actions
+
+    def advance(self, now: float) -> list[Action]:
+        moment = Moment(now)
+        if self._run is not None and self._run.abandoned:
+            self._run = None
+        if self._run is not None:
+            self._run.watch(moment)
+        # The write goes first: it takes longest, and the views need not wait for it.
+        actions: list[Action] = []
+        if self._write is None and (write := self._next_write(moment)):
+            self._write = write
+            actions.append(write)
+        actions += [*self._actions, *self._messages()]
+        self._actions = []
+        empty = self.stored is None and self._run is None and not self._streams.by_number
+        memory = EXIT_MEMORY_S if self._processes else 0.0
+        self.expired = empty and moment.reached(self._attended_at + memory)
+        self.deadline = moment.next_deadline
+        return actions
+
+    def _next_write(self, moment: Moment) -> Write | None:
+        if self._run is not None and (record := self._run.propose(moment)):
+            return Write(record)
+        if self.stored is None:
+            return None
+        if self.stored.outcome != pb.RUNNING:
+            unused_since = self.stored.ended_at
+        else:
+            unused_since = math.inf if self._streams.by_number else self._attended_at
+        return Write(None) if moment.reached(unused_since + RETENTION_S) else None
+
+    def _messages(self) -> list[Action]:
+        streams = self._streams
+        messages: list[Action] = [
+            Send(worker.stream, self._view(worker))
+            for worker in streams.outdated
+            if worker.stream is not None
+        ]
+        for worker, close in streams.closed:
+            if close.refusal is None and (self._run_of(worker) or self._past_record(worker.run_id)):
+                messages.append(Send(close.stream, self._view(worker)))
+            messages.append(close)
+        streams.outdated, streams.closed = {}, []
+        return messages
+
+    def _view(self, worker: Worker) -> View:
+        if run := self._run_of(worker):
+            return run.view(worker)
+        record = self._past_record(worker.run_id) or pb.Record(
+            format_version=records.FORMAT_VERSION,
+            job=self.name,
+            run_id=worker.run_id,
+            outcome=pb.ENDED,
+            outcome_detail="the controller has no record of this run",
+        )
+        return View(record, local_rank=worker.local_rank)
+
+    def _past_record(self, run_id: str) -> pb.Record | None:
+        """What is known of a run that is over."""
+        stored = self.stored
+        if stored is None:
+            return None
+        if stored.run_id == run_id and stored.outcome != pb.RUNNING:
+            return stored
+        for past in stored.past_runs:
+            if past.run_id == run_id:
+                return pb.Record(
+                    format_version=records.FORMAT_VERSION,
+                    job=self.name,
+                    run_id=run_id,
+                    outcome=past.outcome,
+                    outcome_detail=past.detail,
+                )
+        return None
+
+
+def no_such_job(name: str) -> Refusal:
+    return Refusal(Code.NOT_FOUND, f"the controller has no job {name!r}")

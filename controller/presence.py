@@ -1,0 +1,131 @@
+"""Which members are connected, and when an absence becomes a loss.
+
+An absence counts only while the controller can be sure that the fault is the member's. It is in
+doubt after it started or was frozen, while its store fails, and while no holder is connected.
+"""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from elastic_comm.controller.actions import Moment
+
+RETRY_S = 0.25  # Workers try to connect at least this often.
+RECONNECT_S = 2 * RETRY_S
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """How the controller's heartbeat timeout is spent: on a ping, its answer, and a grace."""
+
+    timeout: float
+
+    @property
+    def ping_interval(self) -> float:
+        return self.timeout / 8
+
+    @property
+    def ping_timeout(self) -> float:
+        return self.timeout / 2
+
+    def grace(self, job_timeout: float) -> float:
+        """How long a member may be without a stream.
+
+        Members that are cut off together lose their streams up to one ping interval apart. The
+        grace outlasts that, so the controller is in doubt before it removes the first of them.
+        """
+        return max(job_timeout - self.ping_interval - self.ping_timeout, 1.25 * self.ping_interval)
+
+
+class Presence:
+    def __init__(self, heartbeat: Heartbeat, job_timeout: float) -> None:
+        self.connected: set[str] = set()
+        self._connected_holders: set[str] = set()
+        self._grace = heartbeat.grace(job_timeout)
+        self._grace_after_doubt = max(job_timeout, self._grace) + RETRY_S
+        # Each absent member is in one of these, with the time since when, earliest first.
+        self._absent: OrderedDict[str, float] = OrderedDict()
+        self._excused: OrderedDict[str, float] = OrderedDict()
+        self._closed: set[str] = set()  # A peer saw its link close.
+        self._closed_and_absent: dict[str, None] = {}
+        self._store_failing = False
+        self._doubted_at = self._reconnected_by = -math.inf
+
+    @property
+    def _in_doubt(self) -> bool:
+        return self._store_failing or not self._connected_holders
+
+    def here(self, member: str, holder: bool, now: float) -> None:
+        if member not in self.connected:
+            self.forget(member, now)
+            self.connected.add(member)
+        self._set_holder(member, holder, now)
+
+    def away(self, member: str, now: float) -> None:
+        self.connected.discard(member)
+        self._set_holder(member, False, now)
+        excused = self._in_doubt or now < self._reconnected_by
+        (self._excused if excused else self._absent)[member] = now
+        if member in self._closed:
+            self._closed_and_absent[member] = None
+
+    def forget(self, member: str, now: float) -> None:
+        self.connected.discard(member)
+        self._closed.discard(member)
+        self._absent.pop(member, None)
+        self._excused.pop(member, None)
+        self._closed_and_absent.pop(member, None)
+        self._set_holder(member, False, now)
+
+    def link_closed(self, member: str) -> None:
+        self._closed.add(member)
+        if member not in self.connected:
+            self._closed_and_absent[member] = None
+
+    def new_generation(self) -> None:
+        """Links are made afresh, so one that closed before says nothing any more."""
+        self._closed = set(self._closed_and_absent)
+
+    def controller_was_away(self, now: float) -> None:
+        self._reconnected_by = now + RECONNECT_S
+        self._doubt(now)
+
+    def store_is_failing(self, failing: bool, now: float) -> None:
+        if failing != self._store_failing:
+            self._store_failing = failing
+            self._doubt(now)
+
+    def next_dead(self, moment: Moment) -> str | None:
+        """A member that has lost both a data link and its stream."""
+        if self._closed_and_absent and moment.reached(self._reconnected_by):
+            return next(iter(self._closed_and_absent))
+        return None
+
+    def next_silent(self, moment: Moment, missed: bool) -> str | None:
+        """A member whose time is up. The excused go only once the others have `missed` them."""
+        if self._in_doubt:
+            return None
+        if self._absent:
+            member, since = next(iter(self._absent.items()))
+            if moment.reached(since + self._grace):
+                return member
+        if self._excused and missed:
+            member, since = next(iter(self._excused.items()))
+            if moment.reached(max(since, self._doubted_at) + self._grace_after_doubt):
+                return member
+        return None
+
+    def _set_holder(self, member: str, holder: bool, now: float) -> None:
+        had_holder = bool(self._connected_holders)
+        if holder:
+            self._connected_holders.add(member)
+        else:
+            self._connected_holders.discard(member)
+        if had_holder != bool(self._connected_holders):
+            self._doubt(now)
+
+    def _doubt(self, now: float) -> None:
+        """Called when doubt begins and when it ends: all who are away get a fresh timeout."""
+        self._doubted_at = now
+        self._excused.update(dict.fromkeys(self._absent, now))
+        self._absent.clear()

@@ -1,0 +1,123 @@
+"""The stored form of a job. Views share records, so a record is copied before it is changed."""
+
+from google.protobuf.message import DecodeError
+
+from elastic_comm.proto import control_pb2 as pb
+
+FORMAT_VERSION = 1
+OLD_DEPARTURES_MAX = 64
+PAST_RUNS_MAX = 16
+POLITE = (pb.Departure.FINISHED, pb.Departure.LEFT)
+
+_VERBS = {
+    pb.Departure.FINISHED: "finished",
+    pb.Departure.LEFT: "left",
+    pb.Departure.ABORTED: "aborted",
+    pb.Departure.DIED: "died",
+    pb.Departure.SILENT: "fell silent",
+    pb.Departure.STALLED: "stalled",
+    pb.Departure.EXCLUDED: "was excluded",
+    pb.Departure.EVICTED: "was evicted",
+    pb.Departure.UNREACHABLE: "was unreachable",
+}
+_CHANGES_LOGGED_MAX = 8
+
+
+class UnreadableRecord(Exception):
+    """A stored value that this version must neither use nor overwrite."""
+
+
+def encode(record: pb.Record) -> bytes:
+    return record.SerializeToString(deterministic=True)
+
+
+def decode(job: str, value: bytes) -> pb.Record:
+    try:
+        record = pb.Record.FromString(value)
+    except DecodeError:
+        record = pb.Record()
+    if record.format_version > FORMAT_VERSION:
+        raise UnreadableRecord(
+            f"job {job!r} is stored in format {record.format_version}, and this controller reads "
+            f"only up to {FORMAT_VERSION}; upgrade it"
+        )
+    if not record.format_version or record.job != job:
+        raise UnreadableRecord(f"the stored record of job {job!r} is damaged")
+    return record
+
+
+def copy(record: pb.Record) -> pb.Record:
+    duplicate = pb.Record()
+    duplicate.CopyFrom(record)
+    return duplicate
+
+
+def remaining(record: pb.Record) -> list[tuple[int, pb.Member]]:
+    """The ranks and members that have not departed; nobody once the run is over."""
+    if record.outcome != pb.RUNNING:
+        return []
+    departed = {departure.member.id for departure in record.departures}
+    return [each for each in enumerate(record.members) if each[1].id not in departed]
+
+
+def current_departures(record: pb.Record) -> list[pb.Departure]:
+    return [each for each in record.departures if each.generation == record.generation]
+
+
+def departure_detail(who: str, reason: "pb.Departure.Reason", cause: str) -> str:
+    return f"{who} {_VERBS[reason]}" + (f" ({cause})" if cause else "")
+
+
+def start_generation(record: pb.Record, members: list[pb.Member]) -> None:
+    """Moves a draft on to its next generation."""
+    older = sum(each.generation < record.generation for each in record.departures)
+    del record.departures[: max(0, older - OLD_DEPARTURES_MAX)]
+    del record.members[:]
+    record.members.extend(members)
+    record.generation += 1
+    record.spec.min_size = record.spec.min_size or 1
+
+
+def natural_end(record: pb.Record) -> tuple["pb.Outcome", str]:
+    """The outcome of a run that has no holder left."""
+    departures = current_departures(record)
+    if any(each.reason == pb.Departure.FINISHED for each in departures):
+        return pb.FINISHED, ""
+    if departures and all(each.reason == pb.Departure.LEFT for each in departures):
+        return pb.ENDED, "all left"
+    losses = [each.detail for each in departures if each.reason not in POLITE]
+    return pb.ENDED, ": ".join(["all state lost", *losses[-1:]])
+
+
+def past_runs_after(record: pb.Record | None) -> list[pb.PastRun]:
+    """What the run that replaces this one remembers."""
+    if record is None:
+        return []
+    latest = pb.PastRun(run_id=record.run_id, outcome=record.outcome, detail=record.outcome_detail)
+    return [*record.past_runs, latest][-PAST_RUNS_MAX:]
+
+
+def describe_change(old: pb.Record | None, new: pb.Record) -> str | None:
+    """One line for the log, or None if membership is as it was."""
+    if old is None or old.run_id != new.run_id:
+        old = pb.Record()
+    known = {departure.member.id for departure in old.departures}
+    changes = [each.detail for each in new.departures if each.member.id not in known]
+    if new.outcome != pb.RUNNING:
+        headline = ", ".join(
+            filter(None, [pb.Outcome.Name(new.outcome).lower(), new.outcome_detail])
+        )
+    elif changes or new.generation != old.generation:
+        headline = f"generation {new.generation}, size {len(remaining(new))}"
+    else:
+        return None
+    if old.generation:
+        known = {member.id for member in old.members}
+        changes += [
+            f"rank {rank} on {member.host} joined"
+            for rank, member in remaining(new)
+            if member.id not in known
+        ]
+    if len(changes) > _CHANGES_LOGGED_MAX:
+        changes[_CHANGES_LOGGED_MAX:] = [f"and {len(changes) - _CHANGES_LOGGED_MAX} more"]
+    return "; ".join([f"job {new.job!r} run {new.run_id}: {headline}", *changes])

@@ -1,0 +1,341 @@
+"""One run of a job, from its gathering to its end: who gets in, and what is stored next."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from elastic_comm.config import MEMBERS_MAX
+from elastic_comm.controller import records
+from elastic_comm.controller.actions import Code, Moment, Refusal, View
+from elastic_comm.controller.checks import agreed_spec, one_line
+from elastic_comm.controller.group import Group
+from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.workers import (
+    Lobby,
+    LocalRanks,
+    Streams,
+    Worker,
+    detached,
+    in_rank_order,
+)
+from elastic_comm.proto import control_pb2 as pb
+
+# News that nobody waits for, such as a death, is held this long in the hope of sharing the next
+# generation's write. Written at once, it would be in flight just when that write is due.
+WRITE_DELAY_S = 0.05
+ARRIVALS_DELAY_S = 0.05  # While gathering, the list of arrivals is sent at most this often.
+STALLED_AFTER_MIN_S = 3.0
+
+
+class Run:
+    def __init__(self, record: pb.Record, heartbeat: Heartbeat, streams: Streams) -> None:
+        self.record = record  # As stored, or of generation 0.
+        self.lobby = Lobby()
+        self.undecided: dict[str, Worker] = {}  # They join this run if it turns out to be alive.
+        self._local_ranks = LocalRanks()
+        self.group = Group(record.spec, heartbeat, self._local_ranks)
+        self._streams = streams
+        self._admitting: dict[str, Worker] = {}  # Listed in the write that is in flight.
+        self._departed = {each.member.id: each for each in record.departures}
+        self._abort_detail: str | None = None
+        self._loop = record.decided.position.loop
+        self._others: tuple[pb.Member, ...] | None = None
+        self._fault_announced: pb.Fault | None = None
+        self._deserted_announced = False
+        self._arrivals_changed_at = self._unstored_since = self._no_holder_since = math.inf
+
+    def resume(self, now: float) -> None:
+        """Picks up a stored run, none of whose members is connected yet."""
+        remaining = records.remaining(self.record)
+        workers = [Worker(detached(member), self.record.run_id) for _, member in remaining]
+        self.group.controller_was_away(now)
+        self.group.begin(self.record, workers, now)
+
+    @property
+    def _gathering(self) -> bool:
+        return self.record.generation == 0
+
+    @property
+    def _deserted(self) -> bool:
+        return not self._gathering and not self.group.presence.connected
+
+    @property
+    def abandoned(self) -> bool:
+        """Everybody left before it began."""
+        return self._gathering and not (self.lobby.workers or self._admitting or self.unstored)
+
+    @property
+    def unstored(self) -> bool:
+        """Whether a departure or an abort has yet to reach the store."""
+        return bool(self.group.departing) or self._abort_detail is not None
+
+    # Events
+
+    def find(self, member: str) -> Worker | None:
+        """The worker with this id, if the run still has a use for it."""
+        places = (self.group.members, self.group.departing, self.lobby.workers, self._admitting)
+        return next((place[member] for place in places if member in place), None)
+
+    def workers(self) -> Iterator[Worker]:
+        yield from self.group.members.values()
+        yield from (self._admitting | self.lobby.workers | self.undecided).values()
+
+    def arrive(self, worker: Worker, report: pb.Report, now: float) -> None:
+        """Finds a place for a worker that has just connected, or raises Refusal."""
+        if worker.id in self.group.members or worker.reason:
+            return
+        if departure := self._departed.get(worker.id):
+            worker.member, worker.run_id = detached(departure.member), self.record.run_id
+            worker.mark_out(departure.reason)
+        elif report.generation:
+            worker.run_id = self.record.run_id  # It departed longer ago than the record goes back.
+        elif self._deserted and not (report.run_id or worker.run_id):
+            self.undecided[worker.id] = worker
+        else:
+            self._enter_lobby(worker, report, now)
+
+    def _enter_lobby(self, worker: Worker, report: pb.Report, now: float) -> None:
+        spec = agreed_spec(self.record, report.spec)
+        if spec != self.record.spec:
+            self.record = records.copy(self.record)
+            self.record.spec.CopyFrom(spec)
+        worker.run_id = self.record.run_id
+        self._local_ranks.take(worker)
+        self.lobby.workers[worker.id] = worker
+        self.lobby.update(worker, report.intent == pb.Report.GROW, now)
+        self._note_arrivals(now)
+
+    def _note_arrivals(self, now: float) -> None:
+        if self._gathering:
+            self._others = None
+            self._arrivals_changed_at = min(self._arrivals_changed_at, now)
+
+    def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
+        if worker.id in self.group.members:
+            self.group.hear(worker, report, now)
+            if report.position.loop > self._loop:
+                self._loop = report.position.loop
+                self._streams.refresh(self.lobby.workers.values())
+        elif worker.id in self.lobby.workers:
+            self.lobby.update(worker, report.intent == pb.Report.GROW, now)
+            self.group.hear_probe(report)
+        elif worker.id in self.undecided:
+            self.group.hear_probe(report)
+        if report.goodbye:
+            # Who never took part cannot vouch that the job finished.
+            bystander = report.goodbye == pb.Departure.FINISHED and not report.generation
+            reason = pb.Departure.LEFT if bystander else report.goodbye
+            self.remove(worker, reason, one_line(report.goodbye_detail), now)
+            if worker.id not in self.group.departing:
+                self._streams.close(worker)
+
+    def disconnect(self, worker: Worker, now: float) -> None:
+        if worker.id in self.group.members:
+            self.group.presence.away(worker.id, now)
+        else:
+            self._turn_away(worker, now)
+
+    def remove(self, worker: Worker, reason: "pb.Departure.Reason", cause: str, now: float) -> None:
+        if worker.id in self.group.members:
+            self.group.remove(worker, reason, cause, now)
+        else:
+            worker.mark_out(reason, cause)
+            self._turn_away(worker, now)
+
+    def _turn_away(self, worker: Worker, now: float) -> None:
+        self.undecided.pop(worker.id, None)
+        if worker.id in self.lobby.workers:
+            self.lobby.remove(worker)
+            self._local_ranks.free(worker)
+            self._note_arrivals(now)
+
+    def evict(self, member: str, now: float) -> None:
+        job = self.record.job
+        worker = self.find(member) or self.undecided.get(member)
+        if worker is None:
+            raise Refusal(Code.NOT_FOUND, f"job {job!r} has no member {member!r}")
+        if self.group.holders == {member}:
+            raise Refusal(
+                Code.FAILED_PRECONDITION,
+                f"{self.group.name(member)} holds the last state of job {job!r}; "
+                "abort the job to end it",
+            )
+        self.remove(worker, pb.Departure.EVICTED, "by an operator", now)
+        if member not in self.group.departing:
+            sentence = f"an operator evicted this worker from job {job!r}"
+            self._streams.close(worker, Refusal(Code.FAILED_PRECONDITION, sentence))
+
+    def abort(self, detail: str) -> None:
+        if self._abort_detail is None:
+            self._abort_detail = detail
+
+    def adopt(self, record: pb.Record, now: float) -> None:
+        """The last proposal is stored."""
+        self.record, self._others, self._unstored_since = record, None, math.inf
+        self._departed = {each.member.id: each for each in record.departures}
+        self._streams.refresh_run(record.run_id)
+        for worker in self.group.stored(record):
+            if worker.said_goodbye:
+                self._streams.close(worker)
+        if record.generation != self.group.generation:
+            joiners, self._admitting = list(self._admitting.values()), {}
+            for worker in joiners:
+                self.lobby.remove(worker)
+            self.group.begin(record, joiners, now)
+
+    # Decisions
+
+    def watch(self, moment: Moment) -> None:
+        """Does what must not wait for the store."""
+        self.group.remove_overdue(moment)
+        if self.group.fault is not self._fault_announced:
+            self._fault_announced = self.group.fault
+            self._streams.refresh_run(self.record.run_id)
+        if self._deserted != self._deserted_announced:
+            self._deserted_announced, self._others = self._deserted, None
+            self._streams.refresh([*self.lobby.workers.values(), *self.undecided.values()])
+        if not self._deserted:
+            self._take_in_undecided(moment.now)
+        if self._gathering and moment.reached(self._arrivals_changed_at + ARRIVALS_DELAY_S):
+            self._arrivals_changed_at = math.inf
+            self._streams.refresh(self.lobby.workers.values())
+
+    def _take_in_undecided(self, now: float) -> None:
+        undecided, self.undecided = self.undecided, {}
+        for worker in undecided.values():
+            assert worker.report is not None
+            try:
+                self._enter_lobby(worker, worker.report, now)
+            except Refusal as refusal:
+                self._streams.close(worker, refusal)
+
+    def propose(self, moment: Moment) -> pb.Record | None:
+        """The record to store now, if any. The next call comes after its `adopt`."""
+        if self._abort_detail is not None:
+            return self._final(moment.now, (pb.ENDED, self._abort_detail))
+        if self._gathering:
+            size = self.record.spec.size
+            complete = len(self.lobby.workers) >= size
+            return self._next_generation(self.lobby.workers, size) if complete else None
+        if self.group.tally.all_intend:
+            self.group.close(moment.now)
+        if self._state_is_lost(moment):
+            return self._final(moment.now)
+        if self.group.tally.all_intend:
+            if not self.group.tally.all_grow:
+                return self._next_generation({}, 0, moment)
+            if self._can_grow(moment):
+                return self._next_generation(self.lobby.admissible, self._room, moment)
+        return self._amendment(moment)
+
+    def _state_is_lost(self, moment: Moment) -> bool:
+        if self.group.holders:
+            self._no_holder_since = math.inf
+            return False
+        # Until a joiner has stopped, the news that it now holds the state may be on its way.
+        self._no_holder_since = min(self._no_holder_since, moment.now)
+        patience = self.record.spec.heartbeat_timeout
+        return self.group.tally.all_intend or moment.reached(self._no_holder_since + patience)
+
+    @property
+    def _size(self) -> int:
+        return len(self.group.members) + len(self._admitting)
+
+    @property
+    def _room(self) -> int:
+        return (self.record.spec.max_size or MEMBERS_MAX) - self._size
+
+    def _can_grow(self, moment: Moment) -> bool:
+        missing = self.record.spec.min_size - self._size
+        if missing <= 0:
+            return True
+        enough = len(self.lobby.admissible) >= missing
+        return enough and moment.reached(self.lobby.batch_complete_at)
+
+    def _joiners(self, moment: Moment) -> int:
+        count = min(len(self.lobby.admissible) - len(self._admitting), self._room)
+        if count and not self.record.joiners and not moment.reached(self.lobby.batch_complete_at):
+            return 0
+        return count
+
+    def _draft(self) -> pb.Record:
+        draft = records.copy(self.record)
+        draft.departures.extend(self.group.departures())
+        if self.group.tally.passed > draft.decided.number:
+            draft.decided.CopyFrom(self.group.tally.verdict())
+        return draft
+
+    def _next_generation(
+        self, candidates: dict[str, Worker], count: int, moment: Moment | None = None
+    ) -> pb.Record:
+        admitted = in_rank_order(itertools.islice(candidates.values(), count))
+        self._admitting = {worker.id: worker for worker in admitted}
+        draft = self._draft()
+        workers = [*self.group.members.values(), *admitted]
+        records.start_generation(draft, [worker.member for worker in workers])
+        draft.joiners = self._joiners(moment) if moment else 0
+        return draft
+
+    def _final(self, now: float, end: "tuple[pb.Outcome, str] | None" = None) -> pb.Record:
+        draft = self._draft()
+        draft.outcome, draft.outcome_detail = end or records.natural_end(draft)
+        draft.joiners, draft.ended_at = 0, now
+        return draft
+
+    def _amendment(self, moment: Moment) -> pb.Record | None:
+        """The same generation with new departures, a new verdict or another count of joiners."""
+        group, joiners = self.group, self._joiners(moment)
+        stopped = group.fault is not None or group.tally.any_intent
+        recount = joiners != self.record.joiners
+        urgent = (
+            group.departure_is_urgent
+            or group.tally.owes_verdict_after(self.record.decided.number)
+            or (recount and not stopped)
+        )
+        newly_passed = stopped and group.tally.passed > self.record.decided.number
+        if not (urgent or recount or newly_passed or group.departing):
+            self._unstored_since = math.inf
+            return None
+        self._unstored_since = min(self._unstored_since, moment.now)
+        if not (urgent or moment.reached(self._unstored_since + WRITE_DELAY_S)):
+            return None
+        draft = self._draft()
+        draft.joiners = joiners
+        return draft
+
+    # What others see
+
+    def view(self, worker: Worker) -> View:
+        undecided = worker.id in self.undecided
+        others: tuple[pb.Member, ...] = ()
+        if undecided or (worker.id in self.lobby.workers and (self._gathering or self._deserted)):
+            if self._others is None:
+                listed = self.lobby.workers if self._gathering else self.group.members
+                self._others = tuple(each.member for each in listed.values())
+            others = self._others
+        local_rank = None if undecided else worker.member.local_rank
+        return View(self.record, self.group.fault, local_rank, others, self._loop)
+
+    def status(self, now: float) -> pb.JobStatus:
+        waiting = [*self.lobby.workers.values(), *self.undecided.values()]
+        members = [
+            pb.MemberStatus(
+                member=worker.member,
+                rank=self.group.ranks.get(worker.id),
+                state=self._state(worker, now),
+                holder=worker.report is not None and worker.id in self.group.holders,
+                position=worker.report.position if worker.report else None,
+            )
+            for worker in [*self.group.members.values(), *waiting]
+        ]
+        return pb.JobStatus(record=self.record, fault=self.group.fault, members=members)
+
+    def _state(self, worker: Worker, now: float) -> "pb.MemberStatus.State":
+        if worker.id not in self.group.members:
+            ready = self._gathering or worker.id in self.lobby.admissible
+            return pb.MemberStatus.WAITING if ready else pb.MemberStatus.STARTING
+        if worker.stream is None:
+            return pb.MemberStatus.SILENT
+        patience = max(self.record.spec.heartbeat_timeout, STALLED_AFTER_MIN_S)
+        stalled = now - worker.reported_at > patience
+        return pb.MemberStatus.STALLED if stalled else pb.MemberStatus.ACTIVE

@@ -1,0 +1,133 @@
+"""Workers, their streams, and the lobby where those wait who are not members yet."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from elastic_comm.controller.actions import Close, Refusal
+from elastic_comm.proto import control_pb2 as pb
+
+BATCH_QUIET_S = 0.1
+BATCH_WAIT_MAX_S = 2.0
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    """One member id, over any number of streams."""
+
+    member: pb.Member
+    run_id: str = ""  # Empty while it may belong to this run or to the next.
+    stream: int | None = None
+    report: pb.Report | None = None  # None for a stored member that has not been heard from.
+    reported_at: float = 0.0
+    reason: "pb.Departure.Reason" = pb.Departure.REASON_UNSPECIFIED  # Why it is out, once it is.
+    cause: str = ""
+
+    @property
+    def id(self) -> str:
+        return self.member.id
+
+    @property
+    def local_rank(self) -> int | None:
+        return self.member.local_rank if self.member.HasField("local_rank") else None
+
+    @property
+    def said_goodbye(self) -> bool:
+        return self.report is not None and bool(self.report.goodbye)
+
+    def mark_out(self, reason: "pb.Departure.Reason", cause: str = "") -> None:
+        """The first reason stands."""
+        if not self.reason:
+            self.reason, self.cause = reason, cause
+
+
+def detached(member: pb.Member) -> pb.Member:
+    """A copy that does not keep the whole record or report around it alive."""
+    duplicate = pb.Member()
+    duplicate.CopyFrom(member)
+    return duplicate
+
+
+def in_rank_order(arrivals: Iterable[Worker]) -> list[Worker]:
+    return sorted(arrivals, key=lambda worker: (worker.member.host, worker.member.local_rank))
+
+
+class Streams:
+    """Who is connected, and what they are owed."""
+
+    def __init__(self) -> None:
+        self.by_number: dict[int, Worker] = {}
+        self.by_member: dict[str, Worker] = {}
+        self.outdated: dict[Worker, None] = {}  # Sets are dicts here, for a repeatable order.
+        self.closed: list[tuple[Worker, Close]] = []
+
+    def open(self, worker: Worker, stream: int) -> None:
+        worker.stream = stream
+        self.by_number[stream] = self.by_member[worker.id] = worker
+        self.outdated[worker] = None
+
+    def forget(self, worker: Worker) -> None:
+        if worker.stream is not None:
+            del self.by_number[worker.stream], self.by_member[worker.id]
+            worker.stream = None
+
+    def close(self, worker: Worker, refusal: Refusal | None = None) -> None:
+        if worker.stream is not None:
+            self.closed.append((worker, Close(worker.stream, refusal)))
+            self.forget(worker)
+
+    def refresh(self, workers: Iterable[Worker]) -> None:
+        self.outdated.update(dict.fromkeys(workers))
+
+    def refresh_run(self, run_id: str) -> None:
+        self.refresh(each for each in self.by_number.values() if each.run_id in (run_id, ""))
+
+
+class LocalRanks:
+    """The local ranks in use on each host."""
+
+    def __init__(self) -> None:
+        self._hosts: dict[str, dict[str, int]] = {}
+
+    def take(self, worker: Worker) -> None:
+        neighbours = self._hosts.setdefault(worker.member.host, {})
+        if worker.local_rank is None:
+            taken = set(neighbours.values())
+            worker.member.local_rank = next(n for n in itertools.count() if n not in taken)
+        neighbours[worker.id] = worker.member.local_rank
+
+    def free(self, worker: Worker) -> None:
+        neighbours = self._hosts.get(worker.member.host, {})
+        neighbours.pop(worker.id, None)
+        if not neighbours:
+            self._hosts.pop(worker.member.host, None)
+
+
+class Lobby:
+    """Connected workers that are not members, in order of arrival."""
+
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.admissible: dict[str, Worker] = {}
+        self._first_admissible_at = self._last_admissible_at = 0.0
+
+    def update(self, worker: Worker, admissible: bool, now: float) -> None:
+        if not admissible:
+            self.admissible.pop(worker.id, None)
+        elif worker.id not in self.admissible:
+            if not self.admissible:
+                self._first_admissible_at = now
+            self._last_admissible_at = now
+            self.admissible[worker.id] = worker
+
+    def remove(self, worker: Worker) -> None:
+        self.workers.pop(worker.id, None)
+        self.admissible.pop(worker.id, None)
+
+    @property
+    def batch_complete_at(self) -> float:
+        """When to stop waiting for more joiners, so that a crowd costs one generation."""
+        latest = self._first_admissible_at + BATCH_WAIT_MAX_S
+        if len(self.admissible) < len(self.workers):
+            return latest
+        return min(latest, self._last_admissible_at + BATCH_QUIET_S)
