@@ -1,0 +1,134 @@
+"""Chooses the algorithm for a call, from nothing but what all ranks know alike."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from elastic_comm.algorithms.builder import Builder
+from elastic_comm.algorithms.catalogue import ALGORITHMS, UNEVEN_ALL_TO_ALL, Algorithm
+from elastic_comm.algorithms.cost import KIB, SLICE_BYTES_MIN
+from elastic_comm.algorithms.plan import SLICE_BYTES_MAX, Plan
+from elastic_comm.algorithms.topology import Topology
+from elastic_comm.calls import REDUCING, ROOTED, Collective
+
+__all__ = ["Choice", "Offer", "Topology", "best_offer", "choose", "point_to_point"]
+
+EAGER_BYTES_MAX = 32 * KIB - 1  # 16 KiB and the other sizes of its bit length, which share a plan.
+POINT_TO_POINT_SLICE_BYTES = 256 * KIB
+NEGLIGIBLE = 0.05  # The model cannot tell algorithms apart whose times differ by less.
+_ANY_BYTES = 1 << 64
+_CUT_INTO_PARTS = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
+_ROUND_ONCE_PER_HOST = frozenset({"one_shot", "two_shot", "hierarchical"})
+
+
+class Choice(NamedTuple):
+    algorithm: str
+    plan: Plan
+    slice_bytes: int
+
+
+class Offer(NamedTuple):
+    algorithm: Algorithm
+    nanoseconds: float
+    slice_bytes: int
+
+
+def choose(
+    collective: Collective,
+    topology: Topology,
+    rank: int,
+    *,
+    root: int = 0,
+    nbytes: int,
+    narrow: bool,
+    forced: str = "auto",
+    uneven: bool = False,
+) -> Choice:
+    """The plan of `rank`. See `best_offer` for the other arguments."""
+    if topology.size == 1:
+        return Choice("one_shot", _alone(collective), SLICE_BYTES_MAX)
+    offer = best_offer(
+        collective, topology, nbytes=nbytes, narrow=narrow, forced=forced, uneven=uneven
+    )
+    plan = _plan(offer.algorithm, rank, topology, root if collective in ROOTED else 0)
+    return Choice(offer.algorithm.name, plan, offer.slice_bytes)
+
+
+def best_offer(
+    collective: Collective,
+    topology: Topology,
+    *,
+    nbytes: int,
+    narrow: bool = False,
+    forced: str = "auto",
+    uneven: bool = False,
+) -> Offer:
+    """The cheapest algorithm for two ranks or more. It builds no plan.
+
+    `nbytes` is the size of the message, or of the largest block, and only its bit length counts. In
+    an `uneven` all_to_all it is no more than a guess. `narrow` says that the elements are floats of
+    under 32 bits. `forced` yields where no algorithm of that name can make the call.
+    """
+    unbounded = uneven and collective == Collective.ALL_TO_ALL
+    algorithms = UNEVEN_ALL_TO_ALL if unbounded else ALGORITHMS[collective]
+    limit = 1 << nbytes.bit_length()
+
+    def offers(candidates: Iterable[Algorithm]) -> list[Offer]:
+        found = []
+        for algorithm in candidates:
+            parts = algorithm.route.parts(topology) if collective in _CUT_INTO_PARTS else 1
+            largest = _ANY_BYTES if unbounded else limit // parts + SLICE_BYTES_MIN * (parts > 1)
+            if quote := _estimate(algorithm, topology).quote(limit * 2 // 3 // parts, largest):
+                found.append(Offer(algorithm, *quote))
+        return found
+
+    found = offers(a for a in algorithms if a.name == forced) or offers(
+        a for a in algorithms if _suits(a, topology, narrow and collective in REDUCING)
+    )
+    if not found:
+        amount = "uneven counts" if unbounded else f"{nbytes} bytes"
+        raise ValueError(
+            f"{Collective(collective).name.lower()} with {amount} among {topology.size} ranks "
+            "needs more transfers at once than the engine allows; split the group or the message"
+        )
+    good_enough = (1 + NEGLIGIBLE) * min(offer.nanoseconds for offer in found)
+    return next(offer for offer in found if offer.nanoseconds <= good_enough)
+
+
+def point_to_point(sending: bool, peer: int, nbytes: int) -> Choice:
+    """A small message goes at once. A larger one waits until its receiver has asked for it."""
+    eager = nbytes <= EAGER_BYTES_MAX
+    plan = _point_to_point(sending, peer, eager)
+    return Choice("eager" if eager else "rendezvous", plan, POINT_TO_POINT_SLICE_BYTES)
+
+
+def _suits(algorithm: Algorithm, topology: Topology, rounds: bool) -> bool:
+    hosts = len(topology.by_host)
+    if algorithm.name == "hierarchical":
+        return 1 < hosts < topology.size  # Otherwise it is one of the others.
+    return not rounds or hosts == topology.size or algorithm.name in _ROUND_ONCE_PER_HOST
+
+
+_estimate = lru_cache(maxsize=256)(Algorithm.estimate)
+_plan = lru_cache(maxsize=256)(Algorithm.plan)
+
+
+@lru_cache(maxsize=256)
+def _point_to_point(sending: bool, peer: int, eager: bool) -> Plan:
+    builder = Builder(-1, 2, 1, (0,) if sending else (), () if sending else (0,))
+    if not eager:
+        builder.signal(0, () if sending else (peer,), (peer,) if sending else ())
+    if sending:
+        builder.send(0 if eager else 1, 0, (peer,))
+    else:
+        builder.receive(0 if eager else 1, 0, peer)
+    return builder.plan()
+
+
+def _alone(collective: Collective) -> Plan:
+    if collective == Collective.BARRIER:
+        return Builder(0, 1, 1, (), ()).plan()
+    result = int(collective == Collective.ALL_TO_ALL)
+    builder = Builder(0, 1, result + 1, (0,), (result,))
+    builder.keep(0, result)
+    return builder.plan()
