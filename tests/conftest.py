@@ -12,9 +12,16 @@ for name in [name for name in os.environ if name.startswith("ELASTIC_COMM_")]:
 
 def pytest_addoption(parser, pluginmanager):
     # pyproject.toml has settings for these plug-ins, which pytest would otherwise warn about.
-    for plugin, setting in (("asyncio", "asyncio_mode"), ("timeout", "timeout")):
+    for setting in ("asyncio_mode", "asyncio_default_fixture_loop_scope", "timeout"):
+        plugin = setting.partition("_")[0]
         if not pluginmanager.has_plugin(plugin):
             parser.addini(setting, f"unused without pytest-{plugin}")
+
+
+def pytest_configure(config):
+    for plugin in ("asyncio", "timeout"):
+        if not config.pluginmanager.has_plugin(plugin):
+            config.addinivalue_line("markers", f"{plugin}: unused without pytest-{plugin}")
 
 
 @functools.cache

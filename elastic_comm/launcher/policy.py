@@ -31,6 +31,14 @@ def is_live(job: pb.JobStatus) -> bool:
     return job.record.outcome == pb.RUNNING and connected
 
 
+def is_over(run: pb.Record) -> bool:
+    """Whether training is over. The run itself lasts until its last member has closed."""
+    return run.outcome != pb.RUNNING or any(
+        each.reason == pb.Departure.FINISHED and each.generation == run.generation
+        for each in run.departures
+    )
+
+
 def why_not_replaced(exit: Exit, run: pb.Record, restarts_left: int) -> str | None:
     """For a worker that failed: a clause, or None where it is to be replaced."""
     if run.outcome != pb.RUNNING or exit.reason == pb.Departure.FINISHED:
@@ -52,9 +60,9 @@ def why_stuck(
     if run.outcome != pb.RUNNING or not job.members:
         return None
     available = open_places + (others or 0)
-    if run.generation == 0 and available < (
-        spec.size if others is not None else min(spec.size, workers)
-    ):
+    # Where other launchers take part, this one answers for its own share.
+    needed_to_start = min(spec.size, workers) if others is None else spec.size
+    if run.generation == 0 and available < needed_to_start:
         return f"it needs {spec.size} workers to start, and this launcher has {open_places}"
     waiting = run.generation > 0 and len(run.members) < spec.min_size
     if waiting and others is not None and available < spec.min_size:
@@ -63,10 +71,10 @@ def why_stuck(
 
 
 def is_leftover(run: pb.Record, launch_id: str, frozen: bool) -> bool:
-    """Whether a worker that outlasts the run has nothing to finish, such as saving a model."""
-    reasons = [each.reason for each in run.departures if each.member.launch_id == launch_id]
-    if frozen or _is_member(run, launch_id):
+    """Whether a worker that outlasts training has nothing to finish, such as saving a model."""
+    if frozen or run.outcome == pb.RUNNING or _is_member(run, launch_id):
         return frozen
+    reasons = [each.reason for each in run.departures if each.member.launch_id == launch_id]
     return not reasons or reasons[-1] in _REMOVED_FOR_SILENCE
 
 
@@ -78,7 +86,7 @@ def why_failed(
         return f"job {run.job} ended: {run.outcome_detail}"
     for exit in failures:
         # Survivors that had a step left to do would have gone on to a generation without it.
-        trained_to_the_end = run.outcome == pb.FINISHED and _is_member(run, exit.launch_id)
+        trained_to_the_end = is_over(run) and _is_member(run, exit.launch_id)
         if trained_to_the_end or exit.reason == pb.Departure.FINISHED:
             return f"training finished, but then {exit.sentence}"
     if run.outcome == pb.FINISHED or any(e.reason == pb.Departure.FINISHED for e in last_exits):

@@ -117,6 +117,10 @@ class Launcher:
         for worker in self.workers.values():
             worker.send_signal(signal.SIGKILL)
 
+    @property
+    def _launch_ids(self) -> set[str]:
+        return {worker.launch_id for worker in self.workers.values()}
+
     async def _start_controller(self) -> None:
         from elastic_comm.controller.server import serve
 
@@ -145,7 +149,7 @@ class Launcher:
         if policy.is_live(job):
             self._run = job.record
         else:
-            self._earlier_run_id = job.record.run_id if job.record.outcome != pb.RUNNING else ""
+            self._earlier_run_id = job.record.run_id
             self.config = dataclasses.replace(self.config, size=self.config.size or self._count)
 
     def _environment(self) -> dict[str, str]:
@@ -209,7 +213,7 @@ class Launcher:
         self._note_reply(reply)
         exit = policy.Exit(worker.launch_id, status, f"{worker} {detail}", reply.reason)
         if status:
-            self.failure_count += 1
+            self.failure_count += not worker.terminating
             self._failures.append(exit)
         self._news.set()
         return exit
@@ -231,32 +235,38 @@ class Launcher:
         return not self._no_more_workers.is_set()
 
     def _note_reply(self, reply: pb.ExitReply) -> None:
-        if reply.run_id and reply.run_id != self._run.run_id:
-            run = pb.Record(job=self.config.job, run_id=reply.run_id, generation=1)
-        else:
-            run = pb.Record()
-            run.CopyFrom(self._run)
-        if reply.run_id:
-            run.generation = max(run.generation, 1)
-            run.outcome, run.outcome_detail = reply.outcome, reply.outcome_detail
-            self._note_run(run)
-
-    def _note_run(self, run: pb.Record) -> None:
-        if run.run_id == self._earlier_run_id or not run.job:
+        if not reply.run_id:
             return
-        if self._run.outcome != pb.RUNNING and run.outcome == pb.RUNNING:
+        run = pb.Record(job=self.config.job, run_id=reply.run_id)
+        if reply.run_id == self._run.run_id:
+            run.CopyFrom(self._run)
+        run.generation = max(run.generation, 1)
+        run.outcome, run.outcome_detail = reply.outcome, reply.outcome_detail
+        self._note_run(run, has_our_worker=bool(reply.reason))
+
+    def _note_run(self, run: pb.Record, has_our_worker: bool) -> None:
+        """A job's name is used again and again, so not every run under it is this launch's."""
+        known = self._run
+        if run.run_id == known.run_id:
+            is_news = run.outcome != pb.RUNNING or known.outcome == pb.RUNNING
+        else:
+            is_first = not known.generation and run.run_id != self._earlier_run_id
+            is_news = has_our_worker or is_first
+        if not (is_news and run.run_id):
             return
         self._run = run
         if run.outcome != pb.RUNNING:
             self._no_more_workers.set()
-            self._over_since = self._over_since or time.monotonic()
+        elif not (self._stop_reason or self._killed.is_set()):
+            self._no_more_workers.clear()  # A script may do one run after another.
 
     async def _refresh(self) -> pb.JobStatus:
         job = pb.JobStatus()
         if not self._killed.is_set():
             with suppress(ConnectionError):
                 job = await client.job_status(self.config)
-                self._note_run(job.record)
+                listed = {member.launch_id for member in job.record.members}
+                self._note_run(job.record, has_our_worker=bool(listed & self._launch_ids))
         return job
 
     async def _watch_job(self) -> None:
@@ -274,7 +284,7 @@ class Launcher:
             self._dismiss_leftovers()
 
     def _stop_if_stuck(self, job: pb.JobStatus) -> None:
-        ours = {worker.launch_id for worker in self.workers.values()}
+        ours = self._launch_ids
         others = sum(each.member.launch_id not in ours for each in job.members)
         stuck = policy.why_stuck(
             job,
@@ -287,14 +297,15 @@ class Launcher:
             self.stop(f"job {self.config.job} cannot go on: {stuck}{cause}")
 
     def _dismiss_leftovers(self) -> None:
-        since = self._over_since
-        if since is None or time.monotonic() - since < LEFTOVER_PATIENCE_SECONDS:
+        now = time.monotonic()
+        self._over_since = (self._over_since or now) if policy.is_over(self._run) else None
+        if now - (self._over_since or now) < LEFTOVER_PATIENCE_SECONDS:
             return
         for worker in self.workers.values():
             running = worker.status is None and not worker.terminating
             if running and policy.is_leftover(self._run, worker.launch_id, worker.frozen):
-                state = "is still frozen" if worker.frozen else "has no part in it"
-                logger.warning("the run is over and %s %s; ending it", worker, state)
+                state = "is still frozen" if worker.frozen else "has no part in the run"
+                logger.warning("training is over and %s %s; ending it", worker, state)
                 worker.terminate(self._grace)
 
     async def _drain_output(self) -> None:

@@ -1,0 +1,98 @@
+# Each target first installs what it needs into $(VENV). docs/development.md describes them.
+
+PYTHON ?= python3
+VENV ?= .venv
+CUDA ?= 13
+NVCC ?= nvcc
+ARGS ?=
+
+BIN := $(VENV)/bin
+STUBS_VENV := $(VENV)/stubs
+INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NATIVE = $(shell find engine kernels -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \))
+PROTOC = $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I. \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) elastic_comm/proto/control.proto
+
+# The package, and the named extras of pyproject.toml.
+with = $(VENV)/.package $(addprefix $(VENV)/.extra-,$(1))
+
+.PHONY: help install demo demo-gpu test test-slow test-gpu bench lint format kernels stubs check-stubs clean
+.NOTPARALLEL:
+.DELETE_ON_ERROR:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+install: $(call with) ## Install the package, editable
+	@echo "Run $(BIN)/elastic-comm"
+
+demo: $(call with) ## Train through a kill and a join
+	$(BIN)/elastic-comm demo $(ARGS)
+
+demo-gpu: $(call with,cuda$(CUDA)) ## The same on a GPU; CUDA=12 for CUDA 12
+	$(BIN)/elastic-comm demo --device cuda $(ARGS)
+
+test: $(call with,test torch) ## Run all tests but the slow ones
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: $(call with,test torch) ## Run the slow tests
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
+	REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+
+bench: $(call with,test) ## Measure recovery against its targets
+	$(BIN)/python benchmarks/recovery.py $(ARGS)
+
+lint: $(call with,lint plot) ## Check style and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	clang-format --dry-run -Werror $(NATIVE)
+
+format: $(VENV)/.extra-lint ## Format Python, C++ and CUDA
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	clang-format -i $(NATIVE)
+
+kernels: ## Compile every CUDA kernel, which takes no GPU
+	set -e; for kernel in kernels/*.cu; do \
+		echo "$$kernel"; \
+		$(NVCC) -arch=sm_90 --cubin -Werror all-warnings -o /dev/null "$$kernel"; \
+	done
+
+stubs: $(STUBS_VENV)/.generator ## Generate the gRPC stubs
+	$(call PROTOC,.)
+
+check-stubs: $(STUBS_VENV)/.generator ## Fail if the stubs are out of date
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call PROTOC,build/stubs)
+	@for stub in build/stubs/elastic_comm/proto/*; do \
+		cmp "$$stub" "proto/$${stub##*/}" || { echo "Run make stubs." >&2; exit 1; }; \
+	done
+
+clean: ## Remove build products, but not the virtual environment
+	rm -rf build dist $(VENV)/.package
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("elastic-comm needs Python 3.11 or newer: \
+	pass PYTHON=/path/to/python" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+
+# A folder's own time changes when a file in it is removed.
+$(VENV)/.package: pyproject.toml CMakeLists.txt $(shell find engine) | $(BIN)/pip
+	$(BIN)/python $(INSTALL) --editable .
+	@touch $@
+
+# `pip install -e .[extra]` would compile the engine once more.
+$(VENV)/.extra-%: pyproject.toml constraints.txt | $(BIN)/pip
+	@$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*project["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(BIN)/python $(INSTALL) --requirement $@.txt
+	@touch $@
+
+# The generator has an environment of its own, because it holds protobuf back.
+$(STUBS_VENV)/.generator: constraints.txt
+	$(PYTHON) -m venv $(STUBS_VENV)
+	$(STUBS_VENV)/bin/python $(INSTALL) grpcio-tools
+	@touch $@
