@@ -71,7 +71,8 @@ def test_a_forced_algorithm_is_used_where_it_applies(collective):
 
 
 def test_a_forced_algorithm_yields_to_the_limits_of_the_engine():
-    assert name_of(Collective.ALL_REDUCE, cluster(4096), MIB, forced="one_shot") == "hierarchical"
+    call = (Collective.ALL_REDUCE, cluster(4096), MIB)
+    assert name_of(*call, forced="one_shot") == name_of(*call) != "one_shot"
 
 
 @each_topology
