@@ -14,6 +14,7 @@ PREFIX = "ELASTIC_COMM_"
 DEFAULT_CONTROLLER = "127.0.0.1:7450"
 TRANSPORTS = ("cuda", "shm", "tcp")
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
+CUDA_WAITS = ("auto", "kernel", "stream")
 NAME_LENGTH_MAX = 128
 MEMBERS_MAX = 1 << 20
 SECONDS_MAX = 1e6
@@ -124,6 +125,8 @@ class Config:
     max_discards: int = field(default=10, metadata=_COUNT)
     transports: tuple[str, ...] = field(default=TRANSPORTS, metadata=_parsed_by(_transports))
     algo: str = field(default="auto", metadata=_parsed_by(_one_of(ALGORITHMS)))
+    cuda_wait: str = field(default="auto", metadata=_parsed_by(_one_of(CUDA_WAITS)))
+    cuda_blocks: int | None = field(default=None, metadata=_parsed_by(_integer(1, 128)))
     address: str | None = field(default=None, metadata=_NAME)
     host: str | None = field(default=None, metadata=_NAME)
     metrics_port: int | str = field(default=0, metadata=_parsed_by(_port_or_off))
