@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import logging
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 
 import uvloop
@@ -31,20 +32,25 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from support.services import ControllerProcess, Etcd
 
 WORKERS = 3
-WORKER_SCRIPT = Path(__file__).with_name("recovery_worker.py")
+WORKER_SCRIPT = (sys.executable, str(Path(__file__).with_name("recovery_worker.py")))
 SETTLE_STEPS = 5
 PHASE_SECONDS_MAX = 0.1  # Several steps, so that a fault is as likely in one phase as in another.
 REPLACE_AFTER_SECONDS = 0.4
-WAIT_SECONDS_MAX = 120
+WAIT_SECONDS_MAX = 300
+ERROR_LINES_MAX = 100
+HEADING = f"{'':<33}{'n':>3}{'median':>9}{'min':>9}{'max':>9}"
+
+logging.getLogger("elastic_comm.launcher").setLevel(logging.ERROR)  # The deaths are no news.
 
 
 class Job:
     """Workers in one role, and all that they have printed."""
 
-    def __init__(self, controller, role, trials=0):
+    def __init__(self, controller, role, trials=0, script=WORKER_SCRIPT):
         self.records = defaultdict(list)
+        self._errors = deque(maxlen=ERROR_LINES_MAX)
         self.launcher = Launcher(
-            [sys.executable, str(WORKER_SCRIPT), role, str(trials)],
+            [*script, role, str(trials)],
             Config(controller=controller, job=role),
             workers=WORKERS,
             on_output=self._on_output,
@@ -56,7 +62,7 @@ class Job:
         if stream == STDOUT:
             self.records[worker] += map(json.loads, lines)
         else:
-            sys.stderr.buffer.write(b"".join(lines))
+            self._errors += lines
 
     @property
     def workers(self):
@@ -66,15 +72,23 @@ class Job:
         records = itertools.chain(*self.records.values())
         return [record[field] for record in records if field in record]
 
+    @contextlib.asynccontextmanager
+    async def running(self):
+        """The end of the block waits for the workers. Their stderr is shown only on a failure."""
+        try:
+            async with self.launcher, asyncio.TaskGroup() as tasks:
+                yield tasks.create_task(self.launcher.run())
+        except Exception:
+            sys.stderr.buffer.writelines(self._errors)
+            raise
+
     async def run(self):
-        async with self.launcher:
-            await self.launcher.run()
-        return self
+        async with self.running():
+            return self
 
     @contextlib.asynccontextmanager
     async def training(self):
-        async with self.launcher, asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.launcher.run())
+        async with self.running():
             await self.settle(WORKERS, since=0)
             yield self
             self.workers[0].send_signal(signal.SIGUSR1)
@@ -184,7 +198,7 @@ def main():
         Etcd(folder) as etcd,
         ControllerProcess("--etcd", etcd.url) as controller,
     ):
-        print(f"{'':<33}{'n':>3}{'median':>9}{'min':>9}{'max':>9}  target")
+        print(f"{HEADING}  target")
         for name in options.only:
             uvloop.run(MEASUREMENTS[name](controller.address, options.trials))
 
