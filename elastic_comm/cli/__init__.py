@@ -32,6 +32,7 @@ COMMANDS = (
     Command("status", "operate"),
     Command("evict", "operate"),
     Command("abort", "operate"),
+    Command("bench", "bench"),
 )
 
 

@@ -1,0 +1,121 @@
+"""Tables, verdicts and the plot for host_peers.py.
+
+`samples` maps (transport, ranks, collective) to size to contender to the seconds of each round.
+"""
+
+import statistics
+
+from host_groups import GLOO, MPI, OURS
+
+from elastic_comm.bench.report import size_text
+
+MEMCPY = "memcpy"
+PEERS = (MPI, GLOO)
+PATHS = {"shm": "shared memory", "tcp": "TCP"}
+# The least geometric mean and the least single value of the faster peer's time over ours.
+ALL_REDUCE_TARGETS = {"shm": (1.5, 1.0), "tcp": (1.1, 0.85)}
+OTHER_TARGETS = {"shm": (1.0, None), "tcp": (None, None)}
+AUTO_OVER_BEST_MAX = 1.1
+
+
+def time_text(rounds):
+    """The median, and half the range as a share of it."""
+    median = statistics.median(rounds)
+    value, unit = (median * 1e6, "µs") if median < 1e-3 else (median * 1e3, "ms")
+    spread = (max(rounds) - min(rounds)) / 2 / median
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit} ±{spread:.0%}"
+
+
+def fastest(cell, contenders):
+    return min((statistics.median(cell[name]) for name in contenders if name in cell), default=None)
+
+
+def speedup(cell):
+    return (peer := fastest(cell, PEERS)) and peer / fastest(cell, [OURS])
+
+
+def auto_over_best(cell):
+    forced = fastest(cell, cell.keys() - {OURS, MEMCPY, *PEERS})
+    return forced and fastest(cell, [OURS]) / forced
+
+
+def over_memcpy(cell):
+    return (copy := fastest(cell, [MEMCPY])) and fastest(cell, [OURS]) / copy
+
+
+RATIOS = {
+    "Faster peer / ours": speedup,
+    "Ours / best forced": auto_over_best,
+    "Ours / memcpy": over_memcpy,
+}
+
+
+def markdown(rows):
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    lines = []
+    for first, *rest in (rows[0], rule, *rows[1:]):
+        cells = [first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def title(transport, ranks, collective):
+    return f"{collective}, {ranks} ranks, {PATHS[transport]}"
+
+
+def table(key, cells):
+    rows = [[title(*key), *map(size_text, cells)]]
+    for name in dict.fromkeys(name for cell in cells.values() for name in cell):
+        rows.append([name, *(time_text(c[name]) if name in c else "" for c in cells.values())])
+    for name, ratio in RATIOS.items():
+        if any(values := [ratio(cell) for cell in cells.values()]):
+            rows.append([name, *(f"{value:.2f}" if value else "" for value in values)])
+    return markdown(rows)
+
+
+def judged(value, least=None, most=None):
+    if least is None and most is None:
+        return f"{value:.2f}"
+    met, target = (value >= least, f"≥ {least}") if most is None else (value <= most, f"≤ {most}")
+    return f"{value:.2f} ({target}: {'met' if met else 'MISSED'})"
+
+
+def verdicts(samples):
+    rows = [["", "Faster peer / ours, geometric mean", "Worst size", "Ours / best forced, worst"]]
+    for key, cells in samples.items():
+        transport, _, collective = key
+        targets = ALL_REDUCE_TARGETS if collective == "all_reduce" else OTHER_TARGETS
+        row = [title(*key), "", "", ""]
+        if speedups := list(filter(None, map(speedup, cells.values()))):
+            row[1] = judged(statistics.geometric_mean(speedups), targets[transport][0])
+            row[2] = judged(min(speedups), targets[transport][1])
+        if ratios := list(filter(None, map(auto_over_best, cells.values()))):
+            row[3] = judged(max(ratios), most=AUTO_OVER_BEST_MAX)
+        rows.append(row)
+    return markdown(rows)
+
+
+def plot(samples, path):
+    """The first collective that has sizes: a row for each transport, a column for each group."""
+    from matplotlib.figure import Figure
+
+    collective = next((name for _, _, name in samples if name != "barrier"), "barrier")
+    transports, groups = (list(dict.fromkeys(key[i] for key in samples)) for i in (0, 1))
+    figure = Figure(figsize=(5.5 * len(groups), 3.8 * len(transports)), layout="constrained")
+    grid = figure.subplots(len(transports), len(groups), squeeze=False, sharey=True)
+    styles = {OURS: "C0o-", MPI: "C1s-", GLOO: "C2^-", MEMCPY: "k:"}
+    for transport, row in zip(transports, grid, strict=True):
+        for ranks, axes in zip(groups, row, strict=True):
+            cells = samples[transport, ranks, collective]
+            for name, style in styles.items():
+                if sizes := [size for size, cell in cells.items() if name in cell]:
+                    times = [fastest(cells[size], [name]) * 1e6 for size in sizes]
+                    axes.plot(sizes, times, style, label=name, markersize=4)
+            axes.set(xscale="log", yscale="log", title=title(transport, ranks, collective))
+            axes.set_xticks(list(cells), map(size_text, cells))
+            axes.minorticks_off()
+            axes.grid(alpha=0.3)
+            axes.legend()
+        row[0].set_ylabel("Time (µs)")
+    figure.savefig(path)

@@ -1,0 +1,98 @@
+"""`elastic-comm bench`."""
+
+import contextlib
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from elastic_comm.cli.demo import Device
+from elastic_comm.cli.run import WORKERS_MAX
+from elastic_comm.config import Config
+from elastic_comm.errors import ConfigError, JobEnded
+
+if TYPE_CHECKING:
+    from elastic_comm.bench.sweep import Sweep
+
+SECONDS_PER_SIZE_MAX = 3600
+
+
+def _option(names: str, metavar: str | None, text: str, **limits: Any) -> Any:
+    return typer.Option(*names.split(), metavar=metavar, help=text, **limits)
+
+
+def bench(
+    collective: Annotated[
+        str, typer.Argument(metavar="COLLECTIVE", help="all_reduce, all_gather, sendrecv, ...")
+    ] = "all_reduce",
+    workers: Annotated[
+        int | None,
+        _option(
+            "-n", "N", "Start N workers here. Default: be one, under `run`.", min=1, max=WORKERS_MAX
+        ),
+    ] = None,
+    smallest: Annotated[str, _option("-b --minbytes", "SIZE", "The first size.")] = "8",
+    largest: Annotated[str, _option("-e --maxbytes", "SIZE", "The largest size.")] = "128M",
+    factor: Annotated[int, _option("-f --stepfactor", "F", "From a size to the next.", min=2)] = 2,
+    step: Annotated[str | None, _option("-i --stepbytes", "SIZE", "Add this instead.")] = None,
+    dtypes: Annotated[str, _option("-d --datatype", "TYPES", "With commas, or all.")] = "float32",
+    ops: Annotated[str, _option("-o --op", "OPS", "sum, prod, min, max, avg, or all.")] = "sum",
+    root: Annotated[int, _option("-r --root", "RANK", "Of a rooted collective.", min=0)] = 0,
+    algo: Annotated[str | None, _option("--algo", "NAME", "Default: ELASTIC_COMM_ALGO.")] = None,
+    device: Annotated[Device, typer.Option(help="NumPy arrays, or CuPy arrays.")] = Device.cpu,
+    symmetric: Annotated[bool, _option("--symmetric", None, "Arrays from comm.empty.")] = False,
+    seconds: Annotated[float, _option("--seconds", "S", "Spent on each figure.")] = 0.1,
+    iters: Annotated[
+        int | None, _option("--iters", "K", "Calls in a batch, instead.", min=1)
+    ] = None,
+    warmup: Annotated[int, _option("-w --warmup_iters", "K", "Untimed calls first.", min=0)] = 1,
+    as_json: Annotated[bool, _option("--json", None, "Print JSON instead of a table.")] = False,
+    plot: Annotated[Path | None, _option("--plot", "FILE", "Also draw a PNG, SVG or PDF.")] = None,
+) -> None:
+    """Time a collective over a range of sizes, and check its results."""
+    from elastic_comm.bench import options
+    from elastic_comm.bench.sweep import Sweep
+
+    name = options.collective(collective)
+    sizes = options.sizes(smallest, largest, factor, step)
+    types, reductions = options.dtypes_and_ops(name, dtypes, ops)
+    if not 0 < seconds <= SECONDS_PER_SIZE_MAX:
+        raise ConfigError(f"--seconds must be above 0 and up to {SECONDS_PER_SIZE_MAX}")
+    if plot:
+        options.check_plot(plot, name)
+    algo = Config.load(algo=algo).algo
+    if device is Device.cuda:
+        from elastic_comm.cuda.probe import require_gpu
+
+        require_gpu()
+    sweep = Sweep(
+        name, sizes, types, reductions, root, algo, device.value, symmetric, seconds, iters, warmup
+    )
+    if workers:
+        options.check_memory(sweep, workers)
+    _run(sweep, workers, as_json, plot)
+
+
+def _run(sweep: "Sweep", workers: int | None, as_json: bool, plot: Path | None) -> None:
+    from elastic_comm.bench import report
+    from elastic_comm.bench.local import rows_from_workers
+    from elastic_comm.bench.sweep import Bench, join
+
+    show = report.print_json if as_json else report.print_table
+    if workers:
+        # Like Ctrl-C, so that the workers are stopped.
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        with contextlib.closing(rows_from_workers(sweep, workers)) as arriving:
+            rows, reports = show(sweep, arriving), True
+    else:
+        with join(sweep) as comm:
+            measured, reports = Bench(comm, sweep).rows(), comm.rank == 0
+            try:
+                rows = show(sweep, measured) if reports else list(measured)
+            except MemoryError as error:
+                raise ConfigError(f"{error}; lower -e") from None
+    if plot and reports:
+        report.plot(sweep, rows, plot)
+    if wrong := report.wrong_elements(rows):
+        raise JobEnded(f"{wrong} elements were wrong")
