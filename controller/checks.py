@@ -8,6 +8,7 @@ ADDRESS_LENGTH_MAX = 300
 DETAIL_LENGTH_MAX = 300  # Stored with each departure.
 FAULT_LENGTH_MAX = 4000  # Never stored; a mismatch lists several calls.
 SHARED_SETTINGS_MAX = 64
+TIMEOUT_MIN_S = 0.001
 _SIZES = ("size", "min_size", "max_size")
 _REASONS = frozenset(pb.Departure.Reason.values())
 _INTENTS = frozenset(pb.Report.Intent.values())
@@ -44,8 +45,9 @@ def check_spec(spec: pb.JobSpec) -> None:
         if getattr(spec, name) > MEMBERS_MAX:
             raise _invalid(f"{name} ({getattr(spec, name)}) is above the limit of {MEMBERS_MAX}")
     for name in ("heartbeat_timeout", "progress_timeout"):
-        if not 0 <= getattr(spec, name) <= SECONDS_MAX:
-            raise _invalid(f"{name} must be a number of seconds up to {SECONDS_MAX:.0f}")
+        seconds = getattr(spec, name)
+        if seconds and not TIMEOUT_MIN_S <= seconds <= SECONDS_MAX:
+            raise _invalid(f"{name} must be from {TIMEOUT_MIN_S} to {SECONDS_MAX:.0f} seconds")
     if len(spec.shared_settings) > SHARED_SETTINGS_MAX:
         raise _invalid(f"a job can have at most {SHARED_SETTINGS_MAX} shared settings")
     for name, value in spec.shared_settings.items():

@@ -150,30 +150,31 @@ class Group:
     def remove_overdue(self, moment: Moment) -> None:
         while member := self.presence.next_dead(moment):
             self.remove(self.members[member], pb.Departure.DIED, "", moment.now)
-        self._remove_stalled(moment)
-        while member := self.presence.next_silent(moment, self._is_stopped):
+        while member := self.presence.next_silent(moment, self.is_stopped):
             cause = f"no answer for {self._spec.heartbeat_timeout:g} s"
             self.remove(self.members[member], pb.Departure.SILENT, cause, moment.now)
-        self._remove_stalled(moment)  # A removal can change who waits for whom.
+        if self._remove_stalled(moment):
+            self.remove_overdue(moment)  # A removal changes who waits for whom.
 
     @property
-    def _is_stopped(self) -> bool:
+    def is_stopped(self) -> bool:
+        """Whether training cannot go on in this generation."""
         return self.fault is not None or self.tally.any_intent
 
-    def _remove_stalled(self, moment: Moment) -> None:
-        timeout = self._spec.progress_timeout
-        while (demand := self.tally.demand) is not None:
-            if demand != self._demand:
-                self._demand, self._demanded_at = demand, moment.now
-            if not moment.reached(self._demanded_at + timeout):
-                return
-            self._demanded_at = moment.now
-            # Those without a stream are left to the rules for silence, which know about doubt.
-            for member in self.tally.laggards():
-                if member in self.presence.connected:
-                    cause = f"kept the others waiting for {timeout:g} s"
-                    self.remove(self.members[member], pb.Departure.STALLED, cause, moment.now)
-        self._demand = None
+    def _remove_stalled(self, moment: Moment) -> bool:
+        """Returns whether the progress timeout ran out; it then starts anew."""
+        demand, timeout = self.tally.demand, self._spec.progress_timeout
+        if demand != self._demand:
+            self._demand, self._demanded_at = demand, moment.now
+        if demand is None or not moment.reached(self._demanded_at + timeout):
+            return False
+        self._demanded_at = moment.now
+        # Those without a stream are left to the rules for silence, which know about doubt.
+        for member in self.tally.laggards():
+            if member in self.presence.connected:
+                cause = f"kept the others waiting for {timeout:g} s"
+                self.remove(self.members[member], pb.Departure.STALLED, cause, moment.now)
+        return True
 
     def close(self, now: float) -> None:
         """Every survivor asks for the next generation: takes out who must not be in it."""

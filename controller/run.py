@@ -107,7 +107,6 @@ class Run:
 
     def _note_arrivals(self, now: float) -> None:
         if self._gathering:
-            self._others = None
             self._arrivals_changed_at = min(self._arrivals_changed_at, now)
 
     def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
@@ -197,7 +196,7 @@ class Run:
         if not self._deserted:
             self._take_in_undecided(moment.now)
         if self._gathering and moment.reached(self._arrivals_changed_at + ARRIVALS_DELAY_S):
-            self._arrivals_changed_at = math.inf
+            self._arrivals_changed_at, self._others = math.inf, None
             self._streams.refresh(self.lobby.workers.values())
 
     def _take_in_undecided(self, now: float) -> None:
@@ -285,14 +284,13 @@ class Run:
     def _amendment(self, moment: Moment) -> pb.Record | None:
         """The same generation with new departures, a new verdict or another count of joiners."""
         group, joiners = self.group, self._joiners(moment)
-        stopped = group.fault is not None or group.tally.any_intent
         recount = joiners != self.record.joiners
         urgent = (
             group.departure_is_urgent
             or group.tally.owes_verdict_after(self.record.decided.number)
-            or (recount and not stopped)
+            or (recount and not group.is_stopped)
         )
-        newly_passed = stopped and group.tally.passed > self.record.decided.number
+        newly_passed = group.is_stopped and group.tally.passed > self.record.decided.number
         if not (urgent or recount or newly_passed or group.departing):
             self._unstored_since = math.inf
             return None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -37,15 +38,13 @@ def as_options(store):
     return ["--etcd", *store["etcd"]] if "etcd" in store else ["--data-dir", store["data_dir"]]
 
 
-def opened(store):
-    if "etcd" in store:
-        return contextlib.aclosing(Closable(EtcdStore(store["etcd"])))
-    return contextlib.aclosing(Closable(SqliteStore(store["data_dir"])))
-
-
-class Closable:
-    def __init__(self, store):
-        self.load, self.swap, self.aclose = store.load, store.swap, store.close
+@contextlib.asynccontextmanager
+async def opened(store):
+    direct = EtcdStore(store["etcd"]) if "etcd" in store else SqliteStore(store["data_dir"])
+    try:
+        yield direct
+    finally:
+        await direct.close()
 
 
 async def call(address, method, request):
@@ -123,6 +122,7 @@ async def test_a_killed_controller_picks_up_its_jobs(store, found, attach):
         for worker in (a, b):
             assert (await worker.ending())[0] == Status.UNAVAILABLE
             await worker.attach()
+        for worker in (a, b):
             await worker.shrink(cast=3)
         record = await a.adopt(2)
         assert (ids(record), reasons(record)) == ("ab", {"c": "SILENT"})
@@ -270,6 +270,8 @@ async def test_a_new_stream_supersedes_the_old(found, attach):
         ({"job": ""}, Status.INVALID_ARGUMENT, "a job name must be 1 to 128 printable"),
         ({"job": "a\nb"}, Status.INVALID_ARGUMENT, "a job name must be 1 to 128 printable"),
         ({"size": 1, "min_size": 2}, Status.INVALID_ARGUMENT, "min_size (2) is above size (1)"),
+        ({"progress_timeout": 1e-30}, Status.INVALID_ARGUMENT, "progress_timeout must be from"),
+        ({"heartbeat_timeout": math.nan}, Status.INVALID_ARGUMENT, "heartbeat_timeout must be"),
     ],
 )
 async def test_a_refusal_names_its_cause_and_harms_nothing(found, attach, keywords, code, sentence):
