@@ -1,0 +1,112 @@
+"""CUDA's driver API, with failures as exceptions."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from ctypes import Structure, addressof, c_uint64
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from elastic_comm.cuda.abi import THREADS
+
+__all__ = ["Arguments", "Device", "DriverError", "check", "cu", "device_at", "visible_devices"]
+
+
+class DriverError(RuntimeError):
+    """A CUDA call failed. That is no `CommError`, since a broken context stays broken."""
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which returns its status first."""
+    if result[0]:
+        text = cu.cuGetErrorString(result[0])[1] or b"unknown error"
+        raise DriverError(f"CUDA failed: {text.decode()} ({result[0].name})")
+    return result[-1]
+
+
+class Device:
+    """A GPU. Inside `with device:`, the context that CuPy and PyTorch use for it is current."""
+
+    def __init__(self, ordinal: int) -> None:
+        check(cu.cuInit(0))
+        self.ordinal = ordinal
+        self.handle = check(cu.cuDeviceGet(ordinal))
+        self.uuid = _uuid_of(self.handle)
+        self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
+        count = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.multiprocessors: int = check(cu.cuDeviceGetAttribute(count, self.handle))
+        with self.setting_up():
+            self.side_stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def __enter__(self) -> None:
+        check(cu.cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Like `with device:`, and it allows calls that a graph capture would otherwise forbid."""
+        with self:
+            relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            previous = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+            try:
+                yield
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(previous)
+
+    def check_health(self) -> None:
+        """Raises if a fault in some kernel has broken the context."""
+        with self.setting_up():
+            _is_ready(cu.cuStreamQuery(self.side_stream))
+
+    @contextlib.contextmanager
+    def all_work(self) -> Iterator[Callable[[], bool]]:
+        """Gives a test of whether everything has ended that is now queued, on any stream."""
+        with self:
+            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            try:
+                check(cu.cuCtxRecordEvent(self.context, event))
+                yield lambda: _is_ready(cu.cuEventQuery(event))
+            finally:
+                cu.cuEventDestroy(event)
+
+
+def _is_ready(result: tuple[Any, ...]) -> bool:
+    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    check(result)
+    return True
+
+
+@functools.cache
+def device_at(ordinal: int) -> Device:
+    return Device(ordinal)
+
+
+@functools.cache
+def visible_devices() -> dict[bytes, Any]:
+    """Handles by UUID. Ordinals mean nothing to a process with another CUDA_VISIBLE_DEVICES."""
+    handles = [check(cu.cuDeviceGet(ordinal)) for ordinal in range(check(cu.cuDeviceGetCount()))]
+    return {_uuid_of(handle): handle for handle in handles}
+
+
+def _uuid_of(handle: Any) -> bytes:
+    return bytes(check(cu.cuDeviceGetUuid(handle)).bytes)
+
+
+class Arguments:
+    """A kernel's parameters. A launch copies them, so they may be changed for the next."""
+
+    def __init__(self, *values: Structure | c_uint64) -> None:
+        self._values = list(values)
+        self._pointers = (c_uint64 * len(values))(*map(addressof, values))
+        self._address = addressof(self._pointers)
+
+    def __setitem__(self, index: int, value: Structure) -> None:
+        self._values[index] = value
+        self._pointers[index] = addressof(value)
+
+    def launch(self, function: Any, blocks: int, stream: Any) -> None:
+        check(cu.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, self._address, 0))

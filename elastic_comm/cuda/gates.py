@@ -1,0 +1,64 @@
+"""How processes that share a GPU wait for each other.
+
+Such processes take turns, so a kernel that spins only uses up the turn of the peer that it waits
+for. Instead the stream stands still between two steps, until each peer's kernel has opened a gate.
+Gates lie in the host's memory, where a plain store releases them, and belong to one generation.
+"""
+
+import ctypes
+from typing import Any
+
+from elastic_comm.cuda import abi
+from elastic_comm.cuda.driver import check, cu
+from elastic_comm.cuda.memory import HostPage
+
+_ANY_BIT = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND)
+_RELEASED = 1 << 8 * abi.Gate.released.offset
+_Row = abi.Gate * abi.RANKS_MAX
+
+
+def _bit(turn: int) -> int:
+    return 1 << turn % 4
+
+
+class Gates:
+    """A peer is never more than one turn ahead or behind, so turns are counted modulo 4."""
+
+    def __init__(self, descriptor: int, rank: int, size: int) -> None:
+        self._page = HostPage(descriptor)
+        self.address = self._page.address
+        self._rank = rank
+        self._turn = 0
+        row_offset = rank * ctypes.sizeof(_Row)
+        self._by_sender = _Row.from_buffer(self._page.buffer, row_offset)[:size]
+        self._awaited = [
+            self.address + row_offset + sender * ctypes.sizeof(abi.Gate)
+            for sender in range(size)
+            if sender != rank
+        ]
+
+    def next_bits(self) -> int:
+        """What a kernel writes to open the next turn. It keeps the last open for a slow peer."""
+        self._turn += 1
+        return _bit(self._turn) | _bit(self._turn - 1)
+
+    def hold(self, stream: Any) -> None:
+        """Holds up the stream until all peers have opened this turn."""
+        bits = _bit(self._turn) | _RELEASED
+        for address in self._awaited:
+            check(cu.cuStreamWaitValue32(stream, address, bits, _ANY_BIT))
+
+    def release(self) -> None:
+        """Lets this rank's stream through, now and for good."""
+        for gate in self._by_sender:
+            gate.released = 1
+
+    def laggard(self) -> int | None:
+        """A rank that has not opened the turn that this one opened last."""
+        own = self._by_sender[self._rank].opened
+        latest = own & ~(own >> 1 | own << 3)
+        behind = (rank for rank, gate in enumerate(self._by_sender) if latest & ~gate.opened)
+        return next(behind, None)
+
+    def close(self) -> None:
+        self._page.close()

@@ -1,0 +1,71 @@
+"""Memory that processes share by file descriptor. All of it needs the device's context current."""
+
+import contextlib
+import ctypes
+import mmap
+from typing import Any, Self
+
+from elastic_comm.cuda.driver import Device, check, cu
+
+_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+_ACCESS = cu.CUmemAccess_flags
+
+
+class DeviceMemory:
+    """A mapping of device memory. The pages last as long as any mapping, whoever dies."""
+
+    def __init__(self, device: Device, handle: Any, nbytes: int, access: Any) -> None:
+        self.nbytes = nbytes
+        self._handle = handle
+        grant = cu.CUmemAccessDesc()
+        grant.location.type, grant.location.id, grant.flags = _ON_DEVICE, device.ordinal, access
+        with contextlib.ExitStack() as undo:
+            undo.callback(cu.cuMemRelease, handle)
+            self.address = int(check(cu.cuMemAddressReserve(nbytes, 0, 0, 0)))
+            undo.callback(cu.cuMemAddressFree, self.address, nbytes)
+            check(cu.cuMemMap(self.address, nbytes, 0, handle, 0))
+            undo.callback(cu.cuMemUnmap, self.address, nbytes)
+            check(cu.cuMemSetAccess(self.address, nbytes, [grant], 1))
+            self._undo = undo.pop_all()
+
+    @classmethod
+    def allocate(cls, device: Device, bytes_at_least: int) -> Self:
+        wish = cu.CUmemAllocationProp()
+        wish.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wish.location.type, wish.location.id = _ON_DEVICE, device.ordinal
+        wish.requestedHandleTypes = _DESCRIPTOR
+        recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        granule = check(cu.cuMemGetAllocationGranularity(wish, recommended))
+        nbytes = -(-bytes_at_least // granule) * granule
+        handle = check(cu.cuMemCreate(nbytes, wish, 0))
+        return cls(device, handle, nbytes, _ACCESS.CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+
+    @classmethod
+    def of_peer(cls, device: Device, descriptor: int, nbytes: int) -> Self:
+        """Maps it read-only. The descriptor stays the caller's."""
+        handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
+        return cls(device, handle, nbytes, _ACCESS.CU_MEM_ACCESS_FLAGS_PROT_READ)
+
+    def export(self) -> int:
+        return int(check(cu.cuMemExportToShareableHandle(self._handle, _DESCRIPTOR, 0)))
+
+    def close(self) -> None:
+        """No kernel may use it any more."""
+        self._undo.close()
+
+
+class HostPage:
+    """A page of the host's memory that the device can reach: of a file, or else a private one."""
+
+    def __init__(self, descriptor: int = -1) -> None:
+        self.buffer = mmap.mmap(descriptor, mmap.PAGESIZE)
+        self._host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        check(
+            cu.cuMemHostRegister(self._host_address, mmap.PAGESIZE, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        )
+        self.address = int(check(cu.cuMemHostGetDevicePointer(self._host_address, 0)))
+
+    def close(self) -> None:
+        """Takes it from the device. The host keeps it, as another thread may be about to revoke."""
+        cu.cuMemHostUnregister(self._host_address)

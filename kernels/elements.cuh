@@ -1,0 +1,192 @@
+// Element types and reductions, with the same results as engine/reduce.h.
+//
+// A format turns a stored `Item` into the `Value` that accumulates, and back.
+#pragma once
+
+#include "memory.cuh"
+
+namespace elastic {
+
+// Arithmetic on fp32 is spelled in PTX because CuPy always compiles with -ftz=true, which would
+// flush subnormal numbers to zero.
+#define ELASTIC_EXACT_OPERATION(name, instruction, symbol)             \
+  __device__ __forceinline__ float name(float a, float b) {            \
+    asm(instruction ".rn.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b)); \
+    return a;                                                          \
+  }                                                                    \
+  __device__ __forceinline__ double name(double a, double b) { return a symbol b; }
+ELASTIC_EXACT_OPERATION(exact_sum, "add", +)
+ELASTIC_EXACT_OPERATION(exact_product, "mul", *)
+ELASTIC_EXACT_OPERATION(exact_quotient, "div", /)
+#undef ELASTIC_EXACT_OPERATION
+
+// `Wide` has T's sign and at least 32 bits.
+template <class T, class Wide>
+struct Integer {
+  using Item = T;
+  using Value = Wide;
+  static __device__ Value widen(Item item) { return item; }
+  static __device__ Item narrow(Value value) { return static_cast<Item>(value); }
+  static __device__ Value sum(Value a, Value b) { return Value(u64(a) + u64(b)); }
+  static __device__ Value product(Value a, Value b) { return Value(u64(a) * u64(b)); }
+  static __device__ Value least(Value a, Value b) { return a < b ? a : b; }
+  static __device__ Value greatest(Value a, Value b) { return a < b ? b : a; }
+
+  // The sum wraps first, and the quotient is rounded down.
+  static __device__ Value divide(Value value, u32 divisor) {
+    const Value dividend = narrow(value);
+    const Value quotient = dividend / Value(divisor);
+    return quotient - (quotient * Value(divisor) > dividend);
+  }
+};
+
+// Any byte but 0 is true, as in NumPy.
+struct Bool : Integer<u8, u32> {
+  static __device__ Value widen(Item item) { return item != 0; }
+  static __device__ Value sum(Value a, Value b) { return a | b; }
+};
+
+// `Bits` is the signed integer of T's size.
+template <class T, class Bits, Bits kNan>
+struct Float {
+  using Item = T;
+  using Value = T;
+  static constexpr Bits kMagnitude = Bits(~u64{0} >> (65 - 8 * sizeof(T)));
+
+  static __device__ Value widen(Item item) { return item; }
+  static __device__ Item narrow(Value value) { return is_nan(value) ? bit_cast<T>(kNan) : value; }
+  static __device__ Value sum(Value a, Value b) { return exact_sum(a, b); }
+  static __device__ Value product(Value a, Value b) { return exact_product(a, b); }
+  static __device__ Value divide(Value a, u32 divisor) { return exact_quotient(a, T(divisor)); }
+  static __device__ Value least(Value a, Value b) { return pick(a, b, order(a) < order(b)); }
+  static __device__ Value greatest(Value a, Value b) { return pick(a, b, order(a) > order(b)); }
+
+  static __device__ bool is_nan(T value) { return value != value; }
+
+  // Sorts like the numbers, with -0 below +0.
+  static __device__ Bits order(T value) {
+    const auto bits = bit_cast<Bits>(value);
+    return bits < 0 ? bits ^ kMagnitude : bits;
+  }
+
+  static __device__ T pick(T a, T b, bool first) {
+    return is_nan(a) || (first && !is_nan(b)) ? a : b;
+  }
+};
+
+using Float32 = Float<float, int, 0x7fc00000>;
+using Float64 = Float<double, i64, 0x7ff8000000000000>;
+
+// Drops the lowest bits, rounding to the nearest and ties to even.
+template <u32 kDropped>
+__device__ __forceinline__ u32 round_off(u32 bits) {
+  return (bits + ((1u << (kDropped - 1)) - 1) + (bits >> kDropped & 1)) >> kDropped;
+}
+
+struct Bfloat16 : Float32 {
+  using Item = u16;
+  static __device__ Value widen(Item item) { return bit_cast<float>(u32{item} << 16); }
+  static __device__ Item narrow(Value value) {
+    return is_nan(value) ? 0x7fc0 : round_off<16>(bit_cast<u32>(value));
+  }
+};
+
+struct Float16 : Float32 {
+  using Item = u16;
+  static __device__ Value widen(Item item) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(item));
+    return value;
+  }
+  static __device__ Item narrow(Value value) {
+    Item item;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(item) : "f"(value));
+    return is_nan(value) ? 0x7e00 : item;
+  }
+};
+
+// The hardware's conversion saturates, whereas an overflow here is infinite, or else a NaN.
+template <u32 kMantissaBits, u32 kOverflow, u32 kNan>
+struct Float8 : Float32 {
+  using Item = u8;
+  static constexpr u32 kBias = (1 << (6 - kMantissaBits)) - 1;
+
+  // Lined up with an fp16, the bits differ from their value by a power of two, subnormals too.
+  static __device__ Value widen(Item item) {
+    const u32 code = item & 0x7f;
+    if (kOverflow == kNan && code == kNan) return bit_cast<float>(0x7fc00000);
+    const u16 half = (item & 0x80) << 8 | code << (10 - kMantissaBits);
+    return Float16::widen(half) * (1 << (15 - kBias));
+  }
+
+  static __device__ Item narrow(Value value) {
+    constexpr u32 kRebias = (127 - kBias) << 23;
+    constexpr float kSubnormalsPerUnit = 1 << (kBias - 1 + kMantissaBits);
+    const u32 bits = bit_cast<u32>(value) & kMagnitude;
+    const u32 code = bits < kRebias + (1 << 23)
+                         ? __float2uint_rn(bit_cast<float>(bits) * kSubnormalsPerUnit)
+                         : min(round_off<23 - kMantissaBits>(bits - kRebias), kOverflow);
+    return is_nan(value) || code == kNan ? kNan : code | (bit_cast<u32>(value) >> 31 << 7);
+  }
+};
+
+using Float8E4M3 = Float8<3, 0x7f, 0x7f>;
+using Float8E5M2 = Float8<2, 0x7c, 0x7e>;
+using Int8 = Integer<signed char, int>;
+using Uint8 = Integer<u8, u32>;
+using Int16 = Integer<short, int>;
+using Uint16 = Integer<u16, u32>;
+using Int32 = Integer<int, int>;
+using Uint32 = Integer<u32, u32>;
+using Int64 = Integer<i64, i64>;
+using Uint64 = Integer<u64, u64>;
+
+// An average is a sum with a divisor.
+enum Reduction { kSum, kProd, kMin, kMax };
+
+// Reduces packs element by element, and rounds once at the end.
+template <class Format, Reduction kReduction>
+class Accumulator {
+  using Item = typename Format::Item;
+  using Value = typename Format::Value;
+  static constexpr u32 kItems = kPackBytes / sizeof(Item);
+  struct Items {
+    Item at[kItems];
+  };
+
+ public:
+  __device__ __forceinline__ void start(Pack pack) {
+    const auto items = bit_cast<Items>(pack);
+#pragma unroll
+    for (u32 i = 0; i < kItems; ++i) values_[i] = Format::widen(items.at[i]);
+  }
+
+  __device__ __forceinline__ void add(Pack pack) {
+    const auto items = bit_cast<Items>(pack);
+#pragma unroll
+    for (u32 i = 0; i < kItems; ++i) values_[i] = combine(values_[i], Format::widen(items.at[i]));
+  }
+
+  __device__ __forceinline__ Pack finish(u32 divisor) {
+    if (kReduction == kSum && divisor != 1) {
+#pragma unroll
+      for (u32 i = 0; i < kItems; ++i) values_[i] = Format::divide(values_[i], divisor);
+    }
+    Items items;
+#pragma unroll
+    for (u32 i = 0; i < kItems; ++i) items.at[i] = Format::narrow(values_[i]);
+    return bit_cast<Pack>(items);
+  }
+
+ private:
+  static __device__ __forceinline__ Value combine(Value a, Value b) {
+    return kReduction == kSum    ? Format::sum(a, b)
+           : kReduction == kProd ? Format::product(a, b)
+           : kReduction == kMin  ? Format::least(a, b)
+                                 : Format::greatest(a, b);
+  }
+
+  Value values_[kItems];
+};
+
+}  // namespace elastic

@@ -1,0 +1,67 @@
+// Loads, stores and fences with the ordering spelled out. All are at system scope, because the
+// other side is another GPU, another process or the host.
+//
+// The kernels include no header of the toolkit, so NVRTC alone can compile them.
+#pragma once
+
+namespace elastic {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+// The unit in which data moves.
+using Pack = ulonglong2;
+constexpr u32 kPackBytes = sizeof(Pack);
+
+template <class To, class From>
+__device__ __forceinline__ To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+__device__ __forceinline__ T load_relaxed(const T* from) {
+  return *static_cast<const volatile T*>(from);
+}
+
+template <class T>
+__device__ __forceinline__ void store_relaxed(T* to, T value) {
+  *static_cast<volatile T*>(to) = value;
+}
+
+__device__ __forceinline__ Pack load_relaxed(const Pack* from) {
+  Pack pack;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pack.x), "=l"(pack.y)
+               : "l"(from)
+               : "memory");
+  return pack;
+}
+
+__device__ __forceinline__ u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void store_release(u64* to, u64 value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(to), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Enough between the blocks of one kernel.
+__device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+__device__ __forceinline__ i64 nanoseconds() {
+  i64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+}  // namespace elastic
