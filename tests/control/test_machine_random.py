@@ -163,10 +163,17 @@ class World(Scenario):
             self.job.write_failed(self.now)
             self.advance()
 
+    def train_most(self):
+        for worker in self.active:
+            if self.random.random() < 0.8:
+                worker.train()
+
     def misbehave(self):
         worker = self.random.choice(self.active)
         weights = {
-            worker.train: 200,
+            worker.train: 40,
+            self.train_most: 80,
+            self.behave: 12,
             worker.read_view: 80,
             worker.send: 80,
             worker.watch_links: 20,
@@ -194,14 +201,16 @@ class World(Scenario):
 
 def live(seed):
     world = World(seed)
-    for _ in range(1500):
+    for _ in range(1200):
         if world.active and not world.stored.outcome:
             world.misbehave()
-    for _ in range(60):
+    for _ in range(40):
         world.behave()
     assert all(number <= world.verdicts.get(during, number) for during, number in world.commits)
     members = [world.workers[member.id] for _, member in records.remaining(world.stored)]
     if not any(worker.active and worker.holder for worker in members):
+        # It ends loudly, unless a member that is away may yet return with the state.
+        assert world.stored.outcome == pb.ENDED or not all(worker.active for worker in members)
         return "state lost"
     steps = len(world.commits)
     for _ in range(4):
