@@ -1,0 +1,46 @@
+// Death, reported by the kernel.
+//
+// A killed process closes its sockets only after its memory is torn down, which takes hundreds of
+// milliseconds for a large one. Its robust futexes are marked first. This is the mechanism beneath
+// a robust mutex, used directly so that watchers need no write access and can be stopped.
+#pragma once
+
+#include <linux/futex.h>
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <thread>
+
+namespace elastic {
+
+// Holds `word` for the calling thread, which must use no robust mutex meanwhile.
+class Beacon {
+ public:
+  explicit Beacon(std::atomic<uint32_t>& word);
+  Beacon(const Beacon&) = delete;
+  ~Beacon();
+
+ private:
+  std::atomic<uint32_t>& word_;
+  robust_list_head head_;
+  robust_list entry_;
+  robust_list_head* previous_ = nullptr;
+};
+
+// Calls `on_death`, on a thread of its own, if the holder of `word` dies.
+class BeaconWatcher {
+ public:
+  BeaconWatcher(const std::atomic<uint32_t>& word, std::function<void()> on_death);
+  ~BeaconWatcher();
+
+ private:
+  void watch(const std::function<void()>& on_death);
+
+  const std::atomic<uint32_t>& word_;
+  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopped_{false};
+  std::thread thread_;
+};
+
+}  // namespace elastic

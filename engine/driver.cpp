@@ -1,0 +1,254 @@
+#include "driver.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+namespace elastic {
+namespace {
+
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+// A peer that is running answers within the first; waking a sleeper takes far longer than that.
+constexpr microseconds kSpin{20};
+constexpr microseconds kYield{1000};
+constexpr milliseconds kNap{20};
+constexpr unsigned kPassesPerClockRead = 16;
+constexpr size_t kWaitingMax = 16;
+constexpr size_t kSpareMemoryMax = 4;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+Driver::Driver(std::shared_ptr<Segment> segment, std::shared_ptr<Events> events)
+    : segment_(std::move(segment)),
+      events_(std::move(events)),
+      thread_(start_thread("ec-driver", [this] { work_in_background(); })) {}
+
+Driver::~Driver() { stop(); }
+
+void Driver::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  work_.notify_all();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Driver::submit(std::shared_ptr<Operation> operation) {
+  std::lock_guard lock(mutex_);
+  if (stopping_) return operation->state.store(Operation::kFailed);
+  submitted_.push_back(std::move(operation));
+  has_submitted_.store(true, std::memory_order_relaxed);
+  if (driving_) segment_->doorbell().ring();
+}
+
+void Driver::start() { work_.notify_one(); }
+
+bool Driver::wait(const Operation& operation, Clock::time_point until) {
+  auto ended = [&] { return operation.state != Operation::kPending; };
+  std::unique_lock lock(mutex_);
+  if (driving_) {
+    ++waiters_;
+    turn_.wait_until(lock, until, [&] { return ended() || !driving_; });
+    --waiters_;
+  }
+  if (!ended() && !driving_) drive_unlocked(lock, &operation, until);
+  return ended();
+}
+
+void Driver::wind_up(Generation& generation) {
+  std::unique_lock lock(mutex_);
+  ++waiters_;
+  wanted_ = true;
+  segment_->doorbell().ring();
+  // The driving thread looks at `wanted_` after each pass, and no pass blocks.
+  turn_.wait(lock, [this] { return !driving_; });
+  wanted_ = false;
+  --waiters_;
+  driving_ = true;
+  lock.unlock();
+
+  admit();
+  fail_stopped();
+  for (const auto& link : generation.links()) link->reset(nullptr, -1);
+  generation.detach_links();
+  segment_->clear_arena();
+
+  lock.lock();
+  driving_ = false;
+  waiting_.clear();
+  turn_.notify_all();
+  work_.notify_one();
+}
+
+std::vector<Driver::Waiting> Driver::waiting() const {
+  std::lock_guard lock(mutex_);
+  return driving_ ? waiting_ : std::vector<Waiting>{};
+}
+
+void Driver::work_in_background() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    if (!driving_ && !wanted_ && (busy_lanes_ || !submitted_.empty())) {
+      drive_unlocked(lock, nullptr, Clock::time_point::max());
+    } else if (stopping_) {
+      return;
+    } else {
+      work_.wait(lock);
+    }
+  }
+}
+
+void Driver::drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation* awaited,
+                            Clock::time_point until) {
+  driving_ = true;
+  lock.unlock();
+  drive(awaited, until);
+  lock.lock();
+  driving_ = false;
+  if (!busy_lanes_) waiting_.clear();
+  if (waiters_) turn_.notify_all();
+  if (busy_lanes_ || !submitted_.empty()) work_.notify_one();
+}
+
+void Driver::drive(const Operation* awaited, Clock::time_point until) {
+  Clock::time_point idle_since{};
+  bool patient = true;
+  for (unsigned passes = 1; !wanted_.load(std::memory_order_relaxed); ++passes) {
+    if (has_submitted_.load(std::memory_order_relaxed)) admit();
+    const bool moved = pass();
+    if (!busy_lanes_ || (awaited && awaited->state != Operation::kPending)) return;
+
+    if (moved) {
+      idle_since = {};
+      patient = true;
+    } else if (patient && !lanes_[0].front()->generation().crowded) {
+      relax();
+    } else {
+      sched_yield();
+    }
+    if (passes % kPassesPerClockRead) continue;
+    const auto now = Clock::now();
+    if (now >= until) return;
+    if (idle_since == Clock::time_point{}) idle_since = now;
+    patient = now - idle_since < kSpin;
+    if (now - idle_since >= kYield) {
+      sleep(std::min(until, now + kNap));
+      passes = kPassesPerClockRead - 1;  // Unless the next pass moves something, sleep again.
+    }
+  }
+}
+
+void Driver::admit() {
+  std::lock_guard lock(mutex_);
+  for (auto& operation : submitted_) {
+    size_t i = 0;
+    while (i < busy_lanes_ && !lanes_[i].front()->shares_lane(*operation)) ++i;
+    if (i == busy_lanes_ && busy_lanes_++ == lanes_.size()) lanes_.emplace_back();
+    lanes_[i].push_back(std::move(operation));
+  }
+  submitted_.clear();
+  has_submitted_.store(false, std::memory_order_relaxed);
+}
+
+bool Driver::pass() {
+  bool moved = false;
+  for (size_t i = 0; i < busy_lanes_; ++i) {
+    Operation& operation = *lanes_[i].front();
+    Generation& generation = operation.generation();
+    if (generation.stopped()) {
+      fail_stopped();
+      return true;
+    }
+    try {
+      if (!operation.memory) {
+        if (spare_memory_.empty()) spare_memory_.push_back(std::make_unique<Operation::Memory>());
+        operation.memory = std::move(spare_memory_.back());
+        spare_memory_.pop_back();
+      }
+      moved |= operation.advance();
+    } catch (const std::bad_alloc&) {
+      generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation.call()});
+      continue;
+    }
+    if (operation.finished()) {
+      finish_first(lanes_[i], Operation::kDone);
+      moved = true;
+    }
+  }
+  return moved;
+}
+
+void Driver::finish_first(Lane& lane, Operation::State state) {
+  const std::shared_ptr<Operation> operation = std::move(lane.front());
+  lane.pop_front();
+  if (lane.empty() && &lane != &lanes_[--busy_lanes_]) lane.swap(lanes_[busy_lanes_]);
+  if (auto memory = std::move(operation->memory);
+      memory && spare_memory_.size() < kSpareMemoryMax) {
+    spare_memory_.push_back(std::move(memory));
+  }
+  operation->state = state;
+  if (operation->announce) events_->doorbell.ring();
+  if (waiters_) {
+    std::lock_guard lock(mutex_);
+    turn_.notify_all();
+  }
+}
+
+void Driver::fail_stopped() {
+  for (size_t i = 0; i < busy_lanes_;) {
+    Generation& generation = lanes_[i].front()->generation();
+    if (!generation.stopped()) {
+      ++i;
+      continue;
+    }
+    // After a pause, peers might still be reading this operation's arrays.
+    if (lanes_[i].front()->memory) segment_->retire(generation.number);
+    for (const auto& link : generation.links()) {
+      if (link->serves(&generation)) link->reset(nullptr, -1);
+    }
+    finish_first(lanes_[i], Operation::kFailed);
+  }
+}
+
+void Driver::sleep(Clock::time_point until) {
+  const auto now = Clock::now();
+  std::vector<Waiting> waiting;
+  auto how = Bulletin::kUntilData;
+  poll_fds_.assign({{segment_->doorbell().fd(), POLLIN, 0}});
+  for (size_t i = 0; i < busy_lanes_; ++i) {
+    Operation& operation = *lanes_[i].front();
+    if (operation.generation().stopped()) return;
+    operation.check(now);
+    for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
+    if (waiting.size() < kWaitingMax)
+      waiting.push_back({operation.group(), operation.call(), operation.peer()});
+  }
+  {
+    std::lock_guard lock(mutex_);
+    waiting_.swap(waiting);
+  }
+  std::atomic<uint32_t>& announcement = segment_->bulletin().sleep;
+  announcement = ++naps_ * Bulletin::kSleepKinds + how;
+  // A peer writes and then reads the announcement; this side announces and then looks once more.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (!pass()) {
+    const auto span = std::chrono::ceil<milliseconds>(until - now);
+    if (poll(poll_fds_.data(), poll_fds_.size(), static_cast<int>(span.count())) > 0) {
+      segment_->doorbell().clear();
+    }
+  }
+  announcement = Bulletin::kAwake;
+}
+
+}  // namespace elastic

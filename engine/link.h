@@ -1,0 +1,131 @@
+// The connection to one peer. It outlives generations, and carries frames of all lanes in order.
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "segment.h"
+#include "side_channel.h"
+#include "wire.h"
+
+namespace elastic {
+
+class Generation;
+
+// One slice on its way to one or more peers.
+struct Payload {
+  const std::byte* data = nullptr;
+  const Region* region = nullptr;  // Set where peers may read `data` in place.
+  uint32_t holders = 0;            // Links that still need `data`.
+  uint32_t arena_readers = 0;      // Links that will take it from the arena.
+  std::optional<uint64_t> staged;
+};
+
+struct Outgoing {
+  Header header;
+  Payload* payload;
+  class Link* link;
+  bool in_place = false;
+};
+
+struct Incoming {
+  Header expected;
+  class Link* link;
+  std::byte* landing = nullptr;     // Where a link that cannot lend its memory puts the bytes.
+  const std::byte* data = nullptr;  // Valid from `arrived` until it is released.
+  bool arrived = false;
+  std::optional<uint64_t> cell{};
+  std::vector<std::byte> stashed{};
+};
+
+// Shared by the threads that move data and watch links.
+struct Health {
+  std::atomic<bool> broken{false};
+  std::atomic<bool> closed{false};     // The peer said goodbye.
+  std::atomic<uint32_t> paused{0};     // The last generation in which it stopped making calls.
+  std::atomic<uint64_t> peer_sent{0};  // As of its latest notice.
+  std::atomic<uint64_t> entered{0};    // generation << 32 | its latest collective.
+  std::atomic<bool> data_ended{false};
+
+  bool has_entered(uint32_t generation, uint32_t call_number) const {
+    const uint64_t latest = entered;
+    return latest >> 32 == generation && static_cast<int32_t>(latest - call_number) >= 0;
+  }
+};
+
+class Link {
+ public:
+  Link(uint64_t peer_id, int side_fd) : peer_id(peer_id), side(side_fd) {}
+  virtual ~Link() = default;
+
+  const uint64_t peer_id;
+  SideChannel side;
+  Health health;
+
+  void tell(Notice notice, int attached_fd = -1);
+  virtual void shut_down() { side.socket().shut_down(); }
+  // Whether the peer has written data that has not reached this host.
+  virtual bool data_missing() const { return false; }
+  virtual int data_fd() const { return -1; }
+  uint64_t received() const { return received_.load(std::memory_order_relaxed); }
+
+  // The rest is for the driving thread only.
+
+  // Forgets all transfers, and never touches their memory again.
+  void reset(Generation* generation, int peer_rank);
+  void send(Outgoing& outgoing);
+  void expect(Incoming& incoming);
+  // Moves what it can without blocking, and says whether anything moved.
+  virtual bool progress() = 0;
+  // False if the peer had given up the generation by then, so that the data may be garbage.
+  virtual bool release(Incoming&) { return true; }
+  virtual bool lends_memory() const = 0;
+  // Takes back the memory that the peer has finished reading.
+  virtual bool collect_loans() { return false; }
+  // Says what to poll, or returns how a peer on this host should wake the sleeper.
+  virtual Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const = 0;
+
+  bool serves(const Generation* generation) const { return generation_ == generation; }
+  int peer_rank() const { return peer_rank_; }
+  virtual bool waits() const { return !outbox_.empty() || !expected_.empty(); }
+  bool peer_stopped() const;
+  // Whether transfers are pending that the peer, having stopped, will never complete.
+  bool stranded();
+
+ protected:
+  enum class Arrival { kExpected, kStale, kStash, kNotYet };
+  struct Early {
+    Header header;
+    std::vector<std::byte> data;
+  };
+
+  // Decides what becomes of the next frame; for kExpected, it sets `incoming`.
+  Arrival classify(const Header& header, Incoming*& incoming);
+  void stash(Early frame);
+  void report_garbage();
+  virtual void on_send(Outgoing&) {}
+  virtual void on_reset() = 0;
+  virtual bool wants_unread_data() const { return !expected_.empty(); }
+
+  Generation* generation_ = nullptr;
+  std::deque<Outgoing*> outbox_;
+  std::vector<Incoming*> expected_;
+  std::atomic<uint64_t> sent_{0};
+  std::atomic<uint64_t> received_{0};
+
+ private:
+  Incoming* take_expected(uint32_t lane);
+  bool matches(const Header& header, const Incoming& incoming);
+  void deliver(Early frame, Incoming& incoming);
+
+  int peer_rank_ = -1;
+  std::map<uint32_t, std::deque<Early>> stash_;
+  size_t stash_bytes_ = 0;
+};
+
+}  // namespace elastic

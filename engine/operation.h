@@ -1,0 +1,131 @@
+// One call in flight: it runs a plan over the caller's arrays, tick by tick.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "generation.h"
+#include "plan.h"
+
+namespace elastic {
+
+// Some or all of a generation's ranks, with lanes of their own.
+struct Group {
+  std::shared_ptr<Generation> generation;
+  uint32_t id;
+  int rank;
+  std::vector<int> members;  // Their ranks in the generation.
+};
+
+struct Request {
+  Signature signature;
+  std::shared_ptr<const Plan> plan;
+  std::span<const std::byte> input;
+  std::span<std::byte> output;
+  std::span<const uint64_t> lengths;  // Elements in each part, where they are uneven.
+  int peer;                           // Of a send or recv.
+  double timeout;
+};
+
+// Memory that grows to the largest size asked for, and is never cleared.
+class Workspace {
+ public:
+  std::byte* reserve(size_t bytes);
+
+ private:
+  std::unique_ptr<std::byte[]> memory_;
+  size_t bytes_ = 0;
+};
+
+class Operation {
+ public:
+  enum State : uint8_t { kPending, kDone, kFailed };
+  // Lent by the engine while the operation runs, so that queued ones take no memory.
+  struct Memory {
+    Workspace scratch, landing;
+  };
+
+  // Throws std::invalid_argument if the plan does not fit the arrays. An object can be used again.
+  void prepare(std::shared_ptr<const Group> group, const Request& request, const Segment& segment);
+
+  std::atomic<State> state{kDone};
+  std::atomic<bool> announce{false};  // Ring the control thread when it ends.
+
+  Generation& generation() const { return *group_->generation; }
+  const std::shared_ptr<const Group>& group() const { return group_; }
+  const Call& call() const { return call_; }
+  int peer() const { return peer_; }
+  bool shares_lane(const Operation& other) const {
+    return call_.lane == other.call_.lane && peer_ == other.peer_ &&
+           &generation() == &other.generation();
+  }
+
+  // The rest is for the driving thread only.
+  std::unique_ptr<Memory> memory;
+
+  // Moves what it can without blocking, and says whether anything moved.
+  bool advance();
+  bool finished() const { return tick_ == ticks_ && !spoilt_; }
+  // Revokes the generation if this operation can no longer finish.
+  void check(Clock::time_point now);
+  std::span<Link* const> links() const { return links_; }
+
+ private:
+  struct Part {
+    size_t bytes, input_offset, output_offset;
+  };
+  struct Source {
+    const std::byte* local;
+    int incoming;  // -1 for a local chunk.
+  };
+  // A combine, for one slice.
+  struct Task {
+    std::byte* target;
+    size_t bytes;
+    uint32_t first_source, sources;
+    uint32_t first_rival, rivals;
+    bool final;
+  };
+
+  void measure_parts(const Request& request);
+  bool find_links();
+  void begin_tick();
+  void add_sends(const Stage& stage, size_t slice);
+  void add_combines(const Stage& stage, size_t slice, size_t first_payload);
+  std::optional<Header> frame(const std::optional<Chunk>& chunk, size_t slice) const;
+  std::byte* address(Chunk chunk, size_t slice) const;
+  Link* link_to(int group_rank) const { return generation().link(group_->members[group_rank]); }
+  void post_transfers();
+  bool ready(const Task& task) const;
+  void run(const Task& task);
+  int laggard() const;
+
+  std::shared_ptr<const Group> group_;
+  std::shared_ptr<const Plan> plan_;
+  Call call_;
+  int peer_ = -1;
+  Clock::time_point deadline_;
+  const std::byte* input_;
+  std::byte* output_;
+  const Region* regions_[2];
+  std::vector<Part> parts_;
+  size_t slices_ = 0, slot_bytes_ = 0;
+  std::byte* scratch_;
+
+  std::vector<Link*> links_;
+  size_t tick_ = 0, ticks_ = 0;
+  bool tick_begun_ = false;
+  bool spoilt_ = false;
+  std::vector<Payload> payloads_;
+  std::vector<std::pair<Outgoing, size_t>> outgoing_;  // With the index of its payload.
+  std::vector<Incoming> incoming_;
+  std::vector<Source> sources_;
+  std::vector<size_t> rivals_;
+  std::vector<Task> tasks_;
+  size_t next_task_ = 0;
+  std::vector<const std::byte*> operands_;
+};
+
+}  // namespace elastic

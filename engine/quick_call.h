@@ -1,0 +1,21 @@
+// The short way in for a blocking call on plain NumPy arrays. It accepts only what is plainly
+// right, and leaves everything else, every error message included, to elastic_comm/prepare.py.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "operation.h"
+
+namespace elastic {
+
+// `dtypes` lists NumPy's type numbers in the order of DType; `reductions` lists interned names.
+void learn_numpy(nanobind::handle array_type, const std::vector<int>& dtypes,
+                 const std::vector<nanobind::handle>& reductions);
+
+// Fills in all but the plan and the timeout. `root` is the peer of a send or recv.
+std::optional<Request> parse_quick_call(const Group& group, Collective collective, PyObject* x,
+                                        PyObject* out, PyObject* op, PyObject* root);
+
+}  // namespace elastic

@@ -1,0 +1,216 @@
+#include "shm_link.h"
+
+#include <cstring>
+#include <system_error>
+
+#include "generation.h"
+
+namespace elastic {
+namespace {
+
+// Reading the peer's counter costs a cache miss, so small slices leave it until this much is out.
+constexpr size_t kUncollectedBytesMax = 64 << 10;
+
+}  // namespace
+
+ShmLink::ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> segment,
+                 std::function<void()> on_death)
+    : Link(peer_id, files.side),
+      segment_(std::move(segment)),
+      own_ring_(files.own_ring, Mapping::kWritable, sizeof(Ring)),
+      peer_ring_(files.peer_ring, Mapping::kReadOnly, sizeof(Ring)),
+      peer_segment_(files.peer_segment, Mapping::kReadOnly, Segment::kBytes),
+      peer_doorbell_(files.peer_doorbell),
+      watcher_(peer_bulletin().beacon, std::move(on_death)) {}
+
+void ShmLink::on_region_notice(const Notice& notice, const Descriptor& attached) {
+  std::lock_guard lock(regions_mutex_);
+  if (notice.kind == Notice::kRegionOffered) {
+    try {
+      peer_regions_[notice.region] =
+          std::make_shared<Mapping>(attached.fd(), Mapping::kReadOnly, 1);
+      tell({.kind = Notice::kRegionMapped, .region = notice.region});
+    } catch (const std::system_error&) {
+      // Without an answer, the owner goes on staging that array.
+    }
+  } else if (notice.kind == Notice::kRegionMapped) {
+    mapped_by_peer_.insert(notice.region);
+  } else if (notice.kind == Notice::kRegionUnmapped) {
+    mapped_by_peer_.erase(notice.region);
+  } else if (peer_regions_.erase(notice.region)) {
+    tell({.kind = Notice::kRegionUnmapped, .region = notice.region});
+  }
+}
+
+bool ShmLink::progress() {
+  bool moved = false;
+  if (lent_ || !outbox_.empty()) {
+    const bool crowded = sent_.load(std::memory_order_relaxed) - collected_ >= Ring::kCells / 2;
+    if (lent_ || crowded || arena_bytes_ >= kUncollectedBytesMax) moved |= collect_loans();
+    moved |= write_cells();
+  }
+  return read_cells() || moved;
+}
+
+Bulletin::Sleep ShmLink::before_sleep(std::vector<pollfd>&) const {
+  return lent_ || !outbox_.empty() ? Bulletin::kUntilDataOrRoom : Bulletin::kUntilData;
+}
+
+void ShmLink::on_send(Outgoing& outgoing) {
+  if (outgoing.header.bytes <= Cell::kInlineBytes) return;
+  if (const Region* region = outgoing.payload->region) {
+    std::lock_guard lock(regions_mutex_);
+    outgoing.in_place = mapped_by_peer_.contains(region->id);
+  }
+  outgoing.payload->arena_readers += !outgoing.in_place;
+}
+
+void ShmLink::on_reset() {
+  // The arena is cleared as a whole; the retired generation tells late readers.
+  loans_.fill({});
+  arena_bytes_ = lent_ = 0;
+  for (uint64_t position = consumed_; position < received(); ++position) {
+    if (position >= consumed_) consume(position);
+  }
+}
+
+bool ShmLink::collect_loans() {
+  const uint64_t consumed = std::min(theirs().consumed.load(std::memory_order_acquire),
+                                     sent_.load(std::memory_order_relaxed));
+  if (consumed <= collected_) return false;
+  for (; collected_ < consumed; ++collected_) {
+    const Loan loan = std::exchange(loans_[collected_ % Ring::kCells], {});
+    if (loan.arena_bytes) segment_->unstage(loan.arena_offset);
+    arena_bytes_ -= loan.arena_bytes;
+    if (loan.in_place) --loan.in_place->holders, --lent_;
+  }
+  return true;
+}
+
+bool ShmLink::write_cells() {
+  bool wrote = false;
+  while (!outbox_.empty() && !health.closed && write_cell(*outbox_.front())) {
+    outbox_.pop_front();
+    wrote = true;
+    wake_peer(Bulletin::kUntilData);
+  }
+  return wrote;
+}
+
+bool ShmLink::write_cell(const Outgoing& outgoing) {
+  const uint64_t position = sent_.load(std::memory_order_relaxed);
+  if (position - collected_ == Ring::kCells) return false;
+  Cell& cell = own().cells[position % Ring::kCells];
+  Loan& loan = loans_[position % Ring::kCells];
+  Payload& payload = *outgoing.payload;
+  const uint32_t bytes = outgoing.header.bytes;
+
+  if (bytes <= Cell::kInlineBytes) {
+    cell.place = Cell::kInline;
+    if (bytes) std::memcpy(cell.bytes, payload.data, bytes);
+  } else if (outgoing.in_place) {
+    cell.place = payload.region->id;
+    cell.offset = static_cast<uint64_t>(payload.data - payload.region->memory.data());
+    loan.in_place = &payload;
+    ++lent_;
+  } else {
+    if (arena_bytes_ + bytes > kTickBytesMax) return false;
+    if (!payload.staged)
+      payload.staged = segment_->stage(payload.data, bytes, payload.arena_readers);
+    if (!payload.staged) {
+      generation_->collect_arena();
+      return false;
+    }
+    cell.place = Cell::kArena;
+    cell.offset = *payload.staged;
+    loan = {.arena_offset = *payload.staged, .arena_bytes = bytes};
+    arena_bytes_ += bytes;
+  }
+  if (!loan.in_place) --payload.holders;
+  cell.header = outgoing.header;
+  cell.stamp.store(static_cast<uint32_t>(position + 1), std::memory_order_release);
+  sent_.store(position + 1, std::memory_order_relaxed);
+  return true;
+}
+
+bool ShmLink::read_cells() {
+  bool read = false;
+  while (!expected_.empty()) {
+    const uint64_t position = received();
+    const Cell& cell = theirs().cells[position % Ring::kCells];
+    if (cell.stamp.load(std::memory_order_acquire) != static_cast<uint32_t>(position + 1)) break;
+    const Header header = cell.header;
+    Incoming* incoming = nullptr;
+    const Arrival arrival = classify(header, incoming);
+    if (arrival == Arrival::kNotYet) break;
+    const std::byte* data = arrival == Arrival::kStale ? nullptr : locate(cell, header);
+    if (arrival != Arrival::kStale && !data) break;
+
+    if (arrival == Arrival::kExpected) {
+      incoming->data = data;
+      incoming->cell = position;
+      incoming->arrived = true;
+    } else if (arrival == Arrival::kStash) {
+      Early frame{header, {data, data + header.bytes}};
+      if (peer_retired()) break;
+      stash(std::move(frame));
+    }
+    received_.store(position + 1, std::memory_order_relaxed);
+    if (arrival != Arrival::kExpected) consume(position);
+    read = true;
+  }
+  return read;
+}
+
+const std::byte* ShmLink::locate(const Cell& cell, const Header& header) {
+  const uint32_t place = cell.place;
+  if (place == Cell::kInline && header.bytes <= Cell::kInlineBytes) return cell.bytes;
+  const Mapping* memory = place == Cell::kArena ? &peer_segment_ : nullptr;
+  if (place >= Segment::kFirstRegion) {
+    std::lock_guard lock(regions_mutex_);
+    if (const auto region = peer_regions_.find(place); region != peer_regions_.end()) {
+      memory = (borrowed_[received() % Ring::kCells] = region->second).get();
+    }
+  }
+  const uint64_t offset = cell.offset;
+  if (memory && memory->contains(offset, header.bytes)) return memory->data() + offset;
+  // A peer that has given up the generation may well have freed the array.
+  if (!peer_retired()) report_garbage();
+  return nullptr;
+}
+
+bool ShmLink::release(Incoming& incoming) {
+  if (!incoming.cell) return true;
+  // A cell itself stays as it is until it is consumed, whatever becomes of the generation.
+  const bool sound = incoming.expected.bytes <= Cell::kInlineBytes || !peer_retired();
+  consume(*incoming.cell);
+  return sound;
+}
+
+void ShmLink::consume(uint64_t position) {
+  borrowed_[position % Ring::kCells].reset();
+  released_.set(position % Ring::kCells);
+  for (; released_.test(consumed_ % Ring::kCells); ++consumed_) {
+    released_.reset(consumed_ % Ring::kCells);
+  }
+  own().consumed.store(consumed_, std::memory_order_release);
+  wake_peer(Bulletin::kUntilDataOrRoom);
+}
+
+bool ShmLink::peer_retired() const {
+  // The owner retires before it reuses its memory, so this must be read after the data.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return peer_bulletin().retired.load(std::memory_order_relaxed) >= generation_->number;
+}
+
+void ShmLink::wake_peer(Bulletin::Sleep at_least) {
+  // The sleeper announces its nap and then looks once more; this side writes and then looks.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  const uint32_t nap = peer_bulletin().sleep.load(std::memory_order_relaxed);
+  if (nap % Bulletin::kSleepKinds >= at_least && nap != last_nap_) {
+    last_nap_ = nap;
+    peer_doorbell_.ring();
+  }
+}
+
+}  // namespace elastic
