@@ -1,7 +1,72 @@
 """An elastic communicator runtime for fault-tolerant training."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
 
-# gRPC's fork handlers crash forked data loaders. It reads this once, on import.
+from elastic_comm.config import Config
+from elastic_comm.errors import (
+    CommError,
+    ConfigError,
+    Evicted,
+    JobEnded,
+    MismatchError,
+    PeerLost,
+    Released,
+    Revoked,
+    Timeout,
+)
+from elastic_comm.version import __version__
+
+if TYPE_CHECKING:
+    from elastic_comm.bootstrap import init
+    from elastic_comm.collectives import Child
+    from elastic_comm.communicator import Change, Communicator, Status
+    from elastic_comm.training.steps import Step
+    from elastic_comm.work import Work
+
+__all__ = [
+    "Change",
+    "Child",
+    "CommError",
+    "Communicator",
+    "Config",
+    "ConfigError",
+    "Evicted",
+    "JobEnded",
+    "MismatchError",
+    "PeerLost",
+    "Released",
+    "Revoked",
+    "Status",
+    "Step",
+    "Timeout",
+    "Work",
+    "__version__",
+    "init",
+]
+
+# gRPC reads these once, on import. Its fork handlers crash forked data loaders.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+# Loaded on first use, so that the controller and the command line do without NumPy and the engine.
+_MODULES = {
+    "init": "bootstrap",
+    "Child": "collectives",
+    "Change": "communicator",
+    "Communicator": "communicator",
+    "Status": "communicator",
+    "Step": "training.steps",
+    "Work": "work",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"{__name__}.{_MODULES[name]}"), name
+        )
+        return value

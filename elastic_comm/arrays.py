@@ -145,6 +145,14 @@ def as_numpy(view: View) -> NDArray[Any]:
     return wrap(view.source, view.address, view.dtype, view.shape, view.strides)
 
 
+def as_torch(array: NDArray[Any]) -> Any:
+    """The same contiguous memory as a tensor, also for the types that `from_numpy` refuses."""
+    import torch
+
+    raw = torch.from_numpy(array.reshape(-1).view(np.uint8))
+    return raw.view(getattr(torch, array.dtype.name)).view(array.shape)
+
+
 def wrap(
     owner: Any,
     address: int,

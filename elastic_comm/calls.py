@@ -42,7 +42,7 @@ class Purpose(IntEnum):
     AGREE = 3
     STATE = 4
     SPLIT = 5
-    EMPTY = 6
+    CUDA_SETUP = 6
 
 
 # An element type's code is its index here, as in engine/reduce.h.
@@ -67,7 +67,7 @@ _LIBRARY_CALLS = {
     Purpose.AGREE: "agree()",
     Purpose.STATE: "the start of steps()",
     Purpose.SPLIT: "split()",
-    Purpose.EMPTY: "empty()",
+    Purpose.CUDA_SETUP: "the set-up of a call on the GPU",
 }
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -66,6 +67,16 @@ def _seconds(value: Any) -> float:
     if not 0 < seconds <= SECONDS_MAX:
         raise ValueError(f"expected a number of seconds above 0 and up to {SECONDS_MAX:.0f}")
     return seconds
+
+
+def check_timeout(timeout: Any, *, allow_zero: bool = False) -> float:
+    """For the `timeout` argument of a call."""
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    seconds = float(timeout)
+    if not (seconds > 0 or (allow_zero and seconds == 0)):
+        raise ValueError(f"timeout must be above 0, not {timeout}")
+    return min(seconds, SECONDS_MAX)
 
 
 def _name(value: Any) -> str:

@@ -1,0 +1,111 @@
+"""The C++ engine. engine/bindings.cpp defines it."""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import Any
+
+from elastic_comm.algorithms.plan import Plan
+
+_Signature = tuple[int, int, int, int, int, int, int]
+_Span = tuple[int, int]  # Address and bytes.
+
+PROTOCOL_VERSION: int
+
+class FaultKind(Enum):
+    NONE = 0
+    DIED = 1
+    CLOSED = 2
+    SILENT = 3
+    LEFT = 4
+    MOVED_ON = 5
+    TIMEOUT = 6
+    REVOKED = 7
+    ABORTED = 8
+    MISMATCH = 9
+    OUT_OF_MEMORY = 10
+    TOLD = 11
+
+class Fault:
+    kind: FaultKind
+    culprit: int
+    witness: int
+    signature: _Signature
+    in_whole_group: bool
+
+class Generation:
+    stopped: bool
+    fault: Fault
+    def set_discarding(self, on: bool, /) -> None: ...
+    def pause(self) -> None: ...
+    def revoke(self, kind: FaultKind, culprit: int, call_number: int = 0) -> None: ...
+    def mark_absent(self, rank: int, /) -> None: ...
+    def check_for_deserters(self) -> None: ...
+    def linked(self) -> dict[int, bool]:
+        """For each rank that has a link, whether that link is shared memory."""
+
+    def enter(self, signature: _Signature, /) -> int: ...
+    def share_mismatch(self) -> dict[int, _Signature]: ...
+
+class SharedMemory:
+    address: int
+
+class Engine:
+    segment_fd: int
+    doorbell_fd: int
+    events_fd: int
+    def take_sightings(self) -> list[tuple[int, FaultKind]]: ...
+    def begin(
+        self, number: int, rank: int, peer_ids: Sequence[int], crowded: bool, link_timeout: float, /
+    ) -> Generation: ...
+    def attach_shm(
+        self, peer_id: int, side: int, own_ring: int, ring: int, segment: int, doorbell: int, /
+    ) -> bool: ...
+    def attach_tcp(self, peer_id: int, side: int, data: int, /) -> bool: ...
+    def start(self) -> None:
+        """Lets submitted operations run in the background."""
+
+    def share(self, nbytes: int, /) -> SharedMemory: ...
+    def forget(self) -> None: ...
+    def close(self) -> None: ...
+
+class Operation:
+    failed: bool
+    def done(self) -> bool: ...
+    def wait(self, seconds: float, /) -> bool: ...
+    def announce(self) -> None:
+        """Makes `events_fd` readable when the operation ends."""
+
+class Caller:
+    def __init__(
+        self,
+        engine: Engine,
+        generation: Generation,
+        group_id: int,
+        rank: int,
+        members: Sequence[int],
+        timeout: float,
+        /,
+    ) -> None: ...
+    def knows(self, signature: _Signature, peer: int, /) -> bool: ...
+    def learn(self, signature: _Signature, peer: int, plan: Plan, slice_bytes: int, /) -> list[int]:
+        """Returns the ranks that the plan needs links to."""
+
+    def submit(
+        self,
+        signature: _Signature,
+        peer: int,
+        input: _Span,
+        output: _Span,
+        lengths: Sequence[int],
+        timeout: float,
+        /,
+    ) -> Operation: ...
+    def quick(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool: ...
+
+def create_ring() -> int: ...
+def learn_numpy(array_type: type, dtypes: Sequence[int], reductions: Sequence[str], /) -> None: ...
+def instruction_set() -> str: ...
+def use_instruction_set(name: str, /) -> bool: ...
+def reduce(
+    target: int, sources: Sequence[int], elements: int, dtype: int, reduction: int, divisor: int, /
+) -> None: ...

@@ -1,0 +1,119 @@
+"""`init`, and what a process does for its communicators when it is told to end, forks or exits."""
+
+import atexit
+import operator
+import os
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from elastic_comm.communicator import Communicator
+from elastic_comm.config import Config
+from elastic_comm.cuda.probe import require_gpu
+from elastic_comm.errors import ConfigError
+
+# Held here until they have shut down: a member stays one even if its handle is dropped.
+_open: set[Communicator] = set()
+
+
+def init(
+    controller: str | None = None,
+    job: str | None = None,
+    size: int | None = None,
+    min_size: int | None = None,
+    max_size: int | None = None,
+    device: Any = None,
+    timeout: float | None = None,
+    blocking: bool = True,
+    config: Config | Mapping[str, Any] | None = None,
+) -> Communicator:
+    """Joins a job, whose first generation waits for `size` members.
+
+    Arguments left out come from `config`, and then from `ELASTIC_COMM_*` variables. With neither a
+    controller nor a size, the result is a group of one. `timeout` bounds init and each later call.
+    `device` is a GPU to prepare now, and not at the first call on it. With `blocking=False` it
+    returns at once, and `comm.ready` tells the outcome.
+    """
+    settings = Config.load(
+        config,
+        controller=controller,
+        job=job,
+        size=size,
+        min_size=min_size,
+        max_size=max_size,
+        timeout=timeout,
+    )
+    if settings.controller is None:
+        if (needed := settings.size or settings.min_size or 1) > 1:
+            raise ConfigError(
+                f"a group of {needed} needs a controller: pass controller='HOST:PORT', set "
+                "ELASTIC_COMM_CONTROLLER, or start the script with `elastic-comm run`"
+            )
+        settings = replace(settings, size=1)
+    comm = Communicator(settings, _gpu_ordinal(device, settings))
+    _open.add(comm)
+    if settings.leave_on_sigterm:
+        _leave_on_sigterm()
+    comm._agent.start().add_done_callback(lambda _: _open.discard(comm))
+    if blocking:
+        try:
+            comm.ready.wait()
+        except BaseException:
+            comm.abort()
+            comm.close()
+            raise
+    return comm
+
+
+def _gpu_ordinal(device: Any, config: Config) -> int | None:
+    """Takes an ordinal, `cpu`, `cuda`, `cuda:N`, and PyTorch's and CuPy's devices."""
+    kind, _, index = str(device).partition(":")
+    if device is None or kind == "cpu":
+        return None
+    if kind == "cuda" and not index:
+        return (config.local_rank or 0) % require_gpu()
+    if kind == "cuda" and index.isdecimal():
+        return int(index)
+    try:
+        return operator.index(getattr(device, "id", device))
+    except TypeError:
+        raise ConfigError(f"device={device!r} is not 'cpu', 'cuda:N' or a GPU's number") from None
+
+
+def _leave_on_sigterm() -> None:
+    def leave_all(*_: object) -> None:
+        for comm in _open.copy():
+            comm.leave()
+
+    # A handler of the user's own stays.
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if on_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, leave_all)
+        os.register_at_fork(after_in_child=lambda: _restore_sigterm(leave_all))
+
+
+def _restore_sigterm(handler: object) -> None:
+    """Data loaders end their forked children with SIGTERM."""
+    if signal.getsignal(signal.SIGTERM) is handler:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _close_all() -> None:
+    error = getattr(sys, "last_value", None)
+    uncaught = error if isinstance(error, BaseException) and not hasattr(sys, "ps1") else None
+    for comm in _open.copy():
+        comm.__exit__(None, uncaught, None)
+
+
+def _disown_all() -> None:
+    """In a forked child, which has none of the threads and must not speak for its parent."""
+    for comm in _open:
+        comm._disown()
+    _open.clear()
+
+
+atexit.register(_close_all)
+os.register_at_fork(after_in_child=_disown_all)

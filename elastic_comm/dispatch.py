@@ -1,0 +1,200 @@
+"""Sends each call down its data path, and keeps track of those in flight.
+
+A communicator and its children share one dispatcher, so that a vote covers the work of them all.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import math
+import operator
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from elastic_comm import _engine, arrays
+from elastic_comm.arrays import View, as_numpy, describe
+from elastic_comm.config import Config
+from elastic_comm.host.fabric import GroupFabric
+from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.prepare import Call
+from elastic_comm.work import CallWork
+
+if TYPE_CHECKING:
+    from elastic_comm.cuda.path import CudaPath
+
+IN_FLIGHT_MAX = 1024
+LET_GO_SECONDS = 1.0
+
+
+class Dispatcher:
+    def __init__(self, engine: _engine.Engine, config: Config, device: int | None) -> None:
+        self._engine, self._config, self.device = engine, config, device
+        self._lock = threading.RLock()
+        self._in_flight: deque[CallWork] = deque()
+        self._awaited: dict[concurrent.futures.Future[None], _engine.Operation] = {}
+        self._fabric: GroupFabric | None = None
+        self.cuda: CudaPath | None = None
+
+    def use_gpu(self, device: int) -> "CudaPath":
+        if self.cuda is None:
+            from elastic_comm.cuda.probe import require_gpu
+
+            require_gpu()
+            from elastic_comm.cuda.path import CudaPath
+
+            self.cuda = CudaPath(device, self._config)
+        return self.cuda
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        element = arrays.supported_dtype(dtype, "the array")
+        lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+        if min(lengths, default=0) < 0:
+            raise ValueError(f"shape {lengths} has a negative length")
+        library = "torch" if str(dtype).startswith("torch.") else "numpy"
+        if self.device is not None or not math.prod(lengths):
+            return arrays.allocate(library, lengths, element, self.device)
+        memory = self._engine.share(math.prod(lengths) * element.itemsize)
+        array = arrays.wrap(memory, memory.address, element, lengths)
+        return array if library == "numpy" else arrays.as_torch(array)
+
+    def enter(self, group: Group) -> None:
+        """For when the user's threads move to a new generation."""
+        self._fabric = GroupFabric(group)
+        if self.cuda is not None:
+            self.cuda.enter(self._fabric)
+
+    def run(self, group: Group, call: Call, timeout: float | None) -> Any:
+        """A blocking call. On the GPU, it returns once it is queued."""
+        if _is_plain(call.input) and _is_plain(call.output):
+            group.finish(group.submit(call, timeout), call.signature)
+            return call.result
+        work = CallWork(group, call.signature, call.result)
+        self.start(work, call, timeout)
+        return self.finish(work)
+
+    def start(self, work: CallWork, call: Call, timeout: float | None) -> None:
+        """Queues a call. On the host it runs once somebody waits, or the engine is started."""
+        view = call.input or call.output
+        if view is not None and view.device is not None:
+            cuda = self.use_gpu(view.device)
+            if work.group.is_whole and self._fabric and not work.group.generation.native.stopped:
+                work.operation = cuda.submit(self._fabric, call, timeout or self._config.timeout)
+                if work.operation is not None:
+                    return
+        self._make_room()
+        staged = self._stage(call, work)
+        with self._lock:
+            self._in_flight.append(work)
+            work.arrays = call, staged
+            work.operation = operation = work.group.submit(staged, timeout)
+        work.watch = functools.partial(self._watch, operation)
+
+    def finish(self, work: CallWork) -> Any:
+        if not isinstance(work.operation, _engine.Operation):
+            return work.result
+        work.group.finish(work.operation, work.description)
+        work.done()
+        self._forget_finished()
+        return work.result
+
+    def _stage(self, call: Call, work: CallWork) -> Call:
+        """The same call on contiguous host arrays."""
+        source, target = call.input, call.output
+        if source is not None and not _is_plain(source):
+            source = describe(self.copy_to_host(source), "x")
+        if target is not None and not _is_plain(target):
+            in_place = target is call.input
+            staged = source if in_place else describe(np.empty(target.shape, target.dtype), "out")
+            assert staged is not None
+            if target.writable:
+                work.deliver = functools.partial(self.copy_from_host, target, staged.source)
+            target = staged
+        return call._replace(input=source, output=target)
+
+    def copy_to_host(self, view: View) -> Any:
+        if view.device is None:
+            return as_numpy(view).copy()
+        return self.use_gpu(view.device).stage(view)
+
+    def copy_from_host(self, view: View, array: Any) -> None:
+        if view.device is None:
+            np.copyto(as_numpy(view), array)
+        else:
+            self.use_gpu(view.device).unstage(array, view)
+
+    def _forget_finished(self) -> None:
+        with self._lock:
+            while self._in_flight and (
+                self._in_flight[0].done() or not self._in_flight[0].operation
+            ):
+                self._in_flight.popleft()
+
+    def _make_room(self) -> None:
+        self._forget_finished()
+        while len(self._in_flight) >= IN_FLIGHT_MAX:
+            with self._lock:
+                self._in_flight = deque(work for work in self._in_flight if not work.done())
+                oldest = self._in_flight[0].operation if self._in_flight else None
+            if oldest is not None and len(self._in_flight) > IN_FLIGHT_MAX // 2:
+                oldest.wait(SIGNAL_CHECK_SECONDS)
+
+    def settle(self) -> None:
+        """Waits until nothing is in flight on the host. A failure shows in the generation."""
+        while self._in_flight:
+            with contextlib.suppress(IndexError):
+                if operation := self._in_flight[0].operation:
+                    operation.wait(SIGNAL_CHECK_SECONDS)
+            self._forget_finished()
+
+    def let_go(self) -> None:
+        """After a revocation, waits the moment that the engine needs to let go of the arrays."""
+        deadline = time.monotonic() + LET_GO_SECONDS
+        for work in self._in_flight.copy():
+            if work.operation is not None:
+                work.operation.wait(max(deadline - time.monotonic(), 0))
+
+    def drain(self, group: Group) -> None:
+        """Waits for all work, on every stream too, and raises unless all of it succeeded."""
+        self.settle()
+        if self.cuda is not None and self._fabric is not None:
+            self.cuda.drain(self._fabric)
+        if group.generation.native.stopped:
+            raise group.error()
+
+    def _watch(self, operation: _engine.Operation) -> concurrent.futures.Future[None]:
+        future: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._awaited[future] = operation
+        operation.announce()
+        if operation.done():
+            self.wake_awaiters()
+        return future
+
+    def wake_awaiters(self) -> None:
+        for future, operation in list(self._awaited.items()):
+            ended = operation.done() or future.cancelled()
+            if ended and self._awaited.pop(future, None) and future.set_running_or_notify_cancel():
+                future.set_result(None)
+
+    def poll(self) -> None:
+        """Any thread; never blocks."""
+        self.wake_awaiters()
+        if self.cuda is not None:
+            self.cuda.poll()
+
+    def stop(self, generation: int) -> None:
+        """Any thread. The engine stops by itself, but kernels have to be told."""
+        if self.cuda is not None:
+            self.cuda.revoke(generation)
+
+    def close(self) -> None:
+        if self.cuda is not None:
+            self.cuda.close()
+
+
+def _is_plain(view: View | None) -> bool:
+    return view is None or (view.contiguous and view.device is None)

@@ -1,0 +1,66 @@
+"""The host's services to the GPU data path, as elastic_comm/cuda/fabric.py describes them."""
+
+import concurrent.futures
+import time
+from collections.abc import Sequence
+
+from elastic_comm._engine import FaultKind
+from elastic_comm.calls import Purpose, Signature
+from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.membership.control_thread import on_control_thread
+
+
+class GroupFabric:
+    def __init__(self, group: Group) -> None:
+        self._group, self._agent, self._generation = group, group.agent, group.generation
+        self.number: int = group.generation.number
+        self.rank: int = group.rank
+        self.member_ids: Sequence[str] = group.generation.member_ids
+
+    def shares_memory(self) -> bool:
+        return len(set(self._group.topology.domains)) == 1
+
+    def exchange(self, signature: Signature, row: bytes) -> list[bytes]:
+        # A rank that makes another call then learns of the user's call, not of this exchange.
+        self.note_call(signature)
+        return self._group.exchange(Purpose.CUDA_SETUP, row)
+
+    def offer(self, name: str, descriptor: int) -> None:
+        self._agent.links.offers[name] = descriptor
+
+    def withdraw(self, name: str) -> None:
+        self._agent.links.offers.pop(name, None)
+
+    def fetch(self, rank: int, name: str) -> int:
+        fetching = self._agent.call(self._agent.links.fetch(self._generation.members[rank], name))
+        deadline = time.monotonic() + self._agent.config.timeout
+        try:
+            while not concurrent.futures.wait([fetching], SIGNAL_CHECK_SECONDS / 4).done:
+                if time.monotonic() >= deadline:
+                    self._generation.revoke(FaultKind.SILENT, rank)
+                if error := self.error():
+                    raise error
+            return int(fetching.result())
+        except ConnectionError:
+            self._generation.revoke(FaultKind.CLOSED, rank)
+            raise self._group.error() from None
+        finally:
+            fetching.cancel()
+
+    def note_call(self, signature: Signature) -> int:
+        return self._generation.native.enter(signature)
+
+    def report_mismatch(self, call_number: int, rank: int) -> None:
+        self._generation.revoke(FaultKind.MISMATCH, rank, call_number)
+
+    def report_timeout(self, call_number: int, rank: int) -> None:
+        self._generation.revoke(FaultKind.TIMEOUT, rank, call_number)
+
+    def report_failure(self, detail: str) -> None:
+        self._generation.revoke_because(f"failed: {detail}")
+
+    def error(self) -> BaseException | None:
+        self._generation.native.check_for_deserters()
+        if not self._generation.native.stopped:
+            return None
+        return self._group.error(may_block=not on_control_thread())

@@ -1,0 +1,156 @@
+"""Some or all of a generation's ranks, and the plans that they run on the host."""
+
+import sys
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastic_comm import _engine
+from elastic_comm.algorithms.selection import Choice, Topology, choose, point_to_point
+from elastic_comm.arrays import View
+from elastic_comm.calls import (
+    DTYPE_CODES,
+    DTYPES,
+    NARROW_FLOATS,
+    REDUCTIONS,
+    Collective,
+    Purpose,
+    Reduction,
+    Signature,
+)
+from elastic_comm.generation import Generation
+from elastic_comm.membership.agent import Agent
+from elastic_comm.prepare import Call, Place
+
+# How long a wait goes without letting Python run its signal handlers.
+SIGNAL_CHECK_SECONDS = 0.02
+# No rank knows the largest block of an uneven all_to_all, and all must choose alike.
+UNEVEN_BYTES_GUESS = 1 << 20
+VOTE_BITS = 8
+
+Span = tuple[int, int]
+_NOTHING = (0, 0)
+_UINT8 = DTYPE_CODES[np.dtype(np.uint8)]
+
+_engine.learn_numpy(np.ndarray, [d.num for d in DTYPES], [sys.intern(n) for n in REDUCTIONS])
+
+
+class Group:
+    def __init__(
+        self,
+        agent: Agent,
+        generation: Generation,
+        group_id: int = 0,
+        members: Sequence[int] | None = None,
+    ) -> None:
+        self.agent, self.generation = agent, generation
+        self.is_whole = members is None
+        self.members = range(generation.size) if members is None else members
+        self.rank, self.size = self.members.index(generation.rank), len(self.members)
+        self.place = Place(self.rank, self.size)
+        people = [generation.members[rank] for rank in self.members]
+        self.topology = Topology(
+            _numbered(member.memory_domain or member.id for member in people),
+            _numbered(member.host for member in people),
+        )
+        self._timeout = agent.config.timeout
+        self._caller = _engine.Caller(
+            agent.engine, generation.native, group_id, self.rank, self.members, self._timeout
+        )
+        self.quick = self._caller.quick
+        self._ballot = np.zeros(VOTE_BITS, np.uint8)
+        self._ballot_span = span_of(self._ballot)
+
+    def error(self, operation: object = None, *, may_block: bool = True) -> BaseException:
+        return self.agent.fate_error() or self.generation.error(operation, may_block=may_block)
+
+    def submit(self, call: Call, timeout: float | None = None) -> _engine.Operation:
+        """Queues a call on contiguous host arrays. They must live until it has ended."""
+        spans = _span(call.input), _span(call.output)
+        return self._submit(call.signature, *spans, call.lengths, call.peer, timeout)
+
+    def _submit(
+        self,
+        signature: Signature,
+        source: Span,
+        target: Span,
+        lengths: Sequence[int] = (),
+        peer: int = 0,
+        timeout: float | None = None,
+    ) -> _engine.Operation:
+        if not self._caller.knows(signature, peer):
+            choice = self.choice(signature, peer)
+            peers = self._caller.learn(signature, peer, choice.plan, choice.slice_bytes)
+            if not self.generation.is_full_mesh:
+                self.agent.connect(self.generation, [self.members[rank] for rank in peers])
+        timeout = self._timeout if timeout is None else timeout
+        return self._caller.submit(signature, peer, source, target, lengths, timeout)
+
+    def choice(self, signature: Signature, peer: int = 0) -> Choice:
+        collective, dtype = Collective(signature.collective), DTYPES[signature.dtype]
+        nbytes = signature.elements * dtype.itemsize
+        if collective in (Collective.SEND, Collective.RECV):
+            return point_to_point(collective is Collective.SEND, peer, nbytes)
+        uneven = signature.counts_digest != 0
+        return choose(
+            collective,
+            self.topology,
+            self.rank,
+            root=signature.root,
+            nbytes=UNEVEN_BYTES_GUESS if uneven and collective is Collective.ALL_TO_ALL else nbytes,
+            narrow=dtype in NARROW_FLOATS,
+            forced=self.agent.config.algo,
+            uneven=uneven,
+        )
+
+    def finish(self, operation: _engine.Operation, description: object) -> None:
+        """Waits for an operation, and raises if it failed."""
+        try:
+            while not operation.wait(SIGNAL_CHECK_SECONDS):
+                pass
+        except BaseException:
+            # A half-done call cannot be taken back, and must let go of its arrays.
+            self.generation.revoke_because("was interrupted")
+            while not operation.wait(SIGNAL_CHECK_SECONDS):
+                pass
+            raise
+        if operation.failed:
+            raise self.error(description)
+
+    def vote(self, purpose: Purpose, flags: int) -> int:
+        """The OR of everybody's flags."""
+        self._ballot[:] = _BALLOTS[flags]
+        signature = Signature(Collective.ALL_REDUCE, _UINT8, Reduction.MAX, purpose, 0, VOTE_BITS)
+        self.finish(self._submit(signature, self._ballot_span, self._ballot_span), signature)
+        return _FLAGS[self._ballot.tobytes()]
+
+    def exchange(self, purpose: Purpose, row: bytes) -> list[bytes]:
+        """Everybody's row. They must be equally long."""
+        own, rows = np.frombuffer(row, np.uint8), np.empty((self.size, len(row)), np.uint8)
+        signature = Signature(Collective.ALL_GATHER, _UINT8, 0, purpose, 0, len(row))
+        self.finish(self._submit(signature, span_of(own), span_of(rows)), signature)
+        return [row.tobytes() for row in rows]
+
+    def spread(self, purpose: Purpose, data: NDArray[np.uint8], root: int) -> None:
+        """Broadcasts contiguous bytes in place."""
+        signature = Signature(Collective.BROADCAST, _UINT8, 0, purpose, root, data.nbytes)
+        self.finish(self._submit(signature, span_of(data), span_of(data)), signature)
+
+
+def span_of(array: NDArray[np.uint8]) -> Span:
+    return array.ctypes.data, array.nbytes
+
+
+def _span(view: View | None) -> Span:
+    return _NOTHING if view is None else (view.address, view.nbytes)
+
+
+def _numbered(keys: Iterable[Hashable]) -> tuple[int, ...]:
+    numbers: dict[Hashable, int] = {}
+    return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
+
+
+# A byte for each flag, so that the largest byte is the OR.
+_BALLOTS = np.unpackbits(np.arange(1 << VOTE_BITS, dtype=np.uint8)[:, None], axis=1)
+_FLAGS = {ballot.tobytes(): flags for flags, ballot in enumerate(_BALLOTS)}

@@ -1,0 +1,315 @@
+"""Makes the links between members and hands them to the engine. Runs on the control thread.
+
+Of two members, the higher rank dials. It tries shared memory first, where a handshake over a Unix
+socket proves that the two can share it, and then TCP.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import os
+import socket
+import uuid
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from elastic_comm import _engine
+from elastic_comm.config import Config, join_address
+from elastic_comm.errors import ConfigError
+from elastic_comm.host.handshake import Connection, Refused
+from elastic_comm.proto import control_pb2 as pb
+
+if TYPE_CHECKING:
+    from elastic_comm.generation import Generation
+
+log = logging.getLogger("elastic_comm")
+
+HANDSHAKES_MAX = 1024
+HANDSHAKE_SECONDS = 30.0
+RETRY_SECONDS = 0.05
+
+
+def peer_id(member_id: str) -> int:
+    """The number by which the engine knows a member."""
+    return int.from_bytes(hashlib.blake2b(member_id.encode(), digest_size=8).digest())
+
+
+def memory_domain() -> str:
+    """Equal for processes that can reach each other's abstract Unix sockets, and may."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        network = os.stat("/proc/self/ns/net").st_ino
+    except OSError:
+        boot, network = socket.gethostname(), 0
+    return f"{peer_id(f'{boot} {network} {os.geteuid()}'):016x}"
+
+
+def same_domain(first: pb.Member, second: pb.Member) -> bool:
+    return bool(first.memory_domain) and first.memory_domain == second.memory_domain
+
+
+def require_paths(own: pb.Member, others: Iterable[pb.Member]) -> None:
+    def offers(member: pb.Member) -> str:
+        has = {"shm": member.unix_socket, "tcp": member.tcp_address}
+        return ",".join(name for name, address in has.items() if address)
+
+    for other in others:
+        if not same_domain(own, other) and not (own.tcp_address and other.tcp_address):
+            raise ConfigError(
+                f"this worker (transports {offers(own)}) has no transport that reaches "
+                f"the member on {other.host} (transports {offers(other)})"
+            )
+
+
+class Links:
+    def __init__(
+        self,
+        engine: _engine.Engine,
+        config: Config,
+        on_sighting: Callable[[str, pb.Sighting.Kind], None],
+    ) -> None:
+        self._engine, self._config, self._on_sighting = engine, config, on_sighting
+        self._listeners: list[socket.socket] = []
+        self._generation: Generation | None = None
+        self._generation_changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._dialling: dict[str, asyncio.Task[None]] = {}
+        self._handshakes = 0
+        self._halves: dict[str, tuple[Connection, asyncio.Event]] = {}
+        self.offers: dict[str, int] = {}
+
+    def listen(self, address: str, member: pb.Member) -> None:
+        """Fills in how `member` can be reached."""
+        if "tcp" in self._config.transports:
+            try:
+                family, *_, target = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+                listener = socket.create_server(target, family=family, backlog=HANDSHAKES_MAX)
+            except OSError as problem:
+                cause = os.strerror(problem.errno) if (problem.errno or 0) > 0 else problem.strerror
+                raise ConfigError(f"cannot listen on address {address!r}: {cause}") from None
+            member.tcp_address = join_address(*self._serve(listener).getsockname()[:2])
+        if "shm" in self._config.transports:
+            member.memory_domain = memory_domain()
+            member.unix_socket = f"elastic-comm-{uuid.uuid4().hex}"
+            listener = self._serve(socket.socket(socket.AF_UNIX))
+            listener.bind("\0" + member.unix_socket)
+            listener.listen(HANDSHAKES_MAX)
+        for listener in self._listeners:
+            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
+
+    def _serve(self, listener: socket.socket) -> socket.socket:
+        listener.setblocking(False)
+        self._listeners.append(listener)
+        return listener
+
+    def switch_to(self, generation: "Generation | None") -> None:
+        self._generation = generation
+        self._generation_changed.set()
+        self._generation_changed = asyncio.Event()
+        staying = set(generation.member_ids if generation else ())
+        for member_id, task in list(self._dialling.items()):
+            if member_id not in staying:
+                task.cancel()
+
+    def connect(self, generation: "Generation", ranks: Iterable[int]) -> None:
+        if generation is not self._generation:
+            return
+        linked = generation.native.linked()
+        for rank in ranks:
+            peer = generation.members[rank]
+            if rank < generation.rank and rank not in linked and peer.id not in self._dialling:
+                task = self._dialling[peer.id] = self._spawn(self._keep_dialling(peer))
+                task.add_done_callback(lambda _, key=peer.id: self._dialling.pop(key))  # type: ignore[misc]
+
+    def note_departed(self, member_id: str) -> None:
+        """Fails the calls that need this member, unless a link to it may yet bring its data."""
+        generation = self._generation
+        if generation is None or member_id not in generation.member_ids:
+            return
+        generation.departed.add(member_id)
+        if member_id not in self._dialling:
+            generation.native.mark_absent(generation.member_ids.index(member_id))
+
+    def probe(self, members: Iterable[pb.Member]) -> None:
+        if not self._tasks:
+            for member in members:
+                self._spawn(self._probe(member))
+
+    async def fetch(self, peer: pb.Member, name: str) -> int:
+        with closing(Connection.to_unix(peer.unix_socket)) as connection:
+            connection.send(self._hello(peer, "fetch") | {"name": name})
+            await connection.receive()
+            return connection.descriptors.pop()
+
+    async def close(self) -> None:
+        for listener in self._listeners:
+            asyncio.get_running_loop().remove_reader(listener.fileno())
+            listener.close()
+        self._listeners.clear()
+        self._generation = None
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _probe(self, member: pb.Member) -> None:
+        try:
+            async with asyncio.timeout(self._config.heartbeat_timeout):
+                if member.memory_domain == memory_domain():
+                    Connection.to_unix(member.unix_socket).close()
+                elif member.tcp_address:
+                    (await Connection.to_tcp(member.tcp_address)).close()
+        except ConnectionRefusedError:
+            self._on_sighting(member.id, pb.Sighting.CLOSED)
+        except OSError:
+            pass  # Silence proves nothing.
+
+    async def _keep_dialling(self, peer: pb.Member) -> None:
+        cause = "no answer"
+        assert self._generation is not None
+        try:
+            async with asyncio.timeout(self._generation.link_timeout):
+                while peer.id not in self._generation.departed:
+                    try:
+                        return await self._dial(peer)
+                    except OSError as problem:
+                        cause = problem.strerror or str(problem)
+                        if isinstance(problem, ConnectionRefusedError):
+                            self._on_sighting(peer.id, pb.Sighting.CLOSED)
+                    await asyncio.sleep(RETRY_SECONDS)
+            self._generation.native.mark_absent(self._generation.member_ids.index(peer.id))
+        except TimeoutError:
+            log.warning("cannot link to the member on %s: %s", peer.host, cause)
+            self._on_sighting(peer.id, pb.Sighting.SILENT)
+            rank = self._generation.member_ids.index(peer.id)
+            self._generation.revoke(_engine.FaultKind.SILENT, rank)
+
+    async def _dial(self, peer: pb.Member) -> None:
+        assert self._generation is not None
+        own = self._generation.members[self._generation.rank]
+        cause = "they are in different network namespaces, or of different users"
+        if same_domain(own, peer):
+            try:
+                return await self._dial_shm(peer)
+            except OSError as problem:
+                if not (own.tcp_address and peer.tcp_address):
+                    raise
+                cause = str(problem)
+        await self._dial_tcp(peer)
+        if own.host == peer.host and own.unix_socket and peer.unix_socket:
+            log.warning(
+                "using TCP to process %d on this host, not shared memory: %s", peer.pid, cause
+            )
+
+    async def _dial_shm(self, peer: pb.Member) -> None:
+        with closing(Connection.to_unix(peer.unix_socket)) as side, self._own_files() as own:
+            side.send(self._hello(peer, "shm"), own)
+            await side.receive()
+            self._attach_shm(peer.id, side, own)
+
+    async def _dial_tcp(self, peer: pb.Member) -> None:
+        pair = {"pair": uuid.uuid4().hex}
+        with closing(await Connection.to_tcp(peer.tcp_address)) as data:
+            data.send(self._hello(peer, "data") | pair)
+            await data.receive()
+            with closing(await Connection.to_tcp(peer.tcp_address)) as side:
+                side.send(self._hello(peer, "side") | pair)
+                await side.receive()
+                self._engine.attach_tcp(
+                    peer_id(peer.id), side.socket.fileno(), data.socket.fileno()
+                )
+
+    def _hello(self, peer: pb.Member, kind: str) -> dict[str, Any]:
+        generation = self._generation
+        if generation is None:
+            raise Refused("this worker is no longer a member")
+        return {
+            "kind": kind,
+            "run": generation.run_id,
+            "generation": generation.number,
+            "from": generation.member_ids[generation.rank],
+            "to": peer.id,
+        }
+
+    @contextlib.contextmanager
+    def _own_files(self) -> Iterator[tuple[int, int, int]]:
+        ring = _engine.create_ring()
+        try:
+            yield ring, self._engine.segment_fd, self._engine.doorbell_fd
+        finally:
+            os.close(ring)
+
+    def _attach_shm(self, member_id: str, side: Connection, own: tuple[int, ...]) -> None:
+        if len(side.descriptors) != len(own):
+            raise Refused("shared memory did not arrive; are there too many open files?")
+        self._engine.attach_shm(peer_id(member_id), side.socket.fileno(), own[0], *side.descriptors)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            sock, _ = listener.accept()
+            if self._handshakes >= HANDSHAKES_MAX:
+                return sock.close()
+            connection = Connection(sock)
+            self._handshakes += 1
+            self._spawn(self._answer(connection)).add_done_callback(lambda _: self._end(connection))
+
+    def _end(self, connection: Connection) -> None:
+        self._handshakes -= 1
+        connection.close()
+
+    async def _answer(self, connection: Connection) -> None:
+        try:
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                local = connection.socket.family == socket.AF_UNIX
+                if local:
+                    connection.require_same_user()
+                hello = await connection.receive()
+                await self._verify(hello)
+                await (self._answer_unix if local else self._answer_tcp)(connection, hello)
+        except (OSError, KeyError, TypeError) as problem:
+            with contextlib.suppress(OSError):
+                connection.send({"error": (str(problem) or "no answer in time")[:60]})
+
+    async def _verify(self, hello: dict[str, Any]) -> None:
+        # The dialler may have heard of the generation first.
+        while self._generation is None or self._generation.number < hello["generation"]:
+            await self._generation_changed.wait()
+        generation = self._generation
+        if (hello["run"], hello["to"]) != (
+            generation.run_id,
+            generation.member_ids[generation.rank],
+        ):
+            raise Refused("another worker listens there")
+        if hello["from"] not in generation.member_ids:
+            raise Refused("the dialler is no longer a member")
+
+    async def _answer_unix(self, connection: Connection, hello: dict[str, Any]) -> None:
+        if hello["kind"] == "fetch":
+            return connection.send({}, [self.offers[hello["name"]]])
+        with self._own_files() as own:
+            connection.send({}, own)
+            self._attach_shm(hello["from"], connection, own)
+
+    async def _answer_tcp(self, connection: Connection, hello: dict[str, Any]) -> None:
+        if hello["kind"] == "side":
+            data, taken = self._halves.pop(hello["pair"])
+            connection.send({})
+            self._engine.attach_tcp(
+                peer_id(hello["from"]), connection.socket.fileno(), data.socket.fileno()
+            )
+            return taken.set()
+        taken = asyncio.Event()
+        self._halves[hello["pair"]] = connection, taken
+        try:
+            connection.send({})
+            await taken.wait()
+        finally:
+            self._halves.pop(hello["pair"], None)

@@ -1,0 +1,276 @@
+"""Joins the lifecycle to the world: the controller, the links, the engine and the user's threads."""
+
+import asyncio
+import concurrent.futures
+import logging
+import os
+import socket
+import threading
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from elastic_comm import _engine
+from elastic_comm._engine import FaultKind
+from elastic_comm.config import Config
+from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
+from elastic_comm.generation import Generation
+from elastic_comm.host.links import Links, peer_id, require_paths
+from elastic_comm.membership.control_thread import control_loop, on_control_thread
+from elastic_comm.membership.lifecycle import Action, Adopt, End, Lifecycle, Probe, Revoke
+from elastic_comm.membership.session import Session, SoloSession
+from elastic_comm.metrics import WorkerMetrics
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.version import __version__
+
+log = logging.getLogger("elastic_comm")
+
+GOODBYE_SECONDS = 2.0
+POLL_SECONDS = 0.25
+
+_ERRORS: dict[End, type[BaseException]] = {
+    End.REMOVED: Evicted,
+    End.EXPELLED: Evicted,
+    End.FINISHED: Released,
+    End.LEFT: Released,
+    End.JOB_ENDED: JobEnded,
+    End.REFUSED: ConfigError,
+    End.TIMED_OUT: Timeout,
+    End.CLOSED: Revoked,
+    End.ABORTED: Revoked,
+}
+_SIGHTINGS = {
+    FaultKind.DIED: pb.Sighting.DEAD,
+    FaultKind.CLOSED: pb.Sighting.CLOSED,
+    FaultKind.SILENT: pb.Sighting.SILENT,
+}
+
+
+class Agent:
+    """`changed` guards `lifecycle` and `generation`, and is notified when either changes."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self._loop = control_loop()
+        self.member_id = uuid.uuid4().hex[:12]
+        self._incarnation = 0
+        self.changed = threading.Condition()
+        self.lifecycle = Lifecycle(
+            config.job, config.run_id or "", _member(config, self.member_id), _spec(config)
+        )
+        self.generation: Generation | None = None
+        self.engine = _engine.Engine()
+        self.links = Links(self.engine, config, self._on_sighting)
+        self.session = (Session if config.controller else SoloSession)(config, self)
+        self.metrics = WorkerMetrics(config.job, self.member_id)
+        # Called on the control thread: after any event, and a few times a second.
+        self.on_event: Callable[[], None] = lambda: None
+        # Called on any thread, with the number of a generation whose work must stop.
+        self.on_stop: Callable[[int], None] = lambda number: None
+        self._wake = asyncio.Event()
+        self._running: concurrent.futures.Future[None] | None = None
+
+    def start(self) -> concurrent.futures.Future[None]:
+        """The future ends once the agent has shut down."""
+        self._running = self.call(self._run())
+        return self._running
+
+    def call(self, coroutine: Any) -> concurrent.futures.Future[Any]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def publish(self) -> None:
+        """Sends the lifecycle's state to the controller."""
+        self._loop.call_soon_threadsafe(self.session.send)
+
+    def connect(self, generation: Generation, ranks: Iterable[int]) -> None:
+        self._loop.call_soon_threadsafe(self.links.connect, generation, ranks)
+
+    def fate_error(self) -> BaseException | None:
+        fate = self.lifecycle.fate
+        if fate is None:
+            return None
+        place = self.generation.context() if self.generation else f"job {self.config.job!r}"
+        removed = fate.end in (End.REMOVED, End.EXPELLED)
+        return _ERRORS[fate.end](f"{place}: {'this worker was removed: ' * removed}{fate.detail}")
+
+    def end(self, end: End, detail: str) -> None:
+        """Any thread. The first end counts, and all but a removal shut the agent down."""
+        with self.changed:
+            self.lifecycle.end(end, detail)
+            generation, fate = self.generation, self.lifecycle.fate
+            self.changed.notify_all()
+        if generation is not None and fate and fate.end not in (End.CLOSED, End.LEFT):
+            generation.revoke(FaultKind.ABORTED if self.lifecycle.owes_goodbye else FaultKind.TOLD)
+        self._loop.call_soon_threadsafe(self._wake.set)
+
+    def rejoin(self) -> None:
+        with self.changed:
+            if self.lifecycle.fate is None or self.lifecycle.fate.end is not End.REMOVED:
+                return
+            log.warning("%s; joining again", self.fate_error())
+        self.call(self._rejoin()).result(GOODBYE_SECONDS + self.config.timeout)
+
+    def wait_closed(self) -> None:
+        if self._running is not None and not on_control_thread():
+            concurrent.futures.wait([self._running], 2 * GOODBYE_SECONDS)
+
+    # The rest runs on the control thread.
+
+    def report(self) -> pb.Report:
+        with self.changed:
+            return self.lifecycle.report()
+
+    def on_view(self, view: pb.View) -> None:
+        with self.changed:
+            lifecycle = self.lifecycle
+            was_welcomed, before = lifecycle.welcomed, lifecycle.report()
+            actions = lifecycle.on_view(view)
+            if lifecycle.welcomed and not was_welcomed:
+                try:
+                    require_paths(lifecycle.member, view.record.members)
+                except ConfigError as problem:
+                    lifecycle.end(End.REFUSED, str(problem))
+            for action in actions:
+                self._act(action)
+            for departure in view.record.departures:
+                self.links.note_departed(departure.member.id)
+            if lifecycle.report() != before:
+                self.session.send()
+            self.changed.notify_all()
+        if lifecycle.fate is not None:
+            self.end(*lifecycle.fate)
+        self.on_event()
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case Adopt(record):
+                self._adopt(record)
+            case Revoke(fault) if self.generation is not None:
+                self.generation.told = self.generation.told or fault
+                self.generation.revoke(FaultKind.TOLD)
+            case Probe(members):
+                self.links.probe(members)
+
+    def _adopt(self, record: pb.Record) -> None:
+        if self.generation is not None:
+            self.on_stop(self.generation.number)
+        number = record.generation
+        generation = self.generation = Generation(
+            self.engine,
+            self.config.job,
+            record,
+            self.lifecycle.member.id,
+            lambda: self.on_stop(number),
+        )
+        self.links.switch_to(generation)
+        self.links.connect(generation, generation.standing_links())
+        log.info("%s: rank %d of %d", generation.context(), generation.rank, generation.size)
+
+    def _on_engine_event(self) -> None:
+        sightings = self.engine.take_sightings()
+        with self.changed:
+            generation = self.generation
+            fault = generation.fault() if generation else None
+            if generation is not None and fault is not None:
+                self.on_stop(generation.number)
+                ids = {peer_id(member_id): member_id for member_id in generation.member_ids}
+                for peer, kind in sightings:
+                    if peer in ids:
+                        self.lifecycle.on_sighting(ids[peer], _SIGHTINGS[kind])
+                if sightings or self.lifecycle.fault is None:
+                    self.lifecycle.on_fault(fault)
+                    self.session.send()
+            self.changed.notify_all()
+        self.on_event()
+
+    def _on_sighting(self, member_id: str, kind: pb.Sighting.Kind) -> None:
+        with self.changed:
+            self.lifecycle.on_sighting(member_id, kind)
+        self.session.send()
+
+    async def _rejoin(self) -> None:
+        await self._stop_talking()
+        with self.changed:
+            if self.lifecycle.fate is None or self.lifecycle.fate.end is not End.REMOVED:
+                return
+            self._incarnation += 1
+            self.lifecycle.rejoin(f"{self.member_id}.{self._incarnation}")
+            self.generation = None
+            self.links.switch_to(None)
+            self.engine.forget()
+        self._talking = asyncio.create_task(self.session.run())
+
+    async def _stop_talking(self) -> None:
+        self._talking.cancel()
+        await asyncio.wait([self._talking])
+
+    async def _run(self) -> None:
+        self._loop.add_reader(self.engine.events_fd, self._on_engine_event)
+        self._talking = asyncio.create_task(self._open_and_talk())
+        try:
+            while (fate := self.lifecycle.fate) is None or fate.end is End.REMOVED:
+                if self._talking.done() and not self._talking.cancelled():
+                    self._talking.result()
+                self._wake.clear()
+                timer = self._loop.call_later(POLL_SECONDS, self._wake.set)
+                await self._wake.wait()
+                timer.cancel()
+                self.on_event()
+        except Exception as problem:
+            log.exception("the control thread failed")
+            self.end(End.ABORTED, f"the control thread failed: {problem!r}")
+        finally:
+            await self._shut_down()
+
+    async def _open_and_talk(self) -> None:
+        address = self.config.address or await self.session.own_address()
+        if address is None:
+            return
+        try:
+            member = self.lifecycle.member
+            if self.config.controller:
+                self.links.listen(address, member)
+            else:
+                member.memory_domain = self.member_id
+            member.metrics_address = self.metrics.serve(address, self.config)
+        except (ConfigError, OSError) as problem:
+            return self.end(End.REFUSED, str(problem))
+        await self.session.run()
+
+    async def _shut_down(self) -> None:
+        await self.links.close()
+        self.engine.close()
+        self.on_event()
+        if self.lifecycle.owes_goodbye and self.session.has_spoken:
+            self.session.send()
+            await asyncio.wait([self._talking], timeout=GOODBYE_SECONDS)
+        await self._stop_talking()
+        self._loop.remove_reader(self.engine.events_fd)
+        self.metrics.close()
+        self.on_event = lambda: None
+
+
+def _member(config: Config, member_id: str) -> pb.Member:
+    return pb.Member(
+        id=member_id,
+        host=config.host or socket.gethostname(),
+        pid=os.getpid(),
+        local_rank=config.local_rank,
+        launch_id=config.launch_id,
+    )
+
+
+def _spec(config: Config) -> pb.JobSpec:
+    return pb.JobSpec(
+        size=config.size,
+        min_size=config.min_size,
+        max_size=config.max_size,
+        heartbeat_timeout=config.heartbeat_timeout,
+        progress_timeout=config.progress_timeout,
+        # Ranks that differed in these would run different plans.
+        shared_settings={
+            "version": f"{__version__} (protocol {_engine.PROTOCOL_VERSION})",
+            "algo": config.algo,
+            "cuda transport": "on" if "cuda" in config.transports else "off",
+        },
+    )

@@ -1,0 +1,233 @@
+"""What a worker knows of its membership, as a pure state machine.
+
+Views from the controller and local events go in; actions and the next report come out. It owns no
+socket, thread or clock.
+
+The commit rule lives here. A vote is *cast* before it is sent and *decided* once everybody's has
+been seen. A fault or an intent freezes both, because from then on the controller gives the verdict
+from this worker's report: the vote passes if every survivor cast it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from elastic_comm.proto import control_pb2 as pb
+
+_ON_PURPOSE = (pb.Departure.EXCLUDED, pb.Departure.EVICTED, pb.Departure.UNREACHABLE)
+
+
+class Position(NamedTuple):
+    loop: int = 0
+    steps: int = 0
+
+
+class Vote(NamedTuple):
+    number: int = 0
+    flags: int = 0
+    position: Position = Position()
+
+
+class End(Enum):
+    """Why a worker can go no further."""
+
+    REMOVED = auto()  # It may come back as a new member.
+    EXPELLED = auto()
+    FINISHED = auto()
+    JOB_ENDED = auto()
+    REFUSED = auto()
+    TIMED_OUT = auto()  # Before it was part of a running job.
+    CLOSED = auto()
+    LEFT = auto()
+    ABORTED = auto()
+
+
+class Fate(NamedTuple):
+    end: End
+    detail: str
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Switch the data path to the record's generation."""
+
+    record: pb.Record
+
+
+@dataclass(frozen=True)
+class Revoke:
+    fault: pb.Fault
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Find out whether these members' processes still exist."""
+
+    members: tuple[pb.Member, ...]
+
+
+Action = Adopt | Revoke | Probe
+
+
+class Lifecycle:
+    def __init__(self, job: str, run_id: str, member: pb.Member, spec: pb.JobSpec) -> None:
+        self.job, self.run_id, self.member, self.spec = job, run_id, member, spec
+        self.view = pb.View()
+        self.welcomed = False  # It is a member or a joiner of a running job.
+        self.fate: Fate | None = None
+        self.generation = 0
+        self.holder = False
+        self.position = Position()
+        self.decided = self.cast = Vote()
+        # The generation in which a fault asks for the next one at once, with no call to wait for.
+        self.recovers_by_itself = 0
+        self._goodbye = pb.Departure.REASON_UNSPECIFIED
+        self._forget_generation()
+
+    def _forget_generation(self) -> None:
+        self.fault: pb.Fault | None = None
+        self.intent = pb.Report.NONE
+        self._exclude: tuple[str, ...] = ()
+        self._sightings: dict[str, pb.Sighting.Kind] = {}
+        self._votes_through_controller = False
+
+    @property
+    def frozen(self) -> bool:
+        return self.fault is not None or self.intent != pb.Report.NONE or self.fate is not None
+
+    def on_view(self, view: pb.View) -> list[Action]:
+        record = view.record
+        if self.fate is not None or (
+            self.generation and record.generation < self.generation and record.outcome == pb.RUNNING
+        ):
+            return []
+        self.view = view
+        if record.outcome != pb.RUNNING:
+            return self._on_outcome(record)
+        actions: list[Action] = []
+        if view.HasField("local_rank"):
+            self.member.local_rank = view.local_rank
+            if record.generation:
+                self.run_id, self.welcomed = record.run_id, True
+        departure = next((d for d in record.departures if d.member.id == self.member.id), None)
+        if departure is None and any(m.id == self.member.id for m in record.members):
+            actions += self._on_own_record(record)
+            if view.HasField("fault") and self.fault is None:
+                self.on_fault(view.fault)
+                actions.append(Revoke(view.fault))
+        elif departure is not None or self.generation:
+            on_purpose = departure is not None and departure.reason in _ON_PURPOSE
+            detail = departure.detail if departure else "the job went on without it"
+            self.end(End.EXPELLED if on_purpose else End.REMOVED, detail)
+        elif record.generation and view.others:
+            actions.append(Probe(tuple(view.others)))
+        return actions
+
+    def _on_outcome(self, record: pb.Record) -> list[Action]:
+        if record.outcome == pb.FINISHED:
+            self.end(End.FINISHED, "the job has finished without this worker")
+        else:
+            self.end(End.JOB_ENDED, record.outcome_detail)
+        return []
+
+    def _on_own_record(self, record: pb.Record) -> list[Action]:
+        self.run_id, self.welcomed = record.run_id, True
+        if record.decided.number > self.decided.number:
+            vote, place = record.decided, record.decided.position
+            self.decided = Vote(vote.number, vote.flags, Position(place.loop, place.steps))
+            if self.decided.number >= self.cast.number:
+                self.cast, self._votes_through_controller = self.decided, False
+        if record.generation == self.generation:
+            return []
+        self.holder = self.holder or record.generation == 1
+        self.generation = record.generation
+        self.cast = self.decided  # A vote that had not passed by now never will.
+        self._forget_generation()
+        return [Adopt(record)]
+
+    def on_fault(self, fault: pb.Fault) -> None:
+        if self.fault is None:
+            self.fault = fault
+            # A mismatch would only happen again; its ranks stay put and compare their calls.
+            if self.recovers_by_itself == self.generation and fault.kind != pb.Fault.MISMATCH:
+                self.ask(pb.Report.SHRINK)
+
+    def on_sighting(self, member_id: str, kind: pb.Sighting.Kind) -> None:
+        if self._sightings.get(member_id) != pb.Sighting.DEAD:
+            self._sightings[member_id] = kind
+
+    def ask(self, intent: pb.Report.Intent, exclude: Iterable[str] = ()) -> None:
+        """Asks for the next generation. A wish to grow outlasts a fault."""
+        self.intent = max(self.intent, intent)
+        self._exclude = (*self._exclude, *exclude)
+
+    def withdraw(self) -> None:
+        """Takes an intent back. Safe only while no vote of anybody's is open."""
+        self.intent, self._exclude = pb.Report.NONE, ()
+
+    def cast_on_links(self, flags: int, position: Position) -> Vote | None:
+        """None if it is too late to vote in this generation."""
+        if self.frozen:
+            return None
+        self.cast = Vote(self.decided.number + 1, flags, position)
+        return self.cast
+
+    def seen_by_all(self, vote: Vote, flags: int) -> None:
+        # Once reported, the controller's verdict counts: it may lack a dead member's flags.
+        if not self.frozen and self.cast is vote:
+            self.decided = vote._replace(flags=flags)
+
+    def cast_through_controller(self, flags: int) -> Vote:
+        self.cast = Vote(self.decided.number + 1, flags, self.position)
+        self._votes_through_controller = True
+        return self.cast
+
+    def end(self, end: End, detail: str) -> None:
+        goodbyes = {End.CLOSED: pb.Departure.FINISHED, End.LEFT: pb.Departure.LEFT}
+        if self.fate is None:
+            self.fate = Fate(end, detail)
+            if end in (End.CLOSED, End.LEFT, End.ABORTED, End.REFUSED):
+                self._goodbye = goodbyes.get(end, pb.Departure.ABORTED)
+            if end is End.CLOSED and not self.holder:
+                self._goodbye = pb.Departure.LEFT  # Whoever has no state has finished nothing.
+        elif self.fate.end is End.REMOVED and end in (End.CLOSED, End.LEFT, End.ABORTED):
+            self.fate = Fate(end, detail)
+
+    @property
+    def owes_goodbye(self) -> bool:
+        return self._goodbye != pb.Departure.REASON_UNSPECIFIED
+
+    def rejoin(self, member_id: str) -> None:
+        self.member.id = member_id
+        self.fate, self.holder = None, False
+        self.generation = self.recovers_by_itself = 0
+        self.decided = self.cast = Vote()
+        self._forget_generation()
+
+    def report(self) -> pb.Report:
+        report = pb.Report(
+            job=self.job,
+            run_id=self.run_id,
+            member=self.member,
+            spec=self.spec,
+            generation=self.generation,
+            fault=self.fault,
+            intent=self.intent,
+            exclude=self._exclude,
+            sightings=[pb.Sighting(member=m, kind=kind) for m, kind in self._sightings.items()],
+            holder=self.holder,
+            position=_position(self.position),
+            goodbye=self._goodbye,
+            goodbye_detail=self.fate.detail if self.fate and self.owes_goodbye else "",
+        )
+        if self.generation and (self.frozen or self._votes_through_controller):
+            for field, vote in ((report.cast, self.cast), (report.decided, self.decided)):
+                field.CopyFrom(
+                    pb.Vote(number=vote.number, flags=vote.flags, position=_position(vote.position))
+                )
+        return report
+
+
+def _position(position: Position) -> pb.Position:
+    return pb.Position(loop=position.loop, steps=position.steps)

@@ -1,0 +1,185 @@
+"""Carries a worker's reports to the controller and its views back, through any outage."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import socket
+import time
+import uuid
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+import grpc
+
+from elastic_comm.config import Config, split_address
+from elastic_comm.membership.lifecycle import End
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.proto.control_pb2_grpc import ControllerStub
+
+log = logging.getLogger("elastic_comm")
+
+REPORT_SECONDS = 1.0
+RETRY_SECONDS_MIN, RETRY_SECONDS_MAX = 0.02, 0.2
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+class Client(Protocol):
+    def report(self) -> pb.Report: ...
+    def on_view(self, view: pb.View) -> None: ...
+    def end(self, end: End, detail: str) -> None: ...
+
+
+class Session:
+    """`run` returns once a goodbye has been stored, or the worker has been refused."""
+
+    def __init__(self, config: Config, client: Client) -> None:
+        self._config, self._client = config, client
+        self._addresses = (config.controller or "").split(",")
+        self._changed = asyncio.Event()
+        self._give_up_at: float | None = time.monotonic() + config.connect_timeout
+        self.away_since: float | None = time.monotonic()
+        self.forgotten = False  # The controller has no record of this run.
+
+    @property
+    def has_spoken(self) -> bool:
+        """Whether the controller has ever answered."""
+        return self._give_up_at is None
+
+    def send(self) -> None:
+        self._changed.set()
+
+    async def own_address(self) -> str | None:
+        """This host's address on its route to the controller; None if there is no such route."""
+        for address in itertools.cycle(self._addresses):
+            try:
+                return await asyncio.wait_for(_route_to(address), self._config.connect_timeout)
+            except OSError as problem:
+                if self._gives_up(problem.strerror or "its name could not be looked up in time"):
+                    break
+            await asyncio.sleep(RETRY_SECONDS_MAX)
+        return None
+
+    async def run(self) -> None:
+        pause = RETRY_SECONDS_MIN
+        for address in itertools.cycle(self._addresses):
+            try:
+                await self._attach(address)
+                if self._client.report().goodbye:
+                    return
+                cause = "it closed the stream"
+            except TimeoutError:
+                cause = "it does not answer"
+            except grpc.aio.AioRpcError as error:
+                if self._is_final(error):
+                    return
+                cause = _plain_cause(error)
+            if self._gives_up(cause):
+                return
+            if self.away_since is None:
+                log.warning("lost the controller at %s (%s); reconnecting", address, cause)
+                self.away_since, pause = time.monotonic(), RETRY_SECONDS_MIN
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, RETRY_SECONDS_MAX)
+
+    def _gives_up(self, cause: str) -> bool:
+        if self._give_up_at is None or time.monotonic() < self._give_up_at:
+            return False
+        where = self._config.controller
+        self._client.end(End.TIMED_OUT, f"cannot reach the controller at {where}: {cause}")
+        return True
+
+    def _is_final(self, error: grpc.aio.AioRpcError) -> bool:
+        if error.code() in _REFUSALS:
+            self._client.end(End.REFUSED, error.details() or "the controller refused this worker")
+            return True
+        if error.code() is grpc.StatusCode.NOT_FOUND:
+            # A member can train on as long as nothing changes; a joiner has nothing to wait for.
+            self.forgotten = True
+            report = self._client.report()
+            if not report.generation:
+                self._client.end(End.JOB_ENDED, "the controller has no record of this run")
+            return not report.generation or bool(report.goodbye)
+        return False
+
+    async def _attach(self, address: str) -> None:
+        patience = self._config.heartbeat_timeout
+        if self._give_up_at is not None:
+            patience = self._config.connect_timeout / len(self._addresses)
+        async with grpc.aio.insecure_channel(address, _options(self._config)) as channel:
+            stream = ControllerStub(channel).Attach(self._reports())  # type: ignore[no-untyped-call]
+            async with asyncio.timeout(max(patience, 1.0)) as first_answer:
+                async for view in stream:
+                    first_answer.reschedule(None)
+                    self.away_since = self._give_up_at = None
+                    self.forgotten = False
+                    self._client.on_view(view)
+
+    async def _reports(self) -> AsyncIterator[pb.Report]:
+        # An event of its own, so that a dead stream's sender cannot use up a change.
+        changed = self._changed = asyncio.Event()
+        while True:
+            changed.clear()
+            yield self._client.report()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(REPORT_SECONDS):
+                    await changed.wait()
+
+
+class SoloSession(Session):
+    """Stands in for the controller of a worker that runs alone."""
+
+    async def own_address(self) -> str:
+        return "127.0.0.1"
+
+    async def run(self) -> None:
+        self.away_since = self._give_up_at = None
+        record = pb.Record(run_id=uuid.uuid4().hex)
+        async for report in self._reports():
+            if report.goodbye:
+                return
+            record = pb.Record(
+                run_id=record.run_id,
+                generation=report.generation + bool(report.intent or not report.generation),
+                spec=report.spec,
+                members=[report.member],
+                decided=report.cast,
+            )
+            self._client.on_view(pb.View(record=record, local_rank=report.member.local_rank))
+
+
+async def _route_to(address: str) -> str:
+    candidates = await asyncio.get_running_loop().getaddrinfo(
+        *split_address(address), type=socket.SOCK_DGRAM
+    )
+    problem = OSError()
+    for family, kind, _, _, target in sorted(candidates, key=lambda c: c[0] != socket.AF_INET):
+        try:
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)  # Looks the route up, and sends nothing.
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            problem = error
+    raise problem
+
+
+def _options(config: Config) -> list[tuple[str, int]]:
+    half_timeout_ms = max(int(config.heartbeat_timeout * 500), 500)
+    return [
+        ("grpc.keepalive_time_ms", half_timeout_ms),
+        ("grpc.http2.ping_timeout_ms", 2 * half_timeout_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        # A connection of its own, so that each attempt is a fresh one, without gRPC's back-off.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.max_receive_message_length", 64 << 20),
+    ]
+
+
+def _plain_cause(error: grpc.aio.AioRpcError) -> str:
+    details = error.details() or error.code().name
+    if "refused" in details.lower():
+        return "the connection was refused"
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return "something else listens there"
+    return details.rpartition("last error: ")[2]

@@ -1,0 +1,1 @@
+"""Steps, their commit, and the transfer of state to joiners."""

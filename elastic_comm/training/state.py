@@ -1,0 +1,154 @@
+"""A loop's state as a JSON manifest and a list of arrays. Nothing here runs code from a peer."""
+
+import base64
+import json
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from elastic_comm.arrays import View, allocate, describe, is_array, library_of, supported_dtype
+
+_MAPPINGS: dict[str, Callable[[Any], Any]] = {
+    "ordered": OrderedDict,
+    "counter": lambda pairs: Counter(dict(pairs)),
+    "dict": dict,
+}
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class Snapshot(NamedTuple):
+    manifest: bytes
+    arrays: list[View]  # The state's own, not copies.
+    paths: list[str]
+
+
+class State:
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        if not isinstance(entries, Mapping) or not all(isinstance(name, str) for name in entries):
+            raise TypeError("state must be a mapping from names to arrays or objects")
+        self._entries = entries
+        self.layout()
+
+    def layout(self) -> dict[str, str]:
+        """What must be the same on all members before a transfer can work."""
+        layout = {}
+        for name, value in sorted(self._entries.items()):
+            if is_array(value):
+                view = describe(value, f"state[{name!r}]", writable=True)
+                layout[f"state[{name!r}]"] = f"{view.dtype.name}{list(view.shape)}"
+            elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+                layout[f"state[{name!r}]"] = "an object with a state_dict"
+            else:
+                raise TypeError(
+                    f"state[{name!r}] must be an array or have state_dict and load_state_dict, "
+                    f"but is of type {type(value).__name__}"
+                )
+        return layout
+
+    def snapshot(self) -> Snapshot:
+        encoder = _Encoder()
+        tree = {
+            name: encoder.encode(
+                value if is_array(value) else value.state_dict(), f"state[{name!r}]"
+            )
+            for name, value in sorted(self._entries.items())
+        }
+        return Snapshot(json.dumps(tree).encode(), encoder.arrays, encoder.paths)
+
+    def receiver(self, manifest: bytes, gpu: int | None) -> tuple[list[View], Callable[[], None]]:
+        """The arrays to fill with a donor's, and the function to call once they are verified."""
+        own = self.snapshot()
+        decoder = _Decoder(dict(zip(own.paths, own.arrays, strict=True)), gpu)
+        loads = []
+        for name, tree in json.loads(manifest).items():
+            value = self._entries[name]
+            if is_array(value):
+                decoder.arrays.append(decoder.own[f"state[{name!r}]"])
+            else:
+                loads.append((value, decoder.decode(tree, f"state[{name!r}]")))
+
+        def load() -> None:
+            for value, state_dict in loads:
+                value.load_state_dict(state_dict)
+
+        return decoder.arrays, load
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        self.arrays: list[View] = []
+        self.paths: list[str] = []
+
+    def encode(self, value: Any, path: str) -> Any:
+        if isinstance(value, np.generic) and not isinstance(value, str | bytes):
+            return {"scalar": [supported_dtype(value.dtype, path).name, value.tobytes().hex()]}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if is_array(value):
+            view = describe(value, path)
+            self.arrays.append(view)
+            self.paths.append(path)
+            return {
+                "array": [view.dtype.name, view.shape, library_of(value), view.device is not None]
+            }
+        if isinstance(value, bytes):
+            return {"bytes": base64.b64encode(value).decode()}
+        if isinstance(value, Mapping):
+            kind = {OrderedDict: "ordered", Counter: "counter"}.get(type(value), "dict")
+            pairs = value.items()
+            return {
+                kind: [[self.encode(k, path), self.encode(v, f"{path}[{k!r}]")] for k, v in pairs]
+            }
+        for kind, sequence in _SEQUENCES.items():
+            if isinstance(value, sequence):
+                return {kind: [self.encode(item, f"{path}[{i}]") for i, item in enumerate(value)]}  # type: ignore[arg-type, var-annotated]
+        raise TypeError(
+            f"{path} is of type {type(value).__name__}, which cannot be sent to a joiner; a "
+            "state_dict may hold arrays, numbers, strings, bytes, None, dicts, lists, tuples and sets"
+        )
+
+
+class _Decoder:
+    def __init__(self, own: dict[str, View], gpu: int | None) -> None:
+        self.own = own
+        self.arrays: list[View] = []
+        self._reused: set[int] = set()
+        self._gpu = next(
+            (view.device for view in own.values() if view.device is not None), gpu or 0
+        )
+
+    def decode(self, tree: Any, path: str) -> Any:
+        if not isinstance(tree, dict):
+            return tree
+        ((kind, content),) = tree.items()
+        if kind == "array":
+            return self._array(path, *content)
+        if kind == "scalar":
+            return np.frombuffer(bytes.fromhex(content[1]), supported_dtype(content[0], path))[0]
+        if kind == "bytes":
+            return base64.b64decode(content)
+        if kind in _MAPPINGS:
+            keyed = ((self.decode(key, path), value) for key, value in content)
+            return _MAPPINGS[kind]([(k, self.decode(v, f"{path}[{k!r}]")) for k, v in keyed])
+        return _SEQUENCES[kind](self.decode(item, f"{path}[{i}]") for i, item in enumerate(content))
+
+    def _array(
+        self, path: str, type_name: str, shape: list[int], library: str, on_gpu: bool
+    ) -> Any:
+        dtype, view = supported_dtype(type_name, path), self.own.get(path)
+        # PyTorch loads state into its tensors in place anyway, so a second copy would be a waste.
+        if (
+            view is not None
+            and library == library_of(view.source) == "torch"
+            and (view.dtype, list(view.shape), view.contiguous) == (dtype, shape, True)
+            and view.address not in self._reused
+        ):
+            self._reused.add(view.address)
+        else:
+            view = describe(
+                allocate(library, tuple(shape), dtype, self._gpu if on_gpu else None), path
+            )
+        self.arrays.append(view)
+        return view.source

@@ -1,0 +1,267 @@
+"""The training loop: steps that commit everywhere or nowhere, and recovery between them."""
+
+import logging
+import operator
+import time
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from elastic_comm.errors import CommError, Evicted
+from elastic_comm.host.group import Group
+from elastic_comm.membership.lifecycle import Position
+from elastic_comm.membership.protocol import Flag
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.training.state import State
+from elastic_comm.training.transfer import Outcome, Synchroniser
+
+if TYPE_CHECKING:
+    from elastic_comm.communicator import Communicator
+
+log = logging.getLogger("elastic_comm")
+
+# As plain integers, which cost a step less than enum arithmetic would.
+_JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
+
+
+class Step:
+    """One attempt at a step. Compute inside `with step`; apply the result if `step.committed`."""
+
+    def __init__(self, loop: "Loop", group: Group, index: int) -> None:
+        self.index = index
+        self._loop, self._group = loop, group
+        self._flags = 0
+        self._entered = self._ended = self._read = self._committed = False
+
+    def __repr__(self) -> str:
+        return f"<Step {self.index} in generation {self._group.generation.number}>"
+
+    def share(self, count: int) -> slice:
+        """This rank's slice of `range(count)`. The shares cover it exactly; one may be empty."""
+        if operator.index(count) < 0:
+            raise ValueError(f"count must be 0 or more, not {count}")
+        rank, size = self._group.place
+        return slice(count * rank // size, count * (rank + 1) // size)
+
+    @property
+    def committed(self) -> bool:
+        """The same answer on every member that goes on."""
+        if not self._ended:
+            raise RuntimeError("step.committed is known only after the `with step` block")
+        self._read = True
+        return self._committed
+
+    def discard(self) -> None:
+        """Has every member do this step again. This rank may skip the rest of the block."""
+        self._raise_flag(_NO, "discard")
+        self._group.generation.native.set_discarding(True)
+
+    def stop(self) -> None:
+        """Ends the loop on every member once this step has committed."""
+        self._raise_flag(_STOP, "stop")
+
+    def _raise_flag(self, flag: int, name: str) -> None:
+        if self._ended:
+            raise RuntimeError(f"step.{name}() must come before the end of the `with step` block")
+        self._flags |= flag
+
+    def __enter__(self) -> Self:
+        if self._entered:
+            raise RuntimeError("a step can be entered only once")
+        self._entered = self._loop.in_step = True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        self._ended, self._loop.in_step = True, False
+        if error is None:
+            self._committed = self._loop.vote(self._group, self._flags)
+            return False
+        # A CommError need not have come from this generation: a wait that timed out is one too.
+        self._group.generation.revoke_because(f"raised {type(error).__name__} in step {self.index}")
+        self._loop.last_error = error
+        return isinstance(error, CommError)
+
+
+class Loop:
+    def __init__(self, comm: "Communicator", count: int, state: Mapping[str, Any]) -> None:
+        try:
+            self._count = operator.index(count)
+        except TypeError:
+            raise TypeError(f"count must be an integer, not {type(count).__name__}") from None
+        if self._count < 0:
+            raise ValueError(f"count must be 0 or more, not {count}")
+        self._comm, self._agent, self._protocol = comm, comm._agent, comm._protocol
+        self._synchroniser = Synchroniser(
+            State(state), self._count, comm._dispatcher, comm._set_holder
+        )
+        self._position = Position()
+        self._synchronised: Group | None = None
+        self._flags = 0  # Of the last vote that passed.
+        self._failures, self._failing_members = 0, tuple[str, ...]()
+        self._said_leave = self.in_step = False
+        self.last_error: BaseException | None = None
+
+    def __iter__(self) -> Iterator[Step]:
+        comm, lifecycle = self._comm, self._agent.lifecycle
+        comm.ready.wait()
+        comm._require_no_loop("steps")
+        self._position = Position(comm._loops_begun, 0)
+        comm._loops_begun += 1
+        comm._loop = self
+        if lifecycle.holder:
+            lifecycle.position = self._position
+            self._agent.publish()
+        clean_end = False
+        try:
+            yield from self._steps()
+            clean_end = True
+        finally:
+            comm._loop = None
+            with self._agent.changed:
+                lifecycle.recovers_by_itself = 0
+                if clean_end and lifecycle.generation:
+                    lifecycle.withdraw()
+            self._agent.publish()
+
+    def _steps(self) -> Iterator[Step]:
+        metrics = self._agent.metrics
+        while (group := self._regroup()) is not None and self._position.steps < self._count:
+            step, began = Step(self, group, self._position.steps), time.perf_counter()
+            yield step
+            if step._flags & _NO:
+                group.generation.native.set_discarding(False)
+            self._check_use(step)
+            if not step._committed:
+                metrics.discarded_steps.inc()
+                self._count_failure(group)
+                continue
+            metrics.step_seconds.observe(time.perf_counter() - began)
+            self._failures = 0
+            if self._flags & _STOP or self._position.steps == self._count:
+                return
+
+    def vote(self, group: Group, flags: int) -> bool:
+        protocol, position = self._protocol, Position(self._position.loop, self._position.steps + 1)
+        try:
+            self._comm._dispatcher.drain(group)
+        except CommError as error:
+            self.last_error = error
+            return False
+        flags |= _LEAVE * protocol.leaving | _JOIN * protocol.joiners_wait()
+        try:
+            combined = protocol.commit(group, flags, self._position if flags & _NO else position)
+        except Evicted:
+            return False
+        if combined is None:
+            self.last_error = group.error(may_block=False)
+            return False
+        self._flags, self._said_leave = combined, bool(flags & _LEAVE)
+        if combined & _NO:
+            self.last_error = None
+            return False
+        self._position = self._agent.lifecycle.position = position
+        return True
+
+    def _check_use(self, step: Step) -> None:
+        generation = step._group.generation
+        if step._committed and not step._read:
+            problem = (
+                f"step {step.index} committed, but the loop went on without reading "
+                "step.committed, so this rank may not have applied it"
+            )
+            self._comm._set_holder(False)
+        elif not step._ended and not generation.native.stopped:
+            problem = f"the loop went on without running step {step.index} in `with step`"
+        else:
+            return
+        generation.revoke_because("skipped a part of its step")
+        raise RuntimeError(problem)
+
+    def _count_failure(self, group: Group) -> None:
+        members = group.generation.member_ids
+        self._failures = self._failures + 1 if members == self._failing_members else 1
+        self._failing_members = members
+        if self._failures >= self._agent.config.max_discards:
+            raise RuntimeError(
+                f"{group.generation.context()}: step {self._position.steps} was discarded "
+                f"{self._failures} times in a row with the same members; the last cause: "
+                f"{self.last_error or 'step.discard()'}"
+            ) from self.last_error
+
+    def _regroup(self) -> Group | None:
+        """Returns a sound group that has one state, or None if the job is past this loop."""
+        comm, lifecycle = self._comm, self._agent.lifecycle
+        while True:
+            group = comm._group
+            sound = group is not None and not group.generation.native.stopped
+            if sound and group is self._synchronised and not self._flags & (_JOIN | _LEAVE):
+                return group
+            if self._protocol.leaving and (self._said_leave or not self._synchroniser.settled):
+                raise comm._depart()
+            if not lifecycle.holder and self._position.loop < self._furthest_loop():
+                return None
+            try:
+                if intent := self._change_needed(group):
+                    self._flags = 0
+                    comm._advance(intent)
+                    continue
+            except Evicted:
+                if not comm._rejoin_if_removed():
+                    raise
+                self._synchroniser.settled = False
+                continue
+            assert group is not None
+            if not self._synchronise(group):
+                return None
+
+    def _furthest_loop(self) -> int:
+        return max(self._agent.lifecycle.view.loop, self._agent.lifecycle.position.loop)
+
+    def _change_needed(self, group: Group | None) -> pb.Report.Intent:
+        if error := self._agent.fate_error():
+            raise error
+        if group is None:
+            return pb.Report.GROW
+        if self._protocol.open_vote is not None and group.generation.native.stopped:
+            self._resolve_open_vote(group)
+        generation = group.generation
+        if generation.native.stopped:
+            fault = generation.fault()
+            if fault and fault.kind == pb.Fault.MISMATCH and not generation.mismatch_raised:
+                raise generation.error()
+            log.warning("%s; recovering", generation.error(may_block=False))
+            return pb.Report.SHRINK
+        if self._flags & (_JOIN | _LEAVE) or generation.size < generation.min_size:
+            return pb.Report.GROW
+        return pb.Report.NONE
+
+    def _resolve_open_vote(self, group: Group) -> None:
+        """An exception cut a vote short. If that step committed, this rank has missed it."""
+        self._protocol.advance(group.generation, pb.Report.SHRINK)
+        assert self._protocol.open_vote is not None
+        was_step = self._protocol.open_vote.vote.position > self._position
+        combined = self._protocol.verdict()
+        if was_step and combined is not None and not combined & _NO:
+            self._synchroniser.settled = False
+            self._comm._set_holder(False)
+
+    def _synchronise(self, group: Group) -> bool:
+        """False if the job is past this loop."""
+        self._protocol.recover_by_itself(group.generation)
+        try:
+            outcome, position = self._synchroniser.run(group, self._position)
+            self._agent.lifecycle.position = position
+            if outcome is Outcome.BEHIND:
+                self._comm._set_holder(False)
+                return False
+            self._position = position
+            self._comm._announce()
+        except CommError as error:
+            group.generation.revoke_because(f"raised {type(error).__name__} between steps")
+            self.last_error = error
+            self._count_failure(group)
+        else:
+            self._synchronised = group
+        return True

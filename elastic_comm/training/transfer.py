@@ -1,0 +1,216 @@
+"""Brings every member to one state, at the start of a loop and of each generation in it."""
+
+import json
+import struct
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from elastic_comm.arrays import View, as_numpy
+from elastic_comm.calls import Purpose
+from elastic_comm.dispatch import Dispatcher
+from elastic_comm.errors import JobEnded, MismatchError
+from elastic_comm.host.group import Group
+from elastic_comm.membership.lifecycle import End, Position
+from elastic_comm.training.state import Snapshot, State
+
+# Small enough to be hashed while it is still in the cache.
+PIECE_BYTES = 4 << 20
+_ROW = struct.Struct("<??QQI16s16s")
+
+Bytes = NDArray[np.uint8]
+
+
+class Row(NamedTuple):
+    """What each member tells the others."""
+
+    holder: bool
+    settled: bool  # It is known to have this loop's common state.
+    loop: int
+    steps: int
+    next_group_id: int
+    layout: bytes
+    content: bytes  # Only from a holder that has not settled, which may be right already.
+
+
+class Outcome(Enum):
+    SETTLED = auto()
+    BEHIND = auto()  # The job is in a later loop.
+
+
+class Synchroniser:
+    """Whoever has settled donates. At first nobody has, and then the lowest holder does."""
+
+    def __init__(
+        self, state: State, count: int, dispatcher: Dispatcher, set_holder: Callable[[bool], None]
+    ) -> None:
+        self._state, self._count = state, count
+        self._dispatcher, self._set_holder = dispatcher, set_holder
+        self.settled = False
+
+    def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
+        """Returns where the job stands. A `CommError` means: again in the next generation."""
+        while True:
+            own = self._own_row(group, position)
+            rows = [
+                Row(*_ROW.unpack(row)) for row in group.exchange(Purpose.STATE, _ROW.pack(*own))
+            ]
+            donor = _choose_donor(group, rows)
+            target = Position(rows[donor].loop, rows[donor].steps)
+            if own.loop < target.loop:
+                return Outcome.BEHIND, target
+            if all(row.loop == target.loop for row in rows):
+                break  # Otherwise somebody skips loops, and the next exchange waits for it.
+        if any(row.layout != rows[donor].layout for row in rows):
+            self._refuse_layouts(group, rows, donor)
+        needy = [rank for rank, row in enumerate(rows) if not _has_state_of(row, rows[donor])]
+        self.settled = group.rank not in needy
+        if needy:
+            group_id = max(row.next_group_id for row in rows)
+            group.generation.next_group_id = group_id + 1
+            if group.rank == donor:
+                self._donate(
+                    Group(group.agent, group.generation, group_id, [donor, *needy]), target
+                )
+            elif not self.settled:
+                self._receive(
+                    Group(group.agent, group.generation, group_id, [donor, *needy]), target
+                )
+        return Outcome.SETTLED, target
+
+    def _layout(self) -> dict[str, str]:
+        return {"the number of steps": str(self._count), **self._state.layout()}
+
+    def _own_row(self, group: Group, position: Position) -> Row:
+        holder = group.agent.lifecycle.holder
+        content = b""
+        if holder and not self.settled:
+            snapshot = self._state.snapshot()  # Also alone, so that a bad state shows at once.
+            content = self._digest(snapshot, position) if group.size > 1 else b""
+        layout = xxhash.xxh3_128_digest(json.dumps(self._layout()).encode())
+        settled = holder and self.settled
+        return Row(holder, settled, *position, group.generation.next_group_id, layout, content)
+
+    def _refuse_layouts(self, group: Group, rows: list[Row], donor: int) -> None:
+        """Among founders everybody gets the error; a joiner only takes itself out."""
+        expected = json.loads(_spread_bytes(group, json.dumps(self._layout()).encode(), donor))
+        odd = [rank for rank, row in enumerate(rows) if row.layout != rows[donor].layout]
+        founders = [] if rows[donor].settled else [rank for rank in odd if rows[rank].holder]
+        own = self._layout()
+        differences = "; ".join(
+            f"{name} is {own.get(name, 'missing')}, not {expected.get(name, 'missing')}"
+            for name in {**expected, **own}
+            if own.get(name) != expected.get(name)
+        )
+        culprit = (founders or [group.rank if group.rank in odd else odd[0]])[0]
+        differences = (
+            _spread_bytes(group, differences.encode(), founders[0]).decode()
+            if founders
+            else differences
+        )
+        # Nobody may leave, and so revoke the generation, before all have heard.
+        group.exchange(Purpose.STATE, b"")
+        generation = group.generation
+        message = f"{generation.name(culprit)} differs from {generation.name(donor)}: {differences}"
+        if founders:
+            raise MismatchError(f"{generation.context('steps()')}: {message}")
+        if group.rank in odd:
+            group.agent.end(End.ABORTED, message)
+            raise MismatchError(f"{generation.context('steps()')}: {message}")
+        group.exchange(Purpose.STATE, b"")  # Fails once the joiner has gone.
+
+    def _digest(self, snapshot: Snapshot, position: Position) -> bytes:
+        digest = _start_digest(snapshot.manifest, position)
+        for view in snapshot.arrays:
+            for piece in self._pieces(view, filling=False):
+                digest.update(piece.data)
+        return digest.digest()
+
+    def _donate(self, group: Group, position: Position) -> None:
+        snapshot = self._state.snapshot()
+        _spread_bytes(group, snapshot.manifest, 0)
+        digest = self._spread_arrays(group, snapshot.manifest, snapshot.arrays, position)
+        _spread_bytes(group, digest, 0)
+
+    def _receive(self, group: Group, position: Position) -> None:
+        manifest = _spread_bytes(group, b"", 0)
+        arrays, load = self._state.receiver(manifest, self._dispatcher.device)
+        self._set_holder(False)
+        digest = self._spread_arrays(group, manifest, arrays, position)
+        if _spread_bytes(group, b"", 0) != digest:
+            group.generation.revoke_because("received a damaged state")
+            raise group.error("steps()")
+        load()
+        self.settled = True
+        self._set_holder(True)
+
+    def _spread_arrays(
+        self, group: Group, manifest: bytes, arrays: list[View], position: Position
+    ) -> bytes:
+        digest = _start_digest(manifest, position)
+        for view in arrays:
+            for piece in self._pieces(view, filling=group.rank != 0):
+                group.spread(Purpose.STATE, piece, 0)
+                digest.update(piece.data)
+        return digest.digest()
+
+    def _pieces(self, view: View, *, filling: bool) -> Iterator[Bytes]:
+        """The array's bytes in C order. If `filling`, what the caller puts in a piece lands in it."""
+        if view.contiguous and view.device is not None:
+            yield from _pieces_on_gpu(view, filling)
+            return
+        array = as_numpy(view) if view.contiguous else self._dispatcher.copy_to_host(view)
+        flat = array.reshape(-1).view(np.uint8)
+        for offset in range(0, flat.nbytes, PIECE_BYTES):
+            yield flat[offset : offset + PIECE_BYTES]
+        if filling and not view.contiguous:
+            self._dispatcher.copy_from_host(view, array)
+
+
+def _pieces_on_gpu(view: View, filling: bool) -> Iterator[Bytes]:
+    from elastic_comm.cuda.arrays import read_bytes, write_bytes
+
+    buffer = np.empty(min(view.nbytes, PIECE_BYTES), np.uint8)
+    for offset in range(0, view.nbytes, PIECE_BYTES):
+        piece = buffer[: view.nbytes - offset]
+        if not filling:
+            read_bytes(view, offset, piece)
+        yield piece
+        if filling:
+            write_bytes(piece, view, offset)
+
+
+def _choose_donor(group: Group, rows: list[Row]) -> int:
+    holders = [rank for rank, row in enumerate(rows) if row.holder]
+    if not holders:
+        group.agent.end(End.ABORTED, "it holds no state")
+        raise JobEnded(f"{group.generation.context()}: all state is lost; no member holds it")
+    donor = min(holders, key=lambda rank: (not rows[rank].settled, -rows[rank].loop))
+    for rank, row in enumerate(rows):
+        if row.loop > rows[donor].loop or (row.settled and row[2:4] != rows[donor][2:4]):
+            names = group.generation.name(rank), group.generation.name(donor)
+            raise MismatchError(
+                f"{group.generation.context()}: {names[0]} is at step {row.steps} of loop "
+                f"{row.loop}, but {names[1]} at step {rows[donor].steps} of loop {rows[donor].loop}"
+            )
+    return donor
+
+
+def _has_state_of(row: Row, donor: Row) -> bool:
+    return row.settled or (row.holder and not donor.settled and row.content == donor.content)
+
+
+def _start_digest(manifest: bytes, position: Position) -> xxhash.xxh3_128:
+    return xxhash.xxh3_128(struct.pack("<QQ", *position) + manifest)
+
+
+def _spread_bytes(group: Group, data: bytes, root: int) -> bytes:
+    length = np.array([len(data)], np.uint64)
+    group.spread(Purpose.STATE, length.view(np.uint8), root)
+    buffer = np.frombuffer(data, np.uint8) if group.rank == root else np.empty(length[0], np.uint8)
+    group.spread(Purpose.STATE, buffer, root)
+    return buffer.tobytes()
