@@ -1,0 +1,170 @@
+"""Runs test functions in real worker processes.
+
+    job = Job(controller.address, size=3)
+    results = job.run(3, function, argument)      # Each calls function(comm, argument).
+
+The function must stand at the top level of its module. It can talk to the test with `tell` and
+`hear`. The n-th worker that a job starts has local rank n, so the founders' ranks are known.
+"""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+import uuid
+
+PATIENCE = 60
+
+_context = multiprocessing.get_context("forkserver")
+# Importing starts no thread, and saves each worker half a second.
+_context.set_forkserver_preload(["elastic_comm.bootstrap", "pytest"])
+_pipe = None
+
+
+def tell(message=None):
+    _pipe.send(("message", message))
+
+
+def hear():
+    assert _pipe.poll(PATIENCE), "the test said nothing"
+    return _pipe.recv()
+
+
+def heard():
+    """Whether `hear` would return at once."""
+    return _pipe.poll()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def until(condition, what="the condition", seconds=PATIENCE):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def _main(pipe, environment, function, arguments, init):
+    global _pipe
+    _pipe = pipe
+    os.environ.clear()
+    os.environ.update(environment)
+    import elastic_comm as ec
+
+    try:
+        if init is None:
+            result = function(*arguments)
+        else:
+            with ec.init(**init) as comm:
+                result = function(comm, *arguments)
+    except BaseException as error:
+        error.add_note(f"in the worker:\n{traceback.format_exc()}")
+        # pytest's own exceptions cannot be pickled.
+        plain = isinstance(error, Exception | SystemExit | KeyboardInterrupt)
+        pipe.send(("error", error if plain else AssertionError(traceback.format_exc())))
+    else:
+        pipe.send(("result", result))
+
+
+class Worker:
+    def __init__(self, environment, function, arguments, init):
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(
+            target=_main, args=(theirs, environment, function, arguments, init)
+        )
+        self._process.start()
+        theirs.close()
+        self.pid = self._process.pid
+
+    def _next(self, wanted, seconds):
+        while True:
+            assert self._pipe.poll(seconds), f"worker {self.pid} gave no {wanted} in {seconds} s"
+            try:
+                kind, value = self._pipe.recv()
+            except (EOFError, ConnectionError):
+                raise AssertionError(f"worker {self.pid} ended with {self.exit_code()}") from None
+            if kind == "error":
+                raise value
+            if kind == wanted:
+                return value
+            assert kind == "message", f"worker {self.pid} returned {value!r} too early"
+
+    def hear(self, seconds=PATIENCE):
+        return self._next("message", seconds)
+
+    def tell(self, message=None):
+        self._pipe.send(message)
+
+    def result(self, seconds=PATIENCE):
+        """What the function returned. Raises what it raised."""
+        return self._next("result", seconds)
+
+    def exit_code(self):
+        self._process.join(PATIENCE)
+        return self._process.exitcode
+
+    def signal(self, number):
+        os.kill(self.pid, number)
+
+    def kill(self):
+        self._process.kill()
+        self._process.join(PATIENCE)
+
+    def freeze(self):
+        self.signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.signal(signal.SIGCONT)
+
+    def close(self):
+        self.kill()
+        self._pipe.close()
+
+
+class Job:
+    """`settings` become ELASTIC_COMM_* variables. Leaving the `with` block kills what is left."""
+
+    def __init__(self, controller, **settings):
+        self.name = settings.setdefault("job", f"test-{uuid.uuid4().hex[:8]}")
+        self._settings = {"controller": controller, **settings}
+        self._local_ranks = itertools.count()
+        self.workers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for worker in self.workers:
+            worker.close()
+
+    def start(self, function, *arguments, init=True, **settings):
+        """`init` holds arguments for `ec.init`; with False the function gets no communicator."""
+        settings = {"local_rank": next(self._local_ranks), **self._settings, **settings}
+        environment = os.environ | {
+            f"ELASTIC_COMM_{name.upper()}": str(value)
+            for name, value in settings.items()
+            if value is not None
+        }
+        init = {} if init is True else init or None
+        self.workers.append(Worker(environment, function, arguments, init))
+        return self.workers[-1]
+
+    def start_all(self, size, function, *arguments, **settings):
+        return [self.start(function, *arguments, size=size, **settings) for _ in range(size)]
+
+    def run(self, size, function, *arguments, **settings):
+        return results(self.start_all(size, function, *arguments, **settings))
+
+
+def results(workers):
+    return [worker.result() for worker in workers]
