@@ -21,9 +21,10 @@ from elastic_comm.version import __version__
 if TYPE_CHECKING:
     from elastic_comm.bootstrap import init
     from elastic_comm.collectives import Child
-    from elastic_comm.communicator import Change, Communicator, Status
+    from elastic_comm.communicator import Communicator, Status
     from elastic_comm.training.steps import Step
     from elastic_comm.work import Work
+    from elastic_comm.worker import Change
 
 __all__ = [
     "Change",
@@ -54,7 +55,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 _MODULES = {
     "init": "bootstrap",
     "Child": "collectives",
-    "Change": "communicator",
+    "Change": "worker",
     "Communicator": "communicator",
     "Status": "communicator",
     "Step": "training.steps",

@@ -14,9 +14,10 @@ from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError
+from elastic_comm.worker import Worker
 
 # Held here until they have shut down: a member stays one even if its handle is dropped.
-_open: set[Communicator] = set()
+_open: dict[Communicator, Worker] = {}
 
 
 def init(
@@ -53,11 +54,12 @@ def init(
                 "ELASTIC_COMM_CONTROLLER, or start the script with `elastic-comm run`"
             )
         settings = replace(settings, size=1)
-    comm = Communicator(settings, _gpu_ordinal(device, settings))
-    _open.add(comm)
+    worker = Worker(settings, _gpu_ordinal(device, settings))
+    comm = Communicator(worker)
+    _open[comm] = worker
     if settings.leave_on_sigterm:
         _leave_on_sigterm()
-    comm._agent.start().add_done_callback(lambda _: _open.discard(comm))
+    worker.agent.start().add_done_callback(lambda _: _open.pop(comm, None))
     if blocking:
         try:
             comm.ready.wait()
@@ -109,9 +111,8 @@ def _close_all() -> None:
 
 
 def _disown_all() -> None:
-    """In a forked child, which has none of the threads and must not speak for its parent."""
-    for comm in _open:
-        comm._disown()
+    for worker in _open.values():
+        worker.disown()
     _open.clear()
 
 

@@ -67,7 +67,7 @@ class Collectives(ABC):
 
     def _allow_short_way(self, group: Group) -> None:
         if not self._batches:
-            self._quick = group.quick
+            self._quick, self._rank = group.quick, group.rank
 
     def all_reduce(
         self,
@@ -127,8 +127,13 @@ class Collectives(ABC):
         blocking: bool = True,
         timeout: float | None = None,
     ) -> Any:
-        """Joins every rank's `x` in rank order. `counts` gives all ranks' rows where they differ."""
-        if blocking and timeout is counts is None and self._quick(_ALL_GATHER, x, out, "sum", 0):
+        """Joins every rank's `x` in rank order. `counts` gives their rows, if those differ."""
+        if (
+            blocking
+            and timeout is None
+            and counts is None
+            and self._quick(_ALL_GATHER, x, out, "sum", 0)
+        ):
             return out
         group = self._usable_group()
         call = prepare.join(Collective.ALL_GATHER, group.place, x, out, 0, counts)
@@ -145,7 +150,12 @@ class Collectives(ABC):
         timeout: float | None = None,
     ) -> Any:
         """As `all_gather`, for the root alone. Elsewhere `out` is ignored; the result is None."""
-        if blocking and timeout is counts is None and self._quick(_GATHER, x, out, "sum", root):
+        if (
+            blocking
+            and timeout is None
+            and counts is None
+            and self._quick(_GATHER, x, out, "sum", root)
+        ):
             return out if root == self._rank else None
         group = self._usable_group()
         call = prepare.join(Collective.GATHER, group.place, x, out, root, counts)
@@ -162,7 +172,12 @@ class Collectives(ABC):
         timeout: float | None = None,
     ) -> Any:
         """Combines every rank's `x`, and gives each rank its block of the rows."""
-        if blocking and timeout is counts is None and self._quick(_REDUCE_SCATTER, x, out, op, 0):
+        if (
+            blocking
+            and timeout is None
+            and counts is None
+            and self._quick(_REDUCE_SCATTER, x, out, op, 0)
+        ):
             return out
         group = self._usable_group()
         call = prepare.cut(Collective.REDUCE_SCATTER, group.place, x, out, op, 0, counts)
@@ -182,7 +197,12 @@ class Collectives(ABC):
 
         Elsewhere `x` only tells the shape and type, and may be None if `out` is given.
         """
-        if blocking and timeout is counts is None and self._quick(_SCATTER, x, out, "sum", root):
+        if (
+            blocking
+            and timeout is None
+            and counts is None
+            and self._quick(_SCATTER, x, out, "sum", root)
+        ):
             return out
         group = self._usable_group()
         call = prepare.cut(Collective.SCATTER, group.place, x, out, "sum", root, counts)
@@ -199,7 +219,7 @@ class Collectives(ABC):
         timeout: float | None = None,
     ) -> Any:
         """Sends block `r` of `x` to rank `r`, and joins the blocks that arrive in rank order."""
-        plain = blocking and timeout is send_counts is recv_counts is None
+        plain = blocking and timeout is None and send_counts is None and recv_counts is None
         if plain and self._quick(_ALL_TO_ALL, x, out, "sum", 0):
             return out
         group = self._usable_group()
@@ -310,7 +330,7 @@ class Child(Collectives):
 
     def __init__(self, dispatcher: Dispatcher, group: Group) -> None:
         super().__init__(dispatcher)
-        self._group, self._rank = group, group.rank
+        self._group = group
 
     @property
     def rank(self) -> int:

@@ -177,7 +177,9 @@ class Dispatcher:
     def wake_awaiters(self) -> None:
         for future, operation in list(self._awaited.items()):
             ended = operation.done() or future.cancelled()
-            if ended and self._awaited.pop(future, None) and future.set_running_or_notify_cancel():
+            # Two threads may be here at once; the one that takes the entry out wakes the awaiter.
+            taken = self._awaited.pop(future, None) if ended else None
+            if taken is not None and future.set_running_or_notify_cancel():
                 future.set_result(None)
 
     def poll(self) -> None:
@@ -192,6 +194,7 @@ class Dispatcher:
             self.cuda.revoke(generation)
 
     def close(self) -> None:
+        self.settle()
         if self.cuda is not None:
             self.cuda.close()
 

@@ -115,9 +115,6 @@ class Generation:
         fault = self.native.fault
         if fault.kind is FaultKind.NONE:
             return None
-        own_reason = fault.kind is FaultKind.REVOKED and fault.culprit == self.rank
-        if self.told is not None and (own_reason or fault.kind is FaultKind.TOLD):
-            return self.told
         kind, wording = _FAULTS.get(fault.kind, _FAULTS[FaultKind.REVOKED])
         detail = wording.format(
             culprit=self.name(fault.culprit),
@@ -125,6 +122,10 @@ class Generation:
             call=Signature(*fault.signature),
         )
         culprit = self.member_ids[fault.culprit] if 0 <= fault.culprit < self.size else ""
+        # A notice has no room for words, so a rank's own reason comes through the controller.
+        explained = self.told and (self.told.kind, self.told.culprit) == (pb.Fault.REVOKED, culprit)
+        if self.told and (fault.kind is FaultKind.TOLD or (explained and kind == pb.Fault.REVOKED)):
+            return self.told
         return pb.Fault(kind=kind, culprit=culprit, detail=detail)
 
     def context(self, operation: object = None) -> str:
@@ -137,7 +138,7 @@ class Generation:
         if fault is None:
             return Revoked(f"{self.context(operation)}: this generation is over")
         if fault.kind == pb.Fault.MISMATCH:
-            self.mismatch_raised = True
+            self.mismatch_raised |= may_block
             calls = self._gather_calls(MISMATCH_GATHER_SECONDS if may_block else 0)
             return MismatchError(f"{self.context()}: {calls or fault.detail}")
         return _ERRORS.get(fault.kind, Revoked)(f"{self.context(operation)}: {fault.detail}")

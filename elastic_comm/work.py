@@ -85,7 +85,7 @@ class Operation(Protocol):
 
 
 class CallWork(Work):
-    """A collective, send or recv. It starts without an operation, since a batch holds calls back."""
+    """A collective, send or recv. It has no operation while a batch holds it back."""
 
     def __init__(self, group: Group, description: object, result: Any) -> None:
         self.group, self.description, self.result = group, description, result

@@ -88,7 +88,7 @@ class Links:
                 family, *_, target = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
                 listener = socket.create_server(target, family=family, backlog=HANDSHAKES_MAX)
             except OSError as problem:
-                cause = os.strerror(problem.errno) if (problem.errno or 0) > 0 else problem.strerror
+                cause = str(problem.strerror).partition(" (while")[0]
                 raise ConfigError(f"cannot listen on address {address!r}: {cause}") from None
             member.tcp_address = join_address(*self._serve(listener).getsockname()[:2])
         if "shm" in self._config.transports:

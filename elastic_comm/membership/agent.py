@@ -1,4 +1,4 @@
-"""Joins the lifecycle to the world: the controller, the links, the engine and the user's threads."""
+"""Joins the lifecycle to the controller, the links, the engine and the user's threads."""
 
 import asyncio
 import concurrent.futures

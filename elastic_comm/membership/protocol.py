@@ -54,6 +54,13 @@ class Protocol:
                 self._lifecycle.ask(pb.Report.SHRINK)
                 self._agent.publish()
 
+    def stop_recovering(self, *, withdraw: bool) -> None:
+        with self._agent.changed:
+            self._lifecycle.recovers_by_itself = 0
+            if withdraw and self._lifecycle.generation:
+                self._lifecycle.withdraw()
+        self._agent.publish()
+
     def commit(self, group: Group, flags: int, position: Position) -> int | None:
         """Votes for a step. Returns everybody's flags if the vote passed, as it did for all."""
         if not self._vote_on_links(group, Purpose.COMMIT, flags, position):

@@ -105,8 +105,8 @@ class _Encoder:
             if isinstance(value, sequence):
                 return {kind: [self.encode(item, f"{path}[{i}]") for i, item in enumerate(value)]}  # type: ignore[arg-type, var-annotated]
         raise TypeError(
-            f"{path} is of type {type(value).__name__}, which cannot be sent to a joiner; a "
-            "state_dict may hold arrays, numbers, strings, bytes, None, dicts, lists, tuples and sets"
+            f"{path} is of type {type(value).__name__}, which cannot be sent to a joiner; "
+            "use arrays, numbers, strings, bytes, None, dicts, lists, tuples and sets"
         )
 
 

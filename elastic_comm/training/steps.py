@@ -5,7 +5,7 @@ import operator
 import time
 from collections.abc import Iterator, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from elastic_comm.errors import CommError, Evicted
 from elastic_comm.host.group import Group
@@ -14,11 +14,11 @@ from elastic_comm.membership.protocol import Flag
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.training.state import State
 from elastic_comm.training.transfer import Outcome, Synchroniser
-
-if TYPE_CHECKING:
-    from elastic_comm.communicator import Communicator
+from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
+
+QUICK_RETRIES = 2
 
 # As plain integers, which cost a step less than enum arithmetic would.
 _JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
@@ -31,7 +31,7 @@ class Step:
         self.index = index
         self._loop, self._group = loop, group
         self._flags = 0
-        self._entered = self._ended = self._read = self._committed = False
+        self._entered = self._ended = self._read = self.workeritted = False
 
     def __repr__(self) -> str:
         return f"<Step {self.index} in generation {self._group.generation.number}>"
@@ -49,7 +49,7 @@ class Step:
         if not self._ended:
             raise RuntimeError("step.committed is known only after the `with step` block")
         self._read = True
-        return self._committed
+        return self.workeritted
 
     def discard(self) -> None:
         """Has every member do this step again. This rank may skip the rest of the block."""
@@ -68,16 +68,19 @@ class Step:
     def __enter__(self) -> Self:
         if self._entered:
             raise RuntimeError("a step can be entered only once")
-        self._entered = self._loop.in_step = True
+        self._entered = self._loop.worker.in_step = True
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
-        self._ended, self._loop.in_step = True, False
+        self._ended, self._loop.worker.in_step = True, False
         if error is None:
-            self._committed = self._loop.vote(self._group, self._flags)
+            self.workeritted = self._loop.vote(self._group, self._flags)
             return False
+        if not isinstance(error, CommError):
+            # This rank is probably on its way out, and should not be counted into the next group.
+            self._loop.worker.protocol.stop_recovering(withdraw=False)
         # A CommError need not have come from this generation: a wait that timed out is one too.
         self._group.generation.revoke_because(f"raised {type(error).__name__} in step {self.index}")
         self._loop.last_error = error
@@ -85,31 +88,30 @@ class Step:
 
 
 class Loop:
-    def __init__(self, comm: "Communicator", count: int, state: Mapping[str, Any]) -> None:
+    def __init__(self, worker: Worker, count: int, state: Mapping[str, Any]) -> None:
         try:
             self._count = operator.index(count)
         except TypeError:
             raise TypeError(f"count must be an integer, not {type(count).__name__}") from None
         if self._count < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
-        self._comm, self._agent, self._protocol = comm, comm._agent, comm._protocol
-        self._synchroniser = Synchroniser(
-            State(state), self._count, comm._dispatcher, comm._set_holder
-        )
+        self.worker, self._agent, self._protocol = worker, worker.agent, worker.protocol
+        self._synchroniser = Synchroniser(worker, State(state), self._count)
         self._position = Position()
         self._synchronised: Group | None = None
         self._flags = 0  # Of the last vote that passed.
         self._failures, self._failing_members = 0, tuple[str, ...]()
-        self._said_leave = self.in_step = False
+        self._said_leave = False
         self.last_error: BaseException | None = None
 
     def __iter__(self) -> Iterator[Step]:
-        comm, lifecycle = self._comm, self._agent.lifecycle
-        comm.ready.wait()
-        comm._require_no_loop("steps")
-        self._position = Position(comm._loops_begun, 0)
-        comm._loops_begun += 1
-        comm._loop = self
+        worker, lifecycle = self.worker, self._agent.lifecycle
+        worker.ready.wait()
+        if worker.in_loop:
+            raise RuntimeError("steps() cannot be called inside another steps() loop")
+        self._position = Position(worker.loops_begun, 0)
+        worker.loops_begun += 1
+        worker.in_loop = True
         if lifecycle.holder:
             lifecycle.position = self._position
             self._agent.publish()
@@ -118,12 +120,8 @@ class Loop:
             yield from self._steps()
             clean_end = True
         finally:
-            comm._loop = None
-            with self._agent.changed:
-                lifecycle.recovers_by_itself = 0
-                if clean_end and lifecycle.generation:
-                    lifecycle.withdraw()
-            self._agent.publish()
+            worker.in_loop = False
+            self._protocol.stop_recovering(withdraw=clean_end)
 
     def _steps(self) -> Iterator[Step]:
         metrics = self._agent.metrics
@@ -145,7 +143,7 @@ class Loop:
     def vote(self, group: Group, flags: int) -> bool:
         protocol, position = self._protocol, Position(self._position.loop, self._position.steps + 1)
         try:
-            self._comm._dispatcher.drain(group)
+            self.worker.dispatcher.drain(group)
         except CommError as error:
             self.last_error = error
             return False
@@ -171,7 +169,7 @@ class Loop:
                 f"step {step.index} committed, but the loop went on without reading "
                 "step.committed, so this rank may not have applied it"
             )
-            self._comm._set_holder(False)
+            self.worker.set_holder(False)
         elif not step._ended and not generation.native.stopped:
             problem = f"the loop went on without running step {step.index} in `with step`"
         else:
@@ -189,26 +187,30 @@ class Loop:
                 f"{self._failures} times in a row with the same members; the last cause: "
                 f"{self.last_error or 'step.discard()'}"
             ) from self.last_error
+        if self.last_error is not None and self._failures > QUICK_RETRIES:
+            # Gives the controller time to tell a lasting fault from a passing one.
+            share = min(2.0 ** (self._failures - QUICK_RETRIES) / 32, 0.5)
+            time.sleep(share * group.generation.link_timeout)
 
     def _regroup(self) -> Group | None:
         """Returns a sound group that has one state, or None if the job is past this loop."""
-        comm, lifecycle = self._comm, self._agent.lifecycle
+        worker, lifecycle = self.worker, self._agent.lifecycle
         while True:
-            group = comm._group
+            group = worker.group
             sound = group is not None and not group.generation.native.stopped
             if sound and group is self._synchronised and not self._flags & (_JOIN | _LEAVE):
                 return group
             if self._protocol.leaving and (self._said_leave or not self._synchroniser.settled):
-                raise comm._depart()
+                raise worker.depart()
             if not lifecycle.holder and self._position.loop < self._furthest_loop():
                 return None
             try:
                 if intent := self._change_needed(group):
                     self._flags = 0
-                    comm._advance(intent)
+                    worker.advance(intent)
                     continue
             except Evicted:
-                if not comm._rejoin_if_removed():
+                if not worker.rejoin_if_removed():
                     raise
                 self._synchroniser.settled = False
                 continue
@@ -245,7 +247,7 @@ class Loop:
         combined = self._protocol.verdict()
         if was_step and combined is not None and not combined & _NO:
             self._synchroniser.settled = False
-            self._comm._set_holder(False)
+            self.worker.set_holder(False)
 
     def _synchronise(self, group: Group) -> bool:
         """False if the job is past this loop."""
@@ -254,10 +256,10 @@ class Loop:
             outcome, position = self._synchroniser.run(group, self._position)
             self._agent.lifecycle.position = position
             if outcome is Outcome.BEHIND:
-                self._comm._set_holder(False)
+                self.worker.set_holder(False)
                 return False
             self._position = position
-            self._comm._announce()
+            self.worker.announce()
         except CommError as error:
             group.generation.revoke_because(f"raised {type(error).__name__} between steps")
             self.last_error = error

@@ -1,8 +1,9 @@
 """Brings every member to one state, at the start of a loop and of each generation in it."""
 
+import contextlib
 import json
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -12,11 +13,11 @@ from numpy.typing import NDArray
 
 from elastic_comm.arrays import View, as_numpy
 from elastic_comm.calls import Purpose
-from elastic_comm.dispatch import Dispatcher
-from elastic_comm.errors import JobEnded, MismatchError
+from elastic_comm.errors import CommError, JobEnded, MismatchError
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.training.state import Snapshot, State
+from elastic_comm.worker import Worker
 
 # Small enough to be hashed while it is still in the cache.
 PIECE_BYTES = 4 << 20
@@ -45,11 +46,9 @@ class Outcome(Enum):
 class Synchroniser:
     """Whoever has settled donates. At first nobody has, and then the lowest holder does."""
 
-    def __init__(
-        self, state: State, count: int, dispatcher: Dispatcher, set_holder: Callable[[bool], None]
-    ) -> None:
+    def __init__(self, worker: Worker, state: State, count: int) -> None:
+        self._worker, self._dispatcher = worker, worker.dispatcher
         self._state, self._count = state, count
-        self._dispatcher, self._set_holder = dispatcher, set_holder
         self.settled = False
 
     def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
@@ -72,14 +71,9 @@ class Synchroniser:
         if needy:
             group_id = max(row.next_group_id for row in rows)
             group.generation.next_group_id = group_id + 1
-            if group.rank == donor:
-                self._donate(
-                    Group(group.agent, group.generation, group_id, [donor, *needy]), target
-                )
-            elif not self.settled:
-                self._receive(
-                    Group(group.agent, group.generation, group_id, [donor, *needy]), target
-                )
+            if group.rank == donor or not self.settled:
+                parties = Group(group.agent, group.generation, group_id, [donor, *needy])
+                (self._donate if self.settled else self._receive)(parties, target)
         return Outcome.SETTLED, target
 
     def _layout(self) -> dict[str, str]:
@@ -97,31 +91,25 @@ class Synchroniser:
 
     def _refuse_layouts(self, group: Group, rows: list[Row], donor: int) -> None:
         """Among founders everybody gets the error; a joiner only takes itself out."""
-        expected = json.loads(_spread_bytes(group, json.dumps(self._layout()).encode(), donor))
         odd = [rank for rank, row in enumerate(rows) if row.layout != rows[donor].layout]
         founders = [] if rows[donor].settled else [rank for rank in odd if rows[rank].holder]
-        own = self._layout()
+        culprit, own = (founders or odd)[0], json.dumps(self._layout()).encode()
+        expected, found = (json.loads(_spread_bytes(group, own, rank)) for rank in (donor, culprit))
         differences = "; ".join(
-            f"{name} is {own.get(name, 'missing')}, not {expected.get(name, 'missing')}"
-            for name in {**expected, **own}
-            if own.get(name) != expected.get(name)
+            f"{name} is {found.get(name, 'missing')}, not {expected.get(name, 'missing')}"
+            for name in {**expected, **found}
+            if found.get(name) != expected.get(name)
         )
-        culprit = (founders or [group.rank if group.rank in odd else odd[0]])[0]
-        differences = (
-            _spread_bytes(group, differences.encode(), founders[0]).decode()
-            if founders
-            else differences
-        )
-        # Nobody may leave, and so revoke the generation, before all have heard.
-        group.exchange(Purpose.STATE, b"")
         generation = group.generation
         message = f"{generation.name(culprit)} differs from {generation.name(donor)}: {differences}"
-        if founders:
-            raise MismatchError(f"{generation.context('steps()')}: {message}")
-        if group.rank in odd:
-            group.agent.end(End.ABORTED, message)
-            raise MismatchError(f"{generation.context('steps()')}: {message}")
-        group.exchange(Purpose.STATE, b"")  # Fails once the joiner has gone.
+        # Whoever has heard may leave and so fail this barrier, but only once all have heard.
+        with contextlib.suppress(CommError):
+            group.exchange(Purpose.STATE, b"")
+        if not founders and group.rank != culprit:
+            group.exchange(Purpose.STATE, b"")  # Fails as the joiner goes.
+        if not founders:
+            self._worker.abort(message)
+        raise MismatchError(f"{generation.context('steps()')}: {message}")
 
     def _digest(self, snapshot: Snapshot, position: Position) -> bytes:
         digest = _start_digest(snapshot.manifest, position)
@@ -139,14 +127,14 @@ class Synchroniser:
     def _receive(self, group: Group, position: Position) -> None:
         manifest = _spread_bytes(group, b"", 0)
         arrays, load = self._state.receiver(manifest, self._dispatcher.device)
-        self._set_holder(False)
+        self._worker.set_holder(False)
         digest = self._spread_arrays(group, manifest, arrays, position)
         if _spread_bytes(group, b"", 0) != digest:
             group.generation.revoke_because("received a damaged state")
             raise group.error("steps()")
         load()
         self.settled = True
-        self._set_holder(True)
+        self._worker.set_holder(True)
 
     def _spread_arrays(
         self, group: Group, manifest: bytes, arrays: list[View], position: Position
@@ -159,7 +147,7 @@ class Synchroniser:
         return digest.digest()
 
     def _pieces(self, view: View, *, filling: bool) -> Iterator[Bytes]:
-        """The array's bytes in C order. If `filling`, what the caller puts in a piece lands in it."""
+        """The array's bytes in C order. If `filling`, the caller writes them."""
         if view.contiguous and view.device is not None:
             yield from _pieces_on_gpu(view, filling)
             return

@@ -1,0 +1,212 @@
+"""A worker's place in its job, as the user's threads see it.
+
+The control thread adopts each generation as soon as it exists, so that its links are made while
+the user still computes. The user's threads move on only here.
+"""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from elastic_comm.config import Config, check_timeout
+from elastic_comm.dispatch import Dispatcher
+from elastic_comm.errors import CommError, MismatchError, Released
+from elastic_comm.generation import Generation
+from elastic_comm.host.group import Group
+from elastic_comm.membership.agent import Agent
+from elastic_comm.membership.lifecycle import End, Fate
+from elastic_comm.membership.protocol import Protocol
+from elastic_comm.prepare import Place
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.work import Readiness
+
+
+@dataclass(frozen=True)
+class Change:
+    """What `on_change` callbacks are told. `lost` and `joined` hold member ids."""
+
+    generation: int
+    rank: int
+    size: int
+    lost: tuple[str, ...]
+    joined: tuple[str, ...]
+
+
+class Worker:
+    def __init__(self, config: Config, device: int | None) -> None:
+        agent = self.agent = Agent(config)
+        self.lifecycle, self.protocol = agent.lifecycle, Protocol(agent)
+        self.dispatcher = Dispatcher(agent.engine, config, device)
+        self.ready = Readiness(config.job)
+        self.group: Group | None = None
+        self.place, self.generation = Place(0, 0), 0
+        self.joined_late = False
+        self.loops_begun = 0
+        self.in_loop = self.in_step = False
+        self.callbacks: list[Callable[[Change], object]] = []
+        # Called on any thread when `usable_group` may have another answer than before.
+        self.on_doubt: Callable[[], None] = lambda: None
+        self._announced: Generation | None = None
+        self._first_error: tuple[Group | None, BaseException] | None = None
+        self._disowned = False
+        if device is not None:
+            self.dispatcher.use_gpu(device)
+        self._init_deadline = time.monotonic() + config.timeout
+        agent.on_event, agent.on_stop = self._on_event, self.dispatcher.stop
+
+    def usable_group(self) -> Group:
+        if self.group is None:
+            self.ready.wait()
+        if error := self.agent.fate_error():
+            raise error
+        if self.protocol.leaving and not self.loops_begun:
+            raise self.depart()
+        if self.group is None or not self.lifecycle.holder:
+            raise RuntimeError(
+                f"job {self.lifecycle.job!r} was already running, and this worker has not been "
+                "admitted yet: call steps() or grow() first, or skip this call while comm.status "
+                "is 'joining'"
+            )
+        return self.group
+
+    def first_error(self) -> BaseException | None:
+        self.dispatcher.poll()
+        group, fate = self.group, self.lifecycle.fate
+        if self._first_error is None or self._first_error[0] is not group:
+            error = None
+            if fate is not None and fate.end not in (End.CLOSED, End.LEFT):
+                error = self.agent.fate_error()
+            elif group is not None and group.generation.fault() is not None:
+                error = group.generation.error(may_block=False)
+            self._first_error = None if error is None else (group, error)
+        return None if self._first_error is None else self._first_error[1]
+
+    def advance(
+        self, intent: pb.Report.Intent, exclude: Iterable[str] = (), timeout: float | None = None
+    ) -> Generation:
+        timeout = None if timeout is None else check_timeout(timeout)
+        self._finish_work()
+        current = self.group.generation if self.group else None
+        generation = self.protocol.advance(current, intent, exclude, timeout)
+        self._enter(generation)
+        self.protocol.await_links(generation)
+        return generation
+
+    def rejoin_if_removed(self) -> bool:
+        if (fate := self.lifecycle.fate) is None or fate.end is not End.REMOVED:
+            return False
+        self.agent.rejoin()
+        self.group = self.protocol.open_vote = None
+        self.on_doubt()
+        return True
+
+    def set_holder(self, holder: bool) -> None:
+        with self.agent.changed:
+            changed, self.lifecycle.holder = self.lifecycle.holder != holder, holder
+        if changed:
+            self.on_doubt()
+            self.agent.publish()
+
+    def announce(self) -> None:
+        """Tells the callbacks what has changed since they last heard."""
+        assert self.group is not None
+        new, old = self.group.generation, self._announced
+        if new is old:
+            return
+        after = dict.fromkeys(new.member_ids)
+        own_id = new.member_ids[new.rank]
+        before = dict.fromkeys(old.member_ids if old else (m for m in after if m != own_id))
+        lost = tuple(_worker_of(member) for member in before if member not in after)
+        joined = tuple(_worker_of(member) for member in after if member not in before)
+        self._announced = new
+        for callback in self.callbacks:
+            callback(Change(new.number, new.rank, new.size, lost, joined))
+
+    def abort(self, detail: str) -> None:
+        if not self._disowned:
+            self._end(End.ABORTED, detail)
+            self.dispatcher.let_go()
+
+    def close(self, end: End = End.CLOSED, detail: str = "this communicator is closed") -> None:
+        if self._disowned:
+            return
+        if self.lifecycle.fate is None:
+            self._finish_work()
+        self._end(end, detail)
+        self.agent.wait_closed()
+        self.dispatcher.close()
+
+    def depart(self) -> Released:
+        self.close(End.LEFT, "this worker has left")
+        return Released(f"job {self.lifecycle.job!r}: this worker has left")
+
+    def disown(self) -> None:
+        """In a forked child, which has none of the threads and must not speak for its parent."""
+        self._disowned = True
+        self.lifecycle.fate = Fate(
+            End.CLOSED, "a forked child cannot use its parent's communicator"
+        )
+        self.on_doubt()
+
+    def _finish_work(self) -> None:
+        if self.group is not None:
+            with contextlib.suppress(CommError, MismatchError):
+                self.dispatcher.drain(self.group)
+
+    def _end(self, end: End, detail: str) -> None:
+        self.agent.end(end, detail)
+        self.on_doubt()
+        self._check_init()
+
+    def _enter(self, generation: Generation) -> None:
+        self.group = group = Group(self.agent, generation)
+        self.place, self.generation = group.place, generation.number
+        self.on_doubt()
+        self.dispatcher.enter(group)
+
+    def _on_event(self) -> None:
+        self._check_init()
+        self.dispatcher.poll()
+
+    def _check_init(self) -> None:
+        agent, lifecycle = self.agent, self.lifecycle
+        with agent.changed:
+            if self.ready.done():
+                return
+            if self.protocol.leaving:
+                agent.end(End.LEFT, "this worker has left")
+            elif not lifecycle.welcomed and time.monotonic() >= self._init_deadline:
+                agent.end(End.TIMED_OUT, _why_init_waits(agent))
+            if lifecycle.fate is not None:
+                self.ready.future.set_result(agent.fate_error())
+                agent.end(End.ABORTED, lifecycle.fate.detail)
+            elif agent.generation is not None:
+                if agent.generation.is_linked():
+                    self._enter(agent.generation)
+                    self._announced = agent.generation
+                    self.ready.future.set_result(None)
+            elif lifecycle.welcomed:
+                members = len(lifecycle.view.record.members)
+                self.joined_late, self.place = True, Place(members, members + 1)
+                self.ready.future.set_result(None)
+
+
+def _worker_of(member_id: str) -> str:
+    """Drops the incarnation that a rejoining worker adds to its id."""
+    return member_id.partition(".")[0]
+
+
+def _why_init_waits(agent: Agent) -> str:
+    view, config = agent.lifecycle.view, agent.config
+    if agent.session.away_since is not None:
+        cause = f"cannot reach the controller at {config.controller}"
+    elif view.record.generation:
+        cause = "a run of this name exists, but none of its members answers"
+    else:
+        hosts = Counter(member.host for member in view.others)
+        size = view.record.spec.size or config.size
+        arrived = ", ".join(f"{count} on {host}" for host, count in hosts.most_common(8))
+        cause = f"{len(view.others)} of {size} members have arrived ({arrived})"
+    return f"init timed out after {config.timeout:g} s: {cause}"
