@@ -31,7 +31,7 @@ class Step:
         self.index = index
         self._loop, self._group = loop, group
         self._flags = 0
-        self._entered = self._ended = self._read = self.workeritted = False
+        self._entered = self._ended = self._read = self._committed = False
 
     def __repr__(self) -> str:
         return f"<Step {self.index} in generation {self._group.generation.number}>"
@@ -49,7 +49,7 @@ class Step:
         if not self._ended:
             raise RuntimeError("step.committed is known only after the `with step` block")
         self._read = True
-        return self.workeritted
+        return self._committed
 
     def discard(self) -> None:
         """Has every member do this step again. This rank may skip the rest of the block."""
@@ -76,7 +76,7 @@ class Step:
     ) -> bool:
         self._ended, self._loop.worker.in_step = True, False
         if error is None:
-            self.workeritted = self._loop.vote(self._group, self._flags)
+            self._committed = self._loop.vote(self._group, self._flags)
             return False
         if not isinstance(error, CommError):
             # This rank is probably on its way out, and should not be counted into the next group.
