@@ -3,7 +3,7 @@
 As a subreaper it adopts every orphan below it, even one that made a session of its own. It is a
 process apart from the launcher so that it can still clean up after the launcher is killed.
 
-It runs as a script, without site-packages, and talks in lines over one socket:
+It runs as a script, without site-packages, and talks in lines over the socket that is its stdin:
 
     from the launcher   the command as JSON, then the numbers of signals for the worker
     to the launcher     `started PID`, any number of `frozen 1` and `frozen 0`, `exited STATUS`
@@ -16,9 +16,7 @@ import json
 import os
 import select
 import signal
-import socket
 import subprocess
-import sys
 import time
 from contextlib import suppress
 from typing import BinaryIO
@@ -27,8 +25,8 @@ PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 # Python's resource tracker, for one, removes shared memory after its parent has gone.
 ORPHAN_GRACE_SECONDS = 1.0
-ORPHAN_KILL_SECONDS = 10.0
 ORPHAN_POLL_SECONDS = 0.01
+KILL_SECONDS_MAX = 60.0  # A process that is stuck in a driver outlasts even SIGKILL.
 
 
 def _prctl(option: int, value: int) -> None:
@@ -62,6 +60,7 @@ def _read_line(launcher: BinaryIO) -> bytes:
 def _watch(worker: int, launcher: BinaryIO, signals: int) -> int:
     """Passes signals on until the worker ends, and returns its status."""
     sources: list[int | BinaryIO] = [signals, launcher]
+    timeout = None
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if pid == worker and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
@@ -70,12 +69,17 @@ def _watch(worker: int, launcher: BinaryIO, signals: int) -> int:
             _tell(launcher, "frozen", int(os.WIFSTOPPED(status)))
         if pid:
             continue
-        ready, _, _ = select.select(sources, [], [])
+        ready, _, _ = select.select(sources, [], [], timeout)
+        if not ready:
+            return -signal.SIGKILL
         if signals in ready:
             os.read(signals, 4096)
         if launcher in ready:
             line = _read_line(launcher)
-            os.kill(worker, int(line) if line else signal.SIGKILL)
+            number = int(line or signal.SIGKILL)
+            os.kill(worker, number)
+            if number == signal.SIGKILL:
+                timeout = KILL_SECONDS_MAX
             if not line:
                 sources.remove(launcher)
 
@@ -114,12 +118,13 @@ def main() -> None:
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
     signals = _signal_pipe()
     # Unbuffered, or select would not see a line that was read ahead.
-    launcher: BinaryIO = socket.socket(fileno=int(sys.argv[1])).makefile("rwb", 0)  # type: ignore[assignment]
+    launcher = open(0, "r+b", buffering=0)  # noqa: SIM115
     command = _read_line(launcher)
     if not command.endswith(b"\n"):
         return
     worker = subprocess.Popen(
         json.loads(command),
+        stdin=subprocess.DEVNULL,
         process_group=0,
         preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
     )
@@ -127,7 +132,7 @@ def main() -> None:
     worker.returncode = _watch(worker.pid, launcher, signals)
     _tell(launcher, "exited", worker.returncode)
     _end_orphans(signal.SIGTERM, ORPHAN_GRACE_SECONDS)
-    _end_orphans(signal.SIGKILL, ORPHAN_KILL_SECONDS)
+    _end_orphans(signal.SIGKILL, KILL_SECONDS_MAX)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def is_over(run: pb.Record) -> bool:
 
 def why_not_replaced(exit: Exit, run: pb.Record, restarts_left: int) -> str | None:
     """For a worker that failed: a clause, or None where it is to be replaced."""
-    if run.outcome != pb.RUNNING or exit.reason == pb.Departure.FINISHED:
+    if run.outcome != pb.RUNNING:
         return "the run is over"
     if exit.reason in _REMOVED_ON_PURPOSE:
         return f"it was {pb.Departure.Reason.Name(exit.reason).lower()}"
@@ -84,12 +84,12 @@ def why_failed(
     """Why the launch is no success, once all workers have gone. `last_exits` has each place's."""
     if run.outcome == pb.ENDED:
         return f"job {run.job} ended: {run.outcome_detail}"
-    for exit in failures:
+    for exit in failures if is_over(run) else ():
         # Survivors that had a step left to do would have gone on to a generation without it.
-        trained_to_the_end = is_over(run) and _is_member(run, exit.launch_id)
-        if trained_to_the_end or exit.reason == pb.Departure.FINISHED:
+        if _is_member(run, exit.launch_id) or (not run.members and _closed(exit)):
             return f"training finished, but then {exit.sentence}"
-    if run.outcome == pb.FINISHED or any(e.reason == pb.Departure.FINISHED for e in last_exits):
+    # Workers on other hosts may still be closing.
+    if run.outcome == pb.FINISHED or any(_closed(exit) and not exit.status for exit in last_exits):
         return None
     if run.generation > 0:
         return f"job {run.job} has not finished, and this launcher has no workers left"
@@ -98,3 +98,8 @@ def why_failed(
 
 def _is_member(run: pb.Record, launch_id: str) -> bool:
     return any(member.launch_id == launch_id for member in run.members)
+
+
+def _closed(exit: Exit) -> bool:
+    """This alone does not mean that it had trained to the end: `sys.exit(1)` closes too."""
+    return exit.reason == pb.Departure.FINISHED

@@ -7,7 +7,7 @@ import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
@@ -67,8 +67,8 @@ class Launcher:
         self._stop_reason: str | None = None
         self._open_places = workers
         self._failures: deque[policy.Exit] = deque(maxlen=FAILURES_KEPT_MAX)
-        self._cleanups: set[asyncio.Future[object]] = set()
-        self._outputs: set[asyncio.Future[object]] = set()
+        self._cleanups: set[asyncio.Future[Any]] = set()
+        self._outputs: set[asyncio.Future[Any]] = set()
         self._news = asyncio.Event()
         self._no_more_workers = asyncio.Event()
         self._killed = asyncio.Event()
@@ -84,7 +84,7 @@ class Launcher:
     async def __aexit__(self, *_: object) -> None:
         async with self._stack:
             self.kill()
-            await asyncio.gather(*self._cleanups)
+            await _all_done(self._cleanups)
 
     async def run(self) -> None:
         """Returns once all workers have gone. Raises `JobEnded` unless the run finished well."""
@@ -95,7 +95,7 @@ class Launcher:
         finally:
             for task in (*places, watching):
                 task.cancel()
-        await asyncio.gather(*self._cleanups)
+        await _all_done(self._cleanups)
         await self._refresh()
         await self._drain_output()
         failure = policy.why_failed(self._run, self._failures, last_exits)
@@ -231,7 +231,7 @@ class Launcher:
             "%s; restart %d of %d in %g s", exit.sentence, restarts + 1, self._max_restarts, delay
         )
         # Its orphans may hold GPU memory that the replacement needs.
-        await asyncio.gather(_is_set_within(self._no_more_workers, delay), worker.gone)
+        await asyncio.gather(_is_set_within(self._no_more_workers, delay), _all_done([worker.gone]))
         return not self._no_more_workers.is_set()
 
     def _note_reply(self, reply: pb.ExitReply) -> None:
@@ -309,7 +309,7 @@ class Launcher:
                 worker.terminate(self._grace)
 
     async def _drain_output(self) -> None:
-        drained = asyncio.gather(*map(asyncio.shield, self._outputs))
+        drained = _all_done(self._outputs)
         killed = asyncio.ensure_future(self._killed.wait())
         await asyncio.wait(
             (drained, killed), timeout=self._grace, return_when=asyncio.FIRST_COMPLETED
@@ -317,9 +317,14 @@ class Launcher:
         killed.cancel()
 
 
-def _track(pending: set["asyncio.Future[object]"], future: "asyncio.Future[Any]") -> None:
+def _track(pending: set[asyncio.Future[Any]], future: asyncio.Future[Any]) -> None:
     pending.add(future)
     future.add_done_callback(pending.discard)
+
+
+def _all_done(futures: Iterable[asyncio.Future[Any]]) -> asyncio.Future[Any]:
+    """Cancelling this leaves `futures` alone, so that Ctrl-C cuts no clean-up short."""
+    return asyncio.gather(*map(asyncio.shield, futures))
 
 
 async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:

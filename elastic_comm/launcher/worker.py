@@ -55,12 +55,11 @@ class Worker:
         identity = {f"{PREFIX}LOCAL_RANK": str(local_rank), f"{PREFIX}LAUNCH_ID": self.launch_id}
         with keepers_end:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-S", "-P", KEEPER, str(keepers_end.fileno())],
+                [sys.executable, "-S", "-P", str(KEEPER)],
                 env={**environment, **identity},
-                stdin=subprocess.DEVNULL,
+                stdin=keepers_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[keepers_end.fileno()],
                 start_new_session=True,  # Ctrl-C is for the launcher, which asks workers to leave.
             )
         assert self._keeper.stdout and self._keeper.stderr

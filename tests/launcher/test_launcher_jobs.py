@@ -9,6 +9,17 @@ from support.commands import Command, is_running
 from support.services import ControllerProcess
 
 WORKER = Path(__file__).with_name("counting_worker.py")
+EXITS_IN_TRAINING = """
+import sys, time, elastic_comm as ec
+comm = ec.init()
+for step in comm.steps(10**6):
+    with step:
+        time.sleep(0.01)
+        if comm.joined_late:
+            step.stop()
+    if step.committed and step.index == 2 and comm.rank == 0:
+        sys.exit(3)
+"""
 
 
 @pytest.fixture
@@ -31,6 +42,14 @@ def test_a_killed_worker_is_replaced_and_the_run_succeeds(finish):
         assert run.wait() == 0
     assert [after[rank] == before[rank] for rank in range(3)] == [False, True, True]
     assert len(run.find("trained")) == 3
+
+
+def test_a_worker_that_calls_sys_exit_in_training_is_replaced(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(EXITS_IN_TRAINING)
+    with Command("run", "-n", 2, script) as run:
+        assert run.wait() == 0
+    assert run.find(r"exited with status 3; restart 1")
 
 
 def test_a_replacement_that_comes_too_late_trains_nothing(finish):
