@@ -5,9 +5,13 @@
 
 import statistics
 
+import numpy as np
 from host_groups import GLOO, MPI, OURS
 
+from elastic_comm.algorithms.selection import Topology, choose
 from elastic_comm.bench.report import size_text
+from elastic_comm.bench.workload import Case
+from elastic_comm.calls import Collective
 
 MEMCPY = "memcpy"
 PEERS = (MPI, GLOO)
@@ -71,7 +75,16 @@ def table(key, cells):
     for name, ratio in RATIOS.items():
         if any(values := [ratio(cell) for cell in cells.values()]):
             rows.append([name, *(f"{value:.2f}" if value else "" for value in values)])
+    if any(map(auto_over_best, cells.values())):
+        rows.append(["Our choice", *(automatic_choice(*key, size) for size in cells)])
     return markdown(rows)
+
+
+def automatic_choice(transport, ranks, collective, size):
+    domains = (0,) * ranks if transport == "shm" else tuple(range(ranks))
+    block = Case.of_size(collective, ranks, size, np.dtype(np.float32), "sum", 0).count * 4
+    call = Collective[collective.upper()], Topology(domains, hosts=(0,) * ranks)
+    return choose(*call, 0, nbytes=block, narrow=False).algorithm
 
 
 def judged(value, least=None, most=None):

@@ -20,7 +20,7 @@ class ElasticComm:
 
         self.comm = ec.init(config={"leave_on_sigterm": False})
         self.rank, self.size, self.close = self.comm.rank, self.comm.size, self.comm.close
-        self.version = "elastic-comm"
+        self.version = f"elastic-comm {ec.__version__}"
 
     def slowest(self, seconds):
         return float(self.comm.all_reduce(np.array([seconds]), op="max")[0])

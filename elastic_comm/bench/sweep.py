@@ -85,6 +85,11 @@ class Bench:
             import cupy
 
             self._library = cupy
+            for name in sweep.dtypes:
+                try:
+                    cupy.empty(1, DTYPES_BY_NAME[name])
+                except (TypeError, ValueError):
+                    raise ConfigError(f"this CuPy has no arrays of type {name}") from None
 
     def rows(self) -> Iterator[Row]:
         for case in self._sweep.cases(self._comm.size):
