@@ -53,8 +53,8 @@ class OpenMpi:
             "all_gather": partial(comm.Allgather, x, out),
             "reduce_scatter": partial(comm.Reduce_scatter_block, x, out),
             "all_to_all": partial(comm.Alltoall, x, out),
-            "gather": partial(comm.Gather, x, out),
-            "scatter": partial(comm.Scatter, x, out),
+            "gather": partial(comm.Gather, x, None if self.rank else out),
+            "scatter": partial(comm.Scatter, None if self.rank else x, out),
             "barrier": comm.Barrier,
         }[workload.case.collective]
 

@@ -57,9 +57,12 @@ def bind(comm: "Communicator", workload: Workload) -> Callable[[], object]:
         return comm.barrier
     if case.collective == "sendrecv":
         return partial(_pass_on, comm, x, out)
-    arguments: dict[str, Any] = {} if out is x else {"out": out}
-    if case.collective in ("all_gather", "reduce_scatter", "gather", "scatter"):
-        arguments["out"] = out  # With one rank it may be x, but these do not assume so.
+    off_root = workload.rank != case.root
+    if case.collective == "scatter" and off_root:
+        x = None
+    implied = out is x and case.collective in ("all_reduce", "reduce", "broadcast")
+    unused = case.collective in ("reduce", "gather") and off_root
+    arguments: dict[str, Any] = {} if implied or unused else {"out": out}
     if case.op != "sum":
         arguments["op"] = case.op
     if case.collective in ROOTED:
