@@ -44,8 +44,7 @@ def test_the_demo_learns_through_a_kill_and_a_join(tmp_path, device):
         "demo", "--device", device, program=program, cwd=tmp_path, env=environment
     ) as demo:
         assert demo.wait() == 0
-    events = demo.find("killed rank 0|recovered: 2 workers|a new worker joined: 3 workers")
-    assert [event.split()[0] for event in events[:2] + events[-1:]] == ["killed", "recovered", "a"]
+    assert demo.find(r"(?s)killed rank 0.*recovered: 2 workers, \d+ ms.*joined: 3 workers, \d+ ms")
     [(first, last)] = demo.find(r"^loss +(\S+) -> (\S+)")
     assert float(first) > 7.5 and float(last) < 3
     assert demo.find(r"^distance +(\S+)") == ["0"]
