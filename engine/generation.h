@@ -31,7 +31,8 @@ class Events {
   std::vector<Sighting> sightings_;
 };
 
-class Generation {
+// Shared from this, so that no copy of the pointer is tied to a Python object and needs the GIL.
+class Generation : public std::enable_shared_from_this<Generation> {
  public:
   Generation(uint32_t number, int rank, std::vector<uint64_t> peer_ids, bool crowded,
              std::shared_ptr<Segment> segment, std::shared_ptr<Events> events);
