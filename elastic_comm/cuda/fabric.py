@@ -46,5 +46,8 @@ class Fabric(Protocol):
     def report_failure(self, detail: str) -> None:
         """Revokes the generation for a reason of this rank's own."""
 
+    def check_for_deserters(self) -> None:
+        """Revokes the generation if a member has left without one of its calls. Never blocks."""
+
     def error(self) -> BaseException | None:
         """What to raise, once the generation is revoked or a member has stopped taking part."""

@@ -114,12 +114,14 @@ class Ledger:
                 operation = self._pending.popleft()
                 operation.failed = 0 < first_failed <= operation.ticket
                 operation.arrays = None
+        if self._pending and fabric is not None:
+            fabric.check_for_deserters()
 
     def _find_report(self, fabric: Fabric, finished: int) -> Callable[[], None] | None:
         status = self._status
         if fault := status.fault:
             if fault in _OWN_FAULTS:
-                return functools.partial(_report_own, fabric, _OWN_FAULTS[Fault(fault)])
+                return functools.partial(fabric.report_failure, _OWN_FAULTS[Fault(fault)])
             report = fabric.report_mismatch if fault == Fault.MISMATCH else fabric.report_timeout
             return functools.partial(report, status.fault_call_number, status.fault_rank)
         oldest = self._pending[0] if self._pending else None
@@ -160,8 +162,3 @@ class Ledger:
             if now - start > _SPIN_SECONDS:
                 time.sleep(min((now - start) / 16, _NAP_SECONDS_MAX))
         return True
-
-
-def _report_own(fabric: Fabric, detail: str) -> None:
-    if fabric.error() is None:
-        fabric.report_failure(detail)

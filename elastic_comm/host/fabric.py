@@ -59,8 +59,11 @@ class GroupFabric:
     def report_failure(self, detail: str) -> None:
         self._generation.revoke_because(f"failed: {detail}")
 
-    def error(self) -> BaseException | None:
+    def check_for_deserters(self) -> None:
         self._generation.native.check_for_deserters()
+
+    def error(self) -> BaseException | None:
+        self.check_for_deserters()
         if not self._generation.native.stopped:
             return None
         return self._group.error(may_block=not on_control_thread())
