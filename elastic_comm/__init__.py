@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from elastic_comm.bootstrap import init
     from elastic_comm.collectives import Child
     from elastic_comm.communicator import Communicator, Status
+    from elastic_comm.cuda.one_process import init_all
     from elastic_comm.training.steps import Step
     from elastic_comm.work import Work
     from elastic_comm.worker import Change
@@ -45,6 +46,7 @@ __all__ = [
     "Work",
     "__version__",
     "init",
+    "init_all",
 ]
 
 # gRPC reads these once, on import. Its fork handlers crash forked data loaders.
@@ -54,6 +56,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 # Loaded on first use, so that the controller and the command line do without NumPy and the engine.
 _MODULES = {
     "init": "bootstrap",
+    "init_all": "cuda.one_process",
     "Child": "collectives",
     "Change": "worker",
     "Communicator": "communicator",

@@ -250,8 +250,6 @@ class Collectives(ABC):
         timeout = None if timeout is None else check_timeout(timeout)
         batch = self._batches.get(threading.get_ident()) if self._batches else None
         if batch is None and blocking:
-            if group.generation.native.stopped:
-                raise group.error(call.signature)
             return self._dispatcher.run(group, call, timeout)
         work = CallWork(group, call.signature, call.result)
         if batch is None:

@@ -79,15 +79,16 @@ class Dispatcher:
 
     def start(self, work: CallWork, call: Call, timeout: float | None) -> None:
         """Queues a call. On the host it runs once somebody waits, or the engine is started."""
-        view = call.input or call.output
-        if view is not None and view.device is not None:
+        view, stopped = call.input or call.output, work.group.generation.native.stopped
+        if view is not None and view.device is not None and not stopped:
             cuda = self.use_gpu(view.device)
-            if work.group.is_whole and self._fabric and not work.group.generation.native.stopped:
+            if work.group.is_whole and self._fabric:
                 work.operation = cuda.submit(self._fabric, call, timeout or self._config.timeout)
                 if work.operation is not None:
                     return
         self._make_room()
-        staged = self._stage(call, work)
+        # In a stopped generation the engine only notes the call, and fails it without a touch.
+        staged = call if stopped else self._stage(call, work)
         with self._lock:
             self._in_flight.append(work)
             work.arrays = call, staged

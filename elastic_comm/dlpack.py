@@ -5,6 +5,9 @@ import math
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
+from elastic_comm.cuda.probe import require_gpu
+
+_LEGACY_DEFAULT_STREAM = 1
 _CPU, _CUDA, _PINNED = 1, 2, 3
 _READ_ONLY = 1
 _SIZED_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -54,12 +57,24 @@ class Borrowed(NamedTuple):
     writable: bool
 
 
+def _stream_for(x: Any) -> dict[str, int]:
+    """Asks a GPU array's owner to order its work before CuPy's current stream, where ours goes."""
+    kind, device = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (_CPU, 0)
+    if kind != _CUDA:
+        return {}
+    require_gpu()
+    import cupy
+
+    return {"stream": cupy.cuda.get_current_stream(device).ptr or _LEGACY_DEFAULT_STREAM}
+
+
 def borrow(x: Any, name: str) -> Borrowed:
+    order = _stream_for(x)
     try:
         try:
-            capsule = x.__dlpack__(max_version=(1, 0), copy=False)
+            capsule = x.__dlpack__(max_version=(1, 0), copy=False, **order)
         except TypeError:
-            capsule = x.__dlpack__()
+            capsule = x.__dlpack__(**order)
     except BufferError as problem:
         raise TypeError(f"{name} cannot share its memory: {problem}") from None
     form = _capsule_name(capsule)

@@ -14,6 +14,7 @@ using std::chrono::milliseconds;
 constexpr microseconds kSpin{20};
 constexpr microseconds kYield{1000};
 constexpr milliseconds kNap{20};
+constexpr milliseconds kLastChance{2};
 constexpr unsigned kPassesPerClockRead = 16;
 constexpr size_t kWaitingMax = 16;
 constexpr size_t kSpareMemoryMax = 4;
@@ -82,7 +83,8 @@ void Driver::wind_up(Generation& generation) {
   fail_stopped();
   for (const auto& link : generation.links()) link->reset(nullptr, -1);
   generation.detach_links();
-  segment_->clear_arena();
+  segment_->retire_arrays(generation.number);
+  segment_->retire_arena(generation.number);
 
   lock.lock();
   driving_ = false;
@@ -165,28 +167,33 @@ bool Driver::pass() {
   bool moved = false;
   for (size_t i = 0; i < busy_lanes_; ++i) {
     Operation& operation = *lanes_[i].front();
-    Generation& generation = operation.generation();
-    if (generation.stopped()) {
+    if (operation.generation().stopped()) {
       fail_stopped();
       return true;
     }
-    try {
-      if (!operation.memory) {
-        if (spare_memory_.empty()) spare_memory_.push_back(std::make_unique<Operation::Memory>());
-        operation.memory = std::move(spare_memory_.back());
-        spare_memory_.pop_back();
-      }
-      moved |= operation.advance();
-    } catch (const std::bad_alloc&) {
-      generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation.call()});
-      continue;
-    }
+    moved |= advance(operation);
     if (operation.finished()) {
       finish_first(lanes_[i], Operation::kDone);
       moved = true;
     }
   }
   return moved;
+}
+
+bool Driver::advance(Operation& operation) {
+  try {
+    if (!operation.memory) {
+      if (spare_memory_.empty()) spare_memory_.push_back(std::make_unique<Operation::Memory>());
+      operation.memory = std::move(spare_memory_.back());
+      spare_memory_.pop_back();
+    }
+    return operation.advance();
+  } catch (const std::bad_alloc&) {
+    operation.spoil();
+    Generation& generation = operation.generation();
+    generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation.call()});
+    return false;
+  }
 }
 
 void Driver::finish_first(Lane& lane, Operation::State state) {
@@ -205,7 +212,26 @@ void Driver::finish_first(Lane& lane, Operation::State state) {
   }
 }
 
+// A peer may have finished a call before it failed. Its last slices are here, so that call can
+// still end well, as it would have on a rank that was a moment faster.
+void Driver::finish_what_can() {
+  const auto until = Clock::now() + kLastChance;
+  for (size_t i = 0; i < busy_lanes_;) {
+    Operation& operation = *lanes_[i].front();
+    if (operation.generation().stopped() && operation.begun()) {
+      while (advance(operation) && Clock::now() < until) {
+      }
+      if (operation.finished()) {
+        finish_first(lanes_[i], Operation::kDone);
+        continue;
+      }
+    }
+    ++i;
+  }
+}
+
 void Driver::fail_stopped() {
+  finish_what_can();
   for (size_t i = 0; i < busy_lanes_;) {
     Generation& generation = lanes_[i].front()->generation();
     if (!generation.stopped()) {
@@ -213,7 +239,7 @@ void Driver::fail_stopped() {
       continue;
     }
     // After a pause, peers might still be reading this operation's arrays.
-    if (lanes_[i].front()->memory) segment_->retire(generation.number);
+    if (lanes_[i].front()->begun()) segment_->retire_arrays(generation.number);
     for (const auto& link : generation.links()) {
       if (link->serves(&generation)) link->reset(nullptr, -1);
     }

@@ -48,7 +48,9 @@ class Driver {
   void drive(const Operation* awaited, Clock::time_point until);
   void admit();
   bool pass();
+  bool advance(Operation& operation);
   void finish_first(Lane& lane, Operation::State state);
+  void finish_what_can();
   void fail_stopped();
   void sleep(Clock::time_point until);
 

@@ -30,7 +30,6 @@ std::shared_ptr<Generation> Engine::begin(uint32_t number, int rank, std::vector
                                           bool crowded, double link_timeout) {
   std::lock_guard lock(mutex_);
   const auto links = wind_up();
-  segment->retire(number - 1);
   generation_ =
       std::make_shared<Generation>(number, rank, std::move(peer_ids), crowded, segment, events);
   for (const auto& link : links) {

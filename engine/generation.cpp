@@ -122,7 +122,7 @@ void Generation::revoke(Fault fault) {
     if (fault.kind != Fault::kTold) last_word_ = notice;
   }
   // Before any call returns and its arrays change, so that a peer still reading them finds out.
-  segment_->retire(number);
+  segment_->retire_arrays(number);
   // Before any call returns and the process exits, so that peers learn the true cause first.
   if (fault.kind != Fault::kTold) tell_all(notice);
   stopped_ = true;

@@ -47,7 +47,9 @@ bool Link::peer_stopped() const { return health.closed || health.paused >= gener
 bool Link::stranded() {
   if (!peer_stopped()) return false;
   // All that the peer did before its notice is visible by now, unless it is still on the wire.
-  if (progress() || !waits()) return false;
+  const bool moved = progress();
+  wake_peer();
+  if (moved || !waits()) return false;
   return !wants_unread_data() || received() >= health.peer_sent || health.data_ended;
 }
 
@@ -57,7 +59,7 @@ Link::Arrival Link::classify(const Header& header, Incoming*& incoming) {
     return Arrival::kNotYet;
   }
   if (header.generation < generation_->number) return Arrival::kStale;
-  if (header.generation > generation_->number || generation_->stopped()) return Arrival::kNotYet;
+  if (header.generation > generation_->number) return Arrival::kNotYet;
   if ((incoming = take_expected(header.call.lane))) {
     return matches(header, *incoming) ? Arrival::kExpected : Arrival::kNotYet;
   }

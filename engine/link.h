@@ -17,10 +17,14 @@ namespace elastic {
 
 class Generation;
 
+// Below this, copying a slice costs less than waiting for its readers.
+constexpr size_t kLendBytesMin = 16 << 10;
+
 // One slice on its way to one or more peers.
 struct Payload {
   const std::byte* data = nullptr;
-  const Region* region = nullptr;  // Set where peers may read `data` in place.
+  bool may_lend = false;           // Peers may read `data` in place.
+  const Region* region = nullptr;  // The symmetric memory that holds it, if any.
   uint32_t holders = 0;            // Links that still need `data`.
   uint32_t arena_readers = 0;      // Links that will take it from the arena.
   std::optional<uint64_t> staged;
@@ -30,7 +34,7 @@ struct Outgoing {
   Header header;
   Payload* payload;
   class Link* link;
-  bool in_place = false;
+  uint32_t place = 0;  // For the link to fill in.
 };
 
 struct Incoming {
@@ -84,6 +88,8 @@ class Link {
   virtual bool progress() = 0;
   // False if the peer had given up the generation by then, so that the data may be garbage.
   virtual bool release(Incoming&) { return true; }
+  // Wakes the peer if it sleeps until what `progress` and `release` have done since the last time.
+  virtual void wake_peer() {}
   virtual bool lends_memory() const = 0;
   // Takes back the memory that the peer has finished reading.
   virtual bool collect_loans() { return false; }

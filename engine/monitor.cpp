@@ -89,9 +89,11 @@ void Monitor::inspect(Generation& generation, Link& link, Watch& watch) {
   // Read before the notices, so that whatever the peer said before it died is heard first.
   const bool died = shm && shm->peer_died();
   if (!watch.ended) read_notices(generation, link, watch);
-  if (watch.early_revocation && watch.early_revocation->generation <= generation.number) {
-    on_notice(generation, link, *std::exchange(watch.early_revocation, std::nullopt));
-  }
+  std::erase_if(watch.early, [&](const auto& entry) {
+    const bool due = entry.second.generation <= generation.number;
+    if (due) on_notice(generation, link, entry.second);
+    return due;
+  });
   pollfd data{link.data_fd(), POLLRDHUP, 0};
   if (!watch.data_ended_at && data.fd >= 0 && poll(&data, 1, 0) > 0)
     watch.data_ended_at = Clock::now();
@@ -114,8 +116,9 @@ void Monitor::read_notices(Generation& generation, Link& link, Watch& watch) {
     if (notice.sent > link.health.peer_sent) link.health.peer_sent = notice.sent;
     if (notice.kind >= Notice::kRegionOffered) {
       if (auto* shm = dynamic_cast<ShmLink*>(&link)) shm->on_region_notice(notice, attached);
-    } else if (notice.kind == Notice::kRevoke && notice.generation > generation.number) {
-      watch.early_revocation = notice;
+    } else if (notice.generation > generation.number &&
+               (notice.kind == Notice::kRevoke || notice.kind == Notice::kMyCall)) {
+      watch.early[notice.kind] = notice;
     } else {
       on_notice(generation, link, notice);
     }

@@ -27,7 +27,7 @@ class Monitor {
     int silent_beats = 0, stuck_beats = 0;
     uint64_t received = 0;
     std::optional<Clock::time_point> data_ended_at;
-    std::optional<Notice> early_revocation;
+    std::map<Notice::Kind, Notice> early;  // For a generation that has not begun here yet.
   };
 
   void run();

@@ -8,8 +8,6 @@ namespace elastic {
 namespace {
 
 constexpr size_t kLineBytes = 64;
-// Below this, copying a slice costs less than waiting for its readers.
-constexpr size_t kInPlaceBytesMin = 16 << 10;
 
 size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
 size_t whole_lines(size_t bytes) { return divide_up(bytes, kLineBytes) * kLineBytes; }
@@ -93,10 +91,14 @@ bool Operation::advance() {
     moved = true;
   }
   for (Link* link : links_) moved |= link->progress();
+  // Only now, since a peer that wakes may take this thread's core.
+  if (moved) std::ranges::for_each(links_, &Link::wake_peer);
+  const size_t first_task = next_task_;
   for (; next_task_ < tasks_.size() && ready(tasks_[next_task_]); ++next_task_) {
     run(tasks_[next_task_]);
     moved = true;
   }
+  if (next_task_ > first_task) std::ranges::for_each(links_, &Link::wake_peer);
   if (next_task_ == tasks_.size() && std::ranges::none_of(payloads_, &Payload::holders)) {
     ++tick_;
     tick_begun_ = false;
@@ -162,9 +164,8 @@ void Operation::add_sends(const Stage& stage, size_t slice) {
     const auto header = frame(send.chunk, slice);
     if (!header) continue;
     if (send.chunk) payload.data = address(*send.chunk, slice);
-    if (header->bytes >= kInPlaceBytesMin && send.chunk->buffer != Chunk::kScratch) {
-      payload.region = regions_[send.chunk->buffer];
-    }
+    payload.may_lend = send.chunk && send.chunk->buffer != Chunk::kScratch;
+    if (payload.may_lend) payload.region = regions_[send.chunk->buffer];
     for (int rank : send.ranks) {
       outgoing_.emplace_back(Outgoing{*header, nullptr, link_to(rank)}, payloads_.size() - 1);
     }
@@ -198,7 +199,7 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
           (task.sources == 1 && sources_.back().local == task.target && !combine.final))
         continue;
       // Read in place, it would keep both sides waiting for the other to finish first.
-      payload.region = nullptr;
+      payload.may_lend = false;
       rivals_.push_back(first_payload + send);
       ++task.rivals;
     }
@@ -209,7 +210,8 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
 // The tick's vectors no longer move, so links may now point into them.
 void Operation::post_transfers() {
   auto room_for = [](const Incoming& incoming) {
-    const bool has_place = incoming.landing || incoming.link->lends_memory();
+    const bool has_place = incoming.landing || (incoming.link->lends_memory() &&
+                                                incoming.expected.bytes < kLendBytesMin);
     return has_place ? 0 : whole_lines(incoming.expected.bytes);
   };
   size_t bytes = 0;

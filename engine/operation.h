@@ -67,6 +67,8 @@ class Operation {
 
   // Moves what it can without blocking, and says whether anything moved.
   bool advance();
+  bool begun() const { return tick_ > 0 || tick_begun_; }
+  void spoil() { spoilt_ = true; }
   bool finished() const { return tick_ == ticks_ && !spoilt_; }
   // Revokes the generation if this operation can no longer finish.
   void check(Clock::time_point now);

@@ -1,16 +1,21 @@
 #include "segment.h"
 
 #include <cstring>
+#include <random>
 
 namespace elastic {
 
 Segment::Segment()
     : file_(Descriptor::shared_memory("elastic-comm-segment", kBytes)),
-      memory_(file_.fd(), Mapping::kWritable, kBytes) {}
+      memory_(file_.fd(), Mapping::kWritable, kBytes) {
+  std::random_device random;
+  bulletin().token = uint64_t{random()} << 32 | random();
+  bulletin().address = reinterpret_cast<uintptr_t>(&bulletin().token);
+}
 
-void Segment::retire(uint32_t generation) {
-  uint32_t seen = bulletin().retired.load();
-  while (seen < generation && !bulletin().retired.compare_exchange_weak(seen, generation)) {
+void Segment::retire_arrays(uint32_t generation) {
+  uint32_t seen = bulletin().arrays_retired.load();
+  while (seen < generation && !bulletin().arrays_retired.compare_exchange_weak(seen, generation)) {
   }
 }
 
@@ -35,7 +40,10 @@ void Segment::unstage(uint64_t offset) {
   --blocks_[(offset - kArenaOffset) / kGranuleBytes].readers;
 }
 
-void Segment::clear_arena() { blocks_.fill({}); }
+void Segment::retire_arena(uint32_t generation) {
+  bulletin().arena_retired = generation;
+  blocks_.fill({});
+}
 
 std::shared_ptr<Region> Segment::add_region(size_t bytes) {
   auto region = std::make_shared<Region>(next_region_++, bytes);

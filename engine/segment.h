@@ -18,8 +18,12 @@ struct Bulletin {
 
   // A robust futex: the kernel marks it the moment its holder dies, long before sockets close.
   alignas(128) std::atomic<uint32_t> beacon;
-  // What readers find in the owner's memory may be garbage in generations up to this one.
-  alignas(128) std::atomic<uint32_t> retired;
+  // In generations up to these, what readers find in the owner's arrays or arena may be garbage.
+  alignas(128) std::atomic<uint32_t> arrays_retired;
+  std::atomic<uint32_t> arena_retired;
+  // A random number, and its address in the owner. A peer that finds the one at the other
+  // through the kernel has the right process and the right to read it.
+  uint64_t address, token;
   // Naps taken * kSleepKinds + Sleep. The count lets a peer ring only once for each nap.
   alignas(128) std::atomic<uint32_t> sleep;
 };
@@ -43,19 +47,19 @@ class Segment {
   // Untouched pages cost nothing, and first fit keeps the touched ones few.
   static constexpr size_t kArenaBytes = 32 << 20;
   static constexpr size_t kBytes = kArenaOffset + kArenaBytes;
-  static constexpr uint32_t kFirstRegion = 2;
+  static constexpr uint32_t kFirstRegion = 3;
 
   Segment();
 
   int fd() const { return file_.fd(); }
   Bulletin& bulletin() const { return *reinterpret_cast<Bulletin*>(memory_.data()); }
   const Doorbell& doorbell() const { return doorbell_; }
-  void retire(uint32_t generation);
+  void retire_arrays(uint32_t generation);
 
   // The arena holds slices until their readers have taken them. For the driving thread only.
   std::optional<uint64_t> stage(const std::byte* data, size_t bytes, uint32_t readers);
   void unstage(uint64_t offset);
-  void clear_arena();
+  void retire_arena(uint32_t generation);
 
   std::shared_ptr<Region> add_region(size_t bytes);
   void remove_region(uint32_t id);

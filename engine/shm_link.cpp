@@ -1,5 +1,8 @@
 #include "shm_link.h"
 
+#include <sys/socket.h>
+#include <sys/uio.h>
+
 #include <cstring>
 #include <system_error>
 
@@ -11,6 +14,14 @@ namespace {
 // Reading the peer's counter costs a cache miss, so small slices leave it until this much is out.
 constexpr size_t kUncollectedBytesMax = 64 << 10;
 
+// As this process's namespace numbers it; 0 where it is not visible.
+pid_t pid_behind(int socket) {
+  ucred peer{};
+  socklen_t bytes = sizeof peer;
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &bytes);
+  return peer.pid;
+}
+
 }  // namespace
 
 ShmLink::ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> segment,
@@ -21,7 +32,13 @@ ShmLink::ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> 
       peer_ring_(files.peer_ring, Mapping::kReadOnly, sizeof(Ring)),
       peer_segment_(files.peer_segment, Mapping::kReadOnly, Segment::kBytes),
       peer_doorbell_(files.peer_doorbell),
-      watcher_(peer_bulletin().beacon, std::move(on_death)) {}
+      peer_pid_(pid_behind(files.side)),
+      watcher_(peer_bulletin().beacon, std::move(on_death)) {
+  uint64_t token = 0;
+  own().reads_process =
+      read_process(reinterpret_cast<std::byte*>(&token), peer_bulletin().address, sizeof token) &&
+      token == peer_bulletin().token;
+}
 
 void ShmLink::on_region_notice(const Notice& notice, const Descriptor& attached) {
   std::lock_guard lock(regions_mutex_);
@@ -57,12 +74,18 @@ Bulletin::Sleep ShmLink::before_sleep(std::vector<pollfd>&) const {
 }
 
 void ShmLink::on_send(Outgoing& outgoing) {
-  if (outgoing.header.bytes <= Cell::kInlineBytes) return;
-  if (const Region* region = outgoing.payload->region) {
-    std::lock_guard lock(regions_mutex_);
-    outgoing.in_place = mapped_by_peer_.contains(region->id);
+  Payload& payload = *outgoing.payload;
+  const uint32_t bytes = outgoing.header.bytes;
+  outgoing.place = bytes <= Cell::kInlineBytes ? Cell::kInline : Cell::kArena;
+  if (payload.may_lend && bytes >= kLendBytesMin) {
+    static const size_t threshold = getenv("EC_CMA") ? atol(getenv("EC_CMA")) : 65536;
+    if (bytes >= threshold && theirs().reads_process) outgoing.place = Cell::kProcess;
+    if (payload.region) {
+      std::lock_guard lock(regions_mutex_);
+      if (mapped_by_peer_.contains(payload.region->id)) outgoing.place = payload.region->id;
+    }
   }
-  outgoing.payload->arena_readers += !outgoing.in_place;
+  payload.arena_readers += outgoing.place == Cell::kArena;
 }
 
 void ShmLink::on_reset() {
@@ -91,8 +114,7 @@ bool ShmLink::write_cells() {
   bool wrote = false;
   while (!outbox_.empty() && !health.closed && write_cell(*outbox_.front())) {
     outbox_.pop_front();
-    wrote = true;
-    wake_peer(Bulletin::kUntilData);
+    wrote = wrote_ = true;
   }
   return wrote;
 }
@@ -105,12 +127,12 @@ bool ShmLink::write_cell(const Outgoing& outgoing) {
   Payload& payload = *outgoing.payload;
   const uint32_t bytes = outgoing.header.bytes;
 
-  if (bytes <= Cell::kInlineBytes) {
-    cell.place = Cell::kInline;
+  if (outgoing.place == Cell::kInline) {
     if (bytes) std::memcpy(cell.bytes, payload.data, bytes);
-  } else if (outgoing.in_place) {
-    cell.place = payload.region->id;
-    cell.offset = static_cast<uint64_t>(payload.data - payload.region->memory.data());
+  } else if (outgoing.place != Cell::kArena) {
+    const std::byte* base =
+        outgoing.place == Cell::kProcess ? nullptr : payload.region->memory.data();
+    cell.offset = reinterpret_cast<uintptr_t>(payload.data) - reinterpret_cast<uintptr_t>(base);
     loan.in_place = &payload;
     ++lent_;
   } else {
@@ -121,12 +143,12 @@ bool ShmLink::write_cell(const Outgoing& outgoing) {
       generation_->collect_arena();
       return false;
     }
-    cell.place = Cell::kArena;
     cell.offset = *payload.staged;
     loan = {.arena_offset = *payload.staged, .arena_bytes = bytes};
     arena_bytes_ += bytes;
   }
   if (!loan.in_place) --payload.holders;
+  cell.place = outgoing.place;
   cell.header = outgoing.header;
   cell.stamp.store(static_cast<uint32_t>(position + 1), std::memory_order_release);
   sent_.store(position + 1, std::memory_order_relaxed);
@@ -143,23 +165,47 @@ bool ShmLink::read_cells() {
     Incoming* incoming = nullptr;
     const Arrival arrival = classify(header, incoming);
     if (arrival == Arrival::kNotYet) break;
-    const std::byte* data = arrival == Arrival::kStale ? nullptr : locate(cell, header);
-    if (arrival != Arrival::kStale && !data) break;
-
-    if (arrival == Arrival::kExpected) {
-      incoming->data = data;
-      incoming->cell = position;
-      incoming->arrived = true;
-    } else if (arrival == Arrival::kStash) {
-      Early frame{header, {data, data + header.bytes}};
-      if (peer_retired()) break;
-      stash(std::move(frame));
+    if (arrival != Arrival::kStale && !take(cell, header, incoming)) {
+      // The monitor is about to say why.
+      if (incoming) expected_.insert(expected_.begin(), incoming);
+      break;
     }
     received_.store(position + 1, std::memory_order_relaxed);
-    if (arrival != Arrival::kExpected) consume(position);
+    if (!incoming || !incoming->cell) consume(position);
     read = true;
   }
   return read;
+}
+
+// Hands the frame to `incoming`, or without one to the stash. False if its data is gone.
+bool ShmLink::take(const Cell& cell, const Header& header, Incoming* incoming) {
+  const uint32_t place = cell.place;
+  const std::byte* data = place == Cell::kProcess ? nullptr : locate(cell, header);
+  if (data && incoming) {
+    incoming->data = data;
+    incoming->cell = received();
+    return incoming->arrived = true;
+  }
+  Early frame{header, std::vector<std::byte>(incoming ? 0 : header.bytes)};
+  std::byte* target = incoming ? incoming->landing : frame.data.data();
+  if (data) {
+    std::copy_n(data, header.bytes, target);
+  } else if (place != Cell::kProcess) {
+    return false;
+  } else if (!target || !read_process(target, cell.offset, header.bytes)) {
+    if (errno != ESRCH && !retired(place)) report_garbage();
+    return false;
+  }
+  if (retired(place)) return false;
+  if (!incoming) return stash(std::move(frame)), true;
+  incoming->data = target;
+  return incoming->arrived = true;
+}
+
+bool ShmLink::read_process(std::byte* target, uint64_t address, size_t bytes) const {
+  const iovec local{target, bytes}, remote{reinterpret_cast<void*>(address), bytes};
+  errno = 0;
+  return process_vm_readv(peer_pid_, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
 }
 
 const std::byte* ShmLink::locate(const Cell& cell, const Header& header) {
@@ -175,14 +221,13 @@ const std::byte* ShmLink::locate(const Cell& cell, const Header& header) {
   const uint64_t offset = cell.offset;
   if (memory && memory->contains(offset, header.bytes)) return memory->data() + offset;
   // A peer that has given up the generation may well have freed the array.
-  if (!peer_retired()) report_garbage();
+  if (!retired(place)) report_garbage();
   return nullptr;
 }
 
 bool ShmLink::release(Incoming& incoming) {
   if (!incoming.cell) return true;
-  // A cell itself stays as it is until it is consumed, whatever becomes of the generation.
-  const bool sound = incoming.expected.bytes <= Cell::kInlineBytes || !peer_retired();
+  const bool sound = !retired(theirs().cells[*incoming.cell % Ring::kCells].place);
   consume(*incoming.cell);
   return sound;
 }
@@ -194,16 +239,25 @@ void ShmLink::consume(uint64_t position) {
     released_.reset(consumed_ % Ring::kCells);
   }
   own().consumed.store(consumed_, std::memory_order_release);
-  wake_peer(Bulletin::kUntilDataOrRoom);
+  consumed_any_ = true;
 }
 
-bool ShmLink::peer_retired() const {
-  // The owner retires before it reuses its memory, so this must be read after the data.
+bool ShmLink::retired(uint32_t place) const {
+  // A cell itself stays as it is until it is consumed, whatever becomes of the generation.
+  if (place == Cell::kInline) return false;
+  // The owner retires memory before it reuses it, so this must be read after the data.
   std::atomic_thread_fence(std::memory_order_acquire);
-  return peer_bulletin().retired.load(std::memory_order_relaxed) >= generation_->number;
+  const Bulletin& bulletin = peer_bulletin();
+  // A dead process's number may have gone to another.
+  if (place == Cell::kProcess && peer_died()) return true;
+  const auto& retired = place == Cell::kArena ? bulletin.arena_retired : bulletin.arrays_retired;
+  return retired.load(std::memory_order_relaxed) >= generation_->number;
 }
 
-void ShmLink::wake_peer(Bulletin::Sleep at_least) {
+void ShmLink::wake_peer() {
+  if (!wrote_ && !consumed_any_) return;
+  const auto at_least = wrote_ ? Bulletin::kUntilData : Bulletin::kUntilDataOrRoom;
+  wrote_ = consumed_any_ = false;
   // The sleeper announces its nap and then looks once more; this side writes and then looks.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const uint32_t nap = peer_bulletin().sleep.load(std::memory_order_relaxed);

@@ -1,5 +1,6 @@
 // A link within a host. Each side writes a ring of cells that the other maps read-only. A cell
-// holds a small slice itself, or points into the sender's arena or symmetric memory.
+// holds a small slice itself, or points into the sender's arena, its symmetric memory or, where the
+// kernel lets the receiver read it, any of its memory.
 #pragma once
 
 #include <bitset>
@@ -12,7 +13,7 @@
 namespace elastic {
 
 struct alignas(128) Cell {
-  enum Place : uint32_t { kInline, kArena };  // Larger values name regions.
+  enum Place : uint32_t { kInline, kArena, kProcess };  // Larger values name regions.
   static constexpr size_t kInlineBytes = 72;
 
   std::atomic<uint32_t> stamp;  // Its position in the stream plus one, written last.
@@ -28,7 +29,8 @@ static_assert(sizeof(Cell) == 128);
 struct Ring {
   static constexpr size_t kCells = 256;
 
-  alignas(128) std::atomic<uint64_t> consumed;  // Of the other side's cells.
+  alignas(128) std::atomic<uint64_t> consumed;       // Of the other side's cells.
+  alignas(128) std::atomic<uint32_t> reads_process;  // This side can read the other's memory.
   Cell cells[kCells];
 };
 
@@ -46,6 +48,7 @@ class ShmLink final : public Link {
 
   bool progress() override;
   bool release(Incoming& incoming) override;
+  void wake_peer() override;
   bool lends_memory() const override { return true; }
   bool collect_loans() override;
   Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
@@ -64,10 +67,11 @@ class ShmLink final : public Link {
   bool write_cells();
   bool write_cell(const Outgoing& outgoing);
   bool read_cells();
+  bool take(const Cell& cell, const Header& header, Incoming* incoming);
   const std::byte* locate(const Cell& cell, const Header& header);
+  bool read_process(std::byte* target, uint64_t address, size_t bytes) const;
   void consume(uint64_t position);
-  bool peer_retired() const;
-  void wake_peer(Bulletin::Sleep at_least);
+  bool retired(uint32_t place) const;
 
   Ring& own() const { return *reinterpret_cast<Ring*>(own_ring_.data()); }
   const Ring& theirs() const { return *reinterpret_cast<const Ring*>(peer_ring_.data()); }
@@ -78,7 +82,9 @@ class ShmLink final : public Link {
   const std::shared_ptr<Segment> segment_;
   const Mapping own_ring_, peer_ring_, peer_segment_;
   const Doorbell peer_doorbell_;
+  const pid_t peer_pid_;
   uint32_t last_nap_ = 0;
+  bool wrote_ = false, consumed_any_ = false;
 
   std::array<Loan, Ring::kCells> loans_{};
   uint64_t collected_ = 0;

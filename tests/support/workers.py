@@ -167,4 +167,15 @@ class Job:
 
 
 def results(workers):
-    return [worker.result() for worker in workers]
+    """Where several fail, it raises the first error that is not merely the loss of a peer."""
+    from elastic_comm import CommError
+
+    values, losses = [], []
+    for worker in workers:
+        try:
+            values.append(worker.result())
+        except CommError as error:
+            losses.append(error)
+    if losses:
+        raise losses[0]
+    return values

@@ -14,7 +14,9 @@ LONG = 1_000_000  # Of steps: the test ends the loop.
 def gradient(weights, index, samples):
     total = np.zeros_like(weights)
     for sample in samples:
-        total += (weights * (sample + 2) + np.arange(weights.size) + index * BATCH + sample) % MODULUS
+        total += (
+            weights * (sample + 2) + np.arange(weights.size) + index * BATCH + sample
+        ) % MODULUS
     return total
 
 

@@ -1,6 +1,7 @@
 """The layer below steps: init, errors, revoke, shrink, grow, agree, abort and close."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -418,22 +419,23 @@ def test_200_generations_leak_nothing(plain_job, transport):
 
 
 def many_communicators():
-    import gc
+    def settled():
+        gc.collect()
+        descriptors, threads, mappings, _ = resources()
+        return mappings == 0 and (descriptors, threads)
 
     for attempt in range(12):
         with ec.init(job=f"{os.environ['ELASTIC_COMM_JOB']}-{attempt}") as comm:
             check_sum(comm, LARGE)
         del comm
-        time.sleep(0.05)
-        gc.collect()
-        if attempt == 2:
-            before = resources()
-    return before, resources()
+        if attempt == 1:
+            before = until(settled)
+    return before, until(settled)
 
 
 def test_closed_communicators_leak_nothing(plain_job):
     for before, after in plain_job.run(2, many_communicators, init=False):
-        assert after[0] <= before[0] + 2 and after[1] <= before[1] + 2 and after[2] == 0
+        assert after[0] <= before[0] + 2 and after[1] <= before[1] + 2
 
 
 @pytest.mark.parametrize(
@@ -441,6 +443,33 @@ def test_closed_communicators_leak_nothing(plain_job):
 )
 def test_a_script_that_ends_without_close_says_goodbye(controller, job, tmp_path, ending, reason):
     code = f"import elastic_comm as ec; ec.init({controller.address!r}, {job.name!r}, 1); {ending}"
-    ended = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, timeout=60)
+    ended = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, timeout=60
+    )
     assert (ended.returncode, ended.stderr.count(b"Traceback")) == (ending != "pass",) * 2
     assert [d.reason for d in controller.status(job.name).record.departures] == [reason]
+
+
+def finish_behind_the_dead(comm):
+    comm.barrier()
+    if comm.rank == 0:
+        hear()
+        comm.all_reduce(np.ones(500))
+        die()
+    work = comm.all_reduce(np.ones(500), blocking=False)
+    time.sleep(0.1)
+    tell()
+    until(comm.async_error)
+    return work.wait().min()
+
+
+def test_a_call_whose_data_has_all_arrived_survives_a_later_death(plain_job, transport):
+    first, second = plain_job.start_all(
+        2, finish_behind_the_dead, transports=transport, algo="one_shot"
+    )
+    second.hear()
+    second.freeze()
+    first.tell()
+    first.exit_code()
+    second.thaw()
+    assert second.result() == 2
