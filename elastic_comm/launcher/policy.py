@@ -93,7 +93,11 @@ def why_failed(
         return None
     if run.generation > 0:
         return f"job {run.job} has not finished, and this launcher has no workers left"
-    return next((exit.sentence for exit in last_exits if exit.status), None)
+    return first_failure(last_exits)
+
+
+def first_failure(exits: Sequence[Exit]) -> str | None:
+    return next((exit.sentence for exit in exits if exit.status), None)
 
 
 def _is_member(run: pb.Record, launch_id: str) -> bool:

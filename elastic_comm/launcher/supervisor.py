@@ -96,9 +96,13 @@ class Launcher:
             for task in (*places, watching):
                 task.cancel()
         await _all_done(self._cleanups)
-        await self._refresh()
+        answered = await self._refresh() is not None
         await self._drain_output()
-        failure = policy.why_failed(self._run, self._failures, last_exits)
+        if answered or policy.is_over(self._run):
+            failure = policy.why_failed(self._run, self._failures, last_exits)
+        else:
+            logger.warning("the run's outcome is unknown; going by the workers' exit statuses")
+            failure = policy.first_failure(last_exits)
         if self._stop_reason and self._run.outcome != pb.FINISHED:
             failure = self._stop_reason
         if failure:
@@ -260,13 +264,16 @@ class Launcher:
         elif not (self._stop_reason or self._killed.is_set()):
             self._no_more_workers.clear()  # A script may do one run after another.
 
-    async def _refresh(self) -> pb.JobStatus:
-        job = pb.JobStatus()
-        if not self._killed.is_set():
-            with suppress(ConnectionError):
-                job = await client.job_status(self.config)
-                listed = {member.launch_id for member in job.record.members}
-                self._note_run(job.record, has_our_worker=bool(listed & self._launch_ids))
+    async def _refresh(self) -> pb.JobStatus | None:
+        """None where the controller was not reached."""
+        if self._killed.is_set():
+            return None
+        try:
+            job = await client.job_status(self.config)
+        except ConnectionError:
+            return None
+        listed = {member.launch_id for member in job.record.members}
+        self._note_run(job.record, has_our_worker=bool(listed & self._launch_ids))
         return job
 
     async def _watch_job(self) -> None:
@@ -279,8 +286,8 @@ class Launcher:
                 interval = POLL_FIRST_SECONDS
             else:
                 interval = min(2 * interval, POLL_MAX_SECONDS)
-            job = await self._refresh()
-            self._stop_if_stuck(job)
+            if (job := await self._refresh()) is not None:
+                self._stop_if_stuck(job)
             self._dismiss_leftovers()
 
     def _stop_if_stuck(self, job: pb.JobStatus) -> None:

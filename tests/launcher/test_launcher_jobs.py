@@ -174,3 +174,20 @@ def test_a_killed_launch_can_be_repeated_at_once(finish):
         with Command(*command) as again:
             assert again.wait() == 0
     assert len(again.find("trained")) == 2
+
+
+def test_a_job_outlasts_its_controller(finish, tmp_path):
+    with (
+        ControllerProcess("--data-dir", tmp_path) as controller,
+        Command("run", "--controller", controller.address, "-n", 2, WORKER, finish) as run,
+    ):
+        victim = pids_at_size(run, 2, count=2)[0]
+        controller.kill()
+        os.kill(victim, signal.SIGKILL)
+        controller.start()
+        pids_at_size(run, 2, count=4)
+        controller.kill()
+        finish.touch()
+        assert run.wait() == 0
+    assert len(run.find("trained")) == 2
+    assert "outcome is unknown" in run.output
