@@ -99,23 +99,28 @@ class Lane {
     }
   }
 
+  // Acquire: pairs with the release in signal().
+  __device__ u64 flag_of(u32 peer) const {
+    return load_acquire(&group_.windows[peer]->control.flags[blockIdx.x].value);
+  }
+
   __device__ bool has_arrived(u32 peer) const {
-    // Acquire: pairs with the release in signal().
-    const u64 flag = load_acquire(&group_.windows[peer]->control.flags[blockIdx.x].value);
+    const u64 flag = flag_of(peer);
     return flag >> 32 == group_.epochs[peer] && static_cast<int>(u32(flag) - barrier_) >= 0;
   }
 
   __device__ bool may_wait_for(u32 peer, i64 start) const {
     if (load_relaxed(&control_.failed)) return false;
     if (load_relaxed(&group_.status->revoked)) return fail(kRevoked);
+    // This host may be frozen, and its kernel should not then take a shared GPU from the others.
+    if (flag_of(peer) >> 32 != group_.epochs[peer]) return fail(kRevoked);
     store_relaxed(&group_.status->awaited_rank, peer);
     store_relaxed(&group_.status->awaited_call, launch_.serial);
     return nanoseconds() - start < launch_.timeout_nanoseconds || fail(kTimeout, peer);
   }
 
   // A peer that gave up on this rank uses its slots for a later generation, but it changes its
-  // epoch first. So what was read is good if every peer is still at the barrier afterwards. If one
-  // is not, this generation is over, and the wait lasts until the host learns that.
+  // epoch first. So what was read is good if every peer is still in this epoch afterwards.
   __device__ bool confirm() const {
     __syncthreads();
     // The block's reads of the peers' slots come before the second look at their flags.

@@ -62,10 +62,14 @@ class Group:
 class Windows:
     """This rank's window and those of its peers, which stay mapped while they are members."""
 
-    def __init__(self, device: Device, own: DeviceMemory) -> None:
+    def __init__(self, device: Device, nbytes: int) -> None:
         self._device = device
-        self.own = own
-        self._descriptor = own.export()
+        try:
+            self.own = DeviceMemory.allocate(device, nbytes)
+        except DriverError as problem:
+            wish = f"{nbytes >> 20} MiB of scratch on GPU {device.ordinal}"
+            raise DriverError(f"cannot allocate {wish}: {problem}") from None
+        self._descriptor = self.own.export()
         self._offered_in: Fabric | None = None
         self._by_member: dict[str, DeviceMemory] = {}
 

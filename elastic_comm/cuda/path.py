@@ -1,11 +1,12 @@
 """A communicator's way to the GPU: it queues kernels on the caller's stream, and follows them."""
 
+import contextlib
 import ctypes
 import itertools
 import logging
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from elastic_comm.cuda.driver import Arguments, DriverError, check, cu, device_a
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.group import Group, Unavailable, Windows
 from elastic_comm.cuda.ledger import CudaOperation, Ledger
-from elastic_comm.cuda.memory import DeviceMemory, HostPage
+from elastic_comm.cuda.memory import HostPage
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError, Timeout
 from elastic_comm.prepare import Call
@@ -33,8 +34,18 @@ _GRACE_SECONDS = 2.0
 _FIRST_BARRIER = (1 << 32) - 8
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 _GROUP, _PLAN = 0, 2  # Among a kernel's arguments.
+_open_paths: set["CudaPath"] = set()
 # Closed paths whose kernels may yet run, from a graph or behind the user's own.
-_never_freed: list[object] = []
+_never_freed: set["CudaPath"] = set()
+
+
+class _Job(NamedTuple):
+    call: Call
+    group: Group
+    function: Any
+    lanes: int
+    steps: int
+    stream: int
 
 
 class CudaPath:
@@ -51,8 +62,7 @@ class CudaPath:
             self._functions = {
                 variant: variants.load(device, variant) for variant in variants.COMMON
             }
-            memory = DeviceMemory.allocate(self._gpu, abi.WINDOW_BYTES + arrays.BOUNCE_BYTES)
-            self._windows = Windows(self._gpu, memory)
+            self._windows = Windows(self._gpu, abi.WINDOW_BYTES + arrays.BOUNCE_BYTES)
             self._status_page = HostPage()
         self._status = abi.Status.from_buffer(self._status_page.buffer)
         self._ledger = Ledger(self._status, self._gpu.check_health)
@@ -70,39 +80,49 @@ class CudaPath:
         self._stream_id: int | None = None
         self._has_graphs = False
         self._closed = False
+        _open_paths.add(self)
 
     def submit(self, fabric: Fabric, call: Call, timeout: float) -> CudaOperation | None:
         """Queues a call. None, on all ranks alike, means that it has to go through the host."""
         view = call.input or call.output
         assert view is not None
-        if view.device != self.device:
-            raise ValueError(
-                f"the array is on GPU {view.device}, but this communicator uses GPU {self.device}"
-            )
+        self._require_own(view)
         with self._lock, self._gpu:
             if self._closed:
                 raise fabric.error() or RuntimeError("the communicator is closed")
             stream = arrays.current_stream(view)
-            capturing = bool(check(cu.cuStreamIsCapturing(stream)))
-            if plans.has_kernel(call.signature):
-                if call.input:
-                    arrays.describe(call.input, self._input)
-                if call.output:
-                    arrays.describe(call.output, self._output)
-                function = self._function_for(call.signature)
-                if group := self._group_for(fabric, call.signature):
-                    planned = plans.plan_for(
-                        group.geometry, call.signature, call.lengths, _stays_in_place(call)
-                    )
-                    self._arguments[_PLAN] = planned.plan
-                    queue = self._capture if capturing else self._queue
-                    return queue(fabric, call, timeout, function, planned, stream)
-            else:
-                name = Collective(call.signature.collective).name.lower()
-                self._tell_once(f"this kind of {name} has no kernel")
+            capturing = check(cu.cuStreamIsCapturing(stream))
+            if job := self._prepare(fabric, call, stream):
+                return (self._capture if capturing else self._queue)(fabric, job, timeout)
         if capturing:
             raise ValueError(f"{call.signature} goes through the host, so no graph can capture it")
         return None
+
+    def _require_own(self, view: View) -> None:
+        if view.device != self.device:
+            raise ValueError(
+                f"the array is on GPU {view.device}, but this communicator uses GPU {self.device}"
+            )
+
+    def _prepare(self, fabric: Fabric, call: Call, stream: int) -> _Job | None:
+        """Fills in the kernel's arguments, but for those that differ from launch to launch."""
+        signature = call.signature
+        if not plans.has_kernel(signature):
+            name = Collective(signature.collective).name.lower()
+            self._tell_once(f"{name}{' with counts' * bool(call.lengths)} has no kernel")
+            return None
+        if call.input:
+            arrays.describe(call.input, self._input)
+        if call.output:
+            arrays.describe(call.output, self._output)
+        function = self._function_for(signature)
+        group = self._group_for(fabric, signature)
+        if group is None:
+            return None
+        in_place = call.input is call.output
+        plan, lanes, steps = plans.plan_for(group.geometry, signature, call.lengths, in_place)
+        self._arguments[_PLAN] = plan
+        return _Job(call, group, function, lanes, steps, stream)
 
     def _function_for(self, signature: Signature) -> Any:
         variant = variants.variant_for(signature)
@@ -144,33 +164,19 @@ class CudaPath:
         launch.call_number = number = fabric.note_call(call.signature)
         return CudaOperation(self._ledger, number, serial, time.monotonic() + timeout, call)
 
-    def _queue(
-        self,
-        fabric: Fabric,
-        call: Call,
-        timeout: float,
-        function: Any,
-        planned: plans.Planned,
-        stream: int,
-    ) -> CudaOperation:
-        """One launch, or where ranks take turns on the GPU, one for each step."""
-        assert self._group is not None
-        gates, launch = self._group.gates, self._launch
-        operation = self._fill_launch(fabric, call, timeout)
+    def _queue(self, fabric: Fabric, job: _Job, timeout: float) -> CudaOperation:
+        stream_id = check(cu.cuStreamGetId(job.stream))
+        if job.group.shares_context:
+            self._claim(stream_id)
+        operation = self._fill_launch(fabric, job.call, timeout)
         try:
             self._ledger.add(operation)
-            self._follow_last_call(stream)
-            steps_each = 1 if gates else planned.steps
-            for step in range(0, planned.steps, steps_each):
-                if gates and step:
-                    gates.hold(stream)
-                launch.first_step, launch.end_step = step, step + steps_each
-                launch.gate_bits = gates.next_bits() if gates and step + 1 < planned.steps else 0
-                launch.ticket = self._ticket + 1
-                self._arguments.launch(function, planned.lanes, stream)
-                self._ticket += 1
+            if stream_id != self._stream_id:
+                self._follow_last_call(job.stream)
+                self._stream_id = stream_id
+            self._launch_steps(job)
         except BaseException as problem:
-            fabric.report_failure(f"{call.signature} was only partly queued: {problem!r}")
+            fabric.report_failure(f"{job.call.signature} was only partly queued: {problem!r}")
             self._ledger.stop()
             raise
         finally:
@@ -178,30 +184,46 @@ class CudaPath:
         self._ledger.poll()
         return operation
 
+    def _claim(self, stream_id: int) -> None:
+        for other in _open_paths.copy():
+            on_it = other._stream_id == stream_id and other._status.finished < other._ticket
+            if on_it and other is not self and other._members() == self._members():
+                raise ValueError(
+                    "another rank of this group has a call on this stream, and would wait for ever "
+                    "for this one; ranks that share a GPU in one process need a stream each"
+                )
+
+    def _members(self) -> object:
+        fabric = self._ledger.fabric
+        return fabric and fabric.member_ids
+
     def _follow_last_call(self, stream: int) -> None:
         """Calls share the slots, so one on another stream waits for the one before."""
-        stream_id = check(cu.cuStreamGetId(stream))
-        if stream_id != self._stream_id and self._status.finished < self._ticket:
+        if self._status.finished < self._ticket:
             # Unlike an event, this needs nothing of the other stream, which may be gone.
             finished = self._status_page.address + abi.Status.finished.offset
             check(cu.cuStreamWaitValue64(stream, finished, self._ticket, _AT_LEAST))
-        self._stream_id = stream_id
 
-    def _capture(
-        self,
-        fabric: Fabric,
-        call: Call,
-        timeout: float,
-        function: Any,
-        planned: plans.Planned,
-        stream: int,
-    ) -> CudaOperation:
+    def _launch_steps(self, job: _Job) -> None:
+        """One launch, or where ranks take turns on the GPU, one for each step."""
+        gates, launch = job.group.gates, self._launch
+        steps_each = 1 if gates else job.steps
+        for step in range(0, job.steps, steps_each):
+            if gates and step:
+                gates.hold(job.stream)
+            launch.first_step, launch.end_step = step, step + steps_each
+            launch.gate_bits = gates.next_bits() if gates and step + 1 < job.steps else 0
+            launch.ticket = self._ticket + 1
+            self._arguments.launch(job.function, job.lanes, job.stream)
+            self._ticket += 1
+
+    def _capture(self, fabric: Fabric, job: _Job, timeout: float) -> CudaOperation:
         """Always one launch, since a graph would replay a gate's turn unchanged."""
         self._has_graphs = True
-        operation, launch = self._fill_launch(fabric, call, timeout), self._launch
-        launch.first_step, launch.end_step = 0, planned.steps
+        operation, launch = self._fill_launch(fabric, job.call, timeout), self._launch
+        launch.first_step, launch.end_step = 0, job.steps
         launch.ticket = launch.gate_bits = 0
-        self._arguments.launch(function, planned.lanes, stream)
+        self._arguments.launch(job.function, job.lanes, job.stream)
         operation.arrays = None
         return operation
 
@@ -245,7 +267,7 @@ class CudaPath:
 
     def _await_replays(self, seconds: float) -> bool:
         """Nothing tells on which streams graphs were replayed, so this waits for all of them."""
-        if not self._has_graphs:
+        if not self._has_graphs or self._closed:
             return True
         with self._gpu.all_work() as is_done:
             return self._ledger.wait_until(is_done, seconds)
@@ -275,6 +297,7 @@ class CudaPath:
         self._copy(view, np.ascontiguousarray(array), to_host=False)
 
     def _copy(self, view: View, array: NDArray[Any], *, to_host: bool) -> None:
+        self._require_own(view)
         host = array.reshape(-1).view(np.uint8)
         if not view.contiguous:
             with self._lock:
@@ -294,16 +317,18 @@ class CudaPath:
             if self._closed:
                 return
             self._closed = True
+            _open_paths.discard(self)
             self._ledger.stop()
-            idle = self._ledger.wait_until(self._ledger.is_idle, _GRACE_SECONDS)
-            if not idle or self._has_graphs:
-                _never_freed.append(self)
-                return
-            with self._gpu.setting_up():
-                self._drop_group()
-                self._windows.close()
-                self._status_page.close()
+            _never_freed.add(self)
+            # Of a broken context nothing can be freed, and whoever used it has been told.
+            with contextlib.suppress(DriverError):
+                idle = self._ledger.wait_until(self._ledger.is_idle, _GRACE_SECONDS)
+                if idle and not self._has_graphs:
+                    self._free()
 
-
-def _stays_in_place(call: Call) -> bool:
-    return call.input is call.output
+    def _free(self) -> None:
+        with self._gpu.setting_up():
+            self._drop_group()
+            self._windows.close()
+            self._status_page.close()
+        _never_freed.remove(self)

@@ -1,0 +1,133 @@
+"""Worker processes that outlive a test, since a CUDA context takes a second to make."""
+
+import faulthandler
+import multiprocessing
+import os
+import signal
+import time
+import traceback
+import uuid
+
+import elastic_comm as ec
+
+RESULT_SECONDS = 60
+# Well within the above, so that a hang fails as a Timeout that names a rank.
+CALL_SECONDS = 10
+
+_processes = multiprocessing.get_context("forkserver")
+
+
+def _serve(connection):
+    # By the time that a test calls init_all, the context exists.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    faulthandler.register(signal.SIGUSR1)
+    while True:
+        try:
+            function, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send((True, function(*arguments)))
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+
+
+def _as_member(settings, function, *arguments):
+    with ec.init(device=0, config=settings) as comm:
+        return function(comm, *arguments)
+
+
+class Worker:
+    def __init__(self):
+        self._connection, theirs = _processes.Pipe()
+        self.process = _processes.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process.start()
+        theirs.close()
+        self.busy = False
+
+    def start(self, function, *arguments):
+        self.busy, self._deadline = True, time.monotonic() + RESULT_SECONDS
+        self._connection.send((function, arguments))
+        return self
+
+    def result(self):
+        if not self._connection.poll(max(self._deadline - time.monotonic(), 1)):
+            os.kill(self.process.pid, signal.SIGUSR1)
+            time.sleep(0.2)
+            raise AssertionError("a worker hangs; its stacks are on stderr")
+        succeeded, value = self._connection.recv()
+        assert succeeded, value
+        self.busy = False
+        return value
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+    def end(self):
+        self.process.kill()
+        self.process.join()
+        self._connection.close()
+
+
+class Pool:
+    def __init__(self, controller):
+        self._controller = controller
+        self._workers = []
+        _processes.set_forkserver_preload(["cupy", "torch", "pytest", "elastic_comm.bootstrap"])
+
+    def idle(self):
+        worker = next((worker for worker in self._workers if not worker.busy), None)
+        if worker is None:
+            self._workers.append(worker := Worker())
+        return worker
+
+    def job(self, size, **settings):
+        defaults = {"timeout": CALL_SECONDS, "metrics_port": "off", "controller": self._controller}
+        return {**defaults, "job": uuid.uuid4().hex, "size": size, **settings}
+
+    def join(self, job, local_rank, function, *arguments):
+        """Starts `function(comm, *arguments)` in one member."""
+        return self.idle().start(
+            _as_member, {**job, "local_rank": local_rank}, function, *arguments
+        )
+
+    def start(self, job, function, *arguments):
+        return [self.join(job, rank, function, *arguments) for rank in range(job["size"])]
+
+    def run(self, size, function, *arguments, **settings):
+        """The results of a whole group, by rank."""
+        return results(self.start(self.job(size, **settings), function, *arguments))
+
+    def alone(self, function, *arguments):
+        return self.idle().start(function, *arguments).result()
+
+    def end(self, *, only_busy=False):
+        for worker in [worker for worker in self._workers if worker.busy or not only_busy]:
+            self._workers.remove(worker)
+            worker.end()
+
+
+def results(workers):
+    """Shows every worker's failure, since the first is often only a consequence."""
+    values, failures = [], []
+    for index, worker in enumerate(workers):
+        try:
+            values.append(worker.result())
+        except (AssertionError, EOFError) as failure:
+            failures.append(f"worker {index}: {failure!s}")
+    assert not failures, "\n".join(failures)
+    return values
+
+
+def keep_stream_busy(seconds):
+    """On CuPy's current stream, as a model's own kernels would."""
+    import cupy
+    import numpy as np
+
+    source = r"""
+    extern "C" __global__ void keep_busy(long long nanoseconds) {
+      long long start, now;
+      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+      do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < nanoseconds);
+    }"""
+    cupy.RawKernel(source, "keep_busy")((1,), (1,), (np.int64(seconds * 1e9),))

@@ -1,0 +1,356 @@
+"""Peers that die, freeze, leave or disagree while kernels wait for them."""
+
+import gc
+import os
+import signal
+import threading
+import time
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+from gpu_reference import assert_equal
+from gpu_workers import CALL_SECONDS, keep_stream_busy, results
+from support.commands import Command
+from support.workers import until
+
+import elastic_comm as ec
+
+pytestmark = pytest.mark.gpu
+
+WEIGHTS, SAMPLES, FAULT_STEP = 1 << 19, 11, 3
+# With few blocks a call takes many rounds, so that a fault falls in the middle of one.
+MANY_ROUNDS = {"cuda_blocks": 2, "algo": "two_shot"}
+
+
+def gradient(xp, weights, index, samples):
+    factors = [index * SAMPLES + sample for sample in range(SAMPLES)[samples]]
+    return (weights % 5 + xp.arange(WEIGHTS)) * sum(factors)
+
+
+def assert_serial_state(outcomes):
+    steps, weights = outcomes[0][0], np.zeros(WEIGHTS, np.int64)
+    for index in range(steps):
+        weights += gradient(np, weights, index, slice(None))
+    for their_steps, theirs, _ in outcomes:
+        assert their_steps == steps
+        assert_equal(theirs, weights)
+
+
+def train(comm, folder, fault, sizes):
+    """Rank 0 sends itself `fault`. It ends once the group has had all the sizes for some steps."""
+    import cupy
+
+    weights, seen, stayed = cupy.zeros(WEIGHTS, cupy.int64), [], 0
+    for step in comm.steps(1_000_000, state={"weights": weights}):
+        with step:
+            total = comm.all_reduce(gradient(cupy, weights, step.index, step.share(SAMPLES)))
+            if fault and (comm.generation, comm.rank, step.index) == (1, 0, FAULT_STEP):
+                os.kill(os.getpid(), fault)
+            if seen == sizes and stayed >= FAULT_STEP:
+                step.stop()
+        if step.committed:
+            weights += total
+            stayed += 1
+            if seen[-1:] != [comm.size]:
+                seen, stayed = [*seen, comm.size], 0
+                (folder / f"size-{comm.size}").touch()
+    return step.index + 1, weights.get(), seen
+
+
+def test_survivors_of_a_kill_train_on_and_a_joiner_gets_their_state(pool, wait, tmp_path):
+    job = pool.job(3, cuda_wait=wait, **MANY_ROUNDS)
+    killed, *survivors = pool.start(job, train, tmp_path, signal.SIGKILL, [3, 2, 3])
+    until((tmp_path / "size-2").exists, "the survivors' next step", CALL_SECONDS)
+    joiner = pool.join(job, 0, train, tmp_path, None, None)
+    outcomes = results([*survivors, joiner])
+    assert killed.process.exitcode == -signal.SIGKILL
+    assert [seen for *_, seen in outcomes] == [[3, 2, 3], [3, 2, 3], [3]]
+    assert_serial_state(outcomes)
+
+
+def test_survivors_of_a_freeze_train_on_and_the_frozen_rank_returns(pool, wait, tmp_path):
+    job = pool.job(3, cuda_wait=wait, **MANY_ROUNDS)
+    workers = pool.start(job, train, tmp_path, signal.SIGSTOP, [3, 2, 3])
+    until((tmp_path / "size-2").exists, "the survivors' next step", CALL_SECONDS)
+    workers[0].resume()
+    outcomes = results(workers)
+    assert [seen for *_, seen in outcomes] == [[3], [3, 2, 3], [3, 2, 3]]
+    assert_serial_state(outcomes)
+
+
+def ones(comm, elements=1000):
+    """Also sets the generation up, after which a call no longer waits for peers on the host."""
+    import cupy
+
+    x = cupy.asarray(np.ones(elements, np.float32))
+    assert_equal(total_of(comm, x), np.full(elements, comm.size, np.float32))
+    return x
+
+
+def total_of(comm, x):
+    import cupy
+
+    return comm.all_reduce(x, out=cupy.empty_like(x), blocking=False).wait().get()
+
+
+def read_late(comm, folder):
+    """The frozen rank's kernels come to slots that by then serve the next generation."""
+    x = ones(comm)
+    if comm.rank == 2:
+        keep_stream_busy(4)
+        work = comm.all_reduce(x, blocking=False)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises((ec.CommError, ec.Released)):
+            work.wait()
+        return
+    with pytest.raises(ec.PeerLost, match="rank 2"):
+        total_of(comm, x)
+    comm.shrink()
+    ones(comm)
+    ones(comm)  # But for its generation, this is the call that the frozen rank is in.
+    time.sleep(2.5)
+    (folder / "over").touch()
+
+
+def test_a_frozen_rank_never_takes_a_later_generations_data_for_its_result(pool, tmp_path):
+    workers = pool.start(pool.job(3), read_late, tmp_path)
+    until((tmp_path / "over").exists, "the survivors", CALL_SECONDS)
+    workers[2].resume()
+    results(workers)
+
+
+def abort_alone(comm, folder):
+    import cupy
+
+    x = ones(comm)
+    if comm.rank == 1:
+        until((folder / "aborted").exists, "the abort", CALL_SECONDS)
+        assert "rank 0" in str(until(comm.async_error, "the news", CALL_SECONDS))
+        return
+    works = [comm.all_reduce(x, blocking=False) for _ in range(3)]
+    threading.Timer(0.2, comm.abort).start()
+    cupy.cuda.get_current_stream().synchronize()
+    for work in works:
+        with pytest.raises(ec.Revoked, match="aborted"):
+            work.wait()
+    (folder / "aborted").touch()
+    comm.close()
+    with ec.init(device=0) as next_comm:
+        ones(next_comm)
+
+
+def test_abort_frees_the_stream_without_a_peer_and_leaves_cuda_usable(pool, wait, tmp_path):
+    pool.run(2, abort_alone, tmp_path, cuda_wait=wait)
+
+
+def one_stays_away(comm):
+    x = ones(comm)
+    if comm.rank != 1:
+        comm.all_reduce(x, timeout=0.3)
+    error = until(comm.async_error, "the timeout", CALL_SECONDS)
+    assert isinstance(error, ec.Timeout) and "waiting for rank 1" in str(error), error
+    comm.shrink()
+    ones(comm)
+
+
+def test_a_timeout_names_the_late_rank_though_nobody_waits(pool, wait):
+    pool.run(3, one_stays_away, cuda_wait=wait)
+
+
+def one_closes(comm):
+    x = ones(comm)
+    if comm.rank == 0:
+        total_of(comm, x)
+        time.sleep(0.1)  # So that the peer's next call is waiting already.
+        return
+    keep_stream_busy(0.2)
+    assert total_of(comm, x)[0] == 2
+    with pytest.raises(ec.PeerLost, match=r"rank 0 .* has left"):
+        total_of(comm, x)
+
+
+def test_a_rank_that_closes_fails_only_the_calls_that_still_need_it(pool, wait):
+    pool.run(2, one_closes, cuda_wait=wait)
+
+
+DEVIATIONS = {
+    "float32[999]": lambda comm, x: comm.all_reduce(x[:999], blocking=False),
+    "float32[0]": lambda comm, x: comm.all_reduce(x[:0], blocking=False),
+    "int32[1000000]": lambda comm, x: comm.all_reduce(x.view(np.int32), blocking=False),
+    "op=max": lambda comm, x: comm.all_reduce(x, op="max", blocking=False),
+    "broadcast(": lambda comm, x: comm.broadcast(x, 1, blocking=False),
+    "op=sum)": lambda comm, x: comm.all_reduce(x.get(), blocking=False),
+}
+
+
+def one_deviates(comm, first_call):
+    import cupy
+
+    for words, deviate in DEVIATIONS.items():
+        x = cupy.asarray(np.ones(1_000_000, np.float32)) if first_call else ones(comm, 1_000_000)
+        with pytest.raises(ec.MismatchError) as caught:
+            (deviate(comm, x) if comm.rank == 1 else comm.all_reduce(x, blocking=False)).wait()
+        message = str(caught.value)
+        assert words in message and "(float32[1000000], op=sum, on the GPU)" in message, message
+        comm.shrink()
+    ones(comm)
+
+
+@pytest.mark.parametrize("first_call", [False, True], ids=["later", "first of a generation"])
+def test_different_calls_are_a_mismatch_on_every_rank(pool, wait, first_call):
+    pool.run(3, one_deviates, first_call, cuda_wait=wait)
+
+
+def one_skips(comm):
+    x = ones(comm)
+    with pytest.raises(ec.MismatchError, match="the end of a step"):
+        for step in comm.steps(1):
+            with step:
+                if comm.rank == 0:
+                    comm.all_reduce(x)
+            assert not step.committed
+
+
+def test_a_skipped_call_is_a_mismatch_with_the_end_of_the_step(pool):
+    pool.run(2, one_skips)
+
+
+def interrupted(comm, folder):
+    x = ones(comm)
+    if comm.rank == 1:
+        until((folder / "interrupted").exists, "the interrupt", CALL_SECONDS)
+    work = comm.all_reduce(x, blocking=False)
+    if comm.rank == 0:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            work.wait()
+        (folder / "interrupted").touch()
+    assert work.wait().get()[0] == 2
+
+
+def test_ctrl_c_ends_the_wait_and_not_the_call(pool, tmp_path):
+    pool.run(2, interrupted, tmp_path)
+
+
+def break_the_context(comm):
+    import cupy
+
+    x = ones(comm)
+    give_up = cupy.RawKernel('extern "C" __global__ void give_up() { __trap(); }', "give_up")
+    give_up.compile()
+    for step in comm.steps(1):
+        with step:
+            if comm.size == 2 and comm.rank == 0:
+                keep_stream_busy(0.2)
+                give_up((1,), (1,), ())
+            comm.all_reduce(x)
+        if step.committed:
+            return comm.size
+
+
+def test_a_fault_in_a_users_kernel_ends_that_rank_alone(pool):
+    broken, survivor = pool.start(pool.job(2), break_the_context)
+    with pytest.raises(AssertionError, match=r"DriverError: CUDA failed: .*\n$"):
+        broken.result()
+    assert survivor.result() == 1
+
+
+def init_without_memory():
+    import cupy
+
+    from elastic_comm.cuda.driver import DriverError
+
+    ec.init(device=0).close()
+    hoard = cupy.cuda.Memory(free_bytes() - (32 << 20))
+    with pytest.raises(DriverError, match=r"cannot allocate \d+ MiB of scratch on GPU 0: .*memory"):
+        ec.init(device=0)
+    del hoard
+    gc.collect()
+    with ec.init(device=0) as comm:
+        ones(comm)
+
+
+def test_a_full_gpu_fails_init_with_the_cause(pool):
+    pool.alone(init_without_memory)
+
+
+def free_bytes():
+    import cupy
+
+    return cupy.cuda.runtime.memGetInfo()[0]
+
+
+def descriptors():
+    gc.collect()
+    return psutil.Process().num_fds()
+
+
+def many_generations(comm, job):
+    """A guest comes and goes too, and each time brings a new window to be mapped."""
+    import cupy
+
+    def visit():
+        with ec.init(device=0, config=job) as guest:
+            arrived.set()
+            guest.grow()
+            with cupy.cuda.Stream(non_blocking=True):
+                ones(guest)
+
+    usage = []
+    ones(comm)
+    with mock.patch.object(cupy, "RawModule", side_effect=AssertionError("compiled in recovery")):
+        for _ in range(4):
+            if comm.rank == 0:
+                arrived, visitor = threading.Event(), threading.Thread(target=visit)
+                visitor.start()
+                arrived.wait()
+            while comm.size == 2:
+                comm.grow()
+            ones(comm)
+            if comm.rank == 0:
+                visitor.join()
+            while comm.size == 3:
+                comm.shrink()
+            for _ in range(50):
+                comm.shrink()
+                ones(comm)
+            comm.barrier()
+            usage.append((free_bytes(), descriptors()))
+            comm.barrier()
+    assert comm.generation > 200
+    _, (memory, first_count), *later = usage
+    assert {free for free, _ in later} == {memory}, usage
+    # A closed communicator gives its last few back a moment later.
+    until(lambda: descriptors() <= first_count, f"{first_count} descriptors", CALL_SECONDS)
+
+
+def test_device_memory_and_descriptors_stay_flat_over_200_generations(pool):
+    job = pool.job(2)
+    results(pool.start(job, many_generations, job))
+
+
+def scratch_bytes():
+    import cupy
+
+    x = cupy.empty(1 << 30, cupy.uint8)
+    with ec.init(device=0) as comm:
+        comm.all_reduce(x[:1], blocking=False).wait()
+    before = free_bytes()
+    with ec.init(device=0) as comm:
+        comm.all_reduce(x, blocking=False).wait()
+        comm.all_reduce(x[::2], blocking=False).wait()
+        during = free_bytes()
+    return before - during, before - free_bytes()
+
+
+def test_scratch_is_bounded_and_close_returns_it(pool):
+    during, after = pool.alone(scratch_bytes)
+    assert 0 < during < 128 << 20
+    assert after == 0
+
+
+def test_the_demo_passes_on_the_gpu(tmp_path):
+    with Command("demo", "--device", "cuda", cwd=tmp_path) as demo:
+        assert demo.wait() == 0

@@ -1,0 +1,141 @@
+"""What can be checked of the GPU path without a GPU."""
+
+import ctypes
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.commands import ROOT
+from support.services import require_program
+
+from elastic_comm.calls import DTYPE_CODES, REDUCING, Collective, Signature
+from elastic_comm.cuda import abi
+from elastic_comm.cuda.plans import Geometry, has_kernel, plan_for
+
+COLLECTIVES = [c for c in Collective if has_kernel(Signature(c))]
+SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_ALL)
+JOINING = (Collective.ALL_GATHER, Collective.GATHER)
+
+
+def test_python_and_the_kernels_lay_structures_out_alike(tmp_path):
+    nvcc = require_program("nvcc", "install the CUDA toolkit")
+    claims = [
+        f"kRanksMax == {abi.RANKS_MAX} && kLanesMax == {abi.LANES_MAX}",
+        f"kThreads == {abi.THREADS} && kSlotPacks == {abi.SLOT_PACKS}",
+        f"kAxesMax == {abi.AXES_MAX} && kPackBytes == {abi.PACK_BYTES}",
+        f"sizeof(Window) == {abi.WINDOW_BYTES}",
+        *(f"k{fault.name.title().replace('_', '')} == {fault.value}" for fault in abi.Fault),
+    ]
+    for structure in vars(abi).values():
+        if fields := getattr(structure, "_fields_", None):
+            name = structure.__name__
+            claims.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
+            claims += [
+                f"offsetof({name}, {field}) == {getattr(structure, field).offset}"
+                for field, _ in fields
+                if field != "_padding"
+            ]
+    source = tmp_path / "layout.cu"
+    checks = "".join(f"static_assert({claim});\n" for claim in claims)
+    source.write_text(f'#include "abi.cuh"\nusing namespace elastic;\n{checks}')
+    command = [nvcc, "-arch=sm_90", "--ptx", "-I", ROOT / "kernels", source]
+    subprocess.run(command, cwd=tmp_path, check=True)
+
+
+def test_without_a_gpu_one_sentence_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script = """
+import sys
+from elastic_comm.cuda.probe import require_gpu
+try:
+    require_gpu()
+except ValueError as error:
+    print(error)
+assert "cupy" not in sys.modules
+"""
+    said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert said.count("\n") == 1
+    assert any(cause in said for cause in ("elastic-comm[cuda", "libcuda", "sees no GPU"))
+
+
+def follow(plans, inputs, outputs, reducing):
+    """Does with bytes what the kernels do with a plan, in one slot that each step replaces."""
+    size, lanes, steps = len(plans), plans[0].lanes, plans[0].steps
+    cell_bytes = plans[0].plan.cell_packs * abi.PACK_BYTES
+
+    def piece(array, part, turn, lane):
+        return array[part.offset :][: part.bytes][(turn * lanes + lane) * cell_bytes :][:cell_bytes]
+
+    def members(ranks):
+        return [(ranks.first + k) % size for k in range(ranks.count)]
+
+    for lane in range(lanes):
+        written = {}
+        for step in range(steps):
+            readable, written = written, {}
+            for rank, (plan, _, _) in enumerate(plans):
+                for target in members(plan.targets):
+                    sent = piece(inputs[rank], plan.sent[target], step, lane)
+                    written[rank, target * plan.cell_stride] = sent.copy()
+                cell, hops = rank * plan.cell_stride, 2 if reducing else 1
+                result = piece(outputs[rank], plan.received[rank], step - 1, lane) if step else ()
+                if reducing and len(result):
+                    own = piece(inputs[rank], plan.sent[rank], step - 1, lane)
+                    result[:] = sum(own if r == rank else readable[r, cell] for r in range(size))
+                    if plan.sources.count:
+                        written[rank, cell] = result.copy()
+                for source in members(plan.sources) if step >= hops else ():
+                    result = piece(outputs[rank], plan.received[source], step - hops, lane)
+                    if len(result):
+                        result[:] = readable[
+                            source, source * plan.cell_stride if reducing else cell
+                        ]
+
+
+def expected_output(collective, inputs, lengths, root, rank):
+    if collective in (Collective.REDUCE, Collective.GATHER) and rank != root:
+        return np.empty(0, np.uint8)
+    if collective in JOINING:
+        return np.concatenate(inputs)
+    if collective in SPLITTING:
+        inputs = [array[sum(lengths[:rank]) :][: lengths[rank]] for array in inputs]
+    if collective is Collective.ALL_TO_ALL:
+        return np.concatenate(inputs)
+    return sum(inputs) if collective in REDUCING else inputs[root]
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES, ids=lambda c: c.name.lower())
+@settings(max_examples=40, deadline=None)
+@given(data=st.data())
+def test_plans_deliver_every_byte_within_their_slots(collective, data):
+    size = data.draw(st.integers(1, abi.RANKS_MAX))
+    root = data.draw(st.integers(0, size - 1))
+    counts = st.integers(0, 40) | st.integers(0, 40_000)
+    may_be_uneven = collective in (*SPLITTING, *JOINING) and collective is not Collective.ALL_TO_ALL
+    uneven = may_be_uneven and data.draw(st.booleans())
+    lengths = [data.draw(counts) for _ in range(size)] if uneven else [data.draw(counts)] * size
+    limits = data.draw(st.integers(1, 5)), 512, data.draw(st.sampled_from([0, 1 << 63]))
+    signature = Signature(collective, DTYPE_CODES[np.dtype(np.uint8)], root=root)
+    signature = signature._replace(elements=max(lengths))
+    plans = [
+        plan_for(Geometry(rank, size, *limits), signature, tuple(lengths) * uneven, False)
+        for rank in range(size)
+    ]
+    assert len({(p.lanes, p.steps, p.plan.cell_packs, p.plan.cell_stride) for p in plans}) == 1
+    plan, lanes, steps = plans[0]
+    assert lanes <= limits[0] and steps >= 2
+    assert (size - 1) * plan.cell_stride + plan.cell_packs <= limits[1]
+
+    random = np.random.default_rng(0)
+    inputs = [
+        random.integers(0, 256, sum(lengths) if collective in SPLITTING else length, np.uint8)
+        for length in lengths
+    ]
+    expected = [expected_output(collective, inputs, lengths, root, rank) for rank in range(size)]
+    outputs = [~array for array in expected]
+    follow(plans, inputs, outputs, collective in REDUCING)
+    for found, wanted in zip(outputs, expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)
