@@ -82,9 +82,11 @@ class Driver:
 
     async def settled(self, timeout: float) -> bool:
         """Waits until what has happened so far is stored."""
-        with contextlib.suppress(TimeoutError):
+        try:
             await asyncio.wait_for(self._settled.wait(), timeout)
-        return self.job.settled
+        except TimeoutError:
+            return False
+        return True  # Even if the next write has begun by now.
 
     def stop(self, why: str) -> None:
         self._stopped = True
