@@ -7,25 +7,12 @@
 namespace elastic {
 namespace {
 
-using std::chrono::microseconds;
 using std::chrono::milliseconds;
 
-// A peer that is running answers within the first; waking a sleeper takes far longer than that.
-constexpr microseconds kSpin{20};
-constexpr microseconds kYield{1000};
 constexpr milliseconds kNap{20};
 constexpr milliseconds kLastChance{2};
-constexpr unsigned kPassesPerClockRead = 16;
 constexpr size_t kWaitingMax = 16;
 constexpr size_t kSpareMemoryMax = 4;
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 }  // namespace
 
@@ -124,31 +111,35 @@ void Driver::drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation*
 }
 
 void Driver::drive(const Operation* awaited, Clock::time_point until) {
-  Clock::time_point idle_since{};
-  bool patient = true;
-  for (unsigned passes = 1; !wanted_.load(std::memory_order_relaxed); ++passes) {
+  patience_.on_progress();
+  while (!wanted_.load(std::memory_order_relaxed)) {
     if (has_submitted_.load(std::memory_order_relaxed)) admit();
     const bool moved = pass();
     if (!busy_lanes_ || (awaited && awaited->state != Operation::kPending)) return;
-
-    if (moved) {
-      idle_since = {};
-      patient = true;
-    } else if (patient && !lanes_[0].front()->generation().crowded) {
-      relax();
-    } else {
-      sched_yield();
-    }
-    if (passes % kPassesPerClockRead) continue;
     const auto now = Clock::now();
     if (now >= until) return;
-    if (idle_since == Clock::time_point{}) idle_since = now;
-    patient = now - idle_since < kSpin;
-    if (now - idle_since >= kYield) {
-      sleep(std::min(until, now + kNap));
-      passes = kPassesPerClockRead - 1;  // Unless the next pass moves something, sleep again.
+    if (moved) {
+      patience_.on_progress();
+    } else if (!patience_.wait(now, rivalry()) && sleep(std::min(until, now + kNap))) {
+      patience_.on_progress();
     }
   }
+}
+
+Patience::Rivalry Driver::rivalry() {
+  const Operation& operation = *lanes_[0].front();
+  const int core = sched_getcpu();
+  std::atomic<int>& published = segment_->bulletin().core;
+  if (published.load(std::memory_order_relaxed) != core)
+    published.store(core, std::memory_order_relaxed);
+  const bool crowded = operation.generation().crowded;
+  auto rivalry = crowded || operation.links().empty() ? Patience::kUnknown : Patience::kNone;
+  for (const Link* link : operation.links()) {
+    const std::optional<int> theirs = link->peer_core();
+    if ((theirs ? *theirs == core : crowded) && link->waits()) return Patience::kCertain;
+    if (!theirs || theirs == core) rivalry = Patience::kUnknown;
+  }
+  return rivalry;
 }
 
 void Driver::admit() {
@@ -247,14 +238,14 @@ void Driver::fail_stopped() {
   }
 }
 
-void Driver::sleep(Clock::time_point until) {
+bool Driver::sleep(Clock::time_point until) {
   const auto now = Clock::now();
   std::vector<Waiting> waiting;
   auto how = Bulletin::kUntilData;
   poll_fds_.assign({{segment_->doorbell().fd(), POLLIN, 0}});
   for (size_t i = 0; i < busy_lanes_; ++i) {
     Operation& operation = *lanes_[i].front();
-    if (operation.generation().stopped()) return;
+    if (operation.generation().stopped()) return false;
     operation.check(now);
     for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
     if (waiting.size() < kWaitingMax)
@@ -268,13 +259,15 @@ void Driver::sleep(Clock::time_point until) {
   announcement = ++naps_ * Bulletin::kSleepKinds + how;
   // A peer writes and then reads the announcement; this side announces and then looks once more.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (!pass()) {
+  const bool moved = pass();
+  if (!moved) {
     const auto span = std::chrono::ceil<milliseconds>(until - now);
     if (poll(poll_fds_.data(), poll_fds_.size(), static_cast<int>(span.count())) > 0) {
       segment_->doorbell().clear();
     }
   }
   announcement = Bulletin::kAwake;
+  return moved;
 }
 
 }  // namespace elastic

@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "operation.h"
+#include "patience.h"
 
 namespace elastic {
 
@@ -52,7 +53,9 @@ class Driver {
   void finish_first(Lane& lane, Operation::State state);
   void finish_what_can();
   void fail_stopped();
-  void sleep(Clock::time_point until);
+  Patience::Rivalry rivalry();
+  // Says whether anything moved, in which case it did not sleep after all.
+  bool sleep(Clock::time_point until);
 
   const std::shared_ptr<Segment> segment_;
   const std::shared_ptr<Events> events_;
@@ -72,6 +75,7 @@ class Driver {
   size_t busy_lanes_ = 0;
   std::vector<std::unique_ptr<Operation::Memory>> spare_memory_;
   std::vector<pollfd> poll_fds_;
+  Patience patience_;
   uint32_t naps_ = 0;
 
   std::thread thread_;

@@ -17,14 +17,10 @@ namespace elastic {
 
 class Generation;
 
-// Below this, copying a slice costs less than waiting for its readers.
-constexpr size_t kLendBytesMin = 16 << 10;
-
 // One slice on its way to one or more peers.
 struct Payload {
   const std::byte* data = nullptr;
-  bool may_lend = false;           // Peers may read `data` in place.
-  const Region* region = nullptr;  // The symmetric memory that holds it, if any.
+  const Region* region = nullptr;  // Set where peers may read `data` in place.
   uint32_t holders = 0;            // Links that still need `data`.
   uint32_t arena_readers = 0;      // Links that will take it from the arena.
   std::optional<uint64_t> staged;
@@ -91,6 +87,7 @@ class Link {
   // Wakes the peer if it sleeps until what `progress` and `release` have done since the last time.
   virtual void wake_peer() {}
   virtual bool lends_memory() const = 0;
+  virtual std::optional<int> peer_core() const { return std::nullopt; }
   // Takes back the memory that the peer has finished reading.
   virtual bool collect_loans() { return false; }
   // Says what to poll, or returns how a peer on this host should wake the sleeper.

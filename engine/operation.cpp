@@ -1,13 +1,17 @@
 #include "operation.h"
 
 #include <algorithm>
-#include <cstring>
 #include <stdexcept>
+
+#include "copy.h"
 
 namespace elastic {
 namespace {
 
 constexpr size_t kLineBytes = 64;
+// Below this, copying a slice costs less than waiting for its readers.
+constexpr size_t kInPlaceBytesMin = 16 << 10;
+constexpr size_t kStreamBytesMin = 8 << 20;
 
 size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
 size_t whole_lines(size_t bytes) { return divide_up(bytes, kLineBytes) * kLineBytes; }
@@ -35,6 +39,10 @@ void Operation::prepare(std::shared_ptr<const Group> group, const Request& reque
   regions_[Chunk::kInput] = segment.region_of(input_);
   regions_[Chunk::kOutput] = segment.region_of(output_);
   measure_parts(request);
+  // An all-reduce in place has only just read what it overwrites, so that is in the cache.
+  const bool overwrites =
+      request.signature.collective == Collective::kAllReduce && input_ == output_;
+  streams_ = request.output.size() >= kStreamBytesMin && !overwrites;
 
   LaneKind kind = kCollectives;
   peer_ = -1;
@@ -164,8 +172,9 @@ void Operation::add_sends(const Stage& stage, size_t slice) {
     const auto header = frame(send.chunk, slice);
     if (!header) continue;
     if (send.chunk) payload.data = address(*send.chunk, slice);
-    payload.may_lend = send.chunk && send.chunk->buffer != Chunk::kScratch;
-    if (payload.may_lend) payload.region = regions_[send.chunk->buffer];
+    if (header->bytes >= kInPlaceBytesMin && send.chunk->buffer != Chunk::kScratch) {
+      payload.region = regions_[send.chunk->buffer];
+    }
     for (int rank : send.ranks) {
       outgoing_.emplace_back(Outgoing{*header, nullptr, link_to(rank)}, payloads_.size() - 1);
     }
@@ -182,7 +191,8 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
               .sources = static_cast<uint32_t>(combine.sources.size()),
               .first_rival = static_cast<uint32_t>(rivals_.size()),
               .rivals = 0,
-              .final = combine.final};
+              .final = combine.final,
+              .streams = streams_ && combine.last_touch};
     for (const auto& source : combine.sources) {
       if (const Chunk* chunk = std::get_if<Chunk>(&source)) {
         sources_.push_back({address(*chunk, slice), -1});
@@ -199,7 +209,7 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
           (task.sources == 1 && sources_.back().local == task.target && !combine.final))
         continue;
       // Read in place, it would keep both sides waiting for the other to finish first.
-      payload.may_lend = false;
+      payload.region = nullptr;
       rivals_.push_back(first_payload + send);
       ++task.rivals;
     }
@@ -210,8 +220,7 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
 // The tick's vectors no longer move, so links may now point into them.
 void Operation::post_transfers() {
   auto room_for = [](const Incoming& incoming) {
-    const bool has_place = incoming.landing || (incoming.link->lends_memory() &&
-                                                incoming.expected.bytes < kLendBytesMin);
+    const bool has_place = incoming.landing || incoming.link->lends_memory();
     return has_place ? 0 : whole_lines(incoming.expected.bytes);
   };
   size_t bytes = 0;
@@ -249,7 +258,7 @@ void Operation::run(const Task& task) {
       reduce(task.target, operands_, task.bytes / item_bytes(signature.dtype), signature.dtype,
              signature.reduction, averages ? static_cast<uint32_t>(group_->members.size()) : 1);
     } else if (operands_[0] != task.target) {
-      std::memcpy(task.target, operands_[0], task.bytes);
+      (task.streams ? stream_bytes : copy_bytes)(task.target, operands_[0], task.bytes);
     }
   }
   for (const Source& source : sources) {

@@ -88,7 +88,7 @@ class Operation {
     size_t bytes;
     uint32_t first_source, sources;
     uint32_t first_rival, rivals;
-    bool final;
+    bool final, streams;
   };
 
   void measure_parts(const Request& request);
@@ -120,6 +120,7 @@ class Operation {
   size_t tick_ = 0, ticks_ = 0;
   bool tick_begun_ = false;
   bool spoilt_ = false;
+  bool streams_ = false;
   std::vector<Payload> payloads_;
   std::vector<std::pair<Outgoing, size_t>> outgoing_;  // With the index of its payload.
   std::vector<Incoming> incoming_;

@@ -62,10 +62,11 @@ Plan::Plan(uint32_t parts, std::vector<uint32_t> input_parts, std::vector<uint32
   for (uint32_t part : output) present[Chunk::kOutput].at(part) = true;
 
   std::set<int> ranks;
-  std::vector<uint32_t> first_stage(parts);
+  std::vector<uint32_t> first_stage(parts), last_output_stage(parts);
   for (uint32_t k = 0; k < stages.size(); ++k) {
     auto on_chunk = [&](Chunk chunk) {
       require(chunk.part < parts, "a chunk names an unknown part");
+      if (chunk.buffer == Chunk::kOutput) last_output_stage[chunk.part] = k;
       if (chunk.buffer != Chunk::kScratch) {
         (chunk.buffer == Chunk::kInput ? reads_input : writes_output) = true;
         return require(present[chunk.buffer][chunk.part], "a chunk is not in its buffer");
@@ -78,6 +79,13 @@ Plan::Plan(uint32_t parts, std::vector<uint32_t> input_parts, std::vector<uint32
       ranks.insert(peer);
     });
     find_rivals(stages[k]);
+  }
+  for (uint32_t k = 0; k < stages.size(); ++k) {
+    for (Combine& combine : stages[k].combines) {
+      const auto& target = combine.target;
+      combine.last_touch =
+          target && target->buffer == Chunk::kOutput && last_output_stage[target->part] == k;
+    }
   }
   peers.assign(ranks.begin(), ranks.end());
   for (Slots& slots : scratch)

@@ -24,6 +24,7 @@ struct Combine {
   std::vector<std::variant<Chunk, int>> sources;
   bool final;
   std::vector<uint32_t> rivals{};  // The stage's sends that may read the target's memory.
+  bool last_touch = false;         // It writes output that no later stage uses.
 };
 
 struct Stage {

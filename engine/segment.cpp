@@ -1,17 +1,12 @@
 #include "segment.h"
 
-#include <cstring>
-#include <random>
+#include "copy.h"
 
 namespace elastic {
 
 Segment::Segment()
     : file_(Descriptor::shared_memory("elastic-comm-segment", kBytes)),
-      memory_(file_.fd(), Mapping::kWritable, kBytes) {
-  std::random_device random;
-  bulletin().token = uint64_t{random()} << 32 | random();
-  bulletin().address = reinterpret_cast<uintptr_t>(&bulletin().token);
-}
+      memory_(file_.fd(), Mapping::kWritable, kBytes) {}
 
 void Segment::retire_arrays(uint32_t generation) {
   uint32_t seen = bulletin().arrays_retired.load();
@@ -32,7 +27,7 @@ std::optional<uint64_t> Segment::stage(const std::byte* data, size_t bytes, uint
   }
   blocks_[first] = {static_cast<uint32_t>(needed), readers};
   const uint64_t offset = kArenaOffset + first * kGranuleBytes;
-  std::memcpy(memory_.data() + offset, data, bytes);
+  copy_bytes(memory_.data() + offset, data, bytes);
   return offset;
 }
 

@@ -21,9 +21,7 @@ struct Bulletin {
   // In generations up to these, what readers find in the owner's arrays or arena may be garbage.
   alignas(128) std::atomic<uint32_t> arrays_retired;
   std::atomic<uint32_t> arena_retired;
-  // A random number, and its address in the owner. A peer that finds the one at the other
-  // through the kernel has the right process and the right to read it.
-  uint64_t address, token;
+  std::atomic<int> core;  // Where the owner last waited.
   // Naps taken * kSleepKinds + Sleep. The count lets a peer ring only once for each nap.
   alignas(128) std::atomic<uint32_t> sleep;
 };
@@ -47,7 +45,7 @@ class Segment {
   // Untouched pages cost nothing, and first fit keeps the touched ones few.
   static constexpr size_t kArenaBytes = 32 << 20;
   static constexpr size_t kBytes = kArenaOffset + kArenaBytes;
-  static constexpr uint32_t kFirstRegion = 3;
+  static constexpr uint32_t kFirstRegion = 2;
 
   Segment();
 

@@ -1,8 +1,5 @@
 #include "shm_link.h"
 
-#include <sys/socket.h>
-#include <sys/uio.h>
-
 #include <cstring>
 #include <system_error>
 
@@ -14,14 +11,6 @@ namespace {
 // Reading the peer's counter costs a cache miss, so small slices leave it until this much is out.
 constexpr size_t kUncollectedBytesMax = 64 << 10;
 
-// As this process's namespace numbers it; 0 where it is not visible.
-pid_t pid_behind(int socket) {
-  ucred peer{};
-  socklen_t bytes = sizeof peer;
-  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &bytes);
-  return peer.pid;
-}
-
 }  // namespace
 
 ShmLink::ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> segment,
@@ -32,13 +21,7 @@ ShmLink::ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> 
       peer_ring_(files.peer_ring, Mapping::kReadOnly, sizeof(Ring)),
       peer_segment_(files.peer_segment, Mapping::kReadOnly, Segment::kBytes),
       peer_doorbell_(files.peer_doorbell),
-      peer_pid_(pid_behind(files.side)),
-      watcher_(peer_bulletin().beacon, std::move(on_death)) {
-  uint64_t token = 0;
-  own().reads_process =
-      read_process(reinterpret_cast<std::byte*>(&token), peer_bulletin().address, sizeof token) &&
-      token == peer_bulletin().token;
-}
+      watcher_(peer_bulletin().beacon, std::move(on_death)) {}
 
 void ShmLink::on_region_notice(const Notice& notice, const Descriptor& attached) {
   std::lock_guard lock(regions_mutex_);
@@ -77,13 +60,9 @@ void ShmLink::on_send(Outgoing& outgoing) {
   Payload& payload = *outgoing.payload;
   const uint32_t bytes = outgoing.header.bytes;
   outgoing.place = bytes <= Cell::kInlineBytes ? Cell::kInline : Cell::kArena;
-  if (payload.may_lend && bytes >= kLendBytesMin) {
-    static const size_t threshold = getenv("EC_CMA") ? atol(getenv("EC_CMA")) : 65536;
-    if (bytes >= threshold && theirs().reads_process) outgoing.place = Cell::kProcess;
-    if (payload.region) {
-      std::lock_guard lock(regions_mutex_);
-      if (mapped_by_peer_.contains(payload.region->id)) outgoing.place = payload.region->id;
-    }
+  if (payload.region) {
+    std::lock_guard lock(regions_mutex_);
+    if (mapped_by_peer_.contains(payload.region->id)) outgoing.place = payload.region->id;
   }
   payload.arena_readers += outgoing.place == Cell::kArena;
 }
@@ -130,9 +109,7 @@ bool ShmLink::write_cell(const Outgoing& outgoing) {
   if (outgoing.place == Cell::kInline) {
     if (bytes) std::memcpy(cell.bytes, payload.data, bytes);
   } else if (outgoing.place != Cell::kArena) {
-    const std::byte* base =
-        outgoing.place == Cell::kProcess ? nullptr : payload.region->memory.data();
-    cell.offset = reinterpret_cast<uintptr_t>(payload.data) - reinterpret_cast<uintptr_t>(base);
+    cell.offset = static_cast<uint64_t>(payload.data - payload.region->memory.data());
     loan.in_place = &payload;
     ++lent_;
   } else {
@@ -171,7 +148,7 @@ bool ShmLink::read_cells() {
       break;
     }
     received_.store(position + 1, std::memory_order_relaxed);
-    if (!incoming || !incoming->cell) consume(position);
+    if (!incoming) consume(position);
     read = true;
   }
   return read;
@@ -179,33 +156,18 @@ bool ShmLink::read_cells() {
 
 // Hands the frame to `incoming`, or without one to the stash. False if its data is gone.
 bool ShmLink::take(const Cell& cell, const Header& header, Incoming* incoming) {
-  const uint32_t place = cell.place;
-  const std::byte* data = place == Cell::kProcess ? nullptr : locate(cell, header);
-  if (data && incoming) {
+  const std::byte* data = locate(cell, header);
+  if (!data) return false;
+  if (incoming) {
     incoming->data = data;
     incoming->cell = received();
-    return incoming->arrived = true;
+    incoming->arrived = true;
+    return true;
   }
-  Early frame{header, std::vector<std::byte>(incoming ? 0 : header.bytes)};
-  std::byte* target = incoming ? incoming->landing : frame.data.data();
-  if (data) {
-    std::copy_n(data, header.bytes, target);
-  } else if (place != Cell::kProcess) {
-    return false;
-  } else if (!target || !read_process(target, cell.offset, header.bytes)) {
-    if (errno != ESRCH && !retired(place)) report_garbage();
-    return false;
-  }
-  if (retired(place)) return false;
-  if (!incoming) return stash(std::move(frame)), true;
-  incoming->data = target;
-  return incoming->arrived = true;
-}
-
-bool ShmLink::read_process(std::byte* target, uint64_t address, size_t bytes) const {
-  const iovec local{target, bytes}, remote{reinterpret_cast<void*>(address), bytes};
-  errno = 0;
-  return process_vm_readv(peer_pid_, &local, 1, &remote, 1, 0) == static_cast<ssize_t>(bytes);
+  Early frame{header, {data, data + header.bytes}};
+  if (retired(cell.place)) return false;
+  stash(std::move(frame));
+  return true;
 }
 
 const std::byte* ShmLink::locate(const Cell& cell, const Header& header) {
@@ -248,8 +210,6 @@ bool ShmLink::retired(uint32_t place) const {
   // The owner retires memory before it reuses it, so this must be read after the data.
   std::atomic_thread_fence(std::memory_order_acquire);
   const Bulletin& bulletin = peer_bulletin();
-  // A dead process's number may have gone to another.
-  if (place == Cell::kProcess && peer_died()) return true;
   const auto& retired = place == Cell::kArena ? bulletin.arena_retired : bulletin.arrays_retired;
   return retired.load(std::memory_order_relaxed) >= generation_->number;
 }

@@ -1,6 +1,5 @@
 // A link within a host. Each side writes a ring of cells that the other maps read-only. A cell
-// holds a small slice itself, or points into the sender's arena, its symmetric memory or, where the
-// kernel lets the receiver read it, any of its memory.
+// holds a small slice itself, or points into the sender's arena or symmetric memory.
 #pragma once
 
 #include <bitset>
@@ -13,7 +12,7 @@
 namespace elastic {
 
 struct alignas(128) Cell {
-  enum Place : uint32_t { kInline, kArena, kProcess };  // Larger values name regions.
+  enum Place : uint32_t { kInline, kArena };  // Larger values name regions.
   static constexpr size_t kInlineBytes = 72;
 
   std::atomic<uint32_t> stamp;  // Its position in the stream plus one, written last.
@@ -29,8 +28,7 @@ static_assert(sizeof(Cell) == 128);
 struct Ring {
   static constexpr size_t kCells = 256;
 
-  alignas(128) std::atomic<uint64_t> consumed;       // Of the other side's cells.
-  alignas(128) std::atomic<uint32_t> reads_process;  // This side can read the other's memory.
+  alignas(128) std::atomic<uint64_t> consumed;  // Of the other side's cells.
   Cell cells[kCells];
 };
 
@@ -50,6 +48,9 @@ class ShmLink final : public Link {
   bool release(Incoming& incoming) override;
   void wake_peer() override;
   bool lends_memory() const override { return true; }
+  std::optional<int> peer_core() const override {
+    return peer_bulletin().core.load(std::memory_order_relaxed);
+  }
   bool collect_loans() override;
   Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
   bool waits() const override { return Link::waits() || lent_ > 0; }
@@ -69,7 +70,6 @@ class ShmLink final : public Link {
   bool read_cells();
   bool take(const Cell& cell, const Header& header, Incoming* incoming);
   const std::byte* locate(const Cell& cell, const Header& header);
-  bool read_process(std::byte* target, uint64_t address, size_t bytes) const;
   void consume(uint64_t position);
   bool retired(uint32_t place) const;
 
@@ -82,7 +82,6 @@ class ShmLink final : public Link {
   const std::shared_ptr<Segment> segment_;
   const Mapping own_ring_, peer_ring_, peer_segment_;
   const Doorbell peer_doorbell_;
-  const pid_t peer_pid_;
   uint32_t last_nap_ = 0;
   bool wrote_ = false, consumed_any_ = false;
 
