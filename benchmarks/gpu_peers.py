@@ -270,7 +270,7 @@ def main():
 
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{count} x {name}; median (lowest-highest)")
-    processes.set_forkserver_preload(["cupy", "torch", "elastic_comm.bootstrap"])
+    processes.set_forkserver_preload(["cupy", "torch"])
     with controller() as address:
 
         def new_job(size, **settings):

@@ -3,8 +3,7 @@
 import functools
 
 import numpy as np
-
-from elastic_comm.calls import NARROW_FLOATS
+from support.dtypes import NARROW_FLOATS
 
 OPERATIONS = {
     "sum": np.add,

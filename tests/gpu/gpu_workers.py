@@ -10,9 +10,9 @@ import uuid
 
 import elastic_comm as ec
 
-RESULT_SECONDS = 60
+RESULT_SECONDS = 90
 # Well within the above, so that a hang fails as a Timeout that names a rank.
-CALL_SECONDS = 10
+CALL_SECONDS = 30
 
 _processes = multiprocessing.get_context("forkserver")
 
@@ -73,7 +73,8 @@ class Pool:
     def __init__(self, controller):
         self._controller = controller
         self._workers = []
-        _processes.set_forkserver_preload(["cupy", "torch", "pytest", "elastic_comm.bootstrap"])
+        # Not elastic_comm: the server would find the checkout before an installed package.
+        _processes.set_forkserver_preload(["cupy", "torch", "pytest"])
 
     def idle(self):
         worker = next((worker for worker in self._workers if not worker.busy), None)

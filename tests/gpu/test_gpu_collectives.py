@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
 from gpu_workers import Worker, keep_stream_busy, results
+from support.dtypes import DTYPES
 
 import elastic_comm as ec
-from elastic_comm.calls import DTYPES, REDUCTIONS
+from elastic_comm.calls import REDUCTIONS
 
 pytestmark = pytest.mark.gpu
 

@@ -65,6 +65,7 @@ def test_survivors_of_a_kill_train_on_and_a_joiner_gets_their_state(pool, wait, 
     until((tmp_path / "size-2").exists, "the survivors' next step", CALL_SECONDS)
     joiner = pool.join(job, 0, train, tmp_path, None, None)
     outcomes = results([*survivors, joiner])
+    killed.process.join(CALL_SECONDS)  # Its teardown can outlast the recovery and the join.
     assert killed.process.exitcode == -signal.SIGKILL
     assert [seen for *_, seen in outcomes] == [[3, 2, 3], [3, 2, 3], [3]]
     assert_serial_state(outcomes)
@@ -215,6 +216,22 @@ def one_skips(comm):
 
 def test_a_skipped_call_is_a_mismatch_with_the_end_of_the_step(pool):
     pool.run(2, one_skips)
+
+
+def one_discards(comm):
+    x, history = ones(comm), []
+    for step in comm.steps(1):
+        with step:
+            if comm.rank == 1 and not history:
+                step.discard()
+            else:
+                out = comm.all_reduce(x, out=x.copy())
+        history.append(out.get()[0] if step.committed else None)
+    return history
+
+
+def test_a_rank_that_discards_its_step_may_skip_a_call(pool):
+    assert pool.run(2, one_discards) == [[None, 2]] * 2
 
 
 def interrupted(comm, folder):

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.commands import ROOT
+from support.dtypes import DTYPE_CODES
 from support.services import require_program
 
-from elastic_comm.calls import DTYPE_CODES, REDUCING, Collective, Signature
+from elastic_comm.calls import REDUCING, Collective, Signature
 from elastic_comm.cuda import abi
 from elastic_comm.cuda.plans import Geometry, has_kernel, plan_for
 
