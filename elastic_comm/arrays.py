@@ -9,9 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elastic_comm import dlpack
-from elastic_comm.calls import DTYPE_CODES, DTYPES
-
-_DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+from elastic_comm.calls import TYPE_NAMES, code_of, dtype_of
 
 
 class View(NamedTuple):
@@ -71,15 +69,12 @@ def _repeats_elements(view: View) -> bool:
 
 def supported_dtype(dtype: Any, name: str) -> np.dtype[Any]:
     """Takes NumPy's and PyTorch's types, and their names."""
-    if isinstance(dtype, np.dtype):
-        found = dtype if dtype in DTYPE_CODES else None
-    elif isinstance(dtype, type):
-        found = np.dtype(dtype) if np.dtype(dtype) in DTYPE_CODES else None
-    else:
-        found = _DTYPES_BY_NAME.get(str(dtype).removeprefix("torch."))
-    if found is None:
-        raise TypeError(f"{name} has type {dtype}; supported are {', '.join(_DTYPES_BY_NAME)}")
-    return found
+    try:
+        if isinstance(dtype, np.dtype | type):
+            return dtype_of(code_of(np.dtype(dtype)))
+        return dtype_of(TYPE_NAMES.index(str(dtype).removeprefix("torch.")))
+    except ValueError:
+        raise TypeError(f"{name} has type {dtype}; supported are {', '.join(TYPE_NAMES)}") from None
 
 
 def _describe_numpy(x: NDArray[Any], name: str) -> View:

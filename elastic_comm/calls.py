@@ -1,9 +1,9 @@
 """The vocabulary of a call: its collective, element type and reduction, and its signature."""
 
+import functools
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 
@@ -46,17 +46,10 @@ class Purpose(IntEnum):
 
 
 # An element type's code is its index here, as in engine/reduce.h.
-DTYPES: tuple[np.dtype[Any], ...] = tuple(
-    np.dtype(scalar)
-    for scalar in (
-        *(np.bool_, np.int8, np.uint8, np.int16, np.uint16),
-        *(np.int32, np.uint32, np.int64, np.uint64),
-        *(np.float16, ml_dtypes.bfloat16, np.float32, np.float64),
-        *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2),
-    )
+TYPE_NAMES = (
+    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
 )
-DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-NARROW_FLOATS = frozenset(d for d in DTYPES if "float" in d.name and d.itemsize < 4)
 REDUCTIONS = {reduction.name.lower(): reduction for reduction in Reduction}
 
 REDUCING = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER})
@@ -69,6 +62,30 @@ _LIBRARY_CALLS = {
     Purpose.SPLIT: "split()",
     Purpose.CUDA_SETUP: "the set-up of a call on the GPU",
 }
+
+
+@functools.cache
+def dtype_of(code: int) -> np.dtype[Any]:
+    name = TYPE_NAMES[code]
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # Only now, since that takes longer than all the rest of a worker's start.
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+@functools.lru_cache(maxsize=256)
+def code_of(dtype: np.dtype[Any]) -> int:
+    """Raises `ValueError` for a type that has none."""
+    code = TYPE_NAMES.index(dtype.name)
+    if dtype != dtype_of(code):
+        raise ValueError(dtype)
+    return code
+
+
+def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name and dtype.itemsize < 4
 
 
 class Signature(NamedTuple):
@@ -88,7 +105,7 @@ class Signature(NamedTuple):
         collective = Collective(self.collective)
         if collective is Collective.BARRIER:
             return "barrier()"
-        words = [f"{DTYPES[self.dtype].name}[{self.elements}]"]
+        words = [f"{TYPE_NAMES[self.dtype]}[{self.elements}]"]
         if self.counts_digest:
             words.append(f"counts=#{self.counts_digest:08x}")
         if collective in REDUCING:

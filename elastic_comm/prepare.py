@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from elastic_comm.arrays import View, allocate, describe, library_of, overlap
-from elastic_comm.calls import DTYPE_CODES, REDUCTIONS, Collective, Purpose, Reduction, Signature
+from elastic_comm.calls import REDUCTIONS, Collective, Purpose, Reduction, Signature, code_of
 
 Counts = Sequence[int] | None
 
@@ -151,7 +151,7 @@ def _sign(
     if reduction is Reduction.AVG and view.dtype == np.bool_:
         raise TypeError("op='avg' is not defined for bool")
     purpose = Purpose.HOST if view.device is None else Purpose.CUDA
-    return Signature(collective, DTYPE_CODES[view.dtype], reduction, purpose, root, elements)
+    return Signature(collective, code_of(view.dtype), reduction, purpose, root, elements)
 
 
 def _sign_blocks(

@@ -289,6 +289,7 @@ void bind_calls(nb::module_& m) {
       .def("quick", &Caller::quick, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
            nb::arg().none());
   m.def("learn_numpy", &learn_numpy);
+  m.def("learn_dtype", &learn_dtype);
 }
 
 void bind_reductions(nb::module_& m) {

@@ -10,7 +10,7 @@ namespace elastic {
 namespace {
 
 const PyTypeObject* g_array_type = nullptr;
-std::vector<int> g_dtypes;
+std::vector<int> g_dtypes;  // NumPy's type numbers, in the order of DType.
 std::vector<PyObject*> g_reductions;
 
 struct Array {
@@ -72,12 +72,15 @@ const Array* measure(Collective collective, const Array& input, const Array& out
 
 }  // namespace
 
-void learn_numpy(nanobind::handle array_type, const std::vector<int>& dtypes,
-                 const std::vector<nanobind::handle>& reductions) {
+void learn_numpy(nanobind::handle array_type, const std::vector<nanobind::handle>& reductions) {
   g_array_type = reinterpret_cast<PyTypeObject*>(array_type.inc_ref().ptr());
-  g_dtypes = dtypes;
   g_reductions.clear();
   for (nanobind::handle name : reductions) g_reductions.push_back(name.inc_ref().ptr());
+}
+
+void learn_dtype(int type_number, uint8_t code) {
+  if (code >= g_dtypes.size()) g_dtypes.resize(code + 1, -1);
+  g_dtypes[code] = type_number;
 }
 
 std::optional<Request> parse_quick_call(const Group& group, Collective collective, PyObject* x,

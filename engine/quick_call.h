@@ -10,9 +10,9 @@
 
 namespace elastic {
 
-// `dtypes` lists NumPy's type numbers in the order of DType; `reductions` lists interned names.
-void learn_numpy(nanobind::handle array_type, const std::vector<int>& dtypes,
-                 const std::vector<nanobind::handle>& reductions);
+// `reductions` lists interned names in the order of Reduction.
+void learn_numpy(nanobind::handle array_type, const std::vector<nanobind::handle>& reductions);
+void learn_dtype(int type_number, uint8_t code);
 
 // Fills in all but the plan and the timeout. `root` is the peer of a send or recv.
 std::optional<Request> parse_quick_call(const Group& group, Collective collective, PyObject* x,

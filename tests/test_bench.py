@@ -6,12 +6,13 @@ import sys
 import numpy as np
 import pytest
 from support.commands import ROOT, Command, assert_refused, is_running, wait_until
+from support.dtypes import DTYPES
 
 from elastic_comm import cli
 from elastic_comm.bench import options, timing
 from elastic_comm.bench.report import wrong_elements
 from elastic_comm.bench.workload import COLLECTIVES, PERIOD, Case, Workload, contribution
-from elastic_comm.calls import DTYPES, REDUCTIONS
+from elastic_comm.calls import REDUCTIONS
 
 FLOAT32 = np.dtype(np.float32)
 QUICK = ("--iters", 1)

@@ -8,9 +8,10 @@ import platform
 import ml_dtypes
 import numpy as np
 import pytest
+from support.dtypes import DTYPE_CODES, DTYPES, NARROW_FLOATS
 
 from elastic_comm import _engine
-from elastic_comm.calls import DTYPE_CODES, DTYPES, NARROW_FLOATS, Reduction
+from elastic_comm.calls import Reduction
 
 UFUNCS = {
     Reduction.SUM: np.add,

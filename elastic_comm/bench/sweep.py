@@ -9,14 +9,14 @@ import numpy as np
 
 from elastic_comm.bench.timing import seconds_per_call
 from elastic_comm.bench.workload import REDUCING, ROOTED, WORKS_IN_PLACE, Case, Workload
-from elastic_comm.calls import DTYPES
+from elastic_comm.calls import TYPE_NAMES, dtype_of
 from elastic_comm.errors import ConfigError
 
 if TYPE_CHECKING:
     from elastic_comm import Communicator
 
 Row = dict[str, Any]
-DTYPES_BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+DTYPES_BY_NAME = {name: dtype_of(code) for code, name in enumerate(TYPE_NAMES)}
 
 
 @dataclass(frozen=True)

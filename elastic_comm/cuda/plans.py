@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from elastic_comm.calls import DTYPES, Collective, Reduction, Signature
+from elastic_comm.calls import Collective, Reduction, Signature, dtype_of
 from elastic_comm.cuda import abi
 
 # A lane is not worth starting for less.
@@ -84,7 +84,7 @@ def plan_for(
 
 
 def _is_two_shot(geometry: Geometry, signature: Signature) -> bool:
-    nbytes = signature.elements * DTYPES[signature.dtype].itemsize
+    nbytes = signature.elements * dtype_of(signature.dtype).itemsize
     return signature.collective == Collective.ALL_REDUCE and nbytes > geometry.one_shot_bytes_max
 
 
@@ -92,7 +92,7 @@ def _blocks(
     geometry: Geometry, signature: Signature, lengths: tuple[int, ...]
 ) -> list[tuple[int, int]]:
     """The offset and bytes of each rank's block of the array that is split or joined."""
-    item_bytes = DTYPES[signature.dtype].itemsize
+    item_bytes = dtype_of(signature.dtype).itemsize
     nbytes = signature.elements * item_bytes
     if _is_two_shot(geometry, signature):
         step = _CELL_PACKS_STEP * abi.PACK_BYTES

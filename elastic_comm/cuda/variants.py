@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from elastic_comm.calls import DTYPES, REDUCING, Reduction, Signature
+from elastic_comm.calls import REDUCING, TYPE_NAMES, Reduction, Signature
 
-# In the order of DTYPES, by their names in kernels/elements.cuh.
+# In the order of TYPE_NAMES, by their names in kernels/elements.cuh.
 _FORMATS = (
     *("Bool", "Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64", "Uint64"),
     *("Float16", "Bfloat16", "Float32", "Float64", "Float8E4M3", "Float8E5M2"),
@@ -50,7 +50,9 @@ def _reducing(dtype: int, reduction: Reduction) -> Variant:
 MOVE = Variant("elastic_comm_move", "move.cu")
 PACK = Variant("elastic_comm_pack", "move.cu")
 UNPACK = Variant("elastic_comm_unpack", "move.cu")
-REDUCE = [[_reducing(dtype, reduction) for reduction in Reduction] for dtype in range(len(DTYPES))]
+REDUCE = [
+    [_reducing(dtype, reduction) for reduction in Reduction] for dtype in range(len(TYPE_NAMES))
+]
 COMMON = (MOVE, PACK, UNPACK, REDUCE[_FORMATS.index("Float32")][Reduction.SUM])
 
 _lock = threading.Lock()

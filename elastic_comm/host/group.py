@@ -10,14 +10,14 @@ from elastic_comm import _engine
 from elastic_comm.algorithms.selection import Choice, Topology, choose, point_to_point
 from elastic_comm.arrays import View
 from elastic_comm.calls import (
-    DTYPE_CODES,
-    DTYPES,
-    NARROW_FLOATS,
     REDUCTIONS,
     Collective,
     Purpose,
     Reduction,
     Signature,
+    code_of,
+    dtype_of,
+    is_narrow_float,
 )
 from elastic_comm.generation import Generation
 from elastic_comm.membership.agent import Agent
@@ -31,9 +31,9 @@ VOTE_BITS = 8
 
 Span = tuple[int, int]
 _NOTHING = (0, 0)
-_UINT8 = DTYPE_CODES[np.dtype(np.uint8)]
+_UINT8 = code_of(np.dtype(np.uint8))
 
-_engine.learn_numpy(np.ndarray, [d.num for d in DTYPES], [sys.intern(n) for n in REDUCTIONS])
+_engine.learn_numpy(np.ndarray, [sys.intern(n) for n in REDUCTIONS])
 
 
 class Group:
@@ -80,15 +80,16 @@ class Group:
         timeout: float | None = None,
     ) -> _engine.Operation:
         if not self._caller.knows(signature, peer):
-            choice = self.choice(signature, peer)
+            _engine.learn_dtype(dtype_of(signature.dtype).num, signature.dtype)
+            choice = self._choose(signature, peer)
             peers = self._caller.learn(signature, peer, choice.plan, choice.slice_bytes)
             if not self.generation.is_full_mesh:
                 self.agent.connect(self.generation, [self.members[rank] for rank in peers])
         timeout = self._timeout if timeout is None else timeout
         return self._caller.submit(signature, peer, source, target, lengths, timeout)
 
-    def choice(self, signature: Signature, peer: int = 0) -> Choice:
-        collective, dtype = Collective(signature.collective), DTYPES[signature.dtype]
+    def _choose(self, signature: Signature, peer: int) -> Choice:
+        collective, dtype = Collective(signature.collective), dtype_of(signature.dtype)
         nbytes = signature.elements * dtype.itemsize
         if collective in (Collective.SEND, Collective.RECV):
             return point_to_point(collective is Collective.SEND, peer, nbytes)
@@ -99,7 +100,7 @@ class Group:
             self.rank,
             root=signature.root,
             nbytes=UNEVEN_BYTES_GUESS if uneven and collective is Collective.ALL_TO_ALL else nbytes,
-            narrow=dtype in NARROW_FLOATS,
+            narrow=is_narrow_float(dtype),
             forced=self.agent.config.algo,
             uneven=uneven,
         )

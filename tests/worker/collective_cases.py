@@ -4,8 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-
-from elastic_comm.calls import NARROW_FLOATS
+from support.dtypes import NARROW_FLOATS
 
 COLLECTIVES = (
     *("all_reduce", "reduce", "broadcast", "all_gather"),

@@ -6,9 +6,10 @@ import pytest
 from collective_cases import COLLECTIVES, LAYOUTS, REDUCING, Case, run_case
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from support.dtypes import DTYPES
 from support.workers import results
 
-from elastic_comm.calls import DTYPES, REDUCTIONS
+from elastic_comm.calls import REDUCTIONS
 from elastic_comm.config import ALGORITHMS
 
 # The host of each rank. Hosts share no memory, so "mixed" uses both transports.
