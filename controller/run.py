@@ -272,6 +272,7 @@ class Run:
         draft = self._draft()
         workers = [*self.group.members.values(), *admitted]
         records.start_generation(draft, [worker.member for worker in workers])
+        draft.in_steps = any(w.report and w.report.in_steps for w in self.group.members.values())
         draft.joiners = self._joiners(moment) if moment else 0
         return draft
 

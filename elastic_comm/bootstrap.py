@@ -18,6 +18,7 @@ from elastic_comm.worker import Worker
 
 # Held here until they have shut down: a member stays one even if its handle is dropped.
 _open: dict[Communicator, Worker] = {}
+_terminated = False
 
 
 def init(
@@ -58,7 +59,7 @@ def init(
     comm = Communicator(worker)
     _open[comm] = worker
     if settings.leave_on_sigterm:
-        _leave_on_sigterm()
+        _leave_on_sigterm(comm)
     worker.agent.start().add_done_callback(lambda _: _open.pop(comm, None))
     if blocking:
         try:
@@ -85,22 +86,23 @@ def _gpu_ordinal(device: Any, config: Config) -> int | None:
         raise ConfigError(f"device={device!r} is not 'cpu', 'cuda:N' or a GPU's number") from None
 
 
-def _leave_on_sigterm() -> None:
-    def leave_all(*_: object) -> None:
-        for comm in _open.copy():
-            comm.leave()
-
+def _leave_on_sigterm(comm: Communicator) -> None:
     # A handler of the user's own stays.
     on_main_thread = threading.current_thread() is threading.main_thread()
     if on_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, leave_all)
-        os.register_at_fork(after_in_child=lambda: _restore_sigterm(leave_all))
+        signal.signal(signal.SIGTERM, _on_sigterm)
+    if _terminated:
+        comm.leave()
 
 
-def _restore_sigterm(handler: object) -> None:
-    """Data loaders end their forked children with SIGTERM."""
-    if signal.getsignal(signal.SIGTERM) is handler:
+def _on_sigterm(*_: object) -> None:
+    global _terminated
+    _terminated = True
+    if not _open:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTERM)
+    for comm in _open.copy():
+        comm.leave()
 
 
 def _close_all() -> None:
@@ -114,6 +116,9 @@ def _disown_all() -> None:
     for worker in _open.values():
         worker.disown()
     _open.clear()
+    # Data loaders end their children with SIGTERM, which may then be in native code.
+    if signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 atexit.register(_close_all)

@@ -344,11 +344,14 @@ class Child(Collectives):
 
     def revoke(self) -> None:
         """Revokes the generation, for the parent and all its children."""
-        self._group.generation.revoke()
+        if self._group.agent.lifecycle.fate is None:
+            self._group.generation.revoke()
 
     def async_error(self) -> BaseException | None:
         return self._group.error(may_block=False) if self._group.generation.native.stopped else None
 
     def _usable_group(self) -> Group:
+        if error := self._group.agent.fate_error():
+            raise error
         self._allow_short_way(self._group)
         return self._group

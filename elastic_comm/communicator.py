@@ -105,7 +105,7 @@ class Communicator(Collectives):
         """
         if not callable(callback):
             raise TypeError(f"callback must be callable, not {type(callback).__name__}")
-        self._worker.callbacks.append(callback)
+        self._worker.listen(callback)
         return callback
 
     def steps(self, count: int, state: Mapping[str, Any] | None = None) -> Iterator[Step]:
@@ -119,10 +119,10 @@ class Communicator(Collectives):
     def agree(self, flag: bool) -> bool:
         """A logical AND with the same answer on all survivors, also in a revoked generation.
 
-        Inside `with step`, a fault that leaves it undecided raises on all of them instead.
+        In a step that has not committed, a fault that leaves it undecided raises instead.
         """
         worker = self._worker
-        return worker.protocol.agree(worker.usable_group(), bool(flag), in_step=worker.in_step)
+        return worker.protocol.agree(worker.usable_group(), bool(flag), in_step=worker.step_open)
 
     def shrink(self, exclude: Iterable[int] = (), *, timeout: float | None = None) -> None:
         """Moves on to the next generation, without the lost ranks and anybody's excluded ones.
@@ -146,9 +146,11 @@ class Communicator(Collectives):
         worker.rejoin_if_removed()
         if worker.protocol.leaving:
             raise worker.depart()
-        worker.advance(pb.Report.GROW, (), timeout)
-        worker.set_holder(True)
-        worker.announce()
+        generation = worker.advance(pb.Report.GROW, (), timeout)
+        # Members inside a loop have a state that only `steps` can give this worker.
+        if worker.lifecycle.holder or not (generation.formed_in_steps or worker.loops_begun):
+            worker.set_holder(True)
+            worker.announce()
 
     def revoke(self) -> None:
         """Fails this generation's work on all members, and keeps them in the job."""
@@ -169,7 +171,8 @@ class Communicator(Collectives):
 
     def close(self) -> None:
         """Finishes local work and leaves. That fails only the calls that still need this rank."""
-        self._worker.close()
+        worker = self._worker
+        worker.close(End.LEFT if worker.lifecycle.in_steps else End.CLOSED)
 
     def __enter__(self) -> Self:
         return self
@@ -177,9 +180,18 @@ class Communicator(Collectives):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
+        worker = self._worker
+        ran_past_job = worker.skipped_loops and worker.lifecycle.fate is None and error is None
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self._worker.abort(f"it raised {type(error).__name__}")
+            worker.abort(f"it raised {type(error).__name__}")
+        elif error is not None and worker.loop_unfinished:
+            worker.close(End.LEFT)
         self.close()
+        if ran_past_job:
+            raise RuntimeError(
+                f"job {self.job!r} is in a later loop than this worker's last, so its state was "
+                "never filled; every worker must make the same calls to steps()"
+            )
 
     def _usable_group(self) -> Group:
         group = self._worker.usable_group()
@@ -190,6 +202,6 @@ class Communicator(Collectives):
         return group
 
     def _outside_loop(self, name: str) -> Worker:
-        if self._worker.in_loop:
+        if self._worker.lifecycle.in_steps:
             raise RuntimeError(f"{name}() cannot be called inside steps(), which does so by itself")
         return self._initialised()

@@ -4,13 +4,10 @@ A communicator and its children share one dispatcher, so that a vote covers the 
 """
 
 import concurrent.futures
-import contextlib
 import functools
 import math
 import operator
-import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,15 +25,16 @@ if TYPE_CHECKING:
     from elastic_comm.cuda.path import CudaPath
 
 IN_FLIGHT_MAX = 1024
+SWEEP_AT_MIN = 4
 LET_GO_SECONDS = 1.0
 
 
 class Dispatcher:
     def __init__(self, engine: _engine.Engine, config: Config, device: int | None) -> None:
         self._engine, self._config, self.device = engine, config, device
-        self._lock = threading.RLock()
-        self._in_flight: deque[CallWork] = deque()
+        self._in_flight: dict[CallWork, None] = {}  # In order.
         self._awaited: dict[concurrent.futures.Future[None], _engine.Operation] = {}
+        self._sweep_at = SWEEP_AT_MIN
         self._fabric: GroupFabric | None = None
         self.cuda: CudaPath | None = None
 
@@ -71,7 +69,7 @@ class Dispatcher:
     def run(self, group: Group, call: Call, timeout: float | None) -> Any:
         """A blocking call. On the GPU, it returns once it is queued."""
         if _is_plain(call.input) and _is_plain(call.output):
-            group.finish(group.submit(call, timeout), call.signature)
+            group.run(call, timeout)
             return call.result
         work = CallWork(group, call.signature, call.result)
         self.start(work, call, timeout)
@@ -89,10 +87,10 @@ class Dispatcher:
         self._make_room()
         # In a stopped generation the engine only notes the call, and fails it without a touch.
         staged = call if stopped else self._stage(call, work)
-        with self._lock:
-            self._in_flight.append(work)
-            work.arrays = call, staged
-            work.operation = operation = work.group.submit(staged, timeout)
+        work.arrays = call, staged
+        work.operation = operation = work.group.submit(staged, timeout)
+        work.on_done = self._forget
+        self._in_flight[work] = None
         work.watch = functools.partial(self._watch, operation)
 
     def finish(self, work: CallWork) -> Any:
@@ -100,7 +98,6 @@ class Dispatcher:
             return work.result
         work.group.finish(work.operation, work.description)
         work.done()
-        self._forget_finished()
         return work.result
 
     def _stage(self, call: Call, work: CallWork) -> Call:
@@ -128,36 +125,31 @@ class Dispatcher:
         else:
             self.use_gpu(view.device).unstage(array, view)
 
-    def _forget_finished(self) -> None:
-        with self._lock:
-            while self._in_flight and (
-                self._in_flight[0].done() or not self._in_flight[0].operation
-            ):
-                self._in_flight.popleft()
+    def _forget(self, work: CallWork) -> None:
+        self._in_flight.pop(work, None)
+
+    def _unfinished(self) -> list[CallWork]:
+        return [work for work in list(self._in_flight) if not work.done()]
 
     def _make_room(self) -> None:
-        self._forget_finished()
-        while len(self._in_flight) >= IN_FLIGHT_MAX:
-            with self._lock:
-                self._in_flight = deque(work for work in self._in_flight if not work.done())
-                oldest = self._in_flight[0].operation if self._in_flight else None
-            if oldest is not None and len(self._in_flight) > IN_FLIGHT_MAX // 2:
-                oldest.wait(SIGNAL_CHECK_SECONDS)
+        # Results that nobody waits for must not pile up behind a slow call.
+        if len(self._in_flight) >= self._sweep_at:
+            while len(unfinished := self._unfinished()) >= IN_FLIGHT_MAX:
+                unfinished[0]._wait(SIGNAL_CHECK_SECONDS)
+            self._sweep_at = min(max(2 * len(unfinished), SWEEP_AT_MIN), IN_FLIGHT_MAX)
 
     def settle(self) -> None:
         """Waits until nothing is in flight on the host. A failure shows in the generation."""
         while self._in_flight:
-            with contextlib.suppress(IndexError):
-                if operation := self._in_flight[0].operation:
-                    operation.wait(SIGNAL_CHECK_SECONDS)
-            self._forget_finished()
+            for work in list(self._in_flight):
+                while not work._wait(SIGNAL_CHECK_SECONDS):
+                    pass
 
     def let_go(self) -> None:
         """After a revocation, waits the moment that the engine needs to let go of the arrays."""
         deadline = time.monotonic() + LET_GO_SECONDS
-        for work in self._in_flight.copy():
-            if work.operation is not None:
-                work.operation.wait(max(deadline - time.monotonic(), 0))
+        for work in list(self._in_flight):
+            work._wait(max(deadline - time.monotonic(), 0))
 
     def drain(self, group: Group) -> None:
         """Waits for all work, on every stream too, and raises unless all of it succeeded."""

@@ -51,6 +51,7 @@ class Generation:
         self.member_ids = tuple(member.id for member in self.members)
         self.rank, self.size = self.member_ids.index(member_id), len(self.members)
         self.is_full_mesh = self.size <= FULL_MESH_SIZE_MAX
+        self.formed_in_steps = record.in_steps
         self.min_size = record.spec.min_size
         self.link_timeout = LINK_TIMEOUT_FACTOR * record.spec.heartbeat_timeout
         self.links_due = time.monotonic() + 2 * self.link_timeout

@@ -93,6 +93,7 @@ class CallWork(Work):
         self.arrays: object = None  # Kept alive for as long as the operation may touch them.
         self.deliver: Callable[[], None] | None = None  # Copies a staged result to its place.
         self.watch: Callable[[], concurrent.futures.Future[None]] | None = None
+        self.on_done: Callable[[CallWork], None] = lambda work: None
         self._lock = threading.RLock()
 
     def __str__(self) -> str:
@@ -111,6 +112,7 @@ class CallWork(Work):
             if deliver is not None and not self.operation.failed:
                 deliver()
             self.arrays = None
+        self.on_done(self)
         return True
 
     def _wait(self, seconds: float) -> bool:

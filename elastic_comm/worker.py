@@ -34,6 +34,12 @@ class Change:
     joined: tuple[str, ...]
 
 
+@dataclass
+class _Listener:
+    callback: Callable[[Change], object]
+    heard_of: Generation | None
+
+
 class Worker:
     def __init__(self, config: Config, device: int | None) -> None:
         agent = self.agent = Agent(config)
@@ -44,8 +50,11 @@ class Worker:
         self.place, self.generation = Place(0, 0), 0
         self.joined_late = False
         self.loops_begun = 0
-        self.in_loop = self.in_step = False
-        self.callbacks: list[Callable[[Change], object]] = []
+        # From when a step is yielded until it commits: code there runs more often on some ranks.
+        self.step_open = False
+        self.loop_unfinished = False
+        self.skipped_loops = False
+        self._listeners: list[_Listener] = []
         # Called on any thread when `usable_group` may have another answer than before.
         self.on_doubt: Callable[[], None] = lambda: None
         self._announced: Generation | None = None
@@ -64,10 +73,11 @@ class Worker:
         if self.protocol.leaving and not self.loops_begun:
             raise self.depart()
         if self.group is None or not self.lifecycle.holder:
+            remedy = "steps()" if self.group or self.loops_begun else "steps() or grow()"
             raise RuntimeError(
                 f"job {self.lifecycle.job!r} was already running, and this worker has not been "
-                "admitted yet: call steps() or grow() first, or skip this call while comm.status "
-                "is 'joining'"
+                f"admitted yet: call {remedy} first, or skip this call while "
+                "comm.status is 'joining'"
             )
         return self.group
 
@@ -99,6 +109,7 @@ class Worker:
             return False
         self.agent.rejoin()
         self.group = self.protocol.open_vote = None
+        self._stand_as_joiner()
         self.on_doubt()
         return True
 
@@ -109,27 +120,24 @@ class Worker:
             self.on_doubt()
             self.agent.publish()
 
+    def listen(self, callback: Callable[[Change], object]) -> None:
+        self._listeners.append(_Listener(callback, self._announced))
+
     def announce(self) -> None:
-        """Tells the callbacks what has changed since they last heard."""
+        """Tells each callback what has changed since it last returned."""
         assert self.group is not None
-        new, old = self.group.generation, self._announced
-        if new is old:
-            return
-        after = dict.fromkeys(new.member_ids)
-        own_id = new.member_ids[new.rank]
-        before = dict.fromkeys(old.member_ids if old else (m for m in after if m != own_id))
-        lost = tuple(_worker_of(member) for member in before if member not in after)
-        joined = tuple(_worker_of(member) for member in after if member not in before)
-        self._announced = new
-        for callback in self.callbacks:
-            callback(Change(new.number, new.rank, new.size, lost, joined))
+        new = self._announced = self.group.generation
+        for listener in self._listeners:
+            if listener.heard_of is not new:
+                listener.callback(_change(listener.heard_of, new))
+                listener.heard_of = new
 
     def abort(self, detail: str) -> None:
         if not self._disowned:
             self._end(End.ABORTED, detail)
             self.dispatcher.let_go()
 
-    def close(self, end: End = End.CLOSED, detail: str = "this communicator is closed") -> None:
+    def close(self, end: End, detail: str = "this communicator is closed") -> None:
         if self._disowned:
             return
         if self.lifecycle.fate is None:
@@ -160,6 +168,10 @@ class Worker:
         self.on_doubt()
         self._check_init()
 
+    def _stand_as_joiner(self) -> None:
+        members = len(self.lifecycle.view.record.members)
+        self.joined_late, self.place, self.generation = True, Place(members, members + 1), 0
+
     def _enter(self, generation: Generation) -> None:
         self.group = group = Group(self.agent, generation)
         self.place, self.generation = group.place, generation.number
@@ -186,11 +198,20 @@ class Worker:
                 if agent.generation.is_linked():
                     self._enter(agent.generation)
                     self._announced = agent.generation
+                    for listener in self._listeners:
+                        listener.heard_of = agent.generation
                     self.ready.future.set_result(None)
             elif lifecycle.welcomed:
-                members = len(lifecycle.view.record.members)
-                self.joined_late, self.place = True, Place(members, members + 1)
+                self._stand_as_joiner()
                 self.ready.future.set_result(None)
+
+
+def _change(old: Generation | None, new: Generation) -> Change:
+    after, own_id = dict.fromkeys(new.member_ids), new.member_ids[new.rank]
+    before = dict.fromkeys(old.member_ids if old else (m for m in after if m != own_id))
+    lost = tuple(_worker_of(member) for member in before if member not in after)
+    joined = tuple(_worker_of(member) for member in after if member not in before)
+    return Change(new.number, new.rank, new.size, lost, joined)
 
 
 def _worker_of(member_id: str) -> str:

@@ -20,6 +20,7 @@ using namespace elastic;
 namespace {
 
 using Released = nb::call_guard<nb::gil_scoped_release>;
+using Span = std::pair<uintptr_t, size_t>;
 using SignatureFields =
     std::tuple<uint8_t, uint8_t, uint8_t, uint8_t, uint32_t, uint64_t, uint32_t>;
 
@@ -70,6 +71,7 @@ Stage to_stage(nb::handle source) {
 }
 
 bool wait_for(Engine& engine, const Operation& operation, double seconds) {
+  engine.require_own_process();
   // Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
   PyThreadState* thread = PyEval_SaveThread();
   const bool ended = engine.driver.wait(operation, after(seconds));
@@ -77,9 +79,23 @@ bool wait_for(Engine& engine, const Operation& operation, double seconds) {
   return ended;
 }
 
+// A half-done call cannot be taken back, and must let go of its arrays before they are freed.
+void give_up(Engine& engine, const Operation& operation) {
+  Generation& generation = operation.generation();
+  generation.revoke({Fault::kRevoked, generation.rank, generation.rank, operation.call()});
+  while (!engine.driver.wait(operation, after(kSignalCheckSeconds))) {
+  }
+}
+
 struct Handle {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Operation> operation;
+
+  // An interrupt can come between any two lines of Python, and so drop a running operation.
+  ~Handle() {
+    if (operation->state == Operation::kPending && !engine->inherited())
+      give_up(*engine, *operation);
+  }
 };
 
 // A group with the plans that it has used. The GIL guards it, and orders its calls.
@@ -109,35 +125,50 @@ class Caller {
     return plan->peers;
   }
 
-  Handle submit(const SignatureFields& fields, int peer, std::pair<uintptr_t, size_t> input,
-                std::pair<uintptr_t, size_t> output, const std::vector<uint64_t>& lengths,
-                double timeout) {
-    const Signature signature = to_signature(fields);
+  Handle* submit(const SignatureFields& fields, int peer, Span input, Span output,
+                 const std::vector<uint64_t>& lengths, double timeout) {
     auto operation = std::make_shared<Operation>();
-    operation->prepare(group_,
-                       {signature,
-                        plans_.at(key(signature, peer)),
-                        {reinterpret_cast<const std::byte*>(input.first), input.second},
-                        {reinterpret_cast<std::byte*>(output.first), output.second},
-                        lengths,
-                        peer,
-                        timeout},
+    operation->prepare(group_, request(fields, peer, input, output, lengths, timeout),
                        *engine_->segment);
     engine_->driver.submit(operation);
-    return {engine_, operation};
+    return new Handle{engine_, operation};
+  }
+
+  // As submit, and says whether the call succeeded.
+  bool run(const SignatureFields& fields, int peer, Span input, Span output,
+           const std::vector<uint64_t>& lengths, double timeout) {
+    return run_to_end(request(fields, peer, input, output, lengths, timeout));
   }
 
   // True once the call has succeeded. False if it was not tried, or the generation has stopped.
   bool quick(uint8_t collective, nb::handle x, nb::handle out, nb::handle op, nb::handle root) {
-    if (group_->generation->stopped()) return false;
+    if (group_->generation->stopped() || engine_->inherited()) return false;
     auto request =
         parse_quick_call(*group_, Collective{collective}, x.ptr(), out.ptr(), op.ptr(), root.ptr());
     const auto plan = request ? plans_.find(key(request->signature, request->peer)) : plans_.end();
     if (plan == plans_.end()) return false;
     request->plan = plan->second;
     request->timeout = timeout_;
+    return run_to_end(*request);
+  }
+
+ private:
+  Request request(const SignatureFields& fields, int peer, Span input, Span output,
+                  const std::vector<uint64_t>& lengths, double timeout) const {
+    engine_->require_own_process();
+    const Signature signature = to_signature(fields);
+    return {signature,
+            plans_.at(key(signature, peer)),
+            {reinterpret_cast<const std::byte*>(input.first), input.second},
+            {reinterpret_cast<std::byte*>(output.first), output.second},
+            lengths,
+            peer,
+            timeout};
+  }
+
+  bool run_to_end(const Request& request) {
     auto operation = spare_ ? std::move(spare_) : std::make_shared<Operation>();
-    operation->prepare(group_, *request, *engine_->segment);
+    operation->prepare(group_, request, *engine_->segment);
     engine_->driver.submit(operation);
     wait(*operation);
     const bool succeeded = operation->state == Operation::kDone;
@@ -145,7 +176,6 @@ class Caller {
     return succeeded;
   }
 
- private:
   // All calls with one key have the same plan.
   static uint64_t key(const Signature& signature, int peer) {
     const uint64_t bytes = signature.elements * item_bytes(signature.dtype);
@@ -157,13 +187,8 @@ class Caller {
   void wait(const Operation& operation) {
     while (!wait_for(*engine_, operation, kSignalCheckSeconds)) {
       if (PyErr_CheckSignals() == 0) continue;
-      nb::python_error interruption;
-      // A half-done call cannot be taken back, and its arrays must be let go before they are freed.
-      Generation& generation = *group_->generation;
-      generation.revoke({Fault::kRevoked, generation.rank, generation.rank, operation.call()});
-      while (!wait_for(*engine_, operation, kSignalCheckSeconds)) {
-      }
-      throw interruption;
+      give_up(*engine_, operation);
+      throw nb::python_error();
     }
   }
 
@@ -209,7 +234,8 @@ void bind_generation(nb::module_& m) {
       .def_prop_ro("stopped", &Generation::stopped)
       .def_prop_ro("fault", &Generation::fault)
       .def("set_discarding", [](Generation& g, bool on) { g.discarding = on; })
-      .def("pause", [](Generation& g) { g.pause(Notice::kPause); })
+      .def("pause", [](Generation& g, uint64_t votes) { g.pause(Notice::kPause, votes); })
+      .def("paused_before", &Generation::paused_before)
       .def("mark_absent", &Generation::mark_absent)
       .def("linked",
            [](Generation& g) {
@@ -286,6 +312,7 @@ void bind_calls(nb::module_& m) {
       .def("knows", &Caller::knows)
       .def("learn", &Caller::learn)
       .def("submit", &Caller::submit)
+      .def("run", &Caller::run)
       .def("quick", &Caller::quick, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
            nb::arg().none());
   m.def("learn_numpy", &learn_numpy);

@@ -54,7 +54,7 @@ bool Driver::wait(const Operation& operation, Clock::time_point until) {
   return ended();
 }
 
-void Driver::wind_up(Generation& generation) {
+void Driver::wind_up(Generation& generation, bool reuse_arena) {
   std::unique_lock lock(mutex_);
   ++waiters_;
   wanted_ = true;
@@ -71,7 +71,7 @@ void Driver::wind_up(Generation& generation) {
   for (const auto& link : generation.links()) link->reset(nullptr, -1);
   generation.detach_links();
   segment_->retire_arrays(generation.number);
-  segment_->retire_arena(generation.number);
+  if (reuse_arena) segment_->retire_arena(generation.number);
 
   lock.lock();
   driving_ = false;
@@ -246,7 +246,10 @@ bool Driver::sleep(Clock::time_point until) {
   for (size_t i = 0; i < busy_lanes_; ++i) {
     Operation& operation = *lanes_[i].front();
     if (operation.generation().stopped()) return false;
-    operation.check(now);
+    auto deadline = Clock::time_point::max();
+    for (const auto& queued : lanes_[i]) deadline = std::min(deadline, queued->deadline());
+    operation.check(now >= deadline);
+    if (busy_lanes_ > 1) operation.give_back_cells();
     for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
     if (waiting.size() < kWaitingMax)
       waiting.push_back({operation.group(), operation.call(), operation.peer()});
@@ -262,7 +265,7 @@ bool Driver::sleep(Clock::time_point until) {
   const bool moved = pass();
   if (!moved) {
     const auto span = std::chrono::ceil<milliseconds>(until - now);
-    if (poll(poll_fds_.data(), poll_fds_.size(), static_cast<int>(span.count())) > 0) {
+    if (poll(poll_fds_.data(), poll_fds_.size(), std::max(static_cast<int>(span.count()), 0)) > 0) {
       segment_->doorbell().clear();
     }
   }

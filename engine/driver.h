@@ -23,7 +23,8 @@ class Driver {
   // Says whether the operation ended by then. If not, it goes on in the background.
   bool wait(const Operation& operation, Clock::time_point until);
   // Returns once no operation of a stopped generation runs, and its links can serve the next one.
-  void wind_up(Generation& generation);
+  // Unless the arena is reused, peers can still take the last slices from it.
+  void wind_up(Generation& generation, bool reuse_arena);
   void stop();
 
   struct Waiting {

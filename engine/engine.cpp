@@ -13,23 +13,27 @@ void offer(const Region& region, Link& link) {
 
 std::shared_ptr<Engine> Engine::create() {
   return {new Engine, [](Engine* engine) {
-            if (engine->process_ == getpid()) delete engine;
+            if (!engine->inherited()) delete engine;
           }};
 }
 
-std::vector<std::shared_ptr<Link>> Engine::wind_up() {
+void Engine::require_own_process() const {
+  if (inherited()) throw std::runtime_error("a forked child cannot use its parent's communicator");
+}
+
+std::vector<std::shared_ptr<Link>> Engine::wind_up(bool for_good) {
   if (!generation_) return {};
   monitor_.unwatch();
   if (!generation_->stopped()) generation_->pause(Notice::kPause);
   auto links = generation_->links();
-  driver.wind_up(*generation_);
+  driver.wind_up(*generation_, !for_good);
   return links;
 }
 
 std::shared_ptr<Generation> Engine::begin(uint32_t number, int rank, std::vector<uint64_t> peer_ids,
                                           bool crowded, double link_timeout) {
   std::lock_guard lock(mutex_);
-  const auto links = wind_up();
+  const auto links = wind_up(false);
   generation_ =
       std::make_shared<Generation>(number, rank, std::move(peer_ids), crowded, segment, events);
   for (const auto& link : links) {
@@ -66,14 +70,14 @@ bool Engine::attach_tcp(uint64_t peer_id, int side_fd, int data_fd) {
 
 void Engine::forget() {
   std::lock_guard lock(mutex_);
-  for (const auto& link : wind_up()) link->shut_down();
+  for (const auto& link : wind_up(false)) link->shut_down();
   generation_.reset();
 }
 
 void Engine::close() {
   std::lock_guard lock(mutex_);
   if (generation_) generation_->pause(Notice::kClose);
-  wind_up();
+  wind_up(true);
   generation_.reset();
   monitor_.stop();
   driver.stop();
@@ -86,6 +90,7 @@ std::vector<std::shared_ptr<Link>> Engine::local_links() const {
 }
 
 std::shared_ptr<Region> Engine::share(size_t bytes) {
+  require_own_process();
   std::lock_guard lock(mutex_);
   auto region = segment->add_region(bytes);
   for (const auto& link : local_links()) offer(*region, *link);
@@ -93,7 +98,7 @@ std::shared_ptr<Region> Engine::share(size_t bytes) {
 }
 
 void Engine::unshare(uint32_t region) {
-  if (process_ != getpid()) return;
+  if (inherited()) return;
   std::lock_guard lock(mutex_);
   segment->remove_region(region);
   for (const auto& link : local_links())

@@ -1,8 +1,6 @@
 // One communicator's data path on the host.
 #pragma once
 
-#include <unistd.h>
-
 #include "driver.h"
 #include "monitor.h"
 #include "shm_link.h"
@@ -14,6 +12,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // A forked child has none of the threads, so there the engine is neither used nor destroyed.
   static std::shared_ptr<Engine> create();
   ~Engine() { close(); }
+  bool inherited() const { return forks_ != forks_so_far(); }
+  void require_own_process() const;
 
   const std::shared_ptr<Segment> segment = std::make_shared<Segment>();
   const std::shared_ptr<Events> events = std::make_shared<Events>();
@@ -38,10 +38,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Engine() : driver(segment, events), monitor_(segment, driver) {}
 
   bool attach(const std::shared_ptr<Link>& link);
-  std::vector<std::shared_ptr<Link>> wind_up();
+  std::vector<std::shared_ptr<Link>> wind_up(bool for_good);
   std::vector<std::shared_ptr<Link>> local_links() const;
 
-  const pid_t process_ = getpid();
+  const unsigned forks_ = forks_so_far();
   Monitor monitor_;
   mutable std::mutex mutex_;
   std::shared_ptr<Generation> generation_;

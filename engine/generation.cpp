@@ -130,8 +130,15 @@ void Generation::revoke(Fault fault) {
   events_->doorbell.ring();
 }
 
-void Generation::pause(Notice::Kind kind) {
-  const Notice notice{.kind = kind, .generation = number, .entered = entered()};
+int Generation::paused_before(uint64_t vote) const {
+  for (const auto& link : links()) {
+    if (link->health.paused == number && link->health.votes < vote) return rank_of(link->peer_id);
+  }
+  return -1;
+}
+
+void Generation::pause(Notice::Kind kind, uint64_t votes) {
+  const Notice notice{.kind = kind, .generation = number, .entered = entered(), .votes = votes};
   {
     std::lock_guard lock(mutex_);
     if (!last_word_) last_word_ = notice;

@@ -70,7 +70,9 @@ class Generation : public std::enable_shared_from_this<Generation> {
   // The first fault counts. It stops all work here, and then at the peers.
   void revoke(Fault fault);
   // Stops without a fault: peers fail only if they still need this rank.
-  void pause(Notice::Kind notice);
+  void pause(Notice::Kind notice, uint64_t votes = UINT64_MAX);
+  // A rank that has paused without casting that vote, or -1.
+  int paused_before(uint64_t vote) const;
   void lose(Link& link, Fault::Kind how);
 
   void report_mismatch(const Call& own, int peer_rank, const std::optional<Call>& theirs);

@@ -50,6 +50,7 @@ struct Health {
   std::atomic<uint32_t> paused{0};     // The last generation in which it stopped making calls.
   std::atomic<uint64_t> peer_sent{0};  // As of its latest notice.
   std::atomic<uint64_t> entered{0};    // generation << 32 | its latest collective.
+  std::atomic<uint64_t> votes{0};      // When it paused.
   std::atomic<bool> data_ended{false};
 
   bool has_entered(uint32_t generation, uint32_t call_number) const {

@@ -132,7 +132,10 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
     link.health.entered = uint64_t{notice.generation} << 32 | notice.entered;
   }
   if (notice.kind == Notice::kClose) link.health.closed = true;
-  if (notice.kind == Notice::kPause) link.health.paused = notice.generation;
+  if (notice.kind == Notice::kPause) {
+    link.health.votes = notice.votes;
+    link.health.paused = notice.generation;
+  }
   if (notice.kind == Notice::kClose || notice.kind == Notice::kPause) segment_->doorbell().ring();
   if (notice.generation != generation.number) return;
 
@@ -145,6 +148,9 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
     const auto own = generation.recall(notice.call.lane, notice.call.number, peer_rank);
     if (own && !own->signature.pairs_with(notice.call.signature)) {
       generation.report_mismatch(*own, peer_rank, notice.call);
+    } else if (!own && generation.discarding) {
+      // This rank may have skipped the call, on a lane that its vote does not use.
+      generation.revoke({Fault::kRevoked, generation.rank, generation.rank, {}});
     }
   }
 }

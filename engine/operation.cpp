@@ -102,7 +102,7 @@ bool Operation::advance() {
   // Only now, since a peer that wakes may take this thread's core.
   if (moved) std::ranges::for_each(links_, &Link::wake_peer);
   const size_t first_task = next_task_;
-  for (; next_task_ < tasks_.size() && ready(tasks_[next_task_]); ++next_task_) {
+  for (; !spoilt_ && next_task_ < tasks_.size() && ready(tasks_[next_task_]); ++next_task_) {
     run(tasks_[next_task_]);
     moved = true;
   }
@@ -269,7 +269,18 @@ void Operation::run(const Task& task) {
   }
 }
 
-void Operation::check(Clock::time_point now) {
+void Operation::give_back_cells() {
+  if (!tick_begun_) return;
+  for (Incoming& incoming : incoming_) {
+    if (!incoming.cell) continue;
+    incoming.stashed.assign(incoming.data, incoming.data + incoming.expected.bytes);
+    incoming.data = incoming.stashed.data();
+    spoilt_ |= !incoming.link->release(incoming);
+    incoming.link->wake_peer();
+  }
+}
+
+void Operation::check(bool overdue) {
   auto fail = [this](Fault::Kind kind, int culprit) {
     generation().revoke({kind, culprit, generation().rank, call_});
   };
@@ -280,7 +291,7 @@ void Operation::check(Clock::time_point now) {
     if (link && (spoilt_ ? link->peer_stopped() : link->stranded()))
       return fail(link->health.closed ? Fault::kLeft : Fault::kMovedOn, rank);
   }
-  if (now >= deadline_) fail(Fault::kTimeout, laggard());
+  if (overdue) fail(Fault::kTimeout, laggard());
 }
 
 // Prefers a rank that has not entered the call to one that may only be waiting for that rank.

@@ -71,7 +71,10 @@ class Operation {
   void spoil() { spoilt_ = true; }
   bool finished() const { return tick_ == ticks_ && !spoilt_; }
   // Revokes the generation if this operation can no longer finish.
-  void check(Clock::time_point now);
+  void check(bool overdue);
+  // Copies the slices that wait for others, since they hold up the sender's other lanes.
+  void give_back_cells();
+  Clock::time_point deadline() const { return deadline_; }
   std::span<Link* const> links() const { return links_; }
 
  private:

@@ -55,6 +55,11 @@ int checked(int result, const char* what) {
   return result;
 }
 
+unsigned forks_so_far() {
+  static unsigned forks = (pthread_atfork(nullptr, nullptr, [] { ++forks; }), 0);
+  return forks;
+}
+
 std::thread start_thread(const char* name, std::function<void()> body) {
   struct SignalsBlocked {
     sigset_t before;

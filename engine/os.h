@@ -16,6 +16,9 @@ Clock::time_point after(double seconds);
 // Throws std::system_error, naming `what`, if `result` is negative.
 int checked(int result, const char* what);
 
+// Greater in a forked child than in its parent. Unlike getpid, it takes no system call.
+unsigned forks_so_far();
+
 // Starts a thread that takes no signals, so that they interrupt Python's main thread instead.
 std::thread start_thread(const char* name, std::function<void()> body);
 

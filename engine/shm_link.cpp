@@ -190,7 +190,7 @@ const std::byte* ShmLink::locate(const Cell& cell, const Header& header) {
 bool ShmLink::release(Incoming& incoming) {
   if (!incoming.cell) return true;
   const bool sound = !retired(theirs().cells[*incoming.cell % Ring::kCells].place);
-  consume(*incoming.cell);
+  consume(*std::exchange(incoming.cell, std::nullopt));
   return sound;
 }
 

@@ -1,4 +1,5 @@
-// What travels between workers. A change here needs a new kProtocolVersion.
+// What travels between workers. A change here, or to Ring or Bulletin, needs a new
+// kProtocolVersion.
 #pragma once
 
 #include <bit>
@@ -110,6 +111,7 @@ struct Notice {
   uint64_t sent = 0;     // How far the sender has written its data channel.
   uint32_t entered = 0;  // The sender's latest collective in the whole group.
   uint32_t region = 0;
+  uint64_t votes = 0;  // Of a pause: the number of the last vote that the sender cast.
   Call call{};
   Fault fault{};
 };

@@ -155,7 +155,7 @@ class Departure(_message.Message):
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ..., detail: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail")
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps")
     class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Report.Intent]
@@ -179,6 +179,7 @@ class Report(_message.Message):
     POSITION_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    IN_STEPS_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     member: Member
@@ -194,7 +195,8 @@ class Report(_message.Message):
     position: Position
     goodbye: Departure.Reason
     goodbye_detail: str
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ...) -> None: ...
+    in_steps: bool
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ...) -> None: ...
 
 class PastRun(_message.Message):
     __slots__ = ("run_id", "outcome", "detail")
@@ -207,7 +209,7 @@ class PastRun(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at")
+    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at", "in_steps")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +223,7 @@ class Record(_message.Message):
     OUTCOME_DETAIL_FIELD_NUMBER: _ClassVar[int]
     PAST_RUNS_FIELD_NUMBER: _ClassVar[int]
     ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    IN_STEPS_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     job: str
     run_id: str
@@ -234,7 +237,8 @@ class Record(_message.Message):
     outcome_detail: str
     past_runs: _containers.RepeatedCompositeFieldContainer[PastRun]
     ended_at: float
-    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ...) -> None: ...
+    in_steps: bool
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ..., in_steps: bool = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("record", "fault", "local_rank", "others", "loop")

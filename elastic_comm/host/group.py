@@ -65,12 +65,19 @@ class Group:
     def error(self, operation: object = None, *, may_block: bool = True) -> BaseException:
         return self.agent.fate_error() or self.generation.error(operation, may_block=may_block)
 
-    def submit(self, call: Call, timeout: float | None = None) -> _engine.Operation:
+    def submit(self, call: Call, timeout: float | None) -> _engine.Operation:
         """Queues a call on contiguous host arrays. They must live until it has ended."""
+        self._learn(call.signature, call.peer)
         spans = _span(call.input), _span(call.output)
-        return self._submit(call.signature, *spans, call.lengths, call.peer, timeout)
+        return self._caller.submit(
+            call.signature, call.peer, *spans, call.lengths, timeout or self._timeout
+        )
 
-    def _submit(
+    def run(self, call: Call, timeout: float | None) -> None:
+        spans = _span(call.input), _span(call.output)
+        self._run(call.signature, *spans, call.lengths, call.peer, timeout)
+
+    def _run(
         self,
         signature: Signature,
         source: Span,
@@ -78,15 +85,18 @@ class Group:
         lengths: Sequence[int] = (),
         peer: int = 0,
         timeout: float | None = None,
-    ) -> _engine.Operation:
+    ) -> None:
+        self._learn(signature, peer)
+        if not self._caller.run(signature, peer, source, target, lengths, timeout or self._timeout):
+            raise self.error(signature)
+
+    def _learn(self, signature: Signature, peer: int) -> None:
         if not self._caller.knows(signature, peer):
             _engine.learn_dtype(dtype_of(signature.dtype).num, signature.dtype)
             choice = self._choose(signature, peer)
             peers = self._caller.learn(signature, peer, choice.plan, choice.slice_bytes)
             if not self.generation.is_full_mesh:
                 self.agent.connect(self.generation, [self.members[rank] for rank in peers])
-        timeout = self._timeout if timeout is None else timeout
-        return self._caller.submit(signature, peer, source, target, lengths, timeout)
 
     def _choose(self, signature: Signature, peer: int) -> Choice:
         collective, dtype = Collective(signature.collective), dtype_of(signature.dtype)
@@ -122,21 +132,20 @@ class Group:
     def vote(self, purpose: Purpose, flags: int) -> int:
         """The OR of everybody's flags."""
         self._ballot[:] = _BALLOTS[flags]
-        signature = Signature(Collective.ALL_REDUCE, _UINT8, Reduction.MAX, purpose, 0, VOTE_BITS)
-        self.finish(self._submit(signature, self._ballot_span, self._ballot_span), signature)
+        self._run(_VOTES[purpose], self._ballot_span, self._ballot_span)
         return _FLAGS[self._ballot.tobytes()]
 
     def exchange(self, purpose: Purpose, row: bytes) -> list[bytes]:
         """Everybody's row. They must be equally long."""
         own, rows = np.frombuffer(row, np.uint8), np.empty((self.size, len(row)), np.uint8)
         signature = Signature(Collective.ALL_GATHER, _UINT8, 0, purpose, 0, len(row))
-        self.finish(self._submit(signature, span_of(own), span_of(rows)), signature)
+        self._run(signature, span_of(own), span_of(rows))
         return [row.tobytes() for row in rows]
 
     def spread(self, purpose: Purpose, data: NDArray[np.uint8], root: int) -> None:
         """Broadcasts contiguous bytes in place."""
         signature = Signature(Collective.BROADCAST, _UINT8, 0, purpose, root, data.nbytes)
-        self.finish(self._submit(signature, span_of(data), span_of(data)), signature)
+        self._run(signature, span_of(data), span_of(data))
 
 
 def span_of(array: NDArray[np.uint8]) -> Span:
@@ -152,6 +161,10 @@ def _numbered(keys: Iterable[Hashable]) -> tuple[int, ...]:
     return tuple(numbers.setdefault(key, len(numbers)) for key in keys)
 
 
+_VOTES = {
+    purpose: Signature(Collective.ALL_REDUCE, _UINT8, Reduction.MAX, purpose, 0, VOTE_BITS)
+    for purpose in (Purpose.COMMIT, Purpose.AGREE)
+}
 # A byte for each flag, so that the largest byte is the OR.
 _BALLOTS = np.unpackbits(np.arange(1 << VOTE_BITS, dtype=np.uint8)[:, None], axis=1)
 _FLAGS = {ballot.tobytes(): flags for flags, ballot in enumerate(_BALLOTS)}

@@ -77,7 +77,7 @@ class Lifecycle:
         self.welcomed = False  # It is a member or a joiner of a running job.
         self.fate: Fate | None = None
         self.generation = 0
-        self.holder = False
+        self.holder = self.in_steps = False
         self.position = Position()
         self.decided = self.cast = Vote()
         # The generation in which a fault asks for the next one at once, with no call to wait for.
@@ -183,6 +183,10 @@ class Lifecycle:
         self._votes_through_controller = True
         return self.cast
 
+    def retract(self) -> None:
+        """For a vote through the controller that another survivor will never cast."""
+        self.cast, self._votes_through_controller = self.decided, False
+
     def end(self, end: End, detail: str) -> None:
         goodbyes = {End.CLOSED: pb.Departure.FINISHED, End.LEFT: pb.Departure.LEFT}
         if self.fate is None:
@@ -217,6 +221,7 @@ class Lifecycle:
             exclude=self._exclude,
             sightings=[pb.Sighting(member=m, kind=kind) for m, kind in self._sightings.items()],
             holder=self.holder,
+            in_steps=self.in_steps,
             position=_position(self.position),
             goodbye=self._goodbye,
             goodbye_detail=self.fate.detail if self.fate and self.owes_goodbye else "",

@@ -6,7 +6,7 @@ from enum import IntFlag
 from typing import NamedTuple
 
 from elastic_comm.calls import Purpose
-from elastic_comm.errors import CommError, Timeout
+from elastic_comm.errors import CommError, Revoked, Timeout
 from elastic_comm.generation import Generation
 from elastic_comm.host.group import Group
 from elastic_comm.membership.agent import Agent
@@ -71,7 +71,7 @@ class Protocol:
         flags = 0 if flag else Flag.NO
         lifecycle = self._lifecycle
         cast = self._vote_on_links(group, Purpose.AGREE, flags, lifecycle.position)
-        while (combined := self.verdict() if cast else None) is None:
+        while (combined := self.verdict(patient=in_step) if cast else None) is None:
             if in_step:
                 # The others may never get here, and the step is lost in any case.
                 raise group.error("agree()")
@@ -107,20 +107,37 @@ class Protocol:
             lifecycle.seen_by_all(vote, combined)
         return True
 
-    def verdict(self) -> int | None:
-        """Everybody's flags if the open vote passed."""
+    def verdict(self, *, patient: bool = True) -> int | None:
+        """Everybody's flags if the open vote passed.
+
+        Unless `patient`, it raises once a member has asked for the next generation without voting,
+        since that generation would never come while this one waits.
+        """
         assert self.open_vote is not None
-        (vote, generation), lifecycle = self.open_vote, self._lifecycle
+        (vote, number), lifecycle = self.open_vote, self._lifecycle
 
         def passed() -> bool:
             return lifecycle.decided.number >= vote.number
 
+        def settled() -> bool:
+            if passed() or lifecycle.generation != number:
+                return True
+            generation = self._agent.generation
+            if generation and not patient and lifecycle.intent == pb.Report.NONE:
+                self._require_all_to_vote(generation, vote)
+            return False
+
         if not passed():
-            self._wait(
-                lambda: passed() or lifecycle.generation != generation, "the verdict on a vote"
-            )
+            self._wait(settled, "the verdict on a vote")
         self.open_vote = None
         return lifecycle.decided.flags if passed() else None
+
+    def _require_all_to_vote(self, generation: Generation, vote: Vote) -> None:
+        if (rank := generation.native.paused_before(vote.number)) >= 0:
+            self.open_vote = None
+            self._lifecycle.retract()
+            place, culprit = generation.context("agree()"), generation.name(rank)
+            raise Revoked(f"{place}: {culprit} has gone on to shrink or grow")
 
     def advance(
         self,
@@ -133,8 +150,8 @@ class Protocol:
         agent = self._agent
         with agent.changed:
             if agent.generation is current and self._lifecycle.fate is None:
-                if current is not None and not current.native.stopped:
-                    current.native.pause()
+                if current is not None:
+                    current.native.pause(self._lifecycle.cast.number)
                 self._lifecycle.ask(intent, exclude)
                 agent.publish()
         what = "admission" if current is None else "the next generation"

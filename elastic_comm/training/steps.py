@@ -68,16 +68,21 @@ class Step:
     def __enter__(self) -> Self:
         if self._entered:
             raise RuntimeError("a step can be entered only once")
-        self._entered = self._loop.worker.in_step = True
+        self._entered = True
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
-        self._ended, self._loop.worker.in_step = True, False
-        if error is None:
-            self._committed = self._loop.vote(self._group, self._flags)
-            return False
+        self._ended = True
+        try:
+            if error is None:
+                self._committed = self._loop.vote(self._group, self._flags)
+                self._loop.worker.step_open = not self._committed
+                return False
+        finally:
+            if self._flags & _NO:
+                self._group.generation.native.set_discarding(False)
         if not isinstance(error, CommError):
             # This rank is probably on its way out, and should not be counted into the next group.
             self._loop.worker.protocol.stop_recovering(withdraw=False)
@@ -102,34 +107,37 @@ class Loop:
         self._flags = 0  # Of the last vote that passed.
         self._failures, self._failing_members = 0, tuple[str, ...]()
         self._said_leave = False
+        self._step: Step | None = None  # While the user has it.
         self.last_error: BaseException | None = None
 
     def __iter__(self) -> Iterator[Step]:
         worker, lifecycle = self.worker, self._agent.lifecycle
         worker.ready.wait()
-        if worker.in_loop:
+        if lifecycle.in_steps:
             raise RuntimeError("steps() cannot be called inside another steps() loop")
         self._position = Position(worker.loops_begun, 0)
         worker.loops_begun += 1
-        worker.in_loop = True
+        lifecycle.in_steps = worker.loop_unfinished = True
         if lifecycle.holder:
             lifecycle.position = self._position
             self._agent.publish()
-        clean_end = False
         try:
             yield from self._steps()
-            clean_end = True
+            worker.loop_unfinished, worker.skipped_loops = False, not lifecycle.holder
         finally:
-            worker.in_loop = False
-            self._protocol.stop_recovering(withdraw=clean_end)
+            lifecycle.in_steps = worker.step_open = False
+            # After a discarded step, others may be waiting for the verdict on their vote.
+            step = self._step
+            quiet = step._committed or not step._entered if step else not worker.loop_unfinished
+            self._protocol.stop_recovering(withdraw=quiet)
 
     def _steps(self) -> Iterator[Step]:
         metrics = self._agent.metrics
         while (group := self._regroup()) is not None and self._position.steps < self._count:
             step, began = Step(self, group, self._position.steps), time.perf_counter()
+            self._step, self.worker.step_open = step, True
             yield step
-            if step._flags & _NO:
-                group.generation.native.set_discarding(False)
+            self._step, self.worker.step_open = None, False
             self._check_use(step)
             if not step._committed:
                 metrics.discarded_steps.inc()
@@ -256,9 +264,8 @@ class Loop:
             outcome, position = self._synchroniser.run(group, self._position)
             self._agent.lifecycle.position = position
             if outcome is Outcome.BEHIND:
-                self.worker.set_holder(False)
                 return False
-            self._position = position
+            self._position, self.worker.skipped_loops = position, False
             self.worker.announce()
         except CommError as error:
             group.generation.revoke_because(f"raised {type(error).__name__} between steps")

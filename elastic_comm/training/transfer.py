@@ -44,7 +44,7 @@ class Outcome(Enum):
 
 
 class Synchroniser:
-    """Whoever has settled donates. At first nobody has, and then the lowest holder does."""
+    """Of the holders in the furthest loop, one that has settled donates, or else the lowest."""
 
     def __init__(self, worker: Worker, state: State, count: int) -> None:
         self._worker, self._dispatcher = worker, worker.dispatcher
@@ -177,9 +177,12 @@ def _choose_donor(group: Group, rows: list[Row]) -> int:
     if not holders:
         group.agent.end(End.ABORTED, "it holds no state")
         raise JobEnded(f"{group.generation.context()}: all state is lost; no member holds it")
-    donor = min(holders, key=lambda rank: (not rows[rank].settled, -rows[rank].loop))
+    donor = min(holders, key=lambda rank: (-rows[rank].loop, not rows[rank].settled))
     for rank, row in enumerate(rows):
-        if row.loop > rows[donor].loop or (row.settled and row[2:4] != rows[donor][2:4]):
+        out_of_step = (
+            row.settled and row.loop == rows[donor].loop and row.steps != rows[donor].steps
+        )
+        if row.loop > rows[donor].loop or out_of_step:
             names = group.generation.name(rank), group.generation.name(donor)
             raise MismatchError(
                 f"{group.generation.context()}: {names[0]} is at step {row.steps} of loop "

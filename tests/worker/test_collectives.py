@@ -1,15 +1,19 @@
 """What the collectives promise beyond their values: order, memory, overlap and refusals."""
 
+import contextlib
+import os
 import random
+import signal
 import threading
 import time
+import weakref
 
 import ml_dtypes
 import numpy as np
 import psutil
 import pytest
 from collective_cases import COLLECTIVES, Case, run_case
-from support.workers import die, results
+from support.workers import die, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.config import ALGORITHMS
@@ -350,3 +354,96 @@ def sparse_links():
 
 def test_a_large_group_links_as_its_plans_need(plain_job):
     assert plain_job.run(6, sparse_links, init=False, transports="tcp") == [2] * 6
+
+
+def finish_and_close(comm, length):
+    x = np.full(length, comm.rank, np.int8)
+    if comm.rank == 0:
+        comm.send(x, 1)
+        comm.close()
+        return tell()
+    hear()
+    return comm.recv(x, 0).max()
+
+
+@pytest.mark.parametrize("length", [72, 73, 20_000])
+def test_what_a_rank_sent_before_it_closed_still_arrives(plain_job, transport, length):
+    sender, receiver = plain_job.start_all(2, finish_and_close, length, transports=transport)
+    sender.result()
+    sender.exit_code()
+    receiver.tell()
+    assert receiver.result() == 0
+
+
+def overtake(comm):
+    pending = comm.all_reduce(np.ones(100), blocking=False) if comm.rank < 2 else None
+    if comm.rank == 0:
+        comm.send(np.ones(2 * LARGE), 1)
+        comm.send(np.ones(1), 2)
+    else:
+        comm.recv(np.ones(2 * LARGE if comm.rank == 1 else 1), 0)
+    return (pending.wait() if pending else comm.all_reduce(np.ones(100))).min()
+
+
+def test_a_collective_that_waits_for_a_third_rank_holds_up_no_message(plain_job, transport):
+    assert plain_job.run(3, overtake, transports=transport, algo="one_shot", timeout=20) == [3] * 3
+
+
+def queue_behind(comm):
+    if comm.rank == 0:
+        comm.all_reduce(np.ones(1), blocking=False)
+        with pytest.raises(ec.Timeout):
+            comm.barrier(timeout=0.1)
+    return type(until(comm.async_error))
+
+
+def test_a_timeout_runs_while_its_call_is_queued(plain_job):
+    assert plain_job.run(2, queue_behind) == [ec.Timeout] * 2
+
+
+def drop_results(comm):
+    slow = comm.recv(np.ones(1), 1, blocking=False) if comm.rank == 0 else None
+    kept = [weakref.ref(comm.all_gather(np.ones(5), blocking=False).wait()) for _ in range(100)]
+    slow.wait() if slow else comm.send(np.ones(1), 0)
+    return sum(result() is not None for result in kept)
+
+
+def test_a_slow_call_keeps_no_other_result_alive(plain_job):
+    assert plain_job.run(2, drop_results) == [0, 0]
+
+
+def interrupt_often(comm):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    out = np.zeros(100)
+    for _ in range(300):
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+            while True:
+                comm.all_reduce(np.ones(100), out, timeout=5)
+        out[:] = 0
+        comm.barrier()
+        assert not out.any()
+
+
+def test_an_interrupted_call_never_writes_later(plain_job):
+    plain_job.run(1, interrupt_often)
+
+
+def fork_with_child(comm):
+    child, x = comm.split(0), np.ones(1)
+    child.all_reduce(x.copy())
+    if comm.rank == 0:
+        if (process := os.fork()) == 0:
+            with contextlib.suppress(ec.Revoked):
+                child.revoke()
+                child.all_reduce(x * 1000)
+            os._exit(0)
+        os.waitpid(process, 0)
+    return child.all_reduce(x)[0]
+
+
+def test_a_forked_process_cannot_use_a_child_communicator(plain_job):
+    assert plain_job.run(2, fork_with_child) == [2, 2]

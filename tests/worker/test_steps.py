@@ -63,7 +63,11 @@ def discard_and_stop(comm, skip):
 @pytest.mark.parametrize("skip", [False, True], ids=["same calls", "skipped call"])
 def test_discard_and_stop_act_everywhere(job, skip):
     history = [(0, True), (1, False), (1, True), (2, True)]
-    assert job.run(3, discard_and_stop, skip) == [(history, 1 + skip)] * 3
+    outcomes = job.run(3, discard_and_stop, skip)
+    assert outcomes[1] == (history, 1 + skip)
+    # A rank that hears of the revocation in time is not handed the lost attempt at all.
+    unseen = [entry for entry in history if entry[1] or not skip]
+    assert all(outcome in (outcomes[1], (unseen, 1 + skip)) for outcome in outcomes)
 
 
 def never_commit(comm, how):
