@@ -34,17 +34,22 @@ def fastest(cell, contenders):
     return min((statistics.median(cell[name]) for name in contenders if name in cell), default=None)
 
 
+def ratio(cell, above, below):
+    """The median of each round's ratio, which a change of speed between rounds does not move."""
+    return statistics.median(a / b for a, b in zip(cell[above], cell[below], strict=True))
+
+
 def speedup(cell):
-    return (peer := fastest(cell, PEERS)) and peer / fastest(cell, [OURS])
+    return min((ratio(cell, peer, OURS) for peer in PEERS if peer in cell), default=None)
 
 
 def auto_over_best(cell):
-    forced = fastest(cell, cell.keys() - {OURS, MEMCPY, *PEERS})
-    return forced and fastest(cell, [OURS]) / forced
+    forced = cell.keys() - {OURS, MEMCPY, *PEERS}
+    return max((ratio(cell, OURS, name) for name in forced), default=None)
 
 
 def over_memcpy(cell):
-    return (copy := fastest(cell, [MEMCPY])) and fastest(cell, [OURS]) / copy
+    return ratio(cell, OURS, MEMCPY) if MEMCPY in cell else None
 
 
 RATIOS = {
@@ -72,8 +77,8 @@ def table(key, cells):
     rows = [[title(*key), *map(size_text, cells)]]
     for name in dict.fromkeys(name for cell in cells.values() for name in cell):
         rows.append([name, *(time_text(c[name]) if name in c else "" for c in cells.values())])
-    for name, ratio in RATIOS.items():
-        if any(values := [ratio(cell) for cell in cells.values()]):
+    for name, compare in RATIOS.items():
+        if any(values := [compare(cell) for cell in cells.values()]):
             rows.append([name, *(f"{value:.2f}" if value else "" for value in values)])
     if any(map(auto_over_best, cells.values())):
         rows.append(["Our choice", *(automatic_choice(*key, size) for size in cells)])

@@ -2,6 +2,7 @@
 // ten times slower for some pairs of addresses, such as those of a NumPy array and a page.
 #pragma once
 
+#include <array>
 #include <cstddef>
 
 namespace elastic {
@@ -10,5 +11,26 @@ void copy_bytes(std::byte* target, const std::byte* source, size_t bytes);
 
 // Writes past the cache, which saves reading `target` first. For results too large to stay there.
 void stream_bytes(std::byte* target, const std::byte* source, size_t bytes);
+
+// Copies slices into memory that other cores have read, and will read again.
+//
+// Cores that share a cache hand data over fastest through it. Between cores that do not, taking
+// each line back from its reader costs several times more than going through main memory. Which
+// holds changes as threads and virtual CPUs move, so now and then the other way is timed too.
+class Handover {
+ public:
+  void copy(std::byte* target, const std::byte* source, size_t bytes);
+
+ private:
+  // Seconds for a byte. The median of three ignores a page fault or an interrupt.
+  struct Timings {
+    std::array<float, 3> latest{};
+    unsigned count = 0;
+    float typical() const;
+  };
+
+  Timings cached_, streamed_;
+  unsigned copies_ = 0;
+};
 
 }  // namespace elastic

@@ -11,6 +11,8 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds kNap{20};
 constexpr milliseconds kLastChance{2};
+// Small calls end within these, and so never pay for a look at the clock.
+constexpr unsigned kHastyPasses = 16;
 constexpr size_t kWaitingMax = 16;
 constexpr size_t kSpareMemoryMax = 4;
 
@@ -112,15 +114,15 @@ void Driver::drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation*
 
 void Driver::drive(const Operation* awaited, Clock::time_point until) {
   patience_.on_progress();
-  while (!wanted_.load(std::memory_order_relaxed)) {
+  for (unsigned passes = 1; !wanted_.load(std::memory_order_relaxed); ++passes) {
     if (has_submitted_.load(std::memory_order_relaxed)) admit();
     const bool moved = pass();
     if (!busy_lanes_ || (awaited && awaited->state != Operation::kPending)) return;
+    if (moved) patience_.on_progress();
+    if (passes < kHastyPasses && (moved || !lanes_[0].front()->generation().crowded)) continue;
     const auto now = Clock::now();
     if (now >= until) return;
-    if (moved) {
-      patience_.on_progress();
-    } else if (!patience_.wait(now, rivalry()) && sleep(std::min(until, now + kNap))) {
+    if (!moved && !patience_.wait(now, rivalry()) && sleep(std::min(until, now + kNap))) {
       patience_.on_progress();
     }
   }

@@ -17,7 +17,10 @@ class Patience {
     kCertain,
   };
 
-  void on_progress() { idle_since_ = {}; }
+  void on_progress() {
+    idle_since_ = {};
+    vain_yields_ = 0;
+  }
 
   // Waits a moment, or returns false if it is time to sleep.
   bool wait(Clock::time_point now, Rivalry rivalry) {
@@ -29,6 +32,8 @@ class Patience {
       return true;
     }
     if (now < no_yield_until_) return false;
+    // The scheduler may keep passing over the peer that is needed, but not while this one sleeps.
+    if (rivalry == kCertain && ++vain_yields_ > kVainYieldsMax) return false;
     sched_yield();
     // A peer that waits gives the core back at once. Other work keeps it for a whole time slice,
     // where a sleeper would have been woken sooner. One slow yield may be chance.
@@ -48,6 +53,7 @@ class Patience {
   static constexpr std::chrono::microseconds kAwakeMax{1000};
   static constexpr std::chrono::microseconds kSlowYield{700};
   static constexpr std::chrono::milliseconds kYieldPause{20};
+  static constexpr int kVainYieldsMax = 16;
   static constexpr int kSlowYieldWeight = 16, kSlowYieldsMax = 48;
 
   static void relax() {
@@ -59,7 +65,7 @@ class Patience {
   }
 
   Clock::time_point idle_since_{}, no_yield_until_{};
-  int slow_yields_ = 0;
+  int slow_yields_ = 0, vain_yields_ = 0;
 };
 
 }  // namespace elastic

@@ -1,7 +1,5 @@
 #include "segment.h"
 
-#include "copy.h"
-
 namespace elastic {
 
 Segment::Segment()
@@ -27,7 +25,7 @@ std::optional<uint64_t> Segment::stage(const std::byte* data, size_t bytes, uint
   }
   blocks_[first] = {static_cast<uint32_t>(needed), readers};
   const uint64_t offset = kArenaOffset + first * kGranuleBytes;
-  copy_bytes(memory_.data() + offset, data, bytes);
+  handover_.copy(memory_.data() + offset, data, bytes);
   return offset;
 }
 

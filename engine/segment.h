@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "copy.h"
 #include "os.h"
 
 namespace elastic {
@@ -76,6 +77,7 @@ class Segment {
   Mapping memory_;
   Doorbell doorbell_;
   std::array<Block, kGranules> blocks_{};
+  Handover handover_;
 
   mutable std::mutex regions_mutex_;
   std::vector<std::shared_ptr<Region>> regions_;

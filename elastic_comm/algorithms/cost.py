@@ -26,8 +26,8 @@ class Prices(NamedTuple):
 
 # fmt: off
 _TABLE = {  #        shared memory    loopback     network
-    "stage":         (       1000,       6000,      25000),
-    "peer":          (         50,       4000,       4000),
+    "stage":         (       1000,       2000,      25000),
+    "peer":          (         50,       8000,       4000),
     "transfer":      (        100,        200,        200),
     "byte_sent":     (       0.05,       0.20,       0.20),
     "byte_received": (       0.05,       0.15,       0.15),

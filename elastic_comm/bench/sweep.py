@@ -62,12 +62,12 @@ def bind(comm: "Communicator", workload: Workload) -> Callable[[], object]:
         x = None
     implied = out is x and case.collective in ("all_reduce", "reduce", "broadcast")
     unused = case.collective in ("reduce", "gather") and off_root
-    arguments: dict[str, Any] = {} if implied or unused else {"out": out}
-    if case.op != "sum":
-        arguments["op"] = case.op
-    if case.collective in ROOTED:
-        arguments["root"] = case.root
-    return partial(getattr(comm, case.collective), x, **arguments)
+    out = None if implied or unused else out
+    op = (case.op,) if case.collective in REDUCING else ()
+    root = (case.root,) if case.collective in ROOTED else ()
+    # By position, since `partial` builds a dict for each call with keywords.
+    arguments = (*root, out) if case.collective == "broadcast" else (out, *op, *root)
+    return partial(getattr(comm, case.collective), x, *arguments)
 
 
 def _pass_on(comm: "Communicator", x: Any, out: Any) -> None:

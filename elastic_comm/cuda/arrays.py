@@ -62,15 +62,6 @@ def _merged_axes(view: View) -> list[tuple[int, int]]:
     return axes
 
 
-def as_cupy(view: View) -> Any:
-    """The same memory. A type that CuPy lacks appears as unsigned integers of its size."""
-    dtype = view.dtype if view.dtype.isbuiltin == 1 else np.dtype(f"u{view.dtype.itemsize}")
-    low, high = view.span()
-    memory = cupy.cuda.UnownedMemory(low, high - low, view.source, view.device)
-    start = cupy.cuda.MemoryPointer(memory, view.address - low)
-    return cupy.ndarray(view.shape, dtype, start, view.strides)
-
-
 def read_bytes(view: View, offset: int, host: NDArray[np.uint8]) -> None:
     """Fills `host` from a contiguous view, after what is queued on the view's stream."""
     with _device_of(view, offset, host):

@@ -60,7 +60,9 @@ class Worker:
                 stdin=keepers_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C is for the launcher, which asks workers to leave.
+                # Ctrl-C is for the launcher, which asks workers to leave. A session of its own would
+                # also be a scheduling group, and ranks could not yield a core to each other.
+                process_group=0,
             )
         assert self._keeper.stdout and self._keeper.stderr
         self.drained = asyncio.gather(

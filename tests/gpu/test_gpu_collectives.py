@@ -339,20 +339,3 @@ def bad_arguments(comm):
 
 def test_bad_arguments_leave_the_communicator_usable(pool):
     pool.run(2, bad_arguments)
-
-
-def views_as_cupy():
-    import cupy
-    import torch
-
-    from elastic_comm.arrays import describe
-    from elastic_comm.cuda.arrays import as_cupy
-
-    tensor = torch.arange(12, device="cuda").reshape(3, 4)
-    assert as_cupy(describe(tensor.T[1:], "x")).tolist() == tensor.T[1:].tolist()
-    assert as_cupy(describe(cupy.arange(5)[::-2], "x")).tolist() == [4, 2, 0]
-    assert as_cupy(describe(tensor[0, :2].bfloat16(), "x")).tolist() == [0, 0x3F80]
-
-
-def test_any_view_can_be_seen_as_a_cupy_array(pool):
-    pool.alone(views_as_cupy)
