@@ -3,6 +3,7 @@
 `samples` maps (transport, ranks, collective) to size to contender to the seconds of each round.
 """
 
+import os
 import statistics
 
 import numpy as np
@@ -43,20 +44,24 @@ def speedup(cell):
     return min((ratio(cell, peer, OURS) for peer in PEERS if peer in cell), default=None)
 
 
-def auto_over_best(cell):
-    forced = cell.keys() - {OURS, MEMCPY, *PEERS}
-    return max((ratio(cell, OURS, name) for name in forced), default=None)
+def auto_over_best(cell, chosen):
+    """Forcing the chosen algorithm runs the same code, so that is a second sample, not a rival."""
+    if chosen not in cell:
+        return None
+    pooled = {
+        **cell,
+        OURS: list(map(statistics.geometric_mean, zip(cell[OURS], cell[chosen], strict=True))),
+    }
+    rivals = cell.keys() - {OURS, MEMCPY, *PEERS, chosen}
+    return max(1, *(ratio(pooled, OURS, name) for name in rivals))
+
+
+def choice_ratios(key, cells):
+    return [auto_over_best(cell, automatic_choice(*key, size)) for size, cell in cells.items()]
 
 
 def over_memcpy(cell):
     return ratio(cell, OURS, MEMCPY) if MEMCPY in cell else None
-
-
-RATIOS = {
-    "Faster peer / ours": speedup,
-    "Ours / best forced": auto_over_best,
-    "Ours / memcpy": over_memcpy,
-}
 
 
 def markdown(rows):
@@ -77,10 +82,15 @@ def table(key, cells):
     rows = [[title(*key), *map(size_text, cells)]]
     for name in dict.fromkeys(name for cell in cells.values() for name in cell):
         rows.append([name, *(time_text(c[name]) if name in c else "" for c in cells.values())])
-    for name, compare in RATIOS.items():
-        if any(values := [compare(cell) for cell in cells.values()]):
+    ratios = {
+        "Faster peer / ours": list(map(speedup, cells.values())),
+        "Ours / best forced": choice_ratios(key, cells),
+        "Ours / memcpy": list(map(over_memcpy, cells.values())),
+    }
+    for name, values in ratios.items():
+        if any(values):
             rows.append([name, *(f"{value:.2f}" if value else "" for value in values)])
-    if any(map(auto_over_best, cells.values())):
+    if any(ratios["Ours / best forced"]):
         rows.append(["Our choice", *(automatic_choice(*key, size) for size in cells)])
     return markdown(rows)
 
@@ -88,7 +98,8 @@ def table(key, cells):
 def automatic_choice(transport, ranks, collective, size):
     domains = (0,) * ranks if transport == "shm" else tuple(range(ranks))
     block = Case.of_size(collective, ranks, size, np.dtype(np.float32), "sum", 0).count * 4
-    call = Collective[collective.upper()], Topology(domains, hosts=(0,) * ranks)
+    crowded = transport == "shm" and ranks > os.cpu_count()
+    call = Collective[collective.upper()], Topology(domains, (0,) * ranks, crowded)
     return choose(*call, 0, nbytes=block, narrow=False).algorithm
 
 
@@ -108,7 +119,7 @@ def verdicts(samples):
         if speedups := list(filter(None, map(speedup, cells.values()))):
             row[1] = judged(statistics.geometric_mean(speedups), targets[transport][0])
             row[2] = judged(min(speedups), targets[transport][1])
-        if ratios := list(filter(None, map(auto_over_best, cells.values()))):
+        if ratios := list(filter(None, choice_ratios(key, cells))):
             row[3] = judged(max(ratios), most=AUTO_OVER_BEST_MAX)
         rows.append(row)
     return markdown(rows)

@@ -39,7 +39,7 @@ class JobSpec(_message.Message):
     def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., max_size: _Optional[int] = ..., heartbeat_timeout: _Optional[float] = ..., progress_timeout: _Optional[float] = ..., shared_settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address")
+    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address", "cores")
     ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class Member(_message.Message):
     UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
     TCP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
     id: str
     host: str
     pid: int
@@ -58,7 +59,8 @@ class Member(_message.Message):
     unix_socket: str
     tcp_address: str
     metrics_address: str
-    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ...) -> None: ...
+    cores: int
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., cores: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("loop", "steps")

@@ -70,6 +70,14 @@ def test_a_forced_algorithm_is_used_where_it_applies(collective):
         assert name_of(collective, topology, MIB, narrow=True, forced=forced) == wanted
 
 
+def test_on_a_crowded_host_the_root_reduces_alone():
+    def algorithm(crowded):
+        topology = Topology((0,) * 8, crowded=crowded)
+        return choose(Collective.REDUCE, topology, 0, nbytes=1 << 24, narrow=False).algorithm
+
+    assert algorithm(True) == "one_shot" != algorithm(False)
+
+
 def test_a_forced_algorithm_yields_to_the_limits_of_the_engine():
     call = (Collective.ALL_REDUCE, cluster(4096), MIB)
     assert name_of(*call, forced="one_shot") == name_of(*call) != "one_shot"

@@ -13,6 +13,7 @@ class Topology:
 
     domains: tuple[int, ...]
     hosts: tuple[int, ...] = ()
+    crowded: bool = False  # All ranks share memory, and they outnumber the cores.
 
     def __post_init__(self) -> None:
         if not self.hosts:

@@ -50,10 +50,9 @@ class Group:
         self.rank, self.size = self.members.index(generation.rank), len(self.members)
         self.place = Place(self.rank, self.size)
         people = [generation.members[rank] for rank in self.members]
-        self.topology = Topology(
-            _numbered(member.memory_domain or member.id for member in people),
-            _numbered(member.host for member in people),
-        )
+        domains = _numbered(member.memory_domain or member.id for member in people)
+        crowded = not any(domains) and self.size > max(member.cores for member in people)
+        self.topology = Topology(domains, _numbered(member.host for member in people), crowded)
         self._timeout = agent.config.timeout
         self._caller = _engine.Caller(
             agent.engine, generation.native, group_id, self.rank, self.members, self._timeout

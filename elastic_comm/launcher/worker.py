@@ -60,8 +60,8 @@ class Worker:
                 stdin=keepers_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                # Ctrl-C is for the launcher, which asks workers to leave. A session of its own would
-                # also be a scheduling group, and ranks could not yield a core to each other.
+                # Ctrl-C is for the launcher, which asks workers to leave. A session of its own
+                # would be a scheduling group too, and ranks could not yield a core to each other.
                 process_group=0,
             )
         assert self._keeper.stdout and self._keeper.stderr

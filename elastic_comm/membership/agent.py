@@ -255,6 +255,7 @@ def _member(config: Config, member_id: str) -> pb.Member:
         id=member_id,
         host=config.host or socket.gethostname(),
         pid=os.getpid(),
+        cores=os.cpu_count(),
         local_rank=config.local_rank,
         launch_id=config.launch_id,
     )
