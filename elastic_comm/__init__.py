@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from elastic_comm.config import Config
@@ -48,6 +49,9 @@ __all__ = [
     "init",
     "init_all",
 ]
+
+# A checkout has no built engine, and hides the installed package from programs started in it.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 # gRPC reads these once, on import. Its fork handlers crash forked data loaders.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")

@@ -46,3 +46,5 @@ def test_the_demo_passes_from_a_git_install_even_inside_a_checkout(venv):
     # A fresh checkout has the package's sources, but no compiled engine.
     subprocess.run([git, "clone", "--quiet", ROOT, "checkout"], check=True)
     assert_demo_passes(venv, cwd="checkout")
+    script = "import elastic_comm as ec; print(ec.init().size)"
+    assert subprocess.check_output([venv / "python", "-c", script], cwd="checkout") == b"1\n"
