@@ -11,12 +11,12 @@ STUBS_VENV := $(VENV)/stubs
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE = $(shell find engine kernels -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \))
 PROTOC = $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I. \
-	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) elastic_comm/proto/control.proto
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) elastic_comm/proto/*.proto
 
 # The package, and the named extras of pyproject.toml.
 with = $(VENV)/.package $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: help install demo demo-gpu test test-slow test-gpu bench lint format kernels stubs check-stubs clean
+.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu bench lint format kernels stubs check-stubs clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -33,10 +33,13 @@ demo-gpu: $(call with,cuda$(CUDA)) ## The same on a GPU; CUDA=12 for CUDA 12
 	$(BIN)/elastic-comm demo --device cuda $(ARGS)
 
 test: $(call with,test torch) ## Run all tests but the slow ones
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow and not soak" $(ARGS)
 
 test-slow: $(call with,test torch) ## Run the slow tests
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest -m "slow and not soak" $(ARGS)
+
+test-soak: $(call with,test torch) ## Run the tests that are too long for CI
+	$(BIN)/pytest -m soak $(ARGS)
 
 test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
 	REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)

@@ -1,0 +1,1 @@
+"""PyTorch: the `"elastic"` backend, and elastic training."""
