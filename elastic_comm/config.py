@@ -1,17 +1,21 @@
-"""Settings: arguments first, then `ELASTIC_COMM_*` variables, then defaults."""
+"""Settings: arguments first, then `ELASTIC_COMM_*` variables, then a TOML file, then defaults."""
 
 import dataclasses
 import difflib
 import math
 import numbers
 import os
+import re
+import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from elastic_comm.errors import ConfigError
 
 PREFIX = "ELASTIC_COMM_"
+FILE_VARIABLE = PREFIX + "CONFIG"
 DEFAULT_CONTROLLER = "127.0.0.1:7450"
 TRANSPORTS = ("cuda", "shm", "tcp")
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
@@ -19,6 +23,14 @@ CUDA_WAITS = ("auto", "kernel", "stream")
 NAME_LENGTH_MAX = 128
 MEMBERS_MAX = 1 << 20
 SECONDS_MAX = 1e6
+TOKEN_LENGTH_MIN, TOKEN_LENGTH_MAX = 16, 1024
+FILE_BYTES_MAX = 1 << 20
+
+# Kubernetes describes each Service to every pod in such variables. For a Service whose name starts
+# with elastic-comm, they start with our prefix.
+_SERVICE_LINK = re.compile(
+    r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
+)
 
 
 def split_address(address: str, *, lowest_port: int = 1) -> tuple[str, int]:
@@ -49,6 +61,30 @@ def _addresses(value: Any) -> str:
     return ",".join(join_address(*split_address(item)) for item in _items(value))
 
 
+def _listen_address(value: Any) -> str:
+    return join_address(*split_address(str(value), lowest_port=0))
+
+
+def _urls(value: Any) -> tuple[str, ...]:
+    return tuple(_items(value))
+
+
+def _path(value: Any) -> str:
+    if not (isinstance(value, str | os.PathLike) and str(value) and str(value).isprintable()):
+        raise ValueError("expected a path")
+    return os.path.expanduser(value)
+
+
+def parse_token(value: Any) -> str:
+    token = value.strip() if isinstance(value, str) else ""
+    if not re.fullmatch(f"[!-~]{{{TOKEN_LENGTH_MIN},{TOKEN_LENGTH_MAX}}}", token):
+        raise ValueError(
+            f"expected {TOKEN_LENGTH_MIN} to {TOKEN_LENGTH_MAX} ASCII characters without spaces, "
+            "such as `elastic-comm token --new` prints"
+        )
+    return token
+
+
 def _integer(lowest: int, highest: int) -> Callable[[Any], int]:
     def parse(value: Any) -> int:
         text = str(value).strip()
@@ -61,8 +97,8 @@ def _integer(lowest: int, highest: int) -> Callable[[Any], int]:
 
 def _seconds(value: Any) -> float:
     try:
-        seconds = float(value)
-    except (TypeError, ValueError):
+        seconds = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
         seconds = math.nan
     if not 0 < seconds <= SECONDS_MAX:
         raise ValueError(f"expected a number of seconds above 0 and up to {SECONDS_MAX:.0f}")
@@ -117,7 +153,10 @@ def _parsed_by(parse: Callable[[Any], Any]) -> dict[str, Any]:
 
 _COUNT = _parsed_by(_integer(1, MEMBERS_MAX))
 _NAME = _parsed_by(_name)
+_PATH = _parsed_by(_path)
+_PORT = _parsed_by(_integer(0, 65535))
 _SECONDS = _parsed_by(_seconds)
+_SWITCH = _parsed_by(_switch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,10 +180,27 @@ class Config:
     address: str | None = field(default=None, metadata=_NAME)
     host: str | None = field(default=None, metadata=_NAME)
     metrics_port: int | str = field(default=0, metadata=_parsed_by(_port_or_off))
-    leave_on_sigterm: bool = field(default=False, metadata=_parsed_by(_switch))
+    leave_on_sigterm: bool = field(default=False, metadata=_SWITCH)
     local_rank: int | None = field(default=None, metadata=_parsed_by(_integer(0, MEMBERS_MAX)))
     run_id: str | None = field(default=None, metadata=_NAME)
     launch_id: str | None = field(default=None, metadata=_NAME)
+
+    # A setting without `repr` is a secret, and no message shows its value.
+    token: str | None = field(default=None, repr=False, metadata=_parsed_by(parse_token))
+    token_file: str | None = field(default=None, metadata=_PATH)
+    tls: bool | None = field(default=None, metadata=_SWITCH)
+    tls_ca: str | None = field(default=None, metadata=_PATH)
+    tls_cert: str | None = field(default=None, metadata=_PATH)
+    tls_key: str | None = field(default=None, metadata=_PATH)
+    tls_server_name: str | None = field(default=None, metadata=_NAME)
+
+    # Only a controller reads these.
+    listen: str = field(default=DEFAULT_CONTROLLER, metadata=_parsed_by(_listen_address))
+    insecure: bool = field(default=False, metadata=_SWITCH)
+    etcd: tuple[str, ...] = field(default=(), metadata=_parsed_by(_urls))
+    data_dir: str | None = field(default=None, metadata=_PATH)
+    controller_metrics_port: int | None = field(default=None, metadata=_PORT)
+    health_port: int | None = field(default=None, metadata=_PORT)
 
     def __post_init__(self) -> None:
         for setting in dataclasses.fields(self):
@@ -155,38 +211,59 @@ class Config:
             low, high = getattr(self, lower), getattr(self, upper)
             if low is not None and high is not None and low > high:
                 raise ConfigError(f"{lower} ({low}) is above {upper} ({high})")
+        if self.token and self.token_file:
+            raise ConfigError("token and token_file are both set; give only one")
 
     @classmethod
-    def load(cls, config: "Config | Mapping[str, Any] | None" = None, **arguments: Any) -> Self:
-        """Lays `arguments` that are not None over `config`, and that over the environment.
+    def load(cls, config: "ConfigSource | None" = None, **arguments: Any) -> Self:
+        """Lays `arguments` that are not None over `config`, the environment and the file, in turn.
 
-        Of a `Config`, the fields that differ from their defaults count.
+        Of a `Config`, the fields that differ from their defaults count. A path names the file.
         """
-        if isinstance(config, Config):
+        path = os.environ.get(FILE_VARIABLE, "").strip()
+        if isinstance(config, str | os.PathLike):
+            path, config = os.fspath(config), None
+        elif isinstance(config, Config):
             config = {
                 name: getattr(config, name)
                 for name, setting in _SETTINGS.items()
                 if getattr(config, name) != setting.default
             }
         elif config is not None and not isinstance(config, Mapping):
-            raise TypeError(f"config must be a Config or a mapping, not {type(config).__name__}")
-        values = _from_environment()
-        for name, value in [*(config or {}).items(), *arguments.items()]:
-            if name not in _SETTINGS:
-                raise ConfigError(_unknown(str(name), _SETTINGS))
-            if value is not None:
-                values[name] = value
+            kind = type(config).__name__
+            raise TypeError(f"config must be a Config, a mapping or a path, not {kind}")
+        values: dict[str, Any] = {}
+        for layer in (_from_file(path) if path else {}, _from_environment(), config, arguments):
+            _lay_over(values, layer or {})
         return cls(**values)
 
 
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
 _SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
+# Two ways to say one thing: whichever comes from the higher place counts.
+_ALTERNATIVES = (("token", "token_file"), ("etcd", "data_dir"))
+
+
+def _lay_over(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+    for name in layer:
+        if name not in _SETTINGS:
+            raise ConfigError(_unknown(str(name), _SETTINGS))
+    given = {name: value for name, value in layer.items() if value is not None}
+    for names in _ALTERNATIVES:
+        if any(name in given for name in names):
+            for name in names:
+                values.pop(name, None)
+    values.update(given)
 
 
 def _parse(name: str, value: Any, shown_as: str) -> Any:
+    setting = _SETTINGS[name]
     try:
-        return _SETTINGS[name].metadata["parse"](value)
+        return setting.metadata["parse"](value)
     except (TypeError, ValueError) as problem:
-        raise ConfigError(f"{shown_as}={value!r} is not valid: {problem}") from None
+        shown = f"{shown_as}={value!r}" if setting.repr else shown_as
+        raise ConfigError(f"{shown} is not valid: {problem}") from None
 
 
 def _unknown(name: str, known: Iterable[str], prefix: str = "") -> str:
@@ -199,10 +276,48 @@ def _from_environment() -> dict[str, Any]:
     names = {name.upper(): name for name in _SETTINGS}
     values = {}
     for variable, text in os.environ.items():
-        if not variable.startswith(PREFIX) or not text.strip():
+        ours = variable.startswith(PREFIX) and not _SERVICE_LINK.match(f"{variable}={text}")
+        if not ours or variable == FILE_VARIABLE or not text.strip():
             continue
         key = variable.removeprefix(PREFIX)
         if key not in names:
-            raise ConfigError(_unknown(key, names, PREFIX))
+            raise ConfigError(_unknown(key, [*names, "CONFIG"], PREFIX))
         values[names[key]] = _parse(names[key], text.strip(), variable)
+    return values
+
+
+def read_text(path: str, what: str) -> str:
+    """A small file that a person may have saved on Windows: UTF-8, or UTF-16 with its mark."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(FILE_BYTES_MAX + 1)
+    except OSError as problem:
+        raise ConfigError(f"cannot read the {what} {path}: {problem.strerror}") from None
+    if len(data) > FILE_BYTES_MAX:
+        raise ConfigError(f"the {what} {path} is larger than {FILE_BYTES_MAX >> 20} MiB")
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        raise ConfigError(f"the {what} {path} is not UTF-8; save it as that") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _from_file(path: str) -> dict[str, Any]:
+    text = read_text(path, "settings file")
+    values = {}
+    try:
+        for key, value in tomllib.loads(text).items():
+            # As it is spelled in a flag or a variable, too.
+            name = key.upper().removeprefix(PREFIX).lower().replace("-", "_")
+            if isinstance(value, dict):
+                raise ConfigError(f"settings stand at the top of the file, not under [{key}]")
+            if name not in _SETTINGS:
+                raise ConfigError(_unknown(name, _SETTINGS))
+            if name in values:
+                raise ConfigError(f"{name} is set twice")
+            values[name] = None if value == "" else _parse(name, value, key)
+            if values[name] and _SETTINGS[name].metadata["parse"] is _path:
+                values[name] = str(Path(path).absolute().parent / values[name])
+    except (tomllib.TOMLDecodeError, ConfigError) as problem:
+        raise ConfigError(f"{path}: {problem}") from None
     return values
