@@ -1,0 +1,88 @@
+"""This host's InfiniBand and RoCE ports, as sysfs shows them."""
+
+import ipaddress
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+SYSFS = Path("/sys")
+INFINIBAND, ETHERNET = "InfiniBand", "Ethernet"
+
+
+@dataclass(frozen=True)
+class Gid:
+    index: int
+    address: ipaddress.IPv6Address
+    routable: bool  # RoCE v2, which travels in UDP.
+    interface: str
+
+
+@dataclass(frozen=True)
+class Port:
+    device: str
+    number: int
+    link_layer: str
+    active: bool
+    gigabits: float
+    path: Path  # Its folder in sysfs.
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.number}"
+
+    def gid(self, index: int) -> Gid | None:
+        """None for an entry that is empty, or beyond the table."""
+        try:
+            address = ipaddress.IPv6Address(_read(self.path / "gids" / str(index)))
+        except ValueError:
+            return None
+        if not int(address) & (1 << 64) - 1:
+            return None
+        attributes = self.path / "gid_attrs"
+        routable = _read(attributes / "types" / str(index)) == "RoCE v2"
+        return Gid(index, address, routable, _read(attributes / "ndevs" / str(index)))
+
+    def best_gid(self) -> Gid | None:
+        """For RoCE: v2 before v1, then IPv4, then any address that is not link-local."""
+        if self.link_layer == INFINIBAND:
+            return self.gid(0)
+        gids = (self.gid(index) for index in _numbered(self.path / "gids"))
+        return max(
+            filter(None, gids),
+            key=lambda gid: (
+                gid.routable,
+                gid.address.ipv4_mapped is not None,
+                not gid.address.is_link_local,
+            ),
+            default=None,
+        )
+
+
+def list_ports(sysfs: Path = SYSFS) -> list[Port]:
+    """In natural order, which puts mlx5_2 before mlx5_10. Ports that are down are included."""
+    devices = sorted((sysfs / "class/infiniband").glob("*"), key=lambda path: _natural(path.name))
+    return [_port(device, number) for device in devices for number in _numbered(device / "ports")]
+
+
+def _port(device: Path, number: int) -> Port:
+    path = device / "ports" / str(number)
+    rate = re.match(r"\d+(\.\d+)?", _read(path / "rate"))
+    active = _read(path / "state").endswith(": ACTIVE")
+    gigabits = float(rate[0]) if rate else 0.0
+    return Port(device.name, number, _read(path / "link_layer"), active, gigabits, path)
+
+
+def _numbered(folder: Path) -> list[int]:
+    return sorted(int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal())
+
+
+def _natural(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
+
+
+def _read(path: Path) -> str:
+    # The attributes of an empty GID entry exist, but reading them fails.
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
