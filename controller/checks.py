@@ -8,6 +8,7 @@ ADDRESS_LENGTH_MAX = 300
 DETAIL_LENGTH_MAX = 300  # Stored with each departure.
 FAULT_LENGTH_MAX = 4000  # Never stored; a mismatch lists several calls.
 SHARED_SETTINGS_MAX = 64
+LIST_LENGTH_MAX = 8  # Of a member's addresses, and of its transports.
 TIMEOUT_MIN_S = 0.001
 _SIZES = ("size", "min_size", "max_size")
 _REASONS = frozenset(pb.Departure.Reason.values())
@@ -34,6 +35,11 @@ def check_report(report: pb.Report) -> None:
     check_name("a launch id", member.launch_id, 0)
     for field in ("host", "memory_domain", "tcp_address", "metrics_address"):
         check_name(f"a member's {field}", getattr(member, field), 0, ADDRESS_LENGTH_MAX)
+    for field in ("other_tcp_addresses", "transports"):
+        if len(getattr(member, field)) > LIST_LENGTH_MAX:
+            raise _invalid(f"a member can have at most {LIST_LENGTH_MAX} {field}")
+        for item in getattr(member, field):
+            check_name(f"each of a member's {field}", item, 1, ADDRESS_LENGTH_MAX)
     if len(member.unix_socket) > ADDRESS_LENGTH_MAX:  # An abstract name may start with NUL.
         raise _invalid(f"a member's unix_socket must be at most {ADDRESS_LENGTH_MAX} characters")
     if report.goodbye not in _REASONS or report.intent not in _INTENTS:

@@ -162,6 +162,10 @@ class Driver:
                 return entry
 
 
+def _new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
 class Jobs:
     """All jobs, and the clock that they share."""
 
@@ -206,7 +210,7 @@ class Jobs:
             self._add(name, record, entry.revision).tick()
 
     def _add(self, name: str, record: pb.Record | None, revision: int) -> Driver:
-        job = Job(name, record, self._heartbeat, lambda: secrets.token_hex(8), self.now())
+        job = Job(name, record, self._heartbeat, _new_run_id, self.now(), secrets.token_bytes)
         driver = self.drivers[name] = Driver(self, job, revision)
         return driver
 

@@ -39,13 +39,14 @@ class Job:
         heartbeat: Heartbeat,
         new_run_id: Callable[[], str],
         now: float,
+        new_secret: Callable[[], bytes] = bytes,
     ) -> None:
         self.name = name
         self.stored = stored
         self.deadline = now
         self.expired = False  # There is nothing left to remember, and the caller may drop it.
         self._heartbeat = heartbeat
-        self._new_run_id = new_run_id
+        self._new_run_id, self._new_secret = new_run_id, new_secret
         self._streams = Streams()
         self._run: Run | None = None  # Gathering or running.
         self._write: Write | None = None  # In flight.
@@ -121,6 +122,7 @@ class Job:
                 job=self.name,
                 spec=founding_spec(self.name, report.spec, self._heartbeat.timeout),
                 run_id=self._new_run_id(),
+                secret=self._new_secret(),
                 past_runs=records.past_runs_after(self.stored),
             )
             self._run = Run(record, self._heartbeat, self._streams)

@@ -91,7 +91,10 @@ class Service:
             statuses = [self._jobs.get(name).job.status(now) for name in names]
             if request.job and statuses[0] is None:
                 raise no_such_job(request.job)
-            return pb.StatusReply(jobs=[status for status in statuses if status is not None])
+            reply = pb.StatusReply(jobs=[status for status in statuses if status is not None])
+            for status in reply.jobs:
+                status.record.ClearField("secret")
+            return reply
 
     async def Evict(self, request: pb.EvictRequest, context: Context) -> pb.EvictReply:
         async with _refusals_as_status(context):

@@ -1,1 +1,5 @@
 """The versioned gRPC contract, and the stubs that `make stubs` generates from it."""
+
+# A replica that does not lead refuses calls with UNAVAILABLE and this key in its trailing metadata.
+# The value is the leader's HOST:PORT, or empty.
+LEADER_KEY = "elastic-comm-leader"

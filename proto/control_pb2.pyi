@@ -39,7 +39,7 @@ class JobSpec(_message.Message):
     def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., max_size: _Optional[int] = ..., heartbeat_timeout: _Optional[float] = ..., progress_timeout: _Optional[float] = ..., shared_settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address", "cores")
+    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address", "cores", "other_tcp_addresses", "transports")
     ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,8 @@ class Member(_message.Message):
     TCP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
+    OTHER_TCP_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     host: str
     pid: int
@@ -60,7 +62,9 @@ class Member(_message.Message):
     tcp_address: str
     metrics_address: str
     cores: int
-    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., cores: _Optional[int] = ...) -> None: ...
+    other_tcp_addresses: _containers.RepeatedScalarFieldContainer[str]
+    transports: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., cores: _Optional[int] = ..., other_tcp_addresses: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("loop", "steps")
@@ -156,8 +160,20 @@ class Departure(_message.Message):
     generation: int
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ..., detail: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
 
+class Holding(_message.Message):
+    __slots__ = ("run_id", "generation", "members", "departures")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    generation: int
+    members: int
+    departures: int
+    def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
+
 class Report(_message.Message):
-    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps")
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds")
     class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Report.Intent]
@@ -182,6 +198,7 @@ class Report(_message.Message):
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_DETAIL_FIELD_NUMBER: _ClassVar[int]
     IN_STEPS_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     member: Member
@@ -198,7 +215,8 @@ class Report(_message.Message):
     goodbye: Departure.Reason
     goodbye_detail: str
     in_steps: bool
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ...) -> None: ...
+    holds: Holding
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
 
 class PastRun(_message.Message):
     __slots__ = ("run_id", "outcome", "detail")
@@ -211,7 +229,7 @@ class PastRun(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at", "in_steps")
+    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at", "in_steps", "secret")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +244,7 @@ class Record(_message.Message):
     PAST_RUNS_FIELD_NUMBER: _ClassVar[int]
     ENDED_AT_FIELD_NUMBER: _ClassVar[int]
     IN_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     job: str
     run_id: str
@@ -240,21 +259,46 @@ class Record(_message.Message):
     past_runs: _containers.RepeatedCompositeFieldContainer[PastRun]
     ended_at: float
     in_steps: bool
-    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ..., in_steps: bool = ...) -> None: ...
+    secret: bytes
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ..., in_steps: bool = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class PageIndex(_message.Message):
+    __slots__ = ("format_version", "pages")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    pages: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, format_version: _Optional[int] = ..., pages: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Change(_message.Message):
+    __slots__ = ("members", "departures")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURES_FIELD_NUMBER: _ClassVar[int]
+    members: int
+    departures: int
+    def __init__(self, members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
 
 class View(_message.Message):
-    __slots__ = ("record", "fault", "local_rank", "others", "loop")
+    __slots__ = ("record", "fault", "local_rank", "others", "loop", "change", "packed_record", "report_seconds", "arrived")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
     LOCAL_RANK_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     LOOP_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    PACKED_RECORD_FIELD_NUMBER: _ClassVar[int]
+    REPORT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ARRIVED_FIELD_NUMBER: _ClassVar[int]
     record: Record
     fault: Fault
     local_rank: int
     others: _containers.RepeatedCompositeFieldContainer[Member]
     loop: int
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., local_rank: _Optional[int] = ..., others: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loop: _Optional[int] = ...) -> None: ...
+    change: Change
+    packed_record: bytes
+    report_seconds: float
+    arrived: int
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., local_rank: _Optional[int] = ..., others: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loop: _Optional[int] = ..., change: _Optional[_Union[Change, _Mapping]] = ..., packed_record: _Optional[bytes] = ..., report_seconds: _Optional[float] = ..., arrived: _Optional[int] = ...) -> None: ...
 
 class ExitRequest(_message.Message):
     __slots__ = ("job", "launch_id", "detail")

@@ -13,6 +13,8 @@ from typing import Protocol
 import grpc
 
 from elastic_comm.config import Config, split_address
+from elastic_comm.membership.channel import call_metadata
+from elastic_comm.membership.finder import Finder, leader_named_in
 from elastic_comm.membership.lifecycle import End
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
@@ -20,8 +22,14 @@ from elastic_comm.proto.control_pb2_grpc import ControllerStub
 log = logging.getLogger("elastic_comm")
 
 REPORT_SECONDS = 1.0
+FIRST_VIEW_SECONDS = 30.0  # Long, since thousands may be attaching. Pings notice a frozen leader.
 RETRY_SECONDS_MIN, RETRY_SECONDS_MAX = 0.02, 0.2
-_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
+_REFUSALS = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+)
 
 
 class Client(Protocol):
@@ -61,22 +69,33 @@ class Session:
         return None
 
     async def run(self) -> None:
+        async with Finder(self._config, _options(self._config)) as finder:
+            await self._stay_attached(finder)
+
+    async def _stay_attached(self, finder: Finder) -> None:
         pause = RETRY_SECONDS_MIN
-        for address in itertools.cycle(self._addresses):
+        while True:
             try:
-                await self._attach(address)
+                await self._attach(finder)
                 if self._client.report().goodbye:
                     return
                 cause = "it closed the stream"
+                await finder.failed()
             except TimeoutError:
                 cause = "it does not answer"
+                await finder.failed()
             except grpc.aio.AioRpcError as error:
                 if self._is_final(error):
                     return
                 cause = _plain_cause(error)
+                await finder.failed(error)
+                if self._give_up_at is not None and leader_named_in(error) is not None:
+                    # The address is right, so an election may take as long as init may.
+                    self._give_up_at = time.monotonic() + self._config.connect_timeout
             if self._gives_up(cause):
                 return
             if self.away_since is None:
+                address = finder.target.address
                 log.warning("lost the controller at %s (%s); reconnecting", address, cause)
                 self.away_since, pause = time.monotonic(), RETRY_SECONDS_MIN
             await asyncio.sleep(pause)
@@ -102,18 +121,19 @@ class Session:
             return not report.generation or bool(report.goodbye)
         return False
 
-    async def _attach(self, address: str) -> None:
-        patience = self._config.heartbeat_timeout
-        if self._give_up_at is not None:
-            patience = self._config.connect_timeout / len(self._addresses)
-        async with grpc.aio.insecure_channel(address, _options(self._config)) as channel:
-            stream = ControllerStub(channel).Attach(self._reports())  # type: ignore[no-untyped-call]
-            async with asyncio.timeout(max(patience, 1.0)) as first_answer:
-                async for view in stream:
+    async def _attach(self, finder: Finder) -> None:
+        config = self._config
+        patience = max(config.heartbeat_timeout if self.has_spoken else config.connect_timeout, 1.0)
+        stub = ControllerStub(await finder.connect(patience))  # type: ignore[no-untyped-call]
+        stream = stub.Attach(self._reports(), metadata=call_metadata(config))
+        async with asyncio.timeout(FIRST_VIEW_SECONDS) as first_answer:
+            async for view in stream:
+                if first_answer.when() is not None:
                     first_answer.reschedule(None)
-                    self.away_since = self._give_up_at = None
-                    self.forgotten = False
-                    self._client.on_view(view)
+                    await finder.found()
+                self.away_since = self._give_up_at = None
+                self.forgotten = False
+                self._client.on_view(view)
 
     async def _reports(self) -> AsyncIterator[pb.Report]:
         # An event of its own, so that a dead stream's sender cannot use up a change.
@@ -169,10 +189,6 @@ def _options(config: Config) -> list[tuple[str, int]]:
         ("grpc.keepalive_time_ms", half_timeout_ms),
         ("grpc.http2.ping_timeout_ms", 2 * half_timeout_ms),
         ("grpc.http2.max_pings_without_data", 0),
-        # A connection of its own, so that each attempt is a fresh one, without gRPC's back-off.
-        ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.enable_http_proxy", 0),
-        ("grpc.max_receive_message_length", 64 << 20),
     ]
 
 

@@ -126,4 +126,5 @@ async def test_a_signal_stops_it_cleanly_and_costs_no_member(number, found, tmp_
         assert "Traceback" not in controller.log
         controller.kill()
         controller.start()
+        a.view.record.ClearField("secret")
         assert controller.status("job").record == a.view.record

@@ -281,6 +281,8 @@ async def test_a_refusal_names_its_cause_and_harms_nothing(found, attach, keywor
         assert ending[0] == code
         assert sentence in ending[1]
         (status,) = (await call(server.address, "Status", pb.StatusRequest())).jobs
+        assert len(a.view.record.secret) == 32
+        a.view.record.ClearField("secret")
         assert (status.record, len(status.members)) == (a.view.record, 1)
 
 
