@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from elastic_comm.errors import ConfigError
+from elastic_comm.name_filter import NameFilter
 
 PREFIX = "ELASTIC_COMM_"
 FILE_VARIABLE = PREFIX + "CONFIG"
 DEFAULT_CONTROLLER = "127.0.0.1:7450"
-TRANSPORTS = ("cuda", "shm", "tcp")
+TRANSPORTS = ("cuda", "shm", "rdma", "tcp")
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
 CUDA_WAITS = ("auto", "kernel", "stream")
 NAME_LENGTH_MAX = 128
@@ -65,6 +66,16 @@ def _listen_address(value: Any) -> str:
     return join_address(*split_address(str(value), lowest_port=0))
 
 
+def _host_or_address(value: Any) -> str:
+    text = str(value).strip()
+    has_port = text.count(":") == 1 or "]:" in text
+    try:
+        split_address(text if has_port else join_address(text.strip("[]"), 1))
+    except ConfigError:
+        raise ValueError("expected HOST or HOST:PORT") from None
+    return text
+
+
 def _urls(value: Any) -> tuple[str, ...]:
     return tuple(_items(value))
 
@@ -95,14 +106,17 @@ def _integer(lowest: int, highest: int) -> Callable[[Any], int]:
     return parse
 
 
-def _seconds(value: Any) -> float:
-    try:
-        seconds = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        seconds = math.nan
-    if not 0 < seconds <= SECONDS_MAX:
-        raise ValueError(f"expected a number of seconds above 0 and up to {SECONDS_MAX:.0f}")
-    return seconds
+def _number(what: str, above: float, highest: float) -> Callable[[Any], float]:
+    def parse(value: Any) -> float:
+        try:
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        if not above < number <= highest:
+            raise ValueError(f"expected {what} above {above} and up to {highest:.0f}")
+        return number
+
+    return parse
 
 
 def check_timeout(timeout: Any, *, allow_zero: bool = False) -> float:
@@ -133,9 +147,28 @@ def _one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
 
 def _transports(value: Any) -> tuple[str, ...]:
     chosen = {_one_of(TRANSPORTS)(item) for item in _items(value)}
-    if not chosen & {"shm", "tcp"}:
-        raise ValueError("expected shm or tcp among them, since votes travel on the host")
+    if not chosen & {"shm", "rdma", "tcp"}:
+        raise ValueError("expected rdma, shm or tcp among them, since votes travel on the host")
     return tuple(name for name in TRANSPORTS if name in chosen)
+
+
+def _name_filter(*, ports: bool) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        text = ",".join(_items(value))
+        NameFilter.parse(text, ports=ports)
+        return text
+
+    return parse
+
+
+def _port_range(value: Any) -> tuple[int, int]:
+    ends = value.split("-") if isinstance(value, str) else value
+    if not isinstance(ends, list | tuple) or len(ends) != 2:
+        raise ValueError("expected LOW-HIGH, such as 5000-5100")
+    low, high = map(_integer(1, 65535), ends)
+    if low > high:
+        raise ValueError("expected the lower port first")
+    return low, high
 
 
 def _switch(value: Any) -> bool:
@@ -155,7 +188,7 @@ _COUNT = _parsed_by(_integer(1, MEMBERS_MAX))
 _NAME = _parsed_by(_name)
 _PATH = _parsed_by(_path)
 _PORT = _parsed_by(_integer(0, 65535))
-_SECONDS = _parsed_by(_seconds)
+_SECONDS = _parsed_by(_number("a number of seconds", 0, SECONDS_MAX))
 _SWITCH = _parsed_by(_switch)
 
 
@@ -173,11 +206,20 @@ class Config:
     heartbeat_timeout: float = field(default=2.0, metadata=_SECONDS)
     progress_timeout: float = field(default=600.0, metadata=_SECONDS)
     max_discards: int = field(default=10, metadata=_COUNT)
+    straggler_threshold: float = field(default=1.1, metadata=_parsed_by(_number("a ratio", 1, 100)))
+    swap_stragglers_after: float | None = field(default=None, metadata=_SECONDS)
     transports: tuple[str, ...] = field(default=TRANSPORTS, metadata=_parsed_by(_transports))
     algo: str = field(default="auto", metadata=_parsed_by(_one_of(ALGORITHMS)))
     cuda_wait: str = field(default="auto", metadata=_parsed_by(_one_of(CUDA_WAITS)))
     cuda_blocks: int | None = field(default=None, metadata=_parsed_by(_integer(1, 128)))
     address: str | None = field(default=None, metadata=_NAME)
+    interface: str | None = field(default=None, metadata=_parsed_by(_name_filter(ports=False)))
+    port_range: tuple[int, int] | None = field(default=None, metadata=_parsed_by(_port_range))
+    ib_hca: str | None = field(default=None, metadata=_parsed_by(_name_filter(ports=True)))
+    ib_gid_index: int | None = field(default=None, metadata=_parsed_by(_integer(0, 255)))
+    ib_service_level: int = field(default=0, metadata=_parsed_by(_integer(0, 15)))
+    ib_traffic_class: int = field(default=0, metadata=_parsed_by(_integer(0, 255)))
+    ib_timeout: int = field(default=16, metadata=_parsed_by(_integer(8, 24)))
     host: str | None = field(default=None, metadata=_NAME)
     metrics_port: int | str = field(default=0, metadata=_parsed_by(_port_or_off))
     leave_on_sigterm: bool = field(default=False, metadata=_SWITCH)
@@ -196,8 +238,17 @@ class Config:
 
     # Only a controller reads these.
     listen: str = field(default=DEFAULT_CONTROLLER, metadata=_parsed_by(_listen_address))
+    advertise: str | None = field(default=None, metadata=_parsed_by(_host_or_address))
+    lease: int = field(default=2, metadata=_parsed_by(_integer(1, 3600)))
+    retention: float = field(default=86400.0, metadata=_parsed_by(_number("seconds", 0, 1e9)))
+    connection_rate: int = field(default=1000, metadata=_COUNT)
     insecure: bool = field(default=False, metadata=_SWITCH)
     etcd: tuple[str, ...] = field(default=(), metadata=_parsed_by(_urls))
+    etcd_ca: str | None = field(default=None, metadata=_PATH)
+    etcd_cert: str | None = field(default=None, metadata=_PATH)
+    etcd_key: str | None = field(default=None, metadata=_PATH)
+    etcd_user: str | None = field(default=None, metadata=_NAME)
+    etcd_password_file: str | None = field(default=None, metadata=_PATH)
     data_dir: str | None = field(default=None, metadata=_PATH)
     controller_metrics_port: int | None = field(default=None, metadata=_PORT)
     health_port: int | None = field(default=None, metadata=_PORT)

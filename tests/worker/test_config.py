@@ -20,6 +20,7 @@ def test_lists_are_read_as_people_type_them():
     config = Config(controller="a:1, [::1]:2,", transports="TCP, shm", algo="Two-Shot")
     assert (config.controller, config.transports) == ("a:1,[::1]:2", ("shm", "tcp"))
     assert config.algo == "two_shot"
+    assert Config(port_range="5000 - 5100").port_range == (5000, 5100)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,8 @@ def test_lists_are_read_as_people_type_them():
         ("TRANSPORTS", "shm,udp", "'udp' is not one of"),
         ("TRANSPORTS", "cuda", "shm or tcp"),
         ("METRICS_PORT", "70000", "65535"),
+        ("PORT_RANGE", "5000", "LOW-HIGH"),
+        ("PORT_RANGE", "5100-5000", "lower port first"),
         ("JOB", "a\nb", "printable"),
     ],
 )
