@@ -1,12 +1,26 @@
-"""The messages that open a connection between members: small JSON, and file descriptors."""
+"""The messages that open a connection between members: small JSON, and file descriptors.
+
+Each side proves the run's secret before it is given anything:
+
+1. The dialler says who it is and what it wants, with a nonce.
+2. The listener answers with a nonce of its own, and its proof.
+3. The dialler sends its proof, and its descriptors.
+4. The listener accepts, with its descriptors.
+
+A proof is an HMAC over the prover's role, the whole first message and the listener's nonce. So it
+cannot be replayed, sent back, or used with another member.
+"""
 
 import asyncio
 import contextlib
+import hmac
 import json
 import os
+import secrets
 import socket
 import struct
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from elastic_comm.config import split_address
@@ -14,6 +28,9 @@ from elastic_comm.config import split_address
 # A fixed size, so that a reader never takes bytes that belong to the engine.
 MESSAGE_BYTES = 512
 DESCRIPTORS_MAX = 3
+NONCE_BYTES = 16
+# Well below the usual limit of 1,024 open files.
+STRANGERS_MAX = 256
 
 
 class Refused(ConnectionError):
@@ -55,6 +72,24 @@ class Connection:
         if struct.unpack("iII", credentials)[1] != os.geteuid():
             raise Refused("the other process belongs to another user")
 
+    async def introduce(
+        self, hello: dict[str, Any], secret: bytes, descriptors: Sequence[int] = ()
+    ) -> None:
+        """The dialler's part."""
+        hello = hello | {"nonce": secrets.token_hex(NONCE_BYTES)}
+        self.send(hello)
+        answer = await self.receive()
+        nonce = answer.get("nonce")
+        _require_proof(answer, _proof(secret, "listener", hello, nonce), "listener")
+        self.send({"proof": _proof(secret, "dialler", hello, nonce)}, descriptors)
+        await self.receive()
+
+    async def challenge(self, hello: dict[str, Any], secret: bytes) -> None:
+        """The listener's part, from the first message until it may accept."""
+        nonce = secrets.token_hex(NONCE_BYTES)
+        self.send({"nonce": nonce, "proof": _proof(secret, "listener", hello, nonce)})
+        _require_proof(await self.receive(), _proof(secret, "dialler", hello, nonce), "dialler")
+
     def send(self, message: dict[str, Any], descriptors: Sequence[int] = ()) -> None:
         data = json.dumps(message).encode().ljust(MESSAGE_BYTES)
         if descriptors:
@@ -77,17 +112,19 @@ class Connection:
             self.descriptors += descriptors
             for descriptor in descriptors:
                 os.set_inheritable(descriptor, False)
+            if len(self.descriptors) > DESCRIPTORS_MAX:
+                raise Refused("too many descriptors came with the handshake")
             if not piece:
                 raise Refused("the connection closed during the handshake")
             data += piece
         try:
             message = json.loads(data)
-        except ValueError:
+        except (ValueError, RecursionError):
             message = None
         if not isinstance(message, dict):
             raise Refused("something else listens there")
         if "error" in message:
-            raise Refused(str(message["error"]))
+            raise Refused("".join(filter(str.isprintable, str(message["error"]))))
         return message
 
     async def _readable(self) -> None:
@@ -102,3 +139,32 @@ class Connection:
         self.socket.close()
         while self.descriptors:
             os.close(self.descriptors.pop())
+
+
+class Strangers:
+    """Connections that have proved nothing yet. However many come, a member still gets in."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Connection, tuple[str, Callable[[], object]]] = {}
+
+    def add(self, connection: Connection, host: str, drop: Callable[[], object]) -> None:
+        """Past the limit, it drops the oldest of the host that has the most."""
+        self._waiting[connection] = host, drop
+        if len(self._waiting) > STRANGERS_MAX:
+            [(busiest, _)] = Counter(host for host, _ in self._waiting.values()).most_common(1)
+            oldest = next(each for each, (host, _) in self._waiting.items() if host == busiest)
+            self._waiting.pop(oldest)[1]()
+
+    def discard(self, connection: Connection) -> None:
+        self._waiting.pop(connection, None)
+
+
+def _proof(secret: bytes, role: str, hello: dict[str, Any], nonce: object) -> str:
+    transcript = json.dumps(["elastic-comm link", role, hello, nonce], sort_keys=True)
+    return hmac.digest(secret, transcript.encode(), "sha256").hex()
+
+
+def _require_proof(message: dict[str, Any], expected: str, role: str) -> None:
+    given = str(message.get("proof")).encode(errors="replace")
+    if not hmac.compare_digest(given, expected.encode()):
+        raise Refused(f"the {role} does not know the run's secret")

@@ -11,7 +11,7 @@ import logging
 import os
 import socket
 import uuid
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 from elastic_comm import _engine
 from elastic_comm.config import Config, join_address
 from elastic_comm.errors import ConfigError
-from elastic_comm.host.handshake import Connection, Refused
+from elastic_comm.host.handshake import Connection, Refused, Strangers
 from elastic_comm.proto import control_pb2 as pb
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("elastic_comm")
 
-HANDSHAKES_MAX = 1024
+BACKLOG = 1024
 HANDSHAKE_SECONDS = 30.0
 RETRY_SECONDS = 0.05
 
@@ -74,10 +74,11 @@ class Links:
         self._engine, self._config, self._on_sighting = engine, config, on_sighting
         self._listeners: list[socket.socket] = []
         self._generation: Generation | None = None
+        self._secret = b""
         self._generation_changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._dialling: dict[str, asyncio.Task[None]] = {}
-        self._handshakes = 0
+        self._strangers = Strangers()
         self._halves: dict[str, tuple[Connection, asyncio.Event]] = {}
         self.offers: dict[str, int] = {}
 
@@ -86,7 +87,7 @@ class Links:
         if "tcp" in self._config.transports:
             try:
                 family, *_, target = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
-                listener = socket.create_server(target, family=family, backlog=HANDSHAKES_MAX)
+                listener = socket.create_server(target, family=family, backlog=BACKLOG)
             except OSError as problem:
                 cause = str(problem.strerror).partition(" (while")[0]
                 raise ConfigError(f"cannot listen on address {address!r}: {cause}") from None
@@ -96,7 +97,7 @@ class Links:
             member.unix_socket = f"elastic-comm-{uuid.uuid4().hex}"
             listener = self._serve(socket.socket(socket.AF_UNIX))
             listener.bind("\0" + member.unix_socket)
-            listener.listen(HANDSHAKES_MAX)
+            listener.listen(BACKLOG)
         for listener in self._listeners:
             asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 
@@ -105,8 +106,9 @@ class Links:
         self._listeners.append(listener)
         return listener
 
-    def switch_to(self, generation: "Generation | None") -> None:
-        self._generation = generation
+    def switch_to(self, generation: "Generation | None", secret: bytes = b"") -> None:
+        """`secret` is the run's, which both ends of each new connection must prove."""
+        self._generation, self._secret = generation, secret
         self._generation_changed.set()
         self._generation_changed = asyncio.Event()
         staying = set(generation.member_ids if generation else ())
@@ -140,8 +142,7 @@ class Links:
 
     async def fetch(self, peer: pb.Member, name: str) -> int:
         with closing(Connection.to_unix(peer.unix_socket)) as connection:
-            connection.send(self._hello(peer, "fetch") | {"name": name})
-            await connection.receive()
+            await self._introduce(connection, peer, "fetch", name=name)
             return connection.descriptors.pop()
 
     async def close(self) -> None:
@@ -211,33 +212,38 @@ class Links:
 
     async def _dial_shm(self, peer: pb.Member) -> None:
         with closing(Connection.to_unix(peer.unix_socket)) as side, self._own_files() as own:
-            side.send(self._hello(peer, "shm"), own)
-            await side.receive()
+            await self._introduce(side, peer, "shm", own)
             self._attach_shm(peer.id, side, own)
 
     async def _dial_tcp(self, peer: pb.Member) -> None:
-        pair = {"pair": uuid.uuid4().hex}
+        pair = uuid.uuid4().hex
         with closing(await Connection.to_tcp(peer.tcp_address)) as data:
-            data.send(self._hello(peer, "data") | pair)
-            await data.receive()
+            await self._introduce(data, peer, "data", pair=pair)
             with closing(await Connection.to_tcp(peer.tcp_address)) as side:
-                side.send(self._hello(peer, "side") | pair)
-                await side.receive()
+                await self._introduce(side, peer, "side", pair=pair)
                 self._engine.attach_tcp(
                     peer_id(peer.id), side.socket.fileno(), data.socket.fileno()
                 )
 
-    def _hello(self, peer: pb.Member, kind: str) -> dict[str, Any]:
+    async def _introduce(
+        self,
+        connection: Connection,
+        peer: pb.Member,
+        kind: str,
+        descriptors: Sequence[int] = (),
+        **details: str,
+    ) -> None:
         generation = self._generation
         if generation is None:
             raise Refused("this worker is no longer a member")
-        return {
+        hello = {
             "kind": kind,
             "run": generation.run_id,
             "generation": generation.number,
             "from": generation.member_ids[generation.rank],
             "to": peer.id,
         }
+        await connection.introduce(hello | details, self._secret, descriptors)
 
     @contextlib.contextmanager
     def _own_files(self) -> Iterator[tuple[int, int, int]]:
@@ -254,15 +260,15 @@ class Links:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            sock, _ = listener.accept()
-            if self._handshakes >= HANDSHAKES_MAX:
-                return sock.close()
+            sock, origin = listener.accept()
             connection = Connection(sock)
-            self._handshakes += 1
-            self._spawn(self._answer(connection)).add_done_callback(lambda _: self._end(connection))
+            task = self._spawn(self._answer(connection))
+            task.add_done_callback(lambda _: self._end(connection))
+            if sock.family != socket.AF_UNIX:
+                self._strangers.add(connection, origin[0], task.cancel)
 
     def _end(self, connection: Connection) -> None:
-        self._handshakes -= 1
+        self._strangers.discard(connection)
         connection.close()
 
     async def _answer(self, connection: Connection) -> None:
@@ -273,6 +279,9 @@ class Links:
                     connection.require_same_user()
                 hello = await connection.receive()
                 await self._verify(hello)
+                await connection.challenge(hello, self._secret)
+                self._strangers.discard(connection)
+                await self._verify(hello)  # It may have been removed meanwhile.
                 await (self._answer_unix if local else self._answer_tcp)(connection, hello)
         except (OSError, KeyError, TypeError) as problem:
             with contextlib.suppress(OSError):
