@@ -5,10 +5,8 @@ from typing import Any
 import grpc
 
 from elastic_comm.config import Config
+from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.proto.control_pb2_grpc import ControllerStub
-
-_OPTIONS = (("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0))
 
 
 async def job_status(config: Config) -> pb.JobStatus:
@@ -23,16 +21,10 @@ async def report_exit(config: Config, launch_id: str, detail: str) -> pb.ExitRep
 
 
 async def _ask(config: Config, method: str, request: object) -> Any:
-    """The reply of the first controller that answers; None for NOT_FOUND."""
-    assert config.controller
-    for address in config.controller.split(","):
-        # A channel of its own tries at once, where a lasting one would be backing off.
-        options = (*_OPTIONS, ("grpc.use_local_subchannel_pool", 1))
-        async with grpc.aio.insecure_channel(f"dns:///{address}", options) as channel:
-            stub = ControllerStub(channel)  # type: ignore[no-untyped-call]
-            try:
-                return await getattr(stub, method)(request, timeout=config.connect_timeout)
-            except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.NOT_FOUND:
-                    return None
-    raise ConnectionError(f"no controller answers at {config.controller}")
+    """The leader's reply; None for NOT_FOUND."""
+    try:
+        return await ask(config, method, request)
+    except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.NOT_FOUND:
+            return None
+        raise ConnectionError(f"the controller refused: {error.details()}") from None
