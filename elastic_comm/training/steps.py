@@ -93,7 +93,9 @@ class Step:
 
 
 class Loop:
-    def __init__(self, worker: Worker, count: int, state: Mapping[str, Any]) -> None:
+    def __init__(
+        self, worker: Worker, count: int, state: Mapping[str, Any], start: int = 0
+    ) -> None:
         try:
             self._count = operator.index(count)
         except TypeError:
@@ -102,7 +104,7 @@ class Loop:
             raise ValueError(f"count must be 0 or more, not {count}")
         self.worker, self._agent, self._protocol = worker, worker.agent, worker.protocol
         self._synchroniser = Synchroniser(worker, State(state), self._count)
-        self._position = Position()
+        self._position = Position(0, start)
         self._synchronised: Group | None = None
         self._flags = 0  # Of the last vote that passed.
         self._failures, self._failing_members = 0, tuple[str, ...]()
@@ -115,7 +117,7 @@ class Loop:
         worker.ready.wait()
         if lifecycle.in_steps:
             raise RuntimeError("steps() cannot be called inside another steps() loop")
-        self._position = Position(worker.loops_begun, 0)
+        self._position = Position(worker.loops_begun, self._position.steps)
         worker.loops_begun += 1
         lifecycle.in_steps = worker.loop_unfinished = True
         if lifecycle.holder:
