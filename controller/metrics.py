@@ -45,6 +45,18 @@ class Metrics:
     def recovered(self, job: str, seconds: float) -> None:
         self._recovery.labels(job).observe(seconds)
 
+    def revoked(self, job: str, fault: pb.Fault) -> None:
+        """A generation got its fault."""
+
+    def wrote(self, job: str, seconds: float) -> None:
+        """The store took this long over a write."""
+
+    def write_failed(self, job: str) -> None:
+        """The store did not answer a write."""
+
+    def add_to_server(self, server: Any, status_of: Any) -> None:
+        """Adds the services that feed the metrics."""
+
     def targets(self) -> list[dict[str, Any]]:
         """In the format of Prometheus's HTTP service discovery. Safe on any thread."""
         return [

@@ -58,6 +58,12 @@ class WorkerMetrics:
         log.warning("cannot serve metrics on %s: %s", address, cause)
         return ""
 
+    def watch(self, agent: Any) -> None:
+        """Names the agent whose engine and generation are measured."""
+
+    async def talk(self, channel: Any) -> None:
+        """Runs for as long as the channel leads to the controller."""
+
     def close(self) -> None:
         if self._server is not None:
             self._server.stop()
