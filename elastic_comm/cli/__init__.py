@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import typer
 
+from elastic_comm.cli.settings_file import with_config_option
 from elastic_comm.errors import CommError, ConfigError, JobEnded, MismatchError
 
 PROGRAM = "elastic-comm"
@@ -32,6 +33,7 @@ COMMANDS = (
     Command("status", "operate"),
     Command("evict", "operate"),
     Command("abort", "operate"),
+    Command("token", "token"),
     Command("bench", "bench"),
 )
 
@@ -46,7 +48,7 @@ def _application() -> typer.Typer:
     )
     for name, module, context_settings in COMMANDS:
         function = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        application.command(name, context_settings=context_settings)(function)
+        application.command(name, context_settings=context_settings)(with_config_option(function))
     return application
 
 

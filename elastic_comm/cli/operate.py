@@ -91,26 +91,18 @@ def abort(
 
 
 def _ask(config: Config, method: str, request: object) -> Any:
-    """Calls the first controller that can be reached."""
+    """Calls the leader."""
+    import asyncio
+
     import grpc
 
-    from elastic_comm.proto.control_pb2_grpc import ControllerStub
+    from elastic_comm.membership.finder import ask
 
-    addresses = config.controller or DEFAULT_CONTROLLER
-    options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-    failure = f"no controller answers at {addresses}"
-    for address in addresses.split(","):
-        with grpc.insecure_channel(f"dns:///{address}", options) as channel:
-            stub = ControllerStub(channel)  # type: ignore[no-untyped-call]
-            try:
-                return getattr(stub, method)(request, timeout=config.connect_timeout)
-            except grpc.RpcError as error:
-                code, codes = error.code(), grpc.StatusCode
-                if code in (codes.INVALID_ARGUMENT, codes.NOT_FOUND, codes.FAILED_PRECONDITION):
-                    raise ConfigError(error.details()) from None
-                if code == codes.ABORTED:
-                    failure = str(error.details())
-    raise ConnectionError(failure)
+    try:
+        return asyncio.run(ask(config, method, request))
+    except grpc.aio.AioRpcError as error:
+        passing = error.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.RESOURCE_EXHAUSTED)
+        raise (ConnectionError if passing else ConfigError)(error.details()) from None
 
 
 def _summary(job: "pb.JobStatus") -> dict[str, Any]:
