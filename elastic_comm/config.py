@@ -21,6 +21,7 @@ DEFAULT_CONTROLLER = "127.0.0.1:7450"
 TRANSPORTS = ("cuda", "shm", "rdma", "tcp")
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
 CUDA_WAITS = ("auto", "kernel", "stream")
+CUDA_PROTOCOLS = ("auto", "packets", "one_shot", "two_shot", "ring", "copy_engine")
 NAME_LENGTH_MAX = 128
 MEMBERS_MAX = 1 << 20
 SECONDS_MAX = 1e6
@@ -211,6 +212,7 @@ class Config:
     transports: tuple[str, ...] = field(default=TRANSPORTS, metadata=_parsed_by(_transports))
     algo: str = field(default="auto", metadata=_parsed_by(_one_of(ALGORITHMS)))
     cuda_wait: str = field(default="auto", metadata=_parsed_by(_one_of(CUDA_WAITS)))
+    cuda_protocol: str = field(default="auto", metadata=_parsed_by(_one_of(CUDA_PROTOCOLS)))
     cuda_blocks: int | None = field(default=None, metadata=_parsed_by(_integer(1, 128)))
     address: str | None = field(default=None, metadata=_NAME)
     interface: str | None = field(default=None, metadata=_parsed_by(_name_filter(ports=False)))

@@ -32,6 +32,13 @@ class GroupFabric:
         self._agent.links.offers.pop(name, None)
 
     def fetch(self, rank: int, name: str) -> int:
+        descriptor = self.try_fetch(rank, name)
+        if descriptor is None:
+            self._generation.revoke(FaultKind.CLOSED, rank)
+            raise self._group.error()
+        return descriptor
+
+    def try_fetch(self, rank: int, name: str) -> int | None:
         fetching = self._agent.call(self._agent.links.fetch(self._generation.members[rank], name))
         deadline = time.monotonic() + self._agent.config.timeout
         try:
@@ -42,8 +49,7 @@ class GroupFabric:
                     raise error
             return int(fetching.result())
         except ConnectionError:
-            self._generation.revoke(FaultKind.CLOSED, rank)
-            raise self._group.error() from None
+            return None
         finally:
             fetching.cancel()
 
