@@ -31,6 +31,7 @@ class Fault:
     witness: int
     signature: _Signature
     in_whole_group: bool
+    call_number: int
 
 class Generation:
     stopped: bool
@@ -44,8 +45,40 @@ class Generation:
     def linked(self) -> dict[int, bool]:
         """For each rank that has a link, whether that link is shared memory."""
 
-    def enter(self, signature: _Signature, /) -> int: ...
+    def enter(self, signature: _Signature, on_device: bool = False) -> int:
+        """Numbers a collective that runs elsewhere. `on_device` records it, until `leave`."""
+
+    def leave(self, number: int, nanoseconds: int, failed: bool, overlapped: bool, /) -> None: ...
+    def entered_by_lane(self) -> dict[int, int]: ...
+    def yet_to_enter(self, call_number: int, /) -> list[int]: ...
+    def trickles(self) -> list[tuple[int, int, int]]:
+        """For each network link: its rank, the bytes asked of it, and their nanoseconds."""
+
     def share_mismatch(self) -> dict[int, _Signature]: ...
+
+class Recorder:
+    enabled: bool
+    def begin_step(self) -> None: ...
+    def end_step(self, generation: int, index: int, committed: bool, /) -> float: ...
+    def times(self) -> tuple[float, float, float]:
+        """The monotonic clock, and the seconds so far of calls that blocked and that were hidden."""
+
+    def settle(self) -> None: ...
+    def collectives(self) -> dict[tuple[str, str], tuple[int, float, int, float]]:
+        """Calls, seconds, bytes and bus bytes, by collective and device."""
+
+    def traffic(self) -> dict[str, list[int]]:
+        """Bytes sent, bytes received and links lost, by transport."""
+
+    def oldest_pending(self, generation: int, /) -> bytes | None: ...
+    def entries(self) -> bytes: ...
+
+class Hatch:
+    def __init__(
+        self, recorder: Recorder, listener: int, key: str, stacks: int, signal: int, /
+    ) -> None: ...
+    def note_python_runs(self) -> None: ...
+    def close(self) -> None: ...
 
 class SharedMemory:
     address: int
@@ -54,6 +87,7 @@ class Engine:
     segment_fd: int
     doorbell_fd: int
     events_fd: int
+    recorder: Recorder
     def take_sightings(self) -> list[tuple[int, FaultKind]]: ...
     def begin(
         self, number: int, rank: int, peer_ids: Sequence[int], crowded: bool, link_timeout: float, /

@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "engine.h"
+#include "observe_bindings.h"
 #include "quick_call.h"
 
 namespace nb = nanobind;
@@ -171,6 +172,7 @@ class Caller {
     operation->prepare(group_, request, *engine_->segment);
     engine_->driver.submit(operation);
     wait(*operation);
+    engine_->recorder->note_wait(operation->nanoseconds());
     const bool succeeded = operation->state == Operation::kDone;
     spare_ = std::move(operation);
     return succeeded;
@@ -225,6 +227,7 @@ void bind_faults(nb::module_& m) {
       .def_ro("kind", &Fault::kind)
       .def_ro("culprit", &Fault::culprit)
       .def_ro("witness", &Fault::witness)
+      .def_prop_ro("call_number", [](const Fault& f) { return f.call.number; })
       .def_prop_ro("signature", [](const Fault& f) { return to_fields(f.call.signature); })
       .def_prop_ro("in_whole_group", [](const Fault& f) { return f.call.lane == kCollectives; });
 }
@@ -245,10 +248,24 @@ void bind_generation(nb::module_& m) {
              return shares_memory;
            })
       .def("check_for_deserters", &Generation::check_for_deserters)
-      .def("enter",
-           [](Generation& g, const SignatureFields& fields) {
-             return g.enter(kCollectives, -1, to_signature(fields)).number;
+      .def(
+          "enter",
+          [](Generation& g, const SignatureFields& fields, bool on_device) {
+            const Call call = g.enter(kCollectives, -1, to_signature(fields));
+            if (on_device) {
+              g.recorder->begin(g.number, call, -1, g.peer_ids.size(), Recorder::Entry::kOnDevice,
+                                Clock::now());
+            }
+            return call.number;
+          },
+          nb::arg("signature"), nb::arg("on_device") = false)
+      .def("leave",
+           [](Generation& g, uint32_t number, uint64_t nanoseconds, bool failed, bool overlapped) {
+             g.recorder->end_on_device(g.number, number, nanoseconds, failed, overlapped);
            })
+      .def("entered_by_lane", &Generation::entered_by_lane)
+      .def("yet_to_enter", &Generation::yet_to_enter)
+      .def("trickles", &trickles)
       .def(
           "revoke",
           [](Generation& g, Fault::Kind kind, int culprit, uint32_t call_number) {
@@ -274,6 +291,7 @@ void bind_engine(nb::module_& m) {
       .def_prop_ro("segment_fd", [](Engine& e) { return e.segment->fd(); })
       .def_prop_ro("doorbell_fd", [](Engine& e) { return e.segment->doorbell().fd(); })
       .def_prop_ro("events_fd", [](Engine& e) { return e.events->doorbell.fd(); })
+      .def_prop_ro("recorder", [](Engine& e) { return e.recorder; })
       .def("take_sightings",
            [](Engine& e) {
              std::vector<std::pair<uint64_t, Fault::Kind>> sightings;
@@ -304,8 +322,12 @@ void bind_calls(nb::module_& m) {
       .def_prop_ro("failed", [](Handle& h) { return h.operation->state == Operation::kFailed; })
       .def("done", [](Handle& h) { return h.operation->state != Operation::kPending; })
       .def("announce", [](Handle& h) { h.operation->announce = true; })
-      .def("wait",
-           [](Handle& h, double seconds) { return wait_for(*h.engine, *h.operation, seconds); });
+      .def("wait", [](Handle& h, double seconds) {
+        const auto began = Clock::now();
+        const bool ended = wait_for(*h.engine, *h.operation, seconds);
+        h.engine->recorder->note_wait(nanoseconds_of(Clock::now()) - nanoseconds_of(began));
+        return ended;
+      });
   nb::class_<Caller>(m, "Caller")
       .def(nb::init<std::shared_ptr<Engine>, std::shared_ptr<Generation>, uint32_t, int,
                     std::vector<int>, double>())
@@ -350,6 +372,7 @@ NB_MODULE(_engine, m) {
   m.attr("PROTOCOL_VERSION") = kProtocolVersion;
   bind_faults(m);
   bind_generation(m);
+  bind_observers(m);
   bind_engine(m);
   bind_calls(m);
   bind_reductions(m);

@@ -36,7 +36,7 @@ void Driver::stop() {
 
 void Driver::submit(std::shared_ptr<Operation> operation) {
   std::lock_guard lock(mutex_);
-  if (stopping_) return operation->state.store(Operation::kFailed);
+  if (stopping_) return operation->end(Operation::kFailed);
   submitted_.push_back(std::move(operation));
   has_submitted_.store(true, std::memory_order_relaxed);
   if (driving_) segment_->doorbell().ring();
@@ -197,7 +197,7 @@ void Driver::finish_first(Lane& lane, Operation::State state) {
       memory && spare_memory_.size() < kSpareMemoryMax) {
     spare_memory_.push_back(std::move(memory));
   }
-  operation->state = state;
+  operation->end(state);
   if (operation->announce) events_->doorbell.ring();
   if (waiters_) {
     std::lock_guard lock(mutex_);

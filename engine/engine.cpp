@@ -34,8 +34,8 @@ std::shared_ptr<Generation> Engine::begin(uint32_t number, int rank, std::vector
                                           bool crowded, double link_timeout) {
   std::lock_guard lock(mutex_);
   const auto links = wind_up(false);
-  generation_ =
-      std::make_shared<Generation>(number, rank, std::move(peer_ids), crowded, segment, events);
+  generation_ = std::make_shared<Generation>(number, rank, std::move(peer_ids), crowded, segment,
+                                             events, recorder);
   for (const auto& link : links) {
     if (link->health.broken || !generation_->attach(link)) link->shut_down();
   }
@@ -46,6 +46,7 @@ std::shared_ptr<Generation> Engine::begin(uint32_t number, int rank, std::vector
 bool Engine::attach(const std::shared_ptr<Link>& link) {
   std::lock_guard lock(mutex_);
   if (!generation_) return false;
+  link->traffic = &recorder->traffic(link->transport());
   for (const auto& old : generation_->links()) {
     // The peer has given up a link that still looks sound from here.
     if (old->peer_id == link->peer_id) generation_->lose(*old, Fault::kClosed);

@@ -17,6 +17,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   const std::shared_ptr<Segment> segment = std::make_shared<Segment>();
   const std::shared_ptr<Events> events = std::make_shared<Events>();
+  const std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
   Driver driver;
 
   // Ends the current generation, and keeps its sound links to those who stay.

@@ -14,11 +14,13 @@ std::vector<Events::Sighting> Events::take() {
 }
 
 Generation::Generation(uint32_t number, int rank, std::vector<uint64_t> ids, bool crowded,
-                       std::shared_ptr<Segment> segment, std::shared_ptr<Events> events)
+                       std::shared_ptr<Segment> segment, std::shared_ptr<Events> events,
+                       std::shared_ptr<Recorder> recorder)
     : number(number),
       rank(rank),
       peer_ids(std::move(ids)),
       crowded(crowded),
+      recorder(std::move(recorder)),
       segment_(std::move(segment)),
       events_(std::move(events)),
       peers_(peer_ids.size()) {
@@ -106,6 +108,23 @@ std::optional<Call> Generation::recall(uint32_t lane, uint32_t call_number, int 
   return std::nullopt;
 }
 
+std::map<uint32_t, uint32_t> Generation::entered_by_lane() const {
+  std::map<uint32_t, uint32_t> counts;
+  std::lock_guard lock(calls_mutex_);
+  for (const auto& [key, count] : call_counts_) {
+    if (key.second < 0) counts[key.first] = count;
+  }
+  return counts;
+}
+
+std::vector<int> Generation::yet_to_enter(uint32_t call_number) const {
+  std::vector<int> ranks;
+  for (const auto& link : links()) {
+    if (!link->health.has_entered(number, call_number)) ranks.push_back(rank_of(link->peer_id));
+  }
+  return ranks;
+}
+
 Fault Generation::fault() const {
   std::lock_guard lock(mutex_);
   return fault_;
@@ -150,7 +169,9 @@ void Generation::pause(Notice::Kind kind, uint64_t votes) {
 
 void Generation::lose(Link& link, Fault::Kind how) {
   // A death is news even after the link broke: it spares the controller its grace period.
-  if (link.health.broken.exchange(true) && how != Fault::kDied) return;
+  const bool known = link.health.broken.exchange(true);
+  if (known && how != Fault::kDied) return;
+  if (!known) ++link.traffic->errors;
   events_->add({link.peer_id, how});
   revoke({.kind = how, .culprit = rank_of(link.peer_id), .witness = rank, .call = {}});
   link.shut_down();

@@ -35,12 +35,14 @@ class Events {
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
   Generation(uint32_t number, int rank, std::vector<uint64_t> peer_ids, bool crowded,
-             std::shared_ptr<Segment> segment, std::shared_ptr<Events> events);
+             std::shared_ptr<Segment> segment, std::shared_ptr<Events> events,
+             std::shared_ptr<Recorder> recorder);
 
   const uint32_t number;
   const int rank;
   const std::vector<uint64_t> peer_ids;
   const bool crowded;  // The host has more ranks than cores.
+  const std::shared_ptr<Recorder> recorder;
   std::atomic<bool> discarding{false};
 
   int rank_of(uint64_t peer_id) const;
@@ -64,6 +66,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
   Call enter(uint32_t lane, int peer_rank, Signature signature);
   std::optional<Call> recall(uint32_t lane, uint32_t call_number, int peer_rank) const;
   uint32_t entered() const { return entered_; }
+  // How many collectives this rank has entered in each group's lane.
+  std::map<uint32_t, uint32_t> entered_by_lane() const;
+  // The linked ranks that had not entered that collective of the whole group at their last beat.
+  std::vector<int> yet_to_enter(uint32_t call_number) const;
 
   bool stopped() const { return stopped_.load(std::memory_order_acquire); }
   Fault fault() const;

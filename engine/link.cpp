@@ -28,11 +28,14 @@ void Link::reset(Generation* generation, int peer_rank) {
 
 void Link::send(Outgoing& outgoing) {
   ++outgoing.payload->holders;
+  add_to(traffic->sent, outgoing.header.bytes);
   on_send(outgoing);
   outbox_.push_back(&outgoing);
 }
 
 void Link::expect(Incoming& incoming) {
+  add_to(traffic->received, incoming.expected.bytes);
+  add_to(bytes_expected, incoming.expected.bytes);
   const auto lane = stash_.find(incoming.expected.call.lane);
   if (lane == stash_.end()) return expected_.push_back(&incoming);
   Early frame = std::move(lane->second.front());

@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "recorder.h"
 #include "segment.h"
 #include "side_channel.h"
 #include "wire.h"
@@ -51,6 +52,7 @@ struct Health {
   std::atomic<uint64_t> peer_sent{0};  // As of its latest notice.
   std::atomic<uint64_t> entered{0};    // generation << 32 | its latest collective.
   std::atomic<uint64_t> votes{0};      // When it paused.
+  std::atomic<uint64_t> waits_in{0};  // lane << 32 | number, if it has said so since its last beat.
   std::atomic<bool> data_ended{false};
 
   bool has_entered(uint32_t generation, uint32_t call_number) const {
@@ -67,7 +69,11 @@ class Link {
   const uint64_t peer_id;
   SideChannel side;
   Health health;
+  Traffic* traffic = nullptr;  // Set before the link is attached.
+  // Payload that was asked of it, and how long frames that had begun to arrive took to end.
+  std::atomic<uint64_t> bytes_expected{0}, trickle_nanoseconds{0};
 
+  virtual const char* transport() const { return lends_memory() ? "shm" : "tcp"; }
   void tell(Notice notice, int attached_fd = -1);
   virtual void shut_down() { side.socket().shut_down(); }
   // Whether the peer has written data that has not reached this host.

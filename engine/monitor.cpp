@@ -131,6 +131,7 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
       notice.kind == Notice::kPause) {
     link.health.entered = uint64_t{notice.generation} << 32 | notice.entered;
   }
+  if (notice.kind == Notice::kHeartbeat) link.health.waits_in = 0;
   if (notice.kind == Notice::kClose) link.health.closed = true;
   if (notice.kind == Notice::kPause) {
     link.health.votes = notice.votes;
@@ -145,6 +146,7 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
   } else if (notice.kind == Notice::kMyCall) {
     generation.note_call_of(peer_rank, notice.call);
   } else if (notice.kind == Notice::kWaiting) {
+    link.health.waits_in = uint64_t{notice.call.lane} << 32 | notice.call.number;
     const auto own = generation.recall(notice.call.lane, notice.call.number, peer_rank);
     if (own && !own->signature.pairs_with(notice.call.signature)) {
       generation.report_mismatch(*own, peer_rank, notice.call);

@@ -52,12 +52,21 @@ void Operation::prepare(std::shared_ptr<const Group> group, const Request& reque
     kind = sending == (request.peer > group_->rank) ? kUpwards : kDownwards;
   }
   call_ = generation().enter(group_->id * kLaneKinds + kind, peer_, request.signature);
-  deadline_ = after(request.timeout);
+  const auto now = Clock::now();
+  deadline_ = after(request.timeout, now);
+  bytes_ = std::max(request.input.size(), request.output.size());
+  slot_ = generation().recorder->begin(generation().number, call_, peer_, group_->members.size(),
+                                       Recorder::Entry::kOnHost, now);
   ticks_ = plan_->stages.empty() ? 0 : slices_ + plan_->stages.size() - 1;
   tick_ = 0;
   tick_begun_ = spoilt_ = false;
   links_.clear();
   state.store(kPending, std::memory_order_relaxed);
+}
+
+void Operation::end(State outcome) {
+  nanoseconds_ = generation().recorder->end(slot_, outcome == kFailed, bytes_);
+  state = outcome;
 }
 
 void Operation::measure_parts(const Request& request) {
@@ -302,11 +311,23 @@ int Operation::laggard() const {
       if (link && !link->health.has_entered(generation().number, call_.number)) return rank;
     }
   }
+  auto waits_too = [this](const Link* link) {
+    return link && link->health.waits_in == (uint64_t{call_.lane} << 32 | call_.number);
+  };
+  int awaited = -1;
   for (int peer : plan_->peers) {
     const Link* link = link_to(peer);
-    if (!link || link->waits()) return group_->members[peer];
+    if (link && !link->waits()) continue;
+    if (!waits_too(link)) return group_->members[peer];
+    if (awaited < 0) awaited = group_->members[peer];
   }
-  return -1;
+  if (call_.is_collective() && call_.lane != kCollectives) {
+    for (int rank : group_->members) {
+      const Link* link = generation().link(rank);
+      if (link && !waits_too(link)) return rank;
+    }
+  }
+  return awaited;
 }
 
 }  // namespace elastic

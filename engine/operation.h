@@ -57,6 +57,7 @@ class Operation {
   const std::shared_ptr<const Group>& group() const { return group_; }
   const Call& call() const { return call_; }
   int peer() const { return peer_; }
+  int64_t nanoseconds() const { return nanoseconds_; }  // Once it has ended.
   bool shares_lane(const Operation& other) const {
     return call_.lane == other.call_.lane && peer_ == other.peer_ &&
            &generation() == &other.generation();
@@ -65,6 +66,7 @@ class Operation {
   // The rest is for the driving thread only.
   std::unique_ptr<Memory> memory;
 
+  void end(State outcome);
   // Moves what it can without blocking, and says whether anything moved.
   bool advance();
   bool begun() const { return tick_ > 0 || tick_begun_; }
@@ -112,6 +114,8 @@ class Operation {
   Call call_;
   int peer_ = -1;
   Clock::time_point deadline_;
+  size_t slot_ = Recorder::kNoSlot, bytes_ = 0;
+  int64_t nanoseconds_ = 0;
   const std::byte* input_;
   std::byte* output_;
   const Region* regions_[2];

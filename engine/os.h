@@ -11,7 +11,7 @@ namespace elastic {
 
 using Clock = std::chrono::steady_clock;
 
-Clock::time_point after(double seconds);
+Clock::time_point after(double seconds, Clock::time_point start = Clock::now());
 
 // Throws std::system_error, naming `what`, if `result` is negative.
 int checked(int result, const char* what);

@@ -56,6 +56,7 @@ void TcpLink::on_reset() {
   }
   cursor_ = nullptr;
   landing_ = nullptr;
+  trickles_since_ = 0;
   stashing_.reset();
 }
 
@@ -112,6 +113,7 @@ bool TcpLink::read_frames() {
     } else if (!in_frame_ && buffered >= sizeof(Header)) {
       if (!begin_frame()) break;
     } else if (!fill()) {
+      if (landing_ && !trickles_since_) trickles_since_ = nanoseconds_of(Clock::now());
       break;
     }
     moved = true;
@@ -149,6 +151,8 @@ void TcpLink::end_frame() {
   if (Incoming* incoming = std::exchange(landing_, nullptr)) {
     incoming->data = incoming->landing;
     incoming->arrived = true;
+    if (const int64_t since = std::exchange(trickles_since_, 0))
+      add_to(trickle_nanoseconds, nanoseconds_of(Clock::now()) - since);
   } else if (stashing_) {
     stash(*std::exchange(stashing_, std::nullopt));
   }

@@ -1,0 +1,48 @@
+// Hands out the record and Python's stacks without the GIL, for when a thread will not let go of
+// it.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "recorder.h"
+
+namespace elastic {
+
+// Whoever connects and sends the key gets a Preamble, the record's entries, and then the stacks.
+class Hatch {
+ public:
+  struct Preamble {
+    char magic[8];
+    int64_t now;
+    uint64_t entry_bytes;
+  };
+
+  // Python's faulthandler must write to `stacks_fd` on `signal`. With signal 0 there are no stacks.
+  Hatch(std::shared_ptr<Recorder> recorder, int listener_fd, std::string key, int stacks_fd,
+        int signal);
+  ~Hatch() { close(); }
+
+  void note_python_runs() { python_ran_at_ = nanoseconds_of(Clock::now()); }
+  void close();
+  bool inherited() const { return forks_ != forks_so_far(); }
+
+ private:
+  void run();
+  void answer(const Socket& visitor);
+  bool await(const Socket& socket, short events, Clock::time_point until) const;
+  std::string stacks() const;
+
+  const std::shared_ptr<Recorder> recorder_;
+  std::optional<Socket> listener_;
+  const std::string key_;
+  const int stacks_fd_, signal_;
+  const unsigned forks_ = forks_so_far();
+  std::atomic<int64_t> python_ran_at_{nanoseconds_of(Clock::now())};
+  std::atomic<bool> closing_{false};
+  std::mutex visitor_mutex_;
+  const Socket* visitor_ = nullptr;
+  std::thread thread_;
+};
+
+}  // namespace elastic
