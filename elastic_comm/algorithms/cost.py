@@ -1,6 +1,6 @@
 """The cost model: how long an algorithm takes, and how large its slices should be."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from elastic_comm.algorithms.plan import SLICE_BYTES_MAX, TICK_BYTES_MAX
@@ -74,12 +74,12 @@ class Quote(NamedTuple):
 class Estimate:
     """A pipeline: the first slice takes the critical path, each further one the busiest rank."""
 
-    def __init__(self, phases: Iterable[Phase]) -> None:
+    def __init__(self, phases: Iterable[Phase], table: Mapping[Link, Prices] = PRICES) -> None:
         self._path = self._path_per_byte = self._tick = self._tick_per_byte = 0.0
         self.sends = self.received = self.scratch = 0
         self._paced, self._slice_bytes, self._tick_bytes = True, SLICE_BYTES_MAX, TICK_BYTES_MAX
         for phase in phases:
-            prices = PRICES[phase.link]
+            prices = table[phase.link]
             copies = phase.sends if phase.link is Link.SHARED_MEMORY else phase.sent
             fixed = phase.peers * prices.peer + (phase.sent + phase.received) * prices.transfer
             work = copies * prices.byte_sent + phase.received * prices.byte_received
@@ -96,7 +96,7 @@ class Estimate:
             self._slice_bytes = min(self._slice_bytes, prices.slice_bytes)
             self._tick_bytes = min(self._tick_bytes, prices.tick_bytes)
 
-    def _nanoseconds(self, chunk_bytes: int, slice_bytes: int) -> float:
+    def nanoseconds(self, chunk_bytes: int, slice_bytes: int) -> float:
         first, further = min(chunk_bytes, slice_bytes), max(chunk_bytes - 1, 0) // slice_bytes
         filling = self._path + first * self._path_per_byte
         return filling + further * self._tick + (chunk_bytes - first) * self._tick_per_byte
@@ -122,9 +122,9 @@ class Estimate:
             if slice_bytes == SLICE_BYTES_MIN:
                 return None
             slice_bytes //= 2
-        best = Quote(self._nanoseconds(chunk_bytes, slice_bytes), slice_bytes)
+        best = Quote(self.nanoseconds(chunk_bytes, slice_bytes), slice_bytes)
         while (slice_bytes := slice_bytes // 2) >= WORTHWHILE_SLICE_BYTES:
-            nanoseconds = self._nanoseconds(chunk_bytes, slice_bytes)
+            nanoseconds = self.nanoseconds(chunk_bytes, slice_bytes)
             if nanoseconds < best.nanoseconds and self._fits(chunk_bytes_max, slice_bytes):
                 best = Quote(nanoseconds, slice_bytes)
         return best

@@ -78,7 +78,7 @@ def best_offer(
     def offers(candidates: Iterable[Algorithm]) -> list[Offer]:
         found = []
         for algorithm in candidates:
-            parts = algorithm.route.parts(topology) if collective in _CUT_INTO_PARTS else 1
+            parts = parts_of(algorithm, collective, topology)
             largest = _ANY_BYTES if unbounded else limit // parts + SLICE_BYTES_MIN * (parts > 1)
             if quote := _estimate(algorithm, topology).quote(limit * 2 // 3 // parts, largest):
                 found.append(Offer(algorithm, *quote))
@@ -95,6 +95,11 @@ def best_offer(
         )
     good_enough = (1 + NEGLIGIBLE) * min(offer.nanoseconds for offer in found)
     return next(offer for offer in found if offer.nanoseconds <= good_enough)
+
+
+def parts_of(algorithm: Algorithm, collective: Collective, topology: Topology) -> int:
+    """Into how many chunks it cuts the message, or a block."""
+    return algorithm.route.parts(topology) if collective in _CUT_INTO_PARTS else 1
 
 
 def point_to_point(sending: bool, peer: int, nbytes: int) -> Choice:

@@ -1,0 +1,1 @@
+"""What a host is made of: GPUs, NVLink, PCIe, NUMA nodes and NICs."""

@@ -1,0 +1,153 @@
+"""What a call would do on a described cluster, and how long the cost model says that it takes.
+
+The algorithm is the one that a worker chooses. Only its time is priced at the cluster's rates.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from elastic_comm.algorithms.cost import PRICES, Estimate, Phase
+from elastic_comm.algorithms.routes import Link
+from elastic_comm.algorithms.selection import Offer, best_offer, parts_of
+from elastic_comm.calls import ROOTED, Collective
+from elastic_comm.cuda import abi
+from elastic_comm.errors import ConfigError
+from elastic_comm.hardware.cluster import Cluster, Network
+from elastic_comm.hardware.machine import NVSWITCH, Gpu, all_have_peer_access, nvlinks
+
+# Assumptions, none of which has been measured on such links. A GB/s is a byte in a nanosecond.
+LINK_EFFICIENCY = 0.8
+KERNEL_NANOSECONDS = 5_000
+BARRIER_NANOSECONDS = 2_000
+COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
+COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
+RDMA_STAGE_NANOSECONDS = 5_000
+RDMA_TRANSFER_NANOSECONDS = 500
+
+# As in elastic_comm/cuda/group.py.
+_ONE_SHOT_BYTES = 2 << 20
+_STEP_BYTES = 32 * 4096 * abi.PACK_BYTES
+
+_WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
+_TO_ROOT = (Collective.REDUCE, Collective.GATHER)
+
+
+class Prediction(NamedTuple):
+    nbytes: int  # Of the larger array, as in the bench.
+    path: str
+    algorithm: str
+    seconds: float | None  # None where the call is refused.
+    note: str = ""
+
+
+def why_through_host(cluster: Cluster) -> str:
+    """Empty where GPU arrays take the kernels."""
+    reasons = {
+        "the ranks are on several hosts": cluster.hosts > 1,
+        f"there are more than {abi.RANKS_MAX} ranks": cluster.size > abi.RANKS_MAX,
+        "some GPUs lack peer access": not all_have_peer_access(cluster.gpus),
+        "cuda and shm are not both among the transports": {"cuda", "shm"} - {*cluster.transports},
+    }
+    return next((reason for reason, holds in reasons.items() if holds), "")
+
+
+def predict(
+    cluster: Cluster,
+    collective: Collective,
+    nbytes: int,
+    *,
+    on_gpu: bool = True,
+    narrow: bool = False,
+    forced: str = "auto",
+) -> Prediction:
+    block = nbytes if collective in _WHOLE else max(nbytes // cluster.size, 1)
+    if collective is Collective.BARRIER:
+        nbytes, block, on_gpu = 0, 0, False
+    if on_gpu and not why_through_host(cluster):
+        algorithm, nanoseconds = _in_kernel(cluster.gpus, collective, block, forced)
+        return Prediction(nbytes, "kernels", algorithm, nanoseconds / 1e9)
+    path = "host"
+    try:
+        offer = best_offer(collective, cluster.topology, nbytes=block, narrow=narrow, forced=forced)
+    except ValueError as refusal:
+        return Prediction(nbytes, path, "none", None, str(refusal))
+    nanoseconds = _on_host(cluster, collective, offer, block)
+    if on_gpu:
+        # One side of these is only the rank's own block.
+        in_blocks = collective not in (*_WHOLE, Collective.ALL_TO_ALL)
+        rate = min(COPY_GBYTES_MAX, *(LINK_EFFICIENCY * _pcie_gbytes(g) for g in cluster.gpus))
+        nanoseconds += 2 * COPY_NANOSECONDS + (nbytes + (block if in_blocks else nbytes)) / rate
+    return Prediction(nbytes, path, offer.algorithm.name, nanoseconds / 1e9)
+
+
+def _on_host(cluster: Cluster, collective: Collective, offer: Offer, block: int) -> float:
+    topology, algorithm = cluster.topology, offer.algorithm
+    phases, prices = algorithm.phases(algorithm.route.legs(topology)), dict(PRICES)
+    if cluster.hosts > 1:
+        network = cluster.network
+        phases = (_on_own_rails(phase, network) for phase in phases)
+        if network.transport == "rdma":  # Both ends copy, as they do in shared memory.
+            prices[Link.NETWORK] = PRICES[Link.SHARED_MEMORY]._replace(
+                stage=RDMA_STAGE_NANOSECONDS, transfer=RDMA_TRANSFER_NANOSECONDS
+            )
+        prices[Link.NETWORK] = prices[Link.NETWORK]._replace(byte_crossing=8 / network.host_gbits)
+    chunk_bytes = -(-block // parts_of(algorithm, collective, topology))
+    return Estimate(phases, prices).nanoseconds(chunk_bytes, offer.slice_bytes)
+
+
+def _on_own_rails(phase: Phase, network: Network) -> Phase:
+    """A rank cannot use the rails of its neighbours, even while those are idle."""
+    own = min(max(phase.sent, phase.received), phase.crossing)
+    share = round(own * network.host_gbits / network.rank_gbits)
+    return phase._replace(crossing=max(phase.crossing, share))
+
+
+def _in_kernel(
+    gpus: Sequence[Gpu], collective: Collective, block: int, forced: str
+) -> tuple[str, float]:
+    size = len(gpus)
+    two_shot = collective is Collective.ALL_REDUCE and (
+        forced == "two_shot" or (forced != "one_shot" and block > _ONE_SHOT_BYTES // (size - 1))
+    )
+    pairs = list(itertools.permutations(gpus, 2))
+    if collective in ROOTED:
+        pairs = [pair for pair in pairs if pair[collective in _TO_ROOT] is gpus[0]]
+    loads: defaultdict[object, float] = defaultdict(float)
+    for source, reader in pairs:
+        for link, nanoseconds in _links_between(source, reader):
+            loads[link] += nanoseconds
+    from_each = 2 * block / size if two_shot else block
+    staged = block if collective in (*_WHOLE, Collective.ALL_GATHER) else block * size
+    barriers = -(-staged // _STEP_BYTES) + two_shot
+    moving = from_each * max(loads.values()) / LINK_EFFICIENCY
+    name = "two_shot" if two_shot else "one_shot"
+    return name, KERNEL_NANOSECONDS + barriers * BARRIER_NANOSECONDS + moving
+
+
+def _links_between(source: Gpu, reader: Gpu) -> Iterator[tuple[object, float]]:
+    """Each link on the way, in its direction, with the nanoseconds that a byte takes of it."""
+    if count := nvlinks(source, reader):
+        rate = count * _known(source.nvlink_gbytes, source, "nvlink_gbytes")
+        if NVSWITCH in source.nvlinks and NVSWITCH in reader.nvlinks:
+            yield from ((("from", source.name), 1 / rate), (("to", reader.name), 1 / rate))
+        else:
+            yield (source.name, reader.name), 1 / rate
+        return
+    for direction, gpu, other in (("from", source, reader), ("to", reader, source)):
+        # Other GPUs below the same bridge share its link. A host bridge has none of its own.
+        for bridge in {gpu.name, *gpu.place.path[1:]} - {*other.place.path}:
+            yield ("pcie", direction, bridge), 1 / _pcie_gbytes(gpu)
+
+
+def _pcie_gbytes(gpu: Gpu) -> float:
+    return _known(gpu.pcie_gbytes, gpu, "pcie_gbytes")
+
+
+def _known(rate: float | None, gpu: Gpu, key: str) -> float:
+    if rate is None:
+        raise ConfigError(
+            f"a prediction needs {key} of {gpu.name}: add it to the file that --save writes"
+        )
+    return rate

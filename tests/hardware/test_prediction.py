@@ -1,0 +1,94 @@
+"""Predictions name what a worker would choose, and never beat the links."""
+
+import pytest
+
+from elastic_comm.algorithms.catalogue import ALGORITHMS
+from elastic_comm.algorithms.selection import Topology, choose
+from elastic_comm.calls import Collective
+from elastic_comm.hardware.cluster import Cluster
+from elastic_comm.hardware.discovery import read_machine
+from elastic_comm.hardware.examples import EXAMPLES, with_rails
+from elastic_comm.hardware.prediction import predict, why_through_host
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+ALL = ("cuda", "shm", "rdma", "tcp")
+NVSWITCH, PAIRS, PCIE = (make() for make in EXAMPLES.values())
+
+
+def seconds(machine, size, nbytes=GIB, transports=ALL, collective=Collective.ALL_REDUCE, **more):
+    return predict(Cluster(machine, size, transports), collective, nbytes, **more).seconds
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("collective", ALGORITHMS, ids=lambda c: c.name.lower())
+def test_the_algorithm_is_the_one_that_a_worker_chooses(collective, narrow):
+    topology = Topology((0,) * 8 + (1,) * 8 + (2,) * 4)
+    whole = collective in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
+    for block in (0,) if collective is Collective.BARRIER else (8, 64 * KIB, 16 * MIB):
+        nbytes = block if whole else 20 * block
+        cluster = Cluster(NVSWITCH, 20, ALL)
+        predicted = predict(cluster, collective, nbytes, on_gpu=False, narrow=narrow)
+        chosen = choose(collective, topology, 0, nbytes=block, narrow=narrow)
+        assert (predicted.path, predicted.algorithm) == ("host", chosen.algorithm)
+
+
+def test_the_kernels_run_only_where_the_gpu_path_takes_them(pcie):
+    without_peers = read_machine(pcie.sysfs)
+    assert why_through_host(Cluster(NVSWITCH, 8, ALL)) == ""
+    assert why_through_host(Cluster(without_peers, 4, ALL)) == ""
+    assert "peer access" in why_through_host(Cluster(without_peers, 5, ALL))
+    assert "several hosts" in why_through_host(Cluster(NVSWITCH, 9, ALL))
+    assert "transports" in why_through_host(Cluster(NVSWITCH, 8, ("shm", "tcp")))
+
+
+@pytest.mark.parametrize(
+    ("machine", "size", "busiest_bytes", "gbytes"),
+    [
+        (NVSWITCH, 8, 2 * 7 / 8, 18 * 25),
+        (PAIRS, 2, 1, 12 * 25),
+        (PAIRS, 8, 2 * 6 * 2 / 8, 63),  # A pair shares its switch's link to the six others.
+        (PCIE, 8, 4 * 4 * 2 / 8, 31.5),
+    ],
+    ids=["nvswitch", "pair", "pairs", "pcie"],
+)
+def test_on_one_host_the_busiest_link_sets_the_time(machine, size, busiest_bytes, gbytes):
+    floor = busiest_bytes * GIB / gbytes / 1e9
+    assert floor < seconds(machine, size) < 1.6 * floor
+
+
+@pytest.mark.parametrize("size", [16, 20, 1024, 32768])
+@pytest.mark.parametrize("rails", [1, 8])
+def test_no_all_reduce_beats_the_network(size, rails):
+    hosts, gbits = -(-size // 8), 10
+    floor = 2 * (hosts - 1) / hosts * GIB * 8 / (rails * gbits * 1e9)
+    for forced in ("auto", "ring", "tree", "hierarchical"):
+        machine = with_rails(NVSWITCH, rails, gbits)
+        assert seconds(machine, size, on_gpu=False, forced=forced) > floor
+
+
+def test_rails_help_where_several_ranks_of_a_host_send():
+    one, eight = (with_rails(NVSWITCH, rails, 10) for rails in (1, 8))
+    how = {"on_gpu": False, "forced": "hierarchical"}
+    assert seconds(eight, 64, **how) < seconds(one, 64, **how) / 3
+    how["forced"] = "ring"
+    assert seconds(eight, 64, **how) == pytest.approx(seconds(one, 64, **how))
+
+
+def test_tcp_uses_one_interface_and_takes_longer():
+    over_tcp = Cluster(NVSWITCH, 16, ("cuda", "shm", "tcp"))
+    assert (over_tcp.network.transport, over_tcp.network.host_gbits) == ("tcp", 400)
+    assert Cluster(NVSWITCH, 16, ALL).network[2:] == (3200, 400)
+    for nbytes in (8, GIB):
+        assert seconds(NVSWITCH, 16, nbytes, over_tcp.transports) > seconds(NVSWITCH, 16, nbytes)
+
+
+def test_a_dgx_uses_its_eight_rails_and_not_its_storage_network(dgx):
+    network = Cluster(read_machine(dgx.sysfs), 16, ALL).network
+    assert ({nic.kind for nic in network.nics}, network.host_gbits) == ({"infiniband"}, 3200)
+
+
+def test_a_call_that_the_engine_would_refuse_gets_no_time():
+    cluster = Cluster(NVSWITCH, 32768, ALL)
+    assert predict(cluster, Collective.ALL_GATHER, GIB).seconds > 0
+    refused = predict(cluster, Collective.ALL_GATHER, 1024 * GIB)
+    assert refused.seconds is None and "more transfers at once" in refused.note
