@@ -1,0 +1,94 @@
+"""What a check returns, and how it is shown."""
+
+import json
+import textwrap
+from collections.abc import Iterable, Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple, Self
+
+NAMES_SHOWN_MAX = 8
+_WIDTH = 100
+
+
+class Level(StrEnum):
+    PROBLEM = "problem"  # Jobs fail, or are far slower than they need be.
+    WARNING = "warning"  # It may cost speed, or may be meant.
+    OK = "ok"
+
+
+class Finding(NamedTuple):
+    level: Level
+    check: str
+    text: str
+    fix: str = ""
+    hosts: tuple[str, ...] = ()  # In a job, those of which it is said.
+
+    @classmethod
+    def from_json(cls, row: Sequence[Any]) -> Self:
+        level, check, text, fix, hosts = row
+        return cls(Level(level), check, text, fix, tuple(hosts))
+
+
+def problem(check: str, text: str, fix: str) -> Finding:
+    return Finding(Level.PROBLEM, check, text, fix)
+
+
+def warning(check: str, text: str, fix: str) -> Finding:
+    return Finding(Level.WARNING, check, text, fix)
+
+
+def or_ok(findings: Iterable[Finding], check: str, text: str) -> list[Finding]:
+    return list(findings) or [Finding(Level.OK, check, text)]
+
+
+def listed(names: Iterable[object]) -> str:
+    words = list(map(str, names))
+    more = len(words) - NAMES_SHOWN_MAX
+    return ", ".join(words[:NAMES_SHOWN_MAX]) + (f" and {more} more" if more > 0 else "")
+
+
+def merged(by_host: Iterable[tuple[str, Iterable[Finding]]]) -> list[Finding]:
+    """Says once what several ranks or hosts found alike. Of a check's passes it keeps one."""
+    hosts: dict[Finding, dict[str, None]] = {}
+    for host, findings in by_host:
+        for finding in findings:
+            hosts.setdefault(finding, {})[host] = None
+    failed = {finding.check for finding in hosts if finding.level is not Level.OK}
+    kept = []
+    for finding, names in hosts.items():
+        if finding.level is not Level.OK or finding.check not in failed:
+            kept.append(finding._replace(hosts=tuple(names)))
+            failed.add(finding.check)
+    return kept
+
+
+def as_json(findings: Iterable[Finding]) -> str:
+    return json.dumps({"findings": [finding._asdict() for finding in findings]})
+
+
+def as_text(findings: Sequence[Finding]) -> str:
+    """The worst comes last, where it stays on the screen."""
+    lines = []
+    for level in reversed(Level):
+        for finding in (each for each in findings if each.level is level):
+            where = f"on {listed(finding.hosts)}: " if finding.hosts else ""
+            label = level.value if level is Level.OK else level.upper()
+            lines += _wrapped(f"{label:<8} {finding.check:<11}", where + finding.text)
+            if finding.fix:
+                lines += _wrapped(f"{'':<8} {'fix:':>10} ", finding.fix)
+    counts = [sum(each.level is level for each in findings) for level in Level]
+    lines.append(f"\nproblems: {counts[0]}, warnings: {counts[1]}")
+    return "\n".join(lines)
+
+
+def _wrapped(heading: str, text: str) -> list[str]:
+    # Other hosts and the environment supply parts of the text.
+    printable = "".join(character if character.isprintable() else "?" for character in text)
+    return textwrap.wrap(
+        printable,
+        _WIDTH,
+        initial_indent=f"{heading} ",
+        subsequent_indent=" " * (len(heading) + 1),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
