@@ -35,6 +35,8 @@ COMMANDS = (
     Command("abort", "operate"),
     Command("token", "token"),
     Command("bench", "bench"),
+    Command("topo", "topo"),
+    Command("doctor", "doctor"),
 )
 
 
