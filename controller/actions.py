@@ -13,7 +13,10 @@ class Code(enum.Enum):
     INVALID_ARGUMENT = enum.auto()
     FAILED_PRECONDITION = enum.auto()
     NOT_FOUND = enum.auto()
-    ABORTED = enum.auto()  # Worth another try.
+    # These are worth another try.
+    ABORTED = enum.auto()
+    RESOURCE_EXHAUSTED = enum.auto()
+    UNAVAILABLE = enum.auto()
 
 
 class Refusal(Exception):
@@ -22,6 +25,14 @@ class Refusal(Exception):
     def __init__(self, code: Code, sentence: str) -> None:
         super().__init__(sentence)
         self.code = code
+
+
+class NotLeading(Refusal):
+    """`leader` is where to ask instead, if that is known."""
+
+    def __init__(self, sentence: str, leader: str = "") -> None:
+        super().__init__(Code.UNAVAILABLE, sentence)
+        self.leader = leader
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +44,8 @@ class View:
     local_rank: int | None = None
     others: tuple[pb.Member, ...] = ()
     loop: int = 0
-
-    def message(self) -> pb.View:
-        return pb.View(
-            record=self.record,
-            fault=self.fault,
-            local_rank=self.local_rank,
-            others=self.others,
-            loop=self.loop,
-        )
+    arrived: int = 0
+    report_seconds: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +53,14 @@ class Send:
     """Send this view, in place of any that is still unsent."""
 
     stream: int
+    view: View
+
+
+@dataclass(frozen=True, slots=True)
+class Announce:
+    """Send this view to all these members, each with the local rank that it was last sent."""
+
+    streams: list[int]
     view: View
 
 
@@ -74,7 +86,7 @@ class Recovered:
     seconds: float
 
 
-Action = Send | Close | Write | Recovered
+Action = Send | Announce | Close | Write | Recovered
 
 
 class Moment:

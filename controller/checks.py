@@ -9,6 +9,7 @@ DETAIL_LENGTH_MAX = 300  # Stored with each departure.
 FAULT_LENGTH_MAX = 4000  # Never stored; a mismatch lists several calls.
 SHARED_SETTINGS_MAX = 64
 LIST_LENGTH_MAX = 8  # Of a member's addresses, and of its transports.
+PEERS_NAMED_MAX = 1 << 16
 TIMEOUT_MIN_S = 0.001
 _SIZES = ("size", "min_size", "max_size")
 _REASONS = frozenset(pb.Departure.Reason.values())
@@ -27,6 +28,19 @@ def check_name(what: str, name: str, shortest: int = 1, longest: int = NAME_LENG
         raise _invalid(f"{what} must be {shortest} to {longest} printable characters")
 
 
+def is_brief(report: pb.Report) -> bool:
+    """Whether it leaves its sender to be known by the stream."""
+    return report.generation > 0 and not report.job and not report.HasField("member")
+
+
+def check_news(report: pb.Report) -> None:
+    """The part that a brief report has too."""
+    if report.goodbye not in _REASONS or report.intent not in _INTENTS:
+        raise _invalid("the report has an intent or a goodbye that this controller does not know")
+    if len(report.sightings) + len(report.exclude) > PEERS_NAMED_MAX:
+        raise _invalid(f"a report can name at most {PEERS_NAMED_MAX} other members")
+
+
 def check_report(report: pb.Report) -> None:
     member = report.member
     check_name("a job name", report.job)
@@ -42,8 +56,7 @@ def check_report(report: pb.Report) -> None:
             check_name(f"each of a member's {field}", item, 1, ADDRESS_LENGTH_MAX)
     if len(member.unix_socket) > ADDRESS_LENGTH_MAX:  # An abstract name may start with NUL.
         raise _invalid(f"a member's unix_socket must be at most {ADDRESS_LENGTH_MAX} characters")
-    if report.goodbye not in _REASONS or report.intent not in _INTENTS:
-        raise _invalid("the report has an intent or a goodbye that this controller does not know")
+    check_news(report)
 
 
 def check_spec(spec: pb.JobSpec) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import math
 import secrets
@@ -10,12 +9,23 @@ import time
 from collections.abc import Iterator
 
 from elastic_comm.controller import records
-from elastic_comm.controller.actions import Close, Code, Recovered, Refusal, Send, View, Write
+from elastic_comm.controller.actions import (
+    Announce,
+    Close,
+    Code,
+    NotLeading,
+    Recovered,
+    Refusal,
+    Send,
+    Write,
+)
 from elastic_comm.controller.checks import check_name
-from elastic_comm.controller.job import Job, no_such_job
+from elastic_comm.controller.job import RETENTION_S, Job, no_such_job
 from elastic_comm.controller.metrics import Metrics
+from elastic_comm.controller.outlet import Outlet
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.store import ABSENT, Entry, Store, StoreError
+from elastic_comm.controller.wire import Encoder
 from elastic_comm.proto import control_pb2 as pb
 
 JOBS_MAX = 10_000
@@ -26,76 +36,66 @@ TIMER_RESOLUTION_S = 0.001  # uvloop rounds delays to milliseconds, and could fi
 log = logging.getLogger("elastic_comm.controller")
 
 
-class Outlet:
-    """The way to one worker. It holds only the latest view, so a slow reader costs nothing."""
-
-    _numbers = itertools.count()
-
-    def __init__(self) -> None:
-        self.number = next(self._numbers)
-        self.closed: Close | None = None
-        self._view: View | None = None
-        self._changed = asyncio.Event()
-
-    def put(self, action: Send | Close) -> None:
-        if isinstance(action, Send):
-            self._view = action.view
-        else:
-            self.closed = self.closed or action
-        self._changed.set()
-
-    def refuse(self, refusal: Refusal) -> None:
-        self.put(Close(self.number, refusal))
-
-    async def next_view(self) -> View | None:
-        """None once the stream is to end."""
-        while self._view is None and self.closed is None:
-            self._changed.clear()
-            await self._changed.wait()
-        view, self._view = self._view, None
-        return view
-
-
 class Driver:
     """One job."""
 
     def __init__(self, jobs: "Jobs", job: Job, revision: int) -> None:
         self.job = job
         self.outlets: dict[int, Outlet] = {}
+        self.encoder = Encoder()
         self._jobs = jobs
+        self._reports: dict[int, pb.Report] = {}
+        self._fault: pb.Fault | None = None
         self._revision = revision
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._writer: asyncio.Task[None] | None = None
         self._settled = asyncio.Event()
-        self._stopped = False
+        self._stopped: Refusal | None = None
 
     @contextlib.contextmanager
     def event(self) -> Iterator[float]:
         """Yields the time, and afterwards does what the machine asks for."""
         now = self._jobs.now()
+        reports, self._reports = self._reports, {}
         try:
+            self.job.reports(reports, now)
             yield now
         finally:
-            if not self._stopped:
+            if self._stopped is None:
                 self._advance(now)
 
+    def report(self, stream: int, report: pb.Report) -> None:
+        """The reports of one turn of the event loop go to the machine together."""
+        if stream in self._reports:
+            self._hear_reports()
+        if not self._reports:
+            asyncio.get_running_loop().call_soon(self._hear_reports)
+        self._reports[stream] = report
+
+    def _hear_reports(self) -> None:
+        with self.event():
+            pass
+
     async def settled(self, timeout: float) -> bool:
-        """Waits until what has happened so far is stored."""
+        """Waits until what has happened so far is stored. Raises if it now never will be."""
         try:
             await asyncio.wait_for(self._settled.wait(), timeout)
         except TimeoutError:
             return False
+        if self._stopped is not None and not self.job.settled:
+            raise self._stopped
         return True  # Even if the next write has begun by now.
 
-    def stop(self, why: str) -> None:
-        self._stopped = True
+    def stop(self, why: Refusal) -> None:
+        self._stopped = why
+        self._settled.set()
         if self._timer is not None:
             self._timer.cancel()
         if self._writer is not None and self._writer is not asyncio.current_task():
             self._writer.cancel()
         for outlet in self.outlets.values():
-            outlet.refuse(Refusal(Code.ABORTED, why))
+            outlet.refuse(why)
 
     def _advance(self, now: float) -> None:
         for action in self.job.advance(now):
@@ -103,10 +103,17 @@ class Driver:
                 case Send() | Close():
                     if outlet := self.outlets.get(action.stream):
                         outlet.put(action)
+                case Announce(streams, view):
+                    for outlet in filter(None, map(self.outlets.get, streams)):
+                        outlet.announce(view)
                 case Write(record):
                     self._writer = asyncio.create_task(self._write(record))
                 case Recovered(seconds):
                     self._jobs.metrics.recovered(self.job.name, seconds)
+        if self.job.fault is not self._fault:
+            self._fault = self.job.fault
+            if self._fault is not None:
+                self._jobs.metrics.revoked(self.job.name, self._fault)
         if self.job.settled:
             self._settled.set()
         else:
@@ -127,6 +134,7 @@ class Driver:
     async def _write(self, record: pb.Record | None) -> None:
         name, previous = self.job.name, self.job.stored
         value = None if record is None else records.encode(record)
+        began = time.monotonic()
         entry = await self._swap(value)
         if entry.value != value:
             log.warning("job %r was changed in the store by somebody else; loading it again", name)
@@ -134,6 +142,7 @@ class Driver:
             self._jobs.load(name, entry)
             return
         self._revision = entry.revision
+        self._jobs.metrics.wrote(name, time.monotonic() - began)
         with self.event() as now:
             self.job.written(now)
             self._jobs.metrics.stored(name, record)
@@ -152,6 +161,7 @@ class Driver:
             except StoreError as error:
                 if delay == RETRY_FIRST_S:
                     log.warning("job %r waits for the store: %s", self.job.name, error)
+                self._jobs.metrics.write_failed(self.job.name)
                 with self.event() as now:
                     self.job.write_failed(now)
                 await asyncio.sleep(delay)
@@ -169,16 +179,17 @@ def _new_run_id() -> str:
 class Jobs:
     """All jobs, and the clock that they share."""
 
-    def __init__(self, store: Store, metrics: Metrics, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, store: Store, metrics: Metrics, heartbeat: Heartbeat, retention: float = RETENTION_S
+    ) -> None:
         self.store = store
         self.metrics = metrics
         self.drivers: dict[str, Driver] = {}
         self._unreadable: dict[str, str] = {}
-        self._heartbeat = heartbeat
+        self._heartbeat, self._retention = heartbeat, retention
         self._epoch = time.time() - time.monotonic()
         self._awake_at = time.monotonic()
         self._pulse = asyncio.get_running_loop().call_soon(self._beat)
-        self._stopped = False
 
     def now(self) -> float:
         """Every event reads this first, so a freeze is noticed before a timer acts on it."""
@@ -207,17 +218,25 @@ class Jobs:
             self._unreadable[name] = str(problem)
         else:
             self.metrics.stored(name, record)
-            self._add(name, record, entry.revision).tick()
+            driver = self._add(name, record, entry.revision)
+            driver.job.took_over()
+            driver.tick()
 
     def _add(self, name: str, record: pb.Record | None, revision: int) -> Driver:
-        job = Job(name, record, self._heartbeat, _new_run_id, self.now(), secrets.token_bytes)
+        job = Job(
+            name,
+            record,
+            self._heartbeat,
+            _new_run_id,
+            self.now(),
+            secrets.token_bytes,
+            self._retention,
+        )
         driver = self.drivers[name] = Driver(self, job, revision)
         return driver
 
     def find(self, name: str) -> Driver | None:
         check_name("a job name", name)
-        if self._stopped:
-            raise Refusal(Code.ABORTED, "the controller is stopping")
         if name in self._unreadable:
             raise Refusal(Code.FAILED_PRECONDITION, self._unreadable[name])
         return self.drivers.get(name)
@@ -236,12 +255,13 @@ class Jobs:
         return self._add(name, None, ABSENT)
 
     def drop(self, name: str, why: str) -> None:
-        self.drivers.pop(name).stop(why)
+        self.drivers.pop(name).stop(Refusal(Code.ABORTED, why))
         self.metrics.stored(name, None)
 
-    def stop(self) -> None:
-        """Decides nothing more, so that the streams closed by a shutdown cost no member."""
-        self._stopped = True
+    def stop(self, why: str, leader: str = "") -> None:
+        """Decides nothing more, so that the streams closed from now on cost no member."""
         self._pulse.cancel()
-        for name in list(self.drivers):
-            self.drop(name, "the controller is stopping")
+        while self.drivers:
+            name, driver = self.drivers.popitem()
+            driver.stop(NotLeading(why, leader))
+            self.metrics.stored(name, None)

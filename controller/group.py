@@ -1,5 +1,8 @@
 """The members of a run: their reports, their losses, and the revocation that follows."""
 
+import itertools
+from collections.abc import Sequence
+
 from elastic_comm.controller import records
 from elastic_comm.controller.actions import Moment
 from elastic_comm.controller.checks import FAULT_LENGTH_MAX, one_line
@@ -26,7 +29,7 @@ class Group:
         self.revoked_at = 0.0
         self._spec = spec
         self._local_ranks = local_ranks
-        self._hosts: dict[str, str] = {}
+        self._listed: Sequence[pb.Member] = ()  # By rank.
         self._links = BrokenLinks(spec.heartbeat_timeout)
         self._closed = False
         self._demand: int | None = None
@@ -34,9 +37,13 @@ class Group:
 
     def begin(self, record: pb.Record, joiners: list[Worker], now: float) -> None:
         """Takes up a generation. What befell its members while it was being stored carries over."""
-        self.generation = record.generation
-        self.ranks = {member.id: rank for rank, member in enumerate(record.members)}
-        self._hosts = {member.id: member.host for member in record.members}
+        # From the last generation's ids, which is far quicker than reading the record's.
+        ids = list(self.ranks)
+        for rank in self.departed_ranks(record):
+            del ids[rank]
+        ids += [member.id for member in record.members[len(ids) :]]
+        self.ranks = dict(zip(ids, itertools.count()))
+        self.generation, self._listed = record.generation, record.members
         self.members.update((worker.id, worker) for worker in joiners)
         self.tally = Tally(self.members, record.decided)
         self.fault, self._closed, self._demand = None, False, None
@@ -53,14 +60,20 @@ class Group:
         for departure in [*records.current_departures(record), *self.departures()]:
             self._revoke_for(departure, now)
 
+    def departed_ranks(self, record: pb.Record) -> list[int]:
+        """The ranks of this generation whose departures `record` lists, highest first."""
+        departures = records.departures_from(record, self.generation)
+        return sorted((self.ranks[each.member.id] for each in departures), reverse=True)
+
     def name(self, member: str) -> str:
-        return f"rank {self.ranks[member]} on {self._hosts[member]}"
+        rank = self.ranks[member]
+        return f"rank {rank} on {self._listed[rank].host}"
 
     def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
         self._note_holder(worker, now)
         current = report.generation == self.generation
         if current:
-            self.tally.count(worker.id, report)
+            self.tally.count([worker.id], report)
         # Before the reporter's own fault, since a death says more than a closed link does.
         for sighting in report.sightings:
             if (peer := self.members.get(sighting.member)) is None or peer is worker:
@@ -75,6 +88,14 @@ class Group:
             kind, culprit = report.fault.kind, one_line(report.fault.culprit)
             detail = one_line(report.fault.detail, FAULT_LENGTH_MAX)
             self._revoke(pb.Fault(kind=kind, culprit=culprit, detail=detail), now)
+
+    def hear_echoes(self, holders: list[Worker], report: pb.Report, now: float) -> None:
+        """More holders have sent a report that `hear` has dealt with, and which names nobody."""
+        for worker in holders:
+            worker.report = report
+            worker.reported_at = now
+        if holders and report.generation == self.generation:
+            self.tally.count([worker.id for worker in holders], report)
 
     def hear_probe(self, report: pb.Report) -> None:
         """While no member is connected, an outsider's word on their ports is all there is."""

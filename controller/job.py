@@ -4,13 +4,15 @@ Feed it events, then call `advance` for the actions that follow, and again by `d
 no I/O and reads no clock: `now` is in seconds since the Unix epoch and must never go back.
 """
 
+import copy
 import math
-from collections import OrderedDict
-from collections.abc import Callable
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
 
 from elastic_comm.controller import records
 from elastic_comm.controller.actions import (
     Action,
+    Announce,
     Close,
     Code,
     Moment,
@@ -20,7 +22,14 @@ from elastic_comm.controller.actions import (
     View,
     Write,
 )
-from elastic_comm.controller.checks import check_report, check_spec, founding_spec, one_line
+from elastic_comm.controller.checks import (
+    check_news,
+    check_report,
+    check_spec,
+    founding_spec,
+    is_brief,
+    one_line,
+)
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.run import Run
 from elastic_comm.controller.workers import Streams, Worker, detached
@@ -40,12 +49,13 @@ class Job:
         new_run_id: Callable[[], str],
         now: float,
         new_secret: Callable[[], bytes] = bytes,
+        retention: float = RETENTION_S,
     ) -> None:
         self.name = name
         self.stored = stored
         self.deadline = now
         self.expired = False  # There is nothing left to remember, and the caller may drop it.
-        self._heartbeat = heartbeat
+        self._heartbeat, self._retention = heartbeat, retention
         self._new_run_id, self._new_secret = new_run_id, new_secret
         self._streams = Streams()
         self._run: Run | None = None  # Gathering or running.
@@ -69,6 +79,14 @@ class Job:
     def settled(self) -> bool:
         """Whether every departure and abort so far is stored."""
         return self._write is None and not (self._run and self._run.unstored)
+
+    @property
+    def fault(self) -> pb.Fault | None:
+        return self._run.group.fault if self._run else None
+
+    def knows(self, run_id: str) -> bool:
+        current = self._run is not None and self._run.record.run_id == run_id
+        return current or self._past_record(run_id) is not None
 
     # Events from workers. A refusal among them comes out as a Close action.
 
@@ -94,14 +112,50 @@ class Job:
         if (worker := self._streams.by_number.get(stream)) is None:
             return
         try:
-            check_report(report)
-            if (report.job, report.member.id) != (self.name, worker.id):
-                raise Refusal(Code.INVALID_ARGUMENT, "a stream cannot change its job or member id")
+            if is_brief(report):
+                check_news(report)
+            else:
+                check_report(report)
+                if (report.job, report.member.id) != (self.name, worker.id):
+                    sentence = "a stream cannot change its job or member id"
+                    raise Refusal(Code.INVALID_ARGUMENT, sentence)
         except Refusal as refusal:
             self._streams.close(worker, refusal)
             self._lose_stream(worker, now)
         else:
             self._hear(worker, report, now)
+
+    def reports(self, by_stream: Mapping[int, pb.Report], now: float) -> None:
+        """Like `report` for each. Most holders say the same: one object, which is read once."""
+        senders: defaultdict[int, list[int]] = defaultdict(list)
+        for stream, report in by_stream.items():
+            senders[id(report)].append(stream)
+        for streams in senders.values():
+            report = by_stream[streams[0]]
+            if len(streams) > 1:
+                streams = self._hear_holders(streams, report, now)
+            for stream in streams:
+                self.report(stream, report, now)
+
+    def _hear_holders(self, streams: list[int], report: pb.Report, now: float) -> list[int]:
+        """Returns the streams that it leaves to be heard one by one."""
+        personal = report.goodbye or report.sightings or report.exclude or not report.holder
+        if self._run is None or personal or not is_brief(report):
+            return streams
+        group, by_number = self._run.group, self._streams.by_number
+        known = group.presence.connected_holders
+        holders = [each for each in map(by_number.get, streams) if each and each.id in known]
+        if not holders:
+            return streams
+        first = holders[0]
+        assert first.stream is not None
+        self.report(first.stream, report, now)
+        if first.stream is None:  # It was refused, and so will the others be.
+            return streams
+        group.hear_echoes(holders, report, now)
+        if len(holders) == len(streams):
+            return []
+        return [each for each in streams if each in by_number and by_number[each].id not in known]
 
     def disconnect(self, stream: int, now: float) -> None:
         if worker := self._streams.by_number.get(stream):
@@ -154,13 +208,13 @@ class Job:
 
     def _lose_stream(self, worker: Worker, now: float) -> None:
         self._attended_at = now
-        if worker.member.launch_id not in self._processes:
+        if worker.launch_id not in self._processes:
             self._remember(worker)
         if run := self._run_of(worker):
             run.disconnect(worker, now)
 
     def _remember(self, worker: Worker) -> None:
-        if launch_id := worker.member.launch_id:
+        if launch_id := worker.launch_id:
             self._processes[launch_id] = worker
             self._processes.move_to_end(launch_id)
             if len(self._processes) > PROCESSES_REMEMBERED_MAX:
@@ -171,7 +225,7 @@ class Job:
     def process_exited(self, launch_id: str, detail: str, now: float) -> None:
         if self._run is None or not launch_id:
             return
-        for worker in [each for each in self._run.workers() if each.member.launch_id == launch_id]:
+        for worker in [each for each in self._run.workers() if each.launch_id == launch_id]:
             self._run.remove(worker, pb.Departure.DIED, one_line(detail), now)
             self._remember(worker)
         # A joiner whose stream closed first is no longer in the run.
@@ -217,6 +271,11 @@ class Job:
         if self._run is not None:
             self._run.group.controller_was_away(now)
 
+    def took_over(self) -> None:
+        """Follows the constructor where another controller may have had the job until now."""
+        if self._run is not None:
+            self._run.group.presence.took_over()
+
     def write_failed(self, now: float) -> None:
         """The write may or may not have landed. The caller repeats it until it knows."""
         if self._run is not None:
@@ -246,8 +305,10 @@ class Job:
         for worker in run.group.departing.values():
             if worker.said_goodbye:
                 self._streams.close(worker)
+        self._streams.refresh(run.undecided.values())
         for worker in run.undecided.values():
             assert worker.report is not None
+            worker.report = copy.copy(worker.report)  # Other streams may share it.
             worker.report.ClearField("run_id")
             try:
                 self._place(worker, worker.report, now)
@@ -284,10 +345,11 @@ class Job:
             unused_since = self.stored.ended_at
         else:
             unused_since = math.inf if self._streams.by_number else self._attended_at
-        return Write(None) if moment.reached(unused_since + RETENTION_S) else None
+        return Write(None) if moment.reached(unused_since + self._retention) else None
 
     def _messages(self) -> list[Action]:
         streams = self._streams
+        announcements = self._announcements() if streams.outdated_runs else []
         messages: list[Action] = [
             Send(worker.stream, self._view(worker))
             for worker in streams.outdated
@@ -298,7 +360,21 @@ class Job:
                 messages.append(Send(close.stream, self._view(worker)))
             messages.append(close)
         streams.outdated, streams.closed = {}, []
-        return messages
+        return messages + announcements
+
+    def _announcements(self) -> list[Action]:
+        """One action for all members. Others of an outdated run become outdated one by one."""
+        streams, run = self._streams, self._run
+        runs, streams.outdated_runs = {*streams.outdated_runs, ""}, set()
+        if run is None or run.record.run_id not in runs:
+            streams.refresh(each for each in streams.by_number.values() if each.run_id in runs)
+            return []
+        members = [each.stream for each in run.group.members.values() if each.stream is not None]
+        if len(members) < len(streams.by_member):
+            others = sorted(streams.by_member.keys() - run.group.presence.connected)
+            workers = (streams.by_member[each] for each in others)
+            streams.refresh(each for each in workers if each.run_id in runs)
+        return [Announce(members, run.view())]
 
     def _view(self, worker: Worker) -> View:
         if run := self._run_of(worker):

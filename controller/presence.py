@@ -40,7 +40,7 @@ class Heartbeat:
 class Presence:
     def __init__(self, heartbeat: Heartbeat, job_timeout: float) -> None:
         self.connected: set[str] = set()
-        self._connected_holders: set[str] = set()
+        self.connected_holders: set[str] = set()
         self._grace = heartbeat.grace(job_timeout)
         self._grace_after_doubt = max(job_timeout, self._grace) + RETRY_S
         # Each absent member is in one of these, with the time since when, earliest first.
@@ -48,14 +48,21 @@ class Presence:
         self._excused: OrderedDict[str, float] = OrderedDict()
         self._closed: set[str] = set()  # A peer saw its link close.
         self._closed_and_absent: dict[str, None] = {}
+        self._unheard: set[str] = set()  # Since this controller took the job over.
+        # Workers leave a frozen leader when a ping of theirs fails, and they ping this far apart.
+        self._leaving_spread = max(job_timeout, 1.0) / 2
         self._store_failing = False
         self._doubted_at = self._reconnected_by = -math.inf
 
     @property
     def _in_doubt(self) -> bool:
-        return self._store_failing or not self._connected_holders
+        return self._store_failing or not self.connected_holders
 
     def here(self, member: str, holder: bool, now: float) -> None:
+        if member in self._unheard:
+            # While members keep coming back, the rest may be queueing behind them.
+            self._doubted_at = now
+            self._reconnected_by = now + RECONNECT_S + self._leaving_spread
         if member not in self.connected:
             self.forget(member, now)
             self.connected.add(member)
@@ -72,6 +79,7 @@ class Presence:
     def forget(self, member: str, now: float) -> None:
         self.connected.discard(member)
         self._closed.discard(member)
+        self._unheard.discard(member)
         self._absent.pop(member, None)
         self._excused.pop(member, None)
         self._closed_and_absent.pop(member, None)
@@ -87,8 +95,12 @@ class Presence:
         self._closed = set(self._closed_and_absent)
 
     def controller_was_away(self, now: float) -> None:
-        self._reconnected_by = now + RECONNECT_S
+        self._reconnected_by = max(self._reconnected_by, now + RECONNECT_S)
         self._doubt(now)
+
+    def took_over(self) -> None:
+        """Those who are away may still be attached to the last leader."""
+        self._unheard = set(self._excused)
 
     def store_is_failing(self, failing: bool, now: float) -> None:
         if failing != self._store_failing:
@@ -116,12 +128,12 @@ class Presence:
         return None
 
     def _set_holder(self, member: str, holder: bool, now: float) -> None:
-        had_holder = bool(self._connected_holders)
+        had_holder = bool(self.connected_holders)
         if holder:
-            self._connected_holders.add(member)
+            self.connected_holders.add(member)
         else:
-            self._connected_holders.discard(member)
-        if had_holder != bool(self._connected_holders):
+            self.connected_holders.discard(member)
+        if had_holder != bool(self.connected_holders):
             self._doubt(now)
 
     def _doubt(self, now: float) -> None:

@@ -5,6 +5,7 @@ from google.protobuf.message import DecodeError
 from elastic_comm.proto import control_pb2 as pb
 
 FORMAT_VERSION = 1
+PAGED_FORMAT_VERSION = 2  # A PageIndex, which the store replaces by the record that it lists.
 OLD_DEPARTURES_MAX = 64
 PAST_RUNS_MAX = 16
 POLITE = (pb.Departure.FINISHED, pb.Departure.LEFT)
@@ -36,12 +37,12 @@ def decode(job: str, value: bytes) -> pb.Record:
         record = pb.Record.FromString(value)
     except DecodeError:
         record = pb.Record()
-    if record.format_version > FORMAT_VERSION:
+    if record.format_version > PAGED_FORMAT_VERSION:
         raise UnreadableRecord(
             f"job {job!r} is stored in format {record.format_version}, and this controller reads "
-            f"only up to {FORMAT_VERSION}; upgrade it"
+            f"only up to {PAGED_FORMAT_VERSION}; upgrade it"
         )
-    if not record.format_version or record.job != job:
+    if record.format_version != FORMAT_VERSION or record.job != job:
         raise UnreadableRecord(f"the stored record of job {job!r} is damaged")
     return record
 
@@ -60,20 +61,25 @@ def remaining(record: pb.Record) -> list[tuple[int, pb.Member]]:
     return [each for each in enumerate(record.members) if each[1].id not in departed]
 
 
+def departures_from(record: pb.Record, generation: int) -> list[pb.Departure]:
+    return [each for each in record.departures if each.generation == generation]
+
+
 def current_departures(record: pb.Record) -> list[pb.Departure]:
-    return [each for each in record.departures if each.generation == record.generation]
+    return departures_from(record, record.generation)
 
 
 def departure_detail(who: str, reason: "pb.Departure.Reason", cause: str) -> str:
     return f"{who} {_VERBS[reason]}" + (f" ({cause})" if cause else "")
 
 
-def start_generation(record: pb.Record, members: list[pb.Member]) -> None:
-    """Moves a draft on to its next generation."""
+def start_generation(record: pb.Record, departed: list[int], joiners: list[pb.Member]) -> None:
+    """Moves a draft on to its next generation. `departed` are ranks, highest first."""
     older = sum(each.generation < record.generation for each in record.departures)
     del record.departures[: max(0, older - OLD_DEPARTURES_MAX)]
-    del record.members[:]
-    record.members.extend(members)
+    for rank in departed:
+        del record.members[rank]
+    record.members.extend(joiners)
     record.generation += 1
     record.spec.min_size = record.spec.min_size or 1
 
@@ -108,16 +114,14 @@ def describe_change(old: pb.Record | None, new: pb.Record) -> str | None:
             filter(None, [pb.Outcome.Name(new.outcome).lower(), new.outcome_detail])
         )
     elif changes or new.generation != old.generation:
-        headline = f"generation {new.generation}, size {len(remaining(new))}"
+        size = len(new.members) - len(current_departures(new))
+        headline = f"generation {new.generation}, size {size}"
     else:
         return None
-    if old.generation:
-        known = {member.id for member in old.members}
-        changes += [
-            f"rank {rank} on {member.host} joined"
-            for rank, member in remaining(new)
-            if member.id not in known
-        ]
+    if 0 < old.generation < new.generation:
+        survivors = len(old.members) - len(departures_from(new, old.generation))
+        joiners = enumerate(new.members[survivors:], survivors)
+        changes += [f"rank {rank} on {member.host} joined" for rank, member in joiners]
     if len(changes) > _CHANGES_LOGGED_MAX:
         changes[_CHANGES_LOGGED_MAX:] = [f"and {len(changes) - _CHANGES_LOGGED_MAX} more"]
     return "; ".join([f"job {new.job!r} run {new.run_id}: {headline}", *changes])

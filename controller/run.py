@@ -24,7 +24,10 @@ from elastic_comm.proto import control_pb2 as pb
 # generation's write. Written at once, it would be in flight just when that write is due.
 WRITE_DELAY_S = 0.05
 ARRIVALS_DELAY_S = 0.05  # While gathering, the list of arrivals is sent at most this often.
-STALLED_AFTER_MIN_S = 3.0
+ARRIVALS_LISTED_MAX = 256
+# Routine reports, and lists of arrivals, slow down in a large job so as to stay below this.
+ROUTINE_MESSAGES_PER_S = 500
+STALLED_AFTER_REPORTS = 3
 
 
 class Run:
@@ -95,6 +98,9 @@ class Run:
             self._enter_lobby(worker, report, now)
 
     def _enter_lobby(self, worker: Worker, report: pb.Report, now: float) -> None:
+        if len(self.lobby.workers) + len(self.group.members) >= MEMBERS_MAX:
+            sentence = f"job {self.record.job!r} has {MEMBERS_MAX} workers, which is the limit"
+            raise Refusal(Code.FAILED_PRECONDITION, sentence)
         spec = agreed_spec(self.record, report.spec)
         if spec != self.record.spec:
             self.record = records.copy(self.record)
@@ -195,7 +201,8 @@ class Run:
             self._streams.refresh([*self.lobby.workers.values(), *self.undecided.values()])
         if not self._deserted:
             self._take_in_undecided(moment.now)
-        if self._gathering and moment.reached(self._arrivals_changed_at + ARRIVALS_DELAY_S):
+        delay = max(ARRIVALS_DELAY_S, len(self.lobby.workers) / ROUTINE_MESSAGES_PER_S)
+        if self._gathering and moment.reached(self._arrivals_changed_at + delay):
             self._arrivals_changed_at, self._others = math.inf, None
             self._streams.refresh(self.lobby.workers.values())
 
@@ -270,9 +277,10 @@ class Run:
         admitted = in_rank_order(itertools.islice(candidates.values(), count))
         self._admitting = {worker.id: worker for worker in admitted}
         draft = self._draft()
-        workers = [*self.group.members.values(), *admitted]
-        records.start_generation(draft, [worker.member for worker in workers])
-        draft.in_steps = any(w.report and w.report.in_steps for w in self.group.members.values())
+        joiners = [worker.member for worker in admitted]
+        records.start_generation(draft, self.group.departed_ranks(draft), joiners)
+        assert len(draft.members) == self._size
+        draft.in_steps = self.group.tally.any_in_steps
         draft.joiners = self._joiners(moment) if moment else 0
         return draft
 
@@ -304,16 +312,31 @@ class Run:
 
     # What others see
 
-    def view(self, worker: Worker) -> View:
-        undecided = worker.id in self.undecided
+    @property
+    def _report_seconds(self) -> float:
+        size = len(self.record.members) or len(self.lobby.workers)
+        return max(1.0, size / ROUTINE_MESSAGES_PER_S)
+
+    def view(self, worker: Worker | None = None) -> View:
+        """By default, what all members see."""
+        undecided = worker is not None and worker.id in self.undecided
+        waiting = worker is not None and worker.id in self.lobby.workers
         others: tuple[pb.Member, ...] = ()
-        if undecided or (worker.id in self.lobby.workers and (self._gathering or self._deserted)):
+        if undecided or (waiting and (self._gathering or self._deserted)):
             if self._others is None:
-                listed = self.lobby.workers if self._gathering else self.group.members
-                self._others = tuple(each.member for each in listed.values())
+                first = itertools.islice(self.lobby.workers.values(), ARRIVALS_LISTED_MAX)
+                listed = first if self._gathering else self.group.members.values()
+                self._others = tuple(each.member for each in listed)
             others = self._others
-        local_rank = None if undecided else worker.member.local_rank
-        return View(self.record, self.group.fault, local_rank, others, self._loop)
+        return View(
+            self.record,
+            self.group.fault,
+            local_rank=None if undecided or worker is None else worker.member.local_rank,
+            others=others,
+            loop=self._loop,
+            arrived=len(self.lobby.workers) if self._gathering else 0,
+            report_seconds=self._report_seconds,
+        )
 
     def status(self, now: float) -> pb.JobStatus:
         waiting = [*self.lobby.workers.values(), *self.undecided.values()]
@@ -335,6 +358,8 @@ class Run:
             return pb.MemberStatus.WAITING if ready else pb.MemberStatus.STARTING
         if worker.stream is None:
             return pb.MemberStatus.SILENT
-        patience = max(self.record.spec.heartbeat_timeout, STALLED_AFTER_MIN_S)
+        patience = max(
+            self.record.spec.heartbeat_timeout, STALLED_AFTER_REPORTS * self._report_seconds
+        )
         stalled = now - worker.reported_at > patience
         return pb.MemberStatus.STALLED if stalled else pb.MemberStatus.ACTIVE

@@ -3,33 +3,46 @@
 import contextlib
 import errno
 import os
+import resource
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
 
 from elastic_comm.config import Config, join_address, split_address
+from elastic_comm.controller.access import Guard
 from elastic_comm.controller.driver import Jobs
+from elastic_comm.controller.election import Election
+from elastic_comm.controller.etcd_client import EtcdAccess, EtcdClient
 from elastic_comm.controller.etcd_store import EtcdStore
+from elastic_comm.controller.health import Health
+from elastic_comm.controller.limits import CallRate
 from elastic_comm.controller.metrics import Metrics, serve_metrics
 from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.replica import ElectedReplica, Replica
 from elastic_comm.controller.service import Service
 from elastic_comm.controller.sqlite_store import SqliteStore
 from elastic_comm.controller.store import Store
 from elastic_comm.errors import ConfigError
-from elastic_comm.proto.control_pb2_grpc import add_ControllerServicer_to_server
 
 MESSAGE_BYTES_MAX = 4 << 20
 HEARTBEAT_TIMEOUT_MIN_S = 0.05
 STOP_GRACE_S = 0.2
+HANDSHAKE_TIMEOUT_S = 10.0
+IDLE_TIMEOUT_S = 30.0
+CALLS_PER_CONNECTION_MAX = 64
+CALLS_QUEUED_MAX = 1 << 17
+HEALTH_CONNECTIONS_MAX = 64
+DESCRIPTORS_SPARED = 256  # For the store, probes and scrapers, however many clients come.
 
 
 @dataclass(frozen=True)
 class Server:
     address: str
     metrics_address: str | None
+    health_address: str | None = None
 
 
 @contextlib.asynccontextmanager
@@ -39,41 +52,116 @@ async def serve(
     data_dir: str | os.PathLike[str] | None = None,
     metrics_port: int | None = None,
     heartbeat_timeout: float = Config.heartbeat_timeout,
+    health_port: int | None = None,
+    config: Config | None = None,
 ) -> AsyncIterator[Server]:
-    """Serves inside the block. Raises ConfigError or OSError if it cannot start."""
+    """Serves inside the block. Raises ConfigError or OSError if it cannot start.
+
+    `config` gives the settings that have no argument: credentials, limits and those of a replica.
+    """
+    config = config or Config()
     host, port = split_address(listen, lowest_port=0)
     if not heartbeat_timeout >= HEARTBEAT_TIMEOUT_MIN_S:
         raise ConfigError(f"the heartbeat timeout must be at least {HEARTBEAT_TIMEOUT_MIN_S} s")
+    if etcd and data_dir is not None:
+        raise ConfigError("membership lives in etcd or in a data directory, so give only one")
     heartbeat, metrics = Heartbeat(heartbeat_timeout), Metrics()
+
+    def new_jobs(store: Store) -> Jobs:
+        return Jobs(store, metrics, heartbeat, config.retention)
+
     _check_can_listen(host, port)
+    guard = Guard(config, host)
     async with contextlib.AsyncExitStack() as stack:
-        store = _store(etcd, data_dir)
-        stack.push_async_callback(store.close)
-        entries = await store.load()
+        server = grpc.aio.server(interceptors=[guard], options=_options(heartbeat))
+        port = _bind(lambda address: guard.add_port(server, address), host, port)
         metrics_address = None
         if metrics_port is not None:
             metrics_address = stack.enter_context(serve_metrics(metrics, host, metrics_port))
-        server = grpc.aio.server(options=_options(heartbeat))
-        try:
-            port = server.add_insecure_port(join_address(host, port))
-        except RuntimeError:
-            raise OSError(f"cannot listen on {listen}") from None
+        if etcd:
+            replica, running = _elected(etcd, config, host, port, new_jobs)
+        else:
+            replica = Replica(new_jobs)
+            running = _alone(replica, None if data_dir is None else Path(data_dir))
+        service = Service(replica, CallRate(config.connection_rate))
+        server.add_generic_rpc_handlers([service])
+        metrics.add_to_server(server, service.status_of)
+        with contextlib.suppress(ConfigError):  # An embedded controller can do without.
+            Health(replica).add_to(server)
+        health_address = None
+        if health_port is not None:
+            health_address = await stack.enter_async_context(_probes(replica, host, health_port))
         stack.push_async_callback(server.stop, STOP_GRACE_S)
-        jobs = Jobs(store, metrics, heartbeat)
-        stack.callback(jobs.stop)
-        for name, entry in entries.items():
-            jobs.load(name, entry)
-        add_ControllerServicer_to_server(Service(jobs), server)  # type: ignore[no-untyped-call]
         await server.start()
-        yield Server(join_address(host, port), metrics_address)
+        await stack.enter_async_context(running)
+        yield Server(join_address(host, port), metrics_address, health_address)
 
 
-def _store(etcd: Sequence[str], data_dir: str | os.PathLike[str] | None) -> Store:
-    if etcd and data_dir is not None:
-        raise ConfigError("membership lives in etcd or in a data directory, so give only one")
-    if etcd:
-        return EtcdStore(etcd)
-    return SqliteStore(None if data_dir is None else Path(data_dir))
+@contextlib.asynccontextmanager
+async def _alone(replica: Replica, directory: Path | None) -> AsyncIterator[None]:
+    store = SqliteStore(directory)
+    try:
+        await replica.lead(store)
+        yield
+    finally:
+        replica.stand_by("the controller is stopping")
+        await store.close()
+
+
+def _elected(
+    urls: Sequence[str], config: Config, host: str, port: int, new_jobs: Callable[[Store], Jobs]
+) -> tuple[Replica, contextlib.AbstractAsyncContextManager[None]]:
+    access = EtcdAccess(
+        config.etcd_ca,
+        config.etcd_cert,
+        config.etcd_key,
+        config.etcd_user,
+        config.etcd_password_file,
+    )
+    client = EtcdClient(urls, access)
+    place = f"{socket.gethostname()} {join_address(host, port)}"
+    election = Election(client, _advertised(config.advertise, host, port), place, config.lease)
+    replica = ElectedReplica(new_jobs, election, lambda fence: EtcdStore(client, fence))
+
+    @contextlib.asynccontextmanager
+    async def running() -> AsyncIterator[None]:
+        try:
+            async with replica.running():
+                yield
+        finally:
+            await client.close()
+
+    return replica, running()
+
+
+def _advertised(advertise: str | None, host: str, port: int) -> str:
+    """Empty where it cannot be known. Clients then try each address that they have."""
+    if advertise is None:
+        return "" if host in ("0.0.0.0", "::") else join_address(host, port)
+    has_port = advertise.count(":") == 1 or "]:" in advertise
+    return advertise if has_port else join_address(advertise.strip("[]"), port)
+
+
+@contextlib.asynccontextmanager
+async def _probes(replica: Replica, host: str, port: int) -> AsyncIterator[str]:
+    """The health service alone, in the clear, since Kubernetes's probes know no TLS."""
+    health = Health(replica)
+    _check_can_listen(host, port)
+    server = grpc.aio.server(options=_limits(HEALTH_CONNECTIONS_MAX))
+    health.add_to(server)
+    port = _bind(server.add_insecure_port, host, port)
+    await server.start()
+    try:
+        yield join_address(host, port)
+    finally:
+        await server.stop(None)
+
+
+def _bind(add_port: Callable[[str], int], host: str, port: int) -> int:
+    try:
+        return add_port(join_address(host, port))
+    except RuntimeError:
+        raise OSError(f"cannot listen on {join_address(host, port)}") from None
 
 
 def _check_can_listen(host: str, port: int) -> None:
@@ -95,11 +183,25 @@ def _check_can_listen(host: str, port: int) -> None:
         raise OSError(f"cannot listen on {join_address(host, port)}: {reason}") from None
 
 
-def _options(heartbeat: Heartbeat) -> list[tuple[str, int]]:
-    ping_timeout_ms = round(1000 * heartbeat.ping_timeout)
+def _limits(connections: int) -> list[tuple[str, int]]:
     return [
         ("grpc.so_reuseport", 0),
         ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
+        ("grpc.max_allowed_incoming_connections", connections),
+        ("grpc.max_concurrent_streams", CALLS_PER_CONNECTION_MAX),
+        ("grpc.server_handshake_timeout_ms", round(1000 * HANDSHAKE_TIMEOUT_S)),
+        ("grpc.max_connection_idle_ms", round(1000 * IDLE_TIMEOUT_S)),
+    ]
+
+
+def _options(heartbeat: Heartbeat) -> list[tuple[str, int]]:
+    ping_timeout_ms = round(1000 * heartbeat.ping_timeout)
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return [
+        *_limits(max(descriptors - DESCRIPTORS_SPARED, descriptors // 2)),
+        # By default gRPC cancels calls once a thousand wait, as they do when a large job starts.
+        ("grpc.server.max_pending_requests", CALLS_QUEUED_MAX),
+        ("grpc.server.max_pending_requests_hard_limit", CALLS_QUEUED_MAX),
         # A worker's gRPC threads answer pings without the GIL, so only a real freeze misses them.
         ("grpc.keepalive_time_ms", round(1000 * heartbeat.ping_interval)),
         ("grpc.keepalive_timeout_ms", ping_timeout_ms),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from elastic_comm.controller.actions import Close, Refusal
 from elastic_comm.proto import control_pb2 as pb
@@ -22,10 +22,12 @@ class Worker:
     reported_at: float = 0.0
     reason: "pb.Departure.Reason" = pb.Departure.REASON_UNSPECIFIED  # Why it is out, once it is.
     cause: str = ""
+    # Copied out of `member`, whose fields are too slow to read for a whole group.
+    id: str = field(init=False)
+    launch_id: str = field(init=False)
 
-    @property
-    def id(self) -> str:
-        return self.member.id
+    def __post_init__(self) -> None:
+        self.id, self.launch_id = self.member.id, self.member.launch_id
 
     @property
     def local_rank(self) -> int | None:
@@ -59,6 +61,7 @@ class Streams:
         self.by_number: dict[int, Worker] = {}
         self.by_member: dict[str, Worker] = {}
         self.outdated: dict[Worker, None] = {}  # Sets are dicts here, for a repeatable order.
+        self.outdated_runs: set[str] = set()  # Each of their workers is outdated.
         self.closed: list[tuple[Worker, Close]] = []
 
     def open(self, worker: Worker, stream: int) -> None:
@@ -80,7 +83,7 @@ class Streams:
         self.outdated.update(dict.fromkeys(workers))
 
     def refresh_run(self, run_id: str) -> None:
-        self.refresh(each for each in self.by_number.values() if each.run_id in (run_id, ""))
+        self.outdated_runs.add(run_id)
 
 
 class LocalRanks:

@@ -16,6 +16,7 @@ from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
 from elastic_comm.generation import Generation
 from elastic_comm.host.links import Links, peer_id, require_paths
+from elastic_comm.membership.channel import check_credentials
 from elastic_comm.membership.control_thread import control_loop, on_control_thread
 from elastic_comm.membership.lifecycle import Action, Adopt, End, Lifecycle, Probe, Revoke
 from elastic_comm.membership.session import Session, SoloSession
@@ -69,6 +70,7 @@ class Agent:
         self.on_stop: Callable[[int], None] = lambda number: None
         self._wake = asyncio.Event()
         self._running: concurrent.futures.Future[None] | None = None
+        self.metrics.watch(self)
 
     def start(self) -> concurrent.futures.Future[None]:
         """The future ends once the agent has shut down."""
@@ -120,6 +122,9 @@ class Agent:
         with self.changed:
             return self.lifecycle.report()
 
+    async def accompany(self, channel: Any) -> None:
+        await self.metrics.talk(channel)
+
     def on_view(self, view: pb.View) -> None:
         with self.changed:
             lifecycle = self.lifecycle
@@ -162,7 +167,7 @@ class Agent:
             self.lifecycle.member.id,
             lambda: self.on_stop(number),
         )
-        self.links.switch_to(generation)
+        self.links.switch_to(generation, record.secret)
         self.links.connect(generation, generation.standing_links())
         log.info("%s: rank %d of %d", generation.context(), generation.rank, generation.size)
 
@@ -229,6 +234,7 @@ class Agent:
         try:
             member = self.lifecycle.member
             if self.config.controller:
+                check_credentials(self.config)
                 self.links.listen(address, member)
             else:
                 member.memory_domain = self.member_id

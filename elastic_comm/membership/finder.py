@@ -5,13 +5,21 @@ import contextlib
 import ipaddress
 import socket
 import time
-from typing import Any, Self
+from collections.abc import Awaitable, Callable
+from typing import Any, Self, TypeVar
 
 import grpc
 
 from elastic_comm.config import DEFAULT_CONTROLLER, Config, join_address, split_address
 from elastic_comm.errors import ConfigError
-from elastic_comm.membership.channel import Options, Target, call_metadata, open_channel
+from elastic_comm.membership.channel import (
+    Options,
+    Target,
+    call_metadata,
+    check_credentials,
+    explain_failure,
+    open_channel,
+)
 from elastic_comm.proto import LEADER_KEY
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 
@@ -23,6 +31,8 @@ _UNANSWERED = (
     grpc.StatusCode.CANCELLED,
     grpc.StatusCode.UNIMPLEMENTED,
 )
+
+T = TypeVar("T")
 
 
 class _Attempt:
@@ -178,21 +188,29 @@ def leader_named_in(error: grpc.aio.AioRpcError) -> str | None:
     return None
 
 
-async def ask(config: Config, method: str, request: object) -> Any:
+async def ask(config: Config, method: str, request: object, stub: Any = ControllerStub) -> Any:
     """Makes one call to the leader, and waits for an election if need be.
 
     Raises the leader's refusal as AioRpcError, and ConnectionError if there is no leader.
     """
-    failure = f"no controller answers at {config.controller or DEFAULT_CONTROLLER}"
+
+    async def call(channel: grpc.aio.Channel) -> Any:
+        metadata, timeout = call_metadata(config), config.connect_timeout
+        return await getattr(stub(channel), method)(request, timeout=timeout, metadata=metadata)
+
+    return await with_leader(config, call)
+
+
+async def with_leader(config: Config, call: Callable[[grpc.aio.Channel], Awaitable[T]]) -> T:
+    """Like `ask`, for any call, which passes `call_metadata(config)`. It may be repeated."""
+    check_credentials(config)
+    failure = silence = f"no controller answers at {config.controller or DEFAULT_CONTROLLER}"
     standby_answered = False
     deadline = time.monotonic() + config.connect_timeout
     async with Finder(config) as finder:
         while (left := deadline - time.monotonic()) > 0:
             try:
-                stub = ControllerStub(await finder.connect(left))  # type: ignore[no-untyped-call]
-                call = getattr(stub, method)
-                metadata = call_metadata(config)
-                return await call(request, timeout=config.connect_timeout, metadata=metadata)
+                return await call(await finder.connect(left))
             except TimeoutError:
                 break
             except grpc.aio.AioRpcError as error:
@@ -202,6 +220,8 @@ async def ask(config: Config, method: str, request: object) -> Any:
                 if leader_named_in(error) is not None:
                     standby_answered = True
                     failure = f"no controller leads at {finder.target.name}: {error.details()}"
+                elif cause := explain_failure(config, error.details() or ""):
+                    failure = f"{silence}: {cause}"
             if not finder.has_untried:
                 if not standby_answered:
                     break

@@ -13,29 +13,27 @@ from typing import Protocol
 import grpc
 
 from elastic_comm.config import Config, split_address
-from elastic_comm.membership.channel import call_metadata
+from elastic_comm.membership.channel import call_metadata, explain_failure
 from elastic_comm.membership.finder import Finder, leader_named_in
 from elastic_comm.membership.lifecycle import End
+from elastic_comm.membership.mirror import Mirror, OutOfStep
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 
 log = logging.getLogger("elastic_comm")
 
-REPORT_SECONDS = 1.0
 FIRST_VIEW_SECONDS = 30.0  # Long, since thousands may be attaching. Pings notice a frozen leader.
 RETRY_SECONDS_MIN, RETRY_SECONDS_MAX = 0.02, 0.2
-_REFUSALS = (
-    grpc.StatusCode.INVALID_ARGUMENT,
-    grpc.StatusCode.FAILED_PRECONDITION,
-    grpc.StatusCode.UNAUTHENTICATED,
-    grpc.StatusCode.PERMISSION_DENIED,
-)
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
+# Final only at first, so that a botched change of tokens ends no running job.
+_DENIALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
 
 
 class Client(Protocol):
     def report(self) -> pb.Report: ...
     def on_view(self, view: pb.View) -> None: ...
     def end(self, end: End, detail: str) -> None: ...
+    async def accompany(self, channel: grpc.aio.Channel) -> None: ...
 
 
 class Session:
@@ -45,6 +43,7 @@ class Session:
         self._config, self._client = config, client
         self._addresses = (config.controller or "").split(",")
         self._changed = asyncio.Event()
+        self._mirror = Mirror()
         self._give_up_at: float | None = time.monotonic() + config.connect_timeout
         self.away_since: float | None = time.monotonic()
         self.forgotten = False  # The controller has no record of this run.
@@ -84,10 +83,13 @@ class Session:
             except TimeoutError:
                 cause = "it does not answer"
                 await finder.failed()
+            except OutOfStep:
+                cause = "it sent a change that does not fit the record"
+                await finder.failed()
             except grpc.aio.AioRpcError as error:
                 if self._is_final(error):
                     return
-                cause = _plain_cause(error)
+                cause = explain_failure(self._config, error.details() or "") or _plain_cause(error)
                 await finder.failed(error)
                 if self._give_up_at is not None and leader_named_in(error) is not None:
                     # The address is right, so an election may take as long as init may.
@@ -109,7 +111,7 @@ class Session:
         return True
 
     def _is_final(self, error: grpc.aio.AioRpcError) -> bool:
-        if error.code() in _REFUSALS:
+        if error.code() in _REFUSALS or (error.code() in _DENIALS and not self.has_spoken):
             self._client.end(End.REFUSED, error.details() or "the controller refused this worker")
             return True
         if error.code() is grpc.StatusCode.NOT_FOUND:
@@ -124,16 +126,29 @@ class Session:
     async def _attach(self, finder: Finder) -> None:
         config = self._config
         patience = max(config.heartbeat_timeout if self.has_spoken else config.connect_timeout, 1.0)
-        stub = ControllerStub(await finder.connect(patience))  # type: ignore[no-untyped-call]
-        stream = stub.Attach(self._reports(), metadata=call_metadata(config))
-        async with asyncio.timeout(FIRST_VIEW_SECONDS) as first_answer:
-            async for view in stream:
-                if first_answer.when() is not None:
-                    first_answer.reschedule(None)
-                    await finder.found()
-                self.away_since = self._give_up_at = None
-                self.forgotten = False
-                self._client.on_view(view)
+        channel = await finder.connect(patience)
+        stub = ControllerStub(channel)  # type: ignore[no-untyped-call]
+        stream = stub.Attach(self._messages(), metadata=call_metadata(config))
+        companion = None
+        try:
+            async with asyncio.timeout(FIRST_VIEW_SECONDS) as first_answer:
+                async for view in stream:
+                    self.away_since = self._give_up_at = None
+                    self.forgotten = False
+                    self._client.on_view(self._mirror.complete(view))
+                    if companion is None:
+                        first_answer.reschedule(None)
+                        companion = asyncio.create_task(self._client.accompany(channel))
+                        await finder.found()
+        finally:
+            if companion is not None:
+                companion.cancel()
+
+    async def _messages(self) -> AsyncIterator[pb.Report]:
+        prepare = self._mirror.opening
+        async for report in self._reports():
+            yield prepare(report)
+            prepare = self._mirror.shorten
 
     async def _reports(self) -> AsyncIterator[pb.Report]:
         # An event of its own, so that a dead stream's sender cannot use up a change.
@@ -142,7 +157,7 @@ class Session:
             changed.clear()
             yield self._client.report()
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(REPORT_SECONDS):
+                async with asyncio.timeout(self._mirror.report_seconds):
                     await changed.wait()
 
 

@@ -1,10 +1,13 @@
 """Drives one job's state machine by hand, with a clock and a store that the test controls."""
 
 import itertools
+from collections import defaultdict
 
-from elastic_comm.controller.actions import Close, Recovered, Send, Write
+from elastic_comm.controller.actions import Announce, Close, Recovered, Send, Write
 from elastic_comm.controller.job import Job
 from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.wire import Encoder, holding_in, parse_shared
+from elastic_comm.membership.mirror import Mirror
 from elastic_comm.proto import control_pb2 as pb
 
 JOB = "job"
@@ -29,7 +32,10 @@ def reasons(record):
 
 
 class Scenario:
-    """Workers have one-letter names. Writes land at once unless `store_is_quick` is off."""
+    """Workers have one-letter names. Writes land at once unless `store_is_quick` is off.
+
+    Reports and views take the forms that they have on the wire.
+    """
 
     def __init__(self):
         self.now = 1e9
@@ -39,13 +45,16 @@ class Scenario:
         self.sent = 0
         self.recoveries = []
         self.reports, self.views, self.endings, self.streams = {}, {}, {}, {}
-        self._names = {}
+        self.bytes_sent = 0
+        self._names, self._held, self._local_ranks = {}, {}, {}
+        self._mirrors = defaultdict(Mirror)
         self._numbers = itertools.count()
         self.restart()
 
     def restart(self):
         self.in_flight = None
         self.streams.clear()
+        self._encoder = Encoder()
         heartbeat = Heartbeat(HEARTBEAT_TIMEOUT)
         self.job = Job(JOB, self.stored, heartbeat, lambda: f"run-{next(self._numbers)}", self.now)
         self.advance()
@@ -54,7 +63,11 @@ class Scenario:
         for action in self.job.advance(self.now):
             match action:
                 case Send(stream, view):
-                    self.deliver(self._names[stream], view.message())
+                    self._local_ranks[stream] = view.local_rank
+                    self.deliver(stream, view)
+                case Announce(streams, view):
+                    for stream in streams:
+                        self.deliver(stream, view)
                 case Close(stream, refusal):
                     self.endings[self._names[stream]] = refusal or "OK"
                 case Write():
@@ -66,11 +79,14 @@ class Scenario:
         if self.in_flight and self.store_is_quick:
             self.land()
 
-    def deliver(self, name, view):
-        record = view.record
-        assert record == self.stored or record.generation == 0
-        self.views[name] = view
+    def deliver(self, stream, view):
+        assert view.record == self.stored or view.record.generation == 0
+        name, local_rank = self._names[stream], self._local_ranks[stream]
+        parts, self._held[stream] = self._encoder.encode(view, local_rank, self._held[stream])
+        self.views[name] = self._mirrors[name].complete(pb.View.FromString(b"".join(parts)))
+        assert self.views[name].record == view.record
         self.sent += 1
+        self.bytes_sent += sum(map(len, parts))
 
     def land(self):
         self.stored, self.in_flight = self.in_flight.record, None
@@ -97,7 +113,9 @@ class Scenario:
         for name in names:
             self.streams[name] = stream = next(self._numbers)
             self._names[stream] = name
-            self.job.attach(stream, self._snapshot(name), self.now)
+            first = self._mirrors[name].opening(self._snapshot(name))
+            self._held[stream] = holding_in(first)
+            self.job.attach(stream, first, self.now)
             self.advance()
 
     def disconnect(self, names):
@@ -107,11 +125,14 @@ class Scenario:
 
     def report(self, names, **fields):
         for name in names:
-            for field in fields:
-                self.reports[name].ClearField(field)
-            self.reports[name].MergeFrom(pb.Report(**fields))
-            self.job.report(self.streams[name], self._snapshot(name), self.now)
+            self.job.report(self.streams[name], self.prepare(name, **fields), self.now)
             self.advance()
+
+    def prepare(self, name, **fields):
+        for field in fields:
+            self.reports[name].ClearField(field)
+        self.reports[name].MergeFrom(pb.Report(**fields))
+        return parse_shared(self._mirrors[name].shorten(self._snapshot(name)).SerializeToString())
 
     def _snapshot(self, name):
         return pb.Report.FromString(self.reports[name].SerializeToString())

@@ -86,7 +86,7 @@ async def test_operator_mistakes_get_one_sentence(cli, command):
     [
         (["--listen", "7450"], "'7450' is not HOST:PORT"),
         (["--etcd", ""], "the etcd URL '' is not http://HOST:PORT"),
-        (["--etcd", "https://127.0.0.1:1"], "asks for TLS"),
+        (["--etcd", "https://127.0.0.1:1,http://127.0.0.1:2"], "all be http or all be https"),
         (["--etcd", "127.0.0.1:1", "--data-dir", "unused"], "give only one"),
         (["--data-dir", __file__], "it is not a directory"),
         (["--metrics-port", "70000"], "--metrics-port"),

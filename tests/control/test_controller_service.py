@@ -15,7 +15,8 @@ from light_worker import JOB, OPTIONS, PATIENCE_S
 from prometheus_client.parser import text_string_to_metric_families
 from support.services import ControllerProcess, http_get
 
-from elastic_comm.controller import job as job_module
+from elastic_comm.config import Config
+from elastic_comm.controller.etcd_client import EtcdClient
 from elastic_comm.controller.etcd_store import EtcdStore
 from elastic_comm.controller.server import serve
 from elastic_comm.controller.sqlite_store import SqliteStore
@@ -40,7 +41,9 @@ def as_options(store):
 
 @contextlib.asynccontextmanager
 async def opened(store):
-    direct = EtcdStore(store["etcd"]) if "etcd" in store else SqliteStore(store["data_dir"])
+    direct = (
+        EtcdStore(EtcdClient(store["etcd"])) if "etcd" in store else SqliteStore(store["data_dir"])
+    )
     try:
         yield direct
     finally:
@@ -131,21 +134,20 @@ async def test_a_killed_controller_picks_up_its_jobs(store, found, attach):
 
 
 async def test_a_newer_format_is_refused_and_kept(store, found, attach):
-    newer = pb.Record(format_version=2, job=JOB).SerializeToString()
+    newer = pb.Record(format_version=3, job=JOB).SerializeToString()
     async with opened(store) as direct:
         entry = await direct.swap(JOB, ABSENT, newer)
     async with serve(**store) as server:
         code, details = await (await attach(server.address, "a", 1)).ending()
         assert code == Status.FAILED_PRECONDITION
-        assert "stored in format 2" in details
+        assert "stored in format 3" in details
         await found(server.address, "b", job="other")
     async with opened(store) as direct:
         assert (await direct.load())[JOB] == entry
 
 
-async def test_an_ended_job_goes_with_its_metrics(store, found, monkeypatch):
-    monkeypatch.setattr(job_module, "RETENTION_S", 0.1)
-    async with serve(**store, metrics_port=0) as server:
+async def test_an_ended_job_goes_with_its_metrics(store, found):
+    async with serve(**store, metrics_port=0, config=Config(retention=0.1)) as server:
         await found(server.address, "a")
         assert await asyncio.to_thread(samples, server.metrics_address)
         await call(server.address, "Abort", pb.AbortRequest(job=JOB))
@@ -169,7 +171,7 @@ async def test_while_etcd_is_away_faults_spread_and_the_generation_waits(etcd, f
 
 
 async def test_a_write_that_timed_out_counts_once_when_it_lands(etcd, found):
-    with ControllerProcess("--etcd", etcd.url) as controller:
+    with ControllerProcess("--etcd", etcd.url, "--lease", 60) as controller:
         (a,) = await found(controller.address, "a")
         etcd.process.send_signal(signal.SIGSTOP)
         await a.shrink(cast=4)

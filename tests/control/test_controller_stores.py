@@ -9,7 +9,8 @@ from scenario import SHRINK, Scenario, reasons
 from support.services import free_port
 
 from elastic_comm.controller import records
-from elastic_comm.controller.etcd_store import PAGE_JOBS, EtcdStore
+from elastic_comm.controller.etcd_client import EtcdClient
+from elastic_comm.controller.etcd_store import KEYS_READ_AT_ONCE, EtcdStore
 from elastic_comm.controller.sqlite_store import SqliteStore
 from elastic_comm.controller.store import ABSENT, Entry, StoreError
 from elastic_comm.proto import control_pb2 as pb
@@ -28,7 +29,7 @@ async def closing():
 @pytest.fixture(params=["memory", "file", "etcd"])
 async def store(request, tmp_path, closing):
     if request.param == "etcd":
-        return closing(EtcdStore([request.getfixturevalue("etcd").url]))
+        return closing(EtcdStore(EtcdClient([request.getfixturevalue("etcd").url])))
     return closing(SqliteStore(tmp_path if request.param == "file" else None))
 
 
@@ -57,14 +58,14 @@ async def test_one_of_many_racing_swaps_wins(store):
 
 async def test_every_job_is_loaded_whatever_its_name(store):
     names = ["a", "a/b", "../a", "'; DROP TABLE jobs; --", "задача", "007"]
-    names += [str(number) for number in range(2 * PAGE_JOBS)]
+    names += [str(number) for number in range(2 * KEYS_READ_AT_ONCE)]
     await asyncio.gather(*(store.swap(name, ABSENT, name.encode()) for name in names))
     loaded = await store.load()
     assert {name: entry.value.decode() for name, entry in loaded.items()} == {n: n for n in names}
 
 
 async def test_a_dead_etcd_endpoint_is_passed_over(etcd, closing):
-    store = closing(EtcdStore([f"http://127.0.0.1:{free_port()}", etcd.url]))
+    store = closing(EtcdStore(EtcdClient([f"http://127.0.0.1:{free_port()}", etcd.url])))
     entry = await store.swap("job", ABSENT, b"value")
     etcd.kill()
     with pytest.raises(StoreError, match="does not answer"):

@@ -29,11 +29,11 @@ class ModelWorker:
     def peers(self):
         return [self.world.workers[member.id] for member in self.record.members]
 
-    def send(self, **extra):
+    def post(self, **extra):
         votes = bool(self.intent or extra)
         if self.name in self.world.streams:
-            self.world.report(
-                [self.name],
+            self.world.outbox[self.world.streams[self.name]] = self.world.prepare(
+                self.name,
                 run_id=self.record.run_id or self.world.reports[self.name].run_id,
                 generation=self.record.generation,
                 holder=self.holder,
@@ -44,6 +44,10 @@ class ModelWorker:
                 sightings=self.sightings,
                 **extra,
             )
+
+    def send(self, **extra):
+        self.post(**extra)
+        self.world.hand_over()
 
     def read_view(self):
         view = self.world.views[self.name]
@@ -116,6 +120,7 @@ class World(Scenario):
         self.commits = set()  # What anybody saw pass, even if it died or was removed.
         self.verdicts = {}  # The last vote of each generation, as stored with the next.
         self.workers = {}
+        self.outbox = {}
         for _ in range(SIZE):
             self.add_worker()
         self.store_is_quick = False
@@ -128,6 +133,16 @@ class World(Scenario):
         if len(self.active) <= MAX_SIZE:
             name, run_id = f"w{len(self.workers)}", self.stored.run_id if self.stored else ""
             self.workers[name] = ModelWorker(self, name, run_id)
+
+    def hand_over(self):
+        outbox, self.outbox = self.outbox, {}
+        self.job.reports(outbox, self.now)
+        self.advance()
+
+    def send_together(self):
+        for worker in self.active:
+            worker.post()
+        self.hand_over()
 
     def land(self):
         if self.in_flight:
@@ -175,7 +190,8 @@ class World(Scenario):
             self.train_most: 80,
             self.behave: 12,
             worker.read_view: 80,
-            worker.send: 80,
+            worker.send: 60,
+            self.send_together: 20,
             worker.watch_links: 20,
             worker.reconnect: 30,
             worker.lose_stream: 3,
@@ -194,7 +210,7 @@ class World(Scenario):
             for act in (worker.reconnect, worker.read_view, worker.watch_links, worker.train):
                 if worker.active:
                     act()
-            worker.send()
+        self.send_together()
         self.land()
         self.wait(0.2)
 

@@ -4,6 +4,7 @@ import json
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -33,9 +34,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def http_get(url):
+def http_get(url, body=None):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(url, timeout=5) as response:
+    with direct.open(url, body, timeout=5) as response:
         return response.read().decode()
 
 
@@ -62,8 +63,21 @@ class _Service:
     @property
     def log(self):
         """What it has written to stderr, across restarts."""
-        self._log.seek(0)
-        return self._log.read()
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def stop(self):
+        """With SIGTERM. Returns the exit status."""
+        self.process.terminate()
+        status = self.process.wait(START_TIMEOUT)
+        self.kill()
+        return status
 
     def kill(self):
         if self.process is not None:
@@ -76,21 +90,31 @@ class _Service:
 class Etcd(_Service):
     """One etcd member. `start` after `kill` brings it back with its data, on the same port."""
 
-    def __init__(self, tmp_path):
+    # A lone member elects itself after one timeout.
+    ALONE = (
+        "--listen-peer-urls=http://127.0.0.1:0",
+        "--heartbeat-interval=20",
+        "--election-timeout=100",
+    )
+
+    def __init__(self, tmp_path, *options, clustering=ALONE, other_url=None):
         self._program = require_program("etcd", "apt-get install etcd-server")
         self.url = f"http://127.0.0.1:{free_port()}"
         self._data_dir = tempfile.mkdtemp(prefix="etcd-", dir=tmp_path)
+        self._options = [*clustering, *options]
+        self._urls = ",".join(filter(None, [self.url, other_url]))
+
+    def call(self, path, **request):
+        """Through etcd's JSON gateway, as in `call("kv/compaction", revision=5)`."""
+        return json.loads(http_get(f"{self.url}/v3/{path}", json.dumps(request).encode()))
 
     def start(self):
         command = [
             self._program,
             f"--data-dir={self._data_dir}",
-            f"--listen-client-urls={self.url}",
+            f"--listen-client-urls={self._urls}",
             f"--advertise-client-urls={self.url}",
-            "--listen-peer-urls=http://127.0.0.1:0",
-            # A lone member elects itself after one timeout.
-            "--heartbeat-interval=20",
-            "--election-timeout=100",
+            *self._options,
         ]
         self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
         deadline = time.monotonic() + START_TIMEOUT
@@ -111,7 +135,7 @@ class ControllerProcess(_Service):
 
     def __init__(self, *cli_args, env=None):
         self.address = "127.0.0.1:0"
-        self.metrics_address = None
+        self.metrics_address = self.health_address = None
         self._arguments = [str(argument) for argument in cli_args]
         self._env = {**os.environ, **(env or {})}
 
@@ -127,6 +151,8 @@ class ControllerProcess(_Service):
         self.address = self._announced("listening on ")
         if "--metrics-port" in self._arguments:
             self.metrics_address = self._announced("metrics on ")
+        if "--health-port" in self._arguments:
+            self.health_address = self._announced("health on ")
 
     def _announced(self, prefix):
         ready, _, _ = select.select([self.process.stdout], [], [], START_TIMEOUT)
@@ -134,6 +160,16 @@ class ControllerProcess(_Service):
         if not line.startswith(prefix):
             raise RuntimeError(f"the controller did not start:\n{line}{self.log}")
         return line.removeprefix(prefix).strip()
+
+    def is_healthy(self, service):
+        import grpc
+        from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        with grpc.insecure_channel(self.health_address or self.address, options) as channel:
+            request = health_pb2.HealthCheckRequest(service=service)
+            reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=10)
+        return reply.status == reply.SERVING
 
     def status(self, job):
         """The job's JobStatus, which is empty while the controller knows no such job."""

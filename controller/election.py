@@ -1,0 +1,83 @@
+"""The election among the controllers of one etcd cluster.
+
+Each keeps a key alive with a lease, and the oldest key leads. A leader therefore stays one for as
+long as its key exists, which makes that key the fence of its writes. Replicas poll and do not
+watch, so there is no watch to be compacted or to fall silent on a frozen member.
+"""
+
+import contextlib
+import json
+from typing import Any, NamedTuple
+
+from elastic_comm.controller.etcd_client import EtcdClient
+from elastic_comm.controller.etcd_store import Fence, prefix_end
+from elastic_comm.controller.store import StoreError
+
+PREFIX = b"/elastic-comm/replicas/"
+
+
+class Standing(NamedTuple):
+    fence: Fence | None  # Present for the leader.
+    leader: str  # Its address, if it has given one.
+    entered: bool
+    rivals: int
+
+
+class Election:
+    """`place` names the host and port at which this controller listens."""
+
+    def __init__(self, client: EtcdClient, address: str, place: str, lease_seconds: int) -> None:
+        self.lease_seconds = lease_seconds  # etcd may grant more.
+        self._client, self._rpc = client, client.rpc
+        self._value = json.dumps({"address": address, "place": place}).encode()
+        self._lease = 0
+
+    async def succeed_former_self(self) -> None:
+        """Whoever listened at this very place has ended, so its lease need not be waited out."""
+        for pair in await self._candidates():
+            if pair.value == self._value:
+                await self._revoke(pair.lease)
+
+    async def enter(self) -> None:
+        rpc = self._rpc
+        lease = await self._client.call("LeaseGrant", rpc.LeaseGrantRequest(TTL=self.lease_seconds))
+        self._lease, self.lease_seconds = lease.ID, lease.TTL
+        put = rpc.PutRequest(key=PREFIX + b"%x" % lease.ID, value=self._value, lease=lease.ID)
+        await self._client.call("Txn", rpc.TxnRequest(success=[rpc.RequestOp(request_put=put)]))
+
+    async def renew(self) -> bool:
+        """False once the lease has run out."""
+        request = self._rpc.LeaseKeepAliveRequest(ID=self._lease)
+        return getattr(await self._client.call("LeaseKeepAlive", request), "TTL", 0) > 0
+
+    async def look(self) -> Standing:
+        candidates = await self._candidates()
+        rivals = sum(pair.value != self._value for pair in candidates)
+        entered = any(pair.lease == self._lease for pair in candidates)
+        if not candidates:
+            return Standing(None, "", entered, rivals)
+        first = min(candidates, key=lambda pair: pair.create_revision)
+        if first.lease == self._lease:
+            return Standing(Fence(first.key, first.create_revision), "", entered, rivals)
+        return Standing(None, _address_in(first.value), entered, rivals)
+
+    async def resign(self) -> None:
+        if self._lease:
+            await self._revoke(self._lease)
+
+    async def _revoke(self, lease: int) -> None:
+        with contextlib.suppress(StoreError):  # It runs out by itself, or already has.
+            await self._client.call("LeaseRevoke", self._rpc.LeaseRevokeRequest(ID=lease))
+
+    async def _candidates(self) -> list[Any]:
+        request = self._rpc.RangeRequest(key=PREFIX, range_end=prefix_end(PREFIX))
+        # A stray key without a lease would lead for ever.
+        return [pair for pair in (await self._client.call("Range", request)).kvs if pair.lease]
+
+
+def _address_in(value: bytes) -> str:
+    try:
+        address = str(json.loads(value)["address"])
+    except (ValueError, KeyError, TypeError):
+        return ""
+    return address if address.isascii() and address.isprintable() else ""
