@@ -89,7 +89,7 @@ class Guard(grpc.aio.ServerInterceptor):
         async def refuse(_: object, context: Any) -> None:
             await self._refuse(context, code, sentence)
 
-        return grpc.stream_stream_rpc_method_handler(refuse)  # type: ignore[arg-type]
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
     async def _refuse(self, context: Any, code: grpc.StatusCode, sentence: str) -> NoReturn:
         if time.monotonic() >= self._next_log_at:
@@ -198,8 +198,8 @@ def _server_credentials(config: Config) -> grpc.ServerCredentials:
 
     return grpc.dynamic_ssl_server_credentials(
         configuration(),
-        renewed,
-        require_client_authentication=bool(config.tls_ca),  # type: ignore[arg-type]
+        renewed,  # type: ignore[arg-type]
+        require_client_authentication=bool(config.tls_ca),
     )
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 import numbers
 import os
 import re
@@ -12,8 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from elastic_comm import parsers
 from elastic_comm.errors import ConfigError
-from elastic_comm.name_filter import NameFilter
+from elastic_comm.parsers import NAME_LENGTH_MAX as NAME_LENGTH_MAX
+from elastic_comm.parsers import join_address as join_address
+from elastic_comm.parsers import split_address as split_address
 
 PREFIX = "ELASTIC_COMM_"
 FILE_VARIABLE = PREFIX + "CONFIG"
@@ -22,10 +24,8 @@ TRANSPORTS = ("cuda", "shm", "rdma", "tcp")
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
 CUDA_WAITS = ("auto", "kernel", "stream")
 CUDA_PROTOCOLS = ("auto", "packets", "one_shot", "two_shot", "ring", "copy_engine")
-NAME_LENGTH_MAX = 128
 MEMBERS_MAX = 1 << 20
 SECONDS_MAX = 1e6
-TOKEN_LENGTH_MIN, TOKEN_LENGTH_MAX = 16, 1024
 FILE_BYTES_MAX = 1 << 20
 
 # Kubernetes describes each Service to every pod in such variables. For a Service whose name starts
@@ -33,91 +33,6 @@ FILE_BYTES_MAX = 1 << 20
 _SERVICE_LINK = re.compile(
     r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_(TCP|UDP|SCTP)\w*=|PORT=(tcp|udp|sctp)://)"
 )
-
-
-def split_address(address: str, *, lowest_port: int = 1) -> tuple[str, int]:
-    """Takes `host:port` or `[v6]:port` apart."""
-    host, _, port = address.strip().rpartition(":")
-    if host.startswith("[") and host.endswith("]"):
-        host = host[1:-1]
-    elif ":" in host:
-        host = ""
-    well_formed = host and all(c.isalnum() or c in ".-_:%" for c in host) and port.isdecimal()
-    if not well_formed or not lowest_port <= int(port) <= 65535:
-        raise ConfigError(f"{address!r} is not HOST:PORT with a port from {lowest_port} to 65535")
-    return host, int(port)
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _items(value: Any) -> list[str]:
-    parts = value.split(",") if isinstance(value, str) else value
-    return [str(part).strip() for part in parts if str(part).strip()]
-
-
-def _addresses(value: Any) -> str:
-    if not _items(value):
-        raise ValueError("expected HOST:PORT")
-    return ",".join(join_address(*split_address(item)) for item in _items(value))
-
-
-def _listen_address(value: Any) -> str:
-    return join_address(*split_address(str(value), lowest_port=0))
-
-
-def _host_or_address(value: Any) -> str:
-    text = str(value).strip()
-    has_port = text.count(":") == 1 or "]:" in text
-    try:
-        split_address(text if has_port else join_address(text.strip("[]"), 1))
-    except ConfigError:
-        raise ValueError("expected HOST or HOST:PORT") from None
-    return text
-
-
-def _urls(value: Any) -> tuple[str, ...]:
-    return tuple(_items(value))
-
-
-def _path(value: Any) -> str:
-    if not (isinstance(value, str | os.PathLike) and str(value) and str(value).isprintable()):
-        raise ValueError("expected a path")
-    return os.path.expanduser(value)
-
-
-def parse_token(value: Any) -> str:
-    token = value.strip() if isinstance(value, str) else ""
-    if not re.fullmatch(f"[!-~]{{{TOKEN_LENGTH_MIN},{TOKEN_LENGTH_MAX}}}", token):
-        raise ValueError(
-            f"expected {TOKEN_LENGTH_MIN} to {TOKEN_LENGTH_MAX} ASCII characters without spaces, "
-            "such as `elastic-comm token --new` prints"
-        )
-    return token
-
-
-def _integer(lowest: int, highest: int) -> Callable[[Any], int]:
-    def parse(value: Any) -> int:
-        text = str(value).strip()
-        if not text.isdecimal() or not lowest <= int(text) <= highest:
-            raise ValueError(f"expected a whole number from {lowest} to {highest}")
-        return int(text)
-
-    return parse
-
-
-def _number(what: str, above: float, highest: float) -> Callable[[Any], float]:
-    def parse(value: Any) -> float:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not above < number <= highest:
-            raise ValueError(f"expected {what} above {above} and up to {highest:.0f}")
-        return number
-
-    return parse
 
 
 def check_timeout(timeout: Any, *, allow_zero: bool = False) -> float:
@@ -130,74 +45,30 @@ def check_timeout(timeout: Any, *, allow_zero: bool = False) -> float:
     return min(seconds, SECONDS_MAX)
 
 
-def _name(value: Any) -> str:
-    if not (isinstance(value, str) and 0 < len(value) <= NAME_LENGTH_MAX and value.isprintable()):
-        raise ValueError(f"expected 1 to {NAME_LENGTH_MAX} printable characters")
-    return value
-
-
-def _one_of(choices: tuple[str, ...]) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        choice = str(value).strip().lower().replace("-", "_")
-        if choice not in choices:
-            raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
-        return choice
-
-    return parse
-
-
 def _transports(value: Any) -> tuple[str, ...]:
-    chosen = {_one_of(TRANSPORTS)(item) for item in _items(value)}
+    chosen = {parsers.one_of(TRANSPORTS)(item) for item in parsers.items(value)}
     if not chosen & {"shm", "rdma", "tcp"}:
         raise ValueError("expected rdma, shm or tcp among them, since votes travel on the host")
     return tuple(name for name in TRANSPORTS if name in chosen)
 
 
-def _name_filter(*, ports: bool) -> Callable[[Any], str]:
-    def parse(value: Any) -> str:
-        text = ",".join(_items(value))
-        NameFilter.parse(text, ports=ports)
-        return text
-
-    return parse
-
-
-def _port_range(value: Any) -> tuple[int, int]:
-    ends = value.split("-") if isinstance(value, str) else value
-    if not isinstance(ends, list | tuple) or len(ends) != 2:
-        raise ValueError("expected LOW-HIGH, such as 5000-5100")
-    low, high = map(_integer(1, 65535), ends)
-    if low > high:
-        raise ValueError("expected the lower port first")
-    return low, high
-
-
-def _switch(value: Any) -> bool:
-    on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-    return _one_of(on + off)(value) in on
-
-
-def _port_or_off(value: Any) -> int | str:
-    return "off" if str(value).strip().lower() == "off" else _integer(0, 65535)(value)
-
-
-def _parsed_by(parse: Callable[[Any], Any]) -> dict[str, Any]:
+def _by(parse: Callable[[Any], Any]) -> dict[str, Any]:
     return {"parse": parse}
 
 
-_COUNT = _parsed_by(_integer(1, MEMBERS_MAX))
-_NAME = _parsed_by(_name)
-_PATH = _parsed_by(_path)
-_PORT = _parsed_by(_integer(0, 65535))
-_SECONDS = _parsed_by(_number("a number of seconds", 0, SECONDS_MAX))
-_SWITCH = _parsed_by(_switch)
+_COUNT = _by(parsers.integer(1, MEMBERS_MAX))
+_NAME = _by(parsers.name)
+_PATH = _by(parsers.path)
+_PORT = _by(parsers.integer(0, 65535))
+_SECONDS = _by(parsers.number("a number of seconds", 0, SECONDS_MAX))
+_SWITCH = _by(parsers.switch)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Every setting. The variable for `min_size` is `ELASTIC_COMM_MIN_SIZE`, and so on."""
 
-    controller: str | None = field(default=None, metadata=_parsed_by(_addresses))
+    controller: str | None = field(default=None, metadata=_by(parsers.addresses))
     job: str = field(default="default", metadata=_NAME)
     size: int | None = field(default=None, metadata=_COUNT)
     min_size: int | None = field(default=None, metadata=_COUNT)
@@ -207,30 +78,30 @@ class Config:
     heartbeat_timeout: float = field(default=2.0, metadata=_SECONDS)
     progress_timeout: float = field(default=600.0, metadata=_SECONDS)
     max_discards: int = field(default=10, metadata=_COUNT)
-    straggler_threshold: float = field(default=1.1, metadata=_parsed_by(_number("a ratio", 1, 100)))
+    straggler_threshold: float = field(default=1.1, metadata=_by(parsers.number("a ratio", 1, 100)))
     swap_stragglers_after: float | None = field(default=None, metadata=_SECONDS)
-    transports: tuple[str, ...] = field(default=TRANSPORTS, metadata=_parsed_by(_transports))
-    algo: str = field(default="auto", metadata=_parsed_by(_one_of(ALGORITHMS)))
-    cuda_wait: str = field(default="auto", metadata=_parsed_by(_one_of(CUDA_WAITS)))
-    cuda_protocol: str = field(default="auto", metadata=_parsed_by(_one_of(CUDA_PROTOCOLS)))
-    cuda_blocks: int | None = field(default=None, metadata=_parsed_by(_integer(1, 128)))
+    transports: tuple[str, ...] = field(default=TRANSPORTS, metadata=_by(_transports))
+    algo: str = field(default="auto", metadata=_by(parsers.one_of(ALGORITHMS)))
+    cuda_wait: str = field(default="auto", metadata=_by(parsers.one_of(CUDA_WAITS)))
+    cuda_protocol: str = field(default="auto", metadata=_by(parsers.one_of(CUDA_PROTOCOLS)))
+    cuda_blocks: int | None = field(default=None, metadata=_by(parsers.integer(1, 128)))
     address: str | None = field(default=None, metadata=_NAME)
-    interface: str | None = field(default=None, metadata=_parsed_by(_name_filter(ports=False)))
-    port_range: tuple[int, int] | None = field(default=None, metadata=_parsed_by(_port_range))
-    ib_hca: str | None = field(default=None, metadata=_parsed_by(_name_filter(ports=True)))
-    ib_gid_index: int | None = field(default=None, metadata=_parsed_by(_integer(0, 255)))
-    ib_service_level: int = field(default=0, metadata=_parsed_by(_integer(0, 15)))
-    ib_traffic_class: int = field(default=0, metadata=_parsed_by(_integer(0, 255)))
-    ib_timeout: int = field(default=16, metadata=_parsed_by(_integer(8, 24)))
+    interface: str | None = field(default=None, metadata=_by(parsers.name_filter(ports=False)))
+    port_range: tuple[int, int] | None = field(default=None, metadata=_by(parsers.port_range))
+    ib_hca: str | None = field(default=None, metadata=_by(parsers.name_filter(ports=True)))
+    ib_gid_index: int | None = field(default=None, metadata=_by(parsers.integer(0, 255)))
+    ib_service_level: int = field(default=0, metadata=_by(parsers.integer(0, 15)))
+    ib_traffic_class: int = field(default=0, metadata=_by(parsers.integer(0, 255)))
+    ib_timeout: int = field(default=16, metadata=_by(parsers.integer(8, 24)))
     host: str | None = field(default=None, metadata=_NAME)
-    metrics_port: int | str = field(default=0, metadata=_parsed_by(_port_or_off))
+    metrics_port: int | str = field(default=0, metadata=_by(parsers.port_or_off))
     leave_on_sigterm: bool = field(default=False, metadata=_SWITCH)
-    local_rank: int | None = field(default=None, metadata=_parsed_by(_integer(0, MEMBERS_MAX)))
+    local_rank: int | None = field(default=None, metadata=_by(parsers.integer(0, MEMBERS_MAX)))
     run_id: str | None = field(default=None, metadata=_NAME)
     launch_id: str | None = field(default=None, metadata=_NAME)
 
     # A setting without `repr` is a secret, and no message shows its value.
-    token: str | None = field(default=None, repr=False, metadata=_parsed_by(parse_token))
+    token: str | None = field(default=None, repr=False, metadata=_by(parsers.token))
     token_file: str | None = field(default=None, metadata=_PATH)
     tls: bool | None = field(default=None, metadata=_SWITCH)
     tls_ca: str | None = field(default=None, metadata=_PATH)
@@ -239,13 +110,13 @@ class Config:
     tls_server_name: str | None = field(default=None, metadata=_NAME)
 
     # Only a controller reads these.
-    listen: str = field(default=DEFAULT_CONTROLLER, metadata=_parsed_by(_listen_address))
-    advertise: str | None = field(default=None, metadata=_parsed_by(_host_or_address))
-    lease: int = field(default=2, metadata=_parsed_by(_integer(1, 3600)))
-    retention: float = field(default=86400.0, metadata=_parsed_by(_number("seconds", 0, 1e9)))
+    listen: str = field(default=DEFAULT_CONTROLLER, metadata=_by(parsers.listen_address))
+    advertise: str | None = field(default=None, metadata=_by(parsers.host_or_address))
+    lease: int = field(default=2, metadata=_by(parsers.integer(1, 3600)))
+    retention: float = field(default=86400.0, metadata=_by(parsers.number("seconds", 0, 1e9)))
     connection_rate: int = field(default=1000, metadata=_COUNT)
     insecure: bool = field(default=False, metadata=_SWITCH)
-    etcd: tuple[str, ...] = field(default=(), metadata=_parsed_by(_urls))
+    etcd: tuple[str, ...] = field(default=(), metadata=_by(parsers.urls))
     etcd_ca: str | None = field(default=None, metadata=_PATH)
     etcd_cert: str | None = field(default=None, metadata=_PATH)
     etcd_key: str | None = field(default=None, metadata=_PATH)
@@ -357,7 +228,7 @@ def read_text(path: str, what: str) -> str:
 
 def _from_file(path: str) -> dict[str, Any]:
     text = read_text(path, "settings file")
-    values = {}
+    values: dict[str, Any] = {}
     try:
         for key, value in tomllib.loads(text).items():
             # As it is spelled in a flag or a variable, too.
@@ -369,7 +240,7 @@ def _from_file(path: str) -> dict[str, Any]:
             if name in values:
                 raise ConfigError(f"{name} is set twice")
             values[name] = None if value == "" else _parse(name, value, key)
-            if values[name] and _SETTINGS[name].metadata["parse"] is _path:
+            if values[name] and _SETTINGS[name].metadata["parse"] is parsers.path:
                 values[name] = str(Path(path).absolute().parent / values[name])
     except (tomllib.TOMLDecodeError, ConfigError) as problem:
         raise ConfigError(f"{path}: {problem}") from None

@@ -6,7 +6,8 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from elastic_comm.config import Config, parse_token, read_text
+from elastic_comm import parsers
+from elastic_comm.config import Config, read_text
 from elastic_comm.errors import ConfigError
 
 JOB_PREFIX = "ecjob1."
@@ -42,7 +43,7 @@ def configured_tokens(config: Config) -> tuple[str, ...]:
         return (config.token,) if config.token else ()
     lines = read_text(config.token_file, "token file").split("\n")
     try:
-        return tuple(map(parse_token, [line for line in lines if line.strip()] or [""]))
+        return tuple(map(parsers.token, [line for line in lines if line.strip()] or [""]))
     except ValueError as problem:
         raise ConfigError(f"the token file {config.token_file} is not valid: {problem}") from None
 
