@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
+from numbers import Integral
 from types import TracebackType
 from typing import Any, Self
 
@@ -108,13 +109,20 @@ class Communicator(Collectives):
         self._worker.listen(callback)
         return callback
 
-    def steps(self, count: int, state: Mapping[str, Any] | None = None) -> Iterator[Step]:
+    def steps(
+        self, count: int, state: Mapping[str, Any] | None = None, *, start: int = 0
+    ) -> Iterator[Step]:
         """Yields steps until `count` have committed, through any faults and changes.
 
         `state` maps names to arrays, which are filled in place, or to objects with `state_dict` and
         `load_state_dict`. All members start from one state, and must change it only after a commit.
+        `start` says how many steps this worker's state has behind it, as after loading it.
         """
-        return iter(Loop(self._worker, count, {} if state is None else state))
+        if not isinstance(start, Integral):
+            raise TypeError(f"start must be an integer, not {type(start).__name__}")
+        if not 0 <= start < 1 << 63:
+            raise ValueError(f"start must be 0 or more, not {start}")
+        return iter(Loop(self._worker, count, {} if state is None else state, int(start)))
 
     def agree(self, flag: bool) -> bool:
         """A logical AND with the same answer on all survivors, also in a revoked generation.

@@ -229,5 +229,5 @@ def _why_init_waits(agent: Agent) -> str:
         hosts = Counter(member.host for member in view.others)
         size = view.record.spec.size or config.size
         arrived = ", ".join(f"{count} on {host}" for host, count in hosts.most_common(8))
-        cause = f"{len(view.others)} of {size} members have arrived ({arrived})"
+        cause = f"{view.arrived or len(view.others)} of {size} members have arrived ({arrived})"
     return f"init timed out after {config.timeout:g} s: {cause}"

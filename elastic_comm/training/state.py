@@ -18,6 +18,20 @@ _MAPPINGS: dict[str, Callable[[Any], Any]] = {
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
+DIFFERENCES_SHOWN = 6
+
+
+def differences(found: Mapping[str, str], expected: Mapping[str, str]) -> str:
+    """Between two layouts, in words. Empty if there is none."""
+    clauses = [
+        f"{name} is {found.get(name, 'missing')}, not {expected.get(name, 'missing')}"
+        for name in {**expected, **found}
+        if found.get(name) != expected.get(name)
+    ]
+    more = len(clauses) - DIFFERENCES_SHOWN
+    return "; ".join(clauses[:DIFFERENCES_SHOWN] + [f"and {more} more"] * (more > 0))
+
+
 class Snapshot(NamedTuple):
     manifest: bytes
     arrays: list[View]  # The state's own, not copies.
@@ -31,6 +45,10 @@ class State:
         self._entries = entries
         self.layout()
 
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
     def layout(self) -> dict[str, str]:
         """What must be the same on all members before a transfer can work."""
         layout = {}
@@ -40,6 +58,7 @@ class State:
                 layout[f"state[{name!r}]"] = f"{view.dtype.name}{list(view.shape)}"
             elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
                 layout[f"state[{name!r}]"] = "an object with a state_dict"
+                layout |= getattr(value, "state_layout", dict)()
             else:
                 raise TypeError(
                     f"state[{name!r}] must be an array or have state_dict and load_state_dict, "
@@ -50,22 +69,22 @@ class State:
     def snapshot(self) -> Snapshot:
         encoder = _Encoder()
         tree = {
-            name: encoder.encode(
-                value if is_array(value) else value.state_dict(), f"state[{name!r}]"
-            )
+            name: encoder.encode_entry(value, f"state[{name!r}]")
             for name, value in sorted(self._entries.items())
         }
         return Snapshot(json.dumps(tree).encode(), encoder.arrays, encoder.paths)
 
-    def receiver(self, manifest: bytes, gpu: int | None) -> tuple[list[View], Callable[[], None]]:
-        """The arrays to fill with a donor's, and the function to call once they are verified."""
+    def receiver(
+        self, manifest: bytes, gpu: int | None
+    ) -> tuple[list[View], list[str], Callable[[], None]]:
+        """The arrays to fill, their paths, and the function to call once they are verified."""
         own = self.snapshot()
         decoder = _Decoder(dict(zip(own.paths, own.arrays, strict=True)), gpu)
         loads = []
         for name, tree in json.loads(manifest).items():
             value = self._entries[name]
             if is_array(value):
-                decoder.arrays.append(decoder.own[f"state[{name!r}]"])
+                decoder.fill(describe(value, name), f"state[{name!r}]")
             else:
                 loads.append((value, decoder.decode(tree, f"state[{name!r}]")))
 
@@ -73,21 +92,35 @@ class State:
             for value, state_dict in loads:
                 value.load_state_dict(state_dict)
 
-        return decoder.arrays, load
+        return list(decoder.arrays.values()), list(decoder.arrays), load
 
 
 class _Encoder:
     def __init__(self) -> None:
         self.arrays: list[View] = []
         self.paths: list[str] = []
+        self._tensors: dict[object, str] = {}
+
+    def encode_entry(self, value: Any, path: str) -> Any:
+        self._tensors.clear()  # So that an entry can be loaded without the others.
+        return self.encode(value if is_array(value) else value.state_dict(), path)
 
     def encode(self, value: Any, path: str) -> Any:
         if isinstance(value, np.generic) and not isinstance(value, str | bytes):
             return {"scalar": [supported_dtype(value.dtype, path).name, value.tobytes().hex()]}
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if library_of(value) == "torch" and value.is_complex():
+            import torch
+
+            return {"complex": self.encode(torch.view_as_real(value), path)}
         if is_array(value):
             view = describe(value, path)
+            if library_of(value) == "torch" and view.nbytes:
+                # Tied weights travel once.
+                first = self._tensors.setdefault(view[1:], path)
+                if first != path:
+                    return {"same": first}
             self.arrays.append(view)
             self.paths.append(path)
             return {
@@ -110,14 +143,24 @@ class _Encoder:
         )
 
 
+def _is_expanded(view: View) -> bool:
+    try:
+        describe(view.source, "", writable=True)
+    except ValueError:
+        return True
+    return False
+
+
 class _Decoder:
     def __init__(self, own: dict[str, View], gpu: int | None) -> None:
         self.own = own
-        self.arrays: list[View] = []
+        self.arrays: dict[str, View] = {}
         self._reused: set[int] = set()
-        self._gpu = next(
-            (view.device for view in own.values() if view.device is not None), gpu or 0
-        )
+        self._gpu = next((view.device for view in own.values() if view.device is not None), gpu)
+
+    def fill(self, view: View, path: str) -> Any:
+        self.arrays[path] = view
+        return view.source
 
     def decode(self, tree: Any, path: str) -> Any:
         if not isinstance(tree, dict):
@@ -125,6 +168,12 @@ class _Decoder:
         ((kind, content),) = tree.items()
         if kind == "array":
             return self._array(path, *content)
+        if kind == "same":
+            return self.arrays[content].source
+        if kind == "complex":
+            import torch
+
+            return torch.view_as_complex(self.decode(content, path))
         if kind == "scalar":
             return np.frombuffer(bytes.fromhex(content[1]), supported_dtype(content[0], path))[0]
         if kind == "bytes":
@@ -142,13 +191,13 @@ class _Decoder:
         if (
             view is not None
             and library == library_of(view.source) == "torch"
-            and (view.dtype, list(view.shape), view.contiguous) == (dtype, shape, True)
+            and (view.dtype, list(view.shape)) == (dtype, shape)
+            and (view.contiguous or not _is_expanded(view))
             and view.address not in self._reused
         ):
             self._reused.add(view.address)
         else:
-            view = describe(
-                allocate(library, tuple(shape), dtype, self._gpu if on_gpu else None), path
-            )
-        self.arrays.append(view)
-        return view.source
+            # A tensor may be loaded where there is no GPU, but a CuPy array cannot.
+            gpu = self._gpu if library == "torch" else self._gpu or 0
+            view = describe(allocate(library, tuple(shape), dtype, gpu if on_gpu else None), path)
+        return self.fill(view, path)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from elastic_comm.calls import Purpose
 from elastic_comm.errors import CommError, JobEnded, MismatchError
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
-from elastic_comm.training.state import Snapshot, State
+from elastic_comm.training.state import Snapshot, State, differences
 from elastic_comm.worker import Worker
 
 # Small enough to be hashed while it is still in the cache.
@@ -44,10 +44,10 @@ class Outcome(Enum):
 
 
 class Synchroniser:
-    """Of the holders in the furthest loop, one that has settled donates, or else the lowest."""
+    """Of the holders in the furthest loop, one that has settled donates, or else the furthest."""
 
     def __init__(self, worker: Worker, state: State, count: int) -> None:
-        self._worker, self._dispatcher = worker, worker.dispatcher
+        self._worker = worker
         self._state, self._count = state, count
         self.settled = False
 
@@ -73,7 +73,10 @@ class Synchroniser:
             group.generation.next_group_id = group_id + 1
             if group.rank == donor or not self.settled:
                 parties = Group(group.agent, group.generation, group_id, [donor, *needy])
-                (self._donate if self.settled else self._receive)(parties, target)
+                if self.settled:
+                    donate(self._worker, parties, self._state, target)
+                else:
+                    self._receive(parties, target)
         return Outcome.SETTLED, target
 
     def _layout(self) -> dict[str, str]:
@@ -85,7 +88,7 @@ class Synchroniser:
         if holder and not self.settled:
             snapshot = self._state.snapshot()  # Also alone, so that a bad state shows at once.
             content = self._digest(snapshot, position) if group.size > 1 else b""
-        layout = xxhash.xxh3_128_digest(json.dumps(self._layout()).encode())
+        layout = xxhash.xxh3_128_digest(json.dumps(self._layout(), sort_keys=True).encode())
         settled = holder and self.settled
         return Row(holder, settled, *position, group.generation.next_group_id, layout, content)
 
@@ -95,13 +98,8 @@ class Synchroniser:
         founders = [] if rows[donor].settled else [rank for rank in odd if rows[rank].holder]
         culprit, own = (founders or odd)[0], json.dumps(self._layout()).encode()
         expected, found = (json.loads(_spread_bytes(group, own, rank)) for rank in (donor, culprit))
-        differences = "; ".join(
-            f"{name} is {found.get(name, 'missing')}, not {expected.get(name, 'missing')}"
-            for name in {**expected, **found}
-            if found.get(name) != expected.get(name)
-        )
-        generation = group.generation
-        message = f"{generation.name(culprit)} differs from {generation.name(donor)}: {differences}"
+        generation, detail = group.generation, differences(found, expected)
+        message = f"{generation.name(culprit)} differs from {generation.name(donor)}: {detail}"
         # Whoever has heard may leave and so fail this barrier, but only once all have heard.
         with contextlib.suppress(CommError):
             group.exchange(Purpose.STATE, b"")
@@ -114,49 +112,65 @@ class Synchroniser:
     def _digest(self, snapshot: Snapshot, position: Position) -> bytes:
         digest = _start_digest(snapshot.manifest, position)
         for view in snapshot.arrays:
-            for piece in self._pieces(view, filling=False):
+            for piece in _pieces(self._worker, view, filling=False):
                 digest.update(piece.data)
         return digest.digest()
-
-    def _donate(self, group: Group, position: Position) -> None:
-        snapshot = self._state.snapshot()
-        _spread_bytes(group, snapshot.manifest, 0)
-        digest = self._spread_arrays(group, snapshot.manifest, snapshot.arrays, position)
-        _spread_bytes(group, digest, 0)
 
     def _receive(self, group: Group, position: Position) -> None:
-        manifest = _spread_bytes(group, b"", 0)
-        arrays, load = self._state.receiver(manifest, self._dispatcher.device)
-        self._worker.set_holder(False)
-        digest = self._spread_arrays(group, manifest, arrays, position)
-        if _spread_bytes(group, b"", 0) != digest:
-            group.generation.revoke_because("received a damaged state")
-            raise group.error("steps()")
-        load()
+        worker = self._worker
+        receive(worker, group, self._state, position, lambda: worker.set_holder(False))
         self.settled = True
-        self._worker.set_holder(True)
+        worker.set_holder(True)
 
-    def _spread_arrays(
-        self, group: Group, manifest: bytes, arrays: list[View], position: Position
-    ) -> bytes:
-        digest = _start_digest(manifest, position)
-        for view in arrays:
-            for piece in self._pieces(view, filling=group.rank != 0):
-                group.spread(Purpose.STATE, piece, 0)
-                digest.update(piece.data)
-        return digest.digest()
 
-    def _pieces(self, view: View, *, filling: bool) -> Iterator[Bytes]:
-        """The array's bytes in C order. If `filling`, the caller writes them."""
-        if view.contiguous and view.device is not None:
-            yield from _pieces_on_gpu(view, filling)
-            return
-        array = as_numpy(view) if view.contiguous else self._dispatcher.copy_to_host(view)
-        flat = array.reshape(-1).view(np.uint8)
-        for offset in range(0, flat.nbytes, PIECE_BYTES):
-            yield flat[offset : offset + PIECE_BYTES]
-        if filling and not view.contiguous:
-            self._dispatcher.copy_from_host(view, array)
+def donate(worker: Worker, group: Group, state: State, position: Position) -> None:
+    """For the group's rank 0, while the others `receive`."""
+    snapshot = state.snapshot()
+    _spread_bytes(group, snapshot.manifest, 0)
+    digest = _spread_arrays(worker, group, snapshot.manifest, snapshot.arrays, position)
+    _spread_bytes(group, digest, 0)
+
+
+def receive(
+    worker: Worker,
+    group: Group,
+    state: State,
+    position: Position,
+    before_writing: Callable[[], None] = lambda: None,
+) -> None:
+    """Fills `state` in place. After an error it may be half filled."""
+    manifest = _spread_bytes(group, b"", 0)
+    arrays, _, load = state.receiver(manifest, worker.dispatcher.device)
+    before_writing()
+    digest = _spread_arrays(worker, group, manifest, arrays, position)
+    if _spread_bytes(group, b"", 0) != digest:
+        group.generation.revoke_because("received a damaged state")
+        raise group.error("steps()")
+    load()
+
+
+def _spread_arrays(
+    worker: Worker, group: Group, manifest: bytes, arrays: list[View], position: Position
+) -> bytes:
+    digest = _start_digest(manifest, position)
+    for view in arrays:
+        for piece in _pieces(worker, view, filling=group.rank != 0):
+            group.spread(Purpose.STATE, piece, 0)
+            digest.update(piece.data)
+    return digest.digest()
+
+
+def _pieces(worker: Worker, view: View, *, filling: bool) -> Iterator[Bytes]:
+    """The array's bytes in C order. If `filling`, the caller writes them."""
+    if view.contiguous and view.device is not None:
+        yield from _pieces_on_gpu(view, filling)
+        return
+    array = as_numpy(view) if view.contiguous else worker.dispatcher.copy_to_host(view)
+    flat = array.reshape(-1).view(np.uint8)
+    for offset in range(0, flat.nbytes, PIECE_BYTES):
+        yield flat[offset : offset + PIECE_BYTES]
+    if filling and not view.contiguous:
+        worker.dispatcher.copy_from_host(view, array)
 
 
 def _pieces_on_gpu(view: View, filling: bool) -> Iterator[Bytes]:
@@ -177,7 +191,9 @@ def _choose_donor(group: Group, rows: list[Row]) -> int:
     if not holders:
         group.agent.end(End.ABORTED, "it holds no state")
         raise JobEnded(f"{group.generation.context()}: all state is lost; no member holds it")
-    donor = min(holders, key=lambda rank: (-rows[rank].loop, not rows[rank].settled))
+    donor = min(
+        holders, key=lambda rank: (-rows[rank].loop, not rows[rank].settled, -rows[rank].steps)
+    )
     for rank, row in enumerate(rows):
         out_of_step = (
             row.settled and row.loop == rows[donor].loop and row.steps != rows[donor].steps

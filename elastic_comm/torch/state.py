@@ -1,0 +1,160 @@
+"""Models and optimizers as entries of a loop's state, and the models that `Elastic` refuses."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+Tensor = Any
+
+
+def plain_name(name: str) -> str:
+    """The same with and without torch.compile."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def form_of(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return "no tensor"
+    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    for name, module in model.named_modules():
+        place = f"module {name!r}" if name else "the model"
+        if isinstance(module, DistributedDataParallel | DataParallel):
+            raise TypeError(
+                f"{place} is wrapped in {type(module).__name__}, whose work Elastic does itself; "
+                "leave the wrapper out"
+            )
+        if isinstance(module, torch.nn.SyncBatchNorm) and torch.distributed.is_initialized():
+            raise TypeError(
+                f"{place} is a SyncBatchNorm, which needs all ranks in every micro-batch; "
+                "use BatchNorm or GroupNorm"
+            )
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError(f"{name} is still lazy; run one forward pass first")
+        if hasattr(tensor, "device_mesh"):
+            raise TypeError(f"{name} is sharded, and Elastic takes whole models; use Replicas")
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise ValueError(f"{name} is on {tensor.device}; move the model to the CPU or to CUDA")
+
+
+def gpu_of(model: Any) -> Any:
+    gpus = {tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
+    if len(gpus) > 1:
+        raise ValueError(f"the model is on {len(gpus)} GPUs, but a worker uses one")
+    return gpus.pop() if gpus else None
+
+
+class ModelState:
+    def __init__(self, model: Any, label: str = "the model") -> None:
+        self._model, self._label = model, label
+        # Now, since training may change what modules say of themselves.
+        self._modules = {
+            f"{label}'s module {plain_name(name)!r}": _describe(module)
+            for name, module in model.named_modules()
+            if name and "_orig_mod" not in module._modules and plain_name(name)
+        }
+
+    def fingerprint(self) -> dict[str, str]:
+        return {f"{self._label}'s {name}": form_of(v) for name, v in self.state_dict().items()}
+
+    def layout(self) -> dict[str, str]:
+        return {**self.fingerprint(), **self._modules}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {plain_name(name): value for name, value in self._model.state_dict().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        own = self._model.state_dict()
+        loaded: Any = OrderedDict((name, state[plain_name(name)]) for name in own)
+        loaded._metadata = getattr(own, "_metadata", None)
+        self._model.load_state_dict(loaded)
+
+
+def _describe(module: Any) -> str:
+    # Other modules may show addresses or random values.
+    is_stock = type(module).__module__.startswith("torch.nn.modules.")
+    return f"{type(module).__name__}({module.extra_repr() if is_stock else ''})"
+
+
+class OptimizerState:
+    """`names` has the parameters' names by their `id`."""
+
+    def __init__(
+        self, optimizer: Any, names: Mapping[int, str] | None = None, label: str = "the optimizer"
+    ) -> None:
+        self._optimizer, self._names, self._label = optimizer, names or {}, label
+
+    def fingerprint(self) -> dict[str, str]:
+        layout = {self._label: type(self._optimizer).__name__}
+        for index, group in enumerate(self._optimizer.param_groups):
+            for number, parameter in enumerate(group["params"]):
+                name = self._names.get(id(parameter)) or form_of(parameter)
+                layout[f"parameter {number} of {self._label}'s group {index}"] = name
+        return layout
+
+    layout = fingerprint
+
+    def state_layout(self) -> dict[str, str]:
+        """Groups may be added during a loop, and a joiner without them could not load."""
+        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
+        return {f"the size of {self._label}'s groups": str(sizes)}
+
+    def state_dict(self) -> Any:
+        return self._optimizer.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._optimizer.load_state_dict(state)
+        for group, saved in zip(self._optimizer.param_groups, state["param_groups"], strict=True):
+            for parameter, key in zip(group["params"], saved["params"], strict=True):
+                for name, value in state["state"].pop(key, {}).items():
+                    if isinstance(value, torch.Tensor) and name != "step":
+                        self._optimizer.state[parameter][name] = _placed_like(parameter, value)
+
+
+def _placed_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """Unlike PyTorch's loading, it keeps the type, such as fp32 moments of a bf16 weight."""
+    if value.shape != parameter.shape or value.stride() == parameter.stride():
+        return value.to(parameter.device)
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+class ParameterState:
+    """What neither of the others holds: which parameters are frozen, and those of no module."""
+
+    def __init__(self, model: Any, optimizers: list[Any]) -> None:
+        self._model, self._optimizers = model, optimizers
+        self._in_model: list[Tensor] = []
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._in_model = list(self._model.parameters())
+
+    def all(self) -> list[Tensor]:
+        found = {id(parameter): parameter for parameter in self._in_model}
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                found.update((id(parameter), parameter) for parameter in group["params"])
+        return list(found.values())
+
+    def state_dict(self) -> dict[str, Any]:
+        parameters = self.all()
+        return {
+            "trainable": [parameter.requires_grad for parameter in parameters],
+            "outside": [parameter.detach() for parameter in parameters[len(self._in_model) :]],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        parameters = self.all()
+        for parameter, trainable in zip(parameters, state["trainable"], strict=True):
+            parameter.requires_grad_(trainable)
+        outside = parameters[len(self._in_model) :]
+        for parameter, value in zip(outside, state["outside"], strict=True):
+            parameter.detach().copy_(value)

@@ -1,0 +1,190 @@
+"""One attempt at a step of `Elastic`."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import TracebackType
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from elastic_comm.communicator import Communicator
+from elastic_comm.errors import JobEnded, Released, Timeout
+from elastic_comm.torch.buffers import Buffers
+from elastic_comm.torch.gradients import Gradients
+from elastic_comm.torch.loader import Loader, seed_host
+from elastic_comm.torch.schedule import MicroBatch, Schedule, Use
+from elastic_comm.training.steps import Step
+
+# They end a loop, but leave its state whole.
+ENDINGS = (Released, JobEnded, Timeout)
+
+
+class Context(NamedTuple):
+    """What all steps of a loop have in common."""
+
+    comm: Communicator
+    schedule: Schedule
+    loader: Loader
+    buffers: Buffers
+    exact: bool
+    gpu: Any
+    on_ending: Callable[[], None]
+
+
+class ElasticStep:
+    """Run `batches` inside `with step`, and the optimizer after it if `step.committed`."""
+
+    def __init__(self, step: Step, context: Context, gradients: Gradients) -> None:
+        self.index = step.index
+        self.epoch, self.index_in_epoch = divmod(step.index, context.schedule.steps_per_epoch)
+        self.ends_epoch = self.index_in_epoch == context.schedule.steps_per_epoch - 1
+        self.batch_size = len(context.schedule.samples(step.index))
+        self.applied = False  # It committed, and the user has been told.
+        self._step, self._context, self._gradients = step, context, gradients
+        self._place = context.comm.rank, context.comm.size
+        self._to_do = deque(context.schedule.share(step.index, *self._place))
+        step.load = sum(len(batch.indices) for batch in self._to_do)  # type: ignore[attr-defined, unused-ignore]
+        self._open: MicroBatch | None = None
+        self._inside = self._iterated = self._finished = self._discarded = False
+
+    def __repr__(self) -> str:
+        return f"<ElasticStep {self.index} in epoch {self.epoch}>"
+
+    @property
+    def committed(self) -> bool:
+        """The same answer on every member that goes on."""
+        self.applied = self._step.committed
+        return self.applied
+
+    @property
+    def weight(self) -> float:
+        """The present micro-batch's part of the step's samples."""
+        return self._micro_batch("weight").weight
+
+    @property
+    def indices(self) -> list[int]:
+        """Where in the data set the present micro-batch comes from."""
+        return list(self._micro_batch("indices").indices)
+
+    def _micro_batch(self, name: str) -> MicroBatch:
+        if self._open is None:
+            raise RuntimeError(f"step.{name} is known only inside `for ... in step.batches()`")
+        return self._open
+
+    def share(self, count: int) -> slice:
+        """This rank's slice of `range(count)`, for work of the user's own."""
+        return self._step.share(count)
+
+    def discard(self) -> None:
+        """Has every member do this step again. This rank may skip the rest of the block."""
+        self._step.discard()
+        self._discarded = True
+
+    def stop(self) -> None:
+        """Ends the loop on every member once this step has committed."""
+        self._step.stop()
+
+    def batches(self) -> Iterator[Any]:
+        """This rank's micro-batches, perhaps none. After the last, each `.grad` is complete."""
+        if not self._inside or self._iterated:
+            raise RuntimeError("step.batches() must be called once, inside `with step`")
+        self._iterated = True
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        while self._inside and self._to_do:
+            self._close_micro_batch()
+            self._raise_fault()
+            batch = self._to_do[0]
+            data = self._context.loader.load(batch, *self._place)
+            self._open = self._to_do.popleft()
+            self._seed(Use.MICRO_BATCH, batch.number)
+            self._gradients.open(batch.weight, last=not self._to_do)
+            yield data
+        if self._inside:
+            self._finish()
+
+    def _raise_fault(self) -> None:
+        """Spares the micro-batches of a step that is lost already."""
+        if error := self._context.comm.async_error():
+            raise error.with_traceback(None)
+
+    def _seed(self, use: Use, number: int = 0) -> None:
+        context = self._context
+        if context.exact:
+            seed = context.schedule.seed_for(use, self.index, number)
+            seed_host(seed)
+            if context.gpu is not None:
+                torch.cuda.default_generators[context.gpu.index].manual_seed(seed)
+
+    def _close_micro_batch(self) -> None:
+        batch, self._open = self._open, None
+        if batch is None:
+            return
+        self._gradients.close()
+        if self._context.exact:
+            if batch.number == 0:
+                self._context.buffers.keep()
+            self._context.buffers.restore()
+
+    def _finish(self) -> None:
+        comm, buffers = self._context.comm, self._context.buffers
+        if self._to_do:
+            self._raise_fault()
+            raise RuntimeError(
+                f"step {self.index} ended with {len(self._to_do)} of this rank's micro-batches "
+                "unused; go through all of step.batches(), or call step.discard()"
+            )
+        self._close_micro_batch()
+        self._gradients.finish()
+        if self._context.exact:
+            buffers.spread(comm)
+        elif comm.size > 1:
+            buffers.keep()
+            buffers.spread(comm)
+        else:
+            buffers.tensors()  # What would fail in a group fails alone too.
+        self._seed(Use.AFTER)
+        self._finished = True
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        context, began = self._context, False
+        try:
+            with self._step:
+                context.buffers.remember()
+                count = context.schedule.micro_batches(self.index, context.comm.size)
+                self._gradients.begin(context.comm, count)
+                self._seed(Use.BEFORE)
+                self._inside = began = True
+                yield
+                if not self._finished and not self._discarded:
+                    self._finish()
+        finally:
+            self._inside, self._open = False, None
+            self._gradients.end()
+            if began and not self._step._committed:
+                context.buffers.restore()
+                for parameter in self._gradients.parameters:
+                    parameter.grad = None
+
+    def __enter__(self) -> Self:
+        self._block = self._attempt()
+        self._block.__enter__()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        tb: TracebackType | None,
+    ) -> bool:
+        try:
+            swallowed = bool(self._block.__exit__(kind, error, tb))
+        except ENDINGS:
+            self._context.on_ending()
+            raise
+        if not swallowed and isinstance(error, ENDINGS):
+            self._context.on_ending()
+        return swallowed

@@ -1,0 +1,208 @@
+"""Checkpoints, in workers that train alone. test_elastic_faults.py resumes at other sizes."""
+
+import json
+import logging
+import resource
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors
+import safetensors.torch
+import xxhash
+from elastic_models import adam_with_schedule, assert_same, loss_of, mlp, numbered, outcome
+from support.workers import results
+
+import elastic_comm as ec
+from elastic_comm.torch import Elastic
+
+SAMPLE = Path(__file__).with_name("samples") / "format-1"
+
+
+def train(directory, steps, *, loops=1, width=8, after=None, comm=None, **options):
+    """Returns the steps that it ran, and its state."""
+    model = mlp(width=width)
+    optimizer, scheduler = adam_with_schedule(model)
+    tally = np.zeros((2, 3), ml_dtypes.bfloat16).T
+    state, ran = {"scheduler": scheduler, "tally": tally}, []
+    with Elastic(
+        model, optimizer, state, comm=comm, exact=True, checkpoint_dir=directory, **options
+    ) as elastic:
+        for loop in range(loops):
+            for step in elastic.steps(numbered(), 20, 8, max_steps=steps):
+                with step:
+                    for _, x, y in step.batches():
+                        loss_of(model, x, y).backward()
+                if step.committed:
+                    optimizer.step()
+                    scheduler.step()
+                    tally[step.index % 3] += 1
+                    ran.append(loop * steps + step.index)
+                    if after:
+                        after(ran[-1], elastic)
+            assert elastic.up_to_date or not ran
+    return ran, outcome(model, optimizer) | {"tally": tally.astype(np.float32)}
+
+
+def in_worker(function):
+    """The test's body runs in a worker, with the directory and the warnings that it logs."""
+    globals()[name := f"_{function.__name__}"] = function
+
+    def test(warm_job, tmp_path):
+        warm_job.start(_with_log, name, tmp_path, init=False, controller=None).result()
+
+    return test
+
+
+def _with_log(name, directory):
+    warnings, handler = [], logging.Handler()
+    handler.emit = lambda record: warnings.append(record.getMessage())
+    logging.getLogger("elastic_comm").addHandler(handler)
+    globals()[name](directory, warnings)
+
+
+def saved_steps(directory):
+    return sorted(int(path.stem.rpartition("-")[2]) for path in directory.iterdir())
+
+
+def await_writer(_, elastic):
+    elastic._checkpoints.wait(30)
+
+
+def fill_disk(*_):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+
+@in_worker
+def test_intervals_and_pruning(directory, _):
+    (directory / "notes-1.txt").touch()
+    train(directory, 11, checkpoint_steps=2, after=await_writer)
+    assert saved_steps(directory) == [1, 8, 10, 11]
+    train(directory, 14, checkpoint_seconds=1e-9, keep_checkpoints=2, after=await_writer)
+    assert saved_steps(directory) == [1, 13, 14]
+    ran, state = train(directory, 14)
+    assert not ran
+    assert_same(state, train(None, 14)[1])
+
+
+@in_worker
+def test_damage_anywhere_is_passed_over_with_a_warning(directory, warnings):
+    _, expected = train(directory, 9, checkpoint_steps=4, after=await_writer)
+    newest = directory / "loop-0000-step-000000009.safetensors"
+    whole = newest.read_bytes()
+
+    def flipped(at):
+        return whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :]
+
+    format_digit = whole.index(b'format\\": 1') + 10
+    places = [0, 7, format_digit, whole.index(b'"F64"') + 1, len(whole) - 1]
+    places += range(11, len(whole), len(whole) // 12)
+    retyped = whole.replace(b'"F64"', b'"I64"', 1)
+    for content in [b"", whole[:100], whole[:-1], retyped, *map(flipped, places)]:
+        newest.write_bytes(content)
+        warnings.clear()
+        ran, state = train(directory, 9)
+        assert ran == [8] and warnings[0].startswith(f"passing over checkpoint {newest}")
+        assert_same(state, expected)
+
+
+@in_worker
+def test_damaged_files_push_no_sound_one_out(directory, _):
+    train(directory, 2)
+    for step in (3, 90, 91, 92):
+        (directory / f"loop-0000-step-{step:09}.safetensors").write_text("damaged")
+    train(directory, 4, keep_checkpoints=2)
+    assert saved_steps(directory) == [2, 3, 4, 90, 91, 92]
+
+
+def _die_while_writing(directory):
+    train(directory, 3)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    train(directory, 6, after=fill_disk)
+
+
+def _resume_after_half_a_file(directory, warnings):
+    assert train(directory, 7)[0] == [3, 4, 5, 6]
+    assert "never finished" in warnings[0]
+    assert saved_steps(directory) == [3, 7]
+
+
+def test_a_half_written_checkpoint_is_passed_over(warm_job, tmp_path):
+    alone = {"init": False, "controller": None}
+    assert warm_job.start(_die_while_writing, tmp_path, **alone).exit_code() == -signal.SIGXFSZ
+    warm_job.start(_with_log, "_resume_after_half_a_file", tmp_path, **alone).result()
+
+
+@in_worker
+def test_training_goes_on_when_a_save_fails(directory, warnings):
+    train(directory, 2)
+    assert train(directory, 6, checkpoint_steps=2, after=fill_disk)[0] == [2, 3, 4, 5]
+    assert "was not saved" in warnings[1]
+    assert saved_steps(directory) == [2]
+
+
+@in_worker
+def test_training_does_not_wait_for_a_slow_disk(directory, _):
+    disk, save_file = threading.Event(), safetensors.torch.save_file
+    safetensors.torch.save_file = lambda *a: (disk.wait(30), save_file(*a))
+    train(directory, 8, checkpoint_steps=2, after=lambda step, _: step == 7 and disk.set())
+    assert saved_steps(directory) == [2, 8]
+    (directory / "loop-0000-step-000000008.safetensors").unlink()
+    assert_same(train(directory, 8)[1], train(None, 8)[1])
+
+
+@in_worker
+def test_a_script_of_several_loops_resumes_in_the_right_one(directory, _):
+    with pytest.raises(ec.Released):
+        train(directory, 4, loops=3, after=lambda step, elastic: step == 8 and elastic.comm.leave())
+    _, shorter = train(directory, 4, loops=1)
+    assert not np.array_equal(shorter["model 0.weight"], mlp()[0].weight.detach())
+    ran, state = train(directory, 4, loops=3)
+    assert ran == [10, 11]
+    assert_same(state, train(None, 4, loops=3)[1])
+
+
+@in_worker
+def test_a_checkpoint_of_another_job_or_a_newer_format_is_refused(directory, _):
+    train(directory, 2)
+    with pytest.raises(ValueError, match=r"0.weight is float64\[9, 4\], not float64\[8, 4\]"):
+        train(directory, 4, width=9)
+    text = json.dumps({"format": 2})
+    metadata = {"elastic_comm": text, "elastic_comm_xxh3": xxhash.xxh3_128_hexdigest(text.encode())}
+    safetensors.torch.save_file({}, directory / "loop-0000-step-000000003.safetensors", metadata)
+    with pytest.raises(ValueError, match="has format 2"):
+        train(directory, 4)
+    assert saved_steps(directory) == [2, 3]
+
+
+@in_worker
+def test_format_1_still_opens(directory, _):
+    shutil.copytree(SAMPLE, directory, dirs_exist_ok=True)
+    ran, state = train(directory, 8, width=2)
+    assert ran == [4, 5, 6, 7]
+    assert_same(state, train(None, 8, width=2)[1], 1e-6)
+
+
+def _as_member(comm, directory):
+    return train(directory, 4, loops=2, comm=comm)
+
+
+@in_worker
+def _six_steps(directory, _):
+    with pytest.raises(ec.Released):
+        train(directory, 4, loops=2, after=lambda step, elastic: step == 4 and elastic.comm.leave())
+
+
+def test_founders_that_see_different_checkpoints_take_the_furthest(warm_job, tmp_path):
+    _six_steps(warm_job, tmp_path / "second")
+    founders = [warm_job.start(_as_member, tmp_path / name, size=2) for name in ("first", "second")]
+    alone = warm_job.start(_as_member, None, controller=None)
+    _, expected = alone.result()
+    for ran, state in results(founders):
+        assert ran == [6, 7]
+        assert_same(state, expected)
