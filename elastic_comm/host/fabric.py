@@ -56,6 +56,15 @@ class GroupFabric:
     def note_call(self, signature: Signature) -> int:
         return self._generation.native.enter(signature)
 
+    def note_queued(self, signature: Signature) -> int:
+        return self._generation.native.enter(signature, True)
+
+    def note_ended(self, number: int, nanoseconds: int, failed: bool, overlapped: bool) -> None:
+        self._generation.native.leave(number, nanoseconds, failed, overlapped)
+
+    def is_stopped(self) -> bool:
+        return self._generation.native.stopped
+
     def report_mismatch(self, call_number: int, rank: int) -> None:
         self._generation.revoke(FaultKind.MISMATCH, rank, call_number)
 
