@@ -16,11 +16,13 @@ from elastic_comm.hardware.sysfs import number_at
 def check_gpus(found: Survey, sysfs: Path) -> list[Finding]:
     gpus = found.machine.gpus
     findings = [*_driver(found), *_nvlinks(gpus), *_peer_access(gpus)]
-    findings += _narrow_links([*gpus, *found.machine.usable_nics()], sysfs)
+    narrow = _narrow_links([*gpus, *found.machine.usable_nics()], sysfs)
     summary = (
-        f"{counted(len(gpus), 'GPU')}, with no link missing or narrow" if gpus else "none here"
+        f"{counted(len(gpus), 'GPU')}, all with peer access and no NVLink missing"
+        if gpus
+        else "none here"
     )
-    return or_ok(findings, "gpus", summary)
+    return [*or_ok(findings, "gpus", summary), *narrow]
 
 
 def check_nearness(machine: Machine, allowed: Collection[str]) -> list[Finding]:
@@ -113,7 +115,7 @@ def _narrow_links(devices: Collection[Gpu | Nic], sysfs: Path) -> Iterator[Findi
         possible = min((number_at(each / "max_link_width") or 0 for each in folders), default=0)
         if width and width < possible:
             yield warning(
-                "gpus",
+                "pcie",
                 f"the PCIe link of {device.name} has {width:g} of its {possible:g} lanes",
                 f"If it stays so under load, reseat {device.place.bus_id} and its riser.",
             )

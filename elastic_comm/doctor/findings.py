@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple, Self
@@ -48,17 +49,20 @@ def listed(names: Iterable[object]) -> str:
 
 
 def merged(by_host: Iterable[tuple[str, Iterable[Finding]]]) -> list[Finding]:
-    """Says once what several ranks or hosts found alike. Of a check's passes it keeps one."""
-    hosts: dict[Finding, dict[str, None]] = {}
+    """Says once what several ranks or hosts found alike, and once that a check passed on all."""
+    hosts: defaultdict[Finding, dict[str, None]] = defaultdict(dict)
     for host, findings in by_host:
         for finding in findings:
-            hosts.setdefault(finding, {})[host] = None
-    failed = {finding.check for finding in hosts if finding.level is not Level.OK}
-    kept = []
-    for finding, names in hosts.items():
-        if finding.level is not Level.OK or finding.check not in failed:
-            kept.append(finding._replace(hosts=tuple(names)))
-            failed.add(finding.check)
+            hosts[finding][host] = None
+    kept = [each._replace(hosts=tuple(hosts[each])) for each in hosts if each.level is not Level.OK]
+    failed = {finding.check for finding in kept}
+    passes = defaultdict(list)
+    for finding in (each for each in hosts if each.check not in failed):
+        passes[finding.check].append(finding)
+    for first, *others in passes.values():
+        more = {host for other in others for host in hosts[other]} - {*hosts[first]}
+        text = first.text + (f"; it also passed on {listed(sorted(more))}" if more else "")
+        kept.append(first._replace(text=text, hosts=tuple(hosts[first])))
     return kept
 
 

@@ -126,7 +126,7 @@ def _check_reach(generation: Generation) -> list[Finding]:
     others = [*members[generation.rank + 1 :], *members[: generation.rank]]
     peers = [peer for peer in others if peer.tcp_address and not same_domain(own, peer)]
     peers = peers[:: -(-len(peers) // KNOCKS_MAX) or 1]
-    offers = [_addresses(peer) for peer in peers]
+    offers = [[peer.tcp_address, *peer.other_tcp_addresses] for peer in peers]
     # Another host's loopback address would lead to this host.
     targets = [
         address
@@ -143,10 +143,6 @@ def _check_reach(generation: Generation) -> list[Finding]:
             failed[answer].append(f"{peer.host} at {got[answer]}")
     findings = (_unreached(answer, places) for answer, places in failed.items())
     return or_ok(findings, "reach", "the other hosts' workers accept connections") if peers else []
-
-
-def _addresses(member: pb.Member) -> list[str]:
-    return [member.tcp_address]
 
 
 def _unreached(answer: Answer, places: list[str]) -> Finding:

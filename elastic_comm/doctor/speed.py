@@ -8,15 +8,17 @@ import numpy as np
 
 from elastic_comm.communicator import Communicator
 from elastic_comm.doctor.findings import Finding, Level, listed, problem
+from elastic_comm.hardware.matrix import counted
 from elastic_comm.host.links import same_domain
 from elastic_comm.proto import control_pb2 as pb
 
 SLOWER_FACTOR = 3
 ROUNDS_MAX = 15
 SUSPECTS_MAX = 16
-BYTES_MIN, BYTES_MAX = 256 << 10, 32 << 20
+BYTES_MIN, BYTES_MAX = 64 << 10, 16 << 20
 TRANSFER_SECONDS = 0.02  # A transfer that lasts this long is large enough.
 REPEATS = 3
+_ACROSS = "between hosts"
 
 Pair = tuple[int, int]  # Sender and receiver.
 
@@ -39,10 +41,12 @@ def check_speeds(comm: Communicator, members: Sequence[pb.Member]) -> list[Findi
         again = {pair: _alone(comm, buffer, pair) for pair in suspects[:SUSPECTS_MAX]}
         slow = {pair: rate for pair, rate in again.items() if rate * SLOWER_FACTOR < usual}
         if slow:
-            findings.append(_slow_finding(slow, usual, len(suspects) - len(again), members))
+            finding = _slow_finding(slow, usual, len(suspects) - len(again), members)
+            # Within a host, cores that share a cache may well be that much faster than others.
+            findings.append(finding if kind == _ACROSS else finding._replace(level=Level.WARNING))
         else:
             low, high = (_rate_text(each((alike | again).values())) for each in (min, max))
-            text = f"{len(alike) // 2} of the pairs {kind} were timed both ways: {low} to {high}"
+            text = f"{counted(len(alike) // 2, 'pair')} {kind}, timed both ways: {low} to {high}"
             findings.append(Finding(Level.OK, "speed", text))
     return findings
 
@@ -61,7 +65,7 @@ def partners(rank: int, size: int) -> Iterator[int | None]:
 def _kind(one: pb.Member, other: pb.Member) -> str:
     if same_domain(one, other):
         return "in shared memory"
-    return "within a host" if one.host == other.host else "between hosts"
+    return "within a host" if one.host == other.host else _ACROSS
 
 
 def _all_at_once(comm: Communicator, buffer: np.ndarray) -> dict[Pair, float]:
@@ -109,7 +113,7 @@ def _take_part(comm: Communicator, buffer: np.ndarray, pair: Pair) -> float:
             seconds = min(seconds, *(seconds_for(nbytes) for _ in range(REPEATS - 1)))
             if seconds >= TRANSFER_SECONDS or nbytes == BYTES_MAX:
                 break
-        nbytes *= 2
+        nbytes *= 4
     comm.send(np.zeros(1, np.int64), receiver)
     return nbytes / seconds
 

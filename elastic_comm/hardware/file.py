@@ -57,6 +57,8 @@ def load(path: str) -> Machine:
         line = re.search(r"\d+", where)
         number = int(line[0]) if line else len(text.splitlines())
         raise ConfigError(f"{path}, line {number}: this is not TOML: {sentence}") from None
+    except (RecursionError, ValueError):
+        raise ConfigError(f"{path}: a value in it is too deeply nested or too long") from None
     except _Wrong as wrong:
         raise ConfigError(f"{path}, line {_line_of(text, wrong.keys)}: {wrong.sentence}") from None
 
@@ -193,9 +195,9 @@ def _nic_parsers(name: str) -> Parsers:
 
 def _machine(document: dict[str, Any]) -> Machine:
     version = document.get("format")
-    if version is None:
-        raise _Wrong((), f"a topology file starts with `format = {FORMAT}`")
-    if type(version) is not int or version != FORMAT:
+    if type(version) is not int:
+        raise _Wrong(("format",), f"a topology file starts with `format = {FORMAT}`, unquoted")
+    if version != FORMAT:
         raise _Wrong(("format",), f"format is {version!r}, but this version reads format {FORMAT}")
     top = _parsed((), document, {"format": int, "host": _name, "gpu": _table, "nic": _table})
     tables = top.get("gpu", {})
@@ -204,6 +206,8 @@ def _machine(document: dict[str, Any]) -> Machine:
     machine = Machine(
         top.get("host", "a host"), tuple(Gpu(**v) for v in gpus), tuple(Nic(**v) for v in nics)
     )
+    for nic in (nic for nic in machine.nics if nic.name in tables):
+        raise _Wrong(("nic", nic.name), f"a GPU is also named {nic.name}")
     _check_both_ends(machine)
     return machine
 

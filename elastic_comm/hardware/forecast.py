@@ -9,11 +9,9 @@ from elastic_comm.hardware.cluster import Cluster
 from elastic_comm.hardware.matrix import columns, counted
 from elastic_comm.hardware.prediction import Prediction, why_through_host
 
-CAVEAT = (
-    "Predicted by a model, not measured. It assumes a free core for each rank and a network that "
-    "never congests.\nNone of its prices has been checked on NVLink or on an RDMA device; "
-    "`elastic-comm bench` measures."
-)
+CAVEAT = """\
+Predicted by a model, not measured. It assumes a free core for each rank and a network that never
+congests, and has never been checked on NVLink or on an RDMA card. `elastic-comm bench` measures."""
 
 
 def as_data(
