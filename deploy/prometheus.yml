@@ -2,6 +2,10 @@
 # (`--metrics-port 7451`) in both places.
 global:
   scrape_interval: 5s
+  evaluation_interval: 5s
+
+rule_files:
+  - monitoring/alerts.yml
 
 scrape_configs:
   - job_name: elastic-comm-controller

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from elastic_comm import _engine
 from elastic_comm._engine import FaultKind
@@ -17,6 +17,7 @@ LINK_TIMEOUT_FACTOR = 1.5
 # Up to this size all pairs are linked at once; beyond it, as plans need them.
 FULL_MESH_SIZE_MAX = 64
 MISMATCH_GATHER_SECONDS = 0.5
+CHILDREN_KEPT = 256
 
 _FAULTS: dict[FaultKind, tuple[pb.Fault.Kind, str]] = {
     FaultKind.DIED: (pb.Fault.PEER_LOST, "{culprit} died"),
@@ -59,6 +60,9 @@ class Generation:
         self.next_group_id = 1
         self.told: pb.Fault | None = None  # The cause, where the engine's would say less.
         self.mismatch_raised = False
+        self.children: dict[int, Sequence[int]] = {}  # The members of the latest, by group id.
+        self.stall = ""  # Who holds this rank up, as the controller sees it.
+        self._absentees: str | None = None
         self._on_revoked = on_revoked
         neighbours = sum(member.host == self.members[self.rank].host for member in self.members)
         self.native = engine.begin(
@@ -93,6 +97,11 @@ class Generation:
             for rank in self.standing_links()
         )
 
+    def note_child(self, group_id: int, members: Sequence[int]) -> None:
+        self.children[group_id] = members
+        if len(self.children) > CHILDREN_KEPT:
+            del self.children[next(iter(self.children))]
+
     def name(self, rank: int) -> str:
         return f"rank {rank} on {self.members[rank].host}" if 0 <= rank < self.size else "a peer"
 
@@ -122,12 +131,28 @@ class Generation:
             witness=self.name(fault.witness),
             call=Signature(*fault.signature),
         )
+        if fault.kind is FaultKind.TIMEOUT:
+            # Kept as first seen, since they may yet enter the call and fail there.
+            if self._absentees is None:
+                self._absentees = self._name_absentees(fault)
+            detail += self._absentees
         culprit = self.member_ids[fault.culprit] if 0 <= fault.culprit < self.size else ""
         # A notice has no room for words, so a rank's own reason comes through the controller.
         explained = self.told and (self.told.kind, self.told.culprit) == (pb.Fault.REVOKED, culprit)
         if self.told and (fault.kind is FaultKind.TOLD or (explained and kind == pb.Fault.REVOKED)):
             return self.told
         return pb.Fault(kind=kind, culprit=culprit, detail=detail)
+
+    def _name_absentees(self, fault: _engine.Fault) -> str:
+        if not (self.is_full_mesh and fault.in_whole_group and fault.call_number):
+            return f"; {self.stall}" if self.stall else ""
+        ranks = set(self.native.yet_to_enter(fault.call_number)) - {fault.witness}
+        if self.native.entered_by_lane().get(0, 0) < fault.call_number:
+            ranks.add(self.rank)
+        if fault.culprit not in ranks:
+            return ""
+        verb = "has" if len(ranks) == 1 else "have"
+        return f"; {self._name_all(sorted(ranks))} {verb} not entered it (call {fault.call_number})"
 
     def context(self, operation: object = None) -> str:
         place = f"job {self.job!r}, generation {self.number}"

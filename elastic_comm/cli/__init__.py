@@ -31,6 +31,8 @@ COMMANDS = (
     Command("run", "run", {"allow_interspersed_args": False}),
     Command("controller", "controller"),
     Command("status", "operate"),
+    Command("top", "operate"),
+    Command("dump", "operate"),
     Command("evict", "operate"),
     Command("abort", "operate"),
     Command("token", "token"),

@@ -1,18 +1,14 @@
-"""`elastic-comm status`, `evict` and `abort`: what an operator asks of a controller."""
+"""`elastic-comm status`, `top`, `dump`, `evict` and `abort`: what an operator asks."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from elastic_comm.config import DEFAULT_CONTROLLER, Config
 from elastic_comm.errors import ConfigError
 
-if TYPE_CHECKING:
-    from rich.table import Table
-
-    from elastic_comm.proto import control_pb2 as pb
-
-DEPARTURES_SHOWN_MAX = 5
+DUMP_SECONDS = 10.0  # Beyond the time to connect; the controller waits for workers that are stuck.
 
 ControllerOption = Annotated[
     str | None,
@@ -23,23 +19,24 @@ ControllerOption = Annotated[
 JobOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Default: ELASTIC_COMM_JOB, else 'default'.")
 ]
+FilterOption = Annotated[str | None, typer.Option(metavar="NAME", help="Show only this job.")]
 
 
 def status(
     controller: ControllerOption = None,
-    job: Annotated[str | None, typer.Option(metavar="NAME", help="Show only this job.")] = None,
+    job: FilterOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show jobs and their members."""
+    """Show jobs, their members, and who holds them up."""
+    import asyncio
     import json
 
     from rich.console import Console
 
-    from elastic_comm.proto import control_pb2 as pb
+    from elastic_comm.observe.client import summaries
+    from elastic_comm.observe.display import print_status
 
-    config = Config.load(controller=controller, job=job)
-    reply = _ask(config, "Status", pb.StatusRequest(job=job))
-    jobs = [_summary(each) for each in reply.jobs]
+    jobs = asyncio.run(summaries(Config.load(controller=controller, job=job), job))
     if as_json:
         print(json.dumps({"jobs": jobs}, indent=2))
         return
@@ -49,13 +46,52 @@ def status(
     if not jobs:
         console.print("no jobs")
     for summary in jobs:
-        console.print(_headline(summary), style="bold")
-        if summary["members"]:
-            console.print(_table(summary["members"]))
-        if summary["fault"]:
-            console.print(f"  revoked: {summary['fault']}")
-        for departure in summary["departures"][-DEPARTURES_SHOWN_MAX:]:
-            console.print(f"  generation {departure['generation']}: {departure['detail']}")
+        print_status(console, summary)
+
+
+def top(
+    controller: ControllerOption = None,
+    job: FilterOption = None,
+    interval: Annotated[
+        float, typer.Option(metavar="S", min=0.1, max=3600, help="Seconds between updates.")
+    ] = 1.0,
+    once: Annotated[bool, typer.Option("--once", help="Print one picture, as to a pipe.")] = False,
+) -> None:
+    """Watch step times, stragglers and events live."""
+    import asyncio
+
+    from elastic_comm.observe.top import show
+
+    asyncio.run(show(Config.load(controller=controller, job=job), job, interval, once))
+
+
+def dump(
+    controller: ControllerOption = None,
+    job: JobOption = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: dump-DATE-TIME.json."),
+    ] = None,
+) -> None:
+    """Print every worker's Python stacks, and write its recent calls as a Perfetto timeline."""
+    import dataclasses
+    import json
+    import time
+
+    from elastic_comm.observe.timeline import report, timeline
+    from elastic_comm.proto import telemetry_pb2 as tpb
+
+    config = Config.load(controller=controller, job=job)
+    patient = dataclasses.replace(config, connect_timeout=config.connect_timeout + DUMP_SECONDS)
+    reply = _ask(patient, "Dump", tpb.DumpRequest(job=config.job))
+    if not reply.members:
+        raise ConfigError(f"job {config.job!r} has no workers")
+    output = output or Path(time.strftime("dump-%Y%m%d-%H%M%S.json"))
+    try:
+        output.write_text(json.dumps(timeline(config.job, reply)))
+    finally:
+        print("\n".join(report(reply)))
+    print(f"wrote {output}; open it at https://ui.perfetto.dev")
 
 
 def evict(
@@ -91,84 +127,8 @@ def abort(
 
 
 def _ask(config: Config, method: str, request: object) -> Any:
-    """Calls the leader."""
     import asyncio
 
-    import grpc
+    from elastic_comm.observe.client import ask
 
-    from elastic_comm.membership.finder import ask
-
-    try:
-        return asyncio.run(ask(config, method, request))
-    except grpc.aio.AioRpcError as error:
-        passing = error.code() in (grpc.StatusCode.ABORTED, grpc.StatusCode.RESOURCE_EXHAUSTED)
-        raise (ConnectionError if passing else ConfigError)(error.details()) from None
-
-
-def _summary(job: "pb.JobStatus") -> dict[str, Any]:
-    """The form that --json prints."""
-    from elastic_comm.proto import control_pb2 as pb
-
-    record = job.record
-    gathering = record.outcome == pb.RUNNING and record.generation == 0
-    return {
-        "job": record.job,
-        "run_id": record.run_id,
-        "state": "gathering" if gathering else pb.Outcome.Name(record.outcome).lower(),
-        "detail": record.outcome_detail,
-        "generation": record.generation,
-        "size": sum(each.HasField("rank") for each in job.members),
-        "initial_size": record.spec.size,
-        "min_size": record.spec.min_size,
-        "max_size": record.spec.max_size or None,
-        "steps": max(
-            (at.loop, at.steps)
-            for at in [record.decided.position, *(each.position for each in job.members)]
-        )[1],
-        "fault": job.fault.detail if job.HasField("fault") else None,
-        "members": [
-            {
-                "id": each.member.id,
-                "rank": each.rank if each.HasField("rank") else None,
-                "state": pb.MemberStatus.State.Name(each.state).lower(),
-                "host": each.member.host,
-                "pid": each.member.pid,
-                "local_rank": each.member.local_rank,
-                "holder": each.holder,
-                "loop": each.position.loop,
-                "steps": each.position.steps,
-            }
-            for each in job.members
-        ],
-        "departures": [
-            {
-                "id": each.member.id,
-                "host": each.member.host,
-                "generation": each.generation,
-                "reason": pb.Departure.Reason.Name(each.reason).lower(),
-                "detail": each.detail,
-            }
-            for each in record.departures
-        ],
-    }
-
-
-def _headline(job: dict[str, Any]) -> str:
-    if job["state"] == "gathering":
-        progress = f"{len(job['members'])} of {job['initial_size']} workers"
-    elif job["state"] == "running":
-        progress = f"generation {job['generation']}, size {job['size']}, {job['steps']} steps"
-    else:
-        progress = job["detail"] or f"{job['steps']} steps"
-    return f"job {job['job']}: {job['state']}, {progress} (run {job['run_id']})"
-
-
-def _table(members: list[dict[str, Any]]) -> "Table":
-    from rich.table import Table
-
-    columns = ("rank", "state", "host", "pid", "steps", "holder", "id")
-    table = Table(*columns, box=None, padding=(0, 0, 0, 2))
-    for member in members:
-        shown = member | {"holder": "yes" if member["holder"] else "no"}
-        table.add_row(*("-" if shown[name] is None else str(shown[name]) for name in columns))
-    return table
+    return asyncio.run(ask(config, method, request))

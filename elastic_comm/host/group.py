@@ -1,5 +1,6 @@
 """Some or all of a generation's ranks, and the plans that they run on the host."""
 
+import struct
 import sys
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -31,7 +32,8 @@ VOTE_BITS = 8
 
 Span = tuple[int, int]
 _NOTHING = (0, 0)
-_UINT8 = code_of(np.dtype(np.uint8))
+_UINT8, _FLOAT32 = code_of(np.dtype(np.uint8)), code_of(np.dtype(np.float32))
+_BALLOT = struct.Struct(f"<{4 * VOTE_BITS}s3f")
 
 _engine.learn_numpy(np.ndarray, [sys.intern(n) for n in REDUCTIONS])
 
@@ -58,7 +60,11 @@ class Group:
             agent.engine, generation.native, group_id, self.rank, self.members, self._timeout
         )
         self.quick = self._caller.quick
-        self._ballot = np.zeros(VOTE_BITS, np.uint8)
+        if members is not None:
+            generation.note_child(group_id, members)
+        # Three numbers that ride on the next vote. It leaves each one's maximum in their place.
+        self.riders: Sequence[float] = (0, 0, 0)
+        self._ballot = np.zeros(_BALLOT.size, np.uint8)
         self._ballot_span = span_of(self._ballot)
 
     def error(self, operation: object = None, *, may_block: bool = True) -> BaseException:
@@ -130,9 +136,11 @@ class Group:
 
     def vote(self, purpose: Purpose, flags: int) -> int:
         """The OR of everybody's flags."""
-        self._ballot[:] = _BALLOTS[flags]
+        ballot = self._ballot.data
+        _BALLOT.pack_into(ballot, 0, _BALLOTS[flags], *self.riders)
         self._run(_VOTES[purpose], self._ballot_span, self._ballot_span)
-        return _FLAGS[self._ballot.tobytes()]
+        combined, *self.riders = _BALLOT.unpack(ballot)
+        return _FLAGS[combined]
 
     def exchange(self, purpose: Purpose, row: bytes) -> list[bytes]:
         """Everybody's row. They must be equally long."""
@@ -161,9 +169,14 @@ def _numbered(keys: Iterable[Hashable]) -> tuple[int, ...]:
 
 
 _VOTES = {
-    purpose: Signature(Collective.ALL_REDUCE, _UINT8, Reduction.MAX, purpose, 0, VOTE_BITS)
+    purpose: Signature(
+        Collective.ALL_REDUCE, _FLOAT32, Reduction.MAX, purpose, 0, _BALLOT.size // 4
+    )
     for purpose in (Purpose.COMMIT, Purpose.AGREE)
 }
-# A byte for each flag, so that the largest byte is the OR.
-_BALLOTS = np.unpackbits(np.arange(1 << VOTE_BITS, dtype=np.uint8)[:, None], axis=1)
-_FLAGS = {ballot.tobytes(): flags for flags, ballot in enumerate(_BALLOTS)}
+# A number for each flag, so that the largest is the OR.
+_BALLOTS = [
+    struct.pack(f"<{VOTE_BITS}f", *(flags >> bit & 1 for bit in range(VOTE_BITS)))
+    for flags in range(1 << VOTE_BITS)
+]
+_FLAGS = {ballot: flags for flags, ballot in enumerate(_BALLOTS)}

@@ -1,6 +1,8 @@
 """The training loop: steps that commit everywhere or nowhere, and recovery between them."""
 
+import contextlib
 import logging
+import math
 import operator
 import time
 from collections.abc import Iterator, Mapping
@@ -9,7 +11,7 @@ from typing import Any, Self
 
 from elastic_comm.errors import CommError, Evicted
 from elastic_comm.host.group import Group
-from elastic_comm.membership.lifecycle import Position
+from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.membership.protocol import Flag
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.training.state import State
@@ -22,6 +24,7 @@ QUICK_RETRIES = 2
 
 # As plain integers, which cost a step less than enum arithmetic would.
 _JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
+_SWAPPED = "this worker is a straggler, and makes room for a spare"
 
 
 class Step:
@@ -31,6 +34,8 @@ class Step:
         self.index = index
         self._loop, self._group = loop, group
         self._flags = 0
+        self._load: float | None = None
+        self._shared = 1
         self._entered = self._ended = self._read = self._committed = False
 
     def __repr__(self) -> str:
@@ -41,7 +46,23 @@ class Step:
         if operator.index(count) < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
         rank, size = self._group.place
-        return slice(count * rank // size, count * (rank + 1) // size)
+        start, stop = count * rank // size, count * (rank + 1) // size
+        self._shared = stop - start
+        return slice(start, stop)
+
+    @property
+    def load(self) -> float:
+        """How much this rank computes, in any unit. A larger share makes no rank a straggler.
+
+        Unless it is set, it is the length of the last `share`, or 1.
+        """
+        return self._shared if self._load is None else self._load
+
+    @load.setter
+    def load(self, amount: float) -> None:
+        if not 0 <= amount < math.inf:
+            raise ValueError(f"step.load must be 0 or more, not {amount}")
+        self._load = float(amount)
 
     @property
     def committed(self) -> bool:
@@ -77,7 +98,7 @@ class Step:
         self._ended = True
         try:
             if error is None:
-                self._committed = self._loop.vote(self._group, self._flags)
+                self._committed = self._loop.vote(self._group, self._flags, self.load)
                 self._loop.worker.step_open = not self._committed
                 return False
         finally:
@@ -104,11 +125,12 @@ class Loop:
             raise ValueError(f"count must be 0 or more, not {count}")
         self.worker, self._agent, self._protocol = worker, worker.agent, worker.protocol
         self._synchroniser = Synchroniser(worker, State(state), self._count)
+        self._metrics = self._agent.metrics
         self._position = Position(0, start)
         self._synchronised: Group | None = None
         self._flags = 0  # Of the last vote that passed.
         self._failures, self._failing_members = 0, tuple[str, ...]()
-        self._said_leave = False
+        self._said_leave = self._swapped = False
         self._step: Step | None = None  # While the user has it.
         self.last_error: BaseException | None = None
 
@@ -134,29 +156,41 @@ class Loop:
             self._protocol.stop_recovering(withdraw=quiet)
 
     def _steps(self) -> Iterator[Step]:
-        metrics = self._agent.metrics
+        metrics, meter, recorder = self._metrics, self._metrics.meter, self._agent.engine.recorder
+        committed_in = None
         while (group := self._regroup()) is not None and self._position.steps < self._count:
-            step, began = Step(self, group, self._position.steps), time.perf_counter()
+            recorder.begin_step()
+            if group is not committed_in:
+                meter.restart(group)
+            step = Step(self, group, self._position.steps)
             self._step, self.worker.step_open = step, True
             yield step
             self._step, self.worker.step_open = None, False
+            seconds = recorder.end_step(group.generation.number, step.index, step._committed)
+            committed_in = group if step._committed else None
             self._check_use(step)
             if not step._committed:
                 metrics.discarded_steps.inc()
+                meter.lost["discarded"] += seconds
                 self._count_failure(group)
                 continue
-            metrics.step_seconds.observe(time.perf_counter() - began)
+            metrics.step_seconds.observe(seconds)
+            meter.committed += seconds
             self._failures = 0
             if self._flags & _STOP or self._position.steps == self._count:
                 return
 
-    def vote(self, group: Group, flags: int) -> bool:
+    def vote(self, group: Group, flags: int, load: float) -> bool:
         protocol, position = self._protocol, Position(self._position.loop, self._position.steps + 1)
         try:
             self.worker.dispatcher.drain(group)
         except CommError as error:
             self.last_error = error
             return False
+        if self._metrics.reporter.asked_to_leave and not protocol.leaving:
+            log.warning("%s: %s", group.generation.context(), _SWAPPED)
+            protocol.leaving = self._swapped = True
+        self._metrics.meter.before_vote(group)
         flags |= _LEAVE * protocol.leaving | _JOIN * protocol.joiners_wait()
         try:
             combined = protocol.commit(group, flags, self._position if flags & _NO else position)
@@ -170,6 +204,7 @@ class Loop:
             self.last_error = None
             return False
         self._position = self._agent.lifecycle.position = position
+        self._metrics.meter.after_commit(group, load)
         return True
 
     def _check_use(self, step: Step) -> None:
@@ -200,7 +235,8 @@ class Loop:
         if self.last_error is not None and self._failures > QUICK_RETRIES:
             # Gives the controller time to tell a lasting fault from a passing one.
             share = min(2.0 ** (self._failures - QUICK_RETRIES) / 32, 0.5)
-            time.sleep(share * group.generation.link_timeout)
+            with self._losing_time("regroup"):
+                time.sleep(share * group.generation.link_timeout)
 
     def _regroup(self) -> Group | None:
         """Returns a sound group that has one state, or None if the job is past this loop."""
@@ -211,13 +247,16 @@ class Loop:
             if sound and group is self._synchronised and not self._flags & (_JOIN | _LEAVE):
                 return group
             if self._protocol.leaving and (self._said_leave or not self._synchroniser.settled):
+                if self._swapped:
+                    worker.close(End.LEFT, _SWAPPED)
                 raise worker.depart()
             if not lifecycle.holder and self._position.loop < self._furthest_loop():
                 return None
             try:
                 if intent := self._change_needed(group):
                     self._flags = 0
-                    worker.advance(intent)
+                    with self._losing_time("regroup"):
+                        worker.advance(intent)
                     continue
             except Evicted:
                 if not worker.rejoin_if_removed():
@@ -225,8 +264,18 @@ class Loop:
                 self._synchroniser.settled = False
                 continue
             assert group is not None
-            if not self._synchronise(group):
-                return None
+            with self._losing_time("state"):
+                if not self._synchronise(group):
+                    return None
+
+    @contextlib.contextmanager
+    def _losing_time(self, phase: str) -> Iterator[None]:
+        """A spare's wait for its first step is no loss to the job."""
+        began, has_trained = time.monotonic(), self._synchronised is not None
+        try:
+            yield
+        finally:
+            self._metrics.meter.lost[phase] += has_trained * (time.monotonic() - began)
 
     def _furthest_loop(self) -> int:
         return max(self._agent.lifecycle.view.loop, self._agent.lifecycle.position.loop)

@@ -1,0 +1,146 @@
+"""Finds slow ranks and slow links in the members' windows. It reads no clock, and compares none.
+
+A rank is judged by the time that it computes, which waiting for others does not lengthen. A link is
+judged by how long a frame takes to arrive once it has begun to, which a late sender does not.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from statistics import median_low
+from typing import NamedTuple
+
+from elastic_comm.proto import telemetry_pb2 as tpb
+
+# Windows in a row that change a verdict. One slow step moves a mean, so means need more.
+WINDOWS, WINDOWS_OF_MEANS = 4, 16
+SCORE_WEIGHT = 0.4  # Of the newest window.
+# A rank that delays the step by less than this is not worth a name.
+DELAY_SECONDS_MIN, DELAY_SHARE_MIN = 0.0005, 0.02
+LINK_FACTOR = 4.0  # How many times slower than the others a slow link is.
+LINK_STEP_SHARE_MIN, LINK_TRANSFER_SHARE_MIN = 0.1, 0.25
+LINKS_MAX = 64
+
+Windows = Mapping[str, tpb.Window]  # By member.
+
+
+class Expectation(NamedTuple):
+    seconds: float
+    seconds_per_load: float
+
+    @classmethod
+    def of(cls, times_and_loads: list[tuple[float, float]]) -> "Expectation":
+        working = [each for each in times_and_loads if each[1] > 0] or [
+            (seconds, 1.0) for seconds, _ in times_and_loads
+        ]
+        return cls(
+            median_low(seconds for seconds, _ in working),
+            median_low(seconds / load for seconds, load in working),
+        )
+
+    def ratio(self, seconds: float, load: float, step_seconds: float) -> float:
+        """A larger share excuses a longer time; a smaller one does not demand a shorter."""
+        expected = max(self.seconds, self.seconds_per_load * load)
+        # So that no ratio is large where the delay is small.
+        floor = max(DELAY_SECONDS_MIN, DELAY_SHARE_MIN * step_seconds) * 10
+        return max(1 + (seconds - expected) / max(expected, floor), 0.0)
+
+
+@dataclass
+class Verdict:
+    """Changes only after several windows in a row that speak against it."""
+
+    slow: bool = False
+    _contrary: int = 0
+
+    def weigh(self, slow: bool, windows: int = WINDOWS) -> None:
+        self._contrary = self._contrary + 1 if slow != self.slow else 0
+        if self._contrary >= (WINDOWS if self.slow else windows):
+            self.slow, self._contrary = slow, 0
+
+    @property
+    def is_quiet(self) -> bool:
+        return not (self.slow or self._contrary)
+
+
+class RankVerdict:
+    def __init__(self) -> None:
+        self.score = 1.0
+        self._steady, self._fitful = Verdict(), Verdict()
+
+    @property
+    def slow(self) -> bool:
+        return self._steady.slow or self._fitful.slow
+
+    def weigh(self, of_medians: float, of_means: float, threshold: float) -> None:
+        # A straggler is cleared only well below the threshold, so that it does not flap.
+        limit = (1 + threshold) / 2 if self.slow else threshold
+        self._steady.weigh(of_medians > limit)
+        self._fitful.weigh(of_means > limit, WINDOWS_OF_MEANS)
+        ratio = max(of_medians, of_means) if self._fitful.slow else of_medians
+        self.score += SCORE_WEIGHT * (ratio - self.score)
+
+
+def weigh_ranks(
+    windows: Windows, verdicts: dict[str, RankVerdict], thresholds: Mapping[str, float]
+) -> None:
+    medians = Expectation.of([(each.compute_seconds, each.load) for each in windows.values()])
+    means = Expectation.of([(each.mean_compute_seconds, each.load) for each in windows.values()])
+    for member, window in windows.items():
+        if member not in verdicts:
+            verdicts[member] = RankVerdict()
+        verdicts[member].weigh(
+            medians.ratio(window.compute_seconds, window.load, window.step_seconds),
+            means.ratio(window.mean_compute_seconds, window.load, window.step_seconds),
+            thresholds[member],
+        )
+
+
+class Links:
+    """Verdicts on links, each named by its source's and its target's member."""
+
+    def __init__(self) -> None:
+        self.verdicts: dict[tuple[str, str], Verdict] = {}
+        self.samples: dict[tuple[str, str], tpb.LinkSample] = {}
+        self._best_pace = float("inf")
+
+    def weigh(self, windows: Windows, members: Mapping[int, str], has_one_path: bool) -> None:
+        """`members` is by rank. A lone path is compared with its own best time."""
+        paces = sorted(_pace(w.usual_link) for w in windows.values() if w.usual_link.bytes)
+        usual = paces[(len(paces) - 1) // 4] if paces else float("inf")
+        self._best_pace = min(self._best_pace, usual) if has_one_path else usual
+        found = {
+            (members[link.rank], target): link
+            for target, window in windows.items()
+            for link in window.slowest_links
+            if link.rank in members and _holds_up(link, window, self._best_pace)
+        }
+        for key in sorted(found, key=lambda key: -found[key].seconds):
+            if key in self.verdicts or len(self.verdicts) < LINKS_MAX:
+                self.verdicts.setdefault(key, Verdict())
+                self.samples[key] = found[key]
+        for key, verdict in list(self.verdicts.items()):
+            verdict.weigh(key in found)
+            if verdict.is_quiet:
+                del self.verdicts[key], self.samples[key]
+
+    def keep_only(self, members: Mapping[str, object]) -> None:
+        self._best_pace = float("inf")
+        for key in [key for key in self.verdicts if not all(end in members for end in key)]:
+            del self.verdicts[key], self.samples[key]
+
+    def slow(self) -> dict[tuple[str, str], tpb.LinkSample]:
+        return {key: self.samples[key] for key, each in self.verdicts.items() if each.slow}
+
+
+def _pace(link: tpb.LinkSample) -> float:
+    return link.seconds / link.bytes
+
+
+def _holds_up(link: tpb.LinkSample, window: tpb.Window, usual_pace: float) -> bool:
+    """A link whose time is hidden under compute holds nothing up."""
+    floor = max(LINK_STEP_SHARE_MIN * window.step_seconds, DELAY_SECONDS_MIN)
+    return (
+        min(link.seconds, window.transfer_seconds) >= floor
+        and link.seconds >= LINK_TRANSFER_SHARE_MIN * window.transfer_seconds
+        and _pace(link) > LINK_FACTOR * usual_pace
+    )

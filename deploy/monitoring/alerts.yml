@@ -1,0 +1,87 @@
+# docs/diagnosis.md has more on each alert. The rules assume nothing of the scrape jobs' names.
+groups:
+  - name: elastic-comm-jobs
+    rules:
+      - alert: ElasticCommStraggler
+        expr: max by (training_job, rank, host) (elastic_comm_straggler) == 1
+        for: 10s
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.training_job }}: rank {{ $labels.rank }} on {{ $labels.host }} is a straggler"
+          runbook: Check that host's clocks, other load and data loader. If it lasts, evict the rank.
+
+      - alert: ElasticCommSlowLink
+        expr: max by (training_job, source_rank, source_host, rank, host) (elastic_comm_slow_link_bytes_per_second)
+        for: 10s
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.training_job }}: the link from {{ $labels.source_host }} to {{ $labels.host }} carries {{ $value | humanize }}B/s"
+          runbook: Check the port's speed and error counters on the host that all slow links share.
+
+      - alert: ElasticCommStalled
+        expr: max by (training_job, rank, host) (elastic_comm_stall_seconds) > 60
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.training_job }} has waited {{ $value | humanizeDuration }}{{ if $labels.rank }} for rank {{ $labels.rank }} on {{ $labels.host }}{{ end }}"
+          runbook: Run elastic-comm dump, and read the first stack. Then evict that rank.
+
+      - alert: ElasticCommMemberLost
+        expr: time() - max by (training_job, rank, host, cause) (elastic_comm_member_lost_timestamp_seconds{cause!~"evicted|excluded"}) < 300
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.training_job }} lost rank {{ $labels.rank }} on {{ $labels.host }} ({{ $labels.cause }})"
+          runbook: The job goes on. Read that worker's log and its host's dmesg, and see that a replacement joins.
+
+      - alert: ElasticCommHostKeepsFailing
+        # A series begins at 1, which increase() would miss.
+        expr: |
+          sum by (training_job, host) (
+            (elastic_comm_failures_total{host!="", cause!~"evicted|excluded"} - elastic_comm_failures_total offset 30m) >= 0
+            or elastic_comm_failures_total{host!="", cause!~"evicted|excluded"}
+          ) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.training_job }}: {{ $value }} failures on {{ $labels.host }} in 30 minutes"
+          runbook: Drain the host and run elastic-comm doctor on it.
+
+      - alert: ElasticCommBelowMinSize
+        expr: max by (training_job) (elastic_comm_size < elastic_comm_min_size)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Job {{ $labels.training_job }} waits for workers: {{ $value }} are left"
+          runbook: Start more workers under the same job name; the survivors still hold the state.
+
+      - alert: ElasticCommLowGoodput
+        expr: avg by (training_job) (elastic_comm_goodput_ratio) < 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Job {{ $labels.training_job }} spends only {{ $value | humanizePercentage }} of its time in committed steps"
+          runbook: The events in elastic-comm status give the cause of each change.
+
+  - name: elastic-comm-controller
+    rules:
+      - alert: ElasticCommNoLeader
+        expr: (sum(elastic_comm_controller_leader) or vector(0)) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No elastic-comm controller leads
+          runbook: Jobs train on, but cannot recover or grow. Check the controllers' logs, and etcd's quorum.
+
+      - alert: ElasticCommStoreFailing
+        expr: sum(rate(elastic_comm_store_errors_total[1m])) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The elastic-comm controller cannot write to its store
+          runbook: Recoveries wait for it. Check etcd's quorum, disk and quota.
+
+      - alert: ElasticCommStoreSlow
+        expr: sum(increase(elastic_comm_store_seconds_sum[15m])) / sum(increase(elastic_comm_store_seconds_count[15m])) > 0.25
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A write to the elastic-comm store takes {{ $value | humanizeDuration }}"
+          runbook: Each recovery takes that much longer. Give etcd a disk of its own.

@@ -1,0 +1,7 @@
+apiVersion: 1
+
+providers:
+  - name: elastic-comm
+    type: file
+    options:
+      path: /etc/grafana/dashboards
