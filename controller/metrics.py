@@ -25,6 +25,10 @@ PHASES = ("agree", "store")
 CULPRITS_MAX = 16
 
 
+class MetricsPortError(OSError):
+    """The metrics cannot be served where they were asked for."""
+
+
 class Metrics:
     """The event loop calls it; scrapes read it from other threads."""
 
@@ -218,7 +222,7 @@ def serve_metrics(metrics: Metrics, host: str, port: int) -> Iterator[str]:
         server = MetricsServer(host, port, Handler)
     except OSError as error:
         address = join_address(host, port)
-        raise OSError(f"cannot serve metrics on {address}: {error.strerror}") from None
+        raise MetricsPortError(f"cannot serve metrics on {address}: {error.strerror}") from None
     try:
         yield join_address(host, server.port)
     finally:
