@@ -12,6 +12,7 @@ import argparse
 import asyncio
 import contextlib
 import functools
+import gc
 import random
 import resource
 import statistics
@@ -34,7 +35,7 @@ from elastic_comm.proto import control_pb2 as pb
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.services import ControllerProcess, Etcd
 
-PATIENCE_S = 120
+PATIENCE_S = 40
 CONNECTING_AT_ONCE = 256
 
 
@@ -213,6 +214,7 @@ async def main() -> None:
     options = parser.parse_args()
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+    gc.set_threshold(1_000_000)  # The clients would each have a heap of their own.
     columns = ["Members", "Start, s", "Change, ms", "MB sent", "Peak MB", "Idle CPU, %"]
     columns += ["Failover, s"] * options.failover
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")

@@ -161,7 +161,7 @@ class Driver:
             except StoreError as error:
                 if delay == RETRY_FIRST_S:
                     log.warning("job %r waits for the store: %s", self.job.name, error)
-                self._jobs.metrics.write_failed(self.job.name)
+                self._jobs.metrics.store_failed()
                 with self.event() as now:
                     self.job.write_failed(now)
                 await asyncio.sleep(delay)
@@ -190,6 +190,7 @@ class Jobs:
         self._epoch = time.time() - time.monotonic()
         self._awake_at = time.monotonic()
         self._pulse = asyncio.get_running_loop().call_soon(self._beat)
+        metrics.leading(True)
 
     def now(self) -> float:
         """Every event reads this first, so a freeze is noticed before a timer acts on it."""
@@ -261,6 +262,7 @@ class Jobs:
     def stop(self, why: str, leader: str = "") -> None:
         """Decides nothing more, so that the streams closed from now on cost no member."""
         self._pulse.cancel()
+        self.metrics.leading(False)
         while self.drivers:
             name, driver = self.drivers.popitem()
             driver.stop(NotLeading(why, leader))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from elastic_comm.controller.etcd_client import EtcdClient
 from elastic_comm.controller.etcd_store import Fence, prefix_end
+from elastic_comm.controller.lease import Lease
 from elastic_comm.controller.store import StoreError
 
 PREFIX = b"/elastic-comm/replicas/"
@@ -27,10 +28,9 @@ class Election:
     """`place` names the host and port at which this controller listens."""
 
     def __init__(self, client: EtcdClient, address: str, place: str, lease_seconds: int) -> None:
-        self.lease_seconds = lease_seconds  # etcd may grant more.
+        self.lease = Lease(client, lease_seconds)
         self._client, self._rpc = client, client.rpc
         self._value = json.dumps({"address": address, "place": place}).encode()
-        self._lease = 0
 
     async def succeed_former_self(self) -> None:
         """Whoever listened at this very place has ended, so its lease need not be waited out."""
@@ -39,31 +39,26 @@ class Election:
                 await self._revoke(pair.lease)
 
     async def enter(self) -> None:
-        rpc = self._rpc
-        lease = await self._client.call("LeaseGrant", rpc.LeaseGrantRequest(TTL=self.lease_seconds))
-        self._lease, self.lease_seconds = lease.ID, lease.TTL
-        put = rpc.PutRequest(key=PREFIX + b"%x" % lease.ID, value=self._value, lease=lease.ID)
+        await self.lease.acquire()
+        rpc, lease = self._rpc, self.lease.id
+        put = rpc.PutRequest(key=PREFIX + b"%x" % lease, value=self._value, lease=lease)
         await self._client.call("Txn", rpc.TxnRequest(success=[rpc.RequestOp(request_put=put)]))
-
-    async def renew(self) -> bool:
-        """False once the lease has run out."""
-        request = self._rpc.LeaseKeepAliveRequest(ID=self._lease)
-        return getattr(await self._client.call("LeaseKeepAlive", request), "TTL", 0) > 0
 
     async def look(self) -> Standing:
         candidates = await self._candidates()
         rivals = sum(pair.value != self._value for pair in candidates)
-        entered = any(pair.lease == self._lease for pair in candidates)
+        entered = any(pair.lease == self.lease.id for pair in candidates)
         if not candidates:
             return Standing(None, "", entered, rivals)
         first = min(candidates, key=lambda pair: pair.create_revision)
-        if first.lease == self._lease:
+        if first.lease == self.lease.id:
             return Standing(Fence(first.key, first.create_revision), "", entered, rivals)
         return Standing(None, _address_in(first.value), entered, rivals)
 
     async def resign(self) -> None:
-        if self._lease:
-            await self._revoke(self._lease)
+        self.lease.stop()
+        if self.lease.id:
+            await self._revoke(self.lease.id)
 
     async def _revoke(self, lease: int) -> None:
         with contextlib.suppress(StoreError):  # It runs out by itself, or already has.

@@ -101,17 +101,25 @@ class EtcdClient:
         self._open(self._access.certificates())
 
     def _open(self, certificates: tuple[bytes | None, ...]) -> None:
-        self._certificates = certificates
-        targets = [f"dns:///{endpoint}" for endpoint in self._endpoints]
-        if self._tls:
-            proof = grpc.ssl_channel_credentials(*certificates)
-            self._channels = [grpc.aio.secure_channel(t, proof, _CHANNEL_OPTIONS) for t in targets]
-        else:
-            self._channels = [grpc.aio.insecure_channel(t, _CHANNEL_OPTIONS) for t in targets]
+        self.certificates = certificates
+        self._channels = self.open_channels(grpc.aio)
         self._stubs = [
             {name: getattr(self.rpc, f"{name}Stub")(channel) for name in ("KV", "Lease", "Auth")}
             for channel in self._channels
         ]
+
+    def open_channels(self, api: Any) -> list[Any]:
+        """One to each member. `api` is grpc or grpc.aio."""
+        targets = [f"dns:///{endpoint}" for endpoint in self._endpoints]
+        if not self._tls:
+            return [api.insecure_channel(target, _CHANNEL_OPTIONS) for target in targets]
+        proof = grpc.ssl_channel_credentials(*self.certificates)
+        return [api.secure_channel(target, proof, _CHANNEL_OPTIONS) for target in targets]
+
+    def metadata(self, token: str | None = None) -> tuple[tuple[str, str], ...]:
+        """With `hasleader`, a member that has lost its quorum says so at once."""
+        token = self._token if token is None else token
+        return (("hasleader", "true"), *([("token", token)] if token else []))
 
     async def close(self) -> None:
         for channel in self._channels:
@@ -168,22 +176,14 @@ class EtcdClient:
     async def _ask(self, index: int, method: str, request: object, token: str) -> Any:
         """The reply or the error."""
         call = getattr(self._stubs[index][_SERVICES.get(method, "Lease")], method)
-        # With `hasleader`, a member that has lost its quorum says so at once.
-        metadata = [("hasleader", "true"), *([("token", token)] if token else [])]
         try:
-            if method != "LeaseKeepAlive":
-                return await call(request, timeout=CALL_TIMEOUT_S, metadata=metadata)
-            stream = call(iter([request]), timeout=CALL_TIMEOUT_S, metadata=metadata)
-            try:
-                return await stream.read()
-            finally:
-                stream.cancel()
+            return await call(request, timeout=CALL_TIMEOUT_S, metadata=self.metadata(token))
         except grpc.aio.AioRpcError as error:
             return error
 
     async def _renew_certificates(self) -> None:
         with contextlib.suppress(StoreError):
-            if (certificates := self._access.certificates()) != self._certificates:
+            if (certificates := self._access.certificates()) != self.certificates:
                 old = self._channels
                 self._open(certificates)
                 for channel in old:

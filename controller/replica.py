@@ -13,7 +13,6 @@ from elastic_comm.controller.etcd_store import Fence
 from elastic_comm.controller.store import Store, StoreError
 
 LOOK_EVERY_S = 0.1
-RENEWALS_PER_LEASE = 4
 # Past its lease a leader is harmless, being fenced, but it keeps workers from its successor. This
 # rides out an election within etcd, and is less than the time that a successor gives workers.
 OVERSTAY_S = 1.0
@@ -69,7 +68,6 @@ class ElectedReplica(Replica):
         super().__init__(new_jobs)
         self._election, self._new_store = election, new_store
         self._fence: Fence | None = None
-        self._renewed_at = time.monotonic()
         self._has_had_rivals = self._stopping = False
         self._problem = ""
 
@@ -79,7 +77,8 @@ class ElectedReplica(Replica):
 
     @property
     def _lease_is_overdue(self) -> bool:
-        return time.monotonic() > self._renewed_at + self._election.lease_seconds + OVERSTAY_S
+        lease = self._election.lease
+        return time.monotonic() > lease.renewed_at + lease.seconds + OVERSTAY_S
 
     async def confirm(self) -> None:
         fence = self._fence
@@ -94,7 +93,7 @@ class ElectedReplica(Replica):
     async def running(self) -> AsyncIterator[None]:
         """It leads or stands by once the block is entered. Raises StoreError if it cannot."""
         await self._election.succeed_former_self()
-        tasks = [asyncio.create_task(each()) for each in (self._keep_lease, self._keep_time)]
+        tasks = [asyncio.create_task(self._keep_time())]
         try:
             await self._follow_election()
             tasks.append(asyncio.create_task(self._keep_following()))
@@ -108,19 +107,11 @@ class ElectedReplica(Replica):
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._election.resign(), RESIGN_TIMEOUT_S)
 
-    async def _keep_lease(self) -> None:
-        while True:
-            began = time.monotonic()
-            with contextlib.suppress(StoreError):  # The next look says what is wrong.
-                if await self._election.renew():
-                    self._renewed_at = began
-            pause = self._election.lease_seconds / RENEWALS_PER_LEASE
-            await asyncio.sleep(max(began + pause - time.monotonic(), LOOK_EVERY_S))
-
     async def _keep_time(self) -> None:
         """A controller that has always been alone stays, since it still spreads news of faults."""
         while True:
             await asyncio.sleep(LOOK_EVERY_S)
+            self._election.lease.still_wanted()
             if self.leads and self._has_had_rivals and self._lease_is_overdue:
                 self._step_down("this controller could not renew its lease in etcd")
 
@@ -147,9 +138,7 @@ class ElectedReplica(Replica):
         if self.leads and standing.fence != self._fence:
             self._step_down("this controller has lost its lease", standing.leader)
         if not standing.entered:
-            began = time.monotonic()
             await self._election.enter()
-            self._renewed_at = began
             standing = await self._election.look()
         if standing.fence is None:
             self.stand_by("this controller is a standby", standing.leader)

@@ -24,9 +24,10 @@ from elastic_comm.proto import control_pb2 as pb
 # generation's write. Written at once, it would be in flight just when that write is due.
 WRITE_DELAY_S = 0.05
 ARRIVALS_DELAY_S = 0.05  # While gathering, the list of arrivals is sent at most this often.
-ARRIVALS_LISTED_MAX = 256
-# Routine reports, and lists of arrivals, slow down in a large job so as to stay below this.
-ROUTINE_MESSAGES_PER_S = 500
+ARRIVALS_LISTED_MAX = 64
+# In a large job, lists of arrivals and routine reports slow down so as to stay below these.
+ARRIVAL_LISTS_PER_S = 100
+ROUTINE_REPORTS_PER_S = 250
 STALLED_AFTER_REPORTS = 3
 
 
@@ -201,7 +202,7 @@ class Run:
             self._streams.refresh([*self.lobby.workers.values(), *self.undecided.values()])
         if not self._deserted:
             self._take_in_undecided(moment.now)
-        delay = max(ARRIVALS_DELAY_S, len(self.lobby.workers) / ROUTINE_MESSAGES_PER_S)
+        delay = max(ARRIVALS_DELAY_S, len(self.lobby.workers) / ARRIVAL_LISTS_PER_S)
         if self._gathering and moment.reached(self._arrivals_changed_at + delay):
             self._arrivals_changed_at, self._others = math.inf, None
             self._streams.refresh(self.lobby.workers.values())
@@ -314,8 +315,8 @@ class Run:
 
     @property
     def _report_seconds(self) -> float:
-        size = len(self.record.members) or len(self.lobby.workers)
-        return max(1.0, size / ROUTINE_MESSAGES_PER_S)
+        size = len(self.record.members) or self.record.spec.size
+        return max(1.0, size / ROUTINE_REPORTS_PER_S)
 
     def view(self, worker: Worker | None = None) -> View:
         """By default, what all members see."""

@@ -66,6 +66,7 @@ async def serve(
     if etcd and data_dir is not None:
         raise ConfigError("membership lives in etcd or in a data directory, so give only one")
     heartbeat, metrics = Heartbeat(heartbeat_timeout), Metrics()
+    metrics.leading(False)
 
     def new_jobs(store: Store) -> Jobs:
         return Jobs(store, metrics, heartbeat, config.retention)
@@ -83,7 +84,7 @@ async def serve(
         else:
             replica = Replica(new_jobs)
             running = _alone(replica, None if data_dir is None else Path(data_dir))
-        service = Service(replica, CallRate(config.connection_rate))
+        service = Service(replica, CallRate(config.connection_rate), metrics)
         server.add_generic_rpc_handlers([service])
         metrics.add_to_server(server, service.status_of)
         with contextlib.suppress(ConfigError):  # An embedded controller can do without.

@@ -14,6 +14,7 @@ from elastic_comm.controller.checks import check_name
 from elastic_comm.controller.driver import Driver
 from elastic_comm.controller.job import no_such_job
 from elastic_comm.controller.limits import LARGE_VIEW_BYTES, CallRate, Turns
+from elastic_comm.controller.metrics import Metrics
 from elastic_comm.controller.outlet import Outlet
 from elastic_comm.controller.replica import Replica
 from elastic_comm.controller.wire import holding_in, parse_shared
@@ -42,8 +43,8 @@ async def refusals_as_status(context: Context) -> AsyncIterator[None]:
 class Service(grpc.GenericRpcHandler):
     """It has handlers of its own, since generated ones would encode each view for each stream."""
 
-    def __init__(self, replica: Replica, rate: CallRate) -> None:
-        self._replica, self._rate = replica, rate
+    def __init__(self, replica: Replica, rate: CallRate, metrics: Metrics) -> None:
+        self._replica, self._rate, self._metrics = replica, rate, metrics
         self._turns = Turns()
         self._unary = {
             f"/{_SERVICE.full_name}/{method.name}": self._unary_handler(method)
@@ -57,6 +58,16 @@ class Service(grpc.GenericRpcHandler):
             return grpc.stream_stream_rpc_method_handler(attach, _report_parser())
         return self._unary.get(handler_call_details.method)
 
+    @contextlib.asynccontextmanager
+    async def _admitted(self, context: Context) -> AsyncIterator[None]:
+        async with refusals_as_status(context):
+            try:
+                self._rate.admit(context.peer())
+                yield
+            except Refusal as refusal:
+                self._metrics.refused(refusal.code.name)
+                raise
+
     def _unary_handler(self, method: Any) -> Any:
         kind, behaviour = getattr(pb, method.input_type.name), getattr(self, method.name)
 
@@ -67,8 +78,7 @@ class Service(grpc.GenericRpcHandler):
                 return SimpleNamespace(job="")
 
         async def answer(request: object, context: Any) -> Any:
-            async with refusals_as_status(context):
-                self._rate.admit(context.peer())
+            async with self._admitted(context):
                 if not isinstance(request, Message):
                     raise Refusal(Code.INVALID_ARGUMENT, f"the request is no {kind.__name__}")
                 return await behaviour(request)
@@ -77,8 +87,7 @@ class Service(grpc.GenericRpcHandler):
         return grpc.unary_unary_rpc_method_handler(answer, parse, reply.SerializeToString)
 
     async def Attach(self, reports: AsyncIterator[pb.Report], context: Context) -> None:
-        async with refusals_as_status(context):
-            self._rate.admit(context.peer())
+        async with self._admitted(context):
             try:
                 async with asyncio.timeout(FIRST_REPORT_TIMEOUT_S):
                     first = await anext(reports)

@@ -6,6 +6,7 @@ import typer
 
 from elastic_comm.config import DEFAULT_CONTROLLER, Config
 
+COLLECT_AFTER_OBJECTS = 100_000
 _REPLICAS, _ETCD, _SECURITY = "Replicas", "Access to etcd", "Security"
 
 
@@ -97,6 +98,7 @@ def controller(
 
 def _run(config: Config, etcd: "tuple[str, ...] | list[str]") -> None:
     import asyncio
+    import gc
     import logging
     import resource
     import signal
@@ -109,6 +111,11 @@ def _run(config: Config, etcd: "tuple[str, ...] | list[str]") -> None:
     logging.getLogger("elastic_comm").setLevel(logging.INFO)
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))  # One for each worker.
+
+    # Each message makes short-lived objects, and by default they would set off full collections
+    # that walk every stream's.
+    gc.freeze()
+    gc.set_threshold(COLLECT_AFTER_OBJECTS)
 
     async def serve_until_stopped() -> None:
         stopped = asyncio.Event()

@@ -98,7 +98,9 @@ class Session:
                 return
             if self.away_since is None:
                 address = finder.target.address
-                log.warning("lost the controller at %s (%s); reconnecting", address, cause)
+                # A report may race the end of the stream that answers its goodbye.
+                level = logging.DEBUG if self._client.report().goodbye else logging.WARNING
+                log.log(level, "lost the controller at %s (%s); reconnecting", address, cause)
                 self.away_since, pause = time.monotonic(), RETRY_SECONDS_MIN
             await asyncio.sleep(pause)
             pause = min(2 * pause, RETRY_SECONDS_MAX)

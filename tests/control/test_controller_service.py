@@ -75,6 +75,7 @@ def samples(address):
         (sample.name, sample.labels["training_job"]): sample.value
         for family in families
         for sample in family.samples
+        if "training_job" in sample.labels
     }
 
 

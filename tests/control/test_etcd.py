@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import random
 import secrets
+import time
 
 import grpc
 import pytest
@@ -17,7 +18,7 @@ from support.relay import Relay
 from support.services import ControllerProcess, Etcd, free_port
 
 from elastic_comm.config import Config
-from elastic_comm.controller import etcd_client, pages, records
+from elastic_comm.controller import etcd_client, lease, pages, records
 from elastic_comm.controller.election import Election
 from elastic_comm.controller.etcd_client import EtcdAccess, EtcdClient
 from elastic_comm.controller.etcd_store import PAGES_PREFIX, PREFIX, EtcdStore, prefix_end
@@ -39,10 +40,18 @@ async def connect():
         yield connect
 
 
-async def elected(client, name):
-    election = Election(client, f"{name}:1", name, 60)
-    await election.enter()
-    return election, EtcdStore(client, (await election.look()).fence)
+@pytest.fixture
+def elected():
+    elections = []
+
+    async def elected(client, name, seconds=60):
+        elections.append(election := Election(client, f"{name}:1", name, seconds))
+        await election.enter()
+        return election, EtcdStore(client, (await election.look()).fence)
+
+    yield elected
+    for election in elections:
+        election.lease.stop()
 
 
 async def pairs(client, prefix):
@@ -55,7 +64,7 @@ def large_record(size):
     return pb.Record(format_version=1, job=JOB, generation=1, members=members)
 
 
-async def test_a_deposed_leader_changes_nothing(etcd, connect):
+async def test_a_deposed_leader_changes_nothing(etcd, connect, elected):
     client = connect(etcd.url)
     election, old = await elected(client, "old")
     entry = await old.swap(JOB, ABSENT, b"one")
@@ -73,6 +82,17 @@ async def test_a_deposed_leader_changes_nothing(etcd, connect):
         await old.load()
     assert not await pairs(client, PAGES_PREFIX)
     assert await new.load() == {JOB: entry}
+
+
+async def test_a_busy_leader_keeps_its_lease_and_a_hung_one_loses_it(
+    etcd, connect, elected, monkeypatch
+):
+    election, _ = await elected(connect(etcd.url), "busy", seconds=1)
+    time.sleep(2)  # Holds up the event loop.
+    assert (await election.look()).fence
+    monkeypatch.setattr(lease, "LOOP_HUNG_AFTER_S", 1)
+    while (await election.look()).fence:
+        await asyncio.sleep(0.1)
 
 
 async def test_a_record_beyond_etcds_limits_is_stored_and_a_change_writes_little(etcd, connect):
@@ -101,7 +121,7 @@ async def test_a_record_beyond_etcds_limits_is_stored_and_a_change_writes_little
     assert not await pairs(client, PAGES_PREFIX)
 
 
-async def test_a_swap_that_broke_off_leaves_the_old_record_and_is_swept_up(etcd, connect):
+async def test_a_swap_that_broke_off_leaves_the_old_record_and_is_swept_up(etcd, connect, elected):
     client = connect(etcd.url)
     election, store = await elected(client, "old")
     entry = await store.swap(JOB, ABSENT, records.encode(large_record(2000)))
