@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from elastic_comm.config import Config
+from elastic_comm.errors import ConfigError
 
 WAIT_SECONDS = 60.0
 
@@ -31,6 +32,8 @@ def doctor(
 
     # A shell beside a worker has that worker's job in its environment, and must stay out of it.
     launched = Config.load().launch_id is not None
+    if job and not (launched or size):
+        raise ConfigError("--job needs --size, or `elastic-comm run`")
     job = job or (None if launched else "doctor")
     config = Config.load(controller=controller, job=job, size=size, timeout=timeout)
     found: list[findings.Finding] | None

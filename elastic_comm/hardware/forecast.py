@@ -45,9 +45,10 @@ def as_text(
     ]
     if cluster.hosts > 1:
         transport, nics, gbits, _ = cluster.network
-        lines.append(
-            f"Between hosts: {transport} over {counted(len(nics), 'NIC')}, {gbits:g} Gbit/s a host."
-        )
+        over = counted(len(nics), "rail")
+        if transport == "tcp":
+            over = f"{nics[0].name} (if that is the workers' interface)"
+        lines.append(f"Between hosts: {transport} over {over}, {gbits:g} Gbit/s a host.")
     if on_gpu and collective is not Collective.BARRIER and (reason := why_through_host(cluster)):
         lines.append(f"GPU arrays are copied to the host and back, since {reason}.")
     rows = [
