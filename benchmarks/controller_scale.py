@@ -1,6 +1,6 @@
 """Times how a real controller, on a real etcd, re-forms a large group after a death.
 
-    python benchmarks/controller_scale.py [--members 256,2048,8192] [--whole] [--failover]
+    python benchmarks/controller_scale.py [--members 256,2048,8192] [--whole]
 
 Each member is a light client with a gRPC connection of its own, all in this process. One member
 sees the death; the others hear of it only from the controller. The time ends when the last survivor
@@ -30,9 +30,10 @@ from controller_machine import member, news, spread
 from elastic_comm.config import Config
 from elastic_comm.membership.channel import Target, open_channel
 from elastic_comm.membership.mirror import Mirror
+from elastic_comm.membership.session import channel_options
 from elastic_comm.proto import control_pb2 as pb
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from support.services import ControllerProcess, Etcd
 
 PATIENCE_S = 40
@@ -42,6 +43,11 @@ CONNECTING_AT_ONCE = 256
 @functools.lru_cache(1)
 def unpacked(packed: bytes) -> pb.Record:
     return pb.Record.FromString(zlib.decompress(packed))
+
+
+@functools.lru_cache(8)
+def brief(generation: int, shrinking: bool, dead: str) -> bytes:
+    return news(generation, 100 * generation, shrinking, dead).SerializeToString()
 
 
 class Client:
@@ -55,7 +61,8 @@ class Client:
         self.tasks: list[asyncio.Task] = []
 
     async def attach(self, address: str) -> None:
-        self.channel = open_channel(Config(), Target(address, address))
+        config = self.crowd.config
+        self.channel = open_channel(config, Target(address, address), channel_options(config))
         self.call = self.channel.stream_stream("/elastic_comm.v1.Controller/Attach")()
         await self.send(first=True)
         self.take(await self.call.read())
@@ -69,14 +76,14 @@ class Client:
     async def send(self, first: bool = False, dead: str = "") -> None:
         crowd, holds = self.crowd, self.holds
         async with self.writing:
-            report = news(holds.generation, 100 * holds.generation, self.shrinking, dead)
+            data = brief(holds.generation, self.shrinking, dead)
             if first or crowd.whole or not holds.generation:
-                report.MergeFrom(
-                    pb.Report(job="job", run_id=holds.run_id, member=self.member, spec=crowd.spec)
+                rest = pb.Report(
+                    job="job", run_id=holds.run_id, member=self.member, spec=crowd.spec
                 )
-            if first and not crowd.whole:
-                report.holds.CopyFrom(holds)
-            data = report.SerializeToString()
+                if first and not crowd.whole:
+                    rest.holds.CopyFrom(holds)
+                data += rest.SerializeToString()
             crowd.bytes += len(data)
             await self.call.write(data)
 
@@ -108,7 +115,7 @@ class Client:
             )
             self.shrinking = False
             self.crowd.one_has_adopted()
-            return True
+            return self.report_seconds <= 1  # As a worker does.
         if view.HasField("fault") and not self.shrinking:
             self.shrinking = True
             return True
@@ -118,6 +125,7 @@ class Client:
 class Crowd:
     def __init__(self, size: int, whole: bool, heartbeat_timeout: float) -> None:
         self.spec = pb.JobSpec(size=size, heartbeat_timeout=heartbeat_timeout)
+        self.config = Config(heartbeat_timeout=heartbeat_timeout)
         self.whole, self.bytes, self.adopted = whole, 0, 0
         self.clients = [Client(self, index) for index in range(size)]
         self.formed = asyncio.Event()
@@ -163,7 +171,6 @@ async def measure(size: int, options: argparse.Namespace, directory: str) -> Non
         etcd = stack.enter_context(Etcd(directory))
         arguments = ("--etcd", etcd.url, "--heartbeat-timeout", options.heartbeat_timeout)
         leader = stack.enter_context(ControllerProcess(*arguments))
-        standby = stack.enter_context(ControllerProcess(*arguments)) if options.failover else None
         stack.push(lambda kind, *_: kind and print(leader.log[-2000:], file=sys.stderr))
         crowd = Crowd(size, options.whole, options.heartbeat_timeout)
         began = time.perf_counter()
@@ -184,24 +191,8 @@ async def measure(size: int, options: argparse.Namespace, directory: str) -> Non
         row = [f"{size:,}", f"{start:.1f}", spread(seconds)]
         row += [f"{statistics.median(volumes) / 1e6:.2f}", f"{peak:.0f}"]
         row.append(f"{process.cpu_percent():.0f}")
-        if standby is not None:
-            row.append(f"{await fail_over(crowd, leader, standby):.1f}")
         print(f"| {' | '.join(row)} |", flush=True)
         await crowd.close()
-
-
-async def fail_over(crowd: Crowd, leader: ControllerProcess, standby: ControllerProcess) -> float:
-    """From the leader's death until all are attached to the standby. None may be lost."""
-    began = time.perf_counter()
-    leader.kill()
-    await crowd.close()
-    while "leading" not in standby.log:
-        assert time.perf_counter() - began < PATIENCE_S
-        await asyncio.sleep(0.02)
-    await crowd.attach(standby.address)
-    seconds = time.perf_counter() - began
-    await crowd.lose_one()
-    return seconds
 
 
 async def main() -> None:
@@ -210,13 +201,11 @@ async def main() -> None:
     parser.add_argument("--deaths", type=int, default=5)
     parser.add_argument("--heartbeat-timeout", type=float, default=30)
     parser.add_argument("--whole", action="store_true", help="send whole records and reports")
-    parser.add_argument("--failover", action="store_true", help="then kill the leader")
     options = parser.parse_args()
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
     gc.set_threshold(1_000_000)  # The clients would each have a heap of their own.
     columns = ["Members", "Start, s", "Change, ms", "MB sent", "Peak MB", "Idle CPU, %"]
-    columns += ["Failover, s"] * options.failover
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for size in map(int, options.members.split(",")):
         with tempfile.TemporaryDirectory() as directory:

@@ -23,7 +23,7 @@ class Group:
         self.departing: dict[str, Worker] = {}
         self.departure_is_urgent = False
         self.holders: set[str] = set()  # With those who may be, since they have not reported.
-        self.tally = Tally((), pb.Vote())
+        self.tally = Tally(0, {}, pb.Vote())
         self.presence = Presence(heartbeat, spec.heartbeat_timeout)
         self.fault: pb.Fault | None = None
         self.revoked_at = 0.0
@@ -45,11 +45,12 @@ class Group:
         self.ranks = dict(zip(ids, itertools.count()))
         self.generation, self._listed = record.generation, record.members
         self.members.update((worker.id, worker) for worker in joiners)
-        self.tally = Tally(self.members, record.decided)
+        self.tally = Tally(self.generation, self.members, record.decided)
         self.fault, self._closed, self._demand = None, False, None
         self._links.new_generation()
         self.presence.new_generation()
         for worker in joiners:
+            worker.group = self
             self._local_ranks.take(worker)
             self._note_holder(worker, now)
         for worker in joiners:
@@ -73,7 +74,7 @@ class Group:
         self._note_holder(worker, now)
         current = report.generation == self.generation
         if current:
-            self.tally.count([worker.id], report)
+            self.tally.count([worker], report)
         # Before the reporter's own fault, since a death says more than a closed link does.
         for sighting in report.sightings:
             if (peer := self.members.get(sighting.member)) is None or peer is worker:
@@ -95,7 +96,7 @@ class Group:
             worker.report = report
             worker.reported_at = now
         if holders and report.generation == self.generation:
-            self.tally.count([worker.id for worker in holders], report)
+            self.tally.count(holders, report)
 
     def hear_probe(self, report: pb.Report) -> None:
         """While no member is connected, an outsider's word on their ports is all there is."""
@@ -108,6 +109,7 @@ class Group:
         report = worker.report
         # A founder holds the state from the start, before it has heard that there is a start.
         holds = report is None or report.holder or (self.generation, report.generation) == (1, 0)
+        worker.holder = holds
         if holds:
             self.holders.add(worker.id)
         else:
@@ -126,6 +128,7 @@ class Group:
         self, worker: Worker, reason: "pb.Departure.Reason", cause: str, now: float
     ) -> None:
         worker.mark_out(reason, cause)
+        worker.group = None
         self.departing[worker.id] = self.members.pop(worker.id)
         self.departure_is_urgent |= worker.reason != pb.Departure.DIED
         self.holders.discard(worker.id)

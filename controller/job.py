@@ -143,8 +143,8 @@ class Job:
         if self._run is None or personal or not is_brief(report):
             return streams
         group, by_number = self._run.group, self._streams.by_number
-        known = group.presence.connected_holders
-        holders = [each for each in map(by_number.get, streams) if each and each.id in known]
+        workers = list(filter(None, map(by_number.get, streams)))
+        holders = [each for each in workers if each.holder and each.group is group]
         if not holders:
             return streams
         first = holders[0]
@@ -153,9 +153,8 @@ class Job:
         if first.stream is None:  # It was refused, and so will the others be.
             return streams
         group.hear_echoes(holders, report, now)
-        if len(holders) == len(streams):
-            return []
-        return [each for each in streams if each in by_number and by_number[each].id not in known]
+        rest = [each for each in workers if not each.holder or each.group is not group]
+        return [each.stream for each in rest if each.stream is not None]
 
     def disconnect(self, stream: int, now: float) -> None:
         if worker := self._streams.by_number.get(stream):
@@ -369,42 +368,25 @@ class Job:
         if run is None or run.record.run_id not in runs:
             streams.refresh(each for each in streams.by_number.values() if each.run_id in runs)
             return []
-        members = [each.stream for each in run.group.members.values() if each.stream is not None]
-        if len(members) < len(streams.by_member):
-            others = sorted(streams.by_member.keys() - run.group.presence.connected)
-            workers = (streams.by_member[each] for each in others)
-            streams.refresh(each for each in workers if each.run_id in runs)
-        return [Announce(members, run.view())]
+        members, group = streams.by_number.copy(), run.group
+        if len(members) > len(group.presence.connected):
+            others = {number: each for number, each in members.items() if each.group is not group}
+            streams.refresh(each for each in others.values() if each.run_id in runs)
+            for number in others:
+                del members[number]
+        return [Announce(list(members), run.view())]
 
     def _view(self, worker: Worker) -> View:
         if run := self._run_of(worker):
             return run.view(worker)
-        record = self._past_record(worker.run_id) or pb.Record(
-            format_version=records.FORMAT_VERSION,
-            job=self.name,
-            run_id=worker.run_id,
-            outcome=pb.ENDED,
-            outcome_detail="the controller has no record of this run",
-        )
+        if (record := self._past_record(worker.run_id)) is None:
+            detail = "the controller has no record of this run"
+            unknown = pb.PastRun(run_id=worker.run_id, outcome=pb.ENDED, detail=detail)
+            record = records.outcome_only(self.name, unknown)
         return View(record, local_rank=worker.local_rank)
 
     def _past_record(self, run_id: str) -> pb.Record | None:
-        """What is known of a run that is over."""
-        stored = self.stored
-        if stored is None:
-            return None
-        if stored.run_id == run_id and stored.outcome != pb.RUNNING:
-            return stored
-        for past in stored.past_runs:
-            if past.run_id == run_id:
-                return pb.Record(
-                    format_version=records.FORMAT_VERSION,
-                    job=self.name,
-                    run_id=run_id,
-                    outcome=past.outcome,
-                    outcome_detail=past.detail,
-                )
-        return None
+        return records.past_record(self.stored, run_id)
 
 
 def no_such_job(name: str) -> Refusal:

@@ -40,7 +40,7 @@ class Heartbeat:
 class Presence:
     def __init__(self, heartbeat: Heartbeat, job_timeout: float) -> None:
         self.connected: set[str] = set()
-        self.connected_holders: set[str] = set()
+        self._connected_holders: set[str] = set()
         self._grace = heartbeat.grace(job_timeout)
         self._grace_after_doubt = max(job_timeout, self._grace) + RETRY_S
         # Each absent member is in one of these, with the time since when, earliest first.
@@ -56,7 +56,7 @@ class Presence:
 
     @property
     def _in_doubt(self) -> bool:
-        return self._store_failing or not self.connected_holders
+        return self._store_failing or not self._connected_holders
 
     def here(self, member: str, holder: bool, now: float) -> None:
         if member in self._unheard:
@@ -128,12 +128,12 @@ class Presence:
         return None
 
     def _set_holder(self, member: str, holder: bool, now: float) -> None:
-        had_holder = bool(self.connected_holders)
+        had_holder = bool(self._connected_holders)
         if holder:
-            self.connected_holders.add(member)
+            self._connected_holders.add(member)
         else:
-            self.connected_holders.discard(member)
-        if had_holder != bool(self.connected_holders):
+            self._connected_holders.discard(member)
+        if had_holder != bool(self._connected_holders):
             self._doubt(now)
 
     def _doubt(self, now: float) -> None:

@@ -42,7 +42,8 @@ def decode(job: str, value: bytes) -> pb.Record:
             f"job {job!r} is stored in format {record.format_version}, and this controller reads "
             f"only up to {PAGED_FORMAT_VERSION}; upgrade it"
         )
-    if record.format_version != FORMAT_VERSION or record.job != job:
+    dated = all(0 < each.generation <= record.generation for each in record.departures)
+    if record.format_version != FORMAT_VERSION or record.job != job or not dated:
         raise UnreadableRecord(f"the stored record of job {job!r} is damaged")
     return record
 
@@ -93,6 +94,26 @@ def natural_end(record: pb.Record) -> tuple["pb.Outcome", str]:
         return pb.ENDED, "all left"
     losses = [each.detail for each in departures if each.reason not in POLITE]
     return pb.ENDED, ": ".join(["all state lost", *losses[-1:]])
+
+
+def past_record(stored: pb.Record | None, run_id: str) -> pb.Record | None:
+    """What is known of a run that is over."""
+    if stored is None:
+        return None
+    if stored.run_id == run_id and stored.outcome != pb.RUNNING:
+        return stored
+    past = next((each for each in stored.past_runs if each.run_id == run_id), None)
+    return None if past is None else outcome_only(stored.job, past)
+
+
+def outcome_only(job: str, past: pb.PastRun) -> pb.Record:
+    return pb.Record(
+        format_version=FORMAT_VERSION,
+        job=job,
+        run_id=past.run_id,
+        outcome=past.outcome,
+        outcome_detail=past.detail,
+    )
 
 
 def past_runs_after(record: pb.Record | None) -> list[pb.PastRun]:

@@ -34,8 +34,8 @@ HANDSHAKE_TIMEOUT_S = 10.0
 IDLE_TIMEOUT_S = 30.0
 CALLS_PER_CONNECTION_MAX = 64
 CALLS_QUEUED_MAX = 1 << 17
-HEALTH_CONNECTIONS_MAX = 64
-DESCRIPTORS_SPARED = 256  # For the store, probes and scrapers, however many clients come.
+HEALTH_CONNECTIONS_MAX = 1024
+DESCRIPTORS_SPARED = 1280  # For the store, probes and scrapers, however many clients come.
 
 
 @dataclass(frozen=True)
@@ -200,6 +200,9 @@ def _options(heartbeat: Heartbeat) -> list[tuple[str, int]]:
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return [
         *_limits(max(descriptors - DESCRIPTORS_SPARED, descriptors // 2)),
+        # Messages are small, and probing the bandwidth would add a ping and its answer to each.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.enable_channelz", 0),
         # By default gRPC cancels calls once a thousand wait, as they do when a large job starts.
         ("grpc.server.max_pending_requests", CALLS_QUEUED_MAX),
         ("grpc.server.max_pending_requests_hard_limit", CALLS_QUEUED_MAX),

@@ -132,6 +132,8 @@ class Service(grpc.GenericRpcHandler):
     ) -> None:
         try:
             async for report in reports:
+                if report.goodbye:
+                    outlet.heard_goodbye()
                 driver.report(outlet.number, report)
         except DecodeError:
             outlet.refuse(_garbled())

@@ -3,74 +3,69 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import TypeVar
 
+from elastic_comm.controller.workers import NO_BALLOT, Ballot, Worker
 from elastic_comm.proto import control_pb2 as pb
 
-
-@dataclass(eq=False, slots=True)
-class _Ballot:
-    """What counts of a report. Members whose reports are alike share one."""
-
-    intent: int = pb.Report.NONE
-    cast: pb.Vote | None = None
-    number: int = 0  # Of `cast`.
-    awaits_verdict: bool = False
-    in_steps: bool = False
-
-
-_BLANK = _Ballot()
+Key = TypeVar("Key")
 
 
 class Tally:
-    """Counting a report costs the same at any group size; only a verdict reads them all."""
+    """Counting a report costs the same at any group size."""
 
-    def __init__(self, members: Iterable[str], decided: pb.Vote) -> None:
-        # Neither departed nor excluded, in rank order.
-        self.survivors = dict.fromkeys(members, _BLANK)
+    def __init__(self, generation: int, members: dict[str, Worker], decided: pb.Vote) -> None:
+        self.survivors = members.copy()  # Neither departed nor excluded, in rank order.
         self.excluded: dict[str, str] = {}  # By whom.
-        self._decided = decided
-        self._last_words: dict[str, _Ballot] = {}  # Of the others.
-        # These three count survivors only.
+        self._generation, self._decided = generation, decided
+        self._has_excluded = False
+        self._ballots: Counter[Ballot] = Counter()  # The last word of the departed stays.
+        # These four count survivors only.
         self._intents: Counter[int] = Counter()
         self._casts: Counter[int] = Counter()
         self._awaited: Counter[int] = Counter()
+        self._in_steps = 0
 
-    def count(self, members: list[str], report: pb.Report) -> None:
+    def count(self, members: Sequence[Worker], report: pb.Report) -> None:
         """Each of them, and there is at least one, has sent this report."""
         cast, number = report.cast if report.HasField("cast") else None, report.cast.number
         decided = report.decided
-        awaits_verdict = not report.intent and number > decided.number
-        ballot = _Ballot(report.intent, cast, number, awaits_verdict, report.in_steps)
-        survivors, reporter = self.survivors, members[0]
-        replaced = Counter(map(survivors.get, members))
-        if None in replaced:
-            self._last_words.update((each, ballot) for each in members if each not in survivors)
-            members = [each for each in members if each in survivors]
-        for earlier, times in replaced.items():
-            self._weigh(earlier or _BLANK, -times)
-        for member in members:
-            survivors[member] = ballot
+        awaits = not report.intent and number > decided.number
+        ballot = Ballot(self._generation, report.intent, cast, number, awaits, report.in_steps)
+        for earlier, times in Counter([each.ballot for each in members]).items():
+            if earlier.generation == self._generation:
+                _add(self._ballots, earlier, -times)
+                self._weigh(earlier, -times)
+        self._ballots[ballot] = len(members)
         self._weigh(ballot, len(members))
+        for each in members if self._has_excluded else ():
+            if each.id not in self.survivors:  # It had no weight, and gets none.
+                self._weigh(self._ballot_of(each), +1)
+                self._weigh(ballot, -1)
+        for each in members:
+            each.ballot = ballot
         if decided.number > self._decided.number:
             self._decided = decided
         for target in report.exclude:
-            if target in survivors:
-                self.excluded[target] = reporter
+            if target in self.survivors:
+                self.excluded[target], self._has_excluded = members[0].id, True
                 self.drop(target)
 
     def drop(self, member: str) -> None:
-        if ballot := self.survivors.pop(member, None):
-            self._weigh(ballot, -1)
-            self._last_words[member] = ballot
+        if worker := self.survivors.pop(member, None):
+            self._weigh(self._ballot_of(worker), -1)
+
+    def _ballot_of(self, worker: Worker) -> Ballot:
+        return worker.ballot if worker.ballot.generation == self._generation else NO_BALLOT
 
     def stored(self, decided: pb.Vote) -> None:
         """A stored verdict is final, whatever is reported about that vote later."""
         if decided.number >= self._decided.number:
             self._decided = decided
 
-    def _weigh(self, ballot: _Ballot, weight: int) -> None:
+    def _weigh(self, ballot: Ballot, weight: int) -> None:
+        self._in_steps += weight * ballot.in_steps
         if ballot.intent:
             _add(self._intents, ballot.intent, weight)
         if ballot.cast is not None:
@@ -84,7 +79,7 @@ class Tally:
 
     @property
     def any_in_steps(self) -> bool:
-        return any(ballot.in_steps for ballot in self.survivors.values())
+        return self._in_steps > 0
 
     @property
     def all_intend(self) -> bool:
@@ -105,8 +100,7 @@ class Tally:
         # Who saw the vote pass also saw the flags of members that have died since.
         if number == self._decided.number:
             return self._decided
-        ballots = {*self.survivors.values(), *self._last_words.values()}
-        casts = [each.cast for each in ballots if each.cast is not None and each.number == number]
+        casts = [b.cast for b in self._ballots if b.cast is not None and b.number == number]
         return pb.Vote(
             number=number,
             flags=functools.reduce(operator.or_, (cast.flags for cast in casts)),
@@ -126,12 +120,13 @@ class Tally:
         return min((number for number in self._awaited if number > passed), default=None)
 
     def laggards(self) -> list[str]:
+        ballots = ((member, self._ballot_of(each)) for member, each in self.survivors.items())
         if demand := self.demand:
-            return [member for member, ballot in self.survivors.items() if ballot.number < demand]
-        return [member for member, ballot in self.survivors.items() if not ballot.intent]
+            return [member for member, ballot in ballots if ballot.number < demand]
+        return [member for member, ballot in ballots if not ballot.intent]
 
 
-def _add(counter: Counter[int], key: int, weight: int) -> None:
+def _add(counter: Counter[Key], key: Key, weight: int) -> None:
     counter[key] += weight
     if not counter[key]:
         del counter[key]

@@ -12,6 +12,21 @@ BATCH_WAIT_MAX_S = 2.0
 
 
 @dataclass(eq=False, slots=True)
+class Ballot:
+    """What counts of a report in its generation. Members whose reports are alike share one."""
+
+    generation: int = 0
+    intent: int = pb.Report.NONE
+    cast: pb.Vote | None = None
+    number: int = 0  # Of `cast`.
+    awaits_verdict: bool = False
+    in_steps: bool = False
+
+
+NO_BALLOT = Ballot()
+
+
+@dataclass(eq=False, slots=True)
 class Worker:
     """One member id, over any number of streams."""
 
@@ -22,6 +37,10 @@ class Worker:
     reported_at: float = 0.0
     reason: "pb.Departure.Reason" = pb.Departure.REASON_UNSPECIFIED  # Why it is out, once it is.
     cause: str = ""
+    # These are here, and not in tables, so that a member's report touches little memory.
+    group: object = None  # The Group that it is a member of, until it departs.
+    holder: bool = False
+    ballot: Ballot = NO_BALLOT
     # Copied out of `member`, whose fields are too slow to read for a whole group.
     id: str = field(init=False)
     launch_id: str = field(init=False)

@@ -27,6 +27,7 @@ from elastic_comm.version import __version__
 log = logging.getLogger("elastic_comm")
 
 GOODBYE_SECONDS = 2.0
+FAILOVER_SECONDS = 6.0  # How much longer a goodbye waits for another leader.
 POLL_SECONDS = 0.25
 
 _ERRORS: dict[End, type[BaseException]] = {
@@ -114,7 +115,7 @@ class Agent:
 
     def wait_closed(self) -> None:
         if self._running is not None and not on_control_thread():
-            concurrent.futures.wait([self._running], 2 * GOODBYE_SECONDS)
+            concurrent.futures.wait([self._running], 2 * GOODBYE_SECONDS + FAILOVER_SECONDS)
 
     # The rest runs on the control thread.
 
@@ -139,7 +140,9 @@ class Agent:
                 self._act(action)
             for departure in view.record.departures:
                 self.links.note_departed(departure.member.id)
-            if lifecycle.report() != before:
+            # Nobody waits to hear of a mere adoption, so in a large job it can wait for its turn.
+            routine = any(isinstance(each, Adopt) for each in actions) and not lifecycle.frozen
+            if lifecycle.report() != before and not (routine and self.session.is_in_a_crowd):
                 self.session.send()
             self.changed.notify_all()
         if lifecycle.fate is not None:
@@ -250,6 +253,9 @@ class Agent:
         if self.lifecycle.owes_goodbye and self.session.has_spoken:
             self.session.send()
             await asyncio.wait([self._talking], timeout=GOODBYE_SECONDS)
+            for _ in range(round(FAILOVER_SECONDS / POLL_SECONDS)):
+                if not self._talking.done() and self.session.expects_an_answer:
+                    await asyncio.wait([self._talking], timeout=POLL_SECONDS)
         await self._stop_talking()
         self._loop.remove_reader(self.engine.events_fd)
         self.metrics.close()

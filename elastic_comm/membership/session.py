@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
+import random
 import socket
 import time
 import uuid
@@ -16,7 +18,7 @@ from elastic_comm.config import Config, split_address
 from elastic_comm.membership.channel import call_metadata, explain_failure
 from elastic_comm.membership.finder import Finder, leader_named_in
 from elastic_comm.membership.lifecycle import End
-from elastic_comm.membership.mirror import Mirror, OutOfStep
+from elastic_comm.membership.mirror import REPORT_SECONDS, Mirror, OutOfStep
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 
@@ -24,6 +26,7 @@ log = logging.getLogger("elastic_comm")
 
 FIRST_VIEW_SECONDS = 30.0  # Long, since thousands may be attaching. Pings notice a frozen leader.
 RETRY_SECONDS_MIN, RETRY_SECONDS_MAX = 0.02, 0.2
+STANDBY_MEMORY_SECONDS = 1.0
 _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
 # Final only at first, so that a botched change of tokens ends no running job.
 _DENIALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
@@ -44,6 +47,7 @@ class Session:
         self._addresses = (config.controller or "").split(",")
         self._changed = asyncio.Event()
         self._mirror = Mirror()
+        self._standby_answered_at = -math.inf
         self._give_up_at: float | None = time.monotonic() + config.connect_timeout
         self.away_since: float | None = time.monotonic()
         self.forgotten = False  # The controller has no record of this run.
@@ -52,6 +56,24 @@ class Session:
     def has_spoken(self) -> bool:
         """Whether the controller has ever answered."""
         return self._give_up_at is None
+
+    @property
+    def expects_an_answer(self) -> bool:
+        """Whether it is attached, or replicas are there and about to elect a leader."""
+        if self.away_since is None:
+            return True
+        latest = max(self.away_since, self._standby_answered_at)
+        return time.monotonic() < latest + STANDBY_MEMORY_SECONDS + self._crowd_pause
+
+    @property
+    def is_in_a_crowd(self) -> bool:
+        return self._mirror.report_seconds > REPORT_SECONDS
+
+    @property
+    def _crowd_pause(self) -> float:
+        """The members of a large job take turns at a standby, or it would have no time to lead."""
+        pause = RETRY_SECONDS_MAX * (self._mirror.report_seconds - REPORT_SECONDS)
+        return min(pause, self._config.heartbeat_timeout / 8)  # Well within a member's grace.
 
     def send(self) -> None:
         self._changed.set()
@@ -68,12 +90,13 @@ class Session:
         return None
 
     async def run(self) -> None:
-        async with Finder(self._config, _options(self._config)) as finder:
+        async with Finder(self._config, channel_options(self._config)) as finder:
             await self._stay_attached(finder)
 
     async def _stay_attached(self, finder: Finder) -> None:
         pause = RETRY_SECONDS_MIN
         while True:
+            turn = 0.0
             try:
                 await self._attach(finder)
                 if self._client.report().goodbye:
@@ -91,9 +114,12 @@ class Session:
                     return
                 cause = explain_failure(self._config, error.details() or "") or _plain_cause(error)
                 await finder.failed(error)
-                if self._give_up_at is not None and leader_named_in(error) is not None:
-                    # The address is right, so an election may take as long as init may.
-                    self._give_up_at = time.monotonic() + self._config.connect_timeout
+                if leader_named_in(error) is not None:
+                    self._standby_answered_at = now = time.monotonic()
+                    turn = random.SystemRandom().uniform(0, self._crowd_pause)
+                    if self._give_up_at is not None:
+                        # The address is right, so an election may take as long as init may.
+                        self._give_up_at = now + self._config.connect_timeout
             if self._gives_up(cause):
                 return
             if self.away_since is None:
@@ -102,7 +128,7 @@ class Session:
                 level = logging.DEBUG if self._client.report().goodbye else logging.WARNING
                 log.log(level, "lost the controller at %s (%s); reconnecting", address, cause)
                 self.away_since, pause = time.monotonic(), RETRY_SECONDS_MIN
-            await asyncio.sleep(pause)
+            await asyncio.sleep(pause + turn)
             pause = min(2 * pause, RETRY_SECONDS_MAX)
 
     def _gives_up(self, cause: str) -> bool:
@@ -200,12 +226,15 @@ async def _route_to(address: str) -> str:
     raise problem
 
 
-def _options(config: Config) -> list[tuple[str, int]]:
+def channel_options(config: Config) -> list[tuple[str, int]]:
     half_timeout_ms = max(int(config.heartbeat_timeout * 500), 500)
     return [
         ("grpc.keepalive_time_ms", half_timeout_ms),
         ("grpc.http2.ping_timeout_ms", 2 * half_timeout_ms),
         ("grpc.http2.max_pings_without_data", 0),
+        # Or each view would be answered by a ping that probes the bandwidth.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.enable_retries", 0),
     ]
 
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import resource
 import socket
+import sys
 
 import grpc
 import pytest
@@ -12,11 +14,12 @@ from scenario import SHRINK, Scenario, saw, vote
 from support.services import free_port
 
 from elastic_comm.config import Config
-from elastic_comm.controller import checks, limits, run
+from elastic_comm.controller import checks, driver, limits, run
 from elastic_comm.controller import server as server_module
 from elastic_comm.controller.actions import Refusal, View
 from elastic_comm.controller.server import serve
 from elastic_comm.controller.wire import Encoder, Holding
+from elastic_comm.errors import ConfigError
 from elastic_comm.membership import finder
 from elastic_comm.membership.mirror import Mirror, OutOfStep
 from elastic_comm.proto import control_pb2 as pb
@@ -162,6 +165,41 @@ async def test_silent_and_babbling_connections_are_closed_and_hold_up_nobody(fou
                 with contextlib.suppress(ConnectionError):
                     await reader.read()
                 writer.close()
+
+
+async def test_connections_are_limited_and_idle_ones_make_room(found, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (4, 4))
+    monkeypatch.setattr(server_module, "IDLE_TIMEOUT_S", 1.5)
+    async with serve() as server, contextlib.AsyncExitStack() as stack:
+        (a,) = await found(server.address, "a")
+        channels = [grpc.aio.insecure_channel(server.address, OPTIONS) for _ in range(2)]
+        idle, extra = [ControllerStub(await stack.enter_async_context(each)) for each in channels]
+        await idle.Status(pb.StatusRequest())
+        with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
+            await extra.Status(pb.StatusRequest())
+        await extra.Status(pb.StatusRequest(), wait_for_ready=True, timeout=PATIENCE_S)
+        await a.shrink()
+        await a.adopt(2)
+
+
+async def test_a_job_beyond_the_limit_is_refused(found, attach, monkeypatch):
+    monkeypatch.setattr(driver, "JOBS_MAX", 1)
+    async with serve() as server:
+        await found(server.address, "a")
+        code, details = await (await attach(server.address, "b", 1, job="other")).ending()
+    assert code == Status.FAILED_PRECONDITION
+    assert "already has 1 jobs" in details
+
+
+async def test_an_embedded_controller_needs_neither_aetcd_nor_health_checking(found, monkeypatch):
+    for package in ("aetcd", "grpc_health.v1"):
+        monkeypatch.setitem(sys.modules, package, None)
+    async with serve() as server:
+        await found(server.address, "a")
+    for keywords in ({"health_port": 0}, {"etcd": [f"127.0.0.1:{free_port()}"]}):
+        with pytest.raises(ConfigError, match="pip install"):
+            async with serve(**keywords):
+                pass
 
 
 async def test_workers_that_do_not_read_a_large_view_lose_their_turn(found, attach, monkeypatch):

@@ -86,6 +86,14 @@ def test_killing_the_leader_costs_no_step(plane, job):
     assert standby.status(job.name).record.outcome == pb.FINISHED
 
 
+def test_a_job_that_finishes_as_the_leader_freezes_is_recorded(plane, job):
+    workers = running(job, 2)
+    leader, standby = plane.roles()
+    leader.freeze()
+    finish_unharmed(workers)
+    assert standby.status(job.name).record.outcome == pb.FINISHED
+
+
 def test_the_leader_and_a_worker_are_killed_together(plane, job):
     transports = "tcp"  # Only a closed link tells of the death, which is the slower way.
     workers = running(job, 3, transports=transports)
