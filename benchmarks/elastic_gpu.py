@@ -82,7 +82,9 @@ def seconds_a_step(steps, count, device):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a dry run")
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu is a dry run"
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=3, help="timed in each turn")
     options = parser.parse_args()
@@ -112,7 +114,9 @@ def main():
             elastic.close()
             ratios = [a / b for a, b in zip(times[elastic], times[plain], strict=True)]
             ratio = statistics.median(ratios)
-            verdict = "no target" if exact else f"<= {TARGET}: {'MISSED' if ratio > TARGET else 'met'}"
+            verdict = (
+                "no target" if exact else f"<= {TARGET}: {'MISSED' if ratio > TARGET else 'met'}"
+            )
             missed |= "MISSED" in verdict
             print(
                 f"{micro_batches} x {samples // micro_batches} samples, exact={exact}: plain "

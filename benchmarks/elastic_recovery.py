@@ -55,7 +55,9 @@ class Forks:
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 0.05))  # Waking for each line would take a core from the workers.
             if select.select([self._parent.stdout], [], [], 0)[0]:
-                *lines, self._unread = (self._unread + self._parent.stdout.read(1 << 16)).split(b"\n")
+                *lines, self._unread = (self._unread + self._parent.stdout.read(1 << 16)).split(
+                    b"\n"
+                )
                 for record in map(json.loads, lines):
                     if "time" in record:
                         self.records[record["pid"]].append(record)
@@ -117,7 +119,9 @@ def lighthouse(venv, timeout):
     limit = str(round(timeout * 1e3))
     command = [venv / "bin/torchft_lighthouse", "--bind", LIGHTHOUSE, "--min_replicas", "1"]
     command += ["--heartbeat_timeout_ms", limit, "--join_timeout_ms", limit]
-    with subprocess.Popen([*command, "--quorum_tick_ms", "5"], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [*command, "--quorum_tick_ms", "5"], stderr=subprocess.DEVNULL
+    ) as process:
         try:
             yield
         finally:
@@ -176,7 +180,8 @@ async def goodput(controller, work, seconds):
 
     before, during, _, after = (steps_in(*window) for window in itertools.pairwise(marks))
     rate, *calm = (
-        (len(steps) - 1) / (steps[-1]["time"] - steps[0]["time"]) for steps in (during, before, after)
+        (len(steps) - 1) / (steps[-1]["time"] - steps[0]["time"])
+        for steps in (during, before, after)
     )
     wall = during[-1]["time"] - during[0]["time"]
     share = sum(record["seconds"] for record in during[1:]) / wall

@@ -153,7 +153,9 @@ def main():
     parser.add_argument("--transports", default="shm,tcp")
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     options = parser.parse_args()
-    print("| Model | Ranks | DDP, ms | Elastic / DDP | exact / DDP | Elastic / DDP <= 1 |", flush=True)
+    print(
+        "| Model | Ranks | DDP, ms | Elastic / DDP | exact / DDP | Elastic / DDP <= 1 |", flush=True
+    )
     with ControllerProcess() as controller, tempfile.TemporaryDirectory() as folder:
         for size in options.ranks:
             settings = {"controller": controller.address, "size": size}

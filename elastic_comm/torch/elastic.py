@@ -147,6 +147,8 @@ class Elastic:
         with contextlib.closing(Loader(dataset, schedule, self.exact, **loader_options)) as loader:
             start = self._resume(schedule, progress.fingerprint)
             self._loops += 1
+            if self.comm.status is Status.JOINING:
+                self._get_ready_to_join()
             buffers = Buffers(self.model)
             context = Context(self.comm, schedule, loader, buffers, self.exact, gpu, progress.end)
             entries = {**self._entries, "": _Layout(self._layout(schedule, gpu))}
@@ -164,6 +166,13 @@ class Elastic:
                 raise
             finally:
                 steps.close()
+
+    def _get_ready_to_join(self) -> None:
+        """Does now what the others would otherwise wait for."""
+        for entry in self._entries.values():
+            if isinstance(entry, OptimizerState):
+                entry.make_room()
+        self._cleared_gradients().make_room()
 
     def _start_scalers(self, gpu: Any) -> None:
         """A GradScaler sets itself up at its first loss, which an idle rank never has."""

@@ -8,28 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from elastic_comm.torch.buckets import ALIGNMENT, Bucket, plan_buckets, round_up, view_like
 from elastic_comm.work import Work
 
 Tensor = Any
 Group = Any  # A communicator or a child of one.
 
-BUCKET_BYTES = 25 << 20
-# Kernels may add in another order where an array is aligned differently.
-ALIGNMENT = 64  # In elements.
-
-
-class Bucket:
-    """Gradients of one type on one device, side by side."""
-
-    def __init__(self, device: Any, dtype: Any) -> None:
-        self.device, self.dtype = device, dtype
-        self.offsets: dict[int, int] = {}  # By the parameter's number.
-        self.length = 0
-        self.flat: Tensor = None
+# Up to here a second pass over a bucket costs less than a call for each gradient.
+CACHED_BYTES = 4 << 20
 
 
 class Gradients(ABC):
-    """Takes each gradient from autograd as it appears, weights it, and adds it to its bucket.
+    """Moves what autograd leaves in `.grad` to buckets, weighted, and puts the mean in its place.
 
     A step is `begin`, then `open` and `close` around each micro-batch, `finish`, and `end`. Every
     rank makes the same collectives, whatever its micro-batches were and whichever parameters they
@@ -38,13 +28,14 @@ class Gradients(ABC):
 
     def __init__(self, parameters: Sequence[Tensor], share: Callable[[int, Any], Tensor]) -> None:
         self.parameters, self._share = list(parameters), share
-        self._forms, self._buckets = _forms(parameters), _fill_buckets(parameters)
+        self._forms, self._buckets = _forms(parameters), plan_buckets(parameters)
         self._views: list[Tensor] = []
         self._group: Group = None
-        self._weight: float | None = None  # Of the open micro-batch.
-        self._written = [False] * len(self.parameters)
+        self._weight = 1.0  # What `.grad` has yet to be multiplied by.
+        self._used = np.zeros(len(self.parameters), np.bool_)
+        self._on_grad: Callable[[int, Tensor], None] | None = None
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._on_grad, number))
+            parameter.register_post_accumulate_grad_hook(functools.partial(self._hook, number))
             for number, parameter in enumerate(self.parameters)
         ]
 
@@ -52,56 +43,64 @@ class Gradients(ABC):
         """False once some are frozen or added, or the model has been cast or moved."""
         return self._forms == _forms(parameters)
 
+    def make_room(self) -> None:
+        """Allocates now what the first step would."""
+        if not self._views:
+            self._allocate(ALIGNMENT)
+
     def begin(self, group: Group, micro_batches: int) -> None:
         """`micro_batches` counts those of all ranks."""
-        self._group, self._weight = group, None
-        self._written = [False] * len(self.parameters)
+        self._group, self._on_grad = group, _refuse
+        self._used[:] = False
 
     def open(self, weight: float, last: bool) -> None:
-        self._weight = weight
+        self._weight, self._on_grad = weight, None
 
     def close(self) -> None:
-        for number, parameter in enumerate(self.parameters):
-            if parameter.grad is not None:  # Assigned by hand, which calls no hook.
-                self._take(number, parameter)
-        self._weight = None
+        self._on_grad = _refuse
 
     @abstractmethod
     def finish(self) -> None:
         """Sets each `.grad`, or leaves it None where no rank had one."""
 
     def end(self) -> None:
-        self._group = None
+        self._on_grad = None
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _on_grad(self, number: int, parameter: Tensor) -> None:
-        if self._group is None:
-            return
-        if self._weight is None:
-            raise RuntimeError(
-                "backward() ran outside a micro-batch, so its gradients would not be shared; call "
-                "it inside `for ... in step.batches()`, before the next micro-batch is asked for"
-            )
-        self._arrived(number, parameter)
+    def _hook(self, number: int, parameter: Tensor) -> None:
+        if self._on_grad is not None:
+            self._on_grad(number, parameter)
 
-    def _arrived(self, number: int, parameter: Tensor) -> None:
-        self._take(number, parameter)
+    def _present(self) -> list[Tensor]:
+        found = [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
+        _require_dense(found)
+        return found
 
-    def _take(self, number: int, parameter: Tensor) -> None:
-        gradient, view = parameter.grad.detach(), self._views[number]
-        if gradient.is_sparse:
-            raise TypeError("Elastic needs dense gradients; build embeddings with sparse=False")
-        if self._written[number]:
-            view.add_(gradient, alpha=self._weight)
-        else:
-            torch.mul(gradient, self._weight, out=view)
-            self._written[number] = True
-        parameter.grad = None
+    def _fill(self, bucket: Bucket) -> list[Tensor]:
+        """Returns the gradients that it has taken from their parameters."""
+        views, gradients = [], []
+        for number in bucket.offsets:
+            parameter = self.parameters[number]
+            if (gradient := parameter.grad) is None:
+                self._views[number].zero_()
+            else:
+                views.append(self._views[number])
+                gradients.append(gradient)
+                parameter.grad, self._used[number] = None, True
+        _require_dense(gradients)
+        with torch.no_grad():
+            if bucket.flat.is_cpu and bucket.flat.nbytes > CACHED_BYTES:
+                for view, gradient in zip(views, gradients, strict=True):
+                    torch.mul(gradient, self._weight, out=view)
+            elif views:
+                torch._foreach_copy_(views, gradients)
+                bucket.flat.mul_(self._weight)
+        return gradients
 
-    def _allocate(self, spare: int = 0) -> None:
+    def _allocate(self, spare: int) -> None:
         """Gives each bucket its memory, with `spare` elements after its last gradient."""
         self._views = [None] * len(self.parameters)
         for device, dtype in dict.fromkeys((each.device, each.dtype) for each in self._buckets):
@@ -114,12 +113,7 @@ class Gradients(ABC):
             for bucket, flat in zip(buckets, memory.split(lengths), strict=True):
                 bucket.flat = flat
                 for number, offset in bucket.offsets.items():
-                    self._views[number] = _view_like(self.parameters[number], flat[offset:])
-
-    def _zero_unwritten(self, bucket: Bucket) -> None:
-        for number in bucket.offsets:
-            if not self._written[number]:
-                self._views[number].zero_()
+                    self._views[number] = view_like(self.parameters[number], flat[offset:])
 
     def _publish(self, used: Sequence[bool]) -> None:
         for parameter, view, is_used in zip(self.parameters, self._views, used, strict=True):
@@ -134,86 +128,84 @@ class Overlapped(Gradients):
         self._bucket_of = {n: i for i, bucket in enumerate(self._buckets) for n in bucket.offsets}
         gpu = next((bucket.device for bucket in self._buckets if bucket.device.type != "cpu"), None)
         self._side_stream = None if gpu is None else torch.cuda.Stream(gpu, priority=-1)
-        self._streams: set[Any] = set()  # Those that have written to the buckets.
+        self._streams: set[Any] = set()  # Those on which this backward pass has left gradients.
         self._works: list[Work] = []
         self._expected = set(range(len(self.parameters)))  # Those that the last step reached.
-        self._awaited: list[set[int]] | None = None  # For each bucket, while buckets go early.
-        self._seen: set[int] = set()
-        self._late: set[int] = set()  # Their buckets had gone, so they are still in `.grad`.
-        self._late_weight = 0.0
+        self._awaited: list[set[int]] = []  # For each bucket.
         self._repeats = False  # A micro-batch has given one parameter several gradients.
-        self._untouched = False  # Autograd's own gradients are the result already.
+        self._opened = False
 
     def begin(self, group: Group, micro_batches: int) -> None:
         super().begin(group, micro_batches)
-        self._works, self._awaited, self._late, self._streams = [], None, set(), set()
-        self._untouched = group.size == micro_batches == 1
-        if not self._views and not self._untouched:
-            self._allocate()
+        self._works, self._streams, self._opened = [], set(), False
+        if group.size > 1:
+            self.make_room()
 
     def open(self, weight: float, last: bool) -> None:
+        if self._opened and weight != self._weight:
+            self._scale(self._weight / weight)
         super().open(weight, last)
-        if last and self._group.size > 1 and not self._repeats:
+        self._opened = True
+        if last and self._group.size > 1 and len(self._buckets) > 1 and not self._repeats:
             self._awaited = [self._expected.intersection(b.offsets) for b in self._buckets]
-            self._seen = set()
+            self._on_grad = self._send_what_is_ready
 
-    def _arrived(self, number: int, parameter: Tensor) -> None:
-        self._take(number, parameter)
-        if self._awaited is None:
-            return
-        self._repeats |= number in self._seen
-        self._seen.add(number)
+    def _scale(self, factor: float) -> None:
+        if (gradients := self._present()) and factor != 1:
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor)
+
+    def _send_what_is_ready(self, number: int, parameter: Tensor) -> None:
         if parameter.is_cuda:
             # A hook runs on the stream of its parameter's forward pass, which need not be ours.
             self._streams.add(torch.cuda.current_stream(parameter.device))
         self._awaited[self._bucket_of[number]].discard(number)
-        while len(self._works) < len(self._buckets) and not self._awaited[len(self._works)]:
+        # The last one has nothing left to hide behind.
+        while len(self._works) < len(self._buckets) - 1 and not self._awaited[len(self._works)]:
             self._send_next()
-
-    def _take(self, number: int, parameter: Tensor) -> None:
-        if self._bucket_of[number] < len(self._works):
-            assert self._weight is not None
-            self._late.add(number)
-            self._late_weight = self._weight
-        elif not self._untouched:
-            super()._take(number, parameter)
 
     def _send_next(self) -> None:
         bucket, side = self._buckets[len(self._works)], self._side_stream
-        self._zero_unwritten(bucket)
-        if side is None or not bucket.flat.is_cuda:
+        if side is None or bucket.flat.is_cpu:
+            self._fill(bucket)
             self._works.append(self._group.all_reduce(real(bucket.flat), blocking=False))
             return
-        for stream in self._streams | {torch.cuda.current_stream(bucket.device)}:
-            side.wait_stream(stream)
+        stream = torch.cuda.current_stream(bucket.device)
+        for other in (others := self._streams - {stream}):
+            stream.wait_stream(other)
+        gradients = self._fill(bucket)
+        for gradient in gradients if others else ():
+            gradient.record_stream(stream)
+        side.wait_stream(stream)
         with torch.cuda.stream(side):
             self._works.append(self._group.all_reduce(real(bucket.flat), blocking=False))
 
     def finish(self) -> None:
         if self._group.size == 1:
-            if not self._untouched:
-                self._publish(self._written)
+            self._scale(self._weight)
             return
-        while len(self._works) < len(self._buckets):
+        while len(self._works) < len(self._buckets) - 1:
             self._send_next()
-        marks = np.zeros((2, len(self.parameters)), np.bool_)
-        marks[0], marks[1, list(self._late)] = self._written, True
-        self._group.all_reduce(marks, op="max")
-        for work in self._works:
-            work.wait()
+        self._fill(last := self._buckets[-1])
         if self._side_stream is not None:
             torch.cuda.current_stream(self._side_stream.device).wait_stream(self._side_stream)
-        for number in np.flatnonzero(marks[1]).tolist():
+        self._group.all_reduce(real(last.flat))  # On this thread, which saves waking another.
+        # What is in `.grad` now came after its bucket had gone.
+        marks = np.array([self._used, [each.grad is not None for each in self.parameters]])
+        used, late = self._group.all_reduce(marks, op="max")
+        for work in self._works:
+            work.wait()
+        for number in np.flatnonzero(late).tolist():
+            self._repeats |= number in self._expected
             self._add_late(number)
-        used = marks[0] | marks[1]
-        self._expected = set(np.flatnonzero(used).tolist())
-        self._publish(used.tolist())
+        self._expected = set(np.flatnonzero(used | late).tolist())
+        self._publish((used | late).tolist())
 
     def _add_late(self, number: int) -> None:
-        view = self._views[number]
+        view, gradient = self._views[number], self.parameters[number].grad
         late = torch.zeros(view.shape, dtype=view.dtype, device=view.device)
-        if number in self._late:
-            torch.mul(self.parameters[number].grad.detach(), self._late_weight, out=late)
+        if gradient is not None:
+            late.add_(gradient.detach(), alpha=self._weight)
         self._group.all_reduce(real(late))
         view.add_(late)
 
@@ -231,12 +223,10 @@ class Ordered(Gradients):
         self._sums: list[Tensor] = []
         self._received: dict[Any, Tensor] = {}
         self._added = self._micro_batches = 0
-        self._used = np.zeros(len(self.parameters), np.bool_)
 
     def begin(self, group: Group, micro_batches: int) -> None:
         super().begin(group, micro_batches)
         self._added, self._micro_batches = 0, micro_batches
-        self._used[:] = False
         if group.size != self._size:
             self._lay_out(group.size)
 
@@ -244,7 +234,7 @@ class Ordered(Gradients):
         self._sums, self._received = [], {}
         # Shards are rounded up, and a little room saves allocating the buckets at each resize.
         if not self._views or len(self._buckets[0].flat) < self._buckets[0].length + size:
-            self._allocate(spare=_round_up(size))
+            self._allocate(spare=round_up(size))
         self._sums = [b.flat.new_empty(-(-b.length // size)) for b in self._buckets]
         if size > 1:
             nbytes = size * max(shard.nbytes for shard in self._sums)
@@ -260,7 +250,7 @@ class Ordered(Gradients):
         senders = min(self._size, self._micro_batches - self._added)
         for bucket, total in zip(self._buckets, self._sums, strict=True):
             if self._group.rank < senders:
-                self._zero_unwritten(bucket)
+                self._fill(bucket)
             shards = bucket.flat[: self._size * len(total)]
             if self._size > 1:
                 received = self._received[bucket.device][: shards.nbytes].view(bucket.dtype)
@@ -269,8 +259,6 @@ class Ordered(Gradients):
             for number, shard in enumerate(shards.view(self._size, len(total))[:senders]):
                 (total.add_ if self._added + number else total.copy_)(shard)
         self._added += senders
-        self._used |= self._written
-        self._written = [False] * len(self.parameters)
 
     def finish(self) -> None:
         while self._added < self._micro_batches:
@@ -288,32 +276,17 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
+def _refuse(*_: object) -> None:
+    raise RuntimeError(
+        "backward() ran outside a micro-batch, so its gradients would not be shared; call it "
+        "inside `for ... in step.batches()`, before the next micro-batch is asked for"
+    )
+
+
+def _require_dense(gradients: list[Tensor]) -> None:
+    if any(gradient.is_sparse for gradient in gradients):
+        raise TypeError("Elastic needs dense gradients; build embeddings with sparse=False")
+
+
 def _forms(parameters: Sequence[Tensor]) -> list[tuple[Any, ...]]:
     return [(id(each), each.dtype, each.is_cuda, each.shape) for each in parameters]
-
-
-def _round_up(length: int) -> int:
-    return -(-length // ALIGNMENT) * ALIGNMENT
-
-
-def _fill_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
-    """Last parameters first, which is about the order in which backward reaches them."""
-    buckets: list[Bucket] = []
-    filling: dict[tuple[Any, Any], Bucket] = {}
-    for number, parameter in reversed(list(enumerate(parameters))):
-        kind = parameter.device, parameter.grad_dtype or parameter.dtype
-        bucket = filling.get(kind)
-        if bucket is None or (bucket.length + parameter.numel()) * kind[1].itemsize > BUCKET_BYTES:
-            buckets.append(bucket := Bucket(*kind))
-            filling[kind] = bucket
-        bucket.offsets[number] = bucket.length
-        bucket.length += _round_up(parameter.numel() or 1)
-    # A bucket can go once its first parameter has a gradient.
-    return sorted(buckets, key=lambda bucket: -min(bucket.offsets))
-
-
-def _view_like(parameter: Tensor, flat: Tensor) -> Tensor:
-    """Optimizers are fastest where a gradient has its parameter's strides."""
-    strides = torch.empty_like(parameter, device="meta").stride()
-    # Detached, since zero_grad(set_to_none=False) may detach it in place, which a view refuses.
-    return flat.as_strided(parameter.shape, strides).detach()

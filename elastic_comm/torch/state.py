@@ -1,5 +1,6 @@
 """Models and optimizers as entries of a loop's state, and the models that `Elastic` refuses."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
@@ -91,6 +92,7 @@ class OptimizerState:
         self, optimizer: Any, names: Mapping[int, str] | None = None, label: str = "the optimizer"
     ) -> None:
         self._optimizer, self._names, self._label = optimizer, names or {}, label
+        self._room: dict[int, dict[str, Tensor]] = {}
 
     def fingerprint(self) -> dict[str, str]:
         layout = {self._label: type(self._optimizer).__name__}
@@ -107,16 +109,45 @@ class OptimizerState:
         sizes = [len(group["params"]) for group in self._optimizer.param_groups]
         return {f"the size of {self._label}'s groups": str(sizes)}
 
+    def make_room(self) -> None:
+        """For a joiner: fresh pages are slow to fill, and once it is admitted the others wait."""
+        if self._room or self._optimizer.state:
+            return
+        groups = self._optimizer.param_groups
+        numbers = itertools.count()
+        for group in groups:
+            names = _moments(type(self._optimizer), group)
+            for parameter, number in zip(group["params"], numbers, strict=False):
+                if parameter.requires_grad and parameter.is_cpu:
+                    self._room[number] = {name: torch.zeros_like(parameter) for name in names}
+
     def state_dict(self) -> Any:
-        return self._optimizer.state_dict()
+        state = self._optimizer.state_dict()
+        return {**state, "state": self._room} if self._room else state
 
     def load_state_dict(self, state: Any) -> None:
+        self._room = {}
         self._optimizer.load_state_dict(state)
         for group, saved in zip(self._optimizer.param_groups, state["param_groups"], strict=True):
             for parameter, key in zip(group["params"], saved["params"], strict=True):
                 for name, value in state["state"].pop(key, {}).items():
                     if isinstance(value, torch.Tensor) and name != "step":
                         self._optimizer.state[parameter][name] = _placed_like(parameter, value)
+
+
+def _moments(kind: Any, group: dict[str, Any]) -> list[str]:
+    """The names under which a stock optimizer keeps tensors of a parameter's shape."""
+    probe = torch.zeros(2, 3)
+    probe.grad = torch.zeros(2, 3)
+    if not kind.__module__.startswith("torch.optim."):
+        return []
+    try:
+        optimizer = kind([{**group, "params": [probe], "param_names": ["probe"]}])
+        kind.step.__wrapped__(optimizer)  # Without the user's hooks.
+    except Exception:  # It needs a closure, say. The transfer then allocates what it needs.
+        return []
+    state = optimizer.state[probe]
+    return [name for name in state if getattr(state[name], "shape", None) == probe.shape]
 
 
 def _placed_like(parameter: Tensor, value: Tensor) -> Tensor:
@@ -132,17 +163,19 @@ class ParameterState:
     def __init__(self, model: Any, optimizers: list[Any]) -> None:
         self._model, self._optimizers = model, optimizers
         self._in_model: list[Tensor] = []
+        self._all: list[Tensor] = []
+        self._sizes: list[int] = []  # Of the optimizers' groups, when `_all` was made.
         self.refresh()
 
     def refresh(self) -> None:
-        self._in_model = list(self._model.parameters())
+        self._in_model, self._sizes = list(self._model.parameters()), []
 
     def all(self) -> list[Tensor]:
-        found = {id(parameter): parameter for parameter in self._in_model}
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                found.update((id(parameter), parameter) for parameter in group["params"])
-        return list(found.values())
+        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
+        if (sizes := [len(group) for group in groups]) != self._sizes:
+            found = {id(each): each for each in itertools.chain(self._in_model, *groups)}
+            self._all, self._sizes = list(found.values()), sizes
+        return self._all
 
     def state_dict(self) -> dict[str, Any]:
         parameters = self.all()

@@ -44,7 +44,7 @@ class ElasticStep:
         self._step, self._context, self._gradients = step, context, gradients
         self._place = context.comm.rank, context.comm.size
         self._to_do = deque(context.schedule.share(step.index, *self._place))
-        step.load = sum(len(batch.indices) for batch in self._to_do)  # type: ignore[attr-defined, unused-ignore]
+        step.load = sum(len(batch.indices) for batch in self._to_do)
         self._open: MicroBatch | None = None
         self._inside = self._iterated = self._finished = self._discarded = False
 

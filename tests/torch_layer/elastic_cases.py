@@ -12,7 +12,7 @@ from support.workers import die, until
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from elastic_comm.torch import Elastic, gradients
+from elastic_comm.torch import Elastic, buckets, gradients
 
 TEXT = ROOT / "docs/api.md"
 
@@ -47,7 +47,7 @@ class Awkward(nn.Module):
 def gradients_are_the_batch_mean(comm, device, exact, micro_batch_size):
     """Against autograd on the whole batch. The last batch is short, and leaves ranks idle."""
     prepare_worker()
-    gradients.BUCKET_BYTES = 1024
+    buckets.BUCKET_BYTES, gradients.CACHED_BYTES = 1024, 1024  # Some of each kind.
     torch.manual_seed(comm.rank)
     model, dataset = Awkward().to(device), numbered(101)
     outside = nn.Parameter(torch.full((), 1.0 + comm.rank, dtype=torch.float64, device=device))

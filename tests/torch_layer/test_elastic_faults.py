@@ -29,7 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elastic_comm as ec
 from elastic_comm.host.group import Group
-from elastic_comm.torch import Elastic, gradients
+from elastic_comm.torch import Elastic, buckets
 from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.training import transfer
@@ -41,7 +41,7 @@ ROUNDING = 1e-9
 def train(comm, events=None, epochs=1, directory=None, **options):
     """`events` maps (moment, step) to a function. It returns what each committed step was like."""
     prepare_worker()
-    gradients.BUCKET_BYTES = 512
+    buckets.BUCKET_BYTES = 512
     events = dict(events or {})
 
     def happen(*key):

@@ -13,7 +13,7 @@ from elastic_models import assert_same, loss_of, mlp, numbered, outcome, prepare
 from support.workers import die, results
 from torch import nn
 
-from elastic_comm.torch import Elastic, gradients
+from elastic_comm.torch import Elastic, buckets
 from elastic_comm.torch.loader import Loader
 from elastic_comm.torch.schedule import Schedule, Use
 
@@ -64,7 +64,7 @@ def test_exact_sums_are_those_of_plain_gradient_accumulation(warm_job):
 
 
 def _count_early_buckets(comm):
-    gradients.BUCKET_BYTES = 1024
+    buckets.BUCKET_BYTES = 1024
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)), nn.Linear(4, 2)).double()
     model[-1].unused = nn.Parameter(torch.zeros(1))
     elastic = Elastic(model, torch.optim.SGD(model.parameters()), comm=comm)
