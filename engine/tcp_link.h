@@ -1,51 +1,21 @@
-// A link between hosts: frames on a TCP connection, read and written without blocking.
+// A link whose stream is a TCP connection.
 #pragma once
 
-#include "link.h"
+#include "stream_link.h"
 
 namespace elastic {
 
-class TcpLink final : public Link {
+class TcpLink final : public StreamLink {
  public:
-  TcpLink(uint64_t peer_id, int side_fd, int data_fd) : Link(peer_id, side_fd), data_(data_fd) {}
+  using StreamLink::StreamLink;
 
-  void shut_down() override;
   bool data_missing() const override;
-  int data_fd() const override { return data_.fd(); }
-
-  bool progress() override;
-  bool lends_memory() const override { return false; }
   Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
-  bool waits() const override { return Link::waits() || landing_; }
 
  private:
-  // A header and a small slice come in one system call; a large slice goes straight to its place.
-  static constexpr size_t kBufferBytes = 8 << 10;
-
-  void on_reset() override;
-  bool wants_unread_data() const override { return !expected_.empty() || landing_; }
-  bool write_frames();
-  void advance_outbox(size_t written);
-  bool read_frames();
-  bool begin_frame();
-  void end_frame();
-  bool fill();
+  size_t write_some(std::span<const iovec> spans) override;
+  size_t read_some(std::span<const iovec> spans) override;
   size_t counted(ssize_t result, std::atomic<uint64_t>& total);
-
-  Socket data_;
-
-  size_t front_written_ = 0;
-  // The rest of a frame whose call was given up. The stream needs it to stay in step.
-  std::vector<std::byte> leftover_;
-
-  std::array<std::byte, kBufferBytes> buffer_;
-  size_t buffer_begin_ = 0, buffer_end_ = 0;
-  bool in_frame_ = false;
-  size_t remaining_ = 0;
-  std::byte* cursor_ = nullptr;  // Null while a stale frame is being skipped.
-  Incoming* landing_ = nullptr;
-  int64_t trickles_since_ = 0;  // When the rest of the landing frame was first missing.
-  std::optional<Early> stashing_;
 };
 
 }  // namespace elastic
