@@ -5,18 +5,19 @@ VENV ?= .venv
 CUDA ?= 13
 NVCC ?= nvcc
 ARGS ?=
+FUZZ_SECONDS ?= 600
 
 BIN := $(VENV)/bin
 STUBS_VENV := $(VENV)/stubs
 INSTALL := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
-NATIVE = $(shell find engine kernels -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \))
+NATIVE = $(shell find engine kernels tests -type f \( -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh' \))
 PROTOC = $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I. \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) elastic_comm/proto/*.proto
 
 # The package, and the named extras of pyproject.toml.
 with = $(VENV)/.package $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu bench lint format kernels stubs check-stubs clean
+.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu fuzz bench lint format kernels stubs check-stubs clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -43,6 +44,9 @@ test-soak: $(call with,test torch) ## Run the tests that are too long for CI
 
 test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
 	REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+
+fuzz: $(call with,test) ## Fuzz the engine's frame parsers for FUZZ_SECONDS
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -s tests/fuzz
 
 bench: $(call with,test) ## Measure recovery against its targets
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
