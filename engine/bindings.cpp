@@ -14,6 +14,7 @@
 #include "engine.h"
 #include "observe_bindings.h"
 #include "quick_call.h"
+#include "rail_bindings.h"
 
 namespace nb = nanobind;
 using namespace elastic;
@@ -376,4 +377,5 @@ NB_MODULE(_engine, m) {
   bind_engine(m);
   bind_calls(m);
   bind_reductions(m);
+  bind_rails(m);
 }

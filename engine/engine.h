@@ -23,7 +23,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Ends the current generation, and keeps its sound links to those who stay.
   std::shared_ptr<Generation> begin(uint32_t number, int rank, std::vector<uint64_t> peer_ids,
                                     bool crowded, double link_timeout);
-  // Both are false if that peer is no member, or has a link already.
+  // False if that peer is no member, or has a link already.
+  bool attach(const std::shared_ptr<Link>& link);
   bool attach_shm(uint64_t peer_id, const ShmLink::Files& files);
   bool attach_tcp(uint64_t peer_id, int side_fd, int data_fd);
   // Ends the current generation and drops every link, without a goodbye.
@@ -38,7 +39,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   Engine() : driver(segment, events), monitor_(segment, driver) {}
 
-  bool attach(const std::shared_ptr<Link>& link);
   std::vector<std::shared_ptr<Link>> wind_up(bool for_good);
   std::vector<std::shared_ptr<Link>> local_links() const;
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -13,6 +14,8 @@
 #include "os.h"
 
 namespace elastic {
+
+class Registration;
 
 struct Bulletin {
   enum Sleep : uint32_t { kAwake, kUntilData, kUntilDataOrRoom, kSleepKinds = 4 };
@@ -37,6 +40,8 @@ struct Region {
   const uint32_t id;
   const Descriptor file;
   const Mapping memory;
+  // By RDMA device and offset. For the driving thread only.
+  mutable std::map<std::pair<const void*, size_t>, std::shared_ptr<Registration>> pinned;
 };
 
 class Segment {

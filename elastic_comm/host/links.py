@@ -1,25 +1,29 @@
 """Makes the links between members and hands them to the engine. Runs on the control thread.
 
 Of two members, the higher rank dials. It tries shared memory first, where a handshake over a Unix
-socket proves that the two can share it, and then TCP.
+socket proves that the two can share it, and then the network.
 """
 
 import asyncio
 import contextlib
-import hashlib
 import logging
 import os
 import socket
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from elastic_comm import _engine
 from elastic_comm.config import Config, join_address
-from elastic_comm.errors import ConfigError
+from elastic_comm.host import addresses
 from elastic_comm.host.handshake import Connection, Refused, Strangers
+from elastic_comm.host.members import may_use, memory_domain, share_a_network
+from elastic_comm.host.members import peer_id as peer_id
+from elastic_comm.host.members import require_paths as require_paths
+from elastic_comm.host.members import same_domain as same_domain
+from elastic_comm.host.rdma import Rdma
+from elastic_comm.host.remote import RemoteLinks
 from elastic_comm.proto import control_pb2 as pb
 
 if TYPE_CHECKING:
@@ -27,41 +31,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("elastic_comm")
 
-BACKLOG = 1024
 HANDSHAKE_SECONDS = 30.0
 RETRY_SECONDS = 0.05
-
-
-def peer_id(member_id: str) -> int:
-    """The number by which the engine knows a member."""
-    return int.from_bytes(hashlib.blake2b(member_id.encode(), digest_size=8).digest())
-
-
-def memory_domain() -> str:
-    """Equal for processes that can reach each other's abstract Unix sockets, and may."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        network = os.stat("/proc/self/ns/net").st_ino
-    except OSError:
-        boot, network = socket.gethostname(), 0
-    return f"{peer_id(f'{boot} {network} {os.geteuid()}'):016x}"
-
-
-def same_domain(first: pb.Member, second: pb.Member) -> bool:
-    return bool(first.memory_domain) and first.memory_domain == second.memory_domain
-
-
-def require_paths(own: pb.Member, others: Iterable[pb.Member]) -> None:
-    def offers(member: pb.Member) -> str:
-        has = {"shm": member.unix_socket, "tcp": member.tcp_address}
-        return ",".join(name for name, address in has.items() if address)
-
-    for other in others:
-        if not same_domain(own, other) and not (own.tcp_address and other.tcp_address):
-            raise ConfigError(
-                f"this worker (transports {offers(own)}) has no transport that reaches "
-                f"the member on {other.host} (transports {offers(other)})"
-            )
 
 
 class Links:
@@ -79,25 +50,28 @@ class Links:
         self._tasks: set[asyncio.Task[None]] = set()
         self._dialling: dict[str, asyncio.Task[None]] = {}
         self._strangers = Strangers()
-        self._halves: dict[str, tuple[Connection, asyncio.Event]] = {}
+        self.rdma = Rdma(config)
+        self.gpu: int | None = None  # Set before `listen`, it takes the RDMA ports nearest to it.
+        self._remote = RemoteLinks(engine, self.rdma, self._introduce)
         self.offers: dict[str, int] = {}
 
     def listen(self, address: str, member: pb.Member) -> None:
         """Fills in how `member` can be reached."""
-        if "tcp" in self._config.transports:
-            try:
-                family, *_, target = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
-                listener = socket.create_server(target, family=family, backlog=BACKLOG)
-            except OSError as problem:
-                cause = str(problem.strerror).partition(" (while")[0]
-                raise ConfigError(f"cannot listen on address {address!r}: {cause}") from None
-            member.tcp_address = join_address(*self._serve(listener).getsockname()[:2])
-        if "shm" in self._config.transports:
+        config = self._config
+        member.transports.extend(name for name in ("shm", "tcp") if name in config.transports)
+        if "rdma" in config.transports and self.rdma.open(self.gpu):
+            member.transports.append("rdma")
+        # RDMA needs TCP too, for its handshakes and notices.
+        if {"tcp", "rdma"} & set(config.transports):
+            listeners = addresses.listen(addresses.candidates(config, address), config.port_range)
+            places = [join_address(*self._serve(each).getsockname()[:2]) for each in listeners]
+            member.tcp_address, member.other_tcp_addresses[:] = places[0], places[1:]
+        if "shm" in config.transports:
             member.memory_domain = memory_domain()
             member.unix_socket = f"elastic-comm-{uuid.uuid4().hex}"
             listener = self._serve(socket.socket(socket.AF_UNIX))
             listener.bind("\0" + member.unix_socket)
-            listener.listen(BACKLOG)
+            listener.listen(addresses.BACKLOG)
         for listener in self._listeners:
             asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 
@@ -154,6 +128,7 @@ class Links:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        self.rdma.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -196,34 +171,25 @@ class Links:
     async def _dial(self, peer: pb.Member) -> None:
         assert self._generation is not None
         own = self._generation.members[self._generation.rank]
+        link_timeout = self._generation.link_timeout
         cause = "they are in different network namespaces, or of different users"
         if same_domain(own, peer):
             try:
                 return await self._dial_shm(peer)
             except OSError as problem:
-                if not (own.tcp_address and peer.tcp_address):
+                if not share_a_network(own, peer):
                     raise
                 cause = str(problem)
-        await self._dial_tcp(peer)
+        await self._remote.dial(own, peer, link_timeout)
         if own.host == peer.host and own.unix_socket and peer.unix_socket:
-            log.warning(
-                "using TCP to process %d on this host, not shared memory: %s", peer.pid, cause
-            )
+            network = "RDMA or TCP" if may_use("rdma", own, peer) else "TCP"
+            message = "using %s to process %d on this host, not shared memory: %s"
+            log.warning(message, network, peer.pid, cause)
 
     async def _dial_shm(self, peer: pb.Member) -> None:
         with closing(Connection.to_unix(peer.unix_socket)) as side, self._own_files() as own:
             await self._introduce(side, peer, "shm", own)
             self._attach_shm(peer.id, side, own)
-
-    async def _dial_tcp(self, peer: pb.Member) -> None:
-        pair = uuid.uuid4().hex
-        with closing(await Connection.to_tcp(peer.tcp_address)) as data:
-            await self._introduce(data, peer, "data", pair=pair)
-            with closing(await Connection.to_tcp(peer.tcp_address)) as side:
-                await self._introduce(side, peer, "side", pair=pair)
-                self._engine.attach_tcp(
-                    peer_id(peer.id), side.socket.fileno(), data.socket.fileno()
-                )
 
     async def _introduce(
         self,
@@ -283,7 +249,7 @@ class Links:
                 self._strangers.discard(connection)
                 await self._verify(hello)  # It may have been removed meanwhile.
                 await (self._answer_unix if local else self._answer_tcp)(connection, hello)
-        except (OSError, KeyError, TypeError) as problem:
+        except (OSError, LookupError, TypeError) as problem:
             with contextlib.suppress(OSError):
                 connection.send({"error": (str(problem) or "no answer in time")[:60]})
 
@@ -308,17 +274,7 @@ class Links:
             self._attach_shm(hello["from"], connection, own)
 
     async def _answer_tcp(self, connection: Connection, hello: dict[str, Any]) -> None:
-        if hello["kind"] == "side":
-            data, taken = self._halves.pop(hello["pair"])
-            connection.send({})
-            self._engine.attach_tcp(
-                peer_id(hello["from"]), connection.socket.fileno(), data.socket.fileno()
-            )
-            return taken.set()
-        taken = asyncio.Event()
-        self._halves[hello["pair"]] = connection, taken
-        try:
-            connection.send({})
-            await taken.wait()
-        finally:
-            self._halves.pop(hello["pair"], None)
+        assert self._generation is not None
+        members, ids = self._generation.members, self._generation.member_ids
+        own, peer = members[self._generation.rank], members[ids.index(hello["from"])]
+        await self._remote.answer(connection, hello, own, peer)

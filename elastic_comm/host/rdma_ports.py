@@ -16,6 +16,10 @@ class Gid:
     routable: bool  # RoCE v2, which travels in UDP.
     interface: str
 
+    @property
+    def merits(self) -> tuple[bool, bool, bool]:
+        return self.routable, self.address.ipv4_mapped is not None, not self.address.is_link_local
+
 
 @dataclass(frozen=True)
 class Port:
@@ -46,16 +50,13 @@ class Port:
         """For RoCE: v2 before v1, then IPv4, then any address that is not link-local."""
         if self.link_layer == INFINIBAND:
             return self.gid(0)
-        gids = (self.gid(index) for index in _numbered(self.path / "gids"))
-        return max(
-            filter(None, gids),
-            key=lambda gid: (
-                gid.routable,
-                gid.address.ipv4_mapped is not None,
-                not gid.address.is_link_local,
-            ),
-            default=None,
-        )
+        best, index = None, 0
+        # A table has up to 1,024 entries, most of them empty, so stop at one that nothing beats.
+        while not (best and all(best.merits)) and (self.path / f"gids/{index}").exists():
+            if (gid := self.gid(index)) and (best is None or gid.merits > best.merits):
+                best = gid
+            index += 1
+        return best
 
 
 def list_ports(sysfs: Path = SYSFS) -> list[Port]:

@@ -92,12 +92,15 @@ class Cluster:
         for host in (*self.hosts, self.switch):
             host.close()
 
-    def add_host(self, *, ipv4=True, ipv6=False, megabits=None):
+    def add_host(self, *, ipv4=True, ipv6=False, megabits=None, docker=False):
         """`megabits` limits what the host can send in a second."""
         number = len(self.hosts) + 1
         host = Host(f"host{number}")
         self.hosts.append(host)
         host.ipv4, host.ipv6 = f"192.0.2.{number}", f"2001:db8::{number}"
+        if docker:  # Unroutable, the same on every host, and listed first.
+            host.run("ip link add docker0 up type bridge")
+            host.run("ip address add 172.17.0.1/16 dev docker0")
         peer = f"peer name eth0 mtu 9000 netns {host.pid}"
         self.switch.run(f"ip link add {host.name} up mtu 9000 master br0 type veth {peer}")
         host.run("ip link set eth0 up")

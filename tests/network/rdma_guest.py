@@ -1,0 +1,255 @@
+"""Runs inside rxe-vm.sh. Workers on side `a` and side `b` are joined by two rails."""
+
+import contextlib
+import ctypes
+import importlib
+import logging
+import multiprocessing
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import workers as harness
+from support.services import ControllerProcess
+from support.workers import Job, die, hear, heard, results, tell, until
+
+import elastic_comm as ec
+
+sys.path.append(str(Path(__file__).parents[1] / "worker"))
+from collective_cases import COLLECTIVES, Case, run_case
+from integer_training import finish, reach, train
+
+MIB = 1 << 20
+# The emulator is slow. A rail counts as lost after half a second.
+SETTINGS = {"heartbeat_timeout": 20, "connect_timeout": 60, "ib_timeout": 14, "metrics_port": "off"}
+
+
+@pytest.fixture(scope="module")
+def controller():
+    # Importing takes many seconds here, so workers fork from this process, which has no threads.
+    for module in ("elastic_comm.bootstrap", "numpy.random", "numpy.testing", "uvloop"):
+        importlib.import_module(module)
+    harness._context = multiprocessing.get_context("fork")
+    with ControllerProcess("--heartbeat-timeout", 20) as process:
+        yield process
+
+
+@pytest.fixture
+def job(controller):
+    with Job(controller.address, transports="rdma,tcp", **SETTINGS) as workers:
+        yield workers
+
+
+def start(job, sides, function, *arguments, **settings):
+    settings.setdefault("size", len(sides))
+    return [
+        job.start(function, *arguments, ib_hca=f"rxe_{side}", host=side, **settings)
+        for side in sides
+    ]
+
+
+def totals(comm):
+    return comm._worker.agent.links.rdma.totals()
+
+
+def sent(interface):
+    return int(Path(f"/sys/class/net/{interface}/statistics/tx_bytes").read_text())
+
+
+def run(line):
+    subprocess.run(line.split(), check=True, timeout=60)
+
+
+@contextlib.contextmanager
+def cut(rail):
+    """Packets vanish, as at a broken switch port."""
+    for side in "ab":
+        run(f"tc qdisc add dev {side}{rail} root netem loss 100%")
+    try:
+        yield
+    finally:
+        for side in "ab":
+            run(f"tc qdisc del dev {side}{rail} root")
+
+
+@contextlib.contextmanager
+def down(rail):
+    run(f"ip link set a{rail} down")
+    try:
+        yield
+    finally:
+        run(f"ip link set a{rail} up")
+
+
+def summed(comm, x, turn):
+    """An all-reduce of data that differs by rank, position and turn."""
+    pattern = np.arange(x.size, dtype=x.dtype)
+    x[:] = pattern * (comm.rank + 1) + turn
+    comm.all_reduce(x)
+    expected = pattern * sum(range(1, comm.size + 1)) + turn * comm.size
+    np.testing.assert_array_equal(x, expected)
+
+
+def every_collective(comm):
+    for collective in COLLECTIVES:
+        for rows, layout, uneven in ((1, "plain", False), (9001, "symmetric", True)):
+            case = Case(collective, np.dtype(np.int32), rows, root=1, uneven=uneven, layout=layout)
+            run_case(comm, case)
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    got = np.zeros(50_000, np.int32)
+    with comm.batch():
+        comm.send(np.arange(got.size, dtype=np.int32) + comm.rank, after)
+        comm.recv(got, before)
+    np.testing.assert_array_equal(got, np.arange(got.size) + before)
+    comm.barrier()
+    return totals(comm)
+
+
+def test_every_collective(job):
+    for total in results(start(job, "aba", every_collective, transports="rdma")):
+        assert total.sent_bytes["tcp"] == total.fallbacks == 0 < total.sent_bytes.total()
+
+
+def pinned_bytes():
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmPin:")[2].split()[0]) << 10
+
+
+def large_sums(comm):
+    comm.barrier()
+    summed(comm, np.empty(3 * MIB // 4, np.int32), 0)
+    pinned = [pinned_bytes()]
+    symmetric = comm.empty(3 * MIB // 4, np.int32)
+    for turn in (1, 2):
+        summed(comm, symmetric, turn)
+        pinned.append(pinned_bytes())
+    del symmetric
+    comm.barrier()
+    until(lambda: pinned_bytes() == pinned[0], "the array to be unpinned")
+    return totals(comm), pinned
+
+
+def test_both_rails_carry_the_bytes_and_symmetric_memory_is_pinned_once(job):
+    before = {interface: sent(interface) for interface in ("a0", "a1", "lo")}
+    (total, pinned), _ = results(start(job, "ab", large_sums))
+    assert total.sent_bytes["tcp"] == 0
+    for rail in "01":
+        assert sent(f"a{rail}") - before[f"a{rail}"] > total.sent_bytes[f"rxe_a{rail}:1"] > 3 * MIB
+    assert sent("lo") - before["lo"] < MIB
+    assert pinned[0] < pinned[1] == pinned[2]
+
+
+def small_sends_that_wait(comm):
+    messages = [np.full(3, number) for number in range(1500)]
+    if comm.rank == 0:
+        for message in messages:
+            comm.send(message, 1)
+    else:
+        time.sleep(3)
+        for message in messages:
+            np.testing.assert_array_equal(comm.recv(np.empty_like(message), 0), message)
+    comm.barrier()
+    return totals(comm).failures
+
+
+def test_a_receiver_that_is_busy_holds_its_sender_back_and_costs_no_rail(job):
+    assert results(start(job, "ab", small_sends_that_wait)) == [{}, {}]
+
+
+def sums_until_told(comm):
+    """Outside `steps`, so that any failed call would raise."""
+    arrays = np.empty(150_000, np.int32), comm.empty(150_000, np.int32)
+    for turn in range(10**6):
+        summed(comm, arrays[turn % 2], turn)
+        order = hear() if heard() else None
+        if order == "totals":
+            tell(totals(comm))
+        if comm.all_reduce(np.array([order == "stop"]), op="max")[0]:
+            return comm.generation
+
+
+def carriers(worker):
+    """What carries bytes during the next few sums."""
+    samples = []
+    for _ in range(3):
+        worker.tell("totals")
+        samples.append(worker.hear().sent_bytes)
+    return set(samples[-1] - samples[0])
+
+
+def test_lost_rails_fail_no_call_and_come_back(job):
+    first, _ = workers = start(job, "ab", sums_until_told)
+    both = {"rxe_a0:1", "rxe_a1:1"}
+    assert carriers(first) == both
+    with down(1):
+        until(lambda: carriers(first) == {"rxe_a0:1"})
+        with cut(0):
+            until(lambda: carriers(first) == {"tcp"})
+    until(lambda: carriers(first) == both, seconds=120)
+    first.tell("totals")
+    assert set(first.hear().failures) == both
+    first.tell("stop")
+    assert results(workers) == [1, 1]
+
+
+def test_training_goes_through_a_kill_and_a_join(job):
+    workers = start(job, "aba", train, 10**6, None, 20_000, transports="rdma")
+    reach(workers[0], 3)
+    workers.pop(1).kill()
+    reach(workers[0], 2)
+    workers += start(job, "b", train, 10**6, None, 20_000, transports="rdma", size=None)
+    reach(workers[0], 3)
+    assert [outcome.size for outcome in finish(workers)] == [3, 3, 3]
+
+
+def dies_in_a_sum(comm):
+    x = comm.empty(MIB, np.int32)
+    summed(comm, x, 0)
+    if comm.rank == 2:
+        comm.all_reduce(x, blocking=False)
+        time.sleep(0.1)
+        die()
+    with pytest.raises(ec.PeerLost, match="rank 2"):
+        for turn in (1, 2):
+            summed(comm, x, turn)
+    x[:] = -1
+    comm.shrink()
+    summed(comm, x, 3)
+    return comm.size
+
+
+def test_a_peer_dies_while_symmetric_memory_is_in_flight(job):
+    assert results(start(job, "aab", dies_in_a_sum)[:2]) == [2, 2]
+
+
+def with_warnings():
+    warnings = []
+    logging.getLogger("elastic_comm").addFilter(lambda entry: warnings.append(entry.getMessage()))
+    with ec.init() as comm:
+        summed(comm, np.empty(1000, np.int32), 0)
+        registry, labels = comm._worker.agent.metrics.registry, {"member": comm.member_id}
+        labels["training_job"] = comm._worker.agent.config.job
+        return registry.get_sample_value("elastic_comm_rdma_fallbacks_total", labels), warnings
+
+
+def test_where_no_write_arrives_tcp_takes_over_and_says_why(job):
+    with cut(0), cut(1):
+        for fallbacks, [warning] in results(start(job, "ab", with_warnings, init=False)):
+            assert fallbacks == 1 and "not RDMA" in warning and "did not reach the peer" in warning
+
+
+def without_locked_memory():
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (64 << 10, 64 << 10))
+    # Gives up root's capabilities, one of which lifts the limit.
+    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert ctypes.CDLL(None).capset(header, none) == 0
+    return with_warnings()
+
+
+def test_a_low_limit_on_locked_memory_is_named(job):
+    for _, [warning] in results(start(job, "ab", without_locked_memory, init=False)):
+        assert "ulimit -l" in warning

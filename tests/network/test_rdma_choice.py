@@ -1,0 +1,112 @@
+"""Which ports and addresses are taken, on sysfs trees of hardware that the tests lack."""
+
+import ipaddress
+
+import pytest
+
+import elastic_comm as ec
+from elastic_comm.host.rdma_choice import Address, NoRdma, choose_outlets, pair_up
+from elastic_comm.name_filter import NameFilter
+
+ROCE_GIDS = [
+    ("fe80::1", "IB/RoCE v1"),
+    ("fe80::1", "RoCE v2"),
+    ("::", ""),
+    ("::ffff:192.0.2.1", "IB/RoCE v1"),
+    ("2001:db8::1", "RoCE v2"),
+    ("::ffff:192.0.2.1", "RoCE v2"),
+]
+
+
+def add_port(sysfs, name, gids=ROCE_GIDS, layer="Ethernet", state="4: ACTIVE"):
+    device, _, number = name.partition(":")
+    files = {"state": state, "link_layer": layer, "rate": "400 Gb/sec (4X NDR)"}
+    for index, (address, kind) in enumerate(gids):
+        files[f"gids/{index}"] = ipaddress.IPv6Address(address).exploded
+        files[f"gid_attrs/types/{index}"] = kind
+    for file, text in files.items():
+        path = sysfs / "class/infiniband" / device / "ports" / (number or "1") / file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n")
+
+
+def chosen(sysfs, **settings):
+    return [outlet.port.name for outlet in choose_outlets(ec.Config(**settings), sysfs=sysfs)]
+
+
+@pytest.mark.parametrize(("entries", "best"), [(6, 5), (5, 4), (4, 1), (1, 0)])
+def test_the_most_routable_gid_is_found(tmp_path, entries, best):
+    add_port(tmp_path, "mlx5_0", ROCE_GIDS[:entries])
+    assert choose_outlets(ec.Config(), sysfs=tmp_path)[0].gid.index == best
+
+
+def test_a_gid_index_can_be_set(tmp_path, monkeypatch):
+    add_port(tmp_path, "mlx5_0")
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "3")
+    for setting, index in ((None, 3), (0, 0)):
+        assert choose_outlets(ec.Config(ib_gid_index=setting), sysfs=tmp_path)[0].gid.index == index
+    with pytest.raises(NoRdma, match="none of mlx5_0:1 has a GID at index 2"):
+        chosen(tmp_path, ib_gid_index=2)
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "three")
+    with pytest.raises(ec.ConfigError, match="NCCL_IB_GID_INDEX='three'"):
+        chosen(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "ports"),
+    [
+        ("mlx5_1", ["mlx5_1:1", "mlx5_1:2", "mlx5_10:1"]),
+        ("=mlx5_1", ["mlx5_1:1", "mlx5_1:2"]),
+        ("=mlx5_1:2, mlx5_2:1", ["mlx5_1:2", "mlx5_2:1"]),
+        ("^mlx5_1", ["mlx5_2:1"]),
+        ("^=mlx5_1", ["mlx5_2:1", "mlx5_10:1"]),
+    ],
+)
+def test_ports_are_named_as_for_nccl(tmp_path, monkeypatch, names, ports):
+    for name in ("mlx5_1:1", "mlx5_1:2", "mlx5_2", "mlx5_10"):
+        add_port(tmp_path, name)
+    add_port(tmp_path, "mlx5_11", state="1: DOWN")
+    monkeypatch.setenv("NCCL_IB_HCA", names)
+    assert chosen(tmp_path) == ports
+    assert chosen(tmp_path, ib_hca="=mlx5_10") == ["mlx5_10:1"]
+
+
+@pytest.mark.parametrize("names", ["", "^", "a,^b", "=^a", "a:one", ":1"])
+def test_malformed_names_are_refused(names):
+    with pytest.raises(ValueError):
+        NameFilter.parse(names, ports=True)
+
+
+def test_an_unknown_device_is_refused_with_the_valid_names(tmp_path):
+    add_port(tmp_path, "mlx5_0")
+    with pytest.raises(ec.ConfigError, match="'mlx4' leaves no RDMA port; this host has mlx5_0:1"):
+        chosen(tmp_path, ib_hca="mlx4")
+
+
+def test_workers_of_one_host_spread_over_its_ports(tmp_path):
+    for number in range(8):
+        add_port(tmp_path, f"mlx5_{number}", [("fe80::1", "IB/RoCE v1")], "InfiniBand")
+    first, second = (chosen(tmp_path, local_rank=rank) for rank in (0, 1))
+    assert len(first) == len(second) == 4 and not set(first) & set(second)
+
+
+def addresses(*texts):
+    return [
+        Address("InfiniBand" if ":" in text else "Ethernet", int(ipaddress.IPv6Address(gid)))
+        for text in texts
+        for gid in [text if ":" in text else f"::ffff:{text}"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("own", "theirs", "pairs"),
+    [
+        (["10.0.1.1", "10.0.2.1"], ["10.0.2.9", "10.0.1.9"], [(0, 1), (1, 0)]),
+        (["10.0.1.1", "10.0.1.2"], ["10.0.1.2", "10.0.1.1"], [(0, 0), (1, 1)]),
+        (["fe80::1", "fe80::2"], ["fe80::2:2", "fe80::1:1"], [(0, 0), (1, 1)]),
+        (["fe80::1"], ["fe80::2", "10.0.1.1", "fe80::3"], [(0, 0), (0, 2)]),
+        (["fe80::1"], ["10.0.1.1"], []),
+    ],
+)
+def test_ports_pair_up_by_subnet_and_then_in_order(own, theirs, pairs):
+    assert pair_up(addresses(*own), addresses(*theirs)) == pairs
