@@ -145,6 +145,9 @@ class Caller:
         timeout: float,
         /,
     ) -> bool: ...
+    def probe(self) -> list[int]:
+        """The ranks from which a message has begun to arrive that no recv has asked for."""
+
     def quick(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool: ...
 
 def create_ring() -> int: ...

@@ -142,6 +142,12 @@ class Caller {
     return run_to_end(request(fields, peer, input, output, lengths, timeout));
   }
 
+  std::vector<int> probe() {
+    engine_->require_own_process();
+    const nb::gil_scoped_release unlocked;
+    return engine_->driver.probe(*group_);
+  }
+
   // True once the call has succeeded. False if it was not tried, or the generation has stopped.
   bool quick(uint8_t collective, nb::handle x, nb::handle out, nb::handle op, nb::handle root) {
     if (group_->generation->stopped() || engine_->inherited()) return false;
@@ -336,6 +342,7 @@ void bind_calls(nb::module_& m) {
       .def("learn", &Caller::learn)
       .def("submit", &Caller::submit)
       .def("run", &Caller::run)
+      .def("probe", &Caller::probe)
       .def("quick", &Caller::quick, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
            nb::arg().none());
   m.def("learn_numpy", &learn_numpy);

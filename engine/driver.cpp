@@ -56,30 +56,55 @@ bool Driver::wait(const Operation& operation, Clock::time_point until) {
   return ended();
 }
 
-void Driver::wind_up(Generation& generation, bool reuse_arena) {
-  std::unique_lock lock(mutex_);
-  ++waiters_;
-  wanted_ = true;
-  segment_->doorbell().ring();
-  // The driving thread looks at `wanted_` after each pass, and no pass blocks.
-  turn_.wait(lock, [this] { return !driving_; });
-  wanted_ = false;
-  --waiters_;
-  driving_ = true;
-  lock.unlock();
+class Driver::Interlude {
+ public:
+  explicit Interlude(Driver& driver) : driver_(driver) {
+    std::unique_lock lock(driver.mutex_);
+    ++driver.waiters_;
+    ++driver.wanted_;
+    driver.segment_->doorbell().ring();
+    // The driving thread looks at `wanted_` after each pass, and no pass blocks.
+    driver.turn_.wait(lock, [&] { return !driver.driving_; });
+    --driver.wanted_;
+    --driver.waiters_;
+    driver.driving_ = true;
+  }
 
+  ~Interlude() {
+    std::lock_guard lock(driver_.mutex_);
+    driver_.driving_ = false;
+    driver_.waiting_.clear();
+    driver_.turn_.notify_all();
+    driver_.work_.notify_one();
+  }
+
+ private:
+  Driver& driver_;
+};
+
+void Driver::wind_up(Generation& generation, bool reuse_arena) {
+  const Interlude interlude(*this);
   admit();
   fail_stopped();
   for (const auto& link : generation.links()) link->reset(nullptr, -1);
   generation.detach_links();
   segment_->retire_arrays(generation.number);
   if (reuse_arena) segment_->retire_arena(generation.number);
+}
 
-  lock.lock();
-  driving_ = false;
-  waiting_.clear();
-  turn_.notify_all();
-  work_.notify_one();
+std::vector<int> Driver::probe(const Group& group) {
+  const Interlude interlude(*this);
+  Generation& generation = *group.generation;
+  std::vector<int> senders;
+  for (int peer = 0; peer < std::ssize(group.members) && !generation.stopped(); ++peer) {
+    const int peer_rank = group.members[peer];
+    const uint32_t lane = group.id * kLaneKinds + (peer < group.rank ? kUpwards : kDownwards);
+    Link* link = generation.link(peer_rank);
+    if (link && link->has_early_frame(lane, generation.next_number(lane, peer_rank))) {
+      senders.push_back(peer);
+    }
+  }
+  return senders;
 }
 
 std::vector<Driver::Waiting> Driver::waiting() const {

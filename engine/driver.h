@@ -25,6 +25,8 @@ class Driver {
   // Returns once no operation of a stopped generation runs, and its links can serve the next one.
   // Unless the arena is reused, peers can still take the last slices from it.
   void wind_up(Generation& generation, bool reuse_arena);
+  // The ranks of the group from which a message has begun to arrive that no recv has asked for.
+  std::vector<int> probe(const Group& group);
   void stop();
 
   struct Waiting {
@@ -43,6 +45,9 @@ class Driver {
  private:
   // Its first operation runs, and the others wait their turn.
   using Lane = std::deque<std::shared_ptr<Operation>>;
+
+  // Has the driving thread step aside, and takes its place for as long as it lives.
+  class Interlude;
 
   void work_in_background();
   void drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation* awaited,
@@ -66,7 +71,7 @@ class Driver {
   std::vector<std::shared_ptr<Operation>> submitted_;
   std::atomic<bool> has_submitted_{false};
   std::atomic<int> waiters_{0};
-  std::atomic<bool> wanted_{false};  // Somebody waits for the driving thread to step aside.
+  std::atomic<int> wanted_{0};  // How many wait for the driving thread to step aside.
   bool driving_ = false;
   bool stopping_ = false;
   std::vector<Waiting> waiting_;

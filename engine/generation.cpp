@@ -96,6 +96,12 @@ Call Generation::enter(uint32_t lane, int peer_rank, Signature signature) {
   return entry.call;
 }
 
+uint32_t Generation::next_number(uint32_t lane, int peer_rank) const {
+  std::lock_guard lock(calls_mutex_);
+  const auto count = call_counts_.find({lane, peer_rank});
+  return count == call_counts_.end() ? 1 : count->second + 1;
+}
+
 std::optional<Call> Generation::recall(uint32_t lane, uint32_t call_number, int peer_rank) const {
   std::lock_guard lock(calls_mutex_);
   for (size_t age = 1; age <= calls_.size(); ++age) {

@@ -45,6 +45,24 @@ void Link::expect(Incoming& incoming) {
   deliver(std::move(frame), incoming);
 }
 
+bool Link::has_early_frame(uint32_t lane, uint32_t call_number) {
+  // A link reads only while something is expected. No frame has this lane, so all are stashed.
+  Incoming decoy{.expected = {}, .link = this};
+  decoy.expected.call.lane = UINT32_MAX;
+  expected_.push_back(&decoy);
+  try {
+    if (progress()) wake_peer();
+  } catch (...) {
+    std::erase(expected_, &decoy);
+    throw;
+  }
+  std::erase(expected_, &decoy);
+  const auto found = stash_.find(lane);
+  return found != stash_.end() && std::ranges::any_of(found->second, [&](const Early& frame) {
+           return frame.header.call.number == call_number;
+         });
+}
+
 bool Link::peer_stopped() const { return health.closed || health.paused >= generation_->number; }
 
 bool Link::stranded() {

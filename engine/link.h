@@ -87,6 +87,8 @@ class Link {
   void reset(Generation* generation, int peer_rank);
   void send(Outgoing& outgoing);
   void expect(Incoming& incoming);
+  // Reads what has arrived, and says whether a frame of that call waits for its receiver.
+  bool has_early_frame(uint32_t lane, uint32_t call_number);
   // Moves what it can without blocking, and says whether anything moved.
   virtual bool progress() = 0;
   // False if the peer had given up the generation by then, so that the data may be garbage.
