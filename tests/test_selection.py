@@ -146,7 +146,8 @@ def test_point_to_point_waits_for_the_receiver_from_32_kib(nbytes):
     check_limits(sender.plan, sender.slice_bytes)
     assert sender.slice_bytes == receiver.slice_bytes
     first = sender.plan.stages[0]
-    assert (bool(first.sends), bool(first.combines)) == (nbytes < 32 * KIB, nbytes >= 32 * KIB)
+    carries_data = first.sends[0].chunk is not None
+    assert (carries_data, bool(first.combines)) == (nbytes < 32 * KIB, nbytes >= 32 * KIB)
 
 
 @pytest.mark.parametrize("arguments", [((),), ((0, 0), (0,))])

@@ -124,7 +124,8 @@ _plan = lru_cache(maxsize=256)(Algorithm.plan)
 def _point_to_point(sending: bool, peer: int, eager: bool) -> Plan:
     builder = Builder(-1, 2, 1, (0,) if sending else (), () if sending else (0,))
     if not eager:
-        builder.signal(0, () if sending else (peer,), (peer,) if sending else ())
+        # The receiver asks, and the sender announces itself to one that looks for any sender.
+        builder.signal(0, (peer,), (peer,))
     if sending:
         builder.send(0 if eager else 1, 0, (peer,))
     else:
