@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import logging
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.commands import Command
 from support.hosts import SWITCH_IPV4, SWITCH_IPV6, Cluster, enter, on
 from support.services import ControllerProcess
 from support.workers import Job, hear, results, tell, until
@@ -268,3 +270,17 @@ def test_a_link_that_works_one_way_costs_one_end_once(site):
     assert gone and hosts[3 - gone].name in str(eviction.value)
     time.sleep(HEARTBEAT_TIMEOUT)
     assert {outcome.generation for outcome in finish(workers)} == {record.generation}
+
+
+def test_the_bench_runs_under_a_launcher_on_each_host(site):
+    options = ["--size", 3, "--controller", f"{SWITCH_IPV4}:{site.port}", "--job", site.job.name]
+    bench = ["-m", "elastic_comm", "bench", "-e", "64K", "-f", 64, "--iters", 2, "--json"]
+    with contextlib.ExitStack() as stack:
+        launchers = []
+        for count in (2, 1):
+            program = site.add_host().command(sys.executable, "-m", "elastic_comm")
+            command = Command("run", "-n", count, *options, *bench, program=program)
+            launchers.append(stack.enter_context(command))
+        assert [launcher.wait() for launcher in launchers] == [0, 0]
+    [report] = [json.loads(line) for each in launchers for line in each.find(r"^\[\d\] (\{.*)")]
+    assert (report["ranks"], len(report["rows"]), report["wrong"]) == (3, 3, 0)
