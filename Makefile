@@ -5,6 +5,8 @@ VENV ?= .venv
 CUDA ?= 13
 NVCC ?= nvcc
 ARGS ?=
+# Most tests wait for other processes, so two files at a time suit even two cores.
+JOBS ?= 2
 FUZZ_SECONDS ?= 600
 
 BIN := $(VENV)/bin
@@ -34,10 +36,10 @@ demo-gpu: $(call with,cuda$(CUDA)) ## The same on a GPU; CUDA=12 for CUDA 12
 	$(BIN)/elastic-comm demo --device cuda $(ARGS)
 
 test: $(call with,test torch) ## Run all tests but the slow ones
-	$(BIN)/pytest -m "not slow and not soak" $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile -m "not slow and not soak" $(ARGS)
 
 test-slow: $(call with,test torch) ## Run the slow tests
-	$(BIN)/pytest -m "slow and not soak" $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile -m "slow and not soak" $(ARGS)
 
 test-soak: $(call with,test torch) ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak $(ARGS)
