@@ -250,7 +250,8 @@ class Agent:
         await self.links.close()
         self.engine.close()
         self.on_event()
-        if self.lifecycle.owes_goodbye and self.session.has_spoken:
+        gone = self.session.ends_with_a_peer and self.session.away_since is not None
+        if self.lifecycle.owes_goodbye and self.session.has_spoken and not gone:
             self.session.send()
             await asyncio.wait([self._talking], timeout=GOODBYE_SECONDS)
             for _ in range(round(FAILOVER_SECONDS / POLL_SECONDS)):

@@ -50,6 +50,7 @@ class Session:
         self._standby_answered_at = -math.inf
         self._give_up_at: float | None = time.monotonic() + config.connect_timeout
         self.away_since: float | None = time.monotonic()
+        self.ends_with_a_peer = False  # The controller runs in a worker, which may finish first.
         self.forgotten = False  # The controller has no record of this run.
 
     @property
@@ -120,7 +121,7 @@ class Session:
                     if self._give_up_at is not None:
                         # The address is right, so an election may take as long as init may.
                         self._give_up_at = now + self._config.connect_timeout
-            if self._gives_up(cause):
+            if self._gives_up(cause) or (self.ends_with_a_peer and self._client.report().goodbye):
                 return
             if self.away_since is None:
                 address = finder.target.address
