@@ -4,7 +4,7 @@
 
 A change runs from the news of a death until the next generation is announced: the fault's
 announcement, a report from every survivor, the new record, and its adoption once stored. The
-reports in which survivors then confirm the new generation are timed apart. Reports arrive in
+survivors' next routine reports, of the new generation, are timed apart. Reports arrive in
 batches, as from one turn of the event loop, in random order and from two different steps. Parsing,
 encoding and the store are outside the machine, and are not timed.
 """
@@ -116,13 +116,11 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=256, help="reports in one turn of the loop")
     parser.add_argument("--deaths", type=int, default=9)
     options = parser.parse_args()
-    print("| Members | Change, ms | Confirmations, ms |\n|---|---|---|")
+    print("| Members | Change, ms | Routine reports, ms |\n|---|---|---|")
     for size in map(int, options.members.split(",")):
         group = Group(size, options.batch)
-        changes, confirmations = zip(
-            *(group.lose_one() for _ in range(options.deaths)), strict=True
-        )
-        print(f"| {size:,} | {spread(changes)} | {spread(confirmations)} |", flush=True)
+        changes, routine = zip(*(group.lose_one() for _ in range(options.deaths)), strict=True)
+        print(f"| {size:,} | {spread(changes)} | {spread(routine)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,9 @@ from elastic_comm.controller.wire import Encoder
 from elastic_comm.proto import control_pb2 as pb
 
 JOBS_MAX = 10_000
+# Each host's launcher asks for the status, which in a large job is too costly to make for each.
+STATUS_SHARED_FROM_WORKERS = 256
+STATUS_SHARED_S = 1.0
 RETRY_FIRST_S = 0.02
 RETRY_MAX_S = 0.5
 TIMER_RESOLUTION_S = 0.001  # uvloop rounds delays to milliseconds, and could fire early.
@@ -46,6 +49,8 @@ class Driver:
         self._jobs = jobs
         self._reports: dict[int, pb.Report] = {}
         self._fault: pb.Fault | None = None
+        self._status: pb.JobStatus | None = None
+        self._status_until = -math.inf
         self._revision = revision
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
@@ -76,6 +81,17 @@ class Driver:
     def _hear_reports(self) -> None:
         with self.event():
             pass
+
+    def status(self) -> pb.JobStatus | None:
+        """Its record and fault are always the latest. Callers must not change it."""
+        now = self._jobs.now()
+        if now < self._status_until:
+            return self._status
+        if (status := self.job.status(now)) is not None:
+            status.record.ClearField("secret")
+            if len(status.members) >= STATUS_SHARED_FROM_WORKERS:
+                self._status, self._status_until = status, now + STATUS_SHARED_S
+        return status
 
     async def settled(self, timeout: float) -> bool:
         """Waits until what has happened so far is stored. Raises if it now never will be."""
@@ -111,7 +127,7 @@ class Driver:
                 case Recovered(seconds):
                     self._jobs.metrics.recovered(self.job.name, seconds)
         if self.job.fault is not self._fault:
-            self._fault = self.job.fault
+            self._fault, self._status_until = self.job.fault, -math.inf
             if self._fault is not None:
                 self._jobs.metrics.revoked(self.job.name, self._fault)
         if self.job.settled:
@@ -145,6 +161,7 @@ class Driver:
         self._jobs.metrics.wrote(name, time.monotonic() - began)
         with self.event() as now:
             self.job.written(now)
+            self._status, self._status_until = None, -math.inf
             self._jobs.metrics.stored(name, record)
         await asyncio.sleep(0)  # The views go out before the log line.
         if record is None:

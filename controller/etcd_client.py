@@ -5,6 +5,7 @@ aetcd's client class takes a single endpoint, and has neither TLS nor a way to r
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from elastic_comm.errors import ConfigError
 
 CALL_TIMEOUT_S = 2.0
 HEAD_START_S = 0.25  # How long a member has before the next one is asked too.
+REREAD_EVERY_S = 1.0
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -37,7 +39,7 @@ _STALE_TOKEN = ("invalid auth token", "revision of auth store is old", "user nam
 
 @dataclass(frozen=True)
 class EtcdAccess:
-    """The files are read again whenever etcd turns the controller away, so they can be replaced."""
+    """The files may be replaced at any time."""
 
     ca: str | None = None
     cert: str | None = None
@@ -97,6 +99,7 @@ class EtcdClient:
         self.rpc: Any = rpc
         self._preferred = 0
         self._token = ""
+        self._read_at = time.monotonic()
         self._logging_in = asyncio.Lock()
         self._open(self._access.certificates())
 
@@ -127,6 +130,7 @@ class EtcdClient:
 
     async def call(self, method: str, request: object) -> Any:
         """Raises StoreError unless some member carries it out."""
+        await self._renew_certificates()
         token = self._token or await self._log_in("")
         try:
             return await self._race(method, request, token)
@@ -170,7 +174,6 @@ class EtcdClient:
         finally:
             for task in asked:
                 task.cancel()
-        await self._renew_certificates()
         raise StoreError(self._sentence(problem))
 
     async def _ask(self, index: int, method: str, request: object, token: str) -> Any:
@@ -182,7 +185,10 @@ class EtcdClient:
             return error
 
     async def _renew_certificates(self) -> None:
-        with contextlib.suppress(StoreError):
+        if time.monotonic() < self._read_at + REREAD_EVERY_S:
+            return
+        self._read_at = time.monotonic()
+        with contextlib.suppress(StoreError):  # A file may be missing for a moment.
             if (certificates := self._access.certificates()) != self.certificates:
                 old = self._channels
                 self._open(certificates)

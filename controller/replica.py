@@ -141,6 +141,8 @@ class ElectedReplica(Replica):
             await self._election.enter()
             standing = await self._election.look()
         if standing.fence is None:
+            if standing.leader != self._leader and standing.leader:
+                log.info("standing by for the leader at %s", standing.leader)
             self.stand_by("this controller is a standby", standing.leader)
         elif not (self.leads or self._lease_is_overdue):
             self.stand_by("this controller is taking over")

@@ -159,12 +159,8 @@ class Service(grpc.GenericRpcHandler):
         return pb.StatusReply(jobs=[status for status in statuses if status is not None])
 
     def status_of(self, name: str) -> pb.JobStatus | None:
-        jobs = self._replica.jobs
-        driver = jobs.find(name)
-        status = driver.job.status(jobs.now()) if driver else None
-        if status is not None:
-            status.record.ClearField("secret")
-        return status
+        driver = self._replica.jobs.find(name)
+        return driver.status() if driver else None
 
     async def Evict(self, request: pb.EvictRequest) -> pb.EvictReply:
         check_name("a member id", request.member)

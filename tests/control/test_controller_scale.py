@@ -182,6 +182,24 @@ async def test_connections_are_limited_and_idle_ones_make_room(found, monkeypatc
         await a.adopt(2)
 
 
+async def test_a_large_job_shares_its_status_until_the_record_changes(found, monkeypatch):
+    monkeypatch.setattr(driver, "STATUS_SHARED_FROM_WORKERS", 2)
+    monkeypatch.setattr(driver, "STATUS_SHARED_S", 600)
+    async with serve() as server:
+        a, b = await found(server.address, "ab")
+
+        async def status():
+            return (await ControllerStub(a.channel).Status(pb.StatusRequest())).jobs[0]
+
+        first = await status()
+        await a.shrink(position=pb.Position(steps=5))
+        assert await status() == first
+        await b.shrink()
+        await a.adopt(2)
+        latest = await status()
+        assert (latest.record.generation, latest.members[0].position.steps) == (2, 5)
+
+
 async def test_a_job_beyond_the_limit_is_refused(found, attach, monkeypatch):
     monkeypatch.setattr(driver, "JOBS_MAX", 1)
     async with serve() as server:

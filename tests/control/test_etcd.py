@@ -13,7 +13,7 @@ import pytest
 import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from light_worker import JOB
+from light_worker import JOB, PATIENCE_S
 from support.relay import Relay
 from support.services import ControllerProcess, Etcd, free_port
 
@@ -171,7 +171,8 @@ async def test_a_frozen_endpoint_is_passed_over_before_its_call_ends(etcd, conne
         assert await store.load() == {JOB: entry}
 
 
-async def test_tls_and_a_replaced_client_certificate(tmp_path, connect):
+async def test_tls_and_a_replaced_client_certificate(tmp_path, connect, elected, monkeypatch):
+    monkeypatch.setattr(etcd_client, "REREAD_EVERY_S", 0)
     authority = trustme.CA()
     files = {name: tmp_path / f"{name}.pem" for name in ("ca", "server", "client")}
     authority.cert_pem.write_to_path(files["ca"])
@@ -189,13 +190,17 @@ async def test_tls_and_a_replaced_client_certificate(tmp_path, connect):
             pem.write_to_path(files["client"])
 
         issue(not_after=datetime.datetime(2001, 1, 1))
-        store = EtcdStore(connect(url, ca=files["ca"], cert=files["client"], key=files["client"]))
+        client = connect(url, ca=files["ca"], cert=files["client"], key=files["client"])
         with pytest.raises(StoreError):
-            await store.load()
+            await EtcdStore(client).load()
         issue()
-        with contextlib.suppress(StoreError):  # This failure makes it read the files again.
-            await store.load()
+        election, store = await elected(client, "leader", seconds=1)
+        issue()  # And once more, under a lease.
         assert (await store.swap(JOB, ABSENT, b"one")).value == b"one"
+        replaced_at = time.monotonic()
+        async with asyncio.timeout(PATIENCE_S):
+            while election.lease.renewed_at < replaced_at:
+                await asyncio.sleep(0.05)
 
 
 async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, connect, found):
