@@ -6,12 +6,11 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from elastic_comm.communicator import Communicator
-from elastic_comm.config import Config
+from elastic_comm.config import Config, ConfigSource
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError
 from elastic_comm.worker import Worker
@@ -30,7 +29,7 @@ def init(
     device: Any = None,
     timeout: float | None = None,
     blocking: bool = True,
-    config: Config | Mapping[str, Any] | None = None,
+    config: ConfigSource | None = None,
 ) -> Communicator:
     """Joins a job, whose first generation waits for `size` members.
 
@@ -48,6 +47,11 @@ def init(
         max_size=max_size,
         timeout=timeout,
     )
+    return join(settings, device, blocking)
+
+
+def join(settings: Config, device: Any = None, blocking: bool = True) -> Communicator:
+    """`init` for settings that are complete: the environment adds nothing."""
     if settings.controller is None:
         if (needed := settings.size or settings.min_size or 1) > 1:
             raise ConfigError(
@@ -105,7 +109,7 @@ def _on_sigterm(*_: object) -> None:
         comm.leave()
 
 
-def _close_all() -> None:
+def close_all() -> None:
     error = getattr(sys, "last_value", None)
     uncaught = error if isinstance(error, BaseException) and not hasattr(sys, "ps1") else None
     for comm in _open.copy():
@@ -121,5 +125,5 @@ def _disown_all() -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-atexit.register(_close_all)
+atexit.register(close_all)
 os.register_at_fork(after_in_child=_disown_all)

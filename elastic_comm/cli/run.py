@@ -3,7 +3,7 @@
 import os
 import signal
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -20,6 +20,14 @@ LAST_WORDS_SECONDS = 5.0
 
 def _count(text: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(metavar="N", min=1, help=text)
+    return option
+
+
+def _as_in_torchrun(name: str, metavar: str, text: str, **limits: Any) -> typer.models.OptionInfo:
+    names = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+    option: typer.models.OptionInfo = typer.Option(
+        *names, metavar=metavar, help=text, rich_help_panel="As in torchrun", **limits
+    )
     return option
 
 
@@ -49,7 +57,14 @@ def run(
     min_size: Annotated[int | None, _count("Below this many workers, the job waits.")] = None,
     max_size: Annotated[int | None, _count("Workers beyond this many wait as spares.")] = None,
     max_restarts: Annotated[
-        int, typer.Option(metavar="K", min=0, help="Replacements in a row for each worker.")
+        int,
+        typer.Option(
+            "--max-restarts",
+            "--max_restarts",
+            metavar="K",
+            min=0,
+            help="Replacements in a row for each worker.",
+        ),
     ] = 3,
     controller: Annotated[
         str | None,
@@ -67,6 +82,22 @@ def run(
     grace_period: Annotated[
         float, typer.Option(metavar="S", help="Seconds from SIGTERM to SIGKILL.")
     ] = 30.0,
+    once: Annotated[
+        bool, typer.Option("--once", help="Start nothing if this job has already finished.")
+    ] = False,
+    nnodes: Annotated[
+        int, _as_in_torchrun("nnodes", "N", "Hosts in a fixed process group.", min=1)
+    ] = 1,
+    node_rank: Annotated[
+        int | None, _as_in_torchrun("node-rank", "R", "This host's number among them.", min=0)
+    ] = None,
+    master_addr: Annotated[
+        str | None, _as_in_torchrun("master-addr", "HOST", "The host with number 0.")
+    ] = None,
+    master_port: Annotated[
+        int | None, _as_in_torchrun("master-port", "P", "Its store's port.", min=1, max=65535)
+    ] = None,
+    standalone: Annotated[bool, typer.Option("--standalone", hidden=True)] = False,
 ) -> None:
     """Run a training script in several workers, and replace those that die."""
     import logging
@@ -75,12 +106,15 @@ def run(
 
     from elastic_comm.launcher.output import Terminal
     from elastic_comm.launcher.supervisor import Launcher
+    from elastic_comm.launcher.torchrun import Nodes
 
     config = Config.load(
         controller=controller, job=job, size=size, min_size=min_size, max_size=max_size
     )
     if not 0 <= grace_period <= SECONDS_MAX:
         raise ConfigError(f"--grace-period must be from 0 to {SECONDS_MAX:.0f} seconds")
+    if standalone and nnodes > 1:
+        raise ConfigError(f"--standalone is for one host, not --nnodes {nnodes}")
     terminal = Terminal()
     logging.basicConfig(format="elastic-comm: %(message)s", handlers=[terminal])
     logging.getLogger("elastic_comm").setLevel(logging.INFO)
@@ -97,9 +131,10 @@ def run(
         max_restarts=max_restarts,
         grace=grace_period,
         metrics_port=metrics_port,
+        nodes=Nodes(nnodes, node_rank, master_addr, master_port),
     )
     try:
-        status = uvloop.run(_supervise(launcher))
+        status = uvloop.run(_supervise(launcher, once))
     finally:
         terminal.drain(LAST_WORDS_SECONDS)
     raise typer.Exit(status)
@@ -119,7 +154,7 @@ def _python_command(words: list[str], module: bool) -> list[str]:
     return [sys.executable, "-m", *words]
 
 
-async def _supervise(launcher: "Launcher") -> int:
+async def _supervise(launcher: "Launcher", once: bool) -> int:
     import asyncio
     import logging
 
@@ -135,6 +170,9 @@ async def _supervise(launcher: "Launcher") -> int:
             launcher.kill()
 
     async with launcher:
+        if once and launcher.had_finished:
+            log.info("job %s has already finished, so no worker starts", launcher.config.job)
+            return 0
         numbers = [signal.SIGTERM, signal.SIGINT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             numbers.append(signal.SIGHUP)

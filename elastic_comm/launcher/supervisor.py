@@ -2,18 +2,20 @@
 
 import asyncio
 import dataclasses
+import functools
 import logging
 import os
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
 from elastic_comm.config import PREFIX, Config
 from elastic_comm.errors import ConfigError, JobEnded
-from elastic_comm.launcher import client, policy
+from elastic_comm.launcher import client, policy, torchrun
+from elastic_comm.launcher.waits import all_done, is_set_within, track
 from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
 from elastic_comm.proto import control_pb2 as pb
 
@@ -25,6 +27,8 @@ POLL_MAX_SECONDS = 30.0
 LEFTOVER_PATIENCE_SECONDS = 2.0
 REPORT_RETRY_SECONDS = 1.0
 FAILURES_KEPT_MAX = 1024
+# For the other ranks of a broken process group to raise, and say which peer they lost.
+LAST_WORDS_SECONDS = 2.0
 
 
 class Launcher:
@@ -34,7 +38,7 @@ class Launcher:
             await launcher.run()
 
     Leaving the block kills whatever still runs. `config.size` is the whole job's: by default
-    `workers`, or that of the running job.
+    `workers` on each of the `nodes`, or that of the running job.
     """
 
     def __init__(
@@ -48,12 +52,14 @@ class Launcher:
         backoff: Callable[[int], float] = policy.backoff,
         grace: float = 30.0,
         metrics_port: int | None = None,
+        nodes: torchrun.Nodes | None = None,
     ) -> None:
         self.config = config
         self.embedded = config.controller is None
         self.metrics_address: str | None = None
         self.workers: dict[int, Worker] = {}  # The newest of each local rank.
         self.failure_count = 0
+        self.had_finished = False  # The job's last run before this launch.
         self._command = command
         self._count = workers
         self._on_output = on_output
@@ -61,6 +67,9 @@ class Launcher:
         self._backoff = backoff
         self._grace = grace
         self._metrics_port = metrics_port
+        self._nodes = nodes or torchrun.Nodes()
+        self._group_failure: policy.Exit | None = None  # What broke a fixed process group.
+        self._group_restarts = 0
         self._run = pb.Record(job=config.job)  # All that is known of the run.
         self._earlier_run_id = ""  # The job's last run before this launch.
         self._over_since: float | None = None
@@ -79,23 +88,22 @@ class Launcher:
             await self._start_controller()
         else:
             await self._look_for_job()
+        self._is_only_launcher = self.embedded or self.config.size == self._count
+        self._rendezvous = torchrun.Rendezvous(self._nodes, self._count)
+        self._stack.callback(self._rendezvous.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         async with self._stack:
             self.kill()
-            await _all_done(self._cleanups)
+            await all_done(self._cleanups)
 
     async def run(self) -> None:
         """Returns once all workers have gone. Raises `JobEnded` unless the run finished well."""
-        places = [asyncio.create_task(self._keep_filled(rank)) for rank in range(self._count)]
-        watching = asyncio.create_task(self._watch_job())
-        try:
-            last_exits = await asyncio.gather(*places)
-        finally:
-            for task in (*places, watching):
-                task.cancel()
-        await _all_done(self._cleanups)
+        last_exits = await self._fill_places()
+        while self._group_failure and await self._prepare_group_restart():
+            last_exits = await self._fill_places()
+        last_exits = [self._group_failure] if self._group_failure else last_exits
         answered = await self._refresh() is not None
         await self._drain_output()
         if answered or policy.is_over(self._run):
@@ -107,6 +115,18 @@ class Launcher:
             failure = self._stop_reason
         if failure:
             raise JobEnded(failure)
+
+    async def _fill_places(self) -> list[policy.Exit]:
+        self._open_places = self._count
+        places = [asyncio.create_task(self._keep_filled(rank)) for rank in range(self._count)]
+        watching = asyncio.create_task(self._watch_job())
+        try:
+            last_exits = await asyncio.gather(*places)
+        finally:
+            for task in (*places, watching):
+                task.cancel()
+        await all_done(self._cleanups)
+        return last_exits
 
     def stop(self, reason: str) -> None:
         """Asks the workers to leave, and kills those that outlast the grace period."""
@@ -126,6 +146,7 @@ class Launcher:
         return {worker.launch_id for worker in self.workers.values()}
 
     async def _start_controller(self) -> None:
+        from elastic_comm.controller.metrics import MetricsPortError
         from elastic_comm.controller.server import serve
 
         config = dataclasses.replace(self.config, size=self.config.size or self._count)
@@ -134,14 +155,18 @@ class Launcher:
                 f"size ({config.size}) is above the number of workers ({self._count}); "
                 "launchers that share a job need --controller"
             )
-        server = await self._stack.enter_async_context(
-            serve(
-                listen="127.0.0.1:0",
-                metrics_port=self._metrics_port,
-                heartbeat_timeout=config.heartbeat_timeout,
-            )
+        start = functools.partial(
+            serve,
+            listen="127.0.0.1:0",
+            heartbeat_timeout=config.heartbeat_timeout,
+            config=Config(token=config.token, token_file=config.token_file),
         )
-        self.config = dataclasses.replace(config, controller=server.address)
+        try:
+            server = await self._stack.enter_async_context(start(metrics_port=self._metrics_port))
+        except MetricsPortError as problem:
+            logger.warning("%s; taking a free port instead", problem)
+            server = await self._stack.enter_async_context(start(metrics_port=0))
+        self.config = dataclasses.replace(config, controller=server.address, tls=False)
         self.metrics_address = server.metrics_address
 
     async def _look_for_job(self) -> None:
@@ -154,34 +179,44 @@ class Launcher:
             self._run = job.record
         else:
             self._earlier_run_id = job.record.run_id
-            self.config = dataclasses.replace(self.config, size=self.config.size or self._count)
+            self.had_finished = job.record.outcome == pb.FINISHED
+            size = self.config.size or self._count * self._nodes.count
+            self.config = dataclasses.replace(self.config, size=size)
 
-    def _environment(self) -> dict[str, str]:
-        config = self.config
+    def _environment(self, local_rank: int) -> dict[str, str]:
+        config, nodes = self.config, self._nodes.count
+        # With a controller of its own, each host would train a job of its own.
+        unreachable = self.embedded and nodes > 1
         settings = {
-            "CONTROLLER": config.controller,
+            "CONTROLLER": None if unreachable else config.controller,
             "JOB": config.job,
-            "SIZE": config.size,
+            "SIZE": self._count * nodes if unreachable else config.size,
             "MIN_SIZE": config.min_size,
             "MAX_SIZE": config.max_size,
             "RUN_ID": self._run.run_id if self._run.generation else config.run_id,
             "LEAVE_ON_SIGTERM": 1,
         }
+        if self.embedded and not unreachable:
+            settings["TLS"] = 0  # Whatever the settings say of a cluster's controller.
         threads = max(1, len(os.sched_getaffinity(0)) // self._count)
         environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONUNBUFFERED": "1"}
         for name, value in settings.items():
             environment.pop(PREFIX + name, None)
             if value is not None:
                 environment[PREFIX + name] = str(value)
-        return environment
+        for name in torchrun.GLOBAL_VARIABLES:
+            environment.pop(name, None)
+        if self._is_only_launcher or nodes > 1:
+            environment |= self._rendezvous.global_variables(local_rank)
+        restarts = self._group_restarts, self._max_restarts
+        return environment | self._rendezvous.local_variables(local_rank, config.job, *restarts)
 
     def _start_worker(self, local_rank: int) -> Worker:
-        worker = Worker(
-            self._command, self._environment(), local_rank, self._on_output, self._news.set
-        )
+        environment = self._environment(local_rank)
+        worker = Worker(self._command, environment, local_rank, self._on_output, self._news.set)
         self.workers[local_rank] = worker
-        _track(self._cleanups, worker.gone)
-        _track(self._outputs, worker.drained)
+        track(self._cleanups, worker.gone)
+        track(self._outputs, worker.drained)
         if self._no_more_workers.is_set():  # Stopped before it began.
             worker.terminate(self._grace)
         return worker
@@ -195,6 +230,9 @@ class Launcher:
             exit = await self._report(worker, await worker.wait())
             if exit.reason and time.monotonic() - started >= policy.STEADY_SECONDS:
                 restarts = 0
+            if exit.status and await self._was_in_fixed_group(worker, exit):
+                self._end_fixed_group(exit)
+                break
             if not exit.status or not await self._prepare_replacement(worker, exit, restarts):
                 break
             restarts += 1
@@ -212,7 +250,7 @@ class Launcher:
                 reply = await client.report_exit(self.config, worker.launch_id, detail)
                 break
             others_run = any(each.status is None for each in self.workers.values())
-            if not others_run or await _is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
+            if not others_run or await is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
                 break
         self._note_reply(reply)
         exit = policy.Exit(worker.launch_id, status, f"{worker} {detail}", reply.reason)
@@ -235,8 +273,42 @@ class Launcher:
             "%s; restart %d of %d in %g s", exit.sentence, restarts + 1, self._max_restarts, delay
         )
         # Its orphans may hold GPU memory that the replacement needs.
-        await asyncio.gather(_is_set_within(self._no_more_workers, delay), _all_done([worker.gone]))
+        await asyncio.gather(is_set_within(self._no_more_workers, delay), all_done([worker.gone]))
         return not self._no_more_workers.is_set()
+
+    async def _was_in_fixed_group(self, worker: Worker, exit: policy.Exit) -> bool:
+        """Whether it had no part in an elastic job, but needs all other ranks to start again."""
+        if exit.reason or self._run.generation or worker.terminating or self._killed.is_set():
+            return False
+        if self._group_failure or self._nodes.count > 1 or self._rendezvous.is_served():
+            return True
+        # The store has gone with rank 0, but the controller knows of PyTorch's backend.
+        config = dataclasses.replace(self.config, job=torchrun.backend_job(self.config.job))
+        with suppress(ConnectionError):
+            return bool((await client.report_exit(config, worker.launch_id, exit.sentence)).reason)
+        return False
+
+    def _end_fixed_group(self, exit: policy.Exit) -> None:
+        if self._group_failure is None:
+            self._group_failure = exit
+            logger.warning("%s, which breaks its process group", exit.sentence)
+            self._no_more_workers.set()
+            loop = asyncio.get_running_loop()
+            for worker in self.workers.values():
+                loop.call_later(LAST_WORDS_SECONDS, worker.terminate, self._grace)
+
+    async def _prepare_group_restart(self) -> bool:
+        if self._stop_reason or self._killed.is_set() or self._group_restarts >= self._max_restarts:
+            return False
+        delay = self._backoff(self._group_restarts)
+        self._group_restarts += 1
+        restarts = self._group_restarts, self._max_restarts
+        logger.warning("all workers start again: restart %d of %d in %g s", *restarts, delay)
+        self._no_more_workers.clear()
+        if await is_set_within(self._no_more_workers, delay):
+            return False
+        self._group_failure = None
+        return True
 
     def _note_reply(self, reply: pb.ExitReply) -> None:
         if not reply.run_id:
@@ -280,7 +352,7 @@ class Launcher:
         """Ends waits that would otherwise last until some long timeout."""
         interval = POLL_FIRST_SECONDS
         while True:
-            if await _is_set_within(self._news, interval):
+            if await is_set_within(self._news, interval):
                 self._news.clear()
                 await asyncio.sleep(POLL_FIRST_SECONDS)  # One question for a burst of exits.
                 interval = POLL_FIRST_SECONDS
@@ -316,26 +388,9 @@ class Launcher:
                 worker.terminate(self._grace)
 
     async def _drain_output(self) -> None:
-        drained = _all_done(self._outputs)
+        drained = all_done(self._outputs)
         killed = asyncio.ensure_future(self._killed.wait())
         await asyncio.wait(
             (drained, killed), timeout=self._grace, return_when=asyncio.FIRST_COMPLETED
         )
         killed.cancel()
-
-
-def _track(pending: set[asyncio.Future[Any]], future: asyncio.Future[Any]) -> None:
-    pending.add(future)
-    future.add_done_callback(pending.discard)
-
-
-def _all_done(futures: Iterable[asyncio.Future[Any]]) -> asyncio.Future[Any]:
-    """Cancelling this leaves `futures` alone, so that Ctrl-C cuts no clean-up short."""
-    return asyncio.gather(*map(asyncio.shield, futures))
-
-
-async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

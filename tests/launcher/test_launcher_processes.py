@@ -89,12 +89,14 @@ def test_a_mistyped_setting_is_refused_before_workers_start():
     assert_refused("run", __file__, env=environment, sentence="did you mean ELASTIC_COMM_MIN_SIZE")
 
 
-def test_an_absent_controller_and_a_port_in_use_are_named():
+def test_an_absent_controller_and_a_port_in_use_are_named(script):
     address = f"127.0.0.1:{free_port()}"
     assert_refused("run", "--controller", address, __file__, sentence=f"answers at {address}")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert_refused("run", "--metrics-port", port, __file__, sentence=str(port))
+        with Command("run", "--metrics-port", port, script("")) as run:
+            assert run.wait() == 0
+    assert run.find(f"{port}.*taking a free port") and run.find("metrics on")
 
 
 def test_a_script_that_crashes_at_once_is_given_up_on(script):
