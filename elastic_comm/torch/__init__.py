@@ -1,12 +1,33 @@
 """PyTorch: the `"elastic"` backend, and elastic training.
 
-Its parts are imported on first use.
+`import torch` loads this module through an entry point, so its parts are imported on first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-_MODULES = {"Elastic": "elastic"}
+BACKEND = "elastic"
+
+_MODULES = {
+    "Elastic": "elastic",
+    "ElasticStep": "step",
+    "ReplicaStep": "replicas_step",
+    "Replicas": "replicas",
+}
+
+
+def register_backend() -> None:
+    """Makes `"elastic"` known to `torch.distributed`. Importing this module has done so."""
+    import torch.distributed as dist
+
+    if dist.is_available():
+        dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _create(description: Any, options: Any) -> Any:
+    from elastic_comm.torch.backend import create_group
+
+    return create_group(description, options)
 
 
 if not TYPE_CHECKING:
@@ -15,3 +36,7 @@ if not TYPE_CHECKING:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+# Last, since it may import torch, whose entry point comes back to this module.
+register_backend()

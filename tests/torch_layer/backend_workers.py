@@ -1,0 +1,64 @@
+"""Ranks that fork from a process which has imported PyTorch's distributed packages."""
+
+import contextlib
+import os
+import tempfile
+from datetime import timedelta
+from multiprocessing import forkserver
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.workers import Job, results
+
+_warm = forkserver.ForkServer()
+_warm.set_forkserver_preload(
+    [
+        *("pytest", "torch._dynamo", "torch.distributed.pipelining"),
+        *("torch.distributed.tensor.parallel", "elastic_comm.controller.server"),
+        *("elastic_comm.torch.backend", "elastic_comm.torch.replicas"),
+    ]
+)
+
+
+@contextlib.contextmanager
+def warm_job(controller=None, **settings):
+    settings = {"heartbeat_timeout": 20, "metrics_port": "off", **settings}
+    with pytest.MonkeyPatch.context() as patch, Job(controller, **settings) as job:
+        patch.setattr(forkserver, "connect_to_new_process", _warm.connect_to_new_process)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        # Asking whether there is a GPU would otherwise start CUDA, which does not survive a fork.
+        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        yield job
+
+
+def _as_rank(path, rank, size, options, function, *arguments):
+    import elastic_comm.torch  # noqa: F401 - For a checkout, which has no entry point.
+
+    torch.set_num_threads(1)
+    options = {"timeout": timedelta(seconds=40), **options}
+    dist.init_process_group("elastic", f"file://{path}", rank=rank, world_size=size, **options)
+    result = function(*arguments)
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    return result
+
+
+@contextlib.contextmanager
+def ranks(size, function, *arguments, hosts=None, options=None, **settings):
+    """Starts a process group whose ranks each call `function(*arguments)`."""
+    with warm_job(**settings) as job, tempfile.TemporaryDirectory() as folder:
+        place = os.path.join(folder, "store")
+        yield [
+            job.start(
+                *(_as_rank, place, rank, size, options or {}, function, *arguments),
+                init=False,
+                host=hosts and hosts[rank],
+            )
+            for rank in range(size)
+        ]
+
+
+def run_ranks(size, function, *arguments, **options):
+    with ranks(size, function, *arguments, **options) as workers:
+        return results(workers)
