@@ -1,0 +1,129 @@
+"""A worker of a job of replicas, and the same training in one plain process."""
+
+import time
+
+import torch
+from backend_checks import network, shard, whole
+from support.workers import die, hear, heard, tell
+
+from elastic_comm.torch import Replicas
+from elastic_comm.torch.schedule import Schedule
+
+SAMPLES, BATCH, MICRO_BATCH = 23, 11, 2  # The last batch of an epoch has one sample.
+ENDLESS = 10**5
+
+
+def samples(device="cpu"):
+    source = torch.Generator().manual_seed(1)
+    x, y = (torch.randn(SAMPLES, n, generator=source, dtype=torch.float64) for n in (6, 3))
+    return torch.utils.data.TensorDataset(x.to(device), y.to(device))
+
+
+def adam_with_schedule(model):
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, foreach=False)
+    return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.9)
+
+
+def clip(model):
+    norms = [p.grad.square().sum() for p in model.parameters()]
+    norm = sum(n.full_tensor() if hasattr(n, "full_tensor") else n for n in norms).sqrt()
+    for parameter in model.parameters():
+        parameter.grad.mul_(min(1.0, 0.5 / norm.item()))
+
+
+def train(
+    axes, device="cpu", *, batch=BATCH, steps=ENDLESS, die_at=None, slow_build=False, meddle=None
+):
+    """Tells the test each new number of replicas, and stops when the test says so."""
+    torch.set_num_threads(1)
+    with Replicas(**axes, device=device) as replicas:
+        model = network(device)
+        if replicas.joined_late or replicas.comm.rank >= replicas.size:
+            for parameter in model.parameters():
+                parameter.data += 1  # Only a refill can put this right.
+        if slow_build:
+            tell("building")
+            hear()
+        shard(model, replicas.mesh)
+        optimizer, scheduler = adam_with_schedule(model)
+        if meddle:
+            meddle(replicas)
+        count, losses = 0, {}
+        options = {"state": {"scheduler": scheduler}, "max_steps": steps}
+        for step in replicas.steps(model, optimizer, samples(), batch, MICRO_BATCH, **options):
+            with step:
+                for x, y in step.batches():
+                    loss = (model(x.to(device)) - y.to(device)).square().mean()
+                    if step.index == die_at:
+                        die()
+                    step.backward(loss)
+                clip(model)
+                if heard():
+                    if hear() == "stop":
+                        step.stop()
+                    else:
+                        tell(step.index)
+            if step.committed:
+                optimizer.step()
+                scheduler.step()
+                losses[step.index] = step.loss
+                if replicas.count != count:
+                    tell(count := replicas.count)
+                if steps == ENDLESS:
+                    time.sleep(0.02)
+        return [p.detach().cpu().numpy() for p in whole(model)], losses
+
+
+def undisturbed(steps, batch_size):
+    model, data, losses = network("cpu"), samples(), {}
+    optimizer, scheduler = adam_with_schedule(model)
+    for step in range(steps):
+        [batch] = Schedule(SAMPLES, batch_size).share(step, 0, 1)
+        x, y = data[batch.indices]
+        optimizer.zero_grad()
+        (loss := (model(x) - y).square().mean()).backward()
+        clip(model)
+        optimizer.step()
+        scheduler.step()
+        losses[step] = loss.item()
+    return [p.numpy() for p in whole(model)], losses
+
+
+def assert_as_undisturbed(workers, batch=BATCH):
+    """Returns the steps that each worker took part in."""
+    outcomes = [worker.result() for worker in workers]
+    weights, losses = undisturbed(max(outcomes[0][1]) + 1, batch)
+    for found_weights, found_losses in outcomes:
+        torch.testing.assert_close(found_weights, weights, atol=1e-9, rtol=0)
+        torch.testing.assert_close(
+            found_losses, {i: losses[i] for i in found_losses}, atol=1e-9, rtol=0
+        )
+    return [list(found_losses) for _, found_losses in outcomes]
+
+
+def lose_one_worker_and_recover(job, axes, device):
+    """Two replicas of two. Rank 1 dies between its forward and its backward pass."""
+
+    def start(**options):
+        return job.start(train_with, axes, device, options, init=False, size=4)
+
+    first, _, third, fourth = (start(die_at=3 if rank == 1 else None) for rank in range(4))
+    assert [third.hear(), third.hear()] == [2, 1]
+    replacement = start(slow_build=True)
+    assert replacement.hear() == "building"
+    # The other replica trains on, although the replacement is a member by now.
+    seen = []
+    while len(set(seen)) < 3:
+        third.tell("where")
+        seen.append(third.hear())
+    replacement.tell()
+    assert third.hear() == 2
+    third.tell("stop")
+    taken = assert_as_undisturbed([first, replacement, third, fourth])
+    assert taken[2] == taken[3] == list(range(len(taken[2])))
+    assert taken[1][0] >= max(seen)
+    assert taken[0] == [0, 1, 2, *taken[1]]
+
+
+def train_with(axes, device, options):
+    return train(axes, device, **options)

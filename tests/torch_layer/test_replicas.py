@@ -1,0 +1,159 @@
+"""Replicas of several workers, through faults, against one plain process."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from backend_checks import network, shard
+from backend_workers import warm_job
+from hypothesis import given
+from hypothesis import strategies as st
+from replica_training import assert_as_undisturbed, lose_one_worker_and_recover, samples, train_with
+
+import elastic_comm as ec
+from elastic_comm.torch import Replicas
+from elastic_comm.torch.replicas_plan import NOWHERE, Standing, arrange
+
+
+@pytest.fixture
+def job(warm_controller):
+    with warm_job(warm_controller.address) as workers:
+        yield workers
+
+
+def start(job, axes, size=None, **options):
+    return job.start(train_with, axes, "cpu", options, init=False, size=size)
+
+
+def test_two_replicas_of_two_fsdp2_workers_lose_one_worker_and_recover(job):
+    lose_one_worker_and_recover(job, {"fsdp": 2}, "cpu")
+
+
+def test_a_spare_takes_any_position_in_a_tensor_parallel_replica(job):
+    workers = [start(job, {"tp": 2}, 5, die_at=3 if rank == 3 else None) for rank in range(5)]
+    assert workers[4].hear() == 2
+    workers[4].tell("stop")
+    assert_as_undisturbed([*workers[:3], workers[4]])
+
+
+def test_survivors_of_two_replicas_form_one_and_an_idle_worker_is_released(job):
+    deaths = {0: 3, 3: 3, 4: 3}
+    workers = [start(job, {"fsdp": 2}, 6, steps=5, die_at=deaths.get(r)) for r in range(6)]
+    assert assert_as_undisturbed(workers[1:3]) == [list(range(5))] * 2
+    with pytest.raises(ec.Released, match="in no replica"):
+        workers[5].result()
+
+
+def test_the_job_ends_loudly_once_nobody_holds_a_shard(job):
+    workers = [start(job, {"fsdp": 2}, 4, die_at=3 if rank % 2 else None) for rank in range(4)]
+    for worker in workers[::2]:
+        with pytest.raises(ec.JobEnded, match="no worker holds position 1"):
+            worker.result()
+
+
+def test_a_joiner_that_differs_is_refused_and_the_job_goes_on(job):
+    founders = [start(job, {"fsdp": 2}, 3) for _ in range(3)]
+    assert founders[0].hear() == 1
+    with pytest.raises(ec.MismatchError, match="fsdp is 1, not 2; tp is 2, not 1"):
+        start(job, {"tp": 2}).result()
+    with pytest.raises(ec.MismatchError, match="batch_size is 12, not 11"):
+        start(job, {"fsdp": 2}, batch=12).result()
+    founders[0].tell("stop")
+    assert_as_undisturbed(founders[:2])
+
+
+def revoke_at_each_call(log, replicas):
+    """Fails the first attempt at step n in its n-th collective within the replica."""
+    world, comm = dist.group.WORLD.world, replicas.comm
+    group, lifecycle, calls, failed = world.group, comm._worker.lifecycle, [], set()
+
+    def meddling_group(*arguments, **options):
+        step = lifecycle.position.steps
+        calls.append(step)
+        if lifecycle.in_steps and step not in failed and calls.count(step) == step + 1:
+            failed.add(step)
+            log.write_text(str(len(failed)))
+            comm.revoke()
+        return group(*arguments, **options)
+
+    world.group = meddling_group
+
+
+def test_a_fault_in_any_collective_of_fsdp2_with_tensor_parallelism_leaves_no_trace(job, tmp_path):
+    axes, steps = {"fsdp": 2, "tp": 2}, 24
+    meddlers = [functools.partial(revoke_at_each_call, tmp_path / "faults"), None, None, None]
+    workers = [start(job, axes, 4, batch=4, steps=steps, meddle=meddle) for meddle in meddlers]
+    assert assert_as_undisturbed(workers, batch=4) == [list(range(steps))] * 4
+    # Fewer faults than steps, so the last steps had no collective left to fail in.
+    assert 10 < int((tmp_path / "faults").read_text()) < steps
+
+
+def misuse():
+    with pytest.raises(ec.ConfigError, match="takes 3 workers, but the job has 2"):
+        Replicas(fsdp=3, device="cpu", comm=(comm := ec.init()))
+    replicas, model = Replicas(fsdp=2, device="cpu", comm=comm), network("cpu")
+    with pytest.raises(RuntimeError, match="remove the call to init_process_group"):
+        Replicas(fsdp=2)
+    early = torch.optim.SGD(model.parameters())
+    with pytest.raises(ValueError, match="call fully_shard"):
+        replicas.steps(model, early, samples(), 4)
+    shard(model, replicas.mesh)
+    with pytest.raises(ValueError, match="make it after fully_shard"):
+        replicas.steps(model, early, samples(), 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(RuntimeError, match=r"in place of loss.backward\(\)"):
+        for step in replicas.steps(model, optimizer, samples(), 4, start=2):
+            with step:
+                for x, _ in step.batches():
+                    (step.backward if step.index == 2 else torch.Tensor.backward)(model(x).sum())
+            if step.committed:
+                with pytest.raises(RuntimeError, match="clip or unscale gradients inside"):
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1).full_tensor()
+                optimizer.step()
+                dist.barrier()
+    return step.index
+
+
+def test_mistakes_get_an_error_that_says_what_to_do(job):
+    workers = job.start_all(2, misuse, init=False)
+    assert workers[0].result() == 3 or workers[1].result() == 3
+
+
+_STANDINGS = st.builds(
+    lambda host, position, ready, current: Standing(
+        host, position, ready and position != NOWHERE, current and ready and position != NOWHERE
+    ),
+    st.sampled_from("abc"),
+    st.integers(NOWHERE, 2),
+    st.booleans() | st.just(True),
+    st.booleans(),
+)
+
+
+@given(st.lists(_STANDINGS, max_size=16))
+def test_any_roster_gives_as_many_whole_and_current_replicas_as_it_can(roster):
+    plan = arrange(roster, 3, first_step=False)
+    held = {member.position for member in roster if member.current}
+    assert set(plan.lost) == {0, 1, 2} - held
+    assert all(m.position in (NOWHERE, p) for m, p in zip(roster, plan.positions, strict=True))
+    if plan.lost:
+        return
+    seated = list(itertools.chain(*plan.replicas))
+    assert len(set(seated)) == len(seated)
+    assert all([roster[rank].position for rank in each] == [0, 1, 2] for each in plan.replicas)
+    assert {m.position for r, m in enumerate(roster) if m.ready and r not in seated} != {0, 1, 2}
+    refilled = [rank for _, receivers in plan.refills for rank in receivers]
+    assert sorted(refilled) == sorted(rank for rank in seated if not roster[rank].current)
+    for donor, receivers in plan.refills:
+        assert roster[donor].current
+        assert {roster[rank].position for rank in receivers} == {roster[donor].position}
+
+
+def test_replicas_and_spares_keep_to_their_hosts():
+    places = [("a", 0), ("b", 1), ("b", 0), ("a", 1), ("c", 0), ("d", NOWHERE), ("c", NOWHERE)]
+    roster = [Standing(host, p, p != NOWHERE, p != NOWHERE) for host, p in places]
+    plan = arrange(roster, 2, first_step=False)
+    assert plan.replicas == ((0, 3), (2, 1))
+    assert plan.positions[5:] == (NOWHERE, 1)
