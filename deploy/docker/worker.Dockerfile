@@ -13,7 +13,6 @@ COPY elastic_comm elastic_comm
 COPY engine engine
 COPY kernels kernels
 COPY proto proto
-RUN apt-get update && apt-get install --yes --no-install-recommends libibverbs-dev
 RUN python -m venv /opt/venv && /opt/venv/bin/pip install --no-cache-dir ".${EXTRAS:+[$EXTRAS]}"
 
 FROM python:3.12-slim-bookworm

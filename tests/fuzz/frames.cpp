@@ -10,7 +10,7 @@
 #include <cstring>
 
 #include "engine.h"
-#include "tcp_link.h"
+#include "peers.h"
 
 namespace elastic {
 
@@ -21,189 +21,19 @@ void reduce(std::byte*, std::span<const std::byte* const>, size_t, DType, Reduct
 
 namespace {
 
-using Bytes = std::vector<std::byte>;
-
-constexpr uint64_t kOwnId = 10, kPeerId = 11;
-constexpr uint32_t kFirstGeneration = 2, kLanes = 3, kRegion = Segment::kFirstRegion;
-constexpr size_t kRegionBytes = 8192, kStreamBytesMax = 4 << 20;
+using namespace fuzz;
 
 struct Totals {
-  size_t tcp = 0, shm = 0, refused = 0, notices = 0;
+  size_t tcp = 0, rail = 0, shm = 0, refused = 0, notices = 0;
   ~Totals() {
-    std::printf("tcp_slices %zu\nshm_slices %zu\nrefused %zu\nnotices %zu\n", tcp, shm, refused,
-                notices);
+    std::printf("tcp_slices %zu\nrail_slices %zu\nshm_slices %zu\nrefused %zu\nnotices %zu\n", tcp,
+                rail, shm, refused, notices);
   }
 } g_totals;
 
 void require(bool condition, const char* complaint) {
   if (!condition) std::fprintf(stderr, "%s\n", complaint), std::abort();
 }
-
-class Script {
- public:
-  explicit Script(std::span<const uint8_t> bytes) : rest_(bytes) {}
-
-  bool ended() const { return rest_.empty(); }
-  uint8_t byte() { return ended() ? 0 : std::exchange(rest_, rest_.subspan(1)).front(); }
-
-  // Mostly small, and else at the edge of a cell, of the read buffer or of the limit.
-  uint32_t size() {
-    constexpr uint32_t kEdges[] = {Cell::kInlineBytes, 8192 - sizeof(Header), 8192, 20000};
-    const uint8_t choice = byte();
-    if (choice == 255) return kSliceBytesMax - byte() % 2;
-    return choice < 192 ? choice % 4 * 24 : kEdges[choice % 4] + choice / 4 % 3 - 1;
-  }
-
-  void sometimes_spoil(auto& value) {
-    for (uint8_t choice = byte(); choice >= 224; choice = byte()) {
-      const size_t at = byte() % sizeof value;
-      reinterpret_cast<uint8_t*>(&value)[at] = byte();
-    }
-  }
-
- private:
-  std::span<const uint8_t> rest_;
-};
-
-struct SocketPair {
-  SocketPair() {
-    int ends[2];
-    checked(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends), "socketpair");
-    own = Descriptor(ends[0]), peer = Descriptor(ends[1]);
-  }
-  Descriptor own, peer;
-};
-
-// No two nearby offsets give the same bytes.
-const Bytes& noise() {
-  static const Bytes bytes = [] {
-    Bytes made(2 * kSliceBytesMax);
-    uint64_t state = 1;
-    for (std::byte& each : made) each = std::byte((state = state * 6364136223846793005 + 1) >> 56);
-    return made;
-  }();
-  return bytes;
-}
-
-// What the peer has sent. Its data is empty where the frame points at no memory of the peer's.
-struct Frame {
-  Header header;
-  std::span<const std::byte> data;
-};
-
-class TcpPeer {
- public:
-  explicit TcpPeer(const std::shared_ptr<Segment>&)
-      : link(std::make_shared<TcpLink>(kPeerId, side_.own.fd(), data_.own.fd())) {}
-
-  void send(const Header& header, Script& script) {
-    append(std::as_bytes(std::span(&header, 1)));
-    append(std::span(noise()).subspan(script.byte(), std::min(header.bytes, kSliceBytesMax)));
-  }
-  void meddle(Script& script) {
-    const uint8_t choice = script.byte();
-    if (choice == 255) shutdown(data_.peer.fd(), SHUT_WR);
-    for (int count = choice % 64; count--;) stream_.push_back(std::byte{script.byte()});
-  }
-  void let_through(size_t bytes) {
-    bytes = std::min(bytes, stream_.size() - written_);
-    const ssize_t sent = ::send(data_.peer.fd(), stream_.data() + written_, bytes, MSG_NOSIGNAL);
-    written_ += std::max<ssize_t>(sent, 0);
-  }
-  std::vector<Frame> frames() const {
-    std::vector<Frame> found;
-    for (auto rest = std::span(stream_).first(written_); rest.size() >= sizeof(Header);) {
-      Header header;
-      std::memcpy(&header, rest.data(), sizeof header);
-      if (rest.size() - sizeof header < header.bytes) break;
-      found.push_back({header, rest.subspan(sizeof header, header.bytes)});
-      rest = rest.subspan(sizeof header + header.bytes);
-    }
-    return found;
-  }
-
- private:
-  void append(std::span<const std::byte> bytes) {
-    if (stream_.size() < kStreamBytesMax) stream_.insert(stream_.end(), bytes.begin(), bytes.end());
-  }
-
-  SocketPair side_, data_;
-  Bytes stream_;
-  size_t written_ = 0;
-
- public:
-  const std::shared_ptr<Link> link;
-};
-
-class ShmPeer {
- public:
-  explicit ShmPeer(const std::shared_ptr<Segment>& own) {
-    const ShmLink::Files files{side_.own.fd(), own_ring_.fd(), ring_file_.fd(), segment().fd(),
-                               segment().doorbell().fd()};
-    link = std::make_shared<ShmLink>(kPeerId, files, own, [] {});
-    link->on_region_notice({.kind = Notice::kRegionOffered, .region = kRegion}, region().file);
-  }
-
-  void send(const Header& header, Script& script) {
-    if (frames_.size() == Ring::kCells) return;
-    Cell& cell = ring().cells[frames_.size()];
-    const uint8_t choice = script.byte();
-    cell.header = header;
-    cell.place = choice % 3;
-    script.sometimes_spoil(cell.place);
-    std::span<const std::byte> memory;
-    if (cell.place == Cell::kInline) {
-      std::memcpy(cell.bytes, noise().data() + choice, sizeof cell.bytes);
-      memory = cell.bytes;
-    } else {
-      if (cell.place == Cell::kArena)
-        memory = {reinterpret_cast<std::byte*>(&segment().bulletin()), Segment::kBytes};
-      if (cell.place == kRegion) memory = {region().memory.data(), kRegionBytes};
-      const uint64_t at_the_end = memory.size() - header.bytes + choice / 3 % 3 - 1;
-      cell.offset = choice < 128 ? Segment::kArenaOffset + choice : at_the_end;
-      script.sometimes_spoil(cell.offset);
-      memory = memory.subspan(std::min(cell.offset, memory.size()));
-    }
-    frames_.push_back({header, memory.first(memory.size() < header.bytes ? 0 : header.bytes)});
-  }
-  void meddle(Script& script) {
-    uint64_t consumed = script.byte();
-    script.sometimes_spoil(consumed);
-    ring().consumed = consumed;
-    link->collect_loans();
-    const auto kind = static_cast<Notice::Kind>(Notice::kRegionOffered + script.byte() % 5);
-    link->on_region_notice({.kind = kind, .region = kRegion}, Descriptor());
-  }
-  void let_through(size_t cells) {
-    for (; cells-- && stamped_ < frames_.size(); ++stamped_)
-      ring().cells[stamped_].stamp = stamped_ + 1;
-  }
-  std::vector<Frame> frames() const { return {frames_.begin(), frames_.begin() + stamped_}; }
-
-  std::shared_ptr<ShmLink> link;
-
- private:
-  static Segment& segment() {
-    static Segment shared;
-    static const bool filled =
-        std::memcpy(reinterpret_cast<std::byte*>(&shared.bulletin()) + Segment::kArenaOffset,
-                    noise().data(), noise().size());
-    return (void)filled, shared;
-  }
-  static const Region& region() {
-    static const Region shared(kRegion, kRegionBytes);
-    static const bool filled = std::memcpy(shared.memory.data(), noise().data() + 7, kRegionBytes);
-    return (void)filled, shared;
-  }
-  Ring& ring() const { return *reinterpret_cast<Ring*>(ring_.data()); }
-
-  SocketPair side_;
-  Descriptor own_ring_ = Descriptor::shared_memory("own", sizeof(Ring));
-  Descriptor ring_file_ = Descriptor::shared_memory("peer", sizeof(Ring));
-  Mapping ring_{ring_file_.fd(), Mapping::kWritable, sizeof(Ring)};
-  std::vector<Frame> frames_;
-  size_t stamped_ = 0;
-};
 
 // The receiving rank. Each receive has memory of its own, which is freed with its generation.
 template <class Peer>
@@ -232,7 +62,7 @@ class Receiver {
           if (choice < 64) begin(generation_->number + 1);
           break;
         default:
-          peer_.let_through(choice % 2 ? kStreamBytesMax : script.byte());
+          peer_.let_through(choice % 2 ? kStreamBytesMax : script.byte(), script);
           link().progress();
           check_arrivals();
       }
@@ -295,7 +125,7 @@ class Receiver {
       // After a mismatch, places in a lane no longer count, but the memory must still be there.
       const Bytes got(receive->incoming.data,
                       receive->incoming.data + receive->incoming.expected.bytes);
-      if (!generation_->stopped()) require_sent(*receive, got);
+      if (!generation_->stopped() && peer_.faithful) require_sent(*receive, got);
       link().release(receive->incoming);
       return true;
     });
@@ -368,8 +198,10 @@ void play_notices(Script& script) {
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   using namespace elastic;
   Script script({data, size});
-  if (const uint8_t choice = script.byte() % 8; choice < 5) {
+  if (const uint8_t choice = script.byte() % 8; choice < 3) {
     Receiver<TcpPeer>(g_totals.tcp).play(script);
+  } else if (choice < 5) {
+    Receiver<RailPeer>(g_totals.rail).play(script);
   } else if (choice < 7) {
     Receiver<ShmPeer>(g_totals.shm).play(script);
   } else {

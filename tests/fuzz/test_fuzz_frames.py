@@ -24,12 +24,13 @@ SANITIZE = [
 COVERAGE = ["-fsanitize-coverage=trace-pc"]
 
 
-def engine_files():
-    """Those that the harness needs, found by following its includes."""
+def needed_files():
+    """Found by following the harness's includes."""
     found, unread = set(), [HERE / "frames.cpp"]
     while unread:
         for name in re.findall(r'#include "(\w+)\.h"', unread.pop().read_text()):
-            parts = {ENGINE / f"{name}.h", ENGINE / f"{name}.cpp"} - {ENGINE / "reduce.cpp"}
+            parts = {HERE / f"{name}.h", ENGINE / f"{name}.h", ENGINE / f"{name}.cpp"}
+            parts.discard(ENGINE / "reduce.cpp")
             unread += [part for part in parts - found if part.exists()]
             found.update(unread)
     return sorted(found)
@@ -37,7 +38,7 @@ def engine_files():
 
 def build():
     compiler = [require_program("g++", "apt-get install g++"), "-std=c++20", "-g1", "-pthread"]
-    files = engine_files()
+    files = needed_files()
     headers_changed = max(file.stat().st_mtime for file in files if file.suffix == ".h")
     BUILD.mkdir(parents=True, exist_ok=True)
 
@@ -67,5 +68,5 @@ def test_no_bytes_from_a_peer_corrupt_memory_or_arrive_in_the_wrong_place():
     assert run.returncode == 0, f"{run.stderr}\nTo see it again: {fuzzer} {crash}"
     print(run.stdout)
     totals = dict(line.split() for line in run.stdout.splitlines())
-    for reached in ("tcp_slices", "shm_slices", "refused", "notices"):
+    for reached in ("tcp_slices", "rail_slices", "shm_slices", "refused", "notices"):
         assert int(totals[reached]) > 0, f"the fuzzer never got as far as {reached}"
