@@ -8,6 +8,7 @@ import grpc
 from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler
 
 from elastic_comm.config import Config, join_address
+from elastic_comm.host.rdma_metrics import RailCollector
 from elastic_comm.observe.collector import WorkerCollector
 from elastic_comm.observe.http import MetricsServer
 from elastic_comm.observe.meter import StepMeter
@@ -48,6 +49,7 @@ class WorkerMetrics:
         if agent.config.controller:
             self.meter.on_window = self.reporter.offer
         self.registry.register(WorkerCollector(agent, self.meter))
+        self.registry.register(RailCollector(agent.links.rdma, agent.config.job, agent.member_id))
 
     def serve(self, address: str, config: Config) -> str:
         """Returns where the metrics are served, if anywhere. A port in use never stops training."""
