@@ -19,13 +19,19 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from support.hosts import SWITCH_IPV4, Cluster, on
 from support.services import ControllerProcess, http_get
-from support.watched import compute, make_dials, scrape, seen, train, values
+from support.watched import compute, make_dials, scrape, seen, spin, train, values
 from support.workers import Job, results, tell, until
 
 STEP_SECONDS = 0.02
 POLL_SECONDS = 0.02
 STEPS_MAX = 300
 ALARMS = ("straggler", "slow_link", "stall")
+HEALTHY = {
+    "shm": (2, spin, 256 << 10, "shm"),
+    "crowded": (4, spin, 256 << 10, "shm"),
+    "tcp": (4, time.sleep, 1 << 20, "tcp"),
+    "arithmetic": (2, compute, 256 << 10, "shm"),
+}
 
 
 def spread(figures, form):
@@ -40,7 +46,7 @@ def watched_job(*arguments, address=None):
     with controller, Job(controller.address) as job, tempfile.NamedTemporaryFile() as file:
         dials = make_dials(file.name)
         yield controller, job, dials
-        if dials["steps"].any():
+        if dials["steps"].any() and not dials["stop"].any():
             dials["stop"] = True
             results(job.workers)
 
@@ -66,7 +72,7 @@ def stragglers(controller):
 
 
 def straggler(options):
-    for size, work, what in ((4, time.sleep, "sleep"), (2, compute, "compute")):
+    for size, work, what in ((4, time.sleep, "sleep"), (2, spin, "spin")):
         with watched_job() as (controller, job, dials):
             job.start_all(size, train, dials.filename, STEP_SECONDS, 256 << 10, work)
             counts, wrong = [], 0
@@ -83,7 +89,9 @@ def straggler(options):
 
 def link(options):
     def slow_links():
-        return {(x["source_rank"], x["rank"]) for x in seen(controller, job.name)["slow_links"]}
+        samples = scrape(controller.metrics_address)
+        links = (each.labels for each in samples if "slow_link" in each.name)
+        return {(each["source_host"], each["host"]) for each in links}
 
     with (
         Cluster() as cluster,
@@ -96,13 +104,12 @@ def link(options):
         counts, wrong = [], 0
         for trial in range(options.trials):
             pass_steps(dials, random.randrange(10, 20))
-            ranks = {each["host"]: each["rank"] for each in seen(controller, job.name)["members"]}
             host, inwards = cluster.hosts[trial // 2 % 4], trial % 2
             owner, device = (cluster.switch, host.name) if inwards else (host, "eth0")
             owner.run(f"tc qdisc add dev {device} root tbf rate 500mbit burst 64kb latency 50ms")
             counts.append(steps_until(slow_links, dials) or STEPS_MAX)
             ends = {ends[inwards] for ends in slow_links()}
-            wrong += ends != {ranks[host.name]} or bool(stragglers(controller))
+            wrong += ends != {host.name} or bool(stragglers(controller))
             owner.run(f"tc qdisc del dev {device} root")
             steps_until(lambda: not slow_links(), dials)
     print("4 hosts, one port held to 500 Mbit/s, out or in: steps until a link is named:")
@@ -110,22 +117,22 @@ def link(options):
 
 
 def healthy(options):
-    cases = {
-        "shm": (2, compute, 256 << 10, "shm"),
-        "tcp": (4, time.sleep, 1 << 20, "tcp"),
-    }
-    for size, work, nbytes, transport in (cases[name] for name in options.cases):
+    for size, work, nbytes, transport in (HEALTHY[name] for name in options.cases):
         with watched_job() as (controller, job, dials):
             arguments = dials.filename, options.step_ms / 1e3, nbytes, work
-            job.start_all(size, train, *arguments, transports=transport)
+            workers = job.start_all(size, train, *arguments, transports=transport)
             pass_steps(dials, options.steps)
             summary = seen(controller, job.name)
+            dials["stop"] = True
+            times = np.array([each[1] for each in results(workers)])
         alarms = [each["detail"] for each in summary["events"] if each["kind"] in ALARMS]
         step_ms = 1e3 * summary["members"][0]["step_seconds"]
-        print(
-            f"{size} ranks that {work.__name__}, {transport}, {options.steps} steps of {step_ms:.1f} ms:"
-        )
-        print(f"  {len(alarms)} alarms (target 0)", *alarms, sep="\n  ")
+        print(f"{size} ranks that {work.__name__}, {transport}, steps of {step_ms:.1f} ms:")
+        print(f"  {len(alarms)} alarms in {options.steps} steps (target 0)", *alarms, sep="\n  ")
+        # A virtual core may really be slower than its neighbour for a while.
+        stretches = np.median(times[:, : times.shape[1] // 50 * 50].reshape(size, -1, 50), axis=2)
+        worst = (stretches.max(axis=0) / np.quantile(stretches, 0.5, axis=0, method="lower")).max()
+        print(f"  by its own stopwatch, a rank was up to {worst - 1:.0%} slower over 50 steps")
 
 
 def time_calls(comm, rounds):
@@ -183,10 +190,10 @@ def cost(options):
             low, middle, high = statistics.quantiles(extra)
             print(f"8-byte all-reduce on {size} ranks, {statistics.median(off):.2f} us unrecorded:")
             print(
-                f"  the record adds {middle:.3f} us, quartiles {low:.3f} and {high:.3f} (target 0.3)"
+                f"  recording adds {middle:.3f} us, quartiles {low:.3f} and {high:.3f} (target 0.3)"
             )
-        workers = job.start_all(2, time_steps, options.trials)
-        for _ in range(options.trials):
+        workers = job.start_all(1, time_steps, 2 * options.trials)  # Waits would add noise.
+        for _ in range(2 * options.trials):
             http_get(f"http://{workers[0].hear()}/metrics")
         wall, cpu = zip(*results(workers)[0], strict=True)
     print("20 ms step, with a scrape every second; extra cost in % of the step (target 1):")
@@ -202,10 +209,8 @@ if __name__ == "__main__":
     parser.add_argument("part", nargs="?", choices=parts, help="default: all")
     parser.add_argument("--trials", type=int, default=8)
     parser.add_argument("--steps", type=int, default=10_000, help="of healthy")
-    parser.add_argument("--step-ms", type=float, default=10, help="of healthy")
-    parser.add_argument(
-        "--cases", nargs="+", choices=("shm", "tcp"), default=("shm", "tcp"), help="of healthy"
-    )
+    parser.add_argument("--step-ms", type=float, default=5, help="of healthy")
+    parser.add_argument("--cases", nargs="+", choices=HEALTHY, default=HEALTHY, help="of healthy")
     chosen = parser.parse_args()
     for name in [chosen.part] if chosen.part else parts:
         parts[name](chosen)

@@ -30,6 +30,8 @@ class History:
         self._fault: pb.Fault | None = None
 
     def note(self, kind: str, detail: str, now: float) -> None:
+        if kind == "stall" and self.events and self.events[-1].kind == kind:
+            self.events.pop()  # One in every step would push out all other news.
         self.events.append(tpb.Event(time=now, kind=kind, detail=detail))
 
     def revoked(self, fault: pb.Fault, now: float) -> None:

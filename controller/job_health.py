@@ -107,8 +107,8 @@ class Health:
             verdict = self.verdicts[member]
             if verdict.slow and member not in self.straggling_since:
                 self.straggling_since[member] = now
-                cause = f"it computes {verdict.score:.2f} times as long as expected"
-                self.warn("straggler", f"{self.name(member)} is a straggler: {cause}", now)
+                detail = f"{self.name(member)} is a straggler (score {verdict.score:.2f})"
+                self.warn("straggler", detail, now)
             elif not verdict.slow and self.straggling_since.pop(member, None) is not None:
                 self.history.note("recovered", f"{self.name(member)} keeps up again", now)
         before = self._links.slow()

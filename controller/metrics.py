@@ -80,10 +80,11 @@ class Metrics:
     def stored(self, job: str, record: pb.Record | None) -> None:
         if record is None:
             self._healths.pop(job, None)
-            self._recovery.remove(job)
-            self._store.remove(job)
-            for phase in PHASES:
-                self._phases.remove(job, phase)
+            with contextlib.suppress(KeyError):  # A job that was never stored has no series.
+                self._store.remove(job)
+                self._recovery.remove(job)
+                for phase in PHASES:
+                    self._phases.remove(job, phase)
         elif job in self._healths:
             self._healths[job].stored(record, time.time())
         else:
@@ -111,9 +112,6 @@ class Metrics:
 
     def store_failed(self) -> None:
         self._store_errors.inc()
-
-    def write_failed(self, job: str) -> None:
-        self.store_failed()
 
     def refused(self, code_name: str) -> None:
         self._refusals.labels(code_name).inc()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from elastic_comm.proto import telemetry_pb2 as tpb
 
 # Windows in a row that change a verdict. One slow step moves a mean, so means need more.
-WINDOWS, WINDOWS_OF_MEANS = 4, 16
+WINDOWS, WINDOWS_OF_MEANS = 4, 32
 SCORE_WEIGHT = 0.4  # Of the newest window.
 # A rank that delays the step by less than this is not worth a name.
 DELAY_SECONDS_MIN, DELAY_SHARE_MIN = 0.0005, 0.02
@@ -71,25 +71,25 @@ class RankVerdict:
     def slow(self) -> bool:
         return self._steady.slow or self._fitful.slow
 
-    def weigh(self, of_medians: float, of_means: float, threshold: float) -> None:
+    def weigh(self, of_quartiles: float, of_means: float, threshold: float) -> None:
         # A straggler is cleared only well below the threshold, so that it does not flap.
         limit = (1 + threshold) / 2 if self.slow else threshold
-        self._steady.weigh(of_medians > limit)
+        self._steady.weigh(of_quartiles > limit)
         self._fitful.weigh(of_means > limit, WINDOWS_OF_MEANS)
-        ratio = max(of_medians, of_means) if self._fitful.slow else of_medians
+        ratio = max(of_quartiles, of_means) if self._fitful.slow else of_quartiles
         self.score += SCORE_WEIGHT * (ratio - self.score)
 
 
 def weigh_ranks(
     windows: Windows, verdicts: dict[str, RankVerdict], thresholds: Mapping[str, float]
 ) -> None:
-    medians = Expectation.of([(each.compute_seconds, each.load) for each in windows.values()])
+    quartiles = Expectation.of([(each.compute_seconds, each.load) for each in windows.values()])
     means = Expectation.of([(each.mean_compute_seconds, each.load) for each in windows.values()])
     for member, window in windows.items():
         if member not in verdicts:
             verdicts[member] = RankVerdict()
         verdicts[member].weigh(
-            medians.ratio(window.compute_seconds, window.load, window.step_seconds),
+            quartiles.ratio(window.compute_seconds, window.load, window.step_seconds),
             means.ratio(window.mean_compute_seconds, window.load, window.step_seconds),
             thresholds[member],
         )

@@ -15,7 +15,7 @@ from elastic_comm import _engine
 if TYPE_CHECKING:
     from elastic_comm.host.group import Group
 
-WINDOW_STEPS = 10
+WINDOW_STEPS = 9
 WINDOW_SECONDS_MIN = 0.1
 # Slow steps vary little, so fewer of them make a window.
 LONG_WINDOW_STEPS, LONG_WINDOW_SECONDS = 4, 2.0

@@ -7,7 +7,13 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 
 Summary = dict[str, Any]
 
-_TIMES = ("step", "compute", "waiting", "transfer", "late")
+_TIMES = {
+    "step_seconds": "step_seconds",
+    "compute_seconds": "mean_compute_seconds",
+    "waiting_seconds": "waiting_seconds",
+    "transfer_seconds": "transfer_seconds",
+    "late_seconds": "late_seconds",
+}
 
 
 def summarise(job: pb.JobStatus, health: tpb.JobHealth) -> Summary:
@@ -58,8 +64,8 @@ def _member(status: pb.MemberStatus, health: tpb.MemberHealth | None) -> Summary
         "loop": status.position.loop,
         "steps": status.position.steps,
         **{
-            f"{name}_seconds": round(getattr(window, f"{name}_seconds"), 6) if window else None
-            for name in _TIMES
+            name: round(getattr(window, field), 6) if window else None
+            for name, field in _TIMES.items()
         },
         "score": round(health.score, 3) if health.HasField("score") else None,
         "straggler": health.straggler,

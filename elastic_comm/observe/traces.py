@@ -18,6 +18,7 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 
 FRAMES_MAX = 64
 STACK_LENGTH_MAX = 256 << 10
+_GRPC_THREAD = "(_poll_wrapper)"
 _STACK_SIGNALS = range(signal.SIGRTMAX - 8, signal.SIGRTMAX - 16, -1)
 
 
@@ -34,7 +35,8 @@ def _stacks() -> str:
     """In faulthandler's form. It reads no source, since the file system may be what hangs."""
     frames, lines = sys._current_frames(), []
     for thread in threading.enumerate():
-        if thread.ident in frames and not thread.name.startswith("ec-"):
+        is_ours = thread.name.startswith("ec-") or thread.name.endswith(_GRPC_THREAD)
+        if thread.ident in frames and not is_ours:
             lines.append(f"Thread {thread.name} (most recent call first):")
             walked = zip(
                 traceback.walk_stack(frames[thread.ident]), range(FRAMES_MAX), strict=False

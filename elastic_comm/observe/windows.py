@@ -21,15 +21,20 @@ def summarise(closed: ClosedWindow, generation: Generation) -> tpb.Window:
     window = tpb.Window(
         number=closed.number,
         step_seconds=(sum(compute) + sum(waiting) + sum(transfer)) / count,
-        compute_seconds=median(compute),
+        compute_seconds=_lower_quartile(compute),
         mean_compute_seconds=sum(compute) / count,
         waiting_seconds=sum(waiting) / count,
         transfer_seconds=sum(transfer) / count,
         late_seconds=sum(late) / count,
-        load=median(load),
+        load=_lower_quartile(load),
     )
     _add_links(window, trickles, generation)
     return window
+
+
+def _lower_quartile(values: Sequence[float]) -> float:
+    """Other work on a host lengthens some of the steps; a slow rank is slow in all of them."""
+    return sorted(values)[len(values) // 4]
 
 
 def _add_links(

@@ -27,15 +27,24 @@ def compute(seconds):
         sum(range(6000))
 
 
+def spin(seconds):
+    """Keeps a core busy for that long, however fast the core is."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
 def train(comm, path, seconds, nbytes=1024, work=time.sleep, loads=None):
-    """Returns the group's size at each step, and how many steps were discarded."""
+    """Returns the group's size and the work's time at each step, and how many were discarded."""
     dial = np.memmap(path, _ROW, "r+")[comm.local_rank]
-    gradient, sizes, discarded = np.zeros(nbytes // 4, np.float32), [], 0
+    gradient, sizes, times, discarded = np.zeros(nbytes // 4, np.float32), [], [], 0
     for step in comm.steps(10**9):
         with step:
             if loads:
                 step.load = loads[comm.local_rank]
+            began = time.perf_counter()
             work(seconds * dial["factor"] * step.load + dial["extra_seconds"])
+            times.append(time.perf_counter() - began)
             comm.all_reduce(gradient)
             if dial["stop"]:
                 step.stop()
@@ -44,7 +53,7 @@ def train(comm, path, seconds, nbytes=1024, work=time.sleep, loads=None):
             sizes.append(comm.size)
         else:
             discarded += 1
-    return sizes, discarded
+    return sizes, times, discarded
 
 
 def seen(controller, job):

@@ -1,0 +1,217 @@
+"""Who is named when a job hangs, and what `dump` gets from ranks that are stuck."""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import logging
+import socket
+import time
+
+import numpy as np
+import pytest
+from support.commands import Command, assert_refused
+from support.services import http_get
+from support.watched import scrape, seen, values
+from support.workers import hear, results, tell, until
+
+import elastic_comm as ec
+from elastic_comm.calls import Collective, Purpose, Signature
+from elastic_comm.config import split_address
+from elastic_comm.observe import record
+from elastic_comm.observe.timeline import timeline
+from elastic_comm.proto import telemetry_pb2 as tpb
+
+
+def load_a_batch_for_ever():
+    time.sleep(100)
+
+
+def hold_the_gil_for_ever():
+    ctypes.PyDLL(None).sleep(100)
+
+
+def hang_in_step_three(comm):
+    for step in comm.steps(5):
+        with step:
+            if step.index == 3:
+                time.sleep(0.3)  # For the stream of samples to be up.
+                tell()
+                {1: load_a_batch_for_ever, 2: hold_the_gil_for_ever}.get(comm.rank, int)()
+            comm.all_reduce(np.ones(5, np.float32))
+        assert step.committed
+
+
+def test_status_and_dump_name_the_ranks_that_have_not_entered(controller, job, tmp_path):
+    hosts = ["a", "[red]b", "c", "d", "e"]
+    workers = [job.start(hang_in_step_three, size=5, host=host) for host in hosts]
+    for worker in workers:
+        worker.hear()
+    order = [each["host"] for each in seen(controller, job.name)["members"]]
+    names = [f"rank {rank} on {host}" for rank, host in enumerate(order)]
+    until(lambda: [s["culprits"] for s in seen(controller, job.name)["stalls"]] == [[1, 2]])
+    stalled = values(
+        scrape(controller.metrics_address), "stall_seconds", "rank", training_job=job.name
+    )
+    assert set(stalled) == {"1", "2"}
+    workers[hosts.index(order[4])].freeze()
+
+    where, output = ("--controller", controller.address, "--job", job.name), tmp_path / "dump.json"
+    with Command("status", *where) as status, Command("dump", "-o", output, *where) as dump:
+        assert status.wait() == dump.wait() == 0
+    sentence = f"{names[1]}, {names[2]} have not entered all_reduce(float32[5], op=sum)"
+    assert sentence in status.output and sentence in dump.output
+    _, loader, holder, frozen, waiters, _ = dump.output.split("\n\n")
+    assert loader.startswith(f"{names[1]}: after the end") and "load_a_batch_for_ever" in loader
+    assert holder.startswith(names[2]) and "holds the GIL" in holder
+    assert "hold_the_gil_for_ever" in holder
+    assert frozen.startswith(f"{names[4]}: no answer")
+    assert waiters.startswith(f"{names[0]}, {names[3]}: in all_reduce")
+
+    events = json.loads(output.read_text())["traceEvents"]
+    processes = {e["pid"]: e["args"]["name"] for e in events if e["name"] == "process_name"}
+    assert list(processes.values()) == names[:4]
+    in_flight = {processes[e["pid"]] for e in events if e["name"].endswith("(in flight)")}
+    assert in_flight == {names[0], names[3]}
+    assert sum(event["name"] == "step 2" for event in events) == 4
+
+
+def skip_a_call(comm, in_child):
+    group = comm.split(0, comm.rank) if in_child else comm
+    group.barrier()
+    if comm.rank == 2:
+        return hear()
+    with pytest.raises(ec.Timeout) as caught:
+        group.all_reduce(np.ones(1 << 12, np.int32), timeout=1.5)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("in_child", [False, True])
+def test_a_timeout_names_the_rank_that_skipped_the_call(job, in_child):
+    workers = job.start_all(4, skip_a_call, in_child, algo="ring", host="h")
+    for message in results([workers[0], workers[1], workers[3]]):
+        assert "waiting for rank 2 on h in all_reduce(int32[4096], op=sum)" in message
+        assert in_child or message.endswith("; rank 2 on h has not entered it (call 2)")
+
+
+def skip_to_the_vote(comm):
+    with pytest.raises(ec.MismatchError) as caught:
+        for step in comm.steps(1):
+            with step:
+                if comm.rank != 1:
+                    comm.all_reduce(np.ones(1))
+    return str(caught.value)
+
+
+def test_a_rank_that_skips_a_call_and_goes_on_is_named_by_all(job):
+    for message in job.run(3, skip_to_the_vote, host="h"):
+        assert "; rank 1 on h called the end of a step" in message
+
+
+def wait_in_a_chain(comm):
+    child = comm.split(comm.rank // 2, comm.rank)
+    if comm.rank == 0:
+        child.barrier()
+    elif comm.rank == 1:
+        comm.recv(np.ones(1, np.int8), 3)
+    hear()
+
+
+def test_a_stall_is_followed_through_children_and_receives(controller, job):
+    job.start_all(4, wait_in_a_chain, host="h")
+    until(lambda: (summary := seen(controller, job.name)) and len(summary["stalls"]) == 2)
+    assert [(s["detail"], s["culprits"]) for s in seen(controller, job.name)["stalls"]] == [
+        ("rank 1 on h waits for rank 3 on h in recv(int8[1])", [3]),
+        ("rank 1 on h has not entered barrier() (call 1)", []),
+    ]
+
+
+def test_the_record_is_bounded_and_keeps_calls_in_flight():
+    with ec.init() as comm:
+        recorder, native = comm._worker.agent.engine.recorder, comm._worker.group.generation.native
+        on_gpu = Signature(Collective.ALL_REDUCE, 11, 0, Purpose.CUDA, 0, 250)
+        first, second, third = (native.enter(on_gpu, True) for _ in range(3))
+        for _ in range(5000):
+            comm.barrier()
+        entries = record.decode(recorder.entries())
+        assert len(entries) == 2048 and entries[-1].number == 5003
+        assert [each.number for each in record.decode(record.trim(recorder.entries(), 4))] == [
+            1,
+            2,
+            3,
+            5003,
+        ]
+        assert str(entries[0]) == "all_reduce(float32[250], op=sum, on the GPU)"
+
+        # A call on the computing stream blocks it; of those on other streams, only the last does.
+        _, before, _ = recorder.times()
+        for number, seconds, overlapped in ((first, 1, False), (second, 2, True), (third, 4, True)):
+            native.leave(number, seconds * 10**9, False, overlapped)
+        recorder.settle()
+        _, blocked, hidden = recorder.times()
+        assert (blocked - before, hidden) == pytest.approx((5, 2), abs=0.01)
+        assert recorder.collectives()["all_reduce", "cuda"][:3] == pytest.approx((3, 7, 3000))
+        assert recorder.oldest_pending(comm.generation) is None
+
+
+def test_the_timeline_aligns_clocks_and_keeps_overlapping_calls_apart():
+    def trace(clock, *spans):
+        blank = record.Entry(*[0] * len(record.Entry._fields))._replace(state=record.State.DONE)
+        entries = (
+            blank._replace(began=clock + began, ended=clock + ended, number=number)
+            for number, (began, ended) in enumerate(spans)
+        )
+        data = b"".join(record._ENTRY.pack(*entry) for entry in entries)
+        return tpb.MemberTrace(trace=tpb.Trace(entries=data, clock_nanoseconds=clock + 10**6))
+
+    early, late = trace(0, (1000, 9000), (2000, 12000)), trace(10**15, (8000, 9000), (11000, 12000))
+    late.received_at = 0.5
+    events = timeline("job", tpb.DumpReply(members=[early, late]))["traceEvents"]
+    slices = [(e["pid"], e["tid"], e["ts"], e["dur"]) for e in events if e["ph"] == "X"]
+    assert slices == [(1, 1, 0, 8), (1, 2, 1, 10), (2, 1, 7, 1), (2, 1, 10, 1)]
+
+
+def test_dump_says_what_is_wrong_with_its_input(controller):
+    where = "--controller", controller.address
+    assert_refused("dump", *where, "--job", "none", sentence="the controller has no job 'none'")
+
+
+def train_and_count_log_lines(comm):
+    lines, handler = [], logging.Handler()
+    handler.emit = lines.append
+    logging.getLogger("elastic_comm").addHandler(handler)
+    logging.getLogger("elastic_comm").setLevel(logging.INFO)
+    agent = comm._worker.agent
+    hatch = agent.metrics.reporter._hatch
+    tell((agent.lifecycle.member.metrics_address, hatch.address, hatch.key))
+    hear()
+    for step in comm.steps(300):
+        with step:
+            comm.barrier()
+        assert step.committed
+    tell(len(lines))
+    hear()
+
+
+def test_stalled_scrapers_and_wrong_keys_get_nothing_and_stop_nothing(controller, job):
+    worker = job.start(train_and_count_log_lines, size=1)
+    metrics, hatch, key = worker.hear()
+    with contextlib.ExitStack() as stack:
+
+        def connect(address, words=b""):
+            visitor = stack.enter_context(socket.create_connection(split_address(address), 10))
+            visitor.sendall(words)
+            return visitor
+
+        for address, _ in itertools.product((metrics, controller.metrics_address), range(20)):
+            connect(address, b"GET /metr")
+        connect(hatch)
+        worker.tell()
+        assert worker.hear() == 0
+        assert "elastic_comm_step_seconds_count" in http_get(f"http://{metrics}/metrics")
+        assert metrics in http_get(f"http://{controller.metrics_address}/targets")
+        assert connect(hatch, b"0" * len(key)).recv(8) == b""
+        assert connect(hatch, key.encode()).recv(8) == b"ec-dump1"
+        connect(hatch)
+        worker.tell()
+        worker.result()
