@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from elastic_comm.cli.demo import Device
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError
 
@@ -24,6 +25,9 @@ def doctor(
     timeout: Annotated[
         float, typer.Option(metavar="S", help="How long to wait for the other ranks.")
     ] = WAIT_SECONDS,
+    device: Annotated[
+        Device, typer.Option(help="With cuda, each rank takes the rails nearest to its GPU.")
+    ] = Device.cpu,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> int:
     """Find what usually goes wrong on this host or, under `run`, between ranks."""
@@ -40,7 +44,7 @@ def doctor(
     if launched or size:
         from elastic_comm.doctor.job import check_job
 
-        found = check_job(config)
+        found = check_job(config, device.value)
     else:
         found = HostCheck(config).findings()
     if found is None:

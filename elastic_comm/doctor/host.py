@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from elastic_comm.config import Config
-from elastic_comm.doctor import devices, network, ports, software
+from elastic_comm.doctor import devices, network, ports, rdma, software
 from elastic_comm.doctor.findings import Finding, problem
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.discovery import survey
@@ -40,6 +40,7 @@ class HostCheck:
         active = {port.device for port in allowed if port.active}
         return [
             *found,
+            *rdma.check_devices(self._config, allowed),
             *devices.check_nearness(self._survey.machine, active),
             *ports.check_locked_memory(allowed),
             *software.check_versions(self.versions),

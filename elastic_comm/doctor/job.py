@@ -11,21 +11,21 @@ import numpy as np
 from elastic_comm.bootstrap import init
 from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config, split_address
-from elastic_comm.doctor import network, software
+from elastic_comm.doctor import network, rdma, software
 from elastic_comm.doctor.findings import Finding, Level, listed, merged, or_ok, problem, warning
 from elastic_comm.doctor.host import HostCheck
 from elastic_comm.doctor.network import Answer
 from elastic_comm.doctor.speed import check_speeds
 from elastic_comm.errors import CommError, ConfigError, JobEnded
 from elastic_comm.generation import Generation
-from elastic_comm.host.links import same_domain
+from elastic_comm.host.members import same_domain, tcp_addresses
 from elastic_comm.proto import control_pb2 as pb
 
 KNOCKS_MAX = 64  # By each rank.
 POLL_SECONDS = 0.02
 
 
-def check_job(config: Config) -> list[Finding] | None:
+def check_job(config: Config, device: str) -> list[Finding] | None:
     """What this rank should print. While links work that is all on rank 0, and None elsewhere."""
     host = HostCheck(config)
     if any(
@@ -33,11 +33,13 @@ def check_job(config: Config) -> list[Finding] | None:
         for finding in host.prerequisites
     ):
         return host.findings()
-    with init(config=config, blocking=False) as comm:
+    with init(config=config, device=device, blocking=False) as comm:
         try:
             generation = _first_generation(comm)
         except (CommError, ConfigError, JobEnded) as error:
-            return [*host.findings(), _not_joined(error)]
+            found = host.findings()
+            explained = any(finding.text in str(error) for finding in found if finding.fix)
+            return found if explained else [*found, _not_joined(error)]
         if generation is None:
             raise ConfigError(f"job {config.job!r} is running; give the doctor a --job of its own")
         others_have_knocked = time.monotonic() + network.KNOCK_SECONDS
@@ -82,7 +84,9 @@ def _check_together(
     comm: Communicator, members: Sequence[pb.Member], host: HostCheck, reach: list[Finding]
 ) -> list[Finding] | None:
     speeds = check_speeds(comm, members) if comm.size > 1 else []
-    reports = _gather(comm, {"findings": [*host.findings(), *reach], "versions": host.versions})
+    fallbacks = comm._worker.agent.links.rdma.latest.fallbacks
+    own = [*host.findings(), *reach, *rdma.check_links(members, comm.rank, fallbacks)]
+    reports = _gather(comm, {"findings": own, "versions": host.versions})
     if comm.rank:
         return None
     hosts = [member.host for member in members]
@@ -126,13 +130,14 @@ def _check_reach(generation: Generation) -> list[Finding]:
     others = [*members[generation.rank + 1 :], *members[: generation.rank]]
     peers = [peer for peer in others if peer.tcp_address and not same_domain(own, peer)]
     peers = peers[:: -(-len(peers) // KNOCKS_MAX) or 1]
-    offers = [[peer.tcp_address, *peer.other_tcp_addresses] for peer in peers]
-    # Another host's loopback address would lead to this host.
+    offers = [tcp_addresses(peer) for peer in peers]
+    # Another host's loopback address would lead to this host, unless one machine poses as both.
+    local_job = bool(own.tcp_address) and _on_loopback(own.tcp_address)
     targets = [
         address
         for peer, offered in zip(peers, offers, strict=True)
         for address in offered
-        if peer.host == own.host or not network.is_loopback(split_address(address)[0])
+        if local_job or peer.host == own.host or not _on_loopback(address)
     ]
     answers = {each.address: each.answer for each in network.knock(targets)}
     failed: defaultdict[Answer, list[str]] = defaultdict(list)
@@ -145,11 +150,15 @@ def _check_reach(generation: Generation) -> list[Finding]:
     return or_ok(findings, "reach", "the other hosts' workers accept connections") if peers else []
 
 
+def _on_loopback(address: str) -> bool:
+    return network.is_loopback(split_address(address)[0])
+
+
 def _unreached(answer: Answer, places: list[str]) -> Finding:
     interface = f"on that host, name the cluster's network in {network.CHOOSE_INTERFACE}."
     firewall = (
-        "Workers listen on any free port. Set ELASTIC_COMM_PORT_RANGE, say to 7500-7600, and let "
-        "the firewalls pass TCP to those ports between all hosts."
+        "By default workers take any free port. Set ELASTIC_COMM_PORT_RANGE, say to 7000-7015, "
+        "and let the firewalls pass TCP to those ports between all hosts."
     )
     wrong_address = f"If that address is not on a network that all hosts share: {interface}"
     fixes = [wrong_address, firewall] if answer is Answer.NO_ROUTE else [firewall, wrong_address]

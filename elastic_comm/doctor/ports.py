@@ -91,11 +91,7 @@ def _down(ports: Sequence[Port]) -> Iterator[Finding]:
     for port in ports:
         state = text_at(port.path / "state").partition(": ")[2]
         physical = text_at(port.path / "phys_state").partition(": ")[2]
-        if port.active and not port.best_gid():
-            yield warning(
-                "ports", f"{port.name} has no GID", "Give its network interface an IP address."
-            )
-        elif state in ("INIT", "ARMED") and port.link_layer == INFINIBAND:
+        if state in ("INIT", "ARMED") and port.link_layer == INFINIBAND:
             yield report(
                 "ports",
                 f"{port.name} has a link, but no subnet manager has activated it ({state})",

@@ -9,7 +9,7 @@ import numpy as np
 from elastic_comm.communicator import Communicator
 from elastic_comm.doctor.findings import Finding, Level, listed, problem
 from elastic_comm.hardware.matrix import counted
-from elastic_comm.host.links import same_domain
+from elastic_comm.host.members import same_domain
 from elastic_comm.proto import control_pb2 as pb
 
 SLOWER_FACTOR = 3

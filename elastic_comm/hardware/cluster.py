@@ -7,9 +7,9 @@ from typing import NamedTuple
 from elastic_comm.algorithms.topology import Topology
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.machine import Gpu, Machine, Nic
+from elastic_comm.host.rdma_choice import RAILS_MAX
 
 GPUS_MAX = 32_768
-RAILS_MAX = 4
 
 
 class Network(NamedTuple):
@@ -51,12 +51,12 @@ class Cluster:
     def network(self) -> Network:
         """Over RDMA each rank uses its nearest devices. Over TCP all use one interface."""
         usable = self.machine.usable_nics()
-        if not usable or "tcp" not in self.transports:
+        over_rdma = any(nic.rdma for nic in usable) and "rdma" in self.transports
+        if not usable or not (over_rdma or "tcp" in self.transports):
             lack = "tcp is not among the transports" if usable else "it has no NIC that is up"
             raise ConfigError(f"hosts like {self.machine.host} cannot be joined: {lack}")
-        over_rdma = usable[0].rdma and "rdma" in self.transports
         fastest = max((nic for nic in self.machine.nics if nic.up), key=lambda nic: nic.gbits or 0)
-        nearest = [self.machine.nearest_nics(gpu)[:RAILS_MAX] for gpu in self.gpus]
+        nearest = [self.rails(local_rank) for local_rank in range(len(self.gpus))]
         by_rank = nearest if over_rdma else [[fastest]]
         nics = tuple(dict.fromkeys(nic for each in by_rank for nic in each))
         if unknown := [nic.name for nic in nics if not nic.gbits]:
@@ -65,3 +65,9 @@ class Cluster:
             )
         rates = [sum(nic.gbits or 0 for nic in each) for each in (nics, *by_rank)]
         return Network("rdma" if over_rdma else "tcp", nics, rates[0], min(rates))
+
+    def rails(self, local_rank: int) -> list[Nic]:
+        """As `choose_outlets` deals them out."""
+        nearest = self.machine.nearest_nics(self.gpus[local_rank])
+        first = RAILS_MAX * local_rank % len(nearest)
+        return (nearest[first:] + nearest[:first])[:RAILS_MAX]

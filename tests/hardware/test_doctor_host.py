@@ -15,14 +15,17 @@ from support.hosts import Host
 from support.services import free_port
 
 from elastic_comm.config import Config
-from elastic_comm.doctor import findings, network, ports, software
+from elastic_comm.doctor import findings, network, ports, rdma, software
 from elastic_comm.doctor.host import HostCheck
+from elastic_comm.doctor.rdma import why_unusable
 from elastic_comm.doctor.speed import ROUNDS_MAX, partners
 from elastic_comm.hardware.discovery import read_machine
+from elastic_comm.proto import control_pb2 as pb
 
 
 @pytest.fixture(autouse=True)
-def _locked_memory_is_no_trouble(monkeypatch):
+def _the_cards_are_there(monkeypatch):
+    monkeypatch.setattr(rdma, "why_unusable", lambda device: "")
     monkeypatch.setattr(ports, "_may_lock_any_amount", lambda: True)
 
 
@@ -37,9 +40,9 @@ def examine(host, **settings):
 
 def test_sound_hosts_have_no_trouble(dgx, trees, monkeypatch):
     found = HostCheck(Config(), dgx.sysfs).findings()
-    checks = "interface gpus ports nearness memlock versions debugging"
+    checks = "interface gpus ports rdma nearness memlock versions debugging"
     assert [(each.level, each.check) for each in found] == [("ok", name) for name in checks.split()]
-    assert "MT4129 firmware 28.39.1002, NVIDIA driver 580.65.06" in found[5].text
+    assert "MT4129 firmware 28.39.1002, NVIDIA driver 580.65.06" in found[6].text
     assert examine(hardware.bridged_pairs(trees / "pairs").install(monkeypatch)) == []
 
 
@@ -78,6 +81,35 @@ def test_ports_without_a_subnet_manager_are_a_problem(pairs):
         f"problem ports: mlx5_{n}:1 has a link, but no subnet manager has activated it (INIT)"
         for n in (0, 1)
     ]
+
+
+def test_a_device_that_sysfs_shows_but_verbs_cannot_open(pcie, monkeypatch):
+    monkeypatch.setattr(rdma, "why_unusable", why_unusable)
+    pcie.add_rdma("absent0", "30 30:04.0 32:00.0", 0, 100)
+    assert any(
+        each.startswith("problem rdma: absent0 cannot be opened: ") for each in examine(pcie)
+    )
+
+
+def test_a_wrong_gid_index(pairs, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "3")
+    assert examine(pairs) == [
+        "problem rdma: the GID index that is set is empty on mlx5_0:1, mlx5_1:1"
+    ]
+    assert examine(pairs, ib_gid_index=0) == []
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "three")
+    assert "NCCL_IB_GID_INDEX='three' is not valid" in examine(pairs)[0]
+
+
+def test_ranks_that_do_without_rdma():
+    offers = {"a": ["rdma", "tcp"], "b": ["rdma", "tcp"], "c": ["tcp"]}
+    members = [pb.Member(host=host, transports=each) for host, each in offers.items()]
+
+    def levels(members, rank, fallbacks):
+        return [finding.level for finding in rdma.check_links(members, rank, fallbacks)]
+
+    assert levels(members, 0, 0) == levels(members[2:], 0, 0) == []
+    assert (levels(members, 1, 1), levels(members, 2, 1)) == (["problem"], ["warning"])
 
 
 def test_a_slow_port_and_a_narrow_slot(dgx):

@@ -5,10 +5,13 @@ import pytest
 from elastic_comm.algorithms.catalogue import ALGORITHMS
 from elastic_comm.algorithms.selection import Topology, choose
 from elastic_comm.calls import Collective
+from elastic_comm.config import Config
+from elastic_comm.hardware import nearest
 from elastic_comm.hardware.cluster import Cluster
 from elastic_comm.hardware.discovery import read_machine
 from elastic_comm.hardware.examples import EXAMPLES, with_rails
 from elastic_comm.hardware.prediction import predict, why_through_host
+from elastic_comm.host.rdma_choice import choose_outlets
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ALL = ("cuda", "shm", "rdma", "tcp")
@@ -85,6 +88,15 @@ def test_tcp_uses_one_interface_and_takes_longer():
 def test_a_dgx_uses_its_eight_rails_and_not_its_storage_network(dgx):
     network = Cluster(read_machine(dgx.sysfs), 16, ALL).network
     assert ({nic.kind for nic in network.nics}, network.host_gbits) == ({"infiniband"}, 3200)
+
+
+def test_the_rails_are_those_that_workers_take(dgx, monkeypatch):
+    dgx.unplug("mlx5_3")  # Five others are then equally near to GPU1.
+    cluster = Cluster(read_machine(dgx.sysfs), 16, ALL)
+    monkeypatch.setattr(nearest, "cuda_bus_id", lambda ordinal: dgx.gpus[ordinal].bus_id)
+    for rank in range(8):
+        outlets = choose_outlets(Config(local_rank=rank), rank, dgx.sysfs)
+        assert {each.port.device for each in outlets} == {nic.name for nic in cluster.rails(rank)}
 
 
 def test_a_call_that_the_engine_would_refuse_gets_no_time():
