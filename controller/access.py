@@ -46,7 +46,10 @@ class _OtherJob(Exception):
 class Guard(grpc.aio.ServerInterceptor):
     """Raises ConfigError if credentials cannot work, or are missing beyond loopback."""
 
-    def __init__(self, config: Config, host: str) -> None:
+    def __init__(
+        self, config: Config, host: str, on_refusal: Callable[[str], object] = lambda code: None
+    ) -> None:
+        self._on_refusal = on_refusal
         self._tokens = Renewed(lambda: tokens.configured_tokens(config))
         self._tls = _server_credentials(config) if uses_tls(config) else None
         self._next_log_at = -math.inf
@@ -92,6 +95,7 @@ class Guard(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(refuse)
 
     async def _refuse(self, context: Any, code: grpc.StatusCode, sentence: str) -> NoReturn:
+        self._on_refusal(code.name)
         if time.monotonic() >= self._next_log_at:
             self._next_log_at = time.monotonic() + LOG_INTERVAL_S
             log.warning("refused %s: %s", context.peer(), sentence)

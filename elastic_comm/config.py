@@ -100,13 +100,13 @@ class Config:
     run_id: str | None = field(default=None, metadata=_NAME)
     launch_id: str | None = field(default=None, metadata=_NAME)
 
-    # A setting without `repr` is a secret, and no message shows its value.
+    # No message shows a setting without `repr`: it is a secret, or may be given one by mistake.
     token: str | None = field(default=None, repr=False, metadata=_by(parsers.token))
-    token_file: str | None = field(default=None, metadata=_PATH)
+    token_file: str | None = field(default=None, repr=False, metadata=_PATH)
     tls: bool | None = field(default=None, metadata=_SWITCH)
     tls_ca: str | None = field(default=None, metadata=_PATH)
     tls_cert: str | None = field(default=None, metadata=_PATH)
-    tls_key: str | None = field(default=None, metadata=_PATH)
+    tls_key: str | None = field(default=None, repr=False, metadata=_PATH)
     tls_server_name: str | None = field(default=None, metadata=_NAME)
 
     # Only a controller reads these.
@@ -116,12 +116,12 @@ class Config:
     retention: float = field(default=86400.0, metadata=_by(parsers.number("seconds", 0, 1e9)))
     connection_rate: int = field(default=1000, metadata=_COUNT)
     insecure: bool = field(default=False, metadata=_SWITCH)
-    etcd: tuple[str, ...] = field(default=(), metadata=_by(parsers.urls))
+    etcd: tuple[str, ...] = field(default=(), repr=False, metadata=_by(parsers.urls))
     etcd_ca: str | None = field(default=None, metadata=_PATH)
     etcd_cert: str | None = field(default=None, metadata=_PATH)
-    etcd_key: str | None = field(default=None, metadata=_PATH)
+    etcd_key: str | None = field(default=None, repr=False, metadata=_PATH)
     etcd_user: str | None = field(default=None, metadata=_NAME)
-    etcd_password_file: str | None = field(default=None, metadata=_PATH)
+    etcd_password_file: str | None = field(default=None, repr=False, metadata=_PATH)
     data_dir: str | None = field(default=None, metadata=_PATH)
     controller_metrics_port: int | None = field(default=None, metadata=_PORT)
     health_port: int | None = field(default=None, metadata=_PORT)
@@ -210,13 +210,15 @@ def _from_environment() -> dict[str, Any]:
     return values
 
 
-def read_text(path: str, what: str) -> str:
+def read_text(path: str, what: str, *, secret: bool = False) -> str:
     """A small file that a person may have saved on Windows: UTF-8, or UTF-16 with its mark."""
     try:
         with open(path, "rb") as file:
             data = file.read(FILE_BYTES_MAX + 1)
     except OSError as problem:
-        raise ConfigError(f"cannot read the {what} {path}: {problem.strerror}") from None
+        # What names no file may be the secret itself, given in place of its path.
+        name = "(whose name is not shown)" if secret and not os.path.lexists(path) else path
+        raise ConfigError(f"cannot read the {what} {name}: {problem.strerror}") from None
     if len(data) > FILE_BYTES_MAX:
         raise ConfigError(f"the {what} {path} is larger than {FILE_BYTES_MAX >> 20} MiB")
     try:

@@ -56,6 +56,8 @@ def host_or_address(value: Any) -> str:
 
 
 def urls(value: Any) -> tuple[str, ...]:
+    if any("@" in url for url in items(value)):
+        raise ValueError("expected URLs without a user; set etcd_user and etcd_password_file")
     return tuple(items(value))
 
 

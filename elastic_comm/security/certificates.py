@@ -44,7 +44,7 @@ def read_certificates(config: Config) -> Certificates:
     if not (config.tls_cert and config.tls_key):
         return Certificates(authority, None, None)
     chain = _read_chain(config.tls_cert, "tls_cert")
-    key = read_text(config.tls_key, "tls_key").encode()
+    key = read_text(config.tls_key, "tls_key", secret=True).encode()
     if problem := _why_not_its_key(key, chain):
         raise ConfigError(f"the tls_key {config.tls_key} {problem}")
     found = Certificates(authority, key, chain)

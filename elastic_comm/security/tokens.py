@@ -41,7 +41,7 @@ def configured_tokens(config: Config) -> tuple[str, ...]:
     """The first is the one to present. A file has more while a controller's token is replaced."""
     if config.token_file is None:
         return (config.token,) if config.token else ()
-    lines = read_text(config.token_file, "token file").split("\n")
+    lines = read_text(config.token_file, "token file", secret=True).split("\n")
     try:
         return tuple(map(parsers.token, [line for line in lines if line.strip()] or [""]))
     except ValueError as problem:

@@ -6,6 +6,7 @@ from support.commands import ROOT
 
 import elastic_comm as ec
 from elastic_comm.config import Config
+from elastic_comm.security.tokens import configured_tokens
 
 
 def test_arguments_beat_config_which_beats_the_environment(monkeypatch):
@@ -133,6 +134,22 @@ def test_no_message_shows_a_token(monkeypatch):
     monkeypatch.setenv("ELASTIC_COMM_TOKEN", "open sesame")
     with pytest.raises(ec.ConfigError, match="ELASTIC_COMM_TOKEN is not valid") as refusal:
         Config.load()
+    assert "sesame" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, "-----BEGIN\nsesame\n-----END") for name in ("tls_key", "etcd_key", "token_file")),
+        ("etcd_password_file", "open\nsesame"),
+        ("token_file", "open-sesame-open-sesame"),
+        ("etcd", "https://ali:sesame@host:2379"),
+    ],
+)
+def test_no_message_shows_a_secret_that_was_put_in_the_wrong_place(monkeypatch, name, value):
+    monkeypatch.setenv(f"ELASTIC_COMM_{name.upper()}", value)
+    with pytest.raises(ec.ConfigError) as refusal:
+        configured_tokens(Config.load())
     assert "sesame" not in str(refusal.value)
 
 
