@@ -17,7 +17,7 @@ from support.workers import Job, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.config import Config
-from elastic_comm.controller.access import JOB_METHODS, Guard
+from elastic_comm.controller.access import Guard
 from elastic_comm.membership.channel import Target, call_metadata, open_channel
 from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb
@@ -118,7 +118,7 @@ async def test_every_rpc_is_guarded(client, running, method):
     for token in (None, new_token(), renamed, "ecjob1.%%%%%%%%%%%%.0"):
         assert await outcome(client | {"token": token}, method, "mine") is UNAUTHENTICATED
     assert await outcome(client | {"token": job_token(TOKEN, "other")}, method, "mine") is DENIED
-    if f"{method.containing_service.name}/{method.name}" not in JOB_METHODS:
+    if method.name not in ("Attach", "ReportExit", "Status", "Watch", "Inspect", "Dump"):
         assert await outcome(client | {"token": job_token(TOKEN, "mine")}, method, "mine") is DENIED
 
 
@@ -237,3 +237,45 @@ def test_tokens_and_certificates_are_replaced_while_it_runs(authority, tmp_path)
         wanted = ssl.PEM_cert_to_DER_cert(Path(renewed["tls_cert"]).read_text())
         until(lambda: time.sleep(0.1) or (served() == wanted and not accepts(old)))
         assert accepts(new)
+
+
+def grow_when_told(comm):
+    tell()
+    hear()
+    comm.grow()  # Only the controller can give the next generation.
+    return comm.generation
+
+
+def test_a_running_job_outlasts_a_controller_that_refuses_its_token(tmp_path):
+    own, workers = tmp_path / "controller.token", tmp_path / "job.token"
+    own.write_text(TOKEN)
+    workers.write_text(job_token(TOKEN, "job"))
+    with (
+        ControllerProcess("--token-file", own, "--data-dir", tmp_path) as controller,
+        Job(controller.address, job="job", token_file=workers, heartbeat_timeout=20) as job,
+    ):
+        founder = job.start(grow_when_told, size=1)
+        founder.hear()
+        own.write_text(new := new_token())
+        controller.kill()
+        controller.start()
+        until(lambda: "does not accept this token" in controller.log)
+        workers.write_text(job_token(new, "job"))
+        founder.tell()
+        assert founder.result() == 2
+
+
+def test_the_launchers_own_controller_demands_the_token_and_ignores_tls(authority, tmp_path):
+    (script := tmp_path / "train.py").write_text(
+        "import elastic_comm as ec\n"
+        "try:\n"
+        "    ec.init(config={'token': 'x' * 16})\n"
+        "except ec.ConfigError as refusal:\n"
+        "    print(refusal)\n"
+        "with ec.init() as comm:\n"
+        "    print('joined', comm.size)\n"
+    )
+    (tmp_path / "a.toml").write_text(f'token = "{TOKEN}"\ntls_ca = "{authority.path}"')
+    with Command("run", "--config", tmp_path / "a.toml", script) as launcher:
+        assert launcher.wait() == 0
+        assert "does not accept this token" in launcher.output and "joined 1" in launcher.output
