@@ -10,6 +10,8 @@ FAULT_LENGTH_MAX = 4000  # Never stored; a mismatch lists several calls.
 SHARED_SETTINGS_MAX = 64
 LIST_LENGTH_MAX = 8  # Of a member's addresses, and of its transports.
 PEERS_NAMED_MAX = 1 << 16
+# These are stored with any fields that this version does not know.
+MEMBER_BYTES_MAX, SPEC_BYTES_MAX, VOTE_BYTES_MAX = 32 << 10, 128 << 10, 256
 TIMEOUT_MIN_S = 0.001
 _SIZES = ("size", "min_size", "max_size")
 _REASONS = frozenset(pb.Departure.Reason.values())
@@ -39,6 +41,8 @@ def check_news(report: pb.Report) -> None:
         raise _invalid("the report has an intent or a goodbye that this controller does not know")
     if len(report.sightings) + len(report.exclude) > PEERS_NAMED_MAX:
         raise _invalid(f"a report can name at most {PEERS_NAMED_MAX} other members")
+    for vote in (report.cast, report.decided):
+        _check_size("a vote", vote, VOTE_BYTES_MAX)
 
 
 def check_report(report: pb.Report) -> None:
@@ -56,6 +60,7 @@ def check_report(report: pb.Report) -> None:
             check_name(f"each of a member's {field}", item, 1, ADDRESS_LENGTH_MAX)
     if len(member.unix_socket) > ADDRESS_LENGTH_MAX:  # An abstract name may start with NUL.
         raise _invalid(f"a member's unix_socket must be at most {ADDRESS_LENGTH_MAX} characters")
+    _check_size("a member", member, MEMBER_BYTES_MAX)
     check_news(report)
 
 
@@ -72,6 +77,7 @@ def check_spec(spec: pb.JobSpec) -> None:
     for name, value in spec.shared_settings.items():
         check_name("a shared setting's name", name)
         check_name(f"the shared setting {name}", value, 0, ADDRESS_LENGTH_MAX)
+    _check_size("a job's spec", spec, SPEC_BYTES_MAX)
     _check_order(spec, Code.INVALID_ARGUMENT)
 
 
@@ -102,6 +108,11 @@ def agreed_spec(record: pb.Record, wanted: pb.JobSpec) -> pb.JobSpec:
             raise _conflict(record.job, name, theirs, ours)
     _check_order(spec, Code.FAILED_PRECONDITION)
     return spec
+
+
+def _check_size(what: str, message: pb.Member | pb.JobSpec | pb.Vote, bytes_max: int) -> None:
+    if message.ByteSize() > bytes_max:
+        raise _invalid(f"{what} can take at most {bytes_max} bytes")
 
 
 def _check_order(spec: pb.JobSpec, code: Code) -> None:

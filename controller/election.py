@@ -7,6 +7,9 @@ watch, so there is no watch to be compacted or to fall silent on a frozen member
 
 import contextlib
 import json
+import os
+import uuid
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from elastic_comm.controller.etcd_client import EtcdClient
@@ -25,20 +28,25 @@ class Standing(NamedTuple):
 
 
 class Election:
-    """`place` names the host and port at which this controller listens."""
+    """`place` is where this controller listens, such that no other can while it runs."""
 
     def __init__(self, client: EtcdClient, address: str, place: str, lease_seconds: int) -> None:
         self.lease = Lease(client, lease_seconds)
         self._client, self._rpc = client, client.rpc
-        self._value = json.dumps({"address": address, "place": place}).encode()
+        self._place = place
+        fields = {"address": address, "place": place, "process": uuid.uuid4().hex}
+        self._value = json.dumps(fields).encode()
 
     async def succeed_former_self(self) -> None:
         """Whoever listened at this very place has ended, so its lease need not be waited out."""
         for pair in await self._candidates():
-            if pair.value == self._value:
+            if _field(pair.value, "place") == self._place:
                 await self._revoke(pair.lease)
 
     async def enter(self) -> None:
+        """Joins the end of the queue, and gives up any place that it had."""
+        if self.lease.id:
+            await self._revoke(self.lease.id)
         await self.lease.acquire()
         rpc, lease = self._rpc, self.lease.id
         put = rpc.PutRequest(key=PREFIX + b"%x" % lease, value=self._value, lease=lease)
@@ -53,7 +61,8 @@ class Election:
         first = min(candidates, key=lambda pair: pair.create_revision)
         if first.lease == self.lease.id:
             return Standing(Fence(first.key, first.create_revision), "", entered, rivals)
-        return Standing(None, _address_in(first.value), entered, rivals)
+        address = _field(first.value, "address")
+        return Standing(None, address if address.isascii() else "", entered, rivals)
 
     async def resign(self) -> None:
         self.lease.stop()
@@ -70,9 +79,18 @@ class Election:
         return [pair for pair in (await self._client.call("Range", request)).kvs if pair.lease]
 
 
-def _address_in(value: bytes) -> str:
+def place_of(listen: str) -> str:
+    """Host names may repeat, so it goes by the running kernel and the network namespace."""
     try:
-        address = str(json.loads(value)["address"])
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.stat('/proc/self/ns/net').st_ino} {listen}"
+    except OSError:
+        return uuid.uuid4().hex
+
+
+def _field(value: bytes, name: str) -> str:
+    try:
+        text = str(json.loads(value)[name])
     except (ValueError, KeyError, TypeError):
         return ""
-    return address if address.isascii() and address.isprintable() else ""
+    return text if text.isprintable() else ""

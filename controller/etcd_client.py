@@ -13,9 +13,10 @@ from typing import Any
 
 import grpc
 
-from elastic_comm.config import join_address, split_address
+from elastic_comm.config import Config, join_address, split_address
 from elastic_comm.controller.store import StoreError
 from elastic_comm.errors import ConfigError
+from elastic_comm.security.certificates import read_certificates
 
 CALL_TIMEOUT_S = 2.0
 HEAD_START_S = 0.25  # How long a member has before the next one is asked too.
@@ -54,7 +55,11 @@ class EtcdAccess:
             raise ConfigError("etcd_user and etcd_password_file go together")
 
     def certificates(self) -> tuple[bytes | None, ...]:
-        return tuple(_read(path) if path else None for path in (self.ca, self.key, self.cert))
+        """Checked, since gRPC ends the process over an empty key, as in a half-written file."""
+        try:
+            return read_certificates(Config(tls_ca=self.ca, tls_cert=self.cert, tls_key=self.key))
+        except ConfigError as problem:
+            raise ConfigError(str(problem).replace(" tls_", " etcd_")) from None
 
 
 class _TokenExpired(StoreError):
@@ -188,7 +193,7 @@ class EtcdClient:
         if time.monotonic() < self._read_at + REREAD_EVERY_S:
             return
         self._read_at = time.monotonic()
-        with contextlib.suppress(StoreError):  # A file may be missing for a moment.
+        with contextlib.suppress(ConfigError):  # The old ones stay while files are half replaced.
             if (certificates := self._access.certificates()) != self.certificates:
                 old = self._channels
                 self._open(certificates)

@@ -1,7 +1,6 @@
 """gRPC's standard health service."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
@@ -10,6 +9,7 @@ from elastic_comm.controller.replica import Replica
 from elastic_comm.errors import ConfigError
 
 WATCH_EVERY_S = 0.1
+WATCHERS_MAX = 64  # They need no token, and each wakes the event loop.
 
 
 class Health:
@@ -20,7 +20,7 @@ class Health:
             from grpc_health.v1 import health_pb2
         except ImportError:
             raise ConfigError("health checks need: pip install grpcio-health-checking") from None
-        self._replica = replica
+        self._replica, self._watchers = replica, 0
         self._reply: Any = health_pb2.HealthCheckResponse
         self._request: Any = health_pb2.HealthCheckRequest
 
@@ -47,10 +47,17 @@ class Health:
             await context.abort(grpc.StatusCode.NOT_FOUND, sentence)
         return self._reply(status=status)
 
-    async def Watch(self, request: Any, context: Any) -> AsyncIterator[Any]:
+    async def Watch(self, request: Any, context: Any) -> None:
+        if self._watchers >= WATCHERS_MAX:
+            sentence = f"at most {WATCHERS_MAX} clients can watch the controller's health"
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, sentence)
         sent = None
-        while True:
-            if (status := self._status(request.service)) != sent:
-                sent = status
-                yield self._reply(status=status)
-            await asyncio.sleep(WATCH_EVERY_S)
+        self._watchers += 1
+        try:
+            while True:
+                if (status := self._status(request.service)) != sent:
+                    sent = status
+                    await context.write(self._reply(status=status))
+                await asyncio.sleep(WATCH_EVERY_S)
+        finally:
+            self._watchers -= 1

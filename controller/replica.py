@@ -137,7 +137,9 @@ class ElectedReplica(Replica):
         self._has_had_rivals |= standing.rivals > 0
         if self.leads and standing.fence != self._fence:
             self._step_down("this controller has lost its lease", standing.leader)
-        if not standing.entered:
+        # A fence serves one term, or a late request of the last would pass in the next.
+        spent = not self.leads and standing.fence is not None and standing.fence == self._fence
+        if spent or not standing.entered:
             await self._election.enter()
             standing = await self._election.look()
         if standing.fence is None:
@@ -146,8 +148,8 @@ class ElectedReplica(Replica):
             self.stand_by("this controller is a standby", standing.leader)
         elif not (self.leads or self._lease_is_overdue):
             self.stand_by("this controller is taking over")
-            await self.lead(self._new_store(standing.fence))
             self._fence = standing.fence
+            await self.lead(self._new_store(standing.fence))
             log.info("leading, with %d jobs", len(self.jobs.drivers))
 
     def _step_down(self, why: str, leader: str = "") -> None:

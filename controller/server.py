@@ -14,7 +14,7 @@ import grpc
 from elastic_comm.config import Config, join_address, split_address
 from elastic_comm.controller.access import Guard
 from elastic_comm.controller.driver import Jobs
-from elastic_comm.controller.election import Election
+from elastic_comm.controller.election import Election, place_of
 from elastic_comm.controller.etcd_client import EtcdAccess, EtcdClient
 from elastic_comm.controller.etcd_store import EtcdStore
 from elastic_comm.controller.health import Health
@@ -120,7 +120,7 @@ def _elected(
         config.etcd_password_file,
     )
     client = EtcdClient(urls, access)
-    place = f"{socket.gethostname()} {join_address(host, port)}"
+    place = place_of(join_address(host, port))
     election = Election(client, _advertised(config.advertise, host, port), place, config.lease)
     replica = ElectedReplica(new_jobs, election, lambda fence: EtcdStore(client, fence))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -30,6 +31,10 @@ STANDBY_MEMORY_SECONDS = 1.0
 _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.FAILED_PRECONDITION)
 # Final only at first, so that a botched change of tokens ends no running job.
 _DENIALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
+
+
+class _PingsTooSlow(Exception):
+    """A new leader waits by the run's heartbeat timeout, so pings must go by it too."""
 
 
 class Client(Protocol):
@@ -91,8 +96,10 @@ class Session:
         return None
 
     async def run(self) -> None:
-        async with Finder(self._config, channel_options(self._config)) as finder:
-            await self._stay_attached(finder)
+        while True:
+            with contextlib.suppress(_PingsTooSlow):
+                async with Finder(self._config, channel_options(self._config)) as finder:
+                    return await self._stay_attached(finder)
 
     async def _stay_attached(self, finder: Finder) -> None:
         pause = RETRY_SECONDS_MIN
@@ -126,7 +133,8 @@ class Session:
             if self.away_since is None:
                 address = finder.target.address
                 # A report may race the end of the stream that answers its goodbye.
-                level = logging.DEBUG if self._client.report().goodbye else logging.WARNING
+                expected = self.ends_with_a_peer or self._client.report().goodbye
+                level = logging.DEBUG if expected else logging.WARNING
                 log.log(level, "lost the controller at %s (%s); reconnecting", address, cause)
                 self.away_since, pause = time.monotonic(), RETRY_SECONDS_MIN
             await asyncio.sleep(pause + turn)
@@ -164,7 +172,15 @@ class Session:
                 async for view in stream:
                     self.away_since = self._give_up_at = None
                     self.forgotten = False
-                    self._client.on_view(self._mirror.complete(view))
+                    view = self._mirror.complete(view)
+                    self._client.on_view(view)
+                    if (
+                        0
+                        < (shorter := view.record.spec.heartbeat_timeout)
+                        < config.heartbeat_timeout
+                    ):
+                        self._config = dataclasses.replace(config, heartbeat_timeout=shorter)
+                        raise _PingsTooSlow
                     if companion is None:
                         first_answer.reschedule(None)
                         companion = asyncio.create_task(self._client.accompany(channel))

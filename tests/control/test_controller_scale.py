@@ -122,6 +122,16 @@ def test_a_bad_report_that_many_send_refuses_each_of_them():
     assert "at most 65536 other members" in str(job.endings["c"])
 
 
+@pytest.mark.parametrize("field", ["member", "spec", "cast", "decided"])
+def test_unknown_fields_cannot_swell_a_record(field):
+    job = Scenario().found("a")
+    job.disconnect("a")
+    padding = pb.PageIndex(pages=["x" * 200_000]).SerializeToString()
+    getattr(job.reports["a"], field).MergeFromString(padding)
+    job.connect("a")
+    assert "can take at most" in str(job.endings["a"])
+
+
 def test_each_address_has_a_rate_of_its_own():
     rate = limits.CallRate(1)
     for port in range(limits.BURST_SECONDS):
@@ -251,7 +261,9 @@ async def test_one_name_leads_to_the_leader_past_dead_frozen_and_standing_by(etc
             assert await finder.ask(client, "Status", pb.StatusRequest()) == pb.StatusReply()
 
 
-async def test_health_follows_the_lead(etcd):
+async def test_health_follows_the_lead(etcd, monkeypatch):
+    monkeypatch.setattr("elastic_comm.controller.health.WATCHERS_MAX", 1)
+
     def request(service):
         return health_pb2.HealthCheckRequest(service=service)
 
@@ -271,5 +283,7 @@ async def test_health_follows_the_lead(etcd):
                 await ControllerStub(channel).Status(pb.StatusRequest())
             leads = health.Watch(request("leader"), timeout=PATIENCE_S)
             assert (await leads.read()).status == states.NOT_SERVING
+            with pytest.raises(grpc.aio.AioRpcError, match="RESOURCE_EXHAUSTED"):
+                await health.Watch(request("leader")).read()
             await first.aclose()  # It hands over, and its lease is not waited out.
             assert (await leads.read()).status == states.SERVING

@@ -24,6 +24,7 @@ from elastic_comm.controller.etcd_client import EtcdAccess, EtcdClient
 from elastic_comm.controller.etcd_store import PAGES_PREFIX, PREFIX, EtcdStore, prefix_end
 from elastic_comm.controller.server import serve
 from elastic_comm.controller.store import ABSENT, Entry, StoreError
+from elastic_comm.errors import ConfigError
 from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb
 
@@ -93,6 +94,30 @@ async def test_a_busy_leader_keeps_its_lease_and_a_hung_one_loses_it(
     monkeypatch.setattr(lease, "LOOP_HUNG_AFTER_S", 1)
     while (await election.look()).fence:
         await asyncio.sleep(0.1)
+
+
+async def test_replicas_that_describe_themselves_alike_are_still_rivals(etcd, connect, elected):
+    (first, _), _ = [await elected(connect(etcd.url), "same") for _ in range(2)]
+    assert (await first.look()).rivals == 1
+
+
+async def test_a_leader_that_stood_down_leads_again_under_a_new_fence(etcd, connect, monkeypatch):
+    client = connect(etcd.url)
+    config = Config(lease=3600)
+    async with serve(etcd=[etcd.url], config=config) as server:
+        (before,) = await pairs(client, b"/elastic-comm/replicas/")
+        real = Election.look
+
+        async def fails_once(_):
+            monkeypatch.setattr(Election, "look", real)
+            raise RuntimeError("any cause that leaves the lease alive")
+
+        monkeypatch.setattr(Election, "look", fails_once)
+        while Election.look is fails_once:
+            await asyncio.sleep(0.02)
+        await ask(Config(controller=server.address), "Status", pb.StatusRequest())
+        (after,) = await pairs(client, b"/elastic-comm/replicas/")
+        assert after.create_revision > before.create_revision
 
 
 async def test_a_record_beyond_etcds_limits_is_stored_and_a_change_writes_little(etcd, connect):
@@ -189,13 +214,19 @@ async def test_tls_and_a_replaced_client_certificate(tmp_path, connect, elected,
             pem = authority.issue_cert("controller", **validity).private_key_and_cert_chain_pem
             pem.write_to_path(files["client"])
 
+        access = {"ca": files["ca"], "cert": files["client"], "key": files["client"]}
         issue(not_after=datetime.datetime(2001, 1, 1))
-        client = connect(url, ca=files["ca"], cert=files["client"], key=files["client"])
+        with pytest.raises(ConfigError, match=r"the etcd_cert .* expired"):
+            connect(url, **access)
+        trustme.CA().issue_cert("x").private_key_and_cert_chain_pem.write_to_path(files["client"])
+        client = connect(url, **access)
         with pytest.raises(StoreError):
             await EtcdStore(client).load()
         issue()
         election, store = await elected(client, "leader", seconds=1)
-        issue()  # And once more, under a lease.
+        files["client"].write_bytes(b"")  # As while it is being rewritten.
+        assert await store.load() == {}
+        issue()
         assert (await store.swap(JOB, ABSENT, b"one")).value == b"one"
         replaced_at = time.monotonic()
         async with asyncio.timeout(PATIENCE_S):
