@@ -1,4 +1,4 @@
-"""Measures the GPU path: all-reduce beside Gloo, the kernels alone, abort, and recovery.
+"""Measures the GPU path between processes: all-reduce beside Gloo, abort, and recovery.
 
 Rank r takes GPU r modulo the number of GPUs, so with several this measures the links between them.
 """
@@ -24,6 +24,7 @@ from elastic_comm.cuda.probe import require_gpu
 SIZES = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 ROUNDS = 7
 ABORT_TARGET_MS, RECOVERY_TARGET_MS = 10, 50
+RATIO_TARGETS = {(2, "1 KiB"): 3, (2, "256 MiB"): 30}
 PATIENCE_SECONDS = 120
 
 processes = multiprocessing.get_context("forkserver")
@@ -36,7 +37,10 @@ def spread(values, unit):
 
 
 def show(*cells):
-    print("".join(f"{cell!s:<27}" if i > 1 else f"{cell!s:<10}" for i, cell in enumerate(cells)))
+    print(
+        "".join(f"{cell!s:<27}" if i > 1 else f"{cell!s:<10}" for i, cell in enumerate(cells)),
+        flush=True,
+    )
 
 
 def _work(answers, function, rank, *arguments):
@@ -109,51 +113,6 @@ def beside_gloo(rank, job, store):
     return times
 
 
-def kernels_alone(_, size):
-    """Ranks as streams of one process, out of place and replayed from graphs."""
-    import cupy
-
-    gpus = [cupy.cuda.Device(rank % require_gpu()) for rank in range(size)]
-    ranks = []
-    for gpu, comm in zip(gpus, ec.init_all(gpus, timeout=10), strict=True):
-        with gpu:
-            ranks.append((gpu, cupy.cuda.Stream(non_blocking=True), comm))
-    return {label: replay_times(ranks, nbytes) for label, nbytes in SIZES.items()}
-
-
-def replay_times(ranks, nbytes):
-    import cupy
-
-    calls, prepared, times = 5 if nbytes > 16 << 20 else 50, [], []
-    for gpu, stream, comm in ranks:
-        with gpu, stream:
-            x = (cupy.arange(nbytes // 4, dtype=cupy.int32) % 1021 + comm.rank).astype(cupy.float32)
-            out = cupy.empty_like(x)
-            stream.begin_capture()
-            for _ in range(calls):
-                comm.all_reduce(x, out=out)
-            graph = stream.end_capture()
-            graph.upload(stream)
-            stream.synchronize()
-            prepared.append((gpu, stream, graph, x, out))
-    for _ in range(ROUNDS):
-        # The first replay lines the ranks up, and the second is timed.
-        events = []
-        for _ in range(2):
-            for gpu, stream, graph, *_ in prepared:
-                with gpu:
-                    graph.launch(stream)
-                    events.append(stream.record(cupy.cuda.Event()))
-        for _, stream, *_ in prepared:
-            stream.synchronize()
-        pairs = zip(events[: len(ranks)], events[len(ranks) :], strict=True)
-        times.append(max(cupy.cuda.get_elapsed_time(*pair) for pair in pairs) / 1e3 / calls)
-    gpu, *_, x, out = prepared[0]
-    with gpu:
-        assert cupy.array_equal(out, len(ranks) * x + sum(range(len(ranks)))), "wrong sums"
-    return times
-
-
 def abort_times(rank, job):
     """With a call that waits for a peer: until abort() returns, and until the stream is free."""
     import cupy
@@ -219,16 +178,8 @@ def compare_with_gloo(new_job):
             ours, gloo = times[label, "ours"], times[label, "gloo"]
             ratio = statistics.median(gloo) / statistics.median(ours)
             show(size, label, spread(ours, 1e-3), spread(gloo, 1e-3), f"{ratio:.1f}")
-            ahead &= ratio > 1 or label != "16 MiB"
+            ahead &= ratio >= RATIO_TARGETS.get((size, label), 1)
     return ahead
-
-
-def time_kernels(_):
-    print("\nOut-of-place fp32 all-reduce between streams of one process, from graphs, in us")
-    show("ranks", "", *SIZES)
-    for size in (2, 4, 8):
-        show(size, "", *(spread(t, 1e-6) for t in in_processes(1, kernels_alone, size).values()))
-    return True
 
 
 def time_abort(new_job):
@@ -252,7 +203,6 @@ def time_recovery(new_job):
 
 PARTS = {
     "gloo": compare_with_gloo,
-    "kernels": time_kernels,
     "abort": time_abort,
     "recovery": time_recovery,
 }

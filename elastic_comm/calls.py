@@ -43,6 +43,7 @@ class Purpose(IntEnum):
     STATE = 4
     SPLIT = 5
     CUDA_SETUP = 6
+    WINDOW = 7
 
 
 # An element type's code is its index here, as in engine/reduce.h.
@@ -61,6 +62,7 @@ _LIBRARY_CALLS = {
     Purpose.STATE: "the start of steps()",
     Purpose.SPLIT: "split()",
     Purpose.CUDA_SETUP: "the set-up of a call on the GPU",
+    Purpose.WINDOW: "a window",
 }
 
 

@@ -5,18 +5,21 @@ import operator
 import struct
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from elastic_comm import prepare
 from elastic_comm.calls import Collective, Purpose
 from elastic_comm.config import check_timeout
-from elastic_comm.dispatch import IN_FLIGHT_MAX, Dispatcher
+from elastic_comm.dispatch import IN_FLIGHT_MAX, Dispatcher, Held, Quick
 from elastic_comm.host.group import Group
 from elastic_comm.prepare import Call, Counts
 from elastic_comm.work import CallWork
+
+if TYPE_CHECKING:
+    from elastic_comm.cuda.window import Window
 
 # As plain integers: looking up an enum member would be a tenth of a small call's time.
 (
@@ -34,8 +37,6 @@ from elastic_comm.work import CallWork
 ) = map(int, Collective)
 _SPLIT_ROW = struct.Struct("<?qqI")
 
-_Batch = list[tuple[CallWork, Call, float | None, bool]]
-
 
 def _decline(collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
     return False
@@ -48,15 +49,15 @@ class Collectives(ABC):
     seconds, the generation is revoked. After an error its output is undefined. Arrays split and
     join along axis 0, and counts are in rows.
 
-    Each call first tries the engine's short way in, which takes plain NumPy arrays in a call of a
-    kind that it has seen before.
+    Each call first tries the short way in, which takes plain NumPy, CuPy and PyTorch arrays in a
+    call of a kind that it has seen before.
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._quick: Callable[[int, Any, Any, Any, Any], bool] = _decline
+        self._quick: Quick = _decline
         self._rank = 0
-        self._batches: dict[int, _Batch] = {}
+        self._batches: dict[int, list[Held]] = {}
 
     @abstractmethod
     def _usable_group(self) -> Group:
@@ -67,7 +68,10 @@ class Collectives(ABC):
 
     def _allow_short_way(self, group: Group) -> None:
         if not self._batches:
-            self._quick, self._rank = group.quick, group.rank
+            self._quick, self._rank = self._dispatcher.short_way(group), group.rank
+
+    def _start_quickly(self, *call: Any) -> CallWork | None:
+        return self._dispatcher.start_quickly(self._quick, *call)
 
     def all_reduce(
         self,
@@ -81,6 +85,8 @@ class Collectives(ABC):
         """Combines every rank's `x` by sum, prod, min, max or avg. All get the same bits."""
         if blocking and timeout is None and self._quick(_ALL_REDUCE, x, out, op, 0):
             return x if out is None else out
+        if not blocking and (work := self._start_quickly(_ALL_REDUCE, x, out, op, 0, timeout)):
+            return work
         group = self._usable_group()
         call = prepare.whole(Collective.ALL_REDUCE, group.place, x, out, op, 0)
         return self._run(group, call, blocking, timeout)
@@ -114,6 +120,8 @@ class Collectives(ABC):
         """Gives every rank the root's `x`."""
         if blocking and timeout is None and self._quick(_BROADCAST, x, out, "sum", root):
             return x if out is None else out
+        if not blocking and (work := self._start_quickly(_BROADCAST, x, out, "sum", root, timeout)):
+            return work
         group = self._usable_group()
         call = prepare.whole(Collective.BROADCAST, group.place, x, out, "sum", root)
         return self._run(group, call, blocking, timeout)
@@ -135,6 +143,12 @@ class Collectives(ABC):
             and self._quick(_ALL_GATHER, x, out, "sum", 0)
         ):
             return out
+        if (
+            not blocking
+            and counts is None
+            and (work := self._start_quickly(_ALL_GATHER, x, out, "sum", 0, timeout))
+        ):
+            return work
         group = self._usable_group()
         call = prepare.join(Collective.ALL_GATHER, group.place, x, out, 0, counts)
         return self._run(group, call, blocking, timeout)
@@ -179,6 +193,12 @@ class Collectives(ABC):
             and self._quick(_REDUCE_SCATTER, x, out, op, 0)
         ):
             return out
+        if (
+            not blocking
+            and counts is None
+            and (work := self._start_quickly(_REDUCE_SCATTER, x, out, op, 0, timeout))
+        ):
+            return work
         group = self._usable_group()
         call = prepare.cut(Collective.REDUCE_SCATTER, group.place, x, out, op, 0, counts)
         return self._run(group, call, blocking, timeout)
@@ -253,7 +273,7 @@ class Collectives(ABC):
             return self._dispatcher.run(group, call, timeout)
         work = CallWork(group, call.signature, call.result)
         if batch is None:
-            self._dispatcher.start(work, call, timeout)
+            self._dispatcher.start(work, call, timeout, False)
             group.agent.engine.start()
         elif len(batch) < IN_FLIGHT_MAX:
             batch.append((work, call, timeout, blocking))
@@ -280,8 +300,7 @@ class Collectives(ABC):
         finally:
             del self._batches[thread]
         try:
-            for work, call, timeout, _ in calls:
-                self._dispatcher.start(work, call, timeout)
+            self._dispatcher.start_all(calls)
             for work, _, _, blocking in calls:
                 if blocking:
                     self._dispatcher.finish(work)
@@ -318,9 +337,16 @@ class Collectives(ABC):
         """An uninitialised array that peers on this host read in place, with no staging copy.
 
         It is a PyTorch tensor if `dtype` is PyTorch's. It serves in every generation, and is freed
-        like any other array. With `init(device=)` it is an ordinary array on that GPU.
+        like any other array. With `init(device=)` it is on that GPU.
         """
         return self._dispatcher.empty(shape, dtype)
+
+    def window(self, shape: int | Sequence[int], dtype: Any = np.float32) -> "Window":
+        """Collective. A zeroed array on each rank's GPU, which all ranks may read and write.
+
+        It belongs to this generation.
+        """
+        return self._dispatcher.window(self._usable_group(), shape, dtype)
 
 
 class Child(Collectives):

@@ -4,11 +4,13 @@ A communicator and its children share one dispatcher, so that a vote covers the 
 """
 
 import concurrent.futures
+import contextlib
 import functools
+import itertools
 import math
 import operator
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,10 +25,15 @@ from elastic_comm.work import CallWork
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.path import CudaPath
+    from elastic_comm.cuda.quick import ShortWay
+    from elastic_comm.cuda.window import Window
 
 IN_FLIGHT_MAX = 1024
 SWEEP_AT_MIN = 4
 LET_GO_SECONDS = 1.0
+
+Quick = Callable[[int, Any, Any, Any, Any], bool]
+Held = tuple[CallWork, Call, float | None, bool]  # With its timeout, and whether it blocks.
 
 
 class Dispatcher:
@@ -36,6 +43,7 @@ class Dispatcher:
         self._awaited: dict[concurrent.futures.Future[None], _engine.Operation] = {}
         self._sweep_at = SWEEP_AT_MIN
         self._fabric: GroupFabric | None = None
+        self._short_way: ShortWay | None = None
         self.cuda: CudaPath | None = None
 
     def use_gpu(self, device: int) -> "CudaPath":
@@ -48,14 +56,40 @@ class Dispatcher:
             self.cuda = CudaPath(device, self._config)
         return self.cuda
 
+    def short_way(self, group: Group) -> Quick:
+        """What a blocking call tries first. It returns False for whatever it does not know."""
+        fabric = self._fabric
+        if self.cuda is None or not group.is_whole or fabric is None:
+            return group.quick
+        if self._short_way is None or self._short_way.group is not group:
+            if fabric.number != group.generation.number:
+                return group.quick
+            from elastic_comm.cuda.quick import ShortWay
+
+            self._short_way = ShortWay(self.cuda, group, fabric, self._config.timeout)
+        return self._short_way.run
+
+    def start_quickly(self, quick: Quick, *call: Any) -> CallWork | None:
+        """A non-blocking call, if `quick` is the short way to the GPU and knows it."""
+        way = self._short_way
+        return way.start(*call) if way is not None and way.run == quick else None
+
+    def window(self, group: Group, shape: int | Sequence[int], dtype: Any) -> "Window":
+        library, lengths, element = _describe_wish(shape, dtype)
+        if not math.prod(lengths):
+            raise ValueError(f"a window of shape {lengths} would be empty")
+        if self.cuda is None or self._fabric is None or not group.is_whole:
+            raise ValueError("a window needs a communicator from init(device=) with a GPU")
+        if group.generation.native.stopped:
+            raise group.error()
+        return self.cuda.window(self._fabric, library, lengths, element)
+
     def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
-        element = arrays.supported_dtype(dtype, "the array")
-        lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
-        if min(lengths, default=0) < 0:
-            raise ValueError(f"shape {lengths} has a negative length")
-        library = "torch" if str(dtype).startswith("torch.") else "numpy"
-        if self.device is not None or not math.prod(lengths):
-            return arrays.allocate(library, lengths, element, self.device)
+        library, lengths, element = _describe_wish(shape, dtype)
+        if self.device is not None:
+            return self.use_gpu(self.device).empty(library, lengths, element)
+        if not math.prod(lengths):
+            return arrays.allocate(library, lengths, element, None)
         memory = self._engine.share(math.prod(lengths) * element.itemsize)
         array = arrays.wrap(memory, memory.address, element, lengths)
         return array if library == "numpy" else arrays.as_torch(array)
@@ -75,13 +109,24 @@ class Dispatcher:
         self.start(work, call, timeout)
         return self.finish(work)
 
-    def start(self, work: CallWork, call: Call, timeout: float | None) -> None:
+    def start_all(self, batch: Sequence[Held]) -> None:
+        """Neighbours on the GPU share launches."""
+        for on_gpu, calls in itertools.groupby(batch, _is_for_kernels):
+            cuda = self.cuda if on_gpu else None
+            with cuda.sharing_launches() if cuda else contextlib.nullcontext():
+                for work, call, timeout, blocking in calls:
+                    self.start(work, call, timeout, blocking)
+
+    def start(
+        self, work: CallWork, call: Call, timeout: float | None, blocking: bool = True
+    ) -> None:
         """Queues a call. On the host it runs once somebody waits, or the engine is started."""
         view, stopped = call.input or call.output, work.group.generation.native.stopped
         if view is not None and view.device is not None and not stopped:
             cuda = self.use_gpu(view.device)
             if work.group.is_whole and self._fabric:
-                work.operation = cuda.submit(self._fabric, call, timeout or self._config.timeout)
+                seconds = timeout or self._config.timeout
+                work.operation = cuda.submit(self._fabric, call, seconds, blocking)
                 if work.operation is not None:
                     return
         self._make_room()
@@ -194,3 +239,19 @@ class Dispatcher:
 
 def _is_plain(view: View | None) -> bool:
     return view is None or (view.contiguous and view.device is None)
+
+
+def _is_for_kernels(held: Held) -> bool:
+    work, call, _, _ = held
+    view = call.input or call.output
+    return view is not None and view.device is not None and work.group.is_whole
+
+
+def _describe_wish(
+    shape: int | Sequence[int], dtype: Any
+) -> tuple[str, tuple[int, ...], np.dtype[Any]]:
+    element = arrays.supported_dtype(dtype, "the array")
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Sequence) else (shape,)))
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"shape {lengths} has a negative length")
+    return "torch" if str(dtype).startswith("torch.") else "numpy", lengths, element

@@ -7,40 +7,52 @@ namespace elastic {
 
 constexpr u32 kRanksMax = 16;
 constexpr u32 kLanesMax = 128;
-constexpr u32 kThreads = 1024;
+[[maybe_unused]] constexpr u32 kThreads = 512;
 constexpr u32 kSlotPacks = 16384;
+constexpr u32 kLanePackets = 1024;
+[[maybe_unused]] constexpr u32 kPacketsInFlight = 8;
 constexpr u32 kAxesMax = 8;
+constexpr u32 kBatchMax = 16;
+constexpr u32 kChannels = 1024;
+constexpr u32 kDurationsKept = 256;
 
-// The epoch in the high half, and in the low half a cyclic count of the barriers reached.
-struct alignas(128) Flag {
-  u64 value;
+// A word, and a tag that says which call it belongs to. The two travel in one access.
+struct alignas(16) Packet {
+  u64 word;
+  u64 tag;
 };
 
-// A call's number and signature.
-struct alignas(16) Header {
-  u64 call_number;
-  u64 elements;
-  u32 kind;  // Collective, type and reduction.
-  u32 root;
-  u32 counts_digest;
-  u32 barrier;  // The first of the call, so that an old header never passes for a new one.
+// What a lane tells one peer at the start of a call.
+struct Hello {
+  Packet digest;  // Of the call's number and signature.
+  Packet input;   // From Loans.
+  Packet output;
+  Packet steps;
+};
+
+// A lane's state lives in device memory, so that graphs replay.
+struct alignas(128) LaneState {
+  u64 flag;     // The epoch in the high half, and in the low half a cyclic count of barriers.
+  u64 calls;    // Begun in this epoch.
+  u64 running;  // The serial number of the call under way, or 0.
 };
 
 struct Control {
-  Flag flags[kLanesMax];
-  Header headers[2];
-  u64 running;         // The serial number of the call under way, or 0.
-  u32 failed;          // Stays set for the rest of the epoch.
-  u32 blocks_done[2];  // Of a launch by the host, and of one replayed from a graph.
+  LaneState lanes[kLanesMax];
+  i64 started;  // When the call under way did.
+  u32 failed;   // Stays set for the rest of the epoch.
+  u32 blocks_done;
 };
 
 // A rank's device memory. Its peers map it read-only, so they can spoil nothing in it.
-struct Window {
+struct Scratch {
   Control control;
+  Hello hellos[kLanesMax][2][kRanksMax];
+  Packet packets[kLanesMax][2][kLanePackets];
   Pack slots[kLanesMax][2][kSlotPacks];
 };
 
-enum Fault : u64 { kNone, kRevoked, kMismatch, kTimeout, kStaleGraph, kOverlap };
+enum Fault : u64 { kNone, kRevoked, kMismatch, kTimeout, kStaleGraph, kOverlap, kStaleWindow };
 
 // In the host's memory, where the host reads and writes it without a CUDA call.
 struct Status {
@@ -49,27 +61,32 @@ struct Status {
   u64 fault;         // The first of this epoch.
   u64 fault_call_number;
   u32 fault_rank;
-  u32 awaited_rank;  // The last that kept a lane waiting for long,
-  u64 awaited_call;  // and the serial number of that call.
-  u32 revoked;       // The only field that the host writes while kernels run.
+  u32 awaited_rank;               // The last that kept a lane waiting for long,
+  u64 awaited_call;               // and the serial number of that call.
+  u64 revoked;                    // The only field that the host writes while kernels run.
+  i64 durations[kDurationsKept];  // In nanoseconds, by ticket.
 };
 
 // A stream of the receiver stands still until `opened` or `released` has a bit that it waits for.
-// Each has a byte of its own, so that a late signal cannot undo a release.
-struct alignas(4) Gate {
-  u8 opened;
-  u8 unused[2];
-  u8 released;
+// Each is a word of its own, so that a late signal cannot undo a release.
+struct alignas(8) Gate {
+  u32 opened;
+  u32 released;
 };
 
 struct Group {
-  Window* windows[kRanksMax];
-  u32 epochs[kRanksMax];  // A rank takes a new epoch for each generation.
-  Status* status;
-  Gate (*gates)[kRanksMax];  // By receiver and sender, in memory that the ranks' hosts share.
   u32 rank;
   u32 size;
+  u32 peers;  // A bit for each rank whose scratch is mapped, this one included.
+  u32 epoch;  // A rank takes a new one for each generation.
+  Scratch* own;
+  Status* status;
+  Gate (*gates)[kRanksMax];  // By receiver and sender, in memory that the ranks' hosts share.
+  Scratch* scratches[kRanksMax];
+  u32 epochs[kRanksMax];
 };
+
+[[maybe_unused]] constexpr u32 kAllSteps = ~0u;
 
 struct Launch {
   u64 call_number;
@@ -77,7 +94,7 @@ struct Launch {
   u64 ticket;  // Counts launches by the host. It is 0 in a graph.
   i64 timeout_nanoseconds;
   u32 first_step;
-  u32 end_step;
+  u32 end_step;   // kAllSteps in the call's last launch.
   u32 gate_bits;  // What to write to the gates at the end, unless 0.
 };
 
@@ -94,16 +111,25 @@ struct Ranks {
 };
 
 // Parts move piece by piece. A piece fills one cell of a lane's slot.
-struct Plan {
-  Header header;
-  Part sent[kRanksMax];
-  Part received[kRanksMax];
-  Ranks targets;
-  Ranks sources;
+struct Tiling {
   u32 steps;
   u32 cell_packs;
+};
+
+struct Plan {
+  u64 digest;  // Of the signature.
+  Ranks targets;
+  Ranks sources;
+  Tiling staged;
+  Tiling direct;    // For when all ranks lend their arrays, so that no slot limits a piece.
   u32 cell_stride;  // From one rank's cell to the next. With 0, all read the same.
   u32 divisor;
+  u16 lanes;
+  u16 hops;      // Steps from staging a piece until it has arrived.
+  u16 pairwise;  // Whether only sender and receiver know a part's length.
+  u16 is_long;
+  Part sent[kRanksMax];
+  Part received[kRanksMax];
 };
 
 struct Array {
@@ -112,6 +138,54 @@ struct Array {
   u32 axes;        // 0 if contiguous. Otherwise the innermost comes first, and counts bytes.
   u64 shape[kAxesMax];
   i64 strides[kAxesMax];
+};
+
+struct Call {
+  Array input;
+  Array output;
+  Plan plan;
+};
+
+// The commonest small call in few bytes, since a kernel pays for each line of parameters that it
+// reads: an all_reduce of aligned, whole words among at most kPacketsInFlight ranks.
+struct DenseCall {
+  const u64* input;
+  u64* output;
+  u64 digest;
+  u32 words;
+  u32 divisor;
+};
+
+struct Batch {
+  u64 count;
+  Call calls[kBatchMax];
+};
+
+// Counters of a one-sided window, by channel and by the rank at the other end.
+struct Signals {
+  u32 arrived[2 * kChannels][kRanksMax];  // Peers add to these. The upper half is spare.
+  u32 taken[2 * kChannels][kRanksMax];
+};
+
+struct WindowHandle {
+  u32 rank;
+  u32 size;
+  u64 epoch;
+  u64 call_number;  // Of the call that made the window.
+  i64 timeout_nanoseconds;
+  Control* control;
+  Status* status;
+  u8* arrays[kRanksMax];
+  Signals* signals[kRanksMax];
+};
+
+[[maybe_unused]] constexpr u64 kNothingToStage = 1;
+
+// For arrays in symmetric memory: where each peer finds its part, in that peer's address space.
+// A rank that lends nothing has zeros here, and stages.
+struct Loans {
+  u64 input[kRanksMax];
+  u64 output[kRanksMax];
 };
 
 }  // namespace elastic

@@ -144,30 +144,45 @@ using Uint64 = Integer<u64, u64>;
 // An average is a sum with a divisor.
 enum Reduction { kSum, kProd, kMin, kMax };
 
-// Reduces packs element by element, and rounds once at the end.
-template <class Format, Reduction kReduction>
+// Reduces packs or words element by element, and rounds once at the end.
+template <class Format, Reduction kReduction, class Unit = Pack>
 class Accumulator {
   using Item = typename Format::Item;
   using Value = typename Format::Value;
-  static constexpr u32 kItems = kPackBytes / sizeof(Item);
+  static constexpr u32 kItems = sizeof(Unit) / sizeof(Item);
   struct Items {
     Item at[kItems];
   };
+  static constexpr u32 kPacks = (kItems * sizeof(Value) + kPackBytes - 1) / kPackBytes;
+  struct Packs {
+    Pack at[kPacks];
+  };
 
  public:
-  __device__ __forceinline__ void start(Pack pack) {
-    const auto items = bit_cast<Items>(pack);
+  __device__ __forceinline__ void take(Unit unit, bool is_first) {
+    const auto items = bit_cast<Items>(unit);
 #pragma unroll
-    for (u32 i = 0; i < kItems; ++i) values_[i] = Format::widen(items.at[i]);
+    for (u32 i = 0; i < kItems; ++i) {
+      const Value value = Format::widen(items.at[i]);
+      values_[i] = is_first ? value : combine(values_[i], value);
+    }
   }
 
-  __device__ __forceinline__ void add(Pack pack) {
-    const auto items = bit_cast<Items>(pack);
+  // Hands the unrounded values to another rank, as packs that lie `stride` apart.
+  __device__ __forceinline__ void suspend(Pack* to, u32 stride) const {
+    const auto packs = bit_cast<Packs>(*this);
 #pragma unroll
-    for (u32 i = 0; i < kItems; ++i) values_[i] = combine(values_[i], Format::widen(items.at[i]));
+    for (u32 i = 0; i < kPacks; ++i) to[i * stride] = packs.at[i];
   }
 
-  __device__ __forceinline__ Pack finish(u32 divisor) {
+  __device__ __forceinline__ void resume(const Pack* from, u32 stride) {
+    Packs packs;
+#pragma unroll
+    for (u32 i = 0; i < kPacks; ++i) packs.at[i] = load_relaxed(from + i * stride);
+    *this = bit_cast<Accumulator>(packs);
+  }
+
+  __device__ __forceinline__ Unit finish(u32 divisor) {
     if (kReduction == kSum && divisor != 1) {
 #pragma unroll
       for (u32 i = 0; i < kItems; ++i) values_[i] = Format::divide(values_[i], divisor);
@@ -175,7 +190,7 @@ class Accumulator {
     Items items;
 #pragma unroll
     for (u32 i = 0; i < kItems; ++i) items.at[i] = Format::narrow(values_[i]);
-    return bit_cast<Pack>(items);
+    return bit_cast<Unit>(items);
   }
 
  private:

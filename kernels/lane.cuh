@@ -1,215 +1,285 @@
-// The protocol that every collective follows.
+// How ranks meet. Every protocol is built on this.
 //
-// Block b of each rank forms lane b, which never depends on another lane. A call is a series of
-// steps with a barrier of the lane between each two. A step writes one of the lane's two slots in
-// its own window, and reads what the peers wrote to their other slot in the step before. Whoever
-// passes a barrier thus knows that nobody still reads the slot that it writes next.
-//
-// A launch runs any range of the steps: all of them, or one where the stream does the waiting.
+// Block b of each rank forms lane b, which never depends on another lane. A lane starts each call
+// with a hello, and ends it only once it has heard every peer's. So a rank is at most one call
+// ahead of its peers, and two buffers taken in turn are enough for hellos and packets. Within a
+// call, signal() and wait() make a barrier.
 #pragma once
 
-#include "abi.cuh"
+#include "faults.cuh"
 
 namespace elastic {
 
-constexpr u32 kWarpThreads = 32;
-constexpr u32 kWholeWarp = ~0u;
-// About 100 us. Looking at the host's memory more often would crowd PCIe.
-constexpr u32 kPollsBetweenChecks = 128;
+constexpr u32 kNobody = ~0u;
+
+// What the peers' hellos said. It lies in shared memory.
+struct Heard {
+  u64 inputs[kRanksMax];
+  u64 outputs[kRanksMax];
+  u32 steps[kRanksMax];
+  u32 awaited;
+};
+
+// What a lane needs to know of a call.
+struct Terms {
+  u64 digest;
+  bool is_long = false;
+  const Plan* pairs = nullptr;  // Where only sender and receiver know a part's length.
+};
+
+__device__ __forceinline__ Terms terms_of(const Plan& plan) {
+  return {plan.digest, plan.is_long != 0, plan.pairwise ? &plan : nullptr};
+}
+
+enum Hearing { kDigest, kDigestAndLoans };
 
 class Lane {
  public:
-  __device__ Lane(const Group& group, const Launch& launch, const Plan& plan)
-      : group_(group), launch_(launch), plan_(plan), control_(group.windows[group.rank]->control) {}
+  // `position` is the call's in its batch.
+  __device__ Lane(const Group& group, const Launch& launch, Terms terms, Heard& heard,
+                  u32 position = 0)
+      : group_(group), launch_(launch), terms_(terms), heard_(heard), position_(position) {}
 
-  template <class Step>
-  __device__ __forceinline__ void run(Step step) {
-    bool alive = enter();
-    for (u32 index = launch_.first_step; alive && index < launch_.end_step; ++index) {
-      if (index == 0) {
-        publish_header();
-      } else if (!wait() || (index == 1 && !headers_agree())) {
-        break;
-      }
-      step(index);
-      if (index + 1 < plan_.steps) {
-        signal();
-      } else {
-        confirm();
-      }
-    }
-    leave();
-  }
-
-  __device__ Pack* own_slot() const {
-    return group_.windows[group_.rank]->slots[blockIdx.x][(barrier_ + 1) % 2];
-  }
-
-  __device__ const Pack* slot_of(u32 rank) const {
-    return group_.windows[rank]->slots[blockIdx.x][barrier_ % 2];
-  }
-
- private:
-  // Each check has a warp of its own, so that their latencies overlap.
+  // Whether the lane may take part. Until then it has written nothing that a peer reads.
   __device__ bool enter() {
-    const u64 flag = load_relaxed(&control_.flags[blockIdx.x].value);
+    const u64 flag = load_relaxed(&state().flag);
+    calls_ = load_relaxed(&state().calls) + (launch_.first_step == 0);
     barrier_ = static_cast<u32>(flag);
     bool alive = true;
+    if (threadIdx.x < kRanksMax) heard_.inputs[threadIdx.x] = 0;
     if (threadIdx.x == 0) {
-      alive = flag >> 32 == group_.epochs[group_.rank] || fail(kStaleGraph);
-    } else if (threadIdx.x == kWarpThreads) {
-      alive = !load_relaxed(&control_.failed);
-    } else if (threadIdx.x == 2 * kWarpThreads) {
+      const u32 failed = load_relaxed(&control().failed);
       // The host orders its own launches, but it cannot see on which stream a graph is replayed.
-      const u64 running = atomicCAS(&control_.running, 0, launch_.serial);
-      alive = running == 0 || running == launch_.serial || fail(kOverlap);
-    } else if (threadIdx.x == 3 * kWarpThreads && blockIdx.x == 0) {
-      // Every call needs lane 0, so if that stays silent the call fails on all ranks.
-      alive = !load_relaxed(&group_.status->revoked) || fail(kRevoked);
+      const u64 running = atomicCAS(&state().running, 0, launch_.serial);
+      // Asking the host takes as long as a short call, which looks only once it has to wait.
+      const Fault fault = flag >> 32 != group_.epoch                          ? kStaleGraph
+                          : running != 0 && running != launch_.serial         ? kOverlap
+                          : terms_.is_long && blockIdx.x == 0 && is_revoked() ? kRevoked
+                                                                              : kNone;
+      alive = !failed && (fault == kNone || fail(fault));
     }
     return __syncthreads_and(alive);
   }
 
-  __device__ void signal() {
-    ++barrier_;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      // Release: the block's writes to its slot, and its reads of the peers', come before this.
-      store_release(&control_.flags[blockIdx.x].value,
-                    u64{group_.epochs[group_.rank]} << 32 | barrier_);
+  // No fence: a hello vouches only for what earlier kernels wrote, and their end released that.
+  __device__ void say_hello(const Loans* loans = nullptr, u32 steps = 0) const {
+    const u32 peer = threadIdx.x;
+    if (!is_peer(peer)) return;
+    Hello& hello = group_.own->hellos[blockIdx.x][calls_ % 2][peer];
+    send(hello.digest, digest_with(terms_.pairs ? terms_.pairs->sent[peer].bytes : 0));
+    if (loans) {
+      send(hello.input, loans->input[peer]);
+      send(hello.output, loans->output[peer]);
+      send(hello.steps, steps);
+    }
+    if (peer == group_.rank) state().calls = calls_;
+  }
+
+  // For wait_for(): thread r listens to rank r. A rank that made another call stays missing.
+  __device__ __forceinline__ u32 missing_hello(Hearing hearing, bool with_flag = false) const {
+    const u32 peer = threadIdx.x;
+    if (!is_peer(peer)) return kNobody;
+    const Hello& hello = group_.scratches[peer]->hellos[blockIdx.x][calls_ % 2][group_.rank];
+    const u64 tag = tag_of(group_.epochs[peer]);
+    // All loads come first, so that they share one round trip.
+    const Pack digest = load_whole(&hello.digest);
+    Pack input = digest, output = digest, steps = digest;
+    if (hearing == kDigestAndLoans) {
+      input = load_whole(&hello.input);
+      output = load_whole(&hello.output);
+      steps = load_whole(&hello.steps);
+    }
+    const bool is_late = with_flag && missing_flag() != kNobody;
+    if (hearing == kDigestAndLoans) {
+      heard_.inputs[peer] = input.x;
+      heard_.outputs[peer] = output.x;
+      heard_.steps[peer] = static_cast<u32>(steps.x);
+    }
+    if (digest.y != tag) return peer;
+    const u64 expected = digest_with(terms_.pairs ? terms_.pairs->received[peer].bytes : 0);
+    const bool agrees = digest.x == expected || fail(kMismatch, peer);
+    const bool complete = input.y == tag && output.y == tag && steps.y == tag;
+    return agrees && complete && !is_late ? kNobody : peer;
+  }
+
+  __device__ u32 missing_flag() const {
+    const u32 peer = threadIdx.x;
+    if (!is_peer(peer) || peer == group_.rank) return kNobody;
+    const u64 flag = flag_of(peer);
+    const bool arrived =
+        flag >> 32 == group_.epochs[peer] && static_cast<int>(u32(flag) - barrier_) >= 0;
+    return arrived ? kNobody : peer;
+  }
+
+  // The only wait: until no thread of the block misses a rank. It gives up when the host revokes,
+  // a lane fails or the deadline passes.
+  template <class Missing>
+  __device__ __forceinline__ bool wait_for(Missing missing) const {
+    i64 start = 0;
+#pragma unroll 1
+    for (u32 polls = 1;; ++polls) {
+      const u32 rank = missing();
+      if (!__syncthreads_or(rank != kNobody)) return true;
+      if (polls % kPollsBetweenChecks != 0) continue;
+      if (start == 0) start = nanoseconds();
+      if (rank != kNobody) atomicExch(&heard_.awaited, rank);
+      __syncthreads();
+      if (__syncthreads_or(threadIdx.x == 0 && !may_wait_for(heard_.awaited, start))) return false;
     }
   }
 
-  // The only wait. It ends when the host revokes, another lane fails or the deadline passes.
-  __device__ bool wait() const { return __syncthreads_and(threadIdx.x >= kWarpThreads || poll()); }
+  __device__ __forceinline__ bool wait() const {
+    return wait_for([&] { return missing_flag(); });
+  }
 
-  // Thread r of the first warp watches rank r.
-  __device__ bool poll() const {
-    const u32 peer = threadIdx.x;
-    bool missing = peer < group_.size && peer != group_.rank;
-    i64 start = 0;
-    for (u64 polls = 1;; ++polls) {
-      missing = missing && !has_arrived(peer);
-      const u32 all_missing = __ballot_sync(kWholeWarp, missing);
-      if (all_missing == 0) return true;
-      if (polls % kPollsBetweenChecks != 0) continue;
-      if (polls == kPollsBetweenChecks) start = nanoseconds();
-      const bool give_up = peer == 0 && !may_wait_for(__ffs(all_missing) - 1, start);
-      if (__any_sync(kWholeWarp, give_up)) return false;
+  // The hellos, and the first barrier with them.
+  __device__ __forceinline__ bool meet(Hearing hearing) const {
+    return wait_for([&] { return missing_hello(hearing, true); });
+  }
+
+  // The last warp signals, since it has the least else to do while its fence drains.
+  __device__ void signal(bool has_written) {
+    ++barrier_;
+    __syncthreads();
+    if (threadIdx.x != blockDim.x - 1) return;
+    const u64 flag = u64{group_.epoch} << 32 | barrier_;
+    if (has_written) {
+      // Release: the block's writes for the peers come before this.
+      store_release(&state().flag, flag);
+    } else {
+      // Reads need no fence: each has been stored somewhere, so its value has arrived.
+      store_relaxed(&state().flag, flag);
     }
+  }
+
+  // A peer that gave up on this rank changes its flag before it reuses its slots or its arrays. So
+  // what was read is good if the flags still hold afterwards.
+  __device__ __forceinline__ bool confirm() const {
+    __syncthreads();
+    // The block's reads come before the second look at the flags.
+    if (threadIdx.x < kRanksMax) fence_acquire();
+    return wait();
+  }
+
+  // The kernel's end releases this, before anything later in the stream can touch the arrays.
+  __device__ void withdraw() const {
+    if (threadIdx.x == blockDim.x - 1) {
+      store_relaxed(&state().flag, kWithdrawn | u64{group_.epoch} << 32 | barrier_);
+    }
+  }
+
+  __device__ void leave() const {
+    if (threadIdx.x == 0 && launch_.end_step == kAllSteps) store_relaxed(&state().running, u64{0});
+  }
+
+  __device__ u32 barrier() const { return barrier_; }
+
+  __device__ Pack* slot(const Scratch* scratch, u32 barrier) const {
+    return const_cast<Pack*>(scratch->slots[blockIdx.x][barrier % 2]);
+  }
+
+  // What this lane writes until its next signal.
+  __device__ Pack* own_slot() const { return slot(group_.own, barrier_ + 1); }
+
+  // What a peer wrote before the last barrier.
+  __device__ const Pack* slot_of(u32 rank) const { return slot(group_.scratches[rank], barrier_); }
+
+  __device__ Packet* packets(Scratch* scratch) const {
+    return scratch->packets[blockIdx.x][calls_ % 2];
+  }
+
+  __device__ void send(Packet& packet, u64 word) const {
+    store_whole(&packet, Pack{word, tag_of(group_.epoch)});
+  }
+
+  // It never repeats within an epoch, so packets need no clearing.
+  __device__ u64 tag_of(u32 epoch) const { return u64{epoch} << 44 | calls_; }
+
+ private:
+  __device__ Control& control() const { return group_.own->control; }
+
+  __device__ LaneState& state() const { return control().lanes[blockIdx.x]; }
+
+  __device__ bool is_peer(u32 rank) const { return rank < kRanksMax && group_.peers >> rank & 1; }
+
+  __device__ u64 call_number() const { return launch_.call_number + position_; }
+
+  __device__ u64 digest_with(u64 bytes) const {
+    constexpr u64 kOdd = 0x9e3779b97f4a7c15;
+    return (terms_.digest + call_number()) * kOdd + bytes;
   }
 
   // Acquire: pairs with the release in signal().
   __device__ u64 flag_of(u32 peer) const {
-    return load_acquire(&group_.windows[peer]->control.flags[blockIdx.x].value);
+    return load_acquire(&group_.scratches[peer]->control.lanes[blockIdx.x].flag);
   }
 
-  __device__ bool has_arrived(u32 peer) const {
-    const u64 flag = flag_of(peer);
-    return flag >> 32 == group_.epochs[peer] && static_cast<int>(u32(flag) - barrier_) >= 0;
-  }
+  __device__ bool is_revoked() const { return load_relaxed(&group_.status->revoked); }
 
   __device__ bool may_wait_for(u32 peer, i64 start) const {
-    if (load_relaxed(&control_.failed)) return false;
-    if (load_relaxed(&group_.status->revoked)) return fail(kRevoked);
-    // This host may be frozen, and its kernel should not then take a shared GPU from the others.
-    if (flag_of(peer) >> 32 != group_.epochs[peer]) return fail(kRevoked);
+    if (load_relaxed(&control().failed)) return false;
     store_relaxed(&group_.status->awaited_rank, peer);
-    store_relaxed(&group_.status->awaited_call, launch_.serial);
-    return nanoseconds() - start < launch_.timeout_nanoseconds || fail(kTimeout, peer);
+    store_relaxed(&group_.status->awaited_call, launch_.serial + position_);
+    // This host may be frozen, and its kernel should not then take a shared GPU from the others.
+    const bool is_over = is_revoked() || epoch_in(flag_of(peer)) != group_.epochs[peer];
+    const bool is_late = nanoseconds() - start >= launch_.timeout_nanoseconds;
+    return !(is_over || is_late) || fail(is_over ? kRevoked : kTimeout, peer);
   }
 
-  // A peer that gave up on this rank uses its slots for a later generation, but it changes its
-  // epoch first. So what was read is good if every peer is still in this epoch afterwards.
-  __device__ bool confirm() const {
-    __syncthreads();
-    // The block's reads of the peers' slots come before the second look at their flags.
-    if (threadIdx.x < kWarpThreads) fence_system();
-    return wait();
-  }
-
-  __device__ Header header_for(u32 barrier) const {
-    Header header = plan_.header;
-    header.call_number = launch_.call_number;
-    header.barrier = barrier;
-    return header;
-  }
-
-  __device__ void publish_header() const {
-    if (blockIdx.x == 0 && threadIdx.x == 0) {
-      control_.headers[(barrier_ + 1) % 2] = header_for(barrier_ + 1);
-    }
-  }
-
-  // Other lanes may meanwhile pair up different calls. They stay within their own arrays, and the
-  // call fails all the same.
-  __device__ bool headers_agree() const {
-    if (blockIdx.x != 0) return true;
-    const u32 peer = threadIdx.x;
-    const bool differs = peer < group_.size && !header_matches(peer);
-    if (!__syncthreads_or(differs)) return true;
-    if (confirm() && differs) fail(kMismatch, peer);
-    return false;
-  }
-
-  __device__ bool header_matches(u32 peer) const {
-    struct Packs {
-      Pack low, high;
-    };
-    const auto ours = bit_cast<Packs>(header_for(barrier_));
-    const auto* theirs =
-        reinterpret_cast<const Pack*>(&group_.windows[peer]->control.headers[barrier_ % 2]);
-    const Pack low = load_relaxed(theirs), high = load_relaxed(theirs + 1);
-    return low.x == ours.low.x && low.y == ours.low.y && high.x == ours.high.x &&
-           high.y == ours.high.y;
-  }
-
-  // Always false, to end a condition with.
   __device__ bool fail(Fault fault, u32 rank = 0) const {
-    if (atomicExch(&control_.failed, 1) == 0) {
-      store_relaxed(&group_.status->fault_call_number, launch_.call_number);
-      store_relaxed(&group_.status->fault_rank, rank);
-      // Release: the host reads the details once it sees the fault.
-      store_release(&group_.status->fault, fault);
-    }
-    return false;
-  }
-
-  // The last block to get here speaks for the launch.
-  __device__ void leave() const {
-    __syncthreads();
-    if (threadIdx.x != 0) return;
-    if (gridDim.x > 1) {
-      // The fences hand each block's output and failure on to the last one.
-      fence_device();
-      u32* const blocks_done = &control_.blocks_done[launch_.ticket == 0];
-      if (atomicInc(blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
-      fence_device();
-    }
-    if (launch_.end_step == plan_.steps) atomicCAS(&control_.running, launch_.serial, 0);
-    if (launch_.ticket != 0) tell_hosts();
-  }
-
-  __device__ void tell_hosts() const {
-    Status& status = *group_.status;
-    if (load_relaxed(&control_.failed)) {
-      if (!load_relaxed(&status.first_failed)) store_relaxed(&status.first_failed, launch_.ticket);
-    } else if (launch_.gate_bits != 0) {
-      // No fence: a gate only saves a kernel from starting early, and that kernel checks the flags.
-#pragma unroll 1
-      for (u32 rank = 0; rank < group_.size; ++rank) {
-        store_relaxed(&group_.gates[rank][group_.rank].opened, static_cast<u8>(launch_.gate_bits));
-      }
-    }
-    // Release: whoever sees the ticket may use the output, or look up the failure.
-    store_release(&status.finished, launch_.ticket);
+    return report(control(), *group_.status, fault, call_number(), rank);
   }
 
   const Group& group_;
   const Launch& launch_;
-  const Plan& plan_;
-  Control& control_;
-  u32 barrier_ = 0;  // The last that this lane has reached. It lives in the flag, so graphs replay.
+  const Terms terms_;
+  Heard& heard_;
+  const u32 position_;
+  u32 barrier_ = 0;  // The last that this lane has reached.
+  u64 calls_ = 0;
 };
 
+__device__ __forceinline__ void tell_hosts(const Group& group, const Launch& launch) {
+  const Control& control = group.own->control;
+  Status& status = *group.status;
+  const i64 started = load_relaxed(&control.started);
+  if (load_relaxed(&control.failed)) {
+    if (!load_relaxed(&status.first_failed)) store_relaxed(&status.first_failed, launch.ticket);
+  } else if (launch.gate_bits != 0) {
+    // No fence: a gate only saves a kernel from starting early, and that kernel checks the flags.
+#pragma unroll 1
+    for (u32 rank = 0; rank < group.size; ++rank) {
+      store_relaxed(&group.gates[rank][group.rank].opened, launch.gate_bits);
+    }
+  }
+  store_relaxed(&status.durations[launch.ticket % kDurationsKept], nanoseconds() - started);
+  // Release: whoever sees the ticket may use the output, or look up the failure.
+  store_release(&status.finished, launch.ticket);
+}
+
+// Runs a kernel's body, and tells the host of its end. Nobody follows the launches of a graph.
+template <class Body>
+__device__ __forceinline__ void launched(const Group& group, const Launch& launch, Body body) {
+  __shared__ Heard heard;
+  if (launch.ticket != 0 && launch.first_step == 0 && blockIdx.x == 0 && threadIdx.x == 0) {
+    group.own->control.started = nanoseconds();
+  }
+  body(heard);
+  if (launch.ticket == 0) return;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  if (gridDim.x > 1) {
+    // The fences hand each block's output and failure on to the last one.
+    fence_device();
+    if (atomicInc(&group.own->control.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+    fence_device();
+  }
+  tell_hosts(group, launch);
+}
+
 }  // namespace elastic
+
+#define ELASTIC_KERNEL(name, ...)                                    \
+  extern "C" __global__ void __launch_bounds__(elastic::kThreads, 1) \
+      name(const __grid_constant__ elastic::Group group,             \
+           const __grid_constant__ elastic::Launch launch, __VA_ARGS__)

@@ -14,7 +14,7 @@ using i64 = long long;
 
 // The unit in which data moves.
 using Pack = ulonglong2;
-constexpr u32 kPackBytes = sizeof(Pack);
+[[maybe_unused]] constexpr u32 kPackBytes = sizeof(Pack);
 
 template <class To, class From>
 __device__ __forceinline__ To bit_cast(From from) {
@@ -43,6 +43,23 @@ __device__ __forceinline__ Pack load_relaxed(const Pack* from) {
   return pack;
 }
 
+// These two move 16 bytes as one, which a pair of 8-byte words does not promise.
+__device__ __forceinline__ Pack load_whole(const void* from) {
+  Pack pack;
+  asm volatile("{ .reg .b128 t; ld.relaxed.sys.global.b128 t, [%2]; mov.b128 {%0, %1}, t; }"
+               : "=l"(pack.x), "=l"(pack.y)
+               : "l"(from)
+               : "memory");
+  return pack;
+}
+
+__device__ __forceinline__ void store_whole(void* to, Pack pack) {
+  asm volatile("{ .reg .b128 t; mov.b128 t, {%1, %2}; st.relaxed.sys.global.b128 [%0], t; }"
+               :
+               : "l"(to), "l"(pack.x), "l"(pack.y)
+               : "memory");
+}
+
 __device__ __forceinline__ u64 load_acquire(const u64* from) {
   u64 value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
@@ -53,7 +70,20 @@ __device__ __forceinline__ void store_release(u64* to, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" : : "l"(to), "l"(value) : "memory");
 }
 
+__device__ __forceinline__ void add_release(u32* to, u32 value) {
+  asm volatile("red.release.sys.global.add.u32 [%0], %1;" : : "l"(to), "r"(value) : "memory");
+}
+
 __device__ __forceinline__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Keeps earlier loads before later accesses, without waiting for stores as a full fence does.
+__device__ __forceinline__ void fence_acquire() {
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  fence_system();
+#endif
+}
 
 // Enough between the blocks of one kernel.
 __device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }

@@ -1,9 +1,13 @@
 // Moves pieces of the caller's arrays, of any layout and alignment, into and out of slots.
 #pragma once
 
-#include "lane.cuh"
+#include "abi.cuh"
 
 namespace elastic {
+
+constexpr u32 kWarpThreads = 32;
+// Loads of a thread. A multiprocessor needs about 64 KiB under way to keep up with its memory.
+constexpr u32 kInFlight = 8;
 
 // Threads that share one copy.
 struct Team {
@@ -61,10 +65,9 @@ __device__ __forceinline__ void store_items(const Array& array, u64 offset, u32 
 // Several loads are in flight before the first is needed.
 template <class Load, class Store>
 __device__ __forceinline__ void copy(Team team, u32 packs, Load load, Store store) {
-  constexpr u32 kInFlight = 4;
 #pragma unroll 1
   for (u32 first = team.member; first < packs; first += kInFlight * team.size) {
-    Pack held[kInFlight];
+    Pack held[kInFlight] = {};
 #pragma unroll
     for (u32 k = 0; k < kInFlight; ++k) {
       if (first + k * team.size < packs) held[k] = load(first + k * team.size);
@@ -76,6 +79,11 @@ __device__ __forceinline__ void copy(Team team, u32 packs, Load load, Store stor
   }
 }
 
+// How many packs of a part come before this block's piece of a round.
+__device__ __forceinline__ u64 piece_start(u32 round, u32 cell_packs) {
+  return (u64{round} * gridDim.x + blockIdx.x) * cell_packs;
+}
+
 // What this block handles of a part in one round. It is empty once the part is used up.
 //
 // Arrays are touched once, so their accesses are marked as streaming, which leaves L2 to the slots.
@@ -83,7 +91,7 @@ class Piece {
  public:
   __device__ Piece(const Array& array, Part part, u32 round, u32 cell_packs) : array_(array) {
     const u64 cell_bytes = cell_packs * kPackBytes;
-    const u64 start = min((u64{round} * gridDim.x + blockIdx.x) * cell_bytes, part.bytes);
+    const u64 start = min(piece_start(round, cell_packs) * kPackBytes, part.bytes);
     offset_ = part.offset + start;
     bytes_ = static_cast<u32>(min(part.bytes - start, cell_bytes));
     const bool dense = array.axes == 0 && reinterpret_cast<u64>(start_address()) % kPackBytes == 0;
@@ -91,6 +99,10 @@ class Piece {
   }
 
   __device__ u32 packs() const { return (bytes_ + kPackBytes - 1) / kPackBytes; }
+
+  __device__ u32 dense_packs() const { return dense_packs_; }
+
+  __device__ Pack* start_address() const { return reinterpret_cast<Pack*>(array_.base + offset_); }
 
   __device__ Pack load(u32 index) const {
     return index < dense_packs_ ? __ldcs(start_address() + index) : load_slowly(index);
@@ -125,8 +137,6 @@ class Piece {
   }
 
  private:
-  __device__ Pack* start_address() const { return reinterpret_cast<Pack*>(array_.base + offset_); }
-
   __device__ u32 bytes_of(u32 index) const { return min(bytes_ - index * kPackBytes, kPackBytes); }
 
   __device__ Pack load_slowly(u32 index) const {
@@ -143,6 +153,15 @@ class Piece {
   u32 dense_packs_;  // How many leading packs take one 16-byte access each.
 };
 
+__device__ __forceinline__ u32 rank_at(Ranks ranks, u32 index, u32 group_size) {
+  const u32 rank = ranks.first + index;
+  return rank < group_size ? rank : rank - group_size;
+}
+
+__device__ __forceinline__ bool contains(Ranks ranks, u32 rank, u32 group_size) {
+  return rank + (rank < ranks.first ? group_size : 0) - ranks.first < ranks.count;
+}
+
 // Gives each of the ranks a team of whole warps, so that all links are busy at once.
 template <class Body>
 __device__ __forceinline__ void for_each_rank(Ranks ranks, u32 group_size, Body body) {
@@ -150,34 +169,7 @@ __device__ __forceinline__ void for_each_rank(Ranks ranks, u32 group_size, Body 
   const u32 team_size = kThreads / kWarpThreads / ranks.count * kWarpThreads;
   const u32 team = threadIdx.x / team_size;
   if (team >= ranks.count) return;
-  const u32 rank = ranks.first + team;
-  body(rank < group_size ? rank : rank - group_size, Team{threadIdx.x % team_size, team_size});
-}
-
-// Puts what the targets are sent in this round where they can read it in the next step.
-__device__ __forceinline__ void stage(const Lane& lane, const Group& group, const Plan& plan,
-                                      const Array& input, u32 round) {
-  for_each_rank(plan.targets, group.size, [&](u32 target, Team team) {
-    Piece(input, plan.sent[target], round, plan.cell_packs)
-        .copy_to(lane.own_slot() + target * plan.cell_stride, team);
-  });
-}
-
-// Fetches a round's pieces from the sources. `cell_of(source)` says whose cell to read there.
-template <class CellOf>
-__device__ __forceinline__ void collect(const Lane& lane, const Group& group, const Plan& plan,
-                                        const Array& output, u32 round, CellOf cell_of) {
-  for_each_rank(plan.sources, group.size, [&](u32 source, Team team) {
-    Piece(output, plan.received[source], round, plan.cell_packs)
-        .copy_from(lane.slot_of(source) + cell_of(source) * plan.cell_stride, team);
-  });
+  body(rank_at(ranks, team, group_size), Team{threadIdx.x % team_size, team_size});
 }
 
 }  // namespace elastic
-
-// The parameters of every collective's kernel.
-#define ELASTIC_COLLECTIVE(name)                                                                  \
-  __global__ void __launch_bounds__(elastic::kThreads, 1) name(                                   \
-      const __grid_constant__ elastic::Group group,                                               \
-      const __grid_constant__ elastic::Launch launch, const __grid_constant__ elastic::Plan plan, \
-      const __grid_constant__ elastic::Array input, const __grid_constant__ elastic::Array output)

@@ -1,1 +1,19 @@
-"""The GPU data path."""
+"""The GPU data path. Importing this package alone needs no GPU library."""
+
+import re
+from importlib import resources
+
+_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+
+
+def source_of(file: str) -> str:
+    """A file of kernels/ with its headers in it, since CuPy's cache would miss their changes."""
+    return _flatten(file, set())
+
+
+def _flatten(file: str, included: set[str]) -> str:
+    if file in included:
+        return ""
+    included.add(file)
+    text = (resources.files("elastic_comm") / "kernels" / file).read_text(encoding="utf-8")
+    return _INCLUDE.sub(lambda line: _flatten(line[1], included), text.replace("#pragma once", ""))

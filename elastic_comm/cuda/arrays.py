@@ -1,6 +1,7 @@
 """CUDA arrays: their streams, their layouts, and copies to and from the host."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from ctypes import c_uint64
@@ -20,11 +21,15 @@ BOUNCE_BYTES = 4 << 20
 def current_stream(view: View) -> int:
     """PyTorch's current stream for its tensors, and CuPy's for any other array."""
     kind: type = type(view.source)
-    return _stream_finder(kind)(view.device)
+    return stream_finder(kind)(view.device)
+
+
+def stream_of(library: str, device: int) -> int:
+    return stream_finder(sys.modules["torch"].Tensor if library == "torch" else object)(device)
 
 
 @functools.cache
-def _stream_finder(kind: type) -> Callable[[Any], int]:
+def stream_finder(kind: type) -> Callable[[Any], int]:
     torch = sys.modules.get("torch")
     if torch is None or not issubclass(kind, torch.Tensor):
         return lambda device: cupy.cuda.get_current_stream(device).ptr
@@ -62,6 +67,26 @@ def _merged_axes(view: View) -> list[tuple[int, int]]:
     return axes
 
 
+def over(
+    owner: object,
+    address: int,
+    device: int,
+    library: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+) -> Any:
+    """A PyTorch tensor, or else a CuPy array, that keeps its memory's owner alive."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, nbytes, owner, device), 0)
+    with cupy.cuda.Device(device):
+        if library != "torch":
+            return cupy.ndarray(shape, dtype, memory)
+        import torch
+
+        raw = torch.from_dlpack(cupy.ndarray((nbytes,), np.uint8, memory))
+    return raw.view(getattr(torch, dtype.name)).view(shape)
+
+
 def read_bytes(view: View, offset: int, host: NDArray[np.uint8]) -> None:
     """Fills `host` from a contiguous view, after what is queued on the view's stream."""
     with _device_of(view, offset, host):
@@ -93,20 +118,32 @@ def _device_of(view: View, offset: int, host: NDArray[np.uint8]) -> Device:
 def copy_scattered(view: View, host: NDArray[np.uint8], bounce: int, *, to_host: bool) -> None:
     """Copies between any view and the host, through BOUNCE_BYTES of device memory at `bounce`."""
     assert view.device is not None and host.nbytes == view.nbytes
-    array, part = abi.Array(), abi.Part()
+    array = abi.Array()
     describe(view, array)
-    arguments = Arguments(array, part, c_uint64(bounce))
     with device_at(view.device):
-        function = variants.load(view.device, variants.PACK if to_host else variants.UNPACK)
         stream = current_stream(view)
         for offset in range(0, view.nbytes, BOUNCE_BYTES):
             piece = host[offset : offset + BOUNCE_BYTES]
-            part.offset, part.bytes = offset, piece.nbytes
-            blocks = -(-piece.nbytes // (abi.THREADS * abi.PACK_BYTES))
+            part = abi.Part(offset, piece.nbytes)
             if to_host:
-                arguments.launch(function, blocks, stream)
+                copy_part(view.device, array, part, bounce, stream, packing=True)
                 check(cu.cuMemcpyDtoHAsync(piece.ctypes.data, bounce, piece.nbytes, stream))
             else:
                 check(cu.cuMemcpyHtoDAsync(bounce, piece.ctypes.data, piece.nbytes, stream))
-                arguments.launch(function, blocks, stream)
+                copy_part(view.device, array, part, bounce, stream, packing=False)
         check(cu.cuStreamSynchronize(stream))
+
+
+def copy_part(
+    device: int, array: abi.Array, part: abi.Part, packed: int, stream: Any, *, packing: bool
+) -> None:
+    """Queues a copy to or from aligned memory. Only an array that skips memory takes a kernel."""
+    if not part.bytes:
+        return
+    if array.axes:
+        function = variants.load(device, variants.MOVE)["pack" if packing else "unpack"]
+        blocks = -(-part.bytes // (abi.THREADS * abi.PACK_BYTES))
+        Arguments(array, part, c_uint64(packed)).launch(function, blocks, stream)
+    else:
+        ends = packed, array.base + part.offset
+        check(cu.cuMemcpyDtoDAsync(*(ends if packing else ends[::-1]), part.bytes, stream))

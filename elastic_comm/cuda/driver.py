@@ -34,6 +34,7 @@ class Device:
         self.handle = check(cu.cuDeviceGet(ordinal))
         self.uuid = _uuid_of(self.handle)
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
+        self._context_address = int(self.context)
         count = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
         self.multiprocessors: int = check(cu.cuDeviceGetAttribute(count, self.handle))
         with self.setting_up():
@@ -55,6 +56,9 @@ class Device:
                 yield
             finally:
                 cu.cuThreadExchangeStreamCaptureMode(previous)
+
+    def is_current(self) -> bool:
+        return int(cu.cuCtxGetCurrent()[1]) == self._context_address
 
     def check_health(self) -> None:
         """Raises if a fault in some kernel has broken the context."""
@@ -100,13 +104,21 @@ class Arguments:
     """A kernel's parameters. A launch copies them, so they may be changed for the next."""
 
     def __init__(self, *values: Structure | c_uint64) -> None:
-        self._values = list(values)
+        self._values = values
         self._pointers = (c_uint64 * len(values))(*map(addressof, values))
         self._address = addressof(self._pointers)
 
-    def __setitem__(self, index: int, value: Structure) -> None:
-        self._values[index] = value
-        self._pointers[index] = addressof(value)
+    def launch(self, function: Any, blocks: int, stream: int, threads: int = THREADS) -> None:
+        config = _launch_config(blocks, threads, stream)
+        result = cu.cuLaunchKernelEx(config, function, self._address, 0)
+        if result[0]:
+            check(result)
 
-    def launch(self, function: Any, blocks: int, stream: Any) -> None:
-        check(cu.cuLaunchKernel(function, blocks, 1, 1, THREADS, 1, 1, 0, stream, self._address, 0))
+
+@functools.lru_cache(maxsize=1024)
+def _launch_config(blocks: int, threads: int, stream: int) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.hStream = cu.CUstream(stream)
+    return config

@@ -34,8 +34,18 @@ class Fabric(Protocol):
     def fetch(self, rank: int, name: str) -> int:
         """A new descriptor for what `rank` has offered under `name`."""
 
+    def try_fetch(self, rank: int, name: str) -> int | None:
+        """The same, where it is no fault if the offer or its rank has gone."""
+
     def note_call(self, signature: Signature) -> int:
         """Numbers a call that runs on the GPU, in one sequence with those on the host."""
+
+    def note_queued(self, signature: Signature) -> int:
+        """The same for a call that will be timed, and of whose end `note_ended` will tell."""
+
+    def note_ended(self, number: int, nanoseconds: int, failed: bool, overlapped: bool) -> None: ...
+
+    def is_stopped(self) -> bool: ...
 
     def report_mismatch(self, call_number: int, rank: int) -> None:
         """Revokes the generation, because `rank` made another call under that number."""

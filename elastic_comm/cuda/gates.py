@@ -1,7 +1,7 @@
-"""How processes that share a GPU wait for each other.
+"""How streams wait for each other without a kernel.
 
-Such processes take turns, so a kernel that spins only uses up the turn of the peer that it waits
-for. Instead the stream stands still between two steps, until each peer's kernel has opened a gate.
+Processes that share a GPU take turns, so a kernel that spins only uses up the turn of the peer that
+it waits for. Instead the stream stands still between two steps, until each peer has opened a gate.
 Gates lie in the host's memory, where a plain store releases them, and belong to one generation.
 """
 
@@ -36,17 +36,25 @@ class Gates:
             for sender in range(size)
             if sender != rank
         ]
+        column = self.address + rank * ctypes.sizeof(abi.Gate)
+        self._opened = [column + receiver * ctypes.sizeof(_Row) for receiver in range(size)]
 
     def next_bits(self) -> int:
         """What a kernel writes to open the next turn. It keeps the last open for a slow peer."""
         self._turn += 1
         return _bit(self._turn) | _bit(self._turn - 1)
 
+    def open(self, stream: Any) -> None:
+        """Opens the next turn from the stream itself, after all that is queued on it."""
+        bits = self.next_bits()
+        for address in self._opened:
+            check(cu.cuStreamWriteValue32(stream, address, bits, 0))
+
     def hold(self, stream: Any) -> None:
         """Holds up the stream until all peers have opened this turn."""
         bits = _bit(self._turn) | _RELEASED
         for address in self._awaited:
-            check(cu.cuStreamWaitValue32(stream, address, bits, _ANY_BIT))
+            check(cu.cuStreamWaitValue64(stream, address, bits, _ANY_BIT))
 
     def release(self) -> None:
         """Lets this rank's stream through, now and for good."""

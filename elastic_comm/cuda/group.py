@@ -1,34 +1,29 @@
-"""Sets a generation up: the ranks map each other's windows and agree on how to work."""
+"""Sets a generation up: the ranks map each other's scratch and agree on how to work."""
 
 import contextlib
-import mmap
+import ctypes
 import os
 import struct
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from elastic_comm.calls import Signature
-from elastic_comm.config import ALGORITHMS, CUDA_WAITS, Config
-from elastic_comm.cuda import abi
+from elastic_comm.config import CUDA_PROTOCOLS, CUDA_WAITS, Config
+from elastic_comm.cuda import abi, plans
+from elastic_comm.cuda.board import Board, map_board
 from elastic_comm.cuda.driver import Device, DriverError, check, cu, visible_devices
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.gates import Gates
 from elastic_comm.cuda.memory import DeviceMemory
-from elastic_comm.cuda.plans import Geometry
+from elastic_comm.cuda.regions import Regions
 
-_WINDOW = "cuda-window"
+_SCRATCH = "cuda-scratch"
 _PROCESS = uuid.uuid4().bytes
-_REASON_BYTES = 160
-# Enough loads in flight to fill a link, and most of the GPU is left to the model.
-_LANES_ACROSS_GPUS = 32
-# Kernels that wait for each other use short rounds, so that a slot is still in L2 when it is read.
-_FUSED_SLOT_PACKS = 4096
-# One-shot saves a barrier, and pays while it reads no more than this from the peers together.
-_FUSED_ONE_SHOT_BYTES = 2 << 20
-_GATED_ONE_SHOT_BYTES = 96 << 20
+# The ranks that one reaches, as bits, and why it does not reach the others.
+_OUTCOME = struct.Struct("<I160s")
 
 
 class Unavailable(Exception):
@@ -39,36 +34,41 @@ class _Greeting(NamedTuple):
     gpu: bytes
     process: bytes
     pid: int  # Tells forks of one process apart.
-    window_bytes: int
+    scratch_bytes: int
     epoch: int
     multiprocessors: int
     blocks_max: int
     wait: int
-    algorithm: int
+    protocol: int
     enabled: bool
+    has_regions: bool
 
 
-_GREETING = struct.Struct("<16s16sQQIIIBB?")
+_GREETING = struct.Struct("<16s16sQQIIIBB??")
 
 
 @dataclass(frozen=True)
 class Group:
-    geometry: Geometry
+    geometry: plans.Geometry
     parameters: abi.Group
-    gates: Gates | None  # None where one kernel runs a whole call.
+    board: Board
+    gates: Gates | None  # None where only kernels wait.
+    takes_turns: bool  # With other processes on its GPU, so that streams wait and not kernels.
     shares_context: bool  # With another rank.
+    is_connected: bool  # Every rank reaches every other.
 
 
-class Windows:
-    """This rank's window and those of its peers, which stay mapped while they are members."""
+class Scratches:
+    """This rank's scratch and that of its peers, which stays mapped while they are members."""
 
-    def __init__(self, device: Device, nbytes: int) -> None:
-        self._device = device
+    def __init__(self, device: Device, nbytes: int, regions: Regions) -> None:
+        self._device, self._regions = device, regions
         try:
             self.own = DeviceMemory.allocate(device, nbytes)
         except DriverError as problem:
             wish = f"{nbytes >> 20} MiB of scratch on GPU {device.ordinal}"
             raise DriverError(f"cannot allocate {wish}: {problem}") from None
+        self.own.clear(device)  # Or an earlier communicator's packets might pass for ours.
         self._descriptor = self.own.export()
         self._offered_in: Fabric | None = None
         self._by_member: dict[str, DeviceMemory] = {}
@@ -82,63 +82,88 @@ class Windows:
         if len(fabric.member_ids) > abi.RANKS_MAX:
             raise Unavailable(f"it has more than {abi.RANKS_MAX} ranks")
         self._offered_in = fabric
-        fabric.offer(_WINDOW, self._descriptor)
-        with _gates_on_offer(fabric) as fetch_gates, contextlib.ExitStack() as undo:
+        fabric.offer(_SCRATCH, self._descriptor)
+        with _board_on_offer(fabric) as fetch_board, contextlib.ExitStack() as undo:
             rows = fabric.exchange(signature, self._greet(config, epoch))
             ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
-            gates, problem = None, ""
-            try:
-                self._map(fabric, ranks)
-                if _takes_turns(ranks):
-                    with fetch_gates as descriptor:
+            reached, problem = self._map(fabric, ranks)
+            geometry, gates = _geometry(fabric.rank, ranks), None
+            with _closing(fetch_board()) as descriptor:
+                board = map_board(descriptor)
+                try:
+                    if _takes_turns(ranks) or geometry.uses_copy_engine:
                         gates = Gates(descriptor, fabric.rank, len(ranks))
-                    undo.callback(gates.close)
-            except (Unavailable, DriverError) as reason:
-                problem = str(reason)
-            _agree(fabric, signature, problem)
+                        undo.callback(gates.close)
+                except DriverError as reason:
+                    reached, problem = 0, str(reason)
+            self._regions.join(fabric, board)
+            undo.callback(self._regions.leave, fabric.member_ids)
+            is_connected = _agree(fabric, signature, reached, problem)
+            if not is_connected:
+                geometry = geometry._replace(is_ring=True, uses_copy_engine=False)
+                self._regions.leave(fabric.member_ids)
+            elif any(greeting.has_regions for greeting in ranks):
+                self._regions.catch_up()
+                fabric.exchange(signature, b"mapped")
             undo.pop_all()
-        own = ranks[fabric.rank]
+        rank, size = fabric.rank, len(ranks)
         parameters = abi.Group(
-            windows=tuple(self._by_member.get(m, self.own).address for m in fabric.member_ids),
-            epochs=tuple(greeting.epoch for greeting in ranks),
+            rank=rank,
+            size=size,
+            peers=_neighbours(rank, size) if geometry.is_ring else (1 << size) - 1,
+            epoch=epoch,
+            own=self.own.address,
             status=status,
             gates=gates.address if gates else 0,
-            rank=fabric.rank,
-            size=len(ranks),
+            scratches=tuple(self._by_member.get(m, self.own).address for m in fabric.member_ids),
+            epochs=tuple(greeting.epoch for greeting in ranks),
         )
-        shares_context = sum(_context(greeting) == _context(own) for greeting in ranks) > 1
-        return Group(_geometry(fabric.rank, ranks), parameters, gates, shares_context)
+        shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
+        return Group(
+            geometry, parameters, board, gates, _takes_turns(ranks), shares_context, is_connected
+        )
 
     def _greet(self, config: Config, epoch: int) -> bytes:
+        protocol = config.cuda_protocol
+        if protocol == "auto" and config.algo in ("one_shot", "two_shot"):
+            protocol = config.algo
         greeting = _Greeting(
             gpu=self._device.uuid,
             process=_PROCESS,
             pid=os.getpid(),
-            window_bytes=self.own.nbytes,
+            scratch_bytes=self.own.nbytes,
             epoch=epoch,
             multiprocessors=self._device.multiprocessors,
             blocks_max=config.cuda_blocks or 0,
             wait=CUDA_WAITS.index(config.cuda_wait),
-            algorithm=ALGORITHMS.index(config.algo),
+            protocol=CUDA_PROTOCOLS.index(protocol),
             enabled="cuda" in config.transports,
+            has_regions=len(self._regions) > 0,
         )
         return _GREETING.pack(*greeting)
 
-    def _map(self, fabric: Fabric, ranks: Sequence[_Greeting]) -> None:
+    def _map(self, fabric: Fabric, ranks: Sequence[_Greeting]) -> tuple[int, str]:
+        """A bit for each rank whose scratch is mapped, and a reason if any is not."""
         if not ranks[fabric.rank].enabled:
-            raise Unavailable("cuda is not among its transports")
+            return 0, "cuda is not among its transports"
+        reached, problem = 0, ""
         for rank, (member, greeting) in enumerate(zip(fabric.member_ids, ranks, strict=True)):
-            if rank == fabric.rank or member in self._by_member:
-                continue
-            # A GPU that this process cannot see has no handle, so there the mapping is the check.
-            peer = (
-                visible_devices().get(greeting.gpu) if greeting.gpu != self._device.uuid else None
-            )
-            if peer is not None and not check(cu.cuDeviceCanAccessPeer(self._device.handle, peer)):
-                raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
-            with _closing(fabric.fetch(rank, _WINDOW)) as descriptor:
-                window = DeviceMemory.of_peer(self._device, descriptor, greeting.window_bytes)
-            self._by_member[member] = window
+            try:
+                if rank != fabric.rank and member not in self._by_member:
+                    self._require_access(rank, greeting.gpu)
+                    descriptor = fabric.fetch(rank, _SCRATCH)
+                    scratch = DeviceMemory.of_peer(self._device, descriptor, greeting.scratch_bytes)
+                    self._by_member[member] = scratch
+                reached |= 1 << rank
+            except (Unavailable, DriverError) as reason:
+                problem = str(reason)
+        return reached, problem
+
+    def _require_access(self, rank: int, gpu: bytes) -> None:
+        # A GPU that this process cannot see has no handle, so there the mapping is the check.
+        peer = visible_devices().get(gpu) if gpu != self._device.uuid else None
+        if peer is not None and not check(cu.cuDeviceCanAccessPeer(self._device.handle, peer)):
+            raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
 
     def keep_only(self, members: Sequence[str]) -> None:
         for member in self._by_member.keys() - set(members):
@@ -146,7 +171,7 @@ class Windows:
 
     def close(self) -> None:
         if self._offered_in is not None:
-            self._offered_in.withdraw(_WINDOW)
+            self._offered_in.withdraw(_SCRATCH)
         os.close(self._descriptor)
         self.keep_only(())
         self.own.close()
@@ -161,32 +186,34 @@ def _closing(descriptor: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _gates_on_offer(fabric: Fabric) -> Iterator[contextlib.AbstractContextManager[int]]:
-    """Rank 0 makes the page before anybody knows whether it is needed, which saves an exchange."""
-    name = f"cuda-gates-{fabric.number}"
-
-    @contextlib.contextmanager
-    def fetched() -> Iterator[int]:
-        with _closing(fabric.fetch(0, name)) as descriptor:
-            yield descriptor
-
+def _board_on_offer(fabric: Fabric) -> Iterator[Callable[[], int]]:
+    """Gives a function that returns a descriptor, for use once rank 0 is known to be here."""
+    name = f"cuda-board-{fabric.number}"
     if fabric.rank != 0:
-        yield fetched()
+        yield lambda: fabric.fetch(0, name)
         return
     with _closing(os.memfd_create(name)) as descriptor:
-        os.ftruncate(descriptor, mmap.PAGESIZE)
+        os.ftruncate(descriptor, ctypes.sizeof(Board))
         fabric.offer(name, descriptor)
         try:
-            yield contextlib.nullcontext(descriptor)
+            yield lambda: os.dup(descriptor)
         finally:
             fabric.withdraw(name)
 
 
-def _agree(fabric: Fabric, signature: Signature, problem: str) -> None:
-    row = problem.encode()[:_REASON_BYTES].ljust(_REASON_BYTES)
-    for rank, theirs in enumerate(fabric.exchange(signature, row)):
-        if reason := theirs.decode(errors="replace").strip():
-            raise Unavailable(f"on rank {rank}, {reason}")
+def _neighbours(rank: int, size: int) -> int:
+    return 1 << (rank - 1) % size | 1 << rank | 1 << (rank + 1) % size
+
+
+def _agree(fabric: Fabric, signature: Signature, reached: int, problem: str) -> bool:
+    """Whether all ranks reach each other. Otherwise they at least form a ring."""
+    rows = fabric.exchange(signature, _OUTCOME.pack(reached, problem.encode()))
+    outcomes = [_OUTCOME.unpack(row) for row in rows]
+    for rank, (theirs, reason) in enumerate(outcomes):
+        if _neighbours(rank, len(rows)) & ~theirs:
+            text = reason.rstrip(b"\0").decode(errors="replace")
+            raise Unavailable(f"on rank {rank}, {text}")
+    return all(theirs == (1 << len(rows)) - 1 for theirs, _ in outcomes)
 
 
 def _context(greeting: _Greeting) -> tuple[bytes, bytes, int]:
@@ -200,20 +227,13 @@ def _takes_turns(ranks: Sequence[_Greeting]) -> bool:
     return len({_context(greeting) for greeting in ranks}) > len({g.gpu for g in ranks})
 
 
-def _geometry(rank: int, ranks: Sequence[_Greeting]) -> Geometry:
-    size = len(ranks)
+def _geometry(rank: int, ranks: Sequence[_Greeting]) -> plans.Geometry:
     # A block fills a multiprocessor. Ranks in one context need all theirs running at once.
     crowds = Counter(_context(greeting) for greeting in ranks)
     room = min(greeting.multiprocessors // crowds[_context(greeting)] for greeting in ranks)
-    usual = abi.LANES_MAX if len({greeting.gpu for greeting in ranks}) == 1 else _LANES_ACROSS_GPUS
+    on_one_gpu = len({greeting.gpu for greeting in ranks}) == 1
+    usual = abi.LANES_MAX if on_one_gpu else plans.LANES_ACROSS_GPUS
     wanted = min((greeting.blocks_max for greeting in ranks if greeting.blocks_max), default=usual)
-    if _takes_turns(ranks):
-        slot_packs, one_shot_bytes = abi.SLOT_PACKS, _GATED_ONE_SHOT_BYTES
-    else:
-        slot_packs, one_shot_bytes = _FUSED_SLOT_PACKS, _FUSED_ONE_SHOT_BYTES
-    forced = {"one_shot": 1 << 63, "two_shot": 0}
-    one_shot_bytes_max = forced.get(
-        ALGORITHMS[ranks[0].algorithm], one_shot_bytes // max(size - 1, 1)
-    )
     lanes_max = max(min(wanted, room, abi.LANES_MAX), 1)
-    return Geometry(rank, size, lanes_max, slot_packs, one_shot_bytes_max)
+    forced = CUDA_PROTOCOLS[ranks[0].protocol]
+    return plans.geometry_for(rank, len(ranks), lanes_max, _takes_turns(ranks), forced, on_one_gpu)

@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from elastic_comm.cuda.abi import Fault, Status
+from elastic_comm.cuda.abi import DURATIONS_KEPT, Fault, Status
 from elastic_comm.cuda.fabric import Fabric
 
+PENDING_MAX = 1024
+_UNQUEUED = 1 << 64
 _SPIN_SECONDS = 200e-6
 _NAP_SECONDS_MAX = 1e-3
 _CHECK_SECONDS = 0.1
@@ -17,6 +19,7 @@ _OWN_FAULTS = {
     Fault.REVOKED: "a call ran on the GPU after its generation had ended",
     Fault.STALE_GRAPH: "a CUDA graph of an earlier generation was replayed; capture it again",
     Fault.OVERLAP: "a CUDA graph was replayed while a call was running on another stream",
+    Fault.STALE_WINDOW: "a kernel used a window of an earlier generation; make a new one",
 }
 
 
@@ -26,21 +29,34 @@ class Gates(Protocol):
     def laggard(self) -> int | None: ...
 
 
+class Audit(Protocol):
+    def post(self, call_number: int, digest: int) -> int: ...
+
+    def dissenter(self, entry: int) -> int | None: ...
+
+    def abandon(self, first_call_number: int) -> None: ...
+
+    def is_abandoned(self, call_number: int) -> bool: ...
+
+
 class CudaOperation:
     """A queued call. `failed` means something once it is done."""
 
-    __slots__ = ("_ledger", "arrays", "call_number", "deadline", "failed", "serial", "ticket")
+    __slots__ = (
+        *("_ledger", "arrays", "call_number", "deadline", "entry", "failed", "is_copy"),
+        *("overlapped", "serial", "ticket"),
+    )
+    call_number: int
+    serial: int
+    deadline: float
+    entry: int  # In the audit, if there is one.
+    is_copy: bool
 
-    def __init__(
-        self, ledger: "Ledger", call_number: int, serial: int, deadline: float, arrays: object
-    ) -> None:
+    def __init__(self, ledger: "Ledger", arrays: object) -> None:
         self._ledger = ledger
-        self.call_number = call_number
-        self.serial = serial
-        self.deadline = deadline
         self.arrays = arrays  # Kept alive while the kernels use them, and None afterwards.
-        self.ticket: float = float("inf")  # Of its last launch, once all are queued.
-        self.failed = False
+        self.ticket = _UNQUEUED  # Of its last launch, once all are queued.
+        self.failed = self.overlapped = False
 
     def done(self) -> bool:
         if self.arrays is not None:
@@ -52,7 +68,7 @@ class CudaOperation:
 
 
 class Ledger:
-    """Any thread may call it. The fabric is never called with a lock held, since it calls back."""
+    """Any thread may call it. No report goes to the fabric with a lock held, as it calls back."""
 
     def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
         self._status = status
@@ -60,6 +76,9 @@ class Ledger:
         self._pending: deque[CudaOperation] = deque()
         self._lock = threading.RLock()  # A signal handler may abort.
         self._gates: Gates | None = None
+        self._audit: Audit | None = None
+        self._next_call_number = 1
+        self._retired = 0  # The last such ticket.
         self._reported = False
         self.fabric: Fabric | None = None
 
@@ -72,16 +91,38 @@ class Ledger:
         with self._lock:
             status = self._status
             self.fabric, self._gates, self._reported = fabric, None, False
+            self._audit, self._next_call_number = None, 1
             status.first_failed = status.fault = status.revoked = 0
 
-    def use_gates(self, gates: Gates) -> None:
+    def use_gates(self, gates: Gates, audit: Audit | None) -> None:
         with self._lock:
-            self._gates = gates
+            self._gates, self._audit = gates, audit
             if self._status.revoked:
-                gates.release()
+                self.stop()
 
-    def add(self, operation: CudaOperation) -> None:
+    def open(self, arrays: object) -> CudaOperation:
+        """Makes room for a call, and lets go of the arrays of those that have ended."""
+        pending, status = self._pending, self._status
+        if self._audit or status.fault:
+            self.poll()
+        elif pending and status.finished > self._retired:
+            with self._lock:
+                finished = status.finished
+                # A failure is told before the ticket, and is left to poll().
+                if not status.fault:
+                    self._retire(finished, 0)
+        while len(pending) >= PENDING_MAX:
+            self.wait_until(
+                lambda: self.is_idle() or len(pending) < PENDING_MAX, _CHECK_SECONDS * 2
+            )
+        return CudaOperation(self, arrays)
+
+    def add(self, operation: CudaOperation, digest: int, is_copy: bool) -> None:
+        operation.is_copy = is_copy
+        if self._audit:
+            operation.entry = self._audit.post(operation.call_number, digest)
         self._pending.append(operation)
+        self._next_call_number = operation.call_number + 1
 
     def revoke(self, generation: int) -> None:
         """One that has not begun here needs nothing: its set-up will fail."""
@@ -93,6 +134,10 @@ class Ledger:
         """Ends every wait of the current generation, now and later."""
         with self._lock:
             self._status.revoked = 1
+            if self._audit is not None:
+                # Read first: a call that is added meanwhile must count too.
+                upcoming = self._next_call_number
+                self._audit.abandon(self._pending[0].call_number if self._pending else upcoming)
             if self._gates is not None:
                 self._gates.release()
 
@@ -110,12 +155,30 @@ class Ledger:
             if report is not None and self.fabric is fabric:
                 self._reported = True
                 self.stop()
-            while self._pending and self._pending[0].ticket <= finished:
-                operation = self._pending.popleft()
-                operation.failed = 0 < first_failed <= operation.ticket
-                operation.arrays = None
+            self._retire(finished, first_failed)
         if self._pending and fabric is not None:
             fabric.check_for_deserters()
+
+    def _retire(self, finished: int, first_failed: int) -> None:
+        pending, status = self._pending, self._status
+        while pending and (ticket := pending[0].ticket) <= finished:
+            operation = pending[0]
+            is_void = operation.is_copy and self._is_void(operation)
+            if is_void and not status.revoked:
+                return  # The peer that gave up is about to say why.
+            pending.popleft()
+            operation.failed = failed = is_void or 0 < first_failed <= ticket
+            # Calls that shared a launch leave its time to the last of them.
+            is_timed = not (operation.is_copy or (pending and pending[0].ticket == ticket))
+            nanoseconds = status.durations[ticket % DURATIONS_KEPT] if is_timed else 0
+            if status.finished - ticket >= DURATIONS_KEPT - 1 or failed:
+                nanoseconds = 0
+            assert self.fabric is not None
+            self.fabric.note_ended(operation.call_number, nanoseconds, failed, operation.overlapped)
+            operation.arrays, self._retired = None, ticket
+
+    def _is_void(self, operation: CudaOperation) -> bool:
+        return self._audit is not None and self._audit.is_abandoned(operation.call_number)
 
     def _find_report(self, fabric: Fabric, finished: int) -> Callable[[], None] | None:
         status = self._status
@@ -124,8 +187,17 @@ class Ledger:
                 return functools.partial(fabric.report_failure, _OWN_FAULTS[Fault(fault)])
             report = fabric.report_mismatch if fault == Fault.MISMATCH else fabric.report_timeout
             return functools.partial(report, status.fault_call_number, status.fault_rank)
+        # A copy, since the caller's thread appends without the lock.
+        for operation in list(self._pending) if self._audit else ():
+            if self._audit and (rank := self._audit.dissenter(operation.entry)) is not None:
+                return functools.partial(fabric.report_mismatch, operation.call_number, rank)
+            if operation.ticket > finished:
+                break
         oldest = self._pending[0] if self._pending else None
-        if oldest and oldest.ticket > finished and time.monotonic() > oldest.deadline:
+        is_open = oldest and (
+            oldest.ticket > finished or (oldest.is_copy and self._is_void(oldest))
+        )
+        if oldest and is_open and time.monotonic() > oldest.deadline:
             culprit = self._culprit(oldest)
             rank = fabric.rank if culprit is None else culprit
             return functools.partial(fabric.report_timeout, oldest.call_number, rank)

@@ -3,13 +3,17 @@
 import contextlib
 import ctypes
 import mmap
+import os
 from typing import Any, Self
 
 from elastic_comm.cuda.driver import Device, check, cu
 
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-_ACCESS = cu.CUmemAccess_flags
+_READ = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+_READ_WRITE = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+# Addresses and sizes of device memory are multiples of this.
+GRANULE_BYTES = 2 << 20
 
 
 class DeviceMemory:
@@ -22,7 +26,7 @@ class DeviceMemory:
         grant.location.type, grant.location.id, grant.flags = _ON_DEVICE, device.ordinal, access
         with contextlib.ExitStack() as undo:
             undo.callback(cu.cuMemRelease, handle)
-            self.address = int(check(cu.cuMemAddressReserve(nbytes, 0, 0, 0)))
+            self.address = int(check(cu.cuMemAddressReserve(nbytes, GRANULE_BYTES, 0, 0)))
             undo.callback(cu.cuMemAddressFree, self.address, nbytes)
             check(cu.cuMemMap(self.address, nbytes, 0, handle, 0))
             undo.callback(cu.cuMemUnmap, self.address, nbytes)
@@ -36,16 +40,23 @@ class DeviceMemory:
         wish.location.type, wish.location.id = _ON_DEVICE, device.ordinal
         wish.requestedHandleTypes = _DESCRIPTOR
         recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        granule = check(cu.cuMemGetAllocationGranularity(wish, recommended))
+        granule = max(check(cu.cuMemGetAllocationGranularity(wish, recommended)), GRANULE_BYTES)
         nbytes = -(-bytes_at_least // granule) * granule
         handle = check(cu.cuMemCreate(nbytes, wish, 0))
-        return cls(device, handle, nbytes, _ACCESS.CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+        return cls(device, handle, nbytes, _READ_WRITE)
 
     @classmethod
-    def of_peer(cls, device: Device, descriptor: int, nbytes: int) -> Self:
-        """Maps it read-only. The descriptor stays the caller's."""
-        handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
-        return cls(device, handle, nbytes, _ACCESS.CU_MEM_ACCESS_FLAGS_PROT_READ)
+    def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
+        """Maps it, and closes the descriptor."""
+        try:
+            handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
+        finally:
+            os.close(descriptor)
+        return cls(device, handle, nbytes, _READ_WRITE if writable else _READ)
+
+    def clear(self, device: Device) -> None:
+        check(cu.cuMemsetD8Async(self.address, 0, self.nbytes, device.side_stream))
+        check(cu.cuStreamSynchronize(device.side_stream))
 
     def export(self) -> int:
         return int(check(cu.cuMemExportToShareableHandle(self._handle, _DESCRIPTOR, 0)))

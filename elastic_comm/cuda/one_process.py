@@ -6,18 +6,21 @@ import contextlib
 import os
 import threading
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from elastic_comm.bootstrap import init
 from elastic_comm.communicator import Communicator
-from elastic_comm.config import Config
+from elastic_comm.config import Config, ConfigSource
 from elastic_comm.errors import ConfigError
 from elastic_comm.membership.control_thread import control_loop
+from elastic_comm.security.tokens import new_token
 
 # The controller serves every such group, until the process ends.
 _serving = contextlib.AsyncExitStack()
+# It speaks no TLS, whatever the settings say. This keeps the host's other users out.
+_TOKEN = new_token()
 _address: str | None = None
 _lock = threading.Lock()
 
@@ -25,7 +28,7 @@ _lock = threading.Lock()
 def init_all(
     devices: Iterable[Any],
     timeout: float | None = None,
-    config: Config | Mapping[str, Any] | None = None,
+    config: ConfigSource | None = None,
 ) -> list[Communicator]:
     """One communicator for each listed GPU, in rank order, all in this process.
 
@@ -42,7 +45,7 @@ def init_all(
     with contextlib.ExitStack() as undo:
         comms = []
         for rank, gpu in enumerate(gpus):
-            own = replace(settings, local_rank=rank)
+            own = replace(settings, local_rank=rank, tls=False, token=_TOKEN, token_file=None)
             comms.append(init(address, job, size, 1, size, gpu, blocking=False, config=own))
             undo.callback(comms[-1].close)
             undo.callback(comms[-1].abort)
@@ -59,7 +62,7 @@ def _controller(settings: Config) -> str:
     with _lock:
         if _address is None:
             starting = asyncio.run_coroutine_threadsafe(
-                _serving.enter_async_context(serve()), control_loop()
+                _serving.enter_async_context(serve(config=Config(token=_TOKEN))), control_loop()
             )
             _address = starting.result(settings.connect_timeout).address
         return _address

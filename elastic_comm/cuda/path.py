@@ -2,25 +2,28 @@
 
 import contextlib
 import ctypes
-import itertools
 import logging
+import math
 import threading
-import time
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from elastic_comm.arrays import View
-from elastic_comm.calls import Collective, Signature
+from elastic_comm.arrays import View, allocate
+from elastic_comm.calls import Collective, Purpose, Signature, code_of
 from elastic_comm.config import Config
-from elastic_comm.cuda import abi, arrays, plans, variants
-from elastic_comm.cuda.driver import Arguments, DriverError, check, cu, device_at
+from elastic_comm.cuda import abi, arrays, copy_engine, jobs, plans, variants, window
+from elastic_comm.cuda.driver import DriverError, check, cu, device_at
 from elastic_comm.cuda.fabric import Fabric
-from elastic_comm.cuda.group import Group, Unavailable, Windows
+from elastic_comm.cuda.group import Group, Scratches, Unavailable
+from elastic_comm.cuda.jobs import Job
+from elastic_comm.cuda.launcher import Launcher
 from elastic_comm.cuda.ledger import CudaOperation, Ledger
 from elastic_comm.cuda.memory import HostPage
 from elastic_comm.cuda.probe import require_gpu
+from elastic_comm.cuda.regions import Lease, Regions
 from elastic_comm.errors import ConfigError, Timeout
 from elastic_comm.prepare import Call
 
@@ -30,22 +33,15 @@ logger = logging.getLogger(__name__)
 
 # How long revoked kernels get to end. They may be queued behind the user's own.
 _GRACE_SECONDS = 2.0
+# How long a capture waits for peers to map an array, which it would otherwise stage for good.
+_MAPPING_SECONDS = 1.0
 # The count of barriers wraps within the first calls, rather than after days where no test looks.
 _FIRST_BARRIER = (1 << 32) - 8
-_AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
-_GROUP, _PLAN = 0, 2  # Among a kernel's arguments.
-_open_paths: set["CudaPath"] = set()
+_JOBS_KEPT = 4096
+# Reading less than this in place gains nothing, and a region takes 2 MiB at least.
+_SYMMETRIC_BYTES_MIN = 64 << 10
 # Closed paths whose kernels may yet run, from a graph or behind the user's own.
 _never_freed: set["CudaPath"] = set()
-
-
-class _Job(NamedTuple):
-    call: Call
-    group: Group
-    function: Any
-    lanes: int
-    steps: int
-    stream: int
 
 
 class CudaPath:
@@ -58,45 +54,76 @@ class CudaPath:
         self.device = device
         self._config = config
         self._gpu = device_at(device)
+        self._regions = Regions(self._gpu)
         with self._gpu.setting_up():
-            self._functions = {
-                variant: variants.load(device, variant) for variant in variants.COMMON
-            }
-            self._windows = Windows(self._gpu, abi.WINDOW_BYTES + arrays.BOUNCE_BYTES)
+            self._kernels = {variant: variants.load(device, variant) for variant in variants.COMMON}
+            nbytes = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
+            self._scratches = Scratches(self._gpu, nbytes, self._regions)
             self._status_page = HostPage()
-        self._status = abi.Status.from_buffer(self._status_page.buffer)
-        self._ledger = Ledger(self._status, self._gpu.check_health)
+        status = abi.Status.from_buffer(self._status_page.buffer)
+        self._ledger = Ledger(status, self._gpu.check_health)
+        self._launcher = Launcher(device, self._ledger, status, self._status_page.address)
         self._lock = threading.RLock()
-        self._launch, self._input, self._output = abi.Launch(), abi.Array(), abi.Array()
-        self._arguments = Arguments(
-            abi.Group(), self._launch, abi.Plan(), self._input, self._output
-        )
+        self.known_jobs: dict[Hashable, Job] = {}
         self._group: Group | None = None
-        self._unavailable = False
+        self._why_no_group = ""
         self._reasons_told: set[str] = set()
         self._epoch = 0
-        self._serials = itertools.count(1)
-        self._ticket = 0
-        self._stream_id: int | None = None
-        self._has_graphs = False
+        # The host sees neither replays nor the kernels that use a window.
+        self._has_unseen_work = False
         self._closed = False
-        _open_paths.add(self)
 
-    def submit(self, fabric: Fabric, call: Call, timeout: float) -> CudaOperation | None:
+    def submit(
+        self, fabric: Fabric, call: Call, timeout: float, blocking: bool
+    ) -> CudaOperation | None:
         """Queues a call. None, on all ranks alike, means that it has to go through the host."""
         view = call.input or call.output
         assert view is not None
         self._require_own(view)
         with self._lock, self._gpu:
-            if self._closed:
-                raise fabric.error() or RuntimeError("the communicator is closed")
+            self._require_open(fabric)
             stream = arrays.current_stream(view)
-            capturing = check(cu.cuStreamIsCapturing(stream))
-            if job := self._prepare(fabric, call, stream):
-                return (self._capture if capturing else self._queue)(fabric, job, timeout)
-        if capturing:
-            raise ValueError(f"{call.signature} goes through the host, so no graph can capture it")
+            if check(cu.cuStreamIsCapturing(stream)):
+                return self._capture(fabric, call, stream, timeout)
+            views = (each and each[1:] for each in (call.input, call.output))
+            key = call.signature, call.lengths, call.input is call.output, *views
+            known = self.known_jobs.get(key) if fabric is self._ledger.fabric else None
+            if job := known or self._build(fabric, call, key):
+                operation = self._launcher.queue(job, call, stream, timeout)
+                operation.overlapped = not blocking and stream != 0
+                return operation
+            self._launcher.flush()
         return None
+
+    def learn(self, fabric: Fabric, key: Hashable, call: Call) -> Job | None:
+        """Prepares the short way for a call, if the generation is set up."""
+        with self._lock, self._gpu:
+            is_ready = self._group and fabric is self._ledger.fabric and not self._closed
+            if not (is_ready and call.input and call.input.device == self.device):
+                return None
+            job = None if fabric.is_stopped() else self._build(fabric, call, key)
+            return job if job and job.is_final else None
+
+    def repeat(
+        self, fabric: Fabric, job: Job, held: object, stream: int, timeout: float
+    ) -> CudaOperation | None:
+        """Queues a call that `learn` has prepared. None if it has to take the long way."""
+        with self._lock:
+            is_current = job.group is self._group and fabric is self._ledger.fabric
+            if not is_current or self._closed or fabric.is_stopped():
+                return None
+            if not self._gpu.is_current() or cu.cuStreamIsCapturing(stream)[1]:
+                return None
+            return self._launcher.queue(job, held, stream, timeout)
+
+    @contextlib.contextmanager
+    def sharing_launches(self) -> Iterator[None]:
+        with self._lock, self._gpu, self._launcher.sharing_launches():
+            yield
+
+    def _require_open(self, fabric: Fabric) -> None:
+        if self._closed:
+            raise fabric.error() or RuntimeError("the communicator is closed")
 
     def _require_own(self, view: View) -> None:
         if view.device != self.device:
@@ -104,52 +131,73 @@ class CudaPath:
                 f"the array is on GPU {view.device}, but this communicator uses GPU {self.device}"
             )
 
-    def _prepare(self, fabric: Fabric, call: Call, stream: int) -> _Job | None:
-        """Fills in the kernel's arguments, but for those that differ from launch to launch."""
+    def _capture(self, fabric: Fabric, call: Call, stream: int, timeout: float) -> CudaOperation:
+        job = self._build(fabric, call, None)
+        if job is None:
+            raise ValueError(f"{call.signature} goes through the host, so no graph can capture it")
+
+        def is_final() -> bool:
+            nonlocal job
+            job = job if job and job.is_final else self._build(fabric, call, None)
+            return job is not None and job.is_final
+
+        self._ledger.wait_until(is_final, _MAPPING_SECONDS)
+        self._has_unseen_work = True
+        return self._launcher.capture(job, stream, timeout)
+
+    def _build(self, fabric: Fabric, call: Call, key: Hashable) -> Job | None:
+        """With no key, the job is for a graph."""
         signature = call.signature
         if not plans.has_kernel(signature):
-            name = Collective(signature.collective).name.lower()
-            self._tell_once(f"{name}{' with counts' * bool(call.lengths)} has no kernel")
+            self._tell_once(f"{Collective(signature.collective).name.lower()} has no kernel")
             return None
-        if call.input:
-            arrays.describe(call.input, self._input)
-        if call.output:
-            arrays.describe(call.output, self._output)
-        function = self._function_for(signature)
+        for view in (call.input, call.output):
+            if view and not view.contiguous:
+                arrays.describe(view, abi.Array())  # It may refuse, and then no peer must wait.
+        kernels = self._load(variants.variant_for(signature))
         group = self._group_for(fabric, signature)
         if group is None:
+            self._tell_once(f"the group cannot share device memory: {self._why_no_group}")
             return None
-        in_place = call.input is call.output
-        plan, lanes, steps = plans.plan_for(group.geometry, signature, call.lengths, in_place)
-        self._arguments[_PLAN] = plan
-        return _Job(call, group, function, lanes, steps, stream)
+        if group.geometry.is_ring and plans.is_pairwise(signature):
+            self._tell_once("all_to_all with counts has no kernel for a ring")
+            return None
+        self._regions.poll()
+        job = jobs.build(group, self._launcher.launch, kernels, self._regions, call, key is None)
+        if key is not None and job.is_final:
+            if len(self.known_jobs) >= _JOBS_KEPT:
+                self.known_jobs.clear()
+            self.known_jobs[key] = job
+        return job
 
-    def _function_for(self, signature: Signature) -> Any:
-        variant = variants.variant_for(signature)
-        if variant not in self._functions:
+    def _load(self, variant: variants.Variant) -> dict[str, Any]:
+        if variant not in self._kernels:
             if self._group and self._group.shares_context:
                 # Loading waits for running kernels, and keeps out the ranks that those wait for.
                 self._ledger.settle(_GRACE_SECONDS)
             with self._gpu.setting_up():
-                self._functions[variant] = variants.load(self.device, variant)
-        return self._functions[variant]
+                self._kernels[variant] = variants.load(self.device, variant)
+        return self._kernels[variant]
 
     def _group_for(self, fabric: Fabric, signature: Signature) -> Group | None:
         if fabric is not self._ledger.fabric:
             self._begin(fabric)
-        if self._group is None and not self._unavailable:
+        if self._group is None and not self._why_no_group:
             try:
                 with self._gpu.setting_up():
-                    self._group = self._windows.connect(
+                    group = self._scratches.connect(
                         fabric, signature, self._config, self._epoch, self._status_page.address
                     )
             except Unavailable as reason:
-                self._unavailable = True
-                self._tell_once(f"the group cannot share device memory: {reason}")
+                self._why_no_group = str(reason)
                 return None
-            self._arguments[_GROUP] = self._group.parameters
-            if self._group.gates:
-                self._ledger.use_gates(self._group.gates)
+            self._group = self._launcher.group = group
+            self._launcher.fabric = fabric
+            if group.gates:
+                audit = copy_engine.Audit(group.board, fabric.rank, group.geometry.size)
+                self._ledger.use_gates(
+                    group.gates, audit if group.geometry.uses_copy_engine else None
+                )
         return self._group
 
     def _tell_once(self, reason: str) -> None:
@@ -157,83 +205,56 @@ class CudaPath:
             self._reasons_told.add(reason)
             logger.warning("GPU arrays travel through the host, because %s", reason)
 
-    def _fill_launch(self, fabric: Fabric, call: Call, timeout: float) -> CudaOperation:
-        launch = self._launch
-        launch.serial = serial = next(self._serials)
-        launch.timeout_nanoseconds = int(timeout * 1e9)
-        launch.call_number = number = fabric.note_call(call.signature)
-        return CudaOperation(self._ledger, number, serial, time.monotonic() + timeout, call)
+    def empty(self, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        nbytes = math.prod(shape) * dtype.itemsize
+        lease = self._lease(nbytes, library) if nbytes >= _SYMMETRIC_BYTES_MIN else None
+        if lease is None:
+            return allocate(library, shape, dtype, self.device)
+        return arrays.over(lease, lease.address, self.device, library, shape, dtype)
 
-    def _queue(self, fabric: Fabric, job: _Job, timeout: float) -> CudaOperation:
-        stream_id = check(cu.cuStreamGetId(job.stream))
-        if job.group.shares_context:
-            self._claim(stream_id)
-        operation = self._fill_launch(fabric, job.call, timeout)
-        try:
-            self._ledger.add(operation)
-            if stream_id != self._stream_id:
-                self._follow_last_call(job.stream)
-                self._stream_id = stream_id
-            self._launch_steps(job)
-        except BaseException as problem:
-            fabric.report_failure(f"{job.call.signature} was only partly queued: {problem!r}")
-            self._ledger.stop()
-            raise
-        finally:
-            operation.ticket = self._ticket
-        self._ledger.poll()
-        return operation
+    def _lease(self, nbytes: int, library: str) -> Lease | None:
+        stream, regions = arrays.stream_of(library, self.device), self._regions
+        with self._lock, self._gpu.setting_up():
+            # A graph's memory must be its own, which only the library's allocator can see to.
+            if self._closed or check(cu.cuStreamIsCapturing(stream)):
+                return None
+            self._ledger.poll()
+            if lease := regions.reuse(nbytes, stream):
+                return lease
+            self.known_jobs.clear()
+            # After a failure, or from a graph, peers may still read what nobody here holds.
+            idle = [] if self._has_unseen_work or self._ledger.failed else regions.idle()
+            if idle and self._await_device(_GRACE_SECONDS):
+                regions.release(idle)
+            try:
+                return regions.allocate(nbytes, stream)
+            except DriverError as problem:
+                wish = f"{nbytes} bytes of symmetric memory on GPU {self.device}"
+                raise MemoryError(f"cannot allocate {wish}: {problem}") from None
 
-    def _claim(self, stream_id: int) -> None:
-        for other in _open_paths.copy():
-            on_it = other._stream_id == stream_id and other._status.finished < other._ticket
-            if on_it and other is not self and other._members() == self._members():
-                raise ValueError(
-                    "another rank of this group has a call on this stream, and would wait for ever "
-                    "for this one; ranks that share a GPU in one process need a stream each"
-                )
-
-    def _members(self) -> object:
-        fabric = self._ledger.fabric
-        return fabric and fabric.member_ids
-
-    def _follow_last_call(self, stream: int) -> None:
-        """Calls share the slots, so one on another stream waits for the one before."""
-        if self._status.finished < self._ticket:
-            # Unlike an event, this needs nothing of the other stream, which may be gone.
-            finished = self._status_page.address + abi.Status.finished.offset
-            check(cu.cuStreamWaitValue64(stream, finished, self._ticket, _AT_LEAST))
-
-    def _launch_steps(self, job: _Job) -> None:
-        """One launch, or where ranks take turns on the GPU, one for each step."""
-        gates, launch = job.group.gates, self._launch
-        steps_each = 1 if gates else job.steps
-        for step in range(0, job.steps, steps_each):
-            if gates and step:
-                gates.hold(job.stream)
-            launch.first_step, launch.end_step = step, step + steps_each
-            launch.gate_bits = gates.next_bits() if gates and step + 1 < job.steps else 0
-            launch.ticket = self._ticket + 1
-            self._arguments.launch(job.function, job.lanes, job.stream)
-            self._ticket += 1
-
-    def _capture(self, fabric: Fabric, job: _Job, timeout: float) -> CudaOperation:
-        """Always one launch, since a graph would replay a gate's turn unchanged."""
-        self._has_graphs = True
-        operation, launch = self._fill_launch(fabric, job.call, timeout), self._launch
-        launch.first_step, launch.end_step = 0, job.steps
-        launch.ticket = launch.gate_bits = 0
-        self._arguments.launch(job.function, job.lanes, job.stream)
-        operation.arrays = None
-        return operation
+    def window(
+        self, fabric: Fabric, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> window.Window:
+        elements = math.prod(shape)
+        signature = Signature(Collective.BARRIER, code_of(dtype), 0, Purpose.WINDOW, 0, elements)
+        with self._lock, self._gpu.setting_up():
+            self._require_open(fabric)
+            kernels = self._load(variants.WINDOW)
+            group = self._group_for(fabric, signature)
+            if group is None or not group.is_connected:
+                reason = self._why_no_group or "some of its GPUs have no peer access"
+                raise ConfigError(f"this group can have no window: {reason}")
+            shared = window.share(self._gpu, fabric, signature, group, self._config.timeout)
+            self._has_unseen_work = True
+        return window.Window(shared, kernels, library, shape, dtype)
 
     def enter(self, fabric: Fabric) -> None:
-        """For when a generation begins. From here on, replaying an older graph fails this one."""
-        if self._has_graphs:
+        """For when a generation begins. From here on, an older graph or window fails this one."""
+        if self._has_unseen_work:
             with self._lock:
                 if not self._closed:
                     self._ledger.stop()
-                    if not self._await_replays(self._config.timeout):
+                    if not self._await_unseen_work():
                         raise self._stuck(fabric)
                     self._begin(fabric)
 
@@ -244,38 +265,42 @@ class CudaPath:
             raise self._stuck(fabric)
         self._epoch += 1
         control = abi.Control()
-        for flag in control.flags:
-            flag.value = self._epoch << 32 | _FIRST_BARRIER
+        for lane in control.lanes:
+            lane.flag = self._epoch << 32 | _FIRST_BARRIER
         with self._gpu.setting_up():
-            stream, window = self._gpu.side_stream, self._windows.own.address
+            stream, scratch = self._gpu.side_stream, self._scratches.own.address
             source, nbytes = ctypes.addressof(control), ctypes.sizeof(control)
-            check(cu.cuMemcpyHtoDAsync(window, source, nbytes, stream))
+            check(cu.cuMemcpyHtoDAsync(scratch, source, nbytes, stream))
             check(cu.cuStreamSynchronize(stream))
             self._drop_group()
-            self._windows.keep_only(fabric.member_ids)
+            self._scratches.keep_only(fabric.member_ids)
+            self._regions.leave(fabric.member_ids)
         self._ledger.begin(fabric)
 
     def _drop_group(self) -> None:
+        self.known_jobs.clear()
         if self._group and self._group.gates:
             self._group.gates.close()
-        self._group, self._unavailable = None, False
+        self._group, self._why_no_group = None, ""
 
     def _stuck(self, fabric: Fabric) -> BaseException:
         detail = "work that was queued on its GPU did not end in time"
         fabric.report_failure(detail)
         return fabric.error() or Timeout(detail)
 
-    def _await_replays(self, seconds: float) -> bool:
-        """Nothing tells on which streams graphs were replayed, so this waits for all of them."""
-        if not self._has_graphs or self._closed:
-            return True
+    def _await_device(self, seconds: float) -> bool:
         with self._gpu.all_work() as is_done:
             return self._ledger.wait_until(is_done, seconds)
+
+    def _await_unseen_work(self) -> bool:
+        """Nothing tells on which streams that runs, so this waits for all of them."""
+        is_needed = self._has_unseen_work and not self._closed
+        return not is_needed or self._await_device(self._config.timeout + _GRACE_SECONDS)
 
     def drain(self, fabric: Fabric) -> None:
         """Waits for every queued call, and raises if one of this generation has failed."""
         ledger = self._ledger
-        if not ledger.settle(_GRACE_SECONDS) or not self._await_replays(self._config.timeout):
+        if not ledger.settle(_GRACE_SECONDS) or not self._await_unseen_work():
             raise self._stuck(fabric)
         if ledger.failed and ledger.fabric is fabric:
             ledger.poll()
@@ -283,6 +308,7 @@ class CudaPath:
 
     def poll(self) -> None:
         self._ledger.poll()
+        self._regions.poll()
 
     def revoke(self, generation: int) -> None:
         self._ledger.revoke(generation)
@@ -303,7 +329,7 @@ class CudaPath:
             with self._lock:
                 if self._closed:
                     raise RuntimeError("the communicator is closed")
-                bounce = self._windows.own.address + abi.WINDOW_BYTES
+                bounce = self._scratches.own.address + abi.SCRATCH_BYTES
                 arrays.copy_scattered(view, host, bounce, to_host=to_host)
         elif to_host:
             arrays.read_bytes(view, 0, host)
@@ -317,18 +343,20 @@ class CudaPath:
             if self._closed:
                 return
             self._closed = True
-            _open_paths.discard(self)
+            self._launcher.close()
+            self.known_jobs.clear()
             self._ledger.stop()
             _never_freed.add(self)
             # Of a broken context nothing can be freed, and whoever used it has been told.
             with contextlib.suppress(DriverError):
                 idle = self._ledger.wait_until(self._ledger.is_idle, _GRACE_SECONDS)
-                if idle and not self._has_graphs:
+                if idle and not self._has_unseen_work:
                     self._free()
 
     def _free(self) -> None:
         with self._gpu.setting_up():
             self._drop_group()
-            self._windows.close()
+            self._regions.close(lambda: self._await_device(_GRACE_SECONDS))
+            self._scratches.close()
             self._status_page.close()
         _never_freed.remove(self)

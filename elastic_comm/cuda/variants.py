@@ -4,59 +4,52 @@ A variant is an element type and a reduction. It serves every group size and pro
 never waits for the compiler.
 """
 
-import re
 import threading
-from importlib import resources
 from typing import Any, NamedTuple
 
 import cupy
 
 from elastic_comm.calls import REDUCING, TYPE_NAMES, Reduction, Signature
+from elastic_comm.cuda import source_of
+from elastic_comm.cuda.driver import cu
 
 # In the order of TYPE_NAMES, by their names in kernels/elements.cuh.
 _FORMATS = (
     *("Bool", "Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64", "Uint64"),
     *("Float16", "Bfloat16", "Float32", "Float64", "Float8E4M3", "Float8E5M2"),
 )
-_INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 OPTIONS = ("--std=c++17",)
+_PROTOCOLS = ("packets", "batch", "steps", "ring")
 
 
 class Variant(NamedTuple):
-    function: str
+    name: str
     file: str
+    entries: tuple[str, ...]  # Each is a kernel, called `name`_`entry`.
     definition: str = ""
 
     def source(self) -> str:
-        """One text with the headers in it, since CuPy's cache would not notice them change."""
-        return self.definition + _flatten(self.file, set())
-
-
-def _flatten(file: str, included: set[str]) -> str:
-    if file in included:
-        return ""
-    included.add(file)
-    text = (resources.files("elastic_comm") / "kernels" / file).read_text(encoding="utf-8")
-    return _INCLUDE.sub(lambda line: _flatten(line[1], included), text.replace("#pragma once", ""))
+        return self.definition + source_of(self.file)
 
 
 def _reducing(dtype: int, reduction: Reduction) -> Variant:
     operation = "sum" if reduction is Reduction.AVG else reduction.name.lower()
     function = f"elastic_comm_{operation}_{_FORMATS[dtype]}"
     kernel = f"ELASTIC_REDUCE({function}, {_FORMATS[dtype]}, k{operation.title()})"
-    return Variant(function, "reduce.cu", f"#define ELASTIC_VARIANT {kernel}\n")
+    return Variant(
+        function, "reduce.cu", (*_PROTOCOLS, "dense"), f"#define ELASTIC_VARIANT {kernel}\n"
+    )
 
 
-MOVE = Variant("elastic_comm_move", "move.cu")
-PACK = Variant("elastic_comm_pack", "move.cu")
-UNPACK = Variant("elastic_comm_unpack", "move.cu")
+MOVE = Variant("elastic_comm_move", "move.cu", (*_PROTOCOLS, "pack", "unpack"))
+WINDOW = Variant("elastic_comm_window", "window.cu", ("signal", "wait"))
 REDUCE = [
     [_reducing(dtype, reduction) for reduction in Reduction] for dtype in range(len(TYPE_NAMES))
 ]
-COMMON = (MOVE, PACK, UNPACK, REDUCE[_FORMATS.index("Float32")][Reduction.SUM])
+COMMON = (MOVE, REDUCE[_FORMATS.index("Float32")][Reduction.SUM])
 
 _lock = threading.Lock()
-_loaded: dict[tuple[int, Variant], Any] = {}
+_loaded: dict[tuple[int, Variant], tuple[Any, dict[str, Any]]] = {}
 
 
 def variant_for(signature: Signature) -> Variant:
@@ -65,10 +58,14 @@ def variant_for(signature: Signature) -> Variant:
     return MOVE
 
 
-def load(device: int, variant: Variant) -> int:
-    """The address of the function. The device's context must be current."""
+def load(device: int, variant: Variant) -> dict[str, Any]:
+    """Its kernels by entry. The device's context must be current."""
     with _lock:
         if (device, variant) not in _loaded:
             module = cupy.RawModule(code=variant.source(), options=OPTIONS)
-            _loaded[device, variant] = module.get_function(variant.function).kernel
-        return int(_loaded[device, variant].ptr)
+            kernels = {
+                e: module.get_function(f"{variant.name}_{e}").kernel for e in variant.entries
+            }
+            functions = {entry: cu.CUfunction(kernel.ptr) for entry, kernel in kernels.items()}
+            _loaded[device, variant] = kernels, functions
+        return _loaded[device, variant][1]

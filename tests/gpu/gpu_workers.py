@@ -1,18 +1,24 @@
 """Worker processes that outlive a test, since a CUDA context takes a second to make."""
 
+import concurrent.futures
 import faulthandler
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 import uuid
 
+import numpy as np
+
 import elastic_comm as ec
+from elastic_comm.calls import Collective, Reduction, code_of
 
 RESULT_SECONDS = 90
 # Well within the above, so that a hang fails as a Timeout that names a rank.
 CALL_SECONDS = 30
+STREAM_SECONDS = 10
 
 _processes = multiprocessing.get_context("forkserver")
 
@@ -120,10 +126,63 @@ def results(workers):
     return values
 
 
+class InStep:
+    """A communicator whose calls the threads of one process make together.
+
+    Otherwise one thread might load a kernel, which waits for the whole GPU, while another's kernel
+    waits for that thread. The streams still run at their own pace.
+    """
+
+    def __init__(self, comm, barrier):
+        self._comm, self._barrier = comm, barrier
+
+    def __getattr__(self, name):
+        found = getattr(self._comm, name)
+        if name.upper() not in Collective.__members__:
+            return found
+
+        def call(*arguments, **keywords):
+            self._barrier.wait()
+            result = found(*arguments, **keywords)
+            self._barrier.wait()
+            return result
+
+        return call
+
+
+def as_streams(size, function, *arguments):
+    """Runs `function(comm, ...)` with a thread and a stream for each rank. Settings come last."""
+    import cupy
+
+    from elastic_comm.cuda import variants
+
+    def run(comm):
+        cupy.cuda.Device(0).use()
+        with comm, cupy.cuda.Stream(non_blocking=True) as stream:
+            cupy.empty(256 << 20, cupy.uint8)  # The pool keeps it, and serves the calls from it.
+            try:
+                function(InStep(comm, barrier), *arguments[:-1])
+            except BaseException:
+                barrier.abort()
+                raise
+            stream.synchronize()
+            barrier.wait()
+
+    keep_stream_busy(0)
+    for dtype in ("f2", "i4", "i8"):
+        variants.load(0, variants.REDUCE[code_of(np.dtype(dtype))][Reduction.SUM])
+    barrier = threading.Barrier(size, timeout=CALL_SECONDS)
+    comms = ec.init_all([0] * size, timeout=STREAM_SECONDS, config=arguments[-1])
+    with concurrent.futures.ThreadPoolExecutor(size) as threads:
+        failures = [future.exception() for future in [threads.submit(run, c) for c in comms]]
+    cupy.get_default_memory_pool().free_all_blocks()
+    if any(failures):
+        raise BaseExceptionGroup("some ranks failed", [failure for failure in failures if failure])
+
+
 def keep_stream_busy(seconds):
     """On CuPy's current stream, as a model's own kernels would."""
     import cupy
-    import numpy as np
 
     source = r"""
     extern "C" __global__ void keep_busy(long long nanoseconds) {

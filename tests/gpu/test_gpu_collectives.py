@@ -44,7 +44,7 @@ def every_type_and_reduction(comm):
     for dtype, op in itertools.product(DTYPES, REDUCTIONS):
         if (dtype, op) == (np.bool_, "avg"):
             continue
-        parts = everybodys(comm, dtype, 40_003)
+        parts = everybodys(comm, dtype, 40_003 + (op == "sum") * 5)
         raw = torch.from_numpy(parts[comm.rank].view(np.uint8)).cuda()
         comm.all_reduce(raw.view(getattr(torch, dtype.name)), op=op)
         found = raw.cpu().numpy().view(dtype)
@@ -60,6 +60,7 @@ def test_every_type_and_reduction_gives_the_same_bits_everywhere(pool):
     digests = [
         *pool.run(3, every_type_and_reduction, algo="one_shot"),
         *pool.run(3, every_type_and_reduction, algo="two_shot"),
+        *pool.run(3, every_type_and_reduction, cuda_protocol="packets"),
     ]
     assert len(set(digests)) == 1
 
@@ -114,12 +115,13 @@ def test_views_of_any_layout_leave_the_memory_around_them_alone(pool, algo):
     pool.run(3, every_layout, algo=algo)
 
 
-def other_collectives(comm, counts):
+def other_collectives(comm, counts, even_rows=100_001):
     import cupy
 
     rank, root = comm.rank, comm.size - 1
-    rows = counts or [100_001] * comm.size
-    parts = [part.reshape(-1, 3) for part in everybodys(comm, np.float16, 3 * sum(rows))]
+    rows = counts or [even_rows] * comm.size
+    # Whole numbers add up alike in any order, but their sums need more bits than the type has.
+    parts = list(np.random.default_rng(0).integers(0, 2048, (comm.size, sum(rows), 3)).astype("f2"))
     blocks = [np.split(part, np.cumsum(rows)[:-1]) for part in parts]
     x, own = cupy.asarray(parts[rank]), cupy.asarray(blocks[rank][rank])
     joined = np.concatenate([blocks[r][r] for r in range(comm.size)])
@@ -297,11 +299,11 @@ def on_pretended_gpus(comm, peer_access):
     ):
         warnings = sum_and_warnings(comm)
     chosen = comm._dispatcher.cuda._group
-    return warnings, chosen and (chosen.gates, chosen.geometry.lanes_max)
+    return warnings, chosen and (chosen.takes_turns, chosen.geometry.lanes_max)
 
 
 def test_ranks_on_different_gpus_wait_in_a_kernel_that_leaves_room(pool):
-    assert pool.run(2, on_pretended_gpus, True) == [([], (None, 32))] * 2
+    assert pool.run(2, on_pretended_gpus, True) == [([], (False, 32))] * 2
 
 
 def test_if_one_rank_lacks_peer_access_all_go_through_the_host(pool):

@@ -1,6 +1,7 @@
 """What can be checked of the GPU path without a GPU."""
 
 import ctypes
+import itertools
 import subprocess
 import sys
 
@@ -13,8 +14,16 @@ from support.dtypes import DTYPE_CODES
 from support.services import require_program
 
 from elastic_comm.calls import REDUCING, Collective, Signature
+from elastic_comm.config import CUDA_PROTOCOLS
 from elastic_comm.cuda import abi
-from elastic_comm.cuda.plans import Geometry, has_kernel, plan_for
+from elastic_comm.cuda.plans import (
+    COPY_SLOT_BYTES,
+    Geometry,
+    Protocol,
+    geometry_for,
+    has_kernel,
+    plan_for,
+)
 
 COLLECTIVES = [c for c in Collective if has_kernel(Signature(c))]
 SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_ALL)
@@ -27,7 +36,10 @@ def test_python_and_the_kernels_lay_structures_out_alike(tmp_path):
         f"kRanksMax == {abi.RANKS_MAX} && kLanesMax == {abi.LANES_MAX}",
         f"kThreads == {abi.THREADS} && kSlotPacks == {abi.SLOT_PACKS}",
         f"kAxesMax == {abi.AXES_MAX} && kPackBytes == {abi.PACK_BYTES}",
-        f"sizeof(Window) == {abi.WINDOW_BYTES}",
+        f"kLanePackets == {abi.LANE_PACKETS} && kChannels == {abi.CHANNELS}",
+        f"kPacketsInFlight == {abi.PACKETS_IN_FLIGHT}",
+        f"kAllSteps == {abi.ALL_STEPS} && kNothingToStage == {abi.NOTHING_TO_STAGE}",
+        f"sizeof(Scratch) == {abi.SCRATCH_BYTES} && sizeof(Signals) == {abi.SIGNALS_BYTES}",
         *(f"k{fault.name.title().replace('_', '')} == {fault.value}" for fault in abi.Fault),
     ]
     for structure in vars(abi).values():
@@ -65,7 +77,8 @@ assert "cupy" not in sys.modules
 def follow(plans, inputs, outputs, reducing):
     """Does with bytes what the kernels do with a plan, in one slot that each step replaces."""
     size, lanes, steps = len(plans), plans[0].lanes, plans[0].steps
-    cell_bytes = plans[0].plan.cell_packs * abi.PACK_BYTES
+    unit_bytes = abi.WORD_BYTES if plans[0].protocol is Protocol.PACKETS else abi.PACK_BYTES
+    cell_bytes = plans[0].plan.staged.cell_packs * unit_bytes
 
     def piece(array, part, turn, lane):
         return array[part.offset :][: part.bytes][(turn * lanes + lane) * cell_bytes :][:cell_bytes]
@@ -77,7 +90,7 @@ def follow(plans, inputs, outputs, reducing):
         written = {}
         for step in range(steps):
             readable, written = written, {}
-            for rank, (plan, _, _) in enumerate(plans):
+            for rank, (plan, *_) in enumerate(plans):
                 for target in members(plan.targets):
                     sent = piece(inputs[rank], plan.sent[target], step, lane)
                     written[rank, target * plan.cell_stride] = sent.copy()
@@ -119,16 +132,18 @@ def test_plans_deliver_every_byte_within_their_slots(collective, data):
     uneven = may_be_uneven and data.draw(st.booleans())
     lengths = [data.draw(counts) for _ in range(size)] if uneven else [data.draw(counts)] * size
     limits = data.draw(st.integers(1, 5)), 512, data.draw(st.sampled_from([0, 1 << 63]))
+    limits += (data.draw(st.sampled_from([-1, 1 << 63])),)
     signature = Signature(collective, DTYPE_CODES[np.dtype(np.uint8)], root=root)
     signature = signature._replace(elements=max(lengths))
     plans = [
         plan_for(Geometry(rank, size, *limits), signature, tuple(lengths) * uneven, False)
         for rank in range(size)
     ]
-    assert len({(p.lanes, p.steps, p.plan.cell_packs, p.plan.cell_stride) for p in plans}) == 1
-    plan, lanes, steps = plans[0]
-    assert lanes <= limits[0] and steps >= 2
-    assert (size - 1) * plan.cell_stride + plan.cell_packs <= limits[1]
+    assert len({(*p[1:], p.plan.staged.cell_packs, p.plan.cell_stride) for p in plans}) == 1
+    plan, protocol, lanes, threads, steps = plans[0]
+    assert lanes <= limits[0] and steps >= 2 and abi.RANKS_MAX <= threads <= abi.THREADS
+    room = abi.LANE_PACKETS if protocol is Protocol.PACKETS else limits[1]
+    assert (size - 1) * plan.cell_stride + plan.staged.cell_packs <= room
 
     random = np.random.default_rng(0)
     inputs = [
@@ -140,3 +155,31 @@ def test_plans_deliver_every_byte_within_their_slots(collective, data):
     follow(plans, inputs, outputs, collective in REDUCING)
     for found, wanted in zip(outputs, expected, strict=True):
         np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("forced", CUDA_PROTOCOLS)
+@pytest.mark.parametrize("takes_turns", [False, True])
+def test_every_protocol_covers_the_message_within_its_scratch(forced, takes_turns):
+    code = DTYPE_CODES[np.dtype(np.uint8)]
+    lengths = (0, 1, 4097, 100_001, 70_000_001, (1 << 33) + 5)
+    for collective, size, length in itertools.product(COLLECTIVES, (1, 2, 7, 16), lengths):
+        geometry = geometry_for(0, size, 5, takes_turns, forced)
+        plan, protocol, lanes, _, steps = plan_for(
+            geometry, Signature(collective, code, elements=length), (), False
+        )
+        cell, longest = plan.staged.cell_packs, max(part.bytes for part in plan.sent)
+        used = (size - 1) * plan.cell_stride + cell
+        rounds, unit_bytes, room = steps - plan.hops, abi.PACK_BYTES, abi.SLOT_PACKS
+        if protocol is Protocol.PACKETS:
+            unit_bytes, room = abi.WORD_BYTES, abi.LANE_PACKETS
+            assert rounds == 1
+        elif protocol is Protocol.COPY_ENGINE:
+            room = COPY_SLOT_BYTES // abi.PACK_BYTES
+        elif protocol is Protocol.RING:
+            rounds = steps // (plan.hops + 1)
+            used *= 4 if collective in REDUCING else 1  # Bytes travel as 32-bit sums.
+        else:
+            used += cell * (plan.hops == 2)  # The spare cell for results.
+            direct = (plan.direct.steps - plan.hops) * lanes * plan.direct.cell_packs
+            assert direct * unit_bytes >= longest
+        assert used <= room and rounds * lanes * cell * unit_bytes >= longest

@@ -1,0 +1,333 @@
+"""Measures the GPU kernels beside NCCL, with all ranks in one process and replayed from graphs.
+
+Rank r takes GPU r modulo the number of GPUs, so with several this measures the links between them.
+"""
+
+import argparse
+import contextlib
+import functools
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from gpu_nccl import Nccl
+from gpu_peers import ROUNDS, SIZES, in_processes, processes, show, spread
+
+import elastic_comm as ec
+from elastic_comm.cuda.probe import require_gpu
+
+GROUPS = (2, 4, 8)
+LARGEST = max(SIZES.values())
+ORDINARY_TARGET, CELL_TARGET, SYMMETRIC_TARGET = 2.5, 1.25, 3.3
+FLOOR_TARGET, OVERLAP_TARGET = 0.8, 0.9
+LATENCY_TARGET_US, QUEUE_TARGET_US = 5, 10
+
+
+class Ranks:
+    def __init__(self, size, **settings):
+        import cupy
+
+        self.size = size
+        self.devices = [cupy.cuda.Device(rank % require_gpu()) for rank in range(size)]
+        self.comms = ec.init_all(self.devices, timeout=10, config=settings)
+        self.streams = []
+        for device in self.devices:
+            with device:
+                self.streams.append(cupy.cuda.Stream(non_blocking=True))
+
+    def each(self, function):
+        results = []
+        for rank, (device, stream) in enumerate(zip(self.devices, self.streams, strict=True)):
+            with device, stream:
+                results.append(function(rank))
+        return results
+
+    def synchronize(self):
+        for stream in self.streams:
+            stream.synchronize()
+        if error := self.comms[0].async_error():
+            raise error
+
+    def arrays(self, symmetric):
+        """Inputs and outputs of the largest size."""
+        import cupy
+
+        def allocate(rank):
+            return (self.comms[rank].empty if symmetric else cupy.empty)(LARGEST // 4, np.float32)
+
+        return self.filled(self.each(allocate)), self.each(allocate)
+
+    def filled(self, arrays):
+        import cupy
+
+        def fill(rank):
+            arrays[rank][...] = cupy.arange(LARGEST // 4, dtype=cupy.int32) % 29 + rank
+
+        self.each(fill)
+        self.synchronize()
+        return arrays
+
+    def capture(self, call, calls, together=contextlib.nullcontext):
+        """Returns a function that gives the seconds of one call on the slowest rank."""
+        self.each(lambda rank: self.streams[rank].begin_capture())
+        for _ in range(calls):
+            with together():
+                self.each(call)
+        graphs = self.each(lambda rank: self.streams[rank].end_capture())
+        self.each(lambda rank: graphs[rank].upload())
+        self.synchronize()
+        return functools.partial(self._time, graphs, calls)
+
+    def _time(self, graphs, calls):
+        import cupy
+
+        def replay(rank):
+            graphs[rank].launch()
+            return self.streams[rank].record(cupy.cuda.Event())
+
+        # The first replay lines the ranks up, and the second is timed.
+        events = [self.each(replay) for _ in range(2)]
+        self.synchronize()
+        return max(map(cupy.cuda.get_elapsed_time, *events)) / 1e3 / calls
+
+    def time_all_reduces(self, ways, nbytes):
+        """Takes turns. A way is a call, its inputs and outputs, and what groups the calls."""
+        elements, timers = nbytes // 4, {}
+        for name, (all_reduce, inputs, outputs, together) in ways.items():
+
+            def call(rank, all_reduce=all_reduce, inputs=inputs, outputs=outputs):
+                all_reduce(rank, inputs[rank][:elements], outputs[rank][:elements])
+
+            timers[name] = self.capture(call, 5 if nbytes > 16 << 20 else 100, together)
+            self.each(lambda rank, outputs=outputs: outputs[rank][:elements].fill(-1))
+            self.synchronize()
+            timers[name]()
+            for rank in range(self.size):
+                with self.devices[rank]:
+                    expected = (inputs[rank][:elements] - rank) * self.size + sum(range(self.size))
+                    assert (outputs[rank][:elements] == expected).all(), f"{name} is wrong"
+        rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
+        return dict(zip(timers, zip(*rounds, strict=True), strict=True))
+
+    def our_way(self, arrays):
+        return (
+            lambda rank, x, out: self.comms[rank].all_reduce(x, out=out),
+            *arrays,
+            contextlib.nullcontext,
+        )
+
+    def nccl_way(self, nccl, inputs, outputs):
+        def all_reduce(rank, x, out):
+            nccl.all_reduce(rank, x, out, self.streams[rank])
+
+        # It connects at the first call of each size, which a capture cannot hold.
+        for nbytes in SIZES.values():
+            with nccl.group():
+                self.each(lambda r, n=nbytes // 4: all_reduce(r, inputs[r][:n], outputs[r][:n]))
+            self.synchronize()
+        return all_reduce, inputs, outputs, nccl.group
+
+
+def measure_group(_, size, library):
+    """Prints its rows as they come. Returns the medians by size, and the shares of the floor."""
+    ranks = Ranks(size)
+    ordinary, symmetric = ranks.arrays(symmetric=False), ranks.arrays(symmetric=True)
+    rate, shares = floor_shares(ranks, *symmetric)
+    print(f"\n{size} ranks. Share of the memory floor at 256 MiB, for {rate / 1e9:,.0f} GB/s")
+    show("", "", *shares)
+    show("", "", *(spread(values, 1) for values in shares.values()))
+    ways = {"ordinary": ranks.our_way(ordinary), "symmetric": ranks.our_way(symmetric)}
+    if library:
+        nccl = Nccl(library, [device.id for device in ranks.devices])
+        ways[f"NCCL {nccl.version()}"] = ranks.nccl_way(nccl, *ordinary)
+        try:
+            inputs, outputs = (nccl.windows(ranks.devices, LARGEST // 4) for _ in range(2))
+            ways["NCCL on its windows"] = ranks.nccl_way(nccl, ranks.filled(inputs), outputs)
+        except RuntimeError as problem:
+            print(f"NCCL's symmetric windows are left out: {problem}")
+    print("Out-of-place fp32 all-reduce, in us")
+    show("", "", *ways)
+    medians = {}
+    for label, nbytes in SIZES.items():
+        times = ranks.time_all_reduces(ways, nbytes).values()
+        show("", label, *(spread(values, 1e-6) for values in times))
+        medians[label] = [statistics.median(values) for values in times]
+    return medians, [statistics.median(values) for values in shares.values()]
+
+
+def judge(name, value, target, at_most=False):
+    print(f"{name}: {value:.2f} (target: {target})")
+    return value <= target if at_most else value >= target
+
+
+def time_kernels(options):
+    library = options.nccl and options.nccl.resolve()
+    groups = {size: in_processes(1, measure_group, size, library) for size in options.ranks}
+    print()
+    least = min(min(shares) for _, shares in groups.values())
+    met = [judge("Least share of the floor", least, FLOOR_TARGET)]
+    if 8 in groups:
+        latency = groups[8][0]["1 KiB"][0] * 1e6
+        met.append(judge("1 KiB on 8 ranks, us", latency, LATENCY_TARGET_US, at_most=True))
+    if library:
+        cells = np.array([row[:3] for medians, _ in groups.values() for row in medians.values()])
+        ordinary, symmetric = (cells[:, 2] / cells[:, column] for column in range(2))
+        mean = statistics.geometric_mean
+        met += [
+            judge("NCCL over ordinary arrays", mean(ordinary), ORDINARY_TARGET),
+            judge("The same in the closest cell", ordinary.min(), CELL_TARGET),
+            judge("NCCL over symmetric memory", mean(symmetric), SYMMETRIC_TARGET),
+        ]
+    return all(met)
+
+
+def floor_shares(ranks, inputs, outputs):
+    """The time of a copy that moves the bytes which a call must, over the call's."""
+    comms, size = ranks.comms, ranks.size
+    narrow, part, halved = ml_dtypes.bfloat16, LARGEST // 4 // size, (1 + 1 / size) / 2
+    calls = {
+        "fp32 all_reduce": (1, lambda r: comms[r].all_reduce(inputs[r], outputs[r])),
+        "bf16 all_reduce": (
+            1,
+            lambda r: comms[r].all_reduce(inputs[r].view(narrow), outputs[r].view(narrow)),
+        ),
+        "all_gather": (halved, lambda r: comms[r].all_gather(inputs[r][:part], outputs[r])),
+        "reduce_scatter": (halved, lambda r: comms[r].reduce_scatter(inputs[r], outputs[r][:part])),
+    }
+    seconds = statistics.median(time_copies(ranks, inputs[0], outputs[0]) for _ in range(ROUNDS))
+    shares = {}
+    for name, (fraction, call) in calls.items():
+        timer = ranks.capture(call, 5)
+        floor = seconds * fraction * -(-size // require_gpu())
+        shares[name] = [floor / timer() for _ in range(ROUNDS)]
+    return 2 * LARGEST / seconds, shares
+
+
+def time_copies(ranks, source, target, copies=10):
+    import cupy
+
+    stream, events = ranks.streams[0], []
+    for _ in range(2):
+        for _ in range(copies):
+            target.data.copy_from_device_async(source.data, LARGEST, stream)
+        events.append(stream.record(cupy.cuda.Event()))
+    stream.synchronize()
+    return cupy.cuda.get_elapsed_time(*events) / 1e3 / copies
+
+
+def queue_times(_, calls=200):
+    import cupy
+    import torch
+
+    ranks, times = Ranks(2), {}
+    libraries = {
+        "CuPy": (ranks.each(lambda _: cupy.zeros((2, 256), np.float32)), ranks.streams),
+        "PyTorch": (
+            [torch.zeros(2, 256, device=device.id) for device in ranks.devices],
+            [torch.cuda.stream(torch.cuda.Stream(device.id)) for device in ranks.devices],
+        ),
+    }
+    for device in ranks.devices:
+        device.synchronize()
+    for _ in range(ROUNDS + 1):  # The first warms up.
+        for name, (arrays, streams) in libraries.items():
+            for blocking in (True, False):
+                for comm, device, (x, out), stream in zip(
+                    ranks.comms, ranks.devices, arrays, streams, strict=True
+                ):
+                    with device, stream:
+                        start = time.perf_counter()
+                        for _ in range(calls):
+                            comm.all_reduce(x, out, blocking=blocking)
+                        seconds = (time.perf_counter() - start) / calls
+                    times.setdefault((name, blocking), []).append(seconds)
+                for device in ranks.devices:
+                    device.synchronize()
+    ranks.synchronize()
+    return {key: values[2:] for key, values in times.items()}
+
+
+def time_queueing(_):
+    print(f"\nThe host's time to queue an out-of-place call, in us (target: {QUEUE_TARGET_US})")
+    show("", "", "blocking", "with a Work")
+    times = in_processes(1, queue_times)
+    for name in ("CuPy", "PyTorch"):
+        show(name, "", spread(times[name, True], 1e-6), spread(times[name, False], 1e-6))
+    slowest = max(statistics.median(times[name, True]) for name in ("CuPy", "PyTorch"))
+    return slowest * 1e6 <= QUEUE_TARGET_US
+
+
+def overlap_shares(_, protocol, products=12):
+    """The products' time alone over that beside an all-gather each, and until both end."""
+    import cupy
+    import torch
+
+    ranks = Ranks(2, cuda_protocol=protocol)
+    (inputs, outputs), part = ranks.arrays(symmetric=False), LARGEST // 8
+    a, b, c = torch.randn(3, 8192, 8192, dtype=torch.bfloat16, device=0)
+    side = torch.cuda.Stream()
+    torch.cuda.synchronize()
+
+    def seconds(gathers):
+        start = time.perf_counter()
+        for _ in range(products):
+            with torch.cuda.stream(side):
+                torch.matmul(a, b, out=c)
+            if gathers:
+                ranks.each(lambda r: ranks.comms[r].all_gather(inputs[r][:part], outputs[r]))
+        side.synchronize()
+        multiplied = time.perf_counter()
+        ranks.synchronize()
+        return np.array([multiplied, time.perf_counter()]) - start
+
+    shares = [seconds(False) / seconds(True) for _ in range(ROUNDS + 1)]
+    assert cupy.array_equal(outputs[0][part:], inputs[0][:part] + 1), "the all-gather is wrong"
+    return np.transpose(shares[1:])
+
+
+def time_overlap(_):
+    print(
+        f"\nShare of its speed that a product keeps beside all-gathers (target: {OVERLAP_TARGET})"
+    )
+    shares = {name: in_processes(1, overlap_shares, name) for name in ("copy_engine", "auto")}
+    show("", "", "protocol", "the products", "until both have ended")
+    for name, columns in shares.items():
+        show("", "", name, *(spread(values, 1) for values in columns))
+    return statistics.median(shares["copy_engine"][0]) >= OVERLAP_TARGET
+
+
+PARTS = {"kernels": time_kernels, "queue": time_queueing, "overlap": time_overlap}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--nccl", type=Path, help="libnccl.so.2, of 2.30 or newer, to measure beside"
+    )
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--ranks", nargs="+", type=int, choices=range(2, 9), default=GROUPS)
+    options = parser.parse_args()
+    if options.nccl and not options.nccl.is_file():
+        parser.error(f"there is no file {options.nccl}")
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    try:
+        count = require_gpu()
+    except ec.ConfigError as error:
+        sys.exit(str(error))
+    import cupy
+
+    name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    print(f"{count} x {name}; median (lowest-highest)")
+    processes.set_forkserver_preload(
+        ["cupy", "torch"] if options.parts != ["kernels"] else ["cupy"]
+    )
+    missed = [part for part in options.parts if not PARTS[part](options)]
+    sys.exit(f"\nMissed its target: {', '.join(missed)}" if missed else None)
+
+
+if __name__ == "__main__":
+    main()

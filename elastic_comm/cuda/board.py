@@ -1,0 +1,28 @@
+"""Host memory through which a generation's ranks tell each other things without waiting."""
+
+import mmap
+from ctypes import Structure, c_uint8, c_uint64, sizeof
+
+from elastic_comm.cuda.abi import RANKS_MAX
+
+REGIONS_MAX = 256
+CALLS_KEPT = 4096
+
+
+class Board(Structure):
+    """Each word has one writer, but for `news`. Pages that nobody writes take no memory."""
+
+    _fields_ = (
+        ("gates", c_uint8 * mmap.PAGESIZE),  # See gates.py.
+        # See regions.py. By reader, by owner, and by reader and owner.
+        ("news", c_uint64 * RANKS_MAX),
+        ("offered", c_uint64 * REGIONS_MAX * RANKS_MAX),
+        ("mapped", c_uint64 * REGIONS_MAX * RANKS_MAX * RANKS_MAX),
+        # See copy_engine.py. Both by rank.
+        ("abandoned", c_uint64 * RANKS_MAX),
+        ("calls", c_uint64 * CALLS_KEPT * RANKS_MAX),
+    )
+
+
+def map_board(descriptor: int) -> Board:
+    return Board.from_buffer(mmap.mmap(descriptor, sizeof(Board)))

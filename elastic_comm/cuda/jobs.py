@@ -1,0 +1,127 @@
+"""A call as its kernel takes it. A job holds no array, so it can be kept for the next such call."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from elastic_comm import prepare
+from elastic_comm.arrays import View, overlap
+from elastic_comm.calls import Collective, Signature
+from elastic_comm.cuda import abi, arrays, plans
+from elastic_comm.cuda.driver import Arguments
+from elastic_comm.cuda.group import Group
+from elastic_comm.cuda.plans import Protocol
+from elastic_comm.cuda.regions import Regions
+
+Span = tuple[int, int]
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    group: Group
+    signature: Signature
+    protocol: Protocol
+    digest: int
+    call: abi.Call
+    arguments: Arguments
+    kernels: dict[str, Any]
+    function: Any  # None for the copy engine.
+    lanes: int
+    threads: int
+    gated_steps: int  # 0 where one launch runs them all.
+    reads: Span
+    writes: Span
+    is_final: bool  # Otherwise it stages an array that it could lend once all peers have mapped it.
+
+    def depends_on(self, other: "Job") -> bool:
+        pairs = (self.reads, other.writes), (self.writes, other.reads), (self.writes, other.writes)
+        return any(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in pairs)
+
+
+def build(
+    group: Group,
+    launch: abi.Launch,
+    kernels: dict[str, Any],
+    regions: Regions,
+    call: prepare.Call,
+    capturing: bool,
+) -> Job:
+    # A graph would replay a gate's turn unchanged, so in one the kernel does all the waiting.
+    geometry = group.geometry._replace(uses_copy_engine=False) if capturing else group.geometry
+    planned = plans.plan_for(geometry, call.signature, call.lengths, call.input is call.output)
+    described, loans = abi.Call(plan=planned.plan), abi.Loans()
+    if call.input:
+        arrays.describe(call.input, described.input)
+    if call.output:
+        arrays.describe(call.output, described.output)
+    has_steps = planned.protocol in (Protocol.STEPS, Protocol.RING) and not planned.plan.pairwise
+    is_gated = group.takes_turns and has_steps and not capturing
+    arguments, is_final = Arguments(group.parameters, launch, described), True
+    function = kernels.get(planned.protocol)
+    if planned.protocol is Protocol.PACKETS and (dense := _as_dense(call, planned.plan, geometry)):
+        arguments, function = Arguments(group.parameters, launch, dense), kernels["dense"]
+    elif planned.protocol is Protocol.STEPS:
+        arguments = Arguments(group.parameters, launch, described, loans)
+        # Loans add a barrier, of which a host that queues each barrier would have to know.
+        is_final = is_gated or _lend(loans, regions, call, planned.plan, geometry)
+    return Job(
+        group,
+        call.signature,
+        planned.protocol,
+        planned.plan.digest,
+        described,
+        arguments,
+        kernels,
+        function,
+        planned.lanes,
+        planned.threads,
+        planned.steps if is_gated else 0,
+        call.input.span() if call.input else (0, 0),
+        call.output.span() if call.output else (0, 0),
+        is_final,
+    )
+
+
+def _as_dense(call: prepare.Call, plan: abi.Plan, geometry: plans.Geometry) -> abi.DenseCall | None:
+    source, target = call.input, call.output
+    if call.signature.collective != Collective.ALL_REDUCE or geometry.size > abi.PACKETS_IN_FLIGHT:
+        return None
+    if not (source and target and source.contiguous and target.contiguous):
+        return None
+    if (source.address | target.address | source.nbytes) % abi.WORD_BYTES:
+        return None
+    words = source.nbytes // abi.WORD_BYTES
+    return abi.DenseCall(source.address, target.address, plan.digest, words, plan.divisor)
+
+
+def _lend(
+    loans: abi.Loans, regions: Regions, call: prepare.Call, plan: abi.Plan, geometry: plans.Geometry
+) -> bool:
+    """Lends what it can. False if that will be more later."""
+    source, target, size = call.input, call.output, geometry.size
+    if not plan.targets.count or source is None:
+        loans.input[:size] = [abi.NOTHING_TO_STAGE] * size
+        return True
+    is_one_shot = call.signature.collective == Collective.ALL_REDUCE and plan.hops == 1
+    if is_one_shot and target and overlap(source, target):
+        return True  # Peers would read what this rank overwrites.
+    own = [plan.sent[geometry.rank].offset] * size
+    offsets = [part.offset for part in plan.sent[:size]] if plan.cell_stride else own
+    inputs = _addresses(regions, source, offsets)
+    if inputs is None:
+        return False
+    loans.input[: len(inputs)] = inputs
+    if not (inputs and target and plan.hops == 2):
+        return True
+    outputs = _addresses(regions, target, own)
+    loans.output[: len(outputs or ())] = outputs or []
+    return outputs is not None
+
+
+def _addresses(regions: Regions, view: View, offsets: list[int]) -> list[int] | None:
+    """Where each rank finds its offset. Empty if the array cannot be lent, and None if not yet."""
+    region = regions.find(view.address, view.nbytes) if view.contiguous else None
+    if region is None or any((view.address + offset) % abi.PACK_BYTES for offset in offsets):
+        return []
+    bases = regions.addresses(region)
+    start = view.address - region.memory.address
+    return bases and [base + start + offset for base, offset in zip(bases, offsets, strict=True)]
