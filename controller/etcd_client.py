@@ -8,12 +8,11 @@ import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import grpc
 
-from elastic_comm.config import Config, join_address, split_address
+from elastic_comm.config import Config, join_address, read_text, split_address
 from elastic_comm.controller.store import StoreError
 from elastic_comm.errors import ConfigError
 from elastic_comm.security.certificates import read_certificates
@@ -66,11 +65,11 @@ class _TokenExpired(StoreError):
     pass
 
 
-def _read(path: str) -> bytes:
+def _read_password(path: str) -> str:
     try:
-        return Path(path).read_bytes()
-    except OSError as error:
-        raise StoreError(f"cannot read {path}: {error.strerror}") from None
+        return read_text(path, "etcd_password_file", secret=True).rstrip("\n")
+    except ConfigError as problem:
+        raise StoreError(str(problem)) from None
 
 
 def _endpoint(url: str) -> str:
@@ -148,7 +147,7 @@ class EtcdClient:
             return ""
         async with self._logging_in:
             if self._token == expired:
-                password = _read(password_file).decode("utf-8-sig", "replace").rstrip("\r\n")
+                password = _read_password(password_file)
                 request = self.rpc.AuthenticateRequest(name=user, password=password)
                 self._token = (await self._race("Authenticate", request, "")).token
             return self._token

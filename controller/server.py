@@ -72,7 +72,7 @@ async def serve(
         return Jobs(store, metrics, heartbeat, config.retention)
 
     _check_can_listen(host, port)
-    guard = Guard(config, host)
+    guard = Guard(config, host, metrics.refused)
     async with contextlib.AsyncExitStack() as stack:
         server = grpc.aio.server(interceptors=[guard], options=_options(heartbeat))
         port = _bind(lambda address: guard.add_port(server, address), host, port)
