@@ -100,10 +100,10 @@ def _peer_access(gpus: Collection[Gpu]) -> Iterator[Finding]:
     if cut_off := [gpu.name for gpu in gpus if gpu.no_peer_access]:
         yield warning(
             "gpus",
-            f"{listed(cut_off)} cannot read some other GPU's memory, so calls among them all go "
-            "through the host",
-            "`elastic-comm topo` marks the pairs. Keep a job to GPUs that have peer access; "
-            "GeForce cards have none, and in a virtual machine the hypervisor must allow it.",
+            f"{listed(cut_off)} cannot read some other GPU's memory, so calls among them go round "
+            "a ring, or through the host",
+            "`elastic-comm topo` marks the pairs, and shows the best order for a ring. GeForce "
+            "cards have no peer access, and in a virtual machine the hypervisor must allow it.",
         )
 
 

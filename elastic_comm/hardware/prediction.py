@@ -11,11 +11,17 @@ from typing import NamedTuple
 from elastic_comm.algorithms.cost import PRICES, Estimate, Phase
 from elastic_comm.algorithms.routes import Link
 from elastic_comm.algorithms.selection import Offer, best_offer, parts_of
-from elastic_comm.calls import ROOTED, Collective
-from elastic_comm.cuda import abi
+from elastic_comm.calls import ROOTED, TYPE_NAMES, Collective, Signature
+from elastic_comm.cuda import abi, plans
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.cluster import Cluster, Network
-from elastic_comm.hardware.machine import NVSWITCH, Gpu, all_have_peer_access, nvlinks
+from elastic_comm.hardware.machine import (
+    NVSWITCH,
+    Gpu,
+    all_have_peer_access,
+    has_peer_access,
+    nvlinks,
+)
 
 # Assumptions, none of which has been measured on such links. A GB/s is a byte in a nanosecond.
 LINK_EFFICIENCY = 0.8
@@ -25,10 +31,6 @@ COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
 RDMA_STAGE_NANOSECONDS = 5_000
 RDMA_TRANSFER_NANOSECONDS = 500
-
-# As in elastic_comm/cuda/group.py.
-_ONE_SHOT_BYTES = 2 << 20
-_STEP_BYTES = 32 * 4096 * abi.PACK_BYTES
 
 _WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
 _TO_ROOT = (Collective.REDUCE, Collective.GATHER)
@@ -47,7 +49,9 @@ def why_through_host(cluster: Cluster) -> str:
     reasons = {
         "the ranks are on several hosts": cluster.hosts > 1,
         f"there are more than {abi.RANKS_MAX} ranks": cluster.size > abi.RANKS_MAX,
-        "some GPUs lack peer access": not all_have_peer_access(cluster.gpus),
+        "neighbouring GPUs lack peer access": not all(
+            itertools.starmap(has_peer_access, _neighbours(cluster.gpus))
+        ),
         "cuda and shm are not both among the transports": {"cuda", "shm"} - {*cluster.transports},
     }
     return next((reason for reason, holds in reasons.items() if holds), "")
@@ -108,22 +112,42 @@ def _in_kernel(
     gpus: Sequence[Gpu], collective: Collective, block: int, forced: str
 ) -> tuple[str, float]:
     size = len(gpus)
-    two_shot = collective is Collective.ALL_REDUCE and (
-        forced == "two_shot" or (forced != "one_shot" and block > _ONE_SHOT_BYTES // (size - 1))
+    # The setting `algo` forces these two on the GPU as well.
+    protocol = forced if forced in ("one_shot", "two_shot") else "auto"
+    geometry = plans.geometry_for(
+        0, size, plans.LANES_ACROSS_GPUS, False, protocol if all_have_peer_access(gpus) else "ring"
     )
-    pairs = list(itertools.permutations(gpus, 2))
+    signature = Signature(collective, TYPE_NAMES.index("uint8"), elements=block)
+    planned = plans.plan_for(geometry, signature, (), False)
+    name, pairs = str(planned.protocol), list(itertools.permutations(gpus, 2))
+    blocks: float = 1  # That go from one GPU of each pair to the other.
     if collective in ROOTED:
         pairs = [pair for pair in pairs if pair[collective in _TO_ROOT] is gpus[0]]
+    if planned.protocol is plans.Protocol.RING:
+        pairs, blocks = _neighbours(gpus), _blocks_round_a_ring(collective, size)
+    elif planned.protocol is plans.Protocol.PACKETS:
+        blocks = 2  # Half of a packet is its flag.
+    else:
+        name, blocks = ("two_shot", 2 / size) if planned.plan.hops == 2 else ("one_shot", 1)
     loads: defaultdict[object, float] = defaultdict(float)
     for source, reader in pairs:
         for link, nanoseconds in _links_between(source, reader):
             loads[link] += nanoseconds
-    from_each = 2 * block / size if two_shot else block
-    staged = block if collective in (*_WHOLE, Collective.ALL_GATHER) else block * size
-    barriers = -(-staged // _STEP_BYTES) + two_shot
-    moving = from_each * max(loads.values()) / LINK_EFFICIENCY
-    name = "two_shot" if two_shot else "one_shot"
-    return name, KERNEL_NANOSECONDS + barriers * BARRIER_NANOSECONDS + moving
+    moving = blocks * block * max(loads.values()) / LINK_EFFICIENCY
+    return name, KERNEL_NANOSECONDS + (planned.steps - 1) * BARRIER_NANOSECONDS + moving
+
+
+def _neighbours(gpus: Sequence[Gpu]) -> list[tuple[Gpu, Gpu]]:
+    return list(itertools.pairwise([*gpus, gpus[0]]))
+
+
+def _blocks_round_a_ring(collective: Collective, size: int) -> float:
+    return {
+        Collective.ALL_REDUCE: 2 * (size - 1) / size,
+        Collective.REDUCE: 2 * (size - 1) / size,
+        Collective.BROADCAST: 1,
+        Collective.ALL_TO_ALL: size * (size - 1) / 2,
+    }.get(collective, size - 1)
 
 
 def _links_between(source: Gpu, reader: Gpu) -> Iterator[tuple[object, float]]:

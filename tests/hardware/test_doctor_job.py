@@ -52,9 +52,11 @@ def doctor(path, words, prepare=None):
     return ended.value.code, json.loads(output.getvalue() or '{"findings": []}')["findings"]
 
 
-def start(job, host, size, *words, prepare=None, **settings):
+def start(job, host, size, /, *words, prepare=None, **settings):
     words = ("--size", size, *words)
-    return job.start(doctor, host.path, words, prepare, init=False, host=host.name, **settings)
+    return job.start(
+        doctor, host.path, words, prepare, init=False, **{"host": host.name, **settings}
+    )
 
 
 def said(workers, level, check):
@@ -128,7 +130,7 @@ def test_another_release_is_named_and_the_rest_say_who_came(cluster, job):
 
 
 def test_a_firewall_is_found_from_both_sides_of_the_rank_order(cluster):
-    """The rule drops the replies of host1's ports. Only one of the two orders needs them."""
+    """The rule drops the replies of host1's ports. Ranks go by host name, and the higher dials."""
     walled, other = cluster.hosts[:2]
     rule = "ipproto tcp sport 7500-7600 blackhole"
     with (
@@ -138,12 +140,13 @@ def test_a_firewall_is_found_from_both_sides_of_the_rank_order(cluster):
     ):
         jobs = [
             [
-                start(job, walled, 2, port_range="7500-7600", local_rank=order),
-                start(job, other, 2, local_rank=1 - order),
+                start(job, walled, 2, port_range="7500-7600"),
+                start(job, other, 2, host=name),
             ]
-            for order, job in enumerate((first, second))
+            for job, name in ((first, "host0"), (second, "host2"))
         ]
-        for ranks in map(results, jobs):
+        for ranks, can_link in zip(map(results, jobs), (True, False), strict=True):
+            assert bool(said(ranks, "problem", "job")) != can_link
             [blocked] = said(ranks, "problem", "reach")
             assert blocked["text"].startswith(f"host1 at {walled.ipv4}:7")
             assert blocked["text"].endswith("does not answer")

@@ -1,5 +1,7 @@
 """Predictions name what a worker would choose, and never beat the links."""
 
+from dataclasses import replace
+
 import pytest
 
 from elastic_comm.algorithms.catalogue import ALGORITHMS
@@ -42,6 +44,15 @@ def test_the_kernels_run_only_where_the_gpu_path_takes_them(pcie):
     assert "peer access" in why_through_host(Cluster(without_peers, 5, ALL))
     assert "several hosts" in why_through_host(Cluster(NVSWITCH, 9, ALL))
     assert "transports" in why_through_host(Cluster(NVSWITCH, 8, ("shm", "tcp")))
+
+
+@pytest.mark.parametrize("collective", [*ALGORITHMS][1:], ids=lambda c: c.name.lower())
+def test_the_ring_order_keeps_gpus_with_partial_peer_access_in_the_kernels(collective):
+    first, second, third, fourth = PCIE.gpus[:4]
+    machine = replace(PCIE, gpus=(replace(first, no_peer_access=("GPU1",)), second, third, fourth))
+    assert predict(Cluster(machine, 4, ALL), collective, MIB).path == "host"
+    in_order = Cluster(replace(machine, gpus=tuple(machine.ring())), 4, ALL)
+    assert predict(in_order, collective, MIB)[1:3] == ("kernels", "ring")
 
 
 @pytest.mark.parametrize(

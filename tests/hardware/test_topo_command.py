@@ -155,9 +155,10 @@ def test_a_prediction_is_labelled_and_names_the_path(topo):
     assert "PREDICTION: all_reduce among 32,768 ranks on 4,096 hosts like nvswitch" in text
     assert "Predicted by a model, not measured" in text
     assert "since the ranks are on several hosts" in text
-    data = json.loads(topo("--like", "pcie", "--gpus", 8, "--sizes", "1K,1G", "--json"))
+    data = json.loads(topo("--like", "pcie", "--gpus", 8, "--sizes", "1K,128K,1G", "--json"))
     calls = data["prediction"]["calls"]
     assert [(call["path"], call["algorithm"]) for call in calls] == [
+        ("kernels", "packets"),
         ("kernels", "one_shot"),
         ("kernels", "two_shot"),
     ]
