@@ -204,5 +204,5 @@ class Roster:
 
 def _vote_idly(step: Step) -> bool:
     with step:
-        pass
+        step.load = 0
     return step.committed

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from elastic_comm.collectives import Collectives
 from elastic_comm.torch.buffers import Buffers
+from elastic_comm.torch.state import ModelState, OptimizerState, ParameterState, plain_name
 from elastic_comm.training.state import State
 
 # Gradients below this size travel together.
@@ -25,14 +26,21 @@ def local(tensor: Any) -> Any:
 
 class Shards:
     def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any], mesh: Any) -> None:
-        if taken := {"model", "optimizer"}.intersection(extra):
+        if taken := {"model", "optimizer", ""}.intersection(extra):
             raise ValueError(f"state cannot have an entry named {taken.pop()!r}")
-        self._model, self._optimizer, self._extra = model, optimizer, extra
+        self._model, self._extra = model, extra
         self.undo_forward()
         # FSDP2 swaps other parameters in and out of the modules, but these stay.
         self._parameters = dict(model.named_parameters())
         _check_parameters(self._parameters, optimizer, mesh)
-        entries = {"model": model, "optimizer": optimizer, **extra}
+        names = {id(parameter): plain_name(name) for name, parameter in self._parameters.items()}
+        self._described = ModelState(model), OptimizerState(optimizer, names)
+        entries: dict[str, Any] = dict(zip(("model", "optimizer"), self._described, strict=True))
+        entries = {**entries, "": ParameterState(model, [optimizer]), **extra}
+        self._scalers = [each for each in extra.values() if isinstance(each, torch.amp.GradScaler)]
+        for scaler in self._scalers:
+            # It sets itself up at its first loss, which a replica with no samples never has.
+            scaler.scale(torch.zeros((), device=mesh.device_type))
         self.state = State(
             {
                 name: _Local(value, self._parameters)
@@ -45,13 +53,10 @@ class Shards:
 
     def layout(self) -> dict[str, str]:
         """What must be the same on all workers, whatever their position."""
-        layout = {
-            f"model[{name!r}]": _describe(value)
-            for name, value in self._model.state_dict().items()
-            if isinstance(value, torch.Tensor)
-        }
-        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-        layout["the optimizer"] = f"{type(self._optimizer).__name__} with groups of {sizes}"
+        layout = self._described[0].layout() | self._described[1].layout()
+        for name, parameter in self._parameters.items():
+            placements = getattr(parameter, "placements", "none")
+            layout[f"the sharding of {plain_name(name)}"] = str(placements)
         for name, value in self._extra.items():
             is_array = hasattr(value, "dtype")
             layout[f"state[{name!r}]"] = _describe(value) if is_array else type(value).__name__
@@ -65,6 +70,9 @@ class Shards:
     def undo_step(self) -> None:
         self.undo_forward()
         self._buffers.restore()
+        for scaler in self._scalers:
+            if scaler.is_enabled():
+                scaler._per_optimizer_states.clear()  # Or it would refuse to unscale again.
 
     def end_step(self, column: Callable[[bool], Collectives]) -> None:
         """`column(on_gpu)` has the workers that hold the same shards. All get the same bits."""

@@ -95,14 +95,16 @@ class ReplicaStep:
         rank, data = first + context.position // context.tp, None
         share = schedule.share(self.index, rank, size)
         # A replica's workers go in lockstep, so one with fewer runs one again, with no weight.
-        for turn in range(len(schedule.share(self.index, first, size))):
+        longest = schedule.share(self.index, first, size)
+        self._step.load = sum(len(batch.indices) for batch in longest)
+        for turn in range(len(longest)):
             if error := context.world.comm.async_error():
                 raise error.with_traceback(None)
             if turn < len(share):
                 data = context.loader.load(share[turn], rank, size)
             elif not share:
                 data = context.loader.load(schedule.share(self.index, 0, size)[0], 0, size)
-            self._seed(rank + turn * size)
+            self._seed(Use.MICRO_BATCH, rank + turn * size)
             self._weight = share[turn].weight if turn < len(share) else 0.0
             self._backward_calls = 0
             yield data
@@ -114,11 +116,13 @@ class ReplicaStep:
                     "call step.backward(loss) for each micro-batch, in place of loss.backward()"
                 )
         self._add_up()
+        # An update that draws random numbers must do so alike in all replicas.
+        self._seed(Use.AFTER, context.position // context.tp)
 
-    def _seed(self, number: int) -> None:
+    def _seed(self, use: Use, number: int) -> None:
         """Tensor-parallel workers must drop out alike, also where one of them has just joined."""
         context = self._context
-        seed = context.schedule.seed_for(Use.MICRO_BATCH, self.index, number)
+        seed = context.schedule.seed_for(use, self.index, number)
         seed_host(seed)
         if context.device.type == "cuda":
             torch.cuda.default_generators[context.device.index].manual_seed(seed)

@@ -11,6 +11,7 @@ from elastic_comm.torch.schedule import Schedule
 
 SAMPLES, BATCH, MICRO_BATCH = 23, 11, 2  # The last batch of an epoch has one sample.
 ENDLESS = 10**5
+FREEZE_AT = 1  # Whoever misses that step must learn of it from a refill.
 
 
 def samples(device="cpu"):
@@ -20,19 +21,29 @@ def samples(device="cpu"):
 
 
 def adam_with_schedule(model):
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, foreach=False)
+    # It keeps an fp32 number for each fp64 weight, which a refill must not convert.
+    optimizer = torch.optim.NAdam(model.parameters(), lr=0.01, foreach=False)
     return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 4, 0.9)
 
 
 def clip(model):
-    norms = [p.grad.square().sum() for p in model.parameters()]
+    trained = [p for p in model.parameters() if p.requires_grad]
+    norms = [p.grad.square().sum() for p in trained]
     norm = sum(n.full_tensor() if hasattr(n, "full_tensor") else n for n in norms).sqrt()
-    for parameter in model.parameters():
+    for parameter in trained:
         parameter.grad.mul_(min(1.0, 0.5 / norm.item()))
 
 
 def train(
-    axes, device="cpu", *, batch=BATCH, steps=ENDLESS, die_at=None, slow_build=False, meddle=None
+    axes,
+    device="cpu",
+    *,
+    batch=BATCH,
+    steps=ENDLESS,
+    die_at=None,
+    slow_build=False,
+    meddle=None,
+    relu=False,
 ):
     """Tells the test each new number of replicas, and stops when the test says so."""
     torch.set_num_threads(1)
@@ -44,11 +55,13 @@ def train(
         if slow_build:
             tell("building")
             hear()
+        if relu:
+            model[1] = torch.nn.ReLU()
         shard(model, replicas.mesh)
         optimizer, scheduler = adam_with_schedule(model)
         if meddle:
             meddle(replicas)
-        count, losses = 0, {}
+        count, losses, draws = 0, {}, {}
         options = {"state": {"scheduler": scheduler}, "max_steps": steps}
         for step in replicas.steps(model, optimizer, samples(), batch, MICRO_BATCH, **options):
             with step:
@@ -66,12 +79,14 @@ def train(
             if step.committed:
                 optimizer.step()
                 scheduler.step()
-                losses[step.index] = step.loss
+                losses[step.index], draws[step.index] = step.loss, torch.rand(()).item()
+                if step.index == FREEZE_AT:
+                    model[4].bias.requires_grad_(False)
                 if replicas.count != count:
                     tell(count := replicas.count)
                 if steps == ENDLESS:
                     time.sleep(0.02)
-        return [p.detach().cpu().numpy() for p in whole(model)], losses
+        return [p.detach().cpu().numpy() for p in whole(model)], losses, (replicas.position, draws)
 
 
 def undisturbed(steps, batch_size):
@@ -86,19 +101,26 @@ def undisturbed(steps, batch_size):
         optimizer.step()
         scheduler.step()
         losses[step] = loss.item()
+        if step == FREEZE_AT:
+            model[4].bias.requires_grad_(False)
     return [p.numpy() for p in whole(model)], losses
 
 
 def assert_as_undisturbed(workers, batch=BATCH):
+    return compare_with_undisturbed([worker.result() for worker in workers], batch)
+
+
+def compare_with_undisturbed(outcomes, batch=BATCH):
     """Returns the steps that each worker took part in."""
-    outcomes = [worker.result() for worker in workers]
     weights, losses = undisturbed(max(outcomes[0][1]) + 1, batch)
-    for found_weights, found_losses in outcomes:
+    drawn = {}
+    for found_weights, found_losses, (position, draws) in outcomes:
+        assert all(drawn.setdefault((position, i), x) == x for i, x in draws.items())
         torch.testing.assert_close(found_weights, weights, atol=1e-9, rtol=0)
         torch.testing.assert_close(
             found_losses, {i: losses[i] for i in found_losses}, atol=1e-9, rtol=0
         )
-    return [list(found_losses) for _, found_losses in outcomes]
+    return [list(found_losses) for _, found_losses, _ in outcomes]
 
 
 def lose_one_worker_and_recover(job, axes, device):

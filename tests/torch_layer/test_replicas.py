@@ -10,7 +10,13 @@ from backend_checks import network, shard
 from backend_workers import warm_job
 from hypothesis import given
 from hypothesis import strategies as st
-from replica_training import assert_as_undisturbed, lose_one_worker_and_recover, samples, train_with
+from replica_training import (
+    assert_as_undisturbed,
+    compare_with_undisturbed,
+    lose_one_worker_and_recover,
+    samples,
+    train_with,
+)
 
 import elastic_comm as ec
 from elastic_comm.torch import Replicas
@@ -41,9 +47,15 @@ def test_a_spare_takes_any_position_in_a_tensor_parallel_replica(job):
 def test_survivors_of_two_replicas_form_one_and_an_idle_worker_is_released(job):
     deaths = {0: 3, 3: 3, 4: 3}
     workers = [start(job, {"fsdp": 2}, 6, steps=5, die_at=deaths.get(r)) for r in range(6)]
-    assert assert_as_undisturbed(workers[1:3]) == [list(range(5))] * 2
-    with pytest.raises(ec.Released, match="in no replica"):
-        workers[5].result()
+    # Which of the two at position 1 goes on depends on the order of the deaths.
+    outcomes, released = [workers[2].result()], []
+    for worker in (workers[1], workers[5]):
+        try:
+            outcomes.append(worker.result())
+        except ec.Released as reason:
+            released.append(str(reason))
+    assert compare_with_undisturbed(outcomes) == [list(range(5))] * 2
+    assert len(released) == 1 and "in no replica" in released[0]
 
 
 def test_the_job_ends_loudly_once_nobody_holds_a_shard(job):
@@ -58,8 +70,8 @@ def test_a_joiner_that_differs_is_refused_and_the_job_goes_on(job):
     assert founders[0].hear() == 1
     with pytest.raises(ec.MismatchError, match="fsdp is 1, not 2; tp is 2, not 1"):
         start(job, {"tp": 2}).result()
-    with pytest.raises(ec.MismatchError, match="batch_size is 12, not 11"):
-        start(job, {"fsdp": 2}, batch=12).result()
+    with pytest.raises(ec.MismatchError, match=r"batch_size is 12, not 11.*is ReLU"):
+        start(job, {"fsdp": 2}, batch=12, relu=True).result()
     founders[0].tell("stop")
     assert_as_undisturbed(founders[:2])
 
