@@ -241,10 +241,10 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         stream = torch.cuda.current_stream(tensors[0].device) if tensors[0].is_cuda else None
 
         def claim() -> tuple[int, Work] | None:
-            with (
-                self._receiving,
-                torch.cuda.stream(stream) if stream is not None else contextlib.nullcontext(),
-            ):
+            if stream is not None:
+                torch.cuda.set_device(stream.device)
+            on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+            with self._receiving, on_stream:
                 senders = group._caller.probe()
                 if not senders:
                     return None
@@ -281,6 +281,10 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _get_backend(self, device: Any) -> Any:
         return _ABILITIES
+
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device("cpu"), *[torch.device("cuda")] * torch.cuda.is_initialized()]
 
     def getBackendName(self) -> str:
         return BACKEND

@@ -98,7 +98,7 @@ class Calls:
         )
         total = torch.sparse_coo_tensor(indices.T, values, own.shape, check_invariants=True)
         with torch.no_grad():
-            tensor.copy_(total.coalesce())
+            tensor.copy_(total.coalesce().to(tensor.device))
 
     def reduce(self, tensor: Tensor, op: Any, root: int) -> None:
         at_root, name = root == self._rank, op.op.name

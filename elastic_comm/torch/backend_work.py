@@ -227,11 +227,17 @@ class CudaWork(Work):
         if self._queued is None and self._calls is not None and is_async:
             self._finisher.add(self._finish)  # Somebody has to copy the result to the GPU.
 
+    def _enter(self, stream: Any) -> Any:
+        if threading.current_thread() in _finishing:
+            # A new thread is on GPU 0, and going back to its stream would make a context there.
+            torch.cuda.set_device(stream.device)
+        return torch.cuda.stream(stream)
+
     def _finish(self, seconds: float | None = None) -> None:
         if self._queued is not None:
             return super()._finish(seconds)
         # The copy from the host must follow the caller's earlier use of the output.
-        with torch.cuda.stream(self._origin):
+        with self._enter(self._origin):
             super()._finish(seconds)
 
     def _deliver(self, calls: Calls) -> None:
@@ -258,7 +264,7 @@ class CudaWork(Work):
 
     def _complete(self, future: Any) -> None:
         # The future notes the current stream, and has its consumers wait for that.
-        with torch.cuda.stream(self._stream if self._queued is not None else self._origin):
+        with self._enter(self._stream if self._queued is not None else self._origin):
             super()._complete(future)
 
 

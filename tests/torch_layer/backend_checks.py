@@ -174,6 +174,7 @@ def check_collectives(device):
     check_operations(device, everybody, async_op=True)
     check_messages(device)
     check_functional_and_futures(device)
+    assert torch.device("cpu") in everybody._device_types  # `async_save` insists on it.
 
 
 def network(device):

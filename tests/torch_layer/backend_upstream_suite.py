@@ -13,7 +13,7 @@ from types import SimpleNamespace
 os.environ |= {"BACKEND": "elastic", "WORLD_SIZE": "3", "GLOO_SOCKET_IFNAME": "lo"}
 os.environ |= {"ELASTIC_COMM_HEARTBEAT_TIMEOUT": "20", "OMP_NUM_THREADS": "1"}
 
-import torch._dynamo  # noqa: F401
+import torch._dynamo
 from torch.testing._internal import common_distributed
 from torch.testing._internal.common_distributed import DistTestCases
 
@@ -23,13 +23,20 @@ import elastic_comm.torch.backend  # noqa: F401 - Once, and not in each rank.
 for feature in ("plugin", "ddp", "subgroup"):
     DistTestCases.backend_feature[feature].add("elastic")
 
+if not torch.cuda.is_available():
+    # The originals would start three ranks to find the same.
+    common_distributed.skip_if_no_gpu = unittest.skip("needs a GPU")
+    common_distributed.skip_if_lt_x_gpu = lambda count, allow_cpu=False: unittest.skipUnless(
+        allow_cpu, f"needs {count} GPUs"
+    )
+
 # Its decorators read all of the above on import.
 upstream = importlib.import_module("torch.testing._internal.distributed.distributed_test")
 
 
 # Tests that name the backends which they run on, and need nothing of those but the operation.
 OFFERED_TO_OTHERS = re.compile(
-    "Only MPI supports|GLOO Batch Send Recv CPU|get_future is only|Only Gloo backend supports spa"
+    "Only MPI supports|GLOO Batch Send Recv CPU|Only Gloo backend supports spa"
 )
 
 
