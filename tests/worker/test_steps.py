@@ -291,7 +291,7 @@ def spoil_donations(comm, how):
     return train(comm, width=WIDE, pause=0.02)
 
 
-WIDE = 600_000
+WIDE = transfer.PIECE_BYTES // 8 + 1000
 
 
 @pytest.mark.parametrize("how", ["die", "damage"])
