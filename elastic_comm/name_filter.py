@@ -37,3 +37,8 @@ class NameFilter:
             (name == wanted if self.exact else name.startswith(wanted)) and number in (None, port)
             for wanted, number in self.entries
         )
+
+    def unknown(self, present: list[str]) -> list[str]:
+        """The exact names that are asked for, and not among `present`."""
+        wanted = self.entries if self.exact and not self.excludes else ()
+        return [name for name, _ in wanted if name not in present]

@@ -28,17 +28,23 @@ class Rings {
                         Mapping::kWritable, 2 * kHalfBytes};
 };
 
-// Travels with each write: the low bits of a position in the stream, and what it is.
+// Travels with each write: what it is, and the low bits of a number.
 struct Tag {
-  static constexpr uint32_t kCredit = 1u << 31;  // The receiver has read the stream up to there.
+  enum Kind : uint32_t {
+    kData,    // From this position in the stream.
+    kCredit,  // The receiver has read the stream up to this position.
+    kDead,    // The rail of this id takes no more writes at the sender's end.
+  };
+  static constexpr int kKindBits = 2, kNumberBits = 32 - kKindBits;
 
-  static Tag of(uint64_t position, uint32_t kind = 0) {
-    return {(static_cast<uint32_t>(position) & ~kCredit) | kind};
+  static Tag of(Kind kind, uint64_t number) {
+    return {kind << kNumberBits | static_cast<uint32_t>(number % (1u << kNumberBits))};
   }
-  bool is_credit() const { return bits & kCredit; }
+  Kind kind() const { return Kind{bits >> kNumberBits}; }
+  uint32_t number() const { return bits % (1u << kNumberBits); }
   size_t offset() const { return bits % Rings::kBytes; }
   int32_t distance_from(uint64_t position) const {
-    return static_cast<int32_t>((bits - static_cast<uint32_t>(position)) << 1) >> 1;
+    return static_cast<int32_t>((bits - static_cast<uint32_t>(position)) << kKindBits) >> kKindBits;
   }
 
   uint32_t bits;
@@ -76,7 +82,7 @@ class Rail {
   virtual ~Rail() = default;
 
   virtual void post(Piece& piece) = 0;
-  virtual void post_credit(Tag tag) = 0;
+  virtual void post_notice(Tag tag) = 0;
   // Says whether anything happened.
   virtual bool poll(Listener& listener) = 0;
   virtual void before_sleep(std::vector<pollfd>& fds) = 0;

@@ -1,7 +1,6 @@
 #include "rail_bindings.h"
 
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
@@ -13,7 +12,7 @@ namespace {
 
 namespace nb = nanobind;
 using Released = nb::call_guard<nb::gil_scoped_release>;
-using EndpointFields = std::tuple<uint32_t, uint32_t, uint16_t, int, uint64_t, uint32_t>;
+using EndpointFields = std::tuple<uint32_t, uint32_t, uint16_t, int, uint64_t, uint32_t, bool>;
 
 // Engine threads drop these without the GIL, so Python holds them and does not own them.
 template <typename T>
@@ -35,8 +34,9 @@ void bind_rails(nb::module_& m) {
   nb::class_<Held<VerbsRail>>(m, "Rail")
       .def_prop_ro("endpoint",
                    [](Held<VerbsRail>& rail) {
-                     const auto& [number, sequence, lid, mtu, address, key] = rail->endpoint();
-                     return EndpointFields{number, sequence, lid, mtu, address, key};
+                     const auto& [number, sequence, lid, mtu, address, key, needs_gid] =
+                         rail->endpoint();
+                     return EndpointFields{number, sequence, lid, mtu, address, key, needs_gid};
                    })
       .def_prop_ro("failure",
                    [](Held<VerbsRail>& rail) {
@@ -48,13 +48,12 @@ void bind_rails(nb::module_& m) {
                    [](Held<VerbsRail>& rail) { return rail->bytes_received.load(); })
       .def(
           "connect",
-          [](Held<VerbsRail>& rail, EndpointFields peer,
-             std::optional<std::array<uint8_t, 16>> gid) {
-            const auto& [number, sequence, lid, mtu, address, key] = peer;
-            rail->connect({number, sequence, lid, mtu, address, key}, gid);
+          [](Held<VerbsRail>& rail, EndpointFields peer, std::array<uint8_t, 16> gid,
+             bool same_subnet) {
+            const auto& [number, sequence, lid, mtu, address, key, needs_gid] = peer;
+            rail->connect({number, sequence, lid, mtu, address, key, needs_gid}, gid, same_subnet);
           },
-          nb::arg("peer"), nb::arg("gid").none(), Released())
-      .def("condemn", [](Held<VerbsRail>& rail) { rail->condemned = true; })
+          Released())
       .def("begin_proof", [](Held<VerbsRail>& rail) { rail->begin_proof(); })
       .def("proof_has_ended", [](Held<VerbsRail>& rail) { return rail->proof_has_ended(); });
   nb::class_<Held<Yard>>(m, "Yard")
@@ -63,9 +62,9 @@ void bind_rails(nb::module_& m) {
       .def_prop_ro("tcp_bytes_sent", [](Held<Yard>& yard) { return yard->tcp_bytes_sent.load(); })
       .def(
           "lay",
-          [](Held<Yard>& yard, Held<VerbsDevice>& device, uint8_t port, uint8_t gid_index,
-             uint8_t service_level, uint8_t traffic_class, uint8_t timeout) {
-            const VerbsRail::Options options{port, gid_index, service_level, traffic_class,
+          [](Held<Yard>& yard, Held<VerbsDevice>& device, uint32_t id, uint8_t port,
+             uint8_t gid_index, uint8_t service_level, uint8_t traffic_class, uint8_t timeout) {
+            const VerbsRail::Options options{id,     port, gid_index, service_level, traffic_class,
                                              timeout};
             return Held<VerbsRail>{std::make_shared<VerbsRail>(device.it, yard->rings, options)};
           },

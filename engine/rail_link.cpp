@@ -7,8 +7,11 @@
 namespace elastic {
 namespace {
 
-// The rest of a send queue is for credits, of which a ring has room for four.
-constexpr size_t kPiecesMax = VerbsRail::kSendsMax - 16;
+// The rest of a send queue is for notices.
+constexpr size_t kPiecesMax = 48;
+static_assert(kPiecesMax <= VerbsRail::kSendsMax / 2);
+// Twice as many as can be alive at once.
+constexpr size_t kDeadAnnounced = 8;
 constexpr size_t kCreditBytes = Rings::kBytes / 4;
 // Below this, a copy costs less than a write of its own.
 constexpr size_t kInPlaceBytesMin = 16 << 10;
@@ -31,7 +34,7 @@ RailLink::RailLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<Y
       socket_(data_.fd(), *yard_->rings) {}
 
 RailLink::~RailLink() {
-  yard_->closed = true;
+  if (!yard_->closed.exchange(true) && !abandoned_ && !health.closed) socket_.linger();
   adopt_rails();
   for (const auto& rail : rails_) rail->close();
   for (const auto& rail : failed_) rail->close();
@@ -48,10 +51,18 @@ bool RailLink::data_missing() const {
 }
 
 bool RailLink::progress() {
+  abandoned_ = false;
   if (yard_->any_waiting) adopt_rails();
   bool moved = poll_rails();
+  if (!to_fail_.empty()) {
+    fail_those_dead_there();
+    poll_rails();
+  }
   moved |= StreamLink::progress();
   moved |= post_pieces();
+  moved |= post_notices();
+  // They must leave now: the call may end with this pass.
+  if (moved && rails_.empty()) socket_.poll(*this);
   moved |= release_payloads();
   if (socket_.ended()) health.data_ended = true;
   if (garbled_) report_garbage();
@@ -84,14 +95,44 @@ bool RailLink::poll_rails() {
   std::erase_if(rails_, [&](const auto& rail) {
     moved |= rail->poll(*this);
     if (!rail->failure) return false;
-    for (Piece& piece : pieces_) {
-      if (piece.rail == rail.get() && !piece.confirmed) piece.rail = nullptr;
-    }
+    on_rail_failed(*rail);
     failed_.push_back(rail);
-    moved = credit_lost_ = true;
+    moved = true;
     return true;
   });
   return moved;
+}
+
+void RailLink::on_rail_failed(const VerbsRail& rail) {
+  for (Piece& piece : pieces_) {
+    if (piece.rail != &rail || piece.confirmed) continue;
+    piece.rail = nullptr;
+    if (!dead_there_.contains(rail.id())) unfenced_.try_emplace(rail.id(), piece.position);
+  }
+  note_dead_here(rail.id());
+}
+
+void RailLink::note_dead_here(uint32_t id) {
+  if (dead_here_.insert(id).second) lately_dead_.push_back(id);
+  if (lately_dead_.size() > kDeadAnnounced) lately_dead_.pop_front();
+  notices_due_ = true;
+}
+
+void RailLink::on_peers_end_dead(uint32_t id) {
+  dead_there_.insert(id);
+  unfenced_.erase(id);
+  // Not now, since the rails are being polled.
+  if (!dead_here_.contains(id)) to_fail_.push_back(id);
+}
+
+void RailLink::fail_those_dead_there() {
+  adopt_rails();
+  for (const uint32_t id : std::exchange(to_fail_, {})) {
+    for (const auto& rail : rails_) {
+      if (rail->id() == id) rail->fail("its other end failed");
+    }
+    note_dead_here(id);
+  }
 }
 
 Rail* RailLink::next_rail() {
@@ -108,16 +149,18 @@ bool RailLink::post_pieces() {
     if (piece.rail == &socket_) yard_->tcp_bytes_sent += piece.bytes;
     moved = true;
   }
-  if (credit_lost_ || received() - credited_ >= kCreditBytes) {
-    Rail* rail = next_rail();
-    if (!rail) return moved;
-    rail->post_credit(Tag::of(credited_ = received(), Tag::kCredit));
-    credit_lost_ = false;
-    moved = true;
-  }
-  // A credit must leave now: the call that earned it may end with this pass.
-  if (moved && rails_.empty()) socket_.poll(*this);
   return moved;
+}
+
+bool RailLink::post_notices() {
+  if (!notices_due_ && received() - credited_ < kCreditBytes) return false;
+  Rail* rail = next_rail();
+  if (!rail) return false;
+  rail->post_notice(Tag::of(Tag::kCredit, credited_ = received()));
+  if (std::exchange(notices_due_, false)) {
+    for (const uint32_t id : lately_dead_) rail->post_notice(Tag::of(Tag::kDead, id));
+  }
+  return true;
 }
 
 size_t RailLink::write_some(std::span<const iovec> spans) {
@@ -138,7 +181,8 @@ size_t RailLink::write_some(std::span<const iovec> spans) {
 
 // Adds to the last piece if that is still open, or else begins one.
 size_t RailLink::append(const std::byte* data, size_t bytes, const Region* region) {
-  const uint64_t free_from = std::min(peer_has_read_, sent_.load(std::memory_order_relaxed));
+  uint64_t free_from = std::min(peer_has_read_, sent_.load(std::memory_order_relaxed));
+  for (const auto& [id, position] : unfenced_) free_from = std::min(free_from, position);
   const size_t offset = written_ % Rings::kBytes;
   const Piece* last = pieces_.empty() ? nullptr : &pieces_.back();
   const bool extends =
@@ -182,14 +226,15 @@ bool RailLink::release_payloads() {
 }
 
 void RailLink::on_arrived(Tag tag, uint32_t bytes) {
-  if (tag.is_credit()) {
+  if (tag.kind() == Tag::kDead) return on_peers_end_dead(tag.number());
+  if (tag.kind() == Tag::kCredit) {
     peer_has_read_ += std::max(tag.distance_from(peer_has_read_), 0);
     garbled_ |= peer_has_read_ > written_;
     return;
   }
   if (has_arrived(tag)) return;
   const uint64_t position = arrived_ + tag.distance_from(arrived_);
-  if (!bytes || position + bytes > received() + Rings::kBytes || beyond_gap_.size() > kPiecesMax) {
+  if (!bytes || position + bytes > received() + Rings::kBytes) {
     garbled_ = true;
     return;
   }
@@ -220,8 +265,14 @@ size_t RailLink::read_some(std::span<const iovec> spans) {
 }
 
 void RailLink::on_reset() {
+  abandoned_ |= waits() || !unconfirmed_.empty();
   end_loans();
   unconfirmed_.clear();
+  // Better to be dialled anew than to fail the next generation too.
+  if (!may_use_tcp_ && rails_.empty() && !failed_.empty()) {
+    health.broken = true;
+    shut_down();
+  }
   StreamLink::on_reset();
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <mutex>
+#include <set>
 
 #include "socket_rail.h"
 #include "stream_link.h"
@@ -49,7 +50,12 @@ class RailLink final : public StreamLink, private Rail::Listener {
   void adopt_rails();
   bool poll_rails();
   bool post_pieces();
+  bool post_notices();
   Rail* next_rail();
+  void on_rail_failed(const VerbsRail& rail);
+  void on_peers_end_dead(uint32_t id);
+  void fail_those_dead_there();
+  void note_dead_here(uint32_t id);
   bool release_payloads();
   void end_loans();
 
@@ -60,6 +66,14 @@ class RailLink final : public StreamLink, private Rail::Listener {
   mutable SocketRail socket_;
   size_t turn_ = 0;
   bool garbled_ = false;
+  bool abandoned_ = false;  // The last call failed, so nobody needs what is still on its way.
+
+  // A failed rail's writes may yet arrive, until its other end is dead too. So the stream must not
+  // come round to where they would land: this has the first such position, by the rail's id.
+  std::map<uint32_t, uint64_t> unfenced_;
+  std::set<uint32_t> dead_here_, dead_there_;
+  std::deque<uint32_t> lately_dead_, to_fail_;
+  bool notices_due_ = false;  // Also set where some may have been lost with a rail.
 
   // Positions in the outgoing stream. `sent_` says how far it is confirmed.
   uint64_t written_ = 0, peer_has_read_ = 0;
@@ -69,7 +83,6 @@ class RailLink final : public StreamLink, private Rail::Listener {
   // Positions in the incoming stream. `received_` says how far it has been read.
   uint64_t arrived_ = 0, credited_ = 0;
   std::map<uint64_t, uint32_t> beyond_gap_;
-  bool credit_lost_ = false;
   std::atomic<Clock::time_point> starved_at_{};  // When a read last found nothing.
 };
 

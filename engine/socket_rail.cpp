@@ -1,5 +1,7 @@
 #include "socket_rail.h"
 
+#include <linux/sockios.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -10,16 +12,16 @@ namespace {
 
 // While RDMA works nothing comes this way, and a system call would slow every poll.
 constexpr unsigned kIdlePollsSkipped = 63;
-constexpr std::chrono::milliseconds kBusy{10};
+constexpr std::chrono::milliseconds kBusy{10}, kLingerMax{1000};
 
 }  // namespace
 
 void SocketRail::post(Piece& piece) {
   piece.stage(rings_);
-  unsent_.push_back({{Tag::of(piece.position), piece.bytes}, piece.position});
+  unsent_.push_back({{Tag::of(Tag::kData, piece.position), piece.bytes}, piece.position});
 }
 
-void SocketRail::post_credit(Tag tag) { unsent_.push_back({{tag, 0}, 0}); }
+void SocketRail::post_notice(Tag tag) { unsent_.push_back({{tag, 0}, 0}); }
 
 bool SocketRail::poll(Listener& listener) {
   if (ended_) return false;
@@ -42,6 +44,14 @@ void SocketRail::before_sleep(std::vector<pollfd>& fds) {
   if (!ended_) fds.push_back({fd_, static_cast<short>(events), 0});
 }
 
+void SocketRail::linger() const {
+  const auto until = Clock::now() + kLingerMax;
+  pollfd broken{fd_, POLLRDHUP, 0};
+  for (int bytes = 0; ioctl(fd_, SIOCOUTQ, &bytes) == 0 && bytes && Clock::now() < until;) {
+    if (::poll(&broken, 1, 1) > 0) return;
+  }
+}
+
 bool SocketRail::write(Listener& listener) {
   auto& [preamble, position] = unsent_.front();
   const size_t of_preamble = std::min(written_, sizeof preamble), of_piece = written_ - of_preamble;
@@ -51,9 +61,10 @@ bool SocketRail::write(Listener& listener) {
   msghdr message{};
   message.msg_iov = spans;
   message.msg_iovlen = 2;
-  written_ += counted(sendmsg(fd_, &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+  // After an error there may still be data to read, so it is for `read` to find the end.
+  written_ += std::max<ssize_t>(sendmsg(fd_, &message, MSG_DONTWAIT | MSG_NOSIGNAL), 0);
   if (written_ < sizeof preamble + preamble.bytes) return false;
-  if (!preamble.tag.is_credit()) listener.on_confirmed(*this, position);
+  if (preamble.tag.kind() == Tag::kData) listener.on_confirmed(*this, position);
   unsent_.pop_front();
   written_ = 0;
   return true;

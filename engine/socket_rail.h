@@ -12,9 +12,13 @@ class SocketRail final : public Rail {
   SocketRail(int fd, const Rings& rings) : fd_(fd), rings_(rings) {}
 
   void post(Piece& piece) override;
-  void post_credit(Tag tag) override;
+  void post_notice(Tag tag) override;
   bool poll(Listener& listener) override;
   void before_sleep(std::vector<pollfd>& fds) override;
+
+  // Waits a while until the peer's host has all that was written. A notice that came after the
+  // close would reset the connection, and lose the rest.
+  void linger() const;
 
   // The connection has closed, or has carried something that is no piece.
   bool ended() const { return ended_; }

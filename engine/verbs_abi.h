@@ -14,6 +14,7 @@ struct Context;
 constexpr int kLocalWrite = 1, kRemoteWrite = 2;
 constexpr int kReliableConnection = 2;
 constexpr unsigned kSignalled = 2;
+constexpr uint8_t kPortNeedsGid = 1;
 enum Opcode : int { kWrite, kWriteWithImmediate };
 enum State : int { kInit = 1, kReadyToReceive, kReadyToSend, kError = 6 };
 enum Attribute : int {
@@ -132,7 +133,8 @@ struct PortAttributes {
   int state, mtu_max, mtu;
   uint32_t unused[5];
   uint16_t partitions, lid;
-  uint8_t room[92];  // The library's own structure has grown before.
+  uint8_t unused_too[11], flags;
+  uint8_t room[80];  // The library's own structure has grown before.
 };
 
 }  // namespace elastic::verbs

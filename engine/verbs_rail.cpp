@@ -72,7 +72,8 @@ VerbsRail::VerbsRail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings>
           port.lid,
           port.mtu,
           reinterpret_cast<uint64_t>(rings->in()),
-          queues_->in.remote_key()};
+          queues_->in.remote_key(),
+          (port.flags & verbs::kPortNeedsGid) != 0};
   verbs::Attributes attributes{};
   attributes.state = verbs::kInit;
   attributes.port = options.port;
@@ -85,8 +86,8 @@ void VerbsRail::modify(verbs::Attributes attributes, int mask, const char* what)
   check_verb(ibv().modify_qp(queues_->pair.get(), &attributes, mask | verbs::kState), what);
 }
 
-void VerbsRail::connect(const Endpoint& peer,
-                        const std::optional<std::array<uint8_t, 16>>& peer_gid) {
+void VerbsRail::connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid,
+                        bool same_subnet) {
   peer_ = peer;
   verbs::Attributes attributes{};
   attributes.state = verbs::kReadyToReceive;
@@ -98,9 +99,9 @@ void VerbsRail::connect(const Endpoint& peer,
   attributes.route.port = options_.port;
   attributes.route.peer_lid = peer.lid;
   attributes.route.service_level = options_.service_level;
-  if (peer_gid) {
+  if (!same_subnet || own_.needs_gid || peer.needs_gid) {
     attributes.route.is_global = 1;
-    attributes.route.global = {*peer_gid, 0, options_.gid_index, 255, options_.traffic_class};
+    attributes.route.global = {peer_gid, 0, options_.gid_index, 255, options_.traffic_class};
   }
   modify(attributes,
          verbs::kRoute | verbs::kMtu | verbs::kPeerNumber | verbs::kReceiveSequence |
@@ -134,7 +135,7 @@ bool VerbsRail::proof_has_ended() {
 }
 
 void VerbsRail::post(Piece& piece) {
-  const Tag tag = Tag::of(piece.position);
+  const Tag tag = Tag::of(Tag::kData, piece.position);
   const std::optional<uint32_t> key = piece.borrowed ? key_in_place(piece) : std::nullopt;
   if (!key) piece.stage(*queues_->rings);
   const std::byte* source = key ? piece.borrowed : queues_->rings->out() + tag.offset();
@@ -162,7 +163,7 @@ std::optional<uint32_t> VerbsRail::key_in_place(const Piece& piece) {
   return entry->second ? std::optional(entry->second->local_key()) : std::nullopt;
 }
 
-void VerbsRail::post_credit(Tag tag) { write(kUntrackedId, {}, 0, tag); }
+void VerbsRail::post_notice(Tag tag) { write(kUntrackedId, {}, 0, tag); }
 
 void VerbsRail::write(uint64_t id, verbs::Span source, size_t offset, std::optional<Tag> tag) {
   verbs::SendRequest request{}, *refused;
@@ -191,7 +192,6 @@ void VerbsRail::post_receives(size_t count) {
 }
 
 bool VerbsRail::poll(Listener& listener) {
-  if (condemned.load(std::memory_order_relaxed)) fail("the other end failed");
   verbs::Completion completions[kCompletionsPerPoll];
   const int count = queues_->device->context()->poll(queues_->completions.get(),
                                                      kCompletionsPerPoll, completions);
@@ -206,7 +206,7 @@ bool VerbsRail::poll(Listener& listener) {
     } else if (done.id == kReceiveId) {
       ++receives;
       const Tag tag{ntohl(done.immediate)};
-      if (!tag.is_credit()) add_to(bytes_received, done.bytes);
+      if (tag.kind() == Tag::kData) add_to(bytes_received, done.bytes);
       listener.on_arrived(tag, done.bytes);
     } else if (done.id != kUntrackedId) {
       listener.on_confirmed(*this, done.id);

@@ -12,9 +12,10 @@ namespace elastic {
 // atomics.
 class VerbsRail final : public Rail {
  public:
-  static constexpr uint32_t kSendsMax = 64;
+  static constexpr uint32_t kSendsMax = 128;
 
   struct Options {
+    uint32_t id;  // The same at both ends, and new to the link.
     uint8_t port, gid_index, service_level, traffic_class, timeout;
   };
   // What the other end needs to know.
@@ -24,19 +25,21 @@ class VerbsRail final : public Rail {
     int mtu;
     uint64_t ring_address;
     uint32_t ring_key;
+    bool needs_gid;  // As a virtual function's port may.
   };
 
   VerbsRail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings, Options options);
   ~VerbsRail() override { close(); }
 
   const Endpoint& endpoint() const { return own_; }
-  // Without a GID, packets are routed by LID within one InfiniBand subnet.
-  void connect(const Endpoint& peer, const std::optional<std::array<uint8_t, 16>>& peer_gid);
+  uint32_t id() const { return options_.id; }
+  // Within one InfiniBand subnet, packets can go by LID alone.
+  void connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid, bool same_subnet);
   void begin_proof();
   bool proof_has_ended();
 
   void post(Piece& piece) override;
-  void post_credit(Tag tag) override;
+  void post_notice(Tag tag) override;
   bool poll(Listener& listener) override;
   void before_sleep(std::vector<pollfd>& fds) override;
 
@@ -47,7 +50,6 @@ class VerbsRail final : public Rail {
   void close();
 
   std::atomic<const char*> failure{nullptr};
-  std::atomic<bool> condemned{false};  // By the control thread: the other end has failed.
   std::atomic<uint64_t> bytes_sent{0}, bytes_received{0};
 
  private:

@@ -88,6 +88,8 @@ def _filtered(setting: str, text: str) -> list[str]:
             f"{setting}={text!r} leaves no interface that is up and has an address; "
             f"this host has {', '.join(present) or 'none'}"
         )
+    if setting == "interface" and (unknown := names.unknown(list(present))):
+        raise ConfigError(f"interface names {unknown[0]!r}, but this host has {', '.join(present)}")
     return [address for address in addresses if not _parsed(address).is_loopback] or addresses
 
 

@@ -1,15 +1,15 @@
 """Lays the RDMA rails of one link, over a connection on which both ends have proved the secret.
 
 1. The listener sends the addresses of its ports.
-2. For each pair of ports, the dialler sends its end of a queue pair, and the listener its own.
+2. The dialler sends its end of a queue pair for each pair of ports, and the listener its own.
 3. The dialler writes through each, and says which ones carried the write.
 """
 
 import asyncio
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from elastic_comm import _engine
 from elastic_comm.config import Config
@@ -22,8 +22,13 @@ PROOF_POLL_SECONDS = 0.001
 
 @dataclass(frozen=True)
 class Rail:
+    id: int
     port: str
     native: _engine.Rail
+
+
+# A rail with its port, and the GID and the endpoint of its other end.
+_Ends = tuple[Rail, Outlet, int, Sequence[int]]
 
 
 class Bundle:
@@ -36,74 +41,85 @@ class Bundle:
         self.yard = _engine.Yard()
         self.rails: dict[int, Rail] = {}
         self.replaced: list[Rail] = []
-        self.places = 0  # Known to the dialler alone.
+        self.places = 0
+        self._ids = itertools.count()
         self.problem = "no two ports have the same link layer"
 
     async def dial(self, connection: Connection, patience: float) -> list[Rail]:
-        """Returns the rails that it has added."""
+        """Returns the rails that it has added. Each end connects within `patience`, if at all."""
         theirs = [Address(*entry) for entry in (await connection.receive())["ports"]]
         pairs = pair_up([outlet.address for outlet in self._outlets], theirs[:RAILS_MAX])
-        self.places, laid = len(pairs), {}
+        self.places, offered = len(pairs), {}
         for place, (own, other) in enumerate(pairs):
-            if place in self.rails:
-                continue
             outlet = self._outlets[own]
-            request = {"place": place, "port": other, "gid": outlet.address.gid}
-            if rail := await self._offer(connection, outlet, request, theirs[other].gid):
-                laid[place] = rail
-        proved = await self._prove(laid, patience)
+            if place not in self.rails and (rail := await self._lay(outlet, next(self._ids))):
+                offered[place] = rail, outlet, theirs[other].gid
+                offer = {"place": place, "id": rail.id, "port": other, "gid": outlet.address.gid}
+                connection.send(offer | {"endpoint": rail.native.endpoint})
+        connection.send({"places": self.places, "patience": patience})
+        answered = {}
+        for place, (rail, outlet, gid) in offered.items():
+            if endpoint := (answer := await connection.receive()).get("endpoint"):
+                answered[place] = rail, outlet, gid, endpoint
+            else:
+                self.problem = f"the peer's {answer['problem']}"
+        proved = await self._prove(await self._connect(answered, patience), patience)
         connection.send({"keep": list(proved), "problem": self.problem[:200]})
         await connection.receive()
         return self._adopt(proved)
 
     async def answer(self, connection: Connection) -> list[Rail]:
         connection.send({"ports": [outlet.address for outlet in self._outlets]})
-        laid = {}
-        while "keep" not in (request := await connection.receive()):
-            if request["place"] not in range(RAILS_MAX):
+        places, laid = [], {}
+        while "place" in (offer := await connection.receive()):
+            places.append(offer["place"])
+            if len(places) > RAILS_MAX:
                 raise Refused("there are too many rails")
-            try:
-                outlet = self._outlets[request["port"]]
-                rail = await self._lay(outlet)
-                await _connect(rail, outlet, request["endpoint"], request["gid"])
-            except OSError as problem:
-                connection.send({"problem": f"{outlet.port.name}: {problem.strerror}"[:200]})
+            outlet = self._outlets[offer["port"]]
+            if rail := await self._lay(outlet, offer["id"]):
+                laid[offer["place"]] = rail, outlet, offer["gid"], offer["endpoint"]
+        self.places = offer["places"]
+        connected = await self._connect(laid, offer["patience"])
+        for place in places:
+            if place in connected:
+                connection.send({"endpoint": connected[place].native.endpoint})
             else:
-                laid[request["place"]] = rail
-                connection.send({"endpoint": rail.native.endpoint})
-        self.problem = str(request["problem"])
-        added = self._adopt({place: laid[place] for place in request["keep"]})
+                connection.send({"problem": self.problem[:200]})
+        verdict = await connection.receive()
+        self.problem = str(verdict["problem"])
+        added = self._adopt({place: connected[place] for place in verdict["keep"]})
         connection.send({})
         return added
 
-    async def _offer(
-        self, connection: Connection, outlet: Outlet, request: dict[str, Any], gid: int
-    ) -> Rail | None:
-        try:
-            rail = await self._lay(outlet)
-        except OSError as problem:
-            self.problem = f"{outlet.port.name}: {problem.strerror}"
-            return None
-        connection.send(request | {"endpoint": rail.native.endpoint})
-        answer = await connection.receive()
-        if "problem" in answer:
-            self.problem = f"the peer's {answer['problem']}"
-            return None
-        try:
-            await _connect(rail, outlet, answer["endpoint"], gid)
-        except OSError as problem:
-            self.problem = f"{outlet.port.name}: {problem.strerror}"
-            return None
-        return rail
-
-    async def _lay(self, outlet: Outlet) -> Rail:
+    async def _lay(self, outlet: Outlet, rail_id: int) -> Rail | None:
         config, port = self._config, outlet.port
+        where = self._devices[port.device], rail_id, port.number, outlet.gid.index
         settings = config.ib_service_level, config.ib_traffic_class, config.ib_timeout
-        device = self._devices[port.device]
-        native = await asyncio.to_thread(
-            self.yard.lay, device, port.number, outlet.gid.index, *settings
-        )
-        return Rail(port.name, native)
+        try:
+            return Rail(
+                rail_id, port.name, await asyncio.to_thread(self.yard.lay, *where, *settings)
+            )
+        except OSError as problem:
+            self.problem = f"{port.name}: {problem.strerror}"
+            return None
+
+    async def _connect(self, ends: dict[int, _Ends], patience: float) -> dict[int, Rail]:
+        """All at once, since on RoCE each waits up to a second for the peer's hardware address."""
+        connected = {}
+
+        async def connect(place: int) -> None:
+            rail, outlet, gid, endpoint = ends[place]
+            own = outlet.address
+            same_subnet = own.link_layer == INFINIBAND and own.gid >> 64 == gid >> 64
+            route = tuple(endpoint), list(gid.to_bytes(16)), same_subnet
+            try:
+                await asyncio.wait_for(asyncio.to_thread(rail.native.connect, *route), patience)
+                connected[place] = rail
+            except OSError as problem:
+                self.problem = f"{rail.port}: {problem.strerror or 'found no route to the peer'}"
+
+        await asyncio.gather(*map(connect, ends))
+        return connected
 
     async def _prove(self, laid: dict[int, Rail], patience: float) -> dict[int, Rail]:
         for rail in laid.values():
@@ -122,16 +138,7 @@ class Bundle:
     def _adopt(self, rails: dict[int, Rail]) -> list[Rail]:
         for place, rail in rails.items():
             if old := self.rails.get(place):
-                old.native.condemn()
                 self.replaced.append(old)
             self.rails[place] = rail
             self.yard.hand_over(rail.native)
         return list(rails.values())
-
-
-async def _connect(rail: Rail, outlet: Outlet, endpoint: Sequence[int], gid: int) -> None:
-    own = outlet.address
-    same_subnet = own.link_layer == INFINIBAND and own.gid >> 64 == gid >> 64
-    # On RoCE this waits for the peer's hardware address.
-    route = None if same_subnet else list(gid.to_bytes(16))
-    await asyncio.to_thread(rail.native.connect, tuple(endpoint), route)

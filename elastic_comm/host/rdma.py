@@ -20,7 +20,7 @@ log = logging.getLogger("elastic_comm")
 UPKEEP_SECONDS = 1.0
 MEND_PAUSE_SECONDS_MIN, MEND_PAUSE_SECONDS_MAX = 1.0, 60.0
 MEND_SECONDS = 30.0
-PROOF_SECONDS = 1.0
+PATIENCE_SECONDS = 3.0
 
 
 @dataclass
@@ -38,9 +38,14 @@ class _Kept:
     bundle: Bundle
     host: str
     reach: Callable[[], Awaitable[Connection]] | None  # The dialler's, since it mends.
-    pause: float = MEND_PAUSE_SECONDS_MIN
-    mend_at: float = 0.0
+    # By the rail's place: the last pause between tries, and when it ends.
+    pauses: dict[int, tuple[float, float]] = field(default_factory=dict)
     mending: asyncio.Task[None] | None = None
+
+    def due(self) -> list[int]:
+        missing = set(range(self.bundle.places)) - set(self.bundle.rails)
+        now = time.monotonic()
+        return [place for place in missing if now >= self.pauses.get(place, (0, 0))[1]]
 
 
 class Rdma:
@@ -66,6 +71,7 @@ class Rdma:
         return bool(self._outlets)
 
     def _open(self, outlets: list[Outlet]) -> None:
+        causes = []
         for outlet in outlets:
             name = outlet.port.device
             try:
@@ -73,9 +79,11 @@ class Rdma:
                     self._devices[name] = _engine.RdmaDevice.open(name)
                 self._outlets.append(outlet)
             except OSError as problem:
-                cause = f"{name} cannot be used: {problem.strerror}"
+                causes.append(f"{name} cannot be used: {problem.strerror}")
         if not self._outlets:
-            raise NoRdma(cause)
+            raise NoRdma(causes[0])
+        for cause in causes:
+            log.warning("%s", cause)
 
     def new_bundle(self) -> Bundle:
         return Bundle(self._config, self._outlets, self._devices)
@@ -128,8 +136,7 @@ class Rdma:
                 self._drop(link)
                 continue
             self._retire_failed(kept)
-            due = len(kept.bundle.rails) < kept.bundle.places and time.monotonic() >= kept.mend_at
-            if due and (kept.mending is None or kept.mending.done()):
+            if kept.reach and kept.due() and (kept.mending is None or kept.mending.done()):
                 kept.mending = asyncio.create_task(self._mend(kept))
         self.latest = self.totals()
         loop = asyncio.get_running_loop()
@@ -151,19 +158,22 @@ class Rdma:
     async def _mend(self, kept: _Kept) -> None:
         assert kept.reach is not None
         added: list[Rail] = []
+        due = kept.due()
         with contextlib.suppress(OSError, KeyError, TypeError):
             async with asyncio.timeout(MEND_SECONDS):
                 with contextlib.closing(await kept.reach()) as connection:
                     self._refresh_gids()
-                    added = await kept.bundle.dial(connection, PROOF_SECONDS)
+                    added = await kept.bundle.dial(connection, PATIENCE_SECONDS)
         self._note_mended(kept, added)
         # It stays long after a success too, since a rail that flaps stalls the link each time.
-        kept.mend_at = time.monotonic() + kept.pause
-        kept.pause = min(2 * kept.pause, MEND_PAUSE_SECONDS_MAX)
+        for place in due:
+            last, _ = kept.pauses.get(place, (MEND_PAUSE_SECONDS_MIN / 2, 0))
+            pause = min(2 * last, MEND_PAUSE_SECONDS_MAX)
+            kept.pauses[place] = pause, time.monotonic() + pause
 
     def _note_mended(self, kept: _Kept, added: list[Rail]) -> None:
         for rail in added:
-            log.info("the rail from %s to %s works again", rail.port, kept.host)
+            log.info("the rail from %s to %s works now", rail.port, kept.host)
 
     def _refresh_gids(self) -> None:
         """An address that went and came back may have another index."""

@@ -9,7 +9,7 @@ from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.nearest import nearest_rdma_devices
 from elastic_comm.host.addresses import own_or_nccl, parse_filter
-from elastic_comm.host.rdma_ports import SYSFS, Gid, Port, list_ports
+from elastic_comm.host.rdma_ports import INFINIBAND, SYSFS, Gid, Port, list_ports
 
 RAILS_MAX = 4
 
@@ -56,7 +56,9 @@ def choose_outlets(config: Config, gpu: int | None = None, sysfs: Path = SYSFS) 
 
 
 def choose_gid(config: Config, port: Port) -> Gid | None:
-    index = _gid_index(config)
+    # NCCL's variable is for RoCE alone, and is often set on every host.
+    unset = port.link_layer == INFINIBAND and config.ib_gid_index is None
+    index = None if unset else _gid_index(config)
     return port.best_gid() if index is None else port.gid(index)
 
 
@@ -90,6 +92,8 @@ def _named(config: Config, ports: list[Port]) -> list[Port]:
             raise NoDevices("this host has no RDMA device")
         return ports
     names = parse_filter(*chosen, ports=True)
+    if chosen[0] == "ib_hca" and (unknown := names.unknown([port.device for port in ports])):
+        raise ConfigError(f"ib_hca names {unknown[0]!r}, but this host has {_names(ports)}")
     if allowed := [port for port in ports if names.allows(port.device, port.number)]:
         return allowed
     problem = f"{chosen[0]}={chosen[1]!r} leaves no RDMA port; this host has {_names(ports)}"

@@ -13,9 +13,9 @@ from typing import Any
 
 from elastic_comm import _engine
 from elastic_comm.host.handshake import Connection, Refused
-from elastic_comm.host.members import may_use, peer_id, tcp_addresses
+from elastic_comm.host.members import may_use, peer_id, tcp_addresses, transports
 from elastic_comm.host.rails import Bundle
-from elastic_comm.host.rdma import PROOF_SECONDS, Rdma
+from elastic_comm.host.rdma import PATIENCE_SECONDS, Rdma
 from elastic_comm.proto import control_pb2 as pb
 
 HEAD_START_SECONDS = 0.1
@@ -33,7 +33,8 @@ class RemoteLinks:
         data, address, link = await self._reach(peer)
         with closing(data):
             if bundle := self._bundle(own, peer):
-                await bundle.dial(data, max(link_timeout / 3, PROOF_SECONDS / 4))
+                # Three such waits must leave time to go on without rails.
+                await bundle.dial(data, min(link_timeout / 6, PATIENCE_SECONDS))
                 bundle = self._if_usable(bundle, own, peer)
             with closing(await self._open(address, peer, "side", link)) as side:
                 self._attach(own, peer, side, data, bundle)
@@ -68,7 +69,11 @@ class RemoteLinks:
             self._halves.pop(link, None)
 
     def _bundle(self, own: pb.Member, peer: pb.Member) -> Bundle | None:
-        return self._rdma.new_bundle() if may_use("rdma", own, peer) else None
+        if may_use("rdma", own, peer):
+            return self._rdma.new_bundle()
+        if "rdma" in transports(own):
+            self._rdma.note_fallback(peer.host, "the peer has none to use")
+        return None
 
     def _if_usable(self, bundle: Bundle, own: pb.Member, peer: pb.Member) -> Bundle | None:
         if bundle.rails:
@@ -76,7 +81,7 @@ class RemoteLinks:
         if not may_use("tcp", own, peer):
             raise Refused(f"RDMA does not work, and TCP is not allowed: {bundle.problem}")
         self._rdma.note_fallback(peer.host, bundle.problem)
-        return None
+        return bundle if bundle.places else None  # Its rails may yet come.
 
     def _attach(
         self,

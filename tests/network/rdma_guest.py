@@ -47,7 +47,7 @@ def job(controller):
 def start(job, sides, function, *arguments, **settings):
     settings.setdefault("size", len(sides))
     return [
-        job.start(function, *arguments, ib_hca=f"rxe_{side}", host=side, **settings)
+        job.start(function, *arguments, ib_hca=f"rxe_{side}", host=side or None, **settings)
         for side in sides
     ]
 
@@ -65,10 +65,10 @@ def run(line):
 
 
 @contextlib.contextmanager
-def cut(rail):
+def cut(rail, how="loss 100%"):
     """Packets vanish, as at a broken switch port."""
     for side in "ab":
-        run(f"tc qdisc add dev {side}{rail} root netem loss 100%")
+        run(f"tc qdisc add dev {side}{rail} root netem {how}")
     try:
         yield
     finally:
@@ -144,12 +144,12 @@ def test_both_rails_carry_the_bytes_and_symmetric_memory_is_pinned_once(job):
 
 
 def small_sends_that_wait(comm):
-    messages = [np.full(3, number) for number in range(1500)]
+    messages = [np.full(3, number) for number in range(4500)]
     if comm.rank == 0:
         for message in messages:
             comm.send(message, 1)
     else:
-        time.sleep(3)
+        time.sleep(5)
         for message in messages:
             np.testing.assert_array_equal(comm.recv(np.empty_like(message), 0), message)
     comm.barrier()
@@ -157,7 +157,8 @@ def small_sends_that_wait(comm):
 
 
 def test_a_receiver_that_is_busy_holds_its_sender_back_and_costs_no_rail(job):
-    assert results(start(job, "ab", small_sends_that_wait)) == [{}, {}]
+    # With all four devices, the completions of one rail run far ahead of another's.
+    assert results(start(job, ["", ""], small_sends_that_wait)) == [{}, {}]
 
 
 def sums_until_told(comm):
@@ -194,6 +195,35 @@ def test_lost_rails_fail_no_call_and_come_back(job):
     assert set(first.hear().failures) == both
     first.tell("stop")
     assert results(workers) == [1, 1]
+
+
+def goes_on_after_a_write_is_cut_short(comm):
+    x = comm.empty(100_000, np.int32)
+    summed(comm, x, 0)
+    tell()
+    hear()
+    work = comm.all_reduce(x, blocking=False)
+    time.sleep(0.5)
+    comm.revoke()
+    with pytest.raises(ec.Revoked):
+        work.wait()
+    comm.shrink()
+    plain, end = np.empty(MIB // 2, np.int32), time.monotonic() + 5
+    for turn in range(10**6):
+        summed(comm, plain, turn)
+        if comm.all_reduce(np.array([time.monotonic() > end]), op="max")[0]:
+            return comm.generation, totals(comm).failures
+
+
+def test_writes_that_arrive_after_their_rail_was_given_up_spoil_nothing(job):
+    workers = start(job, "ab", goes_on_after_a_write_is_cut_short, ib_timeout=22)
+    for worker in workers:
+        worker.hear()
+    with cut(1, "delay 4s"):
+        for worker in workers:
+            worker.tell()
+        for generation, failures in results(workers):
+            assert generation == 2 and [port[-3:] for port in failures] == ["1:1"]
 
 
 def test_training_goes_through_a_kill_and_a_join(job):
@@ -233,13 +263,19 @@ def with_warnings():
         summed(comm, np.empty(1000, np.int32), 0)
         registry, labels = comm._worker.agent.metrics.registry, {"member": comm.member_id}
         labels["training_job"] = comm._worker.agent.config.job
-        return registry.get_sample_value("elastic_comm_rdma_fallbacks_total", labels), warnings
+        tell((registry.get_sample_value("elastic_comm_rdma_fallbacks_total", labels), warnings))
+        return sums_until_told(comm)
 
 
-def test_where_no_write_arrives_tcp_takes_over_and_says_why(job):
+def test_where_no_write_arrives_tcp_says_why_and_serves_until_one_does(job):
     with cut(0), cut(1):
-        for fallbacks, [warning] in results(start(job, "ab", with_warnings, init=False)):
-            assert fallbacks == 1 and "not RDMA" in warning and "did not reach the peer" in warning
+        workers = start(job, "ab", with_warnings, init=False)
+        for worker in workers:
+            fallbacks, [warning] = worker.hear()
+            assert fallbacks == 1 and "not RDMA" in warning and "the peer" in warning
+    until(lambda: carriers(workers[0]) == {"rxe_a0:1", "rxe_a1:1"})
+    workers[0].tell("stop")
+    assert results(workers) == [1, 1]
 
 
 def without_locked_memory():
@@ -251,5 +287,6 @@ def without_locked_memory():
 
 
 def test_a_low_limit_on_locked_memory_is_named(job):
-    for _, [warning] in results(start(job, "ab", without_locked_memory, init=False)):
+    for worker in start(job, "ab", without_locked_memory, init=False):
+        _, [warning] = worker.hear()
         assert "ulimit -l" in warning

@@ -81,9 +81,12 @@ def test_an_unknown_device_is_refused_with_the_valid_names(tmp_path):
     add_port(tmp_path, "mlx5_0")
     with pytest.raises(ec.ConfigError, match="'mlx4' leaves no RDMA port; this host has mlx5_0:1"):
         chosen(tmp_path, ib_hca="mlx4")
+    with pytest.raises(ec.ConfigError, match="names 'mlx5_9', but this host has mlx5_0:1"):
+        chosen(tmp_path, ib_hca="=mlx5_0,mlx5_9")
 
 
-def test_workers_of_one_host_spread_over_its_ports(tmp_path):
+def test_workers_of_one_host_spread_over_its_ports(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "3")  # It means nothing to InfiniBand.
     for number in range(8):
         add_port(tmp_path, f"mlx5_{number}", [("fe80::1", "IB/RoCE v1")], "InfiniBand")
     first, second = (chosen(tmp_path, local_rank=rank) for rank in (0, 1))

@@ -81,11 +81,13 @@ FIELD(Attributes, retries, ibv_qp_attr, retry_cnt);
 FIELD(Attributes, not_ready_retries, ibv_qp_attr, rnr_retry);
 FIELD(PortAttributes, mtu, ibv_port_attr, active_mtu);
 FIELD(PortAttributes, lid, ibv_port_attr, lid);
+FIELD(PortAttributes, flags, ibv_port_attr, flags);
 
 VALUE(kLocalWrite, IBV_ACCESS_LOCAL_WRITE);
 VALUE(kRemoteWrite, IBV_ACCESS_REMOTE_WRITE);
 VALUE(kReliableConnection, IBV_QPT_RC);
 VALUE(kSignalled, IBV_SEND_SIGNALED);
+VALUE(kPortNeedsGid, IBV_QPF_GRH_REQUIRED);
 VALUE(kWrite, IBV_WR_RDMA_WRITE);
 VALUE(kWriteWithImmediate, IBV_WR_RDMA_WRITE_WITH_IMM);
 VALUE(kInit, IBV_QPS_INIT);
