@@ -13,9 +13,15 @@ static_assert(kPiecesMax <= VerbsRail::kSendsMax / 2);
 // Twice as many as can be alive at once.
 constexpr size_t kDeadAnnounced = 8;
 constexpr size_t kCreditBytes = Rings::kBytes / 4;
+// Small pieces run out of receives before they fill the ring. The rest is for notices and repeats.
+constexpr size_t kUncreditedMax = VerbsRail::kReceives * 3 / 4, kCreditPieces = kUncreditedMax / 4;
 // Below this, a copy costs less than a write of its own.
 constexpr size_t kInPlaceBytesMin = 16 << 10;
 constexpr std::chrono::milliseconds kLoanGrace{4}, kFlushMax{20}, kLookedLately{100};
+
+void drop_before(std::deque<uint64_t>& positions, uint64_t end) {
+  while (!positions.empty() && positions.front() < end) positions.pop_front();
+}
 
 }  // namespace
 
@@ -153,10 +159,12 @@ bool RailLink::post_pieces() {
 }
 
 bool RailLink::post_notices() {
-  if (!notices_due_ && received() - credited_ < kCreditBytes) return false;
+  const bool many_read = owed_.size() > kCreditPieces && owed_[kCreditPieces] < received();
+  if (!notices_due_ && !many_read && received() - credited_ < kCreditBytes) return false;
   Rail* rail = next_rail();
   if (!rail) return false;
   rail->post_notice(Tag::of(Tag::kCredit, credited_ = received()));
+  drop_before(owed_, credited_);
   if (std::exchange(notices_due_, false)) {
     for (const uint32_t id : lately_dead_) rail->post_notice(Tag::of(Tag::kDead, id));
   }
@@ -189,8 +197,10 @@ size_t RailLink::append(const std::byte* data, size_t bytes, const Region* regio
       last && !region && offset && last->open && last->bytes < Rings::kPieceBytesMax;
   bytes = std::min({bytes, Rings::kBytes - offset, free_from + Rings::kBytes - written_,
                     Rings::kPieceBytesMax - (extends ? last->bytes : 0)});
-  if (!bytes || (!extends && pieces_.size() == kPiecesMax)) return 0;
+  if (!bytes) return 0;
   if (!extends) {
+    if (pieces_.size() == kPiecesMax || uncredited_.size() == kUncreditedMax) return 0;
+    uncredited_.push_back(written_);
     pieces_.push_back({.position = written_,
                        .borrowed = region ? data : nullptr,
                        .region = region,
@@ -230,6 +240,7 @@ void RailLink::on_arrived(Tag tag, uint32_t bytes) {
   if (tag.kind() == Tag::kCredit) {
     peer_has_read_ += std::max(tag.distance_from(peer_has_read_), 0);
     garbled_ |= peer_has_read_ > written_;
+    drop_before(uncredited_, peer_has_read_);
     return;
   }
   if (has_arrived(tag)) return;
@@ -239,8 +250,9 @@ void RailLink::on_arrived(Tag tag, uint32_t bytes) {
     return;
   }
   if (position > arrived_) return void(beyond_gap_.emplace(position, bytes));
-  arrived_ += bytes;
+  owed_.push_back(std::exchange(arrived_, arrived_ + bytes));
   while (!beyond_gap_.empty() && beyond_gap_.begin()->first == arrived_) {
+    owed_.push_back(arrived_);
     arrived_ += beyond_gap_.extract(beyond_gap_.begin()).mapped();
   }
 }

@@ -78,11 +78,13 @@ class RailLink final : public StreamLink, private Rail::Listener {
   // Positions in the outgoing stream. `sent_` says how far it is confirmed.
   uint64_t written_ = 0, peer_has_read_ = 0;
   std::deque<Piece> pieces_;
+  std::deque<uint64_t> uncredited_;  // Where the pieces begin that the peer may not have read.
   std::deque<std::pair<uint64_t, Payload*>> unconfirmed_;
 
   // Positions in the incoming stream. `received_` says how far it has been read.
   uint64_t arrived_ = 0, credited_ = 0;
   std::map<uint64_t, uint32_t> beyond_gap_;
+  std::deque<uint64_t> owed_;  // Where the pieces begin for which no credit has been given.
   std::atomic<Clock::time_point> starved_at_{};  // When a read last found nothing.
 };
 

@@ -12,8 +12,6 @@
 namespace elastic {
 namespace {
 
-// Each write takes one. A sender that runs this many ahead of a busy receiver is held back.
-constexpr uint32_t kReceives = 1024;
 constexpr int kCompletionsPerPoll = 32;
 // The id of a piece's write is its position.
 constexpr uint64_t kReceiveId = ~uint64_t{0}, kUntrackedId = kReceiveId - 1;

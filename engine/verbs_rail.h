@@ -13,6 +13,7 @@ namespace elastic {
 class VerbsRail final : public Rail {
  public:
   static constexpr uint32_t kSendsMax = 128;
+  static constexpr uint32_t kReceives = 1024;  // Each write takes one.
 
   struct Options {
     uint32_t id;  // The same at both ends, and new to the link.

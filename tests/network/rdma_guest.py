@@ -144,12 +144,12 @@ def test_both_rails_carry_the_bytes_and_symmetric_memory_is_pinned_once(job):
 
 
 def small_sends_that_wait(comm):
-    messages = [np.full(3, number) for number in range(4500)]
+    messages = [np.full(3, number) for number in range(1500)]
     if comm.rank == 0:
         for message in messages:
             comm.send(message, 1)
     else:
-        time.sleep(5)
+        time.sleep(3)
         for message in messages:
             np.testing.assert_array_equal(comm.recv(np.empty_like(message), 0), message)
     comm.barrier()
@@ -158,7 +158,7 @@ def small_sends_that_wait(comm):
 
 def test_a_receiver_that_is_busy_holds_its_sender_back_and_costs_no_rail(job):
     # With all four devices, the completions of one rail run far ahead of another's.
-    assert results(start(job, ["", ""], small_sends_that_wait)) == [{}, {}]
+    assert results(start(job, ["", ""], small_sends_that_wait, ib_timeout=20)) == [{}, {}]
 
 
 def sums_until_told(comm):
