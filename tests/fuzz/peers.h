@@ -143,7 +143,8 @@ class RailPeer : public StreamPeer {
  private:
   void add_piece(size_t position, size_t bytes, Script& script) {
     if (!bytes) return;
-    const std::array<uint32_t, 2> honest{Tag::of(position).bits, static_cast<uint32_t>(bytes)};
+    const std::array<uint32_t, 2> honest{Tag::of(Tag::kData, position).bits,
+                                         static_cast<uint32_t>(bytes)};
     auto preamble = honest;
     script.sometimes_spoil(preamble);
     faithful &= preamble == honest;
