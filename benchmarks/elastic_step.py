@@ -1,7 +1,8 @@
 """A training step under `Elastic` against one under DistributedDataParallel on Gloo.
 
 Both run in the same processes and take turns, on the same model, data and micro-batches. A step
-includes loading and the optimizer, and its time is that of the slowest rank.
+includes loading and the optimizer, and its time is that of the slowest rank. Cells give the median
+of the rounds, and the quartiles.
 """
 
 import argparse
@@ -105,7 +106,7 @@ def seconds_a_step(steps, count):
 
 
 def spread(values, scale=1):
-    low, middle, high = (scale * f(values) for f in (min, statistics.median, max))
+    low, middle, high = (scale * value for value in statistics.quantiles(values))
     return f"{middle:.2f} ({low:.2f} to {high:.2f})"
 
 
@@ -118,7 +119,7 @@ def measure(name, settings, options):
         job = {**settings, "job": f"{name}-{kind}-{settings['size']}"}
         loops[kind] = elastic_steps(copy.deepcopy(model), dataset, *cut, job, kind == "exact")
     first = [seconds_a_step(loop, WARM_UP_STEPS) for loop in loops.values()]
-    count, times = max(round(options.seconds / min(first)), 2), {kind: [] for kind in loops}
+    count, times = max(round(options.seconds / min(first)), 1), {kind: [] for kind in loops}
     for number in range(options.rounds):
         for kind in list(loops)[:: 1 if number % 2 else -1]:
             times[kind].append(seconds_a_step(loops[kind], count))
@@ -148,8 +149,8 @@ def work(rank, settings, store, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--seconds", type=float, default=0.25, help="of each turn")
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--seconds", type=float, default=0.05, help="of each turn")
     parser.add_argument("--transports", default="shm,tcp")
     parser.add_argument("--only", nargs="+", choices=CASES, default=CASES)
     options = parser.parse_args()

@@ -43,6 +43,7 @@ class _Listener:
 class Worker:
     def __init__(self, config: Config, device: int | None) -> None:
         agent = self.agent = Agent(config)
+        agent.links.gpu = device
         self.lifecycle, self.protocol = agent.lifecycle, Protocol(agent)
         self.dispatcher = Dispatcher(agent.engine, config, device)
         self.ready = Readiness(config.job)

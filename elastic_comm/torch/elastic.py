@@ -22,6 +22,7 @@ from elastic_comm.torch.state import (
     ParameterState,
     check_model,
     gpu_of,
+    kind_of,
     plain_name,
 )
 from elastic_comm.torch.step import ENDINGS, Context, ElasticStep
@@ -187,7 +188,7 @@ class Elastic:
         """What a checkpoint must have alike."""
         found = schedule.fingerprint()
         for name, value in self._users_state.items():
-            found[f"the type of state[{name!r}]"] = type(value).__name__
+            found[f"the type of state[{name!r}]"] = kind_of(value)
         for entry in self._described():
             found |= entry.fingerprint()
         return found

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from elastic_comm.arrays import describe, is_array
+
 Tensor = Any
 
 
@@ -20,6 +22,13 @@ def form_of(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return "no tensor"
     return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+
+
+def kind_of(value: Any) -> str:
+    if not is_array(value):
+        return type(getattr(value, "_orig_mod", value)).__name__
+    view = describe(value, "an entry of state")
+    return f"{view.dtype.name}{list(view.shape)}"
 
 
 def check_model(model: Any) -> None:

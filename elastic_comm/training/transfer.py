@@ -20,7 +20,7 @@ from elastic_comm.training.state import Snapshot, State, differences
 from elastic_comm.worker import Worker
 
 # Small enough to be hashed while it is still in the cache.
-PIECE_BYTES = 4 << 20
+PIECE_BYTES = 2 << 20
 _ROW = struct.Struct("<??QQI16s16s")
 
 Bytes = NDArray[np.uint8]
@@ -155,8 +155,12 @@ def _spread_arrays(
     digest = _start_digest(manifest, position)
     for view in arrays:
         for piece in _pieces(worker, view, filling=group.rank != 0):
+            # The donor hashes the next piece while the others hash the last.
+            if group.rank == 0:
+                digest.update(piece.data)
             group.spread(Purpose.STATE, piece, 0)
-            digest.update(piece.data)
+            if group.rank != 0:
+                digest.update(piece.data)
     return digest.digest()
 
 

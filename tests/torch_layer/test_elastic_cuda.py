@@ -8,7 +8,7 @@ pytestmark = pytest.mark.gpu
 
 
 def test_the_gpt_example_survives_kills_and_a_join_on_cuda():
-    cases.check_the_gpt_example("cuda", steps=60)
+    cases.check_the_gpt_example("cuda", steps=120)
 
 
 def test_buckets_give_the_batch_mean_on_cuda(warm_job):

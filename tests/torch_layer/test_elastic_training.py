@@ -16,6 +16,8 @@ from torch import nn
 from elastic_comm.torch import Elastic, buckets
 from elastic_comm.torch.loader import Loader
 from elastic_comm.torch.schedule import Schedule, Use
+from elastic_comm.torch.state import ModelState, OptimizerState
+from elastic_comm.training.state import State
 
 
 @pytest.mark.parametrize(("size", "micro_batch_size"), [(1, 3), (1, None), (3, 3), (3, None)])
@@ -120,6 +122,28 @@ def test_a_resize_compiles_nothing(warm_job):
     compiled, plain = results(warm_job.start_all(3, _compiled)[:2])
     assert compiled[:2] == ([3], {2, 3})
     assert_same(compiled[2], plain[2])
+
+
+def test_a_joiner_is_filled_where_it_has_made_room_and_tied_weights_travel_once():
+    def entries():
+        model = cases.Awkward()
+        optimizer = torch.optim.Adam(model.parameters(), amsgrad=True)
+        return model, optimizer, {"model": ModelState(model), "adam": OptimizerState(optimizer)}
+
+    (model, optimizer, donor), (_, joiners_optimizer, joiner) = entries(), entries()
+    model(*numbered()[:], False).backward()
+    optimizer.step()
+    snapshot = State(donor).snapshot()
+    assert sum("first.weight" in path or "tied.weight" in path for path in snapshot.paths) == 1
+    joiner["adam"].make_room()
+    own = {view.address for view in State(joiner).snapshot().arrays}
+    arrays, paths, load = State(joiner).receiver(snapshot.manifest, None)
+    fresh = [path for path, view in zip(paths, arrays, strict=True) if view.address not in own]
+    assert fresh and all(path.endswith("['step']") for path in fresh)
+    load()
+    moments = [each["exp_avg"] for each in joiners_optimizer.state.values()]
+    assert len(moments) == len(optimizer.state)
+    assert {moment.data_ptr() for moment in moments} <= own
 
 
 def _discarding(comm):
