@@ -13,7 +13,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -74,8 +74,11 @@ class Checkpoint:
         self.place = Place(header["loop"], header["steps"])
         self.fingerprint: dict[str, str] = header["fingerprint"]
 
-    def require(self, fingerprint: dict[str, str]) -> None:
-        if found := differences(fingerprint, self.fingerprint):
+    def require(self, fingerprint: dict[str, str], loop: int | None = None) -> None:
+        """Raises unless the checkpoint's own loop, or that earlier one, was like this."""
+        changes = {} if loop is None else self._header["earlier"][loop]
+        then = {name: value for name, value in (self.fingerprint | changes).items() if value}
+        if found := differences(fingerprint, then):
             raise ValueError(
                 f"this job differs from checkpoint {self.path}: {found}. To start afresh, give "
                 "another checkpoint_dir"
@@ -145,8 +148,18 @@ class Checkpoints:
             self._owed |= steps % self._steps == 0
         return self._owed and not (self._writer and self._writer.is_alive())
 
-    def save(self, state: State, place: Place, fingerprint: dict[str, str], group: str) -> None:
-        """Returns once the state is copied. Of callers with one `group` and `place`, one writes."""
+    def save(
+        self,
+        state: State,
+        place: Place,
+        fingerprint: dict[str, str],
+        group: str,
+        earlier: Sequence[dict[str, str]] = (),
+    ) -> None:
+        """Returns once the state is copied. Of callers with one `group` and `place`, one writes.
+
+        `earlier` has the fingerprints of the loops before.
+        """
         self._saved_at, self._owed = time.monotonic(), False
         if place == self._saved:
             return
@@ -167,6 +180,7 @@ class Checkpoints:
             "format": FORMAT,
             **place._asdict(),
             "fingerprint": fingerprint,
+            "earlier": [_changes(fingerprint, each) for each in earlier],
             "state": json.loads(snapshot.manifest),
             "tensors": snapshot.paths,
         }
@@ -219,6 +233,10 @@ class Checkpoints:
                 path.unlink(missing_ok=True)
             elif path not in self._damaged:
                 kept += 1
+
+
+def _changes(base: dict[str, str], other: dict[str, str]) -> dict[str, str | None]:
+    return {name: other.get(name) for name in base | other if base.get(name) != other.get(name)}
 
 
 def _as_tensor(view: View) -> Tensor:

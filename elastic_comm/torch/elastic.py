@@ -15,7 +15,7 @@ from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.checkpoints import Checkpoint, Checkpoints, Place
 from elastic_comm.torch.gradients import Gradients, Ordered, Overlapped
 from elastic_comm.torch.loader import Loader, length_of
-from elastic_comm.torch.schedule import Schedule
+from elastic_comm.torch.schedule import Schedule, Use
 from elastic_comm.torch.state import (
     ModelState,
     OptimizerState,
@@ -74,6 +74,8 @@ class Elastic:
         self._resumed: Checkpoint | None = None
         self._gradients: Gradients | None = None
         self._loops = 0
+        self._earlier: list[dict[str, str]] = []  # Each loop's fingerprint.
+        self._stopped_early = False
         self._behind_checkpoint = False
         self._owns_comm = comm is None
         self.comm = init(device=gpu_of(model)) if comm is None else comm
@@ -148,6 +150,8 @@ class Elastic:
         with contextlib.closing(Loader(dataset, schedule, self.exact, **loader_options)) as loader:
             start = self._resume(schedule, progress.fingerprint)
             self._loops += 1
+            same = self._earlier and self._earlier[-1] == progress.fingerprint
+            self._earlier.append(self._earlier[-1] if same else progress.fingerprint)
             if self.comm.status is Status.JOINING:
                 self._get_ready_to_join()
             buffers = Buffers(self.model)
@@ -158,10 +162,13 @@ class Elastic:
                 for inner in steps:
                     step = ElasticStep(inner, context, self._cleared_gradients())
                     progress.begin()
+                    context.seed(Use.BEFORE, step.index)
                     yield step
                     if step.applied:
                         progress.advance()
                 progress.end()
+                self._stopped_early = progress.steps < schedule.count
+                context.seed(Use.END)
             except ENDINGS:
                 progress.end()
                 raise
@@ -210,6 +217,7 @@ class Elastic:
         if checkpoint is None:
             return 0
         if self._behind_checkpoint:
+            checkpoint.require(fingerprint, schedule.loop)
             # In case the script ends before that loop, and saves what it takes for the result.
             model = self._entries["model"]
             if not was_behind and model.fingerprint().items() <= checkpoint.fingerprint.items():
@@ -268,19 +276,24 @@ class _Progress:
         self._comm, self._checkpoints = elastic.comm, elastic._checkpoints
         self._state, self._loop = State(elastic._entries), schedule.loop
         self._lifecycle = elastic.comm._worker.lifecycle
+        self._earlier, self._follows_a_stop = list(elastic._earlier), elastic._stopped_early
         self._began = False
         self._in_doubt = False  # The last step was lost, and rank 0 may be the reason.
 
     @property
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return self._lifecycle.position.steps
 
     def begin(self) -> None:
+        # Or a new run would go on with the loop that was stopped.
+        first = self._follows_a_stop and not self._began and not self.steps
+        if first and self._checkpoints and self._comm.rank == 0:
+            self._save(self._checkpoints)
         self._began = self._in_doubt = True
 
     def advance(self) -> None:
         self._in_doubt = False
-        if self._checkpoints and self._checkpoints.is_due(self._steps) and self._comm.rank == 0:
+        if self._checkpoints and self._checkpoints.is_due(self.steps) and self._comm.rank == 0:
             self._save(self._checkpoints)
 
     def end(self) -> None:
@@ -289,14 +302,18 @@ class _Progress:
         if checkpoints is None:
             return
         patience = worker.agent.config.timeout
-        has_state = self._began and self._steps > 0 and self._lifecycle.holder
-        if checkpoints.wait(patience) and has_state and (self._comm.rank == 0 or self._in_doubt):
+        has_state = self._began and self.steps > 0 and self._lifecycle.holder
+        faulted = worker.group is not None and worker.group.generation.fault() is not None
+        responsible = self._comm.rank == 0 or self._in_doubt or faulted
+        if checkpoints.wait(patience) and has_state and responsible:
             self._save(checkpoints)
             checkpoints.wait(patience)
 
     def _save(self, checkpoints: Checkpoints) -> None:
-        group = f"{self._comm.run_id} {self._comm.generation}"
-        checkpoints.save(self._state, Place(self._loop, self._steps), self.fingerprint, group)
+        # Rank 0 may have died in this very save, so the others choose a writer among themselves.
+        group = f"{self._comm.run_id} {self._comm.generation} {self._comm.rank == 0}"
+        place = Place(self._loop, self.steps)
+        checkpoints.save(self._state, place, self.fingerprint, group, self._earlier)
 
 
 class _Layout:

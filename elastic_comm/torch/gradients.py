@@ -1,6 +1,7 @@
 """Turns the gradients of each rank's micro-batches into the mean over the step's samples."""
 
 import functools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +17,10 @@ Group = Any  # A communicator or a child of one.
 
 # Up to here a second pass over a bucket costs less than a call for each gradient.
 CACHED_BYTES = 4 << 20
+_CLEARED = (
+    "gradients were cleared inside `for ... in step.batches()`, which loses micro-batches; "
+    "remove zero_grad(), since Elastic clears them before each step"
+)
 
 
 class Gradients(ABC):
@@ -34,6 +39,7 @@ class Gradients(ABC):
         self._weight = 1.0  # What `.grad` has yet to be multiplied by.
         self._used = np.zeros(len(self.parameters), np.bool_)
         self._on_grad: Callable[[int, Tensor], None] | None = None
+        self._latest: int | None = None  # The parameter that backward has reached last.
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._hook, number))
             for number, parameter in enumerate(self.parameters)
@@ -50,7 +56,7 @@ class Gradients(ABC):
 
     def begin(self, group: Group, micro_batches: int) -> None:
         """`micro_batches` counts those of all ranks."""
-        self._group, self._on_grad = group, _refuse
+        self._group, self._on_grad, self._latest = group, _refuse, None
         self._used[:] = False
 
     def open(self, weight: float, last: bool) -> None:
@@ -58,6 +64,9 @@ class Gradients(ABC):
 
     def close(self) -> None:
         self._on_grad = _refuse
+        number, self._latest = self._latest, None
+        if number is not None and self.parameters[number].grad is None and not self._used[number]:
+            raise RuntimeError(_CLEARED)
 
     @abstractmethod
     def finish(self) -> None:
@@ -71,6 +80,7 @@ class Gradients(ABC):
             hook.remove()
 
     def _hook(self, number: int, parameter: Tensor) -> None:
+        self._latest = number
         if self._on_grad is not None:
             self._on_grad(number, parameter)
 
@@ -134,10 +144,12 @@ class Overlapped(Gradients):
         self._awaited: list[set[int]] = []  # For each bucket.
         self._repeats = False  # A micro-batch has given one parameter several gradients.
         self._opened = False
+        self._witness: tuple[int, Tensor] | None = None  # A gradient that must go on adding up.
+        self._lock = threading.Lock()  # Autograd has a thread for the CPU, and one for the GPU.
 
     def begin(self, group: Group, micro_batches: int) -> None:
         super().begin(group, micro_batches)
-        self._works, self._streams, self._opened = [], set(), False
+        self._works, self._streams, self._opened, self._witness = [], set(), False, None
         if group.size > 1:
             self.make_room()
 
@@ -150,19 +162,30 @@ class Overlapped(Gradients):
             self._awaited = [self._expected.intersection(b.offsets) for b in self._buckets]
             self._on_grad = self._send_what_is_ready
 
+    def close(self) -> None:
+        latest = self._latest
+        super().close()
+        if self._witness is not None and not self._used[self._witness[0]]:
+            now = self.parameters[self._witness[0]].grad
+            # With create_graph, autograd adds out of place.
+            if now is not self._witness[1] and (now is None or not now.requires_grad):
+                raise RuntimeError(_CLEARED)
+        self._witness = None if latest is None else (latest, self.parameters[latest].grad)
+
     def _scale(self, factor: float) -> None:
         if (gradients := self._present()) and factor != 1:
             with torch.no_grad():
                 torch._foreach_mul_(gradients, factor)
 
     def _send_what_is_ready(self, number: int, parameter: Tensor) -> None:
-        if parameter.is_cuda:
-            # A hook runs on the stream of its parameter's forward pass, which need not be ours.
-            self._streams.add(torch.cuda.current_stream(parameter.device))
-        self._awaited[self._bucket_of[number]].discard(number)
-        # The last one has nothing left to hide behind.
-        while len(self._works) < len(self._buckets) - 1 and not self._awaited[len(self._works)]:
-            self._send_next()
+        with self._lock:
+            if parameter.is_cuda:
+                # A hook runs on the stream of its parameter's forward pass, which need not be ours.
+                self._streams.add(torch.cuda.current_stream(parameter.device))
+            self._awaited[self._bucket_of[number]].discard(number)
+            # The last one has nothing left to hide behind.
+            while len(self._works) < len(self._buckets) - 1 and not self._awaited[len(self._works)]:
+                self._send_next()
 
     def _send_next(self) -> None:
         bucket, side = self._buckets[len(self._works)], self._side_stream
@@ -181,6 +204,7 @@ class Overlapped(Gradients):
             self._works.append(self._group.all_reduce(real(bucket.flat), blocking=False))
 
     def finish(self) -> None:
+        self._witness = None
         if self._group.size == 1:
             self._scale(self._weight)
             return

@@ -20,6 +20,7 @@ class Use(IntEnum):
     MICRO_BATCH = 2
     BEFORE = 3
     AFTER = 4
+    END = 5
 
 
 class MicroBatch(NamedTuple):

@@ -31,6 +31,13 @@ class Context(NamedTuple):
     gpu: Any
     on_ending: Callable[[], None]
 
+    def seed(self, use: Use, step: int = 0, number: int = 0) -> None:
+        if self.exact:
+            seed = self.schedule.seed_for(use, step, number)
+            seed_host(seed)
+            if self.gpu is not None:
+                torch.cuda.default_generators[self.gpu.index].manual_seed(seed)
+
 
 class ElasticStep:
     """Run `batches` inside `with step`, and the optimizer after it if `step.committed`."""
@@ -99,7 +106,7 @@ class ElasticStep:
             batch = self._to_do[0]
             data = self._context.loader.load(batch, *self._place)
             self._open = self._to_do.popleft()
-            self._seed(Use.MICRO_BATCH, batch.number)
+            self._context.seed(Use.MICRO_BATCH, self.index, batch.number)
             self._gradients.open(batch.weight, last=not self._to_do)
             yield data
         if self._inside:
@@ -109,14 +116,6 @@ class ElasticStep:
         """Spares the micro-batches of a step that is lost already."""
         if error := self._context.comm.async_error():
             raise error.with_traceback(None)
-
-    def _seed(self, use: Use, number: int = 0) -> None:
-        context = self._context
-        if context.exact:
-            seed = context.schedule.seed_for(use, self.index, number)
-            seed_host(seed)
-            if context.gpu is not None:
-                torch.cuda.default_generators[context.gpu.index].manual_seed(seed)
 
     def _close_micro_batch(self) -> None:
         batch, self._open = self._open, None
@@ -145,7 +144,7 @@ class ElasticStep:
             buffers.spread(comm)
         else:
             buffers.tensors()  # What would fail in a group fails alone too.
-        self._seed(Use.AFTER)
+        self._context.seed(Use.AFTER, self.index)
         self._finished = True
 
     @contextlib.contextmanager
@@ -156,7 +155,6 @@ class ElasticStep:
                 context.buffers.remember()
                 count = context.schedule.micro_batches(self.index, context.comm.size)
                 self._gradients.begin(context.comm, count)
-                self._seed(Use.BEFORE)
                 self._inside = began = True
                 yield
                 if not self._finished and not self._discarded:

@@ -79,6 +79,7 @@ def gradients_are_the_batch_mean(comm, device, exact, micro_batch_size):
 def mixed_precision(comm, device, exact, dies_at=None, checkpoint_dir=None, steps=12):
     """BatchNorm, dropout and a scaler. One micro-batch overflows, and step 7 has idle ranks."""
     prepare_worker()
+    buckets.BUCKET_BYTES = 256
     torch.manual_seed(comm.rank)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 2))
     model.to(device)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.torch
+import torch
 import xxhash
 from elastic_models import adam_with_schedule, assert_same, loss_of, mlp, numbered, outcome
 from support.workers import results
@@ -162,9 +163,39 @@ def test_a_script_of_several_loops_resumes_in_the_right_one(directory, _):
         train(directory, 4, loops=3, after=lambda step, elastic: step == 8 and elastic.comm.leave())
     _, shorter = train(directory, 4, loops=1)
     assert not np.array_equal(shorter["model 0.weight"], mlp()[0].weight.detach())
+    with pytest.raises(ValueError, match=r"float64\[9, 4\], not float64\[8, 4\]"):
+        train(directory, 4, loops=1, width=9)
     ran, state = train(directory, 4, loops=3)
     assert ran == [10, 11]
     assert_same(state, train(None, 4, loops=3)[1])
+
+
+def _stop_early_and_draw(directory, breaks_at=None):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with Elastic(model, optimizer, exact=True, checkpoint_dir=directory) as elastic:
+        for loop in range(3):
+            for step in elastic.steps(numbered(), 20, 10, max_steps=4):
+                if loop == breaks_at:
+                    await_writer(None, elastic)
+                    return None
+                noise = torch.rand(())
+                with step:
+                    for _, x, y in step.batches():
+                        loss_of(model, x + noise, y).backward()
+                    if (loop, step.index) == (0, 1):
+                        step.stop()
+                if step.committed:
+                    optimizer.step()
+            model[2].reset_parameters()
+    return outcome(model, optimizer)
+
+
+@in_worker
+def test_a_stop_and_draws_between_steps_and_loops_are_the_same_after_a_resume(directory, _):
+    _stop_early_and_draw(directory, breaks_at=1)
+    _stop_early_and_draw(directory, breaks_at=2)
+    assert_same(_stop_early_and_draw(directory), _stop_early_and_draw(None))
 
 
 @in_worker

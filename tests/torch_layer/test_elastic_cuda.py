@@ -17,5 +17,6 @@ def test_buckets_give_the_batch_mean_on_cuda(warm_job):
         assert_same(other, first)
 
 
-def test_mixed_precision_is_exact_through_a_kill_a_join_and_a_checkpoint(warm_job, tmp_path):
-    cases.check_mixed_precision_through_a_kill_and_a_join(warm_job, "cuda", True, tmp_path)
+@pytest.mark.parametrize("exact", [False, True])
+def test_mixed_precision_through_a_kill_and_a_join_on_cuda(warm_job, tmp_path, exact):
+    cases.check_mixed_precision_through_a_kill_and_a_join(warm_job, "cuda", exact, tmp_path)

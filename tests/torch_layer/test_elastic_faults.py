@@ -24,6 +24,7 @@ from elastic_models import (
     replay,
 )
 from support.commands import is_running
+from support.services import ControllerProcess
 from support.workers import die, freeze, hear, results, tell, until
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -33,6 +34,7 @@ from elastic_comm.torch import Elastic, buckets
 from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.training import transfer
+from elastic_comm.training.state import State
 
 BATCH = 10
 ROUNDING = 1e-9
@@ -284,6 +286,31 @@ def _revoke(comm):
     until(lambda: frozen.status() == psutil.STATUS_STOPPED)
     comm.leave()
     comm.revoke()
+
+
+def _die_in_a_save(_):
+    State.snapshot = lambda _: (hear(), die())
+
+
+def _leave_after_the_death(comm):
+    tell()
+    until(comm.async_error, "the death")
+    comm.leave()
+
+
+def test_a_leaver_saves_where_rank_0_died_in_its_save_and_took_the_controller(warm_job, tmp_path):
+    with ControllerProcess() as controller:
+        settings = {"size": 2, "controller": controller.address}
+        events = {("start", 0): _save_every_four_steps, ("after", 3): _die_in_a_save}
+        victim = warm_job.start(train, events, 1, tmp_path, **settings)
+        leaver = warm_job.start(
+            train, {("after", 3): _leave_after_the_death}, 1, tmp_path, **settings
+        )
+        leaver.hear()
+    victim.tell()
+    with pytest.raises(ec.Released):
+        leaver.result()
+    assert (tmp_path / "loop-0000-step-000000004.safetensors").exists()
 
 
 def _many_short_loops(comm):

@@ -132,6 +132,16 @@ def _bad_loops(comm):
         for _, x, y in step.batches():
             loss_of(model, x, y).backward()
 
+    def clear_first(step, model):
+        for _, x, y in step.batches():
+            model.zero_grad()
+            loss_of(model, x, y).backward()
+
+    def clear_last(step, model):
+        for _, x, y in step.batches():
+            loss_of(model, x, y).backward()
+            model.zero_grad()
+
     def sparse(step, model):
         for numbers, *_ in step.batches():
             model(numbers).sum().backward()
@@ -143,6 +153,8 @@ def _bad_loops(comm):
         (lambda step, _: next(step.batches()), mlp(), numbered(), "1 of this rank's micro-batches"),
         (lambda step, _: [step.batches(), step.batches()], mlp(), numbered(), "called once"),
         (lambda step, _: step.weight, mlp(), numbered(), "known only inside"),
+        (clear_first, mlp(), numbered(), "remove zero_grad()"),
+        (clear_last, mlp(), numbered(), "remove zero_grad()"),
         (sparse, nn.Embedding(101, 2, sparse=True), numbered(), "sparse=False"),
         (usual, growing, numbered(), "buffer 'seen' changed its shape"),
         (usual, mlp(), dict.fromkeys("abc"), "KeyError while loading a micro-batch"),
