@@ -163,7 +163,7 @@ struct Batch {
 
 // Counters of a one-sided window, by channel and by the rank at the other end.
 struct Signals {
-  u32 arrived[2 * kChannels][kRanksMax];  // Peers add to these. The upper half is spare.
+  u32 arrived[2 * kChannels][kRanksMax];  // Peers add to these. Barriers have the upper half.
   u32 taken[2 * kChannels][kRanksMax];
 };
 

@@ -1,5 +1,8 @@
-// A window on the device: its signals and the abort check. When a wait returns false, the
-// generation has failed and the host knows why.
+// For your own kernels: the peers' arrays of a window, signals, a barrier and the abort check.
+//
+// Take an `elastic::Window` by value, and pass `window.handle` for it. When a wait returns false,
+// the generation has failed and the host knows why: return from the kernel. Blocks that wait for
+// each other must all be running at once.
 #pragma once
 
 #include "faults.cuh"
@@ -8,6 +11,16 @@ namespace elastic {
 
 class Window {
  public:
+  __device__ u32 rank() const { return handle_.rank; }
+
+  __device__ u32 size() const { return handle_.size; }
+
+  // That rank's array, to read and to write.
+  template <class T>
+  __device__ T* array(u32 rank) const {
+    return reinterpret_cast<T*>(handle_.arrays[rank]);
+  }
+
   // For one thread. Whoever takes the signal sees this thread's earlier writes, and those that a
   // __syncthreads() has ordered before it. Channels, below kChannels, count separately.
   __device__ void signal(u32 rank, u32 channel = 0) const {
@@ -29,6 +42,18 @@ class Window {
     fence_acquire();
     store_relaxed(&own.taken[channel][rank], taken + 1);
     return true;
+  }
+
+  // For all threads of a block that has at least size() of them along x. It meets the block of each
+  // rank that names the same channel, and afterwards sees what those wrote before.
+  __device__ bool barrier(u32 channel) const {
+    __syncthreads();
+    bool met = true;
+    if (threadIdx.x < size() && threadIdx.y == 0 && threadIdx.z == 0) {
+      signal(threadIdx.x, kChannels + channel);
+      met = wait_signal(threadIdx.x, kChannels + channel);
+    }
+    return __syncthreads_and(met);
   }
 
   // Whether the window's generation is over. It asks the host, which takes a microsecond or two.

@@ -6,6 +6,11 @@ from importlib import resources
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
+def header() -> str:
+    """The text that gives your own kernel `elastic::Window`. Put it before the kernel's source."""
+    return source_of("window.cuh")
+
+
 def source_of(file: str) -> str:
     """A file of kernels/ with its headers in it, since CuPy's cache would miss their changes."""
     return _flatten(file, set())

@@ -5,6 +5,7 @@ wakes up later can spoil nothing that the group still uses.
 """
 
 import contextlib
+import ctypes
 import math
 import operator
 import os
@@ -27,6 +28,8 @@ from elastic_comm.prepare import Place
 
 # Type, elements, bytes allocated, and what went wrong.
 _ROW = struct.Struct("<BQQ160s")
+# CuPy passes a NumPy array of one element by value.
+_HANDLE = np.dtype([("words", np.uint64, ctypes.sizeof(abi.WindowHandle) // 8)])
 
 
 class Shared:
@@ -119,6 +122,12 @@ class Window:
         self._elements = math.prod(shape)
         address = shared.handle.arrays[self._place.rank]
         self.array = arrays.over(shared, address, shared.device.ordinal, library, shape, dtype)
+
+    @property
+    def handle(self) -> Any:
+        """The argument for a kernel's `elastic::Window`. Keep the window while that kernel runs."""
+        self._require_current()
+        return np.frombuffer(bytes(self._shared.handle), _HANDLE)
 
     def put(self, x: Any, dst: int, offset: int = 0) -> None:
         """Copies `x` into that rank's array. A `signal` after it tells that it has arrived."""

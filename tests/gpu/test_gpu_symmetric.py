@@ -3,18 +3,22 @@
 import gc
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
 from gpu_workers import CALL_SECONDS, as_streams, keep_stream_busy, results
+from support.commands import ROOT
 from support.workers import until
 from test_gpu_collectives import everybodys
 from test_gpu_faults import free_bytes, ones
 from test_gpu_graphs import captured
 
 import elastic_comm as ec
+from elastic_comm.cuda import header
 
 pytestmark = pytest.mark.gpu
 
@@ -251,3 +255,45 @@ def signal_never_comes(comm):
 
 def test_a_wait_for_a_dead_peers_signal_fails_the_step_and_retires_the_window(pool):
     assert pool.start(pool.job(2), signal_never_comes)[0].result() == 1
+
+
+WAITING_KERNEL = """
+extern "C" __global__ void meet(elastic::Window window, int* outcome) {
+  const bool met = window.barrier(0);
+  if (threadIdx.x == 0) *outcome = met ? 1 : window.aborted() ? 2 : 3;
+}"""
+
+
+def own_kernel_waits(comm):
+    import cupy
+
+    meet = cupy.RawKernel(header() + WAITING_KERNEL, "meet", options=("--std=c++17",))
+    meet.compile()
+    outcome = cupy.asarray(np.zeros(1, np.int32))
+
+    def run(handle):
+        meet((1,), (32,), (handle, outcome))
+        return outcome.get()[0]
+
+    window = comm.window(1)
+    handle = window.handle
+    assert run(handle) == 1
+    if comm.rank == 0:
+        assert run(handle) == 2
+    error = until(comm.async_error, "the timeout", CALL_SECONDS)
+    assert isinstance(error, ec.Timeout) and "waiting for rank 1" in str(error), error
+    comm.shrink()
+    if comm.rank == 0:
+        assert run(handle) == 2
+    error = until(comm.async_error, "the fault", CALL_SECONDS)
+    assert ("rank 0" if comm.rank else "window of an earlier generation") in str(error)
+
+
+def test_a_users_kernel_ends_at_the_timeout_and_with_a_stale_window(pool):
+    pool.run(2, own_kernel_waits, timeout=4)
+
+
+def test_the_fused_example_gives_the_right_result(tmp_path):
+    command = [sys.executable, ROOT / "examples" / "fused_all_reduce.py", "--ranks", "3"]
+    said = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60)
+    assert "times as fast" in said
