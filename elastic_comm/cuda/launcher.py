@@ -1,9 +1,12 @@
 """Puts jobs on streams. The caller holds the path's lock, and the device's context is current."""
 
 import contextlib
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
+
+import cupy
 
 from elastic_comm.cuda import abi, copy_engine
 from elastic_comm.cuda.driver import Arguments, check, cu
@@ -14,6 +17,8 @@ from elastic_comm.cuda.ledger import CudaOperation, Ledger
 from elastic_comm.cuda.plans import Protocol
 
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
+# Nsight's tools set this. Without one, a range would cost a call's time and show nowhere.
+_PROFILER = "NVTX_INJECTION64_PATH"
 _open: set["Launcher"] = set()
 
 _Entry = tuple[Job, CudaOperation, int, int, float]  # With the stream, its id and the timeout.
@@ -30,6 +35,7 @@ class Launcher:
         self._stream_id: int | None = None
         self._held: list[_Entry] = []
         self._is_sharing = False
+        self._is_profiled = _PROFILER in os.environ
         self.fabric: Fabric
         self.group: Group
         _open.add(self)
@@ -69,6 +75,8 @@ class Launcher:
         job, first, stream, stream_id, timeout = entries[0]
         fabric, ledger, launch = self.fabric, self._ledger, self.launch
         deadline = time.monotonic() + timeout
+        if self._is_profiled:
+            cupy.cuda.nvtx.RangePush(" ".join(str(entry[0].signature) for entry in entries))
         try:
             launch.serial = self._serial + 1
             for each, operation, _, _, _ in entries:
@@ -96,6 +104,8 @@ class Launcher:
         finally:
             for entry in entries:
                 entry[1].ticket = self._ticket
+            if self._is_profiled:
+                cupy.cuda.nvtx.RangePop()
 
     def _claim(self, stream_id: int) -> None:
         for other in _open.copy():

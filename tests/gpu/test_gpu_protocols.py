@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import os
 import time
 from unittest import mock
 
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import CALL_SECONDS, as_streams, keep_stream_busy
+from gpu_workers import CALL_SECONDS, Worker, as_streams, keep_stream_busy
 from test_gpu_collectives import every_layout, every_length, everybodys, other_collectives
 from test_gpu_faults import ones
 from test_gpu_graphs import captured, on_a_stream
@@ -270,3 +271,23 @@ def recorded_time(comm):
 def test_a_calls_time_on_the_gpu_is_recorded_with_its_wait(pool, wait):
     (calls, waiting), (_, late) = pool.run(2, recorded_time, cuda_wait=wait)
     assert calls == 1 and 0 < late < 0.1 < waiting < 1
+
+
+def named_ranges():
+    import cupy
+
+    cupy.zeros(1)  # CUDA has started, and so takes no notice of the variable.
+    os.environ["NVTX_INJECTION64_PATH"] = ""
+    push = mock.Mock(wraps=cupy.cuda.nvtx.RangePush)
+    with mock.patch.object(cupy.cuda.nvtx, "RangePush", push), ec.init(device=0) as comm:
+        ones(comm)
+    return [call.args[0] for call in push.call_args_list]
+
+
+def test_under_a_profiler_calls_have_named_ranges(pool):
+    worker = Worker()
+    try:
+        names = worker.start(named_ranges).result()
+    finally:
+        worker.end()
+    assert names == ["all_reduce(float32[1000], op=sum, on the GPU)"]
