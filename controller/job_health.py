@@ -9,12 +9,14 @@ from elastic_comm.controller import records
 from elastic_comm.controller.history import History
 from elastic_comm.controller.stalls import find_stalls
 from elastic_comm.controller.stragglers import Links, RankVerdict, weigh_ranks
+from elastic_comm.observe.record import SAMPLES_PER_SECOND_MAX
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto import telemetry_pb2 as tpb
 
 log = logging.getLogger("elastic_comm.controller")
 
 OPEN_WINDOWS_MAX = 3
+SAMPLES_MISSED_MAX = 3
 
 
 class Health:
@@ -30,6 +32,7 @@ class Health:
         self._latest: dict[str, tpb.Window] = {}
         self._entered: dict[str, Mapping[int, int]] = {}
         self._thresholds: dict[str, float] = {}
+        self._heard_at: dict[str, float] = {}
         self._open: dict[int, dict[str, tpb.Window]] = {}  # By number, and then by member.
         self._links = Links()
         self.history.stored(None, record, now)
@@ -59,6 +62,7 @@ class Health:
             self._latest,
             self._entered,
             self._thresholds,
+            self._heard_at,
         ):
             for member in by_member.keys() - places.keys():
                 del by_member[member]
@@ -72,7 +76,7 @@ class Health:
         member = hello.member
         if sample.generation != self.record.generation or member not in self.places:
             return
-        self._entered[member] = sample.entered
+        self._entered[member], self._heard_at[member] = sample.entered, now
         if sample.HasField("waiting") and math.isfinite(sample.waiting.seconds):
             self.waiting[member] = sample.waiting
         else:
@@ -111,6 +115,9 @@ class Health:
                 self.warn("straggler", detail, now)
             elif not verdict.slow and self.straggling_since.pop(member, None) is not None:
                 self.history.note("recovered", f"{self.name(member)} keeps up again", now)
+            if verdict.slow and not windows[member].number:
+                # Outside steps ranks may have unequal work, which must not count towards a swap.
+                self.straggling_since[member] = now
         before = self._links.slow()
         hosts = {place.host for place in self.places.values()}
         members = {place.rank: member for member, place in self.places.items()}
@@ -134,6 +141,9 @@ class Health:
     def look_for_stalls(self, now: float) -> None:
         if not (self.waiting or self.stalls):
             return
+        # A member that has since hung with the GIL cannot say that its wait is over.
+        oldest = now - SAMPLES_MISSED_MAX * max(1, len(self.places) / SAMPLES_PER_SECOND_MAX)
+        self.waiting = {m: call for m, call in self.waiting.items() if self._heard_at[m] >= oldest}
         by_rank = {place.rank: place for place in self.places.values()}
         known = {stall.detail for stall in self.stalls}
         self.stalls = find_stalls(

@@ -19,7 +19,9 @@ groups:
           runbook: Check the port's speed and error counters on the host that all slow links share.
 
       - alert: ElasticCommStalled
-        expr: max by (training_job, rank, host) (elastic_comm_stall_seconds) > 60
+        expr: max by (training_job, rank, host) (elastic_comm_stall_seconds) > 30
+        # A new leader suspects every rank until it has heard from them.
+        for: 30s
         labels: {severity: critical}
         annotations:
           summary: "Job {{ $labels.training_job }} has waited {{ $value | humanizeDuration }}{{ if $labels.rank }} for rank {{ $labels.rank }} on {{ $labels.host }}{{ end }}"
@@ -53,7 +55,12 @@ groups:
           runbook: Start more workers under the same job name; the survivors still hold the state.
 
       - alert: ElasticCommLowGoodput
-        expr: avg by (training_job) (elastic_comm_goodput_ratio) < 0.8
+        # From counters, since a gauge looks sound between long losses.
+        expr: |
+          sum by (training_job) (rate(elastic_comm_step_seconds_sum[15m])) / (
+            sum by (training_job) (rate(elastic_comm_step_seconds_sum[15m]))
+            + sum by (training_job) (rate(elastic_comm_lost_seconds_total[15m]))
+          ) < 0.8
         for: 10m
         labels: {severity: warning}
         annotations:

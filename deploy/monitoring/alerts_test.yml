@@ -126,14 +126,19 @@ tests:
   - name: Goodput that stays low
     interval: 30s
     input_series:
-      - series: 'elastic_comm_goodput_ratio{training_job="j", member="m"}'
-        values: 0.5x30
-      - series: 'elastic_comm_goodput_ratio{training_job="k", member="n"}'
-        values: 0.99x30
+      # Five minutes lost, and five of training, in turn.
+      - series: 'elastic_comm_step_seconds_sum{training_job="j", member="m"}'
+        values: 0x10 30+30x9 300x9 330+30x9
+      - series: 'elastic_comm_lost_seconds_total{training_job="j", member="m", phase="regroup"}'
+        values: 0+30x10 300x9 330+30x9 600x9
+      - series: 'elastic_comm_step_seconds_sum{training_job="k", member="n"}'
+        values: 0+29x40
+      - series: 'elastic_comm_lost_seconds_total{training_job="k", member="n", phase="regroup"}'
+        values: 0+1x40
     alert_rule_test:
       - eval_time: 5m
         alertname: ElasticCommLowGoodput
-      - eval_time: 11m
+      - eval_time: 17m30s
         alertname: ElasticCommLowGoodput
         exp_alerts:
           - exp_labels: {severity: warning, training_job: j}

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from elastic_comm import _engine
+from elastic_comm.observe.record import SAMPLES_PER_SECOND_MAX
 
 if TYPE_CHECKING:
     from elastic_comm.host.group import Group
@@ -19,7 +20,6 @@ WINDOW_STEPS = 9
 WINDOW_SECONDS_MIN = 0.1
 # Slow steps vary little, so fewer of them make a window.
 LONG_WINDOW_STEPS, LONG_WINDOW_SECONDS = 4, 2.0
-SAMPLES_PER_SECOND_MAX = 250  # From all of a job's members together.
 STEPS_KEPT_MAX = 128
 RECOVERY_PHASES = ("discarded", "regroup", "state")
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from elastic_comm.calls import Signature
 
+SAMPLES_PER_SECOND_MAX = 250  # From all of a job's members together.
 LANE_KINDS = 3  # As in engine/wire.h.
 _ENTRY = struct.Struct("<qqQQIIIiIIBBBBBBxx")  # Recorder::Entry in engine/recorder.h.
 ENTRY_BYTES = _ENTRY.size

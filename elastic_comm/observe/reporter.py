@@ -13,7 +13,8 @@ from elastic_comm.generation import Generation
 from elastic_comm.membership.channel import call_metadata
 from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.observe import record
-from elastic_comm.observe.meter import SAMPLES_PER_SECOND_MAX, ClosedWindow
+from elastic_comm.observe.meter import ClosedWindow
+from elastic_comm.observe.record import SAMPLES_PER_SECOND_MAX
 from elastic_comm.observe.traces import Hatch, take_trace
 from elastic_comm.observe.windows import LooseWindows, summarise
 from elastic_comm.proto import telemetry_pb2 as tpb
@@ -40,7 +41,7 @@ class Reporter:
         self._order = tpb.Order()
         self._hatch: Hatch | None = None
         self._pulse: asyncio.TimerHandle | None = None
-        self.asked_to_leave = False
+        self.leave_in = 0  # The generation in which a spare waits to take this worker's place.
 
     def open_hatch(self, address: str) -> None:
         try:
@@ -80,7 +81,7 @@ class Reporter:
                     return
             finally:
                 call.cancel()
-                self.asked_to_leave = False
+                self.leave_in = 0
             await asyncio.sleep(RETRY_SECONDS)
 
     def _obey(self, order: tpb.Order) -> None:
@@ -88,7 +89,7 @@ class Reporter:
             self._changed.set()
         self._order, generation = order, self._agent.generation
         current = generation is not None and generation.number == order.generation
-        self.asked_to_leave = order.leave and current
+        self.leave_in = order.generation if order.leave else 0
         if generation is not None and current:
             generation.stall = order.stall
 

@@ -187,11 +187,10 @@ class Loop:
         except CommError as error:
             self.last_error = error
             return False
-        if self._metrics.reporter.asked_to_leave and not protocol.leaving:
-            log.warning("%s: %s", group.generation.context(), _SWAPPED)
-            protocol.leaving = self._swapped = True
+        leaving, generation = protocol.leaving, group.generation
+        swapping = self._metrics.reporter.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
-        flags |= _LEAVE * protocol.leaving | _JOIN * protocol.joiners_wait()
+        flags |= _LEAVE * (leaving or swapping) | _JOIN * protocol.joiners_wait()
         try:
             combined = protocol.commit(group, flags, self._position if flags & _NO else position)
         except Evicted:
@@ -199,7 +198,11 @@ class Loop:
         if combined is None:
             self.last_error = group.error(may_block=False)
             return False
-        self._flags, self._said_leave = combined, bool(flags & _LEAVE)
+        # After a fault the spare may be needed for another rank's place.
+        if swapping and generation.fault() is None:
+            log.warning("%s: %s", generation.context(), _SWAPPED)
+            leaving = protocol.leaving = self._swapped = True
+        self._flags, self._said_leave = combined, leaving
         if combined & _NO:
             self.last_error = None
             return False

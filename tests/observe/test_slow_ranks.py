@@ -8,7 +8,7 @@ from support.commands import Command
 from support.hosts import SWITCH_IPV4, Cluster, on
 from support.services import ControllerProcess
 from support.watched import scrape, seen, train, values
-from support.workers import Job, heard, results, until
+from support.workers import Job, die, heard, results, until
 
 import elastic_comm as ec
 
@@ -101,6 +101,26 @@ def test_a_straggler_is_swapped_only_for_a_spare_and_no_step_is_lost(controller,
     dials["stop"] = True
     for sizes, _, discarded in results([sound, spare]):
         assert set(sizes) == {2} and discarded == 0
+
+
+def told_to_leave_as_its_peer_dies(comm, in_the_vote):
+    for step in comm.steps(3):
+        with step:
+            if comm.generation == 1 and comm.rank == 1:
+                time.sleep(0.3)
+                die()
+            comm._worker.agent.metrics.reporter.leave_in = 1
+            if not in_the_vote:
+                comm.barrier()
+        if step.committed:
+            time.sleep(0.01)
+    return comm.size
+
+
+@pytest.mark.parametrize("in_the_vote", [False, True])
+def test_a_fault_cancels_a_swap(job, in_the_vote):
+    straggler, _ = job.start_all(2, told_to_leave_as_its_peer_dies, in_the_vote)
+    assert straggler.result() == 1
 
 
 def test_without_the_policy_a_straggler_stays_though_a_spare_waits(controller, job, dials):

@@ -201,3 +201,28 @@ def test_failures_are_counted_once_and_their_hosts_are_bounded():
     assert list(health.history.losses)[-1] == ("1", "host-100", "died")
     assert len(health.history.losses) == history.LOSSES_MAX
     assert len(health.history.events) == history.EVENTS_MAX
+
+
+def test_a_wait_that_its_rank_could_not_take_back_hides_no_later_hang():
+    health = Health(record_of([0, 1]), 0)
+    for rank, number, now in ((1, 5, 0), (0, 6, 10)):
+        waiting = tpb.Waiting(number=number, call="barrier()", seconds=3, collective=True)
+        sample = tpb.Sample(
+            generation=health.record.generation, waiting=waiting, entered={0: number}
+        )
+        health.hear(tpb.Hello(member=str(rank)), sample, now)
+    health.look_for_stalls(10)
+    [stall] = health.stalls
+    assert "rank 1 on host-1 has not entered" in stall.detail
+
+
+def test_time_outside_steps_does_not_count_towards_a_swap():
+    health = Health(record_of([0, 1]), 0)
+    for now in range(10):
+        for rank, seconds in enumerate((0.1, 0.01)):
+            window = tpb.Window(
+                step_seconds=0.101, compute_seconds=seconds, mean_compute_seconds=seconds, load=1
+            )
+            sample = tpb.Sample(generation=health.record.generation, window=window)
+            health.hear(tpb.Hello(member=str(rank)), sample, now)
+    assert health.straggling_since == {"0": 9}
