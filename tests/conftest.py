@@ -2,12 +2,17 @@
 
 import functools
 import os
+import signal
 
 import pytest
 
 # Settings from the shell would send the tests' workers into somebody's real job.
 for name in [name for name in os.environ if name.startswith("ELASTIC_COMM_")]:
     del os.environ[name]
+
+# A shell's background job ignores Ctrl-C, and so would the workers that tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser, pluginmanager):
