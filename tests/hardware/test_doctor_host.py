@@ -92,13 +92,12 @@ def test_a_device_that_sysfs_shows_but_verbs_cannot_open(pcie, monkeypatch):
 
 
 def test_a_wrong_gid_index(pairs, monkeypatch):
-    monkeypatch.setenv("NCCL_IB_GID_INDEX", "3")
-    assert examine(pairs) == [
+    assert examine(pairs, ib_gid_index=3) == [
         "problem rdma: the GID index that is set is empty on mlx5_0:1, mlx5_1:1"
     ]
     assert examine(pairs, ib_gid_index=0) == []
-    monkeypatch.setenv("NCCL_IB_GID_INDEX", "three")
-    assert "NCCL_IB_GID_INDEX='three' is not valid" in examine(pairs)[0]
+    monkeypatch.setenv("NCCL_IB_GID_INDEX", "3")  # It is for RoCE, and these ports are InfiniBand.
+    assert examine(pairs) == []
 
 
 def test_ranks_that_do_without_rdma():
