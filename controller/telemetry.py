@@ -186,6 +186,7 @@ class TelemetryService:
                 raise Refusal(Code.ABORTED, "the controller is busy with other dumps; try again")
             entries = max(DUMP_ENTRIES_MAX // max(len(status.members), 1), TRACE_ENTRIES_MIN)
             hatches = asyncio.Semaphore(HATCHES_AT_ONCE_MAX)
+            health = self._health_of(request.job)  # As it is now: silent ranks take seconds.
             self._dumps += 1
             try:
                 traces = await asyncio.gather(
@@ -193,7 +194,7 @@ class TelemetryService:
                 )
             finally:
                 self._dumps -= 1
-            return tpb.DumpReply(members=traces, health=self._health_of(request.job))
+            return tpb.DumpReply(members=traces, health=health)
 
     async def _trace(
         self, job: str, status: pb.MemberStatus, entries: int, hatches: asyncio.Semaphore

@@ -44,8 +44,12 @@ class Member:
         await self._attach.write(self.report)
 
     async def adopt(self):
-        while (record := (await self._attach.read()).record).generation <= self.report.generation:
-            pass
+        while True:
+            # A joiner also hears of the generation before its own.
+            record = (await self._attach.read()).record
+            admitted = any(each.id == self.report.member.id for each in record.members)
+            if admitted and record.generation > self.report.generation:
+                break
         self.report.ClearField("intent")
         await self.say(generation=record.generation, run_id=record.run_id, holder=True)
 

@@ -44,7 +44,8 @@ def hang_in_step_three(comm):
 
 def test_status_and_dump_name_the_ranks_that_have_not_entered(controller, job, tmp_path):
     hosts = ["a", "[red]b", "c", "d", "e"]
-    workers = [job.start(hang_in_step_three, size=5, host=host) for host in hosts]
+    # The frozen rank's links must outlast the dump.
+    workers = [job.start(hang_in_step_three, size=5, host=h, heartbeat_timeout=20) for h in hosts]
     for worker in workers:
         worker.hear()
     order = [each["host"] for each in seen(controller, job.name)["members"]]

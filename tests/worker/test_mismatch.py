@@ -37,6 +37,9 @@ ODD_CALLS = {
 
 
 def each_odd_call(comm):
+    # The error waits only briefly for a late rank's call, and a process's first call is slow.
+    comm.all_reduce(ones())
+    comm.shrink()
     messages = []
     for odd, _ in ODD_CALLS.values():
         with pytest.raises(ec.MismatchError) as caught:
