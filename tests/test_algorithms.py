@@ -87,7 +87,7 @@ def test_a_thousand_ranks(collective, algorithm):
     prove(collective, algorithm, Topology(tuple(rank // 50 for rank in range(size))), root=77)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @cases()
 def test_large_groups(collective, algorithm):
     for size in (64, 100, 257):

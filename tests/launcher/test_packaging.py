@@ -8,7 +8,7 @@ import pytest
 from support.commands import ROOT
 from support.services import require_program
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture

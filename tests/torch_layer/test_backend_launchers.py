@@ -57,7 +57,7 @@ def test_stock_ddp_ends_alike_under_torchrun_on_two_hosts_and_through_a_kill(clu
     torch.testing.assert_close(killed, calm, rtol=0, atol=0)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_replicas_example_learns_and_saves(tmp_path):
     example = ROOT / "examples/sharded_replicas.py", "--epochs", 2, "--output", tmp_path / "w.pt"
     with Command("run", "-n", 2, *example, env=SETTINGS) as run:

@@ -9,7 +9,7 @@ from support.workers import die, results
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_the_gpt_example_survives_kills_and_a_join():
     cases.check_the_gpt_example("cpu", steps=60)
 
