@@ -142,6 +142,7 @@ def test_a_step_that_one_rank_saw_commit_commits_for_all(job, steps):
 def test_a_second_rank_dies_in_the_recovery_while_a_joiner_arrives(job):
     rng = random.Random(1)
     workers = job.start_all(3, train)
+    reach(workers[0], 3)  # A joiner that came first would find no job.
     for _ in range(5):
         workers += [job.start(train) for _ in range(4 - len(workers))]
         reach(workers[-1], 4)
