@@ -221,8 +221,18 @@ def test_when_every_holder_dies_the_end_is_loud_and_a_new_run_resumes(warm_job, 
 
 
 def _terminate_in_recovery(comm):
+    tell()
     until(comm.async_error, "the death")
     terminate(comm)
+
+
+def _say_here(_):
+    tell()
+
+
+def _die_when_told(_):
+    hear()
+    die()
 
 
 @pytest.mark.parametrize("moment", ["start", "in"])
@@ -237,9 +247,12 @@ def test_sigterm_costs_no_step(warm_job, moment):
 
 
 def test_sigterm_in_a_recovery(warm_job):
-    stayer = warm_job.start(train, size=3)
-    warm_job.start(train, {("in", 4): kill}, size=3)
+    stayer = warm_job.start(train, {("in", 4): _say_here}, size=3)
+    victim = warm_job.start(train, {("in", 4): _die_when_told}, size=3)
     leaver = warm_job.start(train, {("in", 4): _terminate_in_recovery}, size=3, leave_on_sigterm=1)
+    for worker in (stayer, leaver):  # One that is still between steps would discard none.
+        worker.hear()
+    victim.tell()
     assert check([stayer]) == ([3, 2, 1], 1)
     with pytest.raises(ec.Released):
         leaver.result()
