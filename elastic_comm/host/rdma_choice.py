@@ -8,8 +8,9 @@ from typing import NamedTuple
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.nearest import nearest_rdma_devices
+from elastic_comm.hardware.sysfs import SYSFS
 from elastic_comm.host.addresses import own_or_nccl, parse_filter
-from elastic_comm.host.rdma_ports import INFINIBAND, SYSFS, Gid, Port, list_ports
+from elastic_comm.host.rdma_ports import INFINIBAND, Gid, Port, list_ports
 
 RAILS_MAX = 4
 

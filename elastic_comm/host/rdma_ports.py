@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-SYSFS = Path("/sys")
+from elastic_comm.hardware.sysfs import SYSFS, number_at, text_at
+
 INFINIBAND, ETHERNET = "InfiniBand", "Ethernet"
 
 
@@ -37,14 +38,14 @@ class Port:
     def gid(self, index: int) -> Gid | None:
         """None for an entry that is empty, or beyond the table."""
         try:
-            address = ipaddress.IPv6Address(_read(self.path / "gids" / str(index)))
+            address = ipaddress.IPv6Address(text_at(self.path / "gids" / str(index)))
         except ValueError:
             return None
         if not int(address) & (1 << 64) - 1:
             return None
         attributes = self.path / "gid_attrs"
-        routable = _read(attributes / "types" / str(index)) == "RoCE v2"
-        return Gid(index, address, routable, _read(attributes / "ndevs" / str(index)))
+        routable = text_at(attributes / "types" / str(index)) == "RoCE v2"
+        return Gid(index, address, routable, text_at(attributes / "ndevs" / str(index)))
 
     def best_gid(self) -> Gid | None:
         """For RoCE: v2 before v1, then IPv4, then any address that is not link-local."""
@@ -67,10 +68,9 @@ def list_ports(sysfs: Path = SYSFS) -> list[Port]:
 
 def _port(device: Path, number: int) -> Port:
     path = device / "ports" / str(number)
-    rate = re.match(r"\d+(\.\d+)?", _read(path / "rate"))
-    active = _read(path / "state").endswith(": ACTIVE")
-    gigabits = float(rate[0]) if rate else 0.0
-    return Port(device.name, number, _read(path / "link_layer"), active, gigabits, path)
+    active = text_at(path / "state").endswith(": ACTIVE")
+    gigabits = number_at(path / "rate") or 0.0
+    return Port(device.name, number, text_at(path / "link_layer"), active, gigabits, path)
 
 
 def _numbered(folder: Path) -> list[int]:
@@ -79,11 +79,3 @@ def _numbered(folder: Path) -> list[int]:
 
 def _natural(name: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(8), name)
-
-
-def _read(path: Path) -> str:
-    # The attributes of an empty GID entry exist, but reading them fails.
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
