@@ -261,6 +261,7 @@ __device__ __forceinline__ void tell_hosts(const Group& group, const Launch& lau
 template <class Body>
 __device__ __forceinline__ void launched(const Group& group, const Launch& launch, Body body) {
   __shared__ Heard heard;
+  await_earlier_kernels();
   if (launch.ticket != 0 && launch.first_step == 0 && blockIdx.x == 0 && threadIdx.x == 0) {
     group.own->control.started = nanoseconds();
   }

@@ -88,6 +88,14 @@ __device__ __forceinline__ void fence_acquire() {
 // Enough between the blocks of one kernel.
 __device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// From Hopper on, the host lets a kernel start while the one before it is still ending. This waits
+// until that one's writes can be seen, and so comes before any access to memory.
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 __device__ __forceinline__ i64 nanoseconds() {
   i64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
