@@ -53,6 +53,13 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed >> 32)
 
 
+def seed_generators(seed: int, device: Any) -> None:
+    """Those of the host, and that of `device` if it is a GPU."""
+    seed_host(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
 class _Request(NamedTuple):
     plan: int
     indices: list[int]

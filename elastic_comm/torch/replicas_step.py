@@ -2,15 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.distributed.tensor import DTensor
 
 from elastic_comm.errors import CommError
-from elastic_comm.torch.loader import Loader, seed_host
+from elastic_comm.torch.batch_step import BatchStep
+from elastic_comm.torch.loader import Loader, seed_generators
 from elastic_comm.torch.replicas_roster import Seat
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_world import ReplicaWorld
@@ -31,29 +30,16 @@ class Context(NamedTuple):
     tp: int
 
 
-class ReplicaStep:
+class ReplicaStep(BatchStep):
     """Run `batches` and `backward` inside `with step`, and the optimizer if `step.committed`."""
 
     def __init__(self, step: Step, seat: Seat, context: Context) -> None:
-        schedule = context.schedule
-        self.index = step.index
-        self.epoch, self.index_in_epoch = divmod(step.index, schedule.steps_per_epoch)
-        self.ends_epoch = self.index_in_epoch == schedule.steps_per_epoch - 1
-        self.batch_size = len(schedule.samples(step.index))
-        self._step, self._seat, self._context = step, seat, context
+        super().__init__(step, context.schedule)
+        self._seat, self._context = seat, context
         self._weight: float | None = None  # Of the present micro-batch.
         self._backward_calls = 0
         self._losses: list[Any] = []
         self._loss: float | None = None
-        self._inside = self._iterated = self._discarded = False
-
-    def __repr__(self) -> str:
-        return f"<ReplicaStep {self.index} in epoch {self.epoch}>"
-
-    @property
-    def committed(self) -> bool:
-        """The same answer on every worker that goes on."""
-        return self._step.committed
 
     @property
     def loss(self) -> float:
@@ -61,22 +47,6 @@ class ReplicaStep:
         if self._loss is None:
             raise RuntimeError("step.loss is known only after the loop over step.batches()")
         return self._loss
-
-    def discard(self) -> None:
-        """Has every worker do this step again. This one may skip the rest of the block."""
-        self._step.discard()
-        self._discarded = True
-
-    def stop(self) -> None:
-        """Ends the loop on every worker once this step has committed."""
-        self._step.stop()
-
-    def batches(self) -> Iterator[Any]:
-        """This worker's micro-batches. After the last, each `.grad` is complete."""
-        if not self._inside or self._iterated:
-            raise RuntimeError("step.batches() must be called once, inside `with step`")
-        self._iterated = True
-        return self._batches()
 
     def backward(self, loss: Any) -> None:
         """In place of `loss.backward()`, for the mean loss of the present micro-batch."""
@@ -122,10 +92,7 @@ class ReplicaStep:
     def _seed(self, use: Use, number: int) -> None:
         """Tensor-parallel workers must drop out alike, also where one of them has just joined."""
         context = self._context
-        seed = context.schedule.seed_for(use, self.index, number)
-        seed_host(seed)
-        if context.device.type == "cuda":
-            torch.cuda.default_generators[context.device.index].manual_seed(seed)
+        seed_generators(context.schedule.seed_for(use, self.index, number), context.device)
 
     def _add_up(self) -> None:
         context, world, replicas = self._context, self._context.world, self._seat.replicas
@@ -167,16 +134,3 @@ class ReplicaStep:
             if isinstance(fault, CommError) and not isinstance(error, CommError):
                 raise fault.with_traceback(None) from error
             raise
-
-    def __enter__(self) -> Self:
-        self._block = self._attempt()
-        self._block.__enter__()
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        tb: TracebackType | None,
-    ) -> bool:
-        return bool(self._block.__exit__(kind, error, tb))

@@ -4,15 +4,14 @@ import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import Any, NamedTuple, Self
-
-import torch
+from typing import Any, NamedTuple
 
 from elastic_comm.communicator import Communicator
 from elastic_comm.errors import JobEnded, Released, Timeout
+from elastic_comm.torch.batch_step import BatchStep
 from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.gradients import Gradients
-from elastic_comm.torch.loader import Loader, seed_host
+from elastic_comm.torch.loader import Loader, seed_generators
 from elastic_comm.torch.schedule import MicroBatch, Schedule, Use
 from elastic_comm.training.steps import Step
 
@@ -33,30 +32,21 @@ class Context(NamedTuple):
 
     def seed(self, use: Use, step: int = 0, number: int = 0) -> None:
         if self.exact:
-            seed = self.schedule.seed_for(use, step, number)
-            seed_host(seed)
-            if self.gpu is not None:
-                torch.cuda.default_generators[self.gpu.index].manual_seed(seed)
+            seed_generators(self.schedule.seed_for(use, step, number), self.gpu)
 
 
-class ElasticStep:
+class ElasticStep(BatchStep):
     """Run `batches` inside `with step`, and the optimizer after it if `step.committed`."""
 
     def __init__(self, step: Step, context: Context, gradients: Gradients) -> None:
-        self.index = step.index
-        self.epoch, self.index_in_epoch = divmod(step.index, context.schedule.steps_per_epoch)
-        self.ends_epoch = self.index_in_epoch == context.schedule.steps_per_epoch - 1
-        self.batch_size = len(context.schedule.samples(step.index))
+        super().__init__(step, context.schedule)
         self.applied = False  # It committed, and the user has been told.
-        self._step, self._context, self._gradients = step, context, gradients
+        self._context, self._gradients = context, gradients
         self._place = context.comm.rank, context.comm.size
         self._to_do = deque(context.schedule.share(step.index, *self._place))
         step.load = sum(len(batch.indices) for batch in self._to_do)
         self._open: MicroBatch | None = None
-        self._inside = self._iterated = self._finished = self._discarded = False
-
-    def __repr__(self) -> str:
-        return f"<ElasticStep {self.index} in epoch {self.epoch}>"
+        self._finished = False
 
     @property
     def committed(self) -> bool:
@@ -82,22 +72,6 @@ class ElasticStep:
     def share(self, count: int) -> slice:
         """This rank's slice of `range(count)`, for work of the user's own."""
         return self._step.share(count)
-
-    def discard(self) -> None:
-        """Has every member do this step again. This rank may skip the rest of the block."""
-        self._step.discard()
-        self._discarded = True
-
-    def stop(self) -> None:
-        """Ends the loop on every member once this step has committed."""
-        self._step.stop()
-
-    def batches(self) -> Iterator[Any]:
-        """This rank's micro-batches, perhaps none. After the last, each `.grad` is complete."""
-        if not self._inside or self._iterated:
-            raise RuntimeError("step.batches() must be called once, inside `with step`")
-        self._iterated = True
-        return self._batches()
 
     def _batches(self) -> Iterator[Any]:
         while self._inside and self._to_do:
@@ -167,11 +141,6 @@ class ElasticStep:
                 for parameter in self._gradients.parameters:
                     parameter.grad = None
 
-    def __enter__(self) -> Self:
-        self._block = self._attempt()
-        self._block.__enter__()
-        return self
-
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -179,7 +148,7 @@ class ElasticStep:
         tb: TracebackType | None,
     ) -> bool:
         try:
-            swallowed = bool(self._block.__exit__(kind, error, tb))
+            swallowed = super().__exit__(kind, error, tb)
         except ENDINGS:
             self._context.on_ending()
             raise
