@@ -1,0 +1,199 @@
+"""What the manual's Python examples take for granted, and what each must have done in the end.
+
+A scene runs in a worker. It gets a function that runs the example among the given names.
+"""
+
+import copy
+import os
+
+import numpy as np
+
+import elastic_comm as ec
+
+SIZE = 2
+
+
+def play(scene, block):
+    def run(**names):
+        names["ec"] = ec
+        exec(compile("\n" * (block.line - 1) + block.code, block.page, "exec"), names)
+        return names
+
+    scene(run)
+
+
+def _descent(run, library):
+    samples = library.asarray(np.random.default_rng(0).normal(size=(1000, 256, 3)))
+
+    def gradient(w, rows):
+        return (w - rows).sum(axis=0)
+
+    w, expected = library.zeros(3), library.zeros(3)
+    assert run(w=w, gradient=gradient, batch=samples.__getitem__, lr=0.1)["step"].index == 999
+    for rows in samples:
+        expected -= 0.1 * gradient(expected, rows) / 256
+    assert library.allclose(w, expected)
+
+
+def descent(run):
+    _descent(run, np)
+
+
+def descent_on_gpu(run):
+    import cupy
+
+    _descent(run, cupy)
+
+
+def signature_of_init(run):
+    opened, real = [], ec.init
+    ec.init = lambda **arguments: opened.append(real(**arguments))
+    run()
+    with opened[0] as comm:
+        assert comm.all_reduce(np.ones(1))[0] == SIZE
+
+
+def _neighbours(comm):
+    return {"comm": comm, "right": (comm.rank + 1) % SIZE, "left": (comm.rank - 1) % SIZE}
+
+
+def exchange(run):
+    with ec.init() as comm:
+        names = run(x=np.full(1 << 20, comm.rank), y=np.full(1 << 20, -1), **_neighbours(comm))
+        assert (names["y"] == names["left"]).all()
+
+
+def window(run):
+    import cupy
+
+    with ec.init(device=0) as comm:
+        names = run(np=np, x=cupy.full(1024, comm.rank + 1, np.float32), **_neighbours(comm))
+        assert (names["window"].array[1] == names["left"] + 1).all()
+        comm.barrier()
+
+
+def symmetric(run):
+    import torch
+
+    with ec.init(device=0) as comm:
+        grad = run(comm=comm, torch=torch)["grad"]
+        assert (comm.all_reduce(grad.fill_(1)) == SIZE).all()
+
+
+def one_process(run):
+    """Where there are fewer GPUs than it lists, ranks share them, each on a stream of its own."""
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    del os.environ["ELASTIC_COMM_CONTROLLER"], os.environ["ELASTIC_COMM_SIZE"]
+    import cupy
+
+    gpus, real, made = cupy.cuda.runtime.getDeviceCount(), ec.init_all, []
+    for rank in range(4):
+        with cupy.cuda.Device(rank % gpus) as device:
+            made.append((device, cupy.cuda.Stream(non_blocking=True), cupy.full(9, rank, "f")))
+            device.synchronize()
+
+    def arrays():
+        for device, stream, x in made:
+            with device, stream:
+                yield x
+
+    ec.init_all = lambda devices: real([device % gpus for device in devices])
+    comms = run(arrays=arrays())["comms"]
+    for _, stream, _ in made:
+        stream.synchronize()
+    assert [x.tolist() for _, _, x in made] == [[6] * 9] * 4
+    for comm in comms:
+        comm.close()
+
+
+def epochs(run):
+    done, evaluated = [], []
+
+    def train(step):
+        with step:
+            comm.barrier()
+        if step.committed:
+            done.append(step.index)
+
+    with ec.init() as comm:
+        run(comm=comm, state={}, train=train, model=None, evaluate=evaluated.append)
+    assert (done, len(evaluated)) == (list(range(100)) * 10, 10)
+
+
+def _regression():
+    import torch
+
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(4, 2), torch.randn(256, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    return {
+        "torch": torch,
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 100),
+        "dataset": torch.utils.data.TensorDataset(x, x[:, :2] * 3),
+        "loss_fn": torch.nn.functional.mse_loss,
+    }
+
+
+def _loss(names, model):
+    x, y = names["dataset"].tensors
+    return names["loss_fn"](model(x), y)
+
+
+def _three_steps(names, model, optimizer, clip=None):
+    """In this process alone. The data set is one batch."""
+    for _ in range(3):
+        optimizer.zero_grad()
+        _loss(names, model).backward()
+        if clip:
+            names["torch"].nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+    return model.weight
+
+
+def elastic(run):
+    names, alone = run(**_regression()), _regression()
+    names["elastic"].close()
+    assert names["model"].weight.allclose(_three_steps(alone, alone["model"], alone["optimizer"]))
+
+
+def mean_loss(run):
+    from elastic_comm.torch import Elastic
+
+    names = _regression()
+    with Elastic(names["model"], names["optimizer"]) as trainer:
+        for step in trainer.steps(names["dataset"], 256, 32):
+            loss = run(**names, step=step, elastic=trainer, device="cpu")["mean_loss"]
+            assert step.committed
+    assert loss.allclose(_loss(names, names["model"]))
+
+
+def replicas(run):
+    import torch
+    from torch.distributed.fsdp import fully_shard
+
+    torch.cuda.is_available = lambda: False  # The model is on the host.
+    names = _regression()
+    model = names["model"]
+    names = run(
+        **names,
+        Model=lambda: copy.deepcopy(model),
+        fully_shard=fully_shard,
+        clip_grad_norm_=torch.nn.utils.clip_grad_norm_,
+    )
+    expected = _three_steps(names, model, torch.optim.AdamW(model.parameters()), clip=1.0)
+    shard = expected.chunk(SIZE)[names["replicas"].position]
+    assert names["model"].weight.to_local().allclose(shard)
+
+
+def backend(run):
+    import torch
+    import torch.distributed as dist
+
+    import elastic_comm.torch  # noqa: F401
+
+    run(dist=dist)
+    dist.all_reduce(x := torch.ones(3))
+    assert x.tolist() == [SIZE] * 3
+    dist.destroy_process_group()
