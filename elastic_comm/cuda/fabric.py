@@ -1,13 +1,13 @@
 """What the GPU data path needs from the rest of a communicator."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from elastic_comm.calls import Signature
 
 
 class Fabric(Protocol):
-    """One generation of the group. Blocking methods have deadlines, and raise its error."""
+    """Ranks of one generation. Blocking methods have deadlines, and raise its error."""
 
     @property
     def number(self) -> int:
@@ -19,6 +19,10 @@ class Fabric(Protocol):
     @property
     def member_ids(self) -> Sequence[str]:
         """In rank order. An id names the same process in every generation."""
+
+    @property
+    def numbering(self) -> tuple[Any, int, int, int]:
+        """The engine's generation, the lane and the peer or -1 that number its calls; its size."""
 
     def shares_memory(self) -> bool:
         """Whether `fetch` can reach every rank. The same answer on all of them."""

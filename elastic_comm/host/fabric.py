@@ -12,18 +12,19 @@ from elastic_comm.membership.control_thread import on_control_thread
 
 class GroupFabric:
     def __init__(self, group: Group) -> None:
-        self._group, self._agent, self._generation = group, group.agent, group.generation
+        self.group, self._agent, self._generation = group, group.agent, group.generation
         self.number: int = group.generation.number
         self.rank: int = group.rank
-        self.member_ids: Sequence[str] = group.generation.member_ids
+        self.member_ids: Sequence[str] = [group.generation.member_ids[r] for r in group.members]
+        self.numbering = group.generation.native, group.lane, -1, group.size
 
     def shares_memory(self) -> bool:
-        return len(set(self._group.topology.domains)) == 1
+        return len(set(self.group.topology.domains)) == 1
 
     def exchange(self, signature: Signature, row: bytes) -> list[bytes]:
         # A rank that makes another call then learns of the user's call, not of this exchange.
         self.note_call(signature)
-        return self._group.exchange(Purpose.CUDA_SETUP, row)
+        return self.group.exchange(Purpose.CUDA_SETUP, row)
 
     def offer(self, name: str, descriptor: int) -> None:
         self._agent.links.offers[name] = descriptor
@@ -34,11 +35,12 @@ class GroupFabric:
     def fetch(self, rank: int, name: str) -> int:
         descriptor = self.try_fetch(rank, name)
         if descriptor is None:
-            self._generation.revoke(FaultKind.CLOSED, rank)
-            raise self._group.error()
+            self._generation.revoke(FaultKind.CLOSED, self.group.members[rank])
+            raise self.group.error()
         return descriptor
 
     def try_fetch(self, rank: int, name: str) -> int | None:
+        rank = self.group.members[rank]
         fetching = self._agent.call(self._agent.links.fetch(self._generation.members[rank], name))
         deadline = time.monotonic() + self._agent.config.timeout
         try:
@@ -66,10 +68,10 @@ class GroupFabric:
         return self._generation.native.stopped
 
     def report_mismatch(self, call_number: int, rank: int) -> None:
-        self._generation.revoke(FaultKind.MISMATCH, rank, call_number)
+        self._generation.revoke(FaultKind.MISMATCH, self.group.members[rank], call_number)
 
     def report_timeout(self, call_number: int, rank: int) -> None:
-        self._generation.revoke(FaultKind.TIMEOUT, rank, call_number)
+        self._generation.revoke(FaultKind.TIMEOUT, self.group.members[rank], call_number)
 
     def report_failure(self, detail: str) -> None:
         self._generation.revoke_because(f"failed: {detail}")
@@ -81,4 +83,4 @@ class GroupFabric:
         self.check_for_deserters()
         if not self._generation.native.stopped:
             return None
-        return self._group.error(may_block=not on_control_thread())
+        return self.group.error(may_block=not on_control_thread())

@@ -29,6 +29,7 @@ SIGNAL_CHECK_SECONDS = 0.02
 # No rank knows the largest block of an uneven all_to_all, and all must choose alike.
 UNEVEN_BYTES_GUESS = 1 << 20
 VOTE_BITS = 8
+LANE_KINDS = 3  # As in engine/wire.h.
 
 Span = tuple[int, int]
 _NOTHING = (0, 0)
@@ -46,7 +47,8 @@ class Group:
         group_id: int = 0,
         members: Sequence[int] | None = None,
     ) -> None:
-        self.agent, self.generation = agent, generation
+        self.agent, self.generation, self.id = agent, generation, group_id
+        self.lane = group_id * LANE_KINDS  # That of its collectives.
         self.is_whole = members is None
         self.members = range(generation.size) if members is None else members
         self.rank, self.size = self.members.index(generation.rank), len(self.members)
