@@ -42,6 +42,7 @@ struct Control {
   i64 started;  // When the call under way did.
   u32 failed;   // Stays set for the rest of the epoch.
   u32 blocks_done;
+  u32 first_epoch;  // Of the generation. Only the host writes it.
 };
 
 // A rank's device memory. Its peers map it read-only, so they can spoil nothing in it.

@@ -221,7 +221,8 @@ class Lane {
     store_relaxed(&group_.status->awaited_rank, peer);
     store_relaxed(&group_.status->awaited_call, launch_.serial + position_);
     // This host may be frozen, and its kernel should not then take a shared GPU from the others.
-    const bool is_over = is_revoked() || epoch_in(flag_of(peer)) != group_.epochs[peer];
+    const Control& theirs = group_.scratches[peer]->control;
+    const bool is_over = is_revoked() || load_relaxed(&theirs.first_epoch) > group_.epochs[peer];
     const bool is_late = nanoseconds() - start >= launch_.timeout_nanoseconds;
     return !(is_over || is_late) || fail(is_over ? kRevoked : kTimeout, peer);
   }

@@ -59,7 +59,7 @@ class Window {
   // Whether the window's generation is over. It asks the host, which takes a microsecond or two.
   __device__ bool aborted() const {
     if (load_relaxed(&handle_.control->failed)) return true;
-    if (epoch_in(load_relaxed(&handle_.control->lanes[0].flag)) != handle_.epoch) {
+    if (load_relaxed(&handle_.control->first_epoch) != handle_.epoch) {
       return !fail(kStaleWindow, 0);
     }
     return load_relaxed(&handle_.status->revoked) && !fail(kRevoked, 0);

@@ -44,7 +44,8 @@ class Control(Structure):
         ("started", c_int64),
         ("failed", c_uint32),
         ("blocks_done", c_uint32),
-        ("_padding", c_uint8 * 112),
+        ("first_epoch", c_uint32),
+        ("_padding", c_uint8 * 108),
     )
 
 

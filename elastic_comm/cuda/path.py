@@ -264,7 +264,7 @@ class CudaPath:
         if not self._ledger.settle(_GRACE_SECONDS):
             raise self._stuck(fabric)
         self._epoch += 1
-        control = abi.Control()
+        control = abi.Control(first_epoch=self._epoch)
         for lane in control.lanes:
             lane.flag = self._epoch << 32 | _FIRST_BARRIER
         with self._gpu.setting_up():
