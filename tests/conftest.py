@@ -10,6 +10,9 @@ import pytest
 for name in [name for name in os.environ if name.startswith("ELASTIC_COMM_")]:
     del os.environ[name]
 
+# NumPy's threads spin for a while after each import and each product.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 # A shell's background job ignores Ctrl-C, and so would the workers that tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,6 +7,8 @@ The function must stand at the top level of its module. It can talk to the test 
 `hear`. The n-th worker that a job starts has local rank n, so the founders' ranks are known.
 """
 
+import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -14,13 +16,43 @@ import signal
 import time
 import traceback
 import uuid
+from multiprocessing import forkserver
 
 PATIENCE = 60
 
+# Workers fork from a process that has imported these, none of which starts a thread. Each worker
+# imports its test's file again, so add what such files import and takes more than 20 ms.
+PRELOADED = [
+    *("elastic_comm.bootstrap", "elastic_comm.cli", "elastic_comm.controller.server"),
+    *("elastic_comm.proto.control_pb2_grpc", "aetcd", "cryptography.x509", "grpc_health.v1.health"),
+    *("hypothesis.strategies", "ml_dtypes", "numpy.ma", "numpy.random", "numpy.testing"),
+    *("prometheus_client.parser", "psutil", "pytest", "rich.console", "trustme", "yaml"),
+    *("multiprocessing.popen_forkserver", "encodings.idna"),
+]
+# Every optimizer imports torch._dynamo, which takes as long as torch.
+PRELOADED_FOR_TORCH = [
+    *("torch._dynamo", "torch.distributed.pipelining", "torch.distributed.tensor.parallel"),
+    *("elastic_comm.torch.backend", "elastic_comm.torch.elastic", "elastic_comm.torch.replicas"),
+]
+
 _context = multiprocessing.get_context("forkserver")
-# Importing starts no thread, and saves each worker half a second.
-_context.set_forkserver_preload(["elastic_comm.bootstrap", "pytest"])
+_context.set_forkserver_preload(PRELOADED)
+_torch_server = forkserver.ForkServer()
+_torch_server.set_forkserver_preload(PRELOADED + PRELOADED_FOR_TORCH)
 _pipe = None
+
+
+@contextlib.contextmanager
+def torch_preloaded():
+    """Workers that start in here have imported PyTorch, which takes seconds."""
+    import pytest
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forkserver, "connect_to_new_process", _torch_server.connect_to_new_process)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        # Asking whether there is a GPU would otherwise start CUDA, which does not survive a fork.
+        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        yield
 
 
 def tell(message=None):
@@ -57,6 +89,7 @@ def until(condition, what="the condition", seconds=PATIENCE):
 def _main(pipe, environment, function, arguments, init):
     global _pipe
     _pipe = pipe
+    gc.freeze()  # Or a full collection would copy the fork server's heap, page by page.
     os.environ.clear()
     os.environ.update(environment)
     import elastic_comm as ec

@@ -4,31 +4,16 @@ import contextlib
 import os
 import tempfile
 from datetime import timedelta
-from multiprocessing import forkserver
 
-import pytest
 import torch
 import torch.distributed as dist
-from support.workers import Job, results
-
-_warm = forkserver.ForkServer()
-_warm.set_forkserver_preload(
-    [
-        *("pytest", "torch._dynamo", "torch.distributed.pipelining"),
-        *("torch.distributed.tensor.parallel", "elastic_comm.controller.server"),
-        *("elastic_comm.torch.backend", "elastic_comm.torch.replicas"),
-    ]
-)
+from support.workers import Job, results, torch_preloaded
 
 
 @contextlib.contextmanager
 def warm_job(controller=None, **settings):
     settings = {"heartbeat_timeout": 20, "metrics_port": "off", **settings}
-    with pytest.MonkeyPatch.context() as patch, Job(controller, **settings) as job:
-        patch.setattr(forkserver, "connect_to_new_process", _warm.connect_to_new_process)
-        patch.setenv("OMP_NUM_THREADS", "1")
-        # Asking whether there is a GPU would otherwise start CUDA, which does not survive a fork.
-        patch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    with torch_preloaded(), Job(controller, **settings) as job:
         yield job
 
 

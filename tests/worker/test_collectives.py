@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from collective_cases import COLLECTIVES, Case, run_case
-from support.workers import die, hear, results, tell, until
+from support.workers import die, hear, results, tell, torch_preloaded, until
 
 import elastic_comm as ec
 from elastic_comm.config import ALGORITHMS
@@ -327,7 +327,8 @@ def other_libraries(comm):
 
 def test_pytorch_and_dlpack_arrays(plain_job):
     pytest.importorskip("torch", reason="pip install '.[torch]'")
-    plain_job.run(2, other_libraries)
+    with torch_preloaded():
+        plain_job.run(2, other_libraries)
 
 
 def crowd(comm):

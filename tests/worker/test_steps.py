@@ -9,7 +9,7 @@ import pytest
 from integer_training import finish, reach, train
 from prometheus_client.parser import text_string_to_metric_families
 from support.services import free_port, http_get
-from support.workers import die, results, tell, until
+from support.workers import die, results, tell, torch_preloaded, until
 
 import elastic_comm as ec
 from elastic_comm.host.group import Group
@@ -254,9 +254,10 @@ def adam(comm):
 
 def test_a_joiner_receives_model_optimizer_and_schedule(plain_job):
     pytest.importorskip("torch", reason="pip install '.[torch]'")
-    (founder,) = plain_job.start_all(1, adam)
-    founder.hear()
-    first, second = results([founder, plain_job.start(adam)])
+    with torch_preloaded():
+        (founder,) = plain_job.start_all(1, adam)
+        founder.hear()
+        first, second = results([founder, plain_job.start(adam)])
     assert first == second
     assert first[1] == pytest.approx(0.001)
 
