@@ -20,7 +20,8 @@ from elastic_comm.parsers import split_address as split_address
 PREFIX = "ELASTIC_COMM_"
 FILE_VARIABLE = PREFIX + "CONFIG"
 DEFAULT_CONTROLLER = "127.0.0.1:7450"
-TRANSPORTS = ("cuda", "shm", "rdma", "tcp")
+HOST_TRANSPORTS = ("shm", "rdma", "tcp")
+TRANSPORTS = ("cuda", *HOST_TRANSPORTS)  # Those in use by default.
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
 CUDA_WAITS = ("auto", "kernel", "stream")
 CUDA_PROTOCOLS = ("auto", "packets", "one_shot", "two_shot", "ring", "copy_engine")
@@ -46,10 +47,13 @@ def check_timeout(timeout: Any, *, allow_zero: bool = False) -> float:
 
 
 def _transports(value: Any) -> tuple[str, ...]:
-    chosen = {parsers.one_of(TRANSPORTS)(item) for item in parsers.items(value)}
-    if not chosen & {"shm", "rdma", "tcp"}:
-        raise ValueError("expected rdma, shm or tcp among them, since votes travel on the host")
-    return tuple(name for name in TRANSPORTS if name in chosen)
+    known = (*TRANSPORTS, "nccl")
+    chosen = {parsers.one_of(known)(item) for item in parsers.items(value)}
+    if chosen.isdisjoint(HOST_TRANSPORTS):
+        if "nccl" not in chosen:
+            raise ValueError("expected rdma, shm or tcp among them, since votes travel on the host")
+        chosen.update(HOST_TRANSPORTS)
+    return tuple(name for name in known if name in chosen)
 
 
 def _by(parse: Callable[[Any], Any]) -> dict[str, Any]:
@@ -85,6 +89,7 @@ class Config:
     cuda_wait: str = field(default="auto", metadata=_by(parsers.one_of(CUDA_WAITS)))
     cuda_protocol: str = field(default="auto", metadata=_by(parsers.one_of(CUDA_PROTOCOLS)))
     cuda_blocks: int | None = field(default=None, metadata=_by(parsers.integer(1, 128)))
+    nccl_library: str | None = field(default=None, metadata=_PATH)
     address: str | None = field(default=None, metadata=_NAME)
     interface: str | None = field(default=None, metadata=_by(parsers.name_filter(ports=False)))
     port_range: tuple[int, int] | None = field(default=None, metadata=_by(parsers.port_range))

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from elastic_comm.cuda.path import CudaPath
     from elastic_comm.cuda.quick import ShortWay
     from elastic_comm.cuda.window import Window
+    from elastic_comm.nccl.path import NcclPath
 
 IN_FLIGHT_MAX = 1024
 SWEEP_AT_MIN = 4
@@ -45,6 +46,11 @@ class Dispatcher:
         self._fabric: GroupFabric | None = None
         self._short_way: ShortWay | None = None
         self.cuda: CudaPath | None = None
+        self.nccl: NcclPath | None = None
+        if "nccl" in config.transports:
+            from elastic_comm.nccl import require_nccl
+
+            require_nccl(config)
 
     def use_gpu(self, device: int) -> "CudaPath":
         if self.cuda is None:
@@ -53,11 +59,18 @@ class Dispatcher:
             require_gpu()
             from elastic_comm.cuda.path import CudaPath
 
-            self.cuda = CudaPath(device, self._config)
+            cuda = CudaPath(device, self._config)
+            if "nccl" in self._config.transports:
+                from elastic_comm.nccl.path import NcclPath
+
+                self.nccl = NcclPath(device, self._config)
+            self.cuda = cuda
         return self.cuda
 
     def short_way(self, group: Group) -> Quick:
         """What a blocking call tries first. It returns False for whatever it does not know."""
+        if self.nccl is not None and self.nccl.serves(group):
+            return group.quick
         fabric = self._fabric
         if self.cuda is None or not group.is_whole or fabric is None:
             return group.quick
@@ -111,11 +124,14 @@ class Dispatcher:
 
     def start_all(self, batch: Sequence[Held]) -> None:
         """Neighbours on the GPU share launches."""
-        for on_gpu, calls in itertools.groupby(batch, _is_for_kernels):
+        for on_gpu, calls in itertools.groupby(batch, self._shares_launches):
             cuda = self.cuda if on_gpu else None
             with cuda.sharing_launches() if cuda else contextlib.nullcontext():
                 for work, call, timeout, blocking in calls:
                     self.start(work, call, timeout, blocking)
+
+    def _shares_launches(self, held: Held) -> bool:
+        return _is_for_kernels(held) and not (self.nccl and self.nccl.serves(held[0].group))
 
     def start(
         self, work: CallWork, call: Call, timeout: float | None, blocking: bool = True
@@ -124,6 +140,10 @@ class Dispatcher:
         view, stopped = call.input or call.output, work.group.generation.native.stopped
         if view is not None and view.device is not None and not stopped:
             cuda = self.use_gpu(view.device)
+            if self.nccl is not None and self.nccl.takes(work.group, call):
+                seconds = timeout or self._config.timeout
+                work.operation = self.nccl.submit(work.group, call, seconds, blocking)
+                return
             if work.group.is_whole and self._fabric:
                 seconds = timeout or self._config.timeout
                 work.operation = cuda.submit(self._fabric, call, seconds, blocking)
@@ -199,6 +219,8 @@ class Dispatcher:
     def drain(self, group: Group) -> None:
         """Waits for all work, on every stream too, and raises unless all of it succeeded."""
         self.settle()
+        if self.nccl is not None:
+            self.nccl.drain(group)
         if self.cuda is not None and self._fabric is not None:
             self.cuda.drain(self._fabric)
         if group.generation.native.stopped:
@@ -225,14 +247,20 @@ class Dispatcher:
         self.wake_awaiters()
         if self.cuda is not None:
             self.cuda.poll()
+        if self.nccl is not None:
+            self.nccl.poll()
 
     def stop(self, generation: int) -> None:
         """Any thread. The engine stops by itself, but kernels have to be told."""
         if self.cuda is not None:
             self.cuda.revoke(generation)
+        if self.nccl is not None:
+            self.nccl.revoke(generation)
 
     def close(self) -> None:
         self.settle()
+        if self.nccl is not None:
+            self.nccl.close()
         if self.cuda is not None:
             self.cuda.close()
 

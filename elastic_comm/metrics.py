@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import grpc
-from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler
+from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler, Summary
 
 from elastic_comm.config import Config, join_address
 from elastic_comm.host.rdma_metrics import RailCollector
@@ -42,6 +42,18 @@ class WorkerMetrics:
             names,
             registry=self.registry,
         ).labels(*values)
+        self._labels = values
+        self._nccl_set_ups: Summary | None = None
+
+    def note_nccl_set_up(self, way: str, seconds: float) -> None:
+        if self._nccl_set_ups is None:
+            self._nccl_set_ups = Summary(
+                "elastic_comm_nccl_set_up_seconds",
+                "Time that groups took to come by an NCCL communicator.",
+                ("training_job", "member", "way"),
+                registry=self.registry,
+            )
+        self._nccl_set_ups.labels(*self._labels, way).observe(seconds)
 
     def watch(self, agent: "Agent") -> None:
         """Must come before any other use."""

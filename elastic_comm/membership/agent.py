@@ -286,5 +286,7 @@ def _spec(config: Config) -> pb.JobSpec:
             "version": f"{__version__} (protocol {_engine.PROTOCOL_VERSION})",
             "algo": config.algo,
             "cuda transport": "on" if "cuda" in config.transports else "off",
+            # Left out otherwise, as in the records of runs that began before there was one.
+            **({"nccl transport": "on"} if "nccl" in config.transports else {}),
         },
     )

@@ -1,0 +1,94 @@
+"""Queues a call's recipe, with the copies that views and unaligned arrays need."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import Structure, c_uint64
+
+from elastic_comm.arrays import View
+from elastic_comm.calls import Collective
+from elastic_comm.cuda import abi, arrays, variants
+from elastic_comm.cuda.driver import Arguments, DriverError, check, cu
+from elastic_comm.nccl.recipes import Fold, Operation, Recipe
+from elastic_comm.prepare import Call, Place
+
+_FOLD = variants.Variant("elastic_comm_fold", "fold.cu", ("rows",))
+_FOLD_BLOCKS_MAX = 4096
+_ALIGNMENT = 256
+
+Launch = Callable[[Sequence[Operation]], None]
+Queue = Callable[[Launch], None]
+
+
+class _FoldArguments(Structure):
+    _fields_ = tuple((name, c_uint64) for name in Fold._fields)
+
+
+def load_kernels(device: int) -> None:
+    """Beforehand, since loading waits for the whole GPU and compiling would delay a recovery."""
+    for variant in (_FOLD, variants.MOVE):
+        variants.load(device, variant)
+
+
+@contextlib.contextmanager
+def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue]:
+    """Gives a function that queues the call. What can be refused is refused before that."""
+    recipe = Recipe(call.signature, call.lengths, place)
+    is_in_place = call.input is call.output
+    source, target = _layout(call.input), _layout(call.output)
+    source_bytes = _room(call.input) if source else 0
+    target_bytes = _room(call.output) if target and not is_in_place else 0
+    is_root = call.signature.collective == Collective.BROADCAST and call.signature.root == place.rank
+
+    def queue(launch: Launch) -> None:
+        reads = base if source else call.input.address if call.input else 0
+        writes = call.output.address if call.output else 0
+        if target:
+            writes = reads if is_in_place else base + source_bytes
+        if source and call.input:
+            whole = abi.Part(0, call.input.nbytes)
+            arrays.copy_part(device, source, whole, reads, stream, packing=True)
+        for step in recipe.steps(reads, writes, base + source_bytes + target_bytes):
+            if isinstance(step, Fold):
+                _queue_fold(step, device, stream)
+            else:
+                launch(step)
+        if target and call.output and not (is_root and is_in_place):
+            whole = abi.Part(0, call.output.nbytes)
+            arrays.copy_part(device, target, whole, writes, stream, packing=False)
+
+    with _borrowed(source_bytes + target_bytes + recipe.spare_bytes, stream) as base:
+        yield queue
+
+
+def _layout(view: View | None) -> abi.Array | None:
+    """None if NCCL can use it as it is."""
+    if view is None or (view.contiguous and view.address % view.dtype.itemsize == 0):
+        return None
+    layout = abi.Array()
+    arrays.describe(view, layout)
+    return layout
+
+
+def _room(view: View | None) -> int:
+    return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT if view else 0
+
+
+@contextlib.contextmanager
+def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
+    """Memory for what the block queues on the stream."""
+    if not nbytes:
+        yield 0
+        return
+    try:
+        address = int(check(cu.cuMemAllocAsync(nbytes, stream)))
+    except DriverError as problem:
+        raise MemoryError(f"cannot allocate {nbytes} bytes to stage a call: {problem}") from None
+    try:
+        yield address
+    finally:
+        cu.cuMemFreeAsync(address, stream)
+
+
+def _queue_fold(fold: Fold, device: int, stream: int) -> None:
+    blocks = min(-(-fold.elements // abi.THREADS), _FOLD_BLOCKS_MAX)
+    Arguments(_FoldArguments(*fold)).launch(variants.load(device, _FOLD)["rows"], blocks, stream)

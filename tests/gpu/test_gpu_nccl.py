@@ -1,0 +1,308 @@
+"""The nccl transport, with ranks that pose as hosts on one GPU."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+from gpu_reference import assert_equal, contribution, reduced
+from gpu_workers import keep_stream_busy
+from support.dtypes import DTYPES
+from support.nccl import LIBRARY, use_nccl, ways
+from support.services import ControllerProcess
+from support.workers import Job, die, freeze, hear, results, tell, until
+
+import elastic_comm as ec
+from elastic_comm.calls import REDUCTIONS, Collective, Signature, code_of
+from elastic_comm.nccl import library
+from elastic_comm.nccl.recipes import is_native
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = {"init": {"device": 0}}
+WEIGHTS, SAMPLES, FAULT_STEP = 1 << 16, 11, 2
+
+
+@pytest.fixture(scope="module")
+def controller():
+    with ControllerProcess() as process:
+        yield process
+
+
+@pytest.fixture
+def job(controller, monkeypatch):
+    use_nccl(monkeypatch)
+    with Job(controller.address, timeout=40, heartbeat_timeout=4, metrics_port="off") as workers:
+        yield workers
+
+
+def to_gpu(array):
+    """CuPy has no fp8, so the bytes travel under the type's name."""
+    import cupy
+
+    raw = cupy.asarray(array.reshape(-1).view(np.uint8))
+    return cupy.ndarray(array.shape, array.dtype, raw.data)
+
+
+def to_host(array):
+    import cupy
+
+    raw = cupy.ndarray((array.nbytes,), np.uint8, array.data)
+    return raw.get().view(array.dtype).reshape(array.shape)
+
+
+def total_of(comm, x):
+    import cupy
+
+    return comm.all_reduce(x, out=cupy.empty_like(x), blocking=False).wait().get()
+
+
+def ones(comm, elements=1000):
+    x = to_gpu(np.ones(elements, np.float32))
+    assert_equal(total_of(comm, x), np.full(elements, comm.size, np.float32))
+    return x
+
+
+def every_type_and_reduction(comm):
+    found = []
+    for dtype, op in itertools.product(DTYPES, REDUCTIONS):
+        if (dtype, op) == (np.bool_, "avg"):
+            continue
+        parts = [contribution(dtype, 1003, rank) for rank in range(comm.size)]
+        signature = Signature(Collective.ALL_REDUCE, code_of(dtype), REDUCTIONS[op])
+        if "float" in dtype.name and is_native(signature):
+            # Such numbers give one result in any order.
+            parts = list(np.random.default_rng(0).integers(-3, 4, (comm.size, 1003)).astype(dtype))
+        found.append((comm.all_reduce(to_gpu(parts[comm.rank]), op=op), reduced(parts, op), op))
+    for result, expected, op in found:
+        if (expected.dtype, op) == (np.float16, "avg"):
+            np.testing.assert_allclose(to_host(result), expected, atol=4e-3)
+        else:
+            assert_equal(to_host(result), expected, f"{op} of {expected.dtype}")
+
+
+def every_collective(comm, dtype, counts):
+    import cupy
+
+    rank, root = comm.rank, comm.size - 1
+    rows = counts or [10_001] * comm.size
+    parts = list(np.random.default_rng(0).integers(-99, 99, (comm.size, sum(rows), 3)).astype(dtype))
+    blocks = [np.split(part, np.cumsum(rows)[:-1]) for part in parts]
+    x, own = cupy.asarray(parts[rank]), cupy.asarray(blocks[rank][rank])
+    joined = np.concatenate([blocks[r][r] for r in range(comm.size)])
+    mine = [block[rank] for block in blocks]
+
+    assert_equal(comm.broadcast(x, root, out=cupy.empty_like(x)).get(), parts[root], "broadcast")
+    assert_equal(comm.all_gather(own, counts=counts).get(), joined, "all_gather")
+    found = comm.reduce_scatter(x, op="avg", counts=counts)
+    assert_equal(found.get(), reduced(mine, "avg"), "reduce_scatter")
+    assert_equal(comm.scatter(x, root=root, counts=counts).get(), mine[root], "scatter")
+    exchanged = comm.all_to_all(x, None, counts, counts and [rows[rank]] * comm.size)
+    assert_equal(exchanged.get(), np.concatenate(mine), "all_to_all")
+    gathered = comm.gather(own, root=root, counts=counts)
+    comm.reduce(x, root=root)
+    assert_equal(x.get(), reduced(parts) if rank == root else parts[rank], "reduce")
+    if rank == root:
+        assert_equal(gathered.get(), joined, "gather")
+    comm.all_reduce(x[:0], blocking=False).wait()
+
+
+def views(comm):
+    import cupy
+
+    cuts = (lambda a: a.transpose(2, 0, 1), lambda a: a[1:-1, ::-2, 5:], lambda a: a[2, 3, 4, ...])
+    for dtype, cut in itertools.product(("u2", "i8"), cuts):
+        parts = [contribution(dtype, 9 * 37 * 61, r).reshape(9, 37, 61) for r in range(comm.size)]
+        x, expected = cupy.asarray(parts[comm.rank]), parts[comm.rank].copy()
+        comm.all_reduce(cut(x))
+        cut(expected)[...] = cut(reduced(parts))
+        assert_equal(x.get(), expected, f"all_reduce of {dtype}")
+        x, expected = cupy.asarray(parts[comm.rank]), parts[comm.rank].copy()
+        comm.broadcast(cut(cupy.asarray(parts[comm.rank])), root=1, out=cut(x))
+        cut(expected)[...] = cut(parts[1])
+        assert_equal(x.get(), expected, f"broadcast of {dtype}")
+
+
+def children_batches_and_messages(comm):
+    import cupy
+
+    child = comm.split(comm.rank != 1, key=-comm.rank)
+    x, left = cupy.asarray(np.full(50_000, comm.rank + 1)), cupy.asarray(np.zeros(50_000, int))
+    with comm.batch():
+        gathered = child.all_gather(x[:1])
+        total = comm.all_reduce(x, out=cupy.empty_like(x))
+        comm.all_reduce(total)
+        comm.recv(left, (comm.rank - 1) % 3)
+        comm.send(x, (comm.rank + 1) % 3)
+    assert gathered.get().tolist() == ([2] if comm.rank == 1 else [3, 1])
+    assert set(total.get()) == {18} and set(left.get()) == {(comm.rank - 1) % 3 + 1}
+
+
+def two_streams(comm):
+    import cupy
+
+    x = ones(comm)
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    with streams[0]:
+        keep_stream_busy(0.5)
+    works = []
+    for index in range(4):
+        with streams[index % 2]:
+            works.append(comm.all_reduce(x, op="max" if index == 1 else "sum", blocking=False))
+    assert not works[0].done(), "a call waited on the host"
+    works[-1].wait()
+    assert set(x.get()) == {27}
+    with streams[0]:
+        streams[0].begin_capture()
+        with pytest.raises(ValueError, match="no graph can capture"):
+            comm.all_reduce(x)
+        streams[0].end_capture()
+
+
+def everything(comm):
+    for dtype, counts in itertools.product(("f4", "i2"), (None, [20_003, 0, 11])):
+        every_collective(comm, dtype, counts)
+    for check in (every_type_and_reduction, views, children_batches_and_messages, two_streams):
+        check(comm)
+    assert comm.async_error() is None
+    calls, seconds, *_ = comm._worker.agent.engine.recorder.collectives()["scatter", "cuda"]
+    assert calls == 4 and seconds > 0
+    return ways(comm)["init"]
+
+
+def test_every_call_gives_what_numpy_does(job):
+    assert min(job.run(3, everything, **ON_GPU)) >= 2  # One for the group, and one for the child.
+
+
+def gradient(xp, weights, index, samples):
+    factors = [index * SAMPLES + sample for sample in range(SAMPLES)[samples]]
+    return (weights % 5 + xp.arange(WEIGHTS)) * sum(factors)
+
+
+def train(comm, fault, sizes):
+    """Rank 1 has the fault. It ends once the group has had all the sizes for some steps."""
+    import cupy
+
+    weights, seen, stayed = cupy.zeros(WEIGHTS, cupy.int64), [], 0
+    for step in comm.steps(1_000_000, state={"weights": weights}):
+        with step:
+            own = gradient(cupy, weights, step.index, step.share(SAMPLES))
+            if fault and (comm.generation, comm.rank, step.index) == (1, 1, FAULT_STEP):
+                time.sleep(0.2)  # So that the others' kernels are waiting.
+                comm.leave() if fault == "leave" else fault()
+            total = comm.all_reduce(own)
+            if seen == sizes and stayed >= FAULT_STEP:
+                step.stop()
+        if step.committed:
+            weights += total
+            stayed += 1
+            if seen[-1:] != [comm.size]:
+                seen, stayed = [*seen, comm.size], 0
+                tell(comm.size)
+    return step.index + 1, weights.get(), seen, ways(comm), library.load(LIBRARY).has("CommGrow")
+
+
+def assert_serial_state(outcomes):
+    steps, weights = outcomes[0][0], np.zeros(WEIGHTS, np.int64)
+    for index in range(steps):
+        weights += gradient(np, weights, index, slice(None))
+    for their_steps, theirs, *_ in outcomes:
+        assert their_steps == steps
+        assert_equal(theirs, weights)
+
+
+@pytest.mark.parametrize("fault", [die, freeze, "leave"], ids=["kill", "freeze", "leave"])
+def test_training_goes_on_through_a_loss_and_a_join(job, fault):
+    first, lost, last = job.start_all(3, train, fault, [3, 2, 3], **ON_GPU)
+    assert [first.hear(), first.hear()] == [3, 2]
+    if fault is freeze:
+        lost.thaw()
+    joiner = lost if fault is freeze else job.start(train, None, None, **ON_GPU)
+    outcomes = results([first, last, joiner])
+    assert_serial_state(outcomes)
+    _, _, seen, found, can_grow = outcomes[0]
+    assert seen == [3, 2, 3]
+    expected = ["init", "shrink" if fault == "leave" else "init", "grow" if can_grow else "init"]
+    assert found == {way: expected.count(way) for way in expected}
+
+
+DEVIATIONS = {
+    "float32[999]": lambda comm, x: comm.all_reduce(x[:999], blocking=False),
+    "broadcast(": lambda comm, x: comm.broadcast(x, 1, blocking=False),
+    "op=sum)": lambda comm, x: comm.all_reduce(x.get(), blocking=False),
+}
+
+
+def misbehave(comm):
+    for index, (words, deviate) in enumerate(DEVIATIONS.items()):
+        x = ones(comm, 500_000) if index != 1 else to_gpu(np.ones(500_000, np.float32))
+        with pytest.raises(ec.MismatchError) as caught:
+            (deviate(comm, x) if comm.rank == 1 else comm.all_reduce(x, blocking=False)).wait()
+        message = str(caught.value)
+        assert words in message and "(float32[500000], op=sum, on the GPU)" in message, message
+        comm.shrink()
+    x, received = ones(comm), [500, 500 + 256 * comm.rank][:: 1 - 2 * comm.rank]
+    with pytest.raises(ec.MismatchError, match="differ in the counts"):
+        comm.all_to_all(x, None, [500, 500], received, blocking=False).wait()
+    comm.shrink()
+    for is_late_on_gpu, culprit in ((False, "rank 1"), (True, "a peer")):
+        ones(comm)
+        if comm.rank == 0:
+            comm.all_reduce(x, timeout=0.3)
+        elif is_late_on_gpu:
+            keep_stream_busy(1.5)
+            comm.all_reduce(x)
+        error = until(comm.async_error, "the timeout")
+        assert isinstance(error, ec.Timeout) and f"waiting for {culprit}" in str(error), error
+        comm.shrink()
+    ones(comm)
+    comm.shrink()
+    ones(comm)
+    assert ways(comm)["keep"] >= 1
+
+
+def test_calls_that_differ_or_are_late_fail_with_the_reason(job):
+    job.run(2, misbehave, **ON_GPU)
+
+
+def hand_on_garbage(comm):
+    """Rank 1's NCCL is aborted, and its host never says so: as if the news were slow."""
+    x = ones(comm)
+    if comm.rank == 1:
+        keep_stream_busy(0.3)
+        comm.all_reduce(x)
+        [channel] = comm._dispatcher.nccl._channels.values()
+        channel.stop()
+        hear()
+    else:
+        with pytest.raises(ec.CommError):
+            comm.all_reduce(x, blocking=False, timeout=3).wait()
+
+
+def test_no_call_succeeds_in_which_a_peer_was_aborted(job):
+    first, second = job.start_all(2, hand_on_garbage, **ON_GPU)
+    first.result()
+    second.tell()
+    second.result()
+
+
+def share_a_gpu(comm):
+    with pytest.raises(ec.ConfigError, match=r"rank 0 on .* and rank 1 on .* share a GPU"):
+        ones(comm)
+    assert comm.all_reduce(np.ones(1)) == 2
+
+
+def test_ranks_that_share_a_gpu_are_refused(job, monkeypatch):
+    monkeypatch.setenv("NCCL_HOSTID", "one")
+    job.run(2, share_a_gpu, **ON_GPU)
+
+
+def beside_the_kernels(comm):
+    ones(comm)
+    return ways(comm)
+
+
+def test_beside_cuda_it_serves_only_groups_that_share_no_memory(job):
+    assert job.run(2, beside_the_kernels, transports="cuda,nccl", **ON_GPU) == [{}] * 2
+    apart = job.run(2, beside_the_kernels, job="apart", transports="cuda,tcp,nccl", **ON_GPU)
+    assert apart == [{"init": 1}] * 2
