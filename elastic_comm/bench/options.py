@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from elastic_comm.bench.report import PLOT_FORMATS, size_text
-from elastic_comm.bench.sweep import DTYPES_BY_NAME, Sweep
+from elastic_comm.bench.sweep import Sweep
 from elastic_comm.bench.workload import COLLECTIVES, REDUCING
-from elastic_comm.calls import REDUCTIONS
+from elastic_comm.calls import REDUCTIONS, TYPE_NAMES
 from elastic_comm.errors import ConfigError
 
 SIZES_MAX = 1000
@@ -60,7 +60,7 @@ def collective(word: str) -> str:
 
 
 def dtypes_and_ops(collective: str, dtypes: str, ops: str) -> tuple[list[str], list[str]]:
-    types = _some_of(dtypes, "type", DTYPES_BY_NAME, _NCCL_TYPES)
+    types = _some_of(dtypes, "type", TYPE_NAMES, _NCCL_TYPES)
     reductions = _some_of(ops, "reduction", REDUCTIONS, {})
     if collective not in REDUCING:
         return types[:1] if collective == "barrier" else types, ["sum"]

@@ -16,7 +16,11 @@ if TYPE_CHECKING:
     from elastic_comm import Communicator
 
 Row = dict[str, Any]
-DTYPES_BY_NAME = {name: dtype_of(code) for code, name in enumerate(TYPE_NAMES)}
+
+
+def dtype_named(name: str) -> np.dtype[Any]:
+    """One at a time, since the narrow floats take most of a second to import."""
+    return dtype_of(TYPE_NAMES.index(name))
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class Sweep:
         if self.collective == "sendrecv" and ranks == 1:
             raise ConfigError("sendrecv needs two ranks or more")
         cases = (
-            Case.of_size(self.collective, ranks, nbytes, DTYPES_BY_NAME[dtype], op, self.root)
+            Case.of_size(self.collective, ranks, nbytes, dtype_named(dtype), op, self.root)
             for dtype in self.dtypes
             for op in self.ops
             if (dtype, op) != ("bool", "avg")
@@ -90,7 +94,7 @@ class Bench:
             self._library = cupy
             for name in sweep.dtypes:
                 try:
-                    cupy.empty(1, DTYPES_BY_NAME[name])
+                    cupy.empty(1, dtype_named(name))
                 except (TypeError, ValueError):
                     raise ConfigError(f"this CuPy has no arrays of type {name}") from None
 

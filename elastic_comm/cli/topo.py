@@ -118,7 +118,7 @@ def _forecast(
     machine: "Machine", gpus: int, collective: "Collective", sizes: str, dtype: str, on_gpu: bool
 ) -> tuple[dict[str, Any], str]:
     from elastic_comm.bench import options
-    from elastic_comm.bench.sweep import DTYPES_BY_NAME
+    from elastic_comm.bench.sweep import dtype_named
     from elastic_comm.calls import Collective, is_narrow_float
     from elastic_comm.hardware import forecast
     from elastic_comm.hardware.cluster import GPUS_MAX, Cluster
@@ -130,7 +130,7 @@ def _forecast(
     if len(types) > 1:
         raise ConfigError(f"--datatype takes one type, not {dtype!r}")
     amounts = [options.parse_bytes(word) for word in sizes.split(",")]
-    config, narrow = Config.load(), is_narrow_float(DTYPES_BY_NAME[types[0]])
+    config, narrow = Config.load(), is_narrow_float(dtype_named(types[0]))
     cluster = Cluster(machine, gpus, config.transports)
     predictions = [
         predict(cluster, collective, nbytes, on_gpu=on_gpu, narrow=narrow, forced=config.algo)
