@@ -98,6 +98,7 @@ class Config:
     ib_service_level: int = field(default=0, metadata=_by(parsers.integer(0, 15)))
     ib_traffic_class: int = field(default=0, metadata=_by(parsers.integer(0, 255)))
     ib_timeout: int = field(default=16, metadata=_by(parsers.integer(8, 24)))
+    gpudirect: str = field(default="auto", metadata=_by(parsers.one_of(("auto", "require", "off"))))
     host: str | None = field(default=None, metadata=_NAME)
     metrics_port: int | str = field(default=0, metadata=_by(parsers.port_or_off))
     leave_on_sigterm: bool = field(default=False, metadata=_SWITCH)

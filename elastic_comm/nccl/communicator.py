@@ -156,6 +156,7 @@ class Communicator:
     ) -> None:
         """A joiner has no parent."""
         self.parent = parent
+        place: tuple[object, ...]
         if parent is None:
             place = None, size, UniqueId.from_buffer_copy(unique), rank
         else:

@@ -159,7 +159,9 @@ class NcclPath:
         is_same_member = old.member_ids[old.rank] == new.member_ids[new.rank]
         if not is_same_member or communicator.is_aborted or communicator.error():
             return self._greeting, None
-        heir = self._greeting._replace(parent=old.number, parent_rank=old.rank, parent_size=old.size)
+        heir = self._greeting._replace(
+            parent=old.number, parent_rank=old.rank, parent_size=old.size
+        )
         return heir, communicator
 
     def _make(

@@ -9,8 +9,16 @@ from elastic_comm.prepare import Place
 
 # Numbered as in nccl.h. Its fp8 saturates, and so is left out.
 TYPES = {
-    **{"int8": 0, "uint8": 1, "int32": 2, "uint32": 3, "int64": 4, "uint64": 5},
-    **{"float16": 6, "float32": 7, "float64": 8, "bfloat16": 9},
+    "int8": 0,
+    "uint8": 1,
+    "int32": 2,
+    "uint32": 3,
+    "int64": 4,
+    "uint64": 5,
+    "float16": 6,
+    "float32": 7,
+    "float64": 8,
+    "bfloat16": 9,
 }
 REDUCTIONS = {
     Reduction.SUM: 0,
@@ -141,7 +149,7 @@ class Recipe:
         return [operations if elements else [], self._fold(target, target, results * divides, 1)]
 
     def _reduce_by_folding(self, source: int, target: int, spare: int) -> list[Step]:
-        """Each rank collects one block of all inputs, and reduces it as the project's kernels do."""
+        """Each rank collects one block of all inputs, and reduces it in rank order."""
         length = self._lengths[self._rank]
         rows = dict(enumerate(self._blocks(spare, [length] * self._size)))
         collect = self._swap(dict(enumerate(self._blocks(source))), rows)

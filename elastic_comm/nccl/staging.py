@@ -37,7 +37,9 @@ def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue
     source, target = _layout(call.input), _layout(call.output)
     source_bytes = _room(call.input) if source else 0
     target_bytes = _room(call.output) if target and not is_in_place else 0
-    is_root = call.signature.collective == Collective.BROADCAST and call.signature.root == place.rank
+    is_root = (
+        call.signature.collective == Collective.BROADCAST and call.signature.root == place.rank
+    )
 
     def queue(launch: Launch) -> None:
         reads = base if source else call.input.address if call.input else 0

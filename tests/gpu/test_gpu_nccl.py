@@ -86,7 +86,9 @@ def every_collective(comm, dtype, counts):
 
     rank, root = comm.rank, comm.size - 1
     rows = counts or [10_001] * comm.size
-    parts = list(np.random.default_rng(0).integers(-99, 99, (comm.size, sum(rows), 3)).astype(dtype))
+    parts = list(
+        np.random.default_rng(0).integers(-99, 99, (comm.size, sum(rows), 3)).astype(dtype)
+    )
     blocks = [np.split(part, np.cumsum(rows)[:-1]) for part in parts]
     x, own = cupy.asarray(parts[rank]), cupy.asarray(blocks[rank][rank])
     joined = np.concatenate([blocks[r][r] for r in range(comm.size)])
