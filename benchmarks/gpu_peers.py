@@ -1,12 +1,14 @@
-"""Measures the GPU path between processes: all-reduce beside Gloo, abort, and recovery.
+"""Measures the GPU path between processes: all-reduce beside Gloo and NCCL, abort, and recovery.
 
 Rank r takes GPU r modulo the number of GPUs, so with several this measures the links between them.
 """
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import os
+import queue
 import signal
 import statistics
 import subprocess
@@ -23,6 +25,7 @@ from elastic_comm.cuda.probe import require_gpu
 
 SIZES = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 ROUNDS = 7
+KILLS = 5
 ABORT_TARGET_MS, RECOVERY_TARGET_MS = 10, 50
 RATIO_TARGETS = {(2, "1 KiB"): 3, (2, "256 MiB"): 30}
 PATIENCE_SECONDS = 120
@@ -53,7 +56,7 @@ def _work(answers, function, rank, *arguments):
             answers.put(answer)
 
 
-def in_processes(count, function, *arguments):
+def in_processes(count, function, *arguments, seconds=PATIENCE_SECONDS):
     """Runs `function(rank, *arguments)` in each, and returns what rank 0 does."""
     answers = processes.Queue()
     workers = [
@@ -63,10 +66,12 @@ def in_processes(count, function, *arguments):
     for worker in workers:
         worker.start()
     try:
-        answer = answers.get(timeout=PATIENCE_SECONDS)
+        answer = answers.get(timeout=seconds)
         if isinstance(answer, Exception):
             raise answer
         return answer
+    except queue.Empty:
+        raise TimeoutError(f"no answer within {seconds} s") from None
     finally:
         for worker in workers:
             worker.join(5)
@@ -81,17 +86,23 @@ def join(rank, job, name=""):
     return ec.init(device=device, config={**job, "job": job["job"] + name, "local_rank": rank})
 
 
-def beside_gloo(rank, job, store):
+def beside_peers(rank, job, store, labels):
     """By size and library, each round's time for a call and its stream, on the slowest rank."""
     import torch
     import torch.distributed as dist
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     size, times = job["size"], {}
+    if size > require_gpu():
+        # PyTorch's NCCL lets ranks share a GPU only if it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=str(rank), NCCL_NET="Socket")
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
     with join(rank, job) as comm:
-        libraries = {"ours": comm.all_reduce, "gloo": dist.all_reduce}
-        for label, nbytes in SIZES.items():
+        torch.cuda.set_device(rank % require_gpu())
+        nccl = functools.partial(dist.all_reduce, group=dist.new_group(backend="nccl"))
+        libraries = {"ours": comm.all_reduce, "gloo": dist.all_reduce, "nccl": nccl}
+        for label in labels:
+            nbytes = SIZES[label]
             ramp = torch.arange(nbytes // 4, device="cuda") % 1021
             for turn in range(ROUNDS + 1):  # The first warms up.
                 for name, all_reduce in libraries.items():
@@ -136,11 +147,23 @@ def abort_times(rank, job):
     return times
 
 
-def recovery_time(rank, job, killed_at):
-    """From SIGKILL of the last rank until the survivors' next all-reduce of 1 MiB has finished."""
+def recovery_times(index, job, killed_at):
+    """The first processes survive every trial, and each of the others is killed in one."""
+    survivors = job["size"] - 1
+    if index >= survivors:
+        return recovery_time(survivors, job, f"-{index - survivors}", killed_at)
+    times = []
+    for trial in range(KILLS):
+        times.append(recovery_time(index, job, f"-{trial}", killed_at))
+        time.sleep(1)  # The driver takes the dead process's context apart.
+    return times
+
+
+def recovery_time(rank, job, name, killed_at):
+    """From SIGKILL of the last rank until all survivors' next all-reduce of 1 MiB has finished."""
     import cupy
 
-    with join(rank, job) as comm:
+    with join(rank, job, name) as comm:
         x = cupy.ones(1 << 18, cupy.float32)
         out = cupy.empty_like(x)
         for step in comm.steps(22):
@@ -152,7 +175,8 @@ def recovery_time(rank, job, killed_at):
                 work.wait()
                 finished_at = time.monotonic()
             if step.committed and comm.size < job["size"]:
-                return finished_at - killed_at.value
+                assert float(out.min()) == float(out.max()) == comm.size
+                return comm.all_reduce(np.array([finished_at - killed_at.value]), op="max")[0]
     raise AssertionError("nobody was lost")
 
 
@@ -167,51 +191,50 @@ def controller():
             process.terminate()
 
 
-def compare_with_gloo(new_job):
+def compare_with_peers(options):
     print("\nIn-place fp32 all-reduce between processes, in ms")
-    show("ranks", "size", "elastic-comm", "Gloo", "ratio")
+    show("ranks", "size", "elastic-comm", "Gloo", "PyTorch's NCCL", "ratio to the faster")
     ahead = True
-    for size in (2, 4):
+    for size in options.ranks:
         with tempfile.TemporaryDirectory() as folder:
-            times = in_processes(size, beside_gloo, new_job(size), f"{folder}/store")
-        for label in SIZES:
-            ours, gloo = times[label, "ours"], times[label, "gloo"]
-            ratio = statistics.median(gloo) / statistics.median(ours)
-            show(size, label, spread(ours, 1e-3), spread(gloo, 1e-3), f"{ratio:.1f}")
+            job, store = options.new_job(size), f"{folder}/store"
+            times = in_processes(size, beside_peers, job, store, options.sizes)
+        for label in options.sizes:
+            ours, *peers = (times[label, name] for name in ("ours", "gloo", "nccl"))
+            ratio = min(map(statistics.median, peers)) / statistics.median(ours)
+            show(size, label, *(spread(each, 1e-3) for each in (ours, *peers)), f"{ratio:.1f}")
             ahead &= ratio >= RATIO_TARGETS.get((size, label), 1)
     return ahead
 
 
-def time_abort(new_job):
+def time_abort(options):
     print(f"\nabort() with a call pending, in ms (target: {ABORT_TARGET_MS})")
     show("wait", "", "returns", "stream is free")
     medians = []
     for wait in ("stream", "kernel"):
-        returns, free = zip(*in_processes(2, abort_times, new_job(2, cuda_wait=wait)), strict=True)
+        job = options.new_job(2, cuda_wait=wait)
+        returns, free = zip(*in_processes(2, abort_times, job), strict=True)
         show(wait, "", spread(returns, 1e-3), spread(free, 1e-3))
         medians.append(statistics.median(returns))
     return max(medians) * 1e3 <= ABORT_TARGET_MS
 
 
-def time_recovery(new_job):
+def time_recovery(options):
     killed_at = processes.RawValue("d")
-    times = [in_processes(4, recovery_time, new_job(4), killed_at) for _ in range(5)]
+    times = in_processes(3 + KILLS, recovery_times, options.new_job(4), killed_at)
     print(f"\nSIGKILL of 1 of 4 to the next finished call, in ms (target: {RECOVERY_TARGET_MS})")
     print(spread(times, 1e-3))
     return statistics.median(times) * 1e3 <= RECOVERY_TARGET_MS
 
 
 PARTS = {
-    "gloo": compare_with_gloo,
+    "gloo": compare_with_peers,
     "abort": time_abort,
     "recovery": time_recovery,
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parts = parser.parse_args().parts
+def name_the_gpus():
     try:
         count = require_gpu()
     except ec.ConfigError as error:
@@ -220,14 +243,29 @@ def main():
 
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{count} x {name}; median (lowest-highest)")
+
+
+def run_parts(parts, chosen, argument):
+    """Each says whether it has met its target, and the exit status whether all have."""
+    missed = [name for name in chosen if not parts[name](argument)]
+    sys.exit(f"\nMissed its target: {', '.join(missed)}" if missed else None)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4], help="for the part gloo")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="likewise")
+    options = parser.parse_args()
+    name_the_gpus()
     processes.set_forkserver_preload(["cupy", "torch"])
     with controller() as address:
 
         def new_job(size, **settings):
             return {"controller": address, "job": uuid.uuid4().hex, "size": size, **settings}
 
-        missed = [part for part in parts if not PARTS[part](new_job)]
-    sys.exit(f"\nMissed its target: {', '.join(missed)}" if missed else None)
+        options.new_job = new_job
+        run_parts(PARTS, options.parts, options)
 
 
 if __name__ == "__main__":
