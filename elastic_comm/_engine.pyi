@@ -1,8 +1,9 @@
 """The C++ engine. engine/bindings.cpp defines it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from ctypes import Structure
 from enum import Enum
-from typing import Any
+from typing import Any, ClassVar
 
 from elastic_comm.algorithms.plan import Plan
 
@@ -45,8 +46,11 @@ class Generation:
     def linked(self) -> dict[int, bool]:
         """For each rank that has a link, whether that link is shared memory."""
 
-    def enter(self, signature: _Signature, on_device: bool = False) -> int:
-        """Numbers a collective that runs elsewhere. `on_device` records it, until `leave`."""
+    def enter(self, signature: _Signature, on_device: bool = False, lane: int = 0) -> int:
+        """Numbers a collective that runs elsewhere. `on_device` records it, until `leave`.
+
+        The number has the lane in its upper half, and so has that for `leave` and `revoke`.
+        """
 
     def leave(self, number: int, nanoseconds: int, failed: bool, overlapped: bool, /) -> None: ...
     def entered_by_lane(self) -> dict[int, int]: ...
@@ -104,6 +108,7 @@ class Engine:
     def close(self) -> None: ...
 
 class Operation:
+    call_id: int
     failed: bool
     def done(self) -> bool: ...
     def wait(self, seconds: float, /) -> bool: ...
@@ -150,6 +155,79 @@ class Caller:
 
     def quick(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool: ...
 
+class Kernel:
+    def __init__(
+        self, function: int, blocks: int, threads: int, shared_bytes: int, parameters: int, /
+    ) -> None: ...
+    def launch(self, stream: int, /) -> None: ...
+
+class DeviceJob:
+    def __init__(
+        self,
+        signature: _Signature,
+        kernel: Kernel | None,
+        generation: Generation | None,
+        lane: int,
+        peer: int,
+        group_size: int,
+        /,
+    ) -> None: ...
+    @property
+    def kernel(self) -> Kernel | None: ...
+
+class DeviceCall:
+    """A call that is queued on the GPU. `failed` means something once it is done."""
+
+    overlapped: bool
+    failed: bool
+    entry: int
+    is_copy: bool
+    call_number: int
+    serial: int
+    ticket: int
+    deadline: float
+    def __init__(self, ledger: object, arrays: object, /) -> None: ...
+    def done(self) -> bool: ...
+    def wait(self, seconds: float, /) -> bool: ...
+
+class DeviceQueue:
+    """engine/device_queue.h explains it."""
+
+    PENDING_MAX: ClassVar[int]
+    ticket: int
+    def __init__(self, status: Structure, durations_offset: int, durations: int, /) -> None: ...
+    def __len__(self) -> int: ...
+    def open(
+        self, launch: Structure, context: int, finished_address: int, starts_early: bool, /
+    ) -> None: ...
+    def close(self) -> None: ...
+    def repeat(
+        self,
+        job: DeviceJob,
+        ledger: object,
+        arrays: object,
+        stream: int,
+        timeout: float,
+        overlapped: bool,
+        /,
+    ) -> DeviceCall | None: ...
+    @staticmethod
+    def id_of(stream: int, /) -> int: ...
+    def is_taken(self, job: DeviceJob, stream_id: int, /) -> bool: ...
+    def enter(self, call: DeviceCall, job: DeviceJob, timeout: float, outer: int, /) -> None: ...
+    def follow_last_call(self, stream: int, stream_id: int, /) -> None: ...
+    def launch(self, kernel: Kernel, stream: int, is_whole_call: bool, /) -> None: ...
+    def set_terms(self, call_number: int, timeout: float, /) -> None: ...
+    def seal(self) -> None: ...
+    def capture(self, job: DeviceJob, stream: int, timeout: float, outer: int, /) -> None: ...
+    def retire(
+        self, finished: int, first_failed: int, void_from: int, ends_void: bool, /
+    ) -> None: ...
+    def retire_successes(self) -> bool: ...
+    def oldest(self) -> DeviceCall | None: ...
+    def pending(self) -> list[DeviceCall]: ...
+
+def use_cuda_driver(find: Callable[[str], int], fail: Callable[[int], object], /) -> None: ...
 def create_ring() -> int: ...
 def learn_numpy(array_type: type, reductions: Sequence[str], /) -> None: ...
 def learn_dtype(type_number: int, code: int, /) -> None: ...

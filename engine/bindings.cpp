@@ -11,6 +11,8 @@
 #include <system_error>
 #include <unordered_map>
 
+#include "conversions.h"
+#include "device_queue.h"
 #include "engine.h"
 #include "observe_bindings.h"
 #include "quick_call.h"
@@ -23,54 +25,10 @@ namespace {
 
 using Released = nb::call_guard<nb::gil_scoped_release>;
 using Span = std::pair<uintptr_t, size_t>;
-using SignatureFields =
-    std::tuple<uint8_t, uint8_t, uint8_t, uint8_t, uint32_t, uint64_t, uint32_t>;
 
 // How long a blocking call goes without letting Python run its signal handlers.
 constexpr double kSignalCheckSeconds = 0.02;
 constexpr size_t kPlansMax = 4096;
-
-Signature to_signature(const SignatureFields& fields) {
-  const auto [collective, dtype, reduction, purpose, root, elements, digest] = fields;
-  return {
-      Collective{collective}, DType{dtype}, Reduction{reduction}, purpose, root, elements, digest};
-}
-
-SignatureFields to_fields(const Signature& s) {
-  return {static_cast<uint8_t>(s.collective),
-          static_cast<uint8_t>(s.dtype),
-          static_cast<uint8_t>(s.reduction),
-          s.purpose,
-          s.root,
-          s.elements,
-          s.counts_digest};
-}
-
-std::optional<Chunk> to_chunk(nb::handle chunk) {
-  if (chunk.is_none()) return std::nullopt;
-  const auto [buffer, part] = nb::cast<std::pair<uint8_t, uint32_t>>(chunk);
-  return Chunk{Chunk::Buffer{buffer}, part};
-}
-
-Stage to_stage(nb::handle source) {
-  Stage stage;
-  for (nb::handle send : source.attr("sends")) {
-    stage.sends.push_back(
-        {to_chunk(send.attr("chunk")), nb::cast<std::vector<int>>(send.attr("ranks"))});
-  }
-  for (nb::handle item : source.attr("combines")) {
-    Combine combine{to_chunk(item.attr("target")), {}, nb::cast<bool>(item.attr("final"))};
-    for (nb::handle from : item.attr("sources")) {
-      if (PyLong_Check(from.ptr())) {
-        combine.sources.emplace_back(nb::cast<int>(from));
-      } else {
-        combine.sources.emplace_back(*to_chunk(from));
-      }
-    }
-    stage.combines.push_back(std::move(combine));
-  }
-  return stage;
-}
 
 bool wait_for(Engine& engine, const Operation& operation, double seconds) {
   engine.require_own_process();
@@ -115,13 +73,7 @@ class Caller {
 
   std::vector<int> learn(const SignatureFields& signature, int peer, nb::handle source,
                          size_t slice_bytes) {
-    std::vector<Stage> stages;
-    for (nb::handle stage : source.attr("stages")) stages.push_back(to_stage(stage));
-    auto plan = std::make_shared<Plan>(nb::cast<uint32_t>(source.attr("parts")),
-                                       nb::cast<std::vector<uint32_t>>(source.attr("input")),
-                                       nb::cast<std::vector<uint32_t>>(source.attr("output")),
-                                       std::move(stages), slice_bytes, group_->rank,
-                                       static_cast<int>(group_->members.size()));
+    const auto plan = to_plan(source, slice_bytes, group_->rank, group_->members.size());
     if (plans_.size() == kPlansMax) plans_.clear();
     plans_[key(to_signature(signature), peer)] = plan;
     return plan->peers;
@@ -257,26 +209,27 @@ void bind_generation(nb::module_& m) {
       .def("check_for_deserters", &Generation::check_for_deserters)
       .def(
           "enter",
-          [](Generation& g, const SignatureFields& fields, bool on_device) {
-            const Call call = g.enter(kCollectives, -1, to_signature(fields));
+          [](Generation& g, const SignatureFields& fields, bool on_device, uint32_t lane) {
+            const Call call = g.enter(lane, -1, to_signature(fields));
             if (on_device) {
               g.recorder->begin(g.number, call, -1, g.peer_ids.size(), Recorder::Entry::kOnDevice,
                                 Clock::now());
             }
-            return call.number;
+            return id_of(call);
           },
-          nb::arg("signature"), nb::arg("on_device") = false)
+          nb::arg("signature"), nb::arg("on_device") = false, nb::arg("lane") = 0)
       .def("leave",
-           [](Generation& g, uint32_t number, uint64_t nanoseconds, bool failed, bool overlapped) {
-             g.recorder->end_on_device(g.number, number, nanoseconds, failed, overlapped);
+           [](Generation& g, uint64_t id, uint64_t nanoseconds, bool failed, bool overlapped) {
+             g.recorder->end_on_device(g.number, id, nanoseconds, failed, overlapped);
            })
       .def("entered_by_lane", &Generation::entered_by_lane)
       .def("yet_to_enter", &Generation::yet_to_enter)
       .def("trickles", &trickles)
       .def(
           "revoke",
-          [](Generation& g, Fault::Kind kind, int culprit, uint32_t call_number) {
-            const Call call = g.recall(kCollectives, call_number, -1).value_or(Call{});
+          [](Generation& g, Fault::Kind kind, int culprit, uint64_t id) {
+            const Call call =
+                g.recall(id >> 32, static_cast<uint32_t>(id), culprit).value_or(Call{});
             if (kind == Fault::kMismatch) return g.report_mismatch(call, culprit, std::nullopt);
             g.revoke({kind, culprit, g.rank, call});
           },
@@ -327,6 +280,7 @@ void bind_engine(nb::module_& m) {
 void bind_calls(nb::module_& m) {
   nb::class_<Handle>(m, "Operation")
       .def_prop_ro("failed", [](Handle& h) { return h.operation->state == Operation::kFailed; })
+      .def_prop_ro("call_id", [](Handle& h) { return id_of(h.operation->call()); })
       .def("done", [](Handle& h) { return h.operation->state != Operation::kPending; })
       .def("announce", [](Handle& h) { h.operation->announce = true; })
       .def("wait", [](Handle& h, double seconds) {
@@ -385,4 +339,5 @@ NB_MODULE(_engine, m) {
   bind_calls(m);
   bind_reductions(m);
   bind_rails(m);
+  bind_device_queue(m);
 }

@@ -65,23 +65,32 @@ int64_t Recorder::end(size_t slot, bool failed, uint64_t bytes) {
   return now - entry.began;
 }
 
-void Recorder::end_on_device(uint32_t generation, uint32_t number, uint64_t nanoseconds,
+void Recorder::end_on_device(uint32_t generation, uint64_t call_id, uint64_t nanoseconds,
                              bool failed, bool overlapped) {
-  const int64_t now = nanoseconds_of(Clock::now());
   std::lock_guard lock(mutex_);
   for (size_t age = 1; age <= kEntries; ++age) {
     Entry& entry = entries_[(next_ - age) % kEntries];
     if (entry.state != Entry::kPending || entry.kind != Entry::kOnDevice ||
-        entry.number != number || entry.generation != generation) {
+        id_of({entry.lane, entry.number, {}}) != call_id || entry.generation != generation) {
       continue;
     }
-    entry.device_nanoseconds = nanoseconds;
-    const uint64_t blocks = comes_in_blocks(entry.collective) ? entry.group_size : 1;
-    close(entry, failed, blocks * entry.elements * item_bytes(entry.dtype), now);
-    device_hidden_ += std::exchange(device_tail_, 0);
-    (overlapped ? device_tail_ : device_blocked_) += static_cast<int64_t>(nanoseconds);
-    return;
+    return close_on_device(entry, nanoseconds, failed, overlapped);
   }
+}
+
+void Recorder::end_on_device(size_t slot, uint64_t nanoseconds, bool failed, bool overlapped) {
+  if (slot == kNoSlot) return;
+  std::lock_guard lock(mutex_);
+  close_on_device(entries_[slot], nanoseconds, failed, overlapped);
+}
+
+void Recorder::close_on_device(Entry& entry, uint64_t nanoseconds, bool failed, bool overlapped) {
+  entry.device_nanoseconds = nanoseconds;
+  const uint64_t blocks = comes_in_blocks(entry.collective) ? entry.group_size : 1;
+  const uint64_t bytes = blocks * entry.elements * item_bytes(entry.dtype);
+  close(entry, failed, bytes, nanoseconds_of(Clock::now()));
+  device_hidden_ += std::exchange(device_tail_, 0);
+  (overlapped ? device_tail_ : device_blocked_) += static_cast<int64_t>(nanoseconds);
 }
 
 void Recorder::close(Entry& entry, bool failed, uint64_t bytes, int64_t now) {

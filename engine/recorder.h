@@ -20,6 +20,9 @@ inline int64_t nanoseconds_of(Clock::time_point time) {
   return std::chrono::nanoseconds(time.time_since_epoch()).count();
 }
 
+// Names a call within its generation. For a collective of the whole group, that is its number.
+inline uint64_t id_of(const Call& call) { return uint64_t{call.lane} << 32 | call.number; }
+
 // Adds to a counter that only one thread at a time writes, without a locked instruction.
 inline void add_to(std::atomic<uint64_t>& counter, uint64_t amount) {
   counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
@@ -71,8 +74,9 @@ class Recorder {
                Clock::time_point now);
   // Returns how many nanoseconds have passed since `begin`.
   int64_t end(size_t slot, bool failed, uint64_t bytes);
-  void end_on_device(uint32_t generation, uint32_t number, uint64_t nanoseconds, bool failed,
+  void end_on_device(uint32_t generation, uint64_t call_id, uint64_t nanoseconds, bool failed,
                      bool overlapped);
+  void end_on_device(size_t slot, uint64_t nanoseconds, bool failed, bool overlapped);
 
   // The thread that calls this is the one whose waits count from now on.
   void begin_step();
@@ -100,6 +104,7 @@ class Recorder {
 
   size_t free_slot();
   void close(Entry& entry, bool failed, uint64_t bytes, int64_t now);
+  void close_on_device(Entry& entry, uint64_t nanoseconds, bool failed, bool overlapped);
 
   mutable std::mutex mutex_;
   std::vector<Entry> entries_{kEntries};

@@ -73,6 +73,6 @@ class Audit:
         if not self._abandoned[self._rank]:
             self._abandoned[self._rank] = first_call_number
 
-    def is_abandoned(self, call_number: int) -> bool:
-        """Whether some rank's stream may have gone through that call's gates without waiting."""
-        return any(0 < first <= call_number for first in self._abandoned[: self._size])
+    def first_abandoned(self) -> int:
+        """From which call on some rank's stream may have gone through the gates without waiting."""
+        return min(filter(None, self._abandoned[: self._size]), default=0)

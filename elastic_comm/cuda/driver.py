@@ -8,9 +8,13 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from elastic_comm import _engine
 from elastic_comm.cuda.abi import THREADS
 
 __all__ = ["Arguments", "Device", "DriverError", "check", "cu", "device_at", "visible_devices"]
+
+# Whose functions engine/cuda_driver.cpp declares.
+_API_VERSION = 12000
 
 
 class DriverError(RuntimeError):
@@ -25,11 +29,25 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[-1]
 
 
+def _address_of(name: str) -> int:
+    status, address, _ = cu.cuGetProcAddress(name.encode(), _API_VERSION, 0)
+    check((status,))
+    if not int(address):
+        raise DriverError(f"this CUDA driver has no {name}; it must be of CUDA 12.4 or newer")
+    return int(address)
+
+
+@functools.cache
+def _start() -> None:
+    check(cu.cuInit(0))
+    _engine.use_cuda_driver(_address_of, lambda status: check((cu.CUresult(status),)))
+
+
 class Device:
     """A GPU. Inside `with device:`, the context that CuPy and PyTorch use for it is current."""
 
     def __init__(self, ordinal: int) -> None:
-        check(cu.cuInit(0))
+        _start()
         self.ordinal = ordinal
         self.handle = check(cu.cuDeviceGet(ordinal))
         self.uuid = _uuid_of(self.handle)
@@ -37,6 +55,9 @@ class Device:
         self._context_address = int(self.context)
         count = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
         self.multiprocessors: int = check(cu.cuDeviceGetAttribute(count, self.handle))
+        major = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        # Whether a kernel can be launched before the one ahead of it has ended.
+        self.starts_early: bool = check(cu.cuDeviceGetAttribute(major, self.handle)) >= 9
         with self.setting_up():
             self.side_stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
@@ -108,17 +129,11 @@ class Arguments:
         self._pointers = (c_uint64 * len(values))(*map(addressof, values))
         self._address = addressof(self._pointers)
 
+    def kernel(
+        self, function: Any, blocks: int, threads: int = THREADS, shared_bytes: int = 0
+    ) -> _engine.Kernel:
+        """It serves for as long as these arguments live."""
+        return _engine.Kernel(int(function), blocks, threads, shared_bytes, self._address)
+
     def launch(self, function: Any, blocks: int, stream: int, threads: int = THREADS) -> None:
-        config = _launch_config(blocks, threads, stream)
-        result = cu.cuLaunchKernelEx(config, function, self._address, 0)
-        if result[0]:
-            check(result)
-
-
-@functools.lru_cache(maxsize=1024)
-def _launch_config(blocks: int, threads: int, stream: int) -> Any:
-    config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.hStream = cu.CUstream(stream)
-    return config
+        self.kernel(function, blocks, threads).launch(int(stream))

@@ -49,6 +49,7 @@ _GREETING = struct.Struct("<16s16sQQIIIBB??")
 
 @dataclass(frozen=True)
 class Group:
+    fabric: Fabric
     geometry: plans.Geometry
     parameters: abi.Group
     board: Board
@@ -119,8 +120,9 @@ class Scratches:
             epochs=tuple(greeting.epoch for greeting in ranks),
         )
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
+        takes_turns = _takes_turns(ranks)
         return Group(
-            geometry, parameters, board, gates, _takes_turns(ranks), shares_context, is_connected
+            fabric, geometry, parameters, board, gates, takes_turns, shares_context, is_connected
         )
 
     def _greet(self, config: Config, epoch: int) -> bytes:

@@ -1,9 +1,10 @@
 """A call as its kernel takes it. A job holds no array, so it can be kept for the next such call."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-from elastic_comm import prepare
+from elastic_comm import _engine, prepare
 from elastic_comm.arrays import View, overlap
 from elastic_comm.calls import Collective, Signature
 from elastic_comm.cuda import abi, arrays, plans
@@ -31,6 +32,22 @@ class Job:
     reads: Span
     writes: Span
     is_final: bool  # Otherwise it stages an array that it could lend once all peers have mapped it.
+    shared_bytes: int = 0
+    # With no function: puts the call on the given stream, in place of the copy engine.
+    enqueue: Callable[[int], None] | None = None
+    native: _engine.DeviceJob = field(init=False)
+
+    def __post_init__(self) -> None:
+        kernel = None
+        if self.function is not None:
+            shape = self.lanes, self.threads, self.shared_bytes
+            kernel = self.arguments.kernel(self.function, *shape)
+        self.native = _engine.DeviceJob(self.signature, kernel, *self.group.fabric.numbering)
+
+    def outer_call_number(self) -> int:
+        """Where the engine does not number this job's calls, they are parts of the fabric's."""
+        fabric = self.group.fabric
+        return 0 if fabric.numbering[0] else fabric.note_call(self.signature)
 
     def depends_on(self, other: "Job") -> bool:
         pairs = (self.reads, other.writes), (self.writes, other.reads), (self.writes, other.writes)

@@ -105,16 +105,13 @@ class CudaPath:
             return job if job and job.is_final else None
 
     def repeat(
-        self, fabric: Fabric, job: Job, held: object, stream: int, timeout: float
+        self, fabric: Fabric, job: Job, held: object, stream: int, timeout: float, overlapped: bool
     ) -> CudaOperation | None:
         """Queues a call that `learn` has prepared. None if it has to take the long way."""
         with self._lock:
-            is_current = job.group is self._group and fabric is self._ledger.fabric
-            if not is_current or self._closed or fabric.is_stopped():
+            if job.group is not self._group or fabric is not self._ledger.fabric or self._closed:
                 return None
-            if not self._gpu.is_current() or cu.cuStreamIsCapturing(stream)[1]:
-                return None
-            return self._launcher.queue(job, held, stream, timeout)
+            return self._launcher.repeat(job, held, stream, timeout, overlapped)
 
     @contextlib.contextmanager
     def sharing_launches(self) -> Iterator[None]:

@@ -97,11 +97,9 @@ class ShortWay:
             if job is None:
                 return None
         stream = stream_of(path.device)
-        operation = path.repeat(self._fabric, job, (x, out), stream, timeout)
-        if operation is None:
-            return None
-        operation.overlapped = not blocking and stream != 0
-        return job.signature, operation
+        overlapped = not blocking and stream != 0
+        operation = path.repeat(self._fabric, job, (x, out), stream, timeout, overlapped)
+        return None if operation is None else (job.signature, operation)
 
 
 def _prepare(

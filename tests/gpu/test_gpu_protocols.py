@@ -153,8 +153,8 @@ def batches(comm):
     lengths = [1, 3000, 17, 0, 900] * 4
     parts = [everybodys(comm, np.float32, length, seed) for seed, length in enumerate(lengths)]
     arrays = [cupy.asarray(part[comm.rank]) for part in parts]
-    launcher = comm._dispatcher.cuda._launcher
-    before = launcher._ticket
+    calls = comm._dispatcher.cuda._ledger.calls
+    before = calls.ticket
     # One rank does without, which the others must not notice.
     with comm.batch() if comm.rank else contextlib.nullcontext():
         for x in arrays:
@@ -162,7 +162,7 @@ def batches(comm):
         comm.all_reduce(arrays[-1])
         gathered = [comm.all_gather(x) for x in arrays[:3]]
     comm.barrier()
-    assert launcher._ticket - before == (4 if comm.rank else 24)
+    assert calls.ticket - before == (4 if comm.rank else 24)
     expected = [reduced(part) for part in parts]
     expected[-1] = reduced([expected[-1]] * comm.size)
     for x, wanted in zip(arrays, expected, strict=True):

@@ -1,0 +1,35 @@
+// The few functions of CUDA's driver that queueing a call needs. Python looks them up, so the
+// engine builds and runs without CUDA. The caller holds the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+
+namespace elastic::cuda {
+
+using Context = uintptr_t;
+using Stream = uintptr_t;
+
+struct Kernel {
+  uintptr_t function;
+  uint32_t blocks, threads, shared_bytes;
+  uintptr_t parameters;  // The address of an array of pointers, which the launch reads through.
+};
+
+// `find(name)` gives a function's address, and `fail(status)` raises that status as an error.
+void use_driver(nanobind::callable find, nanobind::callable fail);
+
+Context current_context();
+// Also where the stream cannot say, since some other one's capture forbids its use.
+bool may_be_capturing(Stream stream);
+// Unlike its handle, this never names another stream later.
+uint64_t id_of(Stream stream);
+
+// The next two may wait for room in the stream, and let go of the GIL meanwhile.
+
+// With `starts_early`, the kernel itself waits for the one before it, which hides its launch.
+void launch(const Kernel& kernel, Stream stream, bool starts_early);
+void wait_until_at_least(Stream stream, uintptr_t address, uint64_t value);
+
+}  // namespace elastic::cuda
