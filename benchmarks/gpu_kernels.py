@@ -4,159 +4,73 @@ Rank r takes GPU r modulo the number of GPUs, so with several this measures the 
 """
 
 import argparse
-import contextlib
-import functools
 import os
 import statistics
-import sys
 import time
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 from gpu_nccl import Nccl
-from gpu_peers import ROUNDS, SIZES, in_processes, processes, show, spread
+from gpu_peers import ROUNDS, SIZES, in_processes, name_the_gpus, processes, run_parts, show, spread
+from gpu_ranks import LARGEST, Ranks
 
-import elastic_comm as ec
 from elastic_comm.cuda.probe import require_gpu
 
 GROUPS = (2, 4, 8)
-LARGEST = max(SIZES.values())
+ORDINARY, SYMMETRIC = "ordinary", "symmetric"
+TUNED, WINDOWS, DEFAULT = "NCCL tuned", "NCCL tuned, its windows", "NCCL with its defaults"
+# With its defaults, it can hang where ranks share a GPU.
+NCCL_SECONDS = 30
 ORDINARY_TARGET, CELL_TARGET, SYMMETRIC_TARGET = 2.5, 1.25, 3.3
 FLOOR_TARGET, OVERLAP_TARGET = 0.8, 0.9
 LATENCY_TARGET_US, QUEUE_TARGET_US = 5, 10
 
 
-class Ranks:
-    def __init__(self, size, **settings):
-        import cupy
-
-        self.size = size
-        self.devices = [cupy.cuda.Device(rank % require_gpu()) for rank in range(size)]
-        self.comms = ec.init_all(self.devices, timeout=10, config=settings)
-        self.streams = []
-        for device in self.devices:
-            with device:
-                self.streams.append(cupy.cuda.Stream(non_blocking=True))
-
-    def each(self, function):
-        results = []
-        for rank, (device, stream) in enumerate(zip(self.devices, self.streams, strict=True)):
-            with device, stream:
-                results.append(function(rank))
-        return results
-
-    def synchronize(self):
-        for stream in self.streams:
-            stream.synchronize()
-        if error := self.comms[0].async_error():
-            raise error
-
-    def arrays(self, symmetric):
-        """Inputs and outputs of the largest size."""
-        import cupy
-
-        def allocate(rank):
-            return (self.comms[rank].empty if symmetric else cupy.empty)(LARGEST // 4, np.float32)
-
-        return self.filled(self.each(allocate)), self.each(allocate)
-
-    def filled(self, arrays):
-        import cupy
-
-        def fill(rank):
-            arrays[rank][...] = cupy.arange(LARGEST // 4, dtype=cupy.int32) % 29 + rank
-
-        self.each(fill)
-        self.synchronize()
-        return arrays
-
-    def capture(self, call, calls, together=contextlib.nullcontext):
-        """Returns a function that gives the seconds of one call on the slowest rank."""
-        self.each(lambda rank: self.streams[rank].begin_capture())
-        for _ in range(calls):
-            with together():
-                self.each(call)
-        graphs = self.each(lambda rank: self.streams[rank].end_capture())
-        self.each(lambda rank: graphs[rank].upload())
-        self.synchronize()
-        return functools.partial(self._time, graphs, calls)
-
-    def _time(self, graphs, calls):
-        import cupy
-
-        def replay(rank):
-            graphs[rank].launch()
-            return self.streams[rank].record(cupy.cuda.Event())
-
-        # The first replay lines the ranks up, and the second is timed.
-        events = [self.each(replay) for _ in range(2)]
-        self.synchronize()
-        return max(map(cupy.cuda.get_elapsed_time, *events)) / 1e3 / calls
-
-    def time_all_reduces(self, ways, nbytes):
-        """Takes turns. A way is a call, its inputs and outputs, and what groups the calls."""
-        elements, timers = nbytes // 4, {}
-        for name, (all_reduce, inputs, outputs, together) in ways.items():
-
-            def call(rank, all_reduce=all_reduce, inputs=inputs, outputs=outputs):
-                all_reduce(rank, inputs[rank][:elements], outputs[rank][:elements])
-
-            timers[name] = self.capture(call, 5 if nbytes > 16 << 20 else 100, together)
-            self.each(lambda rank, outputs=outputs: outputs[rank][:elements].fill(-1))
-            self.synchronize()
-            timers[name]()
-            for rank in range(self.size):
-                with self.devices[rank]:
-                    expected = (inputs[rank][:elements] - rank) * self.size + sum(range(self.size))
-                    assert (outputs[rank][:elements] == expected).all(), f"{name} is wrong"
-        rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
-        return dict(zip(timers, zip(*rounds, strict=True), strict=True))
-
-    def our_way(self, arrays):
-        return (
-            lambda rank, x, out: self.comms[rank].all_reduce(x, out=out),
-            *arrays,
-            contextlib.nullcontext,
-        )
-
-    def nccl_way(self, nccl, inputs, outputs):
-        def all_reduce(rank, x, out):
-            nccl.all_reduce(rank, x, out, self.streams[rank])
-
-        # It connects at the first call of each size, which a capture cannot hold.
-        for nbytes in SIZES.values():
-            with nccl.group():
-                self.each(lambda r, n=nbytes // 4: all_reduce(r, inputs[r][:n], outputs[r][:n]))
-            self.synchronize()
-        return all_reduce, inputs, outputs, nccl.group
-
-
 def measure_group(_, size, library):
-    """Prints its rows as they come. Returns the medians by size, and the shares of the floor."""
+    """The times by size and way, and the shares of the floor."""
     ranks = Ranks(size)
     ordinary, symmetric = ranks.arrays(symmetric=False), ranks.arrays(symmetric=True)
     rate, shares = floor_shares(ranks, *symmetric)
     print(f"\n{size} ranks. Share of the memory floor at 256 MiB, for {rate / 1e9:,.0f} GB/s")
     show("", "", *shares)
     show("", "", *(spread(values, 1) for values in shares.values()))
-    ways = {"ordinary": ranks.our_way(ordinary), "symmetric": ranks.our_way(symmetric)}
+    ways = {ORDINARY: ranks.our_way(ordinary), SYMMETRIC: ranks.our_way(symmetric)}
     if library:
-        nccl = Nccl(library, [device.id for device in ranks.devices])
-        ways[f"NCCL {nccl.version()}"] = ranks.nccl_way(nccl, *ordinary)
+        nccl = Nccl(library, [device.id for device in ranks.devices], tuned=True)
+        print(f"NCCL is {nccl.version()}. Tuned, it has NCCL_GRAPH_MIXING_SUPPORT=0.")
+        ways[TUNED] = ranks.nccl_way(nccl, *ordinary)
         try:
             inputs, outputs = (nccl.windows(ranks.devices, LARGEST // 4) for _ in range(2))
-            ways["NCCL on its windows"] = ranks.nccl_way(nccl, ranks.filled(inputs), outputs)
+            ways[WINDOWS] = ranks.nccl_way(nccl, ranks.filled(inputs), outputs)
         except RuntimeError as problem:
             print(f"NCCL's symmetric windows are left out: {problem}")
+    times = {label: ranks.time_all_reduces(ways, nbytes) for label, nbytes in SIZES.items()}
+    return times, [statistics.median(values) for values in shares.values()]
+
+
+def measure_default_nccl(_, size, library):
+    ranks = Ranks(size, has_comms=False)
+    nccl = Nccl(library, [device.id for device in ranks.devices], tuned=False)
+    ways = {DEFAULT: ranks.nccl_way(nccl, *ranks.arrays(symmetric=False))}
+    return {label: ranks.time_all_reduces(ways, nbytes) for label, nbytes in SIZES.items()}
+
+
+def time_group(size, library):
+    """Prints its table. Returns the medians by size and way, and the shares of the floor."""
+    times, shares = in_processes(1, measure_group, size, library)
+    if library:
+        try:
+            more = in_processes(1, measure_default_nccl, size, library, seconds=NCCL_SECONDS)
+            times = {label: row | more[label] for label, row in times.items()}
+        except (RuntimeError, TimeoutError) as problem:
+            print(f"{DEFAULT} is left out: {problem}")
     print("Out-of-place fp32 all-reduce, in us")
-    show("", "", *ways)
-    medians = {}
-    for label, nbytes in SIZES.items():
-        times = ranks.time_all_reduces(ways, nbytes).values()
-        show("", label, *(spread(values, 1e-6) for values in times))
-        medians[label] = [statistics.median(values) for values in times]
-    return medians, [statistics.median(values) for values in shares.values()]
+    show("", "", *times["1 KiB"])
+    for label, row in times.items():
+        show("", label, *(spread(values, 1e-6) for values in row.values()))
+    median = statistics.median
+    return {label: {w: median(row[w]) for w in row} for label, row in times.items()}, shares
 
 
 def judge(name, value, target, at_most=False):
@@ -164,24 +78,29 @@ def judge(name, value, target, at_most=False):
     return value <= target if at_most else value >= target
 
 
+def judge_beside(peer, cells):
+    ordinary, symmetric = ([c[peer] / c[way] for c in cells] for way in (ORDINARY, SYMMETRIC))
+    mean = statistics.geometric_mean
+    return [
+        judge(f"{peer} over ordinary arrays, geometric mean", mean(ordinary), ORDINARY_TARGET),
+        judge("The same in the closest cell", min(ordinary), CELL_TARGET),
+        judge(f"{peer} over symmetric memory, geometric mean", mean(symmetric), SYMMETRIC_TARGET),
+    ]
+
+
 def time_kernels(options):
     library = options.nccl and options.nccl.resolve()
-    groups = {size: in_processes(1, measure_group, size, library) for size in options.ranks}
+    groups = {size: time_group(size, library) for size in options.ranks}
     print()
     least = min(min(shares) for _, shares in groups.values())
     met = [judge("Least share of the floor", least, FLOOR_TARGET)]
     if 8 in groups:
-        latency = groups[8][0]["1 KiB"][0] * 1e6
+        latency = groups[8][0]["1 KiB"][ORDINARY] * 1e6
         met.append(judge("1 KiB on 8 ranks, us", latency, LATENCY_TARGET_US, at_most=True))
-    if library:
-        cells = np.array([row[:3] for medians, _ in groups.values() for row in medians.values()])
-        ordinary, symmetric = (cells[:, 2] / cells[:, column] for column in range(2))
-        mean = statistics.geometric_mean
-        met += [
-            judge("NCCL over ordinary arrays", mean(ordinary), ORDINARY_TARGET),
-            judge("The same in the closest cell", ordinary.min(), CELL_TARGET),
-            judge("NCCL over symmetric memory", mean(symmetric), SYMMETRIC_TARGET),
-        ]
+    cells = [cell for medians, _ in groups.values() for cell in medians.values()]
+    for peer in (TUNED, DEFAULT):
+        if all(peer in cell for cell in cells):
+            met += judge_beside(peer, cells)
     return all(met)
 
 
@@ -314,19 +233,11 @@ def main():
     if options.nccl and not options.nccl.is_file():
         parser.error(f"there is no file {options.nccl}")
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    try:
-        count = require_gpu()
-    except ec.ConfigError as error:
-        sys.exit(str(error))
-    import cupy
-
-    name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    print(f"{count} x {name}; median (lowest-highest)")
+    name_the_gpus()
     processes.set_forkserver_preload(
         ["cupy", "torch"] if options.parts != ["kernels"] else ["cupy"]
     )
-    missed = [part for part in options.parts if not PARTS[part](options)]
-    sys.exit(f"\nMissed its target: {', '.join(missed)}" if missed else None)
+    run_parts(PARTS, options.parts, options)
 
 
 if __name__ == "__main__":

@@ -9,16 +9,21 @@ _FLOAT32, _SUM, _SYMMETRIC = 7, 0, 1
 
 
 class Nccl:
-    """One communicator for each listed GPU, all in this process. Make only one of these."""
+    """One communicator for each listed GPU, all in this process. Make only one of these.
 
-    def __init__(self, path, gpus):
+    Tuned, it has no support for graphs that are replayed beside other calls, which makes small
+    replayed calls much faster. NCCL reads that setting once in a process.
+    """
+
+    def __init__(self, path, gpus, tuned):
         if (crowd := max(map(gpus.count, gpus))) > 1:
             # Ranks may share a GPU from 2.30 on, if all their blocks fit on it at once.
             os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
             os.environ.setdefault("NCCL_MAX_CTAS", str(128 // crowd))
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        # Replays are faster without it, and no call here runs beside a replay.
-        os.environ.setdefault("NCCL_GRAPH_MIXING_SUPPORT", "0")
+        os.environ.pop("NCCL_GRAPH_MIXING_SUPPORT", None)
+        if tuned:
+            os.environ["NCCL_GRAPH_MIXING_SUPPORT"] = "0"
         self._library = ctypes.CDLL(str(path))
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
         comms = (c_void_p * len(gpus))()
