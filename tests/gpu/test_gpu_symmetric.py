@@ -178,6 +178,7 @@ def outlives_its_communicator(comm):
     assert x.get().sum() == x.size
 
 
+@pytest.mark.gpu_alone
 def test_memory_is_used_again_or_given_back(pool):
     pool.run(2, outlives_its_communicator, cuda_wait="kernel")
 
