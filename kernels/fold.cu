@@ -2,7 +2,7 @@
 
 #include "elements.cuh"
 
-namespace elastic {
+using namespace elastic;
 
 // As in elastic_comm/nccl/recipes.py. The target may be the first row.
 struct Fold {
@@ -38,5 +38,3 @@ extern "C" __global__ void elastic_comm_fold_rows(Fold fold) {
   fold_as_one_of<Bool, Int8, Uint8, Int16, Uint16, Int32, Uint32, Int64, Uint64, Float16, Bfloat16,
                  Float32, Float64, Float8E4M3, Float8E5M2>(fold);
 }
-
-}  // namespace elastic
