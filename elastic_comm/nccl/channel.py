@@ -124,11 +124,10 @@ class Channel:
         except DriverError as problem:
             self.broken = problem
             self.generation.revoke_because(f"failed: {problem}")
-        if operation.call_number:
-            nanoseconds = int(milliseconds * 1e6) * is_sound
-            self.checks.fabric.note_ended(
-                operation.call_number, nanoseconds, not is_sound, operation.overlapped
-            )
+        nanoseconds = int(milliseconds * 1e6) * is_sound
+        self.generation.native.leave(
+            operation.call_number, nanoseconds, not is_sound, operation.overlapped
+        )
         self._events.append(operation.events)
         operation.failed, operation.held, operation.comparisons = not is_sound, None, []
         if not is_sound:

@@ -13,7 +13,6 @@ from elastic_comm import _engine
 from elastic_comm.algorithms.selection import Choice
 from elastic_comm.arrays import describe
 from elastic_comm.calls import Collective, Purpose, Signature, dtype_of
-from elastic_comm.host.fabric import GroupFabric
 from elastic_comm.host.group import Group
 from elastic_comm.prepare import Call
 
@@ -36,7 +35,6 @@ class Checks:
         agent, generation, members = group.agent, group.generation, group.members
         self._before = _Barriers(agent, generation, group.id, None if group.is_whole else members)
         self._after = _Barriers(agent, generation, group.id + CONFIRMING, members)
-        self.fabric = GroupFabric(self._before)
 
     def compare(
         self, group: Group, call: Call, timeout: float

@@ -92,8 +92,8 @@ class NcclPath:
                 operation.comparisons = channel.checks.compare(group, call, timeout)
                 communicator = channel.communicator or self._connect(group, channel)
                 with _failing(group):
-                    if group.is_whole:
-                        operation.call_number = channel.checks.fabric.note_queued(call.signature)
+                    native = group.generation.native
+                    operation.call_number = native.enter(call.signature, True, group.lane)
                     with channel.queueing(operation, stream):
                         _queue(channel, communicator, queue, stream)
         return operation
