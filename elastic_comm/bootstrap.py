@@ -102,7 +102,8 @@ def _leave_on_sigterm(comm: Communicator) -> None:
 def _on_sigterm(*_: object) -> None:
     global _terminated
     _terminated = True
-    if not _open:
+    # `close` may return a moment before its communicator is taken off the list.
+    if all(worker.agent.has_shut_down for worker in _open.copy().values()):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
     for comm in _open.copy():
