@@ -192,6 +192,8 @@ class Worker:
                 agent.end(End.LEFT, "this worker has left")
             elif not lifecycle.welcomed and time.monotonic() >= self._init_deadline:
                 agent.end(End.TIMED_OUT, _why_init_waits(agent))
+            if agent.start_rejoining():
+                return  # A founder that fell silent comes back as a joiner.
             if lifecycle.fate is not None:
                 self.ready.future.set_result(agent.fate_error())
                 agent.end(End.ABORTED, lifecycle.fate.detail)

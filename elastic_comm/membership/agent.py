@@ -71,6 +71,7 @@ class Agent:
         self.on_stop: Callable[[int], None] = lambda number: None
         self._wake = asyncio.Event()
         self._running: concurrent.futures.Future[None] | None = None
+        self._rejoining: concurrent.futures.Future[None] | None = None
         self.metrics.watch(self)
 
     def start(self) -> concurrent.futures.Future[None]:
@@ -107,11 +108,22 @@ class Agent:
         self._loop.call_soon_threadsafe(self._wake.set)
 
     def rejoin(self) -> None:
+        if rejoining := self.start_rejoining():
+            rejoining.result(GOODBYE_SECONDS + self.config.timeout)
+
+    def start_rejoining(self) -> concurrent.futures.Future[None] | None:
+        """Any thread, any number of times. None unless this worker has been removed."""
         with self.changed:
             if self.lifecycle.fate is None or self.lifecycle.fate.end is not End.REMOVED:
-                return
-            log.warning("%s; joining again", self.fate_error())
-        self.call(self._rejoin()).result(GOODBYE_SECONDS + self.config.timeout)
+                return None
+            if self._rejoining is None or self._rejoining.done():
+                log.warning("%s; joining again", self.fate_error())
+                self._rejoining = self.call(self._rejoin())
+            return self._rejoining
+
+    @property
+    def has_shut_down(self) -> bool:
+        return self._running is not None and self._running.done()
 
     def wait_closed(self) -> None:
         if self._running is not None and not on_control_thread():
