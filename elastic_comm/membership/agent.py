@@ -259,7 +259,7 @@ class Agent:
         await self.session.run()
 
     async def _shut_down(self) -> None:
-        await self.links.close()
+        self.links.switch_to(None)
         self.engine.close()
         self.on_event()
         gone = self.session.ends_with_a_peer and self.session.away_since is not None
@@ -270,6 +270,8 @@ class Agent:
                 if not self._talking.done() and self.session.expects_an_answer:
                     await asyncio.wait([self._talking], timeout=POLL_SECONDS)
         await self._stop_talking()
+        # Not before the goodbye is stored, since a port that refuses is taken for a death.
+        await self.links.close()
         self._loop.remove_reader(self.engine.events_fd)
         self.metrics.close()
         self.on_event = lambda: None
