@@ -39,6 +39,7 @@ COMMANDS = (
     Command("bench", "bench"),
     Command("topo", "topo"),
     Command("doctor", "doctor"),
+    Command("chaos", "chaos"),
 )
 
 

@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-import elastic_comm
 from elastic_comm.config import Config
 from elastic_comm.demo import model
 from elastic_comm.demo.display import Display, printable
@@ -23,7 +22,7 @@ from elastic_comm.demo.worker import STEPS
 from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.launcher.output import STDOUT
 from elastic_comm.launcher.supervisor import Launcher
-from elastic_comm.launcher.worker import Worker
+from elastic_comm.launcher.worker import Worker, module_command
 
 WORKERS = 3
 KILL_AT_STEP = 150
@@ -70,9 +69,7 @@ def read_text(path: Path | None) -> bytes:
 
 
 def worker_command() -> list[str]:
-    """Workers must import the package that this process did, wherever the current directory is."""
-    from_here = Path(elastic_comm.__file__).parent.parent == Path.cwd()
-    return [sys.executable, *([] if from_here else ["-P"]), "-m", "elastic_comm.demo.worker"]
+    return module_command("elastic_comm.demo.worker")
 
 
 class Demo:

@@ -29,7 +29,7 @@ ORPHAN_POLL_SECONDS = 0.01
 KILL_SECONDS_MAX = 60.0  # A process that is stuck in a driver outlasts even SIGKILL.
 
 
-def _prctl(option: int, value: int) -> None:
+def prctl(option: int, value: int) -> None:
     if ctypes.CDLL(None, use_errno=True).prctl(option, ctypes.c_ulong(value), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl failed")
 
@@ -115,7 +115,7 @@ def _end_orphans(number: int, seconds: float) -> None:
 
 
 def main() -> None:
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+    prctl(PR_SET_CHILD_SUBREAPER, 1)
     signals = _signal_pipe()
     # Unbuffered, or select would not see a line that was read ahead.
     launcher = open(0, "r+b", buffering=0)  # noqa: SIM115
@@ -126,7 +126,7 @@ def main() -> None:
         json.loads(command),
         stdin=subprocess.DEVNULL,
         process_group=0,
-        preexec_fn=lambda: _prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     _tell(launcher, "started", worker.pid)
     worker.returncode = _watch(worker.pid, launcher, signals)

@@ -23,6 +23,12 @@ KEEPER = Path(__file__).with_name("keeper.py")
 OutputHandler = Callable[["Worker", int, list[bytes]], None]
 
 
+def module_command(module: str) -> list[str]:
+    """Runs a module of the package that this process imported, whatever the current directory."""
+    from_here = Path(__file__).parents[2] == Path.cwd()
+    return [sys.executable, *([] if from_here else ["-P"]), "-m", module]
+
+
 def describe_status(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"

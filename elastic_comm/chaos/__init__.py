@@ -1,0 +1,1 @@
+"""`elastic-comm chaos`: a job that checks itself, under seeded faults."""

@@ -1,0 +1,136 @@
+"""A fault at each phase, on jobs that lose a rank and regain it for each case."""
+
+import asyncio
+import dataclasses
+import time
+import uuid
+from typing import NamedTuple
+
+import uvloop
+
+from elastic_comm.chaos.director import Director
+from elastic_comm.chaos.options import Options
+from elastic_comm.chaos.phases import PHASES, Cause, phases_on
+from elastic_comm.chaos.resources import ALLOWANCES, usage_of
+from elastic_comm.chaos.schedule import Episode, Fault
+from elastic_comm.config import Config
+
+BASELINE_SECONDS = 10
+# Threads of gRPC's pool come and go, and buffers fill as each kind of call is first made.
+LEEWAY = {**ALLOWANCES, "threads": 2, "memory": 4 * ALLOWANCES["memory"]}
+# There the victim is a member, and the others wait for it until it is removed.
+NAMED_AT = ("collective.before", "collective.inside", "collective.after", "vote.before")
+
+
+class Case(NamedTuple):
+    transport: str
+    fault: Fault
+    phase: str
+    twist: str = ""  # "joiner": one arrives meanwhile. "founder": the job is yet to start.
+
+    def __str__(self):
+        return "-".join(filter(None, [self.transport, self.fault.name, self.phase, self.twist]))
+
+
+def cases(transport, faults):
+    found = []
+    for fault in faults:
+        for phase in phases_on("cuda" if transport == "cuda" else "cpu"):
+            found.append(Case(transport, fault, phase.name))
+            if phase.cause is Cause.LOSS and fault is Fault.KILL:
+                found.append(Case(transport, fault, phase.name, "joiner"))
+            if phase.stage == "init" and phase.name != "init.announced":
+                found.append(Case(transport, fault, phase.name, "founder"))
+    return found
+
+
+def run_cases(chosen, *, jobs, config, options=None, leftovers=lambda director: []):
+    """Each case's problems. `jobs` run side by side, since they mostly wait."""
+    problems = {}
+
+    async def work_off(share):
+        # Founders last, so that the others share a job.
+        share = sorted(share, key=lambda case: (case.transport, case.twist == "founder"))
+        while share:
+            await _run_job(share, problems, config, options or Options(), leftovers)
+
+    async def run_all():
+        transports = sorted({case.transport for case in chosen})
+        each = max(jobs // len(transports), 1)
+        by_transport = [[case for case in chosen if case.transport == t] for t in transports]
+        shares = [some[n::each] for some in by_transport for n in range(each)]
+        await asyncio.gather(*map(work_off, shares))
+
+    uvloop.run(run_all())
+    return problems
+
+
+async def _run_job(share, problems, config, options, leftovers):
+    """Takes cases off `share`, until one fails or needs another job."""
+    case = share.pop(0)
+    transport = case.transport
+    on_gpu = transport == "cuda"
+    config = dataclasses.replace(
+        config,
+        job=f"phases-{uuid.uuid4().hex[:8]}",
+        transports=("cuda", "shm") if on_gpu else (transport,),
+    )
+    options = dataclasses.replace(options, device="cuda" if on_gpu else "cpu", shared_gpu=True)
+    director, found = Director(config, options, gpus=int(on_gpu)), []
+    async with director:
+        if case.twist == "founder":
+            await director.found(Episode(case.fault, case.phase))
+        else:
+            await director.found()
+            baseline = usage_of(director.elder.process.pid)
+            while not (found := await _play(director, case, baseline, leftovers)):
+                if not share or share[0].twist == "founder":
+                    break
+                problems[case], case = [], share.pop(0)
+        if director.audit.transports != {"shm" if on_gpu else transport}:
+            found.append(f"the data went over {director.audit.transports}")
+        await director.finish()
+    found += [f"{check}: {detail}" for check, detail in director.audit.findings]
+    problems[case] = found and [*found, *list(director.processes.log)[-120:]]
+
+
+async def _play(director, case, baseline, leftovers):
+    """The audit sees to results, steps, hangs, removals and wrong blame."""
+    episode = Episode.at(PHASES[case.phase], case.fault)
+    chance = sum(str(case).encode()) % 97 / 97
+    joiner = episode.joiner or case.twist == "joiner"
+    played = await director.play(dataclasses.replace(episode, joiner=joiner, chance=chance))
+    found = [] if played.fired else ["the fault did not fire"]
+    if case.phase in NAMED_AT and case.fault in (Fault.KILL, Fault.FREEZE):
+        found += ["no error named the victim"] * (not played.named)
+        found += [f"{played.discarded} steps were redone"] * (played.discarded > 1)
+    if case.fault in (Fault.LEAVE, Fault.PAUSE) and PHASES[case.phase].cause is Cause.STEP:
+        found += [f"{played.discarded} steps were redone"] * (played.discarded != 0)
+    while (size := len(director.crew.working)) != director.options.workers:
+        too_few = size < director.options.workers
+        await director.play(Episode(joiner=True) if too_few else Episode(Fault.LEAVE, chance=0))
+
+    def excess():
+        now = usage_of(director.elder.process.pid)
+        over = [name for name in now if now[name] > baseline[name] + LEEWAY[name]]
+        return [f"{name}: {baseline[name]} to {now[name]}" for name in over] + leftovers(director)
+
+    deadline = time.monotonic() + BASELINE_SECONDS
+    while (left := excess()) and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+    return found + left
+
+
+def require_passed(problems, case):
+    assert not problems[case], "\n".join(problems[case])
+
+
+def config_for(controller=None, heartbeat_timeout=2):
+    return Config(controller=controller, heartbeat_timeout=heartbeat_timeout, metrics_port=0)
+
+
+def selected(request, among):
+    """Those that this session runs, so that one case can be run alone."""
+    items = (item for item in request.session.items if item.module is request.module)
+    wanted = {item.callspec.params.get("case") for item in items if hasattr(item, "callspec")}
+    return [case for case in among if case in wanted]

@@ -1,0 +1,70 @@
+"""A real process is killed or frozen at each named phase, on each transport of the host."""
+
+import base64
+import re
+
+import pytest
+from phase_cases import cases, config_for, require_passed, run_cases, selected
+from support.services import ControllerProcess, Etcd, http_get
+
+from elastic_comm.chaos.options import Options
+from elastic_comm.chaos.phases import PHASES
+from elastic_comm.chaos.schedule import Fault
+from elastic_comm.chaos.traps import owner_of
+
+HARSH = [case for each in ("shm", "tcp") for case in cases(each, [Fault.KILL, Fault.FREEZE])]
+MILD = [
+    case for each in ("shm", "tcp") for case in cases(each, [Fault.LEAVE, Fault.PAUSE, Fault.BRINK])
+]
+OPTIONS = Options(step_seconds=0.04, state_bytes=3 << 20, message_bytes=128 << 10)
+
+
+def run_on_etcd(chosen, folder):
+    with Etcd(folder) as etcd, ControllerProcess("--etcd", etcd.url, "--metrics-port", 0) as leader:
+
+        def leftovers(director):
+            job, now = director.config.job, [hand.account for hand in director.crew.working]
+            living = {account.member.partition(".")[0] for account in now}
+            series = [
+                line
+                for line in http_get(f"http://{leader.metrics_address}/metrics").splitlines()
+                if job in line and set(re.findall(r'member="(\w+)', line)) - living
+            ]
+            everything = {"key": "AA==", "range_end": "AA==", "keys_only": True}
+            keys = [
+                base64.b64decode(each["key"]) for each in etcd.call("kv/range", **everything)["kvs"]
+            ]
+            own = [key for key in keys if job.encode() in key]
+            return series + [f"keys: {own}"] * (len(own) != 1)
+
+        config = config_for(leader.address)
+        return run_cases(chosen, jobs=6, config=config, options=OPTIONS, leftovers=leftovers)
+
+
+@pytest.fixture(scope="module")
+def harsh(request, tmp_path_factory):
+    return run_on_etcd(selected(request, HARSH), tmp_path_factory.mktemp("etcd"))
+
+
+@pytest.fixture(scope="module")
+def mild(request, tmp_path_factory):
+    return run_on_etcd(selected(request, MILD), tmp_path_factory.mktemp("etcd"))
+
+
+@pytest.mark.parametrize("name", PHASES)
+def test_each_phase_names_a_function(name):
+    assert callable(getattr(*owner_of(PHASES[name].point)))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("case", HARSH, ids=str)
+def test_a_kill_or_a_long_freeze(harsh, case):
+    require_passed(harsh, case)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("case", MILD, ids=str)
+def test_a_leave_or_a_shorter_freeze(mild, case):
+    require_passed(mild, case)
