@@ -39,7 +39,7 @@ class JobSpec(_message.Message):
     def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., max_size: _Optional[int] = ..., heartbeat_timeout: _Optional[float] = ..., progress_timeout: _Optional[float] = ..., shared_settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address", "cores", "other_tcp_addresses", "transports")
+    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address", "cores", "other_tcp_addresses", "transports", "tcp_mbits", "rdma_mbits", "host_rdma_mbits")
     ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,9 @@ class Member(_message.Message):
     CORES_FIELD_NUMBER: _ClassVar[int]
     OTHER_TCP_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    TCP_MBITS_FIELD_NUMBER: _ClassVar[int]
+    RDMA_MBITS_FIELD_NUMBER: _ClassVar[int]
+    HOST_RDMA_MBITS_FIELD_NUMBER: _ClassVar[int]
     id: str
     host: str
     pid: int
@@ -64,7 +67,10 @@ class Member(_message.Message):
     cores: int
     other_tcp_addresses: _containers.RepeatedScalarFieldContainer[str]
     transports: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., cores: _Optional[int] = ..., other_tcp_addresses: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ...) -> None: ...
+    tcp_mbits: int
+    rdma_mbits: int
+    host_rdma_mbits: int
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., cores: _Optional[int] = ..., other_tcp_addresses: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., tcp_mbits: _Optional[int] = ..., rdma_mbits: _Optional[int] = ..., host_rdma_mbits: _Optional[int] = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("loop", "steps")
