@@ -17,7 +17,9 @@ import numpy as np
 
 from elastic_comm import _engine, arrays
 from elastic_comm.arrays import View, as_numpy, describe
+from elastic_comm.calls import Collective
 from elastic_comm.config import Config
+from elastic_comm.cuda.message import Message
 from elastic_comm.host.fabric import GroupFabric
 from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
 from elastic_comm.prepare import Call
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 IN_FLIGHT_MAX = 1024
 SWEEP_AT_MIN = 4
 LET_GO_SECONDS = 1.0
+SHORT_WAYS_KEPT = 256
 
 Quick = Callable[[int, Any, Any, Any, Any], bool]
 Held = tuple[CallWork, Call, float | None, bool]  # With its timeout, and whether it blocks.
@@ -44,7 +47,7 @@ class Dispatcher:
         self._awaited: dict[concurrent.futures.Future[None], _engine.Operation] = {}
         self._sweep_at = SWEEP_AT_MIN
         self._fabric: GroupFabric | None = None
-        self._short_way: ShortWay | None = None
+        self._short_ways: dict[Group, ShortWay] = {}
         self.cuda: CudaPath | None = None
         self.nccl: NcclPath | None = None
         if "nccl" in config.transports:
@@ -71,21 +74,28 @@ class Dispatcher:
         """What a blocking call tries first. It returns False for whatever it does not know."""
         if self.nccl is not None and self.nccl.serves(group):
             return group.quick
-        fabric = self._fabric
-        if self.cuda is None or not group.is_whole or fabric is None:
+        if self.cuda is None or not self._is_current(group):
             return group.quick
-        if self._short_way is None or self._short_way.group is not group:
-            if fabric.number != group.generation.number:
-                return group.quick
+        if (way := self._short_ways.get(group)) is None:
             from elastic_comm.cuda.quick import ShortWay
 
-            self._short_way = ShortWay(self.cuda, group, fabric, self._config.timeout)
-        return self._short_way.run
+            if len(self._short_ways) >= SHORT_WAYS_KEPT:
+                self._short_ways.clear()
+            way = ShortWay(self.cuda, group, self._fabric_of(group), self._config.timeout)
+            self._short_ways[group] = way
+        return way.run
 
     def start_quickly(self, quick: Quick, *call: Any) -> CallWork | None:
-        """A non-blocking call, if `quick` is the short way to the GPU and knows it."""
-        way = self._short_way
-        return way.start(*call) if way is not None and way.run == quick else None
+        """A non-blocking call, if `quick` is a short way to the GPU and knows it."""
+        start = getattr(getattr(quick, "__self__", None), "start", None)
+        return start and start(*call)
+
+    def _is_current(self, group: Group) -> bool:
+        return self._fabric is not None and self._fabric.group.generation is group.generation
+
+    def _fabric_of(self, group: Group) -> GroupFabric:
+        assert self._fabric is not None
+        return self._fabric if group.is_whole else GroupFabric(group, self._fabric)
 
     def window(self, group: Group, shape: int | Sequence[int], dtype: Any) -> "Window":
         library, lengths, element = _describe_wish(shape, dtype)
@@ -110,6 +120,7 @@ class Dispatcher:
     def enter(self, group: Group) -> None:
         """For when the user's threads move to a new generation."""
         self._fabric = GroupFabric(group)
+        self._short_ways.clear()
         if self.cuda is not None:
             self.cuda.enter(self._fabric)
 
@@ -128,27 +139,34 @@ class Dispatcher:
             cuda = self.cuda if on_gpu else None
             with cuda.sharing_launches() if cuda else contextlib.nullcontext():
                 for work, call, timeout, blocking in calls:
-                    self.start(work, call, timeout, blocking)
+                    self.start(work, call, timeout, blocking, in_batch=True)
 
     def _shares_launches(self, held: Held) -> bool:
         return _is_for_kernels(held) and not (self.nccl and self.nccl.serves(held[0].group))
 
     def start(
-        self, work: CallWork, call: Call, timeout: float | None, blocking: bool = True
+        self,
+        work: CallWork,
+        call: Call,
+        timeout: float | None,
+        blocking: bool = True,
+        *,
+        in_batch: bool = False,
     ) -> None:
         """Queues a call. On the host it runs once somebody waits, or the engine is started."""
         view, stopped = call.input or call.output, work.group.generation.native.stopped
         if view is not None and view.device is not None and not stopped:
-            cuda = self.use_gpu(view.device)
+            cuda, seconds = self.use_gpu(view.device), timeout or self._config.timeout
             if self.nccl is not None and self.nccl.takes(work.group, call):
-                seconds = timeout or self._config.timeout
                 work.operation = self.nccl.submit(work.group, call, seconds, blocking)
+            elif not self._is_current(work.group):
+                pass
+            elif _is_message(call):
+                self._start_message(cuda, work, call, seconds, in_batch or not blocking)
+            else:
+                work.operation = cuda.submit(self._fabric_of(work.group), call, seconds, blocking)
+            if work.operation is not None:
                 return
-            if work.group.is_whole and self._fabric:
-                seconds = timeout or self._config.timeout
-                work.operation = cuda.submit(self._fabric, call, seconds, blocking)
-                if work.operation is not None:
-                    return
         self._make_room()
         # In a stopped generation the engine only notes the call, and fails it without a touch.
         staged = call if stopped else self._stage(call, work)
@@ -158,7 +176,18 @@ class Dispatcher:
         self._in_flight[work] = None
         work.watch = functools.partial(self._watch, operation)
 
+    def _start_message(
+        self, cuda: "CudaPath", work: CallWork, call: Call, seconds: float, beside: bool
+    ) -> None:
+        assert self._fabric is not None
+        self._make_room()
+        if message := cuda.message(self._fabric, work.group, call, seconds, beside=beside):
+            work.operation, work.deliver, work.on_done = message, message.deliver, self._forget
+            self._in_flight[work] = None
+
     def finish(self, work: CallWork) -> Any:
+        if isinstance(work.operation, Message):
+            work.operation.finish(work)
         if not isinstance(work.operation, _engine.Operation):
             return work.result
         work.group.finish(work.operation, work.description)
@@ -270,9 +299,13 @@ def _is_plain(view: View | None) -> bool:
 
 
 def _is_for_kernels(held: Held) -> bool:
-    work, call, _, _ = held
+    call = held[1]
     view = call.input or call.output
-    return view is not None and view.device is not None and work.group.is_whole
+    return view is not None and view.device is not None and not _is_message(call)
+
+
+def _is_message(call: Call) -> bool:
+    return call.signature.collective >= Collective.SEND
 
 
 def _describe_wish(

@@ -11,7 +11,16 @@ from cuda.bindings import driver as cu
 from elastic_comm import _engine
 from elastic_comm.cuda.abi import THREADS
 
-__all__ = ["Arguments", "Device", "DriverError", "check", "cu", "device_at", "visible_devices"]
+__all__ = [
+    "Arguments",
+    "Device",
+    "DriverError",
+    "check",
+    "cu",
+    "device_at",
+    "is_ready",
+    "visible_devices",
+]
 
 # Whose functions engine/cuda_driver.cpp declares.
 _API_VERSION = 12000
@@ -84,7 +93,7 @@ class Device:
     def check_health(self) -> None:
         """Raises if a fault in some kernel has broken the context."""
         with self.setting_up():
-            _is_ready(cu.cuStreamQuery(self.side_stream))
+            is_ready(cu.cuStreamQuery(self.side_stream))
 
     @contextlib.contextmanager
     def all_work(self) -> Iterator[Callable[[], bool]]:
@@ -93,12 +102,12 @@ class Device:
             event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
                 check(cu.cuCtxRecordEvent(self.context, event))
-                yield lambda: _is_ready(cu.cuEventQuery(event))
+                yield lambda: is_ready(cu.cuEventQuery(event))
             finally:
                 cu.cuEventDestroy(event)
 
 
-def _is_ready(result: tuple[Any, ...]) -> bool:
+def is_ready(result: tuple[Any, ...]) -> bool:
     if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
         return False
     check(result)

@@ -21,6 +21,13 @@ class Fabric(Protocol):
         """In rank order. An id names the same process in every generation."""
 
     @property
+    def whole(self) -> "Fabric":
+        """That of all ranks of the generation."""
+
+    @property
+    def is_whole(self) -> bool: ...
+
+    @property
     def numbering(self) -> tuple[Any, int, int, int]:
         """The engine's generation, the lane and the peer or -1 that number its calls; its size."""
 
@@ -44,18 +51,16 @@ class Fabric(Protocol):
     def note_call(self, signature: Signature) -> int:
         """Numbers a call that runs on the GPU, in one sequence with those on the host."""
 
-    def note_queued(self, signature: Signature) -> int:
-        """The same for a call that will be timed, and of whose end `note_ended` will tell."""
-
-    def note_ended(self, number: int, nanoseconds: int, failed: bool, overlapped: bool) -> None: ...
-
     def is_stopped(self) -> bool: ...
 
     def report_mismatch(self, call_number: int, rank: int) -> None:
         """Revokes the generation, because `rank` made another call under that number."""
 
     def report_timeout(self, call_number: int, rank: int) -> None:
-        """Revokes the generation, because `rank` did not do its part of that call in time."""
+        """Revokes the generation, because `rank` did not do its part of that call in time.
+
+        A lane with the number 0 stands for its latest call.
+        """
 
     def report_failure(self, detail: str) -> None:
         """Revokes the generation for a reason of this rank's own."""

@@ -14,6 +14,7 @@ from elastic_comm.cuda.memory import HostPage
 
 _ANY_BIT = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND)
 _RELEASED = 1 << 8 * abi.Gate.released.offset
+_CLOSED = 1 << 4  # Beside the four bits for turns: the call of the last turn has ended.
 _Row = abi.Gate * abi.RANKS_MAX
 
 
@@ -29,6 +30,7 @@ class Gates:
         self.address = self._page.address
         self._rank = rank
         self._turn = 0
+        self._closes = False
         row_offset = rank * ctypes.sizeof(_Row)
         self._by_sender = _Row.from_buffer(self._page.buffer, row_offset)[:size]
         self._awaited = [
@@ -41,8 +43,13 @@ class Gates:
 
     def next_bits(self) -> int:
         """What a kernel writes to open the next turn. It keeps the last open for a slow peer."""
-        self._turn += 1
+        self._turn, self._closes = self._turn + 1, False
         return _bit(self._turn) | _bit(self._turn - 1)
+
+    def closing_bits(self) -> int:
+        """What a call's last kernel writes. It opens no turn, since few wait for it."""
+        self._closes = True
+        return _bit(self._turn) | _bit(self._turn - 1) | _CLOSED
 
     def open(self, stream: Any) -> None:
         """Opens the next turn from the stream itself, after all that is queued on it."""
@@ -52,9 +59,17 @@ class Gates:
 
     def hold(self, stream: Any) -> None:
         """Holds up the stream until all peers have opened this turn."""
-        bits = _bit(self._turn) | _RELEASED
+        self._hold(stream, _bit(self._turn))
+
+    def hold_until_closed(self, stream: Any) -> None:
+        """Holds up the stream until all peers have ended the last call, if it said so."""
+        if self._closes:
+            self._closes = False
+            self._hold(stream, _CLOSED | _bit(self._turn + 1))
+
+    def _hold(self, stream: Any, bits: int) -> None:
         for address in self._awaited:
-            check(cu.cuStreamWaitValue64(stream, address, bits, _ANY_BIT))
+            check(cu.cuStreamWaitValue64(stream, address, bits | _RELEASED, _ANY_BIT))
 
     def release(self) -> None:
         """Lets this rank's stream through, now and for good."""
@@ -63,7 +78,7 @@ class Gates:
 
     def laggard(self) -> int | None:
         """A rank that has not opened the turn that this one opened last."""
-        own = self._by_sender[self._rank].opened
+        own = self._by_sender[self._rank].opened & ~_CLOSED
         latest = own & ~(own >> 1 | own << 3)
         behind = (rank for rank, gate in enumerate(self._by_sender) if latest & ~gate.opened)
         return next(behind, None)

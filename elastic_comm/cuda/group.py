@@ -1,4 +1,4 @@
-"""Sets a generation up: the ranks map each other's scratch and agree on how to work."""
+"""Sets a group up: the ranks map each other's scratch and agree on how to work."""
 
 import contextlib
 import ctypes
@@ -19,15 +19,17 @@ from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.gates import Gates
 from elastic_comm.cuda.memory import DeviceMemory
 from elastic_comm.cuda.regions import Regions
+from elastic_comm.cuda.seats import ALL_BYTES, SEATS_MAX, Seat
 
 _SCRATCH = "cuda-scratch"
+_NOT_ENABLED = "cuda is not among its transports"
 _PROCESS = uuid.uuid4().bytes
 # The ranks that one reaches, as bits, and why it does not reach the others.
 _OUTCOME = struct.Struct("<I160s")
 
 
 class Unavailable(Exception):
-    """This generation cannot use device memory. All ranks find that alike."""
+    """This group cannot use device memory. All ranks find that alike."""
 
 
 class _Greeting(NamedTuple):
@@ -40,16 +42,16 @@ class _Greeting(NamedTuple):
     blocks_max: int
     wait: int
     protocol: int
-    enabled: bool
     has_regions: bool
 
 
-_GREETING = struct.Struct("<16s16sQQIIIBB??")
+_GREETING = struct.Struct("<16s16sQQIIIBB?")
 
 
 @dataclass(frozen=True)
 class Group:
     fabric: Fabric
+    seat: Seat
     geometry: plans.Geometry
     parameters: abi.Group
     board: Board
@@ -62,33 +64,36 @@ class Group:
 class Scratches:
     """This rank's scratch and that of its peers, which stays mapped while they are members."""
 
-    def __init__(self, device: Device, nbytes: int, regions: Regions) -> None:
-        self._device, self._regions = device, regions
+    def __init__(self, device: Device, config: Config, regions: Regions) -> None:
+        self._device, self._config, self._regions = device, config, regions
         try:
-            self.own = DeviceMemory.allocate(device, nbytes)
+            self.own = DeviceMemory.allocate(device, ALL_BYTES)
         except DriverError as problem:
-            wish = f"{nbytes >> 20} MiB of scratch on GPU {device.ordinal}"
+            wish = f"{ALL_BYTES >> 20} MiB of scratch on GPU {device.ordinal}"
             raise DriverError(f"cannot allocate {wish}: {problem}") from None
         self.own.clear(device)  # Or an earlier communicator's packets might pass for ours.
         self._descriptor = self.own.export()
         self._offered_in: Fabric | None = None
         self._by_member: dict[str, DeviceMemory] = {}
 
-    def connect(
-        self, fabric: Fabric, signature: Signature, config: Config, epoch: int, status: int
-    ) -> Group:
-        """Collective, on behalf of the call with that signature. No kernel may be running."""
+    def offer(self, fabric: Fabric) -> None:
+        self._offered_in = fabric
+        fabric.offer(_SCRATCH, self._descriptor)
+
+    def connect(self, fabric: Fabric, signature: Signature, seat: Seat) -> Group:
+        """Collective, on behalf of the call with that signature."""
         if not fabric.shares_memory():
             raise Unavailable("its ranks do not all share memory")
         if len(fabric.member_ids) > abi.RANKS_MAX:
             raise Unavailable(f"it has more than {abi.RANKS_MAX} ranks")
-        self._offered_in = fabric
-        fabric.offer(_SCRATCH, self._descriptor)
+        self.offer(fabric)
         with _board_on_offer(fabric) as fetch_board, contextlib.ExitStack() as undo:
-            rows = fabric.exchange(signature, self._greet(config, epoch))
+            rows = fabric.exchange(signature, self._greet(seat))
             ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
-            reached, problem = self._map(fabric, ranks)
+            reached, problem = self._map_all(fabric, ranks, seat)
             geometry, gates = _geometry(fabric.rank, ranks), None
+            if not fabric.is_whole:
+                geometry = geometry._replace(uses_copy_engine=False)
             with _closing(fetch_board()) as descriptor:
                 board = map_board(descriptor)
                 try:
@@ -97,12 +102,12 @@ class Scratches:
                         undo.callback(gates.close)
                 except DriverError as reason:
                     reached, problem = 0, str(reason)
-            self._regions.join(fabric, board)
-            undo.callback(self._regions.leave, fabric.member_ids)
+            self._regions.join(seat.index, fabric, board)
+            undo.callback(self._regions.drop, seat.index)
             is_connected = _agree(fabric, signature, reached, problem)
             if not is_connected:
                 geometry = geometry._replace(is_ring=True, uses_copy_engine=False)
-                self._regions.leave(fabric.member_ids)
+                self._regions.drop(seat.index)
             elif any(greeting.has_regions for greeting in ranks):
                 self._regions.catch_up()
                 fabric.exchange(signature, b"mapped")
@@ -112,9 +117,9 @@ class Scratches:
             rank=rank,
             size=size,
             peers=_neighbours(rank, size) if geometry.is_ring else (1 << size) - 1,
-            epoch=epoch,
+            epoch=seat.parameters.epoch,
             own=self.own.address,
-            status=status,
+            status=seat.parameters.status,
             gates=gates.address if gates else 0,
             scratches=tuple(self._by_member.get(m, self.own).address for m in fabric.member_ids),
             epochs=tuple(greeting.epoch for greeting in ranks),
@@ -122,10 +127,19 @@ class Scratches:
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
         takes_turns = _takes_turns(ranks)
         return Group(
-            fabric, geometry, parameters, board, gates, takes_turns, shares_context, is_connected
+            fabric,
+            seat,
+            geometry,
+            parameters,
+            board,
+            gates,
+            takes_turns,
+            shares_context,
+            is_connected,
         )
 
-    def _greet(self, config: Config, epoch: int) -> bytes:
+    def _greet(self, seat: Seat) -> bytes:
+        config = self._config
         protocol = config.cuda_protocol
         if protocol == "auto" and config.algo in ("one_shot", "two_shot"):
             protocol = config.algo
@@ -134,32 +148,38 @@ class Scratches:
             process=_PROCESS,
             pid=os.getpid(),
             scratch_bytes=self.own.nbytes,
-            epoch=epoch,
+            epoch=seat.parameters.epoch,
             multiprocessors=self._device.multiprocessors,
             blocks_max=config.cuda_blocks or 0,
             wait=CUDA_WAITS.index(config.cuda_wait),
             protocol=CUDA_PROTOCOLS.index(protocol),
-            enabled="cuda" in config.transports,
             has_regions=len(self._regions) > 0,
         )
         return _GREETING.pack(*greeting)
 
-    def _map(self, fabric: Fabric, ranks: Sequence[_Greeting]) -> tuple[int, str]:
+    def _map_all(self, fabric: Fabric, ranks: Sequence[_Greeting], seat: Seat) -> tuple[int, str]:
         """A bit for each rank whose scratch is mapped, and a reason if any is not."""
-        if not ranks[fabric.rank].enabled:
-            return 0, "cuda is not among its transports"
+        if "cuda" not in self._config.transports:
+            return 0, _NOT_ENABLED
+        if seat.index >= SEATS_MAX:
+            return 0, f"it is in {SEATS_MAX} groups with different ranks already"
         reached, problem = 0, ""
         for rank, (member, greeting) in enumerate(zip(fabric.member_ids, ranks, strict=True)):
             try:
                 if rank != fabric.rank and member not in self._by_member:
-                    self._require_access(rank, greeting.gpu)
-                    descriptor = fabric.fetch(rank, _SCRATCH)
-                    scratch = DeviceMemory.of_peer(self._device, descriptor, greeting.scratch_bytes)
+                    scratch = self.map(fabric, rank, greeting.gpu, greeting.scratch_bytes)
                     self._by_member[member] = scratch
                 reached |= 1 << rank
             except (Unavailable, DriverError) as reason:
                 problem = str(reason)
         return reached, problem
+
+    def map(self, fabric: Fabric, rank: int, gpu: bytes, nbytes: int) -> DeviceMemory:
+        """A new mapping of the scratch that `rank` has offered."""
+        if "cuda" not in self._config.transports:
+            raise Unavailable(_NOT_ENABLED)
+        self._require_access(rank, gpu)
+        return DeviceMemory.of_peer(self._device, fabric.fetch(rank, _SCRATCH), nbytes)
 
     def _require_access(self, rank: int, gpu: bytes) -> None:
         # A GPU that this process cannot see has no handle, so there the mapping is the check.

@@ -79,7 +79,7 @@ def build(
     elif planned.protocol is Protocol.STEPS:
         arguments = Arguments(group.parameters, launch, described, loans)
         # Loans add a barrier, of which a host that queues each barrier would have to know.
-        is_final = is_gated or _lend(loans, regions, call, planned.plan, geometry)
+        is_final = is_gated or _lend(loans, regions, call, planned.plan, group)
     return Job(
         group,
         call.signature,
@@ -111,9 +111,10 @@ def _as_dense(call: prepare.Call, plan: abi.Plan, geometry: plans.Geometry) -> a
 
 
 def _lend(
-    loans: abi.Loans, regions: Regions, call: prepare.Call, plan: abi.Plan, geometry: plans.Geometry
+    loans: abi.Loans, regions: Regions, call: prepare.Call, plan: abi.Plan, group: Group
 ) -> bool:
     """Lends what it can. False if that will be more later."""
+    geometry = group.geometry
     source, target, size = call.input, call.output, geometry.size
     if not plan.targets.count or source is None:
         loans.input[:size] = [abi.NOTHING_TO_STAGE] * size
@@ -123,22 +124,22 @@ def _lend(
         return True  # Peers would read what this rank overwrites.
     own = [plan.sent[geometry.rank].offset] * size
     offsets = [part.offset for part in plan.sent[:size]] if plan.cell_stride else own
-    inputs = _addresses(regions, source, offsets)
+    inputs = _addresses(regions, group, source, offsets)
     if inputs is None:
         return False
     loans.input[: len(inputs)] = inputs
     if not (inputs and target and plan.hops == 2):
         return True
-    outputs = _addresses(regions, target, own)
+    outputs = _addresses(regions, group, target, own)
     loans.output[: len(outputs or ())] = outputs or []
     return outputs is not None
 
 
-def _addresses(regions: Regions, view: View, offsets: list[int]) -> list[int] | None:
+def _addresses(regions: Regions, group: Group, view: View, offsets: list[int]) -> list[int] | None:
     """Where each rank finds its offset. Empty if the array cannot be lent, and None if not yet."""
     region = regions.find(view.address, view.nbytes) if view.contiguous else None
     if region is None or any((view.address + offset) % abi.PACK_BYTES for offset in offsets):
         return []
-    bases = regions.addresses(region)
+    bases = regions.addresses(region, group.seat.index)
     start = view.address - region.memory.address
     return bases and [base + start + offset for base, offset in zip(bases, offsets, strict=True)]

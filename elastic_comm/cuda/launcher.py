@@ -9,11 +9,10 @@ import cupy
 from elastic_comm._engine import Kernel
 from elastic_comm.cuda import abi, copy_engine
 from elastic_comm.cuda.driver import Arguments, DriverError, check, cu, device_at
-from elastic_comm.cuda.fabric import Fabric
-from elastic_comm.cuda.group import Group
 from elastic_comm.cuda.jobs import Job
 from elastic_comm.cuda.ledger import CudaOperation, Ledger
 from elastic_comm.cuda.plans import Protocol
+from elastic_comm.cuda.seats import Switch
 
 # Nsight's tools set this. Without one, a range would cost a call's time and show nowhere.
 _PROFILER = "NVTX_INJECTION64_PATH"
@@ -31,8 +30,7 @@ class Launcher:
         self._held: list[_Entry] = []
         self._is_sharing = False
         self._is_profiled = _PROFILER in os.environ
-        self.fabric: Fabric
-        self.group: Group
+        self.switch: Switch
         gpu = device_at(device)
         self._calls.open(self.launch, int(gpu.context), self._finished_address, gpu.starts_early)
 
@@ -41,7 +39,8 @@ class Launcher:
     ) -> CudaOperation | None:
         """As `queue`, but None if the context is not current, or the stream is being captured."""
         group = job.group
-        if group is self.group and not (group.gates or self._is_sharing or self._is_profiled):
+        is_seated = group.seat is self.switch.seated
+        if is_seated and not (group.gates or self._is_sharing or self._is_profiled):
             try:
                 operation = self._calls.repeat(
                     job.native, self._ledger, arrays, stream, timeout, overlapped
@@ -98,6 +97,9 @@ class Launcher:
             for each, operation, _, _, _ in entries:
                 self._ledger.add(operation, each, timeout)
             self._calls.follow_last_call(stream, stream_id)
+            switch = self.switch
+            if job.group.seat is not switch.seated:
+                switch.move(job.group.seat, stream, timeout)
             if len(entries) > 1:
                 self._launch_batch([entry[0] for entry in entries], stream)
             elif (kernel := job.native.kernel) is None:
@@ -106,6 +108,8 @@ class Launcher:
                 self._launch_steps(job, kernel, stream)
             else:
                 self._calls.launch(kernel, stream, True)
+            if switch.returns_home:
+                self._move_home(stream, timeout)
         except BaseException as problem:
             self._give_up(job, problem)
             raise
@@ -113,6 +117,22 @@ class Launcher:
             self._calls.seal()
             if self._is_profiled:
                 cupy.cuda.nvtx.RangePop()
+
+    def _move_home(self, stream: int, timeout: float) -> None:
+        if self.switch.seated is not self.switch.home:
+            self.switch.move(self.switch.home, stream, timeout, self._calls.ticket + 1)
+            self._calls.ticket += 1
+
+    def prepare_for_graphs(self, timeout: float) -> int:
+        """Replays find the scratch with the whole group, once the returned ticket has ended."""
+        self.flush()
+        self.switch.returns_home = True
+        if self.switch.seated is self.switch.home:
+            return 0
+        stream = int(device_at(self._device).side_stream)
+        self._calls.follow_last_call(stream, self._calls.id_of(stream))
+        self._move_home(stream, timeout)
+        return self._calls.ticket
 
     def _give_up(self, job: Job, problem: BaseException) -> None:
         job.group.fabric.report_failure(f"{job.signature} was only partly queued: {problem!r}")
@@ -134,7 +154,7 @@ class Launcher:
                 if step:
                     gates.hold(stream)
                 launch.first_step, launch.end_step = step, abi.ALL_STEPS if is_last else step + 1
-                launch.gate_bits = 0 if is_last else gates.next_bits()
+                launch.gate_bits = gates.closing_bits() if is_last else gates.next_bits()
                 self._calls.launch(kernel, stream, False)
         finally:
             launch.first_step, launch.end_step, launch.gate_bits = 0, abi.ALL_STEPS, 0
@@ -152,7 +172,12 @@ class Launcher:
     def capture(self, job: Job, stream: int, timeout: float) -> CudaOperation:
         """The host follows no replay, so the operation counts as done."""
         self.flush()
+        seat, home = job.group.seat, self.switch.home
+        if seat is not home:
+            self.switch.launch(home, seat, stream, timeout)
         self._calls.capture(job.native, stream, timeout, job.outer_call_number())
+        if seat is not home:
+            self.switch.launch(seat, home, stream, timeout)
         return CudaOperation(self._ledger, None)
 
     def close(self) -> None:
@@ -165,7 +190,8 @@ def _can_share(held: list[_Entry], entry: _Entry) -> bool:
     return (
         len(held) < abi.BATCH_MAX
         and job.protocol is Protocol.PACKETS
-        and job.group is first[0].group
+        and job.group.seat is first[0].group.seat
+        and job.group.fabric.numbering == first[0].group.fabric.numbering
         and job.kernels is first[0].kernels
         and entry[2:] == first[2:]
         and not any(job.depends_on(other[0]) for other in held)

@@ -11,6 +11,7 @@ from elastic_comm.cuda.abi import DURATIONS_KEPT, Fault, Status
 from elastic_comm.cuda.fabric import Fabric
 
 if TYPE_CHECKING:
+    from elastic_comm.cuda.group import Group
     from elastic_comm.cuda.jobs import Job
 
 CudaOperation = DeviceCall
@@ -29,8 +30,6 @@ _OWN_FAULTS = {
 
 class Gates(Protocol):
     def release(self) -> None: ...
-
-    def laggard(self) -> int | None: ...
 
 
 class Audit(Protocol):
@@ -51,11 +50,12 @@ class Ledger:
         self._check_context = check_context
         self.calls = DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
         self._lock = threading.RLock()  # A signal handler may abort.
-        self._gates: Gates | None = None
+        self._gates: list[Gates] = []
         self._audit: Audit | None = None
         self._next_call_number = 1
         self._reported = False
-        self.fabric: Fabric | None = None
+        self.fabric: Fabric | None = None  # Of the whole generation.
+        self.groups: dict[int, Group] = {}  # By lane, which is the upper half of a call's number.
 
     @property
     def failed(self) -> bool:
@@ -65,13 +65,15 @@ class Ledger:
         """Forgets the last generation, of which nothing may be pending."""
         with self._lock:
             status = self._status
-            self.fabric, self._gates, self._reported = fabric, None, False
+            self.fabric, self.groups, self._gates, self._reported = fabric, {}, [], False
             self._audit, self._next_call_number = None, 1
             status.first_failed = status.fault = status.revoked = 0
 
     def use_gates(self, gates: Gates, audit: Audit | None) -> None:
+        """Only the whole group has an audit."""
         with self._lock:
-            self._gates, self._audit = gates, audit
+            self._gates.append(gates)
+            self._audit = audit or self._audit
             if self._status.revoked:
                 self.stop()
 
@@ -88,6 +90,8 @@ class Ledger:
         # With the lock, nobody finds the call before it has its entry.
         with self._lock:
             self.calls.enter(operation, job.native, timeout, job.outer_call_number())
+            if not job.group.fabric.is_whole:
+                return
             if self._audit:
                 operation.entry = self._audit.post(operation.call_number, job.digest)
             self._next_call_number = operation.call_number + 1
@@ -103,10 +107,14 @@ class Ledger:
         with self._lock:
             self._status.revoked = 1
             if self._audit is not None:
-                oldest = self.calls.oldest()
+                oldest = next(iter(self._audited()), None)
                 self._audit.abandon(oldest.call_number if oldest else self._next_call_number)
-            if self._gates is not None:
-                self._gates.release()
+            for gates in self._gates:
+                gates.release()
+
+    def _audited(self) -> list[CudaOperation]:
+        pending = self.calls.pending() if self._audit else ()
+        return [operation for operation in pending if not operation.call_number >> 32]
 
     def poll(self) -> None:
         """Tells the fabric of a failure, and only then lets operations count as done."""
@@ -135,9 +143,10 @@ class Ledger:
         if fault := status.fault:
             if fault in _OWN_FAULTS:
                 return functools.partial(fabric.report_failure, _OWN_FAULTS[Fault(fault)])
-            report = fabric.report_mismatch if fault == Fault.MISMATCH else fabric.report_timeout
+            own = self.groups[status.fault_call_number >> 32].fabric
+            report = own.report_mismatch if fault == Fault.MISMATCH else own.report_timeout
             return functools.partial(report, status.fault_call_number, status.fault_rank)
-        for operation in self.calls.pending() if self._audit else ():
+        for operation in self._audited():
             if self._audit and (rank := self._audit.dissenter(operation.entry)) is not None:
                 return functools.partial(fabric.report_mismatch, operation.call_number, rank)
             if operation.ticket > finished:
@@ -148,16 +157,17 @@ class Ledger:
             or (oldest.is_copy and 0 < self._void_from() <= oldest.call_number)
         )
         if oldest and is_open and time.monotonic() > oldest.deadline:
-            culprit = self._culprit(oldest)
-            rank = fabric.rank if culprit is None else culprit
-            return functools.partial(fabric.report_timeout, oldest.call_number, rank)
+            group = self.groups[oldest.call_number >> 32]
+            culprit = self._culprit(oldest, group)
+            rank = group.fabric.rank if culprit is None else culprit
+            return functools.partial(group.fabric.report_timeout, oldest.call_number, rank)
         return None
 
-    def _culprit(self, operation: CudaOperation) -> int | None:
+    def _culprit(self, operation: CudaOperation, group: "Group") -> int | None:
         """None where no peer is awaited, so that it is this rank's own stream that is late."""
         if self._status.awaited_call == operation.serial:
             return int(self._status.awaited_rank)
-        return self._gates.laggard() if self._gates else None
+        return group.gates.laggard() if group.gates else None
 
     def is_idle(self) -> bool:
         self.poll()

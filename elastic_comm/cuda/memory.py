@@ -67,14 +67,12 @@ class DeviceMemory:
 
 
 class HostPage:
-    """A page of the host's memory that the device can reach: of a file, or else a private one."""
+    """Pages of the host's memory that the device can reach: of a file, or else private ones."""
 
-    def __init__(self, descriptor: int = -1) -> None:
-        self.buffer = mmap.mmap(descriptor, mmap.PAGESIZE)
+    def __init__(self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE) -> None:
+        self.buffer = mmap.mmap(descriptor, nbytes)
         self._host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        check(
-            cu.cuMemHostRegister(self._host_address, mmap.PAGESIZE, cu.CU_MEMHOSTREGISTER_DEVICEMAP)
-        )
+        check(cu.cuMemHostRegister(self._host_address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
         self.address = int(check(cu.cuMemHostGetDevicePointer(self._host_address, 0)))
 
     def close(self) -> None:

@@ -14,17 +14,21 @@ from numpy.typing import NDArray
 from elastic_comm.arrays import View, allocate
 from elastic_comm.calls import Collective, Purpose, Signature, code_of
 from elastic_comm.config import Config
-from elastic_comm.cuda import abi, arrays, copy_engine, jobs, plans, variants, window
+from elastic_comm.cuda import abi, arrays, jobs, plans, variants, window
 from elastic_comm.cuda.driver import DriverError, check, cu, device_at
 from elastic_comm.cuda.fabric import Fabric
-from elastic_comm.cuda.group import Group, Scratches, Unavailable
+from elastic_comm.cuda.group import Group, Scratches
+from elastic_comm.cuda.groups import Groups
 from elastic_comm.cuda.jobs import Job
 from elastic_comm.cuda.launcher import Launcher
 from elastic_comm.cuda.ledger import CudaOperation, Ledger
 from elastic_comm.cuda.memory import HostPage
+from elastic_comm.cuda.message import Message
+from elastic_comm.cuda.post import Post
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.cuda.regions import Lease, Regions
 from elastic_comm.errors import ConfigError, Timeout
+from elastic_comm.host.group import Group as HostGroup
 from elastic_comm.prepare import Call
 
 __all__ = ["CudaOperation", "CudaPath"]
@@ -35,8 +39,6 @@ logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 2.0
 # How long a capture waits for peers to map an array, which it would otherwise stage for good.
 _MAPPING_SECONDS = 1.0
-# The count of barriers wraps within the first calls, rather than after days where no test looks.
-_FIRST_BARRIER = (1 << 32) - 8
 _JOBS_KEPT = 4096
 # Reading less than this in place gains nothing, and a region takes 2 MiB at least.
 _SYMMETRIC_BYTES_MIN = 64 << 10
@@ -57,18 +59,18 @@ class CudaPath:
         self._regions = Regions(self._gpu)
         with self._gpu.setting_up():
             self._kernels = {variant: variants.load(device, variant) for variant in variants.COMMON}
-            nbytes = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
-            self._scratches = Scratches(self._gpu, nbytes, self._regions)
+            self._scratches = Scratches(self._gpu, config, self._regions)
             self._status_page = HostPage()
-        status = abi.Status.from_buffer(self._status_page.buffer)
+        self._status = status = abi.Status.from_buffer(self._status_page.buffer)
         self._ledger = Ledger(status, self._gpu.check_health)
         self._launcher = Launcher(device, self._ledger, status, self._status_page.address)
+        self._groups = Groups(self._gpu, self._scratches, self._ledger, self._status_page.address)
+        self._post = Post(self._gpu, self._scratches, self._ledger.wait_until, self._tell_once)
+        # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
+        self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
         self._lock = threading.RLock()
         self.known_jobs: dict[Hashable, Job] = {}
-        self._group: Group | None = None
-        self._why_no_group = ""
         self._reasons_told: set[str] = set()
-        self._epoch = 0
         # The host sees neither replays nor the kernels that use a window.
         self._has_unseen_work = False
         self._closed = False
@@ -86,8 +88,9 @@ class CudaPath:
             if check(cu.cuStreamIsCapturing(stream)):
                 return self._capture(fabric, call, stream, timeout)
             views = (each and each[1:] for each in (call.input, call.output))
-            key = call.signature, call.lengths, call.input is call.output, *views
-            known = self.known_jobs.get(key) if fabric is self._ledger.fabric else None
+            lane = fabric.numbering[1], fabric.is_whole
+            key = lane, call.signature, call.lengths, call.input is call.output, *views
+            known = self.known_jobs.get(key) if fabric.whole is self._ledger.fabric else None
             if job := known or self._build(fabric, call, key):
                 operation = self._launcher.queue(job, call, stream, timeout)
                 operation.overlapped = not blocking and stream != 0
@@ -95,10 +98,21 @@ class CudaPath:
             self._launcher.flush()
         return None
 
+    def message(
+        self, fabric: Fabric, group: HostGroup, call: Call, timeout: float, *, beside: bool
+    ) -> Message | None:
+        """Starts a send or recv. None, at both ends alike, means that it goes through the host."""
+        view = call.input or call.output
+        assert view is not None
+        self._require_own(view)
+        self._require_open(fabric)
+        return self._post.start(fabric, group, call, timeout, self, beside=beside)
+
     def learn(self, fabric: Fabric, key: Hashable, call: Call) -> Job | None:
-        """Prepares the short way for a call, if the generation is set up."""
+        """Prepares the short way for a call, if its group is set up."""
         with self._lock, self._gpu:
-            is_ready = self._group and fabric is self._ledger.fabric and not self._closed
+            is_current = fabric.whole is self._ledger.fabric and not self._closed
+            is_ready = is_current and isinstance(self._groups.find(fabric), Group)
             if not (is_ready and call.input and call.input.device == self.device):
                 return None
             job = None if fabric.is_stopped() else self._build(fabric, call, key)
@@ -109,7 +123,7 @@ class CudaPath:
     ) -> CudaOperation | None:
         """Queues a call that `learn` has prepared. None if it has to take the long way."""
         with self._lock:
-            if job.group is not self._group or fabric is not self._ledger.fabric or self._closed:
+            if self._closed or not (fabric.whole is job.group.fabric.whole is self._ledger.fabric):
                 return None
             return self._launcher.repeat(job, held, stream, timeout, overlapped)
 
@@ -140,21 +154,22 @@ class CudaPath:
 
         self._ledger.wait_until(is_final, _MAPPING_SECONDS)
         self._has_unseen_work = True
+        with self._gpu.setting_up():
+            ticket = self._launcher.prepare_for_graphs(timeout)
+        if not self._ledger.wait_until(lambda: self._status.finished >= ticket, timeout):
+            raise self._stuck(fabric)
         return self._launcher.capture(job, stream, timeout)
 
     def _build(self, fabric: Fabric, call: Call, key: Hashable) -> Job | None:
         """With no key, the job is for a graph."""
         signature = call.signature
-        if not plans.has_kernel(signature):
-            self._tell_once(f"{Collective(signature.collective).name.lower()} has no kernel")
-            return None
         for view in (call.input, call.output):
             if view and not view.contiguous:
                 arrays.describe(view, abi.Array())  # It may refuse, and then no peer must wait.
-        kernels = self._load(variants.variant_for(signature))
+        kernels = self.load(variants.variant_for(signature))
         group = self._group_for(fabric, signature)
-        if group is None:
-            self._tell_once(f"the group cannot share device memory: {self._why_no_group}")
+        if isinstance(group, str):
+            self._tell_once(f"the group cannot share device memory: {group}")
             return None
         if group.geometry.is_ring and plans.is_pairwise(signature):
             self._tell_once("all_to_all with counts has no kernel for a ring")
@@ -167,35 +182,39 @@ class CudaPath:
             self.known_jobs[key] = job
         return job
 
-    def _load(self, variant: variants.Variant) -> dict[str, Any]:
-        if variant not in self._kernels:
-            if self._group and self._group.shares_context:
-                # Loading waits for running kernels, and keeps out the ranks that those wait for.
-                self._ledger.settle(_GRACE_SECONDS)
-            with self._gpu.setting_up():
-                self._kernels[variant] = variants.load(self.device, variant)
-        return self._kernels[variant]
-
-    def _group_for(self, fabric: Fabric, signature: Signature) -> Group | None:
-        if fabric is not self._ledger.fabric:
-            self._begin(fabric)
-        if self._group is None and not self._why_no_group:
-            try:
+    def load(self, variant: variants.Variant) -> dict[str, Any]:
+        with self._lock:
+            if variant not in self._kernels:
+                if self._groups.share_context():
+                    # Loading waits for running kernels, and keeps out the ranks that those await.
+                    self._launcher.flush()
+                    self._ledger.settle(_GRACE_SECONDS)
                 with self._gpu.setting_up():
-                    group = self._scratches.connect(
-                        fabric, signature, self._config, self._epoch, self._status_page.address
-                    )
-            except Unavailable as reason:
-                self._why_no_group = str(reason)
-                return None
-            self._group = self._launcher.group = group
-            self._launcher.fabric = fabric
-            if group.gates:
-                audit = copy_engine.Audit(group.board, fabric.rank, group.geometry.size)
-                self._ledger.use_gates(
-                    group.gates, audit if group.geometry.uses_copy_engine else None
-                )
-        return self._group
+                    self._kernels[variant] = variants.load(self.device, variant)
+            return self._kernels[variant]
+
+    def connect(self, fabric: Fabric, signature: Signature) -> Group | None:
+        """Collective the first time, on behalf of the call with that signature."""
+        with self._lock, self._gpu:
+            self._require_open(fabric)
+            group = self._group_for(fabric, signature)
+        return None if isinstance(group, str) else group
+
+    def _group_for(self, fabric: Fabric, signature: Signature) -> Group | str:
+        """Or why there is none."""
+        if fabric.whole is not self._ledger.fabric:
+            self._begin(fabric.whole)
+        while (group := self._groups.find(fabric)) is None:
+            self._launcher.flush()  # A peer may be waiting for those calls before it comes here.
+            if not fabric.is_whole:
+                self._groups.switch.function = self.load(variants.SWITCH)["seat"]
+            self._groups.connect(fabric, signature)
+            if (
+                isinstance(new := self._groups.find(fabric), Group)
+                and new.geometry.uses_copy_engine
+            ):
+                self._post.vacate(fabric, self._config.timeout)
+        return group
 
     def _tell_once(self, reason: str) -> None:
         if reason not in self._reasons_told:
@@ -236,10 +255,10 @@ class CudaPath:
         signature = Signature(Collective.BARRIER, code_of(dtype), 0, Purpose.WINDOW, 0, elements)
         with self._lock, self._gpu.setting_up():
             self._require_open(fabric)
-            kernels = self._load(variants.WINDOW)
+            kernels = self.load(variants.WINDOW)
             group = self._group_for(fabric, signature)
-            if group is None or not group.is_connected:
-                reason = self._why_no_group or "some of its GPUs have no peer access"
+            if isinstance(group, str) or not group.is_connected:
+                reason = group if isinstance(group, str) else "some of its GPUs have no peer access"
                 raise ConfigError(f"this group can have no window: {reason}")
             shared = window.share(self._gpu, fabric, signature, group, self._config.timeout)
             self._has_unseen_work = True
@@ -247,6 +266,7 @@ class CudaPath:
 
     def enter(self, fabric: Fabric) -> None:
         """For when a generation begins. From here on, an older graph or window fails this one."""
+        self._post.end_generation()
         if self._has_unseen_work:
             with self._lock:
                 if not self._closed:
@@ -256,29 +276,17 @@ class CudaPath:
                     self._begin(fabric)
 
     def _begin(self, fabric: Fabric) -> None:
-        """Ends the last generation's kernels, and takes a new epoch before a slot is used again."""
+        """Ends the last generation's kernels, and only then lets go of what they use."""
         self._ledger.stop()
         if not self._ledger.settle(_GRACE_SECONDS):
             raise self._stuck(fabric)
-        self._epoch += 1
-        control = abi.Control(first_epoch=self._epoch)
-        for lane in control.lanes:
-            lane.flag = self._epoch << 32 | _FIRST_BARRIER
+        self.known_jobs.clear()
         with self._gpu.setting_up():
-            stream, scratch = self._gpu.side_stream, self._scratches.own.address
-            source, nbytes = ctypes.addressof(control), ctypes.sizeof(control)
-            check(cu.cuMemcpyHtoDAsync(scratch, source, nbytes, stream))
-            check(cu.cuStreamSynchronize(stream))
-            self._drop_group()
+            self._groups.begin()
+            self._launcher.switch = self._groups.switch
             self._scratches.keep_only(fabric.member_ids)
             self._regions.leave(fabric.member_ids)
         self._ledger.begin(fabric)
-
-    def _drop_group(self) -> None:
-        self.known_jobs.clear()
-        if self._group and self._group.gates:
-            self._group.gates.close()
-        self._group, self._why_no_group = None, ""
 
     def _stuck(self, fabric: Fabric) -> BaseException:
         detail = "work that was queued on its GPU did not end in time"
@@ -306,9 +314,11 @@ class CudaPath:
     def poll(self) -> None:
         self._ledger.poll()
         self._regions.poll()
+        self._post.release_if_stopped()
 
     def revoke(self, generation: int) -> None:
         self._ledger.revoke(generation)
+        self._post.release_if_stopped()
 
     def stage(self, view: View) -> NDArray[Any]:
         """A contiguous copy on the host."""
@@ -347,12 +357,12 @@ class CudaPath:
             # Of a broken context nothing can be freed, and whoever used it has been told.
             with contextlib.suppress(DriverError):
                 idle = self._ledger.wait_until(self._ledger.is_idle, _GRACE_SECONDS)
-                if idle and not self._has_unseen_work:
+                if self._post.close() and idle and not self._has_unseen_work:
                     self._free()
 
     def _free(self) -> None:
         with self._gpu.setting_up():
-            self._drop_group()
+            self._groups.close()
             self._regions.close(lambda: self._await_device(_GRACE_SECONDS))
             self._scratches.close()
             self._status_page.close()

@@ -55,7 +55,7 @@ class ShortWay:
     def __init__(self, path: "CudaPath", group: Group, fabric: Fabric, timeout: float) -> None:
         self.group = group
         self._path, self._fabric, self._timeout = path, fabric, timeout
-        self._on_host = group.quick
+        self._on_host, self._lane = group.quick, group.lane
 
     def run(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
         """A blocking call. Like the engine's short way, to which it passes other arrays on."""
@@ -89,7 +89,7 @@ class ShortWay:
         source = layout_of(x)
         if not (source and target):
             return None
-        path, key = self._path, (collective, op, root, source, target)
+        path, key = self._path, (self._lane, collective, op, root, source, target)
         job = path.known_jobs.get(key)
         if job is None:
             call = _prepare(Collective(collective), self.group.place, x, out, op, root)

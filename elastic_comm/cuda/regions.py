@@ -1,7 +1,7 @@
 """Symmetric memory: device memory that peers map, so that they can read arrays in it in place.
 
-Making it needs no peer. The owner posts a region on the board, and each peer maps it when it gets
-to it and posts the address. Until all have, arrays in it are staged like any other.
+Making it needs no peer. The owner posts a region on the board of each of its groups, and each peer
+maps it when it gets to it and posts the address. Until all have, arrays in it are staged.
 """
 
 import contextlib
@@ -10,9 +10,10 @@ import logging
 import os
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from elastic_comm.cuda.board import REGIONS_MAX, Board
 from elastic_comm.cuda.driver import Device, DriverError, cu
@@ -47,6 +48,10 @@ class _Session(NamedTuple):
     fabric: Fabric
     board: Board
 
+    def mapped_from(self, member: str) -> Any:
+        """This rank's addresses for that member's regions."""
+        return self.board.mapped[self.fabric.rank][self.fabric.member_ids.index(member)]
+
 
 class Regions:
     """This rank's regions, and its mappings of the peers'."""
@@ -55,7 +60,7 @@ class Regions:
         self._device = device
         self._own: dict[int, Region] = {}  # By slot.
         self._serials = itertools.count(1)
-        self._session: _Session | None = None
+        self._sessions: dict[int, _Session] = {}  # By seat. It is replaced, never changed.
         self._offered_in: Fabric | None = None
         self._borrowed: dict[tuple[str, int], tuple[int, DeviceMemory]] = {}  # By member and slot.
         self._mapping = threading.Lock()
@@ -113,7 +118,7 @@ class Regions:
         for region in regions:
             if self._own.pop(region.slot, None) is None:
                 continue
-            if session := self._session:
+            for session in self._sessions.values():
                 session.board.offered[session.fabric.rank][region.slot] = 0
             if self._offered_in:
                 self._offered_in.withdraw(_name(region.serial))
@@ -122,29 +127,35 @@ class Regions:
         self._announce()
 
     def _post(self, region: Region) -> None:
-        if session := self._session:
-            session.fabric.offer(_name(region.serial), region.descriptor)
-            word = region.memory.nbytes | region.serial
-            session.board.offered[session.fabric.rank][region.slot] = word
+        for fabric, board in self._sessions.values():
+            fabric.offer(_name(region.serial), region.descriptor)
+            board.offered[fabric.rank][region.slot] = region.memory.nbytes | region.serial
 
     def _announce(self) -> None:
-        if not (session := self._session):
-            return
-        members = session.fabric.member_ids
-        session.board.news[: len(members)] = [1] * len(members)
+        members: set[str] = set()
+        for fabric, board in self._sessions.values():
+            members.update(fabric.member_ids)
+            board.news[: len(fabric.member_ids)] = [1] * len(fabric.member_ids)
         # Later, a mapping might wait for a kernel that waits for this very thread's next call.
         for other in list(_in_process):
-            if (theirs := other._session) and theirs.fabric.member_ids == members:
+            if any(fabric.member_ids[fabric.rank] in members for fabric, _ in other._joined()):
                 other.catch_up()
 
-    def join(self, fabric: Fabric, board: Board) -> None:
-        self._session, self._offered_in = _Session(fabric, board), fabric
+    def _joined(self) -> list[_Session]:
+        return list(self._sessions.values())
+
+    def join(self, seat: int, fabric: Fabric, board: Board) -> None:
+        self._sessions, self._offered_in = self._sessions | {seat: _Session(fabric, board)}, fabric
         for region in self._own.values():
             self._post(region)
 
+    def drop(self, seat: int) -> None:
+        """For a group in which nothing will be lent."""
+        self._sessions = {key: kept for key, kept in self._sessions.items() if key != seat}
+
     def leave(self, staying: Sequence[str]) -> None:
         """Ends a generation, whose kernels must have ended. Those that stay keep their mappings."""
-        self._session = None
+        self._sessions = {}
         with self._mapping:
             for key in [key for key in self._borrowed if key[0] not in staying]:
                 self._borrowed.pop(key)[1].close()
@@ -155,9 +166,9 @@ class Regions:
                 return region
         return None
 
-    def addresses(self, region: Region) -> list[int] | None:
-        """Where each rank has it, once all do."""
-        if not (session := self._session):
+    def addresses(self, region: Region, seat: int = 0) -> list[int] | None:
+        """Where each rank of a group has it, once all do."""
+        if not (session := self._sessions.get(seat)):
             return None
         rank, size = session.fabric.rank, len(session.fabric.member_ids)
         words = [session.board.mapped[reader][rank][region.slot] for reader in range(size)]
@@ -168,40 +179,48 @@ class Regions:
 
     def poll(self) -> None:
         """Any thread; never blocks."""
-        session = self._session
-        if session and session.board.news[session.fabric.rank] and not self._mapping.locked():
+        has_news = any(board.news[fabric.rank] for fabric, board in self._joined())
+        if has_news and not self._mapping.locked():
             threading.Thread(target=self.catch_up, name="elastic-comm-mapper", daemon=True).start()
 
     def catch_up(self) -> None:
         """Maps what the peers have posted, and unmaps what they have taken back."""
         with self._mapping:
-            if not (session := self._session):
-                return
-            fabric = session.fabric
-            session.board.news[fabric.rank] = 0
+            sessions = self._joined()
+            by_owner = defaultdict(list)
+            for session in sessions:
+                fabric = session.fabric
+                session.board.news[fabric.rank] = 0
+                for member in set(fabric.member_ids) - {fabric.member_ids[fabric.rank]}:
+                    by_owner[member].append(session)
             try:
                 with self._device.setting_up():
-                    for owner in set(range(len(fabric.member_ids))) - {fabric.rank}:
-                        self._follow(session, owner)
+                    for member, shared in by_owner.items():
+                        self._follow(member, shared)
             except Exception as problem:
-                if not fabric.is_stopped():
+                if sessions and not sessions[0].fabric.is_stopped():
                     logger.warning("a peer's symmetric memory will be staged: %s", problem)
 
-    def _follow(self, session: _Session, owner: int) -> None:
-        fabric, board = session
-        member, mapped = fabric.member_ids[owner], board.mapped[fabric.rank][owner]
+    def _follow(self, member: str, sessions: list[_Session]) -> None:
+        """One board is read, since the owner does not write them all at once."""
+        fabric, board = sessions[0]
+        owner = fabric.member_ids.index(member)
+        rows = [session.mapped_from(member) for session in sessions]
         for slot, word in enumerate(board.offered[owner][:]):
             held = self._borrowed.get((member, slot))
             if held and held[0] != word:
-                mapped[slot], held = 0, None
+                for mapped in rows:
+                    mapped[slot] = 0
                 self._borrowed.pop((member, slot))[1].close()
+                held = None
             if word and not held:
                 descriptor = fabric.try_fetch(owner, _name(word & _SERIAL))
                 if descriptor is not None:
                     memory = DeviceMemory.of_peer(self._device, descriptor, word & ~_SERIAL)
                     held = self._borrowed[member, slot] = word, memory
             if held:
-                mapped[slot] = held[1].address | word & _SERIAL
+                for mapped in rows:
+                    mapped[slot] = held[1].address | word & _SERIAL
 
     def close(self, await_idle: Callable[[], bool]) -> None:
         """Regions that arrays still use go with those arrays."""

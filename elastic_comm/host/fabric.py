@@ -9,14 +9,22 @@ from elastic_comm.calls import Purpose, Signature
 from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
 from elastic_comm.membership.control_thread import on_control_thread
 
+_NUMBER = (1 << 32) - 1  # Of a call. Its lane lies above.
+
 
 class GroupFabric:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, whole: "GroupFabric | None" = None) -> None:
+        """A child's comes with that of its generation."""
+        self._whole, self.is_whole = whole, whole is None and group.is_whole
         self.group, self._agent, self._generation = group, group.agent, group.generation
         self.number: int = group.generation.number
         self.rank: int = group.rank
         self.member_ids: Sequence[str] = [group.generation.member_ids[r] for r in group.members]
         self.numbering = group.generation.native, group.lane, -1, group.size
+
+    @property
+    def whole(self) -> "GroupFabric":
+        return self._whole or self
 
     def shares_memory(self) -> bool:
         return len(set(self.group.topology.domains)) == 1
@@ -56,10 +64,10 @@ class GroupFabric:
             fetching.cancel()
 
     def note_call(self, signature: Signature) -> int:
-        return self._generation.native.enter(signature)
+        return self._generation.native.enter(signature, False, self.group.lane)
 
     def note_queued(self, signature: Signature) -> int:
-        return self._generation.native.enter(signature, True)
+        return self._generation.native.enter(signature, True, self.group.lane)
 
     def note_ended(self, number: int, nanoseconds: int, failed: bool, overlapped: bool) -> None:
         self._generation.native.leave(number, nanoseconds, failed, overlapped)
@@ -71,6 +79,8 @@ class GroupFabric:
         self._generation.revoke(FaultKind.MISMATCH, self.group.members[rank], call_number)
 
     def report_timeout(self, call_number: int, rank: int) -> None:
+        if not call_number & _NUMBER:
+            call_number |= self._generation.native.entered_by_lane().get(call_number >> 32, 0)
         self._generation.revoke(FaultKind.TIMEOUT, self.group.members[rank], call_number)
 
     def report_failure(self, detail: str) -> None:

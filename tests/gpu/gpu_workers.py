@@ -2,6 +2,9 @@
 
 import concurrent.futures
 import faulthandler
+import gc
+import logging
+import logging.handlers
 import multiprocessing
 import os
 import signal
@@ -9,8 +12,10 @@ import threading
 import time
 import traceback
 import uuid
+from unittest import mock
 
 import numpy as np
+import psutil
 
 import elastic_comm as ec
 from elastic_comm.calls import Collective, Reduction, code_of
@@ -191,3 +196,33 @@ def keep_stream_busy(seconds):
       do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (now - start < nanoseconds);
     }"""
     cupy.RawKernel(source, "keep_busy")((1,), (1,), (np.int64(seconds * 1e9),))
+
+
+def warnings_during(function, *arguments):
+    logger, kept = logging.getLogger("elastic_comm.cuda"), logging.handlers.BufferingHandler(100)
+    logger.addHandler(kept)
+    try:
+        function(*arguments)
+    finally:
+        logger.removeHandler(kept)
+    return [record.getMessage() for record in kept.buffer]
+
+
+def free_bytes():
+    import cupy
+
+    return cupy.cuda.runtime.memGetInfo()[0]
+
+
+def descriptors():
+    gc.collect()
+    return psutil.Process().num_fds()
+
+
+def never_through_the_host(comm):
+    refusal = AssertionError("a GPU array went through the host")
+    return mock.patch.multiple(
+        comm._dispatcher.cuda,
+        stage=mock.Mock(side_effect=refusal),
+        unstage=mock.Mock(side_effect=refusal),
+    )

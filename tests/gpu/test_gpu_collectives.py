@@ -3,15 +3,13 @@
 import concurrent.futures
 import hashlib
 import itertools
-import logging
-import logging.handlers
 import os
 from unittest import mock
 
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import Worker, keep_stream_busy, results
+from gpu_workers import Worker, keep_stream_busy, results, warnings_during
 from support.dtypes import DTYPES
 
 import elastic_comm as ec
@@ -255,16 +253,6 @@ def test_a_dlpack_array_is_read_after_its_owners_work(pool):
     pool.run(2, foreign_array)
 
 
-def warnings_during(function, *arguments):
-    logger, kept = logging.getLogger("elastic_comm.cuda"), logging.handlers.BufferingHandler(100)
-    logger.addHandler(kept)
-    try:
-        function(*arguments)
-    finally:
-        logger.removeHandler(kept)
-    return [record.getMessage() for record in kept.buffer]
-
-
 def sum_twice(comm):
     import cupy
 
@@ -298,7 +286,7 @@ def on_pretended_gpus(comm, peer_access):
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", lambda *_: answer),
     ):
         warnings = sum_and_warnings(comm)
-    chosen = comm._dispatcher.cuda._group
+    chosen = comm._dispatcher.cuda.connect(comm._dispatcher._fabric, None)
     return warnings, chosen and (chosen.takes_turns, chosen.geometry.lanes_max)
 
 
@@ -312,18 +300,18 @@ def test_if_one_rank_lacks_peer_access_all_go_through_the_host(pool):
         assert chosen is None
 
 
-def calls_without_kernels(comm):
-    import cupy
+def narrow_sum(comm):
+    import torch
 
-    sent = contribution(np.int32, 1000, 0)
-    x = cupy.asarray(sent if comm.rank == 0 else np.zeros_like(sent))
-    comm.send(x, 1) if comm.rank == 0 else comm.recv(x, 0)
-    assert_equal(x.get(), sent)
-    assert_equal(comm.split(0, -comm.rank).all_reduce(x).get(), 2 * sent)
+    for elements in (8, 300_000):
+        x = torch.full((elements,), 1 if comm.rank else 256, dtype=torch.bfloat16, device="cuda")
+        # 263 rounds to 264, where adding in bf16 would stay at 256.
+        assert comm.all_reduce(x).cpu().unique().tolist() == [264]
 
 
-def test_send_recv_and_children_take_gpu_arrays(pool):
-    pool.run(2, calls_without_kernels)
+def test_bf16_on_eight_ranks_is_rounded_once(pool):
+    for protocol in ("one_shot", "two_shot", "ring"):
+        pool.run(8, narrow_sum, cuda_protocol=protocol)
 
 
 def bad_arguments(comm):

@@ -8,10 +8,9 @@ import time
 from unittest import mock
 
 import numpy as np
-import psutil
 import pytest
 from gpu_reference import assert_equal
-from gpu_workers import CALL_SECONDS, keep_stream_busy, results
+from gpu_workers import CALL_SECONDS, descriptors, free_bytes, keep_stream_busy, results
 from support.commands import Command
 from support.workers import until
 
@@ -289,19 +288,9 @@ def init_without_memory():
         ones(comm)
 
 
+@pytest.mark.gpu_alone
 def test_a_full_gpu_fails_init_with_the_cause(pool):
     pool.alone(init_without_memory)
-
-
-def free_bytes():
-    import cupy
-
-    return cupy.cuda.runtime.memGetInfo()[0]
-
-
-def descriptors():
-    gc.collect()
-    return psutil.Process().num_fds()
 
 
 def many_generations(comm, job):
@@ -343,6 +332,7 @@ def many_generations(comm, job):
     until(lambda: descriptors() <= first_count, f"{first_count} descriptors", CALL_SECONDS)
 
 
+@pytest.mark.gpu_alone
 def test_device_memory_and_descriptors_stay_flat_over_200_generations(pool):
     job = pool.job(2)
     results(pool.start(job, many_generations, job))
@@ -362,6 +352,7 @@ def scratch_bytes():
     return before - during, before - free_bytes()
 
 
+@pytest.mark.gpu_alone
 def test_scratch_is_bounded_and_close_returns_it(pool):
     during, after = pool.alone(scratch_bytes)
     assert 0 < during < 128 << 20

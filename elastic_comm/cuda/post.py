@@ -1,0 +1,110 @@
+"""Starts the sends and receives of GPU arrays, in whichever generation is the current one."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastic_comm.arrays import View
+from elastic_comm.cuda import arrays
+from elastic_comm.cuda.driver import Device, check, cu
+from elastic_comm.cuda.fabric import Fabric
+from elastic_comm.cuda.group import Scratches
+from elastic_comm.cuda.message import Message, WaitUntil
+from elastic_comm.cuda.messages import GRACE_SECONDS, Messages
+from elastic_comm.cuda.pipes import Outbox
+from elastic_comm.cuda.transfers import Transfer
+from elastic_comm.host.group import Group
+from elastic_comm.prepare import Call
+
+
+class Staging(Protocol):
+    def stage(self, view: View) -> NDArray[Any]: ...
+
+    def unstage(self, array: NDArray[Any], view: View) -> None: ...
+
+
+class Post:
+    def __init__(
+        self,
+        device: Device,
+        scratches: Scratches,
+        wait_until: WaitUntil,
+        tell_once: Callable[[str], None],
+    ) -> None:
+        self._device, self._scratches = device, scratches
+        self._wait_until, self._tell_once = wait_until, tell_once
+        self._outbox = Outbox()
+        self._messages: Messages | None = None
+        self._stuck: list[Messages] = []  # Whose copies may yet run.
+        self._lock = threading.Lock()
+
+    def start(
+        self,
+        fabric: Fabric,
+        group: Group,
+        call: Call,
+        timeout: float,
+        staging: Staging,
+        *,
+        beside: bool,
+    ) -> Message | None:
+        """With `beside`, it begins after the current stream's work, and does not hold that up."""
+        view = call.input or call.output
+        assert view is not None
+        with self._device:
+            stream = arrays.current_stream(view)
+            if check(cu.cuStreamIsCapturing(stream)):
+                raise ValueError(f"{call.signature} waits for its peer, so no graph can capture it")
+        if group.topology.domains[call.peer] != group.topology.domains[group.rank]:
+            self._tell_once("a message's two ranks do not share memory")
+            return None
+        transfer = Transfer(group, call, view, stream, timeout)
+        with self._lock:
+            messages = self._messages = self._messages or Messages(
+                self._device,
+                self._scratches,
+                self._outbox,
+                fabric,
+                group.generation,
+                self._tell_once,
+            )
+        if transfer.is_send:
+            messages.stage_small(transfer)
+            if transfer.is_inline and view.nbytes:
+                transfer.inline[:] = staging.stage(view).reshape(-1).view(np.uint8)
+        unstage = functools.partial(staging.unstage, transfer.inline, view)
+        message = Message(messages, transfer, self._wait_until, unstage)
+        messages.start(transfer, beside=beside)
+        return message
+
+    def vacate(self, fabric: Fabric, timeout: float) -> None:
+        """For the rest of the generation, the copy engine's collectives have the cells."""
+        self._outbox.is_open = False
+        if not self._wait_until(lambda: self._outbox.is_empty() or fabric.is_stopped(), timeout):
+            fabric.report_failure("a message was not received in time")
+
+    def release_if_stopped(self) -> None:
+        """Any thread; never blocks."""
+        if messages := self._messages:
+            messages.release_if_stopped()
+
+    def end_generation(self) -> None:
+        self._end(reuses_cells=True)
+        self._outbox = Outbox()
+        self._outbox.is_open = not self._stuck
+
+    def close(self) -> bool:
+        """Whether the scratch may be freed."""
+        self._end(reuses_cells=False)
+        return not self._stuck
+
+    def _end(self, *, reuses_cells: bool) -> None:
+        if messages := self._messages:
+            self._wait_until(messages.is_idle, GRACE_SECONDS)
+            self._messages = None
+            if not messages.close(reuses_cells=reuses_cells):
+                self._stuck.append(messages)

@@ -1,0 +1,101 @@
+"""One send or recv of a GPU array, from its header to its last copy."""
+
+import struct
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from elastic_comm import _engine
+from elastic_comm.algorithms.selection import EAGER_BYTES_MAX
+from elastic_comm.arrays import View, describe
+from elastic_comm.cuda import abi, arrays
+from elastic_comm.cuda.driver import check, cu, is_ready
+from elastic_comm.cuda.pipes import Inlet, Outlet, Piece, cell_bytes
+from elastic_comm.host.group import Group
+from elastic_comm.prepare import Call
+
+# A piece: for a small message its only one, for a large one just the message's number.
+_HEADER = struct.Struct("<3Q")
+_NO_PIECE = Piece(0, 0, 0)
+
+
+class Transfer:
+    """The engine carries its header as it would a host array, and so pairs it with its peer's."""
+
+    def __init__(self, group: Group, call: Call, view: View, stream: int, timeout: float) -> None:
+        self.view, self.is_send = view, call.input is not None
+        self.peer = group.members[call.peer]  # Its rank in the generation.
+        self.deadline = time.monotonic() + timeout
+        self.array = abi.Array()
+        arrays.describe(view, self.array)
+        self.is_small = view.nbytes <= EAGER_BYTES_MAX
+        self.stream = stream
+        self.thread: int | None = None  # The only one that may use `stream`, if it is the caller's.
+        self.begins_after: Any = None  # An event, for a transfer that runs beside the caller.
+        self.end: Inlet | Outlet | None = None  # Once its pieces may move.
+        self.piece = _NO_PIECE
+        self.header: _engine.Operation
+        self.is_queued = self.is_done = self.failed = False
+        self._group, self._call, self._timeout = group, call, timeout
+        # A small message that finds no cell travels behind its header.
+        self._bytes = np.empty(_HEADER.size + self.is_small * view.nbytes, np.uint8)
+        self.inline = self._bytes[_HEADER.size :]
+        self._offset = 0
+        self._ended: Any = None
+
+    @property
+    def is_inline(self) -> bool:
+        return self.is_small and not self.piece.use
+
+    @property
+    def is_on_stream(self) -> bool:
+        return self._offset > 0
+
+    def submit_header(self) -> None:
+        _HEADER.pack_into(self._bytes.data, 0, *self.piece)
+        view, elements = describe(self._bytes, "x"), self._bytes.size // self.view.dtype.itemsize
+        source, target = (view, None) if self.is_send else (None, view)
+        call = self._call._replace(input=source, output=target, lengths=(elements,))
+        self.header = self._group.submit(call, self._timeout)
+
+    def read_header(self) -> None:
+        self.piece = Piece(*_HEADER.unpack_from(self._bytes.data))
+
+    def move(self, cell: int, copy: Callable[[abi.Array, abi.Part, int], object]) -> None:
+        """Queues the copy of its next piece."""
+        if not self._offset and self.begins_after is not None:
+            check(cu.cuStreamWaitEvent(self.stream, self.begins_after, 0))
+        part = abi.Part(self._offset, min(self.view.nbytes - self._offset, cell_bytes(cell)))
+        self._offset += part.bytes
+        copy(self.array, part, self.stream)
+        if self._offset == self.view.nbytes:
+            self.seal()
+
+    def seal(self) -> None:
+        """No more is queued for it."""
+        if self.is_on_stream:
+            self._ended = event_on(self.stream)
+        self.is_queued = True
+
+    def has_left_stream(self) -> bool:
+        return self.is_queued and (self._ended is None or is_ready(cu.cuEventQuery(self._ended)))
+
+    def hold(self, stream: int) -> None:
+        """Makes another stream wait for all of it."""
+        if self._ended is not None:
+            check(cu.cuStreamWaitEvent(stream, self._ended, 0))
+
+    def finish(self, *, failed: bool) -> None:
+        for event in (self.begins_after, self._ended):
+            if event is not None:
+                cu.cuEventDestroy(event)
+        self.begins_after = self._ended = None
+        self.failed, self.is_queued, self.is_done = failed, True, True
+
+
+def event_on(stream: int) -> Any:
+    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    check(cu.cuEventRecord(event, stream))
+    return event

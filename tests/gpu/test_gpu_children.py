@@ -1,0 +1,274 @@
+"""Children of `split`, which take turns with their parent in one scratch."""
+
+import os
+import signal
+from unittest import mock
+
+import numpy as np
+import pytest
+from gpu_reference import assert_equal, contribution, reduced
+from gpu_workers import (
+    CALL_SECONDS,
+    as_streams,
+    descriptors,
+    free_bytes,
+    keep_stream_busy,
+    never_through_the_host,
+    results,
+)
+from support.workers import until
+
+import elastic_comm as ec
+
+pytestmark = pytest.mark.gpu
+
+
+def mesh(comm):
+    """The parent, a row and a column of two, each with its ranks. Columns count backwards."""
+    row = [rank for rank in range(comm.size) if rank // 2 == comm.rank // 2]
+    column = [rank for rank in reversed(range(comm.size)) if rank % 2 == comm.rank % 2]
+    return [
+        (comm, list(range(comm.size))),
+        (comm.split(comm.rank // 2), row),
+        (comm.split(comm.rank % 2, -comm.rank), column),
+    ]
+
+
+def ones(group, elements=1000):
+    import cupy
+
+    x = cupy.asarray(np.ones(elements, np.float32))
+    total = group.all_reduce(x, out=cupy.empty_like(x), blocking=False).wait()
+    assert_equal(total.get(), np.full(elements, group.size, np.float32))
+    return x
+
+
+def in_any_turn(comm, calls=60):
+    """Nothing waits in between, ranks take turns to lag, and the first row makes more calls."""
+    import cupy
+
+    groups, random = mesh(comm), np.random.default_rng(2)
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in groups]
+    for group, _ in groups:
+        ones(group)
+    plan = []
+    for index in range(calls):
+        which, elements = random.integers(3), random.choice([3, 5000, 200_000])
+        if which != 1 or index % 2 or comm.rank < 2:
+            parts = [contribution(np.int32, elements, rank, index) for rank in groups[which][1]]
+            x = cupy.asarray(parts[groups[which][0].rank])
+            plan.append((index, which, x, parts))
+    cupy.cuda.get_current_stream().synchronize()
+    works = []
+    with never_through_the_host(comm):
+        for index, which, x, parts in plan:
+            group = groups[which][0]
+            with streams[which]:
+                if index % 7 == comm.rank:
+                    keep_stream_busy(0.002)
+                if index % 3:
+                    works.append((group.all_reduce(x, blocking=False), reduced(parts)))
+                else:
+                    works.append((group.broadcast(x, 1, blocking=False), parts[1]))
+        for index, (work, expected) in enumerate(works):
+            assert_equal(work.wait().get(), expected, f"call {index}")
+
+
+def test_rows_columns_and_their_parent_in_any_turn_and_on_any_stream(pool, wait):
+    pool.run(4, in_any_turn, cuda_wait=wait, cuda_blocks=3)
+
+
+def quick_turns(comm):
+    """Where kernels run side by side, a fast pair would overwrite what a slow rank still reads."""
+    import cupy
+
+    groups, calls = mesh(comm._comm), []
+    for index in range(120):
+        group, ranks = groups[index * index % 7 % 3]
+        elements = (3, 2000, 300_000, 40_000)[index % 4]
+        parts = [np.arange(elements, dtype="f4") % 251 * (rank + 1) + index for rank in ranks]
+        calls.append((group, cupy.asarray(parts[group.rank]), reduced(parts)))
+    cupy.cuda.get_current_stream().synchronize()
+    comm.barrier()
+    for group, _ in groups:
+        group.all_reduce(cupy.empty(0, cupy.float32), blocking=False).wait()
+        comm.barrier()
+    keep_stream_busy(0.05)  # So that all are queued before the first runs.
+    works = [group.all_reduce(x, blocking=False) for group, x, _ in calls]
+    works[-1].wait()
+    comm.barrier()
+    for index, (work, (_, _, expected)) in enumerate(zip(works, calls, strict=True)):
+        assert_equal(work.wait().get(), expected, f"call {index}")
+
+
+def test_groups_of_ranks_that_run_side_by_side_do_not_disturb_each_other(pool):
+    pool.alone(as_streams, 4, quick_turns, {})
+
+
+def without_a_kernel_for_the_parent(comm):
+    from elastic_comm.cuda import abi
+
+    with mock.patch.object(abi, "RANKS_MAX", 2), never_through_the_host(comm):
+        child = comm.split(0 if comm.rank else None)
+        if child:
+            ones(child)
+            ones(child.split(0, -child.rank))
+    ones(comm)
+    if child:
+        ones(child)
+
+
+def test_a_child_needs_no_rank_outside_it(pool):
+    pool.run(3, without_a_kernel_for_the_parent)
+
+
+def lending(comm):
+    child, x = comm.split(comm.rank // 2), comm.empty(100_000, np.float32)
+    ones(comm)
+
+    def is_lent():
+        x.fill(comm.rank + 1)
+        total = child.all_reduce(x, blocking=False).wait().get()
+        assert_equal(total, np.full(100_000, (3, 7)[comm.rank // 2], np.float32))
+        regions = comm._dispatcher.cuda._regions
+        mapped = regions.addresses(regions.find(x.data.ptr, x.nbytes), 1) is not None
+        return child.all_reduce(np.array(mapped), op="min")
+
+    until(is_lent, "the peer's mapping", CALL_SECONDS)
+    is_lent()
+    assert any(list(comm._dispatcher.cuda.known_jobs.values())[-1].arguments._values[-1].input)
+
+
+def test_a_child_reads_symmetric_memory_in_place(pool):
+    pool.run(4, lending, cuda_wait="kernel", algo="two_shot")
+
+
+def captured(comm):
+    import cupy
+
+    groups = mesh(comm)
+    x, stream = ones(comm), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        stream.begin_capture()
+        comm.all_reduce(x)
+        early = stream.end_capture()
+        for group, _ in groups[1:]:
+            ones(group)
+        stream.begin_capture()
+        for group, _ in groups[1:]:
+            group.all_reduce(x)
+        graph = stream.end_capture()
+        for turn in range(3):
+            x.fill(comm.rank + turn)
+            (graph if turn % 2 == 0 else early).launch(stream)
+            assert_equal(x.get(), np.full(1000, 6 + 4 * turn, np.float32))
+            ones(groups[1 + turn % 2][0])
+        comm.shrink()
+        ones(comm.split(0))
+        comm.barrier()
+        if comm.rank == 0:
+            graph.launch(stream)
+        error = until(comm.async_error, "the fault", CALL_SECONDS)
+        assert comm.rank or "capture it again" in str(error), error
+        stream.synchronize()
+
+
+def test_graphs_of_children_and_parent_replay_between_other_calls(pool):
+    pool.run(4, captured, cuda_blocks=2)
+
+
+def captured_after_a_child(comm):
+    import cupy
+
+    child, x = comm.split(0, -comm.rank), ones(comm)
+    ones(child)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        comm.all_reduce(x)
+        graph = stream.end_capture()
+        graph.launch(stream)
+        assert_equal(x.get(), np.full(1000, 2, np.float32))
+    assert comm.async_error() is None
+
+
+def test_a_capture_takes_the_scratch_back_from_a_child(pool, wait):
+    pool.run(2, captured_after_a_child, cuda_wait=wait)
+
+
+def faults(comm):
+    child = comm.split(comm.rank // 2, -comm.rank)
+    x = ones(comm)
+    ones(child)
+    with pytest.raises(ec.MismatchError) as caught:
+        comm.barrier()
+        child.all_reduce(x[: 999 if comm.rank == 3 else 1000])
+        comm.all_reduce(x, blocking=False).wait()
+    if comm.rank >= 2:
+        assert "float32[999]" in str(caught.value) and "float32[1000]" in str(caught.value)
+    comm.shrink()
+    with pytest.raises((ec.CommError, ec.MismatchError)):
+        child.all_reduce(x, blocking=False).wait()
+    child = comm.split(comm.rank // 2, -comm.rank)
+    ones(child)
+    comm.barrier()
+    if comm.rank == 3:
+        child.all_reduce(x, timeout=0.3)
+    error = until(comm.async_error, "the timeout", CALL_SECONDS)
+    assert isinstance(error, ec.Timeout), error
+    assert "waiting for rank 2" in str(error) and "in all_reduce(float32[1000]" in str(error)
+    comm.shrink()
+    ones(comm)
+
+
+def test_a_fault_in_a_child_names_the_parents_ranks_and_fails_all(pool, wait):
+    pool.run(4, faults, cuda_wait=wait)
+
+
+def crossed(comm):
+    first, second = comm.split(0), comm.split(0)
+    x = ones(first)
+    ones(second)
+    with pytest.raises(ec.MismatchError):
+        (second if comm.rank else first).all_reduce(x, blocking=False).wait()
+
+
+def test_calls_on_two_children_of_the_same_ranks_never_pair(pool):
+    pool.run(2, crossed)
+
+
+def one_dies(comm):
+    groups = mesh(comm)
+    xs = [ones(group) for group, _ in groups]
+    with pytest.raises(ec.PeerLost, match="rank 3"):
+        comm.barrier()
+        if comm.rank == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+        works = [g.all_reduce(x, blocking=False) for (g, _), x in zip(groups, xs, strict=True)]
+        works[-1].wait()
+    comm.shrink()
+    ones(comm.split(comm.rank // 2))
+    ones(comm)
+
+
+def test_a_death_frees_the_streams_of_all_groups(pool, wait):
+    results(pool.start(pool.job(4, cuda_wait=wait), one_dies)[:3])
+
+
+def many_splits(comm):
+    usage = []
+    for _ in range(4):
+        for _ in range(50):
+            comm.shrink()
+            ones(comm.split(0, -comm.rank))
+            ones(comm)
+        for turn in range(100):
+            ones(comm.split(0, comm.rank * (turn % 2 * 2 - 1)))
+        comm.barrier()
+        usage.append((free_bytes(), descriptors()))
+        comm.barrier()
+    assert len(set(usage[1:])) == 1, usage
+
+
+@pytest.mark.gpu_alone
+def test_memory_stays_flat_over_200_generations_and_600_children(pool):
+    pool.run(2, many_splits)

@@ -1,0 +1,322 @@
+"""send and recv of GPU arrays."""
+
+import concurrent.futures
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from gpu_reference import assert_equal, contribution
+from gpu_workers import (
+    CALL_SECONDS,
+    descriptors,
+    free_bytes,
+    keep_stream_busy,
+    never_through_the_host,
+    results,
+    warnings_during,
+)
+from support.workers import until
+
+import elastic_comm as ec
+
+pytestmark = pytest.mark.gpu
+
+SMALL, LARGE = 1000, 5_000_003  # Of int32. The second takes more cells than one peer gets.
+
+
+def message(elements, rank, seed=0):
+    return np.arange(elements, dtype=np.int32) * (rank + 1) + seed
+
+
+def arrays_for(comm, elements, seed=0):
+    import cupy
+
+    return cupy.asarray(message(elements, comm.rank, seed)), cupy.zeros(elements, cupy.int32)
+
+
+def neighbours(comm):
+    return (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size
+
+
+def meet(comm):
+    """The first small message to a peer goes through the host."""
+    left, right = neighbours(comm)
+    x, y = arrays_for(comm, 1)
+    comm.send(x, right)
+    comm.recv(y, left)
+    comm.barrier()
+
+
+def lengths_and_layouts(comm):
+    import cupy
+
+    meet(comm)
+    cuts = [slice(4, 4 + n) for n in (0, 1, 32767, 32768, (4 << 20) + 1, 21 << 20)]
+    cuts += [slice(1, 900, 3), slice(None, None, -2)]
+    sent = contribution(np.uint8, 22 << 20, 0)
+    x = cupy.asarray(sent)
+    for cut in cuts:
+        y, expected = cupy.zeros_like(x), np.zeros_like(sent)
+        comm.send(x[cut], 1) if comm.rank == 0 else comm.recv(y[cut], 0)
+        expected[cut] = sent[cut] * comm.rank
+        assert_equal(y.get(), expected, cut)
+
+
+def test_messages_of_any_length_and_layout(pool):
+    pool.run(2, lengths_and_layouts)
+
+
+def without_device_memory(comm):
+    return warnings_during(lengths_and_layouts, comm)
+
+
+def test_without_the_cuda_transport_messages_go_through_pinned_memory(pool):
+    silent, (warning,) = pool.run(2, without_device_memory, transports="shm,tcp")
+    assert silent == [] and "cuda is not among its transports" in warning
+
+
+def in_stream_order(comm):
+    """The sender's stream is far behind both hosts, and overwrites each input at once."""
+    import cupy
+
+    meet(comm)
+    for elements in (SMALL, LARGE):
+        base, x = arrays_for(comm, elements)
+        outputs = [cupy.empty_like(x) for _ in range(3)]
+        cupy.add(base, 1, out=x)
+        stream = cupy.cuda.get_current_stream()
+        stream.synchronize()
+        comm.barrier()
+        keep_stream_busy(0.7 if comm.rank == 0 else 0)
+        with never_through_the_host(comm):
+            for index, out in enumerate(outputs):
+                if comm.rank == 0:
+                    comm.send(cupy.add(base, index, out=x), 1)
+                else:
+                    cupy.add(comm.recv(x, 0), 100, out=out)
+        assert not stream.done, "a call waited for the GPU"
+        for index, out in enumerate(outputs if comm.rank else ()):
+            assert_equal(out.get(), message(elements, 0, 100 + index))
+
+
+def test_blocking_calls_are_ordered_on_the_stream_and_do_not_wait_for_it(pool, wait):
+    pool.run(2, in_stream_order, cuda_wait=wait)
+
+
+def sends_first(comm, x, y, left, right):
+    works = comm.send(x, right, blocking=False), comm.recv(y, left, blocking=False)
+    [work.wait() for work in works]
+
+
+def receives_first(comm, x, y, left, right):
+    import cupy
+
+    work = comm.recv(y, left, blocking=False)
+    cupy.cuda.Device().synchronize()
+    comm.send(x, right)
+    work.wait()
+
+
+def blocks_in_recv(comm, x, y, left, right):
+    comm.send(x, right, blocking=False)
+    comm.recv(y, left)
+
+
+def in_a_batch(comm, x, y, left, right):
+    with comm.batch():
+        comm.send(x, right)
+        comm.all_reduce(x[:1].copy())
+        comm.recv(y, left)
+
+
+def around_a_collective(comm, x, y, left, right):
+    work = comm.send(x, right, blocking=False)
+    if comm.rank % 2:
+        comm.recv(y, left)
+    comm.all_reduce(x[:1].copy())
+    if not comm.rank % 2:
+        comm.recv(y, left)
+    work.wait()
+
+
+def from_two_threads(comm, x, y, left, right):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        receiving = thread.submit(comm.recv, y, left)
+        time.sleep(0.02)
+        comm.send(x, right)
+        receiving.result()
+
+
+def exchanges(comm):
+    meet(comm)
+    comm.all_reduce(arrays_for(comm, 1)[0])
+    left, right = neighbours(comm)
+    ways = sends_first, receives_first, blocks_in_recv, in_a_batch, around_a_collective
+    with never_through_the_host(comm):
+        for seed, exchange in enumerate((*ways, from_two_threads)):
+            for elements in (SMALL, LARGE):
+                x, y = arrays_for(comm, elements, seed)
+                exchange(comm, x, y, left, right)
+                assert_equal(y.get(), message(elements, left, seed), exchange.__name__)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [(2, {}), (3, {"cuda_wait": "kernel"}), (2, {"cuda_protocol": "copy_engine"})],
+    ids=["stream", "kernel", "copy_engine"],
+)
+def test_exchanges_that_work_on_the_host_work_on_one_stream(pool, size, settings):
+    pool.run(size, exchanges, **settings)
+
+
+def buffered(comm, folder):
+    """More than there are cells for, and the sender is gone before the first is received."""
+    meet(comm)
+    xs = [arrays_for(comm, SMALL, seed) for seed in range(100)]
+    if comm.rank == 0:
+        for x, _ in xs:
+            comm.send(x, 1)
+        comm.close()
+        return (folder / "gone").touch()
+    until((folder / "gone").exists, "the sender's leaving", CALL_SECONDS)
+    for seed, (_, y) in enumerate(xs):
+        assert_equal(comm.recv(y, 0, blocking=False).wait().get(), message(SMALL, 0, seed))
+
+
+def test_small_sends_are_buffered(pool, tmp_path):
+    pool.run(2, buffered, tmp_path)
+
+
+def out_of_order(comm):
+    """Rank 0 sends to all, also on a child, and they receive from the last to the first."""
+    child, (x, y) = comm.split(0, -comm.rank), arrays_for(comm, LARGE)
+    if comm.rank == 0:
+        works = [comm.send(x, rank, blocking=False) for rank in range(1, comm.size)]
+        works += [child.send(x[7:], rank, blocking=False) for rank in range(comm.size - 1)]
+        return [work.wait() for work in works]
+    if comm.rank + 1 < comm.size:
+        comm.recv(np.empty(1), comm.rank + 1)
+    assert_equal(child.recv(y[7:], comm.size - 1).get(), message(LARGE, 0)[7:])
+    assert_equal(comm.recv(y, 0).get(), message(LARGE, 0))
+    if comm.rank > 1:
+        comm.send(np.empty(1), comm.rank - 1)
+
+
+def test_pairs_and_children_do_not_wait_for_each_other(pool):
+    pool.run(4, out_of_order)
+
+
+def to_late_streams(comm):
+    """Each receiver's stream is held up, so the first ones keep all of the sender's cells."""
+    x, y = arrays_for(comm, LARGE)
+    keep_stream_busy(0.3 if comm.rank else 0)
+    for rank in range(1, comm.size):
+        if comm.rank == 0:
+            comm.send(x, rank, blocking=False)
+        elif comm.rank == rank:
+            assert_equal(comm.recv(y, 0).get(), message(LARGE, 0))
+
+
+def test_more_receivers_than_the_scratch_has_cells_for(pool):
+    pool.run(6, to_late_streams)
+
+
+def mismatches(comm):
+    for sent, asked in [(SMALL, SMALL - 1), (SMALL, LARGE), (LARGE, 0), (LARGE, LARGE - 1)]:
+        x, y = arrays_for(comm, asked if comm.rank else sent)
+        with pytest.raises(ec.MismatchError) as caught:
+            comm.recv(y, 0) if comm.rank else comm.send(x, 1)
+            comm.barrier()
+        assert f"send(int32[{sent}], on the GPU)" in str(caught.value), caught.value
+        assert f"recv(int32[{asked}], on the GPU)" in str(caught.value), caught.value
+        comm.shrink()
+    with pytest.raises(ec.MismatchError, match=r"recv\(int32\[1000\]\)"):
+        comm.recv(message(SMALL, 0), 0) if comm.rank else comm.send(arrays_for(comm, SMALL)[0], 1)
+        comm.barrier()
+
+
+def test_messages_that_differ_are_a_mismatch(pool):
+    pool.run(2, mismatches)
+
+
+def late(comm):
+    """First the sender never calls. Then it does, but its stream is late."""
+    import cupy
+
+    x, y = arrays_for(comm, LARGE)
+    for calls in (False, True):
+        if comm.rank == 0 and calls:
+            keep_stream_busy(1)
+            comm.send(x, 1)
+        with pytest.raises(ec.Timeout, match=r"waiting for rank 0 .* in recv\(int32"):
+            if comm.rank == 1:
+                comm.recv(y, 0, timeout=0.4)
+                cupy.cuda.get_current_stream().synchronize()
+            raise until(comm.async_error, "the timeout", CALL_SECONDS)
+        comm.shrink()
+    comm.send(x, 1) if comm.rank == 0 else assert_equal(comm.recv(y, 0).get(), message(LARGE, 0))
+
+
+def test_a_timeout_names_the_peer_and_frees_the_stream(pool):
+    pool.run(2, late)
+
+
+def cut_short(comm, fault):
+    """Rank 0's copies are all queued, behind a kernel that outlasts it."""
+    x, y = arrays_for(comm, LARGE)
+    if comm.rank == 0:
+        keep_stream_busy(1 if fault == "abort" else 5)
+        comm.send(x, 1)
+        comm.barrier()
+        return comm.abort() if fault == "abort" else os.kill(os.getpid(), fault)
+    with pytest.raises(ec.PeerLost, match="rank 0"):
+        work = comm.recv(y, 0, blocking=False)
+        comm.barrier()
+        work.wait()
+    comm.shrink()
+    assert_equal(comm.all_reduce(x).get(), message(LARGE, 1))
+
+
+@pytest.mark.parametrize("fault", ["abort", signal.SIGKILL, signal.SIGSTOP], ids=str)
+def test_a_sender_that_is_lost_in_mid_message_fails_the_receive(pool, fault):
+    results(pool.start(pool.job(2), cut_short, fault)[fault != "abort" :])
+
+
+def interrupted(comm):
+    _, y = arrays_for(comm, LARGE)
+    if comm.rank == 0:
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            comm.recv(y, 1)
+    assert isinstance(until(comm.async_error, "the revocation", CALL_SECONDS), ec.Revoked)
+    comm.shrink()
+    meet(comm)
+
+
+def test_ctrl_c_in_a_blocking_receive_revokes(pool):
+    pool.run(2, interrupted)
+
+
+def generations(comm):
+    import cupy
+
+    x, y = cupy.empty(1 << 30, cupy.uint8), cupy.empty(1 << 30, cupy.uint8)
+    usage = []
+    for elements in (1 << 20, 1 << 20, 1 << 30, 1 << 20):
+        for _ in range(5):
+            comm.shrink()
+            sends_first(comm, x[:elements], y[:elements], *neighbours(comm))
+        comm.barrier()
+        usage.append((free_bytes(), descriptors(), threading.active_count()))
+        comm.barrier()
+    assert len(set(usage[1:])) == 1, usage
+    del x, y
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.gpu_alone
+def test_messages_take_no_memory_of_their_own_and_leave_none(pool):
+    pool.run(2, generations)
