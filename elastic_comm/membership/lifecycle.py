@@ -150,7 +150,9 @@ class Lifecycle:
         if self.fault is None:
             self.fault = fault
             # A mismatch would only happen again; its ranks stay put and compare their calls.
-            if self.recovers_by_itself == self.generation and fault.kind != pb.Fault.MISMATCH:
+            # One that is being filled may yet get the last state, and asks once it knows.
+            by_itself = self.recovers_by_itself == self.generation and self.holder
+            if by_itself and fault.kind != pb.Fault.MISMATCH:
                 self.ask(pb.Report.SHRINK)
 
     def on_sighting(self, member_id: str, kind: pb.Sighting.Kind) -> None:
