@@ -1,0 +1,1 @@
+"""Runs the real controller and workers on a seeded clock, network and store: docs/testing.md."""

@@ -1,0 +1,212 @@
+"""Each rule, as the edits that take it out of the real code for the length of a test."""
+
+import contextlib
+import inspect
+import textwrap
+from unittest import mock
+
+from elastic_comm.controller.etcd_store import EtcdStore
+from elastic_comm.controller.group import Group
+from elastic_comm.controller.job import Job
+from elastic_comm.controller.presence import Presence
+from elastic_comm.controller.run import Run
+from elastic_comm.controller.service import Service
+from elastic_comm.controller.tally import Tally
+from elastic_comm.membership.agent import Agent
+from elastic_comm.membership.lifecycle import Lifecycle
+from elastic_comm.membership.protocol import Protocol
+from elastic_comm.training import transfer
+from elastic_comm.training.steps import Loop
+
+
+class Removal:
+    """An edit is a class or module, one of its functions, a piece of that, and what replaces it.
+
+    `breaks` names the checks that may be the first to notice. `focus` narrows the plan, where the
+    whole mix of faults would take more seeds than a quick test has time for.
+    """
+
+    def __init__(self, breaks, *edits, **focus):
+        self.breaks, self.edits, self.focus = breaks.split(), edits, focus
+
+
+_TWO_LEADERS = {"kinds": ("two_leaders_overlap",), "controllers": 2, "heartbeat_timeout": 1.0}
+_JOINS = {"kinds": ("a_worker_joins",), "max_size": None, "uses_steps": True}
+_BROKEN_VOTES = {"kinds": ("a_link_is_reset",), "points": ("vote",), "size": 4}
+
+REMOVALS = {
+    "a record changes only by compare-and-swap": Removal(
+        "record identity",
+        (EtcdStore, "_transact", "if key else []", "if False else []"),
+        bad_writes=0.4,
+    ),
+    "a deposed leader is fenced": Removal(
+        "record",
+        (EtcdStore, "_transact", "conditions.append(standing)", "pass"),
+        **_TWO_LEADERS,
+    ),
+    "a deposed leader declares no run dead": Removal(
+        "finish",
+        (Service, "Attach", "await self._replica.confirm()", "pass"),
+        **_TWO_LEADERS,
+        runs_twice=True,
+        loops=(2,),
+        step_seconds=0.2,
+    ),
+    "a report of another generation does not count": Removal(
+        "verdict",
+        (Group, "hear", "report.generation == self.generation", "True"),
+        kinds=("a_worker_is_killed", "a_worker_revokes", "a_stream_is_reset"),
+        points=("write",),
+        faults=8,
+        size=4,
+    ),
+    "a view of an older generation is ignored": Removal(
+        "identity",
+        (Lifecycle, "on_view", "record.generation < self.generation", "False"),
+        **_TWO_LEADERS,
+        loops=(8,),
+        step_seconds=0.2,
+    ),
+    "a worker that names a past run is kept out of the next": Removal(
+        "identity finish",
+        (Job, "_place", "report.run_id or self._run_listing(worker.id)", "''"),
+        runs_twice=True,
+    ),
+    "a controller that was away removes nobody for that": Removal(
+        "innocence",
+        (Presence, "next_silent", "self._excused and missed", "self._excused"),
+        (Presence, "next_silent", "self._grace_after_doubt", "0"),
+        kinds=("the_leader_is_killed",),
+    ),
+    "a rank votes only once its work has succeeded": Removal(
+        "commit",
+        (Loop, "vote", "self.worker.dispatcher.drain(group)", "pass"),
+    ),
+    "a rank commits only once it knows that all voted": Removal(
+        "commit transfer calls",
+        (Protocol, "commit", "return self.verdict()", "return self.verdict() or 0"),
+        kinds=("a_worker_revokes",),
+        overlaps=False,
+    ),
+    "a vote carries everybody's flags": Removal(
+        "commit",
+        (Lifecycle, "seen_by_all", "vote._replace(flags=flags)", "vote"),
+        agrees_between_loops=True,
+        joiners=0,
+        faults=0,
+    ),
+    "a fault freezes the vote": Removal(
+        "verdict",
+        (Lifecycle, "cast_on_links", "if self.frozen:", "if False:"),
+        (Lifecycle, "seen_by_all", "not self.frozen and", ""),
+        (Agent, "_act", "self.generation.revoke(FaultKind.TOLD)", "pass"),
+        kinds=("an_operator_evicts", "workers_are_cut_from_the_controllers"),
+        uses_steps=True,
+    ),
+    "a generation needs every survivor's report": Removal(
+        "verdict",
+        (Tally, "all_intend", "== len(self.survivors)", ">= min(1, len(self.survivors))"),
+    ),
+    "a vote that some survivor lacks has failed": Removal(
+        "verdict commit",
+        (Tally, "passed", "min(self._casts", "max(self._casts"),
+        **_BROKEN_VOTES,
+    ),
+    "a vote that all survivors cast has passed": Removal(
+        "verdict commit",
+        (Tally, "passed", "if everybody_cast", "if everybody_cast and not self.any_intent"),
+        kinds=("a_worker_is_killed",),
+        points=("commit",),
+        uses_steps=True,
+        faults=3,
+        size=4,
+    ),
+    "a half-filled member holds nothing": Removal(
+        "holders",
+        (transfer, "receive", "before_writing()\n", "pass\n"),
+    ),
+    "a removed member holds nothing": Removal(
+        "holders",
+        (Lifecycle, "rejoin", "self.fate, self.holder = None, False", "self.fate = None"),
+        kinds=("a_worker_freezes",),
+    ),
+    "a generation needs a holder": Removal(
+        "holders",
+        (Run, "_state_is_lost", "if self.group.holders:", "if self.group.members:"),
+        **_JOINS | {"kinds": ("all_holders_are_killed",)},
+        points=("transfer",),
+    ),
+    "below min_size the job waits": Removal(
+        "holders",
+        (Loop, "_change_needed", "generation.size < generation.min_size", "False"),
+        kinds=("a_worker_is_killed",),
+        size=3,
+        min_size=3,
+        max_size=None,
+    ),
+    "only a holder donates": Removal(
+        "transfer commit holders calls",
+        (transfer, "_choose_donor", "if row.holder]", "if not row.holder] or [0]"),
+        **_JOINS,
+    ),
+    "a transfer names its step": Removal(
+        "transfer",
+        (transfer.Synchroniser, "run", "Outcome.SETTLED, target", "Outcome.SETTLED, position"),
+        **_JOINS,
+        loops=(10,),
+    ),
+    "a transfer is checked by hash": Removal(
+        "holders",
+        (transfer, "receive", "!= digest:", "is None:"),
+        damage=0.5,
+    ),
+    "finishing is recorded": Removal(
+        "finish",
+        (Lifecycle, "end", "End.CLOSED: pb.Departure.FINISHED", "End.CLOSED: pb.Departure.LEFT"),
+    ),
+    "a joiner is released when the job finishes": Removal(
+        "finish",
+        (Loop, "_regroup", "except Evicted:", "except SystemExit: return\n        except Evicted:"),
+    ),
+    "a member that is being filled asks for no generation by itself": Removal(
+        "holders",
+        (Lifecycle, "on_fault", " and self.holder", ""),
+        **_JOINS | {"kinds": ("all_holders_are_killed",)},
+        points=("transfer",),
+        size=1,
+        min_size=1,
+    ),
+    "a worker's port stays open until its goodbye is stored": Removal(
+        "innocence",
+        (Agent, "_shut_down", "self.links.switch_to(None)", "await self.links.close()"),
+        kinds=("the_leader_is_killed", "the_leader_is_partitioned"),
+        size=2,
+        min_size=1,
+        max_size=2,
+        joiners=2,
+        loops=(3,),
+    ),
+}
+
+
+@contextlib.contextmanager
+def removed(rule):
+    sources = {}
+    for owner, name, old, new in REMOVALS[rule].edits:
+        source = sources.get((owner, name)) or textwrap.dedent(
+            inspect.getsource(_code(owner, name))
+        )
+        assert source.count(old) == 1, f"{name} has changed, so {rule!r} needs another edit"
+        sources[owner, name] = source.replace(old, new)
+    with contextlib.ExitStack() as stack:
+        for (owner, name), source in sources.items():
+            made = {}
+            exec(source, _code(owner, name).__globals__, made)
+            stack.enter_context(mock.patch.object(owner, name, made[name]))
+        yield
+
+
+def _code(owner, name):
+    found = vars(owner)[name]
+    return found.fget if isinstance(found, property) else found

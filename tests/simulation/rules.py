@@ -1,0 +1,281 @@
+"""What must hold whatever happens. It judges by what truly happened, not by what was reported."""
+
+from collections import defaultdict
+
+import elastic_comm as ec
+from elastic_comm.membership.lifecycle import End
+from elastic_comm.proto import control_pb2 as pb
+from simulation.programs import Bug
+from simulation.scheduler import DEAD
+
+RULES = {
+    "record": "A job has one line of records, each written by the leader upon the last.",
+    "identity": "A member is one life of a worker in one run, and never goes back to the past.",
+    "autonomy": "A group that does not change trains on without controller or store.",
+    "commit": "A step commits only if the work of all who go on has succeeded, and does so once.",
+    "verdict": "A new generation follows every survivor's report, and keeps each vote that passed.",
+    "holders": "Only a whole state counts as held, and a run lasts exactly as long as one is.",
+    "transfer": "All members begin a step at the same place, with the same state.",
+    "finish": "A worker ends well only with a trained state, and is told truly how its run ended.",
+    "innocence": "No worker is removed for the faults of others.",
+    "calls": "Workers that run the same program make the same calls, and nothing crashes.",
+    "progress": "Once the faults stop, every worker comes to its end.",
+}
+_FOR_A_FAULT = (pb.Departure.DIED, pb.Departure.SILENT, pb.Departure.STALLED)
+
+
+class Run:
+    """The truth about one run."""
+
+    def __init__(self):
+        self.record = None  # The latest that was stored.
+        self.members = {}  # By generation.
+        self.departed = {}  # With their reasons.
+        self.verdicts = {}  # By generation: the last vote that counts in it.
+        self.passed = defaultdict(int)  # By generation: the last vote that anybody saw pass.
+        self.casts, self.seen = defaultdict(int), defaultdict(int)  # By generation and member.
+        self.held = set()  # Generations, with members that held the state in them.
+        self.asked = set()  # Generations, with members that asked for the next.
+        self.worked = defaultdict(set)  # By result: who has it, and did not object.
+        self.history = []  # Of committed steps: place, state before and result.
+        self.stops = set()
+        self.answers = defaultdict(dict)  # By vote and member.
+        self.completed = set()  # The workers that reached the end of their program.
+
+
+class Rules:
+    def __init__(self, world):
+        self._world = world
+        self.record = None
+        self.runs = defaultdict(Run)
+        self._whole_states = {(0, weights) for weights in range(world.plan.first_states)}
+
+    def require(self, condition, rule, problem):
+        if not condition:
+            self._world.fail(rule, problem)
+
+    def _trainer(self, member):
+        return self._world.trainers[member.launch_id]
+
+    # After each event of a worker
+
+    def watcher(self, trainer):
+        lifecycle, last = trainer.lifecycle, None
+
+        def look():
+            nonlocal last
+            now = (
+                lifecycle.generation,
+                lifecycle.decided.number,
+                lifecycle.cast.number,
+                lifecycle.intent,
+                lifecycle.holder and trainer.training_state,
+            )
+            if now != last:
+                self._changed(trainer, last, *now)
+                last = now
+
+        return look
+
+    def _changed(self, trainer, last, generation, decided, cast, intent, state):
+        lifecycle = trainer.lifecycle
+        if not generation:
+            self.require(not state, "holders", f"{trainer} claims a state, but is no member")
+            if last and last[0]:
+                self._world.count("a removed worker rejoins")
+            return
+        run, member = self.runs[lifecycle.run_id], lifecycle.member.id
+        if not last or last[0] != generation:
+            self._adopted(trainer, run, generation, last[0] if last else 0)
+        run.passed[generation] = max(run.passed[generation], decided)
+        run.seen[generation, member] = decided
+        run.casts[generation, member] = max(run.casts[generation, member], cast)
+        if state:
+            run.held.add((generation, member))
+        if intent:
+            run.asked.add((generation, member))
+        if decided > run.verdicts.get(generation, decided):
+            self._world.fail("verdict", f"{trainer} saw vote {decided} pass against the verdict")
+        if state and state not in self._whole_states:
+            self._world.fail("holders", f"{trainer} claims to hold the state, but has {state}")
+
+    def _adopted(self, trainer, run, generation, before):
+        adopted = trainer.worker.agent.generation
+        self._world.note(trainer, f"adopts generation {generation}")
+        problem = f"{trainer} adopted a generation {generation} that is not the stored one"
+        self.require(run.members.get(generation) == adopted.member_ids, "record", problem)
+        problem = f"{trainer} went from generation {before} to {generation}"
+        self.require(before in (0, generation - 1), "identity", problem)
+        problem = f"{trainer} was meant for another run"
+        self.require(trainer.config.run_id in (None, adopted.run_id), "identity", problem)
+        self._world.faults.passing("adoption", trainer)
+
+    # After each write to the store
+
+    def stored(self, new):
+        old, self.record, run = self.record, new, self.runs[new.run_id]
+        if old is None or old.run_id != new.run_id:
+            self.require(run.record is None, "identity", "a past run is back")
+            self.require(old is None or old.outcome, "record", "a run replaced a running one")
+            self.require(new.generation == 1 or new.outcome, "record", "a run began in its middle")
+            if old is not None:
+                self._world.count("a job's name is used again")
+        else:
+            self._follows(old, new, run)
+        for departure in new.departures:
+            if departure.member.id not in run.departed:
+                self._departed(run, departure)
+        ids = tuple(member.id for member in new.members)
+        self.require(run.members.setdefault(new.generation, ids) == ids, "record", "members moved")
+        self.require(len(ids) <= (new.spec.max_size or len(ids)), "record", "above max_size")
+        if run.record and new.generation > old.generation:
+            self._new_generation(old, new, run)
+        run.record = new
+        if new.outcome:
+            self._run_ended(new, run)
+
+    def _follows(self, old, new, run):
+        require = self.require
+        require(not old.outcome, "record", "a run that was over has changed")
+        require(new.generation - old.generation in (0, 1), "record", "a generation is out of turn")
+        require(new.decided.number >= old.decided.number, "record", "a verdict was taken back")
+        if new.decided.number == old.decided.number:
+            require(new.decided == old.decided, "record", "a verdict has changed")
+        listed = {departure.member.id for departure in new.departures}
+        dropped = (run.departed.keys() & set(run.members[old.generation])) - listed
+        require(not dropped, "record", f"the departure of {sorted(dropped)} was taken back")
+
+    def _departed(self, run, departure):
+        run.departed[departure.member.id] = departure.reason
+        self._world.count(f"departure: {pb.Departure.Reason.Name(departure.reason).lower()}")
+        trainer = self._trainer(departure.member)
+        if departure.reason == pb.Departure.LEFT and trainer in run.completed:
+            self._world.fail("finish", f"{trainer} has finished, but is recorded as having left")
+        if departure.reason in (*_FOR_A_FAULT, pb.Departure.UNREACHABLE):
+            self.require(trainer.harmed or trainer.state == DEAD, "innocence", departure.detail)
+
+    def _new_generation(self, old, new, run):
+        require, before, verdict = self.require, old.generation, new.decided.number
+        ids = run.members[new.generation]
+        survivors = tuple(each for each in run.members[before] if each not in run.departed)
+        require(ids[: len(survivors)] == survivors, "record", "the survivors lost their order")
+        back = [each for each in ids[len(survivors) :] if each in run.departed]
+        require(not back, "identity", f"{back} came back as the same member")
+        held = any((before, member) in run.held for member in survivors)
+        require(held, "holders", "a generation has no holder")
+        for member in survivors:
+            require((before, member) in run.asked, "verdict", f"{member} has not reported")
+            problem = f"vote {verdict} passed without {member}"
+            require(run.casts[before, member] >= verdict, "verdict", problem)
+        problem = f"vote {run.passed[before]} passed, but the verdict is {verdict}"
+        require(verdict >= run.passed[before], "verdict", problem)
+        run.verdicts[before] = verdict
+        if verdict > run.passed[before]:
+            self._world.count("a verdict passes a vote that nobody saw pass")
+        elif any(run.seen[before, member] < verdict for member in survivors):
+            self._world.count("a vote is seen to pass by some ranks only")
+        if any(run.casts[before, member] > verdict for member in survivors):
+            self._world.count("a verdict fails a vote that some had cast")
+        if len(ids) < new.spec.min_size:
+            self._world.count("a generation is below min_size")
+        if len(ids) > len(survivors):
+            self._world.count("a joiner is admitted")
+        self._compare_answers(run)
+
+    def _run_ended(self, record, run):
+        if record.outcome == pb.FINISHED:
+            self._world.count("a run finishes")
+            self.require(run.completed, "finish", "the run finished, but none of its workers has")
+        elif record.outcome_detail.startswith("all state lost"):
+            self._world.count("all state is lost")
+            for member in record.members:
+                trainer = self._trainer(member)
+                able = not (trainer.harmed or member.id in run.departed or trainer.state == DEAD)
+                problem = f"the run ended although {trainer} holds the state"
+                self.require(not (able and trainer.lifecycle.holder), "holders", problem)
+
+    # What the programs see
+
+    def worked(self, trainer, attempt, rows):
+        starts = sorted({row[:2] for row in rows})
+        self.require(len(starts) == 1, "transfer", f"a step began at {starts}")
+        if not attempt.objected:
+            member = attempt.generation.member_ids[attempt.generation.rank]
+            self.runs[attempt.generation.run_id].worked[attempt.result].add(member)
+
+    def may_stop(self, attempt):
+        self.runs[attempt.generation.run_id].stops.add(attempt.place)
+
+    def commit(self, trainer, attempt):
+        self._world.note(trainer, f"commits {attempt}")
+        run, number = self.runs[attempt.generation.run_id], attempt.before[0]
+        self.require(attempt.result is not None, "commit", f"{trainer} has no result to apply")
+        for member in attempt.generation.member_ids:
+            if member not in run.worked[attempt.result] and member not in run.departed:
+                self._world.fail("commit", f"{attempt} committed without the work of {member}")
+        enough = attempt.generation.size >= self._world.plan.min_size
+        self.require(enough, "holders", f"{attempt} committed below min_size")
+        step = (attempt.place, attempt.before, attempt.result)
+        if number == len(run.history):
+            problem = f"{attempt} does not follow the last one"
+            self.require(attempt.place == self._next_place(run, attempt.place), "commit", problem)
+            run.history.append(step)
+        problem = f"{attempt} committed, but so did another: {run.history[number:][:1]}"
+        self.require(run.history[number:][:1] == [step], "commit", problem)
+        self._whole_states.add((number + 1, attempt.result))
+
+    def _next_place(self, run, claimed):
+        if not run.history:
+            return (0, 0)
+        loop, index = last = run.history[-1][0]
+        stopped = last in run.stops and claimed[0] > loop
+        full = index + 1 == self._world.plan.loops[loop]
+        return (loop + 1, 0) if stopped or full else (loop, index + 1)
+
+    def agreed(self, trainer, flag, answer):
+        lifecycle = trainer.lifecycle
+        self._world.note(
+            trainer, f"agree({flag}) gives {answer} in vote {lifecycle.decided.number}"
+        )
+        self.require(flag or not answer, "commit", f"{trainer} was overruled in agree()")
+        run = self.runs[lifecycle.run_id]
+        run.answers[lifecycle.decided.number][lifecycle.member.id] = answer
+        self._compare_answers(run, [lifecycle.decided.number])
+
+    def _compare_answers(self, run, votes=None):
+        for vote in votes or run.answers:
+            answers = {said for who, said in run.answers[vote].items() if who not in run.departed}
+            self.require(len(answers) < 2, "commit", f"survivors differ about vote {vote}")
+
+    def completed(self, trainer):
+        run, plan = self.runs[trainer.lifecycle.run_id], self._world.plan
+        run.completed.add(trainer)
+        if plan.uses_steps:
+            count, weights = trainer.training_state
+            place, _, result = run.history[count - 1] if count else ((0, -1), None, None)
+            last = place[0] == len(plan.loops) - 1
+            trained = last and (place[1] == plan.loops[-1] - 1 or place in run.stops)
+            problem = f"{trainer} came to the end of its program after step {place}"
+            self.require(trained and weights == result, "finish", problem)
+
+    def ended(self, trainer, error):
+        lifecycle, problem = trainer.lifecycle, f"{trainer} ended with {error!r}"
+        run = self.runs.get(lifecycle.run_id or lifecycle.view.record.run_id) or Run()
+        outcome = run.record.outcome if run.record else None
+        if error is None or isinstance(error, Bug):
+            return
+        if lifecycle.fate.end is End.FINISHED and isinstance(error, ec.Released):
+            self._world.count("a joiner is released")
+            self.require(outcome == pb.FINISHED, "finish", problem)
+        elif isinstance(error, ec.JobEnded):
+            self.require(outcome == pb.ENDED, "finish", problem)
+        elif isinstance(error, ec.Evicted):
+            purpose = (pb.Departure.EXCLUDED, pb.Departure.UNREACHABLE)
+            meant = run.departed.get(lifecycle.member.id) in purpose
+            self.require(trainer.harmed or meant, "innocence", problem)
+        elif isinstance(error, ec.Released | ec.Revoked | ec.ConfigError):
+            self.require(trainer.dismissed or trainer.worker.protocol.leaving, "calls", problem)
+        else:
+            self._world.fail(
+                "progress" if isinstance(error, ec.Timeout) else "calls", problem, error
+            )

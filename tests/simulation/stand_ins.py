@@ -1,0 +1,93 @@
+"""Puts the simulated clock, threads, chance, network and engine under the real code."""
+
+import concurrent.futures._base
+import contextlib
+import gc
+import logging
+import random
+import secrets
+import sys
+import threading
+import time
+import uuid
+from types import SimpleNamespace
+from unittest import mock
+
+from elastic_comm import _engine, work
+from elastic_comm.controller import lease, replica
+from elastic_comm.dispatch import Dispatcher
+from elastic_comm.host.group import Group
+from elastic_comm.host.links import Links
+from elastic_comm.membership import channel, control_thread
+from elastic_comm.metrics import WorkerMetrics
+from elastic_comm.proto.control_pb2_grpc import ControllerStub
+from simulation import control_plane, data_plane
+from simulation.scheduler import Condition, Flag, Scheduler, Time
+
+
+def _but(module, **changes):
+    return SimpleNamespace(**{**vars(module), **changes})
+
+
+def _chance():
+    return Scheduler.current.random
+
+
+def _replacements():
+    """Pairs of a real thing and its stand-in. All that is not listed here runs as it is."""
+    named = lambda: SimpleNamespace(hex=Scheduler.current.process.name)  # noqa: E731
+    return [
+        (time, _but(time, **{k: getattr(Time, k) for k in vars(Time) if k[0] != "_"})),
+        (threading, _but(threading, Condition=Condition, Event=Flag)),
+        (random, _but(random, SystemRandom=_chance)),
+        (
+            secrets,
+            _but(secrets, token_hex=lambda _: _chance().randbytes(3).hex(), token_bytes=bytes),
+        ),
+        (uuid, _but(uuid, uuid4=named)),
+        (control_thread.control_loop, lambda: Scheduler.current.process),
+        (control_thread.on_control_thread, lambda: Scheduler.current.thread is None),
+        (channel.open_channel, control_plane.Channel),
+        (ControllerStub, lambda channel: channel),
+        (lease.Lease, control_plane.Lease),
+        (_engine, _but(_engine, Engine=data_plane.Engine)),
+        (Links, data_plane.Links),
+        (Group, data_plane.Group),
+        (Dispatcher, data_plane.Dispatcher),
+        (WorkerMetrics, data_plane.Metrics),
+    ]
+
+
+class _Log(logging.Handler):
+    def emit(self, record):
+        world = Scheduler.current.world
+        world.note(Scheduler.current.process, f"logs: {record.getMessage()}")
+        if record.levelno >= logging.ERROR:
+            world.fail("calls", record.getMessage(), record.exc_info and record.exc_info[1])
+
+
+@contextlib.contextmanager
+def installed():
+    """It takes a few milliseconds, so many simulations share it."""
+    stand_ins = {id(real): stand_in for real, stand_in in _replacements()}
+    modules = [module for name, module in sys.modules.items() if name.startswith("elastic_comm.")]
+    log = logging.getLogger("elastic_comm")
+    with contextlib.ExitStack() as stack:
+
+        def replace(owner, name, value):
+            stack.enter_context(mock.patch.object(owner, name, value))
+
+        for module in [*modules, concurrent.futures._base]:
+            for name, value in list(vars(module).items()):
+                if id(value) in stand_ins:
+                    replace(module, name, stand_ins[id(value)])
+        # Polls that would take much of the time, and decide nothing.
+        replace(work, "SIGNAL_CHECK_SECONDS", 5.0)
+        replace(replica, "LOOK_EVERY_S", 0.25)
+        replace(log, "handlers", [_Log()])
+        replace(log, "propagate", False)
+        stack.callback(log.setLevel, log.level)
+        # Finalisers must run between simulations, and not at a chance moment of one.
+        stack.callback(gc.enable)
+        gc.disable()
+        yield
