@@ -38,7 +38,7 @@ class Algorithm:
         return self.walk(self.route, rank, topology, root)
 
     def estimate(self, topology: Topology) -> Estimate:
-        return Estimate(self.phases(self.route.legs(topology)))
+        return Estimate(self.phases(self.route.legs(topology)), topology.network)
 
 
 def _phase(leg: Leg, sends: int, sent: int, received: int, reductions: int, scratch: int) -> Phase:

@@ -1,10 +1,11 @@
 """The cost model: how long an algorithm takes, and how large its slices should be."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from elastic_comm.algorithms.plan import SLICE_BYTES_MAX, TICK_BYTES_MAX
 from elastic_comm.algorithms.routes import Link
+from elastic_comm.algorithms.topology import Network
 
 KIB = 1 << 10
 
@@ -19,29 +20,28 @@ class Prices(NamedTuple):
     byte_received: float
     byte_landed: float  # On top of that, where the transfer is only copied into its target.
     byte_reduced: float  # For each byte that a reduction writes.
-    byte_crossing: float  # The host's network interface, which its ranks share.
     slice_bytes: int  # Slices and ticks that are larger than this fall out of the cache.
     tick_bytes: int
 
 
 # fmt: off
-_TABLE = {  #        shared memory    loopback     network
-    "stage":         (       1000,       2000,      25000),
-    "peer":          (         50,       8000,       4000),
-    "transfer":      (        100,        200,        200),
-    "byte_sent":     (       0.05,       0.20,       0.20),
-    "byte_received": (       0.05,       0.15,       0.15),
-    "byte_landed":   (       0.04,       0.00,       0.00),
-    "byte_reduced":  (       0.04,       0.08,       0.08),
-    "byte_crossing": (       0.00,       0.00,       0.40),
-    "slice_bytes":   (  256 * KIB,  512 * KIB,  512 * KIB),
-    "tick_bytes":    ( 1024 * KIB, 2048 * KIB, 4096 * KIB),
+_TABLE = {  #        shared memory    loopback         TCP        RDMA
+    "stage":         (       1000,       2000,      25000,       5000),
+    "peer":          (         50,       8000,       4000,         50),
+    "transfer":      (        100,        200,        200,        500),
+    "byte_sent":     (       0.05,       0.20,       0.20,       0.05),
+    "byte_received": (       0.05,       0.15,       0.15,       0.05),
+    "byte_landed":   (       0.04,       0.00,       0.00,       0.04),
+    "byte_reduced":  (       0.04,       0.08,       0.08,       0.04),
+    "slice_bytes":   (  256 * KIB,  512 * KIB,  512 * KIB,  512 * KIB),
+    "tick_bytes":    ( 1024 * KIB, 2048 * KIB, 4096 * KIB, 4096 * KIB),
 }
 # fmt: on
-PRICES = {
-    link: Prices._make(_TABLE[name][column] for name in Prices._fields)
-    for column, link in enumerate(Link)
-}
+# RDMA's have never been measured. Both of its ends copy, as they do in shared memory.
+_SHARED_MEMORY, _LOOPBACK, _TCP, _RDMA = (
+    Prices._make(_TABLE[name][column] for name in Prices._fields) for column in range(4)
+)
+_LOCAL = {Link.SHARED_MEMORY: _SHARED_MEMORY, Link.LOOPBACK: _LOOPBACK}
 
 PAGE_BYTES = 4 * KIB  # The engine counts a transfer in whole pages.
 SLICE_BYTES_MIN = 64
@@ -71,20 +71,26 @@ class Quote(NamedTuple):
     slice_bytes: int
 
 
+def _on_the_wire(phase: Phase, network: Network) -> float:
+    """For each byte of a chunk. A rank cannot use the rails of its neighbours, even idle ones."""
+    own = min(max(phase.sent, phase.received), phase.crossing)
+    return 8 * max(phase.crossing / network.host_gbits, own / network.rank_gbits)
+
+
 class Estimate:
     """A pipeline: the first slice takes the critical path, each further one the busiest rank."""
 
-    def __init__(self, phases: Iterable[Phase], table: Mapping[Link, Prices] = PRICES) -> None:
+    def __init__(self, phases: Iterable[Phase], network: Network) -> None:
         self._path = self._path_per_byte = self._tick = self._tick_per_byte = 0.0
         self.sends = self.received = self.scratch = 0
         self._paced, self._slice_bytes, self._tick_bytes = True, SLICE_BYTES_MAX, TICK_BYTES_MAX
         for phase in phases:
-            prices = table[phase.link]
+            prices = _LOCAL.get(phase.link, _RDMA if network.rdma else _TCP)
             copies = phase.sends if phase.link is Link.SHARED_MEMORY else phase.sent
             fixed = phase.peers * prices.peer + (phase.sent + phase.received) * prices.transfer
             work = copies * prices.byte_sent + phase.received * prices.byte_received
             work += phase.reductions * prices.byte_reduced or phase.received * prices.byte_landed
-            work += phase.crossing * prices.byte_crossing
+            work += _on_the_wire(phase, network)
             self._path += phase.stages * prices.stage + phase.serial * fixed
             self._path_per_byte += phase.serial * work
             self._tick += fixed

@@ -1,19 +1,57 @@
 """Where the ranks of a group are."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, Protocol, Self
+
+UNKNOWN_GBITS = 20.0
+
+
+class Linked(Protocol):
+    """What a member's record says of its links. A rate of 0 is unknown."""
+
+    host: str
+    tcp_mbits: int
+    rdma_mbits: int
+    host_rdma_mbits: int
+
+
+class Network(NamedTuple):
+    """What joins the hosts, at the rates of the slowest host and of the slowest rank."""
+
+    rdma: bool = False
+    host_gbits: float = UNKNOWN_GBITS
+    rank_gbits: float = UNKNOWN_GBITS
+
+    @classmethod
+    def among(cls, members: Sequence[Linked]) -> Self:
+        """A host's ranks share one interface, or have rails that they may share."""
+        if not all(member.rdma_mbits for member in members):
+            gbits = min(member.tcp_mbits / 1000 or UNKNOWN_GBITS for member in members)
+            return cls(False, gbits, gbits)
+        in_use: Counter[str] = Counter()
+        for member in members:
+            in_use[member.host] += member.rdma_mbits
+        host = min(min(in_use[m.host], max(m.host_rdma_mbits, m.rdma_mbits)) for m in members)
+        return cls(True, host / 1000, min(member.rdma_mbits for member in members) / 1000)
+
+
+_UNKNOWN_NETWORK = Network()
 
 
 @dataclass(frozen=True)
 class Topology:
     """Each rank's memory domain and physical host, as numbers of which only equality matters.
 
-    Ranks of one domain share memory, and all others use TCP. By default each domain is a host.
+    Ranks of one domain share memory, and all others use `network`. By default each is a host.
     """
 
     domains: tuple[int, ...]
     hosts: tuple[int, ...] = ()
     crowded: bool = False  # All ranks share memory, and they outnumber the cores.
+    network: Network = _UNKNOWN_NETWORK
 
     def __post_init__(self) -> None:
         if not self.hosts:

@@ -102,7 +102,7 @@ def _peer_access(gpus: Collection[Gpu]) -> Iterator[Finding]:
             "gpus",
             f"{listed(cut_off)} cannot read some other GPU's memory, so calls among them go round "
             "a ring, or through the host",
-            "`elastic-comm topo` marks the pairs, and shows the best order for a ring. GeForce "
+            "`elastic-comm topo` marks the pairs, and shows the order of the ring. GeForce "
             "cards have no peer access, and in a virtual machine the hypervisor must allow it.",
         )
 

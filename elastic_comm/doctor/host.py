@@ -4,7 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from elastic_comm.config import Config
-from elastic_comm.doctor import devices, network, ports, rdma, software
+from elastic_comm.doctor import devices, nccl, network, ports, rdma, software
 from elastic_comm.doctor.findings import Finding, problem
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.discovery import survey
@@ -27,6 +27,7 @@ class HostCheck:
             *network.check_interface(config, self._survey.machine, routed),
         ]
         self.versions = software.installed_versions() | self._device_versions()
+        self.versions |= nccl.loaded_version(config)
 
     def findings(self) -> list[Finding]:
         found = [*self.prerequisites, *devices.check_gpus(self._survey, self._sysfs)]
@@ -43,6 +44,7 @@ class HostCheck:
             *rdma.check_devices(self._config, allowed),
             *devices.check_nearness(self._survey.machine, active),
             *ports.check_locked_memory(allowed),
+            *nccl.check_nccl(self._config),
             *software.check_versions(self.versions),
             *software.check_debugging(self._config),
         ]

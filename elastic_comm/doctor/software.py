@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from elastic_comm.config import Config
+from elastic_comm.config import HOST_TRANSPORTS, Config
 from elastic_comm.doctor.findings import Finding, listed, or_ok, problem, warning
 from elastic_comm.version import __version__
 
@@ -92,7 +92,8 @@ def _debugging(config: Config) -> Iterator[Finding]:
                 f"{setting} is forced to {value}, also where another would be faster",
                 _remove(setting),
             )
-    if missing := [name for name in Config.transports if name not in config.transports]:
+    usual = HOST_TRANSPORTS if "nccl" in config.transports else Config.transports
+    if missing := [name for name in usual if name not in config.transports]:
         yield warning(
             "debugging", f"transports leaves out {listed(missing)}", _remove("transports")
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from elastic_comm.algorithms.topology import Network as Rates
 from elastic_comm.algorithms.topology import Topology
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.machine import Gpu, Machine, Nic
@@ -45,7 +46,11 @@ class Cluster:
     @cached_property
     def topology(self) -> Topology:
         hosts = tuple(rank // len(self.gpus) for rank in range(self.size))
-        return Topology(hosts if "shm" in self.transports else tuple(range(self.size)), hosts)
+        domains = hosts if "shm" in self.transports else tuple(range(self.size))
+        if self.hosts == 1:
+            return Topology(domains, hosts)
+        transport, _, *rates = self.network
+        return Topology(domains, hosts, network=Rates(transport == "rdma", *rates))
 
     @cached_property
     def network(self) -> Network:

@@ -1,10 +1,11 @@
 """One host's GPUs and NICs, and what follows from their places: links, nearest NICs, the ring."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from elastic_comm.hardware.pci import Distance, Place
+from elastic_comm.hardware.ring import ring_order
 
 NVSWITCH = "NVSwitch"
 RDMA_KINDS = ("infiniband", "roce")
@@ -67,13 +68,7 @@ class Machine:
 
     def ring(self) -> list[Gpu]:
         """An order in which the slowest kinds of link are crossed least often."""
-        pairs = list(itertools.product(range(len(self.gpus)), repeat=2))
-        kinds = {(a, b): slowness(self.gpus[a], self.gpus[b]) for a, b in pairs}
-        # One link of a slower kind weighs more than a whole ring of the next faster.
-        weights = {
-            kind: (len(self.gpus) + 1) ** at for at, kind in enumerate(sorted(set(kinds.values())))
-        }
-        order = _short_tour(len(self.gpus), lambda a, b: weights[kinds[a, b]])
+        order = ring_order(len(self.gpus), lambda a, b: slowness(self.gpus[a], self.gpus[b]))
         return [self.gpus[index] for index in order]
 
 
@@ -103,22 +98,3 @@ def slowness(one: Gpu, other: Gpu) -> tuple[bool, int, Distance]:
     links = nvlinks(one, other)
     distance = Distance.PIX if links else one.place.distance(other.place)
     return not has_peer_access(one, other), -links, distance
-
-
-def _short_tour(size: int, cost: Callable[[int, int], int]) -> list[int]:
-    """Goes to the nearest each time, and then turns stretches round for as long as that helps."""
-    tour, left = [0][:size], list(range(1, size))
-    while left:
-        tour.append(min(left, key=lambda other: cost(tour[-1], other)))
-        left.remove(tour[-1])
-    improved = True
-    while improved:
-        improved = False
-        for first, last in itertools.combinations(range(1, size), 2):
-            before, start, end, after = (
-                tour[at % size] for at in (first - 1, first, last, last + 1)
-            )
-            if cost(before, end) + cost(start, after) < cost(before, start) + cost(end, after):
-                tour[first : last + 1] = reversed(tour[first : last + 1])
-                improved = True
-    return tour

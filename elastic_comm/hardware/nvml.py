@@ -40,8 +40,13 @@ def read_gpus(sysfs: Path) -> Answers:
             except nvml.NVMLError as error:
                 if error.value != nvml.NVML_ERROR_NO_PERMISSION:  # That one is another job's.
                     lost.append(f"GPU{index} does not answer: {error}")
-        gpus = tuple(_gpu(nvml, sysfs, name, handles, bus_ids) for name in handles)
-        return Answers(gpus, _text(nvml.nvmlSystemGetDriverVersion()), tuple(lost))
+        gpus = []
+        for name in handles:
+            try:
+                gpus.append(_gpu(nvml, sysfs, name, handles, bus_ids))
+            except nvml.NVMLError as error:  # A GPU that is lost may still give out its handle.
+                lost.append(f"{name} does not answer: {error}")
+        return Answers(tuple(gpus), _text(nvml.nvmlSystemGetDriverVersion()), tuple(lost))
 
 
 @contextlib.contextmanager
@@ -79,7 +84,10 @@ def _text(value: str | bytes) -> str:
 
 
 def _bus_id(info: Any) -> str:
-    return plain_bus_id(_text(info.busId)) if info and info.busId else ""
+    try:
+        return plain_bus_id(_text(info.busId)) if info and info.busId else ""
+    except UnicodeDecodeError:  # That of a far end which this host cannot see may be any bytes.
+        return ""
 
 
 def _gpu(
@@ -95,11 +103,7 @@ def _gpu(
     ends = Counter(_far_end(nvml, sysfs, handle, link, bus_ids) for link in active)
     version = _ask(nvml, nvml.nvmlDeviceGetNvLinkVersion, handle, active[0]) if active else 0
     unreadable = (
-        other
-        for other in handles
-        if other != name
-        and _ask(nvml, nvml.nvmlDeviceGetP2PStatus, handle, handles[other], _P2P_READ)
-        != nvml.NVML_P2P_STATUS_OK
+        other for other in handles if other != name and _is_refused(nvml, handle, handles[other])
     )
     return Gpu(
         name=name,
@@ -112,12 +116,22 @@ def _gpu(
     )
 
 
+def _is_refused(nvml: Any, handle: Any, other: Any) -> bool:
+    """No answer is no refusal, and an error may be the other GPU's."""
+    try:
+        status = nvml.nvmlDeviceGetP2PStatus(handle, other, _P2P_READ)
+    except nvml.NVMLError:
+        return False
+    return status not in (nvml.NVML_P2P_STATUS_OK, nvml.NVML_P2P_STATUS_UNKNOWN)
+
+
 def _far_end(nvml: Any, sysfs: Path, handle: Any, link: int, bus_ids: dict[str, str]) -> str:
     """A GPU's name or NVSWITCH; empty for a CPU, or a GPU that this process may not see."""
     kind = _ask(nvml, nvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
     if kind == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
         return NVSWITCH  # In a virtual machine it has no bus id.
     bus_id = _bus_id(_ask(nvml, nvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link))
-    if kind is None and text_at(pci_folder(sysfs, bus_id) / "class") == _NVSWITCH_CLASS:
+    is_unknown = kind in (None, nvml.NVML_NVLINK_DEVICE_TYPE_UNKNOWN)
+    if is_unknown and text_at(pci_folder(sysfs, bus_id) / "class") == _NVSWITCH_CLASS:
         return NVSWITCH
     return next((name for name, own in bus_ids.items() if bus_id and own == bus_id), "")

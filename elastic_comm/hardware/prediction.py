@@ -1,6 +1,6 @@
 """What a call would do on a described cluster, and how long the cost model says that it takes.
 
-The algorithm is the one that a worker chooses. Only its time is priced at the cluster's rates.
+The algorithm is the one that a worker chooses, at the cluster's rates.
 """
 
 import itertools
@@ -8,16 +8,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from elastic_comm.algorithms.cost import PRICES, Estimate, Phase
-from elastic_comm.algorithms.routes import Link
 from elastic_comm.algorithms.selection import Offer, best_offer, parts_of
 from elastic_comm.calls import ROOTED, TYPE_NAMES, Collective, Signature
 from elastic_comm.cuda import abi, plans
 from elastic_comm.errors import ConfigError
-from elastic_comm.hardware.cluster import Cluster, Network
+from elastic_comm.hardware.cluster import Cluster
 from elastic_comm.hardware.machine import (
     NVSWITCH,
     Gpu,
+    Machine,
     all_have_peer_access,
     has_peer_access,
     nvlinks,
@@ -29,8 +28,6 @@ KERNEL_NANOSECONDS = 5_000
 BARRIER_NANOSECONDS = 2_000
 COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
-RDMA_STAGE_NANOSECONDS = 5_000
-RDMA_TRANSFER_NANOSECONDS = 500
 
 _WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
 _TO_ROOT = (Collective.REDUCE, Collective.GATHER)
@@ -49,8 +46,8 @@ def why_through_host(cluster: Cluster) -> str:
     reasons = {
         "the ranks are on several hosts": cluster.hosts > 1,
         f"there are more than {abi.RANKS_MAX} ranks": cluster.size > abi.RANKS_MAX,
-        "neighbouring GPUs lack peer access": not all(
-            itertools.starmap(has_peer_access, _neighbours(cluster.gpus))
+        "no ring of the GPUs has peer access all round": not all(
+            itertools.starmap(has_peer_access, _neighbours(_ring(cluster.gpus)))
         ),
         "cuda and shm are not both among the transports": {"cuda", "shm"} - {*cluster.transports},
     }
@@ -88,24 +85,8 @@ def predict(
 
 def _on_host(cluster: Cluster, collective: Collective, offer: Offer, block: int) -> float:
     topology, algorithm = cluster.topology, offer.algorithm
-    phases, prices = algorithm.phases(algorithm.route.legs(topology)), dict(PRICES)
-    if cluster.hosts > 1:
-        network = cluster.network
-        phases = (_on_own_rails(phase, network) for phase in phases)
-        if network.transport == "rdma":  # Both ends copy, as they do in shared memory.
-            prices[Link.NETWORK] = PRICES[Link.SHARED_MEMORY]._replace(
-                stage=RDMA_STAGE_NANOSECONDS, transfer=RDMA_TRANSFER_NANOSECONDS
-            )
-        prices[Link.NETWORK] = prices[Link.NETWORK]._replace(byte_crossing=8 / network.host_gbits)
     chunk_bytes = -(-block // parts_of(algorithm, collective, topology))
-    return Estimate(phases, prices).nanoseconds(chunk_bytes, offer.slice_bytes)
-
-
-def _on_own_rails(phase: Phase, network: Network) -> Phase:
-    """A rank cannot use the rails of its neighbours, even while those are idle."""
-    own = min(max(phase.sent, phase.received), phase.crossing)
-    share = round(own * network.host_gbits / network.rank_gbits)
-    return phase._replace(crossing=max(phase.crossing, share))
+    return algorithm.estimate(topology).nanoseconds(chunk_bytes, offer.slice_bytes)
 
 
 def _in_kernel(
@@ -124,7 +105,7 @@ def _in_kernel(
     if collective in ROOTED:
         pairs = [pair for pair in pairs if pair[collective in _TO_ROOT] is gpus[0]]
     if planned.protocol is plans.Protocol.RING:
-        pairs, blocks = _neighbours(gpus), _blocks_round_a_ring(collective, size)
+        pairs, blocks = _neighbours(_ring(gpus)), _blocks_round_a_ring(collective, size)
     elif planned.protocol is plans.Protocol.PACKETS:
         blocks = 2  # Half of a packet is its flag.
     else:
@@ -135,6 +116,10 @@ def _in_kernel(
             loads[link] += nanoseconds
     moving = blocks * block * max(loads.values()) / LINK_EFFICIENCY
     return name, KERNEL_NANOSECONDS + (planned.steps - 1) * BARRIER_NANOSECONDS + moving
+
+
+def _ring(gpus: Sequence[Gpu]) -> list[Gpu]:
+    return Machine("", tuple(gpus)).ring()
 
 
 def _neighbours(gpus: Sequence[Gpu]) -> list[tuple[Gpu, Gpu]]:

@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import hardware
@@ -78,6 +79,27 @@ def test_a_lost_gpu_is_reported_and_another_jobs_is_left_out(pairs):
     found = survey(pairs.sysfs)
     assert found.lost_gpus == ("GPU2 does not answer: GPU is lost",)
     assert [(gpu.name, gpu.nvlinks) for gpu in found.machine.gpus] == [("GPU0", {}), ("GPU3", {})]
+
+
+def test_a_gpu_that_fails_late_or_a_garbled_answer_hides_no_other(pairs, monkeypatch):
+    nvml, lost = pairs.nvml, pairs.gpus[2]
+
+    def fails_for_the_lost(name, status):
+        function = getattr(nvml, name)
+        monkeypatch.setattr(
+            nvml,
+            name,
+            lambda gpu, *rest: status if nvml._gpu(gpu) is lost else function(gpu, *rest),
+        )
+
+    fails_for_the_lost("nvmlDeviceGetName", hardware.GPU_IS_LOST)
+    monkeypatch.setattr(nvml, "nvmlDeviceGetP2PStatus", lambda *_: hardware.NOT_SUPPORTED)
+    pairs.gpus[0].links = [(hardware.TO_GPU, SimpleNamespace(encode=lambda: b"\xff\xfe"))]
+    found = survey(pairs.sysfs)
+    assert found.lost_gpus == ("GPU2 does not answer: GPU is lost",)
+    assert [(gpu.nvlinks, gpu.no_peer_access) for gpu in found.machine.gpus] == [
+        *(({}, ()), ({"GPU3": 12}, ()), ({"GPU1": 12}, ()))
+    ]
 
 
 def test_without_nvml_the_gpus_come_from_the_bus(dgx, monkeypatch):

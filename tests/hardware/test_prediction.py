@@ -6,6 +6,7 @@ import pytest
 
 from elastic_comm.algorithms.catalogue import ALGORITHMS
 from elastic_comm.algorithms.selection import Topology, choose
+from elastic_comm.algorithms.topology import Network
 from elastic_comm.calls import Collective
 from elastic_comm.config import Config
 from elastic_comm.hardware import nearest
@@ -27,7 +28,7 @@ def seconds(machine, size, nbytes=GIB, transports=ALL, collective=Collective.ALL
 @pytest.mark.parametrize("narrow", [False, True])
 @pytest.mark.parametrize("collective", ALGORITHMS, ids=lambda c: c.name.lower())
 def test_the_algorithm_is_the_one_that_a_worker_chooses(collective, narrow):
-    topology = Topology((0,) * 8 + (1,) * 8 + (2,) * 4)
+    topology = Topology((0,) * 8 + (1,) * 8 + (2,) * 4, network=Network(True, 3200, 400))
     whole = collective in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
     for block in (0,) if collective is Collective.BARRIER else (8, 64 * KIB, 16 * MIB):
         nbytes = block if whole else 20 * block
@@ -50,9 +51,8 @@ def test_the_kernels_run_only_where_the_gpu_path_takes_them(pcie):
 def test_the_ring_order_keeps_gpus_with_partial_peer_access_in_the_kernels(collective):
     first, second, third, fourth = PCIE.gpus[:4]
     machine = replace(PCIE, gpus=(replace(first, no_peer_access=("GPU1",)), second, third, fourth))
-    assert predict(Cluster(machine, 4, ALL), collective, MIB).path == "host"
-    in_order = Cluster(replace(machine, gpus=tuple(machine.ring())), 4, ALL)
-    assert predict(in_order, collective, MIB)[1:3] == ("kernels", "ring")
+    assert predict(Cluster(machine, 4, ALL), collective, MIB)[1:3] == ("kernels", "ring")
+    assert predict(Cluster(machine, 3, ALL), collective, MIB).path == "host"
 
 
 @pytest.mark.parametrize(

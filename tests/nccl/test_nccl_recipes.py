@@ -1,0 +1,137 @@
+"""Each call's recipe, carried out with NumPy by the rules of NCCL's operations."""
+
+import ctypes
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+from elastic_comm import prepare
+from elastic_comm.calls import Collective, Reduction, dtype_of
+from elastic_comm.nccl.recipes import REDUCTIONS, TYPES, Fold, Recipe
+
+DTYPES = {code: np.dtype(name) for name, code in TYPES.items() if name != "bfloat16"}
+OURS = {Reduction.SUM: np.add, Reduction.MAX: np.maximum}
+NCCLS = {REDUCTIONS[Reduction.SUM]: np.add, REDUCTIONS[Reduction.MAX]: np.fmax}
+
+
+def at(address, elements, dtype):
+    memory = (ctypes.c_char * (elements * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memory, dtype)
+
+
+def run_collective(name, by_rank):
+    [(count, code, *rest)] = {arguments[2:] for arguments in by_rank}
+    dtype, size = DTYPES[code], len(by_rank)
+    readers = [rest[0]] if name == "Broadcast" else range(size)
+    length = count * size if name == "ReduceScatter" else count
+    inputs = [at(by_rank[rank][0], length, dtype).copy() for rank in readers]
+    result = functools.reduce(NCCLS[rest[0]], inputs) if "Reduce" in name else np.hstack(inputs)
+    for rank in [rest[1]] if name == "Reduce" else range(size):
+        own = np.split(result, size)[rank] if name == "ReduceScatter" else result
+        at(by_rank[rank][1], len(own), dtype)[:] = own
+
+
+def run(steps_by_rank):
+    """Fails where NCCL would hang: on a transfer without a partner, or on calls that differ."""
+    queues, mail = [list(steps) for steps in steps_by_rank], {}
+    for _ in range(4):
+        for queue in queues:
+            if queue and isinstance(fold := queue[0], Fold):
+                dtype = dtype_of(queue.pop(0).dtype)
+                rows = at(fold.source, fold.rows * fold.elements, dtype).reshape(fold.rows, -1)
+                total = functools.reduce(OURS[fold.reduction], rows)
+                divide = np.divide if dtype.kind == "f" else np.floor_divide
+                at(fold.target, fold.elements, dtype)[:] = divide(total, fold.divisor)
+        if all(queue and queue[0][0][0] not in ("Send", "Recv") for queue in queues):
+            for operations in zip(*(queue.pop(0) for queue in queues), strict=True):
+                [name] = {name for name, _ in operations}
+                run_collective(name, [arguments for _, arguments in operations])
+            continue
+        for rank, queue in enumerate(queues):
+            for name, (address, nbytes, _, peer) in swaps_of(queue):
+                if name == "Send":
+                    mail.setdefault((rank, peer), []).append(ctypes.string_at(address, nbytes))
+            if swaps_of(queue):
+                queue[0] = [each for each in queue[0] if each[0] == "Recv"]
+                queue[:] = [step for step in queue if step]
+        for rank, queue in enumerate(queues):
+            awaited = [arguments for name, arguments in swaps_of(queue) if name == "Recv"]
+            if (
+                awaited
+                and len(awaited) == len(queue[0])
+                and all(mail.get((a[3], rank)) for a in awaited)
+            ):
+                for address, nbytes, _, peer in awaited:
+                    data = mail[peer, rank].pop(0)
+                    assert len(data) == nbytes
+                    ctypes.memmove(address, data, nbytes)
+                queue.pop(0)
+    assert not any(queues) and not any(mail.values())
+
+
+def swaps_of(queue):
+    is_swap = queue and isinstance(queue[0], list) and queue[0][0][0] in ("Send", "Recv")
+    return queue[0] if is_swap else []
+
+
+def results_of(make_call, size):
+    places = [prepare.Place(rank, size) for rank in range(size)]
+    calls, steps, spares = [make_call(place) for place in places], [], []
+    for call, place in zip(calls, places, strict=True):
+        recipe = Recipe(call.signature, call.lengths, place)
+        spares.append(np.zeros(recipe.spare_bytes + 8, np.uint8))
+        addresses = (view.address if view else 0 for view in (call.input, call.output))
+        steps.append(recipe.steps(*addresses, spares[-1].ctypes.data))
+    run(steps)
+    assert not any(spare[-8:].any() for spare in spares)
+    return [call.result for call in calls]
+
+
+@pytest.mark.parametrize("rows", [(4,), (2, 2, 2), (0, 0), (5, 0, 1), (0, 1, 0, 0)], ids=str)
+@pytest.mark.parametrize("dtype", ["f4", "i2", "i8"])
+def test_every_call_gives_what_numpy_does(dtype, rows):
+    size, root, cuts = len(rows), len(rows) - 1, np.cumsum(rows)[:-1]
+    parts = np.random.default_rng(0).integers(-99, 99, (size, sum(rows), 3)).astype(dtype)
+    blocks = [np.split(part, cuts) for part in parts]
+    joined = np.concatenate([blocks[rank][rank] for rank in range(size)])
+
+    def check(make_call, expected):
+        for found, wanted in zip(results_of(make_call, size), expected, strict=True):
+            np.testing.assert_array_equal(found, wanted, strict=True)
+
+    def whole(collective, op="sum"):
+        return lambda p: prepare.whole(collective, p, parts[p.rank].copy(), None, op, root)
+
+    def join(collective, in_place):
+        def make_call(place):
+            out = parts[place.rank].copy()
+            own = np.split(out if in_place else parts[place.rank], cuts)[place.rank]
+            return prepare.join(collective, place, own, out, root, rows)
+
+        return make_call
+
+    def cut(collective, op="sum"):
+        return lambda p: prepare.cut(collective, p, parts[p.rank], None, op, root, rows)
+
+    check(whole(Collective.BROADCAST), [parts[root]] * size)
+    for in_place in (False, True):
+        check(join(Collective.ALL_GATHER, in_place), [joined] * size)
+        check(join(Collective.GATHER, in_place), [None] * root + [joined])
+    check(cut(Collective.SCATTER), blocks[root])
+    for counts in [rows, None][: 1 + (len(set(rows)) == 1)]:
+        check(
+            lambda p, c=counts: prepare.all_to_all(
+                p, parts[p.rank], None, c, c and [c[p.rank]] * size
+            ),
+            [np.concatenate(column) for column in zip(*blocks, strict=True)],
+        )
+    if dtype == "f4":
+        parts[0, :1] = np.nan
+    total = parts.sum(0, dtype=dtype)
+    average = total / size if dtype == "f4" else total // size
+    for op, result in (("sum", total), ("avg", average), ("max", parts.max(0))):
+        check(whole(Collective.ALL_REDUCE, op), itertools.repeat(result, size))
+        check(whole(Collective.REDUCE, op), [None] * root + [result])
+        check(cut(Collective.REDUCE_SCATTER, op), np.split(result, cuts))
