@@ -1,6 +1,7 @@
 """What every test needs. It imports no plug-in, since a GPU machine may have pytest alone."""
 
 import functools
+import gc
 import os
 import signal
 
@@ -12,6 +13,9 @@ for name in [name for name in os.environ if name.startswith("ELASTIC_COMM_")]:
 
 # NumPy's threads spin for a while after each import and each product.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+# Imports and the plan checker make millions of objects, and little garbage in cycles.
+gc.set_threshold(20_000)
 
 # A shell's background job ignores Ctrl-C, and so would the workers that tests interrupt.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
@@ -30,6 +34,10 @@ def pytest_configure(config):
     for plugin in ("asyncio", "timeout"):
         if not config.pluginmanager.has_plugin(plugin):
             config.addinivalue_line("markers", f"{plugin}: unused without pytest-{plugin}")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all of PyTorch.
 
 
 @functools.cache

@@ -3,13 +3,14 @@
 import os
 import re
 import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
 
+from support import forked
+
 ROOT = Path(__file__).resolve().parents[2]
-TIMEOUT = 90
+TIMEOUT = 150
 
 
 def wait_until(condition, what):
@@ -33,13 +34,11 @@ def is_running(pid):
 class Command:
     """A running `elastic-comm ARGUMENTS`, which the end of the `with` block kills."""
 
-    def __init__(
-        self, *arguments, env=None, program=(sys.executable, "-m", "elastic_comm"), **popen
-    ):
-        self.process = subprocess.Popen(
-            [*program, *map(str, arguments)],
+    def __init__(self, *arguments, env=None, program=forked.PROGRAM, **popen):
+        self.process = forked.popen(
+            [*program, *arguments],
             env={**os.environ, **(env or {})},
-            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "bufsize": 0, **popen},
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **popen},
         )
         self.stdout, self.stderr = bytearray(), bytearray()
         pipes = ((self.process.stdout, self.stdout), (self.process.stderr, self.stderr))

@@ -1,22 +1,29 @@
 """Real etcd and controller processes on loopback."""
 
+import collections
+import contextlib
 import json
 import os
+import random
 import select
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 from elastic_comm.proto import control_pb2 as pb
+from support import forked
 
 START_TIMEOUT = 60
+CLAIMS_MAX = 100
+
+_claims = collections.deque()
 
 
 def require_program(name, how_to_get):
@@ -29,9 +36,20 @@ def require_program(name, how_to_get):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that stays free: the kernel hands it to nobody, and nor do other test processes."""
+    kernels = Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()
+    first, last = map(int, kernels)
+    ports = range(10_000, first) or range(last + 1, 1 << 16) or range(first, last)
+    for port in random.SystemRandom().sample(ports, min(len(ports), 100)):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port))
+            with socket.socket(socket.AF_UNIX) as claim:
+                claim.bind(f"\0elastic-comm-test-port-{port}")
+                _claims.append(claim.detach())
+            if len(_claims) > CLAIMS_MAX:
+                os.close(_claims.popleft())
+            return port
+    raise RuntimeError("there is no free port")
 
 
 def http_get(url, body=None):
@@ -116,7 +134,11 @@ class Etcd(_Service):
             f"--advertise-client-urls={self.url}",
             *self._options,
         ]
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log)
+        # A sanitizer's runtime is for the engine, and does not get on with Go's.
+        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+        self.process = subprocess.Popen(
+            command, env=environment, stdout=self._log, stderr=self._log
+        )
         deadline = time.monotonic() + START_TIMEOUT
         while not self._healthy():
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -134,19 +156,15 @@ class ControllerProcess(_Service):
     """`elastic-comm controller ARGS`. `start` after `kill` brings it back on the same port."""
 
     def __init__(self, *cli_args, env=None):
-        self.address = "127.0.0.1:0"
+        self.address = f"127.0.0.1:{free_port()}"
         self.metrics_address = self.health_address = None
         self._arguments = [str(argument) for argument in cli_args]
         self._env = {**os.environ, **(env or {})}
 
     def start(self):
-        command = [sys.executable, "-m", "elastic_comm", "controller", "--listen", self.address]
-        self.process = subprocess.Popen(
-            command + self._arguments,
-            env=self._env,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            bufsize=0,
+        command = [*forked.PROGRAM, "controller", "--listen", self.address, *self._arguments]
+        self.process = forked.popen(
+            command, env=self._env, stdout=subprocess.PIPE, stderr=self._log
         )
         self.address = self._announced("listening on ")
         if "--metrics-port" in self._arguments:
