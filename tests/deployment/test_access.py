@@ -169,7 +169,7 @@ def test_a_worker_says_what_is_wrong_with_tls(client, authority, tmp_path):
         ({"tls": False}, ec.Timeout, "set tls_ca"),
     ]:
         with pytest.raises(error, match=words):
-            join(**good | change, connect_timeout=0.3)
+            join(**good | change, connect_timeout=2)
 
 
 async def test_a_client_refuses_a_controller_whose_certificate_has_expired(authority):

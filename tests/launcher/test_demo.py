@@ -34,7 +34,10 @@ cli.main()
 """
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device",
+    [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
 def test_the_demo_learns_through_a_kill_and_a_join(tmp_path, device):
     # A package in the current directory, and a job in the environment, are none of its business.
     (tmp_path / "numpy.py").write_text("raise SystemExit('shadowed')")

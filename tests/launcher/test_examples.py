@@ -10,6 +10,7 @@ import urllib.parse
 from pathlib import Path
 
 import numpy as np
+import pytest
 from support.commands import ROOT, Command, wait_until
 from support.services import Etcd, free_port, http_get, require_program
 
@@ -38,6 +39,7 @@ def test_the_lower_layer_example_gets_the_total_through_a_kill():
     assert len(totals) >= 2 and set(totals) == {str(sum(range(1_000_000)))}
 
 
+@pytest.mark.slow
 def test_the_recovery_benchmark_runs():
     require_program("etcd", "apt-get install etcd-server")
     benchmark = (

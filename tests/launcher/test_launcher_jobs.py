@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from support.commands import Command, is_running
 from support.services import ControllerProcess
+from support.workers import PATIENT
 
 WORKER = Path(__file__).with_name("counting_worker.py")
 EXITS_IN_TRAINING = """
@@ -20,6 +21,18 @@ for step in comm.steps(10**6):
     if step.committed and step.index == 2 and comm.rank == 0:
         sys.exit(3)
 """
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    for name, value in PATIENT.items():
+        monkeypatch.setenv(f"ELASTIC_COMM_{name.upper()}", str(value))
+
+
+@pytest.fixture
+def default_heartbeat(patient, monkeypatch):
+    """For tests that wait for a silent worker's removal."""
+    monkeypatch.delenv("ELASTIC_COMM_HEARTBEAT_TIMEOUT")
 
 
 @pytest.fixture
@@ -116,7 +129,7 @@ def test_gathering_that_cannot_complete_is_stopped(tmp_path, status):
 
 @pytest.mark.parametrize("when", ["before", "after"])
 @pytest.mark.parametrize("how", ["fails", "freezes"])
-def test_a_failure_after_training_is_no_success(finish, how, when):
+def test_a_failure_after_training_is_no_success(default_heartbeat, finish, how, when):
     finish.touch()
     with Command(
         "run", "-n", 2, "--grace-period", 0.2, WORKER, finish, f"{how}-{when}-close"
@@ -132,7 +145,7 @@ def test_a_slow_save_is_waited_for(finish):
     assert run.find("saved")
 
 
-def test_a_worker_that_stays_frozen_does_not_hold_up_the_end(finish):
+def test_a_worker_that_stays_frozen_does_not_hold_up_the_end(default_heartbeat, finish):
     with Command("run", "-n", 2, WORKER, finish) as run:
         frozen = pids_at_size(run, 2, count=2)[0]
         os.kill(frozen, signal.SIGSTOP)
@@ -165,7 +178,7 @@ def test_launchers_share_a_job_add_to_it_and_use_its_name_again(finish):
         assert again.find("is one of 1")
 
 
-def test_a_killed_launch_can_be_repeated_at_once(finish):
+def test_a_killed_launch_can_be_repeated_at_once(default_heartbeat, finish):
     with ControllerProcess() as controller:
         command = ("run", "--controller", controller.address, "-n", 2, WORKER, finish)
         with Command(*command) as killed:

@@ -1,7 +1,7 @@
 import pytest
 from support.services import ControllerProcess
 from support.watched import make_dials
-from support.workers import Job
+from support.workers import PATIENT, Job
 
 
 @pytest.fixture(scope="package")
@@ -13,7 +13,7 @@ def controller():
 
 @pytest.fixture
 def job(controller):
-    with Job(controller.address) as workers:
+    with Job(controller.address, **PATIENT) as workers:
         yield workers
 
 

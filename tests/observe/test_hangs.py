@@ -8,19 +8,22 @@ import logging
 import socket
 import time
 
+import grpc
 import numpy as np
 import pytest
 from support.commands import Command, assert_refused
 from support.services import http_get
 from support.watched import scrape, seen, values
-from support.workers import hear, results, tell, until
+from support.workers import PATIENCE, hear, meet, results, tell, until
 
 import elastic_comm as ec
+from elastic_comm import generation
 from elastic_comm.calls import Collective, Purpose, Signature
 from elastic_comm.config import split_address
 from elastic_comm.observe import record
 from elastic_comm.observe.timeline import timeline
 from elastic_comm.proto import telemetry_pb2 as tpb
+from elastic_comm.proto.telemetry_pb2_grpc import TelemetryStub
 
 
 def load_a_batch_for_ever():
@@ -35,19 +38,27 @@ def hang_in_step_three(comm):
     for step in comm.steps(5):
         with step:
             if step.index == 3:
-                time.sleep(0.3)  # For the stream of samples to be up.
                 tell()
+                hear()
                 {1: load_a_batch_for_ever, 2: hold_the_gil_for_ever}.get(comm.rank, int)()
             comm.all_reduce(np.ones(5, np.float32))
         assert step.committed
 
 
+def answers_to_a_dump(controller, job):
+    with grpc.insecure_channel(controller.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        reply = TelemetryStub(channel).Dump(tpb.DumpRequest(job=job.name), timeout=30)
+    return sum(member.HasField("trace") for member in reply.members)
+
+
 def test_status_and_dump_name_the_ranks_that_have_not_entered(controller, job, tmp_path):
     hosts = ["a", "[red]b", "c", "d", "e"]
-    # The frozen rank's links must outlast the dump.
-    workers = [job.start(hang_in_step_three, size=5, host=h, heartbeat_timeout=20) for h in hosts]
+    workers = [job.start(hang_in_step_three, size=5, host=h) for h in hosts]
     for worker in workers:
         worker.hear()
+    until(lambda: answers_to_a_dump(controller, job) == 5, "every stream of samples")
+    for worker in workers:
+        worker.tell()
     order = [each["host"] for each in seen(controller, job.name)["members"]]
     names = [f"rank {rank} on {host}" for rank, host in enumerate(order)]
     until(lambda: [s["culprits"] for s in seen(controller, job.name)["stalls"]] == [[1, 2]])
@@ -80,10 +91,11 @@ def test_status_and_dump_name_the_ranks_that_have_not_entered(controller, job, t
 def skip_a_call(comm, in_child):
     group = comm.split(0, comm.rank) if in_child else comm
     group.barrier()
+    meet(4)
     if comm.rank == 2:
         return hear()
     with pytest.raises(ec.Timeout) as caught:
-        group.all_reduce(np.ones(1 << 12, np.int32), timeout=1.5)
+        group.all_reduce(np.ones(1 << 12, np.int32), timeout=3)
     return str(caught.value)
 
 
@@ -96,6 +108,7 @@ def test_a_timeout_names_the_rank_that_skipped_the_call(job, in_child):
 
 
 def skip_to_the_vote(comm):
+    generation.MISMATCH_GATHER_SECONDS = PATIENCE  # It would not wait for a rank that is late.
     with pytest.raises(ec.MismatchError) as caught:
         for step in comm.steps(1):
             with step:

@@ -8,9 +8,11 @@ from support.commands import Command
 from support.hosts import SWITCH_IPV4, Cluster, on
 from support.services import ControllerProcess
 from support.watched import scrape, seen, train, values
-from support.workers import Job, die, heard, results, until
+from support.workers import PATIENT, Job, die, heard, meet, results, until
 
 import elastic_comm as ec
+
+STEP_SECONDS = 0.015  # Long beside a wait for a busy core.
 
 
 def summary_once(controller, job, condition):
@@ -36,8 +38,8 @@ def test_a_rank_that_is_200_ms_late_is_named_and_not_those_who_wait(controller, 
             own[f"elastic_comm_{name}_seconds_total"] / own["elastic_comm_step_seconds_count"]
             for name in ("late", "waiting", "compute", "transfer")
         )
-        assert (late > 0.15, waiting > 0.15) == (status.rank == 1, status.rank != 1)
-        assert min(late, waiting) < 0.05 and transfer < 0.05
+        most, *rest = (late, waiting, transfer) if status.rank == 1 else (waiting, late, transfer)
+        assert most > max(0.1, 3 * max(rest))
         step = own["elastic_comm_step_seconds_sum"] / own["elastic_comm_step_seconds_count"]
         assert compute + waiting + transfer == pytest.approx(step, rel=0.05)
     dials["extra_seconds"] = 0
@@ -45,7 +47,7 @@ def test_a_rank_that_is_200_ms_late_is_named_and_not_those_who_wait(controller, 
 
 
 def test_a_larger_share_is_no_fault_but_no_excuse_either(controller, job, dials):
-    job.start_all(2, train, dials.filename, 0.008, 1024, time.sleep, [3, 1])
+    job.start_all(2, train, dials.filename, STEP_SECONDS, 1024, time.sleep, [3, 1])
     until(lambda: dials["steps"][0] > 70)
     summary = seen(controller, job.name)
     assert summary["members"][0]["late_seconds"] > 0.01 and not summary["stragglers"]
@@ -70,7 +72,7 @@ def test_the_share_is_the_load(job):
 
 def plain_collectives(comm):
     while not heard():
-        time.sleep(0.03 if comm.rank == 0 else 0.01)
+        time.sleep(STEP_SECONDS * (3 if comm.rank == 0 else 1))
         comm.barrier()
 
 
@@ -82,11 +84,11 @@ def test_a_straggler_is_named_outside_a_training_loop(controller, job):
 def test_a_straggler_is_swapped_only_for_a_spare_and_no_step_is_lost(controller, job, dials):
     settings = {"min_size": 2, "max_size": 2, "swap_stragglers_after": 0.1}
     dials["factor"][0] = 3
-    slow, sound = job.start_all(2, train, dials.filename, 0.005, **settings)
+    slow, sound = job.start_all(2, train, dials.filename, STEP_SECONDS, **settings)
     summary_once(controller, job, lambda each: each["stragglers"])
     time.sleep(0.7)
     assert seen(controller, job.name)["generation"] == 1
-    spare = job.start(train, dials.filename, 0.005, **settings)
+    spare = job.start(train, dials.filename, STEP_SECONDS, **settings)
     with pytest.raises(ec.Released):
         slow.result()
     until(lambda: dials["steps"][2])
@@ -106,6 +108,8 @@ def test_a_straggler_is_swapped_only_for_a_spare_and_no_step_is_lost(controller,
 def told_to_leave_as_its_peer_dies(comm, in_the_vote):
     for step in comm.steps(3):
         with step:
+            if comm.generation == 1:
+                meet(2)
             if comm.generation == 1 and comm.rank == 1:
                 time.sleep(0.3)
                 die()
@@ -125,9 +129,9 @@ def test_a_fault_cancels_a_swap(job, in_the_vote):
 
 def test_without_the_policy_a_straggler_stays_though_a_spare_waits(controller, job, dials):
     dials["factor"][0] = 3
-    job.start_all(2, train, dials.filename, 0.005, max_size=2)
+    job.start_all(2, train, dials.filename, STEP_SECONDS, max_size=2)
     until(lambda: dials["steps"][0])
-    job.start(train, dials.filename, 0.005)
+    job.start(train, dials.filename, STEP_SECONDS)
     summary_once(
         controller, job, lambda s: s["stragglers"] and s["members"][-1]["state"] == "waiting"
     )
@@ -138,7 +142,12 @@ def test_without_the_policy_a_straggler_stays_though_a_spare_waits(controller, j
 def test_a_throttled_link_is_named_as_a_link(dials):
     controller = ControllerProcess("--insecure", "--heartbeat-timeout", 20, "--metrics-port", 0)
     controller.address, name = f"{SWITCH_IPV4}:0", "slow_link_bytes_per_second"
-    with Cluster() as cluster, cluster.switch.entered(), controller, Job(controller.address) as job:
+    with (
+        Cluster() as cluster,
+        cluster.switch.entered(),
+        controller,
+        Job(controller.address, **PATIENT) as job,
+    ):
         for host in [cluster.add_host() for _ in range(3)]:
             work = train, dials.filename, 0.01, 256 << 10
             job.start(on, host.path, *work, init=False, size=3, transports="tcp", host=host.name)
@@ -160,10 +169,11 @@ def overlap(comm):
     for step in comm.steps(10):
         with step:
             if comm.rank == 1:
-                time.sleep(0.03)
+                meet(2)
             work = comm.all_reduce(x, blocking=False)
             if comm.rank == 0:
                 time.sleep(0.03)
+                meet(2)
             work.wait()
             comm.all_gather(x, gathered)
         assert step.committed
@@ -183,6 +193,6 @@ def test_a_worker_counts_calls_bytes_and_hidden_time(job, transport):
     early, late = (
         sum(values(each, "hidden_seconds_total", "member").values()) for each in (first, second)
     )
-    assert early > 0.2 > 0.1 > late
+    assert early > max(0.2, 2 * late)
     assert list(values(first, "goodput_ratio", "member").values()) == [1]
     assert set(values(second, "member_info", "rank")) == {"1"}

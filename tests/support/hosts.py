@@ -17,6 +17,7 @@ import subprocess
 import pytest
 
 from support.services import require_program
+from support.workers import start_fork_server
 
 CLONE_NEWNET = 0x40000000
 SWITCH_IPV4, SWITCH_IPV6 = "192.0.2.254", "2001:db8::254"
@@ -64,6 +65,7 @@ class Host:
 
     @contextlib.contextmanager
     def entered(self):
+        start_fork_server()  # Or all later workers might be born in here.
         with open("/proc/thread-self/ns/net") as home:
             enter(self.path)
             try:

@@ -4,7 +4,8 @@
     results = job.run(3, function, argument)      # Each calls function(comm, argument).
 
 The function must stand at the top level of its module. It can talk to the test with `tell` and
-`hear`. The n-th worker that a job starts has local rank n, so the founders' ranks are known.
+`hear`, and wait for the other workers with `meet`. The n-th worker that a job starts has local rank
+n, so the founders' ranks are known.
 """
 
 import contextlib
@@ -13,12 +14,17 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 import time
 import traceback
 import uuid
 from multiprocessing import forkserver
+from pathlib import Path
 
 PATIENCE = 60
+# Settings for a test that is not about silence: a worker that only waits for a core stays.
+PATIENT = {"heartbeat_timeout": 20, "connect_timeout": 30}
 
 # Workers fork from a process that has imported these, none of which starts a thread. Each worker
 # imports its test's file again, so add what such files import and takes more than 20 ms.
@@ -40,6 +46,12 @@ _context.set_forkserver_preload(PRELOADED)
 _torch_server = forkserver.ForkServer()
 _torch_server.set_forkserver_preload(PRELOADED + PRELOADED_FOR_TORCH)
 _pipe = None
+_arrivals_awaited = 0
+
+
+def start_fork_server():
+    if _context.get_start_method() == "forkserver":
+        forkserver.ensure_running()
 
 
 @contextlib.contextmanager
@@ -67,6 +79,38 @@ def hear():
 def heard():
     """Whether `hear` would return at once."""
     return _pipe.poll()
+
+
+def meet(count):
+    """A barrier for `count` workers of the job, outside the library.
+
+    That a call has returned on one rank does not mean that it has on the others. So a rank that is
+    about to die or revoke meets them first, or its fault may fail their previous call.
+    """
+    global _arrivals_awaited
+    _arrivals_awaited += count
+    with open(os.environ["TEST_ARRIVALS"], "ab", buffering=0) as arrivals:
+        arrivals.write(b".")
+        until(lambda: os.fstat(arrivals.fileno()).st_size >= _arrivals_awaited, "the others")
+
+
+def once_blocked(action):
+    """Runs `action` on another thread, once the calling one has gone to sleep in the library."""
+    caller, places = threading.current_thread(), [None]
+
+    def blocked():
+        time.sleep(0.03)
+        stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[caller.ident])]
+        modules = [frame.f_globals.get("__name__", "") for frame in stack]
+        inside = any(module.startswith("elastic_comm.") for module in modules)
+        stat = Path(f"/proc/self/task/{caller.native_id}/stat").read_text()
+        asleep = stat.rpartition(")")[2].split()[0] == "S"
+        places.append([frame.f_code for frame in stack] if inside and asleep else None)
+        return places[-1] and places[-1] == places[-2]
+
+    thread = threading.Thread(target=lambda: until(blocked, "a call to block") and action())
+    thread.start()
+    return thread
 
 
 def die():
@@ -171,6 +215,7 @@ class Job:
         self.name = settings.setdefault("job", f"test-{uuid.uuid4().hex[:8]}")
         self._settings = {"controller": controller, **settings}
         self._local_ranks = itertools.count()
+        self._arrivals = os.fdopen(os.memfd_create("arrivals"), "rb")
         self.workers = []
 
     def __enter__(self):
@@ -179,6 +224,7 @@ class Job:
     def __exit__(self, *_):
         for worker in self.workers:
             worker.close()
+        self._arrivals.close()
 
     def start(self, function, *arguments, init=True, **settings):
         """`init` holds arguments for `ec.init`; with False the function gets no communicator."""
@@ -188,6 +234,7 @@ class Job:
             for name, value in settings.items()
             if value is not None
         }
+        environment["TEST_ARRIVALS"] = f"/proc/{os.getpid()}/fd/{self._arrivals.fileno()}"
         init = {} if init is True else init or None
         self.workers.append(Worker(environment, function, arguments, init))
         return self.workers[-1]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from support.workers import die
+from support.workers import die, meet
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
@@ -250,7 +250,7 @@ def check_lost_peer(device):
     for _ in range(2):
         model(x).sum().backward()
     dist.barrier()
-    began = time.monotonic()
+    meet(3)
     if rank == 1:
         time.sleep(0.3)
         die()
@@ -259,7 +259,6 @@ def check_lost_peer(device):
             model(x).sum().backward()
         else:
             dist.all_reduce(x, group=pair)
-    seconds = time.monotonic() - began
     for attempt in (
         lambda: dist.all_reduce(x),
         lambda: dist.recv(x),
@@ -269,4 +268,3 @@ def check_lost_peer(device):
         with pytest.raises(dist.DistBackendError, match=r"rank 1 on .* died") as caught:
             attempt()
         assert isinstance(caught.value, ec.PeerLost)
-    return seconds

@@ -1,6 +1,6 @@
 import pytest
 from support.services import ControllerProcess
-from support.workers import Job, torch_preloaded
+from support.workers import PATIENT, Job, torch_preloaded
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +15,5 @@ def warm_job(warm_controller):
     import torch
 
     torch.set_num_threads(1)  # For the references. Idle threads of OpenMP spin.
-    settings = {"heartbeat_timeout": 20, "metrics_port": "off"}
-    with torch_preloaded(), Job(warm_controller.address, **settings) as job:
+    with torch_preloaded(), Job(warm_controller.address, **PATIENT, metrics_port="off") as job:
         yield job

@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from backend_checks import (
 from backend_workers import ranks, run_ranks
 from support.commands import Command
 from support.hosts import Cluster
-from support.workers import freeze, hear, tell
+from support.workers import freeze, hear, meet, results, tell
 
 import elastic_comm as ec
 
@@ -34,22 +33,22 @@ def test_ddp_fsdp2_tensor_parallelism_and_a_pipeline_match_one_process():
 
 
 def test_a_dead_peer_is_named_in_ddp_and_in_a_subgroup_without_it():
-    with ranks(3, check_lost_peer, "cpu") as workers:
-        # Far below the group's timeout, and the heartbeat's.
-        assert workers[0].result() < 10 and workers[2].result() < 10
+    # No heartbeat times out, so only the death itself can tell.
+    with ranks(3, check_lost_peer, "cpu", heartbeat_timeout=600) as workers:
+        results(workers[::2])
 
 
 def wait_for_a_frozen_rank_0():
     dist.barrier()
+    meet(2)
     if dist.get_rank() == 0:
-        time.sleep(0.2)
         freeze()
     with pytest.raises(ec.PeerLost, match=r"rank 0 on .* is silent"):
         dist.all_reduce(torch.ones(3))
 
 
 def test_a_frozen_rank_is_named_although_it_hosts_the_controller():
-    with ranks(2, wait_for_a_frozen_rank_0, heartbeat_timeout=1) as workers:
+    with ranks(2, wait_for_a_frozen_rank_0, heartbeat_timeout=2) as workers:
         workers[1].result()
 
 

@@ -25,7 +25,7 @@ from elastic_models import (
 )
 from support.commands import is_running
 from support.services import ControllerProcess
-from support.workers import die, freeze, hear, results, tell, until
+from support.workers import die, freeze, hear, once_blocked, results, tell, until
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elastic_comm as ec
@@ -139,14 +139,16 @@ def _from_step_20(comm):
     return history, *rest
 
 
-def _pause_at_the_last_chunk(_):
+def _pause_at_the_last_chunk(comm):
     """The buffers are the last data of a step, and come from rank 0."""
     spread = Buffers.spread
 
     def paced(buffers, group):
         Buffers.spread = spread
-        tell()
-        hear()
+        if comm.rank:
+            once_blocked(tell)
+        else:
+            hear()
         spread(buffers, group)
         tell()
 
@@ -158,8 +160,6 @@ def test_a_death_when_the_last_chunk_has_reached_one_survivor_only(warm_job):
     victim, served, unserved = warm_job.start_all(3, train, events)
     for worker in (served, unserved):
         worker.hear()
-        worker.tell()
-    time.sleep(0.5)  # Both are in the call by now.
     unserved.freeze()
     victim.tell()
     served.hear()
@@ -312,7 +312,7 @@ def _leave_after_the_death(comm):
 
 
 def test_a_leaver_saves_where_rank_0_died_in_its_save_and_took_the_controller(warm_job, tmp_path):
-    with ControllerProcess() as controller:
+    with ControllerProcess("--heartbeat-timeout", 20) as controller:
         settings = {"size": 2, "controller": controller.address}
         events = {("start", 0): _save_every_four_steps, ("after", 3): _die_in_a_save}
         victim = warm_job.start(train, events, 1, tmp_path, **settings)

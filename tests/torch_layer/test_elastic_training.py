@@ -3,14 +3,13 @@
 import copy
 import os
 import random
-import time
 
 import elastic_cases as cases
 import numpy as np
 import pytest
 import torch
 from elastic_models import assert_same, loss_of, mlp, numbered, outcome, prepare_worker
-from support.workers import die, results
+from support.workers import die, results, until
 from torch import nn
 
 from elastic_comm.torch import Elastic, buckets
@@ -215,8 +214,7 @@ def _load_through_resizes(directory):
     ahead = Loader(dataset, schedule, False, num_workers=2, worker_init_fn=_set_offset)
     here, pids = Loader(dataset, schedule, True), set()
     ahead.load(schedule.share(0, 0, 1)[0], 0, 1)
-    while not (directory / "3").exists():
-        time.sleep(0.01)
+    until((directory / "3").exists, "the loaders to run ahead")
     for step, rank, size in [(0, 0, 1), (1, 1, 3), (1, 1, 3), (2, 1, 3), (2, 0, 2), (9, 4, 5)] * 2:
         for batch in schedule.share(step, rank, size):
             index, noise, pid = ahead.load(batch, rank, size)

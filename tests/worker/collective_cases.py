@@ -50,7 +50,8 @@ class Case:
             return random.integers(limits.min, limits.max, shape, self.dtype, endpoint=True)
         # Floats whose sums and products are exact in any order, even in fp8.
         values = (-1, 1, 0.5, 2) if self.op in ("prod", "min", "max") else (-1, 0, 1)
-        return random.choice((0, 1) if self.dtype == bool else values, shape).astype(self.dtype)
+        table = np.array((0, 1) if self.dtype == bool else values).astype(self.dtype)
+        return table.take(random.integers(len(table), size=shape, dtype=np.uint16))
 
     def expected(self, rank, size):
         if self.collective in ("reduce", "gather") and rank != self.root:
@@ -109,9 +110,14 @@ class Placed:
         assert (self._memory == GUARD).all(), "memory outside the view has changed"
 
 
+@functools.lru_cache(maxsize=1)
+def input_and_result(case, rank, size):
+    return case.input(rank, size), case.expected(rank, size)
+
+
 def run_case(comm, case):
     rank, size = comm.rank, comm.size
-    values, expected = case.input(rank, size), case.expected(rank, size)
+    values, expected = input_and_result(case, rank, size)
     placed = [Placed(comm, values, case.layout)]
     x, out = placed[0].array, None
     if case.output != "absent" and expected is not None:
@@ -135,7 +141,8 @@ def run_case(comm, case):
     else:
         assert out is None or result is out
         assert (result.dtype, result.shape) == (expected.dtype, expected.shape)
-        np.testing.assert_array_equal(comparable(result), comparable(expected))
+        if result.tobytes() != expected.tobytes():  # Far quicker, but tells 0 from -0.
+            np.testing.assert_array_equal(comparable(result), comparable(expected))
     if result is not x and not aliased:
         assert x.tobytes() == values.tobytes(), "the input has changed"
     for each in placed:

@@ -1,38 +1,59 @@
+import contextlib
+
 import pytest
 from support.services import ControllerProcess, Etcd
-from support.workers import Job
+from support.workers import PATIENT, Job
 
 HEARTBEAT_TIMEOUT = 1.5
 
 
-@pytest.fixture(scope="package")
-def etcd(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd")) as server:
-        yield server
+@contextlib.contextmanager
+def controller_on_etcd(folder, heartbeat_timeout):
+    with (
+        Etcd(folder) as etcd,
+        ControllerProcess("--etcd", etcd.url, "--heartbeat-timeout", heartbeat_timeout) as process,
+    ):
+        yield process
 
 
 @pytest.fixture(scope="package")
-def controller(etcd):
-    with ControllerProcess("--etcd", etcd.url, "--heartbeat-timeout", HEARTBEAT_TIMEOUT) as process:
+def controller(tmp_path_factory):
+    """Slow to suspect workers that only wait for a core."""
+    folder = tmp_path_factory.mktemp("etcd")
+    with controller_on_etcd(folder, PATIENT["heartbeat_timeout"]) as process:
         yield process
 
 
 @pytest.fixture
 def job(controller):
-    with Job(controller.address, heartbeat_timeout=HEARTBEAT_TIMEOUT) as workers:
+    with Job(controller.address, **PATIENT) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="package")
+def wary_controller(tmp_path_factory):
+    """For tests in which silence has to be noticed, or must not be."""
+    with controller_on_etcd(tmp_path_factory.mktemp("etcd"), HEARTBEAT_TIMEOUT) as process:
+        yield process
+
+
+@pytest.fixture
+def wary_job(wary_controller):
+    settings = PATIENT | {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
+    with Job(wary_controller.address, **settings) as workers:
         yield workers
 
 
 @pytest.fixture(scope="package")
 def plain_controller():
-    """Needs no etcd, and is slow to suspect workers that only wait for a core."""
-    with ControllerProcess("--heartbeat-timeout", 20) as process:
+    """As patient as `controller`, and needs no etcd."""
+    with ControllerProcess("--heartbeat-timeout", PATIENT["heartbeat_timeout"]) as process:
         yield process
 
 
 @pytest.fixture
 def plain_job(plain_controller):
-    with Job(plain_controller.address, heartbeat_timeout=20) as workers:
+    with Job(plain_controller.address, **PATIENT) as workers:
         yield workers
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from collective_cases import COLLECTIVES, Case, run_case
-from support.workers import die, hear, results, tell, torch_preloaded, until
+from support.workers import die, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.config import ALGORITHMS
@@ -72,13 +72,20 @@ def arena_touched():
     return sum(m.rss for m in maps if "elastic-comm-segment" in m.path)
 
 
+def arrays_mapped():
+    return sum("elastic-comm-array" in m.path for m in psutil.Process().memory_maps(grouped=False))
+
+
 def staging_by_kind_of_array(comm):
     x, out = comm.empty(4 * LARGE), comm.empty(4 * LARGE)
     x[:] = comm.rank + 1
-    time.sleep(0.3)  # Peers map it in the background.
+    # Peers map them in the background. One that has says so before it offers a later array.
+    until(lambda: arrays_mapped() == 4, "the peer's arrays")
+    later = comm.empty(4 * LARGE)
+    until(lambda: arrays_mapped() == 6, "its later array")
     assert (comm.all_reduce(x, out) == 3).all()
     symmetric = arena_touched()
-    comm.all_reduce(np.ones(4 * LARGE, np.float32))
+    comm.all_reduce(np.ones_like(later))
     return symmetric, arena_touched()
 
 
@@ -100,6 +107,7 @@ def growth(comm, elements):
     return psutil.Process().memory_info().rss - before
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_31_elements_need_little_scratch(plain_job, transport):
     if psutil.virtual_memory().available < 6 << 30:
         pytest.skip("needs 6 GiB of free memory")
@@ -187,9 +195,8 @@ def children(comm):
         thread.join()
     assert len(finished) == 3
 
-    comm.barrier()
+    meet(4)
     if comm.rank == 0:
-        time.sleep(0.2)
         row.revoke()
     with pytest.raises(ec.Revoked):
         column.recv(np.ones(1), 1 - column.rank)
@@ -208,6 +215,7 @@ def die_in_each(comm):
         Case(c, INT64, 200_000, root=1, layout="symmetric" if i % 2 else "plain")
         for i, c in enumerate(COLLECTIVES)
     ]
+    meet(comm.size)
     for case in cases:
         if comm.size == 2:
             break
@@ -297,40 +305,6 @@ def test_bad_arguments_raise_locally_and_harm_nothing(plain_job):
     assert plain_job.run(2, refuse_all) == [([0] * 4, 1)] * 2
 
 
-class Foreign:
-    """An array of some library that has nothing but DLPack."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
-def other_libraries(comm):
-    import torch
-
-    for dtype in (torch.float32, torch.bfloat16, torch.int16, torch.float8_e4m3fn):
-        x = torch.arange(6).reshape(2, 3).to(dtype)
-        assert comm.all_reduce(x.T).T.float().tolist() == [[0, 2, 4], [6, 8, 10]]
-        gathered = comm.all_gather(x)
-        assert (type(gathered), gathered.dtype, gathered.shape) == (torch.Tensor, dtype, (4, 3))
-        comm.all_reduce(Foreign(x[:, ::2]), op="sum")
-        assert x.float().tolist() == [[0, 2, 8], [12, 8, 20]]
-    weights = torch.nn.Parameter(torch.full((3,), float(comm.rank)))
-    assert comm.broadcast(weights, root=1).tolist() == [1, 1, 1]
-    shared = comm.empty((2, 50_000), torch.bfloat16).fill_(comm.rank + 1)
-    assert comm.all_reduce(shared).unique().tolist() == [3]
-    with pytest.raises(ValueError, match="read-only"):
-        comm.all_reduce(Foreign(read_only()))
-    for unusable in (torch.eye(2).to_sparse(), torch.ones(2, device="meta")):
-        with pytest.raises(TypeError, match="dense"):
-            comm.all_reduce(unusable)
-
-
-def test_pytorch_and_dlpack_arrays(plain_job):
-    pytest.importorskip("torch", reason="pip install '.[torch]'")
-    with torch_preloaded():
-        plain_job.run(2, other_libraries)
-
-
 def crowd(comm):
     for turn in range(20):
         assert comm.all_reduce(np.full(1 + 2000 * turn, comm.rank))[-1] == sum(range(comm.size))
@@ -339,7 +313,7 @@ def crowd(comm):
 
 
 def test_32_ranks_on_one_host(plain_job):
-    assert plain_job.run(32, crowd, connect_timeout=60) == list(range(32))
+    assert plain_job.run(32, crowd) == list(range(32))
 
 
 def sparse_links():
@@ -391,6 +365,7 @@ def test_a_collective_that_waits_for_a_third_rank_holds_up_no_message(plain_job,
 
 
 def queue_behind(comm):
+    meet(2)
     if comm.rank == 0:
         comm.all_reduce(np.ones(1), blocking=False)
         with pytest.raises(ec.Timeout):

@@ -1,20 +1,18 @@
 """The layer below steps: init, errors, revoke, shrink, grow, agree, abort and close."""
 
 import asyncio
-import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 
 import numpy as np
-import psutil
 import pytest
+from collective_cases import COLLECTIVES
 from support.services import free_port
-from support.workers import die, freeze, hear, results, tell, until
+from support.workers import die, freeze, hear, meet, once_blocked, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
@@ -48,6 +46,8 @@ def poll_init():
     assert (comm.status, comm.ready.done(), comm.async_error()) == ("initializing", False, None)
     with pytest.raises(ec.Timeout, match="goes on"):
         comm.ready.wait(0.2)
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(comm.ready, 0.05))  # Which cancels the await.
     tell()
     asyncio.run(asyncio.wait_for(comm.ready, 30))
     with comm:
@@ -158,6 +158,7 @@ def test_idle_ranks_learn_who_died(job, transport):
 
 def revoke_and_recover(comm):
     for _ in range(3):
+        meet(3)
         if comm.rank == 1:
             time.sleep(0.05)
             comm.revoke()
@@ -174,6 +175,7 @@ def test_revoke_fails_the_work_and_keeps_the_members(job, transport):
 
 
 def exclude(comm):
+    meet(4)
     if comm.rank == 3:
         until(lambda: comm.status == "aborted")  # It need not call shrink to be excluded.
     comm.shrink(exclude={0: [1], 2: [3]}.get(comm.rank, []))
@@ -211,8 +213,8 @@ def test_grow_admits_joiners_last(job):
 
 def agree_through_death(comm):
     answers = [comm.agree(True), comm.agree(comm.rank != 2)]
+    meet(3)
     if comm.rank == 0:
-        time.sleep(0.1)
         die()
     answers += [comm.agree(True), comm.agree(comm.rank == 1), comm.agree(True)]
     assert (comm.generation, comm.size) == (1, 3)
@@ -234,8 +236,7 @@ def abort_among_the_stricken(comm):
         hear()
     hear()
     pending = [group.all_reduce(np.ones(LARGE), blocking=False) for group in (comm, child, comm)]
-    aborter = threading.Timer(0.1, comm.abort)
-    aborter.start()
+    aborter = once_blocked(comm.abort)
     with pytest.raises(ec.Revoked, match="aborted"):
         comm.barrier()
     aborter.join()
@@ -269,7 +270,7 @@ def close_early(comm):
     assert comm.async_error() is None
     assert check_sum(pair) == (1, comm.rank, 2)
     pair.barrier()
-    time.sleep(0.2)
+    meet(2)
     with pytest.raises(ec.PeerLost, match=r"rank 2 on .* has left"):
         comm.barrier()
     comm.shrink()
@@ -285,11 +286,12 @@ def test_close_finishes_its_work_and_fails_only_what_needs_it(job, transport):
 
 
 def one_skips(comm):
-    comm.barrier()
+    x = comm.all_reduce(np.ones(LARGE))  # The first call of a kind is slow.
+    meet(4)
     if comm.rank == 2:
         return until(comm.async_error)
     with pytest.raises(ec.Timeout) as caught:
-        comm.all_reduce(np.ones(LARGE), timeout=1)
+        comm.all_reduce(x, timeout=2)
     return caught.value
 
 
@@ -299,9 +301,24 @@ def test_a_timeout_names_the_rank_that_skipped_the_call(job):
         assert "waiting for rank 2" in str(error)
 
 
+def barrier_in_a_batch(comm):
+    with comm.batch():
+        comm.barrier()
+
+
 CALLS = {
     "all_reduce": lambda comm: comm.all_reduce(np.ones(3)),
     "first all_reduce": lambda comm: comm.all_reduce(np.ones(LARGE)),
+    **{
+        name: lambda comm, name=name: getattr(comm, name)(np.ones(4))
+        for name in COLLECTIVES
+        if name != "all_reduce"
+    },
+    "barrier": lambda comm: comm.barrier(),
+    "batch": barrier_in_a_batch,
+    "send": lambda comm: comm.send(np.ones(16 * LARGE, np.int8), 1),
+    "split": lambda comm: comm.split(0),
+    "grow": lambda comm: comm.grow(),
     "recv": lambda comm: comm.recv(np.ones(3), 1),
     "agree": lambda comm: comm.agree(True),
     "shrink": lambda comm: comm.shrink(),
@@ -309,10 +326,15 @@ CALLS = {
 }
 
 
+def press_ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+
 def interrupted(comm, name):
     CALLS["all_reduce"](comm)
+    meet(2)
     if comm.rank == 0:
-        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        once_blocked(press_ctrl_c)
         with pytest.raises(KeyboardInterrupt):
             CALLS[name](comm)
         assert comm.status == "revoked"
@@ -329,6 +351,24 @@ def test_ctrl_c_interrupts_a_call_and_the_group_can_recover(job, name):
     workers[0].hear()
     workers[1].tell()
     assert results(workers) == [(2, 0, 2), (2, 1, 2)]
+
+
+def interrupted_wait(comm):
+    if comm.rank:
+        hear()
+    work = comm.all_reduce(np.ones(3), blocking=False)
+    if comm.rank == 0:
+        once_blocked(press_ctrl_c)
+        with pytest.raises(KeyboardInterrupt):
+            work.wait()
+        tell()
+    return work.wait().tolist(), comm.generation
+
+
+def test_ctrl_c_ends_a_wait_and_not_its_work(job):
+    workers = job.start_all(2, interrupted_wait)
+    workers[1].tell(workers[0].hear())
+    assert results(workers) == [([2, 2, 2], 1)] * 2
 
 
 async def await_work(comm):
@@ -374,8 +414,8 @@ def frozen_reader(comm):
     return hear()
 
 
-def test_a_rank_that_wakes_late_takes_no_garbage_for_a_result(job):
-    root, sleeper = job.start_all(2, frozen_reader)
+def test_a_rank_that_wakes_late_takes_no_garbage_for_a_result(wary_job):
+    root, sleeper = wary_job.start_all(2, frozen_reader)
     root.hear(), sleeper.tell(), root.hear()
     sleeper.thaw()
     sleeper.result()
@@ -394,50 +434,6 @@ def test_without_steps_a_leaver_goes_at_its_next_call(job):
     assert job.run(2, leaves) == ["closed", "revoked"]
 
 
-def resources():
-    process = psutil.Process()
-    shared = [m for m in process.memory_maps(grouped=False) if "elastic-comm" in m.path]
-    return process.num_fds(), process.num_threads(), len(shared), process.memory_info().rss >> 20
-
-
-def many_generations(comm):
-    for generation in range(200):
-        if generation == 20:
-            before = resources()
-        comm.all_reduce(comm.empty(1 << 16, np.int8), blocking=False)
-        if generation % 2:
-            comm.revoke()
-        comm.shrink()
-    check_sum(comm)
-    return before, resources()
-
-
-def test_200_generations_leak_nothing(plain_job, transport):
-    for before, after in plain_job.run(3, many_generations, transports=transport):
-        assert after[0] <= before[0] + 2 and after[1] <= before[1] + 1
-        assert after[2] <= before[2] + 6 and after[3] <= before[3] + 6
-
-
-def many_communicators():
-    def settled():
-        gc.collect()
-        descriptors, threads, mappings, _ = resources()
-        return mappings == 0 and (descriptors, threads)
-
-    for attempt in range(12):
-        with ec.init(job=f"{os.environ['ELASTIC_COMM_JOB']}-{attempt}") as comm:
-            check_sum(comm, LARGE)
-        del comm
-        if attempt == 1:
-            before = until(settled)
-    return before, until(settled)
-
-
-def test_closed_communicators_leak_nothing(plain_job):
-    for before, after in plain_job.run(2, many_communicators, init=False):
-        assert after[0] <= before[0] + 2 and after[1] <= before[1] + 2
-
-
 @pytest.mark.parametrize(
     ("ending", "reason"), [("pass", pb.Departure.FINISHED), ("1 / 0", pb.Departure.ABORTED)]
 )
@@ -450,14 +446,19 @@ def test_a_script_that_ends_without_close_says_goodbye(controller, job, tmp_path
     assert [d.reason for d in controller.status(job.name).record.departures] == [reason]
 
 
+def bytes_sent(comm):
+    return sum(sent for sent, _, _ in comm._worker.agent.engine.recorder.traffic().values())
+
+
 def finish_behind_the_dead(comm):
     comm.barrier()
     if comm.rank == 0:
         hear()
         comm.all_reduce(np.ones(500))
         die()
+    before = bytes_sent(comm)
     work = comm.all_reduce(np.ones(500), blocking=False)
-    time.sleep(0.1)
+    until(lambda: bytes_sent(comm) >= before + 4000, "its data to leave")
     tell()
     until(comm.async_error)
     return work.wait().min()

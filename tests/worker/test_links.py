@@ -30,12 +30,12 @@ def train_behind_relay():
 
 
 @pytest.fixture
-def relayed(job):
+def relayed(wary_job):
     """Two workers, with their one link going through the relay."""
-    first = job.start(train_behind_relay, init=False, size=2, transports="tcp")
+    first = wary_job.start(train_behind_relay, init=False, size=2, transports="tcp")
     with Relay(first.hear()) as relay:
         first.tell(relay.address)
-        workers = [first, job.start(train, size=2, transports="tcp")]
+        workers = [first, wary_job.start(train, size=2, transports="tcp")]
         reach(first, 2)
         yield relay, workers
 
@@ -45,7 +45,7 @@ def record(controller, job):
 
 
 @pytest.mark.parametrize("fault", ["reset", "data muted", "side muted", "paused"])
-def test_a_link_that_breaks_once_removes_nobody(job, controller, relayed, fault):
+def test_a_link_that_breaks_once_removes_nobody(wary_job, wary_controller, relayed, fault):
     relay, workers = relayed
     {
         "reset": relay.reset,
@@ -53,36 +53,41 @@ def test_a_link_that_breaks_once_removes_nobody(job, controller, relayed, fault)
         "side muted": lambda: relay.mute(1),
         "paused": relay.pause,
     }[fault]()
-    until(lambda: record(controller, job).generation > 1)
+    until(lambda: record(wary_controller, wary_job).generation > 1)
     relay.resume()
     reach(workers[0], 2)
     for outcome in finish(workers):
         assert outcome.size == 2 and not any(change.lost for change in outcome.changes)
 
 
-def test_a_link_that_stays_broken_costs_one_end(job, controller, relayed):
+def test_a_link_that_stays_broken_costs_one_end(wary_job, wary_controller, relayed):
     relay, workers = relayed
     relay.pause()
     reach(workers[0], 1)
     with pytest.raises(ec.Evicted, match="link"):
         workers[1].result()
-    assert [d.reason for d in record(controller, job).departures] == [pb.Departure.UNREACHABLE]
+    assert [d.reason for d in record(wary_controller, wary_job).departures] == [
+        pb.Departure.UNREACHABLE
+    ]
     finish(workers[:1])
 
 
-def test_a_control_connection_that_is_reset_comes_back(job, controller):
-    with Relay(controller.address) as relay:
-        workers = [job.start(train, size=2), job.start(train, size=2, controller=relay.address)]
+def test_a_control_connection_that_is_reset_comes_back(wary_job, wary_controller):
+    with Relay(wary_controller.address) as relay:
+        workers = [
+            wary_job.start(train, size=2),
+            wary_job.start(train, size=2, controller=relay.address),
+        ]
         reach(workers[0], 2)
         relay.reset()
         time.sleep(2)
         assert [outcome.generation for outcome in finish(workers)] == [1, 1]
 
 
-def test_each_half_is_cut_from_the_controller_in_turn(job, controller):
-    with Relay(controller.address) as left, Relay(controller.address) as right:
+def test_each_half_is_cut_from_the_controller_in_turn(wary_job, wary_controller):
+    with Relay(wary_controller.address) as left, Relay(wary_controller.address) as right:
         halves = [
-            [job.start(train, size=4, controller=relay.address) for _ in range(2)]
+            [wary_job.start(train, size=4, controller=relay.address) for _ in range(2)]
             for relay in (left, right)
         ]
         reach(halves[0][0], 4)

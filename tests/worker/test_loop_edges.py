@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 from integer_training import finish, reach, train
-from support.workers import die, freeze, hear, results, tell, until
+from support.workers import die, freeze, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
@@ -45,8 +45,8 @@ def two_loops(comm):
     return ranks
 
 
-def test_a_removed_rank_0_is_rank_0_no_more_while_it_skips_loops(job):
-    sleeper, other = job.start_all(2, two_loops)
+def test_a_removed_rank_0_is_rank_0_no_more_while_it_skips_loops(wary_job):
+    sleeper, other = wary_job.start_all(2, two_loops)
     other.hear()
     sleeper.thaw()
     assert results([sleeper, other]) == [[(1, "joining"), (1, "ready")], [(0, "ready")] * 2]
@@ -68,6 +68,8 @@ def test_a_joiner_that_makes_fewer_loops_does_not_pass_for_trained(job):
 
 def death_between_steps(comm):
     """Rank 0 has been handed the next step by then, and rank 1 has not."""
+    if comm.size == 3:
+        meet(3)
     if comm.rank == 2:
         time.sleep(0.3)
         die()
@@ -137,6 +139,7 @@ def test_a_discard_may_skip_a_call_on_a_child(job):
 
 
 def agree_against_shrink(comm):
+    meet(3)
     if comm.rank:
         with pytest.raises(ec.Revoked, match=r"rank \d .* has gone on to shrink"):
             comm.agree(True)
@@ -164,7 +167,6 @@ def test_an_exit_in_mid_loop_does_not_finish_the_job(job, controller):
 
 def close_and_linger():
     ec.init().close()
-    time.sleep(0.1)
     tell()
     hear()
 
@@ -182,6 +184,8 @@ def die_in_callback(comm):
     comm.on_change(changes.append)
     for step in comm.steps(2):
         with step:
+            if comm.size == 3:
+                meet(3)
             if comm.rank == 2:
                 die()
             comm.barrier()

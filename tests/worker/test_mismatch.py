@@ -4,9 +4,10 @@ import time
 
 import numpy as np
 import pytest
-from support.workers import results
+from support.workers import PATIENCE, results
 
 import elastic_comm as ec
+from elastic_comm import generation
 
 LARGE = 1 << 20
 
@@ -37,9 +38,8 @@ ODD_CALLS = {
 
 
 def each_odd_call(comm):
-    # The error waits only briefly for a late rank's call, and a process's first call is slow.
-    comm.all_reduce(ones())
-    comm.shrink()
+    # The error waits only briefly for a late rank's call, and here none may be missing.
+    generation.MISMATCH_GATHER_SECONDS = PATIENCE
     messages = []
     for odd, _ in ODD_CALLS.values():
         with pytest.raises(ec.MismatchError) as caught:

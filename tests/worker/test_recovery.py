@@ -1,5 +1,7 @@
 """Training through faults, with real processes and etcd. Each run must equal a serial one."""
 
+import ctypes
+import functools
 import os
 import random
 import signal
@@ -9,11 +11,13 @@ import time
 import pytest
 from integer_training import dies, finish, freezes, reach, train
 from support.services import ControllerProcess, Etcd
-from support.workers import Job, die, until
+from support.workers import PATIENT, Job, die, meet, until
 
 import elastic_comm as ec
 from elastic_comm.host.group import Group
 from elastic_comm.proto import control_pb2 as pb
+
+SLOW_TO_SUSPECT = "--heartbeat-timeout", PATIENT["heartbeat_timeout"]
 
 
 def reasons(controller, job):
@@ -40,11 +44,13 @@ def test_two_are_killed_at_once(job, transport):
     assert [(o.rank, o.size, o.steps) for o in outcomes] == [(0, 2, 12), (1, 2, 12)]
 
 
-def test_a_frozen_rank_is_removed_and_returns_as_a_new_member(job, controller, transport):
+def test_a_frozen_rank_is_removed_and_returns_as_a_new_member(wary_job, wary_controller, transport):
     faults = [{(1, 4, "after"): freezes}, None, None]
-    sleeper, *others = (job.start(train, 10**6, f, size=3, transports=transport) for f in faults)
+    sleeper, *others = (
+        wary_job.start(train, 10**6, f, size=3, transports=transport) for f in faults
+    )
     reach(others[0], 2)
-    assert reasons(controller, job) == [pb.Departure.SILENT]
+    assert reasons(wary_controller, wary_job) == [pb.Departure.SILENT]
     sleeper.thaw()
     reach(others[0], 3)
     outcomes = finish([*others, sleeper])
@@ -68,12 +74,15 @@ def test_a_worker_is_added(job, transport):
 def test_the_controller_restarts(store, tmp_path):
     with Etcd(tmp_path) as etcd:
         arguments = ("--etcd", etcd.url) if store == "etcd" else ("--data-dir", tmp_path / "data")
-        with ControllerProcess(*arguments) as controller, Job(controller.address) as job:
+        with (
+            ControllerProcess(*arguments, *SLOW_TO_SUSPECT) as controller,
+            Job(controller.address, **PATIENT) as job,
+        ):
             workers = job.start_all(3, train)
-            before = reach(workers[0], 3)
+            reach(workers[0], 3)
             controller.kill()
-            time.sleep(0.3)
-            assert reach(workers[0], 3) > before + 3, "training stopped with the controller"
+            before = reach(workers[0], 3)
+            until(lambda: reach(workers[0], 3) > before + 30, "steps without a controller")
             workers[1].kill()  # The others now wait for a controller.
             controller.start()
             reach(workers[0], 2)
@@ -86,8 +95,8 @@ def test_the_controller_restarts(store, tmp_path):
 def test_training_goes_on_while_etcd_is_down(tmp_path):
     with (
         Etcd(tmp_path) as etcd,
-        ControllerProcess("--etcd", etcd.url) as controller,
-        Job(controller.address) as job,
+        ControllerProcess("--etcd", etcd.url, *SLOW_TO_SUSPECT) as controller,
+        Job(controller.address, **PATIENT) as job,
     ):
         workers = job.start_all(2, train)
         reach(workers[0], 2)
@@ -183,11 +192,11 @@ def test_below_min_size_the_job_waits_for_a_joiner(job):
 def test_many_replacements_take_few_generations(plain_job):
     workers = plain_job.start_all(8, train)
     reach(workers[0], 8)
-    for worker in workers[2:]:
-        worker.signal(signal.SIGKILL)
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # None takes part in another's recovery.
+        for worker in workers[2:]:
+            worker.signal(number)
     workers[2:] = [plain_job.start(train) for _ in range(6)]
-    reach(workers[0], 2)
-    reach(workers[0], 8)
+    reach(workers[-1], 8)
     assert finish(workers)[0].generation <= 6
 
 
@@ -214,15 +223,14 @@ def test_everybody_leaves(job, controller):
     assert controller.status(job.name).record.outcome == pb.ENDED
 
 
-def holds_the_gil(comm):
-    import ctypes
-
-    ctypes.PyDLL(None).sleep(5)
+def holds_the_gil(seconds, comm):
+    ctypes.PyDLL(None).sleep(seconds)
 
 
-def test_a_rank_that_holds_the_gil_stays(job, transport):
-    faults = [None, {(1, 0, "before"): holds_the_gil}]
-    workers = [job.start(train, 4, fault, size=2, transports=transport) for fault in faults]
+@pytest.mark.parametrize("seconds", [5, pytest.param(30, marks=pytest.mark.slow)])
+def test_a_rank_that_holds_the_gil_stays(wary_job, transport, seconds):
+    faults = [None, {(1, 0, "before"): functools.partial(holds_the_gil, seconds)}]
+    workers = [wary_job.start(train, 4, fault, size=2, transports=transport) for fault in faults]
     assert [(o.generation, o.discarded) for o in finish(workers, stop=False)] == [(1, 0)] * 2
 
 
@@ -230,15 +238,22 @@ def hangs(comm):
     time.sleep(3600)
 
 
+def train_impatiently(faults):
+    meet(3)  # The timeout bounds init too.
+    with ec.init(timeout=3) as comm:
+        return train(comm, 5, faults)
+
+
 def test_a_rank_that_hangs_is_removed_after_the_progress_timeout(job, controller):
     faults = [None, None, {(1, 2, "before"): hangs}]
-    workers = [job.start(train, 5, f, size=3, timeout=2, progress_timeout=1) for f in faults]
+    settings = {"init": False, "size": 3, "progress_timeout": 1}
+    workers = [job.start(train_impatiently, fault, **settings) for fault in faults]
     assert [outcome.size for outcome in finish(workers[:2], stop=False)] == [2, 2]
     assert pb.Departure.STALLED in reasons(controller, job)
 
 
-def test_when_all_freeze_at_once_nobody_is_removed(job):
-    workers = job.start_all(3, train)
+def test_when_all_freeze_at_once_nobody_is_removed(wary_job):
+    workers = wary_job.start_all(3, train)
     reach(workers[0], 3)
     for worker in workers:
         worker.freeze()
@@ -285,11 +300,11 @@ def test_a_joiner_that_is_never_admitted_is_released(job, controller):
         spare.result()
 
 
-def test_after_everybody_was_killed_the_name_starts_a_new_run(job, controller):
-    workers = job.start_all(2, train)
+def test_after_everybody_was_killed_the_name_starts_a_new_run(wary_job, wary_controller):
+    workers = wary_job.start_all(2, train)
     reach(workers[0], 2)
     for worker in workers:
         worker.freeze()
     for worker in workers:
         worker.kill()
-    assert finish(job.start_all(2, train, 3), stop=False)[0].applied == [0, 1, 2]
+    assert finish(wary_job.start_all(2, train, 3), stop=False)[0].applied == [0, 1, 2]

@@ -9,7 +9,7 @@ import pytest
 from integer_training import finish, reach, train
 from prometheus_client.parser import text_string_to_metric_families
 from support.services import free_port, http_get
-from support.workers import die, results, tell, torch_preloaded, until
+from support.workers import die, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.host.group import Group
@@ -142,9 +142,10 @@ def fail_outside_step(comm):
         with step:
             comm.barrier()
         if step.committed:
-            if (comm.rank, step.index, comm.generation) == (2, 1, 1):
-                time.sleep(0.1)
-                die()
+            if (step.index, comm.generation) == (1, 1):
+                meet(3)
+                if comm.rank == 2:
+                    die()
             agreed.append(comm.agree(step.index != 2 or comm.rank == 0))
             try:
                 comm.barrier()
@@ -225,41 +226,6 @@ def test_a_joiner_receives_every_kind_of_value(job, transport):
     founder.hear()
     joiner = job.start(carry_rich_state, transports=transport)
     assert results([founder, joiner]) == [(repr(rich_state()), True)] * 2
-
-
-def adam(comm):
-    import torch
-
-    torch.manual_seed(comm.local_rank)
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
-    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [5, 10, 10**9])
-    together = 0
-    for step in comm.steps(10**6, {"model": model, "optimizer": optimizer, "schedule": schedule}):
-        if step.index == 20 and not comm.joined_late:
-            tell()
-        with step:
-            optimizer.zero_grad()
-            model(torch.arange(8.0).reshape(2, 4).roll(step.index)).cos().sum().backward()
-            time.sleep(0.005)
-            together += comm.size == 2
-            if together == 3:
-                step.stop()
-        if step.committed:
-            optimizer.step()
-            schedule.step()
-    tensors = [*model.state_dict().values(), *optimizer.state[model[0].weight].values()]
-    return [tensor.tolist() for tensor in tensors], optimizer.param_groups[0]["lr"]
-
-
-def test_a_joiner_receives_model_optimizer_and_schedule(plain_job):
-    pytest.importorskip("torch", reason="pip install '.[torch]'")
-    with torch_preloaded():
-        (founder,) = plain_job.start_all(1, adam)
-        founder.hear()
-        first, second = results([founder, plain_job.start(adam)])
-    assert first == second
-    assert first[1] == pytest.approx(0.001)
 
 
 def test_a_joiner_with_another_state_is_refused_and_the_job_goes_on(job):
