@@ -5,9 +5,13 @@ VENV ?= .venv
 CUDA ?= 13
 NVCC ?= nvcc
 ARGS ?=
-# Most tests wait for other processes, so two files at a time suit even two cores.
-JOBS ?= 2
+# Most tests wait for other processes, so four files at a time suit even two cores.
+JOBS ?= 4
 FUZZ_SECONDS ?= 600
+SANITIZERS ?= address thread
+
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 BIN := $(VENV)/bin
 STUBS_VENV := $(VENV)/stubs
@@ -19,7 +23,7 @@ PROTOC = $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I. \
 # The package, and the named extras of pyproject.toml.
 with = $(VENV)/.package $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu fuzz bench lint format kernels stubs check-stubs clean
+.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu simulate soak sanitize fuzz bench lint format kernels stubs check-stubs clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -47,16 +51,28 @@ test-soak: $(call with,test torch) ## Run the tests that are too long for CI
 test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
 	REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
 
+simulate: $(call with,test) ## Run 10,000 seeds of the simulation
+	PYTHONPATH=tests $(BIN)/python -m simulation --seeds 10000 --jobs $(JOBS) $(ARGS)
+
+soak: $(call with,test) ## Inject over 1,000 faults into a job on etcd, for about 15 minutes
+	$(BIN)/pytest -s -m soak tests/chaos/test_chaos_command.py $(ARGS)
+
+sanitize: $(call with,test sanitize) ## Run the engine's tests under sanitizers
+	set -e; for kind in $(SANITIZERS); do \
+		PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/sanitizers/run.py $$kind $(ARGS); \
+	done
+
 fuzz: $(call with,test) ## Fuzz the engine's frame parsers for FUZZ_SECONDS
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -s tests/fuzz
 
 bench: $(call with,test) ## Measure recovery against its targets
 	$(BIN)/python benchmarks/recovery.py $(ARGS)
 
-lint: $(call with,lint plot) ## Check style and types
+lint: $(call with,lint plot) ## Check style, types and who imports whom
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	clang-format --dry-run -Werror $(NATIVE)
 
 format: $(VENV)/.extra-lint ## Format Python, C++ and CUDA
