@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from elastic_comm import _engine
 from elastic_comm.algorithms.selection import Choice, Topology, choose, point_to_point
+from elastic_comm.algorithms.topology import Network
 from elastic_comm.arrays import View
 from elastic_comm.calls import (
     REDUCTIONS,
@@ -56,7 +57,8 @@ class Group:
         people = [generation.members[rank] for rank in self.members]
         domains = _numbered(member.memory_domain or member.id for member in people)
         crowded = not any(domains) and self.size > max(member.cores for member in people)
-        self.topology = Topology(domains, _numbered(member.host for member in people), crowded)
+        hosts = _numbered(member.host for member in people)
+        self.topology = Topology(domains, hosts, crowded, Network.among(people))
         self._timeout = agent.config.timeout
         self._caller = _engine.Caller(
             agent.engine, generation.native, group_id, self.rank, self.members, self._timeout
