@@ -29,7 +29,7 @@ SETTLE_STEPS = 2
 # longer time after a freeze began, the controller has made up its mind.
 HARMLESS_FREEZE, VERDICT_IS_IN = 0.65, 1.3
 TIMEOUTS_IN_A_WAIT = 4
-STACKS_SECONDS = 0.5
+LAST_WORDS_SECONDS = 0.5
 ABORT_SECONDS = 2.0
 
 
@@ -62,14 +62,14 @@ class Director:
         self.processes = Processes([*command, *modules])
         self.crew = Crew(options, gpus, self.processes, self.audit, self.resources)
         self._controller_pid = options.controller_pid
-        self._patience = options.patience + TIMEOUTS_IN_A_WAIT * config.heartbeat_timeout
-        self._patience += SETTLE_STEPS * options.step_seconds
+        self.patience = options.patience + TIMEOUTS_IN_A_WAIT * config.heartbeat_timeout
+        self.patience += SETTLE_STEPS * options.step_seconds
         self._settings: dict[str, Any] = {
             "job": config.job,
             "controller": config.controller,
             "size": options.workers * options.hosts,
             "heartbeat_timeout": config.heartbeat_timeout,
-            "connect_timeout": max(config.connect_timeout, self._patience),
+            "connect_timeout": max(config.connect_timeout, self.patience),
             "transports": config.transports,
             "leave_on_sigterm": True,
             **dict.fromkeys(["min_size", "max_size", "run_id", "swap_stragglers_after"]),
@@ -287,7 +287,7 @@ class Director:
             return await self._until(lambda: process.status is not None, f"{victim} to end")
         await self._until(lambda: process.frozen, f"{victim} to freeze")
         least, most = LENGTHS[fault]
-        await _sleep_until(process.frozen_at + (least + chance * (most - least)) * timeout)
+        await self._sleep_until(process.frozen_at + (least + chance * (most - least)) * timeout)
         if fault is Fault.FREEZE and until_removed:
             absent = [victim, *gone]
             await self._until(lambda: self.crew.train_without(absent, 1), f"{victim} to be removed")
@@ -297,7 +297,7 @@ class Director:
         await self._until(lambda: not process.frozen, f"{victim} to wake")
         victim.account.excused |= process.thawed_at - process.frozen_at > HARMLESS_FREEZE * timeout
         if victim.account.excused and not (fault is Fault.FREEZE and until_removed):
-            await _sleep_until(process.frozen_at + VERDICT_IS_IN * timeout)
+            await self._sleep_until(process.frozen_at + VERDICT_IS_IN * timeout)
 
     async def _settle(self, gone: list[Hand], what: str, seconds: float | None = None) -> None:
         self.crew.clear_streaks()
@@ -324,6 +324,9 @@ class Director:
         if self._controller_pid:
             self.resources.add("controller", size, usage_of(self._controller_pid))
 
+    async def _sleep_until(self, moment: float) -> None:
+        await self.processes.until(lambda: self.audit.findings, moment - time.monotonic())
+
     async def _until_all_said(
         self, kind: str, hands: list[Hand], seconds: float | None = None
     ) -> None:
@@ -333,13 +336,13 @@ class Director:
     async def _until(
         self, condition: Callable[[], object], what: str, seconds: float | None = None
     ) -> None:
-        seconds, findings = seconds or self._patience, self.audit.findings
+        seconds, findings = seconds or self.patience, self.audit.findings
         if not await self.processes.until(lambda: findings or condition(), seconds):
             self.audit.find("hang", f"waited {seconds:.0f} s for {what}")
             for hand in self.crew.working:
                 hand.process.signal(signal.SIGQUIT)  # It logs its stacks.
-            await asyncio.sleep(STACKS_SECONDS)
         if findings:
+            await asyncio.sleep(LAST_WORDS_SECONDS)  # The cause may show later than its effect.
             raise Stopped
 
 
@@ -350,7 +353,3 @@ def _expect(hand: Hand, fault: Fault) -> None:
 
 def _rank(hand: Hand) -> int:
     return hand.account.members.index(hand.process.name)
-
-
-async def _sleep_until(moment: float) -> None:
-    await asyncio.sleep(max(moment - time.monotonic(), 0))

@@ -1,0 +1,114 @@
+"""A nursery whose workers run a library with a bug: `saboteur.py BUG MODULE...`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+from elastic_comm import _engine
+from elastic_comm.chaos import nursery
+from elastic_comm.collectives import Collectives
+from elastic_comm.communicator import Communicator
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.training import steps, transfer
+
+STEP = 40  # Well after the job has started.
+kept = []
+
+
+def after(owner, name):
+    def install(addition):
+        original = getattr(owner, name)
+
+        def wrapper(*arguments, **keywords):
+            result = original(*arguments, **keywords)
+            addition(*arguments, **keywords)
+            return result
+
+        setattr(owner, name, wrapper)
+
+    return install
+
+
+def after_a_vote(misdeed, rank=None):
+    """Once, at STEP."""
+
+    @after(steps.Loop, "vote")
+    def _(loop, group, *__):
+        if loop._position.steps == STEP and rank in (None, group.rank) and not kept:
+            kept.append(True)
+            misdeed(loop, group)
+
+
+def wrong_sum():
+    """One element, on all ranks alike, so that comparing them would show nothing."""
+
+    @after(Collectives, "all_reduce")
+    def _(comm, x, **__):
+        kept.append(True)
+        if isinstance(comm, Communicator) and len(kept) > STEP and x.size > 5000:
+            x[4321] += 1
+
+
+def wrong_transfer():
+    @after(transfer, "receive")
+    def _(worker, group, state, *__):
+        state._entries["constants"][-1] = 0
+
+
+def _move(by):
+    def move(loop, _):
+        loop._position = loop._position._replace(steps=STEP + by)
+
+    after_a_vote(move)
+
+
+def lost_step():
+    _move(1)
+
+
+def repeated_step():
+    _move(-1)
+
+
+def hang():
+    after_a_vote(lambda *_: time.sleep(1000), rank=1)
+
+
+def crash():
+    after_a_vote(lambda *_: os.kill(os.getpid(), signal.SIGSEGV), rank=1)
+
+
+def needless_removal():
+    """The others are told of a death that never was."""
+
+    def denounce(loop, group):
+        group.agent._loop.call_soon_threadsafe(
+            group.agent._on_sighting, group.generation.member_ids[1], pb.Sighting.DEAD
+        )
+        group.generation.revoke()
+
+    after_a_vote(denounce, rank=0)
+
+
+def wrong_blame():
+    after_a_vote(lambda _, group: group.generation.revoke(_engine.FaultKind.SILENT, 1), rank=0)
+
+
+def _leak():
+    thread = threading.Thread(target=time.sleep, args=[1000], daemon=True)
+    thread.start()
+    kept.append((os.open(os.devnull, os.O_RDONLY), b"x" * (1 << 20)))
+
+
+def leaks():
+    from elastic_comm.controller.job import Job
+
+    after(Job, "written")(lambda *_: _leak())
+    after(steps.Loop, "_synchronise")(lambda *_: _leak())
+
+
+if __name__ == "__main__":
+    globals()[sys.argv.pop(1)]()
+    nursery.main()

@@ -1,0 +1,135 @@
+"""Each check of `elastic-comm chaos` fails when the library has the bug that it looks for."""
+
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import uvloop
+
+from elastic_comm.chaos.audit import Account, Audit
+from elastic_comm.chaos.director import Director
+from elastic_comm.chaos.options import Options
+from elastic_comm.chaos.phases import phases_on
+from elastic_comm.chaos.resources import ALLOWANCES, Resources
+from elastic_comm.chaos.run import describe, percentile, run
+from elastic_comm.chaos.schedule import Episode, Fault, Schedule
+from elastic_comm.config import Config
+
+
+def sabotaged(bug, **options):
+    nursery = [sys.executable, str(Path(__file__).with_name("saboteur.py")), bug]
+    options = Options(workers=2, step_seconds=0.005, state_bytes=4096, **options)
+    return Director(Config(job="sabotaged"), options, nursery=nursery)
+
+
+@pytest.mark.parametrize(
+    ("bug", "check", "words"),
+    [
+        ("wrong_sum", "divergence", "1 of 65536 elements are wrong; [4321] is"),
+        ("wrong_transfer", "divergence", "constants: 1 of 1024 elements are wrong; [1023] is 0"),
+        ("lost_step", "lost step", "ran step 41 where step 40 was due"),
+        ("repeated_step", "repeated step", "ran step 39 where step 40 was due"),
+        ("crash", "crash", "worker 1 was killed by SIGSEGV"),
+        ("needless_removal", "healthy rank removed", "worker 1 had to join again"),
+        ("wrong_blame", "healthy rank blamed", "blames worker 1"),
+    ],
+)
+def test_a_bug_is_found(bug, check, words):
+    async def play(director):
+        async with director:
+            await director.found()
+            if bug == "wrong_transfer":
+                await director.play(Episode(joiner=True))
+            await director.processes.until(lambda: details(), 30)
+
+    def details():
+        return [each.detail for each in director.audit.findings if each.check == check]
+
+    director = sabotaged(bug)
+    uvloop.run(play(director))
+    assert any(words in detail for detail in details()), director.audit.findings
+
+
+def test_a_hang_is_reported_with_each_workers_stack():
+    director = sabotaged("hang")
+    found = director.found
+
+    async def found_and_lose_patience():
+        await found()
+        director.patience = 1
+
+    director.found = found_and_lose_patience
+    report = uvloop.run(run(director, seed=5, faults=1000, on_episode=lambda _: None))
+    assert not report["passed"]
+    assert [finding["check"] for finding in report["findings"]] == ["hang"]
+    assert any("saboteur.py" in line and "worker 1" in line for line in report["log"])
+    assert "FAILED, hang: waited 1 s for" in "\n".join(describe(report))
+
+
+def test_growth_is_found_in_a_worker_and_in_the_controller():
+    async def play(director):
+        async with director:
+            await director.found()
+            for _ in range(10):
+                await director.play(Episode(joiner=True))
+                await director.play(Episode(Fault.KILL))
+            await director.finish()
+
+    uvloop.run(play(director := sabotaged("leaks")))
+    assert {each.detail.partition(" went")[0] for each in director.audit.findings} == {
+        f"{gauge} of the {process}"
+        for gauge in ("memory", "descriptors", "threads")
+        for process in ("worker", "controller")
+    }
+
+
+@pytest.mark.parametrize("gauge", ALLOWANCES)
+def test_growth_is_told_from_warming_up_and_from_peaks(gauge):
+    def grew(values):
+        resources = Resources()
+        for value in values:
+            resources.add("worker", 4, {gauge: value * (ALLOWANCES[gauge] + 1)})
+        resources.add("worker", 5, {gauge: 1 << 40})
+        (trend,) = resources.trends()
+        return trend.grew
+
+    assert not grew([0, 5, 9, 9, 9, 9, 50, 9])
+    assert grew([9, 9, 9, 9, 9, 10, 10, 10])
+
+
+def test_one_step_committed_by_two_groups_is_a_divergence():
+    audit = Audit()
+    for name in "ab":
+        account, group = Account(name), {"number": 2, "members": [name], "links": []}
+        audit.hear(account, {"kind": "generation", "member": name, **group})
+        audit.hear(account, {"kind": "committed", "index": 7, "time": 0})
+    assert [finding.check for finding in audit.findings] == ["divergence"]
+
+
+def draw(seed, workers, count):
+    schedule, size, episodes = Schedule(seed, workers, "cuda"), workers, []
+    for _ in range(count):
+        episodes.append(episode := schedule.next(size))
+        struck = bool(episode.first) + bool(episode.fault)
+        assert struck < size, "somebody must be left alone"
+        size += episode.joiner - bool(episode.first) - bool(episode.fault and episode.fault.is_final)
+        assert max(workers - 2, 1) <= size <= workers + 1
+    return episodes
+
+
+@pytest.mark.parametrize("workers", [2, 3, 4, 9])
+def test_a_seed_decides_the_faults_and_spares_somebody(workers):
+    assert draw(1, workers, 500) == draw(1, workers, 500) != draw(2, workers, 500)
+
+
+def test_a_thousand_episodes_have_every_fault_and_phase():
+    episodes = draw(1, 4, 1000)
+    assert Counter(each.fault for each in episodes).keys() == {None, *Fault}
+    assert {each.phase for each in episodes} == {None, *(each.name for each in phases_on("cuda"))}
+
+
+def test_percentiles_are_by_nearest_rank():
+    values = list(range(200, 0, -1))
+    assert [percentile(values, percent) for percent in (50, 99, 100)] == [100, 198, 200]
+    assert percentile([7], 50) == 7
