@@ -13,9 +13,12 @@ import torch.distributed as dist
 
 from elastic_comm import _engine, errors
 from elastic_comm.bootstrap import close_all
+from elastic_comm.cuda.message import Message
 from elastic_comm.torch.backend_calls import Calls
 
 EXIT_SECONDS = 2.0
+# Operations that are not ordered on the stream from which they were started.
+_OFF_STREAM = (_engine.Operation, Message)
 
 
 # Scripts written for other backends catch `RuntimeError` or `DistBackendError`.
@@ -210,13 +213,13 @@ class CudaWork(Work):
         super().__init__(result, finisher)
         self._stream, self._origin = stream, torch.cuda.current_stream(stream.device)
         self._blocking_wait = blocking_wait
-        self._queued: Any = None  # An event behind all of it, unless it goes through the host.
+        self._queued: Any = None  # An event behind all of it, unless it runs off the stream.
 
     def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
         def queue() -> Calls:
             with torch.cuda.stream(self._stream):
                 calls = make_calls()
-                if not any(isinstance(w.operation, _engine.Operation) for w in calls.works):
+                if not any(isinstance(w.operation, _OFF_STREAM) for w in calls.works):
                     Work._deliver(self, calls)
                     self._queued = self._stream.record_event()
             return calls

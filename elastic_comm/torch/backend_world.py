@@ -39,7 +39,7 @@ class World:
         return self._tagged(f"{name}#{tag}", tuple(members))
 
     def among(self, name: str, members: Sequence[int], *, on_gpu: bool = False) -> Collectives:
-        """Only the whole communicator has kernels, so on the GPU it serves any group of all."""
+        """On the GPU the communicator serves any group of all, which saves switching groups."""
         if on_gpu and list(members) == list(range(self.comm.size)):
             return self.comm
         return self.child(name, members)
