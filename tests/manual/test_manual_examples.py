@@ -1,10 +1,12 @@
 """Runs each Python example of the manual as it stands, on two workers."""
 
+import contextlib
+
 import manual_scenes as scenes
 import pytest
 from manual_pages import blocks
 from support.services import ControllerProcess, free_port
-from support.workers import Job, results
+from support.workers import PATIENT, Job, results, torch_preloaded
 
 # The first phrase that an example holds tells its scene.
 ON_GPU = {
@@ -36,22 +38,24 @@ def examples():
 
 @pytest.fixture(scope="module")
 def controller():
-    with ControllerProcess("--heartbeat-timeout", 20) as process:
+    with ControllerProcess() as process:
         yield process
 
 
 @pytest.mark.parametrize(("block", "phrase"), list(examples()))
 def test_an_example_does_what_it_shows(controller, monkeypatch, block, phrase):
     assert phrase, "give this example a scene"
-    if phrase in WITH_TORCH:
-        pytest.importorskip("torch")
     scene = (ON_GPU | ON_HOST | WITH_TORCH)[phrase]
-    with Job(controller.address, size=scenes.SIZE, heartbeat_timeout=20) as job:
-        monkeypatch.setenv("MASTER_PORT", str(free_port()))
-        for rank in range(scenes.SIZE):
+    with contextlib.ExitStack() as stack:
+        if phrase in WITH_TORCH:
+            pytest.importorskip("torch")
+            stack.enter_context(torch_preloaded())
+        job = stack.enter_context(Job(controller.address, size=scenes.SIZE, **PATIENT))
+        port = free_port()
+        for rank in range(1 if scene is scenes.one_process else scenes.SIZE):
             if scene is scenes.backend:
-                for name, value in (("RANK", rank), ("WORLD_SIZE", scenes.SIZE)):
+                launch = {"RANK": rank, "WORLD_SIZE": scenes.SIZE, "MASTER_PORT": port}
+                for name, value in {"MASTER_ADDR": "127.0.0.1", **launch}.items():
                     monkeypatch.setenv(name, str(value))
-                monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
             job.start(scenes.play, scene, block, init=False)
         results(job.workers)
