@@ -58,6 +58,7 @@ class Group:
     gates: Gates | None  # None where only kernels wait.
     takes_turns: bool  # With other processes on its GPU, so that streams wait and not kernels.
     shares_context: bool  # With another rank.
+    has_threads: bool  # Some of its ranks are in one process.
     is_connected: bool  # Every rank reaches every other.
 
 
@@ -125,18 +126,9 @@ class Scratches:
             epochs=tuple(greeting.epoch for greeting in ranks),
         )
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
-        takes_turns = _takes_turns(ranks)
-        return Group(
-            fabric,
-            seat,
-            geometry,
-            parameters,
-            board,
-            gates,
-            takes_turns,
-            shares_context,
-            is_connected,
-        )
+        has_threads = len({(greeting.process, greeting.pid) for greeting in ranks}) < size
+        traits = _takes_turns(ranks), shares_context, has_threads, is_connected
+        return Group(fabric, seat, geometry, parameters, board, gates, *traits)
 
     def _greet(self, seat: Seat) -> bytes:
         config = self._config

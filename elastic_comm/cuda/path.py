@@ -9,9 +9,8 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from elastic_comm.arrays import View, allocate
+from elastic_comm.arrays import allocate
 from elastic_comm.calls import Collective, Purpose, Signature, code_of
 from elastic_comm.config import Config
 from elastic_comm.cuda import abi, arrays, jobs, plans, variants, window
@@ -27,6 +26,7 @@ from elastic_comm.cuda.message import Message
 from elastic_comm.cuda.post import Post
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.cuda.regions import Lease, Regions
+from elastic_comm.cuda.staging import Staging, require_on
 from elastic_comm.errors import ConfigError, Timeout
 from elastic_comm.host.group import Group as HostGroup
 from elastic_comm.prepare import Call
@@ -58,14 +58,18 @@ class CudaPath:
         self._gpu = device_at(device)
         self._regions = Regions(self._gpu)
         with self._gpu.setting_up():
-            self._kernels = {variant: variants.load(device, variant) for variant in variants.COMMON}
+            self._kernels = {variant: _compiled(device, variant) for variant in variants.COMMON}
             self._scratches = Scratches(self._gpu, config, self._regions)
             self._status_page = HostPage()
         self._status = status = abi.Status.from_buffer(self._status_page.buffer)
         self._ledger = Ledger(status, self._gpu.check_health)
         self._launcher = Launcher(device, self._ledger, status, self._status_page.address)
         self._groups = Groups(self._gpu, self._scratches, self._ledger, self._status_page.address)
-        self._post = Post(self._gpu, self._scratches, self._ledger.wait_until, self._tell_once)
+        self.staging = Staging(device, self._scratches.own.address + abi.SCRATCH_BYTES)
+        self.stage, self.unstage = self.staging.stage, self.staging.unstage
+        self._post = Post(
+            self._gpu, self._scratches, self.staging, self._ledger.wait_until, self._tell_once
+        )
         # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
         self._lock = threading.RLock()
@@ -81,7 +85,7 @@ class CudaPath:
         """Queues a call. None, on all ranks alike, means that it has to go through the host."""
         view = call.input or call.output
         assert view is not None
-        self._require_own(view)
+        require_on(self.device, view)
         with self._lock, self._gpu:
             self._require_open(fabric)
             stream = arrays.current_stream(view)
@@ -104,9 +108,9 @@ class CudaPath:
         """Starts a send or recv. None, at both ends alike, means that it goes through the host."""
         view = call.input or call.output
         assert view is not None
-        self._require_own(view)
+        require_on(self.device, view)
         self._require_open(fabric)
-        return self._post.start(fabric, group, call, timeout, self, beside=beside)
+        return self._post.start(fabric, group, call, timeout, beside=beside)
 
     def learn(self, fabric: Fabric, key: Hashable, call: Call) -> Job | None:
         """Prepares the short way for a call, if its group is set up."""
@@ -135,12 +139,6 @@ class CudaPath:
     def _require_open(self, fabric: Fabric) -> None:
         if self._closed:
             raise fabric.error() or RuntimeError("the communicator is closed")
-
-    def _require_own(self, view: View) -> None:
-        if view.device != self.device:
-            raise ValueError(
-                f"the array is on GPU {view.device}, but this communicator uses GPU {self.device}"
-            )
 
     def _capture(self, fabric: Fabric, call: Call, stream: int, timeout: float) -> CudaOperation:
         job = self._build(fabric, call, None)
@@ -190,7 +188,7 @@ class CudaPath:
                     self._launcher.flush()
                     self._ledger.settle(_GRACE_SECONDS)
                 with self._gpu.setting_up():
-                    self._kernels[variant] = variants.load(self.device, variant)
+                    self._kernels[variant] = _compiled(self.device, variant)
             return self._kernels[variant]
 
     def connect(self, fabric: Fabric, signature: Signature) -> Group | None:
@@ -199,6 +197,13 @@ class CudaPath:
             self._require_open(fabric)
             group = self._group_for(fabric, signature)
         return None if isinstance(group, str) else group
+
+    def adopt(self, child: Fabric) -> None:
+        """One thread may go on to make the calls of several ranks, and could not meet itself."""
+        with self._lock:
+            whole = self._groups.find(child.whole) if child.whole is self._ledger.fabric else None
+        if isinstance(whole, Group) and whole.has_threads:
+            self.connect(child, Signature(Collective.BARRIER, purpose=Purpose.SPLIT))
 
     def _group_for(self, fabric: Fabric, signature: Signature) -> Group | str:
         """Or why there is none."""
@@ -320,29 +325,6 @@ class CudaPath:
         self._ledger.revoke(generation)
         self._post.release_if_stopped()
 
-    def stage(self, view: View) -> NDArray[Any]:
-        """A contiguous copy on the host."""
-        array = np.empty(view.shape, view.dtype)
-        self._copy(view, array, to_host=True)
-        return array
-
-    def unstage(self, array: NDArray[Any], view: View) -> None:
-        self._copy(view, np.ascontiguousarray(array), to_host=False)
-
-    def _copy(self, view: View, array: NDArray[Any], *, to_host: bool) -> None:
-        self._require_own(view)
-        host = array.reshape(-1).view(np.uint8)
-        if not view.contiguous:
-            with self._lock:
-                if self._closed:
-                    raise RuntimeError("the communicator is closed")
-                bounce = self._scratches.own.address + abi.SCRATCH_BYTES
-                arrays.copy_scattered(view, host, bounce, to_host=to_host)
-        elif to_host:
-            arrays.read_bytes(view, 0, host)
-        else:
-            arrays.write_bytes(host, view, 0)
-
     def close(self) -> None:
         """Fails what is still queued. Memory that a kernel may yet touch is left allocated."""
         self._ledger.stop()
@@ -351,6 +333,7 @@ class CudaPath:
                 return
             self._closed = True
             self._launcher.close()
+            self.staging.close()
             self.known_jobs.clear()
             self._ledger.stop()
             _never_freed.add(self)
@@ -367,3 +350,13 @@ class CudaPath:
             self._scratches.close()
             self._status_page.close()
         _never_freed.remove(self)
+
+
+def _compiled(device: int, variant: variants.Variant) -> dict[str, Any]:
+    try:
+        return variants.load(device, variant)
+    except Exception as problem:
+        raise DriverError(
+            f"cannot compile and load {variant.name} for GPU {device}, which takes CuPy with "
+            f"NVRTC 12.4 or newer: {problem}"
+        ) from problem

@@ -3,12 +3,9 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from elastic_comm.arrays import View
 from elastic_comm.cuda import arrays
 from elastic_comm.cuda.driver import Device, check, cu
 from elastic_comm.cuda.fabric import Fabric
@@ -16,15 +13,10 @@ from elastic_comm.cuda.group import Scratches
 from elastic_comm.cuda.message import Message, WaitUntil
 from elastic_comm.cuda.messages import GRACE_SECONDS, Messages
 from elastic_comm.cuda.pipes import Outbox
+from elastic_comm.cuda.staging import Staging
 from elastic_comm.cuda.transfers import Transfer
 from elastic_comm.host.group import Group
 from elastic_comm.prepare import Call
-
-
-class Staging(Protocol):
-    def stage(self, view: View) -> NDArray[Any]: ...
-
-    def unstage(self, array: NDArray[Any], view: View) -> None: ...
 
 
 class Post:
@@ -32,10 +24,11 @@ class Post:
         self,
         device: Device,
         scratches: Scratches,
+        staging: Staging,
         wait_until: WaitUntil,
         tell_once: Callable[[str], None],
     ) -> None:
-        self._device, self._scratches = device, scratches
+        self._device, self._scratches, self._staging = device, scratches, staging
         self._wait_until, self._tell_once = wait_until, tell_once
         self._outbox = Outbox()
         self._messages: Messages | None = None
@@ -43,14 +36,7 @@ class Post:
         self._lock = threading.Lock()
 
     def start(
-        self,
-        fabric: Fabric,
-        group: Group,
-        call: Call,
-        timeout: float,
-        staging: Staging,
-        *,
-        beside: bool,
+        self, fabric: Fabric, group: Group, call: Call, timeout: float, *, beside: bool
     ) -> Message | None:
         """With `beside`, it begins after the current stream's work, and does not hold that up."""
         view = call.input or call.output
@@ -75,8 +61,8 @@ class Post:
         if transfer.is_send:
             messages.stage_small(transfer)
             if transfer.is_inline and view.nbytes:
-                transfer.inline[:] = staging.stage(view).reshape(-1).view(np.uint8)
-        unstage = functools.partial(staging.unstage, transfer.inline, view)
+                transfer.inline[:] = self._staging.stage(view).reshape(-1).view(np.uint8)
+        unstage = functools.partial(self._staging.unstage, transfer.inline, view)
         message = Message(messages, transfer, self._wait_until, unstage)
         messages.start(transfer, beside=beside)
         return message

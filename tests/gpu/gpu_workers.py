@@ -43,7 +43,7 @@ def _serve(connection):
             connection.send((False, traceback.format_exc()))
 
 
-def _as_member(settings, function, *arguments):
+def as_member(settings, function, *arguments):
     with ec.init(device=0, config=settings) as comm:
         return function(comm, *arguments)
 
@@ -99,9 +99,7 @@ class Pool:
 
     def join(self, job, local_rank, function, *arguments):
         """Starts `function(comm, *arguments)` in one member."""
-        return self.idle().start(
-            _as_member, {**job, "local_rank": local_rank}, function, *arguments
-        )
+        return self.idle().start(as_member, {**job, "local_rank": local_rank}, function, *arguments)
 
     def start(self, job, function, *arguments):
         return [self.join(job, rank, function, *arguments) for rank in range(job["size"])]
@@ -221,8 +219,4 @@ def descriptors():
 
 def never_through_the_host(comm):
     refusal = AssertionError("a GPU array went through the host")
-    return mock.patch.multiple(
-        comm._dispatcher.cuda,
-        stage=mock.Mock(side_effect=refusal),
-        unstage=mock.Mock(side_effect=refusal),
-    )
+    return mock.patch.object(comm._dispatcher.cuda.staging, "_copy", side_effect=refusal)

@@ -1,7 +1,9 @@
 """Children of `split`, which take turns with their parent in one scratch."""
 
+import concurrent.futures
 import os
 import signal
+import threading
 from unittest import mock
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 from gpu_reference import assert_equal, contribution, reduced
 from gpu_workers import (
     CALL_SECONDS,
+    STREAM_SECONDS,
     as_streams,
     descriptors,
     free_bytes,
@@ -55,7 +58,7 @@ def in_any_turn(comm, calls=60):
     for index in range(calls):
         which, elements = random.integers(3), random.choice([3, 5000, 200_000])
         if which != 1 or index % 2 or comm.rank < 2:
-            parts = [contribution(np.int32, elements, rank, index) for rank in groups[which][1]]
+            parts = [contribution(np.float32, elements, rank, index) for rank in groups[which][1]]
             x = cupy.asarray(parts[groups[which][0].rank])
             plan.append((index, which, x, parts))
     cupy.cuda.get_current_stream().synchronize()
@@ -252,6 +255,51 @@ def one_dies(comm):
 
 def test_a_death_frees_the_streams_of_all_groups(pool, wait):
     results(pool.start(pool.job(4, cuda_wait=wait), one_dies)[:3])
+
+
+def pending_everywhere(comm):
+    import cupy
+
+    child = comm.split(0, -comm.rank)
+    x = ones(comm)
+    ones(child)
+    if comm.rank == 1:
+        return until(comm.async_error, "the abort", CALL_SECONDS) and None
+    works = [group.all_reduce(x, blocking=False) for group in (child, comm, child)]
+    works.append(child.recv(cupy.empty_like(x), 0, blocking=False))
+    threading.Timer(0.2, comm.abort).start()
+    cupy.cuda.get_current_stream().synchronize()
+    for work in works:
+        with pytest.raises(ec.Revoked, match="aborted"):
+            work.wait()
+
+
+def test_abort_fails_what_is_pending_on_the_parent_and_a_child(pool, wait):
+    pool.run(2, pending_everywhere, cuda_wait=wait)
+
+
+def from_one_thread():
+    import cupy
+
+    comms = ec.init_all([0, 0], timeout=STREAM_SECONDS)
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        children = list(threads.map(lambda comm: comm.split(0, -comm.rank), comms))
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in comms]
+    xs = [cupy.asarray(np.full(50_000, rank + 1, np.float32)) for rank in range(2)]
+    y, works = cupy.empty_like(xs[0]), []
+    for child, stream, x in zip(children, streams, xs, strict=True):
+        with stream:
+            works.append(child.all_reduce(x, blocking=False))
+    [work.wait() for work in works]
+    works = [children[0].recv(y, 0, blocking=False), children[1].send(xs[1], 1, blocking=False)]
+    [work.wait() for work in works]
+    assert_equal(y.get(), np.full(50_000, 3, np.float32))
+    for comm in comms:
+        comm.close()
+
+
+def test_one_thread_makes_the_calls_of_all_ranks_of_a_child(pool):
+    pool.alone(from_one_thread)
 
 
 def many_splits(comm):

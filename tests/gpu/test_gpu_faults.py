@@ -1,5 +1,6 @@
 """Peers that die, freeze, leave or disagree while kernels wait for them."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -10,7 +11,15 @@ from unittest import mock
 import numpy as np
 import pytest
 from gpu_reference import assert_equal
-from gpu_workers import CALL_SECONDS, descriptors, free_bytes, keep_stream_busy, results
+from gpu_workers import (
+    CALL_SECONDS,
+    Worker,
+    as_member,
+    descriptors,
+    free_bytes,
+    keep_stream_busy,
+    results,
+)
 from support.commands import Command
 from support.workers import until
 
@@ -145,6 +154,29 @@ def test_abort_frees_the_stream_without_a_peer_and_leaves_cuda_usable(pool, wait
     pool.run(2, abort_alone, tmp_path, cuda_wait=wait)
 
 
+def kill_freeze_abort(comm, folder):
+    import cupy
+
+    x = ones(comm, 4 << 20)
+    keep_stream_busy(5 if comm.rank < 2 else 0)
+    work = comm.all_reduce(x, blocking=False)
+    (folder / f"queued-{comm.rank}").touch()
+    until(lambda: len(list(folder.iterdir())) == 3, "the others' calls", CALL_SECONDS)
+    if comm.rank < 2:
+        os.kill(os.getpid(), (signal.SIGSTOP, signal.SIGKILL)[comm.rank])
+    comm.abort()
+    cupy.cuda.get_current_stream().synchronize()
+    with pytest.raises(ec.CommError):
+        work.wait()
+    comm.close()
+    with ec.init(device=0) as next_comm:
+        ones(next_comm)
+
+
+def test_abort_needs_no_help_from_a_dead_and_a_frozen_peer(pool, wait, tmp_path):
+    results(pool.start(pool.job(3, cuda_wait=wait), kill_freeze_abort, tmp_path)[2:])
+
+
 def one_stays_away(comm):
     x = ones(comm)
     if comm.rank != 1:
@@ -273,6 +305,42 @@ def test_a_fault_in_a_users_kernel_ends_that_rank_alone(pool):
     assert survivor.result() == 1
 
 
+def unfit(settings, lack):
+    """Rank 1 finds out in its first call, as a member."""
+    import cupy
+
+    from elastic_comm import prepare
+    from elastic_comm.cuda import driver, memory, probe, variants
+
+    describe = prepare.describe
+    full = driver.DriverError("CUDA failed: out of memory")
+    lacks = {
+        "libcuda.so.1": mock.patch.object(probe, "_load_driver", return_value=None),
+        "NVRTC": mock.patch.object(variants, "load", side_effect=OSError("no such library")),
+        "MiB of scratch": mock.patch.object(memory.DeviceMemory, "allocate", side_effect=full),
+        "is on GPU 1": mock.patch.object(
+            prepare, "describe", lambda *a, **k: describe(*a, **k)._replace(device=1)
+        ),
+    }
+    x = cupy.asarray(np.ones(1000, np.float32))
+    device = 0 if lack == "is on GPU 1" else None
+    comm = ec.init(device=device, config=settings)
+    lacking = lacks[lack] if comm.rank else contextlib.nullcontext()
+    with pytest.raises(Exception) as caught, comm, lacking:
+        total_of(comm, x)
+    return caught.value.__class__.__name__, str(caught.value)
+
+
+@pytest.mark.parametrize("lack", ["libcuda.so.1", "NVRTC", "MiB of scratch", "is on GPU 1"])
+def test_a_rank_that_cannot_use_its_gpu_says_why_and_its_peer_does_not_time_out(pool, lack):
+    job = pool.job(2)
+    peer, culprit = results(
+        [pool.idle().start(unfit, {**job, "local_rank": r}, lack) for r in (0, 1)]
+    )
+    assert lack in culprit[1]
+    assert peer[0] == "PeerLost" and "rank 1" in peer[1]
+
+
 def init_without_memory():
     import cupy
 
@@ -336,6 +404,35 @@ def many_generations(comm, job):
 def test_device_memory_and_descriptors_stay_flat_over_200_generations(pool):
     job = pool.job(2)
     results(pool.start(job, many_generations, job))
+
+
+def busy_until_killed(comm, folder):
+    import cupy
+
+    child, x = comm.split(0, -comm.rank), comm.empty(1 << 20, np.float32)
+    y = cupy.empty_like(x)
+    while True:
+        comm.all_reduce(x)
+        child.broadcast(x)
+        with comm.batch():
+            comm.send(x, 1 - comm.rank)
+            comm.recv(y, 1 - comm.rank)
+        (folder / "busy").touch()
+
+
+@pytest.mark.gpu_alone
+def test_ranks_that_are_all_killed_leave_no_memory_behind(pool, tmp_path):
+    pool.end()
+    witness, victims = pool.idle().start(free_bytes), [Worker(), Worker()]
+    before, job = witness.result(), pool.job(2)
+    for victim in victims:
+        victim.start(as_member, job, busy_until_killed, tmp_path)
+    try:
+        until((tmp_path / "busy").exists, "the first calls", CALL_SECONDS)
+    finally:
+        for victim in victims:
+            victim.end()
+    until(lambda: witness.start(free_bytes).result() >= before, "their memory", CALL_SECONDS)
 
 
 def scratch_bytes():

@@ -128,7 +128,7 @@ def blocks_in_recv(comm, x, y, left, right):
 def in_a_batch(comm, x, y, left, right):
     with comm.batch():
         comm.send(x, right)
-        comm.all_reduce(x[:1].copy())
+        comm.all_reduce(x[:1].copy().view(np.float32))
         comm.recv(y, left)
 
 
@@ -136,7 +136,7 @@ def around_a_collective(comm, x, y, left, right):
     work = comm.send(x, right, blocking=False)
     if comm.rank % 2:
         comm.recv(y, left)
-    comm.all_reduce(x[:1].copy())
+    comm.all_reduce(x[:1].copy().view(np.float32))
     if not comm.rank % 2:
         comm.recv(y, left)
     work.wait()
@@ -152,7 +152,7 @@ def from_two_threads(comm, x, y, left, right):
 
 def exchanges(comm):
     meet(comm)
-    comm.all_reduce(arrays_for(comm, 1)[0])
+    comm.all_reduce(arrays_for(comm, 1)[0].view(np.float32))
     left, right = neighbours(comm)
     ways = sends_first, receives_first, blocks_in_recv, in_a_batch, around_a_collective
     with never_through_the_host(comm):
@@ -277,7 +277,7 @@ def cut_short(comm, fault):
         comm.barrier()
         work.wait()
     comm.shrink()
-    assert_equal(comm.all_reduce(x).get(), message(LARGE, 1))
+    assert_equal(comm.broadcast(x).get(), message(LARGE, 1))
 
 
 @pytest.mark.parametrize("fault", ["abort", signal.SIGKILL, signal.SIGSTOP], ids=str)
