@@ -270,6 +270,7 @@ class Run:
         draft.departures.extend(self.group.departures())
         if self.group.tally.passed > draft.decided.number:
             draft.decided.CopyFrom(self.group.tally.verdict())
+            draft.decided_in = self.record.generation
         return draft
 
     def _next_generation(
