@@ -45,8 +45,7 @@ class History:
             for departure in new.departures[-EVENTS_PER_CHANGE_MAX:]:
                 self.note(_reason_of(departure), departure.detail, 0.0)
             old = pb.Record(departures=new.departures)
-        known = {departure.member.id for departure in old.departures}
-        self._departed(old, [each for each in new.departures if each.member.id not in known], now)
+        self._departed(old, records.departures_since(old, new), now)
         if new.generation == old.generation and new.outcome == old.outcome:
             return
         self._count_fault(old, new)

@@ -12,14 +12,11 @@ from collections.abc import Callable, Mapping
 from elastic_comm.controller import records
 from elastic_comm.controller.actions import (
     Action,
-    Announce,
     Close,
     Code,
     Moment,
     Recovered,
     Refusal,
-    Send,
-    View,
     Write,
 )
 from elastic_comm.controller.checks import (
@@ -30,6 +27,7 @@ from elastic_comm.controller.checks import (
     is_brief,
     one_line,
 )
+from elastic_comm.controller.outbox import take_messages
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.run import Run
 from elastic_comm.controller.workers import Streams, Worker, detached
@@ -193,8 +191,7 @@ class Job:
 
     def _run_of(self, worker: Worker) -> Run | None:
         """None once the worker's run is over."""
-        run = self._run
-        return run if run and worker.run_id in (run.record.run_id, "") else None
+        return self._run if self._run and self._run.has(worker) else None
 
     def _hear(self, worker: Worker, report: pb.Report, now: float) -> None:
         worker.report, worker.reported_at = report, now
@@ -327,7 +324,10 @@ class Job:
         if self._write is None and (write := self._next_write(moment)):
             self._write = write
             actions.append(write)
-        actions += [*self._actions, *self._messages()]
+        actions += [
+            *self._actions,
+            *take_messages(self._streams, self.name, self.stored, self._run),
+        ]
         self._actions = []
         empty = self.stored is None and self._run is None and not self._streams.by_number
         memory = EXIT_MEMORY_S if self._processes else 0.0
@@ -345,45 +345,6 @@ class Job:
         else:
             unused_since = math.inf if self._streams.by_number else self._attended_at
         return Write(None) if moment.reached(unused_since + self._retention) else None
-
-    def _messages(self) -> list[Action]:
-        streams = self._streams
-        announcements = self._announcements() if streams.outdated_runs else []
-        messages: list[Action] = [
-            Send(worker.stream, self._view(worker))
-            for worker in streams.outdated
-            if worker.stream is not None
-        ]
-        for worker, close in streams.closed:
-            if close.refusal is None and (self._run_of(worker) or self._past_record(worker.run_id)):
-                messages.append(Send(close.stream, self._view(worker)))
-            messages.append(close)
-        streams.outdated, streams.closed = {}, []
-        return messages + announcements
-
-    def _announcements(self) -> list[Action]:
-        """One action for all members. Others of an outdated run become outdated one by one."""
-        streams, run = self._streams, self._run
-        runs, streams.outdated_runs = {*streams.outdated_runs, ""}, set()
-        if run is None or run.record.run_id not in runs:
-            streams.refresh(each for each in streams.by_number.values() if each.run_id in runs)
-            return []
-        members, group = streams.by_number.copy(), run.group
-        if len(members) > len(group.presence.connected):
-            others = {number: each for number, each in members.items() if each.group is not group}
-            streams.refresh(each for each in others.values() if each.run_id in runs)
-            for number in others:
-                del members[number]
-        return [Announce(list(members), run.view())]
-
-    def _view(self, worker: Worker) -> View:
-        if run := self._run_of(worker):
-            return run.view(worker)
-        if (record := self._past_record(worker.run_id)) is None:
-            detail = "the controller has no record of this run"
-            unknown = pb.PastRun(run_id=worker.run_id, outcome=pb.ENDED, detail=detail)
-            record = records.outcome_only(self.name, unknown)
-        return View(record, local_rank=worker.local_rank)
 
     def _past_record(self, run_id: str) -> pb.Record | None:
         return records.past_record(self.stored, run_id)

@@ -3,10 +3,9 @@
 import contextlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -17,7 +16,6 @@ from elastic_comm.controller.history import LOSS_MEMORY_S
 from elastic_comm.controller.job_health import Health
 from elastic_comm.observe.http import MetricsServer
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.proto.telemetry_pb2_grpc import add_TelemetryServicer_to_server
 
 RECOVERY_BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 600)
 STORE_BUCKETS_S = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -64,31 +62,21 @@ class Metrics:
         )
         self._is_replica = False
         self._last_write_s = 0.0
-        self._healths: dict[str, Health] = {}
-        registry.register(_JobCollector(self._healths))
-
-    def add_to_server(
-        self, server: grpc.aio.Server, status_of: Callable[[str], pb.JobStatus | None]
-    ) -> None:
-        """Adds the service through which workers report their health."""
-        # Only now, since the service's module needs the driver, which needs this one.
-        from elastic_comm.controller.telemetry import TelemetryService
-
-        service = TelemetryService(self._healths, status_of)
-        add_TelemetryServicer_to_server(service, server)  # type: ignore[no-untyped-call]
+        self.healths: dict[str, Health] = {}
+        registry.register(_JobCollector(self.healths))
 
     def stored(self, job: str, record: pb.Record | None) -> None:
         if record is None:
-            self._healths.pop(job, None)
+            self.healths.pop(job, None)
             with contextlib.suppress(KeyError):  # A job that was never stored has no series.
                 self._store.remove(job)
                 self._recovery.remove(job)
                 for phase in PHASES:
                     self._phases.remove(job, phase)
-        elif job in self._healths:
-            self._healths[job].stored(record, time.time())
+        elif job in self.healths:
+            self.healths[job].stored(record, time.time())
         else:
-            self._healths[job] = Health(record, time.time())
+            self.healths[job] = Health(record, time.time())
             # From zero, so that rate() sees the first recovery.
             self._recovery.labels(job)
             self._store.labels(job)
@@ -96,7 +84,7 @@ class Metrics:
                 self._phases.labels(job, phase)
 
     def revoked(self, job: str, fault: pb.Fault) -> None:
-        if health := self._healths.get(job):
+        if health := self.healths.get(job):
             health.history.revoked(fault, time.time())
 
     def recovered(self, job: str, seconds: float) -> None:
@@ -135,7 +123,7 @@ class Metrics:
                     "__meta_elastic_comm_rank": str(rank),
                 },
             }
-            for job, health in self._healths.copy().items()
+            for job, health in self.healths.copy().items()
             for rank, member in records.remaining(health.record)
             if member.metrics_address
         ]

@@ -70,6 +70,11 @@ def current_departures(record: pb.Record) -> list[pb.Departure]:
     return departures_from(record, record.generation)
 
 
+def departures_since(old: pb.Record, new: pb.Record) -> list[pb.Departure]:
+    known = {departure.member.id for departure in old.departures}
+    return [each for each in new.departures if each.member.id not in known]
+
+
 def departure_detail(who: str, reason: "pb.Departure.Reason", cause: str) -> str:
     return f"{who} {_VERBS[reason]}" + (f" ({cause})" if cause else "")
 
@@ -128,8 +133,7 @@ def describe_change(old: pb.Record | None, new: pb.Record) -> str | None:
     """One line for the log, or None if membership is as it was."""
     if old is None or old.run_id != new.run_id:
         old = pb.Record()
-    known = {departure.member.id for departure in old.departures}
-    changes = [each.detail for each in new.departures if each.member.id not in known]
+    changes = [each.detail for each in departures_since(old, new)]
     if new.outcome != pb.RUNNING:
         headline = ", ".join(
             filter(None, [pb.Outcome.Name(new.outcome).lower(), new.outcome_detail])

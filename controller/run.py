@@ -1,4 +1,4 @@
-"""One run of a job, from its gathering to its end: who gets in, and what is stored next."""
+"""One run of a job, from its gathering to its end: who gets in, and what each of them sees."""
 
 import itertools
 import math
@@ -10,19 +10,10 @@ from elastic_comm.controller.actions import Code, Moment, Refusal, View
 from elastic_comm.controller.checks import agreed_spec, one_line
 from elastic_comm.controller.group import Group
 from elastic_comm.controller.presence import Heartbeat
-from elastic_comm.controller.workers import (
-    Lobby,
-    LocalRanks,
-    Streams,
-    Worker,
-    detached,
-    in_rank_order,
-)
+from elastic_comm.controller.proposer import Proposer
+from elastic_comm.controller.workers import Lobby, LocalRanks, Streams, Worker, detached
 from elastic_comm.proto import control_pb2 as pb
 
-# News that nobody waits for, such as a death, is held this long in the hope of sharing the next
-# generation's write. Written at once, it would be in flight just when that write is due.
-WRITE_DELAY_S = 0.05
 ARRIVALS_DELAY_S = 0.05  # While gathering, the list of arrivals is sent at most this often.
 ARRIVALS_LISTED_MAX = 64
 # In a large job, lists of arrivals and routine reports slow down so as to stay below these.
@@ -39,14 +30,13 @@ class Run:
         self._local_ranks = LocalRanks()
         self.group = Group(record.spec, heartbeat, self._local_ranks)
         self._streams = streams
-        self._admitting: dict[str, Worker] = {}  # Listed in the write that is in flight.
+        self._proposer = Proposer(self.group, self.lobby)
         self._departed = {each.member.id: each for each in record.departures}
-        self._abort_detail: str | None = None
         self._loop = record.decided.position.loop
         self._others: tuple[pb.Member, ...] | None = None
         self._fault_announced: pb.Fault | None = None
         self._deserted_announced = False
-        self._arrivals_changed_at = self._unstored_since = self._no_holder_since = math.inf
+        self._arrivals_changed_at = math.inf
 
     def resume(self, now: float) -> None:
         """Picks up a stored run, none of whose members is connected yet."""
@@ -60,6 +50,10 @@ class Run:
         return self.record.generation == 0
 
     @property
+    def _admitting(self) -> dict[str, Worker]:
+        return self._proposer.admitting
+
+    @property
     def _deserted(self) -> bool:
         return not self._gathering and not self.group.presence.connected
 
@@ -71,7 +65,7 @@ class Run:
     @property
     def unstored(self) -> bool:
         """Whether a departure or an abort has yet to reach the store."""
-        return bool(self.group.departing) or self._abort_detail is not None
+        return bool(self.group.departing) or self._proposer.aborting
 
     # Events
 
@@ -79,6 +73,10 @@ class Run:
         """The worker with this id, if the run still has a use for it."""
         places = (self.group.members, self.group.departing, self.lobby.workers, self._admitting)
         return next((place[member] for place in places if member in place), None)
+
+    def has(self, worker: Worker) -> bool:
+        """Whether the worker belongs to this run, or may."""
+        return worker.run_id in (self.record.run_id, "")
 
     def workers(self) -> Iterator[Worker]:
         yield from self.group.members.values()
@@ -172,19 +170,18 @@ class Run:
             self._streams.close(worker, Refusal(Code.FAILED_PRECONDITION, sentence))
 
     def abort(self, detail: str) -> None:
-        if self._abort_detail is None:
-            self._abort_detail = detail
+        self._proposer.abort(detail)
 
     def adopt(self, record: pb.Record, now: float) -> None:
         """The last proposal is stored."""
-        self.record, self._others, self._unstored_since = record, None, math.inf
+        self.record, self._others = record, None
+        joiners = self._proposer.stored()
         self._departed = {each.member.id: each for each in record.departures}
         self._streams.refresh_run(record.run_id)
         for worker in self.group.stored(record):
             if worker.said_goodbye:
                 self._streams.close(worker)
         if record.generation != self.group.generation:
-            joiners, self._admitting = list(self._admitting.values()), {}
             for worker in joiners:
                 self.lobby.remove(worker)
             self.group.begin(record, joiners, now)
@@ -218,99 +215,7 @@ class Run:
 
     def propose(self, moment: Moment) -> pb.Record | None:
         """The record to store now, if any. The next call comes after its `adopt`."""
-        if self._abort_detail is not None:
-            return self._final(moment.now, (pb.ENDED, self._abort_detail))
-        if self._gathering:
-            size = self.record.spec.size
-            complete = len(self.lobby.workers) >= size
-            return self._next_generation(self.lobby.workers, size) if complete else None
-        if self.group.tally.all_intend:
-            self.group.close(moment.now)
-        if self._state_is_lost(moment):
-            return self._final(moment.now)
-        if self.group.tally.all_intend:
-            if not self.group.tally.all_grow:
-                return self._next_generation({}, 0, moment)
-            if self._can_grow(moment):
-                return self._next_generation(self.lobby.admissible, self._room, moment)
-        return self._amendment(moment)
-
-    def _state_is_lost(self, moment: Moment) -> bool:
-        if self.group.holders:
-            self._no_holder_since = math.inf
-            return False
-        # Until a joiner has stopped, the news that it now holds the state may be on its way.
-        self._no_holder_since = min(self._no_holder_since, moment.now)
-        patience = self.record.spec.heartbeat_timeout
-        return self.group.tally.all_intend or moment.reached(self._no_holder_since + patience)
-
-    @property
-    def _size(self) -> int:
-        return len(self.group.members) + len(self._admitting)
-
-    @property
-    def _room(self) -> int:
-        return (self.record.spec.max_size or MEMBERS_MAX) - self._size
-
-    def _can_grow(self, moment: Moment) -> bool:
-        missing = self.record.spec.min_size - self._size
-        if missing <= 0:
-            return True
-        enough = len(self.lobby.admissible) >= missing
-        return enough and moment.reached(self.lobby.batch_complete_at)
-
-    def _joiners(self, moment: Moment) -> int:
-        count = min(len(self.lobby.admissible) - len(self._admitting), self._room)
-        if count and not self.record.joiners and not moment.reached(self.lobby.batch_complete_at):
-            return 0
-        return count
-
-    def _draft(self) -> pb.Record:
-        draft = records.copy(self.record)
-        draft.departures.extend(self.group.departures())
-        if self.group.tally.passed > draft.decided.number:
-            draft.decided.CopyFrom(self.group.tally.verdict())
-            draft.decided_in = self.record.generation
-        return draft
-
-    def _next_generation(
-        self, candidates: dict[str, Worker], count: int, moment: Moment | None = None
-    ) -> pb.Record:
-        admitted = in_rank_order(itertools.islice(candidates.values(), count))
-        self._admitting = {worker.id: worker for worker in admitted}
-        draft = self._draft()
-        joiners = [worker.member for worker in admitted]
-        records.start_generation(draft, self.group.departed_ranks(draft), joiners)
-        assert len(draft.members) == self._size
-        draft.in_steps = self.group.tally.any_in_steps
-        draft.joiners = self._joiners(moment) if moment else 0
-        return draft
-
-    def _final(self, now: float, end: "tuple[pb.Outcome, str] | None" = None) -> pb.Record:
-        draft = self._draft()
-        draft.outcome, draft.outcome_detail = end or records.natural_end(draft)
-        draft.joiners, draft.ended_at = 0, now
-        return draft
-
-    def _amendment(self, moment: Moment) -> pb.Record | None:
-        """The same generation with new departures, a new verdict or another count of joiners."""
-        group, joiners = self.group, self._joiners(moment)
-        recount = joiners != self.record.joiners
-        urgent = (
-            group.departure_is_urgent
-            or group.tally.owes_verdict_after(self.record.decided.number)
-            or (recount and not group.is_stopped)
-        )
-        newly_passed = group.is_stopped and group.tally.passed > self.record.decided.number
-        if not (urgent or recount or newly_passed or group.departing):
-            self._unstored_since = math.inf
-            return None
-        self._unstored_since = min(self._unstored_since, moment.now)
-        if not (urgent or moment.reached(self._unstored_since + WRITE_DELAY_S)):
-            return None
-        draft = self._draft()
-        draft.joiners = joiners
-        return draft
+        return self._proposer.propose(self.record, moment)
 
     # What others see
 

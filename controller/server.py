@@ -25,7 +25,9 @@ from elastic_comm.controller.replica import ElectedReplica, Replica
 from elastic_comm.controller.service import Service
 from elastic_comm.controller.sqlite_store import SqliteStore
 from elastic_comm.controller.store import Store
+from elastic_comm.controller.telemetry import TelemetryService
 from elastic_comm.errors import ConfigError
+from elastic_comm.proto.telemetry_pb2_grpc import add_TelemetryServicer_to_server
 
 MESSAGE_BYTES_MAX = 4 << 20
 HEARTBEAT_TIMEOUT_MIN_S = 0.05
@@ -86,7 +88,8 @@ async def serve(
             running = _alone(replica, None if data_dir is None else Path(data_dir))
         service = Service(replica, CallRate(config.connection_rate), metrics)
         server.add_generic_rpc_handlers([service])
-        metrics.add_to_server(server, service.status_of)
+        telemetry = TelemetryService(metrics.healths, service)
+        add_TelemetryServicer_to_server(telemetry, server)  # type: ignore[no-untyped-call]
         with contextlib.suppress(ConfigError):  # An embedded controller can do without.
             Health(replica).add_to(server)
         health_address = None

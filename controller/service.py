@@ -59,7 +59,8 @@ class Service(grpc.GenericRpcHandler):
         return self._unary.get(handler_call_details.method)
 
     @contextlib.asynccontextmanager
-    async def _admitted(self, context: Context) -> AsyncIterator[None]:
+    async def admitted(self, context: Context) -> AsyncIterator[None]:
+        """Around each call that counts against its client's rate."""
         async with refusals_as_status(context):
             try:
                 self._rate.admit(context.peer())
@@ -78,7 +79,7 @@ class Service(grpc.GenericRpcHandler):
                 return SimpleNamespace(job="")
 
         async def answer(request: object, context: Any) -> Any:
-            async with self._admitted(context):
+            async with self.admitted(context):
                 if not isinstance(request, Message):
                     raise Refusal(Code.INVALID_ARGUMENT, f"the request is no {kind.__name__}")
                 return await behaviour(request)
@@ -87,7 +88,7 @@ class Service(grpc.GenericRpcHandler):
         return grpc.unary_unary_rpc_method_handler(answer, parse, reply.SerializeToString)
 
     async def Attach(self, reports: AsyncIterator[pb.Report], context: Context) -> None:
-        async with self._admitted(context):
+        async with self.admitted(context):
             try:
                 async with asyncio.timeout(FIRST_REPORT_TIMEOUT_S):
                     first = await anext(reports)

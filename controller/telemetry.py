@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import struct
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 import grpc
@@ -16,7 +16,7 @@ from elastic_comm.controller.actions import Code, Refusal
 from elastic_comm.controller.checks import check_name
 from elastic_comm.controller.job import no_such_job
 from elastic_comm.controller.job_health import Health
-from elastic_comm.controller.service import Context, refusals_as_status
+from elastic_comm.controller.service import Context, Service, refusals_as_status
 from elastic_comm.errors import ConfigError
 from elastic_comm.observe import record
 from elastic_comm.proto import control_pb2 as pb
@@ -29,8 +29,6 @@ DUMP_ENTRIES_MAX, TRACE_ENTRIES_MIN = 500_000, 16
 DUMPS_MAX, HATCHES_AT_ONCE_MAX = 2, 256
 HATCH_BYTES_MAX = 1 << 20
 _PREAMBLE = struct.Struct("<8sqQ")  # Hatch::Preamble in engine/hatch.h.
-
-StatusOf = Callable[[str], pb.JobStatus | None]
 
 
 class _Watcher:
@@ -63,8 +61,9 @@ class _Watchers(dict[str, _Watcher]):
 
 
 class TelemetryService:
-    def __init__(self, healths: Mapping[str, Health], status_of: StatusOf) -> None:
-        self._healths, self._status_of = healths, status_of
+    def __init__(self, healths: Mapping[str, Health], service: Service) -> None:
+        self._healths, self._status_of = healths, service.status_of
+        self._admitted = service.admitted
         self._watchers: dict[str, _Watchers] = {}
         self._trace_numbers = itertools.count(1)
         self._dumps = 0
@@ -162,7 +161,7 @@ class TelemetryService:
         return whole and len(record.members) == record.spec.max_size and any(spares)
 
     async def Inspect(self, request: tpb.InspectRequest, context: Context) -> tpb.InspectReply:
-        async with refusals_as_status(context):
+        async with self._admitted(context):
             if request.job:
                 check_name("a job name", request.job)
             if not self._healths:
@@ -178,7 +177,7 @@ class TelemetryService:
         return health.message()
 
     async def Dump(self, request: tpb.DumpRequest, context: Context) -> tpb.DumpReply:
-        async with refusals_as_status(context):
+        async with self._admitted(context):
             check_name("a job name", request.job)
             if (status := self._status_of(request.job)) is None:
                 raise no_such_job(request.job)

@@ -23,7 +23,9 @@ from elastic_comm.errors import ConfigError
 from elastic_comm.membership import finder
 from elastic_comm.membership.mirror import Mirror, OutOfStep
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.proto import telemetry_pb2 as tpb
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
+from elastic_comm.proto.telemetry_pb2_grpc import TelemetryStub
 
 Status = grpc.StatusCode
 
@@ -141,12 +143,21 @@ def test_each_address_has_a_rate_of_its_own():
     rate.admit("ipv4:127.0.0.2:99")
 
 
-async def test_a_flood_of_calls_is_refused_and_members_go_on(found):
+@pytest.mark.parametrize(
+    ("stub", "method", "request_"),
+    [
+        (ControllerStub, "Status", pb.StatusRequest()),
+        (TelemetryStub, "Inspect", tpb.InspectRequest()),
+        (TelemetryStub, "Dump", tpb.DumpRequest(job="job")),
+    ],
+    ids=["Status", "Inspect", "Dump"],
+)
+async def test_a_flood_of_calls_is_refused_and_members_go_on(found, stub, method, request_):
     async with serve(config=Config(connection_rate=1)) as server:
         (a,) = await found(server.address, "a")
         with pytest.raises(grpc.aio.AioRpcError) as refused:
             for _ in range(200):
-                await ControllerStub(a.channel).Status(pb.StatusRequest())
+                await getattr(stub(a.channel), method)(request_)
         assert refused.value.code() == Status.RESOURCE_EXHAUSTED
         assert "limit of 1 new calls a second" in refused.value.details()
         await a.shrink()

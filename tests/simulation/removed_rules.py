@@ -9,7 +9,7 @@ from elastic_comm.controller.etcd_store import EtcdStore
 from elastic_comm.controller.group import Group
 from elastic_comm.controller.job import Job
 from elastic_comm.controller.presence import Presence
-from elastic_comm.controller.run import Run
+from elastic_comm.controller.proposer import Proposer
 from elastic_comm.controller.service import Service
 from elastic_comm.controller.tally import Tally
 from elastic_comm.membership.agent import Agent
@@ -133,7 +133,7 @@ REMOVALS = {
     ),
     "a generation needs a holder": Removal(
         "holders",
-        (Run, "_state_is_lost", "if self.group.holders:", "if self.group.members:"),
+        (Proposer, "_state_is_lost", "if self._group.holders:", "if self._group.members:"),
         **_JOINS | {"kinds": ("all_holders_are_killed",)},
         points=("transfer",),
     ),
