@@ -23,6 +23,7 @@ class Faults:
     def __init__(self, world):
         self.world, self.random, self.network = world, world.random, world.network
         self.over = False
+        self.were_rough = False  # Whether any may have cost a step.
         self.until = 0.0  # When the last fault that has struck will end.
         self._armed = []  # Points, each with the passes to let by and the fault.
 
@@ -71,6 +72,7 @@ class Faults:
             victim = self.random.choice(crowd) if crowd else None
         if not self.over and victim is not None and victim.state != DEAD:
             self.world.count(fault.__name__.replace("_", " "), victim)
+            self.were_rough |= fault not in GENTLE_FAULTS
             fault(self, victim)
 
     def _for_a_while(self, undo, scale=1):
@@ -88,7 +90,7 @@ class Faults:
             self.network.changed()
 
         if process.state == RUNNING:
-            process.state = state
+            process.state, process.was_halted = state, True
             self._for_a_while(resume, 3 if state == HOLDS_GIL else 1)
 
     def _cut(self, cut, harmed=()):
@@ -127,6 +129,7 @@ class Faults:
             return data
         if self.random.random() >= self.world.plan.damage:
             return data
+        self.were_rough = True
         self.world.count("a state is damaged in transit", trainer)
         return data[:-1] + bytes([data[-1] ^ 1])
 
@@ -300,4 +303,10 @@ CONTROL_FAULTS = {
     Faults.two_leaders_overlap: 2,
     Faults.the_store_freezes: 1.5,
     Faults.all_leases_are_revoked: 1.5,
+}
+GENTLE_FAULTS = {
+    Faults.a_worker_joins,
+    Faults.a_worker_leaves,
+    Faults.a_straggler_is_swapped,
+    *CONTROL_FAULTS.keys() - {Faults.two_leaders_overlap},
 }

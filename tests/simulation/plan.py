@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from simulation.faults import CONTROL_FAULTS, WORKER_FAULTS
+from simulation.faults import CONTROL_FAULTS, GENTLE_FAULTS, WORKER_FAULTS
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,9 @@ def draw_plan(random, focus):
     size, loops = random.choice((1, 2, 2, 3, 3, 3, 3, 4, 4, 5)), random.choice((1, 1, 2, 3))
     size = focus.get("size", size)
     alone = chance(0.02) and not focus
-    kinds = CONTROL_FAULTS if chance(0.04) else WORKER_FAULTS | CONTROL_FAULTS
+    kinds = WORKER_FAULTS | CONTROL_FAULTS
+    if chance(0.1):
+        kinds = {kind: weight for kind, weight in kinds.items() if kind in GENTLE_FAULTS}
     chosen = random.choices(list(kinds), kinds.values(), k=random.randint(1, 6))
     plan = Plan(
         size=size,

@@ -24,6 +24,7 @@ class Trainer(Process):
         self.comm = self.worker = self.lifecycle = self.links = None
         self.killed = False
         self.harmed = False  # A fault was aimed at it, so it may be removed.
+        self.was_halted = False
         self.dismissed = False  # It was told to abort, or evicted.
         self.interrupted = False  # Ctrl-C cuts its next vote short, and is caught.
         self.whim = None  # What its user does in the next step.
@@ -78,7 +79,7 @@ class Trainer(Process):
                     self.worker.dispatcher.in_flight.clear()
                     self.interrupted = False
                 if not step.committed:
-                    world.note(self, f"discards {attempt}")
+                    world.rules.discarded(self, attempt)
                     continue
                 world.faults.passing("commit", self)
                 if world.random.random() < 0.2:

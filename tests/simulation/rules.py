@@ -11,7 +11,7 @@ from simulation.scheduler import DEAD
 RULES = {
     "record": "A job has one line of records, each written by the leader upon the last.",
     "identity": "A member is one life of a worker in one run, and never goes back to the past.",
-    "autonomy": "A group that does not change trains on without controller or store.",
+    "autonomy": "Joins, leaves and faults of the control plane cost no step.",
     "commit": "A step commits only if the work of all who go on has succeeded, and does so once.",
     "verdict": "A new generation follows every survivor's report, and keeps each vote that passed.",
     "holders": "Only a whole state counts as held, and a run lasts exactly as long as one is.",
@@ -141,6 +141,8 @@ class Rules:
         require(new.decided.number >= old.decided.number, "record", "a verdict was taken back")
         if new.decided.number == old.decided.number:
             require(new.decided == old.decided, "record", "a verdict has changed")
+        else:
+            require(new.decided_in == old.generation, "record", "a verdict has the wrong date")
         listed = {departure.member.id for departure in new.departures}
         dropped = (run.departed.keys() & set(run.members[old.generation])) - listed
         require(not dropped, "record", f"the departure of {sorted(dropped)} was taken back")
@@ -153,6 +155,8 @@ class Rules:
             self._world.fail("finish", f"{trainer} has finished, but is recorded as having left")
         if departure.reason in (*_FOR_A_FAULT, pb.Departure.UNREACHABLE):
             self.require(trainer.harmed or trainer.state == DEAD, "innocence", departure.detail)
+        if departure.reason == pb.Departure.STALLED:  # Or this timeout would hide any deadlock.
+            self.require(trainer.was_halted or trainer.state == DEAD, "progress", departure.detail)
 
     def _new_generation(self, old, new, run):
         require, before, verdict = self.require, old.generation, new.decided.number
@@ -202,6 +206,11 @@ class Rules:
         if not attempt.objected:
             member = attempt.generation.member_ids[attempt.generation.rank]
             self.runs[attempt.generation.run_id].worked[attempt.result].add(member)
+
+    def discarded(self, trainer, attempt):
+        self._world.note(trainer, f"discards {attempt}")
+        problem = f"{attempt} was discarded, though workers have only joined and left"
+        self.require(self._world.faults.were_rough, "autonomy", problem)
 
     def may_stop(self, attempt):
         self.runs[attempt.generation.run_id].stops.add(attempt.place)

@@ -19,7 +19,7 @@ from simulation.scheduler import DEAD, START, Process, Scheduler
 
 JOB = "job"
 WORKERS_MAX = 24
-CALM_SECONDS_MAX = 40.0
+CALM_SECONDS_MAX = 20.0  # Less than a call's timeout, which would hide a deadlock.
 
 
 class Violation(Exception):
