@@ -8,6 +8,7 @@ from elastic_comm.work import CallWork
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.messages import Messages
+    from elastic_comm.cuda.staging import Staging
     from elastic_comm.cuda.transfers import Transfer
 
 WaitUntil = Callable[[Callable[[], bool], float], bool]
@@ -21,10 +22,10 @@ class Message:
         messages: "Messages",
         transfer: "Transfer",
         wait_until: WaitUntil,
-        unstage: Callable[[], None],
+        staging: "Staging",
     ) -> None:
         self._messages, self._transfer = messages, transfer
-        self._wait_until, self._unstage = wait_until, unstage
+        self._wait_until, self._staging = wait_until, staging
         self._callers_stream = transfer.stream
 
     @property
@@ -38,8 +39,9 @@ class Message:
         return self._wait_queued(seconds) and self._wait_until(self.done, seconds)
 
     def deliver(self) -> None:
-        if self._transfer.is_inline and not self._transfer.is_send:
-            self._unstage()
+        transfer = self._transfer
+        if transfer.view and transfer.is_inline and not transfer.is_send:
+            self._staging.unstage(transfer.inline, transfer.view)
 
     def finish(self, work: CallWork) -> None:
         """The end of a blocking call. It waits for the peer's call, and not for a stream."""

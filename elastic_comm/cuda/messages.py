@@ -53,14 +53,15 @@ class Messages:
         self._lock = threading.RLock()
         self._news = threading.Event()
         self._is_resting = self._is_closed = False
-        threading.Thread(target=self._run, name="elastic-comm-messages", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="elastic-comm-messages", daemon=True)
+        self._thread.start()
 
     def stage_small(self, transfer: Transfer) -> None:
         """Copies a small send into a cell, on the caller's stream, if there is room for it."""
         with self._lock, self._device.setting_up():
             inlet = self._inlet(transfer.peer)
             # Until the receiver has the pipe, it could not get it from a sender that has left.
-            if not (transfer.is_small and transfer.view.nbytes and inlet.counters.reach):
+            if not (transfer.is_small and transfer.nbytes and inlet.counters.reach):
                 return
             cell = next(filter(inlet.is_read, SMALL_CELLS), None)
             if cell is not None:
@@ -267,8 +268,10 @@ class Messages:
 
     def _run(self) -> None:
         moved_at = judged_at = time.monotonic()
-        while not self._is_closed:
+        while True:
             self._news.clear()
+            if self._is_closed:
+                return
             self._is_resting, now = True, time.monotonic()
             if not self._open:
                 self._news.wait()
@@ -292,9 +295,10 @@ class Messages:
 
     def close(self, *, reuses_cells: bool) -> bool:
         """False if a stream may yet touch the pipes or the scratch, which then are left alone."""
+        self._is_closed = True
+        self._news.set()
+        self._thread.join(GRACE_SECONDS)
         with self._lock:
-            self._is_closed = True
-            self._news.set()
             self._give_up(list(self._open))
             for inlet in self._inlets.values() if reuses_cells else ():
                 inlet.counters.spoilt = 1  # For a receiver that is frozen.

@@ -1,6 +1,5 @@
 """Starts the sends and receives of GPU arrays, in whichever generation is the current one."""
 
-import functools
 import threading
 from collections.abc import Callable
 
@@ -62,8 +61,7 @@ class Post:
             messages.stage_small(transfer)
             if transfer.is_inline and view.nbytes:
                 transfer.inline[:] = self._staging.stage(view).reshape(-1).view(np.uint8)
-        unstage = functools.partial(self._staging.unstage, transfer.inline, view)
-        message = Message(messages, transfer, self._wait_until, unstage)
+        message = Message(messages, transfer, self._wait_until, self._staging)
         messages.start(transfer, beside=beside)
         return message
 

@@ -25,7 +25,8 @@ class Transfer:
     """The engine carries its header as it would a host array, and so pairs it with its peer's."""
 
     def __init__(self, group: Group, call: Call, view: View, stream: int, timeout: float) -> None:
-        self.view, self.is_send = view, call.input is not None
+        self.is_send = call.input is not None
+        self.view: View | None = view  # Until it has left the stream.
         self.peer = group.members[call.peer]  # Its rank in the generation.
         self.deadline = time.monotonic() + timeout
         self.array = abi.Array()
@@ -38,7 +39,8 @@ class Transfer:
         self.piece = _NO_PIECE
         self.header: _engine.Operation
         self.is_queued = self.is_done = self.failed = False
-        self._group, self._call, self._timeout = group, call, timeout
+        self.nbytes, self._item_bytes = view.nbytes, view.dtype.itemsize
+        self._group, self._call, self._timeout = group, Call(call.signature, peer=call.peer), timeout
         # A small message that finds no cell travels behind its header.
         self._bytes = np.empty(_HEADER.size + self.is_small * view.nbytes, np.uint8)
         self.inline = self._bytes[_HEADER.size :]
@@ -55,7 +57,7 @@ class Transfer:
 
     def submit_header(self) -> None:
         _HEADER.pack_into(self._bytes.data, 0, *self.piece)
-        view, elements = describe(self._bytes, "x"), self._bytes.size // self.view.dtype.itemsize
+        view, elements = describe(self._bytes, "x"), self._bytes.size // self._item_bytes
         source, target = (view, None) if self.is_send else (None, view)
         call = self._call._replace(input=source, output=target, lengths=(elements,))
         self.header = self._group.submit(call, self._timeout)
@@ -67,10 +69,10 @@ class Transfer:
         """Queues the copy of its next piece."""
         if not self._offset and self.begins_after is not None:
             check(cu.cuStreamWaitEvent(self.stream, self.begins_after, 0))
-        part = abi.Part(self._offset, min(self.view.nbytes - self._offset, cell_bytes(cell)))
+        part = abi.Part(self._offset, min(self.nbytes - self._offset, cell_bytes(cell)))
         self._offset += part.bytes
         copy(self.array, part, self.stream)
-        if self._offset == self.view.nbytes:
+        if self._offset == self.nbytes:
             self.seal()
 
     def seal(self) -> None:
@@ -92,6 +94,8 @@ class Transfer:
             if event is not None:
                 cu.cuEventDestroy(event)
         self.begins_after = self._ended = None
+        if not failed and not self.is_inline:
+            self.view = None
         self.failed, self.is_queued, self.is_done = failed, True, True
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -170,6 +171,37 @@ def exchanges(comm):
 )
 def test_exchanges_that_work_on_the_host_work_on_one_stream(pool, size, settings):
     pool.run(size, exchanges, **settings)
+
+
+def behind_a_waiting_collective(comm):
+    """The very first message, whose memory is mapped while the receiver's stream stands still."""
+    x, y = arrays_for(comm, LARGE)
+    total = comm.all_reduce(x[:1].copy().view(np.float32), blocking=False).wait()
+    if comm.rank == 0:
+        time.sleep(0.1)
+        comm.send(x, 1)
+        comm.all_reduce(total)
+        return
+    work = comm.recv(y, 0, blocking=False)
+    comm.all_reduce(total, timeout=5)
+    assert_equal(work.wait().get(), message(LARGE, 0))
+
+
+def test_a_receive_goes_on_while_a_later_collective_waits_for_the_sender(pool, wait):
+    pool.run(2, behind_a_waiting_collective, cuda_wait=wait)
+
+
+def dropped(comm):
+    meet(comm)
+    x = arrays_for(comm, LARGE)[0]
+    comm.recv(x, 0) if comm.rank else comm.send(x, 1)
+    array = weakref.ref(x)
+    del x
+    until(lambda: array() is None, "the array's release", CALL_SECONDS)
+
+
+def test_a_blocking_call_lets_go_of_its_array(pool):
+    pool.run(2, dropped)
 
 
 def buffered(comm, folder):
