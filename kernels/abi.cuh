@@ -85,6 +85,7 @@ struct Group {
   Gate (*gates)[kRanksMax];  // By receiver and sender, in memory that the ranks' hosts share.
   Scratch* scratches[kRanksMax];
   u32 epochs[kRanksMax];
+  u8 before[kRanksMax];  // The ranks of a ring by their distance upstream, from this one on.
 };
 
 [[maybe_unused]] constexpr u32 kAllSteps = ~0u;

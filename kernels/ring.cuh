@@ -8,7 +8,7 @@
 namespace elastic {
 
 __device__ __forceinline__ u32 rank_before(const Group& group, u32 distance) {
-  return (group.rank + 2 * group.size - distance) % group.size;
+  return group.before[distance % group.size];
 }
 
 // Calls hop(lane, round, index) for each step of the launch.

@@ -84,6 +84,7 @@ class Group(Structure):
         ("gates", c_uint64),
         ("scratches", c_uint64 * RANKS_MAX),
         ("epochs", c_uint32 * RANKS_MAX),
+        ("before", c_uint8 * RANKS_MAX),
     )
 
 

@@ -19,6 +19,7 @@ from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.gates import Gates
 from elastic_comm.cuda.memory import DeviceMemory
 from elastic_comm.cuda.regions import Regions
+from elastic_comm.cuda.ring import agree_on_ring, ranks_before
 from elastic_comm.cuda.seats import ALL_BYTES, SEATS_MAX, Seat
 
 _SCRATCH = "cuda-scratch"
@@ -105,7 +106,8 @@ class Scratches:
                     reached, problem = 0, str(reason)
             self._regions.join(seat.index, fabric, board)
             undo.callback(self._regions.drop, seat.index)
-            is_connected = _agree(fabric, signature, reached, problem)
+            ring = _agree(fabric, signature, self._device, reached, problem)
+            is_connected = ring is None
             if not is_connected:
                 geometry = geometry._replace(is_ring=True, uses_copy_engine=False)
                 self._regions.drop(seat.index)
@@ -114,16 +116,19 @@ class Scratches:
                 fabric.exchange(signature, b"mapped")
             undo.pop_all()
         rank, size = fabric.rank, len(ranks)
+        before = ranks_before(ring or range(size), rank)
+        peers = {rank, before[1], before[-1]} if geometry.is_ring else range(size)
         parameters = abi.Group(
             rank=rank,
             size=size,
-            peers=_neighbours(rank, size) if geometry.is_ring else (1 << size) - 1,
+            peers=sum(1 << peer for peer in peers),
             epoch=seat.parameters.epoch,
             own=self.own.address,
             status=seat.parameters.status,
             gates=gates.address if gates else 0,
             scratches=tuple(self._by_member.get(m, self.own).address for m in fabric.member_ids),
             epochs=tuple(greeting.epoch for greeting in ranks),
+            before=before,
         )
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
         has_threads = len({(greeting.process, greeting.pid) for greeting in ranks}) < size
@@ -215,19 +220,19 @@ def _board_on_offer(fabric: Fabric) -> Iterator[Callable[[], int]]:
             fabric.withdraw(name)
 
 
-def _neighbours(rank: int, size: int) -> int:
-    return 1 << (rank - 1) % size | 1 << rank | 1 << (rank + 1) % size
-
-
-def _agree(fabric: Fabric, signature: Signature, reached: int, problem: str) -> bool:
-    """Whether all ranks reach each other. Otherwise they at least form a ring."""
+def _agree(
+    fabric: Fabric, signature: Signature, device: Device, reached: int, problem: str
+) -> list[int] | None:
+    """None if all ranks reach each other. Otherwise they at least form a ring, in that order."""
     rows = fabric.exchange(signature, _OUTCOME.pack(reached, problem.encode()))
-    outcomes = [_OUTCOME.unpack(row) for row in rows]
-    for rank, (theirs, reason) in enumerate(outcomes):
-        if _neighbours(rank, len(rows)) & ~theirs:
-            text = reason.rstrip(b"\0").decode(errors="replace")
-            raise Unavailable(f"on rank {rank}, {text}")
-    return all(theirs == (1 << len(rows)) - 1 for theirs, _ in outcomes)
+    bits, reasons = zip(*map(_OUTCOME.unpack, rows), strict=True)
+    if min(bits) == (1 << len(rows)) - 1:
+        return None
+    if order := agree_on_ring(fabric, signature, device.ordinal, bits):
+        return order
+    rank = min(range(len(rows)), key=lambda rank: bits[rank].bit_count())
+    text = reasons[rank].rstrip(b"\0").decode(errors="replace")
+    raise Unavailable(f"on rank {rank}, {text}")
 
 
 def _context(greeting: _Greeting) -> tuple[bytes, bytes, int]:
