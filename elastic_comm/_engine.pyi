@@ -241,6 +241,14 @@ class RdmaDevice:
     @staticmethod
     def open(name: str, /) -> RdmaDevice: ...
 
+class DeviceRegion:
+    bytes_sent: int
+    def __init__(self, address: int, nbytes: int, /) -> None: ...
+    def register(self, device: RdmaDevice, dma_buf: int, /) -> None:
+        """As peer memory, with -1 for the descriptor."""
+
+    def deregister(self) -> None: ...
+
 class Rail:
     @property
     def endpoint(self) -> tuple[int, ...]: ...
@@ -248,10 +256,9 @@ class Rail:
     def failure(self) -> str: ...
     @property
     def bytes_sent(self) -> int: ...
-    @property
-    def bytes_received(self) -> int: ...
     def connect(self, peer: Sequence[int], gid: Sequence[int], same_subnet: bool, /) -> None: ...
     def begin_proof(self) -> None: ...
+    def begin_trial(self, region: DeviceRegion, offset: int, /) -> None: ...
     def proof_has_ended(self) -> bool: ...
 
 class Yard:
@@ -259,6 +266,8 @@ class Yard:
     def closed(self) -> bool: ...
     @property
     def tcp_bytes_sent(self) -> int: ...
+    @property
+    def last_proof(self) -> bytes: ...
     def lay(
         self,
         device: RdmaDevice,
@@ -274,3 +283,46 @@ class Yard:
     def attach(
         self, engine: Engine, peer_id: int, side_fd: int, data_fd: int, may_use_tcp: bool, /
     ) -> bool: ...
+
+class Rounds:
+    """The engine's share of a call that a stream feeds. See engine/feed.h."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        group_id: int,
+        rank: int,
+        members: Sequence[int],
+        plan: Plan,
+        slice_bytes: int,
+        meeting: Plan,
+        count: int,
+        part_bytes: Sequence[int],
+        piece_bytes: Sequence[int],
+        on_device: Sequence[int],
+        /,
+    ) -> None: ...
+    @property
+    def peers(self) -> list[int]: ...
+    def peers_on_rails(self) -> list[int]: ...
+
+class FedCall:
+    call_id: int
+    failed: bool
+    def done(self) -> bool: ...
+    def wait(self, seconds: float, /) -> bool: ...
+
+class Boxes:
+    address: int
+    def __init__(self, engine: Engine, depth: int, box_bytes: int, /) -> None: ...
+    def add_device_outboxes(self, region: DeviceRegion, /) -> None: ...
+    def submit(
+        self,
+        rounds: Rounds,
+        signature: _Signature,
+        first_ticket: int,
+        fault_address: int,
+        overlapped: bool,
+        timeout: float,
+        /,
+    ) -> FedCall: ...

@@ -14,6 +14,7 @@
 #include "conversions.h"
 #include "device_queue.h"
 #include "engine.h"
+#include "feed_bindings.h"
 #include "observe_bindings.h"
 #include "quick_call.h"
 #include "rail_bindings.h"
@@ -340,4 +341,5 @@ NB_MODULE(_engine, m) {
   bind_reductions(m);
   bind_rails(m);
   bind_device_queue(m);
+  bind_feeds(m);
 }

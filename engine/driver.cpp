@@ -10,6 +10,9 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr milliseconds kNap{20};
+// A stream is looked at so often that the naps add a small share to the wait for it.
+constexpr std::chrono::microseconds kStreamNapMax{250};
+constexpr int kStreamNapsPerWait = 64;
 constexpr milliseconds kLastChance{2};
 // Small calls end within these, and so never pay for a look at the clock.
 constexpr unsigned kHastyPasses = 16;
@@ -276,6 +279,10 @@ bool Driver::sleep(Clock::time_point until) {
     auto deadline = Clock::time_point::max();
     for (const auto& queued : lanes_[i]) deadline = std::min(deadline, queued->deadline());
     operation.check(now >= deadline);
+    if (operation.awaits_stream()) {
+      const auto nap = (now - operation.awaits_stream_since()) / kStreamNapsPerWait;
+      until = std::min({until, now + nap, now + kStreamNapMax});
+    }
     if (busy_lanes_ > 1) operation.give_back_cells();
     for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
     if (waiting.size() < kWaitingMax)
@@ -291,10 +298,8 @@ bool Driver::sleep(Clock::time_point until) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const bool moved = pass();
   if (!moved) {
-    const auto span = std::chrono::ceil<milliseconds>(until - now);
-    if (poll(poll_fds_.data(), poll_fds_.size(), std::max(static_cast<int>(span.count()), 0)) > 0) {
-      segment_->doorbell().clear();
-    }
+    const timespec span{0, std::max(std::chrono::nanoseconds(until - now), {}).count()};
+    if (ppoll(poll_fds_.data(), poll_fds_.size(), &span, nullptr) > 0) segment_->doorbell().clear();
   }
   announcement = Bulletin::kAwake;
   return moved;

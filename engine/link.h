@@ -17,13 +17,15 @@
 namespace elastic {
 
 class Generation;
+struct DeviceRegion;
 
 // One slice on its way to one or more peers.
 struct Payload {
   const std::byte* data = nullptr;
-  const Region* region = nullptr;  // Set where peers may read `data` in place.
-  uint32_t holders = 0;            // Links that still need `data`.
-  uint32_t arena_readers = 0;      // Links that will take it from the arena.
+  const Region* region = nullptr;        // Set where peers may read `data` in place.
+  const DeviceRegion* device = nullptr;  // Set where `data` is a GPU's.
+  uint32_t holders = 0;                  // Links that still need `data`.
+  uint32_t arena_readers = 0;            // Links that will take it from the arena.
   std::optional<uint64_t> staged;
 };
 
@@ -78,6 +80,8 @@ class Link {
   virtual void shut_down() { side.socket().shut_down(); }
   // Whether the peer has written data that has not reached this host.
   virtual bool data_missing() const { return false; }
+  // Whether a payload may be in a GPU's memory. If that ends too soon, the generation is revoked.
+  virtual bool has_rails() const { return false; }
   virtual int data_fd() const { return -1; }
   uint64_t received() const { return received_.load(std::memory_order_relaxed); }
 

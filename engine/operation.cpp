@@ -51,22 +51,78 @@ void Operation::prepare(std::shared_ptr<const Group> group, const Request& reque
     const bool sending = collective == Collective::kSend;
     kind = sending == (request.peer > group_->rank) ? kUpwards : kDownwards;
   }
-  call_ = generation().enter(group_->id * kLaneKinds + kind, peer_, request.signature);
-  const auto now = Clock::now();
-  deadline_ = after(request.timeout, now);
   bytes_ = std::max(request.input.size(), request.output.size());
-  slot_ = generation().recorder->begin(generation().number, call_, peer_, group_->members.size(),
-                                       Recorder::Entry::kOnHost, now);
-  ticks_ = plan_->stages.empty() ? 0 : slices_ + plan_->stages.size() - 1;
-  tick_ = 0;
-  tick_begun_ = spoilt_ = false;
-  links_.clear();
+  enter(group_->id * kLaneKinds + kind, request.signature, request.timeout);
+  begin_plan();
+}
+
+void Operation::prepare(std::shared_ptr<const Group> group, const Signature& signature,
+                        double timeout, Feed feed) {
+  group_ = std::move(group);
+  feed_ = std::move(feed);
+  plan_ = feed_->rounds->meeting;
+  regions_[Chunk::kInput] = regions_[Chunk::kOutput] = feed_->boxes->region.get();
+  enter(group_->id * kLaneKinds + kCollectives, signature, timeout);
+  lay_out_parts();
+  begin_plan();
+  if (!ticks_) end_plan();
+}
+
+void Operation::enter(uint32_t lane, const Signature& signature, double timeout) {
+  call_ = generation().enter(lane, peer_, signature);
+  const auto now = Clock::now();
+  deadline_ = after(timeout, now);
+  slot_ = generation().recorder->begin(
+      generation().number, call_, peer_, group_->members.size(),
+      feed_ ? Recorder::Entry::kOnDevice : Recorder::Entry::kOnHost, now);
+  spoilt_ = false;
   state.store(kPending, std::memory_order_relaxed);
 }
 
 void Operation::end(State outcome) {
-  nanoseconds_ = generation().recorder->end(slot_, outcome == kFailed, bytes_);
+  const bool failed = outcome == kFailed;
+  if (feed_) {
+    // Not before: the stream goes on to overwrite the boxes, which links may have been reading.
+    feed_->release(feed_->rounds->count);
+    if (!failed) nanoseconds_ = nanoseconds_of(Clock::now()) - nanoseconds_of(fed_at_);
+    generation().recorder->end_on_device(slot_, nanoseconds_, failed, feed_->overlapped);
+  } else {
+    nanoseconds_ = generation().recorder->end(slot_, failed, bytes_);
+  }
   state = outcome;
+}
+
+void Operation::begin_plan() {
+  ticks_ = plan_->stages.empty() ? 0 : slices_ + plan_->stages.size() - 1;
+  tick_ = 0;
+  tick_begun_ = false;
+  links_.clear();
+}
+
+// What follows the first meeting, or a round, waits for the stream.
+void Operation::end_plan() {
+  if (rounds_begun_ > feed_->rounds->count) return;
+  if (rounds_begun_) feed_->release(rounds_begun_ - 1);
+  links_.clear();
+  awaits_stream_since_ = Clock::now();
+}
+
+void Operation::begin_round() {
+  const Rounds& rounds = *feed_->rounds;
+  const uint64_t round = rounds_begun_++;
+  if (round == 0) fed_at_ = Clock::now();
+  awaits_stream_since_.reset();
+  plan_ = round < rounds.count ? rounds.plan : rounds.meeting;
+  input_ = feed_->boxes->outbox(round);
+  output_ = feed_->boxes->inbox(round);
+  parts_.resize(plan_->parts);
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    parts_[i].bytes = rounds.bytes_of(i, round);
+    parts_[i].whole_bytes = rounds.part_bytes[i];
+  }
+  lay_out_parts();
+  begin_plan();
+  if (!ticks_) end_plan();
 }
 
 void Operation::measure_parts(const Request& request) {
@@ -76,15 +132,24 @@ void Operation::measure_parts(const Request& request) {
     throw std::invalid_argument("the lengths do not fit the plan");
   }
   const size_t share = whole_lines(divide_up(bytes, std::max(plan_->parts, 1u)));
-  size_t longest = 0;
   parts_.resize(plan_->parts);
   for (size_t i = 0; i < parts_.size(); ++i) {
     parts_[i].bytes = !request.lengths.empty() ? request.lengths[i] * item
                       : comes_in_blocks(request.signature.collective)
                           ? bytes
                           : std::min(share, bytes - std::min(bytes, i * share));
-    longest = std::max(longest, parts_[i].bytes);
+    parts_[i].whole_bytes = parts_[i].bytes;
   }
+  const auto [input_bytes, output_bytes] = lay_out_parts();
+  if ((plan_->reads_input && input_bytes != request.input.size()) ||
+      (plan_->writes_output && output_bytes != request.output.size())) {
+    throw std::invalid_argument("the arrays do not fit the plan");
+  }
+}
+
+std::pair<size_t, size_t> Operation::lay_out_parts() {
+  size_t longest = 0;
+  for (const Part& part : parts_) longest = std::max(longest, part.bytes);
   slices_ = std::max<size_t>(divide_up(longest, plan_->slice_bytes), 1);
   slot_bytes_ = whole_lines(std::min(longest, plan_->slice_bytes));
 
@@ -93,13 +158,16 @@ void Operation::measure_parts(const Request& request) {
     parts_[i].input_offset = std::exchange(input_bytes, input_bytes + parts_[i].bytes);
   for (uint32_t i : plan_->output)
     parts_[i].output_offset = std::exchange(output_bytes, output_bytes + parts_[i].bytes);
-  if ((plan_->reads_input && input_bytes != request.input.size()) ||
-      (plan_->writes_output && output_bytes != request.output.size())) {
-    throw std::invalid_argument("the arrays do not fit the plan");
-  }
+  return {input_bytes, output_bytes};
 }
 
 bool Operation::advance() {
+  if (awaits_stream()) {
+    // Once the generation has stopped, what has arrived may be a stand-in for a GPU's bytes.
+    if (!feed_->is_ready(rounds_begun_) || generation().stopped()) return false;
+    begin_round();
+    return true;
+  }
   if (tick_ == ticks_ || spoilt_) return false;
   bool moved = false;
   if (!tick_begun_) {
@@ -120,6 +188,7 @@ bool Operation::advance() {
     ++tick_;
     tick_begun_ = false;
     moved = true;
+    if (feed_ && finished()) end_plan();
   }
   return moved;
 }
@@ -160,9 +229,11 @@ void Operation::begin_tick() {
 std::optional<Header> Operation::frame(const std::optional<Chunk>& chunk, size_t slice) const {
   const size_t chunk_bytes = chunk ? parts_[chunk->part].bytes : 0;
   const size_t offset = slice * plan_->slice_bytes;
-  if (slice > 0 && offset >= chunk_bytes) return std::nullopt;
+  // A signal, or an empty chunk, travels once: only the first round's may be awaited by everybody.
+  const bool is_first = slice == 0 && (rounds_begun_ <= 1 || plan_ == feed_->rounds->meeting);
+  if (!is_first && offset >= chunk_bytes) return std::nullopt;
   const auto bytes = static_cast<uint32_t>(std::min(plan_->slice_bytes, chunk_bytes - offset));
-  return Header{generation().number, bytes, chunk_bytes, call_};
+  return Header{generation().number, bytes, chunk ? parts_[chunk->part].whole_bytes : 0, call_};
 }
 
 std::byte* Operation::address(Chunk chunk, size_t slice) const {
@@ -181,7 +252,11 @@ void Operation::add_sends(const Stage& stage, size_t slice) {
     const auto header = frame(send.chunk, slice);
     if (!header) continue;
     if (send.chunk) payload.data = address(*send.chunk, slice);
-    if (header->bytes >= kInPlaceBytesMin && send.chunk->buffer != Chunk::kScratch) {
+    if (feed_ && send.chunk && send.chunk->buffer == Chunk::kInput &&
+        feed_->rounds->on_device[send.chunk->part]) {
+      payload.data = feed_->boxes->device_outbox(rounds_begun_ - 1) + (payload.data - input_);
+      payload.device = feed_->boxes->device.get();
+    } else if (header->bytes >= kInPlaceBytesMin && send.chunk->buffer != Chunk::kScratch) {
       payload.region = regions_[send.chunk->buffer];
     }
     for (int rank : send.ranks) {
@@ -293,7 +368,7 @@ void Operation::check(bool overdue) {
   auto fail = [this](Fault::Kind kind, int culprit) {
     generation().revoke({kind, culprit, generation().rank, call_});
   };
-  for (int peer : plan_->peers) {
+  for (int peer : awaits_stream() ? std::span<const int>() : plan_->peers) {
     const int rank = group_->members[peer];
     Link* link = generation().link(rank);
     if (!link && generation().absent(rank)) return fail(Fault::kLeft, rank);
@@ -311,6 +386,7 @@ int Operation::laggard() const {
       if (link && !link->health.has_entered(generation().number, call_.number)) return rank;
     }
   }
+  if (awaits_stream()) return generation().rank;
   auto waits_too = [this](const Link* link) {
     return link && link->health.waits_in == (uint64_t{call_.lane} << 32 | call_.number);
   };

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "feed.h"
 #include "generation.h"
 #include "plan.h"
 
@@ -49,6 +50,9 @@ class Operation {
 
   // Throws std::invalid_argument if the plan does not fit the arrays. An object can be used again.
   void prepare(std::shared_ptr<const Group> group, const Request& request, const Segment& segment);
+  // A collective whose data a stream brings and takes away. However it ends, the stream goes on.
+  void prepare(std::shared_ptr<const Group> group, const Signature& signature, double timeout,
+               Feed feed);
 
   std::atomic<State> state{kDone};
   std::atomic<bool> announce{false};  // Ring the control thread when it ends.
@@ -71,7 +75,10 @@ class Operation {
   bool advance();
   bool begun() const { return tick_ > 0 || tick_begun_; }
   void spoil() { spoilt_ = true; }
-  bool finished() const { return tick_ == ticks_ && !spoilt_; }
+  bool finished() const { return tick_ == ticks_ && !spoilt_ && !awaits_stream(); }
+  // Nothing wakes the driver when that ends, so it has to look.
+  bool awaits_stream() const { return awaits_stream_since_.has_value(); }
+  Clock::time_point awaits_stream_since() const { return *awaits_stream_since_; }
   // Revokes the generation if this operation can no longer finish.
   void check(bool overdue);
   // Copies the slices that wait for others, since they hold up the sender's other lanes.
@@ -82,6 +89,7 @@ class Operation {
  private:
   struct Part {
     size_t bytes, input_offset, output_offset;
+    size_t whole_bytes;  // Of all rounds.
   };
   struct Source {
     const std::byte* local;
@@ -96,7 +104,13 @@ class Operation {
     bool final, streams;
   };
 
+  void enter(uint32_t lane, const Signature& signature, double timeout);
   void measure_parts(const Request& request);
+  // Returns the bytes of the input and of the output.
+  std::pair<size_t, size_t> lay_out_parts();
+  void begin_plan();
+  void end_plan();
+  void begin_round();
   bool find_links();
   void begin_tick();
   void add_sends(const Stage& stage, size_t slice);
@@ -122,6 +136,11 @@ class Operation {
   std::vector<Part> parts_;
   size_t slices_ = 0, slot_bytes_ = 0;
   std::byte* scratch_;
+
+  std::optional<Feed> feed_;
+  uint64_t rounds_begun_ = 0;  // The last meeting counts as one more.
+  std::optional<Clock::time_point> awaits_stream_since_;
+  Clock::time_point fed_at_;
 
   std::vector<Link*> links_;
   size_t tick_ = 0, ticks_ = 0;

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <vector>
 
+#include "device_region.h"
 #include "segment.h"
 
 namespace elastic {
@@ -54,16 +55,19 @@ struct Tag {
 struct Piece {
   uint64_t position;
   uint32_t bytes = 0;
-  // Set while its bytes are in symmetric memory only, and not in the ring.
+  // Set while its bytes are in symmetric or a GPU's memory only, and not in the ring.
   const std::byte* borrowed = nullptr;
   const Region* region = nullptr;
+  const DeviceRegion* device = nullptr;
   class Rail* rail = nullptr;  // Null until it is posted, and again if that rail fails.
   bool open = false;           // It may still grow.
   bool confirmed = false;
 
+  // A GPU's bytes are lost by this, so it is only for those of a call that has ended.
   void stage(const Rings& rings) {
-    if (!borrowed) return;
-    copy_bytes(rings.out() + position % Rings::kBytes, std::exchange(borrowed, nullptr), bytes);
+    const std::byte* source = std::exchange(borrowed, nullptr);
+    if (std::exchange(device, nullptr) || !source) return;
+    copy_bytes(rings.out() + position % Rings::kBytes, source, bytes);
   }
 };
 

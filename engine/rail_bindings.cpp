@@ -14,13 +14,6 @@ namespace nb = nanobind;
 using Released = nb::call_guard<nb::gil_scoped_release>;
 using EndpointFields = std::tuple<uint32_t, uint32_t, uint16_t, int, uint64_t, uint32_t, bool>;
 
-// Engine threads drop these without the GIL, so Python holds them and does not own them.
-template <typename T>
-struct Held {
-  std::shared_ptr<T> it;
-  T* operator->() const { return it.get(); }
-};
-
 }  // namespace
 
 void bind_rails(nb::module_& m) {
@@ -31,6 +24,22 @@ void bind_rails(nb::module_& m) {
             return Held<VerbsDevice>{std::make_shared<VerbsDevice>(name)};
           },
           Released());
+  nb::class_<Held<DeviceRegion>>(m, "DeviceRegion")
+      .def(nb::new_([](uintptr_t address, size_t bytes) {
+        return Held<DeviceRegion>{
+            std::make_shared<DeviceRegion>(reinterpret_cast<std::byte*>(address), bytes)};
+      }))
+      .def_prop_ro("bytes_sent",
+                   [](Held<DeviceRegion>& region) { return region->bytes_sent.load(); })
+      .def(
+          "register",
+          [](Held<DeviceRegion>& region, Held<VerbsDevice>& device, int dma_buf) {
+            auto registration = std::make_unique<Registration>(device.it, *region.it, dma_buf);
+            region->registered[device.it.get()] = std::move(registration);
+          },
+          Released())
+      .def(
+          "deregister", [](Held<DeviceRegion>& region) { region->registered.clear(); }, Released());
   nb::class_<Held<VerbsRail>>(m, "Rail")
       .def_prop_ro("endpoint",
                    [](Held<VerbsRail>& rail) {
@@ -44,8 +53,6 @@ void bind_rails(nb::module_& m) {
                      return cause ? cause : "";
                    })
       .def_prop_ro("bytes_sent", [](Held<VerbsRail>& rail) { return rail->bytes_sent.load(); })
-      .def_prop_ro("bytes_received",
-                   [](Held<VerbsRail>& rail) { return rail->bytes_received.load(); })
       .def(
           "connect",
           [](Held<VerbsRail>& rail, EndpointFields peer, std::array<uint8_t, 16> gid,
@@ -55,11 +62,17 @@ void bind_rails(nb::module_& m) {
           },
           Released())
       .def("begin_proof", [](Held<VerbsRail>& rail) { rail->begin_proof(); })
+      .def("begin_trial", [](Held<VerbsRail>& rail, Held<DeviceRegion>& region,
+                             size_t offset) { rail->begin_trial(*region.it, offset); })
       .def("proof_has_ended", [](Held<VerbsRail>& rail) { return rail->proof_has_ended(); });
   nb::class_<Held<Yard>>(m, "Yard")
       .def(nb::new_([] { return Held<Yard>{std::make_shared<Yard>()}; }))
       .def_prop_ro("closed", [](Held<Yard>& yard) { return yard->closed.load(); })
       .def_prop_ro("tcp_bytes_sent", [](Held<Yard>& yard) { return yard->tcp_bytes_sent.load(); })
+      .def_prop_ro("last_proof",
+                   [](Held<Yard>& yard) {
+                     return nb::bytes(yard->rings->in() + Rings::kBytes, Rings::kProofBytes);
+                   })
       .def(
           "lay",
           [](Held<Yard>& yard, Held<VerbsDevice>& device, uint32_t id, uint8_t port,

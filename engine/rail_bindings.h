@@ -3,7 +3,16 @@
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
+
 namespace elastic {
+
+// Engine threads drop these without the GIL, so Python holds them and does not own them.
+template <typename T>
+struct Held {
+  std::shared_ptr<T> it;
+  T* operator->() const { return it.get(); }
+};
 
 void bind_rails(nanobind::module_& m);
 

@@ -85,6 +85,7 @@ Bulletin::Sleep RailLink::before_sleep(std::vector<pollfd>& fds) const {
 void RailLink::adopt_rails() {
   std::lock_guard lock(yard_->mutex);
   for (auto& rail : std::exchange(yard_->waiting, {})) rails_.push_back(std::move(rail));
+  has_rails_ = !rails_.empty();
   yard_->any_waiting = false;
 }
 
@@ -106,6 +107,7 @@ bool RailLink::poll_rails() {
     moved = true;
     return true;
   });
+  has_rails_.store(!rails_.empty(), std::memory_order_relaxed);
   return moved;
 }
 
@@ -149,7 +151,13 @@ Rail* RailLink::next_rail() {
 bool RailLink::post_pieces() {
   bool moved = false;
   for (Piece& piece : pieces_) {
-    if (piece.rail || piece.confirmed || !(piece.rail = next_rail())) continue;
+    if (piece.rail || piece.confirmed) continue;
+    if (piece.device && rails_.empty() && may_use_tcp_) {
+      // Copying it out could queue behind the stream that waits for this call.
+      generation_->revoke({Fault::kRevoked, generation_->rank, generation_->rank, {}});
+      break;
+    }
+    if (!(piece.rail = next_rail())) continue;
     piece.open = false;
     piece.rail->post(piece);
     if (piece.rail == &socket_) yard_->tcp_bytes_sent += piece.bytes;
@@ -171,13 +179,19 @@ bool RailLink::post_notices() {
   return true;
 }
 
+void RailLink::on_send(Outgoing& outgoing) {
+  const DeviceRegion* device = outgoing.payload->device;
+  if (device && device != device_.get()) device_ = device->shared_from_this();
+}
+
 size_t RailLink::write_some(std::span<const iovec> spans) {
   const uint64_t start = written_;
   for (const iovec& span : spans) {
     const auto* data = static_cast<const std::byte*>(span.iov_base);
     const Region* region = span.iov_len >= kInPlaceBytesMin ? segment_->region_of(data) : nullptr;
+    const DeviceRegion* device = device_ && device_->contains(data) ? device_.get() : nullptr;
     for (size_t done = 0; done < span.iov_len;) {
-      const size_t taken = append(data + done, span.iov_len - done, region);
+      const size_t taken = append(data + done, span.iov_len - done, region, device);
       if (!taken) return written_ - start;
       done += taken;
       // The device works on a full piece while the next one is copied.
@@ -188,13 +202,15 @@ size_t RailLink::write_some(std::span<const iovec> spans) {
 }
 
 // Adds to the last piece if that is still open, or else begins one.
-size_t RailLink::append(const std::byte* data, size_t bytes, const Region* region) {
+size_t RailLink::append(const std::byte* data, size_t bytes, const Region* region,
+                        const DeviceRegion* device) {
+  const bool in_place = region || device;
   uint64_t free_from = std::min(peer_has_read_, sent_.load(std::memory_order_relaxed));
   for (const auto& [id, position] : unfenced_) free_from = std::min(free_from, position);
   const size_t offset = written_ % Rings::kBytes;
   const Piece* last = pieces_.empty() ? nullptr : &pieces_.back();
   const bool extends =
-      last && !region && offset && last->open && last->bytes < Rings::kPieceBytesMax;
+      last && !in_place && offset && last->open && last->bytes < Rings::kPieceBytesMax;
   bytes = std::min({bytes, Rings::kBytes - offset, free_from + Rings::kBytes - written_,
                     Rings::kPieceBytesMax - (extends ? last->bytes : 0)});
   if (!bytes) return 0;
@@ -202,11 +218,12 @@ size_t RailLink::append(const std::byte* data, size_t bytes, const Region* regio
     if (pieces_.size() == kPiecesMax || uncredited_.size() == kUncreditedMax) return 0;
     uncredited_.push_back(written_);
     pieces_.push_back({.position = written_,
-                       .borrowed = region ? data : nullptr,
+                       .borrowed = in_place ? data : nullptr,
                        .region = region,
-                       .open = !region});
+                       .device = device,
+                       .open = !in_place});
   }
-  if (!region) copy_bytes(yard_->rings->out() + offset, data, bytes);
+  if (!in_place) copy_bytes(yard_->rings->out() + offset, data, bytes);
   pieces_.back().bytes += static_cast<uint32_t>(bytes);
   written_ += bytes;
   return bytes;
@@ -280,6 +297,7 @@ void RailLink::on_reset() {
   abandoned_ |= waits() || !unconfirmed_.empty();
   end_loans();
   unconfirmed_.clear();
+  device_.reset();
   // Better to be dialled anew than to fail the next generation too.
   if (!may_use_tcp_ && rails_.empty() && !failed_.empty()) {
     health.broken = true;

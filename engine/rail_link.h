@@ -33,6 +33,7 @@ class RailLink final : public StreamLink, private Rail::Listener {
   const char* transport() const override { return "rdma"; }
   void shut_down() override;
   bool data_missing() const override;
+  bool has_rails() const override { return has_rails_ || yard_->any_waiting; }
   bool progress() override;
   Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
 
@@ -40,13 +41,15 @@ class RailLink final : public StreamLink, private Rail::Listener {
   size_t write_some(std::span<const iovec> spans) override;
   size_t read_some(std::span<const iovec> spans) override;
   void on_written(Payload& payload) override { unconfirmed_.emplace_back(written_, &payload); }
+  void on_send(Outgoing& outgoing) override;
   void on_reset() override;
 
   void on_confirmed(const Rail& rail, uint64_t position) override;
   void on_arrived(Tag tag, uint32_t bytes) override;
   bool has_arrived(Tag tag) const override { return tag.distance_from(arrived_) < 0; }
 
-  size_t append(const std::byte* data, size_t bytes, const Region* region);
+  size_t append(const std::byte* data, size_t bytes, const Region* region,
+                const DeviceRegion* device);
   void adopt_rails();
   bool poll_rails();
   bool post_pieces();
@@ -63,6 +66,8 @@ class RailLink final : public StreamLink, private Rail::Listener {
   const std::shared_ptr<Segment> segment_;
   const bool may_use_tcp_;
   std::vector<std::shared_ptr<VerbsRail>> rails_, failed_;
+  std::atomic<bool> has_rails_{false};
+  std::shared_ptr<const DeviceRegion> device_;  // Of this generation's payloads.
   mutable SocketRail socket_;
   size_t turn_ = 0;
   bool garbled_ = false;

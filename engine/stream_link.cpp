@@ -29,18 +29,17 @@ bool StreamLink::progress() {
   return read_frames() || wrote;
 }
 
-bool StreamLink::needs_more_bytes() const {
-  // A header that waits in the buffer is one that cannot be taken yet: more data would not help.
-  const bool blocked = !in_frame_ && buffer_end_ - buffer_begin_ >= sizeof(Header);
-  return wants_unread_data() && !blocked;
-}
-
 void StreamLink::on_reset() {
   if (front_written_) {
-    for (const iovec& span : spans_of(*outbox_.front(), std::exchange(front_written_, 0))) {
+    const auto keep = [this](const iovec& span) {
       const auto* first = static_cast<const std::byte*>(span.iov_base);
       leftover_.insert(leftover_.end(), first, first + span.iov_len);
-    }
+    };
+    const auto [header, data] = spans_of(*outbox_.front(), std::exchange(front_written_, 0));
+    keep(header);
+    // Zeros stand in for a GPU's bytes. They leave in a later generation, when the peer skips them.
+    outbox_.front()->payload->device ? leftover_.resize(leftover_.size() + data.iov_len)
+                                     : keep(data);
   }
   cursor_ = nullptr;
   landing_ = nullptr;
@@ -85,7 +84,7 @@ bool StreamLink::read_frames() {
       if (cursor_) cursor_ = std::copy_n(buffer_.data() + buffer_begin_, bytes, cursor_);
       buffer_begin_ += bytes;
       remaining_ -= bytes;
-    } else if (!in_frame_ && buffered >= sizeof(Header)) {
+    } else if (holds_header()) {
       if (!begin_frame()) break;
     } else if (!fill()) {
       if (landing_ && !trickles_since_) trickles_since_ = nanoseconds_of(Clock::now());

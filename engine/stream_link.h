@@ -27,7 +27,8 @@ class StreamLink : public Link {
   // The stream has taken the last byte of this payload.
   virtual void on_written(Payload& payload) { --payload.holders; }
   void on_reset() override;
-  bool needs_more_bytes() const;
+  bool wants_unread_data() const override { return !expected_.empty() || landing_; }
+  bool holds_header() const { return !in_frame_ && buffer_end_ - buffer_begin_ >= sizeof(Header); }
 
   Socket data_;
 
@@ -35,7 +36,6 @@ class StreamLink : public Link {
   // A header and a small slice come in one system call; a large slice goes straight to its place.
   static constexpr size_t kBufferBytes = 8 << 10;
 
-  bool wants_unread_data() const override { return !expected_.empty() || landing_; }
   bool write_frames();
   void advance_outbox(size_t written);
   bool read_frames();

@@ -24,7 +24,9 @@ bool TcpLink::data_missing() const {
 }
 
 Bulletin::Sleep TcpLink::before_sleep(std::vector<pollfd>& fds) const {
-  const int events = (outbox_.empty() ? 0 : POLLOUT) | (needs_more_bytes() ? POLLIN : 0);
+  // A header that waits in the buffer is one that cannot be taken yet: more data would not help.
+  const bool reads = wants_unread_data() && !holds_header();
+  const int events = (outbox_.empty() ? 0 : POLLOUT) | (reads ? POLLIN : 0);
   if (events && !health.data_ended) fds.push_back({data_.fd(), static_cast<short>(events), 0});
   return Bulletin::kAwake;
 }

@@ -8,6 +8,8 @@
 #include <mutex>
 #include <system_error>
 
+#include "device_region.h"
+
 namespace elastic {
 namespace {
 
@@ -44,6 +46,8 @@ VerbsLibrary load() {
   find(library.modify_qp, "ibv_modify_qp");
   find(library.destroy_qp, "ibv_destroy_qp");
   find(library.wc_status_str, "ibv_wc_status_str");
+  library.reg_dmabuf_mr =
+      reinterpret_cast<decltype(library.reg_dmabuf_mr)>(dlsym(handle, "ibv_reg_dmabuf_mr"));
   // Older kernels need it for data loaders that fork. It fails if another library was first.
   library.fork_init();
   return library;
@@ -61,6 +65,18 @@ VerbsOwner<verbs::Context> open_named(const std::string& name) {
     }
   }
   fail(ENODEV, "libibverbs has no driver for it, or /dev/infiniband is missing");
+}
+
+// No access flag is needed for the device to read it.
+VerbsOwner<verbs::Memory> register_gpu(verbs::Domain* domain, const DeviceRegion& region,
+                                       int dma_buf) {
+  const VerbsLibrary& ibv = VerbsLibrary::get();
+  if (dma_buf < 0)
+    return owned(ibv.reg_mr(domain, region.data, region.bytes, 0), ibv.dereg_mr, "ibv_reg_mr");
+  if (!ibv.reg_dmabuf_mr) fail(ENOSYS, "libibverbs lacks ibv_reg_dmabuf_mr");
+  const auto address = reinterpret_cast<uint64_t>(region.data);
+  return owned(ibv.reg_dmabuf_mr(domain, 0, region.bytes, address, dma_buf, 0), ibv.dereg_mr,
+               "ibv_reg_dmabuf_mr");
 }
 
 }  // namespace
@@ -92,6 +108,10 @@ Registration::Registration(std::shared_ptr<VerbsDevice> device, std::byte* data,
           VerbsLibrary::get().reg_mr(device_->domain(), data, bytes,
                                      remote_writes ? verbs::kLocalWrite | verbs::kRemoteWrite : 0),
           VerbsLibrary::get().dereg_mr, "cannot pin memory (is `ulimit -l` too low?)")) {}
+
+Registration::Registration(std::shared_ptr<VerbsDevice> device, const DeviceRegion& region,
+                           int dma_buf)
+    : device_(std::move(device)), memory_(register_gpu(device_->domain(), region, dma_buf)) {}
 
 Registration::~Registration() {
   if (device_->inherited()) static_cast<void>(memory_.release());

@@ -10,6 +10,8 @@
 
 namespace elastic {
 
+struct DeviceRegion;
+
 struct VerbsLibrary {
   // Throws std::system_error if the library is not installed.
   static const VerbsLibrary& get();
@@ -24,6 +26,9 @@ struct VerbsLibrary {
   verbs::Domain* (*alloc_pd)(verbs::Context*);
   int (*dealloc_pd)(verbs::Domain*);
   verbs::Memory* (*reg_mr)(verbs::Domain*, void*, size_t, int);
+  // Null before rdma-core 34.
+  verbs::Memory* (*reg_dmabuf_mr)(verbs::Domain*, uint64_t offset, size_t, uint64_t address, int fd,
+                                  int);
   int (*dereg_mr)(verbs::Memory*);
   verbs::Channel* (*create_comp_channel)(verbs::Context*);
   int (*destroy_comp_channel)(verbs::Channel*);
@@ -69,6 +74,9 @@ class Registration {
  public:
   Registration(std::shared_ptr<VerbsDevice> device, std::byte* data, size_t bytes,
                bool remote_writes);
+  // A GPU's memory, by its dma-buf. With -1 for that, the kernel's peer memory module has to know
+  // it.
+  Registration(std::shared_ptr<VerbsDevice> device, const DeviceRegion& region, int dma_buf);
   ~Registration();
 
   uint32_t local_key() const { return memory_->local_key; }

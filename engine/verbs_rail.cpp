@@ -121,11 +121,19 @@ void VerbsRail::begin_proof() {
   write(kUntrackedId, {source, Rings::kProofBytes, queues_->out.local_key()}, Rings::kBytes, {});
 }
 
+void VerbsRail::begin_trial(const DeviceRegion& region, size_t offset) {
+  const auto source = reinterpret_cast<uint64_t>(region.data + offset);
+  const uint32_t key = region.key_for(*queues_->device);
+  write(kUntrackedId, {source, Rings::kProofBytes, key}, Rings::kBytes, {});
+}
+
 // The peer sends nothing until it hears the outcome, so any completion is that of the proof.
 bool VerbsRail::proof_has_ended() {
   verbs::Completion done;
-  if (!failure && sends_ &&
-      queues_->device->context()->poll(queues_->completions.get(), 1, &done) > 0) {
+  if (failure || !sends_) return true;
+  const int count = queues_->device->context()->poll(queues_->completions.get(), 1, &done);
+  if (count < 0) fail("the completion queue broke");
+  if (count > 0) {
     --sends_;
     if (done.status) fail(ibv().wc_status_str(done.status));
   }
@@ -141,9 +149,11 @@ void VerbsRail::post(Piece& piece) {
         {reinterpret_cast<uint64_t>(source), piece.bytes, key.value_or(queues_->out.local_key())},
         tag.offset(), tag);
   add_to(bytes_sent, piece.bytes);
+  if (piece.device) add_to(piece.device->bytes_sent, piece.bytes);
 }
 
 std::optional<uint32_t> VerbsRail::key_in_place(const Piece& piece) {
+  if (piece.device) return piece.device->key_for(*queues_->device);
   const Mapping& memory = piece.region->memory;
   const size_t start = (piece.borrowed - memory.data()) / kPinnedWindowBytes * kPinnedWindowBytes;
   const auto [entry, is_new] = piece.region->pinned.try_emplace({queues_->device.get(), start});
@@ -203,9 +213,7 @@ bool VerbsRail::poll(Listener& listener) {
       fail(ibv().wc_status_str(done.status));
     } else if (done.id == kReceiveId) {
       ++receives;
-      const Tag tag{ntohl(done.immediate)};
-      if (tag.kind() == Tag::kData) add_to(bytes_received, done.bytes);
-      listener.on_arrived(tag, done.bytes);
+      listener.on_arrived({ntohl(done.immediate)}, done.bytes);
     } else if (done.id != kUntrackedId) {
       listener.on_confirmed(*this, done.id);
     }
@@ -221,7 +229,8 @@ void VerbsRail::before_sleep(std::vector<pollfd>& fds) {
     ibv().ack_cq_events(queue, 1);
   }
   // Only later completions raise an event. The driver polls once more before it sleeps.
-  queues_->device->context()->request_event(queues_->completions.get(), 0);
+  if (queues_->device->context()->request_event(queues_->completions.get(), 0))
+    fail("the device refused to raise events");
   fds.push_back({queues_->channel->fd, POLLIN, 0});
 }
 

@@ -37,6 +37,8 @@ class VerbsRail final : public Rail {
   // Within one InfiniBand subnet, packets can go by LID alone.
   void connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid, bool same_subnet);
   void begin_proof();
+  // A proof whose bytes are a GPU's.
+  void begin_trial(const DeviceRegion& region, size_t offset);
   bool proof_has_ended();
 
   void post(Piece& piece) override;
@@ -51,7 +53,7 @@ class VerbsRail final : public Rail {
   void close();
 
   std::atomic<const char*> failure{nullptr};
-  std::atomic<uint64_t> bytes_sent{0}, bytes_received{0};
+  std::atomic<uint64_t> bytes_sent{0};
 
  private:
   struct Queues;

@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from elastic_comm import _engine
 from elastic_comm.config import Config, join_address
+from elastic_comm.errors import ConfigError
+from elastic_comm.hardware.rates import note_rates
 from elastic_comm.host import addresses
 from elastic_comm.host.handshake import Connection, Refused, Strangers
 from elastic_comm.host.members import may_use, memory_domain, share_a_network
@@ -61,6 +63,8 @@ class Links:
         member.transports.extend(name for name in ("shm", "tcp") if name in config.transports)
         if "rdma" in config.transports and self.rdma.open(self.gpu):
             member.transports.append("rdma")
+        elif config.gpudirect == "require":
+            raise ConfigError(f"GPUDirect is required, but {self.rdma.why_unused}")
         # RDMA needs TCP too, for its handshakes and notices.
         if {"tcp", "rdma"} & set(config.transports):
             listeners = addresses.listen(addresses.candidates(config, address), config.port_range)
@@ -72,6 +76,7 @@ class Links:
             listener = self._serve(socket.socket(socket.AF_UNIX))
             listener.bind("\0" + member.unix_socket)
             listener.listen(addresses.BACKLOG)
+        note_rates(member, config, self.gpu)
         for listener in self._listeners:
             asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 

@@ -31,6 +31,13 @@ class Rail:
 _Ends = tuple[Rail, Outlet, int, Sequence[int]]
 
 
+def lay(
+    yard: _engine.Yard, device: _engine.RdmaDevice, outlet: Outlet, rail_id: int, config: Config
+) -> _engine.Rail:
+    settings = config.ib_service_level, config.ib_traffic_class, config.ib_timeout
+    return yard.lay(device, rail_id, outlet.port.number, outlet.gid.index, *settings)
+
+
 class Bundle:
     """The rails to one peer, by their place among the pairs of ports."""
 
@@ -92,13 +99,10 @@ class Bundle:
         return added
 
     async def _lay(self, outlet: Outlet, rail_id: int) -> Rail | None:
-        config, port = self._config, outlet.port
-        where = self._devices[port.device], rail_id, port.number, outlet.gid.index
-        settings = config.ib_service_level, config.ib_traffic_class, config.ib_timeout
+        port = outlet.port
+        where = self.yard, self._devices[port.device], outlet, rail_id
         try:
-            return Rail(
-                rail_id, port.name, await asyncio.to_thread(self.yard.lay, *where, *settings)
-            )
+            return Rail(rail_id, port.name, await asyncio.to_thread(lay, *where, self._config))
         except OSError as problem:
             self.problem = f"{port.name}: {problem.strerror}"
             return None

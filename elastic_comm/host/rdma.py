@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from elastic_comm import _engine
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError
+from elastic_comm.host.gpudirect import GpuDirect
 from elastic_comm.host.handshake import Connection
 from elastic_comm.host.rails import Bundle, Rail
 from elastic_comm.host.rdma_choice import NoDevices, NoRdma, Outlet, choose_gid, choose_outlets
@@ -58,6 +59,8 @@ class Rdma:
         self.latest = Totals()  # For other threads.
         self._upkeep: asyncio.TimerHandle | None = None
         self._reasons_told: set[str] = set()
+        self.why_unused = "rdma is not among the transports"
+        self.gpudirect = GpuDirect(config, self._outlets, self._devices)
 
     def open(self, gpu: int | None) -> bool:
         """False where RDMA was only preferred, and cannot be had."""
@@ -66,6 +69,7 @@ class Rdma:
         except NoRdma as problem:
             if "tcp" not in self._config.transports:
                 raise ConfigError(f"rdma is among the transports, but {problem}") from None
+            self.why_unused = str(problem)
             if not isinstance(problem, NoDevices):
                 self.note_fallback("other hosts", str(problem))
         return bool(self._outlets)

@@ -7,6 +7,9 @@ from prometheus_client.registry import Collector
 
 from elastic_comm.host.rdma import Rdma
 
+_FALLBACKS = "Times that a worker with RDMA devices had to do without them."
+_DIRECT_FALLBACKS = "Times that a worker's RDMA devices turned out not to read its GPU's memory."
+
 
 class RailCollector(Collector):
     def __init__(self, rdma: Rdma, job: str, member_id: str) -> None:
@@ -26,7 +29,12 @@ class RailCollector(Collector):
             for port, value in values.items():
                 family.add_metric([*self._labels, port], value)
             yield family
-        meaning = "Times that a worker with RDMA devices had to do without them."
-        fallbacks = CounterMetricFamily("elastic_comm_rdma_fallbacks", meaning, labels=names)
-        fallbacks.add_metric(self._labels, totals.fallbacks)
-        yield fallbacks
+        direct = self._rdma.gpudirect
+        for name, meaning, count in (
+            ("rdma_fallbacks", _FALLBACKS, totals.fallbacks),
+            ("gpudirect_fallbacks", _DIRECT_FALLBACKS, direct.fallbacks),
+            ("gpudirect_sent_bytes", "Bytes sent straight from device memory.", direct.bytes_sent),
+        ):
+            counter = CounterMetricFamily(f"elastic_comm_{name}", meaning, labels=names)
+            counter.add_metric(self._labels, count)
+            yield counter

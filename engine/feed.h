@@ -1,0 +1,82 @@
+// How a GPU's stream and the engine hand data to each other, with no help from Python.
+//
+// A call goes in rounds. The stream fills an outbox and raises `ready`. The engine runs the plan
+// from that outbox into an inbox and raises `done`, for which the stream waits before it empties
+// the inbox. Both words count tickets: one for each round, and one for the end of the call.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "device_region.h"
+#include "plan.h"
+#include "segment.h"
+
+namespace elastic {
+
+// Pinned memory, laid out as in elastic_comm/cuda/boxes.py. Calls use it one after the other.
+struct Boxes {
+  static constexpr size_t kReadyOffset = 0, kDoneOffset = 128, kFirstOffset = 4096;
+
+  std::shared_ptr<Region> region;
+  size_t depth, box_bytes;
+  std::shared_ptr<const DeviceRegion> device{};  // Further outboxes, if there is GPUDirect.
+
+  std::atomic_ref<uint64_t> word(size_t offset) const {
+    return std::atomic_ref(*reinterpret_cast<uint64_t*>(region->memory.data() + offset));
+  }
+  std::byte* outbox(uint64_t round) const { return box(round % depth); }
+  std::byte* inbox(uint64_t round) const { return box(depth + round % depth); }
+  size_t device_box_bytes() const { return device ? device->bytes / depth : 0; }
+  std::byte* device_outbox(uint64_t round) const {
+    return device->data + round % depth * device_box_bytes();
+  }
+
+ private:
+  std::byte* box(size_t index) const {
+    return region->memory.data() + kFirstOffset + index * box_bytes;
+  }
+};
+
+// The engine's share of a call. A box holds one round's pieces of its parts, without gaps.
+struct Rounds {
+  std::shared_ptr<const Plan> plan;
+  // Signals among the ranks whose kernels work together. They meet before the first round, so that
+  // each speaks for all, and after the last, so that none succeeds on the data of one that failed.
+  std::shared_ptr<const Plan> meeting;
+  uint64_t count;
+  std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
+  std::vector<bool> on_device;  // By part: the input has it at the same offset of a device outbox.
+
+  size_t bytes_of(size_t part, uint64_t round) const {
+    const uint64_t before = std::min(round * piece_bytes[part], part_bytes[part]);
+    return std::min(part_bytes[part] - before, piece_bytes[part]);
+  }
+};
+
+struct Feed {
+  std::shared_ptr<const Boxes> boxes;
+  std::shared_ptr<const Rounds> rounds;
+  uint64_t first_ticket;
+  uint64_t* fault;  // If there is one: not 0 once a kernel that fills or empties boxes has failed.
+  bool overlapped;  // For the record: the caller's computing goes on beside it.
+
+  // With the round after the last, whether the stream has come to the end of the call.
+  bool is_ready(uint64_t round) const {
+    // A kernel tells of its failure before it ends, and so before the ticket.
+    return boxes->word(Boxes::kReadyOffset).load(std::memory_order_acquire) >=
+               first_ticket + round &&
+           !(fault && std::atomic_ref(*fault).load(std::memory_order_acquire));
+  }
+
+  // Lets the stream go past that round. The calls of a failed generation end in any order.
+  void release(uint64_t round) const {
+    const auto done = boxes->word(Boxes::kDoneOffset);
+    uint64_t seen = done.load();
+    while (seen < first_ticket + round && !done.compare_exchange_weak(seen, first_ticket + round)) {
+    }
+  }
+};
+
+}  // namespace elastic

@@ -1,0 +1,133 @@
+#include "feed_bindings.h"
+
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <set>
+
+#include "conversions.h"
+#include "engine.h"
+#include "rail_bindings.h"
+
+namespace elastic {
+namespace {
+
+namespace nb = nanobind;
+
+constexpr double kLetGoSeconds = 0.02;
+
+// Engine threads drop their pointers without the GIL, so Python holds these and does not own them.
+struct HeldBoxes {
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Boxes> boxes;
+
+  ~HeldBoxes() { engine->unshare(boxes->region->id); }
+};
+
+struct HeldRounds {
+  std::shared_ptr<const Group> group;
+  std::shared_ptr<const Rounds> rounds;
+};
+
+struct FedCall {
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Operation> operation;
+
+  // The word that tells of a kernel's fault may go with this.
+  ~FedCall() {
+    if (operation->state != Operation::kPending || engine->inherited()) return;
+    Generation& generation = operation->generation();
+    generation.revoke({Fault::kRevoked, generation.rank, generation.rank, operation->call()});
+    while (!engine->driver.wait(*operation, after(kLetGoSeconds))) {
+    }
+  }
+};
+
+void require_room(const Boxes& boxes, const Rounds& rounds) {
+  for (const auto* parts : {&rounds.plan->input, &rounds.plan->output}) {
+    size_t bytes = 0;
+    for (const uint32_t part : *parts) {
+      bytes += rounds.bytes_of(part, 0);
+      if (bytes > (rounds.on_device[part] ? boxes.device_box_bytes() : boxes.box_bytes))
+        throw std::invalid_argument("a round does not fit a box");
+    }
+  }
+}
+
+HeldRounds make_rounds(Generation& generation, uint32_t id, int rank, std::vector<int> members,
+                       nb::handle plan, size_t slice_bytes, nb::handle meeting, uint64_t count,
+                       std::vector<uint64_t> part_bytes, std::vector<uint64_t> piece_bytes,
+                       const std::vector<uint32_t>& on_device) {
+  auto rounds =
+      std::make_shared<Rounds>(to_plan(plan, slice_bytes, rank, members.size()),
+                               to_plan(meeting, slice_bytes, rank, members.size()), count,
+                               std::move(part_bytes), std::move(piece_bytes), std::vector<bool>());
+  const size_t parts = rounds->plan->parts;
+  if (!count || rounds->part_bytes.size() != parts || rounds->piece_bytes.size() != parts ||
+      rounds->meeting->parts) {
+    throw std::invalid_argument("the rounds do not fit the plan");
+  }
+  rounds->on_device.resize(parts);
+  for (const uint32_t part : on_device) rounds->on_device.at(part) = true;
+  return {std::make_shared<Group>(generation.shared_from_this(), id, rank, std::move(members)),
+          std::move(rounds)};
+}
+
+std::vector<int> peers_on_rails(const HeldRounds& held) {
+  const Generation& generation = *held.group->generation;
+  std::set<int> ranks;
+  for (const auto& link : generation.links()) {
+    if (link->has_rails()) ranks.insert(generation.rank_of(link->peer_id));
+  }
+  std::vector<int> peers = held.rounds->plan->peers;
+  std::erase_if(peers, [&](int peer) { return !ranks.contains(held.group->members[peer]); });
+  return peers;
+}
+
+}  // namespace
+
+void bind_feeds(nb::module_& m) {
+  nb::class_<HeldRounds>(m, "Rounds")
+      .def(nb::new_(&make_rounds))
+      .def("peers_on_rails", &peers_on_rails)
+      .def_prop_ro("peers", [](HeldRounds& held) { return held.rounds->plan->peers; });
+  nb::class_<FedCall>(m, "FedCall")
+      .def_prop_ro("failed", [](FedCall& c) { return c.operation->state == Operation::kFailed; })
+      .def_prop_ro("call_id", [](FedCall& c) { return id_of(c.operation->call()); })
+      .def("done", [](FedCall& c) { return c.operation->state != Operation::kPending; })
+      .def("wait", [](FedCall& c, double seconds) {
+        c.engine->require_own_process();
+        // Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
+        PyThreadState* thread = PyEval_SaveThread();
+        const bool ended = c.engine->driver.wait(*c.operation, after(seconds));
+        PyEval_RestoreThread(thread);
+        return ended;
+      });
+  nb::class_<HeldBoxes>(m, "Boxes")
+      .def(nb::new_([](Engine& engine, size_t depth, size_t box_bytes) {
+        auto region = engine.share(Boxes::kFirstOffset + 2 * depth * box_bytes);
+        return new HeldBoxes{engine.shared_from_this(),
+                             std::make_shared<Boxes>(std::move(region), depth, box_bytes)};
+      }))
+      .def_prop_ro("address",
+                   [](HeldBoxes& held) {
+                     return reinterpret_cast<uintptr_t>(held.boxes->region->memory.data());
+                   })
+      .def("add_device_outboxes",
+           [](HeldBoxes& held, Held<DeviceRegion>& region) { held.boxes->device = region.it; })
+      .def("submit", [](HeldBoxes& held, HeldRounds& call, const SignatureFields& signature,
+                        uint64_t first_ticket, uintptr_t fault, bool overlapped, double timeout) {
+        held.engine->require_own_process();
+        require_room(*held.boxes, *call.rounds);
+        auto operation = std::make_shared<Operation>();
+        operation->prepare(call.group, to_signature(signature), timeout,
+                           {held.boxes, call.rounds, first_ticket,
+                            reinterpret_cast<uint64_t*>(fault), overlapped});
+        held.engine->driver.submit(operation);
+        held.engine->driver.start();
+        return new FedCall{held.engine, std::move(operation)};
+      });
+}
+
+}  // namespace elastic

@@ -1,0 +1,10 @@
+// Python's view of the calls that a GPU's stream feeds.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace elastic {
+
+void bind_feeds(nanobind::module_& m);
+
+}  // namespace elastic
