@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from elastic_comm import _engine, arrays
+from elastic_comm.across.crossing import spans_islands
 from elastic_comm.arrays import View, as_numpy, describe
 from elastic_comm.calls import Collective
 from elastic_comm.config import Config
@@ -26,6 +27,7 @@ from elastic_comm.prepare import Call
 from elastic_comm.work import CallWork
 
 if TYPE_CHECKING:
+    from elastic_comm.across.path import Across
     from elastic_comm.cuda.path import CudaPath
     from elastic_comm.cuda.quick import ShortWay
     from elastic_comm.cuda.window import Window
@@ -49,6 +51,7 @@ class Dispatcher:
         self._fabric: GroupFabric | None = None
         self._short_ways: dict[Group, ShortWay] = {}
         self.cuda: CudaPath | None = None
+        self._across: Across | None = None
         self.nccl: NcclPath | None = None
         if "nccl" in config.transports:
             from elastic_comm.nccl import require_nccl
@@ -70,11 +73,20 @@ class Dispatcher:
             self.cuda = cuda
         return self.cuda
 
+    def _path_of(self, cuda: "CudaPath", group: Group) -> "CudaPath | Across":
+        if not spans_islands(group):
+            return cuda
+        if self._across is None:
+            from elastic_comm.across.path import Across
+
+            self._across = Across(cuda, group.agent)
+        return self._across
+
     def short_way(self, group: Group) -> Quick:
         """What a blocking call tries first. It returns False for whatever it does not know."""
         if self.nccl is not None and self.nccl.serves(group):
             return group.quick
-        if self.cuda is None or not self._is_current(group):
+        if self.cuda is None or not self._is_current(group) or spans_islands(group):
             return group.quick
         if (way := self._short_ways.get(group)) is None:
             from elastic_comm.cuda.quick import ShortWay
@@ -142,7 +154,9 @@ class Dispatcher:
                     self.start(work, call, timeout, blocking, in_batch=True)
 
     def _shares_launches(self, held: Held) -> bool:
-        return _is_for_kernels(held) and not (self.nccl and self.nccl.serves(held[0].group))
+        group = held[0].group
+        is_elsewhere = spans_islands(group) or (self.nccl and self.nccl.serves(group))
+        return _is_for_kernels(held) and not is_elsewhere
 
     def start(
         self,
@@ -164,7 +178,8 @@ class Dispatcher:
             elif _is_message(call):
                 self._start_message(cuda, work, call, seconds, in_batch or not blocking)
             else:
-                work.operation = cuda.submit(self._fabric_of(work.group), call, seconds, blocking)
+                path = self._path_of(cuda, work.group)
+                work.operation = path.submit(self._fabric_of(work.group), call, seconds, blocking)
             if work.operation is not None:
                 return
         self._make_room()
@@ -250,6 +265,8 @@ class Dispatcher:
         self.settle()
         if self.nccl is not None:
             self.nccl.drain(group)
+        if self._across is not None and self._fabric is not None:
+            self._across.drain(self._fabric)
         if self.cuda is not None and self._fabric is not None:
             self.cuda.drain(self._fabric)
         if group.generation.native.stopped:
@@ -276,6 +293,8 @@ class Dispatcher:
         self.wake_awaiters()
         if self.cuda is not None:
             self.cuda.poll()
+        if self._across is not None:
+            self._across.poll()
         if self.nccl is not None:
             self.nccl.poll()
 
@@ -290,6 +309,8 @@ class Dispatcher:
         self.settle()
         if self.nccl is not None:
             self.nccl.close()
+        if self._across is not None:
+            self._across.close()
         if self.cuda is not None:
             self.cuda.close()
 

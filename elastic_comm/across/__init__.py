@@ -1,0 +1,1 @@
+"""Collectives on GPU arrays where not all ranks can share device memory, as across hosts."""

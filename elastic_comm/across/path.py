@@ -1,0 +1,243 @@
+"""Queues calls across hosts, in part with the engine and in part on the caller's stream."""
+
+import contextlib
+import logging
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from elastic_comm import _engine
+from elastic_comm.across.boxes import Boxes, Copier
+from elastic_comm.across.crossing import Crossing, IslandFabric, Prepared, agree
+from elastic_comm.across.schedules import Wish
+from elastic_comm.across.steps import Copy, Fill, Hand, Take
+from elastic_comm.calls import Signature
+from elastic_comm.cuda import arrays, variants
+from elastic_comm.cuda.driver import DriverError, check, cu, device_at
+from elastic_comm.cuda.path import CudaPath
+from elastic_comm.errors import CommError, MismatchError, Timeout
+from elastic_comm.host.fabric import GroupFabric
+from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.membership.agent import Agent
+from elastic_comm.prepare import Call
+
+logger = logging.getLogger("elastic_comm.cuda")
+
+PENDING_MAX = 1024
+# How long the stream of a failed call gets to run through. It may be behind the user's own work.
+_GRACE_SECONDS = 2.0
+_NAP_SECONDS = 1e-4
+# The engine's deadline comes first. A kernel would blame a neighbour that waits for the network.
+_KERNEL_GRACE_SECONDS = 1.0
+# Closed paths whose copies may yet run, behind the user's own work.
+_never_freed: set["Across"] = set()
+
+
+class AcrossOperation:
+    """The engine's verdict is the call's. After a failure the stream still has the arrays."""
+
+    def __init__(
+        self, path: "Across", native: _engine.FedCall, last_ticket: int, call: Call, timeout: float
+    ) -> None:
+        self._path, self.native, self.last_ticket = path, native, last_ticket
+        self.arrays: Call | None = call
+        self.deadline = time.monotonic() + timeout
+
+    @property
+    def failed(self) -> bool:
+        return self.native.failed
+
+    def done(self) -> bool:
+        if self.arrays is not None and self.native.done() and self._path.has_run(self.last_ticket):
+            self.arrays = None
+        return self.arrays is None
+
+    def wait(self, seconds: float) -> bool:
+        until = time.monotonic() + seconds
+        if self.native.wait(seconds):
+            while not self.done() and time.monotonic() < until:
+                time.sleep(_NAP_SECONDS)
+        if not self.done():
+            # After a fault in any kernel, the user's too, nothing ever finishes.
+            self._path.gpu.check_health()
+        return self.done()
+
+
+class Across:
+    """All groups of a rank share the boxes, so their calls run in the order in which they came."""
+
+    def __init__(self, cuda: CudaPath, agent: Agent) -> None:
+        self.gpu = device_at(cuda.device)
+        self._cuda = cuda
+        self._boxes: Boxes | None = None
+        if "cuda" in agent.config.transports:
+            with self.gpu.setting_up():
+                self._boxes = Boxes(self.gpu, agent.engine, agent.links.rdma.gpudirect)
+        self._crossings: weakref.WeakKeyDictionary[Group, Crossing | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._lock = threading.RLock()
+        self._pending: deque[AcrossOperation] = deque()
+        self._ticket = 0  # The last that was given out.
+        self._stream_id: int | None = None
+        self._has_warned = self._closed = False
+
+    def submit(
+        self, fabric: GroupFabric, call: Call, timeout: float, blocking: bool
+    ) -> AcrossOperation | None:
+        """Queues a collective. None, on all ranks alike, means that it goes through the host."""
+        view = call.input or call.output
+        assert view is not None
+        if view.device != self._cuda.device:
+            uses = f"this communicator uses GPU {self._cuda.device}"
+            raise ValueError(f"the array is on GPU {view.device}, but {uses}")
+        with self.gpu:
+            stream = arrays.current_stream(view)
+            if check(cu.cuStreamIsCapturing(stream)):
+                raise ValueError(f"{call.signature} crosses hosts, so no graph can capture it")
+            boxes = self._boxes
+            copier = Copier(boxes, call.input, call.output, stream) if boxes else None
+            crossing = self._crossing_of(fabric, call.signature)
+            if crossing is None or boxes is None or copier is None:
+                return None
+            if crossing.island:
+                self._cuda.load(variants.variant_for(call.signature))
+            prepared = crossing.prepare(Wish.of(call), boxes.is_direct)
+            self._make_room()
+            with self._lock:
+                if self._closed:
+                    raise fabric.error() or RuntimeError("the communicator is closed")
+                overlapped = not blocking and stream != 0
+                operation = self._begin(crossing, prepared, call, timeout, overlapped)
+                try:
+                    self._follow_last_call(stream, prepared)
+                    self._queue(prepared, crossing.island, call, copier, stream, timeout)
+                except BaseException as problem:
+                    fabric.report_failure(f"{call.signature} was only partly queued: {problem!r}")
+                    self._finish_queueing(stream)
+                    if not isinstance(problem, CommError | MismatchError):
+                        raise
+                return operation
+
+    def _crossing_of(self, fabric: GroupFabric, signature: Signature) -> Crossing | None:
+        def connect(island: IslandFabric) -> bool:
+            return self._cuda.connect(island, signature) is not None
+
+        if fabric.group not in self._crossings:
+            room = self._boxes.room if self._boxes else None
+            self._crossings[fabric.group] = agree(fabric, signature, room, connect)
+        crossing = self._crossings[fabric.group]
+        if crossing is None and not self._has_warned:
+            self._has_warned = True
+            reason = "cuda is not among the transports of every rank"
+            logger.warning("GPU arrays travel through the host, because %s", reason)
+        return crossing
+
+    def _begin(
+        self, crossing: Crossing, prepared: Prepared, call: Call, timeout: float, overlapped: bool
+    ) -> AcrossOperation:
+        """The engine's part comes first, since a stream that is full blocks whoever adds to it."""
+        assert self._boxes is not None
+        fault = self._cuda.fault_address if crossing.island else 0
+        native = self._boxes.native.submit(
+            prepared.rounds, call.signature, self._ticket + 1, fault, overlapped, timeout
+        )
+        self._ticket += prepared.schedule.rounds + 1
+        self._pending.append(AcrossOperation(self, native, self._ticket, call, timeout))
+        if crossing.island:
+            crossing.island.outer_call = native.call_id
+        return self._pending[-1]
+
+    def _follow_last_call(self, stream: int, prepared: Prepared) -> None:
+        assert self._boxes is not None
+        stream_id = int(check(cu.cuStreamGetId(stream)))
+        last_ticket = self._ticket - prepared.schedule.rounds - 1
+        if stream_id != self._stream_id and not self.has_run(last_ticket):
+            self._boxes.await_stream(stream, last_ticket)
+        self._stream_id = stream_id
+
+    def _queue(
+        self,
+        prepared: Prepared,
+        island: IslandFabric | None,
+        call: Call,
+        copier: Copier,
+        stream: int,
+        timeout: float,
+    ) -> None:
+        boxes, first_ticket = self._boxes, self._ticket - prepared.schedule.rounds
+        assert boxes is not None
+        for step in prepared.schedule.steps:
+            if isinstance(step, Copy):
+                copier.copy(step)
+            elif isinstance(step, Fill):
+                copier.fill(step.round)
+            elif isinstance(step, Hand):
+                boxes.hand(stream, first_ticket + step.round)
+            elif isinstance(step, Take):
+                boxes.await_engine(stream, first_ticket + step.round)
+                copier.take(step.round)
+            else:
+                assert island is not None
+                inner = step.as_call(call, island.rank, copier.address)
+                self._cuda.submit(island, inner, timeout + _KERNEL_GRACE_SECONDS, True)
+
+    def _finish_queueing(self, stream: int) -> None:
+        """Ends a call whose generation has been revoked, so that the next one can follow it."""
+        assert self._boxes is not None
+        with contextlib.suppress(DriverError):
+            self._boxes.await_engine(stream, self._ticket)
+            self._boxes.hand(stream, self._ticket)
+
+    def has_run(self, ticket: int) -> bool:
+        return self._boxes is None or self._boxes.handed >= ticket
+
+    def _make_room(self) -> None:
+        self.poll()
+        while len(self._pending) >= PENDING_MAX:
+            self._pending[0].wait(SIGNAL_CHECK_SECONDS)
+            self.poll()
+
+    def poll(self) -> None:
+        """Lets go of the arrays of calls that have ended. Any thread; never blocks."""
+        if self._lock.acquire(blocking=False):
+            try:
+                while self._pending and self._pending[0].done():
+                    self._pending.popleft()
+            finally:
+                self._lock.release()
+
+    def drain(self, fabric: GroupFabric) -> None:
+        """Waits for every queued call. A failure shows in the generation."""
+        if not self._settle(lambda operation: operation.deadline + _GRACE_SECONDS):
+            detail = "work that was queued on its GPU did not end in time"
+            fabric.report_failure(detail)
+            raise fabric.error() or Timeout(detail)
+
+    def _settle(self, deadline_of: Callable[[AcrossOperation], float]) -> bool:
+        with self._lock:
+            pending = list(self._pending)
+        deadline = max(map(deadline_of, pending), default=0)
+        for operation in pending:
+            while not operation.wait(SIGNAL_CHECK_SECONDS):
+                if time.monotonic() >= deadline:
+                    return False
+        self.poll()
+        return True
+
+    def close(self) -> None:
+        """For when the engine has stopped. Memory that a stream may yet touch is left allocated."""
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if was_closed or self._boxes is None:
+            return
+        _never_freed.add(self)
+        # Of a broken context nothing can be freed, and whoever used it has been told.
+        with contextlib.suppress(DriverError):
+            if self._settle(lambda _: time.monotonic() + _GRACE_SECONDS):
+                with self.gpu.setting_up():
+                    self._boxes.close()
+                self._boxes = None
+                _never_freed.remove(self)

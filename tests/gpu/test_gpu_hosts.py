@@ -1,0 +1,346 @@
+"""Processes that pose as several hosts: shared memory within each, and TCP between them."""
+
+import ctypes
+import hashlib
+import signal
+import time
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+import test_gpu_collectives as one_host
+import test_gpu_faults as faults
+from gpu_reference import assert_equal, reduced
+from gpu_workers import CALL_SECONDS, results
+from support.dtypes import DTYPES
+from support.workers import until
+
+import elastic_comm as ec
+from elastic_comm.calls import REDUCTIONS
+
+pytestmark = pytest.mark.gpu
+
+SMALL_BOX_BYTES = 256 << 10
+
+
+def on_host(host, box_bytes, settings, function, *arguments):
+    from elastic_comm.across import boxes
+
+    with (
+        mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
+        mock.patch.object(boxes, "BOX_BYTES", box_bytes or boxes.BOX_BYTES),
+        ec.init(device=0, config={**settings, "host": host}) as comm,
+    ):
+        return function(comm, *arguments)
+
+
+def join(pool, job, rank, host, function, *arguments, box_bytes=SMALL_BOX_BYTES):
+    """Small boxes make a call take many rounds."""
+    settings = {**job, "local_rank": rank}
+    return pool.idle().start(on_host, host, box_bytes, settings, function, *arguments)
+
+
+def start(pool, job, hosts, *work, **options):
+    """`hosts` has a letter for each rank."""
+    return [join(pool, job, rank, host, *work, **options) for rank, host in enumerate(hosts)]
+
+
+def run(pool, hosts, *work, box_bytes=SMALL_BOX_BYTES, **settings):
+    return results(start(pool, pool.job(len(hosts), **settings), hosts, *work, box_bytes=box_bytes))
+
+
+def reduced_by_host(parts, hosts, op="sum"):
+    """Each host rounds its sum once. With two of them, their order changes no bit."""
+    by_host = [[p for p, h in zip(parts, hosts, strict=True) if h == host] for host in set(hosts)]
+    sums = [reduced(each, "sum" if op == "avg" else op) for each in by_host]
+    return reduced(sums + [np.zeros_like(parts[0])] * (len(parts) - 2) * (op == "avg"), op)
+
+
+def hosts_of(comm):
+    group = comm._usable_group()
+    return [group.generation.members[rank].host for rank in group.members]
+
+
+def every_collective(comm, counts):
+    import cupy
+
+    rank, rows = comm.rank, counts or [50_001] * comm.size
+    parts = list(np.random.default_rng(0).integers(0, 1 << 20, (comm.size, sum(rows), 3), "i4"))
+    parts = [part.astype("f4") for part in parts]
+    blocks = [np.split(part, np.cumsum(rows)[:-1]) for part in parts]
+    mine = [block[rank] for block in blocks]
+    joined = np.concatenate([blocks[r][r] for r in range(comm.size)])
+
+    def scattered(array):
+        wide = cupy.asarray(np.repeat(array, 2, axis=1))
+        return wide[:, ::2]
+
+    def check(name, expected, array, to_all=True, **keywords):
+        out = place(np.zeros_like(expected))
+        getattr(comm, name)(array, out=out, **keywords)
+        if to_all or rank == root:
+            assert_equal(out.get(), expected, f"{name} with root {root}")
+
+    for place, root in ((cupy.asarray, comm.size - 1), (scattered, 1), (cupy.asarray, 0)):
+        x, own = place(parts[rank]), place(blocks[rank][rank])
+        check("all_reduce", reduced(parts), x)
+        check("broadcast", parts[root], x, root=root)
+        check("reduce", reduced(parts), x, root=root, to_all=False)
+        check("all_gather", joined, own, counts=counts)
+        check("reduce_scatter", reduced(mine, "avg"), x, op="avg", counts=counts)
+        check("gather", joined, own, root=root, counts=counts, to_all=False)
+        check("scatter", mine[root], x, root=root, counts=counts)
+        received = counts and [rows[rank]] * comm.size
+        check("all_to_all", np.concatenate(mine), x, send_counts=counts, recv_counts=received)
+        assert_equal(x.get(), parts[rank], "the input")
+        assert_equal(comm.broadcast(x, root).get(), parts[root], "broadcast in place")
+
+
+def even_and_uneven(comm):
+    every_collective(comm, None)
+    every_collective(comm, [100_003, 0, 11, 70_000, 5][: comm.size])
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "aab", "aaabb", "abccc"])
+def test_every_collective_on_hosts_of_any_size(pool, hosts):
+    run(pool, hosts, even_and_uneven)
+
+
+def test_every_collective_where_kernels_wait_for_each_other(pool):
+    run(pool, "aab", every_collective, None, cuda_wait="kernel", box_bytes=None)
+
+
+def in_children(comm):
+    every_collective(comm.split(0, comm.rank % 2), None)  # Ranks of a host are no neighbours.
+    every_collective(comm.split(comm.rank % 2), None)
+
+
+def test_children_that_span_hosts(pool):
+    run(pool, "aabb", in_children)
+
+
+def cut_into_islands(comm):
+    with mock.patch("elastic_comm.across.crossing.RANKS_MAX", 2):
+        assert not one_host.warnings_during(every_collective, comm, None)
+
+
+def test_a_host_with_more_ranks_than_the_kernels_take(pool):
+    run(pool, "aaa", cut_into_islands)
+
+
+def types_and_reductions(comm, cases):
+    import torch  # CuPy has no fp8.
+
+    digest = hashlib.sha256()
+    for dtype, op in cases:
+        parts = one_host.everybodys(comm, dtype, 140_003)
+        raw = torch.from_numpy(parts[comm.rank].view(np.uint8)).cuda()
+        comm.all_reduce(raw.view(getattr(torch, dtype.name)), op=op)
+        found = raw.cpu().numpy().view(dtype)
+        assert_equal(found, reduced_by_host(parts, hosts_of(comm), op), f"{op} of {dtype}")
+        digest.update(found.tobytes())
+    return digest.digest()
+
+
+def test_every_type_and_reduction_gives_the_same_bits_everywhere(pool):
+    cases = [(d, op) for d in DTYPES for op in REDUCTIONS if (d, op) != (np.bool_, "avg")]
+    assert len(set(run(pool, "ab", types_and_reductions, cases))) == 1
+    # Within a host each takes a kernel of its own, and the tests of one host run them all.
+    few = [(d, op) for d, op in cases if d.name in ("float16", "int32") and op in ("sum", "avg")]
+    assert len(set(run(pool, "aab", types_and_reductions, [*few, (np.dtype("f4"), "max")]))) == 1
+
+
+def as_on_one_host(comm):
+    one_host.every_length(comm)
+    one_host.every_layout(comm)
+    one_host.other_collectives(comm, None)
+    one_host.calls_without_kernels(comm)
+
+
+def test_lengths_and_views(pool):
+    run(pool, "ab", as_on_one_host, box_bytes=None)
+
+
+def test_calls_return_once_queued_and_keep_their_order(pool):
+    run(pool, "ab", one_host.two_streams)
+    run(pool, "aab", one_host.back_to_back)
+
+
+def sent_by_tcp(comm):
+    return comm._worker.agent.engine.recorder.traffic()["tcp"][0]
+
+
+def count_bytes(comm, nbytes):
+    import cupy
+
+    x = cupy.asarray(np.ones(nbytes // 4, np.float32))
+    block, sent = x[: x.size // comm.size], {}
+    faults.ones(comm)
+    recorder = comm._worker.agent.engine.recorder
+    calls = {"all_reduce": x, "reduce_scatter": x, "all_gather": block, "broadcast": x}
+    for name, array in calls.items():
+        before = sent_by_tcp(comm)
+        getattr(comm, name)(array, blocking=False).wait()
+        sent[name] = sent_by_tcp(comm) - before
+    # What ran inside a call is no call of its own.
+    totals = {key: total for key, total in recorder.collectives().items() if key[0] in calls}
+    assert {key: total[0] for key, total in totals.items()} == {
+        (name, "cuda"): 1 + (name == "all_reduce") for name in calls
+    }
+    assert totals["all_gather", "cuda"][2] == nbytes and totals["all_gather", "cuda"][1] > 0
+    return sent
+
+
+@pytest.mark.parametrize("hosts", ["aabb", "aaabb"])
+def test_only_the_least_possible_crosses_by_tcp_and_on_all_rails(pool, hosts):
+    nbytes = 60 << 20
+    sent = run(pool, hosts, count_bytes, nbytes, box_bytes=None)
+    totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
+    assert totals == {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "broadcast": 1}
+    assert sorted(each["all_reduce"] for each in sent)[-4:] == [nbytes // 2] * 4
+
+
+def test_survivors_of_a_kill_train_on_and_a_joiner_comes_last(pool, tmp_path):
+    job = pool.job(4)
+    killed, *survivors = start(pool, job, "aabb", faults.train, tmp_path, signal.SIGKILL, [4, 3, 4])
+    until((tmp_path / "size-3").exists, "the survivors' next step", 2 * CALL_SECONDS)
+    joiner = join(pool, job, 0, "a", faults.train, tmp_path, None, None)
+    outcomes = results([*survivors, joiner])
+    killed.process.join(CALL_SECONDS)
+    assert killed.process.exitcode == -signal.SIGKILL
+    assert [seen for *_, seen in outcomes] == [[4, 3, 4]] * 3 + [[4]]
+    faults.assert_serial_state(outcomes)
+
+
+@pytest.mark.parametrize("hosts", ["aab", "abb"])
+def test_survivors_of_a_freeze_train_on_and_the_frozen_rank_returns(pool, hosts, tmp_path):
+    workers = start(pool, pool.job(3), hosts, faults.train, tmp_path, signal.SIGSTOP, [3, 2, 3])
+    until((tmp_path / "size-2").exists, "the survivors' next step", 2 * CALL_SECONDS)
+    workers[0].resume()
+    outcomes = results(workers)
+    assert [seen for *_, seen in outcomes] == [[3], [3, 2, 3], [3, 2, 3]]
+    faults.assert_serial_state(outcomes)
+
+
+def test_abort_frees_the_stream_without_a_peer(pool, tmp_path):
+    run(pool, "ab", faults.abort_alone, tmp_path)
+
+
+@pytest.mark.parametrize("hosts", ["aab", "abb"])
+def test_a_timeout_names_the_late_rank(pool, hosts):
+    run(pool, hosts, faults.one_stays_away)
+
+
+def wait_with_the_gil(comm):
+    x = faults.ones(comm, 1 << 20)
+    synchronize = ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize  # Such a call keeps the GIL.
+    work = comm.all_reduce(x, blocking=False)
+    assert synchronize() == 0 and work.done() and not work.operation.failed
+    if comm.rank == 1:
+        until(comm.async_error, "the timeout", CALL_SECONDS)
+        return
+    work = comm.all_reduce(x, blocking=False, timeout=0.3)
+    assert synchronize() == 0
+    with pytest.raises(ec.Timeout, match="waiting for rank 1"):
+        work.wait(0)
+
+
+def test_a_call_and_its_timeout_need_no_python(pool):
+    run(pool, "ab", wait_with_the_gil)
+
+
+def test_a_rank_that_closes_fails_only_the_calls_that_still_need_it(pool):
+    run(pool, "ab", faults.one_closes)
+
+
+@pytest.mark.parametrize("first_call", [False, True], ids=["later", "first of a generation"])
+@pytest.mark.parametrize("hosts", ["aab", "abc"])
+def test_different_calls_are_a_mismatch_on_every_rank(pool, hosts, first_call):
+    run(pool, hosts, faults.one_deviates, first_call)
+
+
+def test_skipped_calls(pool):
+    run(pool, "ab", faults.one_skips)
+    assert run(pool, "ab", faults.one_discards) == [[None, 2]] * 2
+
+
+def test_a_fault_in_a_users_kernel_ends_that_rank_alone(pool):
+    broken, survivor = start(pool, pool.job(2), "ab", faults.break_the_context)
+    with pytest.raises(AssertionError, match=r"DriverError: CUDA failed: .*\n$"):
+        broken.result()
+    assert survivor.result() == 1
+
+
+def many_generations(comm):
+    import cupy
+
+    usage = []
+    faults.ones(comm)
+    with mock.patch.object(cupy, "RawModule", side_effect=AssertionError("compiled in recovery")):
+        for _ in range(3):
+            for _ in range(35):
+                comm.shrink()
+                faults.ones(comm)
+            comm.barrier()
+            resident = psutil.Process().memory_info().rss
+            usage.append((faults.free_bytes(), faults.descriptors(), resident))
+            comm.barrier()
+    (memory, descriptors, resident), last = usage[1:]
+    assert last[0] == memory and last[1] <= descriptors and last[2] < resident + (4 << 20), usage
+
+
+@pytest.mark.gpu_alone
+def test_memory_and_descriptors_stay_flat_over_100_generations(pool):
+    run(pool, "aab", many_generations)
+
+
+def scratch_bytes(job):
+    import cupy
+
+    def reduce_much(comm):
+        comm.all_reduce(x, blocking=False).wait()
+        comm.all_gather(x[: 1 << 27 : 2], out=x[1 << 27 :], blocking=False).wait()
+        comm.barrier()
+        during = faults.free_bytes()
+        comm.barrier()
+        return during
+
+    x = cupy.empty(1 << 28, cupy.uint8)
+    host, measured = "ab"[job["local_rank"]], []
+    for name in "12":  # The first loads the kernels.
+        during = on_host(host, None, {**job, "job": job["job"] + name}, reduce_much)
+        time.sleep(0.5)  # Until the other has closed too.
+        measured.append(faults.free_bytes() - during)
+        time.sleep(0.2)
+    return measured[-1]
+
+
+@pytest.mark.gpu_alone
+def test_scratch_is_bounded_and_close_returns_it(pool):
+    job = pool.job(2)
+    workers = [pool.idle().start(scratch_bytes, {**job, "local_rank": rank}) for rank in (0, 1)]
+    for of_both in results(workers):
+        assert 2 * (100 << 20) < of_both < 2 * (128 << 20)
+
+
+def capture(comm):
+    import cupy
+
+    x = faults.ones(comm)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(ValueError, match="no graph can capture it"):
+            comm.all_reduce(x)
+        stream.end_capture()
+    faults.ones(comm)
+
+
+def test_bad_input_leaves_the_communicator_usable(pool):
+    run(pool, "ab", one_host.bad_arguments)
+    run(pool, "ab", capture)
+
+
+def test_without_the_cuda_transport_arrays_go_through_the_host(pool):
+    for (warning,) in run(pool, "ab", one_host.sum_and_warnings, transports="shm,tcp"):
+        assert "cuda is not among the transports" in warning

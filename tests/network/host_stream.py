@@ -1,0 +1,136 @@
+"""Stands in for a GPU's stream in calls across hosts, with the real schedules and the real engine.
+
+The calling thread takes the steps at once, on host memory, and the host's collectives stand in for
+the kernels. tests/gpu/test_gpu_hosts.py has the real thing.
+"""
+
+import ctypes
+import mmap
+import os
+import time
+
+import numpy as np
+from support.workers import PATIENCE, until
+
+from elastic_comm import _engine
+from elastic_comm.across.crossing import Room, agree
+from elastic_comm.across.schedules import Wish
+from elastic_comm.across.steps import DEPTH, Area, Copy, Fill, Hand, Take
+from elastic_comm.arrays import as_numpy
+from elastic_comm.collectives import Child
+from elastic_comm.host.fabric import GroupFabric
+
+READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
+
+
+def address_of(buffer):
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+class PretendedGpuMemory:
+    """Two mappings of one file. After `hide`, the processor faults on the one that devices know."""
+
+    def __init__(self, nbytes):
+        self._file, self.nbytes = os.memfd_create("pretended-gpu"), nbytes
+        os.ftruncate(self._file, nbytes)
+        self._shown, self._own = mmap.mmap(self._file, nbytes), mmap.mmap(self._file, nbytes)
+        self.address, self.own_address = address_of(self._shown), address_of(self._own)
+
+    def hide(self):
+        span = ctypes.c_void_p(self.address), ctypes.c_size_t(self.nbytes)
+        assert ctypes.CDLL(None).mprotect(*span, 0) == 0
+
+    def export(self):
+        return os.dup(self._file)
+
+    def write(self, offset, data):
+        self._own[offset : offset + len(data)] = data
+
+
+class HostStream:
+    """Takes the place of a dispatcher. `comm` makes the calls."""
+
+    def __init__(self, comm, box_bytes):
+        self._box_bytes, self._group = box_bytes, comm._usable_group()
+        self._boxes = _engine.Boxes(self._group.agent.engine, DEPTH, box_bytes)
+        self._ready, self._done = (
+            ctypes.c_uint64.from_address(self._boxes.address + offset)
+            for offset in (READY_OFFSET, DONE_OFFSET)
+        )
+        self._work, self._crossing, self._on_device = np.zeros(2 * box_bytes, np.uint8), None, 0
+        self.fault, self.on_step = ctypes.c_uint64(), lambda step: None
+        self.comm = Child(self, self._group)
+
+    def use_gpudirect(self, memory=None):
+        """Whether the probe has taken the memory."""
+        self._memory = memory = memory or PretendedGpuMemory(DEPTH * self._box_bytes)
+        if region := self._group.agent.links.rdma.gpudirect.probe(memory):
+            memory.hide()
+            self._boxes.add_device_outboxes(region)
+            self._on_device = memory.own_address
+        return region is not None
+
+    def move_to(self, comm):
+        self._group, self._crossing = comm._usable_group(), None
+        self.comm = Child(self, self._group)
+
+    def short_way(self, group):
+        return lambda *call: False
+
+    def run(self, group, call, timeout):
+        if self._crossing is None:
+            room = Room(self._box_bytes, self._work.nbytes)
+            self._crossing = agree(GroupFabric(group), call.signature, room, lambda island: True)
+        schedule, rounds = self._crossing.prepare(Wish.of(call), bool(self._on_device))
+        ticket, fault = self._ready.value + 1, ctypes.addressof(self.fault)
+        fed = self._boxes.submit(rounds, call.signature, ticket, fault, False, timeout or 30)
+        source, target = (view and as_numpy(view) for view in (call.input, call.output))
+        packed = [
+            view if view is None else np.require(view, None, "C") for view in (source, target)
+        ]
+        self._take(schedule.steps, call, ticket, *packed)
+        until(lambda: fed.wait(1), "the engine")
+        if fed.failed:
+            raise group.error(call.signature)
+        if packed[1] is not target and not (call.input is call.output and self._is_root(call)):
+            target[...] = packed[1]
+        return call.result
+
+    def _is_root(self, call):
+        return str(call.signature).startswith("broadcast") and call.signature.root == self.comm.rank
+
+    def _take(self, steps, call, ticket, source, target):
+        arrays = {Area.INPUT: source, Area.OUTPUT: target, Area.WORK: self._work}
+        starts = {area: array.ctypes.data for area, array in arrays.items() if array is not None}
+        sizes = dict.fromkeys(Area, self._box_bytes)
+        sizes |= {area: array.nbytes for area, array in arrays.items() if array is not None}
+
+        def address(at, nbytes=0):
+            assert at.offset + nbytes <= sizes[at.area], f"{at} is out of bounds"
+            return starts[at.area] + at.offset
+
+        for step in steps:
+            self.on_step(step)
+            offset = getattr(step, "round", 0) % DEPTH * self._box_bytes
+            outbox = self._boxes.address + FIRST_OFFSET + offset
+            if isinstance(step, Copy):
+                for row in range(step.rows):
+                    start = address(step.source.plus(row * step.source_pitch), step.nbytes)
+                    end = address(step.target.plus(row * step.target_pitch), step.nbytes)
+                    ctypes.memmove(end, start, step.nbytes)
+            elif isinstance(step, Fill):
+                starts |= {Area.OUTBOX: outbox, Area.DEVICE_OUTBOX: self._on_device + offset}
+            elif isinstance(step, Hand):
+                self._ready.value = ticket + step.round
+            elif isinstance(step, Take):
+                self._await_engine(ticket + step.round)
+                starts[Area.INBOX] = outbox + DEPTH * self._box_bytes
+            elif not self._group.generation.native.stopped:
+                island = self._crossing.island
+                island.group.run(step.as_call(call, island.rank, address), None)
+
+    def _await_engine(self, ticket):
+        deadline = time.monotonic() + PATIENCE
+        while self._done.value < ticket:
+            assert time.monotonic() < deadline, "the engine never let the stream go"
+            time.sleep(1e-4)

@@ -1,0 +1,138 @@
+"""The schedules of GPU calls across hosts and the engine's part in them, without a GPU."""
+
+import itertools
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from host_stream import HostStream
+from support.services import ControllerProcess
+from support.workers import PATIENT, Job, meet, results
+
+import elastic_comm as ec
+from elastic_comm.across.legs import Islands
+from elastic_comm.across.schedules import Setting, Wish, schedule
+from elastic_comm.across.steps import Copy, Hand
+from elastic_comm.algorithms.selection import Topology
+from elastic_comm.calls import Collective, Signature
+
+sys.path.append(str(Path(__file__).parents[1] / "worker"))
+from collective_cases import COLLECTIVES, Case, run_case
+
+BOX_BYTES = 32 << 10
+
+
+@pytest.fixture(scope="module")
+def controller():
+    with ControllerProcess("--heartbeat-timeout", PATIENT["heartbeat_timeout"]) as process:
+        yield process
+
+
+@pytest.fixture
+def job(controller):
+    with Job(controller.address, **PATIENT) as workers:
+        yield workers
+
+
+def on_host(host, function, *arguments):
+    with mock.patch("elastic_comm.host.links.memory_domain", lambda: host), ec.init() as comm:
+        return function(comm, *arguments)
+
+
+def run(job, hosts, *work):
+    """`hosts` has a letter for each rank."""
+    size = len(hosts)
+    return results([job.start(on_host, h, *work, init=False, host=h, size=size) for h in hosts])
+
+
+def every_collective(comm):
+    # As after joins, the ranks of a host are no neighbours.
+    stream = HostStream(comm.split(0, comm.rank % 2), BOX_BYTES)
+    kinds = [
+        {"rows": 0},
+        {"rows": 1, "op": "avg", "output": "absent"},
+        {"rows": 20_011, "op": "avg", "output": "aliased"},
+        {"rows": 17_001, "op": "min", "uneven": True, "layout": "strided"},
+    ]
+    for seed, (collective, kind) in enumerate(itertools.product(COLLECTIVES, kinds)):
+        case = Case(collective, np.dtype("i8"), root=seed % comm.size, seed=seed, **kind)
+        run_case(stream.comm, case)
+
+
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "aab", "aaabb", "abccc"])
+def test_every_collective_on_hosts_of_any_size(job, hosts):
+    run(job, hosts, every_collective)
+
+
+def count_bytes(comm, nbytes):
+    stream, x = HostStream(comm, BOX_BYTES), np.ones(nbytes // 4, np.float32)
+    stream.comm.all_reduce(x[:1])
+    recorder, sent = comm._worker.agent.engine.recorder, {}
+    block = x[: x.size // comm.size]
+    calls = {"all_reduce": x, "reduce_scatter": x, "all_gather": block, "broadcast": x}
+    for name, array in calls.items():
+        before = recorder.traffic()["tcp"][0]
+        getattr(stream.comm, name)(array)
+        sent[name] = recorder.traffic()["tcp"][0] - before
+    assert recorder.collectives()["broadcast", "cuda"][::2] == (1, nbytes)
+    return sent
+
+
+def test_only_the_least_possible_crosses_and_on_all_rails(job):
+    nbytes = 320 << 10
+    sent = run(job, "aaabb", count_bytes, nbytes)
+    totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
+    assert totals == {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "broadcast": 1}
+    assert [each["all_reduce"] * 2 / nbytes for each in sent] == [1, 1, 0, 1, 1]
+
+
+def one_fails(comm, last_round):
+    """Rank 0's kernels fail before it hands over that round, so what it has is garbage."""
+    stream, x = HostStream(comm, BOX_BYTES), np.ones(BOX_BYTES, np.int32)
+    stream.comm.all_reduce(x)
+    meet(comm.size)
+    if comm.rank == 0:
+        stream.on_step = lambda step: step == Hand(last_round) and setattr(stream.fault, "value", 1)
+    try:
+        stream.comm.all_reduce(x, timeout=0.5 if comm.rank == 0 else None)
+    except ec.Timeout:
+        return False
+    finally:
+        meet(comm.size)
+    return True
+
+
+@pytest.mark.parametrize(("last_round", "remote_succeeds"), [(3, False), (4, True)])
+def test_nobody_succeeds_on_the_data_of_a_failed_kernel(job, last_round, remote_succeeds):
+    assert run(job, "aab", one_fails, last_round) == [False, False, remote_succeeds]
+
+
+def one_deviates(comm, deviant):
+    stream, x = HostStream(comm, BOX_BYTES), np.ones(BOX_BYTES, np.int32)
+    stream.comm.all_reduce(x)
+    meet(comm.size)
+    # It is on no rail, and its first rounds are like the others'.
+    with pytest.raises(
+        ec.MismatchError, match=rf"rank {deviant} on a called all_reduce\(int32\[32767"
+    ):
+        stream.comm.all_reduce(x[: x.size - (comm.rank == deviant)])
+    meet(comm.size)
+
+
+def test_a_rank_that_only_its_island_hears_from_is_a_mismatch_for_all(job):
+    run(job, "aab", one_deviates, 1)
+
+
+@pytest.mark.parametrize("collective", [Collective.ALL_GATHER, Collective.REDUCE_SCATTER])
+def test_a_large_cluster_keeps_to_its_rails_and_takes_few_copies(collective):
+    hosts, rank = tuple(rank // 8 for rank in range(1024)), 515
+    islands = Islands(tuple(tuple(range(first, first + 8)) for first in range(0, 1024, 8)))
+    setting = Setting(rank, islands, Topology(hosts), 8 << 20, 15 << 20)
+    written = schedule(
+        setting, Wish(Signature(collective, elements=1 << 16), (), True, True, False)
+    )
+    (stage,) = written.leg.plan.stages
+    assert {r for send in stage.sends for r in send.ranks} == set(range(3, 1024, 8)) - {rank}
+    assert sum(isinstance(step, Copy) for step in written.steps) <= 12 * written.rounds
