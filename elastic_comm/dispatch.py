@@ -109,6 +109,11 @@ class Dispatcher:
         assert self._fabric is not None
         return self._fabric if group.is_whole else GroupFabric(group, self._fabric)
 
+    def adopt(self, child: Group) -> None:
+        """Collective, for the ranks of a child that `split` has just made."""
+        if self.cuda is not None and self._is_current(child):
+            self.cuda.adopt(self._fabric_of(child))
+
     def window(self, group: Group, shape: int | Sequence[int], dtype: Any) -> "Window":
         library, lengths, element = _describe_wish(shape, dtype)
         if not math.prod(lengths):
@@ -203,6 +208,9 @@ class Dispatcher:
     def finish(self, work: CallWork) -> Any:
         if isinstance(work.operation, Message):
             work.operation.finish(work)
+            # It stays in flight until the next sweep, and must not keep its array that long.
+            result, work.result = work.result, None
+            return result
         if not isinstance(work.operation, _engine.Operation):
             return work.result
         work.group.finish(work.operation, work.description)

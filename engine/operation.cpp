@@ -51,7 +51,9 @@ void Operation::prepare(std::shared_ptr<const Group> group, const Request& reque
     const bool sending = collective == Collective::kSend;
     kind = sending == (request.peer > group_->rank) ? kUpwards : kDownwards;
   }
-  bytes_ = std::max(request.input.size(), request.output.size());
+  // Of a message on the GPU, only a header comes this way.
+  bytes_ = peer_ >= 0 ? request.signature.elements * item_bytes(request.signature.dtype)
+                      : std::max(request.input.size(), request.output.size());
   enter(group_->id * kLaneKinds + kind, request.signature, request.timeout);
   begin_plan();
 }
