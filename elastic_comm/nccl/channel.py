@@ -14,11 +14,10 @@ from elastic_comm.cuda.driver import Device, DriverError, check, cu
 from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
 from elastic_comm.nccl.checks import Checks
 from elastic_comm.nccl.communicator import Communicator
+from elastic_comm.nccl.failures import BLAME_SECONDS
 from elastic_comm.nccl.library import NcclError
 
 PENDING_MAX = 1024
-# NCCL may see a peer's death or a differing call first, but the engine can say whose it was.
-BLAME_SECONDS = 0.25
 SOME_PEER = -1
 _SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 

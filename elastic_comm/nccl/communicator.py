@@ -60,8 +60,8 @@ class Communicator:
         self._lock, self._once = threading.Lock(), threading.Lock()
         self.parent: Communicator | None = None  # While this one is being made from it.
         self._child_handle: c_void_p | None = None  # Kept for as long as NCCL may write it.
-        self.may_yet_launch = False
-        self.is_gone = threading.Event()
+        self._may_yet_launch = False
+        self._is_gone = threading.Event()
 
     @property
     def is_aborted(self) -> bool:
@@ -115,10 +115,10 @@ class Communicator:
                 with contextlib.suppress(NcclError):
                     library.call("GroupEnd")
                 raise
-            self.may_yet_launch = True
+            self._may_yet_launch = True
             library.call("GroupEnd")
             self._finish(f"nccl{operations[0][0]}", patience)
-            self.may_yet_launch = False
+            self._may_yet_launch = False
 
     def new_id(self, parent: "Communicator | None", patience: Patience) -> bytes:
         """For `init`, or with a parent for `grow`."""
@@ -188,7 +188,7 @@ class Communicator:
             raise outcome[0]
 
     def abort(self) -> None:
-        """Never blocks. Its kernels end at once, but freeing it takes up to half a second."""
+        """Never blocks. Its kernels end at once, but freeing it waits for its host's peers."""
         if not self._once.acquire(blocking=False):
             return
         thread = threading.Thread(target=self._free, name="ec-nccl-abort", daemon=True)
@@ -198,6 +198,11 @@ class Communicator:
         except RuntimeError:  # The interpreter is ending, and starts no more threads.
             _aborting.discard(thread)
             self._free()
+
+    def await_silence(self) -> None:
+        """After an abort, waits until a launch that was cut short can no longer come about."""
+        if self._may_yet_launch:
+            self._is_gone.wait(ABORT_SECONDS)
 
     def _free(self) -> None:
         try:
@@ -212,14 +217,14 @@ class Communicator:
         except RuntimeError as problem:
             logger.warning("an NCCL communicator could not be freed: %s", problem)
         finally:
-            self.is_gone.set()
+            self._is_gone.set()
             _aborting.discard(threading.current_thread())
 
     def _let_go_of_child(self) -> None:
         """A child that is being made waits on its parent's sockets, which only that one can end."""
         if self._child_handle is not None:
             self.abort()
-            self.is_gone.wait(ABORT_SECONDS)
+            self._is_gone.wait(ABORT_SECONDS)
             return
         # A child that grows would go on using a parent that was freed.
         deadline = time.monotonic() + ABORT_SECONDS

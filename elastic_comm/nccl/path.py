@@ -15,21 +15,22 @@ from elastic_comm.calls import Collective, Purpose
 from elastic_comm.config import Config
 from elastic_comm.cuda import arrays
 from elastic_comm.cuda.driver import check, cu, device_at
+from elastic_comm.cuda.message import Message
 from elastic_comm.errors import ConfigError
 from elastic_comm.generation import Generation
 from elastic_comm.host.group import Group
 from elastic_comm.nccl import library, staging
-from elastic_comm.nccl.channel import BLAME_SECONDS, Channel, NcclOperation
+from elastic_comm.nccl.channel import Channel, NcclOperation
 from elastic_comm.nccl.communicator import (
-    ABORT_SECONDS,
     Aborted,
     Communicator,
     Patience,
     await_aborts,
-    wait_until,
 )
+from elastic_comm.nccl.failures import blame
 from elastic_comm.nccl.library import ID_BYTES, NcclError, Result
 from elastic_comm.nccl.succession import Greeting, Way, choose_way, introduce
+from elastic_comm.nccl.wire import MESSAGE_BYTES_MIN, Wire, WireMessage
 from elastic_comm.prepare import Call
 
 logger = logging.getLogger(__name__)
@@ -60,8 +61,9 @@ class NcclPath:
         )
         with self._gpu.setting_up():
             staging.load_kernels(device)
-        self._lock = threading.RLock()
+        self._lock, self._wires_lock = threading.RLock(), threading.RLock()
         self._channels: dict[weakref.ref[Group], Channel] = {}
+        self._wires: dict[tuple[Generation, int, bool], Wire] = {}
         self._heirloom: _Heirloom | None = None
         self._closed = False
 
@@ -74,18 +76,9 @@ class NcclPath:
 
     def submit(self, group: Group, call: Call, timeout: float, blocking: bool) -> NcclOperation:
         """Queues a call on the current stream."""
-        view, device = call.input or call.output, self._gpu.ordinal
-        assert view is not None
-        if view.device != device:
-            raise ValueError(
-                f"the array is on GPU {view.device}, but this communicator uses GPU {device}"
-            )
         with self._lock, self._gpu:
-            if self._closed:
-                raise group.error()
-            stream = arrays.current_stream(view)
-            _require_usable(stream)
-            with staging.staged(call, group.place, device, stream) as queue:
+            stream = self._stream_for(group, call)
+            with staging.staged(call, group.place, self._gpu.ordinal, stream) as queue:
                 channel = self._channel_for(group)
                 operation = NcclOperation(channel, call.signature, (group, call))
                 operation.timeout, operation.overlapped = timeout, not blocking and stream != 0
@@ -97,6 +90,42 @@ class NcclPath:
                     with channel.queueing(operation, stream):
                         _queue(channel, communicator, queue, stream)
         return operation
+
+    def message(self, group: Group, call: Call, timeout: float) -> Message | None:
+        """Starts a send or recv. None, at both ends alike, if it is to go another way."""
+        view, domains = call.input or call.output, group.topology.domains
+        is_near = "cuda" in self._config.transports and domains[call.peer] == domains[group.rank]
+        if view is None or view.nbytes < MESSAGE_BYTES_MIN or is_near:
+            return None
+        # Not the other lock, which a collective may hold while it waits for its peers.
+        with self._wires_lock, self._gpu:
+            stream = self._stream_for(group, call)
+            staging.layout_of(view)  # It may refuse, and then no peer must wait.
+            _, peer, is_sending = key = group.generation, group.members[call.peer], not call.output
+            if (wire := self._wires.get(key)) is None:
+                wire = self._wires[key] = Wire(
+                    self._library, self._gpu, group, peer, is_sending=is_sending
+                )
+            wire.add(message := WireMessage(group, call, stream, timeout))
+        if group.generation.native.stopped:
+            self.revoke(group.generation.number)
+        return message
+
+    def _stream_for(self, group: Group, call: Call) -> int:
+        view, device = call.input or call.output, self._gpu.ordinal
+        assert view is not None
+        if view.device != device:
+            raise ValueError(
+                f"the array is on GPU {view.device}, but this communicator uses GPU {device}"
+            )
+        if self._closed:
+            raise group.error()
+        stream = arrays.current_stream(view)
+        if check(cu.cuStreamIsCapturing(stream)):
+            raise ValueError("no graph can capture a call through NCCL: nothing checks a replay")
+        if stream == _PER_THREAD_STREAM:
+            raise ValueError("NCCL launches on a thread of its own, so not on a per-thread stream")
+        return stream
 
     def _channel_for(self, group: Group) -> Channel:
         channel = self._channels.get(weakref.ref(group))
@@ -208,25 +237,24 @@ class NcclPath:
         for channel in list(self._channels.values()):
             if channel.generation.number == generation:
                 channel.stop()
+        for key, wire in list(self._wires.items()):
+            if wire.generation.number == generation:
+                self._wires.pop(key, None)
+                wire.stop()
 
     def close(self) -> None:
         """Fails what is still queued."""
         for channel in list(self._channels.values()):
             channel.stop()
-        with self._lock:
+        with self._lock, self._wires_lock:
             self._closed = True
+            for wire in list(self._wires.values()):
+                wire.stop()
             for reference in list(self._channels):
                 self._end(reference)
             if self._heirloom is not None:
                 self._heirloom.communicator.abort()
         await_aborts()
-
-
-def _require_usable(stream: int) -> None:
-    if check(cu.cuStreamIsCapturing(stream)):
-        raise ValueError("no graph can capture a call through NCCL: a replay could not be checked")
-    if stream == _PER_THREAD_STREAM:
-        raise ValueError("NCCL launches on a thread of its own, so not on a per-thread stream")
 
 
 def _patience(group: Group, seconds: float) -> Patience:
@@ -242,21 +270,13 @@ def _patience(group: Group, seconds: float) -> Patience:
     return patience
 
 
-def _blame(generation: Generation, problem: BaseException) -> None:
-    """Stops the generation, unless a better reason does so in a moment."""
-    deadline = time.monotonic() + BLAME_SECONDS * isinstance(problem, NcclError)
-    wait_until(lambda: generation.native.stopped or time.monotonic() >= deadline, lambda: None)
-    if not generation.native.stopped:
-        generation.revoke_because(f"failed: {str(problem) or type(problem).__name__}")
-
-
 @contextlib.contextmanager
 def _failing(group: Group) -> Iterator[None]:
     """Peers wait for what the block does, so its failure is the generation's."""
     try:
         yield
     except BaseException as problem:
-        _blame(group.generation, problem)
+        blame(group.generation, problem)
         if isinstance(problem, Aborted | NcclError):
             raise group.error("the set-up of NCCL") from None
         raise
@@ -269,10 +289,8 @@ def _queue(channel: Channel, communicator: Communicator, queue: staging.Queue, s
             raise Aborted
         queue(functools.partial(communicator.launch, stream=stream, patience=channel.poll))
     except BaseException as problem:
-        _blame(channel.generation, problem)
+        blame(channel.generation, problem)
         communicator.abort()
-        # Once the call has ended, nothing may touch its arrays.
-        if communicator.may_yet_launch:
-            communicator.is_gone.wait(ABORT_SECONDS)
+        communicator.await_silence()
         if not isinstance(problem, Aborted | NcclError):
             raise

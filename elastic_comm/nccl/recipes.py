@@ -96,6 +96,10 @@ class Recipe:
                 return [("AllGather", (source, target, nbytes, _BYTES))] if nbytes else []
             case Collective.ALL_GATHER:
                 return self._spread(source, target)
+            case Collective.SEND:  # Among two ranks.
+                return [("Send", (source, nbytes, _BYTES, 1 - self._rank))]
+            case Collective.RECV:
+                return [("Recv", (target, nbytes, _BYTES, 1 - self._rank))]
             case Collective.GATHER:
                 return self._gather(source, target)
             case Collective.SCATTER:

@@ -34,7 +34,7 @@ def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue
     """Gives a function that queues the call. What can be refused is refused before that."""
     recipe = Recipe(call.signature, call.lengths, place)
     is_in_place = call.input is call.output
-    source, target = _layout(call.input), _layout(call.output)
+    source, target = layout_of(call.input), layout_of(call.output)
     source_bytes = _room(call.input) if source else 0
     target_bytes = _room(call.output) if target and not is_in_place else 0
     is_root = (
@@ -62,7 +62,7 @@ def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue
         yield queue
 
 
-def _layout(view: View | None) -> abi.Array | None:
+def layout_of(view: View | None) -> abi.Array | None:
     """None if NCCL can use it as it is."""
     if view is None or (view.contiguous and view.address % view.dtype.itemsize == 0):
         return None

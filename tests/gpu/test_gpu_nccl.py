@@ -10,7 +10,7 @@ from gpu_workers import keep_stream_busy
 from support.dtypes import DTYPES
 from support.nccl import LIBRARY, use_nccl, ways
 from support.services import ControllerProcess
-from support.workers import Job, die, freeze, hear, results, tell, until
+from support.workers import Job, die, freeze, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.calls import REDUCTIONS, Collective, Signature, code_of
@@ -140,6 +140,27 @@ def children_batches_and_messages(comm):
     assert set(total.get()) == {18} and set(left.get()) == {(comm.rank - 1) % 3 + 1}
 
 
+def large_messages(comm):
+    """Everybody receives first, and the child's message overtakes the parent's."""
+    import cupy
+
+    length, left, right = 300_000, (comm.rank - 1) % 3, (comm.rank + 1) % 3
+    child, x = comm.split(0), cupy.asarray(np.arange(2 * length) + comm.rank)
+    first, second = (cupy.asarray(np.zeros(n, int)) for n in (length, 2 * length))
+    works = [comm.recv(second[::2], left, blocking=False), comm.send(x[::2], right, blocking=False)]
+    assert_equal(total_of(comm, x[:3]), np.arange(3) * 3 + 3)
+    [work.wait() for work in works]
+    late = comm.send(x[length:], right, blocking=False)
+    with child.batch():
+        child.recv(first, left)
+        child.send(x[:length], right)
+    assert_equal(first.get(), np.arange(length) + left)
+    assert_equal(comm.recv(first, left).get(), np.arange(length, 2 * length) + left)
+    late.wait()
+    assert_equal(second.get(), np.where(np.arange(2 * length) % 2, 0, np.arange(2 * length) + left))
+    assert len(comm._dispatcher.nccl._wires) == 2
+
+
 def two_streams(comm):
     import cupy
 
@@ -164,7 +185,13 @@ def two_streams(comm):
 def everything(comm):
     for dtype, counts in itertools.product(("f4", "i2"), (None, [20_003, 0, 11])):
         every_collective(comm, dtype, counts)
-    for check in (every_type_and_reduction, views, children_batches_and_messages, two_streams):
+    for check in (
+        every_type_and_reduction,
+        views,
+        children_batches_and_messages,
+        large_messages,
+        two_streams,
+    ):
         check(comm)
     assert comm.async_error() is None
     calls, seconds, *_ = comm._worker.agent.engine.recorder.collectives()["scatter", "cuda"]
@@ -265,6 +292,30 @@ def misbehave(comm):
 
 def test_calls_that_differ_or_are_late_fail_with_the_reason(job):
     job.run(2, misbehave, **ON_GPU)
+
+
+def lose_a_message(comm):
+    import cupy
+
+    x = cupy.asarray(np.ones(1 << 20, np.float32))
+    with pytest.raises(ec.MismatchError, match=r"float32\[1048576\]"):
+        comm.send(x, 1) if comm.rank == 0 else comm.recv(x[1:], 0)
+    comm.shrink()
+    comm.send(x, 1) if comm.rank == 0 else comm.recv(x, 0)
+    meet(2)
+    if comm.rank == 0:
+        keep_stream_busy(2)
+        comm.send(x, 1, blocking=False)
+        time.sleep(0.1)
+        die()
+    with pytest.raises(ec.PeerLost, match="rank 0"):
+        comm.recv(x, 0)
+    comm.shrink()
+    ones(comm)
+
+
+def test_a_large_message_fails_with_the_reason(job):
+    job.start_all(2, lose_a_message, **ON_GPU)[1].result()
 
 
 def hand_on_garbage(comm):
