@@ -201,7 +201,9 @@ class Dispatcher:
     ) -> None:
         assert self._fabric is not None
         self._make_room()
-        if message := cuda.message(self._fabric, work.group, call, seconds, beside=beside):
+        message = self.nccl.message(work.group, call, seconds) if self.nccl else None
+        message = message or cuda.message(self._fabric, work.group, call, seconds, beside=beside)
+        if message:
             work.operation, work.deliver, work.on_done = message, message.deliver, self._forget
             self._in_flight[work] = None
 
