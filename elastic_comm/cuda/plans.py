@@ -25,6 +25,8 @@ PACKET_BYTES = 512 << 10
 FUSED_ONE_SHOT_BYTES = 2 << 20
 ONE_GPU_ONE_SHOT_BYTES = 4 << 20
 GATED_ONE_SHOT_BYTES = 96 << 20
+# Between so few that take turns, two-shot's further steps cost more than it saves at any size.
+GATED_ONE_SHOT_RANKS = 4
 # Half of what the copy engines stage through.
 COPY_SLOT_BYTES = 16 << 20
 
@@ -91,6 +93,8 @@ def geometry_for(
     peers = max(size - 1, 1)
     fused = ONE_GPU_ONE_SHOT_BYTES if on_one_gpu else FUSED_ONE_SHOT_BYTES
     one_shot = (GATED_ONE_SHOT_BYTES if takes_turns else fused) // peers
+    if takes_turns and size <= GATED_ONE_SHOT_RANKS:
+        one_shot = _ANY_SIZE
     # A kernel that waits for packets would use up its peer's turn.
     packets = -1 if takes_turns or forced in ("one_shot", "two_shot") else PACKET_BYTES // peers
     return Geometry(
