@@ -331,6 +331,7 @@ class Collectives(ABC):
         order = sorted((row[2], rank) for rank, row in enumerate(rows) if row[:2] == own[:2])
         members = [group.members[rank] for _, rank in order]
         child = Group(group.agent, generation, first_id + colors.index(color), members)
+        self._dispatcher.adopt(child)
         return Child(self._dispatcher, child)
 
     def empty(self, shape: int | Sequence[int], dtype: Any = np.float32) -> Any:
