@@ -11,9 +11,6 @@ from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.processes import Event, Process, Processes
 from elastic_comm.chaos.resources import Resources
 
-# A fork is ready at once, but CUDA takes seconds to start.
-SPARES = {"cpu": 1, "cuda": 4}
-
 
 @dataclass(eq=False)
 class Hand:
@@ -41,7 +38,7 @@ class Crew:
         taken = {hand.place for hand in self.working}
         place = next(number for number in itertools.count() if number not in taken)
         gpu = place % self._gpus if self._gpus else None
-        wanted = 1 + math.ceil(SPARES[self._options.device] / max(self._gpus, 1))
+        wanted = 1 + (math.ceil(self._options.spares / self._gpus) if self._gpus else 1)
         while len(spares := [hand for hand in self._spares if hand.gpu == gpu]) < wanted:
             self._spares.append(self._start(gpu))
         hand, hand.place = spares[0], place

@@ -9,6 +9,7 @@ PATIENCE_SECONDS = 30.0
 class Options:
     workers: int = 4  # On this host.
     hosts: int = 1
+    spares: int = 3  # Warming up on the GPU, since CUDA takes seconds to start.
     device: str = "cpu"
     shared_gpu: bool = False  # Other programs use it, so its free memory says nothing.
     message_bytes: int = 256 << 10

@@ -21,8 +21,8 @@ CASES = [case for case in cases("cuda", [Fault.KILL, Fault.FREEZE]) if case.twis
 
 @pytest.fixture(scope="module")
 def problems(request):
-    config, options = config_for(heartbeat_timeout=1.5), Options(workers=3, step_seconds=0.04)
-    return run_cases(selected(request, CASES), jobs=3, config=config, options=options)
+    config, options = config_for(heartbeat_timeout=1.5), Options(workers=3, spares=1)
+    return run_cases(selected(request, CASES), jobs=2, config=config, options=options)
 
 
 @pytest.mark.timeout(600)
