@@ -113,8 +113,9 @@ def _on_sigterm(*_: object) -> None:
 def close_all() -> None:
     error = getattr(sys, "last_value", None)
     uncaught = error if isinstance(error, BaseException) and not hasattr(sys, "ps1") else None
-    for comm in _open.copy():
-        comm.__exit__(None, uncaught, None)
+    for comm, worker in _open.copy().items():
+        cut_short = worker.exit_in_step if worker.loop_unfinished else None
+        comm.__exit__(None, uncaught or cut_short, None)
 
 
 def _disown_all() -> None:

@@ -55,6 +55,8 @@ class Worker:
         self.step_open = False
         self.loop_unfinished = False
         self.skipped_loops = False
+        # What ended a step of the latest loop. Python tells `atexit` of all errors but this kind.
+        self.exit_in_step: SystemExit | None = None
         self._listeners: list[_Listener] = []
         # Called on any thread when `usable_group` may have another answer than before.
         self.on_doubt: Callable[[], None] = lambda: None

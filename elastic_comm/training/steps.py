@@ -104,6 +104,8 @@ class Step:
         finally:
             if self._flags & _NO:
                 self._group.generation.native.set_discarding(False)
+        if isinstance(error, SystemExit):
+            self._loop.worker.exit_in_step = SystemExit(error.code)
         if not isinstance(error, CommError):
             # This rank is probably on its way out, and should not be counted into the next group.
             self._loop.worker.protocol.stop_recovering(withdraw=False)
@@ -141,6 +143,7 @@ class Loop:
             raise RuntimeError("steps() cannot be called inside another steps() loop")
         self._position = Position(worker.loops_begun, self._position.steps)
         worker.loops_begun += 1
+        worker.exit_in_step = None
         lifecycle.in_steps = worker.loop_unfinished = True
         if lifecycle.holder:
             lifecycle.position = self._position
