@@ -85,8 +85,7 @@ def why_failed(
     if run.outcome == pb.ENDED:
         return f"job {run.job} ended: {run.outcome_detail}"
     for exit in failures if is_over(run) else ():
-        # Survivors that had a step left to do would have gone on to a generation without it.
-        if _is_member(run, exit.launch_id) or (not run.members and _closed(exit)):
+        if _was_in_last_group(run, exit.launch_id) or (not run.members and _closed(exit)):
             return f"training finished, but then {exit.sentence}"
     # Workers on other hosts may still be closing.
     if run.outcome == pb.FINISHED or any(_closed(exit) and not exit.status for exit in last_exits):
@@ -102,6 +101,18 @@ def first_failure(exits: Sequence[Exit]) -> str | None:
 
 def _is_member(run: pb.Record, launch_id: str) -> bool:
     return any(member.launch_id == launch_id for member in run.members)
+
+
+def _was_in_last_group(run: pb.Record, launch_id: str) -> bool:
+    """Whether the others' scripts may have counted on it, say for saving the model.
+
+    Inside a loop the next generation forms by itself, even if no step is left to do in it.
+    """
+    idle_since = run.decided_in if run.in_steps and run.decided_in else run.generation
+    return _is_member(run, launch_id) or any(
+        each.member.launch_id == launch_id and each.generation >= idle_since
+        for each in run.departures
+    )
 
 
 def _closed(exit: Exit) -> bool:

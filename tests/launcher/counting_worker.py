@@ -31,9 +31,11 @@ with ec.init() as comm:
             if comm.size != size:
                 size = comm.size
                 print(f"pid {os.getpid()} is one of {size}")
+            if trouble == ["fails-early-close"] and comm.rank == 1 and finish.exists():
+                time.sleep(1.5)  # Meanwhile rank 0 fails, and a generation forms without it.
     print("trained")
     saves = comm.rank == 0
-    if saves and trouble == ["fails-before-close"]:
+    if saves and trouble in (["fails-before-close"], ["fails-early-close"]):
         raise OSError("the disk is full")
     if saves and trouble == ["freezes-before-close"]:
         os.kill(os.getpid(), signal.SIGSTOP)

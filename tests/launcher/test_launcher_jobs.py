@@ -127,12 +127,13 @@ def test_gathering_that_cannot_complete_is_stopped(tmp_path, status):
     assert "needs 2 workers to start" in run.last_words
 
 
-@pytest.mark.parametrize("when", ["before", "after"])
-@pytest.mark.parametrize("how", ["fails", "freezes"])
-def test_a_failure_after_training_is_no_success(default_heartbeat, finish, how, when):
+@pytest.mark.parametrize(
+    "trouble", ["fails-early", "fails-before", "fails-after", "freezes-before", "freezes-after"]
+)
+def test_a_failure_after_training_is_no_success(default_heartbeat, finish, trouble):
     finish.touch()
     with Command(
-        "run", "-n", 2, "--grace-period", 0.2, WORKER, finish, f"{how}-{when}-close"
+        "run", "-n", 2, "--grace-period", 0.2, WORKER, finish, f"{trouble}-close"
     ) as run:
         assert run.wait() == 1
     assert "training finished, but then worker" in run.last_words
