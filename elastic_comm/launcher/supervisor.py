@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import functools
 import logging
-import os
 import signal
 import time
 from collections import deque
@@ -12,9 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
-from elastic_comm.config import PREFIX, Config
+from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.launcher import client, policy, torchrun
+from elastic_comm.launcher.environment import common_environment
+from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.launcher.waits import all_done, is_set_within, track
 from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
 from elastic_comm.proto import control_pb2 as pb
@@ -70,8 +71,7 @@ class Launcher:
         self._nodes = nodes or torchrun.Nodes()
         self._group_failure: policy.Exit | None = None  # What broke a fixed process group.
         self._group_restarts = 0
-        self._run = pb.Record(job=config.job)  # All that is known of the run.
-        self._earlier_run_id = ""  # The job's last run before this launch.
+        self._runs = OwnRun(config.job)
         self._over_since: float | None = None
         self._stop_reason: str | None = None
         self._open_places = workers
@@ -142,6 +142,10 @@ class Launcher:
             worker.send_signal(signal.SIGKILL)
 
     @property
+    def _run(self) -> pb.Record:
+        return self._runs.record
+
+    @property
     def _launch_ids(self) -> set[str]:
         return {worker.launch_id for worker in self.workers.values()}
 
@@ -176,36 +180,18 @@ class Launcher:
             )
         job = await client.job_status(self.config)
         if policy.is_live(job):
-            self._run = job.record
+            self._runs.record = job.record
         else:
-            self._earlier_run_id = job.record.run_id
+            self._runs.earlier_id = job.record.run_id
             self.had_finished = job.record.outcome == pb.FINISHED
             size = self.config.size or self._count * self._nodes.count
             self.config = dataclasses.replace(self.config, size=size)
 
     def _environment(self, local_rank: int) -> dict[str, str]:
         config, nodes = self.config, self._nodes.count
-        # With a controller of its own, each host would train a job of its own.
-        unreachable = self.embedded and nodes > 1
-        settings = {
-            "CONTROLLER": None if unreachable else config.controller,
-            "JOB": config.job,
-            "SIZE": self._count * nodes if unreachable else config.size,
-            "MIN_SIZE": config.min_size,
-            "MAX_SIZE": config.max_size,
-            "RUN_ID": self._run.run_id if self._run.generation else config.run_id,
-            "LEAVE_ON_SIGTERM": 1,
-        }
-        if self.embedded and not unreachable:
-            settings["TLS"] = 0  # Whatever the settings say of a cluster's controller.
-        threads = max(1, len(os.sched_getaffinity(0)) // self._count)
-        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONUNBUFFERED": "1"}
-        for name, value in settings.items():
-            environment.pop(PREFIX + name, None)
-            if value is not None:
-                environment[PREFIX + name] = str(value)
-        for name in torchrun.GLOBAL_VARIABLES:
-            environment.pop(name, None)
+        if self._run.generation:
+            config = dataclasses.replace(config, run_id=self._run.run_id)
+        environment = common_environment(config, self._count, nodes, embedded=self.embedded)
         if self._is_only_launcher or nodes > 1:
             environment |= self._rendezvous.global_variables(local_rank)
         restarts = self._group_restarts, self._max_restarts
@@ -252,7 +238,7 @@ class Launcher:
             others_run = any(each.status is None for each in self.workers.values())
             if not others_run or await is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
                 break
-        self._note_reply(reply)
+        self._follow(self._runs.note_reply(reply))
         exit = policy.Exit(worker.launch_id, status, f"{worker} {detail}", reply.reason)
         if status:
             self.failure_count += not worker.terminating
@@ -310,30 +296,10 @@ class Launcher:
         self._group_failure = None
         return True
 
-    def _note_reply(self, reply: pb.ExitReply) -> None:
-        if not reply.run_id:
-            return
-        run = pb.Record(job=self.config.job, run_id=reply.run_id)
-        if reply.run_id == self._run.run_id:
-            run.CopyFrom(self._run)
-        run.generation = max(run.generation, 1)
-        run.outcome, run.outcome_detail = reply.outcome, reply.outcome_detail
-        self._note_run(run, has_our_worker=bool(reply.reason))
-
-    def _note_run(self, run: pb.Record, has_our_worker: bool) -> None:
-        """A job's name is used again and again, so not every run under it is this launch's."""
-        known = self._run
-        if run.run_id == known.run_id:
-            is_news = run.outcome != pb.RUNNING or known.outcome == pb.RUNNING
-        else:
-            is_first = not known.generation and run.run_id != self._earlier_run_id
-            is_news = has_our_worker or is_first
-        if not (is_news and run.run_id):
-            return
-        self._run = run
-        if run.outcome != pb.RUNNING:
+    def _follow(self, is_news: bool) -> None:
+        if is_news and self._run.outcome != pb.RUNNING:
             self._no_more_workers.set()
-        elif not (self._stop_reason or self._killed.is_set()):
+        elif is_news and not (self._stop_reason or self._killed.is_set()):
             self._no_more_workers.clear()  # A script may do one run after another.
 
     async def _refresh(self) -> pb.JobStatus | None:
@@ -345,7 +311,7 @@ class Launcher:
         except ConnectionError:
             return None
         listed = {member.launch_id for member in job.record.members}
-        self._note_run(job.record, has_our_worker=bool(listed & self._launch_ids))
+        self._follow(self._runs.note(job.record, has_our_worker=bool(listed & self._launch_ids)))
         return job
 
     async def _watch_job(self) -> None:

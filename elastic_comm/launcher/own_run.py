@@ -1,0 +1,32 @@
+"""Which run is a launch's own. A job's name is used again and again, so not every run is."""
+
+from elastic_comm.proto import control_pb2 as pb
+
+
+class OwnRun:
+    """Each method says whether it has learned something of that run."""
+
+    def __init__(self, job: str) -> None:
+        self.record = pb.Record(job=job)  # All that is known of it.
+        self.earlier_id = ""  # Of the job's last run before this launch.
+
+    def note_reply(self, reply: pb.ExitReply) -> bool:
+        run = pb.Record(job=self.record.job, run_id=reply.run_id)
+        if reply.run_id == self.record.run_id:
+            run.CopyFrom(self.record)
+        run.generation = max(run.generation, 1)
+        run.outcome, run.outcome_detail = reply.outcome, reply.outcome_detail
+        return self.note(run, has_our_worker=bool(reply.reason))
+
+    def note(self, run: pb.Record, has_our_worker: bool) -> bool:
+        known = self.record
+        if not run.run_id:
+            return False
+        if run.run_id == known.run_id:
+            is_news = run.outcome != pb.RUNNING or known.outcome == pb.RUNNING
+        else:
+            is_first = not known.generation and run.run_id != self.earlier_id
+            is_news = has_our_worker or is_first
+        if is_news:
+            self.record = run
+        return is_news
