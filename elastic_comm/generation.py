@@ -56,6 +56,7 @@ class Generation:
         self.min_size = record.spec.min_size
         self.link_timeout = LINK_TIMEOUT_FACTOR * record.spec.heartbeat_timeout
         self.links_due = time.monotonic() + 2 * self.link_timeout
+        self._links_checked = False
         self.departed: set[str] = set()
         self.next_group_id = 1
         self.told: pb.Fault | None = None  # The cause, where the engine's would say less.
@@ -91,11 +92,19 @@ class Generation:
         """Whether every standing link is up, or no longer worth waiting for."""
         if self.native.stopped or time.monotonic() >= self.links_due:
             return True
+        return not self._unlinked()
+
+    def take_overdue_peers(self) -> list[str]:
+        """Once, when the standing links are due: the members that have none to this rank."""
+        if self._links_checked or self.native.stopped or time.monotonic() < self.links_due:
+            return []
+        self._links_checked = True
+        return self._unlinked()
+
+    def _unlinked(self) -> list[str]:
         linked = self.native.linked()
-        return all(
-            rank in linked or self.member_ids[rank] in self.departed
-            for rank in self.standing_links()
-        )
+        peers = (self.member_ids[rank] for rank in self.standing_links() if rank not in linked)
+        return [peer for peer in peers if peer not in self.departed]
 
     def note_child(self, group_id: int, members: Sequence[int]) -> None:
         self.children[group_id] = members

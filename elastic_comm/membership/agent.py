@@ -235,6 +235,9 @@ class Agent:
                 timer = self._loop.call_later(POLL_SECONDS, self._wake.set)
                 await self._wake.wait()
                 timer.cancel()
+                # Higher ranks dial, so nothing else would notice one that died before it could.
+                for peer in self.generation.take_overdue_peers() if self.generation else ():
+                    self._on_sighting(peer, pb.Sighting.SILENT)
                 self.on_event()
         except Exception as problem:
             log.exception("the control thread failed")
