@@ -86,6 +86,7 @@ async def _run_job(share, problems, config, options, leftovers):
             while not (found := await _play(director, case, baseline, leftovers)):
                 if not share or share[0].twist == "founder":
                     break
+                print(case, "passed", flush=True)
                 problems[case], case = [], share.pop(0)
         if director.audit.transports != {"shm" if on_gpu else transport}:
             found.append(f"the data went over {director.audit.transports}")

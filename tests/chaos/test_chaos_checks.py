@@ -113,7 +113,9 @@ def draw(seed, workers, count):
         episodes.append(episode := schedule.next(size))
         struck = bool(episode.first) + bool(episode.fault)
         assert struck < size, "somebody must be left alone"
-        size += episode.joiner - bool(episode.first) - bool(episode.fault and episode.fault.is_final)
+        size += (
+            episode.joiner - bool(episode.first) - bool(episode.fault and episode.fault.is_final)
+        )
         assert max(workers - 2, 1) <= size <= workers + 1
     return episodes
 

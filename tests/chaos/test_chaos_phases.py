@@ -1,11 +1,16 @@
 """A real process is killed or frozen at each named phase, on each transport of the host."""
 
 import base64
+import json
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from phase_cases import cases, config_for, require_passed, run_cases, selected
-from support.services import ControllerProcess, Etcd, http_get
+from phases_in_guest import RDMA, RESULTS
+from support.services import ControllerProcess, Etcd, http_get, require_program
 
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.phases import PHASES
@@ -51,6 +56,16 @@ def mild(request, tmp_path_factory):
     return run_on_etcd(selected(request, MILD), tmp_path_factory.mktemp("etcd"))
 
 
+@pytest.fixture(scope="module")
+def on_soft_roce(request, tmp_path_factory):
+    require_program("qemu-system-x86_64", "see tests/network/rxe-vm.sh")
+    here, folder = Path(__file__).parent, tmp_path_factory.mktemp("guest")
+    guest = ["env", "RXE_VM_TIMEOUT=3000", here.parent / "network" / "rxe-vm.sh"]
+    script = [sys.executable, here / "phases_in_guest.py", *map(str, selected(request, RDMA))]
+    subprocess.run([*guest, *script], cwd=folder, check=True)
+    return json.loads((folder / RESULTS).read_text())
+
+
 @pytest.mark.parametrize("name", PHASES)
 def test_each_phase_names_a_function(name):
     assert callable(getattr(*owner_of(PHASES[name].point)))
@@ -68,3 +83,10 @@ def test_a_kill_or_a_long_freeze(harsh, case):
 @pytest.mark.parametrize("case", MILD, ids=str)
 def test_a_leave_or_a_shorter_freeze(mild, case):
     require_passed(mild, case)
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3100)
+@pytest.mark.parametrize("case", RDMA, ids=str)
+def test_on_rdma(on_soft_roce, case):
+    require_passed(on_soft_roce, str(case))

@@ -132,9 +132,7 @@ def test_gathering_that_cannot_complete_is_stopped(tmp_path, status):
 )
 def test_a_failure_after_training_is_no_success(default_heartbeat, finish, trouble):
     finish.touch()
-    with Command(
-        "run", "-n", 2, "--grace-period", 0.2, WORKER, finish, f"{trouble}-close"
-    ) as run:
+    with Command("run", "-n", 2, "--grace-period", 0.2, WORKER, finish, f"{trouble}-close") as run:
         assert run.wait() == 1
     assert "training finished, but then worker" in run.last_words
 
