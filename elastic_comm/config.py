@@ -93,6 +93,7 @@ class Config:
     address: str | None = field(default=None, metadata=_NAME)
     interface: str | None = field(default=None, metadata=_by(parsers.name_filter(ports=False)))
     port_range: tuple[int, int] | None = field(default=None, metadata=_by(parsers.port_range))
+    tcp_streams: int | None = field(default=None, metadata=_by(parsers.integer(1, 16)))
     ib_hca: str | None = field(default=None, metadata=_by(parsers.name_filter(ports=True)))
     ib_gid_index: int | None = field(default=None, metadata=_by(parsers.integer(0, 255)))
     ib_service_level: int = field(default=0, metadata=_by(parsers.integer(0, 15)))
