@@ -40,7 +40,11 @@ class Transfer:
         self.header: _engine.Operation
         self.is_queued = self.is_done = self.failed = False
         self.nbytes, self._item_bytes = view.nbytes, view.dtype.itemsize
-        self._group, self._call, self._timeout = group, Call(call.signature, peer=call.peer), timeout
+        self._group, self._call, self._timeout = (
+            group,
+            Call(call.signature, peer=call.peer),
+            timeout,
+        )
         # A small message that finds no cell travels behind its header.
         self._bytes = np.empty(_HEADER.size + self.is_small * view.nbytes, np.uint8)
         self.inline = self._bytes[_HEADER.size :]

@@ -6,9 +6,14 @@ The algorithm is the one that a worker chooses, at the cluster's rates.
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from elastic_comm.algorithms.catalogue import ALGORITHMS
+from elastic_comm.algorithms.cost import Estimate
+from elastic_comm.algorithms.routes import Link
 from elastic_comm.algorithms.selection import Offer, best_offer, parts_of
+from elastic_comm.algorithms.topology import Network, Topology
 from elastic_comm.calls import ROOTED, TYPE_NAMES, Collective, Signature
 from elastic_comm.cuda import abi, plans
 from elastic_comm.errors import ConfigError
@@ -28,8 +33,11 @@ KERNEL_NANOSECONDS = 5_000
 BARRIER_NANOSECONDS = 2_000
 COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
+# The room for a round across hosts, as in across/boxes.py without GPUDirect.
+BOX_BYTES, WORK_BYTES = 8 << 20, 15 << 20
 
 _WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
+_WITH_KERNELS = (*_WHOLE, Collective.ALL_GATHER, Collective.REDUCE_SCATTER)  # Across hosts.
 _TO_ROOT = (Collective.REDUCE, Collective.GATHER)
 
 
@@ -43,15 +51,19 @@ class Prediction(NamedTuple):
 
 def why_through_host(cluster: Cluster) -> str:
     """Empty where GPU arrays take the kernels."""
-    reasons = {
-        "the ranks are on several hosts": cluster.hosts > 1,
-        f"there are more than {abi.RANKS_MAX} ranks": cluster.size > abi.RANKS_MAX,
-        "no ring of the GPUs has peer access all round": not all(
-            itertools.starmap(has_peer_access, _neighbours(_ring(cluster.gpus)))
-        ),
-        "cuda and shm are not both among the transports": {"cuda", "shm"} - {*cluster.transports},
-    }
-    return next((reason for reason, holds in reasons.items() if holds), "")
+    if "cuda" not in cluster.transports:
+        return "cuda is not among the transports"
+    if not _spans_islands(cluster) and not _have_a_ring(cluster.gpus):
+        return "no ring of the GPUs has peer access all round"
+    return ""
+
+
+def _spans_islands(cluster: Cluster) -> bool:
+    return cluster.size > abi.RANKS_MAX or any(cluster.topology.domains)
+
+
+def _have_a_ring(gpus: Sequence[Gpu]) -> bool:
+    return all(itertools.starmap(has_peer_access, _neighbours(_ring(gpus))))
 
 
 def predict(
@@ -66,15 +78,21 @@ def predict(
     block = nbytes if collective in _WHOLE else max(nbytes // cluster.size, 1)
     if collective is Collective.BARRIER:
         nbytes, block, on_gpu = 0, 0, False
-    if on_gpu and not why_through_host(cluster):
+    on_stream = on_gpu and not why_through_host(cluster)
+    if on_stream and not _spans_islands(cluster):
         algorithm, nanoseconds = _in_kernel(cluster.gpus, collective, block, forced)
         return Prediction(nbytes, "kernels", algorithm, nanoseconds / 1e9)
-    path = "host"
+    path = "rails" if on_stream else "host"
     try:
+        if on_stream:
+            algorithm, nanoseconds = _across(cluster, collective, block, narrow, forced)
+            return Prediction(nbytes, path, algorithm, nanoseconds / 1e9)
         offer = best_offer(collective, cluster.topology, nbytes=block, narrow=narrow, forced=forced)
+    except ConfigError:  # Of the description, not of the call.
+        raise
     except ValueError as refusal:
         return Prediction(nbytes, path, "none", None, str(refusal))
-    nanoseconds = _on_host(cluster, collective, offer, block)
+    nanoseconds = _on_host(cluster.topology, collective, offer, block)
     if on_gpu:
         # One side of these is only the rank's own block.
         in_blocks = collective not in (*_WHOLE, Collective.ALL_TO_ALL)
@@ -83,10 +101,47 @@ def predict(
     return Prediction(nbytes, path, offer.algorithm.name, nanoseconds / 1e9)
 
 
-def _on_host(cluster: Cluster, collective: Collective, offer: Offer, block: int) -> float:
-    topology, algorithm = cluster.topology, offer.algorithm
-    chunk_bytes = -(-block // parts_of(algorithm, collective, topology))
-    return algorithm.estimate(topology).nanoseconds(chunk_bytes, offer.slice_bytes)
+def _on_host(topology: Topology, collective: Collective, offer: Offer, block: int) -> float:
+    chunk_bytes = -(-block // parts_of(offer.algorithm, collective, topology))
+    return offer.algorithm.estimate(topology).nanoseconds(chunk_bytes, offer.slice_bytes)
+
+
+def _across(
+    cluster: Cluster, collective: Collective, block: int, narrow: bool, forced: str
+) -> tuple[str, float]:
+    """Kernels within each host, copies and the network work side by side, on successive rounds."""
+    topology, gpus, size = cluster.topology, cluster.gpus, cluster.size
+    has_islands = "shm" in cluster.transports and 1 < len(gpus) <= abi.RANKS_MAX
+    has_islands = has_islands and collective in _WITH_KERNELS and _have_a_ring(gpus)
+    rails = min(topology.host_sizes) if has_islands else 1
+    copied = block if collective in _WHOLE else block * size // rails
+    if collective in _WHOLE:
+        share = copied = -(-block // rails)
+        rounds = max(-(-block // (rails * min(BOX_BYTES, WORK_BYTES // rails))), 1)
+        chosen_on = priced_on = topology
+        if has_islands:
+            network = topology.network
+            chosen_on = Topology(tuple(range(cluster.hosts)), network=network)
+            gbits = min(network.rank_gbits, network.host_gbits / rails)
+            priced_on = replace(chosen_on, network=Network(network.rdma, gbits, gbits))
+    else:
+        share, chosen_on, priced_on = block, topology, topology
+        rounds = max(-(-block * size // (WORK_BYTES if has_islands else BOX_BYTES)), 1)
+    piece = -(-share // rounds)
+    if has_islands and collective not in _WHOLE:
+        algorithm = next(a for a in ALGORITHMS[collective] if a.name == "hierarchical")
+        legs = [leg for leg in algorithm.route.legs(topology) if leg.link is Link.NETWORK]
+        name = algorithm.name
+        wire = Estimate(algorithm.phases(legs), topology.network).nanoseconds(piece, max(piece, 1))
+    else:
+        offer = best_offer(collective, chosen_on, nbytes=piece, narrow=narrow, forced=forced)
+        name, wire = offer.algorithm.name, _on_host(priced_on, collective, offer, piece)
+    rate = LINK_EFFICIENCY * min(map(_pcie_gbytes, gpus))
+    on_stream = 2 * COPY_NANOSECONDS + 2 * copied / rounds / rate
+    if has_islands:
+        local = block if collective in _WHOLE else block * size // len(gpus)
+        on_stream += _in_kernel(gpus, collective, -(-local // rounds), "auto")[1]
+    return name, wire + on_stream + (rounds - 1) * max(wire, on_stream)
 
 
 def _in_kernel(

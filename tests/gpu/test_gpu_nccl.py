@@ -15,6 +15,7 @@ from support.workers import Job, die, freeze, hear, meet, results, tell, until
 import elastic_comm as ec
 from elastic_comm.calls import REDUCTIONS, Collective, Signature, code_of
 from elastic_comm.nccl import library
+from elastic_comm.nccl.communicator import ABORT_SECONDS, Communicator
 from elastic_comm.nccl.recipes import is_native
 
 pytestmark = pytest.mark.gpu
@@ -253,6 +254,50 @@ def test_training_goes_on_through_a_loss_and_a_join(job, fault):
     assert seen == [3, 2, 3]
     expected = ["init", "shrink" if fault == "leave" else "init", "grow" if can_grow else "init"]
     assert found == {way: expected.count(way) for way in expected}
+
+
+def die_while_making(comm, way):
+    """The others are inside NCCL by then."""
+
+    def doom():
+        if comm.joined_late if way == "grow" else comm.rank == 1:
+            setattr(Communicator, way, lambda *_: time.sleep(0.3) or die())
+
+    if way == "init":
+        doom()
+    elif comm.joined_late:
+        doom()
+        tell()
+        comm.grow()
+    else:
+        ones(comm)
+        doom()
+        meet(comm.size)
+        if way == "shrink" and comm.rank == 2:
+            return None
+        if way == "grow":
+            tell()
+            hear()
+        comm.grow() if way == "grow" else comm.shrink(exclude=[2])
+    with pytest.raises(ec.PeerLost):
+        ones(comm)
+    comm.shrink()
+    ones(comm)
+    began = time.monotonic()
+    comm.close()
+    return time.monotonic() - began
+
+
+@pytest.mark.parametrize("way", ["init", "shrink", "grow"])
+def test_a_rank_that_dies_while_a_communicator_is_made_holds_nobody_up(job, way):
+    if not library.load(LIBRARY).has(f"Comm{way.title()}") and way != "init":
+        pytest.skip(f"this NCCL cannot {way}")
+    workers = job.start_all(2 + (way == "shrink"), die_while_making, way, **ON_GPU)
+    if way == "grow":
+        [worker.hear() for worker in workers]
+        job.start(die_while_making, way, **ON_GPU).hear()
+        [worker.tell() for worker in workers]
+    assert workers[0].result() < ABORT_SECONDS, "an abort did not end"
 
 
 DEVIATIONS = {

@@ -43,7 +43,7 @@ def test_the_kernels_run_only_where_the_gpu_path_takes_them(pcie):
     assert why_through_host(Cluster(NVSWITCH, 8, ALL)) == ""
     assert why_through_host(Cluster(without_peers, 4, ALL)) == ""
     assert "peer access" in why_through_host(Cluster(without_peers, 5, ALL))
-    assert "several hosts" in why_through_host(Cluster(NVSWITCH, 9, ALL))
+    assert predict(Cluster(NVSWITCH, 9, ALL), Collective.ALL_REDUCE, MIB).path == "rails"
     assert "transports" in why_through_host(Cluster(NVSWITCH, 8, ("shm", "tcp")))
 
 
@@ -77,7 +77,14 @@ def test_no_all_reduce_beats_the_network(size, rails):
     floor = 2 * (hosts - 1) / hosts * GIB * 8 / (rails * gbits * 1e9)
     for forced in ("auto", "ring", "tree", "hierarchical"):
         machine = with_rails(NVSWITCH, rails, gbits)
-        assert seconds(machine, size, on_gpu=False, forced=forced) > floor
+        for on_gpu in (False, True):
+            assert seconds(machine, size, on_gpu=on_gpu, forced=forced) > floor
+
+
+@pytest.mark.parametrize("collective", [*ALGORITHMS][1:], ids=lambda c: c.name.lower())
+def test_across_hosts_the_stream_beats_copying_the_whole_array(collective):
+    times = (seconds(NVSWITCH, 32, GIB, each, collective) for each in (ALL, ALL[1:]))
+    assert 0 < next(times) < next(times)
 
 
 def test_rails_help_where_several_ranks_of_a_host_send():
@@ -113,5 +120,5 @@ def test_the_rails_are_those_that_workers_take(dgx, monkeypatch):
 def test_a_call_that_the_engine_would_refuse_gets_no_time():
     cluster = Cluster(NVSWITCH, 32768, ALL)
     assert predict(cluster, Collective.ALL_GATHER, GIB).seconds > 0
-    refused = predict(cluster, Collective.ALL_GATHER, 1024 * GIB)
+    refused = predict(cluster, Collective.ALL_GATHER, 1024 * GIB, on_gpu=False)
     assert refused.seconds is None and "more transfers at once" in refused.note

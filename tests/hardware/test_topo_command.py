@@ -154,7 +154,7 @@ def test_a_prediction_is_labelled_and_names_the_path(topo):
     text = topo("--like", "nvswitch", "--gpus", 32768, "--rails", 4, "--gbits", 200)
     assert "PREDICTION: all_reduce among 32,768 ranks on 4,096 hosts like nvswitch" in text
     assert "Predicted by a model, not measured" in text
-    assert "since the ranks are on several hosts" in text
+    assert " rails " in text and "copied to the host" not in text
     data = json.loads(topo("--like", "pcie", "--gpus", 8, "--sizes", "1K,128K,1G", "--json"))
     calls = data["prediction"]["calls"]
     assert [(call["path"], call["algorithm"]) for call in calls] == [
