@@ -17,6 +17,7 @@ from gpu_peers import (
     in_processes,
     join,
     name_the_gpus,
+    processes,
     run_parts,
     show,
     spread,
@@ -136,6 +137,7 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     options = parser.parse_args()
     name_the_gpus()
+    processes.set_forkserver_preload(["cupy"])
     with controller() as options.controller:
         run_parts(PARTS, options.parts, options)
 

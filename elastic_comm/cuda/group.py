@@ -5,6 +5,7 @@ import ctypes
 import os
 import struct
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _NOT_ENABLED = "cuda is not among its transports"
 _PROCESS = uuid.uuid4().bytes
 # The ranks that one reaches, as bits, and why it does not reach the others.
 _OUTCOME = struct.Struct("<I160s")
+_in_process: "weakref.WeakSet[Scratches]" = weakref.WeakSet()
 
 
 class Unavailable(Exception):
@@ -40,13 +42,14 @@ class _Greeting(NamedTuple):
     scratch_bytes: int
     epoch: int
     multiprocessors: int
+    crowd: int  # Ranks of the generation in its context, in this group or not, as far as it knows.
     blocks_max: int
     wait: int
     protocol: int
     has_regions: bool
 
 
-_GREETING = struct.Struct("<16s16sQQIIIBB?")
+_GREETING = struct.Struct("<16s16sQQIIIIBB?")
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,8 @@ class Scratches:
         self._descriptor = self.own.export()
         self._offered_in: Fabric | None = None
         self._by_member: dict[str, DeviceMemory] = {}
+        self.member_id = ""
+        _in_process.add(self)
 
     def offer(self, fabric: Fabric) -> None:
         self._offered_in = fabric
@@ -90,7 +95,7 @@ class Scratches:
             raise Unavailable(f"it has more than {abi.RANKS_MAX} ranks")
         self.offer(fabric)
         with _board_on_offer(fabric) as fetch_board, contextlib.ExitStack() as undo:
-            rows = fabric.exchange(signature, self._greet(seat))
+            rows = fabric.exchange(signature, self._greet(fabric, seat))
             ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
             reached, problem = self._map_all(fabric, ranks, seat)
             geometry, gates = _geometry(fabric.rank, ranks), None
@@ -135,8 +140,9 @@ class Scratches:
         traits = _takes_turns(ranks), shares_context, has_threads, is_connected
         return Group(fabric, seat, geometry, parameters, board, gates, *traits)
 
-    def _greet(self, seat: Seat) -> bytes:
-        config = self._config
+    def _greet(self, fabric: Fabric, seat: Seat) -> bytes:
+        config, self.member_id = self._config, fabric.member_ids[fabric.rank]
+        here = {other.member_id for other in _in_process.copy() if other._device is self._device}
         protocol = config.cuda_protocol
         if protocol == "auto" and config.algo in ("one_shot", "two_shot"):
             protocol = config.algo
@@ -147,6 +153,7 @@ class Scratches:
             scratch_bytes=self.own.nbytes,
             epoch=seat.parameters.epoch,
             multiprocessors=self._device.multiprocessors,
+            crowd=len(here.intersection(fabric.whole.member_ids)),
             blocks_max=config.cuda_blocks or 0,
             wait=CUDA_WAITS.index(config.cuda_wait),
             protocol=CUDA_PROTOCOLS.index(protocol),
@@ -247,9 +254,10 @@ def _takes_turns(ranks: Sequence[_Greeting]) -> bool:
 
 
 def _geometry(rank: int, ranks: Sequence[_Greeting]) -> plans.Geometry:
-    # A block fills a multiprocessor. Ranks in one context need all theirs running at once.
+    # A block fills a multiprocessor. Ranks in one context need all theirs running at once,
+    # also while they are in different children.
     crowds = Counter(_context(greeting) for greeting in ranks)
-    room = min(greeting.multiprocessors // crowds[_context(greeting)] for greeting in ranks)
+    room = min(g.multiprocessors // max(crowds[_context(g)], g.crowd) for g in ranks)
     on_one_gpu = len({greeting.gpu for greeting in ranks}) == 1
     usual = abi.LANES_MAX if on_one_gpu else plans.LANES_ACROSS_GPUS
     wanted = min((greeting.blocks_max for greeting in ranks if greeting.blocks_max), default=usual)

@@ -272,6 +272,7 @@ class CudaPath:
     def enter(self, fabric: Fabric) -> None:
         """For when a generation begins. From here on, an older graph or window fails this one."""
         self._post.end_generation()
+        self._scratches.member_id = fabric.member_ids[fabric.rank]
         if self._has_unseen_work:
             with self._lock:
                 if not self._closed:
