@@ -5,7 +5,7 @@ from pathlib import Path
 from elastic_comm.config import Config, split_address
 from elastic_comm.hardware.sysfs import SYSFS, number_at
 from elastic_comm.host.addresses import interfaces
-from elastic_comm.host.rdma_choice import choose_outlets
+from elastic_comm.host.rdma_choice import NoRdma, choose_outlets
 from elastic_comm.host.rdma_ports import list_ports
 from elastic_comm.proto import control_pb2 as pb
 
@@ -15,7 +15,10 @@ def note_rates(member: pb.Member, config: Config, gpu: int | None, sysfs: Path =
     if member.tcp_address:
         member.tcp_mbits = _interface_mbits(split_address(member.tcp_address)[0], sysfs)
     if "rdma" in member.transports:
-        own = [outlet.port for outlet in choose_outlets(config, gpu, sysfs)]
+        try:
+            own = [outlet.port for outlet in choose_outlets(config, gpu, sysfs)]
+        except NoRdma:  # Its ports have only just gone down.
+            return
         member.rdma_mbits, member.host_rdma_mbits = (
             round(1000 * sum(port.gigabits for port in ports if port.active))
             for ports in (own, list_ports(sysfs))

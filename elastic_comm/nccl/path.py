@@ -21,12 +21,7 @@ from elastic_comm.generation import Generation
 from elastic_comm.host.group import Group
 from elastic_comm.nccl import library, staging
 from elastic_comm.nccl.channel import Channel, NcclOperation
-from elastic_comm.nccl.communicator import (
-    Aborted,
-    Communicator,
-    Patience,
-    await_aborts,
-)
+from elastic_comm.nccl.communicator import Aborted, Communicator, Patience, await_aborts
 from elastic_comm.nccl.failures import blame
 from elastic_comm.nccl.library import ID_BYTES, NcclError, Result
 from elastic_comm.nccl.succession import Greeting, Way, choose_way, introduce
@@ -138,6 +133,10 @@ class NcclPath:
         """Ends the channels of earlier generations, and those of children that were dropped."""
         for reference, channel in list(self._channels.items()):
             if channel.generation is not newcomer.generation or reference() is None:
+                channel.stop()
+                # Or an aborted kernel might yet write to an array that this generation uses.
+                if not _settle(channel, newcomer.generation):
+                    raise newcomer.error()
                 self._end(reference)
 
     def _end(self, reference: weakref.ref[Group]) -> None:
@@ -222,10 +221,7 @@ class NcclPath:
     def drain(self, group: Group) -> None:
         """Waits for every queued call. A failure shows in the generation."""
         for channel in list(self._channels.values()):
-            if not channel.settle(_GRACE_SECONDS):
-                group.generation.revoke_because(
-                    "failed: work that was queued on its GPU did not end in time"
-                )
+            _settle(channel, group.generation)
             if channel.broken is not None:
                 raise channel.broken
 
@@ -255,6 +251,12 @@ class NcclPath:
             if self._heirloom is not None:
                 self._heirloom.communicator.abort()
         await_aborts()
+
+
+def _settle(channel: Channel, current: Generation) -> bool:
+    if not (has_ended := channel.settle(_GRACE_SECONDS)):
+        current.revoke_because("failed: work that was queued on its GPU did not end in time")
+    return has_ended
 
 
 def _patience(group: Group, seconds: float) -> Patience:
