@@ -20,6 +20,9 @@ NATIVE = $(shell find engine kernels tests -type f \( -name '*.cpp' -o -name '*.
 PROTOC = $(STUBS_VENV)/bin/python -m grpc_tools.protoc -I. \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) elastic_comm/proto/*.proto
 
+# ARGS may select tests in only one of two runs of pytest.
+OR_NONE_SELECTED = $(if $(ARGS),|| [ $$? = 5 ])
+
 # The package, and the named extras of pyproject.toml.
 with = $(VENV)/.package $(addprefix $(VENV)/.extra-,$(1))
 
@@ -49,7 +52,8 @@ test-soak: $(call with,test torch) ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
-	REQUIRE_GPU=1 $(BIN)/pytest -m gpu $(ARGS)
+	REQUIRE_GPU=1 $(BIN)/pytest -n 6 --dist worksteal -m "gpu and not gpu_alone" $(ARGS) $(OR_NONE_SELECTED)
+	REQUIRE_GPU=1 $(BIN)/pytest -m gpu_alone $(ARGS) $(OR_NONE_SELECTED)
 
 simulate: $(call with,test) ## Run 10,000 seeds of the simulation
 	PYTHONPATH=tests $(BIN)/python -m simulation --seeds 10000 --jobs $(JOBS) $(ARGS)
