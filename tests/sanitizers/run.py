@@ -24,6 +24,8 @@ ENGINE_TESTS = [
     *("tests/test_reduce.py", "tests/worker", "tests/network/test_hosts.py"),
     "tests/observe/test_hangs.py",
 ]
+# These go through types and lengths, and not through what threads do.
+VALUE_TESTS = ["tests/test_reduce.py", "tests/worker/test_collective_properties.py"]
 
 
 def build(folder, sanitizers):
@@ -53,7 +55,8 @@ def environment(engine, runtime, findings):
         # Python does not link libstdc++, and the runtime looks for `throw` as it starts.
         "LD_PRELOAD": f"{library(runtime)} {library('libstdc++.so')}",
         # Python frees little at its exit. The tests count memory and descriptors themselves.
-        "ASAN_OPTIONS": f"{log}:detect_leaks=0:handle_abort=1",
+        # And the sanitizer would take faulthandler's signal stack for its own, and unmap it.
+        "ASAN_OPTIONS": f"{log}:detect_leaks=0:use_sigaltstack=0:handle_abort=1",
         # Beside the address sanitizer, GCC's writes to stderr only. Its abort gets into the file.
         "UBSAN_OPTIONS": f"{log}:abort_on_error=1:print_stacktrace=1",
         "TSAN_OPTIONS": f"{log}:suppressions='{HERE}/thread.supp':die_after_fork=0",
@@ -71,6 +74,7 @@ def main(kind=None, *arguments):
     # The runtimes need address ranges that randomisation may have given away.
     command = ["setarch", platform.machine(), "--addr-no-randomize", sys.executable, "-m", "pytest"]
     command += ["-m", "not slow and not soak and not gpu and not unsanitized"]
+    command += [f"--deselect={path}" for path in VALUE_TESTS if kind == "thread"]
     command += ["-o", f"testpaths={' '.join(ENGINE_TESTS)}", *arguments]
     status = subprocess.call(command, cwd=ROOT, env=environment(engine, runtime, findings))
     reports = sorted(findings.iterdir())

@@ -58,6 +58,11 @@ def http_get(url, body=None):
         return response.read().decode()
 
 
+def without_sanitizers():
+    """The environment for a service, which has no engine in it."""
+    return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+
+
 class _Service:
     process = None
 
@@ -134,10 +139,8 @@ class Etcd(_Service):
             f"--advertise-client-urls={self.url}",
             *self._options,
         ]
-        # A sanitizer's runtime is for the engine, and does not get on with Go's.
-        environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
         self.process = subprocess.Popen(
-            command, env=environment, stdout=self._log, stderr=self._log
+            command, env=without_sanitizers(), stdout=self._log, stderr=self._log
         )
         deadline = time.monotonic() + START_TIMEOUT
         while not self._healthy():
@@ -159,7 +162,7 @@ class ControllerProcess(_Service):
         self.address = f"127.0.0.1:{free_port()}"
         self.metrics_address = self.health_address = None
         self._arguments = [str(argument) for argument in cli_args]
-        self._env = {**os.environ, **(env or {})}
+        self._env = without_sanitizers() | (env or {})
 
     def start(self):
         command = [*forked.PROGRAM, "controller", "--listen", self.address, *self._arguments]

@@ -3,7 +3,6 @@
 import json
 import logging
 import socket
-import time
 
 import pytest
 from integer_training import finish, reach, train
@@ -72,15 +71,17 @@ def test_a_link_that_stays_broken_costs_one_end(wary_job, wary_controller, relay
     finish(workers[:1])
 
 
-def test_a_control_connection_that_is_reset_comes_back(wary_job, wary_controller):
-    with Relay(wary_controller.address) as relay:
-        workers = [
-            wary_job.start(train, size=2),
-            wary_job.start(train, size=2, controller=relay.address),
-        ]
+def test_a_control_connection_that_is_reset_comes_back(job, controller):
+    def is_back():
+        states = [member.state for member in controller.status(job.name).members]
+        return len(relay.connections) > before and states == [pb.MemberStatus.ACTIVE] * 2
+
+    with Relay(controller.address) as relay:
+        workers = [job.start(train, size=2), job.start(train, size=2, controller=relay.address)]
         reach(workers[0], 2)
+        before = len(relay.connections)
         relay.reset()
-        time.sleep(2)
+        until(is_back, "a new connection")
         assert [outcome.generation for outcome in finish(workers)] == [1, 1]
 
 

@@ -227,7 +227,10 @@ def holds_the_gil(seconds, comm):
     ctypes.PyDLL(None).sleep(seconds)
 
 
-@pytest.mark.parametrize("seconds", [5, pytest.param(30, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("transport", "seconds"),
+    [("shm", 5), ("tcp", 5), pytest.param(None, 30, marks=pytest.mark.slow)],
+)
 def test_a_rank_that_holds_the_gil_stays(wary_job, transport, seconds):
     faults = [None, {(1, 0, "before"): functools.partial(holds_the_gil, seconds)}]
     workers = [wary_job.start(train, 4, fault, size=2, transports=transport) for fault in faults]
