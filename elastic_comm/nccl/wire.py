@@ -51,10 +51,13 @@ class WireMessage(Message):
         return self._failed
 
     def done(self) -> bool:
-        return self._ended.is_set()
+        return self._ended.is_set() and self.header.done()
 
     def wait(self, seconds: float) -> bool:
-        return self._ended.wait(seconds)
+        deadline = time.monotonic() + seconds
+        # In the engine first, which counts the wait for a late peer as such and not as compute.
+        is_paired = self.header.done() or self.header.wait(seconds)
+        return is_paired and self._ended.wait(max(deadline - time.monotonic(), 0))
 
     def deliver(self) -> None:
         pass
