@@ -31,6 +31,7 @@ class Group:
         self._local_ranks = local_ranks
         self._listed: Sequence[pb.Member] = ()  # By rank.
         self._links = BrokenLinks(spec.heartbeat_timeout)
+        self._unlinked: set[str] = set()  # A peer lacks its link to them.
         self._closed = False
         self._demand: int | None = None
         self._demanded_at = 0.0
@@ -47,6 +48,7 @@ class Group:
         self.members.update((worker.id, worker) for worker in joiners)
         self.tally = Tally(self.generation, self.members, record.decided)
         self.fault, self._closed, self._demand = None, False, None
+        self._unlinked = set()
         self._links.new_generation()
         self.presence.new_generation()
         for worker in joiners:
@@ -83,6 +85,7 @@ class Group:
                 self.remove(peer, pb.Departure.DIED, "", now)
             elif current and sighting.kind in (pb.Sighting.CLOSED, pb.Sighting.SILENT):
                 self._links.saw(worker.id, peer.id, now)
+                self._unlinked.add(peer.id)
                 if sighting.kind == pb.Sighting.CLOSED:
                     self.presence.link_closed(peer.id)
         if current and self.fault is None and report.HasField("fault"):
@@ -174,7 +177,7 @@ class Group:
     def remove_overdue(self, moment: Moment) -> None:
         while member := self.presence.next_dead(moment):
             self.remove(self.members[member], pb.Departure.DIED, "", moment.now)
-        while member := self.presence.next_silent(moment, self.is_stopped):
+        while member := self.presence.next_silent(moment, self._misses_the_absent):
             cause = f"no answer for {self._spec.heartbeat_timeout:g} s"
             self.remove(self.members[member], pb.Departure.SILENT, cause, moment.now)
         if self._remove_stalled(moment):
@@ -184,6 +187,12 @@ class Group:
     def is_stopped(self) -> bool:
         """Whether training cannot go on in this generation."""
         return self.fault is not None or self.tally.any_intent
+
+    @property
+    def _misses_the_absent(self) -> bool:
+        """A link that was never made stops no generation, but its ends can do no step."""
+        absent = (each for each in self._unlinked if each not in self.presence.connected)
+        return self.is_stopped or any(each in self.members for each in absent)
 
     def _remove_stalled(self, moment: Moment) -> bool:
         """Returns whether the progress timeout ran out; it then starts anew."""

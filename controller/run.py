@@ -36,6 +36,7 @@ class Run:
         self._others: tuple[pb.Member, ...] | None = None
         self._fault_announced: pb.Fault | None = None
         self._deserted_announced = False
+        self._probed_at, self._probes = 0.0, itertools.count()
         self._arrivals_changed_at = math.inf
 
     def resume(self, now: float) -> None:
@@ -52,6 +53,10 @@ class Run:
     @property
     def _admitting(self) -> dict[str, Worker]:
         return self._proposer.admitting
+
+    @property
+    def _waiting(self) -> list[Worker]:
+        return [*self.lobby.workers.values(), *self.undecided.values()]
 
     @property
     def _deserted(self) -> bool:
@@ -196,13 +201,24 @@ class Run:
             self._streams.refresh_run(self.record.run_id)
         if self._deserted != self._deserted_announced:
             self._deserted_announced, self._others = self._deserted, None
-            self._streams.refresh([*self.lobby.workers.values(), *self.undecided.values()])
-        if not self._deserted:
+            self._streams.refresh(self._waiting)
+            self._probed_at = moment.now
+        if self._deserted:
+            self._probe_again(moment)
+        else:
             self._take_in_undecided(moment.now)
         delay = max(ARRIVALS_DELAY_S, len(self.lobby.workers) / ARRIVAL_LISTS_PER_S)
         if self._gathering and moment.reached(self._arrivals_changed_at + delay):
             self._arrivals_changed_at, self._others = math.inf, None
             self._streams.refresh(self.lobby.workers.values())
+
+    def _probe_again(self, moment: Moment) -> None:
+        """Members may end after a probe found them. A view makes a worker probe, one in turn."""
+        anybody = self.lobby.workers or self.undecided
+        if anybody and moment.reached(self._probed_at + self._report_seconds):
+            waiting, self._probed_at = self._waiting, moment.now
+            self._streams.refresh([waiting[next(self._probes) % len(waiting)]])
+            moment.reached(self._probed_at + self._report_seconds)
 
     def _take_in_undecided(self, now: float) -> None:
         undecided, self.undecided = self.undecided, {}
@@ -246,7 +262,6 @@ class Run:
         )
 
     def status(self, now: float) -> pb.JobStatus:
-        waiting = [*self.lobby.workers.values(), *self.undecided.values()]
         members = [
             pb.MemberStatus(
                 member=worker.member,
@@ -255,7 +270,7 @@ class Run:
                 holder=worker.report is not None and worker.id in self.group.holders,
                 position=worker.report.position if worker.report else None,
             )
-            for worker in [*self.group.members.values(), *waiting]
+            for worker in [*self.group.members.values(), *self._waiting]
         ]
         return pb.JobStatus(record=self.record, fault=self.group.fault, members=members)
 

@@ -152,6 +152,27 @@ def test_after_doubt_the_missing_get_a_fresh_timeout(job, doubt):
     assert (job.group, job.reasons) == ((2, "ab"), {"c": "SILENT"})
 
 
+def test_after_doubt_a_member_that_never_linked_is_missed_unless_it_is_connected(job):
+    job.found("abc").restart()
+    job.connect("ab")
+    job.report("a", sightings=saw(SILENT, "b"))
+    job.wait(100)
+    assert (job.reasons, job.job.fault) == ({}, None)
+    job.report("a", sightings=saw(SILENT, "bc"))
+    assert job.reasons == {"c": "SILENT"}
+
+
+def test_those_who_wait_for_a_deserted_run_take_turns_to_probe_it(job):
+    job.found("ab").disconnect("ab")
+    job.arrive("c", size=2)
+    job.arrive("d", size=2)
+    job.views.clear()
+    sent = job.sent
+    job.wait(4.5)
+    assert job.sent == sent + 4
+    assert [ids(job.views[name].others) for name in "cd"] == ["ab", "ab"]
+
+
 def test_after_a_restart_a_closed_link_leaves_time_to_reconnect(job):
     job.found("abc").restart()
     job.connect("a")

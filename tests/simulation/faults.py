@@ -150,6 +150,11 @@ class Faults:
         for trainer in self._with_others(victim):
             self.a_worker_is_killed(trainer)
 
+    def a_worker_and_the_leader_are_killed(self, victim):
+        self.a_worker_is_killed(victim, vanish=self.random.random() < 0.5)
+        for leader in self.world.leaders():
+            self.the_leader_is_killed(leader)
+
     def all_holders_are_killed(self, _):
         for trainer in self.world.live_trainers():
             if trainer.lifecycle and trainer.lifecycle.holder:
@@ -277,6 +282,7 @@ WORKER_FAULTS = {
     Faults.a_worker_is_killed: 8,
     Faults.a_host_vanishes: 2,
     Faults.several_workers_are_killed: 2,
+    Faults.a_worker_and_the_leader_are_killed: 2,
     Faults.all_holders_are_killed: 1,
     Faults.a_worker_freezes: 4,
     Faults.a_worker_holds_the_GIL: 2,

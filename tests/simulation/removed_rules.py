@@ -177,6 +177,15 @@ REMOVALS = {
         size=1,
         min_size=1,
     ),
+    "a member that never makes its links is missed": Removal(
+        "progress",
+        (Group, "_misses_the_absent", "or any(", "or False and any("),
+        kinds=("a_worker_and_the_leader_are_killed",),
+        points=("adoption",),
+        size=2,
+        has_launcher=False,
+        loops=(1,),
+    ),
     "a worker's port stays open until its goodbye is stored": Removal(
         "innocence",
         (Agent, "_shut_down", "self.links.switch_to(None)", "await self.links.close()"),
