@@ -12,6 +12,9 @@ from elastic_comm.controller.actions import Moment
 
 RETRY_S = 0.25  # Workers try to connect at least this often.
 RECONNECT_S = 2 * RETRY_S
+# Past its lease a leader is harmless, being fenced, but it keeps workers from its successor. It
+# stays this long, to ride out an election within etcd, and so the successor waits longer.
+OVERSTAY_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Presence:
         # Workers leave a frozen leader when a ping of theirs fails, and they ping this far apart.
         self._leaving_spread = max(job_timeout, 1.0) / 2
         self._store_failing = False
-        self._doubted_at = self._reconnected_by = -math.inf
+        self._doubted_at = self._reconnected_by = self._released_by = -math.inf
 
     @property
     def _in_doubt(self) -> bool:
@@ -101,6 +104,7 @@ class Presence:
     def took_over(self) -> None:
         """Those who are away may still be attached to the last leader."""
         self._unheard = set(self._excused)
+        self._released_by = self._doubted_at + OVERSTAY_S + RECONNECT_S
 
     def store_is_failing(self, failing: bool, now: float) -> None:
         if failing != self._store_failing:
@@ -123,7 +127,8 @@ class Presence:
                 return member
         if self._excused and missed:
             member, since = next(iter(self._excused.items()))
-            if moment.reached(max(since, self._doubted_at) + self._grace_after_doubt):
+            deadline = max(since, self._doubted_at) + self._grace_after_doubt
+            if moment.reached(max(deadline, self._released_by)):
                 return member
         return None
 

@@ -10,12 +10,10 @@ from elastic_comm.controller.actions import NotLeading
 from elastic_comm.controller.driver import Jobs
 from elastic_comm.controller.election import Election
 from elastic_comm.controller.etcd_store import Fence
+from elastic_comm.controller.presence import OVERSTAY_S
 from elastic_comm.controller.store import Store, StoreError
 
 LOOK_EVERY_S = 0.1
-# Past its lease a leader is harmless, being fenced, but it keeps workers from its successor. This
-# rides out an election within etcd, and is less than the time that a successor gives workers.
-OVERSTAY_S = 1.0
 RESIGN_TIMEOUT_S = 1.0
 
 log = logging.getLogger("elastic_comm.controller")

@@ -4,7 +4,7 @@ import pytest
 from scenario import GROW, HEARTBEAT_TIMEOUT, SHRINK, Scenario, ids, saw, vote
 
 from elastic_comm.controller.job import RETENTION_S
-from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.presence import OVERSTAY_S, Heartbeat
 from elastic_comm.proto import control_pb2 as pb
 
 CLOSED, SILENT = pb.Sighting.CLOSED, pb.Sighting.SILENT
@@ -160,6 +160,17 @@ def test_after_doubt_a_member_that_never_linked_is_missed_unless_it_is_connected
     assert (job.reasons, job.job.fault) == ({}, None)
     job.report("a", sightings=saw(SILENT, "bc"))
     assert job.reasons == {"c": "SILENT"}
+
+
+def test_a_new_leader_outwaits_the_last_however_short_the_timeout(job):
+    job.found("ab", heartbeat_timeout=0.1).restart()
+    job.job.took_over()
+    job.connect("a")
+    job.report("a", intent=SHRINK)
+    job.wait(OVERSTAY_S + 0.4)
+    assert job.reasons == {}
+    job.wait(0.2)
+    assert job.reasons == {"b": "SILENT"}
 
 
 def test_those_who_wait_for_a_deserted_run_take_turns_to_probe_it(job):

@@ -2,8 +2,9 @@
 
 import math
 
+from elastic_comm.controller.presence import OVERSTAY_S
 from elastic_comm.proto import control_pb2 as pb
-from simulation.control_plane import Controller
+from simulation.control_plane import LEASE_S, Controller
 from simulation.programs import Trainer
 from simulation.scheduler import DEAD, FROZEN, HOLDS_GIL, RUNNING
 
@@ -25,6 +26,7 @@ class Faults:
         self.over = False
         self.were_rough = False  # Whether any may have cost a step.
         self.until = 0.0  # When the last fault that has struck will end.
+        self._revoked_at = -math.inf
         self._armed = []  # Points, each with the passes to let by and the fault.
 
     def schedule(self, seconds):
@@ -102,7 +104,15 @@ class Faults:
         for trainer in harmed:
             trainer.harmed = True
         self.network.cuts.append(cut)
+        self._excuse_captives()
         self._for_a_while(heal)
+
+    def _excuse_captives(self):
+        """A leader that cannot learn that its lease is revoked keeps its workers for too long."""
+        world = self.world
+        if world.scheduler.now < self._revoked_at + LEASE_S + OVERSTAY_S:
+            for trainer in world.live_trainers():
+                trainer.harmed |= any(self.network.is_cut(c, world.etcd) for c in world.leaders())
 
     def _with_others(self, victim):
         others = [each for each in self.world.live_trainers() if each is not victim]
@@ -272,6 +282,8 @@ class Faults:
         self._halt(self.world.etcd, FROZEN)
 
     def all_leases_are_revoked(self, _):
+        self._revoked_at = self.world.scheduler.now
+        self._excuse_captives()
         for lease in list(self.world.etcd.leases):
             self.world.etcd.revoke(lease)
 

@@ -76,7 +76,7 @@ REMOVALS = {
     "a controller that was away removes nobody for that": Removal(
         "innocence",
         (Presence, "next_silent", "self._excused and missed", "self._excused"),
-        (Presence, "next_silent", "self._grace_after_doubt", "0"),
+        (Presence, "next_silent", "max(deadline, self._released_by)", "0"),
         kinds=("the_leader_is_killed",),
     ),
     "a rank votes only once its work has succeeded": Removal(

@@ -210,7 +210,8 @@ class Rules:
     def discarded(self, trainer, attempt):
         self._world.note(trainer, f"discards {attempt}")
         problem = f"{attempt} was discarded, though workers have only joined and left"
-        self.require(self._world.faults.were_rough, "autonomy", problem)
+        harmed = any(each.harmed for each in self._world.trainers.values())
+        self.require(self._world.faults.were_rough or harmed, "autonomy", problem)
 
     def may_stop(self, attempt):
         self.runs[attempt.generation.run_id].stops.add(attempt.place)
