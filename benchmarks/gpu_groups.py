@@ -62,7 +62,7 @@ def messages(comm, nbytes):
 def mesh(comm, nbytes):
     import cupy
 
-    groups = comm.split(comm.rank // 2), comm.split(comm.rank % 2)
+    groups = [comm.split(color, ordered=True) for color in (comm.rank // 2, comm.rank % 2)]
     x = cupy.full(nbytes // 4, comm.rank, cupy.float32)
 
     def on_gpu():
@@ -110,7 +110,7 @@ def time_changes(_):
 
     ranks = Ranks(4)
     with concurrent.futures.ThreadPoolExecutor(ranks.size) as threads:
-        children = list(threads.map(lambda comm: comm.split(0), ranks.comms))
+        children = list(threads.map(lambda comm: comm.split(0, ordered=True), ranks.comms))
     xs = ranks.each(lambda _: cupy.zeros(256, cupy.float32))
     ranks.synchronize()
     timers = [

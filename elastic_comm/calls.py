@@ -44,6 +44,7 @@ class Purpose(IntEnum):
     SPLIT = 5
     CUDA_SETUP = 6
     WINDOW = 7
+    TURN = 14
     NCCL = 15
 
 
@@ -115,6 +116,6 @@ class Signature(NamedTuple):
             words.append(f"op={Reduction(self.reduction).name.lower()}")
         if collective in ROOTED:
             words.append(f"root={self.root}")
-        if self.purpose in (Purpose.CUDA, Purpose.NCCL):
+        if self.purpose in (Purpose.CUDA, Purpose.TURN, Purpose.NCCL):
             words.append("on the GPU")
         return f"{collective.name.lower()}({', '.join(words)})"

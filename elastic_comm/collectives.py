@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     _SEND,
     _RECV,
 ) = map(int, Collective)
-_SPLIT_ROW = struct.Struct("<?qqI")
+_SPLIT_ROW = struct.Struct("<?qqI?")
 
 
 def _decline(collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
@@ -307,17 +307,18 @@ class Collectives(ABC):
         finally:
             group.agent.engine.start()
 
-    def split(self, color: int | None, key: int = 0) -> "Child | None":
+    def split(self, color: int | None, key: int = 0, *, ordered: bool = False) -> "Child | None":
         """Collective. Ranks of one colour form a child, ordered by `key` and then by rank.
 
         A child belongs to this generation: a fault anywhere in it fails the child too, and after a
-        change one splits again.
+        change one splits again. With `ordered`, its ranks all promise to make its calls on the GPU
+        in one order with those of their other groups, and these then wait for no peer's host.
         """
         group = self._usable_group()
         generation = group.generation
         try:
             own = color is not None, operator.index(color or 0), operator.index(key)
-            row = _SPLIT_ROW.pack(*own, generation.next_group_id)
+            row = _SPLIT_ROW.pack(*own, generation.next_group_id, bool(ordered))
         except (TypeError, struct.error):
             raise TypeError(
                 "color must be None or a 64-bit integer, and key such an integer"
@@ -330,7 +331,9 @@ class Collectives(ABC):
             return None
         order = sorted((row[2], rank) for rank, row in enumerate(rows) if row[:2] == own[:2])
         members = [group.members[rank] for _, rank in order]
-        child = Group(group.agent, generation, first_id + colors.index(color), members)
+        ordered = all(rows[rank][4] for _, rank in order)
+        number = first_id + colors.index(color)
+        child = Group(group.agent, generation, number, members, ordered=ordered)
         self._dispatcher.adopt(child)
         return Child(self._dispatcher, child)
 

@@ -10,6 +10,7 @@ import itertools
 import math
 import operator
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from elastic_comm.config import Config
 from elastic_comm.cuda.message import Message
 from elastic_comm.host.fabric import GroupFabric
 from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.host.turns import Turns
 from elastic_comm.prepare import Call
 from elastic_comm.work import CallWork
 
@@ -50,6 +52,7 @@ class Dispatcher:
         self._sweep_at = SWEEP_AT_MIN
         self._fabric: GroupFabric | None = None
         self._short_ways: dict[Group, ShortWay] = {}
+        self._turns: weakref.WeakKeyDictionary[Group, Turns] = weakref.WeakKeyDictionary()
         self.cuda: CudaPath | None = None
         self._across: Across | None = None
         self.nccl: NcclPath | None = None
@@ -86,7 +89,8 @@ class Dispatcher:
         """What a blocking call tries first. It returns False for whatever it does not know."""
         if self.nccl is not None and self.nccl.serves(group):
             return group.quick
-        if self.cuda is None or not self._is_current(group) or spans_islands(group):
+        is_direct = group.is_ordered and self._is_current(group) and not spans_islands(group)
+        if self.cuda is None or not is_direct:
             return group.quick
         if (way := self._short_ways.get(group)) is None:
             from elastic_comm.cuda.quick import ShortWay
@@ -111,7 +115,7 @@ class Dispatcher:
 
     def adopt(self, child: Group) -> None:
         """Collective, for the ranks of a child that `split` has just made."""
-        if self.cuda is not None and self._is_current(child):
+        if self.cuda is not None and child.is_ordered and self._is_current(child):
             self.cuda.adopt(self._fabric_of(child))
 
     def window(self, group: Group, shape: int | Sequence[int], dtype: Any) -> "Window":
@@ -161,7 +165,7 @@ class Dispatcher:
     def _shares_launches(self, held: Held) -> bool:
         group = held[0].group
         is_elsewhere = spans_islands(group) or (self.nccl and self.nccl.serves(group))
-        return _is_for_kernels(held) and not is_elsewhere
+        return _is_for_kernels(held) and group.is_ordered and not is_elsewhere
 
     def start(
         self,
@@ -183,18 +187,45 @@ class Dispatcher:
             elif _is_message(call):
                 self._start_message(cuda, work, call, seconds, in_batch or not blocking)
             else:
-                path = self._path_of(cuda, work.group)
-                work.operation = path.submit(self._fabric_of(work.group), call, seconds, blocking)
+                self._start_collective(cuda, work, call, seconds, blocking, in_batch)
             if work.operation is not None:
                 return
         self._make_room()
         # In a stopped generation the engine only notes the call, and fails it without a touch.
         staged = call if stopped else self._stage(call, work)
-        work.arrays = call, staged
+        work.arrays = call, staged, work.arrays
         work.operation = operation = work.group.submit(staged, timeout)
         work.on_done = self._forget
         self._in_flight[work] = None
         work.watch = functools.partial(self._watch, operation)
+
+    def _start_collective(
+        self,
+        cuda: "CudaPath",
+        work: CallWork,
+        call: Call,
+        seconds: float,
+        blocking: bool,
+        in_batch: bool,
+    ) -> None:
+        group = work.group
+        turn: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(True)
+        if not (group.is_ordered or cuda.is_captured(call)):
+            turns = self._turns.get(group) or self._turns.setdefault(group, Turns(group))
+            # Nobody knows where a graph's replay comes in the order.
+            if blocking and not (in_batch or cuda.has_graphs()):
+                turn = turns.take(call, cuda.order, seconds)
+            else:
+                work.arrays, turn = turns.decline(call, seconds), contextlib.nullcontext(False)
+        with turn as has_turn:
+            if has_turn:
+                path = self._path_of(cuda, group)
+                work.operation = path.submit(self._fabric_of(group), call, seconds, blocking)
+            else:
+                cuda.tell_once(
+                    "a child's call may come in another order on other ranks; "
+                    "if none does, pass ordered=True to split()"
+                )
 
     def _start_message(
         self, cuda: "CudaPath", work: CallWork, call: Call, seconds: float, beside: bool

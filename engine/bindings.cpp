@@ -223,6 +223,7 @@ void bind_generation(nb::module_& m) {
            [](Generation& g, uint64_t id, uint64_t nanoseconds, bool failed, bool overlapped) {
              g.recorder->end_on_device(g.number, id, nanoseconds, failed, overlapped);
            })
+      .def_prop_ro("entered", &Generation::entered)
       .def("entered_by_lane", &Generation::entered_by_lane)
       .def("yet_to_enter", &Generation::yet_to_enter)
       .def("trickles", &trickles)

@@ -68,11 +68,11 @@ class CudaPath:
         self.staging = Staging(device, self._scratches.own.address + abi.SCRATCH_BYTES)
         self.stage, self.unstage = self.staging.stage, self.staging.unstage
         self._post = Post(
-            self._gpu, self._scratches, self.staging, self._ledger.wait_until, self._tell_once
+            self._gpu, self._scratches, self.staging, self._ledger.wait_until, self.tell_once
         )
         # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
-        self._lock = threading.RLock()
+        self.order = self._lock = threading.RLock()
         self.known_jobs: dict[Hashable, Job] = {}
         self._reasons_told: set[str] = set()
         # The host sees neither replays nor the kernels that use a window.
@@ -101,6 +101,18 @@ class CudaPath:
                 return operation
             self._launcher.flush()
         return None
+
+    def has_graphs(self) -> bool:
+        return self._groups.switch.returns_home
+
+    def is_captured(self, call: Call) -> bool:
+        """It also raises for arrays that `submit` would refuse."""
+        view = call.input or call.output
+        assert view is not None
+        require_on(self.device, view)
+        _require_layouts(call)
+        with self._gpu:
+            return bool(check(cu.cuStreamIsCapturing(arrays.current_stream(view))))
 
     def message(
         self, fabric: Fabric, group: HostGroup, call: Call, timeout: float, *, beside: bool
@@ -161,16 +173,14 @@ class CudaPath:
     def _build(self, fabric: Fabric, call: Call, key: Hashable) -> Job | None:
         """With no key, the job is for a graph."""
         signature = call.signature
-        for view in (call.input, call.output):
-            if view and not view.contiguous:
-                arrays.describe(view, abi.Array())  # It may refuse, and then no peer must wait.
+        _require_layouts(call)  # First, so that no peer is left waiting.
         kernels = self.load(variants.variant_for(signature))
         group = self._group_for(fabric, signature)
         if isinstance(group, str):
-            self._tell_once(f"the group cannot share device memory: {group}")
+            self.tell_once(f"the group cannot share device memory: {group}")
             return None
         if group.geometry.is_ring and plans.is_pairwise(signature):
-            self._tell_once("all_to_all with counts has no kernel for a ring")
+            self.tell_once("all_to_all with counts has no kernel for a ring")
             return None
         self._regions.poll()
         job = jobs.build(group, self._launcher.launch, kernels, self._regions, call, key is None)
@@ -221,7 +231,7 @@ class CudaPath:
                 self._post.vacate(fabric, self._config.timeout)
         return group
 
-    def _tell_once(self, reason: str) -> None:
+    def tell_once(self, reason: str) -> None:
         if reason not in self._reasons_told:
             self._reasons_told.add(reason)
             logger.warning("GPU arrays travel through the host, because %s", reason)
@@ -351,6 +361,12 @@ class CudaPath:
             self._scratches.close()
             self._status_page.close()
         _never_freed.remove(self)
+
+
+def _require_layouts(call: Call) -> None:
+    for view in (call.input, call.output):
+        if view and not view.contiguous:
+            arrays.describe(view, abi.Array())
 
 
 def _compiled(device: int, variant: variants.Variant) -> dict[str, Any]:

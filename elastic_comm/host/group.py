@@ -47,12 +47,16 @@ class Group:
         generation: Generation,
         group_id: int = 0,
         members: Sequence[int] | None = None,
+        *,
+        ordered: bool = False,
     ) -> None:
         self.agent, self.generation, self.id = agent, generation, group_id
         self.lane = group_id * LANE_KINDS  # That of its collectives.
         self.is_whole = members is None
         self.members = range(generation.size) if members is None else members
         self.rank, self.size = self.members.index(generation.rank), len(self.members)
+        # Whether its calls on the GPU have the same place among other groups' on all its ranks.
+        self.is_ordered = ordered or self.is_whole
         self.place = Place(self.rank, self.size)
         people = [generation.members[rank] for rank in self.members]
         domains = _numbered(member.memory_domain or member.id for member in people)

@@ -56,7 +56,9 @@ class World:
 
     def _make_child(self, name: str, members: tuple[int, ...]) -> Child:
         whole, number = self.comm._usable_group(), _group_id(name, members)
-        return Child(self.comm._dispatcher, Group(whole.agent, whole.generation, number, members))
+        # `torch.distributed` asks for one order of calls in all groups.
+        group = Group(whole.agent, whole.generation, number, members, ordered=True)
+        return Child(self.comm._dispatcher, group)
 
     def forget(self, name: str | None = None) -> None:
         """Drops the children of one name, or all."""

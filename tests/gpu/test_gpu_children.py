@@ -18,6 +18,7 @@ from gpu_workers import (
     keep_stream_busy,
     never_through_the_host,
     results,
+    warnings_during,
 )
 from support.workers import until
 
@@ -32,8 +33,8 @@ def mesh(comm):
     column = [rank for rank in reversed(range(comm.size)) if rank % 2 == comm.rank % 2]
     return [
         (comm, list(range(comm.size))),
-        (comm.split(comm.rank // 2), row),
-        (comm.split(comm.rank % 2, -comm.rank), column),
+        (comm.split(comm.rank // 2, ordered=True), row),
+        (comm.split(comm.rank % 2, -comm.rank, ordered=True), column),
     ]
 
 
@@ -112,10 +113,10 @@ def without_a_kernel_for_the_parent(comm):
     from elastic_comm.cuda import abi
 
     with mock.patch.object(abi, "RANKS_MAX", 2), never_through_the_host(comm):
-        child = comm.split(0 if comm.rank else None)
+        child = comm.split(0 if comm.rank else None, ordered=True)
         if child:
             ones(child)
-            ones(child.split(0, -child.rank))
+            ones(child.split(0, -child.rank, ordered=True))
     ones(comm)
     if child:
         ones(child)
@@ -126,7 +127,7 @@ def test_a_child_needs_no_rank_outside_it(pool):
 
 
 def lending(comm):
-    child, x = comm.split(comm.rank // 2), comm.empty(100_000, np.float32)
+    child, x = comm.split(comm.rank // 2, ordered=True), comm.empty(100_000, np.float32)
     ones(comm)
 
     def is_lent():
@@ -167,7 +168,7 @@ def captured(comm):
             assert_equal(x.get(), np.full(1000, 6 + 4 * turn, np.float32))
             ones(groups[1 + turn % 2][0])
         comm.shrink()
-        ones(comm.split(0))
+        ones(comm.split(0, ordered=True))
         comm.barrier()
         if comm.rank == 0:
             graph.launch(stream)
@@ -183,7 +184,7 @@ def test_graphs_of_children_and_parent_replay_between_other_calls(pool):
 def captured_after_a_child(comm):
     import cupy
 
-    child, x = comm.split(0, -comm.rank), ones(comm)
+    child, x = comm.split(0, -comm.rank, ordered=True), ones(comm)
     ones(child)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
@@ -199,7 +200,7 @@ def test_a_capture_takes_the_scratch_back_from_a_child(pool, wait):
 
 
 def faults(comm):
-    child = comm.split(comm.rank // 2, -comm.rank)
+    child = comm.split(comm.rank // 2, -comm.rank, ordered=True)
     x = ones(comm)
     ones(child)
     with pytest.raises(ec.MismatchError) as caught:
@@ -211,7 +212,7 @@ def faults(comm):
     comm.shrink()
     with pytest.raises((ec.CommError, ec.MismatchError)):
         child.all_reduce(x, blocking=False).wait()
-    child = comm.split(comm.rank // 2, -comm.rank)
+    child = comm.split(comm.rank // 2, -comm.rank, ordered=True)
     ones(child)
     comm.barrier()
     if comm.rank == 3:
@@ -227,8 +228,67 @@ def test_a_fault_in_a_child_names_the_parents_ranks_and_fails_all(pool, wait):
     pool.run(4, faults, cuda_wait=wait)
 
 
+def in_blocking_calls(comm):
+    import cupy
+
+    groups = comm, comm.split(comm.rank // 2), comm.split(comm.rank % 2)
+    x = ones(comm)
+    for group in groups:
+        group.all_reduce(x)
+    stream = cupy.cuda.get_current_stream()
+    with never_through_the_host(comm):
+        keep_stream_busy(0.5)
+        for group in (*groups, groups[1]):
+            group.all_reduce(x)
+        assert not stream.done, "a call waited for the GPU"
+    assert_equal(x.get(), np.full(1000, 16 * 32, np.float32))
+    with pytest.raises(ec.MismatchError, match=r"all_reduce\(float32\[999\], op=sum, on the GPU"):
+        comm.split(0).all_reduce(x[: 999 if comm.rank else 1000])
+
+
+def test_blocking_calls_of_any_child_run_in_kernels(pool):
+    pool.run(4, in_blocking_calls)
+
+
+def in_opposite_orders(comm):
+    import cupy
+
+    ones(comm)
+    groups, way = [comm.split(0), comm.split(0, ordered=comm.rank == 0), comm], 1 - 2 * comm.rank
+    streams = [cupy.cuda.Stream(non_blocking=True) for _ in groups]
+
+    def call(index, blocking=True):
+        x = cupy.asarray(np.full(1000, index + comm.rank, np.float32))
+        cupy.cuda.get_current_stream().synchronize()
+        with streams[index]:
+            return groups[index].all_reduce(x, blocking=blocking)
+
+    def check(results):
+        cupy.cuda.Device().synchronize()
+        for index, x in results.items():
+            assert_equal(x.get(), np.full(1000, 2 * index + 1, np.float32))
+
+    works = {index: call(index, blocking=False) for index in (0, 1, 2)[::way]}
+    check({index: work.wait() for index, work in works.items()})
+    check({index: call(index) for index in (0, 2)[::way]})
+    check({0: call(0) if comm.rank else call(0, blocking=False).wait()})
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        for _ in range(20):
+            futures = {index: threads.submit(call, index) for index in (0, 1)[::way]}
+            check({index: future.result() for index, future in futures.items()})
+
+
+def with_warnings(comm):
+    return warnings_during(in_opposite_orders, comm)
+
+
+def test_children_that_promise_no_order_may_be_called_in_any(pool):
+    for (warning,) in pool.run(2, with_warnings):
+        assert "ordered=True" in warning
+
+
 def crossed(comm):
-    first, second = comm.split(0), comm.split(0)
+    first, second = comm.split(0, ordered=True), comm.split(0, ordered=True)
     x = ones(first)
     ones(second)
     with pytest.raises(ec.MismatchError):
@@ -249,7 +309,7 @@ def one_dies(comm):
         works = [g.all_reduce(x, blocking=False) for (g, _), x in zip(groups, xs, strict=True)]
         works[-1].wait()
     comm.shrink()
-    ones(comm.split(comm.rank // 2))
+    ones(comm.split(comm.rank // 2, ordered=True))
     ones(comm)
 
 
@@ -260,7 +320,7 @@ def test_a_death_frees_the_streams_of_all_groups(pool, wait):
 def pending_everywhere(comm):
     import cupy
 
-    child = comm.split(0, -comm.rank)
+    child = comm.split(0, -comm.rank, ordered=True)
     x = ones(comm)
     ones(child)
     if comm.rank == 1:
@@ -283,7 +343,7 @@ def from_one_thread():
 
     comms = ec.init_all([0, 0], timeout=STREAM_SECONDS)
     with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        children = list(threads.map(lambda comm: comm.split(0, -comm.rank), comms))
+        children = list(threads.map(lambda comm: comm.split(0, -comm.rank, ordered=True), comms))
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in comms]
     xs = [cupy.asarray(np.full(50_000, rank + 1, np.float32)) for rank in range(2)]
     y, works = cupy.empty_like(xs[0]), []
@@ -307,7 +367,7 @@ def many_splits(comm):
     for _ in range(4):
         for _ in range(50):
             comm.shrink()
-            ones(comm.split(0, -comm.rank))
+            ones(comm.split(0, -comm.rank, ordered=True))
             ones(comm)
         for turn in range(100):
             ones(comm.split(0, comm.rank * (turn % 2 * 2 - 1)))
