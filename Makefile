@@ -26,7 +26,7 @@ OR_NONE_SELECTED = $(if $(ARGS),|| [ $$? = 5 ])
 # The package, and the named extras of pyproject.toml.
 with = $(VENV)/.package $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu simulate soak sanitize fuzz bench lint format kernels stubs check-stubs clean
+.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu simulate soak sanitize sanitize-gpu fuzz bench lint format kernels stubs check-stubs clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -52,7 +52,7 @@ test-soak: $(call with,test torch) ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
-	REQUIRE_GPU=1 $(BIN)/pytest -n 6 --dist worksteal -m "gpu and not gpu_alone" $(ARGS) $(OR_NONE_SELECTED)
+	REQUIRE_GPU=1 $(BIN)/pytest -n 6 --dist worksteal -m "gpu and not gpu_alone and not gpu_sanitizer" $(ARGS) $(OR_NONE_SELECTED)
 	REQUIRE_GPU=1 $(BIN)/pytest -m gpu_alone $(ARGS) $(OR_NONE_SELECTED)
 
 simulate: $(call with,test) ## Run 10,000 seeds of the simulation
@@ -65,6 +65,9 @@ sanitize: $(call with,test sanitize) ## Run the engine's tests under sanitizers
 	set -e; for kind in $(SANITIZERS); do \
 		PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/sanitizers/run.py $$kind $(ARGS); \
 	done
+
+sanitize-gpu: $(call with,test cuda$(CUDA)) ## Run the kernels under compute-sanitizer
+	REQUIRE_GPU=1 REQUIRE_PROGRAMS=1 $(BIN)/pytest -n 5 tests/gpu/test_gpu_sanitizer.py $(ARGS)
 
 fuzz: $(call with,test) ## Fuzz the engine's frame parsers for FUZZ_SECONDS
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -s tests/fuzz
