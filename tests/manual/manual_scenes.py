@@ -72,6 +72,16 @@ def window(run):
         comm.barrier()
 
 
+def mesh(run):
+    """Two ranks make one row, and a column each."""
+    import cupy
+
+    with ec.init(device=0) as comm:
+        names = run(comm=comm, x=cupy.full(9, comm.rank + 1, "f"), y=cupy.zeros(9, "f"))
+        assert names["y"].tolist() == [3] * 9
+        comm.barrier()
+
+
 def symmetric(run):
     import torch
 

@@ -12,6 +12,7 @@ from support.workers import PATIENT, Job, results, torch_preloaded
 ON_GPU = {
     'init(device="cuda")': scenes.descent_on_gpu,
     "init_all(": scenes.one_process,
+    "comm.split(": scenes.mesh,
     "comm.window(": scenes.window,
     "comm.empty(": scenes.symmetric,
 }

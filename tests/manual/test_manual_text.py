@@ -32,7 +32,10 @@ def test_files_and_make_targets_exist():
     assert len(files) > 20
     assert sorted(file for file in files if not (ROOT / file).exists()) == []
     targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
-    assert set(re.findall(r"(?:`|^)make ([a-z][\w-]*)", TEXT, re.MULTILINE)) <= targets
+    commands = [*re.findall(r"`(make .*?)`", TEXT), *(block.code for block in blocks("sh"))]
+    named = re.findall(r"^make ([a-z][\w-]*)", "\n".join(commands), re.MULTILINE)
+    assert "demo" in named
+    assert set(named) <= targets
 
 
 def command_lines():
