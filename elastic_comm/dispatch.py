@@ -54,6 +54,8 @@ class Dispatcher:
         self._short_ways: dict[Group, ShortWay] = {}
         self._turns: weakref.WeakKeyDictionary[Group, Turns] = weakref.WeakKeyDictionary()
         self.cuda: CudaPath | None = None
+        # Whether later work in the stream may overwrite what a send that does not block reads.
+        self.sends_may_change = True
         self._across: Across | None = None
         self.nccl: NcclPath | None = None
         if "nccl" in config.transports:
@@ -160,7 +162,7 @@ class Dispatcher:
             cuda = self.cuda if on_gpu else None
             with cuda.sharing_launches() if cuda else contextlib.nullcontext():
                 for work, call, timeout, blocking in calls:
-                    self.start(work, call, timeout, blocking, in_batch=True)
+                    self.start(work, call, timeout, blocking, batch)
 
     def _shares_launches(self, held: Held) -> bool:
         group = held[0].group
@@ -173,8 +175,7 @@ class Dispatcher:
         call: Call,
         timeout: float | None,
         blocking: bool = True,
-        *,
-        in_batch: bool = False,
+        batch: Sequence[Held] = (),
     ) -> None:
         """Queues a call. On the host it runs once somebody waits, or the engine is started."""
         view, stopped = call.input or call.output, work.group.generation.native.stopped
@@ -185,9 +186,9 @@ class Dispatcher:
             elif not self._is_current(work.group):
                 pass
             elif _is_message(call):
-                self._start_message(cuda, work, call, seconds, in_batch or not blocking)
+                self._start_message(cuda, work, call, seconds, blocking, batch)
             else:
-                self._start_collective(cuda, work, call, seconds, blocking, in_batch)
+                self._start_collective(cuda, work, call, seconds, blocking, bool(batch))
             if work.operation is not None:
                 return
         self._make_room()
@@ -228,13 +229,24 @@ class Dispatcher:
                 )
 
     def _start_message(
-        self, cuda: "CudaPath", work: CallWork, call: Call, seconds: float, beside: bool
+        self,
+        cuda: "CudaPath",
+        work: CallWork,
+        call: Call,
+        seconds: float,
+        blocking: bool,
+        batch: Sequence[Held],
     ) -> None:
         assert self._fabric is not None
         self._make_room()
         message = self.nccl.message(work.group, call, seconds) if self.nccl else None
-        message = message or cuda.message(self._fabric, work.group, call, seconds, beside=beside)
-        if message:
+        if message is None:
+            beside = bool(batch) or not blocking
+            may_change = _is_overwritten(call, batch) if blocking else self.sends_may_change
+            message = cuda.post.start(
+                self._fabric, work.group, call, seconds, beside=beside, may_change=may_change
+            )
+        if message is not None:
             work.operation, work.deliver, work.on_done = message, message.deliver, self._forget
             self._in_flight[work] = None
 
@@ -368,6 +380,11 @@ def _is_for_kernels(held: Held) -> bool:
 
 def _is_message(call: Call) -> bool:
     return call.signature.collective >= Collective.SEND
+
+
+def _is_overwritten(call: Call, batch: Sequence[Held]) -> bool:
+    outputs = (other.output for _, other, _, _ in batch)
+    return any(call.input and out and arrays.overlap(call.input, out) for out in outputs)
 
 
 def _describe_wish(

@@ -22,13 +22,11 @@ from elastic_comm.cuda.jobs import Job
 from elastic_comm.cuda.launcher import Launcher
 from elastic_comm.cuda.ledger import CudaOperation, Ledger
 from elastic_comm.cuda.memory import HostPage
-from elastic_comm.cuda.message import Message
 from elastic_comm.cuda.post import Post
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.cuda.regions import Lease, Regions
 from elastic_comm.cuda.staging import Staging, require_on
 from elastic_comm.errors import ConfigError, Timeout
-from elastic_comm.host.group import Group as HostGroup
 from elastic_comm.prepare import Call
 
 __all__ = ["CudaOperation", "CudaPath"]
@@ -67,7 +65,7 @@ class CudaPath:
         self._groups = Groups(self._gpu, self._scratches, self._ledger, self._status_page.address)
         self.staging = Staging(device, self._scratches.own.address + abi.SCRATCH_BYTES)
         self.stage, self.unstage = self.staging.stage, self.staging.unstage
-        self._post = Post(
+        self.post = Post(
             self._gpu, self._scratches, self.staging, self._ledger.wait_until, self.tell_once
         )
         # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
@@ -113,16 +111,6 @@ class CudaPath:
         _require_layouts(call)
         with self._gpu:
             return bool(check(cu.cuStreamIsCapturing(arrays.current_stream(view))))
-
-    def message(
-        self, fabric: Fabric, group: HostGroup, call: Call, timeout: float, *, beside: bool
-    ) -> Message | None:
-        """Starts a send or recv. None, at both ends alike, means that it goes through the host."""
-        view = call.input or call.output
-        assert view is not None
-        require_on(self.device, view)
-        self._require_open(fabric)
-        return self._post.start(fabric, group, call, timeout, beside=beside)
 
     def learn(self, fabric: Fabric, key: Hashable, call: Call) -> Job | None:
         """Prepares the short way for a call, if its group is set up."""
@@ -228,7 +216,7 @@ class CudaPath:
                 isinstance(new := self._groups.find(fabric), Group)
                 and new.geometry.uses_copy_engine
             ):
-                self._post.vacate(fabric, self._config.timeout)
+                self.post.vacate(fabric, self._config.timeout)
         return group
 
     def tell_once(self, reason: str) -> None:
@@ -281,7 +269,7 @@ class CudaPath:
 
     def enter(self, fabric: Fabric) -> None:
         """For when a generation begins. From here on, an older graph or window fails this one."""
-        self._post.end_generation()
+        self.post.end_generation()
         self._scratches.member_id = fabric.member_ids[fabric.rank]
         if self._has_unseen_work:
             with self._lock:
@@ -330,11 +318,11 @@ class CudaPath:
     def poll(self) -> None:
         self._ledger.poll()
         self._regions.poll()
-        self._post.release_if_stopped()
+        self.post.release_if_stopped()
 
     def revoke(self, generation: int) -> None:
         self._ledger.revoke(generation)
-        self._post.release_if_stopped()
+        self.post.release_if_stopped()
 
     def close(self) -> None:
         """Fails what is still queued. Memory that a kernel may yet touch is left allocated."""
@@ -351,7 +339,7 @@ class CudaPath:
             # Of a broken context nothing can be freed, and whoever used it has been told.
             with contextlib.suppress(DriverError):
                 idle = self._ledger.wait_until(self._ledger.is_idle, _GRACE_SECONDS)
-                if self._post.close() and idle and not self._has_unseen_work:
+                if self.post.close() and idle and not self._has_unseen_work:
                     self._free()
 
     def _free(self) -> None:

@@ -12,7 +12,7 @@ from elastic_comm.cuda.group import Scratches
 from elastic_comm.cuda.message import Message, WaitUntil
 from elastic_comm.cuda.messages import GRACE_SECONDS, Messages
 from elastic_comm.cuda.pipes import Outbox
-from elastic_comm.cuda.staging import Staging
+from elastic_comm.cuda.staging import Staging, require_on
 from elastic_comm.cuda.transfers import Transfer
 from elastic_comm.host.group import Group
 from elastic_comm.prepare import Call
@@ -33,13 +33,26 @@ class Post:
         self._messages: Messages | None = None
         self._stuck: list[Messages] = []  # Whose copies may yet run.
         self._lock = threading.Lock()
+        self._is_closed = False
 
     def start(
-        self, fabric: Fabric, group: Group, call: Call, timeout: float, *, beside: bool
+        self,
+        fabric: Fabric,
+        group: Group,
+        call: Call,
+        timeout: float,
+        *,
+        beside: bool,
+        may_change: bool,
     ) -> Message | None:
-        """With `beside`, it begins after the current stream's work, and does not hold that up."""
+        """None, at both ends alike, means that it has to go through the host.
+
+        With `beside`, it begins after the current stream's work, and does not hold up what follows.
+        With `may_change`, that may overwrite the array of a send.
+        """
         view = call.input or call.output
         assert view is not None
+        require_on(self._device.ordinal, view)
         with self._device:
             stream = arrays.current_stream(view)
             if check(cu.cuStreamIsCapturing(stream)):
@@ -48,7 +61,12 @@ class Post:
             self._tell_once("a message's two ranks do not share memory")
             return None
         transfer = Transfer(group, call, view, stream, timeout)
+        if may_change and transfer.is_send and not transfer.is_small:
+            with self._device:
+                transfer.send_a_copy(view)
         with self._lock:
+            if self._is_closed:
+                raise fabric.error() or RuntimeError("the communicator is closed")
             messages = self._messages = self._messages or Messages(
                 self._device,
                 self._scratches,
@@ -83,6 +101,8 @@ class Post:
 
     def close(self) -> bool:
         """Whether the scratch may be freed."""
+        with self._lock:
+            self._is_closed = True
         self._end(reuses_cells=False)
         return not self._stuck
 

@@ -1,5 +1,6 @@
 """One send or recv of a GPU array, from its header to its last copy."""
 
+import logging
 import struct
 import time
 from collections.abc import Callable
@@ -9,13 +10,16 @@ import numpy as np
 
 from elastic_comm import _engine
 from elastic_comm.algorithms.selection import EAGER_BYTES_MAX
-from elastic_comm.arrays import View, describe
+from elastic_comm.arrays import View, allocate, describe, library_of
 from elastic_comm.cuda import abi, arrays
 from elastic_comm.cuda.driver import check, cu, is_ready
 from elastic_comm.cuda.pipes import Inlet, Outlet, Piece, cell_bytes
 from elastic_comm.host.group import Group
 from elastic_comm.prepare import Call
 
+logger = logging.getLogger(__name__)
+
+_BYTE = np.dtype(np.uint8)
 # A piece: for a small message its only one, for a large one just the message's number.
 _HEADER = struct.Struct("<3Q")
 _NO_PIECE = Piece(0, 0, 0)
@@ -40,11 +44,9 @@ class Transfer:
         self.header: _engine.Operation
         self.is_queued = self.is_done = self.failed = False
         self.nbytes, self._item_bytes = view.nbytes, view.dtype.itemsize
-        self._group, self._call, self._timeout = (
-            group,
-            Call(call.signature, peer=call.peer),
-            timeout,
-        )
+        self._group, self._timeout = group, timeout
+        self._call = Call(call.signature, peer=call.peer)
+        self._copy: Any = None
         # A small message that finds no cell travels behind its header.
         self._bytes = np.empty(_HEADER.size + self.is_small * view.nbytes, np.uint8)
         self.inline = self._bytes[_HEADER.size :]
@@ -58,6 +60,21 @@ class Transfer:
     @property
     def is_on_stream(self) -> bool:
         return self._offset > 0
+
+    def send_a_copy(self, view: View) -> None:
+        """Takes it in the stream's order. Without memory for one, the array is read in place."""
+        assert view.device is not None
+        nbytes = -(-self.nbytes // abi.PACK_BYTES) * abi.PACK_BYTES
+        try:
+            self._copy = allocate(library_of(view.source), (nbytes,), _BYTE, view.device)
+        except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
+            logger.warning(
+                "a send reads its array until it is done, for want of memory: %s", problem
+            )
+            return
+        copy, whole = describe(self._copy, "x"), abi.Part(0, self.nbytes)
+        arrays.copy_part(view.device, self.array, whole, copy.address, self.stream, packing=True)
+        arrays.describe(copy, self.array)
 
     def submit_header(self) -> None:
         _HEADER.pack_into(self._bytes.data, 0, *self.piece)
@@ -99,7 +116,7 @@ class Transfer:
                 cu.cuEventDestroy(event)
         self.begins_after = self._ended = None
         if not failed and not self.is_inline:
-            self.view = None
+            self.view = self._copy = None
         self.failed, self.is_queued, self.is_done = failed, True, True
 
 

@@ -143,6 +143,20 @@ def around_a_collective(comm, x, y, left, right):
     work.wait()
 
 
+def overwrites_at_once(comm, x, y, left, right):
+    work = comm.send(x, right, blocking=False)
+    x.fill(-1)
+    comm.recv(y, left)
+    work.wait()
+
+
+def in_place(comm, x, y, left, right):
+    y[...] = x
+    with comm.batch():
+        comm.send(y[::-1], right)
+        comm.recv(y[::-1], left)
+
+
 def from_two_threads(comm, x, y, left, right):
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         receiving = thread.submit(comm.recv, y, left)
@@ -157,7 +171,7 @@ def exchanges(comm):
     left, right = neighbours(comm)
     ways = sends_first, receives_first, blocks_in_recv, in_a_batch, around_a_collective
     with never_through_the_host(comm):
-        for seed, exchange in enumerate((*ways, from_two_threads)):
+        for seed, exchange in enumerate((*ways, overwrites_at_once, in_place, from_two_threads)):
             for elements in (SMALL, LARGE):
                 x, y = arrays_for(comm, elements, seed)
                 exchange(comm, x, y, left, right)
@@ -340,7 +354,9 @@ def generations(comm):
     for elements in (1 << 20, 1 << 20, 1 << 30, 1 << 20):
         for _ in range(5):
             comm.shrink()
-            sends_first(comm, x[:elements], y[:elements], *neighbours(comm))
+            with comm.batch():
+                comm.send(x[:elements], 1 - comm.rank)
+                comm.recv(y[:elements], 1 - comm.rank)
         comm.barrier()
         usage.append((free_bytes(), descriptors(), threading.active_count()))
         comm.barrier()
