@@ -28,9 +28,11 @@ STREAM_SECONDS = 10
 _processes = multiprocessing.get_context("forkserver")
 
 
-def _serve(connection):
-    # By the time that a test calls init_all, the context exists.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+def _serve(connection, has_many_ranks):
+    if has_many_ranks:
+        # By the time that a test calls init_all, the context exists. Others do without this, since
+        # such a context is slow to make, and meanwhile holds up the driver in all processes.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     faulthandler.register(signal.SIGUSR1)
     while True:
         try:
@@ -49,9 +51,10 @@ def as_member(settings, function, *arguments):
 
 
 class Worker:
-    def __init__(self):
+    def __init__(self, has_many_ranks=False):
+        self.has_many_ranks = has_many_ranks
         self._connection, theirs = _processes.Pipe()
-        self.process = _processes.Process(target=_serve, args=(theirs,), daemon=True)
+        self.process = _processes.Process(target=_serve, args=(theirs, has_many_ranks), daemon=True)
         self.process.start()
         theirs.close()
         self.busy = False
@@ -87,10 +90,11 @@ class Pool:
         # Not elastic_comm: the server would find the checkout before an installed package.
         _processes.set_forkserver_preload(["cupy", "torch", "pytest"])
 
-    def idle(self):
-        worker = next((worker for worker in self._workers if not worker.busy), None)
+    def idle(self, has_many_ranks=False):
+        fitting = (worker for worker in self._workers if worker.has_many_ranks == has_many_ranks)
+        worker = next((worker for worker in fitting if not worker.busy), None)
         if worker is None:
-            self._workers.append(worker := Worker())
+            self._workers.append(worker := Worker(has_many_ranks))
         return worker
 
     def job(self, size, **settings):
@@ -109,7 +113,8 @@ class Pool:
         return results(self.start(self.job(size, **settings), function, *arguments))
 
     def alone(self, function, *arguments):
-        return self.idle().start(function, *arguments).result()
+        """In a worker that is fit for `init_all`."""
+        return self.idle(has_many_ranks=True).start(function, *arguments).result()
 
     def end(self, *, only_busy=False):
         for worker in [worker for worker in self._workers if worker.busy or not only_busy]:

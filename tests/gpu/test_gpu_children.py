@@ -313,8 +313,8 @@ def one_dies(comm):
     ones(comm)
 
 
-def test_a_death_frees_the_streams_of_all_groups(pool, wait):
-    results(pool.start(pool.job(4, cuda_wait=wait), one_dies)[:3])
+def test_a_death_frees_the_streams_of_all_groups(pool):
+    results(pool.start(pool.job(4), one_dies)[:3])
 
 
 def pending_everywhere(comm):

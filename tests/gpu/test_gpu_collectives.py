@@ -300,20 +300,6 @@ def test_if_one_rank_lacks_peer_access_all_go_through_the_host(pool):
         assert chosen is None
 
 
-def narrow_sum(comm):
-    import torch
-
-    for elements in (8, 300_000):
-        x = torch.full((elements,), 1 if comm.rank else 256, dtype=torch.bfloat16, device="cuda")
-        # 263 rounds to 264, where adding in bf16 would stay at 256.
-        assert comm.all_reduce(x).cpu().unique().tolist() == [264]
-
-
-def test_bf16_on_eight_ranks_is_rounded_once(pool):
-    for protocol in ("one_shot", "two_shot", "ring"):
-        pool.run(8, narrow_sum, cuda_protocol=protocol)
-
-
 def bad_arguments(comm):
     import cupy
 

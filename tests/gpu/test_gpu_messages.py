@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -256,18 +257,20 @@ def test_pairs_and_children_do_not_wait_for_each_other(pool):
 
 
 def to_late_streams(comm):
-    """Each receiver's stream is held up, so the first ones keep all of the sender's cells."""
+    """Each receiver's stream is held up, so the first one keeps the sender's only cell."""
+    from elastic_comm.cuda import pipes
+
     x, y = arrays_for(comm, LARGE)
     keep_stream_busy(0.3 if comm.rank else 0)
-    for rank in range(1, comm.size):
-        if comm.rank == 0:
-            comm.send(x, rank, blocking=False)
-        elif comm.rank == rank:
-            assert_equal(comm.recv(y, 0).get(), message(LARGE, 0))
+    if comm.rank:
+        return assert_equal(comm.recv(y, 0).get(), message(LARGE, 0))
+    with mock.patch.object(pipes, "DEVICE_CELLS", range(1)):
+        works = [comm.send(x, rank, blocking=False) for rank in range(1, comm.size)]
+        [work.wait() for work in works]
 
 
 def test_more_receivers_than_the_scratch_has_cells_for(pool):
-    pool.run(6, to_late_streams)
+    pool.run(3, to_late_streams)
 
 
 def mismatches(comm):
