@@ -51,6 +51,7 @@ def create_group(description: Any, options: Any) -> "ElasticGroup":
             comm = connect(description.store, rank, size, timeout, is_default=default is None)
         except FAILURES as error:
             raise for_torch(error) from None
+        comm._dispatcher.sends_may_change = False  # `isend` forbids that.
         world, own_ranks = World(comm, blocking_wait=blocking_wait), None
     return ElasticGroup(world, description.group_id, own_ranks, rank, size, timeout)
 
