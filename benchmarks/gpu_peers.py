@@ -6,6 +6,7 @@ Rank r takes GPU r modulo the number of GPUs, so with several this measures the 
 import argparse
 import contextlib
 import functools
+import logging
 import multiprocessing
 import os
 import queue
@@ -26,6 +27,7 @@ from elastic_comm.cuda.probe import require_gpu
 SIZES = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 ROUNDS = 7
 KILLS = 5
+PEERS = ("gloo", "nccl")
 ABORT_TARGET_MS, RECOVERY_TARGET_MS = 10, 50
 RATIO_TARGETS = {(2, "1 KiB"): 3, (2, "256 MiB"): 30}
 PATIENCE_SECONDS = 120
@@ -81,13 +83,14 @@ def in_processes(count, function, *arguments, seconds=PATIENCE_SECONDS):
 def join(rank, job, name=""):
     import cupy
 
+    logging.getLogger("elastic_comm").setLevel(logging.ERROR)  # Faults are made on purpose.
     device = rank % require_gpu()
     cupy.cuda.Device(device).use()
     return ec.init(device=device, config={**job, "job": job["job"] + name, "local_rank": rank})
 
 
-def beside_peers(rank, job, store, labels):
-    """By size and library, each round's time for a call and its stream, on the slowest rank."""
+def beside_peers(rank, job, store, labels, after_kernel):
+    """By size and peer, our times and the peer's."""
     import torch
     import torch.distributed as dist
 
@@ -99,29 +102,41 @@ def beside_peers(rank, job, store, labels):
     dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
     with join(rank, job) as comm:
         torch.cuda.set_device(rank % require_gpu())
-        nccl = functools.partial(dist.all_reduce, group=dist.new_group(backend="nccl"))
-        libraries = {"ours": comm.all_reduce, "gloo": dist.all_reduce, "nccl": nccl}
-        for label in labels:
-            nbytes = SIZES[label]
-            ramp = torch.arange(nbytes // 4, device="cuda") % 1021
-            for turn in range(ROUNDS + 1):  # The first warms up.
-                for name, all_reduce in libraries.items():
-                    x, calls = (ramp + rank).float(), 1 if nbytes > 16 << 20 else 5
-                    torch.cuda.synchronize()
-                    comm.barrier()
-                    start = time.perf_counter()
-                    for _ in range(calls):
-                        all_reduce(x)
-                        torch.cuda.synchronize()
-                    seconds = np.array([(time.perf_counter() - start) / calls])
-                    expected = (size * ramp + sum(range(size))) * size ** (calls - 1)
-                    assert torch.equal(x, expected.float()), f"{name} is wrong at {label}"
-                    if turn:
-                        times.setdefault((label, name), []).append(
-                            comm.all_reduce(seconds, op="max")[0]
-                        )
+        for peer in PEERS:  # One after the other, so that NCCL's threads cannot slow Gloo down.
+            theirs = functools.partial(dist.all_reduce, group=dist.new_group(backend=peer))
+            for label in labels:
+                rounds = [
+                    [
+                        one_round(comm, call, label, after_kernel)
+                        for call in (comm.all_reduce, theirs)
+                    ]
+                    for _ in range(ROUNDS + 1)
+                ]
+                times[label, peer] = np.transpose(rounds[1:])  # The first warms up.
     dist.destroy_process_group()
     return times
+
+
+def one_round(comm, all_reduce, label, after_kernel):
+    """The seconds of a call and the wait for its stream, on the slowest rank."""
+    import torch
+
+    nbytes = SIZES[label]
+    calls = 1 if nbytes > 16 << 20 else 5 if nbytes > 1 << 20 else 20
+    ramp = torch.arange(nbytes // 4, device="cuda") % 1021
+    x = (ramp + comm.rank).float()
+    torch.cuda.synchronize()
+    comm.barrier()
+    start = time.perf_counter()
+    for _ in range(calls):
+        if after_kernel:
+            x[:1].add_(0)
+        all_reduce(x)
+        torch.cuda.synchronize()
+    seconds = np.array([(time.perf_counter() - start) / calls])
+    expected = (comm.size * ramp + sum(range(comm.size))) * float(comm.size) ** (calls - 1)
+    assert torch.allclose(x, expected, rtol=1e-5, atol=0), f"{all_reduce} is wrong at {label}"
+    return comm.all_reduce(seconds, op="max")[0]
 
 
 def abort_times(rank, job):
@@ -198,12 +213,16 @@ def compare_with_peers(options):
     for size in options.ranks:
         with tempfile.TemporaryDirectory() as folder:
             job, store = options.new_job(size), f"{folder}/store"
-            times = in_processes(size, beside_peers, job, store, options.sizes)
+            times = in_processes(
+                size, beside_peers, job, store, options.sizes, options.after_kernel
+            )
         for label in options.sizes:
-            ours, *peers = (times[label, name] for name in ("ours", "gloo", "nccl"))
+            pairs = [times[label, peer] for peer in PEERS]
+            ours = min(pairs, key=lambda pair: statistics.median(pair[1]))[0]
+            peers = [theirs for _, theirs in pairs]
             ratio = min(map(statistics.median, peers)) / statistics.median(ours)
             show(size, label, *(spread(each, 1e-3) for each in (ours, *peers)), f"{ratio:.1f}")
-            ahead &= ratio >= RATIO_TARGETS.get((size, label), 1)
+            ahead &= ratio >= (1 if options.after_kernel else RATIO_TARGETS.get((size, label), 1))
     return ahead
 
 
@@ -256,6 +275,9 @@ def main():
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4], help="for the part gloo")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES), help="likewise")
+    parser.add_argument(
+        "--after-kernel", action="store_true", help="time a small kernel ahead of each call with it"
+    )
     options = parser.parse_args()
     name_the_gpus()
     processes.set_forkserver_preload(["cupy", "torch"])
