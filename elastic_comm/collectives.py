@@ -239,9 +239,13 @@ class Collectives(ABC):
         timeout: float | None = None,
     ) -> Any:
         """Sends block `r` of `x` to rank `r`, and joins the blocks that arrive in rank order."""
-        plain = blocking and timeout is None and send_counts is None and recv_counts is None
-        if plain and self._quick(_ALL_TO_ALL, x, out, "sum", 0):
-            return out
+        if send_counts is None and recv_counts is None:
+            if blocking and timeout is None and self._quick(_ALL_TO_ALL, x, out, "sum", 0):
+                return out
+            if not blocking and (
+                work := self._start_quickly(_ALL_TO_ALL, x, out, "sum", 0, timeout)
+            ):
+                return work
         group = self._usable_group()
         call = prepare.all_to_all(group.place, x, out, send_counts, recv_counts)
         return self._run(group, call, blocking, timeout)
