@@ -27,6 +27,7 @@ struct Driver {
   int (*cuStreamGetId)(Stream, uint64_t*);
   int (*cuLaunchKernelEx)(const LaunchConfig*, uintptr_t, uintptr_t, void**);
   int (*cuStreamWaitValue64)(Stream, uintptr_t, uint64_t, unsigned);
+  int (*cuLaunchHostFunc)(Stream, void (*)(void*), void*);
   nb::handle fail;
 } g_driver{};
 
@@ -60,6 +61,7 @@ void use_driver(nb::callable find, nb::callable fail) {
   look_up(found.cuStreamGetId, "cuStreamGetId");
   look_up(found.cuLaunchKernelEx, "cuLaunchKernelEx");
   look_up(found.cuStreamWaitValue64, "cuStreamWaitValue64");
+  look_up(found.cuLaunchHostFunc, "cuLaunchHostFunc");
   found.fail = fail.release();
   std::exchange(g_driver, found).fail.dec_ref();
 }
@@ -92,6 +94,10 @@ void launch(const Kernel& kernel, Stream stream, bool starts_early) {
 
 void wait_until_at_least(Stream stream, uintptr_t address, uint64_t value) {
   call_without_gil(driver().cuStreamWaitValue64, stream, address, value, kWaitAtLeast);
+}
+
+void call_on_host(Stream stream, void (*function)(void*), void* argument) {
+  call_without_gil(driver().cuLaunchHostFunc, stream, function, argument);
 }
 
 }  // namespace elastic::cuda

@@ -26,10 +26,11 @@ bool may_be_capturing(Stream stream);
 // Unlike its handle, this never names another stream later.
 uint64_t id_of(Stream stream);
 
-// The next two may wait for room in the stream, and let go of the GIL meanwhile.
+// The rest may wait for room in the stream, and let go of the GIL meanwhile.
 
 // With `starts_early`, the kernel itself waits for the one before it, which hides its launch.
 void launch(const Kernel& kernel, Stream stream, bool starts_early);
 void wait_until_at_least(Stream stream, uintptr_t address, uint64_t value);
+void call_on_host(Stream stream, void (*function)(void*), void* argument);
 
 }  // namespace elastic::cuda

@@ -4,6 +4,7 @@
 
 #include "conversions.h"
 #include "device_queue.h"
+#include "host_reduction.h"
 
 namespace nb = nanobind;
 
@@ -119,6 +120,7 @@ void bind_device_queue(nb::module_& m) {
   bind_jobs(m);
   bind_call(m);
   bind_queue(m);
+  bind_host_reduction(m);
 }
 
 }  // namespace elastic

@@ -152,7 +152,7 @@ bool DeviceQueue::retire_successes() {
   // A failure is told before the ticket.
   const uint64_t finished = status_->finished.load(std::memory_order_acquire);
   if (status_->fault.load(std::memory_order_acquire)) return false;
-  retire(finished, 0, 0, false);
+  retire(finished, 0, 1, false);
   return true;
 }
 

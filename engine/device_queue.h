@@ -85,7 +85,7 @@ class DeviceQueue {
   // Ends the calls up to that ticket. Copies from call number `void_from` on, unless that is 0,
   // have failed, and are left pending unless `ends_void`.
   void retire(uint64_t finished, uint64_t first_failed, uint64_t void_from, bool ends_void);
-  // False if there has been a failure, which is left to the ledger.
+  // False if there has been a failure. That is left to the ledger, which also judges all copies.
   bool retire_successes();
 
   const std::deque<nanobind::object>& pending() const { return pending_; }

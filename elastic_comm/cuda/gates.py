@@ -8,7 +8,9 @@ Gates lie in the host's memory, where a plain store releases them, and belong to
 import ctypes
 from typing import Any
 
+from elastic_comm._engine import HostMemory
 from elastic_comm.cuda import abi
+from elastic_comm.cuda.board import cell_offset
 from elastic_comm.cuda.driver import check, cu
 from elastic_comm.cuda.memory import HostPage
 
@@ -25,9 +27,12 @@ def _bit(turn: int) -> int:
 class Gates:
     """A peer is never more than one turn ahead or behind, so turns are counted modulo 4."""
 
-    def __init__(self, descriptor: int, rank: int, size: int) -> None:
-        self._page = HostPage(descriptor)
+    def __init__(self, descriptor: int, rank: int, size: int, with_cells: bool) -> None:
+        # The cells follow the gates, so that one registration serves both.
+        self.cells = HostMemory(descriptor) if with_cells else None
+        self._page = HostPage(descriptor, cell_offset(2 * size if with_cells else 0))
         self.address = self._page.address
+        self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self._page.buffer))
         self._rank = rank
         self._turn = 0
         self._closes = False

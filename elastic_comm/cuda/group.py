@@ -105,7 +105,8 @@ class Scratches:
                 board = map_board(descriptor)
                 try:
                     if _takes_turns(ranks) or geometry.uses_copy_engine:
-                        gates = Gates(descriptor, fabric.rank, len(ranks))
+                        with_cells = fabric.is_whole and _copies_through_host(ranks)
+                        gates = Gates(descriptor, fabric.rank, len(ranks), with_cells)
                         undo.callback(gates.close)
                 except DriverError as reason:
                     reached, problem = 0, str(reason)
@@ -251,6 +252,12 @@ def _takes_turns(ranks: Sequence[_Greeting]) -> bool:
     if CUDA_WAITS[ranks[0].wait] != "auto":
         return CUDA_WAITS[ranks[0].wait] == "stream"
     return len({_context(greeting) for greeting in ranks}) > len({g.gpu for g in ranks})
+
+
+def _copies_through_host(ranks: Sequence[_Greeting]) -> bool:
+    """Whether small calls do, since a kernel would have to wait for its process's turn."""
+    is_forced = CUDA_PROTOCOLS[ranks[0].protocol] != "auto"
+    return not is_forced and len({_context(greeting) for greeting in ranks}) == len(ranks) > 1
 
 
 def _geometry(rank: int, ranks: Sequence[_Greeting]) -> plans.Geometry:

@@ -65,7 +65,8 @@ class Groups:
         self.switch.furnish(seat, group.parameters, group.gates, fabric.numbering[1])
         if group.gates:
             audit = copy_engine.Audit(group.board, fabric.rank, group.geometry.size)
-            self._ledger.use_gates(group.gates, audit if group.geometry.uses_copy_engine else None)
+            has_copies = group.geometry.uses_copy_engine or group.gates.cells is not None
+            self._ledger.use_gates(group.gates, audit if has_copies else None)
 
     def share_context(self) -> bool:
         """Whether any peer so far is a thread or stream of this process."""

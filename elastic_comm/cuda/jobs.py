@@ -7,7 +7,7 @@ from typing import Any
 from elastic_comm import _engine, prepare
 from elastic_comm.arrays import View, overlap
 from elastic_comm.calls import Collective, Signature
-from elastic_comm.cuda import abi, arrays, plans
+from elastic_comm.cuda import abi, arrays, host_copies, plans
 from elastic_comm.cuda.driver import Arguments
 from elastic_comm.cuda.group import Group
 from elastic_comm.cuda.plans import Protocol
@@ -55,6 +55,7 @@ class Job:
 
 
 def build(
+    device: int,
     group: Group,
     launch: abi.Launch,
     kernels: dict[str, Any],
@@ -73,8 +74,13 @@ def build(
     has_steps = planned.protocol in (Protocol.STEPS, Protocol.RING) and not planned.plan.pairwise
     is_gated = group.takes_turns and has_steps and not capturing
     arguments, is_final = Arguments(group.parameters, launch, described), True
-    function = kernels.get(planned.protocol)
-    if planned.protocol is Protocol.PACKETS and (dense := _as_dense(call, planned.plan, geometry)):
+    protocol, function, enqueue = planned.protocol, kernels.get(planned.protocol), None
+    if is_gated and protocol is Protocol.STEPS and host_copies.carries(group, call.signature):
+        protocol, function = Protocol.COPY_ENGINE, None
+        enqueue = host_copies.plan(device, group, call, described)
+    elif planned.protocol is Protocol.PACKETS and (
+        dense := _as_dense(call, planned.plan, geometry)
+    ):
         arguments, function = Arguments(group.parameters, launch, dense), kernels["dense"]
     elif planned.protocol is Protocol.STEPS:
         arguments = Arguments(group.parameters, launch, described, loans)
@@ -83,7 +89,7 @@ def build(
     return Job(
         group,
         call.signature,
-        planned.protocol,
+        protocol,
         planned.plan.digest,
         described,
         arguments,
@@ -95,6 +101,7 @@ def build(
         call.input.span() if call.input else (0, 0),
         call.output.span() if call.output else (0, 0),
         is_final,
+        enqueue=enqueue,
     )
 
 

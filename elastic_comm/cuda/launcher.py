@@ -72,6 +72,7 @@ class Launcher:
             self._held.append(entry)
         else:
             self._queue([entry])
+        self._ledger.let_go()  # Only now, while the GPU is at work.
         return operation
 
     @contextlib.contextmanager

@@ -78,13 +78,16 @@ class Ledger:
                 self.stop()
 
     def open(self, arrays: object) -> CudaOperation:
-        """Makes room for a call, and lets go of the arrays of those that have ended."""
+        """Makes room for a call."""
         calls = self.calls
-        if self._audit or not calls.retire_successes():
-            self.poll()
         while len(calls) >= PENDING_MAX:
             self.wait_until(lambda: self.is_idle() or len(calls) < PENDING_MAX, _CHECK_SECONDS * 2)
         return CudaOperation(self, arrays)
+
+    def let_go(self) -> None:
+        """Of the arrays of the calls that have ended."""
+        if self._audit or not self.calls.retire_successes():
+            self.poll()
 
     def add(self, operation: CudaOperation, job: "Job", timeout: float) -> None:
         # With the lock, nobody finds the call before it has its entry.

@@ -171,7 +171,8 @@ class CudaPath:
             self.tell_once("all_to_all with counts has no kernel for a ring")
             return None
         self._regions.poll()
-        job = jobs.build(group, self._launcher.launch, kernels, self._regions, call, key is None)
+        launch, capturing = self._launcher.launch, key is None
+        job = jobs.build(self.device, group, launch, kernels, self._regions, call, capturing)
         if key is not None and job.is_final:
             if len(self.known_jobs) >= _JOBS_KEPT:
                 self.known_jobs.clear()

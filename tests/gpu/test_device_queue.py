@@ -1,14 +1,18 @@
 """The engine's part in queueing GPU calls, with a stand-in for the driver that notes its calls."""
 
 import ctypes
+import functools
+import mmap
+import os
 import types
 import weakref
 from ctypes import c_int, c_uint32, c_uint64
 
+import numpy as np
 import pytest
 
 from elastic_comm import _engine
-from elastic_comm.calls import Collective, Purpose, Signature
+from elastic_comm.calls import Collective, Purpose, Reduction, Signature
 from elastic_comm.cuda import abi
 
 CONTEXT, FINISHED_ADDRESS, FUNCTION = 7, 0x1000, 0x2000
@@ -49,6 +53,9 @@ class Driver:
 
     def cuStreamWaitValue64(self, stream, address, value, flags):
         self.queued.append(("wait", stream, address, value))
+
+    def cuLaunchHostFunc(self, stream, function, argument):
+        self.queued.append(functools.partial(ctypes.CFUNCTYPE(None, c_uint64)(function), argument))
 
 
 class Arrays:
@@ -161,6 +168,21 @@ def test_calls_fail_from_the_first_failed_launch_on(ranks):
     assert rank.calls.pending() == [calls[3]]
 
 
+def test_a_call_without_a_kernel_waits_for_the_ledgers_verdict(ranks):
+    rank = ranks()
+    job = _engine.DeviceJob(SIGNATURE, None, rank.generation, 0, -1, 2)
+    calls = [_engine.DeviceCall(rank.ledger, ()) for _ in range(2)]
+    for call in calls:
+        rank.calls.enter(call, job, 1, 0)
+    rank.calls.seal()
+    assert rank.calls.retire_successes()
+    assert rank.calls.pending() == calls
+    rank.calls.retire(0, 0, 2, False)
+    assert rank.calls.pending() == calls[1:]
+    rank.calls.retire(0, 0, 2, True)
+    assert [call.done() and call.failed for call in calls] == [False, True]
+
+
 def test_a_call_whose_launch_is_refused_does_not_stay_pending(driver, ranks):
     rank = ranks()
     driver.launch_status = 719
@@ -168,6 +190,22 @@ def test_a_call_whose_launch_is_refused_does_not_stay_pending(driver, ranks):
         rank.repeat()
     assert rank.calls.retire_successes()
     assert not rank.calls
+
+
+def test_a_reduction_runs_when_its_stream_comes_to_it_and_keeps_its_memory(driver):
+    descriptor = os.memfd_create("cells")
+    os.ftruncate(descriptor, 48)
+    rows = np.frombuffer(mmap.mmap(descriptor, 48), np.float32).reshape(3, 4)
+    memory = _engine.HostMemory(descriptor)
+    os.close(descriptor)
+    terms = 4, SIGNATURE.dtype, Reduction.AVG, 2
+    with pytest.raises(ValueError, match="does not fit"):
+        _engine.HostReduction(memory, 36, [0, 16], *terms)
+    _engine.HostReduction(memory, 32, [0, 16], *terms).queue(STREAM)
+    del memory
+    rows[:2] = [[1, 2, 3, 4], [3, 6, 9, 12]]
+    driver.queued.pop()()
+    assert rows[2].tolist() == [2, 4, 6, 8]
 
 
 def test_the_engine_finds_its_fields_where_the_kernels_have_them():

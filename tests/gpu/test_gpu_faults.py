@@ -89,8 +89,11 @@ def test_survivors_of_a_freeze_train_on_and_the_frozen_rank_returns(pool, wait, 
     assert_serial_state(outcomes)
 
 
-def ones(comm, elements=1000):
-    """Also sets the generation up, after which a call no longer waits for peers on the host."""
+def ones(comm, elements=20_000):
+    """Also sets the generation up, after which a call no longer waits for peers on the host.
+
+    By default it is too long for host copies, and so takes a kernel.
+    """
     import cupy
 
     x = cupy.asarray(np.ones(elements, np.float32))

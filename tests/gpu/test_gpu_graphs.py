@@ -95,7 +95,7 @@ def test_a_step_waits_for_its_replays_and_a_stale_graph_fails_it(pool):
 def replay_beside_a_call(comm):
     import cupy
 
-    x = cupy.asarray(np.ones(1000, np.float32))
+    x = cupy.asarray(np.ones(20_000, np.float32))  # Too long for host copies.
     graph = captured(comm.all_reduce, x)
     if comm.rank == 0:
         comm.all_reduce(x)
