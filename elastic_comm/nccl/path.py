@@ -149,6 +149,10 @@ class NcclPath:
 
     def _connect(self, group: Group, channel: Channel) -> Communicator:
         """Collective."""
+        if group.size == 1:
+            # Its calls are copies. NCCL would set up, and later free, the most channels for them.
+            channel.communicator = Communicator(self._library, self._gpu.setting_up)
+            return channel.communicator
         generation = group.generation
         greeting, parent = self._greet(group)
         rows = group.exchange(Purpose.CUDA_SETUP, greeting.pack())

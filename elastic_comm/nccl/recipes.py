@@ -69,13 +69,18 @@ class Recipe:
             ends = [elements * rank // place.size for rank in range(place.size + 1)]
             lengths = [end - start for start, end in itertools.pairwise(ends)]
         self._lengths = lengths or [elements] * place.size
-        self._folds = self._collective in REDUCING and not is_native(signature)
+        self._folds = self._collective in REDUCING and not is_native(signature) and place.size > 1
         self._own_bytes = self._lengths[place.rank] * self._item
         self.spare_bytes = place.size * self._own_bytes if self._folds else 0
 
     def steps(self, source: int, target: int, spare: int) -> list[Step]:
         """From the addresses of the input, of the output and of `spare_bytes` more."""
-        if self._folds:
+        steps: list[Step]
+        if self._size == 1:
+            plain = TYPE_NAMES.index(f"uint{8 * self._item}")
+            elements = self._lengths[0] * (source != target)
+            steps = [Fold(source, target, elements, 1, plain, Reduction.SUM, 1)]
+        elif self._folds:
             steps = self._reduce_by_folding(source, target, spare)
         elif self._collective in REDUCING:
             steps = self._reduce(source, target)

@@ -201,7 +201,8 @@ def everything(comm):
 
 
 def test_every_call_gives_what_numpy_does(job):
-    assert min(job.run(3, everything, **ON_GPU)) >= 2  # One for the group, and one for the child.
+    # One communicator for the group, and one for the child of two ranks.
+    assert job.run(3, everything, **ON_GPU) == [2, 1, 2]
 
 
 def gradient(xp, weights, index, samples):
