@@ -1,9 +1,10 @@
-"""As much of NCCL's C API as a comparison needs, from a library at any path."""
+"""NCCL as a comparison needs it: all ranks in one process, blocking, and with no checks."""
 
 import contextlib
-import ctypes
 import os
 from ctypes import byref, c_int, c_size_t, c_void_p
+
+from elastic_comm.nccl import library
 
 _FLOAT32, _SUM, _SYMMETRIC = 7, 0, 1
 
@@ -24,20 +25,14 @@ class Nccl:
         os.environ.pop("NCCL_GRAPH_MIXING_SUPPORT", None)
         if tuned:
             os.environ["NCCL_GRAPH_MIXING_SUPPORT"] = "0"
-        self._library = ctypes.CDLL(str(path))
-        self._library.ncclGetErrorString.restype = ctypes.c_char_p
+        self._library = library.load(str(path))
+        self._call = self._library.call
         comms = (c_void_p * len(gpus))()
         self._call("CommInitAll", comms, len(gpus), (c_int * len(gpus))(*gpus))
         self._comms = [c_void_p(comm) for comm in comms]
 
-    def _call(self, name, *arguments):
-        if status := getattr(self._library, f"nccl{name}")(*arguments):
-            raise RuntimeError(f"nccl{name}: {self._library.ncclGetErrorString(status).decode()}")
-
     def version(self):
-        code = c_int()
-        self._call("GetVersion", byref(code))
-        return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+        return library.version_name(self._library.version)
 
     @contextlib.contextmanager
     def group(self):
@@ -46,9 +41,8 @@ class Nccl:
         self._call("GroupEnd")
 
     def all_reduce(self, rank, x, out, stream):
-        pointers = c_void_p(x.data.ptr), c_void_p(out.data.ptr)
-        where = self._comms[rank], c_void_p(stream.ptr)
-        self._call("AllReduce", *pointers, c_size_t(x.size), _FLOAT32, _SUM, *where)
+        where = self._comms[rank], stream.ptr
+        self._call("AllReduce", x.data.ptr, out.data.ptr, x.size, _FLOAT32, _SUM, *where)
 
     def windows(self, devices, elements):
         """An fp32 array for each rank, in one of NCCL's symmetric windows."""
