@@ -33,7 +33,7 @@ struct Hello {
 // A lane's state lives in device memory, so that graphs replay.
 struct alignas(128) LaneState {
   u64 flag;     // The epoch in the high half, and in the low half a cyclic count of barriers.
-  u64 calls;    // Begun in this epoch.
+  u64 calls;    // Begun in this epoch. It is read in one with the flag.
   u64 running;  // The serial number of the call under way, or 0.
 };
 
@@ -48,9 +48,10 @@ struct Control {
 // A rank's device memory. Its peers map it read-only, so they can spoil nothing in it.
 struct Scratch {
   Control control;
-  Hello hellos[kLanesMax][2][kRanksMax];
-  Packet packets[kLanesMax][2][kLanePackets];
-  Pack slots[kLanesMax][2][kSlotPacks];
+  // Each lane has two buffers of each kind.
+  Hello hellos[kLanesMax * 2 * kRanksMax];
+  Packet packets[kLanesMax * 2 * kLanePackets];
+  Pack slots[kLanesMax * 2 * kSlotPacks];
 };
 
 enum Fault : u64 { kNone, kRevoked, kMismatch, kTimeout, kStaleGraph, kOverlap, kStaleWindow };
@@ -125,7 +126,8 @@ struct Plan {
   Tiling staged;
   Tiling direct;    // For when all ranks lend their arrays, so that no slot limits a piece.
   u32 cell_stride;  // From one rank's cell to the next. With 0, all read the same.
-  u32 divisor;
+  u16 divisor;
+  u16 is_paced;  // Whether ranks keep in step, so that L2 serves what several of them read.
   u16 lanes;
   u16 hops;      // Steps from staging a piece until it has arrived.
   u16 pairwise;  // Whether only sender and receiver know a part's length.

@@ -182,11 +182,15 @@ class Accumulator {
     *this = bit_cast<Accumulator>(packs);
   }
 
-  __device__ __forceinline__ Unit finish(u32 divisor) {
-    if (kReduction == kSum && divisor != 1) {
+  __device__ __forceinline__ void divide(u32 divisor) {
+    if constexpr (kReduction == kSum) {
 #pragma unroll
       for (u32 i = 0; i < kItems; ++i) values_[i] = Format::divide(values_[i], divisor);
     }
+  }
+
+  __device__ __forceinline__ Unit finish(u32 divisor) {
+    if (rarely(divisor != 1)) divide(divisor);
     Items items;
 #pragma unroll
     for (u32 i = 0; i < kItems; ++i) items.at[i] = Format::narrow(values_[i]);

@@ -38,34 +38,57 @@ class Lane {
   // `position` is the call's in its batch.
   __device__ Lane(const Group& group, const Launch& launch, Terms terms, Heard& heard,
                   u32 position = 0)
-      : group_(group), launch_(launch), terms_(terms), heard_(heard), position_(position) {}
+      : group_(group),
+        launch_(launch),
+        terms_(terms),
+        heard_(heard),
+        position_(position),
+        is_listener_(threadIdx.x < kRanksMax && group.peers >> threadIdx.x & 1),
+        peer_(is_listener_ ? threadIdx.x : group.rank) {}
 
   // Whether the lane may take part. Until then it has written nothing that a peer reads.
-  __device__ bool enter() {
-    const u64 flag = load_relaxed(&state().flag);
-    calls_ = load_relaxed(&state().calls) + (launch_.first_step == 0);
-    barrier_ = static_cast<u32>(flag);
-    bool alive = true;
-    if (threadIdx.x < kRanksMax) heard_.inputs[threadIdx.x] = 0;
+  // `meanwhile` is work that needs no memory, and so passes while the lane's state is fetched.
+  template <class Meanwhile>
+  __device__ __forceinline__ bool enter(Meanwhile meanwhile) {
+    // All accesses come before the first use of any, so that they share one round trip.
+    u64 running = 0;
+    u32 failed = 0;
     if (threadIdx.x == 0) {
-      const u32 failed = load_relaxed(&control().failed);
-      // The host orders its own launches, but it cannot see on which stream a graph is replayed.
-      const u64 running = atomicCAS(&state().running, 0, launch_.serial);
-      // Asking the host takes as long as a short call, which looks only once it has to wait.
-      const Fault fault = flag >> 32 != group_.epoch                          ? kStaleGraph
-                          : running != 0 && running != launch_.serial         ? kOverlap
-                          : terms_.is_long && blockIdx.x == 0 && is_revoked() ? kRevoked
-                                                                              : kNone;
-      alive = !failed && (fault == kNone || fail(fault));
+      running = atomicCAS(&state().running, 0, launch_.serial);
+      failed = load_relaxed(&control().failed);
+    }
+    const Pack flag_and_calls = load_whole(&state());
+    peer_scratch_ = kept(group_.scratches[peer_]);
+    peer_epoch_ = group_.epochs[peer_];
+    expected_ = kept(digest_with(terms_.pairs ? terms_.pairs->received[peer_].bytes : 0));
+    meanwhile();
+    barrier_ = static_cast<u32>(flag_and_calls.x);
+    calls_ = flag_and_calls.y + (launch_.first_step == 0);
+    const bool is_stale = flag_and_calls.x >> 32 != group_.epoch;
+    // The host orders its own launches, but it cannot see on which stream a graph is replayed.
+    const bool overlaps = running != 0 && running != launch_.serial;
+    // Asking the host takes as long as a short call, which looks only once it has to wait.
+    const bool asks = terms_.is_long && blockIdx.x == 0;
+    bool alive = !failed;
+    if (rarely(is_stale || overlaps || asks) && threadIdx.x == 0 && alive) {
+      const Fault fault = is_stale       ? kStaleGraph
+                          : overlaps     ? kOverlap
+                          : is_revoked() ? kRevoked
+                                         : kNone;
+      alive = fault == kNone || fail(fault);
     }
     return __syncthreads_and(alive);
   }
 
+  __device__ __forceinline__ bool enter() {
+    return enter([] {});
+  }
+
   // No fence: a hello vouches only for what earlier kernels wrote, and their end released that.
   __device__ void say_hello(const Loans* loans = nullptr, u32 steps = 0) const {
-    const u32 peer = threadIdx.x;
-    if (!is_peer(peer)) return;
-    Hello& hello = group_.own->hellos[blockIdx.x][calls_ % 2][peer];
+    const u32 peer = peer_;
+    if (!is_listener_) return;
+    Hello& hello = hello_in(group_.own, peer);
     send(hello.digest, digest_with(terms_.pairs ? terms_.pairs->sent[peer].bytes : 0));
     if (loans) {
       send(hello.input, loans->input[peer]);
@@ -75,40 +98,24 @@ class Lane {
     if (peer == group_.rank) state().calls = calls_;
   }
 
-  // For wait_for(): thread r listens to rank r. A rank that made another call stays missing.
-  __device__ __forceinline__ u32 missing_hello(Hearing hearing, bool with_flag = false) const {
-    const u32 peer = threadIdx.x;
-    if (!is_peer(peer)) return kNobody;
-    const Hello& hello = group_.scratches[peer]->hellos[blockIdx.x][calls_ % 2][group_.rank];
-    const u64 tag = tag_of(group_.epochs[peer]);
-    // All loads come first, so that they share one round trip.
-    const Pack digest = load_whole(&hello.digest);
-    Pack input = digest, output = digest, steps = digest;
-    if (hearing == kDigestAndLoans) {
-      input = load_whole(&hello.input);
-      output = load_whole(&hello.output);
-      steps = load_whole(&hello.steps);
-    }
-    const bool is_late = with_flag && missing_flag() != kNobody;
-    if (hearing == kDigestAndLoans) {
-      heard_.inputs[peer] = input.x;
-      heard_.outputs[peer] = output.x;
-      heard_.steps[peer] = static_cast<u32>(steps.x);
-    }
-    if (digest.y != tag) return peer;
-    const u64 expected = digest_with(terms_.pairs ? terms_.pairs->received[peer].bytes : 0);
-    const bool agrees = digest.x == expected || fail(kMismatch, peer);
-    const bool complete = input.y == tag && output.y == tag && steps.y == tag;
-    return agrees && complete && !is_late ? kNobody : peer;
+  // For wait_for(): thread r listens to rank r, and the threads that are left to their own rank.
+  __device__ const Hello& hello() const { return hello_in(peer_scratch_, group_.rank); }
+
+  __device__ const Hello& own_hello() const { return hello_in(group_.own, group_.rank); }
+
+  // Given the digest of hello(). A rank that made another call stays missing.
+  __device__ __forceinline__ u32 missing_hello(Pack digest) const {
+    const bool has_come = digest.y == tag_of(peer_epoch_), agrees = digest.x == expected_;
+    if (rarely(has_come && !agrees) && is_listener_) fail(kMismatch, peer_);
+    return has_come && agrees ? kNobody : peer_;
   }
 
   __device__ u32 missing_flag() const {
-    const u32 peer = threadIdx.x;
-    if (!is_peer(peer) || peer == group_.rank) return kNobody;
-    const u64 flag = flag_of(peer);
-    const bool arrived =
-        flag >> 32 == group_.epochs[peer] && static_cast<int>(u32(flag) - barrier_) >= 0;
-    return arrived ? kNobody : peer;
+    if (!is_listener_) return kNobody;
+    // Acquire: pairs with the release in signal().
+    const u64 flag = load_acquire(&peer_scratch_->control.lanes[blockIdx.x].flag);
+    const bool arrived = flag >> 32 == peer_epoch_ && static_cast<int>(u32(flag) - barrier_) >= 0;
+    return arrived || peer_ == group_.rank ? kNobody : peer_;
   }
 
   // The only wait: until no thread of the block misses a rank. It gives up when the host revokes,
@@ -120,7 +127,7 @@ class Lane {
     for (u32 polls = 1;; ++polls) {
       const u32 rank = missing();
       if (!__syncthreads_or(rank != kNobody)) return true;
-      if (polls % kPollsBetweenChecks != 0) continue;
+      if (!rarely(polls % kPollsBetweenChecks == 0)) continue;
       if (start == 0) start = nanoseconds();
       if (rank != kNobody) atomicExch(&heard_.awaited, rank);
       __syncthreads();
@@ -134,8 +141,31 @@ class Lane {
 
   // The hellos, and the first barrier with them.
   __device__ __forceinline__ bool meet(Hearing hearing) const {
-    return wait_for([&] { return missing_hello(hearing, true); });
+    return wait_for([&] {
+      const u32 peer = peer_;
+      if (!is_listener_) return kNobody;
+      const Hello& hello = this->hello();
+      const Pack digest = load_whole(&hello.digest);
+      Pack input = digest, output = digest, steps = digest;
+      if (hearing == kDigestAndLoans) {
+        input = load_whole(&hello.input);
+        output = load_whole(&hello.output);
+        steps = load_whole(&hello.steps);
+      }
+      const bool is_late = missing_flag() != kNobody;
+      if (hearing == kDigestAndLoans) {
+        heard_.inputs[peer] = input.x;
+        heard_.outputs[peer] = output.x;
+        heard_.steps[peer] = static_cast<u32>(steps.x);
+      }
+      const bool is_whole = input.y == digest.y && output.y == digest.y && steps.y == digest.y;
+      return missing_hello(digest) == kNobody && is_whole && !is_late ? kNobody : peer;
+    });
   }
+
+  // Only for a call that has a launch to itself, and once it has heard every peer. Any earlier, the
+  // next kernel might fill a GPU on which a kernel that this one waits for has yet to start.
+  __device__ void admit_next_kernel() const { launch_dependents(); }
 
   // The last warp signals, since it has the least else to do while its fence drains.
   __device__ void signal(bool has_written) {
@@ -174,18 +204,21 @@ class Lane {
 
   __device__ u32 barrier() const { return barrier_; }
 
-  __device__ Pack* slot(const Scratch* scratch, u32 barrier) const {
-    return const_cast<Pack*>(scratch->slots[blockIdx.x][barrier % 2]);
+  __device__ Pack* slot(Scratch* scratch, u32 barrier, u32 cell = 0) const {
+    return scratch->slots + (buffer(barrier) * kSlotPacks + cell);
   }
 
   // What this lane writes until its next signal.
-  __device__ Pack* own_slot() const { return slot(group_.own, barrier_ + 1); }
+  __device__ Pack* own_slot(u32 cell = 0) const { return slot(group_.own, barrier_ + 1, cell); }
 
   // What a peer wrote before the last barrier.
-  __device__ const Pack* slot_of(u32 rank) const { return slot(group_.scratches[rank], barrier_); }
+  __device__ const Pack* slot_of(u32 rank, u32 cell = 0) const {
+    return slot(group_.scratches[rank], barrier_, cell);
+  }
 
-  __device__ Packet* packets(Scratch* scratch) const {
-    return scratch->packets[blockIdx.x][calls_ % 2];
+  // Where this thread's packet of a cell lies in any rank's scratch.
+  __device__ u32 packet_index(u32 cell) const {
+    return buffer(calls_) * kLanePackets + cell + threadIdx.x;
   }
 
   __device__ void send(Packet& packet, u64 word) const {
@@ -200,18 +233,18 @@ class Lane {
 
   __device__ LaneState& state() const { return control().lanes[blockIdx.x]; }
 
-  __device__ bool is_peer(u32 rank) const { return rank < kRanksMax && group_.peers >> rank & 1; }
+  // Each lane has two, which it takes in turn.
+  static __device__ u32 buffer(u32 turn) { return 2 * blockIdx.x + turn % 2; }
+
+  __device__ Hello& hello_in(Scratch* scratch, u32 listener) const {
+    return scratch->hellos[buffer(calls_) * kRanksMax + listener];
+  }
 
   __device__ u64 call_number() const { return launch_.call_number + position_; }
 
   __device__ u64 digest_with(u64 bytes) const {
     constexpr u64 kOdd = 0x9e3779b97f4a7c15;
     return (terms_.digest + call_number()) * kOdd + bytes;
-  }
-
-  // Acquire: pairs with the release in signal().
-  __device__ u64 flag_of(u32 peer) const {
-    return load_acquire(&group_.scratches[peer]->control.lanes[blockIdx.x].flag);
   }
 
   __device__ bool is_revoked() const { return load_relaxed(&group_.status->revoked); }
@@ -236,7 +269,12 @@ class Lane {
   const Terms terms_;
   Heard& heard_;
   const u32 position_;
-  u32 barrier_ = 0;  // The last that this lane has reached.
+  const bool is_listener_;
+  const u32 peer_;  // To whom this thread listens.
+  Scratch* peer_scratch_ = nullptr;
+  u32 peer_epoch_ = 0;
+  u64 expected_ = 0;  // In that peer's hello.
+  u32 barrier_ = 0;   // The last that this lane has reached.
   u64 calls_ = 0;
 };
 

@@ -24,6 +24,27 @@ __device__ __forceinline__ To bit_cast(From from) {
   return to;
 }
 
+// Keeps a value in registers. The compiler would otherwise work it out anew at each use, and a
+// short call's time goes to its instructions as much as to memory.
+__device__ __forceinline__ u64 kept(u64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
+
+__device__ __forceinline__ u32 kept(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+template <class T>
+__device__ __forceinline__ T* kept(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+__device__ __forceinline__ bool rarely(bool condition) { return __builtin_expect(condition, 0); }
+
 template <class T>
 __device__ __forceinline__ T load_relaxed(const T* from) {
   return *static_cast<const volatile T*>(from);
@@ -93,6 +114,13 @@ __device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Once all blocks have called this, the next kernel of the stream may take up multiprocessors.
+__device__ __forceinline__ void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

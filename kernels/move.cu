@@ -32,6 +32,28 @@ __device__ __forceinline__ void move_packets(const Group& group, const Launch& l
   });
 }
 
+// The only hop, for Steps.
+class Fetcher {
+ public:
+  static constexpr bool kHasSecondHop = false;
+
+  __device__ Fetcher(const Group& group, const Call& call)
+      : plan_(call.plan), share_(call.output, call.plan.sources, group.size) {}
+
+  __device__ __forceinline__ void seek(u32 round, u32 cell_packs) {
+    share_.seek(plan_.received, round, cell_packs);
+  }
+
+  __device__ __forceinline__ void take(const Round& round, bool, Pack*) {
+    share_.piece.copy_from(round.from(share_.rank), share_.team);
+    share_.piece.advance();
+  }
+
+ private:
+  const Plan& plan_;
+  Share share_;
+};
+
 }  // namespace
 
 ELASTIC_KERNEL(elastic_comm_move_packets, const __grid_constant__ Call call) {
@@ -47,9 +69,7 @@ ELASTIC_KERNEL(elastic_comm_move_batch, const __grid_constant__ Batch batch) {
 
 ELASTIC_KERNEL(elastic_comm_move_steps, const __grid_constant__ Call call,
                const __grid_constant__ Loans loans) {
-  run_steps(group, launch, call, loans, [&](const Round& round, bool, Pack*) {
-    collect(group, call, round, [&](u32 source) { return round.from(source); });
-  });
+  run_steps(group, launch, call, loans, Fetcher(group, call));
 }
 
 // What a rank stages travels round the ring, and each rank takes its own cell out of it.
@@ -58,10 +78,9 @@ ELASTIC_KERNEL(elastic_comm_move_ring, const __grid_constant__ Call call) {
   const u32 cell_packs = plan.staged.cell_packs;
   run_ring(group, launch, plan, [&](const Lane& lane, u32 round, u32 hop) {
     if (hop == 0) {
-      for_each_rank(plan.targets, group.size, [&](u32 target, Team team) {
-        Piece(call.input, plan.sent[target], round, cell_packs)
-            .copy_to(lane.own_slot() + target * plan.cell_stride, team);
-      });
+      Share share(call.input, plan.targets, group.size);
+      share.seek(plan.sent, round, cell_packs);
+      share.piece.copy_to(lane.own_slot(share.rank * plan.cell_stride), share.team);
       return;
     }
     const u32 source = rank_before(group, hop);
@@ -71,7 +90,7 @@ ELASTIC_KERNEL(elastic_comm_move_ring, const __grid_constant__ Call call) {
     }
     if (contains(plan.sources, source, group.size)) {
       Piece(call.output, plan.received[source], round, cell_packs)
-          .copy_from(arrived + group.rank * plan.cell_stride, {threadIdx.x, kThreads});
+          .copy_from(arrived + group.rank * plan.cell_stride);
     }
   });
 }
@@ -79,11 +98,10 @@ ELASTIC_KERNEL(elastic_comm_move_ring, const __grid_constant__ Call call) {
 // Each block copies kThreads packs.
 extern "C" __global__ void __launch_bounds__(kThreads)
     elastic_comm_move_pack(const __grid_constant__ Array array, Part part, Pack* packed) {
-  Piece(array, part, 0, kThreads).copy_to(packed + blockIdx.x * kThreads, {threadIdx.x, kThreads});
+  Piece(array, part, 0, kThreads).copy_to(packed + blockIdx.x * kThreads);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     elastic_comm_move_unpack(const __grid_constant__ Array array, Part part, const Pack* packed) {
-  Piece(array, part, 0, kThreads)
-      .copy_from(packed + blockIdx.x * kThreads, {threadIdx.x, kThreads});
+  Piece(array, part, 0, kThreads).copy_from(packed + blockIdx.x * kThreads);
 }

@@ -50,23 +50,31 @@ class Word {
 // are heard in the same wait, so that one round trip serves both.
 __device__ __forceinline__ bool receive(const Lane& lane, const Group& group, u32 cell, u32 first,
                                         u32 wanted, u64 (&words)[kPacketsInFlight]) {
-  const u32 index = cell + threadIdx.x;
+  const u32 index = lane.packet_index(cell);
+  // Worked out while the packets travel. The own hello stands in for those that are not wanted,
+  // so that a poll has no branches.
+  const Packet* const hello = kept(&lane.hello().digest);
+  const Packet* from[kPacketsInFlight];
+  u64 tags[kPacketsInFlight];
+#pragma unroll
+  for (u32 k = 0; k < kPacketsInFlight; ++k) {
+    const bool is_wanted = wanted >> k & 1;
+    from[k] =
+        kept(is_wanted ? group.scratches[first + k]->packets + index : &lane.own_hello().digest);
+    tags[k] = kept(lane.tag_of(is_wanted ? group.epochs[first + k] : group.epoch));
+  }
   return lane.wait_for([&] {
-    u64 tags[kPacketsInFlight] = {};
+    const Pack digest = load_whole(hello);
+    Pack packets[kPacketsInFlight];
+#pragma unroll
+    for (u32 k = 0; k < kPacketsInFlight; ++k) packets[k] = load_whole(from[k]);
+    u32 missing = kNobody;
 #pragma unroll
     for (u32 k = 0; k < kPacketsInFlight; ++k) {
-      if (wanted >> k & 1) {
-        const Pack packet = load_whole(lane.packets(group.scratches[first + k]) + index);
-        words[k] = packet.x;
-        tags[k] = packet.y;
-      }
+      words[k] = packets[k].x;
+      if (packets[k].y != tags[k]) missing = first + k;
     }
-    u32 missing = lane.missing_hello(kDigest);
-#pragma unroll
-    for (u32 k = 0; k < kPacketsInFlight; ++k) {
-      if (wanted >> k & 1 && tags[k] != lane.tag_of(group.epochs[first + k])) missing = first + k;
-    }
-    return missing;
+    return min(missing, lane.missing_hello(digest));
   });
 }
 
@@ -86,7 +94,7 @@ __device__ __forceinline__ void run_packets(const Group& group, const Launch& la
     const u32 target = rank_at(plan.targets, k, group.size);
     const Word word(call.input, plan.sent[target], plan);
     if (word.is_empty()) continue;
-    Packet& packet = lane.packets(group.own)[target * plan.cell_stride + threadIdx.x];
+    Packet& packet = group.own->packets[lane.packet_index(target * plan.cell_stride)];
     lane.send(packet, target == group.rank ? own : word.load());
   }
   lane.say_hello();

@@ -6,13 +6,24 @@
 namespace elastic {
 
 constexpr u32 kWarpThreads = 32;
+[[maybe_unused]] constexpr u32 kWholeWarp = ~0u;
 // Loads of a thread. A multiprocessor needs about 64 KiB under way to keep up with its memory.
 constexpr u32 kInFlight = 8;
 
-// Threads that share one copy.
+constexpr u32 kWarps = kThreads / kWarpThreads;
+
+// Warps that share one copy.
 struct Team {
-  u32 member;
-  u32 size;
+  u32 warp = threadIdx.x / kWarpThreads;
+  u32 warps = kWarps;
+
+  // This thread's first pack, if it takes `count` at a time. They lie a warp's width apart, so
+  // that one address serves them all.
+  __device__ u32 first(u32 count = 1) const {
+    return warp * count * kWarpThreads + threadIdx.x % kWarpThreads;
+  }
+
+  __device__ u32 stride(u32 count = 1) const { return warps * count * kWarpThreads; }
 };
 
 __device__ __forceinline__ u8* address_of(const Array& array, u64 offset) {
@@ -62,95 +73,129 @@ __device__ __forceinline__ void store_items(const Array& array, u64 offset, u32 
   }
 }
 
+// Arrays are touched once, so their accesses are marked as streaming, which leaves L2 to the slots.
+struct InArray {
+  static __device__ Pack load(const Pack* from) { return __ldcs(from); }
+  static __device__ void store(Pack* to, Pack pack) { __stcs(to, pack); }
+};
+
+// What one rank writes for the others.
+struct InSlot {
+  static __device__ Pack load(const Pack* from) { return load_relaxed(from); }
+  static __device__ void store(Pack* to, Pack pack) { *to = pack; }
+};
+
 // Several loads are in flight before the first is needed.
-template <class Load, class Store>
-__device__ __forceinline__ void copy(Team team, u32 packs, Load load, Store store) {
+template <class Source, class Target>
+__device__ __forceinline__ void copy(Team team, const Pack* from, Pack* to, u32 packs) {
+  const u32 first = team.first(kInFlight), stride = team.stride(kInFlight);
+  from = kept(from + first), to = kept(to + first);
 #pragma unroll 1
-  for (u32 first = team.member; first < packs; first += kInFlight * team.size) {
+  for (int left = packs - first; left > 0; left -= stride, from += stride, to += stride) {
     Pack held[kInFlight] = {};
 #pragma unroll
-    for (u32 k = 0; k < kInFlight; ++k) {
-      if (first + k * team.size < packs) held[k] = load(first + k * team.size);
+    for (int k = 0; k < kInFlight; ++k) {
+      if (k * int{kWarpThreads} < left) held[k] = Source::load(from + k * kWarpThreads);
     }
 #pragma unroll
-    for (u32 k = 0; k < kInFlight; ++k) {
-      if (first + k * team.size < packs) store(first + k * team.size, held[k]);
+    for (int k = 0; k < kInFlight; ++k) {
+      if (k * int{kWarpThreads} < left) Target::store(to + k * kWarpThreads, held[k]);
     }
   }
 }
 
 // How many packs of a part come before this block's piece of a round.
 __device__ __forceinline__ u64 piece_start(u32 round, u32 cell_packs) {
-  return (u64{round} * gridDim.x + blockIdx.x) * cell_packs;
+  return u64{round * gridDim.x + blockIdx.x} * cell_packs;
 }
 
 // What this block handles of a part in one round. It is empty once the part is used up.
-//
-// Arrays are touched once, so their accesses are marked as streaming, which leaves L2 to the slots.
 class Piece {
  public:
+  __device__ explicit Piece(const Array& array) : array_(array) {}
+
   __device__ Piece(const Array& array, Part part, u32 round, u32 cell_packs) : array_(array) {
-    const u64 cell_bytes = cell_packs * kPackBytes;
-    const u64 start = min(piece_start(round, cell_packs) * kPackBytes, part.bytes);
-    offset_ = part.offset + start;
-    bytes_ = static_cast<u32>(min(part.bytes - start, cell_bytes));
-    const bool dense = array.axes == 0 && reinterpret_cast<u64>(start_address()) % kPackBytes == 0;
-    dense_packs_ = dense ? bytes_ / kPackBytes : 0;
+    seek(part, round, cell_packs);
+  }
+
+  __device__ __forceinline__ void seek(Part part, u32 round, u32 cell_packs) {
+    const u64 start = piece_start(round, cell_packs) * kPackBytes;
+    address_ = kept(reinterpret_cast<u64>(array_.base) + part.offset + start);
+    left_ = part.bytes - start;
+    cell_bytes_ = cell_packs * kPackBytes;
+    is_dense_ = array_.axes == 0 && address_ % kPackBytes == 0;
+    measure();
+  }
+
+  // To the next round.
+  __device__ __forceinline__ void advance() {
+    const u32 stride = gridDim.x * cell_bytes_;
+    address_ += stride, left_ -= stride;
+    measure();
   }
 
   __device__ u32 packs() const { return (bytes_ + kPackBytes - 1) / kPackBytes; }
 
-  __device__ u32 dense_packs() const { return dense_packs_; }
+  // How many leading packs take one 16-byte access each.
+  __device__ u32 dense_packs() const { return is_dense_ ? bytes_ / kPackBytes : 0; }
 
-  __device__ Pack* start_address() const { return reinterpret_cast<Pack*>(array_.base + offset_); }
+  __device__ Pack* start_address() const { return kept(reinterpret_cast<Pack*>(address_)); }
 
   __device__ Pack load(u32 index) const {
-    return index < dense_packs_ ? __ldcs(start_address() + index) : load_slowly(index);
+    return index < dense_packs() ? __ldcs(start_address() + index) : load_slowly(index);
   }
 
   __device__ void store(u32 index, Pack pack) const {
-    if (index < dense_packs_) {
+    if (index < dense_packs()) {
       __stcs(start_address() + index, pack);
     } else {
       store_slowly(index, pack);
     }
   }
 
-  __device__ __forceinline__ void copy_to(Pack* cell, Team team) const {
-    copy(
-        team, dense_packs_, [&](u32 index) { return __ldcs(start_address() + index); },
-        [&](u32 index, Pack pack) { cell[index] = pack; });
+  __device__ __forceinline__ void copy_to(Pack* cell, Team team = {}) const {
+    copy<InArray, InSlot>(team, start_address(), cell, dense_packs());
+    if (!rarely(dense_packs() < packs())) return;
 #pragma unroll 1
-    for (u32 index = dense_packs_ + team.member; index < packs(); index += team.size) {
+    for (u32 index = dense_packs() + team.first(); index < packs(); index += team.stride()) {
       cell[index] = load_slowly(index);
     }
   }
 
-  __device__ __forceinline__ void copy_from(const Pack* cell, Team team) const {
-    copy(
-        team, dense_packs_, [&](u32 index) { return load_relaxed(cell + index); },
-        [&](u32 index, Pack pack) { __stcs(start_address() + index, pack); });
+  __device__ __forceinline__ void copy_from(const Pack* cell, Team team = {}) const {
+    copy<InSlot, InArray>(team, cell, start_address(), dense_packs());
+    if (!rarely(dense_packs() < packs())) return;
 #pragma unroll 1
-    for (u32 index = dense_packs_ + team.member; index < packs(); index += team.size) {
+    for (u32 index = dense_packs() + team.first(); index < packs(); index += team.stride()) {
       store_slowly(index, load_relaxed(cell + index));
     }
   }
 
  private:
+  __device__ void measure() {
+    bytes_ = kept(static_cast<u32>(min(max(left_, i64{0}), i64{cell_bytes_})));
+  }
+
+  __device__ u64 offset_of(u32 index) const {
+    return address_ - reinterpret_cast<u64>(array_.base) + index * kPackBytes;
+  }
+
   __device__ u32 bytes_of(u32 index) const { return min(bytes_ - index * kPackBytes, kPackBytes); }
 
   __device__ Pack load_slowly(u32 index) const {
-    return load_items(array_, offset_ + index * kPackBytes, bytes_of(index));
+    return load_items(array_, offset_of(index), bytes_of(index));
   }
 
   __device__ void store_slowly(u32 index, Pack pack) const {
-    store_items(array_, offset_ + index * kPackBytes, bytes_of(index), pack);
+    store_items(array_, offset_of(index), bytes_of(index), pack);
   }
 
   const Array& array_;
-  u64 offset_;
-  u32 bytes_;
-  u32 dense_packs_;  // How many leading packs take one 16-byte access each.
+  u64 address_ = 0;  // As if the array were contiguous.
+  i64 left_ = 0;     // Bytes from there to the part's end.
+  u32 cell_bytes_ = 0;
+  u32 bytes_ = 0;
+  bool is_dense_ = false;
 };
 
 __device__ __forceinline__ u32 rank_at(Ranks ranks, u32 index, u32 group_size) {
@@ -162,14 +207,25 @@ __device__ __forceinline__ bool contains(Ranks ranks, u32 rank, u32 group_size) 
   return rank + (rank < ranks.first ? group_size : 0) - ranks.first < ranks.count;
 }
 
-// Gives each of the ranks a team of whole warps, so that all links are busy at once.
-template <class Body>
-__device__ __forceinline__ void for_each_rank(Ranks ranks, u32 group_size, Body body) {
-  if (ranks.count == 0) return;
-  const u32 team_size = kThreads / kWarpThreads / ranks.count * kWarpThreads;
-  const u32 team = threadIdx.x / team_size;
-  if (team >= ranks.count) return;
-  body(rank_at(ranks, team, group_size), Team{threadIdx.x % team_size, team_size});
-}
+// A warp's share in copying for several ranks. Each has a team, so that all links are busy at once.
+// The number of teams is rounded up to a power of two, which saves a division.
+struct Share {
+  __device__ Share(const Array& array, Ranks ranks, u32 group_size) : piece(array) {
+    const u32 shift = 32 - __clz(max(ranks.count, 1u) - 1), warp = threadIdx.x / kWarpThreads;
+    const u32 index = warp & ((1 << shift) - 1);
+    exists = index < ranks.count;
+    rank = exists ? rank_at(ranks, index, group_size) : 0;
+    team = {warp >> shift, kWarps >> shift};
+  }
+
+  __device__ __forceinline__ void seek(const Part* parts, u32 round, u32 cell_packs) {
+    piece.seek(exists ? parts[rank] : Part{}, round, cell_packs);
+  }
+
+  bool exists;
+  u32 rank;
+  Team team;
+  Piece piece;
+};
 
 }  // namespace elastic

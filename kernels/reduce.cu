@@ -15,8 +15,10 @@ class Reducer {
   using Sum = Accumulator<Format, kReduction>;
 
  public:
+  static constexpr bool kHasSecondHop = true;
+
   __device__ Reducer(const Group& group, const Call& call)
-      : group_(group), call_(call), plan_(call.plan) {}
+      : group_(group), call_(call), plan_(call.plan), own_(call.input), result_(call.output) {}
 
   __device__ __forceinline__ void packets(const Launch& launch, Heard& heard, u32 position) const {
     run_packets(group_, launch, call_, heard, position, [&](const Lane& lane, u64 own) {
@@ -38,40 +40,37 @@ class Reducer {
     });
   }
 
-  __device__ __forceinline__ void steps(const Launch& launch, const Loans& loans) const {
-    run_steps(group_, launch, call_, loans, [&](const Round& round, bool direct, Pack* shared) {
-      const Piece own = round.of(call_.input, plan_.sent[group_.rank]);
-      const Piece result = round.of(call_.output, plan_.received[group_.rank]);
-      const u32 dense = min(own.dense_packs(), result.dense_packs());
-      const auto store = [&, to = result.start_address()](u32 index, Pack pack) {
-        if (shared) shared[index] = pack;
-        if (direct && plan_.hops == 2) {
-          to[index] = pack;  // The peers are about to read it.
-        } else {
-          __stcs(to + index, pack);
-        }
-      };
-      // What was lent is read once, and should not push results out of L2.
-      const auto load = [&](const Pack* from) {
-        return direct ? __ldcs(from) : load_relaxed(from);
-      };
-      if constexpr (sizeof(typename Format::Item) == 1) {
-        // Their sums fill the registers, and each copy of their code takes seconds to compile.
-        reduce_many<4, 1>(own.start_address(), round, dense, load, store);
-      } else if (group_.size == 2) {
-        reduce_pair(own.start_address(), round.from(1 - group_.rank), dense, load, store);
-      } else if (group_.size <= 4) {
-        reduce_many<4>(own.start_address(), round, dense, load, store);
-      } else {
-        reduce_many<8>(own.start_address(), round, dense, load, store);
-      }
+  // These two are the first hop, for Steps.
+  __device__ __forceinline__ void seek(u32 round, u32 cell_packs) {
+    own_.seek(plan_.sent[group_.rank], round, cell_packs);
+    result_.seek(plan_.received[group_.rank], round, cell_packs);
+  }
+
+  __device__ __forceinline__ void take(const Round& round, bool direct, Pack* shared) {
+    const u32 dense = min(own_.dense_packs(), result_.dense_packs());
+    const Pack* const* const sources = sources_of(round, own_);
+    if constexpr (sizeof(typename Format::Item) == 1) {
+      // Their sums fill the registers, and each copy of their code takes seconds to compile.
+      reduce<4, 1, kRanksMax>(sources, dense, direct, shared);
+    } else if (group_.size <= 2) {
+      reduce<2, kInFlight / 2>(sources, dense, direct, shared);
+    } else if (group_.size <= 4) {
+      reduce<4, kInFlight / 4>(sources, dense, direct, shared);
+    } else if (group_.size <= 8) {
+      reduce<8, kInFlight / 8>(sources, dense, direct, shared);
+    } else {
+      reduce<8, 1, kRanksMax>(sources, dense, direct, shared);
+    }
+    if (rarely(dense < result_.packs())) {
 #pragma unroll 1
-      for (u32 index = dense + threadIdx.x; index < result.packs(); index += kThreads) {
-        const Pack pack = reduce_slowly(own.load(index), round, index);
-        if (shared) shared[index] = pack;
-        result.store(index, pack);
+      for (u32 index = dense + threadIdx.x; index < result_.packs(); index += kThreads) {
+        const Pack pack = reduce_slowly(own_.load(index), round, index);
+        if (!direct && plan_.hops == 2) shared[index] = pack;
+        result_.store(index, pack);
       }
-    });
+    }
+    own_.advance();
+    result_.advance();
   }
 
   // Each block's sum starts at the rank after its owner and goes round, in the wide type. With
@@ -85,7 +84,7 @@ class Reducer {
       const Piece result(call_.output, plan_.received[owner], round, cell_packs);
       if (hop >= size) {
         if (hop < plan_.hops) pass_on(arrived, lane.own_slot(), own.packs());
-        result.copy_from(arrived, {threadIdx.x, kThreads});
+        result.copy_from(arrived);
         return;
       }
 #pragma unroll 1
@@ -104,60 +103,67 @@ class Reducer {
   }
 
  private:
-  // Two ranks give the same bits in either order.
-  template <class Load, class Store>
-  __device__ __forceinline__ void reduce_pair(const Pack* own, const Pack* other, u32 packs,
-                                              Load load, Store store) const {
-    constexpr u32 kPairsInFlight = kInFlight / 2;
-#pragma unroll 1
-    for (u32 first = threadIdx.x; first < packs; first += kPairsInFlight * kThreads) {
-      Pack ours[kPairsInFlight] = {}, theirs[kPairsInFlight] = {};
-#pragma unroll
-      for (u32 k = 0; k < kPairsInFlight; ++k) {
-        const u32 index = first + k * kThreads;
-        if (index < packs) ours[k] = __ldcs(own + index), theirs[k] = load(other + index);
-      }
-#pragma unroll
-      for (u32 k = 0; k < kPairsInFlight; ++k) {
-        if (first + k * kThreads >= packs) break;
-        Sum sum = {};
-        sum.take(ours[k], true);
-        sum.take(theirs[k], false);
-        store(first + k * kThreads, sum.finish(plan_.divisor));
-      }
+  // Where each rank's piece lies. Each warp works that out once, with a thread for each rank.
+  __device__ __forceinline__ const Pack* const* sources_of(const Round& round,
+                                                           const Piece& own) const {
+    __shared__ alignas(16) const Pack* sources[kWarps][kRanksMax];
+    const u32 warp = threadIdx.x / kWarpThreads, rank = threadIdx.x % kWarpThreads;
+    __syncwarp();
+    if (rank < group_.size) {
+      sources[warp][rank] = rank == group_.rank ? own.start_address() : round.from(rank);
     }
+    __syncwarp();
+    return sources[warp];
   }
 
-  template <u32 kRanks, u32 kPacks = kInFlight / kRanks, class Load, class Store>
-  __device__ __forceinline__ void reduce_many(const Pack* own, const Round& round, u32 packs,
-                                              Load load, Store store) const {
+  // A thread has kPacks of each of kRanks ranks in flight, in a group of at most kSizeMax.
+  template <u32 kRanks, u32 kPacks, u32 kSizeMax = kRanks>
+  __device__ __forceinline__ void reduce(const Pack* const* sources, int packs, bool direct,
+                                         Pack* shared) const {
+    constexpr int kApart = kThreads;
 #pragma unroll 1
-    for (u32 start = threadIdx.x; start < packs; start += kPacks * kThreads) {
+    for (int start = threadIdx.x; start < packs; start += kPacks * kApart) {
+      const int left = packs - start;
       Sum sums[kPacks] = {};
+      u32 first = 0;
 #pragma unroll 1
-      for (u32 first = 0; first < group_.size; first += kRanks) {
-        Pack held[kRanks][kPacks];
+      do {
+        Pack held[kRanks][kPacks] = {};
 #pragma unroll
         for (u32 k = 0; k < kRanks; ++k) {
-          const u32 rank = first + k;
-          const Pack* const from = (rank == group_.rank ? own : round.from(rank)) + start;
+          const Pack* const from = kept(sources[first + k] + start);
 #pragma unroll
-          for (u32 p = 0; p < kPacks; ++p) {
-            const bool exists = rank < group_.size && start + p * kThreads < packs;
-            held[k][p] = exists ? load(from + p * kThreads) : Pack{};
+          for (int p = 0; p < kPacks; ++p) {
+            if ((k == 0 || first + k < group_.size) && (p == 0 || p * kApart < left)) {
+              // What was lent is read once, and should not push results out of L2.
+              held[k][p] =
+                  direct ? InArray::load(from + p * kApart) : InSlot::load(from + p * kApart);
+            }
           }
         }
 #pragma unroll
         for (u32 k = 0; k < kRanks; ++k) {
-          if (first + k >= group_.size) break;
+          if (k > 0 && first + k >= group_.size) break;
 #pragma unroll
           for (u32 p = 0; p < kPacks; ++p) sums[p].take(held[k][p], k == 0 && first == 0);
         }
-      }
+        first += kRanks;
+      } while (kSizeMax > kRanks && first < group_.size);
+      if (rarely(plan_.divisor != 1)) {
 #pragma unroll
-      for (u32 p = 0; p < kPacks; ++p) {
-        const u32 index = start + p * kThreads;
-        if (index < packs) store(index, sums[p].finish(plan_.divisor));
+        for (u32 p = 0; p < kPacks; ++p) sums[p].divide(plan_.divisor);
+      }
+      Pack *const to = kept(result_.start_address() + start), *const also = kept(shared + start);
+#pragma unroll
+      for (int p = 0; p < kPacks; ++p) {
+        if (p > 0 && p * kApart >= left) break;
+        const Pack pack = sums[p].finish(1);
+        if (!direct && plan_.hops == 2) InSlot::store(also + p * kApart, pack);
+        if (direct && plan_.hops == 2) {
+          InSlot::store(to + p * kApart, pack);  // The peers are about to read it.
+        } else {
+          InArray::store(to + p * kApart, pack);
+        }
       }
     }
   }
@@ -174,6 +180,8 @@ class Reducer {
   const Group& group_;
   const Call& call_;
   const Plan& plan_;
+  Piece own_;
+  Piece result_;
 };
 
 // Sends and expects the same packets as Reducer::packets, which a peer may be running.
@@ -186,15 +194,16 @@ __device__ __forceinline__ void reduce_dense(const Group& group, const Launch& l
     const bool exists = index < call.words;
     const u64 own = exists ? call.input[index] : 0;
     if (!lane.enter()) return;
-    if (exists) lane.send(lane.packets(group.own)[threadIdx.x], own);
+    if (exists) lane.send(group.own->packets[lane.packet_index(0)], own);
     lane.say_hello();
     u64 words[kPacketsInFlight] = {};
-    if (receive(lane, group, 0, 0, exists ? group.peers & ~(1 << group.rank) : 0, words) &&
-        exists) {
+    const bool has_all = receive(lane, group, 0, 0, exists ? group.peers : 0, words);
+    lane.admit_next_kernel();
+    if (has_all && exists) {
       Accumulator<Format, kReduction, u64> sum = {};
 #pragma unroll
       for (u32 rank = 0; rank < kPacketsInFlight; ++rank) {
-        if (rank < group.size) sum.take(rank == group.rank ? own : words[rank], rank == 0);
+        if (rank < group.size) sum.take(words[rank], rank == 0);
       }
       call.output[index] = sum.finish(call.divisor);
     }
@@ -211,26 +220,26 @@ using namespace elastic;
     reduce_dense<Format, kReduction>(group, launch, call);               \
   }
 
-#define ELASTIC_REDUCE(name, Format, kReduction)                                   \
-  ELASTIC_KERNEL(name##_packets, const __grid_constant__ Call call) {              \
-    launched(group, launch, [&](Heard& heard) {                                    \
-      Reducer<Format, kReduction>(group, call).packets(launch, heard, 0);          \
-    });                                                                            \
-  }                                                                                \
-  ELASTIC_REDUCE_DENSE(name, Format, kReduction)                                   \
-  ELASTIC_KERNEL(name##_batch, const __grid_constant__ Batch batch) {              \
-    launched(group, launch, [&](Heard& heard) {                                    \
-      run_batch(batch, [&](const Call& call, u32 position) {                       \
-        Reducer<Format, kReduction>(group, call).packets(launch, heard, position); \
-      });                                                                          \
-    });                                                                            \
-  }                                                                                \
-  ELASTIC_KERNEL(name##_steps, const __grid_constant__ Call call,                  \
-                 const __grid_constant__ Loans loans) {                            \
-    Reducer<Format, kReduction>(group, call).steps(launch, loans);                 \
-  }                                                                                \
-  ELASTIC_KERNEL(name##_ring, const __grid_constant__ Call call) {                 \
-    Reducer<Format, kReduction>(group, call).ring(launch);                         \
+#define ELASTIC_REDUCE(name, Format, kReduction)                                     \
+  ELASTIC_KERNEL(name##_packets, const __grid_constant__ Call call) {                \
+    launched(group, launch, [&](Heard& heard) {                                      \
+      Reducer<Format, kReduction>(group, call).packets(launch, heard, 0);            \
+    });                                                                              \
+  }                                                                                  \
+  ELASTIC_REDUCE_DENSE(name, Format, kReduction)                                     \
+  ELASTIC_KERNEL(name##_batch, const __grid_constant__ Batch batch) {                \
+    launched(group, launch, [&](Heard& heard) {                                      \
+      run_batch(batch, [&](const Call& call, u32 position) {                         \
+        Reducer<Format, kReduction>(group, call).packets(launch, heard, position);   \
+      });                                                                            \
+    });                                                                              \
+  }                                                                                  \
+  ELASTIC_KERNEL(name##_steps, const __grid_constant__ Call call,                    \
+                 const __grid_constant__ Loans loans) {                              \
+    run_steps(group, launch, call, loans, Reducer<Format, kReduction>(group, call)); \
+  }                                                                                  \
+  ELASTIC_KERNEL(name##_ring, const __grid_constant__ Call call) {                   \
+    Reducer<Format, kReduction>(group, call).ring(launch);                           \
   }
 
 // At run time the host asks for one variant. On its own, this file compiles every type and

@@ -33,9 +33,7 @@ __device__ __forceinline__ void run_ring(const Group& group, const Launch& launc
 }
 
 __device__ __forceinline__ void pass_on(const Pack* from, Pack* to, u32 packs) {
-  copy(
-      {threadIdx.x, kThreads}, packs, [&](u32 index) { return load_relaxed(from + index); },
-      [&](u32 index, Pack pack) { to[index] = pack; });
+  copy<InSlot, InSlot>({}, from, to, packs);
 }
 
 }  // namespace elastic

@@ -28,25 +28,13 @@ struct Round {
 
   __device__ __forceinline__ const Pack* from(u32 rank) const {
     const u64 address = heard.inputs[rank];
-    return address ? lent(address) : lane.slot_of(rank) + cell;
-  }
-
-  __device__ Piece of(const Array& array, Part part) const {
-    return Piece(array, part, index, cell_packs);
+    return address ? lent(address) : lane.slot_of(rank, cell);
   }
 };
 
-// Fetches a round's pieces from the sources.
-template <class From>
-__device__ __forceinline__ void collect(const Group& group, const Call& call, const Round& round,
-                                        From from) {
-  for_each_rank(call.plan.sources, group.size, [&](u32 source, Team team) {
-    round.of(call.output, call.plan.received[source]).copy_from(from(source), team);
-  });
-}
-
-// `Take` is the first hop: take(round, direct, shared) turns a round's pieces into output, and with
-// two hops also writes the result to `shared`, unless that is null.
+// `Take` is the first hop. seek(round, cell_packs) says where it starts, and take(round, direct,
+// shared) turns the next round's pieces into output. With two hops and unless the call is direct,
+// it also writes the result to `shared`.
 template <class Take>
 class Steps {
  public:
@@ -59,10 +47,17 @@ class Steps {
         loans_(loans),
         heard_(heard),
         take_(take),
-        lane_(group, launch, terms_of(call.plan), heard) {}
+        lane_(group, launch, terms_of(call.plan), heard),
+        staged_(call.input, call.plan.targets, group.size),
+        collected_(call.output, call.plan.sources, group.size) {}
 
   __device__ __forceinline__ void run() {
-    if (!lane_.enter()) return;
+    const bool has_entered = lane_.enter([&] {
+      staged_.seek(plan_.sent, launch_.first_step, plan_.staged.cell_packs);
+      // Mostly all ranks lend, or none does.
+      seek(lends() ? plan_.direct : plan_.staged);
+    });
+    if (!has_entered) return;
     if (!run_steps() && lends()) lane_.withdraw();
     lane_.leave();
   }
@@ -72,26 +67,39 @@ class Steps {
 
   __device__ bool lends() const { return loans_.input[group_.rank] != 0; }
 
+  __device__ bool has_two_hops() const { return Take::kHasSecondHop && plan_.hops == 2; }
+
+  __device__ __forceinline__ void seek(Tiling tiling) {
+    take_.seek(max(launch_.first_step, 1u) - 1, tiling.cell_packs);
+    if (has_two_hops()) {
+      collected_.seek(plan_.received, max(launch_.first_step, 2u) - 2, tiling.cell_packs);
+    }
+  }
+
   __device__ __forceinline__ bool run_steps() {
     if (launch_.first_step == 0) {
       lane_.say_hello(&loans_, plan_.staged.steps);
-      stage(0);
+      stage();
       lane_.signal(!lends());
       if (launch_.end_step == 1) return true;
     }
     const bool meets = launch_.first_step <= 1;
+    // Nobody lends to a call that takes several launches.
+    if (!meets && threadIdx.x < kRanksMax) heard_.inputs[threadIdx.x] = 0;
     if (!(meets ? lane_.meet(kDigestAndLoans) : lane_.wait())) return false;
-    const u32 rank = threadIdx.x;
-    const u64 input = rank < group_.size ? heard_.inputs[rank] : kNothingToStage;
-    const bool any_lent = __syncthreads_or(input > kNothingToStage);
-    const bool all_lent =
-        any_lent && __syncthreads_and(rank >= group_.size ||
-                                      (input != 0 && (plan_.hops == 1 || heard_.outputs[rank])));
+    lane_.admit_next_kernel();
+    const u32 rank = threadIdx.x % kWarpThreads;
+    const bool is_member = rank < group_.size;
+    const u64 input = is_member ? heard_.inputs[rank] : kNothingToStage;
+    const bool lends_all = input != 0 && (!is_member || !has_two_hops() || heard_.outputs[rank]);
+    const bool any_lent = __any_sync(kWholeWarp, input > kNothingToStage);
+    const bool all_lent = __all_sync(kWholeWarp, lends_all) && any_lent;
+    if (rarely(lends() && !all_lent)) seek(plan_.staged);
     const Outcome outcome = all_lent ? run_direct() : run_staged();
     if (outcome != kAllRead) return outcome == kPaused;
     // An owner may go on only once nobody reads its arrays. Where results went through slots, a
     // barrier already lies behind the last such read.
-    if (all_lent || (any_lent && plan_.hops == 1)) lane_.signal(false);
+    if (all_lent || (any_lent && !has_two_hops())) lane_.signal(false);
     return lane_.confirm();
   }
 
@@ -105,12 +113,16 @@ class Steps {
     return steps;
   }
 
-  __device__ __forceinline__ void stage(u32 round) const {
+  __device__ __forceinline__ void stage() {
     if (lends()) return;
-    for_each_rank(plan_.targets, group_.size, [&](u32 target, Team team) {
-      Piece(call_.input, plan_.sent[target], round, plan_.staged.cell_packs)
-          .copy_to(lane_.own_slot() + target * plan_.cell_stride, team);
-    });
+    staged_.piece.copy_to(lane_.own_slot(staged_.rank * plan_.cell_stride), staged_.team);
+    staged_.piece.advance();
+  }
+
+  // Fetches the next round's result of this warp's source.
+  __device__ __forceinline__ void collect(const Pack* from) {
+    collected_.piece.copy_from(from, collected_.team);
+    collected_.piece.advance();
   }
 
   __device__ Round round_of(u32 index, Tiling tiling) const {
@@ -129,19 +141,18 @@ class Steps {
 #pragma unroll 1
     for (u32 step = max(launch_.first_step, 1u);; ++step) {
       const u32 passed = lane_.barrier(), rounds = steps - plan_.hops;
-      if (step < rounds) stage(step);
+      if (step < rounds) stage();
       if (step <= rounds) {
-        Pack* const shared = lane_.own_slot() + result_cell(group_.rank, passed + 1);
-        take_(round_of(step - 1, plan_.staged), false, plan_.hops == 2 ? shared : nullptr);
+        Pack* const shared = lane_.own_slot(result_cell(group_.rank, passed + 1));
+        take_.take(round_of(step - 1, plan_.staged), false, shared);
       }
       // Signalling before the results are collected hides the barrier. Not so at the end, where a
       // peer may go on to its next call, which has other cells.
       const bool early = step + 2 < steps;
       if (early) lane_.signal(true);
-      if (plan_.hops == 2 && step >= 2) {
-        collect(group_, call_, round_of(step - 2, plan_.staged), [&](u32 source) {
-          return lane_.slot(group_.scratches[source], passed) + result_cell(source, passed);
-        });
+      if (has_two_hops() && step >= 2) {
+        const u32 source = collected_.rank;
+        collect(lane_.slot(group_.scratches[source], passed, result_cell(source, passed)));
       }
       if (step + 1 == steps) return kAllRead;
       if (!early) lane_.signal(true);
@@ -155,13 +166,18 @@ class Steps {
     const u32 rounds = plan_.direct.steps - plan_.hops;
 #pragma unroll 1
     for (u32 index = 0; index <= rounds; ++index) {
-      if (index < rounds) take_(round_of(index, plan_.direct), true, nullptr);
-      if (plan_.hops == 1) continue;
+      if (index < rounds) take_.take(round_of(index, plan_.direct), true, lane_.own_slot());
+      if (!has_two_hops()) {
+        if (index + 1 >= rounds) break;
+        if (!plan_.is_paced) continue;
+        if (index > 0 && !lane_.wait()) return kFailed;
+        lane_.signal(false);
+        continue;
+      }
       if (index > 0 && !lane_.wait()) return kFailed;
       if (index < rounds) lane_.signal(true);
       if (index == 0) continue;
-      const Round round = round_of(index - 1, plan_.direct);
-      collect(group_, call_, round, [&](u32 source) { return round.lent(heard_.outputs[source]); });
+      collect(round_of(index - 1, plan_.direct).lent(heard_.outputs[collected_.rank]));
     }
     return kAllRead;
   }
@@ -171,9 +187,11 @@ class Steps {
   const Call& call_;
   const Plan& plan_;
   const Loans& loans_;
-  const Heard& heard_;
-  const Take take_;
+  Heard& heard_;
+  Take take_;
   Lane lane_;
+  Share staged_;
+  Share collected_;
 };
 
 template <class Take>

@@ -129,9 +129,10 @@ def plan_for(
     is_ring = protocol is Protocol.RING
     steps = tiles.rounds * (route.hops + 1) if is_ring else tiles.rounds + route.hops
     packs = _longest(route, abi.PACK_BYTES)
-    direct = _spread(
-        packs, tiles.lanes, min(DIRECT_CELL_PACKS, DIRECT_ROUND_PACKS // _cells(geometry, route))
-    )
+    # All ranks of an all_gather read the same, which only the first then fetches from memory.
+    is_paced = signature.collective == Collective.ALL_GATHER
+    pieces = geometry.size if is_paced else _cells(geometry, route)
+    direct = _spread(packs, tiles.lanes, min(DIRECT_CELL_PACKS, DIRECT_ROUND_PACKS // pieces))
     packed = struct.pack("<7Q", *signature)
     plan = abi.Plan(
         digest=int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest()),
@@ -141,6 +142,7 @@ def plan_for(
         direct=(direct.rounds + route.hops, direct.cell),
         cell_stride=tiles.cell if route.own_cells else 0,
         divisor=geometry.size if signature.reduction == Reduction.AVG else 1,
+        is_paced=is_paced,
         lanes=tiles.lanes,
         hops=route.hops,
         pairwise=is_pairwise(signature),
