@@ -280,7 +280,7 @@ def named_ranges():
     os.environ["NVTX_INJECTION64_PATH"] = ""
     push = mock.Mock(wraps=cupy.cuda.nvtx.RangePush)
     with mock.patch.object(cupy.cuda.nvtx, "RangePush", push), ec.init(device=0) as comm:
-        ones(comm)
+        ones(comm, 1000)
     return [call.args[0] for call in push.call_args_list]
 
 
