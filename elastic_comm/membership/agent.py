@@ -61,6 +61,7 @@ class Agent:
             config.job, config.run_id or "", _member(config, self.member_id), _spec(config)
         )
         self.generation: Generation | None = None
+        self.joiners = 0  # Of the latest record, whose fields are too slow to read in each step.
         self.engine = _engine.Engine()
         self.links = Links(self.engine, config, self._on_sighting)
         self.session = (Session if config.controller else SoloSession)(config, self)
@@ -143,6 +144,7 @@ class Agent:
             lifecycle = self.lifecycle
             was_welcomed, before = lifecycle.welcomed, lifecycle.report()
             actions = lifecycle.on_view(view)
+            self.joiners = lifecycle.view.record.joiners
             if lifecycle.welcomed and not was_welcomed:
                 try:
                     require_paths(lifecycle.member, view.record.members)

@@ -41,7 +41,7 @@ class Protocol:
         self.open_vote: OpenVote | None = None
 
     def joiners_wait(self) -> bool:
-        return self._lifecycle.view.record.joiners > 0 and self._agent.session.away_since is None
+        return self._agent.joiners > 0 and self._agent.session.away_since is None
 
     def recover_by_itself(self, generation: Generation) -> None:
         """From now on a fault in `generation` asks for the next, even while the user computes."""
@@ -115,22 +115,23 @@ class Protocol:
         """
         assert self.open_vote is not None
         (vote, number), lifecycle = self.open_vote, self._lifecycle
+        if lifecycle.decided.number < vote.number:
+            self._await_verdict(vote, number, patient)
+        self.open_vote = None
+        return lifecycle.decided.flags if lifecycle.decided.number >= vote.number else None
 
-        def passed() -> bool:
-            return lifecycle.decided.number >= vote.number
+    def _await_verdict(self, vote: Vote, number: int, patient: bool) -> None:
+        lifecycle = self._lifecycle
 
         def settled() -> bool:
-            if passed() or lifecycle.generation != number:
+            if lifecycle.decided.number >= vote.number or lifecycle.generation != number:
                 return True
             generation = self._agent.generation
             if generation and not patient and lifecycle.intent == pb.Report.NONE:
                 self._require_all_to_vote(generation, vote)
             return False
 
-        if not passed():
-            self._wait(settled, "the verdict on a vote")
-        self.open_vote = None
-        return lifecycle.decided.flags if passed() else None
+        self._wait(settled, "the verdict on a vote")
 
     def _require_all_to_vote(self, generation: Generation, vote: Vote) -> None:
         if (rank := generation.native.paused_before(vote.number)) >= 0:

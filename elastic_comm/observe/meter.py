@@ -24,15 +24,9 @@ STEPS_KEPT_MAX = 128
 RECOVERY_PHASES = ("discarded", "regroup", "state")
 
 Trickles = list[tuple[int, int, int]]
-
-
-class Measured(NamedTuple):
-    compute: float
-    waiting: float
-    transfer: float
-    late: float
-    load: float
-    trickles: Trickles  # Running totals, as of the end of the step.
+# Compute, waiting, transfer, late, load, and the running totals as of the end of the step. A plain
+# tuple, since after a step's compute every call runs with cold caches.
+Measured = tuple[float, float, float, float, float, Trickles]
 
 
 class ClosedWindow(NamedTuple):
@@ -68,7 +62,8 @@ class StepMeter:
     def before_vote(self, group: "Group") -> None:
         self._recorder.settle()
         now, blocked, _ = self._recorder.times()
-        self._compute = compute = max(now - blocked - self._own_clock, 0.0)
+        elapsed = now - blocked - self._own_clock
+        self._compute = compute = elapsed if elapsed > 0 else 0.0
         self._own_clock = now - blocked
         age = now - self._window_began
         steps = WINDOW_STEPS if age < LONG_WINDOW_SECONDS else LONG_WINDOW_STEPS
@@ -83,14 +78,15 @@ class StepMeter:
         in_calls, self._blocked = blocked - self._blocked, blocked
         longest, minus_shortest, window_is_due = group.riders
         compute = self._compute
-        waiting = min(max(longest - compute, 0.0), in_calls)
-        late = max(compute + minus_shortest, 0.0)
+        ahead, late = longest - compute, compute + minus_shortest
+        waiting = 0.0 if ahead < 0 else in_calls if ahead > in_calls else ahead
+        late = late if late > 0 else 0.0
         self.compute += compute
         self.waiting += waiting
         self.transfer += in_calls - waiting
         self.late += late
         trickles = group.generation.native.trickles()
-        self._steps.append(Measured(compute, waiting, in_calls - waiting, late, load, trickles))
+        self._steps.append((compute, waiting, in_calls - waiting, late, load, trickles))
         if window_is_due:
             self._windows += 1
             self.on_window(ClosedWindow(self._generation, self._windows, self._steps))
