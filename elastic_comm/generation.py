@@ -9,7 +9,7 @@ from elastic_comm import _engine
 from elastic_comm._engine import FaultKind
 from elastic_comm.calls import Signature
 from elastic_comm.errors import CommError, MismatchError, PeerLost, Revoked, Timeout
-from elastic_comm.host.links import peer_id, same_domain
+from elastic_comm.host.members import peer_id, same_domain
 from elastic_comm.proto import control_pb2 as pb
 
 # The controller removes a frozen member first, so that its links never take the blame.

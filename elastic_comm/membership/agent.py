@@ -15,7 +15,8 @@ from elastic_comm._engine import FaultKind
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
 from elastic_comm.generation import Generation
-from elastic_comm.host.links import Links, peer_id, require_paths
+from elastic_comm.host.links import Links
+from elastic_comm.host.members import peer_id, require_paths
 from elastic_comm.membership.channel import check_credentials
 from elastic_comm.membership.control_thread import control_loop, on_control_thread
 from elastic_comm.membership.lifecycle import Action, Adopt, End, Lifecycle, Probe, Revoke
