@@ -101,6 +101,18 @@ class Generation:
         self._links_checked = True
         return self._unlinked()
 
+    def awaited_diallers(self) -> list[pb.Member]:
+        """Higher ranks whose link is not up or due yet, and whose port can tell if they live."""
+        if time.monotonic() >= self.links_due:
+            return []
+        own, unlinked = self.members[self.rank], set(self._unlinked())
+        return [
+            member
+            for member in (self.members[rank] for rank in self.standing_links() if rank > self.rank)
+            # Of several addresses the first may be another host's here, and refuse for that.
+            if member.id in unlinked and (same_domain(own, member) or not member.other_tcp_addresses)
+        ]
+
     def _unlinked(self) -> list[str]:
         linked = self.native.linked()
         peers = (self.member_ids[rank] for rank in self.standing_links() if rank not in linked)

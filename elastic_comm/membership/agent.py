@@ -30,6 +30,8 @@ log = logging.getLogger("elastic_comm")
 GOODBYE_SECONDS = 2.0
 FAILOVER_SECONDS = 6.0  # How much longer a goodbye waits for another leader.
 POLL_SECONDS = 0.25
+FIRST_PROBE_SECONDS = 0.04  # Links are mostly up by then.
+PROBES_MAX = 4
 
 _ERRORS: dict[End, type[BaseException]] = {
     End.REMOVED: Evicted,
@@ -188,6 +190,14 @@ class Agent:
         self.links.switch_to(generation, record.secret)
         self.links.connect(generation, generation.standing_links())
         log.info("%s: rank %d of %d", generation.context(), generation.rank, generation.size)
+        self._loop.call_later(FIRST_PROBE_SECONDS, self._probe, generation, FIRST_PROBE_SECONDS)
+
+    def _probe(self, generation: Generation, pause: float) -> None:
+        """A member that died before it dialled has no link that could close, but its port has."""
+        is_current = generation is self.generation and self.lifecycle.fate is None
+        if is_current and (awaited := generation.awaited_diallers()):
+            self.links.probe(awaited[:PROBES_MAX])
+            self._loop.call_later(pause, self._probe, generation, 2 * pause)
 
     def _on_engine_event(self) -> None:
         sightings = self.engine.take_sightings()

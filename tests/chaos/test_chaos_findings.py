@@ -1,0 +1,26 @@
+"""Faults that chaos found."""
+
+import pytest
+import uvloop
+
+from elastic_comm.chaos.director import Director
+from elastic_comm.chaos.options import Options
+from elastic_comm.chaos.phases import PHASES
+from elastic_comm.chaos.schedule import Episode, Fault
+from elastic_comm.config import Config
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_joiner_that_dies_before_it_dials_is_not_left_to_the_heartbeat(transport):
+    config = Config(job="undialled", transports=(transport,), heartbeat_timeout=600)
+    director = Director(config, Options(workers=2, state_bytes=4096))
+    director.patience = 30
+
+    async def play():
+        async with director:
+            await director.found()
+            await director.play(Episode.at(PHASES["init.admitted"], Fault.KILL))
+
+    uvloop.run(play())
+    assert not director.audit.findings
+    assert [played.fired for played in director.played] == [True]
