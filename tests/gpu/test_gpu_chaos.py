@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 sys.path.append(str(Path(__file__).parents[1] / "chaos"))
-from phase_cases import cases, config_for, require_passed, run_cases, selected
+from phase_cases import Case, cases, config_for, require_passed, run_cases, selected
 
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.schedule import Fault
@@ -16,17 +16,30 @@ from elastic_comm.chaos.schedule import Fault
 pytestmark = pytest.mark.gpu
 
 # Until its first call a founder does nothing on the GPU that a joiner does not.
-CASES = [case for case in cases("cuda", [Fault.KILL, Fault.FREEZE]) if case.twist != "founder"]
+ALL = [case for case in cases("cuda", [Fault.KILL, Fault.FREEZE]) if case.twist != "founder"]
+# Each kill costs a new CUDA process, and each freeze a heartbeat timeout.
+QUICK = [
+    Case("cuda", Fault.KILL, "transfer.donor_midway"),
+    Case("cuda", Fault.KILL, "collective.inside"),
+    Case("cuda", Fault.FREEZE, "collective.inside"),
+    Case("cuda", Fault.KILL, "collective.gpu_setup"),
+    Case("cuda", Fault.FREEZE, "vote.seen"),
+    Case("cuda", Fault.KILL, "transfer.receiver_midway"),
+    Case("cuda", Fault.KILL, "recovery.entered"),
+]
+REST = [case for case in ALL if case not in QUICK]
 
 
 @pytest.fixture(scope="module")
 def problems(request):
-    config, options = config_for(heartbeat_timeout=1.5), Options(workers=3, spares=1)
-    return run_cases(selected(request, CASES), jobs=2, config=config, options=options)
+    chosen, options = selected(request, QUICK + REST), Options(workers=3, spares=1)
+    return run_cases(chosen, jobs=1, config=config_for(), options=options)
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "case", [*QUICK, *(pytest.param(case, marks=pytest.mark.soak) for case in REST)], ids=str
+)
 def test_a_kill_or_a_long_freeze(problems, case):
     require_passed(problems, case)
 
