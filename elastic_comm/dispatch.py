@@ -3,13 +3,11 @@
 A communicator and its children share one dispatcher, so that a vote covers the work of them all.
 """
 
-import concurrent.futures
 import contextlib
 import functools
 import itertools
 import math
 import operator
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -23,8 +21,9 @@ from elastic_comm.calls import Collective
 from elastic_comm.config import Config
 from elastic_comm.cuda.message import Message
 from elastic_comm.host.fabric import GroupFabric
-from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.host.group import Group
 from elastic_comm.host.turns import Turns
+from elastic_comm.in_flight import IN_FLIGHT_MAX, InFlight
 from elastic_comm.prepare import Call
 from elastic_comm.work import CallWork
 
@@ -35,9 +34,8 @@ if TYPE_CHECKING:
     from elastic_comm.cuda.window import Window
     from elastic_comm.nccl.path import NcclPath
 
-IN_FLIGHT_MAX = 1024
-SWEEP_AT_MIN = 4
-LET_GO_SECONDS = 1.0
+__all__ = ["IN_FLIGHT_MAX", "Dispatcher", "Held", "Quick"]
+
 SHORT_WAYS_KEPT = 256
 
 Quick = Callable[[int, Any, Any, Any, Any], bool]
@@ -47,9 +45,7 @@ Held = tuple[CallWork, Call, float | None, bool]  # With its timeout, and whethe
 class Dispatcher:
     def __init__(self, engine: _engine.Engine, config: Config, device: int | None) -> None:
         self._engine, self._config, self.device = engine, config, device
-        self._in_flight: dict[CallWork, None] = {}  # In order.
-        self._awaited: dict[concurrent.futures.Future[None], _engine.Operation] = {}
-        self._sweep_at = SWEEP_AT_MIN
+        self._in_flight = InFlight()
         self._fabric: GroupFabric | None = None
         self._short_ways: dict[Group, ShortWay] = {}
         self._turns: weakref.WeakKeyDictionary[Group, Turns] = weakref.WeakKeyDictionary()
@@ -191,14 +187,13 @@ class Dispatcher:
                 self._start_collective(cuda, work, call, seconds, blocking, bool(batch))
             if work.operation is not None:
                 return
-        self._make_room()
+        self._in_flight.make_room()
         # In a stopped generation the engine only notes the call, and fails it without a touch.
         staged = call if stopped else self._stage(call, work)
         work.arrays = call, staged, work.arrays
         work.operation = operation = work.group.submit(staged, timeout)
-        work.on_done = self._forget
-        self._in_flight[work] = None
-        work.watch = functools.partial(self._watch, operation)
+        self._in_flight.add(work)
+        work.watch = functools.partial(self._in_flight.watch, operation)
 
     def _start_collective(
         self,
@@ -238,7 +233,7 @@ class Dispatcher:
         batch: Sequence[Held],
     ) -> None:
         assert self._fabric is not None
-        self._make_room()
+        self._in_flight.make_room()
         message = self.nccl.message(work.group, call, seconds) if self.nccl else None
         if message is None:
             beside = bool(batch) or not blocking
@@ -247,8 +242,8 @@ class Dispatcher:
                 self._fabric, work.group, call, seconds, beside=beside, may_change=may_change
             )
         if message is not None:
-            work.operation, work.deliver, work.on_done = message, message.deliver, self._forget
-            self._in_flight[work] = None
+            work.operation, work.deliver = message, message.deliver
+            self._in_flight.add(work)
 
     def finish(self, work: CallWork) -> Any:
         if isinstance(work.operation, Message):
@@ -287,35 +282,12 @@ class Dispatcher:
         else:
             self.use_gpu(view.device).unstage(array, view)
 
-    def _forget(self, work: CallWork) -> None:
-        self._in_flight.pop(work, None)
-
-    def _unfinished(self) -> list[CallWork]:
-        return [work for work in list(self._in_flight) if not work.done()]
-
-    def _make_room(self) -> None:
-        # Results that nobody waits for must not pile up behind a slow call.
-        if len(self._in_flight) >= self._sweep_at:
-            while len(unfinished := self._unfinished()) >= IN_FLIGHT_MAX:
-                unfinished[0]._wait(SIGNAL_CHECK_SECONDS)
-            self._sweep_at = min(max(2 * len(unfinished), SWEEP_AT_MIN), IN_FLIGHT_MAX)
-
-    def settle(self) -> None:
-        """Waits until nothing is in flight on the host. A failure shows in the generation."""
-        while self._in_flight:
-            for work in list(self._in_flight):
-                while not work._wait(SIGNAL_CHECK_SECONDS):
-                    pass
-
     def let_go(self) -> None:
-        """After a revocation, waits the moment that the engine needs to let go of the arrays."""
-        deadline = time.monotonic() + LET_GO_SECONDS
-        for work in list(self._in_flight):
-            work._wait(max(deadline - time.monotonic(), 0))
+        self._in_flight.let_go()
 
     def drain(self, group: Group) -> None:
         """Waits for all work, on every stream too, and raises unless all of it succeeded."""
-        self.settle()
+        self._in_flight.settle()
         if self.nccl is not None:
             self.nccl.drain(group)
         if self._across is not None and self._fabric is not None:
@@ -325,25 +297,9 @@ class Dispatcher:
         if group.generation.native.stopped:
             raise group.error()
 
-    def _watch(self, operation: _engine.Operation) -> concurrent.futures.Future[None]:
-        future: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._awaited[future] = operation
-        operation.announce()
-        if operation.done():
-            self.wake_awaiters()
-        return future
-
-    def wake_awaiters(self) -> None:
-        for future, operation in list(self._awaited.items()):
-            ended = operation.done() or future.cancelled()
-            # Two threads may be here at once; the one that takes the entry out wakes the awaiter.
-            taken = self._awaited.pop(future, None) if ended else None
-            if taken is not None and future.set_running_or_notify_cancel():
-                future.set_result(None)
-
     def poll(self) -> None:
         """Any thread; never blocks."""
-        self.wake_awaiters()
+        self._in_flight.wake_awaiters()
         if self.cuda is not None:
             self.cuda.poll()
         if self._across is not None:
@@ -359,7 +315,7 @@ class Dispatcher:
             self.nccl.revoke(generation)
 
     def close(self) -> None:
-        self.settle()
+        self._in_flight.settle()
         if self.nccl is not None:
             self.nccl.close()
         if self._across is not None:
