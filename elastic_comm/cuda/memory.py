@@ -71,10 +71,10 @@ class HostPage:
 
     def __init__(self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE) -> None:
         self.buffer = mmap.mmap(descriptor, nbytes)
-        self._host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        check(cu.cuMemHostRegister(self._host_address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
-        self.address = int(check(cu.cuMemHostGetDevicePointer(self._host_address, 0)))
+        self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        check(cu.cuMemHostRegister(self.host_address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
+        self.address = int(check(cu.cuMemHostGetDevicePointer(self.host_address, 0)))
 
     def close(self) -> None:
         """Takes it from the device. The host keeps it, as another thread may be about to revoke."""
-        cu.cuMemHostUnregister(self._host_address)
+        cu.cuMemHostUnregister(self.host_address)

@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from elastic_comm.algorithms.selection import EAGER_BYTES_MAX
-from elastic_comm.cuda import abi, arrays, copy_engine
+from elastic_comm.cuda import abi, arrays, copy_engine, host_copies
 from elastic_comm.cuda.driver import Device, check, cu
 from elastic_comm.cuda.memory import DeviceMemory, HostPage
 
@@ -93,8 +93,17 @@ class _End:
     def _copy(
         self, piece: Piece, array: abi.Array, part: abi.Part, stream: int, *, packing: bool
     ) -> None:
-        cell = self._cell_address(piece.cell)
-        arrays.copy_part(self._device.ordinal, array, part, cell, stream, packing=packing)
+        cell, address = self._cell_address(piece.cell), array.base + part.offset
+        if piece.cell in DEVICE_CELLS or array.axes:
+            arrays.copy_part(self._device.ordinal, array, part, cell, stream, packing=packing)
+            return
+        # Unlike a copy between device addresses, these do not wait for a turn on a shared GPU.
+        host = cell - self._memory.address + self._memory.host_address
+        if packing:
+            check(cu.cuMemcpyDtoHAsync(host, address, part.bytes, stream))
+        else:
+            for step in host_copies.to_device(address, host, part.bytes):
+                step(stream)
 
 
 class Inlet(_End):
