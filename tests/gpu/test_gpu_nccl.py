@@ -1,16 +1,19 @@
 """The nccl transport, with ranks that pose as hosts on one GPU."""
 
 import itertools
+import os
 import time
+from unittest import mock
 
+import gpu_workers
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
 from gpu_workers import keep_stream_busy
 from support.dtypes import DTYPES
-from support.nccl import LIBRARY, use_nccl, ways
+from support.nccl import LIBRARY, ON_LOOPBACK, use_nccl, ways
 from support.services import ControllerProcess
-from support.workers import Job, die, freeze, hear, meet, results, tell, until
+from support.workers import Job, die, freeze, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.calls import REDUCTIONS, Collective, Signature, code_of
@@ -35,6 +38,19 @@ def job(controller, monkeypatch):
     use_nccl(monkeypatch)
     with Job(controller.address, timeout=40, heartbeat_timeout=4, metrics_port="off") as workers:
         yield workers
+
+
+def as_host(name, settings, function):
+    with mock.patch.dict(os.environ, ON_LOOPBACK, NCCL_HOSTID=name or str(os.getpid())):
+        return gpu_workers.as_member(settings, function)
+
+
+def in_pool(pool, size, function, host=None, transports="nccl"):
+    """For tests that kill nobody."""
+    job = pool.job(size, transports=transports, nccl_library=LIBRARY)
+    return gpu_workers.results(
+        [pool.idle().start(as_host, host, {**job, "local_rank": r}, function) for r in range(size)]
+    )
 
 
 def to_gpu(array):
@@ -200,9 +216,9 @@ def everything(comm):
     return ways(comm)["init"]
 
 
-def test_every_call_gives_what_numpy_does(job):
+def test_every_call_gives_what_numpy_does(pool):
     # One communicator for the group, and one for the child of two ranks.
-    assert job.run(3, everything, **ON_GPU) == [2, 1, 2]
+    assert in_pool(pool, 3, everything) == [2, 1, 2]
 
 
 def gradient(xp, weights, index, samples):
@@ -268,7 +284,6 @@ def die_while_making(comm, way):
         doom()
     elif comm.joined_late:
         doom()
-        tell()
         comm.grow()
     else:
         ones(comm)
@@ -276,10 +291,11 @@ def die_while_making(comm, way):
         meet(comm.size)
         if way == "shrink" and comm.rank == 2:
             return None
-        if way == "grow":
+        if way == "shrink":
+            comm.shrink(exclude=[2])
+        else:
             tell()
-            hear()
-        comm.grow() if way == "grow" else comm.shrink(exclude=[2])
+            until(lambda: time.sleep(0.1) or comm.grow() or comm.size == 3, "the joiner")
     with pytest.raises(ec.PeerLost):
         ones(comm)
     comm.shrink()
@@ -295,9 +311,8 @@ def test_a_rank_that_dies_while_a_communicator_is_made_holds_nobody_up(job, way)
         pytest.skip(f"this NCCL cannot {way}")
     workers = job.start_all(2 + (way == "shrink"), die_while_making, way, **ON_GPU)
     if way == "grow":
-        [worker.hear() for worker in workers]
-        job.start(die_while_making, way, **ON_GPU).hear()
-        [worker.tell() for worker in workers]
+        workers[0].hear()
+        job.start(die_while_making, way, **ON_GPU)
     assert workers[0].result() < ABORT_SECONDS, "an abort did not end"
 
 
@@ -336,8 +351,8 @@ def misbehave(comm):
     assert ways(comm)["keep"] >= 1
 
 
-def test_calls_that_differ_or_are_late_fail_with_the_reason(job):
-    job.run(2, misbehave, **ON_GPU)
+def test_calls_that_differ_or_are_late_fail_with_the_reason(pool):
+    in_pool(pool, 2, misbehave)
 
 
 def lose_a_message(comm):
@@ -372,17 +387,14 @@ def hand_on_garbage(comm):
         comm.all_reduce(x)
         [channel] = comm._dispatcher.nccl._channels.values()
         channel.stop()
-        hear()
+        until(comm.async_error, "the peer's timeout")
     else:
         with pytest.raises(ec.CommError):
-            comm.all_reduce(x, blocking=False, timeout=3).wait()
+            comm.all_reduce(x, blocking=False, timeout=1).wait()
 
 
-def test_no_call_succeeds_in_which_a_peer_was_aborted(job):
-    first, second = job.start_all(2, hand_on_garbage, **ON_GPU)
-    first.result()
-    second.tell()
-    second.result()
+def test_no_call_succeeds_in_which_a_peer_was_aborted(pool):
+    in_pool(pool, 2, hand_on_garbage)
 
 
 def share_a_gpu(comm):
@@ -391,9 +403,8 @@ def share_a_gpu(comm):
     assert comm.all_reduce(np.ones(1)) == 2
 
 
-def test_ranks_that_share_a_gpu_are_refused(job, monkeypatch):
-    monkeypatch.setenv("NCCL_HOSTID", "one")
-    job.run(2, share_a_gpu, **ON_GPU)
+def test_ranks_that_share_a_gpu_are_refused(pool):
+    in_pool(pool, 2, share_a_gpu, host="one")
 
 
 def beside_the_kernels(comm):
@@ -401,7 +412,6 @@ def beside_the_kernels(comm):
     return ways(comm)
 
 
-def test_beside_cuda_it_serves_only_groups_that_share_no_memory(job):
-    assert job.run(2, beside_the_kernels, transports="cuda,nccl", **ON_GPU) == [{}] * 2
-    apart = job.run(2, beside_the_kernels, job="apart", transports="cuda,tcp,nccl", **ON_GPU)
-    assert apart == [{"init": 1}] * 2
+def test_beside_cuda_it_serves_only_groups_that_share_no_memory(pool):
+    assert in_pool(pool, 2, beside_the_kernels, transports="cuda,nccl") == [{}] * 2
+    assert in_pool(pool, 2, beside_the_kernels, transports="cuda,tcp,nccl") == [{"init": 1}] * 2

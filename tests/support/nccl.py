@@ -7,18 +7,13 @@ from support import workers
 
 # The path of a libnccl to test instead of the installed one.
 LIBRARY = os.environ.get("TEST_NCCL_LIBRARY")
+ON_LOOPBACK = {"NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
 
 
 def use_nccl(monkeypatch):
     """Each worker poses as a host to NCCL, which then talks over sockets on loopback."""
-    environment = {
-        "ELASTIC_COMM_TRANSPORTS": "nccl",
-        "ELASTIC_COMM_NCCL_LIBRARY": LIBRARY or "",
-        "NCCL_NET": "Socket",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_RAS_ENABLE": "0",
-    }
-    for name, value in environment.items():
+    ours = {"ELASTIC_COMM_TRANSPORTS": "nccl", "ELASTIC_COMM_NCCL_LIBRARY": LIBRARY or ""}
+    for name, value in (ours | ON_LOOPBACK).items():
         monkeypatch.setenv(name, value)
 
     class Host(workers.Worker):
