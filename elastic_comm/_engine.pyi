@@ -318,6 +318,7 @@ class Rounds:
         slice_bytes: int,
         meeting: Plan,
         count: int,
+        strands: int,
         part_bytes: Sequence[int],
         piece_bytes: Sequence[int],
         on_device: Sequence[int],
@@ -326,6 +327,10 @@ class Rounds:
     @property
     def peers(self) -> list[int]: ...
     def peers_on_rails(self) -> list[int]: ...
+
+def has_strand(generation: Generation, rank: int, number: int, /) -> bool: ...
+def attach_strand(generation: Generation, rank: int, number: int, data: int, /) -> bool:
+    """False unless that rank has a TCP link. See engine/crew.h."""
 
 class FedCall:
     call_id: int

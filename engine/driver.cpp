@@ -10,9 +10,6 @@ namespace {
 using std::chrono::milliseconds;
 
 constexpr milliseconds kNap{20};
-// A stream is looked at so often that the naps add a small share to the wait for it.
-constexpr std::chrono::microseconds kStreamNapMax{250};
-constexpr int kStreamNapsPerWait = 64;
 constexpr milliseconds kLastChance{2};
 // Small calls end within these, and so never pay for a look at the clock.
 constexpr unsigned kHastyPasses = 16;
@@ -279,10 +276,7 @@ bool Driver::sleep(Clock::time_point until) {
     auto deadline = Clock::time_point::max();
     for (const auto& queued : lanes_[i]) deadline = std::min(deadline, queued->deadline());
     operation.check(now >= deadline);
-    if (operation.awaits_stream()) {
-      const auto nap = (now - operation.awaits_stream_since()) / kStreamNapsPerWait;
-      until = std::min({until, now + nap, now + kStreamNapMax});
-    }
+    until = now + operation.nap(now, until - now);
     if (busy_lanes_ > 1) operation.give_back_cells();
     for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
     if (waiting.size() < kWaitingMax)

@@ -5,15 +5,21 @@
 // the inbox. Both words count tickets: one for each round, and one for the end of the call.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "device_region.h"
 #include "plan.h"
+#include "recorder.h"
 #include "segment.h"
 
 namespace elastic {
+
+constexpr size_t kStrandsMax = 16;  // See crew.h.
 
 // Pinned memory, laid out as in elastic_comm/cuda/boxes.py. Calls use it one after the other.
 struct Boxes {
@@ -22,6 +28,8 @@ struct Boxes {
   std::shared_ptr<Region> region;
   size_t depth, box_bytes;
   std::shared_ptr<const DeviceRegion> device{};  // Further outboxes, if there is GPUDirect.
+  // A strand's thread holds its own from finding the generation alive until it has moved its bytes.
+  mutable std::array<std::mutex, kStrandsMax> in_use{};
 
   std::atomic_ref<uint64_t> word(size_t offset) const {
     return std::atomic_ref(*reinterpret_cast<uint64_t*>(region->memory.data() + offset));
@@ -46,6 +54,7 @@ struct Rounds {
   // each speaks for all, and after the last, so that none succeeds on the data of one that failed.
   std::shared_ptr<const Plan> meeting;
   uint64_t count;
+  size_t strands;
   std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
   std::vector<bool> on_device;  // By part: the input has it at the same offset of a device outbox.
 
@@ -55,12 +64,20 @@ struct Rounds {
   }
 };
 
+// One call, as all its strands share it.
 struct Feed {
-  std::shared_ptr<const Boxes> boxes;
-  std::shared_ptr<const Rounds> rounds;
-  uint64_t first_ticket;
-  uint64_t* fault;  // If there is one: not 0 once a kernel that fills or empties boxes has failed.
-  bool overlapped;  // For the record: the caller's computing goes on beside it.
+  struct Strand {
+    std::atomic<uint64_t> rounds_done{0};
+    std::atomic<int> awaited{-1};  // The rank that last held it up.
+    Traffic traffic;
+  };
+
+  const std::shared_ptr<const Boxes> boxes;
+  const std::shared_ptr<const Rounds> rounds;
+  const uint64_t first_ticket;
+  uint64_t* const fault;  // If there is one: not 0 once a kernel that uses the boxes has failed.
+  const bool overlapped;  // For the record: the caller's computing goes on beside it.
+  std::array<Strand, kStrandsMax> strands{};
 
   // With the round after the last, whether the stream has come to the end of the call.
   bool is_ready(uint64_t round) const {
@@ -70,6 +87,21 @@ struct Feed {
            !(fault && std::atomic_ref(*fault).load(std::memory_order_acquire));
   }
 
+  void end_round(size_t strand) {
+    uint64_t done = ++strands[strand].rounds_done;
+    for (size_t i = 0; i < rounds->strands; ++i)
+      done = std::min<uint64_t>(done, strands[i].rounds_done);
+    if (done) release(done - 1);
+  }
+
+  // For when the call has succeeded, or its generation has stopped. The stream then goes on to
+  // overwrite the boxes, so first the strands of every call must have let go of them.
+  void end(bool failed) const {
+    for (size_t i = 1; failed && i < kStrandsMax; ++i) std::lock_guard lock(boxes->in_use[i]);
+    release(rounds->count);
+  }
+
+ private:
   // Lets the stream go past that round. The calls of a failed generation end in any order.
   void release(uint64_t round) const {
     const auto done = boxes->word(Boxes::kDoneOffset);

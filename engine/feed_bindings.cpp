@@ -7,8 +7,10 @@
 #include <set>
 
 #include "conversions.h"
+#include "crew.h"
 #include "engine.h"
 #include "rail_bindings.h"
+#include "tcp_link.h"
 
 namespace elastic {
 namespace {
@@ -21,6 +23,7 @@ constexpr double kLetGoSeconds = 0.02;
 struct HeldBoxes {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Boxes> boxes;
+  std::shared_ptr<Crew> crew;
 
   ~HeldBoxes() { engine->unshare(boxes->region->id); }
 };
@@ -33,6 +36,7 @@ struct HeldRounds {
 struct FedCall {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Operation> operation;
+  std::shared_ptr<Crew> crew;  // It can go only once this has ended.
 
   // The word that tells of a kernel's fault may go with this.
   ~FedCall() {
@@ -57,15 +61,15 @@ void require_room(const Boxes& boxes, const Rounds& rounds) {
 
 HeldRounds make_rounds(Generation& generation, uint32_t id, int rank, std::vector<int> members,
                        nb::handle plan, size_t slice_bytes, nb::handle meeting, uint64_t count,
-                       std::vector<uint64_t> part_bytes, std::vector<uint64_t> piece_bytes,
-                       const std::vector<uint32_t>& on_device) {
+                       size_t strands, std::vector<uint64_t> part_bytes,
+                       std::vector<uint64_t> piece_bytes, const std::vector<uint32_t>& on_device) {
   auto rounds =
       std::make_shared<Rounds>(to_plan(plan, slice_bytes, rank, members.size()),
-                               to_plan(meeting, slice_bytes, rank, members.size()), count,
+                               to_plan(meeting, slice_bytes, rank, members.size()), count, strands,
                                std::move(part_bytes), std::move(piece_bytes), std::vector<bool>());
   const size_t parts = rounds->plan->parts;
-  if (!count || rounds->part_bytes.size() != parts || rounds->piece_bytes.size() != parts ||
-      rounds->meeting->parts) {
+  if (!count || !strands || strands > kStrandsMax || rounds->part_bytes.size() != parts ||
+      rounds->piece_bytes.size() != parts || rounds->meeting->parts) {
     throw std::invalid_argument("the rounds do not fit the plan");
   }
   rounds->on_device.resize(parts);
@@ -83,6 +87,39 @@ std::vector<int> peers_on_rails(const HeldRounds& held) {
   std::vector<int> peers = held.rounds->plan->peers;
   std::erase_if(peers, [&](int peer) { return !ranks.contains(held.group->members[peer]); });
   return peers;
+}
+
+HeldBoxes* make_boxes(Engine& engine, size_t depth, size_t box_bytes) {
+  auto region = engine.share(Boxes::kFirstOffset + 2 * depth * box_bytes);
+  // A forked child has none of the threads, and would wait for them for ever.
+  const std::shared_ptr<Crew> crew(new Crew, [forks = forks_so_far()](Crew* crew) {
+    if (forks == forks_so_far()) delete crew;
+  });
+  return new HeldBoxes{engine.shared_from_this(),
+                       std::make_shared<Boxes>(std::move(region), depth, box_bytes), crew};
+}
+
+FedCall* submit(HeldBoxes& held, HeldRounds& call, const SignatureFields& signature,
+                uint64_t first_ticket, uintptr_t fault, bool overlapped, double timeout) {
+  held.engine->require_own_process();
+  require_room(*held.boxes, *call.rounds);
+  auto operation = std::make_shared<Operation>();
+  operation->prepare(call.group, to_signature(signature), timeout,
+                     std::make_shared<Feed>(held.boxes, call.rounds, first_ticket,
+                                            reinterpret_cast<uint64_t*>(fault), overlapped));
+  std::unique_ptr<FedCall> fed(new FedCall{held.engine, operation, held.crew});
+  held.engine->driver.submit(operation);
+  held.engine->driver.start();
+  for (size_t strand = 1; strand < call.rounds->strands; ++strand) {
+    auto further = std::make_unique<Operation>();
+    further->prepare(*operation, strand);
+    held.crew->submit(strand, std::move(further));
+  }
+  return fed.release();
+}
+
+std::shared_ptr<TcpLink> tcp_link(const Generation& generation, int rank) {
+  return std::dynamic_pointer_cast<TcpLink>(generation.shared_link(rank));
 }
 
 }  // namespace
@@ -105,29 +142,23 @@ void bind_feeds(nb::module_& m) {
         return ended;
       });
   nb::class_<HeldBoxes>(m, "Boxes")
-      .def(nb::new_([](Engine& engine, size_t depth, size_t box_bytes) {
-        auto region = engine.share(Boxes::kFirstOffset + 2 * depth * box_bytes);
-        return new HeldBoxes{engine.shared_from_this(),
-                             std::make_shared<Boxes>(std::move(region), depth, box_bytes)};
-      }))
+      .def(nb::new_(&make_boxes))
       .def_prop_ro("address",
                    [](HeldBoxes& held) {
                      return reinterpret_cast<uintptr_t>(held.boxes->region->memory.data());
                    })
       .def("add_device_outboxes",
            [](HeldBoxes& held, Held<DeviceRegion>& region) { held.boxes->device = region.it; })
-      .def("submit", [](HeldBoxes& held, HeldRounds& call, const SignatureFields& signature,
-                        uint64_t first_ticket, uintptr_t fault, bool overlapped, double timeout) {
-        held.engine->require_own_process();
-        require_room(*held.boxes, *call.rounds);
-        auto operation = std::make_shared<Operation>();
-        operation->prepare(call.group, to_signature(signature), timeout,
-                           {held.boxes, call.rounds, first_ticket,
-                            reinterpret_cast<uint64_t*>(fault), overlapped});
-        held.engine->driver.submit(operation);
-        held.engine->driver.start();
-        return new FedCall{held.engine, std::move(operation)};
-      });
+      .def("submit", &submit);
+  m.def("has_strand", [](const Generation& generation, int rank, size_t number) {
+    const auto link = tcp_link(generation, rank);
+    return link && link->strand(number);
+  });
+  m.def("attach_strand", [](const Generation& generation, int rank, size_t number, int fd) {
+    const auto link = number && number < kStrandsMax ? tcp_link(generation, rank) : nullptr;
+    if (link) link->add_strand(number, fd);
+    return link != nullptr;
+  });
 }
 
 }  // namespace elastic

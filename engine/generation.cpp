@@ -1,5 +1,7 @@
 #include "generation.h"
 
+#include <algorithm>
+
 namespace elastic {
 
 void Events::add(Sighting sighting) {
@@ -46,6 +48,13 @@ bool Generation::attach(const std::shared_ptr<Link>& link) {
 std::vector<std::shared_ptr<Link>> Generation::links() const {
   std::lock_guard lock(mutex_);
   return links_;
+}
+
+std::shared_ptr<Link> Generation::shared_link(int peer_rank) const {
+  std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(links_, peers_.at(peer_rank).link.load(),
+                                       [](const auto& link) { return link.get(); });
+  return found == links_.end() ? nullptr : *found;
 }
 
 void Generation::detach_links() {

@@ -49,6 +49,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   // False if that peer is no member, or has a link already.
   bool attach(const std::shared_ptr<Link>& link);
   std::vector<std::shared_ptr<Link>> links() const;
+  // Any thread: null until the link is made.
+  std::shared_ptr<Link> shared_link(int peer_rank) const;
   // Lets go of the links. No operation may be running.
   void detach_links();
   // For the driving thread: null until the link is made.

@@ -80,6 +80,8 @@ class Link {
   virtual void shut_down() { side.socket().shut_down(); }
   // Whether the peer has written data that has not reached this host.
   virtual bool data_missing() const { return false; }
+  // Whether a further connection has ended, or what it last sent is not getting through.
+  virtual bool strand_is_stuck() const { return false; }
   // Whether a payload may be in a GPU's memory. If that ends too soon, the generation is revoked.
   virtual bool has_rails() const { return false; }
   virtual int data_fd() const { return -1; }

@@ -8,13 +8,9 @@
 namespace elastic {
 namespace {
 
-constexpr size_t kLineBytes = 64;
 // Below this, copying a slice costs less than waiting for its readers.
 constexpr size_t kInPlaceBytesMin = 16 << 10;
 constexpr size_t kStreamBytesMin = 8 << 20;
-
-size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
-size_t whole_lines(size_t bytes) { return divide_up(bytes, kLineBytes) * kLineBytes; }
 
 bool comes_in_blocks(Collective collective) {
   return collective >= Collective::kAllGather && collective <= Collective::kScatter;
@@ -58,18 +54,6 @@ void Operation::prepare(std::shared_ptr<const Group> group, const Request& reque
   begin_plan();
 }
 
-void Operation::prepare(std::shared_ptr<const Group> group, const Signature& signature,
-                        double timeout, Feed feed) {
-  group_ = std::move(group);
-  feed_ = std::move(feed);
-  plan_ = feed_->rounds->meeting;
-  regions_[Chunk::kInput] = regions_[Chunk::kOutput] = feed_->boxes->region.get();
-  enter(group_->id * kLaneKinds + kCollectives, signature, timeout);
-  lay_out_parts();
-  begin_plan();
-  if (!ticks_) end_plan();
-}
-
 void Operation::enter(uint32_t lane, const Signature& signature, double timeout) {
   call_ = generation().enter(lane, peer_, signature);
   const auto now = Clock::now();
@@ -84,10 +68,7 @@ void Operation::enter(uint32_t lane, const Signature& signature, double timeout)
 void Operation::end(State outcome) {
   const bool failed = outcome == kFailed;
   if (feed_) {
-    // Not before: the stream goes on to overwrite the boxes, which links may have been reading.
-    feed_->release(feed_->rounds->count);
-    if (!failed) nanoseconds_ = nanoseconds_of(Clock::now()) - nanoseconds_of(fed_at_);
-    generation().recorder->end_on_device(slot_, nanoseconds_, failed, feed_->overlapped);
+    end_feed(failed);
   } else {
     nanoseconds_ = generation().recorder->end(slot_, failed, bytes_);
   }
@@ -95,36 +76,14 @@ void Operation::end(State outcome) {
 }
 
 void Operation::begin_plan() {
+  size_t longest = 0;
+  for (const Part& part : parts_) longest = std::max(longest, part.bytes);
+  slices_ = std::max<size_t>(divide_up(longest, plan_->slice_bytes), 1);
+  slot_bytes_ = whole_lines(std::min(longest, plan_->slice_bytes));
   ticks_ = plan_->stages.empty() ? 0 : slices_ + plan_->stages.size() - 1;
   tick_ = 0;
   tick_begun_ = false;
   links_.clear();
-}
-
-// What follows the first meeting, or a round, waits for the stream.
-void Operation::end_plan() {
-  if (rounds_begun_ > feed_->rounds->count) return;
-  if (rounds_begun_) feed_->release(rounds_begun_ - 1);
-  links_.clear();
-  awaits_stream_since_ = Clock::now();
-}
-
-void Operation::begin_round() {
-  const Rounds& rounds = *feed_->rounds;
-  const uint64_t round = rounds_begun_++;
-  if (round == 0) fed_at_ = Clock::now();
-  awaits_stream_since_.reset();
-  plan_ = round < rounds.count ? rounds.plan : rounds.meeting;
-  input_ = feed_->boxes->outbox(round);
-  output_ = feed_->boxes->inbox(round);
-  parts_.resize(plan_->parts);
-  for (size_t i = 0; i < parts_.size(); ++i) {
-    parts_[i].bytes = rounds.bytes_of(i, round);
-    parts_[i].whole_bytes = rounds.part_bytes[i];
-  }
-  lay_out_parts();
-  begin_plan();
-  if (!ticks_) end_plan();
 }
 
 void Operation::measure_parts(const Request& request) {
@@ -150,11 +109,6 @@ void Operation::measure_parts(const Request& request) {
 }
 
 std::pair<size_t, size_t> Operation::lay_out_parts() {
-  size_t longest = 0;
-  for (const Part& part : parts_) longest = std::max(longest, part.bytes);
-  slices_ = std::max<size_t>(divide_up(longest, plan_->slice_bytes), 1);
-  slot_bytes_ = whole_lines(std::min(longest, plan_->slice_bytes));
-
   size_t input_bytes = 0, output_bytes = 0;
   for (uint32_t i : plan_->input)
     parts_[i].input_offset = std::exchange(input_bytes, input_bytes + parts_[i].bytes);
@@ -388,7 +342,7 @@ int Operation::laggard() const {
       if (link && !link->health.has_entered(generation().number, call_.number)) return rank;
     }
   }
-  if (awaits_stream()) return generation().rank;
+  if (awaits_stream()) return laggard_of_strands();
   auto waits_too = [this](const Link* link) {
     return link && link->health.waits_in == (uint64_t{call_.lane} << 32 | call_.number);
   };

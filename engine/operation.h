@@ -12,6 +12,11 @@
 
 namespace elastic {
 
+constexpr size_t kLineBytes = 64;
+
+inline size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
+inline size_t whole_lines(size_t bytes) { return divide_up(bytes, kLineBytes) * kLineBytes; }
+
 // Some or all of a generation's ranks, with lanes of their own.
 struct Group {
   std::shared_ptr<Generation> generation;
@@ -52,7 +57,9 @@ class Operation {
   void prepare(std::shared_ptr<const Group> group, const Request& request, const Segment& segment);
   // A collective whose data a stream brings and takes away. However it ends, the stream goes on.
   void prepare(std::shared_ptr<const Group> group, const Signature& signature, double timeout,
-               Feed feed);
+               std::shared_ptr<Feed> feed);
+  // A further strand of that, for a thread of the crew.
+  void prepare(const Operation& first, size_t strand);
 
   std::atomic<State> state{kDone};
   std::atomic<bool> announce{false};  // Ring the control thread when it ends.
@@ -76,15 +83,18 @@ class Operation {
   bool begun() const { return tick_ > 0 || tick_begun_; }
   void spoil() { spoilt_ = true; }
   bool finished() const { return tick_ == ticks_ && !spoilt_ && !awaits_stream(); }
-  // Nothing wakes the driver when that ends, so it has to look.
-  bool awaits_stream() const { return awaits_stream_since_.has_value(); }
-  Clock::time_point awaits_stream_since() const { return *awaits_stream_since_; }
+  // How long its thread may sleep. Nothing wakes it when a stream has come far enough.
+  Clock::duration nap(Clock::time_point now, Clock::duration at_most) const;
   // Revokes the generation if this operation can no longer finish.
   void check(bool overdue);
   // Copies the slices that wait for others, since they hold up the sender's other lanes.
   void give_back_cells();
   Clock::time_point deadline() const { return deadline_; }
   std::span<Link* const> links() const { return links_; }
+
+  // For the crew, instead of `advance` and `end`.
+  bool advance_strand();
+  void leave_strand();
 
  private:
   struct Part {
@@ -108,16 +118,23 @@ class Operation {
   void measure_parts(const Request& request);
   // Returns the bytes of the input and of the output.
   std::pair<size_t, size_t> lay_out_parts();
+  bool awaits_stream() const { return awaits_stream_since_.has_value(); }
+  bool find_strand_links();
   void begin_plan();
   void end_plan();
   void begin_round();
+  void end_feed(bool failed);
+  int laggard_of_strands() const;
   bool find_links();
   void begin_tick();
   void add_sends(const Stage& stage, size_t slice);
   void add_combines(const Stage& stage, size_t slice, size_t first_payload);
   std::optional<Header> frame(const std::optional<Chunk>& chunk, size_t slice) const;
   std::byte* address(Chunk chunk, size_t slice) const;
-  Link* link_to(int group_rank) const { return generation().link(group_->members[group_rank]); }
+  Link* link_to(int group_rank) const {
+    if (strand_) return strand_links_.at(group_rank).get();
+    return generation().link(group_->members[group_rank]);
+  }
   void post_transfers();
   bool ready(const Task& task) const;
   void run(const Task& task);
@@ -137,8 +154,10 @@ class Operation {
   size_t slices_ = 0, slot_bytes_ = 0;
   std::byte* scratch_;
 
-  std::optional<Feed> feed_;
-  uint64_t rounds_begun_ = 0;  // The last meeting counts as one more.
+  std::shared_ptr<Feed> feed_;
+  size_t strand_ = 0;
+  std::map<int, std::shared_ptr<Link>> strand_links_;  // By rank in the group.
+  uint64_t rounds_begun_ = 0;                          // The last meeting counts as one more.
   std::optional<Clock::time_point> awaits_stream_since_;
   Clock::time_point fed_at_;
 

@@ -15,14 +15,14 @@ from elastic_comm.cuda.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.memory import DeviceMemory
 from elastic_comm.host.gpudirect import GpuDirect
 
-BOX_BYTES = 8 << 20
+BOX_BYTES = 16 << 20
+SPILL_BYTES = 32 << 20  # Allocated for the first array that skips memory.
 DEVICE_BYTES = 16 << 20
 DEVICE_BOX_BYTES = 2 << 20  # With GPUDirect. They come out of the above.
 # For arrays that skip memory: the kernels that pack and unpack them need aligned device memory.
 BOUNCE_BYTES = 1 << 20
 # As in engine/feed.h.
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
-_PINNED_BYTES = FIRST_OFFSET + 2 * DEPTH * BOX_BYTES
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 
 
@@ -51,12 +51,12 @@ class Boxes:
     def __init__(self, gpu: Device, engine: _engine.Engine, direct: GpuDirect) -> None:
         self.device = gpu.ordinal
         self.native = _engine.Boxes(engine, DEPTH, BOX_BYTES)
-        self._pinned = self.native.address
+        self._pinned, pinned_bytes = self.native.address, FIRST_OFFSET + 2 * DEPTH * BOX_BYTES
         self._ready = ctypes.c_uint64.from_address(self._pinned + READY_OFFSET)
         with contextlib.ExitStack() as undo:
             try:
                 flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP
-                check(cu.cuMemHostRegister(self._pinned, _PINNED_BYTES, flags))
+                check(cu.cuMemHostRegister(self._pinned, pinned_bytes, flags))
                 undo.callback(cu.cuMemHostUnregister, self._pinned)
                 self._words = int(check(cu.cuMemHostGetDevicePointer(self._pinned, 0)))
                 self._on_device = self._offer(gpu, direct, undo) if direct.is_wanted else 0
@@ -64,12 +64,13 @@ class Boxes:
                 memory = DeviceMemory.allocate(gpu, work_bytes)
                 undo.callback(memory.close)
             except DriverError as problem:
-                wish = f"{_PINNED_BYTES >> 20} MiB of pinned and {DEVICE_BYTES >> 20} MiB of device"
+                wish = f"{pinned_bytes >> 20} MiB of pinned and {DEVICE_BYTES >> 20} MiB of device"
                 raise DriverError(f"cannot allocate {wish} memory: {problem}") from None
-            self.close = undo.pop_all().close
+            self._undo = undo.pop_all()
+        self._gpu, self._spill = gpu, 0
         self.bounce, self.work = memory.address, memory.address + BOUNCE_BYTES
         box_bytes = min(BOX_BYTES, DEVICE_BOX_BYTES) if self.is_direct else BOX_BYTES
-        self.room = Room(box_bytes, work_bytes - BOUNCE_BYTES)
+        self.room = Room(box_bytes, work_bytes - BOUNCE_BYTES, SPILL_BYTES)
 
     def _offer(self, gpu: Device, direct: GpuDirect, undo: contextlib.ExitStack) -> int:
         """The address of the device outboxes, or 0 if the network cards cannot read them."""
@@ -104,6 +105,20 @@ class Boxes:
     def inbox(self, turn: int) -> int:
         return self.outbox(turn) + DEPTH * BOX_BYTES
 
+    def spill(self) -> int:
+        if not self._spill:
+            with self._gpu.setting_up():
+                # Unlike registered memory, this has one address on the host and on the device.
+                self._spill = int(
+                    check(cu.cuMemHostAlloc(SPILL_BYTES, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+                )
+            self._undo.callback(cu.cuMemFreeHost, self._spill)
+        return self._spill
+
+    def close(self) -> None:
+        """No stream may use it any more."""
+        self._undo.close()
+
     def hand(self, stream: int, ticket: int) -> None:
         # The driver puts a fence before it, so whoever sees the ticket sees the copies.
         check(cu.cuStreamWriteValue64(stream, self._words + READY_OFFSET, ticket, 0))
@@ -119,7 +134,7 @@ class Copier:
     """Queues one call's copies. It raises `ValueError` for an array that no kernel can walk."""
 
     def __init__(self, boxes: Boxes, source: View | None, target: View | None, stream: int) -> None:
-        self._boxes, self._stream = boxes, stream
+        self._boxes, self.stream = boxes, stream
         self._starts = {Area.WORK: boxes.work}
         self._scattered: dict[Area, abi.Array] = {}
         for area, view in ((Area.INPUT, source), (Area.OUTPUT, target)):
@@ -127,6 +142,7 @@ class Copier:
                 self._starts[area] = view.address
             elif view:
                 arrays.describe(view, self._scattered.setdefault(area, abi.Array()))
+                self._starts[Area.SPILL] = boxes.spill()
 
     def fill(self, turn: int) -> None:
         self._starts[Area.OUTBOX] = self._boxes.outbox(turn)
@@ -152,20 +168,20 @@ class Copier:
             # The driver's own function may refuse a pitch that it has not chosen.
             ends = self.address(target), target_pitch, self.address(source), source_pitch
             runtime = cupy.cuda.runtime
-            runtime.memcpy2DAsync(*ends, nbytes, rows, runtime.memcpyDefault, self._stream)
+            runtime.memcpy2DAsync(*ends, nbytes, rows, runtime.memcpyDefault, self.stream)
         else:
             self._copy_run(self.address(source), self.address(target), nbytes)
 
     def _copy_run(self, source: int, target: int, nbytes: int) -> None:
         if source != target:
-            check(cu.cuMemcpyAsync(target, source, nbytes, self._stream))
+            check(cu.cuMemcpyAsync(target, source, nbytes, self.stream))
 
     def _bounce(self, source: At, target: At, nbytes: int) -> None:
         device, bounce = self._boxes.device, self._boxes.bounce
         for at, packing in ((source, True), (target, False)):
             if array := self._scattered.get(at.area):
                 part = abi.Part(at.offset, nbytes)
-                arrays.copy_part(device, array, part, bounce, self._stream, packing=packing)
+                arrays.copy_part(device, array, part, bounce, self.stream, packing=packing)
             elif packing:
                 self._copy_run(self.address(at), bounce, nbytes)
             else:

@@ -1,6 +1,7 @@
 """One group in one generation: its ranks agree on islands and sizes, and it keeps its schedules."""
 
 import itertools
+import os
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,9 +14,11 @@ from elastic_comm.calls import Signature
 from elastic_comm.cuda.abi import RANKS_MAX
 from elastic_comm.host.fabric import GroupFabric
 from elastic_comm.host.group import Group
+from elastic_comm.host.members import transports
 
 SCHEDULES_KEPT = 256
-_GREETING = struct.Struct("<?QQQ")
+STRANDS_USUAL_MAX = 6
+_GREETING = struct.Struct("<?5Q")
 
 
 class Room(NamedTuple):
@@ -23,6 +26,7 @@ class Room(NamedTuple):
 
     box_bytes: int
     work_bytes: int
+    spill_bytes: int
 
 
 class Prepared(NamedTuple):
@@ -79,13 +83,20 @@ class Crossing:
             leg.slice_bytes,
             written.meeting,
             written.rounds,
+            written.strands,
             leg.part_bytes,
             leg.piece_bytes,
             list(leg.from_device),
         )
+        peers = [self._members[rank] for rank in rounds.peers]
         if not generation.is_full_mesh:
-            self._agent.connect(generation, [self._members[rank] for rank in rounds.peers])
+            self._agent.connect(generation, peers)
+        if written.strands > 1:
+            self._agent.call(self._connect_strands(peers, written.strands))
         return Prepared(written, rounds)
+
+    async def _connect_strands(self, peers: list[int], count: int) -> None:
+        self._agent.links.connect_strands(self._generation, peers, count)
 
 
 def spans_islands(group: Group) -> bool:
@@ -104,9 +115,10 @@ def agree(
     `connect` sets an island's kernels up. If it cannot, each of its ranks is an island.
     """
     group, generation = fabric.group, fabric.group.generation
-    greeting = _GREETING.pack(room is not None, *(room or (0, 0)), generation.next_group_id)
+    wishes = *(room or (0, 0, 0)), _strands_wanted(group)
+    greeting = _GREETING.pack(room is not None, *wishes, generation.next_group_id)
     rows = fabric.exchange(signature, greeting)
-    enabled, box_bytes, work_bytes, ids = zip(*map(_GREETING.unpack, rows), strict=True)
+    enabled, *rooms, strands, ids = zip(*map(_GREETING.unpack, rows), strict=True)
     if not all(enabled):
         return None
     # Islands have no rank in common, so one id serves them all.
@@ -121,11 +133,21 @@ def agree(
         rows = fabric.exchange(signature, bytes([island is not None]))
         alone = [(rank,) for rank, row in enumerate(rows) if not row[0]]
         hoped = sorted([ranks for ranks in hoped if rows[ranks[0]][0]] + alone)
-    sizes = min(box_bytes), min(work_bytes)
-    algo = group.agent.config.algo
-    return Crossing(
-        group, Setting(group.rank, Islands((*hoped,)), group.topology, *sizes, algo), island
-    )
+    # Islands of one domain talk through shared memory, which has no strands.
+    is_all_tcp = len(hoped) == len(set(group.topology.domains))
+    strands_max, least = min(strands) if is_all_tcp else 1, Room(*map(min, rooms))
+    place = group.rank, Islands((*hoped,)), group.topology
+    return Crossing(group, Setting(*place, *least, strands_max, group.agent.config.algo), island)
+
+
+def _strands_wanted(group: Group) -> int:
+    members = group.generation.members
+    own = members[group.generation.rank]
+    if "rdma" in transports(own):
+        return 1
+    neighbours = sum(member.host == own.host for member in members)
+    cores = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // neighbours)
+    return group.agent.config.tcp_streams or min(max(cores // 2, 1), STRANDS_USUAL_MAX)
 
 
 def _by_domain(domains: Sequence[int]) -> list[tuple[int, ...]]:

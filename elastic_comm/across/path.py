@@ -11,13 +11,13 @@ from collections.abc import Callable
 from elastic_comm import _engine
 from elastic_comm.across.boxes import Boxes, Copier
 from elastic_comm.across.crossing import Crossing, IslandFabric, Prepared, agree
-from elastic_comm.across.schedules import Wish
+from elastic_comm.across.schedules import Schedule, Wish
 from elastic_comm.across.steps import Copy, Fill, Hand, Take
 from elastic_comm.calls import Signature
 from elastic_comm.cuda import arrays, variants
 from elastic_comm.cuda.driver import DriverError, check, cu, device_at
 from elastic_comm.cuda.path import CudaPath
-from elastic_comm.errors import CommError, MismatchError, Timeout
+from elastic_comm.errors import Timeout
 from elastic_comm.host.fabric import GroupFabric
 from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
 from elastic_comm.membership.agent import Agent
@@ -109,16 +109,17 @@ class Across:
             with self._lock:
                 if self._closed:
                     raise fabric.error() or RuntimeError("the communicator is closed")
-                overlapped = not blocking and stream != 0
-                operation = self._begin(crossing, prepared, call, timeout, overlapped)
+                self._follow_last_call(boxes, stream)
                 try:
-                    self._follow_last_call(stream, prepared)
-                    self._queue(prepared, crossing.island, call, copier, stream, timeout)
+                    self._ticket += prepared.schedule.rounds + 1
+                    overlapped = not blocking and stream != 0
+                    operation = self._begin(boxes, crossing, prepared, call, timeout, overlapped)
+                    self._queue(boxes, crossing.island, prepared.schedule, call, copier, timeout)
                 except BaseException as problem:
                     fabric.report_failure(f"{call.signature} was only partly queued: {problem!r}")
-                    self._finish_queueing(stream)
-                    if not isinstance(problem, CommError | MismatchError):
-                        raise
+                    with contextlib.suppress(DriverError):
+                        boxes.hand(stream, self._ticket)  # Or no call could follow this one.
+                    raise
                 return operation
 
     def _crossing_of(self, fabric: GroupFabric, signature: Signature) -> Crossing | None:
@@ -135,61 +136,57 @@ class Across:
             logger.warning("GPU arrays travel through the host, because %s", reason)
         return crossing
 
+    def _follow_last_call(self, boxes: Boxes, stream: int) -> None:
+        stream_id = int(check(cu.cuStreamGetId(stream)))
+        if stream_id != self._stream_id and not self.has_run(self._ticket):
+            boxes.await_stream(stream, self._ticket)
+        self._stream_id = stream_id
+
     def _begin(
-        self, crossing: Crossing, prepared: Prepared, call: Call, timeout: float, overlapped: bool
+        self,
+        boxes: Boxes,
+        crossing: Crossing,
+        prepared: Prepared,
+        call: Call,
+        timeout: float,
+        overlapped: bool,
     ) -> AcrossOperation:
         """The engine's part comes first, since a stream that is full blocks whoever adds to it."""
-        assert self._boxes is not None
+        first_ticket = self._ticket - prepared.schedule.rounds
         fault = self._cuda.fault_address if crossing.island else 0
-        native = self._boxes.native.submit(
-            prepared.rounds, call.signature, self._ticket + 1, fault, overlapped, timeout
+        native = boxes.native.submit(
+            prepared.rounds, call.signature, first_ticket, fault, overlapped, timeout
         )
-        self._ticket += prepared.schedule.rounds + 1
-        self._pending.append(AcrossOperation(self, native, self._ticket, call, timeout))
+        operation = AcrossOperation(self, native, self._ticket, call, timeout)
+        self._pending.append(operation)
         if crossing.island:
             crossing.island.outer_call = native.call_id
-        return self._pending[-1]
-
-    def _follow_last_call(self, stream: int, prepared: Prepared) -> None:
-        assert self._boxes is not None
-        stream_id = int(check(cu.cuStreamGetId(stream)))
-        last_ticket = self._ticket - prepared.schedule.rounds - 1
-        if stream_id != self._stream_id and not self.has_run(last_ticket):
-            self._boxes.await_stream(stream, last_ticket)
-        self._stream_id = stream_id
+        return operation
 
     def _queue(
         self,
-        prepared: Prepared,
+        boxes: Boxes,
         island: IslandFabric | None,
+        schedule: Schedule,
         call: Call,
         copier: Copier,
-        stream: int,
         timeout: float,
     ) -> None:
-        boxes, first_ticket = self._boxes, self._ticket - prepared.schedule.rounds
-        assert boxes is not None
-        for step in prepared.schedule.steps:
+        first_ticket = self._ticket - schedule.rounds
+        for step in schedule.steps:
             if isinstance(step, Copy):
                 copier.copy(step)
             elif isinstance(step, Fill):
                 copier.fill(step.round)
             elif isinstance(step, Hand):
-                boxes.hand(stream, first_ticket + step.round)
+                boxes.hand(copier.stream, first_ticket + step.round)
             elif isinstance(step, Take):
-                boxes.await_engine(stream, first_ticket + step.round)
+                boxes.await_engine(copier.stream, first_ticket + step.round)
                 copier.take(step.round)
             else:
                 assert island is not None
                 inner = step.as_call(call, island.rank, copier.address)
                 self._cuda.submit(island, inner, timeout + _KERNEL_GRACE_SECONDS, True)
-
-    def _finish_queueing(self, stream: int) -> None:
-        """Ends a call whose generation has been revoked, so that the next one can follow it."""
-        assert self._boxes is not None
-        with contextlib.suppress(DriverError):
-            self._boxes.await_engine(stream, self._ticket)
-            self._boxes.hand(stream, self._ticket)
 
     def has_run(self, ticket: int) -> bool:
         return self._boxes is None or self._boxes.handed >= ticket

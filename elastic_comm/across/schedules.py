@@ -22,9 +22,13 @@ from elastic_comm.prepare import Call
 _GRAIN_BYTES = 512
 _LINE_BYTES = 64
 _SLICE_BYTES_MIN, _SLICE_BYTES_MAX = 4 << 10, 512 << 10
+# A thread is not worth waking for less in a round.
+_STRAND_BYTES_MIN = 256 << 10
+# The first copy and the last overlap with nothing, so a message is cut even if it fits a box.
+_ROUNDS_WANTED, _SHARE_BYTES_MIN = 4, 4 << 20
 _WHOLE = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
 _NO_PLAN = Plan(0, (), (), ())
-_INPUT, _OUTPUT, _WORK = At(Area.INPUT), At(Area.OUTPUT), At(Area.WORK)
+_INPUT, _OUTPUT, _WORK, _SPILL = map(At, (Area.INPUT, Area.OUTPUT, Area.WORK, Area.SPILL))
 
 _Round = tuple[list[Move], list[Move]]  # Before and after the engine's part.
 
@@ -37,6 +41,8 @@ class Setting(NamedTuple):
     topology: Topology
     box_bytes: int
     work_bytes: int
+    spill_bytes: int
+    strands_max: int = 1
     algo: str = "auto"
 
 
@@ -73,6 +79,7 @@ class Schedule(NamedTuple):
     leg: Leg
     meeting: Plan
     rounds: int
+    strands: int  # See engine/crew.h.
     steps: tuple[Step, ...]
 
 
@@ -91,7 +98,8 @@ def schedule(setting: Setting, wish: Wish) -> Schedule:
     else:
         leg, rounds = writer.flat()
         island = (setting.rank,)
-    return Schedule(leg, legs.meeting(setting.rank, island), len(rounds), tuple(pipelined(rounds)))
+    meeting, strands = legs.meeting(setting.rank, island), writer.strands if leg.plan.stages else 1
+    return Schedule(leg, meeting, len(rounds), strands, tuple(pipelined(rounds)))
 
 
 class _Writer:
@@ -103,10 +111,17 @@ class _Writer:
         self._collective, self._root = Collective(wish.signature.collective), wish.signature.root
         self._dtype = dtype_of(wish.signature.dtype)
         self._nbytes = wish.signature.elements * self._dtype.itemsize
+        self.strands = 1
+
+    def _use_strands(self, nbytes: int) -> None:
+        """`nbytes` is about what a rank has in a round, and the same on all that it talks to."""
+        self.strands = min(max(nbytes // _STRAND_BYTES_MIN, 1), self._setting.strands_max)
 
     def along_rails(self) -> tuple[Leg, list[_Round]]:
         setting, rails = self._setting, self._islands.rails
-        round_bytes = rails * _whole_grains(min(setting.box_bytes, setting.work_bytes // rails))
+        wanted = max(_ceil(self._nbytes, rails * _ROUNDS_WANTED) + _GRAIN_BYTES, _SHARE_BYTES_MIN)
+        room = min(setting.box_bytes, setting.work_bytes, setting.spill_bytes // rails)
+        round_bytes = rails * _whole_grains(min(wanted, room))
         starts = range(0, max(self._nbytes, 1), round_bytes)
         shares = [self._shares(min(self._nbytes - start, round_bytes)) for start in starts]
         leg = self._rail_leg(len(shares), shares[0], shares[-1])
@@ -127,6 +142,7 @@ class _Writer:
         whole, index_of = self._setting.topology, self._islands.index_of
         domains, hosts = (tuple(of[rank] for rank in rail) for of in (whole.domains, whole.hosts))
         topology = Topology(domains, hosts, network=whole.network)
+        self._use_strands(usual[0])
         choice = self._choose(topology, index_of[self._rank], index_of[self._root], usual[0])
         plan, _ = legs.without_own_copies(legs.among(choice.plan, rail))
         pieces, ends = _parts(usual[self._place], plan.parts), _parts(last[self._place], plan.parts)
@@ -135,22 +151,23 @@ class _Writer:
 
     def _share_out(self, leg: Leg, turn: int, start: int, shares: tuple[int, ...]) -> list[Move]:
         moves: list[Move] = []
-        source, offset = _INPUT.plus(start), sum(shares[: self._place])
+        source = _INPUT.plus(start)
         if self._collective is Collective.BROADCAST:
             if self._root in self._island:
-                source = self._broadcast_at_home(moves, start, sum(shares))
+                whole = self._broadcast_at_home(moves, start, sum(shares))
+                source = whole.plus(sum(shares[: self._place]))
         elif not self._is_alone:
-            source = self._contiguous_input(moves, start, sum(shares))
-            moves.append(Local(Collective.REDUCE_SCATTER, source, _WORK.plus(offset), shares))
+            whole = self._contiguous_input(moves, start, sum(shares))
+            moves.append(Local(Collective.REDUCE_SCATTER, whole, _WORK, shares))
             source = _WORK
-        places = _packed(source.plus(offset), leg, range(leg.plan.parts), turn)
+        places = _packed(source, leg, range(leg.plan.parts), turn)
         return moves + _to_outbox(leg, turn, places)
 
     def _contiguous_input(self, moves: list[Move], start: int, nbytes: int) -> At:
         if self._wish.dense_input:
             return _INPUT.plus(start)
-        moves += merged([Copy(_INPUT.plus(start), _WORK, nbytes)])
-        return _WORK
+        moves += merged([Copy(_INPUT.plus(start), _SPILL, nbytes)])
+        return _SPILL
 
     def _broadcast_at_home(self, moves: list[Move], start: int, nbytes: int) -> At:
         """Returns where the round's bytes are afterwards."""
@@ -158,7 +175,7 @@ class _Writer:
         if self._is_alone:
             here = _INPUT.plus(start)
         else:
-            landing = result if self._wish.dense_output else _WORK
+            landing = result if self._wish.dense_output else _SPILL
             here = self._contiguous_input(moves, start, nbytes) if is_root else landing
             root = self._island.index(self._root)
             moves.append(Local(Collective.BROADCAST, here, here, (nbytes,), root))
@@ -171,23 +188,24 @@ class _Writer:
         if (is_reduce and not is_home) or (self._collective is Collective.BROADCAST and is_home):
             return []
         result = _OUTPUT.plus(start)
-        own = result if self._is_alone else _WORK.plus(sum(shares[: self._place]))
+        own = result if self._is_alone else _WORK
         moves: list[Move] = [*merged([Copy(At(Area.INBOX), own, shares[self._place])])]
         if self._is_alone:
             return moves
-        landing = result if self._wish.dense_output else _WORK
+        landing = result if self._wish.dense_output else _SPILL
         target = None if is_reduce and self._rank != self._root else landing
         if is_reduce:
             root = self._island.index(self._root)
             moves.append(Local(Collective.GATHER, own, target, shares, root))
         else:
             moves.append(Local(Collective.ALL_GATHER, own, target, shares))
-        return moves + merged([Copy(_WORK, result, sum(shares))] if target == _WORK else [])
+        return moves + merged([Copy(_SPILL, result, sum(shares))] if target == _SPILL else [])
 
     def through_holders(self, transfers: int) -> tuple[Leg, list[_Round]]:
         setting, blocks = self._setting, self._blocks(self._setting.topology.size)
         room = min(setting.work_bytes // len(blocks), setting.box_bytes // self._islands.held_max)
         cell, held = _whole_grains(room), self._islands.held(self._island)
+        self._use_strands(min(self._nbytes, cell) * (len(self._islands.ranks) - 1))
         is_gather = self._collective is Collective.ALL_GATHER
         pattern = legs.spreading if is_gather else legs.collecting
         plan = pattern(self._rank, self._islands, held[self._rank])
@@ -231,6 +249,8 @@ class _Writer:
         uneven = self._wish.signature.counts_digest != 0
         is_pairwise = uneven and self._collective is Collective.ALL_TO_ALL
         nbytes = min(UNEVEN_BYTES_GUESS if is_pairwise else self._nbytes, cell)
+        if len(self._islands.ranks) == topology.size:
+            self._use_strands(nbytes * (topology.size - 1))
         choice = self._choose(topology, self._rank, self._root, nbytes)
         plan, kept = legs.without_own_copies(choice.plan)
         blocks = self._blocks(plan.parts)
@@ -254,7 +274,7 @@ class _Writer:
             topology,
             rank,
             root=root,
-            nbytes=nbytes,
+            nbytes=nbytes // self.strands,
             narrow=is_narrow_float(self._dtype),
             forced=self._setting.algo,
             uneven=self._wish.signature.counts_digest != 0,

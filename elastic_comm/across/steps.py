@@ -20,6 +20,7 @@ class Area(IntEnum):
     OUTBOX = 3  # In pinned memory, as is the inbox.
     INBOX = 4
     DEVICE_OUTBOX = 5  # For what the network card reads itself, at the offset that it has in a box.
+    SPILL = 6  # Pinned too. Kernels find a whole round here, of an array that skips memory.
 
 
 class At(NamedTuple):

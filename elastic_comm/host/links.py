@@ -6,9 +6,11 @@ socket proves that the two can share it, and then the network.
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import socket
+import time
 import uuid
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -51,6 +53,7 @@ class Links:
         self._generation_changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._dialling: dict[str, asyncio.Task[None]] = {}
+        self._dialling_strands: set[tuple[str, int]] = set()
         self._strangers = Strangers()
         self.rdma = Rdma(config)
         self.gpu: int | None = None  # Set before `listen`, it takes the RDMA ports nearest to it.
@@ -104,6 +107,14 @@ class Links:
             if rank < generation.rank and rank not in linked and peer.id not in self._dialling:
                 task = self._dialling[peer.id] = self._spawn(self._keep_dialling(peer))
                 task.add_done_callback(lambda _, key=peer.id: self._dialling.pop(key))  # type: ignore[misc]
+
+    def connect_strands(self, generation: "Generation", ranks: Iterable[int], count: int) -> None:
+        """Adds to TCP links, which may be yet to come, until each has that many connections."""
+        for rank, number in itertools.product(ranks, range(1, count)):
+            key = generation.member_ids[rank], number
+            if rank < generation.rank and key not in self._dialling_strands:
+                self._dialling_strands.add(key)
+                self._spawn(self._keep_dialling_strand(generation.members[rank], number))
 
     def note_departed(self, member_id: str) -> None:
         """Fails the calls that need this member, unless a link to it may yet bring its data."""
@@ -172,6 +183,39 @@ class Links:
             self._on_sighting(peer.id, pb.Sighting.SILENT)
             rank = self._generation.member_ids.index(peer.id)
             self._generation.revoke(_engine.FaultKind.SILENT, rank)
+
+    async def _keep_dialling_strand(self, peer: pb.Member, number: int) -> None:
+        """It outlasts a generation, since the other end may have been attached already."""
+        cause, deadline = "no answer", None
+        try:
+            while (place := self._place_of(peer.id)) and not _engine.has_strand(*place, number):
+                assert self._generation is not None
+                if place[1] in place[0].linked():
+                    deadline = deadline or time.monotonic() + self._generation.link_timeout
+                    try:
+                        async with asyncio.timeout(deadline - time.monotonic()):
+                            with closing(await self._remote.dial_strand(peer, number)) as data:
+                                if self._attach_strand(peer.id, number, data):
+                                    return
+                    except OSError as problem:
+                        cause = problem.strerror or str(problem) or cause
+                    if time.monotonic() >= deadline and (place := self._place_of(peer.id)):
+                        log.warning("cannot link to the member on %s: %s", peer.host, cause)
+                        return self._generation.revoke(_engine.FaultKind.SILENT, place[1])
+                await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self._dialling_strands.discard((peer.id, number))
+
+    def _place_of(self, member_id: str) -> tuple[_engine.Generation, int] | None:
+        generation = self._generation
+        if generation is None or member_id in generation.departed:
+            return None
+        ids = generation.member_ids
+        return (generation.native, ids.index(member_id)) if member_id in ids else None
+
+    def _attach_strand(self, member_id: str, number: int, data: Connection) -> bool:
+        place = self._place_of(member_id)
+        return place is not None and _engine.attach_strand(*place, number, data.socket.fileno())
 
     async def _dial(self, peer: pb.Member) -> None:
         assert self._generation is not None
@@ -254,7 +298,7 @@ class Links:
                 self._strangers.discard(connection)
                 await self._verify(hello)  # It may have been removed meanwhile.
                 await (self._answer_unix if local else self._answer_tcp)(connection, hello)
-        except (OSError, LookupError, TypeError) as problem:
+        except (OSError, LookupError, TypeError, ValueError) as problem:
             with contextlib.suppress(OSError):
                 connection.send({"error": (str(problem) or "no answer in time")[:60]})
 
@@ -279,6 +323,11 @@ class Links:
             self._attach_shm(hello["from"], connection, own)
 
     async def _answer_tcp(self, connection: Connection, hello: dict[str, Any]) -> None:
+        if hello["kind"] == "strand":
+            # The answer first, since the engine may write at once. The dialler has seen the link.
+            connection.send({})
+            self._attach_strand(hello["from"], int(hello["number"]), connection)
+            return
         assert self._generation is not None
         members, ids = self._generation.members, self._generation.member_ids
         own, peer = members[self._generation.rank], members[ids.index(hello["from"])]

@@ -1,7 +1,8 @@
 """Makes the links to members with which no memory is shared. Runs on the control thread.
 
 Such a link has two TCP connections, for data and for notices. Where both ends have RDMA, they first
-lay rails, and the data connection is then only the last resort.
+lay rails, and the data connection is then only the last resort. Without RDMA, large calls on GPU
+arrays add further connections, the strands of engine/crew.h.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ class RemoteLinks:
         self._halves: dict[str, tuple[Connection, Bundle | None, asyncio.Event]] = {}
 
     async def dial(self, own: pb.Member, peer: pb.Member, link_timeout: float) -> None:
-        data, address, link = await self._reach(peer)
+        data, address, link = await self._reach(peer, "data")
         with closing(data):
             if bundle := self._bundle(own, peer):
                 # Three such waits must leave time to go on without rails.
@@ -42,6 +43,10 @@ class RemoteLinks:
             self._rdma.keep(
                 link, bundle, peer.host, partial(self._open, address, peer, "mend", link)
             )
+
+    async def dial_strand(self, peer: pb.Member, number: int) -> Connection:
+        connection, _, _ = await self._reach(peer, "strand", number=str(number))
+        return connection
 
     async def answer(
         self, connection: Connection, hello: dict[str, Any], own: pb.Member, peer: pb.Member
@@ -97,24 +102,28 @@ class RemoteLinks:
         else:
             self._engine.attach_tcp(*ends)
 
-    async def _open(self, address: str, peer: pb.Member, kind: str, link: str) -> Connection:
+    async def _open(
+        self, address: str, peer: pb.Member, kind: str, link: str, **details: str
+    ) -> Connection:
         connection = await Connection.to_tcp(address)
         try:
-            await self._introduce(connection, peer, kind, pair=link)
+            await self._introduce(connection, peer, kind, pair=link, **details)
         except BaseException:
             connection.close()
             raise
         return connection
 
-    async def _reach(self, peer: pb.Member) -> tuple[Connection, str, str]:
-        """Returns the first data connection that proves the peer, its address and its link id."""
+    async def _reach(
+        self, peer: pb.Member, kind: str, **details: str
+    ) -> tuple[Connection, str, str]:
+        """Returns the first connection that proves the peer, its address and its link id."""
         waiting, winner = tcp_addresses(peer), None
         attempts: dict[asyncio.Task[Connection], tuple[str, str]] = {}
         try:
             while winner is None:
                 if waiting:
                     address, link = waiting.pop(0), uuid.uuid4().hex
-                    opening = asyncio.create_task(self._open(address, peer, "data", link))
+                    opening = asyncio.create_task(self._open(address, peer, kind, link, **details))
                     attempts[opening] = address, link
                 if not (running := [attempt for attempt in attempts if not attempt.done()]):
                     raise _most_telling([attempt.exception() for attempt in attempts])

@@ -1,0 +1,127 @@
+// What an operation does beyond its plan where a stream feeds it. See feed.h.
+#include "operation.h"
+#include "tcp_link.h"
+
+namespace elastic {
+namespace {
+
+// A stream is looked at so often that the naps add only a small share to the wait for it.
+constexpr Clock::duration kStreamNapMax = std::chrono::microseconds(250);
+constexpr int kStreamNapsPerWait = 64;
+
+}  // namespace
+
+void Operation::prepare(std::shared_ptr<const Group> group, const Signature& signature,
+                        double timeout, std::shared_ptr<Feed> feed) {
+  group_ = std::move(group);
+  feed_ = std::move(feed);
+  plan_ = feed_->rounds->meeting;
+  regions_[Chunk::kInput] = regions_[Chunk::kOutput] = feed_->boxes->region.get();
+  enter(group_->id * kLaneKinds + kCollectives, signature, timeout);
+  begin_plan();
+  if (!ticks_) end_plan();
+}
+
+void Operation::prepare(const Operation& first, size_t strand) {
+  group_ = first.group_;
+  feed_ = first.feed_;
+  call_ = first.call_;
+  strand_ = strand;
+  regions_[Chunk::kInput] = regions_[Chunk::kOutput] = nullptr;
+  awaits_stream_since_ = Clock::now();
+}
+
+// What follows the first meeting, or a round, waits for the stream.
+void Operation::end_plan() {
+  const uint64_t count = feed_->rounds->count;
+  if (rounds_begun_ > count) return;
+  if (rounds_begun_) feed_->end_round(strand_);
+  links_.clear();
+  if (!strand_ || rounds_begun_ < count) awaits_stream_since_ = Clock::now();
+}
+
+void Operation::begin_round() {
+  const Rounds& rounds = *feed_->rounds;
+  const uint64_t round = rounds_begun_++;
+  if (round == 0) fed_at_ = Clock::now();
+  awaits_stream_since_.reset();
+  plan_ = round < rounds.count ? rounds.plan : rounds.meeting;
+  input_ = feed_->boxes->outbox(round);
+  output_ = feed_->boxes->inbox(round);
+  parts_.resize(plan_->parts);
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    parts_[i].bytes = rounds.bytes_of(i, round);
+    parts_[i].whole_bytes = rounds.part_bytes[i];
+  }
+  lay_out_parts();
+  for (Part& part : parts_) {
+    const size_t share = whole_lines(divide_up(part.bytes, rounds.strands));
+    const size_t start = std::min(strand_ * share, part.bytes);
+    part.bytes = std::min(share, part.bytes - start);
+    part.input_offset += start;
+    part.output_offset += start;
+  }
+  begin_plan();
+  if (!ticks_) end_plan();
+}
+
+void Operation::end_feed(bool failed) {
+  feed_->end(failed);
+  Recorder& recorder = *generation().recorder;
+  for (size_t i = 1; i < feed_->rounds->strands; ++i) {
+    Traffic& total = recorder.traffic("tcp");
+    add_to(total.sent, feed_->strands[i].traffic.sent);
+    add_to(total.received, feed_->strands[i].traffic.received);
+  }
+  if (!failed) nanoseconds_ = nanoseconds_of(Clock::now()) - nanoseconds_of(fed_at_);
+  recorder.end_on_device(slot_, nanoseconds_, failed, feed_->overlapped);
+}
+
+Clock::duration Operation::nap(Clock::time_point now, Clock::duration at_most) const {
+  if (!awaits_stream()) return at_most;
+  return std::min({at_most, kStreamNapMax, (now - *awaits_stream_since_) / kStreamNapsPerWait});
+}
+
+// Where no other strand is behind this one, it is this rank's own stream that is late.
+int Operation::laggard_of_strands() const {
+  for (size_t i = 1; i < feed_->rounds->strands; ++i) {
+    const Feed::Strand& strand = feed_->strands[i];
+    if (strand.rounds_done < rounds_begun_ && strand.awaited >= 0) return strand.awaited;
+  }
+  return generation().rank;
+}
+
+bool Operation::advance_strand() {
+  std::lock_guard lock(feed_->boxes->in_use[strand_]);
+  if (generation().stopped() || !find_strand_links()) return false;
+  if (advance()) return true;
+  const auto waiting = std::ranges::find_if(links_, &Link::waits);
+  if (waiting != links_.end()) feed_->strands[strand_].awaited = (*waiting)->peer_rank();
+  return false;
+}
+
+// They are dialled when a call first needs them.
+bool Operation::find_strand_links() {
+  const std::vector<int>& peers = feed_->rounds->plan->peers;
+  while (strand_links_.size() < peers.size()) {
+    const int peer = peers[strand_links_.size()], rank = group_->members[peer];
+    const auto link = std::dynamic_pointer_cast<TcpLink>(generation().shared_link(rank));
+    const std::shared_ptr<Link> own = link ? link->strand(strand_) : nullptr;
+    if (!own) {
+      feed_->strands[strand_].awaited = rank;
+      return false;
+    }
+    own->reset(&generation(), rank);
+    own->traffic = &feed_->strands[strand_].traffic;
+    strand_links_[peer] = own;
+  }
+  return true;
+}
+
+// What is left of a frame is copied from a box that the stream may have overwritten. But it leaves
+// only in a later generation, when the peer skips it.
+void Operation::leave_strand() {
+  for (const auto& [peer, link] : strand_links_) link->reset(nullptr, -1);
+}
+
+}  // namespace elastic
