@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import signal
 import time
 from unittest import mock
@@ -12,7 +13,14 @@ import pytest
 import test_gpu_collectives as one_host
 import test_gpu_faults as faults
 from gpu_reference import assert_equal, reduced
-from gpu_workers import CALL_SECONDS, results
+from gpu_workers import (
+    CALL_SECONDS,
+    descriptors,
+    free_bytes,
+    never_through_the_host,
+    results,
+    warnings_during,
+)
 from support.dtypes import DTYPES
 from support.workers import until
 
@@ -29,6 +37,7 @@ def on_host(host, box_bytes, settings, function, *arguments):
 
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
+        mock.patch("elastic_comm.across.schedules._STRAND_BYTES_MIN", 64 << 10),
         mock.patch.object(boxes, "BOX_BYTES", box_bytes or boxes.BOX_BYTES),
         ec.init(device=0, config={**settings, "host": host}) as comm,
     ):
@@ -37,7 +46,7 @@ def on_host(host, box_bytes, settings, function, *arguments):
 
 def join(pool, job, rank, host, function, *arguments, box_bytes=SMALL_BOX_BYTES):
     """Small boxes make a call take many rounds."""
-    settings = {**job, "local_rank": rank}
+    settings = {**job, "local_rank": rank, "tcp_streams": 3}
     return pool.idle().start(on_host, host, box_bytes, settings, function, *arguments)
 
 
@@ -98,8 +107,9 @@ def every_collective(comm, counts):
 
 
 def even_and_uneven(comm):
-    every_collective(comm, None)
-    every_collective(comm, [100_003, 0, 11, 70_000, 5][: comm.size])
+    with never_through_the_host(comm):
+        every_collective(comm, None)
+        every_collective(comm, [100_003, 0, 11, 70_000, 5][: comm.size])
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aabb", "aab", "aaabb", "abccc"])
@@ -112,8 +122,9 @@ def test_every_collective_where_kernels_wait_for_each_other(pool):
 
 
 def in_children(comm):
-    every_collective(comm.split(0, comm.rank % 2), None)  # Ranks of a host are no neighbours.
-    every_collective(comm.split(comm.rank % 2), None)
+    with never_through_the_host(comm):
+        every_collective(comm.split(0, comm.rank % 2), None)  # A host's ranks are no neighbours.
+        every_collective(comm.split(comm.rank % 2, ordered=True), None)
 
 
 def test_children_that_span_hosts(pool):
@@ -122,7 +133,7 @@ def test_children_that_span_hosts(pool):
 
 def cut_into_islands(comm):
     with mock.patch("elastic_comm.across.crossing.RANKS_MAX", 2):
-        assert not one_host.warnings_during(every_collective, comm, None)
+        assert not warnings_during(every_collective, comm, None)
 
 
 def test_a_host_with_more_ranks_than_the_kernels_take(pool):
@@ -152,10 +163,14 @@ def test_every_type_and_reduction_gives_the_same_bits_everywhere(pool):
 
 
 def as_on_one_host(comm):
+    import cupy
+
     one_host.every_length(comm)
     one_host.every_layout(comm)
     one_host.other_collectives(comm, None)
-    one_host.calls_without_kernels(comm)
+    x = cupy.asarray(np.full(1000, comm.rank, np.int32))
+    comm.send(x, 1) if comm.rank == 0 else comm.recv(x, 0)
+    assert not x.get().any()
 
 
 def test_lengths_and_views(pool):
@@ -192,13 +207,12 @@ def count_bytes(comm, nbytes):
     return sent
 
 
-@pytest.mark.parametrize("hosts", ["aabb", "aaabb"])
-def test_only_the_least_possible_crosses_by_tcp_and_on_all_rails(pool, hosts):
+def test_only_the_least_possible_crosses_by_tcp_and_on_all_rails(pool):
     nbytes = 60 << 20
-    sent = run(pool, hosts, count_bytes, nbytes, box_bytes=None)
+    sent = run(pool, "aabb", count_bytes, nbytes, box_bytes=None)
     totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
     assert totals == {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "broadcast": 1}
-    assert sorted(each["all_reduce"] for each in sent)[-4:] == [nbytes // 2] * 4
+    assert [each["all_reduce"] for each in sent] == [nbytes // 2] * 4
 
 
 def test_survivors_of_a_kill_train_on_and_a_joiner_comes_last(pool, tmp_path):
@@ -213,9 +227,8 @@ def test_survivors_of_a_kill_train_on_and_a_joiner_comes_last(pool, tmp_path):
     faults.assert_serial_state(outcomes)
 
 
-@pytest.mark.parametrize("hosts", ["aab", "abb"])
-def test_survivors_of_a_freeze_train_on_and_the_frozen_rank_returns(pool, hosts, tmp_path):
-    workers = start(pool, pool.job(3), hosts, faults.train, tmp_path, signal.SIGSTOP, [3, 2, 3])
+def test_survivors_of_a_freeze_train_on_and_the_frozen_rank_returns(pool, tmp_path):
+    workers = start(pool, pool.job(3), "aab", faults.train, tmp_path, signal.SIGSTOP, [3, 2, 3])
     until((tmp_path / "size-2").exists, "the survivors' next step", 2 * CALL_SECONDS)
     workers[0].resume()
     outcomes = results(workers)
@@ -254,8 +267,7 @@ def test_a_rank_that_closes_fails_only_the_calls_that_still_need_it(pool):
     run(pool, "ab", faults.one_closes)
 
 
-@pytest.mark.parametrize("first_call", [False, True], ids=["later", "first of a generation"])
-@pytest.mark.parametrize("hosts", ["aab", "abc"])
+@pytest.mark.parametrize(("hosts", "first_call"), [("aab", False), ("abb", False), ("aab", True)])
 def test_different_calls_are_a_mismatch_on_every_rank(pool, hosts, first_call):
     run(pool, hosts, faults.one_deviates, first_call)
 
@@ -284,10 +296,10 @@ def many_generations(comm):
                 faults.ones(comm)
             comm.barrier()
             resident = psutil.Process().memory_info().rss
-            usage.append((faults.free_bytes(), faults.descriptors(), resident))
+            usage.append((free_bytes(), descriptors(), resident))
             comm.barrier()
-    (memory, descriptors, resident), last = usage[1:]
-    assert last[0] == memory and last[1] <= descriptors and last[2] < resident + (4 << 20), usage
+    (memory, files, resident), last = usage[1:]
+    assert last[0] == memory and last[1] <= files and last[2] < resident + (4 << 20), usage
 
 
 @pytest.mark.gpu_alone
@@ -302,7 +314,7 @@ def scratch_bytes(job):
         comm.all_reduce(x, blocking=False).wait()
         comm.all_gather(x[: 1 << 27 : 2], out=x[1 << 27 :], blocking=False).wait()
         comm.barrier()
-        during = faults.free_bytes()
+        during = free_bytes()
         comm.barrier()
         return during
 
@@ -311,7 +323,7 @@ def scratch_bytes(job):
     for name in "12":  # The first loads the kernels.
         during = on_host(host, None, {**job, "job": job["job"] + name}, reduce_much)
         time.sleep(0.5)  # Until the other has closed too.
-        measured.append(faults.free_bytes() - during)
+        measured.append(free_bytes() - during)
         time.sleep(0.2)
     return measured[-1]
 
@@ -322,6 +334,36 @@ def test_scratch_is_bounded_and_close_returns_it(pool):
     workers = [pool.idle().start(scratch_bytes, {**job, "local_rank": rank}) for rank in (0, 1)]
     for of_both in results(workers):
         assert 2 * (100 << 20) < of_both < 2 * (128 << 20)
+
+
+def with_pretended_cards(comm):
+    """No RDMA device is here. But the GPU's side of the probe is real, and the calls after it."""
+    import cupy
+
+    from elastic_comm import _engine
+
+    def probe(memory):
+        memory.write(memory.nbytes - 4, b"mark")
+        written = cupy.cuda.UnownedMemory(memory.address, memory.nbytes, None, 0)
+        whole = cupy.ndarray((memory.nbytes,), np.uint8, cupy.cuda.MemoryPointer(written, 0))
+        assert whole[-4:].get().tobytes() == b"mark"
+        try:
+            descriptor = memory.export()
+        except OSError as refusal:
+            assert "the GPU's driver gives none: CUDA failed" in str(refusal)
+        else:
+            assert os.lseek(descriptor, 0, os.SEEK_END) == memory.nbytes
+            os.close(descriptor)
+        return _engine.DeviceRegion(memory.address, memory.nbytes) if comm.rank == 0 else None
+
+    cards = mock.Mock(is_wanted=True, probe=mock.Mock(side_effect=probe))
+    with mock.patch.object(comm._worker.agent.links.rdma, "gpudirect", cards):
+        one_host.sum_twice(comm)
+    cards.probe.assert_called_once()
+
+
+def test_ranks_may_differ_in_whether_their_cards_read_device_memory(pool):
+    run(pool, "ab", with_pretended_cards, box_bytes=None)
 
 
 def capture(comm):

@@ -57,7 +57,8 @@ class HostStream:
             ctypes.c_uint64.from_address(self._boxes.address + offset)
             for offset in (READY_OFFSET, DONE_OFFSET)
         )
-        self._work, self._crossing, self._on_device = np.zeros(2 * box_bytes, np.uint8), None, 0
+        self._work, self._spill = np.zeros((2, 2 * box_bytes), np.uint8)
+        self._crossing, self._on_device = None, 0
         self.fault, self.on_step = ctypes.c_uint64(), lambda step: None
         self.comm = Child(self, self._group)
 
@@ -79,7 +80,7 @@ class HostStream:
 
     def run(self, group, call, timeout):
         if self._crossing is None:
-            room = Room(self._box_bytes, self._work.nbytes)
+            room = Room(self._box_bytes, self._work.nbytes, self._spill.nbytes)
             self._crossing = agree(GroupFabric(group), call.signature, room, lambda island: True)
         schedule, rounds = self._crossing.prepare(Wish.of(call), bool(self._on_device))
         ticket, fault = self._ready.value + 1, ctypes.addressof(self.fault)
@@ -101,6 +102,7 @@ class HostStream:
 
     def _take(self, steps, call, ticket, source, target):
         arrays = {Area.INPUT: source, Area.OUTPUT: target, Area.WORK: self._work}
+        arrays[Area.SPILL] = self._spill
         starts = {area: array.ctypes.data for area, array in arrays.items() if array is not None}
         sizes = dict.fromkeys(Area, self._box_bytes)
         sizes |= {area: array.nbytes for area, array in arrays.items() if array is not None}

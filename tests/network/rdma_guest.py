@@ -5,19 +5,23 @@ import ctypes
 import importlib
 import logging
 import multiprocessing
+import re
 import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from host_stream import HostStream, PretendedGpuMemory
 from support import workers as harness
 from support.services import ControllerProcess
 from support.workers import Job, die, hear, heard, results, tell, until
 
 import elastic_comm as ec
+from elastic_comm.across.steps import DEPTH
 
 sys.path.append(str(Path(__file__).parents[1] / "worker"))
 from collective_cases import COLLECTIVES, Case, run_case
@@ -276,6 +280,86 @@ def test_where_no_write_arrives_tcp_says_why_and_serves_until_one_does(job):
     until(lambda: carriers(workers[0]) == {"rxe_a0:1", "rxe_a1:1"})
     workers[0].tell("stop")
     assert results(workers) == [1, 1]
+
+
+BOX_BYTES = 128 << 10
+
+
+def metric(comm, name):
+    agent = comm._worker.agent
+    labels = {"member": comm.member_id, "training_job": agent.config.job}
+    return agent.metrics.registry.get_sample_value(f"elastic_comm_{name}_total", labels)
+
+
+def sends_directly(comm):
+    """The processor would fault if it read the pretended GPU's memory."""
+    stream, x = HostStream(comm, BOX_BYTES), np.empty(BOX_BYTES, np.int32)
+    assert stream.use_gpudirect()
+    for collective in ("all_gather", "broadcast", "all_to_all"):
+        run_case(stream.comm, Case(collective, np.dtype(np.int32), 20_001, uneven=True))
+    before = metric(comm, "gpudirect_sent_bytes")
+    summed(stream.comm, x, 0)
+    assert metric(comm, "gpudirect_sent_bytes") - before == x.nbytes / 2
+    for turn in (1, 2):  # The test takes a rail away before each.
+        tell()
+        hear()
+        with contextlib.suppress(ec.Revoked):
+            summed(stream.comm, x, turn)
+        tell(comm.async_error() is None)
+    comm.shrink()
+    stream.move_to(comm)
+    before = metric(comm, "gpudirect_sent_bytes")
+    summed(stream.comm, x, 3)
+    assert metric(comm, "gpudirect_sent_bytes") == before and totals(comm).sent_bytes["tcp"]
+    return comm.size
+
+
+def test_gpudirect_outlives_a_rail_and_the_last_one_costs_a_generation(job):
+    workers = start(job, "ab", sends_directly, algo="two_shot")
+    with contextlib.ExitStack() as cuts:
+        for rail, succeeds in ((1, True), (0, False)):
+            for worker in workers:
+                worker.hear()
+            cuts.enter_context(cut(rail))
+            for worker in workers:
+                worker.tell()
+            assert [worker.hear() for worker in workers] == [succeeds] * 2
+        assert results(workers) == [2, 2]
+
+
+class DeafMemory(PretendedGpuMemory):
+    """As where reads across PCIe do not reach the GPU."""
+
+    def write(self, offset, data):
+        pass
+
+
+def probes_in_vain(comm, deaf):
+    warnings = []
+    logging.getLogger("elastic_comm").addFilter(lambda entry: warnings.append(entry.getMessage()))
+    stream = HostStream(comm, BOX_BYTES)
+    memory = (DeafMemory if deaf else PretendedGpuMemory)(DEPTH * BOX_BYTES)
+    if not deaf:
+        memory.hide()  # As a GPU's memory is to a kernel without the peer memory module.
+    with mock.patch("elastic_comm.host.gpudirect.TRIAL_SECONDS", 1):
+        assert not stream.use_gpudirect(memory)
+    assert metric(comm, "gpudirect_fallbacks") == 1
+    return warnings
+
+
+def test_memory_that_the_devices_cannot_read_is_refused_with_the_reason(job):
+    refused, garbled, required = (
+        job.start(
+            probes_in_vain, deaf, size=1, job=f"probe-{index}", ib_hca="rxe_a", gpudirect=wish
+        )
+        for index, (deaf, wish) in enumerate([(False, "auto"), (True, "auto"), (False, "require")])
+    )
+    [warning] = refused.result()
+    assert re.search("dma-buf, rxe_a0 refuses it .*peer memory, rxe_a0 refuses it", warning)
+    [warning] = garbled.result()
+    assert "as peer memory, a trial write on rxe_a0:1 brought other bytes" in warning
+    with pytest.raises(ec.ConfigError, match=r"GPUDirect is required, but .* refuses it"):
+        required.result()
 
 
 def without_locked_memory():

@@ -1,11 +1,14 @@
 """The schedules of GPU calls across hosts and the engine's part in them, without a GPU."""
 
 import itertools
+import os
+import socket
 import sys
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 from host_stream import HostStream
 from support.services import ControllerProcess
@@ -14,7 +17,7 @@ from support.workers import PATIENT, Job, meet, results
 import elastic_comm as ec
 from elastic_comm.across.legs import Islands
 from elastic_comm.across.schedules import Setting, Wish, schedule
-from elastic_comm.across.steps import Copy, Hand
+from elastic_comm.across.steps import Copy, Fill, Hand
 from elastic_comm.algorithms.selection import Topology
 from elastic_comm.calls import Collective, Signature
 
@@ -37,14 +40,18 @@ def job(controller):
 
 
 def on_host(host, function, *arguments):
-    with mock.patch("elastic_comm.host.links.memory_domain", lambda: host), ec.init() as comm:
+    with (
+        mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
+        mock.patch("elastic_comm.across.schedules._STRAND_BYTES_MIN", 4 << 10),
+        ec.init() as comm,
+    ):
         return function(comm, *arguments)
 
 
 def run(job, hosts, *work):
     """`hosts` has a letter for each rank."""
-    size = len(hosts)
-    return results([job.start(on_host, h, *work, init=False, host=h, size=size) for h in hosts])
+    settings = {"init": False, "size": len(hosts), "tcp_streams": 3}
+    return results([job.start(on_host, host, *work, host=host, **settings) for host in hosts])
 
 
 def every_collective(comm):
@@ -129,10 +136,68 @@ def test_a_rank_that_only_its_island_hears_from_is_a_mismatch_for_all(job):
 def test_a_large_cluster_keeps_to_its_rails_and_takes_few_copies(collective):
     hosts, rank = tuple(rank // 8 for rank in range(1024)), 515
     islands = Islands(tuple(tuple(range(first, first + 8)) for first in range(0, 1024, 8)))
-    setting = Setting(rank, islands, Topology(hosts), 8 << 20, 15 << 20)
+    setting = Setting(rank, islands, Topology(hosts), 16 << 20, 15 << 20, 32 << 20)
     written = schedule(
         setting, Wish(Signature(collective, elements=1 << 16), (), True, True, False)
     )
     (stage,) = written.leg.plan.stages
     assert {r for send in stage.sends for r in send.ranks} == set(range(3, 1024, 8)) - {rank}
     assert sum(isinstance(step, Copy) for step in written.steps) <= 12 * written.rounds
+
+
+def connections():
+    return {each.fd for each in psutil.Process().net_connections("tcp") if each.raddr}
+
+
+def revoked_midway(comm):
+    stream, case = HostStream(comm, 64 * BOX_BYTES), Case("all_reduce", np.dtype("i4"), 3 << 19)
+    run_case(stream.comm, case)
+    before = connections()
+    for turn in (1, 2):
+        meet(comm.size)
+        if comm.rank == turn % 2:
+            stream.on_step = lambda step, turn=turn: step == Fill(turn) and comm.revoke()
+        with pytest.raises(ec.Revoked):
+            run_case(stream.comm, case)
+        comm.shrink()
+        stream.move_to(comm)
+        stream.on_step = lambda step: None
+        run_case(stream.comm, case)
+    assert connections() == before
+    meet(comm.size)
+
+
+def test_strands_outlive_a_generation_that_ends_in_the_middle_of_their_frames(job):
+    run(job, "ab", revoked_midway)
+
+
+def loses_a_strand(comm):
+    stream, case = HostStream(comm, BOX_BYTES), Case("all_reduce", np.dtype("i4"), BOX_BYTES)
+    comm.barrier()
+    before = connections()
+    meet(comm.size)
+    run_case(stream.comm, case)
+    meet(comm.size)
+    if comm.rank == 0:
+        with socket.socket(fileno=os.dup(max(connections() - before))) as strand:
+            strand.shutdown(socket.SHUT_RDWR)
+    with pytest.raises(ec.PeerLost, match="link"):
+        run_case(stream.comm, case)
+    comm.shrink()
+    stream.move_to(comm)
+    run_case(stream.comm, case)
+    meet(comm.size)
+    return comm.size
+
+
+def test_a_strand_that_closes_is_a_broken_link_and_costs_no_member():
+    with (
+        ControllerProcess("--heartbeat-timeout", 1.5) as controller,
+        Job(controller.address, **PATIENT | {"heartbeat_timeout": 1.5}) as job,
+    ):
+        assert run(job, "ab", loses_a_strand) == [2, 2]
+
+
+def test_gpudirect_cannot_be_required_without_rdma(job):
+    with pytest.raises(ec.ConfigError, match="GPUDirect is required, but rdma is not among"):
+        job.start(print, size=1, gpudirect="require", transports="tcp").result()
