@@ -44,7 +44,7 @@ class Messages:
         self._fabric, self._generation, self._tell_once = fabric, generation, tell_once
         self._inlets: dict[int, Inlet] = {}  # By peer.
         self._outlets: dict[int, Outlet] = {}
-        self._streams: dict[tuple[int, bool], int] = {}  # By peer and direction.
+        self._streams: dict[tuple[int, str], int] = {}  # By peer and purpose.
         self._numbers = itertools.count(1)
         # Both in order. All are open, and those that still have something to queue are moving.
         self._open: dict[Transfer, None] = {}
@@ -81,7 +81,8 @@ class Messages:
             elif not (transfer.is_send and transfer.is_small):
                 with self._device.setting_up():
                     transfer.begins_after = event_on(transfer.stream)
-                    transfer.stream = self._stream_for(transfer)
+                    purpose = "send" if transfer.is_send else "recv"
+                    transfer.stream = self._stream_for(transfer.peer, purpose)
             transfer.submit_header()
             self._open[transfer] = self._moving[transfer] = None
         if beside or self._is_resting:
@@ -96,8 +97,8 @@ class Messages:
             inlet.cleanup.callback(self._fabric.withdraw, name)
         return self._inlets[peer]
 
-    def _stream_for(self, transfer: Transfer) -> int:
-        key = transfer.peer, transfer.is_send
+    def _stream_for(self, peer: int, purpose: str) -> int:
+        key = peer, purpose
         if key not in self._streams:
             stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._streams[key] = int(stream)
@@ -180,7 +181,7 @@ class Messages:
         """Acts on the header of a receive."""
         if transfer.end is not None:
             return
-        transfer.read_header()
+        is_held_up = transfer.read_header()
         outlet = self._outlet(transfer.peer, is_large=not transfer.is_small)
         if transfer.is_inline:
             transfer.seal()
@@ -190,6 +191,8 @@ class Messages:
             transfer.end = outlet
             if transfer.is_small:
                 transfer.move(transfer.piece.cell, functools.partial(outlet.read, transfer.piece))
+            elif is_held_up:
+                transfer.take_detour(self._stream_for(transfer.peer, "detour"))
 
     def _outlet(self, peer: int, *, is_large: bool) -> Outlet | None:
         if peer not in self._outlets:

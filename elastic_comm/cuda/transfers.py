@@ -20,8 +20,9 @@ from elastic_comm.prepare import Call
 logger = logging.getLogger(__name__)
 
 _BYTE = np.dtype(np.uint8)
-# A piece: for a small message its only one, for a large one just the message's number.
-_HEADER = struct.Struct("<3Q")
+# A piece: for a small message its only one, for a large one just the message's number. Then how
+# many calls the sender has made on the whole group.
+_HEADER = struct.Struct("<4Q")
 _NO_PIECE = Piece(0, 0, 0)
 
 
@@ -47,6 +48,10 @@ class Transfer:
         self._group, self._timeout = group, timeout
         self._call = Call(call.signature, peer=call.peer)
         self._copy: Any = None
+        self._entered = group.generation.native.entered
+        self._detour: tuple[abi.Array, int] | None = (
+            None  # Where the pieces go, and on what stream.
+        )
         # A small message that finds no cell travels behind its header.
         self._bytes = np.empty(_HEADER.size + self.is_small * view.nbytes, np.uint8)
         self.inline = self._bytes[_HEADER.size :]
@@ -64,7 +69,7 @@ class Transfer:
     def send_a_copy(self, view: View) -> None:
         """Takes it in the stream's order. Without memory for one, the array is read in place."""
         assert view.device is not None
-        nbytes = -(-self.nbytes // abi.PACK_BYTES) * abi.PACK_BYTES
+        nbytes = _whole_packs(self.nbytes)
         try:
             self._copy = allocate(library_of(view.source), (nbytes,), _BYTE, view.device)
         except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
@@ -77,14 +82,25 @@ class Transfer:
         arrays.describe(copy, self.array)
 
     def submit_header(self) -> None:
-        _HEADER.pack_into(self._bytes.data, 0, *self.piece)
+        _HEADER.pack_into(self._bytes.data, 0, *self.piece, self._entered)
         view, elements = describe(self._bytes, "x"), self._bytes.size // self._item_bytes
         source, target = (view, None) if self.is_send else (None, view)
         call = self._call._replace(input=source, output=target, lengths=(elements,))
         self.header = self._group.submit(call, self._timeout)
 
-    def read_header(self) -> None:
-        self.piece = Piece(*_HEADER.unpack_from(self._bytes.data))
+    def read_header(self) -> bool:
+        """Whether it may lie behind a collective that the sender makes only after this message."""
+        *piece, entered = _HEADER.unpack_from(self._bytes.data)
+        self.piece = Piece(*piece)
+        return not self.is_small and bool(0 < (self._entered - entered) % (1 << 32) < 1 << 31)
+
+    def take_detour(self, stream: int) -> None:
+        """Receives at once on that stream, into memory of its own, and fills its array in turn."""
+        status, address = cu.cuMemAllocAsync(_whole_packs(self.nbytes), stream)
+        if status:
+            logger.warning("a recv has no memory to get ahead of a collective: %s", status.name)
+        else:
+            self._detour = abi.Array(base=int(address)), stream
 
     def move(self, cell: int, copy: Callable[[abi.Array, abi.Part, int], object]) -> None:
         """Queues the copy of its next piece."""
@@ -92,15 +108,27 @@ class Transfer:
             check(cu.cuStreamWaitEvent(self.stream, self.begins_after, 0))
         part = abi.Part(self._offset, min(self.nbytes - self._offset, cell_bytes(cell)))
         self._offset += part.bytes
-        copy(self.array, part, self.stream)
+        array, stream = self._detour or (self.array, self.stream)
+        copy(array, part, stream)
         if self._offset == self.nbytes:
             self.seal()
 
     def seal(self) -> None:
         """No more is queued for it."""
+        if self._detour is not None:
+            self._end_detour(*self._detour)
         if self.is_on_stream:
             self._ended = event_on(self.stream)
         self.is_queued = True
+
+    def _end_detour(self, received: abi.Array, stream: int) -> None:
+        assert self.view is not None and self.view.device is not None
+        arrived, part = event_on(stream), abi.Part(0, self._offset)
+        check(cu.cuStreamWaitEvent(self.stream, arrived, 0))
+        cu.cuEventDestroy(arrived)
+        device = self.view.device
+        arrays.copy_part(device, self.array, part, received.base, self.stream, packing=False)
+        check(cu.cuMemFreeAsync(received.base, self.stream))
 
     def has_left_stream(self) -> bool:
         return self.is_queued and (self._ended is None or is_ready(cu.cuEventQuery(self._ended)))
@@ -124,3 +152,7 @@ def event_on(stream: int) -> Any:
     event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
     check(cu.cuEventRecord(event, stream))
     return event
+
+
+def _whole_packs(nbytes: int) -> int:
+    return -(-nbytes // abi.PACK_BYTES) * abi.PACK_BYTES

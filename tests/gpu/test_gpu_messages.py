@@ -144,6 +144,17 @@ def around_a_collective(comm, x, y, left, right):
     work.wait()
 
 
+def across_a_collective(comm, x, y, left, right):
+    """Rank 1's receive lies behind a collective that rank 0 makes only once it has sent."""
+    total = x[:1].copy().view(np.float32)
+    if comm.rank == 0:
+        comm.send(x, right)
+    comm.all_reduce(total)
+    comm.recv(y, left)
+    if comm.rank:
+        comm.send(x, right)
+
+
 def overwrites_at_once(comm, x, y, left, right):
     work = comm.send(x, right, blocking=False)
     x.fill(-1)
@@ -172,7 +183,9 @@ def exchanges(comm):
     left, right = neighbours(comm)
     ways = sends_first, receives_first, blocks_in_recv, in_a_batch, around_a_collective
     with never_through_the_host(comm):
-        for seed, exchange in enumerate((*ways, overwrites_at_once, in_place, from_two_threads)):
+        for seed, exchange in enumerate(
+            (*ways, across_a_collective, overwrites_at_once, in_place, from_two_threads)
+        ):
             for elements in (SMALL, LARGE):
                 x, y = arrays_for(comm, elements, seed)
                 exchange(comm, x, y, left, right)
