@@ -16,6 +16,7 @@ from elastic_comm.chaos.schedule import Episode, Fault
 from elastic_comm.config import Config
 
 BASELINE_SECONDS = 10
+WARM_UP_STEPS = 22  # Each kind of call has been made at each length.
 # Threads of gRPC's pool come and go, and buffers fill as each kind of call is first made.
 LEEWAY = {**ALLOWANCES, "threads": 2, "memory": 4 * ALLOWANCES["memory"]}
 # There the victim is a member, and the others wait for it until it is removed.
@@ -82,6 +83,7 @@ async def _run_job(share, problems, config, options, leftovers):
             await director.found(Episode(case.fault, case.phase))
         else:
             await director.found()
+            await director.processes.until(lambda: director.audit.steps >= WARM_UP_STEPS, 120)
             baseline = usage_of(director.elder.process.pid)
             while not (found := await _play(director, case, baseline, leftovers)):
                 if not share or share[0].twist == "founder":
@@ -92,6 +94,7 @@ async def _run_job(share, problems, config, options, leftovers):
             found.append(f"the data went over {director.audit.transports}")
         await director.finish()
     found += [f"{check}: {detail}" for check, detail in director.audit.findings]
+    print(case, found or "passed", flush=True)
     problems[case] = found and [*found, *list(director.processes.log)[-120:]]
 
 

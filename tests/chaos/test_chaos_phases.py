@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from phase_cases import cases, config_for, require_passed, run_cases, selected
+from phase_cases import Case, cases, config_for, require_passed, run_cases, selected
 from phases_in_guest import RDMA, RESULTS
 from support.services import ControllerProcess, Etcd, http_get, require_program
 
@@ -17,10 +17,14 @@ from elastic_comm.chaos.phases import PHASES
 from elastic_comm.chaos.schedule import Fault
 from elastic_comm.chaos.traps import owner_of
 
-HARSH = [case for each in ("shm", "tcp") for case in cases(each, [Fault.KILL, Fault.FREEZE])]
-MILD = [
-    case for each in ("shm", "tcp") for case in cases(each, [Fault.LEAVE, Fault.PAUSE, Fault.BRINK])
+ALL = [case for transport in ("shm", "tcp") for case in cases(transport, Fault)]
+# Each of a founder's cases costs a job of its own.
+QUICK = [
+    *(case for case in ALL if case.fault in (Fault.KILL, Fault.FREEZE) and case.twist != "founder"),
+    Case("shm", Fault.FREEZE, "init.admitted", "founder"),
+    Case("tcp", Fault.KILL, "init.linking", "founder"),
 ]
+REST = [case for case in ALL if case not in QUICK]
 OPTIONS = Options(step_seconds=0.04, state_bytes=3 << 20, message_bytes=128 << 10)
 
 
@@ -47,13 +51,13 @@ def run_on_etcd(chosen, folder):
 
 
 @pytest.fixture(scope="module")
-def harsh(request, tmp_path_factory):
-    return run_on_etcd(selected(request, HARSH), tmp_path_factory.mktemp("etcd"))
+def quick(request, tmp_path_factory):
+    return run_on_etcd(selected(request, QUICK), tmp_path_factory.mktemp("etcd"))
 
 
 @pytest.fixture(scope="module")
-def mild(request, tmp_path_factory):
-    return run_on_etcd(selected(request, MILD), tmp_path_factory.mktemp("etcd"))
+def rest(request, tmp_path_factory):
+    return run_on_etcd(selected(request, REST), tmp_path_factory.mktemp("etcd"))
 
 
 @pytest.fixture(scope="module")
@@ -73,16 +77,16 @@ def test_each_phase_names_a_function(name):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("case", HARSH, ids=str)
-def test_a_kill_or_a_long_freeze(harsh, case):
-    require_passed(harsh, case)
+@pytest.mark.parametrize("case", QUICK, ids=str)
+def test_a_kill_or_a_long_freeze(quick, case):
+    require_passed(quick, case)
 
 
 @pytest.mark.soak
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("case", MILD, ids=str)
-def test_a_leave_or_a_shorter_freeze(mild, case):
-    require_passed(mild, case)
+@pytest.mark.parametrize("case", REST, ids=str)
+def test_the_other_faults_and_founders(rest, case):
+    require_passed(rest, case)
 
 
 @pytest.mark.soak
