@@ -22,10 +22,7 @@ from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.rates import note_rates
 from elastic_comm.host import addresses
 from elastic_comm.host.handshake import Connection, Refused, Strangers
-from elastic_comm.host.members import may_use, memory_domain, share_a_network
-from elastic_comm.host.members import peer_id as peer_id
-from elastic_comm.host.members import require_paths as require_paths
-from elastic_comm.host.members import same_domain as same_domain
+from elastic_comm.host.members import may_use, memory_domain, peer_id, same_domain, share_a_network
 from elastic_comm.host.rdma import Rdma
 from elastic_comm.host.remote import RemoteLinks
 from elastic_comm.proto import control_pb2 as pb
