@@ -72,7 +72,8 @@ def tell(message=None):
 
 
 def hear():
-    assert _pipe.poll(PATIENCE), "the test said nothing"
+    # Long, since a worker may wait through all tests of a file. The test's own waits end first.
+    assert _pipe.poll(20 * PATIENCE), "the test said nothing"
     return _pipe.recv()
 
 
