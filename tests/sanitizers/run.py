@@ -22,7 +22,7 @@ FLAGS = "-O1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=undefined"
 COMPILER = os.environ.get("CXX", "g++")
 ENGINE_TESTS = [
     *("tests/test_reduce.py", "tests/worker", "tests/network/test_hosts.py"),
-    "tests/observe/test_hangs.py",
+    *("tests/network/test_across.py", "tests/observe/test_hangs.py"),
 ]
 # These go through types and lengths, and not through what threads do.
 VALUE_TESTS = ["tests/test_reduce.py", "tests/worker/test_collective_properties.py"]

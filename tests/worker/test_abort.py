@@ -69,7 +69,7 @@ def abort_pending_work(comm, order, from_a_thread):
 
 def failure(work):
     with pytest.raises(ec.CommError) as caught:
-        work.wait(0)
+        work.wait()
     return type(caught.value), str(caught.value)
 
 

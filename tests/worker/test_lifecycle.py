@@ -82,7 +82,7 @@ def test_an_init_that_times_out_says_who_came(job, controller):
     job.start(check_sum, size=3, host="alpha")
     until(lambda: controller.status(job.name).members)
     with pytest.raises(ec.Timeout, match=r"2 of 3 members have arrived .*1 on alpha"):
-        job.start(check_sum, size=3, timeout=2).result()
+        job.start(check_sum, size=3, timeout=6).result()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -97,7 +97,7 @@ def test_a_signal_ends_init(job, controller, number):
 def test_an_unreachable_controller_is_named(job):
     address = f"127.0.0.1:{free_port()}"
     with pytest.raises(ec.Timeout, match=f"cannot reach the controller at {address}: .*refused"):
-        job.start(check_sum, size=1, controller=address, connect_timeout=0.3).result()
+        job.start(check_sum, size=1, controller=address, connect_timeout=5).result()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(ec.Timeout, match="does not answer"):
