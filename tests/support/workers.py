@@ -22,7 +22,7 @@ import uuid
 from multiprocessing import forkserver
 from pathlib import Path
 
-PATIENCE = 60
+PATIENCE = 240 if "SANITIZED_ENGINE" in os.environ else 60
 # Settings for a test that is not about silence: a worker that only waits for a core stays.
 PATIENT = {"heartbeat_timeout": 20, "connect_timeout": 30}
 
