@@ -33,8 +33,9 @@ KERNEL_NANOSECONDS = 5_000
 BARRIER_NANOSECONDS = 2_000
 COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
-# The room for a round across hosts, as in across/boxes.py without GPUDirect.
-BOX_BYTES, WORK_BYTES = 8 << 20, 15 << 20
+# What sizes a round across hosts without GPUDirect, as in across/boxes.py and schedules.py.
+BOX_BYTES, WORK_BYTES, SPILL_BYTES = 16 << 20, 15 << 20, 32 << 20
+ROUNDS_WANTED, SHARE_BYTES_MIN = 4, 4 << 20
 
 _WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
 _WITH_KERNELS = (*_WHOLE, Collective.ALL_GATHER, Collective.REDUCE_SCATTER)  # Across hosts.
@@ -117,7 +118,8 @@ def _across(
     copied = block if collective in _WHOLE else block * size // rails
     if collective in _WHOLE:
         share = copied = -(-block // rails)
-        rounds = max(-(-block // (rails * min(BOX_BYTES, WORK_BYTES // rails))), 1)
+        wanted = max(-(-share // ROUNDS_WANTED), SHARE_BYTES_MIN)
+        rounds = max(-(-share // min(wanted, WORK_BYTES, SPILL_BYTES // rails)), 1)
         chosen_on = priced_on = topology
         if has_islands:
             network = topology.network
