@@ -46,22 +46,24 @@ def create_group(description: Any, options: Any) -> "ElasticGroup":
         world, own_ranks = options, None
     else:
         # The default group, or a subgroup of another backend's.
-        blocking_wait = _blocking_wait(options)
+        choices = _choices(options)
         try:
             comm = connect(description.store, rank, size, timeout, is_default=default is None)
         except FAILURES as error:
             raise for_torch(error) from None
         comm._dispatcher.sends_may_change = False  # `isend` forbids that.
-        world, own_ranks = World(comm, blocking_wait=blocking_wait), None
+        world, own_ranks = World(comm, **choices), None
     return ElasticGroup(world, description.group_id, own_ranks, rank, size, timeout)
 
 
-def _blocking_wait(options: Any) -> bool:
+def _choices(options: Any) -> dict[str, bool]:
     if options is None:
-        return True
-    if not isinstance(options, Mapping) or not set(options) <= {"blocking_wait"}:
-        raise ConfigError(f"pg_options={options!r} is not a dict with the key 'blocking_wait'")
-    return bool(options.get("blocking_wait", True))
+        return {}
+    if not isinstance(options, Mapping) or not set(options) <= {"blocking_wait", "ordered"}:
+        raise ConfigError(
+            f"pg_options={options!r} is not a dict with the key 'blocking_wait' or 'ordered'"
+        )
+    return {name: bool(value) for name, value in options.items()}
 
 
 class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]

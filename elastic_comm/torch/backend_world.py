@@ -17,10 +17,13 @@ TAGS_KEPT_MAX = 256
 class World:
     """The default process group and its subgroups, on all ranks of `comm` in their order."""
 
-    def __init__(self, comm: Communicator, *, blocking_wait: bool = True) -> None:
+    def __init__(
+        self, comm: Communicator, *, blocking_wait: bool = True, ordered: bool = False
+    ) -> None:
         self.comm = comm
         # Whether a wait for a call on the GPU lasts until its success is known.
         self.blocking_wait = blocking_wait
+        self._ordered = ordered  # As in `split`, for all subgroups.
         self.gpu: Any = None  # The device of the last call on one.
         self._children: dict[tuple[str, tuple[int, ...]], Child] = {}
         self._names: dict[int, str] = {}
@@ -56,8 +59,7 @@ class World:
 
     def _make_child(self, name: str, members: tuple[int, ...]) -> Child:
         whole, number = self.comm._usable_group(), _group_id(name, members)
-        # `torch.distributed` asks for one order of calls in all groups.
-        group = Group(whole.agent, whole.generation, number, members, ordered=True)
+        group = Group(whole.agent, whole.generation, number, members, ordered=self._ordered)
         return Child(self.comm._dispatcher, group)
 
     def forget(self, name: str | None = None) -> None:

@@ -10,7 +10,7 @@ from elastic_comm.torch.backend_world import World
 
 class ReplicaWorld(World):
     def __init__(self, comm: Communicator, members: tuple[int, ...] | None) -> None:
-        super().__init__(comm)
+        super().__init__(comm, ordered=True)  # FSDP2 and DTensor are written for NCCL.
         self.members = members  # The communicator's rank for each of PyTorch's.
         self.updating = False  # From a commit until the optimizer has applied it.
 

@@ -1,6 +1,8 @@
 """The backend's and the replicas' checks on CUDA tensors, with all ranks on the first GPU."""
 
 import pytest
+import torch
+import torch.distributed as dist
 from backend_checks import check_collectives, check_lost_peer, check_parallel_training
 from backend_workers import ranks, run_ranks, warm_job
 from replica_training import lose_one_worker_and_recover
@@ -9,15 +11,28 @@ from support.workers import results
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("blocking_wait", [True, False])
-def test_every_operation(blocking_wait):
-    run_ranks(
-        3, check_collectives, "cuda", options={"pg_options": {"blocking_wait": blocking_wait}}
-    )
+@pytest.mark.parametrize("options", [{}, {"blocking_wait": False, "ordered": True}], ids=str)
+def test_every_operation(options):
+    run_ranks(3, check_collectives, "cuda", options={"pg_options": options})
+
+
+def opposite_orders():
+    groups = [dist.new_group([0, 1]) for _ in range(2)]
+    if (rank := dist.get_rank()) < 2:
+        tensors = [torch.full((9,), index + 1.0, device="cuda") for index in range(2)]
+        order = (rank, 1 - rank)
+        for work in [dist.all_reduce(tensors[i], group=groups[i], async_op=True) for i in order]:
+            work.wait()
+        assert [tensor.tolist() for tensor in tensors] == [[2] * 9, [4] * 9]
+    dist.barrier()
+
+
+def test_without_a_promise_subgroups_may_be_called_in_any_order():
+    run_ranks(3, opposite_orders)
 
 
 def test_ddp_fsdp2_tensor_parallelism_and_a_pipeline():
-    run_ranks(4, check_parallel_training, "cuda")
+    run_ranks(4, check_parallel_training, "cuda", options={"pg_options": {"ordered": True}})
 
 
 def test_a_dead_peer_is_named():
