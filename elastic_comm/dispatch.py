@@ -154,6 +154,10 @@ class Dispatcher:
 
     def start_all(self, batch: Sequence[Held]) -> None:
         """Neighbours on the GPU share launches."""
+        sent = (call for _, call, _, _ in batch if _is_sent_from_gpu(call))
+        if any(_is_overwritten(call, batch) for call in sent):
+            # Such a send takes its copy first.
+            batch = sorted(batch, key=lambda held: held[1].signature.collective == Collective.RECV)
         for on_gpu, calls in itertools.groupby(batch, self._shares_launches):
             cuda = self.cuda if on_gpu else None
             with cuda.sharing_launches() if cuda else contextlib.nullcontext():
@@ -238,6 +242,7 @@ class Dispatcher:
         if message is None:
             beside = bool(batch) or not blocking
             may_change = _is_overwritten(call, batch) if blocking else self.sends_may_change
+            cuda.catch_up(self._fabric)
             message = cuda.post.start(
                 self._fabric, work.group, call, seconds, beside=beside, may_change=may_change
             )
@@ -336,6 +341,10 @@ def _is_for_kernels(held: Held) -> bool:
 
 def _is_message(call: Call) -> bool:
     return call.signature.collective >= Collective.SEND
+
+
+def _is_sent_from_gpu(call: Call) -> bool:
+    return _is_message(call) and call.input is not None and call.input.device is not None
 
 
 def _is_overwritten(call: Call, batch: Sequence[Held]) -> bool:

@@ -13,6 +13,9 @@ struct Seats {
   Pack* left;
   const Pack* taken;
   u64 first_flag;  // For a group that has never had the scratch.
+  // Null unless the whole group leaves. A graph may be older than that group's set-up, so its peers
+  // are looked up here. They are needed only once it has made a call.
+  const Group* home;
 };
 
 // A peer that may still read what this lane wrote in its last call. That peer has begun the call,
@@ -44,8 +47,10 @@ __device__ __forceinline__ void change_seats(const Group& group, const Launch& l
     alive = report(control, *group.status, fault, launch.call_number, 0);
   }
   if (!__syncthreads_and(alive)) return;
-  const auto reader = [&] { return left.y == 0 ? kNobody : reader_of(group, lane, left.y); };
-  if (!Lane(group, launch, Terms{}, heard).wait_for(reader)) return;
+  const bool was_used = __syncthreads_or(left.y != 0);
+  const Group& known = seats.home && was_used ? *seats.home : group;
+  const auto reader = [&] { return left.y == 0 ? kNobody : reader_of(known, lane, left.y); };
+  if (!Lane(known, launch, Terms{}, heard).wait_for(reader)) return;
   seats.left[lane] = left;
   const bool returns = taken.x >> 32 == seats.first_flag >> 32;
   store_whole(&state, returns ? taken : Pack{seats.first_flag, 0});

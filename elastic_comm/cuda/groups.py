@@ -10,7 +10,7 @@ from elastic_comm.cuda.driver import Device, check, cu
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.group import Group, Scratches, Unavailable
 from elastic_comm.cuda.ledger import Ledger
-from elastic_comm.cuda.seats import Seat, Switch
+from elastic_comm.cuda.seats import HOME_OFFSET, Seat, Switch
 
 
 class Groups:
@@ -35,9 +35,12 @@ class Groups:
         control = abi.Control(first_epoch=self._epoch)
         for lane in control.lanes:
             lane.flag = self.switch.home.first_flag
-        stream, scratch = self._device.side_stream, self._scratches.own.address
-        source, nbytes = ctypes.addressof(control), ctypes.sizeof(control)
-        check(cu.cuMemcpyHtoDAsync(scratch, source, nbytes, stream))
+        self._write(0, control)
+
+    def _write(self, offset: int, value: ctypes.Structure) -> None:
+        stream, target = self._device.side_stream, self._scratches.own.address + offset
+        source, nbytes = ctypes.addressof(value), ctypes.sizeof(value)
+        check(cu.cuMemcpyHtoDAsync(target, source, nbytes, stream))
         check(cu.cuStreamSynchronize(stream))
 
     def find(self, fabric: Fabric) -> Group | str | None:
@@ -63,6 +66,10 @@ class Groups:
             return
         self._known[_key(fabric)] = group
         self.switch.furnish(seat, group.parameters, group.gates, fabric.numbering[1])
+        # Only with a child, since the copy would cost each recovery a turn on a shared GPU.
+        if self._seats == 1 or (self._seats and fabric.is_whole):
+            with self._device.setting_up():
+                self._write(HOME_OFFSET, self.switch.home.parameters)
         if group.gates:
             audit = copy_engine.Audit(group.board, fabric.rank, group.geometry.size)
             has_copies = group.geometry.uses_copy_engine or group.gates.cells is not None

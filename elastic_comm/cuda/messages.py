@@ -19,6 +19,7 @@ from elastic_comm.cuda.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.group import Scratches, Unavailable
 from elastic_comm.cuda.pipes import SMALL_CELLS, Inlet, Outbox, Outlet, Reach
+from elastic_comm.cuda.taint import Taint
 from elastic_comm.cuda.transfers import Transfer, event_on
 from elastic_comm.generation import Generation
 
@@ -36,12 +37,14 @@ class Messages:
         device: Device,
         scratches: Scratches,
         outbox: Outbox,
+        taint: Taint,
         fabric: Fabric,
         generation: Generation,
         tell_once: Callable[[str], None],
     ) -> None:
         self._device, self._scratches, self._outbox = device, scratches, outbox
         self._fabric, self._generation, self._tell_once = fabric, generation, tell_once
+        self._taint = taint
         self._inlets: dict[int, Inlet] = {}  # By peer.
         self._outlets: dict[int, Outlet] = {}
         self._streams: dict[tuple[int, str], int] = {}  # By peer and purpose.
@@ -90,7 +93,7 @@ class Messages:
 
     def _inlet(self, peer: int) -> Inlet:
         if peer not in self._inlets:
-            self._inlets[peer] = inlet = Inlet(self._device, self._scratches.own)
+            self._inlets[peer] = inlet = Inlet(self._device, self._scratches.own, self._taint)
             name = _pipe_name(self._fabric, peer)
             self._scratches.offer(self._fabric)
             self._fabric.offer(name, inlet.descriptor)
@@ -199,7 +202,7 @@ class Messages:
             name = _pipe_name(self._fabric, self._fabric.rank)
             if (descriptor := self._fetch(lambda: self._fabric.try_fetch(peer, name))) is None:
                 return None
-            self._outlets[peer] = Outlet(self._device, descriptor)
+            self._outlets[peer] = Outlet(self._device, descriptor, self._taint)
         outlet = self._outlets[peer]
         if is_large and outlet.counters.reach == Reach.PIPE:
             gpu, nbytes = bytes(outlet.counters.gpu), outlet.counters.scratch_bytes
@@ -240,7 +243,7 @@ class Messages:
             return self._check_deadline(transfer)
         # Looked at only now, since a release comes after these two.
         is_void = transfer.end is not None and self._fabric.is_stopped()
-        if not is_void and isinstance(transfer.end, Outlet) and transfer.end.counters.spoilt:
+        if not is_void and isinstance(transfer.end, Outlet) and transfer.end.is_spoilt():
             return self._check_deadline(transfer)  # The sender is about to say why.
         transfer.finish(failed=transfer.failed or is_void)
         del self._open[transfer]
@@ -265,9 +268,15 @@ class Messages:
     def release_if_stopped(self) -> None:
         """Any thread; never blocks. A late count undoes a release, so this is repeated."""
         if self._open and self._fabric.is_stopped():
-            for end in {transfer.end for transfer in list(self._open)}:
-                if end is not None:
-                    end.release()
+            ends = {end for transfer in list(self._open) if (end := transfer.end)}
+            # All marks come before any release, since a freed stream goes on to its other calls.
+            for end in ends:
+                if isinstance(end, Inlet):
+                    end.counters.spoilt = 1
+            if any(isinstance(end, Outlet) for end in ends):
+                self._taint.fail()
+            for end in ends:
+                end.release()
 
     def _run(self) -> None:
         moved_at = judged_at = time.monotonic()

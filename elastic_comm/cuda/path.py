@@ -26,6 +26,7 @@ from elastic_comm.cuda.post import Post
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.cuda.regions import Lease, Regions
 from elastic_comm.cuda.staging import Staging, require_on
+from elastic_comm.cuda.taint import Taint
 from elastic_comm.errors import ConfigError, Timeout
 from elastic_comm.prepare import Call
 
@@ -65,9 +66,8 @@ class CudaPath:
         self._groups = Groups(self._gpu, self._scratches, self._ledger, self._status_page.address)
         self.staging = Staging(device, self._scratches.own.address + abi.SCRATCH_BYTES)
         self.stage, self.unstage = self.staging.stage, self.staging.unstage
-        self.post = Post(
-            self._gpu, self._scratches, self.staging, self._ledger.wait_until, self.tell_once
-        )
+        taint = Taint(self._ledger, status, self._scratches.own.address)
+        self.post = Post(self._gpu, self._scratches, self.staging, taint, self.tell_once)
         # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
         self.order = self._lock = threading.RLock()
@@ -99,6 +99,14 @@ class CudaPath:
                 return operation
             self._launcher.flush()
         return None
+
+    def catch_up(self, fabric: Fabric) -> None:
+        """Messages share the kernels' word of failure, which must be of their generation."""
+        if fabric is not self._ledger.fabric:
+            with self._lock:
+                self._require_open(fabric)
+                if fabric is not self._ledger.fabric:
+                    self._begin(fabric)
 
     def has_graphs(self) -> bool:
         return self._groups.switch.returns_home
@@ -317,13 +325,13 @@ class CudaPath:
             raise fabric.error() or DriverError("a call failed on the GPU")
 
     def poll(self) -> None:
+        self.post.release_if_stopped()
         self._ledger.poll()
         self._regions.poll()
-        self.post.release_if_stopped()
 
     def revoke(self, generation: int) -> None:
+        self.post.release_if_stopped()  # First, since freed kernels let the sends behind them go.
         self._ledger.revoke(generation)
-        self.post.release_if_stopped()
 
     def close(self) -> None:
         """Fails what is still queued. Memory that a kernel may yet touch is left allocated."""

@@ -16,6 +16,7 @@ from elastic_comm.algorithms.selection import EAGER_BYTES_MAX
 from elastic_comm.cuda import abi, arrays, copy_engine, host_copies
 from elastic_comm.cuda.driver import Device, check, cu
 from elastic_comm.cuda.memory import DeviceMemory, HostPage
+from elastic_comm.cuda.taint import Taint
 
 # Cells are numbered through: in the sender's scratch, and then two kinds in the pipe itself.
 DEVICE_CELLS, SPARE_CELLS, SMALL_CELLS = range(8), range(8, 10), range(10, 74)
@@ -51,6 +52,7 @@ class Counters(Structure):
         ("spoilt", c_uint64),
         ("posted", c_uint64),
         ("pieces", c_uint64 * len(Piece._fields) * _PIECES_KEPT),
+        ("tainted", c_uint64 * SMALL_CELLS.stop),  # By cell, as streams write in any order.
         ("filled", c_uint64 * SMALL_CELLS.stop),
         # The receiver's. It has claimed a piece once its read is queued.
         ("reach", c_uint64),
@@ -70,8 +72,8 @@ def cell_bytes(cell: int) -> int:
 
 
 class _End:
-    def __init__(self, device: Device, descriptor: int, scratch: int) -> None:
-        self._device = device
+    def __init__(self, device: Device, descriptor: int, scratch: int, taint: Taint) -> None:
+        self._device, self._taint = device, taint
         self._memory = HostPage(descriptor, _PIPE_BYTES)
         self.counters = Counters.from_buffer(self._memory.buffer)
         self.scratch = scratch  # The sender's, where this rank has it.
@@ -109,12 +111,12 @@ class _End:
 class Inlet(_End):
     """The sender's end."""
 
-    def __init__(self, device: Device, scratch: DeviceMemory) -> None:
+    def __init__(self, device: Device, scratch: DeviceMemory, taint: Taint) -> None:
         with contextlib.ExitStack() as undo:
             self.descriptor = os.memfd_create("cuda-pipe")
             undo.callback(os.close, self.descriptor)
             os.ftruncate(self.descriptor, _PIPE_BYTES)
-            super().__init__(device, self.descriptor, scratch.address)
+            super().__init__(device, self.descriptor, scratch.address, taint)
             self.cleanup.push(undo.pop_all())
         self.counters.gpu[:], self.counters.scratch_bytes = list(device.uuid), scratch.nbytes
         self._uses = [0] * SMALL_CELLS.stop
@@ -134,6 +136,9 @@ class Inlet(_End):
             check(cu.cuStreamWaitValue64(stream, read, piece.use - 1, _AT_LEAST))
         self._uses[cell] = piece.use
         self._copy(piece, array, part, stream, packing=True)
+        if not part.offset:
+            word = Counters.tainted.offset + cell * ctypes.sizeof(c_uint64)
+            self._taint.pass_on(self._memory.host_address + word, stream)
         # A stream's write comes after a fence, so whoever sees the count can read the cell.
         filled = self._count_address(Counters.filled, cell)
         check(cu.cuStreamWriteValue64(stream, filled, piece.use, 0))
@@ -145,17 +150,16 @@ class Inlet(_End):
         self._posted_as[piece.cell] = counters.posted = counters.posted + 1
 
     def release(self) -> None:
-        self.counters.spoilt = 1
         self.counters.read[:] = [_RELEASED] * SMALL_CELLS.stop
 
 
 class Outlet(_End):
     """The receiver's end."""
 
-    def __init__(self, device: Device, descriptor: int) -> None:
+    def __init__(self, device: Device, descriptor: int, taint: Taint) -> None:
         """Closes the descriptor."""
         try:
-            super().__init__(device, descriptor, 0)
+            super().__init__(device, descriptor, 0, taint)
         finally:
             os.close(descriptor)
         self.counters.reach = Reach.PIPE
@@ -173,6 +177,12 @@ class Outlet(_End):
         self._copy(piece, array, part, stream, packing=False)
         read = self._count_address(Counters.read, piece.cell)
         check(cu.cuStreamWriteValue64(stream, read, piece.use, 0))
+
+    def end_message(self, stream: int) -> None:
+        self._taint.take_in(stream)
+
+    def is_spoilt(self) -> bool:
+        return bool(self.counters.spoilt or any(self.counters.tainted[:]))
 
     def release(self) -> None:
         self.counters.filled[:] = [_RELEASED] * SMALL_CELLS.stop

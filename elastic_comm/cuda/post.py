@@ -9,10 +9,11 @@ from elastic_comm.cuda import arrays
 from elastic_comm.cuda.driver import Device, check, cu
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.group import Scratches
-from elastic_comm.cuda.message import Message, WaitUntil
+from elastic_comm.cuda.message import Message
 from elastic_comm.cuda.messages import GRACE_SECONDS, Messages
 from elastic_comm.cuda.pipes import Outbox
 from elastic_comm.cuda.staging import Staging, require_on
+from elastic_comm.cuda.taint import Taint
 from elastic_comm.cuda.transfers import Transfer
 from elastic_comm.host.group import Group
 from elastic_comm.prepare import Call
@@ -24,11 +25,11 @@ class Post:
         device: Device,
         scratches: Scratches,
         staging: Staging,
-        wait_until: WaitUntil,
+        taint: Taint,
         tell_once: Callable[[str], None],
     ) -> None:
         self._device, self._scratches, self._staging = device, scratches, staging
-        self._wait_until, self._tell_once = wait_until, tell_once
+        self._taint, self._wait_until, self._tell_once = taint, taint.ledger.wait_until, tell_once
         self._outbox = Outbox()
         self._messages: Messages | None = None
         self._stuck: list[Messages] = []  # Whose copies may yet run.
@@ -71,6 +72,7 @@ class Post:
                 self._device,
                 self._scratches,
                 self._outbox,
+                self._taint,
                 fabric,
                 group.generation,
                 self._tell_once,
@@ -79,6 +81,7 @@ class Post:
             messages.stage_small(transfer)
             if transfer.is_inline and view.nbytes:
                 transfer.inline[:] = self._staging.stage(view).reshape(-1).view(np.uint8)
+                self._taint.ledger.poll()  # If a kernel ahead of it has failed, it must not leave.
         message = Message(messages, transfer, self._wait_until, self._staging)
         messages.start(transfer, beside=beside)
         return message

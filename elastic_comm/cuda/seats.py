@@ -1,6 +1,6 @@
 """How a rank's groups take turns in its one scratch. kernels/switch.cu hands it over."""
 
-from ctypes import Structure, c_uint64
+from ctypes import Structure, c_uint64, sizeof
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +12,20 @@ from elastic_comm.cuda.gates import Gates
 SEATS_MAX = 256
 _SEAT_BYTES = abi.LANES_MAX * abi.PACK_BYTES
 _SEATS_OFFSET = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
+HOME_OFFSET = _SEATS_OFFSET + SEATS_MAX * _SEAT_BYTES  # Of the whole group's parameters.
 # All of the scratch: the kernels' own, a bounce buffer, the area for copies, and the seats.
-ALL_BYTES = _SEATS_OFFSET + SEATS_MAX * _SEAT_BYTES
+ALL_BYTES = HOME_OFFSET + sizeof(abi.Group)
 # The count of barriers wraps within the first calls, rather than after days where no test looks.
 _FIRST_BARRIER = (1 << 32) - 8
 
 
 class _Seats(Structure):
-    _fields_ = (("left", c_uint64), ("taken", c_uint64), ("first_flag", c_uint64))
+    _fields_ = (
+        ("left", c_uint64),
+        ("taken", c_uint64),
+        ("first_flag", c_uint64),
+        ("home", c_uint64),
+    )
 
 
 @dataclass(eq=False)
@@ -60,7 +66,8 @@ class Switch:
 
     def launch(self, left: Seat, taken: Seat, stream: int, timeout: float, ticket: int = 0) -> None:
         if (left, taken) not in self._kernels:
-            seats = _Seats(left.address, taken.address, taken.first_flag)
+            home = left.parameters.own + HOME_OFFSET if left is self.home else 0
+            seats = _Seats(left.address, taken.address, taken.first_flag, home)
             arguments = Arguments(left.parameters, self._launch, seats)
             self._kernels[left, taken] = (
                 arguments,

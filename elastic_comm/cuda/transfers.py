@@ -118,6 +118,8 @@ class Transfer:
         if self._detour is not None:
             self._end_detour(*self._detour)
         if self.is_on_stream:
+            if isinstance(self.end, Outlet):
+                self.end.end_message(self.stream)
             self._ended = event_on(self.stream)
         self.is_queued = True
 

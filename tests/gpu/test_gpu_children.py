@@ -1,6 +1,7 @@
 """Children of `split`, which take turns with their parent in one scratch."""
 
 import concurrent.futures
+import ctypes
 import os
 import signal
 import threading
@@ -179,6 +180,37 @@ def captured(comm):
 
 def test_graphs_of_children_and_parent_replay_between_other_calls(pool):
     pool.run(4, captured, cuda_blocks=2)
+
+
+def captured_before_the_parents_first_call(comm):
+    """The replay must wait for the parent's peers, which its capture knew nothing of."""
+    import cupy
+
+    from elastic_comm.cuda import abi, driver, seats
+
+    child = comm.split(0, -comm.rank, ordered=True)
+    y = ones(child, 300_000)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        child.all_reduce(y, op="avg")
+        graph = stream.end_capture()
+        xs = [cupy.asarray(np.full(300_000, turn + comm.rank, np.float32)) for turn in range(10)]
+        for x in xs:
+            comm.all_reduce(x)
+            graph.launch(stream)
+        for turn, x in enumerate(xs):
+            assert_equal(x.get(), np.full(300_000, 2 * turn + 1, np.float32))
+    path = comm._dispatcher.cuda
+    address, home = path._scratches.own.address + seats.HOME_OFFSET, abi.Group()
+    driver.check(
+        driver.cu.cuMemcpyDtoHAsync(ctypes.addressof(home), address, ctypes.sizeof(home), 0)
+    )
+    cupy.cuda.Device().synchronize()
+    assert home.peers == 0b11 and comm.async_error() is None
+
+
+def test_a_childs_graph_may_be_older_than_the_parents_set_up(pool):
+    pool.run(2, captured_before_the_parents_first_call, cuda_blocks=2)
 
 
 def captured_after_a_child(comm):

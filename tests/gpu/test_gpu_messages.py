@@ -169,6 +169,15 @@ def in_place(comm, x, y, left, right):
         comm.recv(y[::-1], left)
 
 
+def in_place_receiving_first(comm, x, y, left, right):
+    y[...] = x
+    keep_stream_busy(0.05 * comm.rank)
+    with comm.batch():
+        comm.recv(y, left)
+        comm.all_reduce(x[:1].copy().view(np.float32))
+        comm.send(y, right)
+
+
 def from_two_threads(comm, x, y, left, right):
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         receiving = thread.submit(comm.recv, y, left)
@@ -184,7 +193,14 @@ def exchanges(comm):
     ways = sends_first, receives_first, blocks_in_recv, in_a_batch, around_a_collective
     with never_through_the_host(comm):
         for seed, exchange in enumerate(
-            (*ways, across_a_collective, overwrites_at_once, in_place, from_two_threads)
+            (
+                *ways,
+                across_a_collective,
+                overwrites_at_once,
+                in_place,
+                in_place_receiving_first,
+                from_two_threads,
+            )
         ):
             for elements in (SMALL, LARGE):
                 x, y = arrays_for(comm, elements, seed)
@@ -345,6 +361,56 @@ def cut_short(comm, fault):
 @pytest.mark.parametrize("fault", ["abort", signal.SIGKILL, signal.SIGSTOP], ids=str)
 def test_a_sender_that_is_lost_in_mid_message_fails_the_receive(pool, fault):
     results(pool.start(pool.job(2), cut_short, fault)[fault != "abort" :])
+
+
+def after_a_failed_kernel(comm):
+    """Rank 0's kernel gives up by itself, and its host hears nothing of that for a while."""
+    import cupy
+
+    meet(comm)
+    x, y = arrays_for(comm, SMALL)
+    comm.all_reduce(x.copy().view(np.float32), blocking=False).wait()
+    if comm.rank == 1:
+        with pytest.raises(ec.Timeout):
+            comm.recv(y, 0, blocking=False).wait()
+        return
+    with mock.patch.object(comm._dispatcher.cuda._ledger, "poll"):
+        comm.all_reduce(x.view(np.float32), timeout=0.1)
+        comm.send(x, 1)
+        cupy.cuda.get_current_stream().synchronize()
+        time.sleep(0.3)
+    assert isinstance(comm.async_error(), ec.Timeout)
+
+
+def test_what_a_failed_kernel_leaves_is_not_received_as_a_result(pool):
+    pool.run(2, after_a_failed_kernel, cuda_wait="kernel")
+
+
+def after_a_released_receive(comm):
+    import cupy
+
+    child, (x, y) = comm.split(comm.rank > 0, ordered=True), arrays_for(comm, SMALL)
+    meet(comm)
+    total = child.all_reduce(x.copy().view(np.float32), blocking=False).wait()
+    if comm.rank == 0:
+        keep_stream_busy(1)
+        return comm.send(x, 1)
+    if comm.rank == 1:
+        comm.recv(y, 0)
+        work = child.all_reduce(y.view(np.float32), blocking=False)
+        time.sleep(0.3)
+        comm.revoke()
+    else:
+        # Its own kernel is not told, as if the news were slow to come.
+        with mock.patch.object(comm._dispatcher.cuda._ledger, "stop"):
+            work = child.all_reduce(total, blocking=False, timeout=1)
+            cupy.cuda.get_current_stream().synchronize()
+    with pytest.raises(ec.Revoked):
+        work.wait()
+
+
+def test_what_a_failed_receive_leaves_does_not_enter_a_collective(pool):
+    pool.run(3, after_a_released_receive, cuda_wait="kernel")
 
 
 def interrupted(comm):
