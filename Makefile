@@ -52,8 +52,8 @@ test-soak: $(call with,test torch) ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
-	REQUIRE_GPU=1 $(BIN)/pytest -n 6 --dist worksteal -m "gpu and not gpu_alone and not gpu_sanitizer" $(ARGS) $(OR_NONE_SELECTED)
-	REQUIRE_GPU=1 $(BIN)/pytest -m gpu_alone $(ARGS) $(OR_NONE_SELECTED)
+	REQUIRE_GPU=1 $(BIN)/pytest -n 4 --dist worksteal -m "gpu and not (gpu_alone or gpu_sanitizer or soak)" $(ARGS) $(OR_NONE_SELECTED)
+	REQUIRE_GPU=1 $(BIN)/pytest -m "gpu_alone and not soak" $(ARGS) $(OR_NONE_SELECTED)
 
 simulate: $(call with,test) ## Run 10,000 seeds of the simulation
 	PYTHONPATH=tests $(BIN)/python -m simulation --seeds 10000 --jobs $(JOBS) $(ARGS)

@@ -224,7 +224,7 @@ class Dispatcher:
             else:
                 cuda.tell_once(
                     "a child's call may come in another order on other ranks; "
-                    "if none does, pass ordered=True to split()"
+                    "if none does, pass ordered=True to split(), or in PyTorch's pg_options"
                 )
 
     def _start_message(

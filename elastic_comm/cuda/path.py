@@ -13,7 +13,7 @@ import numpy as np
 from elastic_comm.arrays import allocate
 from elastic_comm.calls import Collective, Purpose, Signature, code_of
 from elastic_comm.config import Config
-from elastic_comm.cuda import abi, arrays, jobs, plans, variants, window
+from elastic_comm.cuda import abi, arrays, jobs, orphans, plans, variants, window
 from elastic_comm.cuda.driver import DriverError, check, cu, device_at
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.group import Group, Scratches
@@ -55,6 +55,7 @@ class CudaPath:
         self.device = device
         self._config = config
         self._gpu = device_at(device)
+        orphans.sweep()
         self._regions = Regions(self._gpu)
         with self._gpu.setting_up():
             self._kernels = {variant: _compiled(device, variant) for variant in variants.COMMON}

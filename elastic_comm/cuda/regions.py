@@ -15,8 +15,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from elastic_comm.cuda import orphans
 from elastic_comm.cuda.board import REGIONS_MAX, Board
-from elastic_comm.cuda.driver import Device, DriverError, cu
+from elastic_comm.cuda.driver import Device
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.memory import GRANULE_BYTES, DeviceMemory
 
@@ -109,9 +110,7 @@ class Regions:
         """This runs wherever the collector does, so it waits only if nobody else is left to."""
         region.is_idle = True
         if self._closed and pid == os.getpid():
-            with contextlib.suppress(DriverError), self._device.setting_up():
-                cu.cuCtxSynchronize()
-                self.release([region])
+            orphans.free_soon(self._device, lambda: self.release([region]))
 
     def release(self, regions: Sequence[Region]) -> None:
         """No kernel of any rank may still use them."""

@@ -1,7 +1,7 @@
 """Passes a failure on between a rank's kernels and its messages, in the order of the stream.
 
-After a failure the stream goes on with undefined data, before the host can tell anybody. A peer must
-not take that data for a result, or it might vote for it.
+After a failure the stream goes on with undefined data, before the host can tell anybody. A peer
+must not take that data for a result, or it might vote for it.
 """
 
 import ctypes

@@ -438,6 +438,26 @@ def test_ranks_that_are_all_killed_leave_no_memory_behind(pool, tmp_path):
     until(lambda: witness.start(free_bytes).result() >= before, "their memory", CALL_SECONDS)
 
 
+def dropped_in_a_capture():
+    import cupy
+
+    from elastic_comm.cuda import orphans
+
+    with ec.init(device=0) as comm:
+        x = comm.empty(1 << 20, np.float32)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        del x
+        stream.end_capture()
+    assert orphans._waiting
+    ec.init(device=0).close()
+    assert not orphans._waiting
+
+
+def test_an_array_that_is_dropped_during_a_capture_is_freed_later(pool):
+    pool.alone(dropped_in_a_capture)
+
+
 def scratch_bytes():
     import cupy
 
