@@ -110,7 +110,8 @@ class Generation:
             member
             for member in (self.members[rank] for rank in self.standing_links() if rank > self.rank)
             # Of several addresses the first may be another host's here, and refuse for that.
-            if member.id in unlinked and (same_domain(own, member) or not member.other_tcp_addresses)
+            if member.id in unlinked
+            and (same_domain(own, member) or not member.other_tcp_addresses)
         ]
 
     def _unlinked(self) -> list[str]:
