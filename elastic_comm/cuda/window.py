@@ -18,7 +18,7 @@ import numpy as np
 
 from elastic_comm.arrays import View, describe
 from elastic_comm.calls import TYPE_NAMES, Signature, dtype_of
-from elastic_comm.cuda import abi, arrays
+from elastic_comm.cuda import abi, arrays, orphans
 from elastic_comm.cuda.driver import Arguments, Device, DriverError, check, cu
 from elastic_comm.cuda.fabric import Fabric
 from elastic_comm.cuda.group import Group
@@ -43,17 +43,19 @@ class Shared:
 
 
 def _unmap(device: Device, memories: dict[int, DeviceMemory], pid: int) -> None:
+    def free() -> None:
+        for memory in memories.values():
+            memory.close()
+
     if pid == os.getpid():
-        with contextlib.suppress(DriverError), device.setting_up():
-            cu.cuCtxSynchronize()  # As cudaFree does. Every wait in a kernel has a deadline.
-            for memory in memories.values():
-                memory.close()
+        orphans.free_soon(device, free)
 
 
 def share(
     device: Device, fabric: Fabric, signature: Signature, group: Group, timeout: float
 ) -> Shared:
     """Collective. What fails on one rank raises on all, and leaves the generation usable."""
+    orphans.sweep()
     shared, number = Shared(device, fabric), fabric.note_call(signature)
     name, rank, size = f"cuda-window-{fabric.number}-{number}", fabric.rank, group.geometry.size
     memories, problem = shared.memories, ""
