@@ -11,6 +11,7 @@ constexpr u32 kLanesMax = 128;
 constexpr u32 kSlotPacks = 16384;
 constexpr u32 kLanePackets = 1024;
 [[maybe_unused]] constexpr u32 kPacketsInFlight = 8;
+[[maybe_unused]] constexpr u32 kRoundRanksMax = 8;
 constexpr u32 kAxesMax = 8;
 constexpr u32 kBatchMax = 16;
 constexpr u32 kChannels = 1024;
@@ -157,6 +158,17 @@ struct DenseCall {
   u64* output;
   u64 digest;
   u32 words;
+  u32 divisor;
+};
+
+// Likewise for an all_reduce of aligned, whole packs in one round, among at most kRoundRanksMax.
+struct RoundCall {
+  const Pack* input;
+  Pack* output;
+  u64 digest;
+  u32 packs;
+  u32 share_packs;  // From one rank's share to the next, or 0 for one-shot.
+  u32 cell_packs;
   u32 divisor;
 };
 

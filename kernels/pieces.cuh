@@ -207,10 +207,10 @@ __device__ __forceinline__ bool contains(Ranks ranks, u32 rank, u32 group_size) 
   return rank + (rank < ranks.first ? group_size : 0) - ranks.first < ranks.count;
 }
 
-// A warp's share in copying for several ranks. Each has a team, so that all links are busy at once.
+// For which of several ranks a warp copies. Each has a team, so that all links are busy at once.
 // The number of teams is rounded up to a power of two, which saves a division.
-struct Share {
-  __device__ Share(const Array& array, Ranks ranks, u32 group_size) : piece(array) {
+struct Crew {
+  __device__ Crew(Ranks ranks, u32 group_size) {
     const u32 shift = 32 - __clz(max(ranks.count, 1u) - 1), warp = threadIdx.x / kWarpThreads;
     const u32 index = warp & ((1 << shift) - 1);
     exists = index < ranks.count;
@@ -218,14 +218,35 @@ struct Share {
     team = {warp >> shift, kWarps >> shift};
   }
 
+  bool exists;
+  u32 rank;
+  Team team;
+};
+
+// The same, with that rank's piece.
+struct Share : Crew {
+  __device__ Share(const Array& array, Ranks ranks, u32 group_size)
+      : Crew(ranks, group_size), piece(array) {}
+
   __device__ __forceinline__ void seek(const Part* parts, u32 round, u32 cell_packs) {
     piece.seek(exists ? parts[rank] : Part{}, round, cell_packs);
   }
 
-  bool exists;
-  u32 rank;
-  Team team;
   Piece piece;
 };
+
+// Each line of parameters takes a trip to memory when it is first read. Here a warp reads one of
+// each, so that the trips overlap each other and the end of the kernel before.
+template <class... Parameters>
+__device__ __forceinline__ void prefetch(const Parameters&... parameters) {
+  constexpr u32 kLineWords = 16;
+  __shared__ u32 sink[kWarps];
+  const u32 warp = threadIdx.x / kWarpThreads;
+  const auto word_of = [&](const void* parameter, u32 bytes) {
+    return static_cast<const u32*>(parameter)[min(warp * kLineWords, bytes / 4 - 1)];
+  };
+  const u32 any = (word_of(&parameters, sizeof parameters) | ...);
+  if (threadIdx.x % kWarpThreads == 0) store_relaxed(&sink[warp], any);
+}
 
 }  // namespace elastic

@@ -3,10 +3,10 @@
 // A rank reduces its own part, in rank order, from what the others staged or lent.
 //   Packets and one-shot: every rank's part of an all_reduce is the whole array.
 //   Two-shot: each has a share of it, and the others collect its result.
-#include "elements.cuh"
+#include "one_round.cuh"
 #include "packets.cuh"
 #include "ring.cuh"
-#include "steps.cuh"
+#include "sums.cuh"
 
 namespace elastic {
 
@@ -48,19 +48,21 @@ class Reducer {
 
   __device__ __forceinline__ void take(const Round& round, bool direct, Pack* shared) {
     const u32 dense = min(own_.dense_packs(), result_.dense_packs());
-    const Pack* const* const sources = sources_of(round, own_);
-    if constexpr (sizeof(typename Format::Item) == 1) {
-      // Their sums fill the registers, and each copy of their code takes seconds to compile.
-      reduce<4, 1, kRanksMax>(sources, dense, direct, shared);
-    } else if (group_.size <= 2) {
-      reduce<2, kInFlight / 2>(sources, dense, direct, shared);
-    } else if (group_.size <= 4) {
-      reduce<4, kInFlight / 4>(sources, dense, direct, shared);
-    } else if (group_.size <= 8) {
-      reduce<8, kInFlight / 8>(sources, dense, direct, shared);
-    } else {
-      reduce<8, 1, kRanksMax>(sources, dense, direct, shared);
-    }
+    const Summands all{sources_of(group_, round, own_.start_address()), group_.size,
+                       static_cast<int>(dense), plan_.divisor};
+    Pack *const to = result_.start_address(), *const also = kept(shared);
+    // What was lent is read once, and should not push results out of L2.
+    const auto load = [&](const Pack* from) {
+      return direct ? InArray::load(from) : InSlot::load(from);
+    };
+    reduce_packs<Format, kReduction, kRanksMax>(all, load, [&](int index, Pack pack) {
+      if (!direct && plan_.hops == 2) InSlot::store(also + index, pack);
+      if (direct && plan_.hops == 2) {
+        InSlot::store(to + index, pack);  // The peers are about to read it.
+      } else {
+        InArray::store(to + index, pack);
+      }
+    });
     if (rarely(dense < result_.packs())) {
 #pragma unroll 1
       for (u32 index = dense + threadIdx.x; index < result_.packs(); index += kThreads) {
@@ -103,71 +105,6 @@ class Reducer {
   }
 
  private:
-  // Where each rank's piece lies. Each warp works that out once, with a thread for each rank.
-  __device__ __forceinline__ const Pack* const* sources_of(const Round& round,
-                                                           const Piece& own) const {
-    __shared__ alignas(16) const Pack* sources[kWarps][kRanksMax];
-    const u32 warp = threadIdx.x / kWarpThreads, rank = threadIdx.x % kWarpThreads;
-    __syncwarp();
-    if (rank < group_.size) {
-      sources[warp][rank] = rank == group_.rank ? own.start_address() : round.from(rank);
-    }
-    __syncwarp();
-    return sources[warp];
-  }
-
-  // A thread has kPacks of each of kRanks ranks in flight, in a group of at most kSizeMax.
-  template <u32 kRanks, u32 kPacks, u32 kSizeMax = kRanks>
-  __device__ __forceinline__ void reduce(const Pack* const* sources, int packs, bool direct,
-                                         Pack* shared) const {
-    constexpr int kApart = kThreads;
-#pragma unroll 1
-    for (int start = threadIdx.x; start < packs; start += kPacks * kApart) {
-      const int left = packs - start;
-      Sum sums[kPacks] = {};
-      u32 first = 0;
-#pragma unroll 1
-      do {
-        Pack held[kRanks][kPacks] = {};
-#pragma unroll
-        for (u32 k = 0; k < kRanks; ++k) {
-          const Pack* const from = kept(sources[first + k] + start);
-#pragma unroll
-          for (int p = 0; p < kPacks; ++p) {
-            if ((k == 0 || first + k < group_.size) && (p == 0 || p * kApart < left)) {
-              // What was lent is read once, and should not push results out of L2.
-              held[k][p] =
-                  direct ? InArray::load(from + p * kApart) : InSlot::load(from + p * kApart);
-            }
-          }
-        }
-#pragma unroll
-        for (u32 k = 0; k < kRanks; ++k) {
-          if (k > 0 && first + k >= group_.size) break;
-#pragma unroll
-          for (u32 p = 0; p < kPacks; ++p) sums[p].take(held[k][p], k == 0 && first == 0);
-        }
-        first += kRanks;
-      } while (kSizeMax > kRanks && first < group_.size);
-      if (rarely(plan_.divisor != 1)) {
-#pragma unroll
-        for (u32 p = 0; p < kPacks; ++p) sums[p].divide(plan_.divisor);
-      }
-      Pack *const to = kept(result_.start_address() + start), *const also = kept(shared + start);
-#pragma unroll
-      for (int p = 0; p < kPacks; ++p) {
-        if (p > 0 && p * kApart >= left) break;
-        const Pack pack = sums[p].finish(1);
-        if (!direct && plan_.hops == 2) InSlot::store(also + p * kApart, pack);
-        if (direct && plan_.hops == 2) {
-          InSlot::store(to + p * kApart, pack);  // The peers are about to read it.
-        } else {
-          InArray::store(to + p * kApart, pack);
-        }
-      }
-    }
-  }
-
   __device__ __forceinline__ Pack reduce_slowly(Pack own, const Round& round, u32 index) const {
     Sum sum = {};
 #pragma unroll 1
@@ -188,6 +125,7 @@ class Reducer {
 template <class Format, Reduction kReduction>
 __device__ __forceinline__ void reduce_dense(const Group& group, const Launch& launch,
                                              const DenseCall& call) {
+  prefetch(group, launch, call);
   launched(group, launch, [&](Heard& heard) {
     Lane lane(group, launch, Terms{call.digest}, heard);
     const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -237,6 +175,13 @@ using namespace elastic;
   ELASTIC_KERNEL(name##_steps, const __grid_constant__ Call call,                    \
                  const __grid_constant__ Loans loans) {                              \
     run_steps(group, launch, call, loans, Reducer<Format, kReduction>(group, call)); \
+  }                                                                                  \
+  ELASTIC_KERNEL(name##_round, const __grid_constant__ RoundCall call,               \
+                 const __grid_constant__ Loans loans) {                              \
+    prefetch(group, launch, call, loans);                                            \
+    launched(group, launch, [&](Heard& heard) {                                      \
+      OneRound<Format, kReduction>(group, launch, call, loans, heard).run();         \
+    });                                                                              \
   }                                                                                  \
   ELASTIC_KERNEL(name##_ring, const __grid_constant__ Call call) {                   \
     Reducer<Format, kReduction>(group, call).ring(launch);                           \

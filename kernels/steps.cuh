@@ -32,6 +32,29 @@ struct Round {
   }
 };
 
+struct Lenders {
+  bool all;
+  // An owner may go on only once nobody reads its arrays. Where results go through slots, a barrier
+  // already lies behind the last such read.
+  bool are_awaited;
+};
+
+__device__ __forceinline__ Lenders lenders_in(const Heard& heard, u32 size, bool has_two_hops) {
+  const u32 rank = threadIdx.x % kWarpThreads;
+  const bool is_member = rank < size;
+  const u64 input = is_member ? heard.inputs[rank] : kNothingToStage;
+  const bool lends_all = input != 0 && (!is_member || !has_two_hops || heard.outputs[rank]);
+  const bool any = __any_sync(kWholeWarp, input > kNothingToStage);
+  const bool all = __all_sync(kWholeWarp, lends_all) && any;
+  return {all, all || (any && !has_two_hops)};
+}
+
+// A rank's results go to its own cell and to a spare one in turn, so they outlast one barrier more
+// than what is staged.
+__device__ __forceinline__ u32 result_cell(u32 rank, u32 size, u32 barrier) {
+  return barrier & 2 ? size : rank;
+}
+
 // `Take` is the first hop. seek(round, cell_packs) says where it starts, and take(round, direct,
 // shared) turns the next round's pieces into output. With two hops and unless the call is direct,
 // it also writes the result to `shared`.
@@ -88,18 +111,11 @@ class Steps {
     if (!meets && threadIdx.x < kRanksMax) heard_.inputs[threadIdx.x] = 0;
     if (!(meets ? lane_.meet(kDigestAndLoans) : lane_.wait())) return false;
     lane_.admit_next_kernel();
-    const u32 rank = threadIdx.x % kWarpThreads;
-    const bool is_member = rank < group_.size;
-    const u64 input = is_member ? heard_.inputs[rank] : kNothingToStage;
-    const bool lends_all = input != 0 && (!is_member || !has_two_hops() || heard_.outputs[rank]);
-    const bool any_lent = __any_sync(kWholeWarp, input > kNothingToStage);
-    const bool all_lent = __all_sync(kWholeWarp, lends_all) && any_lent;
-    if (rarely(lends() && !all_lent)) seek(plan_.staged);
-    const Outcome outcome = all_lent ? run_direct() : run_staged();
+    const Lenders lenders = lenders_in(heard_, group_.size, has_two_hops());
+    if (rarely(lends() && !lenders.all)) seek(plan_.staged);
+    const Outcome outcome = lenders.all ? run_direct() : run_staged();
     if (outcome != kAllRead) return outcome == kPaused;
-    // An owner may go on only once nobody reads its arrays. Where results went through slots, a
-    // barrier already lies behind the last such read.
-    if (all_lent || (any_lent && !has_two_hops())) lane_.signal(false);
+    if (lenders.are_awaited) lane_.signal(false);
     return lane_.confirm();
   }
 
@@ -129,10 +145,8 @@ class Steps {
     return {lane_, heard_, index, tiling.cell_packs, group_.rank * plan_.cell_stride};
   }
 
-  // A rank's results go to its own cell and to a spare one in turn, so they outlast one barrier
-  // more than what is staged.
-  __device__ u32 result_cell(u32 rank, u32 barrier) const {
-    return (barrier & 2 ? group_.size : rank) * plan_.cell_stride;
+  __device__ u32 results_of(u32 rank, u32 barrier) const {
+    return result_cell(rank, group_.size, barrier) * plan_.cell_stride;
   }
 
   // Step t stages round t, takes round t - 1 and collects the results of round t - 2.
@@ -143,7 +157,7 @@ class Steps {
       const u32 passed = lane_.barrier(), rounds = steps - plan_.hops;
       if (step < rounds) stage();
       if (step <= rounds) {
-        Pack* const shared = lane_.own_slot(result_cell(group_.rank, passed + 1));
+        Pack* const shared = lane_.own_slot(results_of(group_.rank, passed + 1));
         take_.take(round_of(step - 1, plan_.staged), false, shared);
       }
       // Signalling before the results are collected hides the barrier. Not so at the end, where a
@@ -152,7 +166,7 @@ class Steps {
       if (early) lane_.signal(true);
       if (has_two_hops() && step >= 2) {
         const u32 source = collected_.rank;
-        collect(lane_.slot(group_.scratches[source], passed, result_cell(source, passed)));
+        collect(lane_.slot(group_.scratches[source], passed, results_of(source, passed)));
       }
       if (step + 1 == steps) return kAllRead;
       if (!early) lane_.signal(true);
@@ -197,6 +211,7 @@ class Steps {
 template <class Take>
 __device__ __forceinline__ void run_steps(const Group& group, const Launch& launch,
                                           const Call& call, const Loans& loans, Take take) {
+  prefetch(group, launch, call, loans);
   launched(group, launch,
            [&](Heard& heard) { Steps<Take>(group, launch, call, loans, heard, take).run(); });
 }

@@ -9,6 +9,7 @@ THREADS = 512
 SLOT_PACKS = 16384
 LANE_PACKETS = 1024
 PACKETS_IN_FLIGHT = 8
+ROUND_RANKS_MAX = 8
 AXES_MAX = 8
 BATCH_MAX = 16
 CHANNELS = 1024
@@ -151,6 +152,18 @@ class DenseCall(Structure):
         ("output", c_uint64),
         ("digest", c_uint64),
         ("words", c_uint32),
+        ("divisor", c_uint32),
+    )
+
+
+class RoundCall(Structure):
+    _fields_ = (
+        ("input", c_uint64),
+        ("output", c_uint64),
+        ("digest", c_uint64),
+        ("packs", c_uint32),
+        ("share_packs", c_uint32),
+        ("cell_packs", c_uint32),
         ("divisor", c_uint32),
     )
 

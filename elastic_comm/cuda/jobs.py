@@ -83,7 +83,9 @@ def build(
     ):
         arguments, function = Arguments(group.parameters, launch, dense), kernels["dense"]
     elif planned.protocol is Protocol.STEPS:
-        arguments = Arguments(group.parameters, launch, described, loans)
+        short = None if is_gated else _as_round(call, planned.plan, geometry)
+        arguments = Arguments(group.parameters, launch, short or described, loans)
+        function = kernels["round"] if short else function
         # Loans add a barrier, of which a host that queues each barrier would have to know.
         is_final = is_gated or _lend(loans, regions, call, planned.plan, group)
     return Job(
@@ -105,16 +107,35 @@ def build(
     )
 
 
-def _as_dense(call: prepare.Call, plan: abi.Plan, geometry: plans.Geometry) -> abi.DenseCall | None:
+def _whole_units(call: prepare.Call, unit_bytes: int) -> tuple[int, int, int] | None:
+    """The input, output and length of an all_reduce of contiguous, aligned, whole units."""
     source, target = call.input, call.output
-    if call.signature.collective != Collective.ALL_REDUCE or geometry.size > abi.PACKETS_IN_FLIGHT:
+    if call.signature.collective != Collective.ALL_REDUCE:
         return None
     if not (source and target and source.contiguous and target.contiguous):
         return None
-    if (source.address | target.address | source.nbytes) % abi.WORD_BYTES:
+    if (source.address | target.address | source.nbytes) % unit_bytes:
         return None
-    words = source.nbytes // abi.WORD_BYTES
-    return abi.DenseCall(source.address, target.address, plan.digest, words, plan.divisor)
+    return source.address, target.address, source.nbytes // unit_bytes
+
+
+def _as_dense(call: prepare.Call, plan: abi.Plan, geometry: plans.Geometry) -> abi.DenseCall | None:
+    whole = _whole_units(call, abi.WORD_BYTES)
+    if whole is None or geometry.size > abi.PACKETS_IN_FLIGHT:
+        return None
+    source, target, words = whole
+    return abi.DenseCall(source, target, plan.digest, words, plan.divisor)
+
+
+def _as_round(call: prepare.Call, plan: abi.Plan, geometry: plans.Geometry) -> abi.RoundCall | None:
+    whole, cell = _whole_units(call, abi.PACK_BYTES), plan.staged.cell_packs
+    if whole is None or whole[2] == 0 or plan.is_long or geometry.size > abi.ROUND_RANKS_MAX:
+        return None
+    if not plan.staged.steps == plan.direct.steps == plan.hops + 1:
+        return None
+    source, target, packs = whole
+    share = plan.sent[0].bytes // abi.PACK_BYTES if plan.hops == 2 else 0
+    return abi.RoundCall(source, target, plan.digest, packs, share, cell, plan.divisor)
 
 
 def _lend(

@@ -37,7 +37,10 @@ def _reducing(dtype: int, reduction: Reduction) -> Variant:
     function = f"elastic_comm_{operation}_{_FORMATS[dtype]}"
     kernel = f"ELASTIC_REDUCE({function}, {_FORMATS[dtype]}, k{operation.title()})"
     return Variant(
-        function, "reduce.cu", (*_PROTOCOLS, "dense"), f"#define ELASTIC_VARIANT {kernel}\n"
+        function,
+        "reduce.cu",
+        (*_PROTOCOLS, "dense", "round"),
+        f"#define ELASTIC_VARIANT {kernel}\n",
     )
 
 

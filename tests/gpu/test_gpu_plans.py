@@ -37,7 +37,7 @@ def test_python_and_the_kernels_lay_structures_out_alike(tmp_path):
         f"kThreads == {abi.THREADS} && kSlotPacks == {abi.SLOT_PACKS}",
         f"kAxesMax == {abi.AXES_MAX} && kPackBytes == {abi.PACK_BYTES}",
         f"kLanePackets == {abi.LANE_PACKETS} && kChannels == {abi.CHANNELS}",
-        f"kPacketsInFlight == {abi.PACKETS_IN_FLIGHT}",
+        f"kPacketsInFlight == {abi.PACKETS_IN_FLIGHT} && kRoundRanksMax == {abi.ROUND_RANKS_MAX}",
         f"kAllSteps == {abi.ALL_STEPS} && kNothingToStage == {abi.NOTHING_TO_STAGE}",
         f"sizeof(Scratch) == {abi.SCRATCH_BYTES} && sizeof(Signals) == {abi.SIGNALS_BYTES}",
         *(f"k{fault.name.title().replace('_', '')} == {fault.value}" for fault in abi.Fault),

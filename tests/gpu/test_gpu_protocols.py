@@ -108,6 +108,25 @@ def test_ranks_may_differ_in_the_layout_of_a_small_array(pool):
     pool.alone(as_streams, 8, one_rank_skips_memory, {})
 
 
+def single_rounds(comm):
+    """Whole packs have a kernel of their own. Lengths leave lanes and shares short or empty."""
+    import cupy
+
+    for elements, stride in itertools.product((4, 132, 9000, 20_004), (1, 1 + (comm.rank == 1))):
+        parts = everybodys(comm, np.float32, elements)
+        x = cupy.asarray(np.repeat(parts[comm.rank], stride))[::stride]
+        out = comm.all_reduce(x, cupy.empty(elements, np.float32), op="avg")
+        assert_equal(out.get(), reduced(parts, "avg"), elements)
+        assert_equal(comm.all_reduce(out).get(), reduced([reduced(parts, "avg")] * comm.size))
+    jobs = comm._dispatcher.cuda.known_jobs.values()
+    assert any(job.function is job.kernels["round"] for job in jobs)
+
+
+@pytest.mark.parametrize(("size", "protocol"), [(3, "one_shot"), (2, "two_shot"), (6, "two_shot")])
+def test_the_kernel_for_one_round_gets_on_with_the_general_one(pool, size, protocol):
+    pool.alone(as_streams, size, single_rounds, {"cuda_protocol": protocol, "cuda_blocks": 3})
+
+
 def small_calls_in_quick_succession(comm):
     import cupy
 

@@ -1,0 +1,86 @@
+// Reduces the ranks' pieces pack by pack, in rank order.
+#pragma once
+
+#include "elements.cuh"
+#include "steps.cuh"
+
+namespace elastic {
+
+// Where each rank's piece lies. Each warp works that out once, with a thread for each rank.
+__device__ __forceinline__ const Pack* const* sources_of(const Group& group, const Round& round,
+                                                         const Pack* own) {
+  __shared__ alignas(16) const Pack* sources[kWarps][kRanksMax];
+  const u32 warp = threadIdx.x / kWarpThreads, rank = threadIdx.x % kWarpThreads;
+  __syncwarp();
+  if (rank < group.size) sources[warp][rank] = rank == group.rank ? own : round.from(rank);
+  __syncwarp();
+  return sources[warp];
+}
+
+struct Summands {
+  const Pack* const* sources;
+  u32 ranks;
+  int packs;
+  u32 divisor;
+};
+
+// A thread has kPacks of each of kRanks ranks in flight, in a group of at most kSizeMax.
+template <class Sum, u32 kRanks, u32 kPacks, u32 kSizeMax, class Load, class Store>
+__device__ __forceinline__ void reduce_in_tiles(Summands all, Load load, Store store) {
+  constexpr int kApart = kThreads;
+#pragma unroll 1
+  for (int start = threadIdx.x; start < all.packs; start += kPacks * kApart) {
+    const int left = all.packs - start;
+    Sum sums[kPacks] = {};
+    u32 first = 0;
+#pragma unroll 1
+    do {
+      Pack held[kRanks][kPacks] = {};
+#pragma unroll
+      for (u32 k = 0; k < kRanks; ++k) {
+        const Pack* const from = kept(all.sources[first + k] + start);
+#pragma unroll
+        for (int p = 0; p < kPacks; ++p) {
+          const bool exists = (k == 0 || first + k < all.ranks) && (p == 0 || p * kApart < left);
+          if (exists) held[k][p] = load(from + p * kApart);
+        }
+      }
+#pragma unroll
+      for (u32 k = 0; k < kRanks; ++k) {
+        if (k > 0 && first + k >= all.ranks) break;
+#pragma unroll
+        for (u32 p = 0; p < kPacks; ++p) sums[p].take(held[k][p], k == 0 && first == 0);
+      }
+      first += kRanks;
+    } while (kSizeMax > kRanks && first < all.ranks);
+    if (rarely(all.divisor != 1)) {
+#pragma unroll
+      for (u32 p = 0; p < kPacks; ++p) sums[p].divide(all.divisor);
+    }
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) {
+      if (p > 0 && p * kApart >= left) break;
+      store(start + p * kApart, sums[p].finish(1));
+    }
+  }
+}
+
+// Calls store(index, pack) with each result.
+template <class Format, Reduction kReduction, u32 kSizeMax, class Load, class Store>
+__device__ __forceinline__ void reduce_packs(Summands all, Load load, Store store) {
+  using Sum = Accumulator<Format, kReduction>;
+  if constexpr (sizeof(typename Format::Item) == 1) {
+    // Their sums fill the registers, and each copy of their code takes seconds to compile.
+    reduce_in_tiles<Sum, 4, 1, kSizeMax>(all, load, store);
+  } else if (all.ranks <= 2) {
+    reduce_in_tiles<Sum, 2, kInFlight / 2, 2>(all, load, store);
+  } else if (all.ranks <= 4) {
+    reduce_in_tiles<Sum, 4, kInFlight / 4, 4>(all, load, store);
+  } else if (kSizeMax <= kInFlight || all.ranks <= kInFlight) {
+    reduce_in_tiles<Sum, kInFlight, 1, kInFlight>(all, load, store);
+  } else {
+    reduce_in_tiles<Sum, kInFlight, 1, kSizeMax>(all, load, store);
+  }
+}
+
+}  // namespace elastic
