@@ -6,6 +6,7 @@ import gc
 import logging
 import logging.handlers
 import multiprocessing
+import operator
 import os
 import signal
 import threading
@@ -220,6 +221,13 @@ def free_bytes():
 def descriptors():
     gc.collect()
     return psutil.Process().num_fds()
+
+
+def assert_flat(usage):
+    """Rows of free bytes and counts, after a warm-up. What earlier tests left may still go."""
+    _, first, *later = usage
+    for row in later:
+        assert row[0] >= first[0] and all(map(operator.le, row[1:], first[1:])), usage
 
 
 def never_through_the_host(comm):

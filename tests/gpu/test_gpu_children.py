@@ -14,6 +14,7 @@ from gpu_workers import (
     CALL_SECONDS,
     STREAM_SECONDS,
     as_streams,
+    assert_flat,
     descriptors,
     free_bytes,
     keep_stream_busy,
@@ -406,7 +407,7 @@ def many_splits(comm):
         comm.barrier()
         usage.append((free_bytes(), descriptors()))
         comm.barrier()
-    assert len(set(usage[1:])) == 1, usage
+    assert_flat(usage)
 
 
 @pytest.mark.gpu_alone

@@ -425,17 +425,23 @@ def busy_until_killed(comm, folder):
 
 @pytest.mark.gpu_alone
 def test_ranks_that_are_all_killed_leave_no_memory_behind(pool, tmp_path):
+    """The first round warms the driver up, which may keep a little for itself."""
     pool.end()
-    witness, victims = pool.idle().start(free_bytes), [Worker(), Worker()]
-    before, job = witness.result(), pool.job(2)
-    for victim in victims:
-        victim.start(as_member, job, busy_until_killed, tmp_path)
-    try:
-        until((tmp_path / "busy").exists, "the first calls", CALL_SECONDS)
-    finally:
+    witness = pool.idle()
+    free = [witness.start(free_bytes).result()]
+    for _ in range(2):
+        victims, job = [Worker(), Worker()], pool.job(2)
         for victim in victims:
-            victim.end()
-    until(lambda: witness.start(free_bytes).result() >= before, "their memory", CALL_SECONDS)
+            victim.start(as_member, job, busy_until_killed, tmp_path)
+        try:
+            until((tmp_path / "busy").exists, "the first calls", CALL_SECONDS)
+        finally:
+            for victim in victims:
+                victim.end()
+        (tmp_path / "busy").unlink()
+        time.sleep(1)  # The driver takes their contexts apart.
+        free.append(witness.start(free_bytes).result())
+    assert free[2] >= free[1] > free[0] - (64 << 20), free
 
 
 def dropped_in_a_capture():

@@ -13,6 +13,7 @@ import pytest
 from gpu_reference import assert_equal, contribution
 from gpu_workers import (
     CALL_SECONDS,
+    assert_flat,
     descriptors,
     free_bytes,
     keep_stream_busy,
@@ -442,7 +443,7 @@ def generations(comm):
         comm.barrier()
         usage.append((free_bytes(), descriptors(), threading.active_count()))
         comm.barrier()
-    assert len(set(usage[1:])) == 1, usage
+    assert_flat(usage)
     del x, y
     cupy.get_default_memory_pool().free_all_blocks()
 
