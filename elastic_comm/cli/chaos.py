@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from elastic_comm.chaos.options import Options
-from elastic_comm.cli.demo import Device
+from elastic_comm.cli.demo import Device, treat_sigterm_as_interrupt
 from elastic_comm.cli.run import WORKERS_MAX
 from elastic_comm.config import SECONDS_MAX, Config
 from elastic_comm.errors import ConfigError
@@ -95,7 +95,6 @@ def _seconds(value: float, flag: str, least: float) -> float:
 
 def _run(config: Config, options: Options, seed: int, faults: int, as_json: bool) -> None:
     import json
-    import signal
 
     import uvloop
 
@@ -117,7 +116,7 @@ def _run(config: Config, options: Options, seed: int, faults: int, as_json: bool
         )
 
     # Like Ctrl-C, so that the user's controller hears that the job is over.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    treat_sigterm_as_interrupt()
     where = f"the controller at {config.controller}" if config.controller else "its own controller"
     print(f"job {config.job} with {where}, seed {seed}", file=sys.stderr)
     report = uvloop.run(run(director, seed, faults, show))

@@ -1,6 +1,7 @@
 """`elastic-comm demo`."""
 
 import enum
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,12 @@ class Device(enum.StrEnum):
     cuda = "cuda"
 
 
+def treat_sigterm_as_interrupt() -> None:
+    # A shell's background job ignores SIGINT, and must still end on SIGTERM.
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
 def demo(
     device: Annotated[Device, typer.Option(help="Train with NumPy, or with CuPy.")] = Device.cpu,
     text: Annotated[
@@ -21,7 +28,6 @@ def demo(
 ) -> None:
     """Train a small language model through a kill and a join, and check the result."""
     import logging
-    import signal
 
     import uvloop
 
@@ -35,5 +41,5 @@ def demo(
     # The demo tells of deaths and joins itself.
     logging.getLogger("elastic_comm").addHandler(logging.NullHandler())
     # Like Ctrl-C, so that the cursor comes back and the temporary folder goes.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    treat_sigterm_as_interrupt()
     uvloop.run(run_demo(device.value, data))

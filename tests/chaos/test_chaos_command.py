@@ -96,6 +96,17 @@ def test_no_process_is_left_behind_not_even_a_frozen_one(controller, end):
         assert controller.status(f"chaos-{end}").record.outcome == pb.ENDED
 
 
+def test_sigterm_ends_it_as_a_background_job():
+    usual = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        with chaos("-n", 2, "--faults", 10**6) as process:
+            assert process.stderr.readline().startswith("job chaos-")
+            process.terminate()
+            assert process.wait(30) == -signal.SIGTERM
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
