@@ -42,6 +42,7 @@ class Played(NamedTuple):
     faults: int  # A join is one.
     fired: bool  # False if the victim never came by the phase.
     named: bool  # A survivor's error named the victim.
+    excused: bool  # The job had reason to remove the victim.
     discarded: int
     recovery: float  # The longest time between two commits on a worker that no fault struck.
 
@@ -167,6 +168,7 @@ class Director:
             faults=fired + bool(first) + bool(joiner),
             fired=fired,
             named=victim is not None and victim.process.name in self.audit.accused,
+            excused=victim is not None and victim.account.excused,
             discarded=self.audit.discarded - discarded,
             recovery=max(hand.account.longest_gap for hand in self.crew.working),
         )

@@ -108,7 +108,9 @@ async def _play(director, case, baseline, leftovers):
     if case.phase in NAMED_AT and case.fault in (Fault.KILL, Fault.FREEZE):
         found += ["no error named the victim"] * (not played.named)
         found += [f"{played.discarded} steps were redone"] * (played.discarded > 1)
-    if case.fault in (Fault.LEAVE, Fault.PAUSE) and PHASES[case.phase].cause is Cause.STEP:
+    # On a busy host a short freeze may turn into a long one.
+    harmless = case.fault is Fault.LEAVE or not played.excused
+    if harmless and PHASES[case.phase].cause is Cause.STEP:
         found += [f"{played.discarded} steps were redone"] * (played.discarded != 0)
     while (size := len(director.crew.working)) != director.options.workers:
         too_few = size < director.options.workers
@@ -120,7 +122,7 @@ async def _play(director, case, baseline, leftovers):
         return [f"{name}: {baseline[name]} to {now[name]}" for name in over] + leftovers(director)
 
     deadline = time.monotonic() + BASELINE_SECONDS
-    while (left := excess()) and time.monotonic() < deadline:
+    while (left := await asyncio.to_thread(excess)) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
     return found + left
 

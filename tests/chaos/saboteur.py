@@ -73,7 +73,7 @@ def repeated_step():
 
 
 def hang():
-    after_a_vote(lambda *_: time.sleep(1000), rank=1)
+    after_a_vote(lambda *_: time.sleep(1000))
 
 
 def crash():

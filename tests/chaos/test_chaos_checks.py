@@ -57,6 +57,7 @@ def test_a_hang_is_reported_with_each_workers_stack():
 
     async def found_and_lose_patience():
         await found()
+        assert await director.processes.until(lambda: director.audit.steps == 39, 60)
         director.patience = 1
 
     director.found = found_and_lose_patience
