@@ -86,8 +86,13 @@ class NcclPath:
                         _queue(channel, communicator, queue, stream)
         return operation
 
-    def message(self, group: Group, call: Call, timeout: float) -> Message | None:
-        """Starts a send or recv. None, at both ends alike, if it is to go another way."""
+    def message(
+        self, group: Group, call: Call, timeout: float, *, may_change: bool = True
+    ) -> Message | None:
+        """Starts a send or recv. None, at both ends alike, if it is to go another way.
+
+        With `may_change`, the array of a send may be overwritten before that is done.
+        """
         view, domains = call.input or call.output, group.topology.domains
         is_near = "cuda" in self._config.transports and domains[call.peer] == domains[group.rank]
         if view is None or view.nbytes < MESSAGE_BYTES_MIN or is_near:
@@ -96,6 +101,8 @@ class NcclPath:
         with self._wires_lock, self._gpu:
             stream = self._stream_for(group, call)
             staging.layout_of(view)  # It may refuse, and then no peer must wait.
+            if call.input is not None and may_change:
+                call = call._replace(input=staging.copy_of(view, stream))
             _, peer, is_sending = key = group.generation, group.members[call.peer], not call.output
             if (wire := self._wires.get(key)) is None:
                 wire = self._wires[key] = Wire(

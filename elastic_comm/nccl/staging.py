@@ -1,16 +1,22 @@
 """Queues a call's recipe, with the copies that views and unaligned arrays need."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import Structure, c_uint64
 
-from elastic_comm.arrays import View
+import numpy as np
+
+from elastic_comm.arrays import View, allocate, describe, library_of
 from elastic_comm.calls import Collective
 from elastic_comm.cuda import abi, arrays, variants
-from elastic_comm.cuda.driver import Arguments, DriverError, check, cu
+from elastic_comm.cuda.driver import Arguments, DriverError, check, cu, device_at
 from elastic_comm.nccl.recipes import Fold, Operation, Recipe
 from elastic_comm.prepare import Call, Place
 
+logger = logging.getLogger(__name__)
+
+_BYTE = np.dtype(np.uint8)
 _FOLD = variants.Variant("elastic_comm_fold", "fold.cu", ("rows",))
 _FOLD_BLOCKS_MAX = 4096
 _ALIGNMENT = 256
@@ -75,16 +81,58 @@ def _room(view: View | None) -> int:
     return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT if view else 0
 
 
+def copy_of(view: View, stream: int) -> View:
+    """Its bytes at this point of the stream. Without memory for them, the view itself."""
+    assert view.device is not None
+    layout = abi.Array()
+    arrays.describe(view, layout)
+    try:
+        copy = describe(allocate(library_of(view.source), (_room(view),), _BYTE, view.device), "x")
+    except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
+        logger.warning("a send reads its array until it is done, for want of memory: %s", problem)
+        return view
+    whole = abi.Part(0, view.nbytes)
+    arrays.copy_part(view.device, layout, whole, copy.address, stream, packing=True)
+    return copy
+
+
+class Landing:
+    """Memory that a message can arrive in, whatever its array's stream is still waiting for."""
+
+    def __init__(self, target: View, stream: int) -> None:
+        self._target, nbytes = target, _room(target)
+        address = _allocate(nbytes, stream)
+        self.view = View(None, address, _BYTE, (nbytes,), (1,), target.device, True, True, nbytes)
+
+    def deliver(self) -> None:
+        """After what is queued on the current stream, as for a message through the host."""
+        target, layout = self._target, abi.Array()
+        assert target.device is not None
+        arrays.describe(target, layout)
+        with device_at(target.device):
+            stream, whole = arrays.current_stream(target), abi.Part(0, target.nbytes)
+            arrays.copy_part(target.device, layout, whole, self.view.address, stream, packing=False)
+            self.free(stream)
+            check(cu.cuStreamSynchronize(stream))
+
+    def free(self, stream: int) -> None:
+        cu.cuMemFreeAsync(self.view.address, stream)
+
+
+def _allocate(nbytes: int, stream: int) -> int:
+    try:
+        return int(check(cu.cuMemAllocAsync(nbytes, stream)))
+    except DriverError as problem:
+        raise MemoryError(f"cannot allocate {nbytes} bytes to stage a call: {problem}") from None
+
+
 @contextlib.contextmanager
 def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
     """Memory for what the block queues on the stream."""
     if not nbytes:
         yield 0
         return
-    try:
-        address = int(check(cu.cuMemAllocAsync(nbytes, stream)))
-    except DriverError as problem:
-        raise MemoryError(f"cannot allocate {nbytes} bytes to stage a call: {problem}") from None
+    address = _allocate(nbytes, stream)
     try:
         yield address
     finally:

@@ -3,7 +3,8 @@
 NCCL runs a communicator's calls in order, and a call waits on the host until it is connected. So
 each direction between two ranks is a wire, with a communicator, a stream and a thread of its own.
 A message's header goes through the engine, which pairs and checks it. Its kernels start only once
-both ends are ready, so none of them waits for a user.
+both ends are ready, so none of them waits for a user. It arrives beside its array, since that
+one's stream may be waiting for a collective which the sender makes only afterwards.
 """
 
 import functools
@@ -44,6 +45,7 @@ class WireMessage(Message):
         self.may_begin = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         check(cu.cuEventRecord(self.may_begin, stream))
         self.header = group.submit(call._replace(input=None, output=None, lengths=(0,)), timeout)
+        self.landing: staging.Landing | None = None
         self._ended, self._failed = threading.Event(), False
 
     @property
@@ -60,7 +62,9 @@ class WireMessage(Message):
         return is_paired and self._ended.wait(max(deadline - time.monotonic(), 0))
 
     def deliver(self) -> None:
-        pass
+        landing, self.landing = self.landing, None
+        if landing is not None:
+            landing.deliver()
 
     def finish(self, work: CallWork) -> None:
         try:
@@ -74,11 +78,12 @@ class WireMessage(Message):
 
     def is_due(self) -> bool:
         is_paired = self.header.done() and not self.header.failed
-        return is_paired and is_ready(cu.cuEventQuery(self.may_begin))
+        is_send = self.call.input is not None
+        return is_paired and (not is_send or is_ready(cu.cuEventQuery(self.may_begin)))
 
     def end(self, *, failed: bool) -> None:
         cu.cuEventDestroy(self.may_begin)
-        self._failed = failed
+        self._failed, self.call = failed, Call(self.call.signature)
         self._ended.set()
 
 
@@ -127,6 +132,9 @@ class Wire:
             self.stop()
             self._communicator.await_silence()
             if stream is not None:
+                for message in self._pending:
+                    if message.landing is not None:
+                        message.landing.free(int(stream))
                 cu.cuStreamSynchronize(stream)  # The abort ends whatever is on it.
                 cu.cuStreamDestroy(stream)
             while self._pending:
@@ -193,8 +201,12 @@ class Wire:
                 raise error
             return is_ready(cu.cuStreamQuery(stream))
 
+        call = message.call
+        if call.output is not None:
+            message.landing = staging.Landing(call.output, stream)
+            call = call._replace(output=message.landing.view)
         self._tell(meeting)
-        with staging.staged(message.call, Place(rank, 2), self._gpu.ordinal, stream) as queue:
+        with staging.staged(call, Place(rank, 2), self._gpu.ordinal, stream) as queue:
             queue(launch)
         wait_until(has_ended, self._patience)
         self._patience()

@@ -355,6 +355,38 @@ def test_calls_that_differ_or_are_late_fail_with_the_reason(pool):
     in_pool(pool, 2, misbehave)
 
 
+def overwrite_and_overtake(comm):
+    import cupy
+
+    x, peer = cupy.asarray(np.full(1 << 18, comm.rank)), 1 - comm.rank
+    if comm.rank == 0:
+        work = comm.send(x, 1, blocking=False)
+        x += 5
+        cupy.cuda.get_current_stream().synchronize()
+        comm.barrier()
+        work.wait()
+    else:
+        comm.barrier()
+        assert set(comm.recv(x, 0).get()) == {0}
+    for order in (1, -1):
+        x = cupy.asarray(np.full(1 << 18, comm.rank))
+        with comm.batch():
+            for call in (comm.send, comm.recv)[::order]:
+                call(x, peer)
+        assert set(x.get()) == {peer}
+    y = ones(comm)
+    if comm.rank == 0:
+        comm.send(x, 1, timeout=10)
+    comm.all_reduce(y)
+    if comm.rank == 1:
+        comm.recv(x, 0, timeout=10)
+    assert set(x.get()) == {1} and set(y.get()) == {2}
+
+
+def test_a_large_message_is_what_was_sent_and_passes_a_collective(pool):
+    in_pool(pool, 2, overwrite_and_overtake)
+
+
 def lose_a_message(comm):
     import cupy
 
