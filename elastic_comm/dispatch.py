@@ -238,10 +238,12 @@ class Dispatcher:
     ) -> None:
         assert self._fabric is not None
         self._in_flight.make_room()
-        message = self.nccl.message(work.group, call, seconds) if self.nccl else None
+        may_change = _is_overwritten(call, batch) if blocking else self.sends_may_change
+        message = None
+        if self.nccl is not None:
+            message = self.nccl.message(work.group, call, seconds, may_change=may_change)
         if message is None:
             beside = bool(batch) or not blocking
-            may_change = _is_overwritten(call, batch) if blocking else self.sends_may_change
             cuda.catch_up(self._fabric)
             message = cuda.post.start(
                 self._fabric, work.group, call, seconds, beside=beside, may_change=may_change
