@@ -42,14 +42,13 @@ def tuned(threads, sockets, buffer_mib=4, channels=None):
 # By threads, sockets for each, MiB of buffer and channels.
 NCCL_SETTINGS = {
     "default": {},
-    "4x2": tuned(4, 2),
-    "1x1,16M,6": tuned(1, 1, 16, 6),
     "4x1,32M": tuned(4, 1, 32),
-    "2x1,64M": tuned(2, 1, 64),
     "1x1,16M,4": tuned(1, 1, 16, 4),
     "1x1,16M,8": tuned(1, 1, 16, 8),
     "2x2,32M,4": tuned(2, 2, 32, 4),
 }
+# NCCL's own choice, and the fastest two of those on an H200.
+USUAL_SETTINGS = ("default", "1x1,16M,8", "2x2,32M,4")
 
 processes = multiprocessing.get_context("forkserver")
 
@@ -262,9 +261,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2], help="on each host")
     parser.add_argument("--nccl", help="a libnccl of 2.30 or newer, for ranks that share a GPU")
-    parser.add_argument("--settings", nargs="*", choices=NCCL_SETTINGS, default=list(NCCL_SETTINGS))
+    parser.add_argument("--settings", nargs="*", choices=NCCL_SETTINGS, default=USUAL_SETTINGS)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=TARGET_SIZES)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     processes.set_forkserver_preload(["cupy", "elastic_comm.bootstrap"])
     print("Out-of-place fp32 all-reduce in ms: median (lowest-highest)")

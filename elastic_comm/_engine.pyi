@@ -322,6 +322,7 @@ class Rounds:
         part_bytes: Sequence[int],
         piece_bytes: Sequence[int],
         on_device: Sequence[int],
+        in_place: bool,
         /,
     ) -> None: ...
     @property

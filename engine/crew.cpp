@@ -1,7 +1,5 @@
 #include "crew.h"
 
-#include "patience.h"
-
 namespace elastic {
 namespace {
 
@@ -55,20 +53,15 @@ void Crew::Hand::work() {
   }
 }
 
-// The first strand's deadline is the call's, and ends this by stopping the generation.
+// The first strand's deadline is the call's, and ends this by stopping the generation. These
+// threads do not spin: there are so many that it would take cores from those that have work.
 void Crew::Hand::run(Operation& operation) {
-  Patience patience;
   std::vector<pollfd> fds;
   while (!operation.finished() && !operation.generation().stopped()) {
-    if (operation.advance_strand()) {
-      patience.on_progress();
-      continue;
-    }
-    const auto now = Clock::now();
-    if (patience.wait(now, Patience::kUnknown)) continue;
+    if (operation.advance_strand()) continue;
     fds.clear();
     for (const Link* link : operation.links()) link->before_sleep(fds);
-    const timespec nap{0, std::chrono::nanoseconds(operation.nap(now, kNap)).count()};
+    const timespec nap{0, std::chrono::nanoseconds(operation.nap(Clock::now(), kNap)).count()};
     ppoll(fds.data(), fds.size(), &nap, nullptr);
   }
 }

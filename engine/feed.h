@@ -57,6 +57,7 @@ struct Rounds {
   size_t strands;
   std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
   std::vector<bool> on_device;  // By part: the input has it at the same offset of a device outbox.
+  bool in_place = false;        // The output replaces the input in the outbox.
 
   size_t bytes_of(size_t part, uint64_t round) const {
     const uint64_t before = std::min(round * piece_bytes[part], part_bytes[part]);

@@ -47,7 +47,7 @@ void Operation::begin_round() {
   awaits_stream_since_.reset();
   plan_ = round < rounds.count ? rounds.plan : rounds.meeting;
   input_ = feed_->boxes->outbox(round);
-  output_ = feed_->boxes->inbox(round);
+  output_ = rounds.in_place ? feed_->boxes->outbox(round) : feed_->boxes->inbox(round);
   parts_.resize(plan_->parts);
   for (size_t i = 0; i < parts_.size(); ++i) {
     parts_[i].bytes = rounds.bytes_of(i, round);

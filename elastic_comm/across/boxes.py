@@ -15,7 +15,7 @@ from elastic_comm.cuda.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.memory import DeviceMemory
 from elastic_comm.host.gpudirect import GpuDirect
 
-BOX_BYTES = 16 << 20
+BOX_BYTES = 12 << 20
 SPILL_BYTES = 32 << 20  # Allocated for the first array that skips memory.
 DEVICE_BYTES = 16 << 20
 DEVICE_BOX_BYTES = 2 << 20  # With GPUDirect. They come out of the above.
@@ -148,8 +148,8 @@ class Copier:
         self._starts[Area.OUTBOX] = self._boxes.outbox(turn)
         self._starts[Area.DEVICE_OUTBOX] = self._boxes.device_outbox(turn)
 
-    def take(self, turn: int) -> None:
-        self._starts[Area.INBOX] = self._boxes.inbox(turn)
+    def take(self, turn: int, in_place: bool) -> None:
+        self._starts[Area.INBOX] = (self._boxes.outbox if in_place else self._boxes.inbox)(turn)
 
     def address(self, at: At) -> int:
         return self._starts[at.area] + at.offset

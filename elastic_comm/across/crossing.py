@@ -17,7 +17,7 @@ from elastic_comm.host.group import Group
 from elastic_comm.host.members import transports
 
 SCHEDULES_KEPT = 256
-STRANDS_USUAL_MAX = 6
+STRANDS_USUAL_MAX = 8
 _GREETING = struct.Struct("<?5Q")
 
 
@@ -87,6 +87,7 @@ class Crossing:
             leg.part_bytes,
             leg.piece_bytes,
             list(leg.from_device),
+            leg.in_place,
         )
         peers = [self._members[rank] for rank in rounds.peers]
         if not generation.is_full_mesh:

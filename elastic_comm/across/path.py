@@ -78,6 +78,7 @@ class Across:
         self._crossings: weakref.WeakKeyDictionary[Group, Crossing | None] = (
             weakref.WeakKeyDictionary()
         )
+        self._whole: GroupFabric | None = None  # Of the generation that those belong to.
         self._lock = threading.RLock()
         self._pending: deque[AcrossOperation] = deque()
         self._ticket = 0  # The last that was given out.
@@ -106,7 +107,8 @@ class Across:
                 self._cuda.load(variants.variant_for(call.signature))
             prepared = crossing.prepare(Wish.of(call), boxes.is_direct)
             self._make_room()
-            with self._lock:
+            # A child that has won its turn holds the first lock until it has come here.
+            with self._cuda.order, self._lock:
                 if self._closed:
                     raise fabric.error() or RuntimeError("the communicator is closed")
                 self._follow_last_call(boxes, stream)
@@ -126,6 +128,10 @@ class Across:
         def connect(island: IslandFabric) -> bool:
             return self._cuda.connect(island, signature) is not None
 
+        if fabric.whole is not self._whole:
+            # An island's fabric refers to the whole group, whose entry thus never goes by itself.
+            self._crossings.clear()
+            self._whole = fabric.whole
         if fabric.group not in self._crossings:
             room = self._boxes.room if self._boxes else None
             self._crossings[fabric.group] = agree(fabric, signature, room, connect)
@@ -182,7 +188,7 @@ class Across:
                 boxes.hand(copier.stream, first_ticket + step.round)
             elif isinstance(step, Take):
                 boxes.await_engine(copier.stream, first_ticket + step.round)
-                copier.take(step.round)
+                copier.take(step.round, schedule.leg.in_place)
             else:
                 assert island is not None
                 inner = step.as_call(call, island.rank, copier.address)
@@ -236,5 +242,6 @@ class Across:
             if self._settle(lambda _: time.monotonic() + _GRACE_SECONDS):
                 with self.gpu.setting_up():
                     self._boxes.close()
-                self._boxes = None
+                self._boxes = self._whole = None
+                self._crossings.clear()
                 _never_freed.remove(self)

@@ -21,11 +21,13 @@ from elastic_comm.prepare import Call
 # Kernels are fastest on pieces that start on whole accesses of a warp.
 _GRAIN_BYTES = 512
 _LINE_BYTES = 64
-_SLICE_BYTES_MIN, _SLICE_BYTES_MAX = 4 << 10, 512 << 10
+_SLICE_BYTES_MIN, _SLICE_BYTES_MAX = 4 << 10, 256 << 10
 # A thread is not worth waking for less in a round.
 _STRAND_BYTES_MIN = 256 << 10
 # The first copy and the last overlap with nothing, so a message is cut even if it fits a box.
 _ROUNDS_WANTED, _SHARE_BYTES_MIN = 4, 4 << 20
+# From here on, two ranks gain more by adding up half each than they lose by a second stage.
+_HALVED_BYTES_MIN = 2 << 20
 _WHOLE = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
 _NO_PLAN = Plan(0, (), (), ())
 _INPUT, _OUTPUT, _WORK, _SPILL = map(At, (Area.INPUT, Area.OUTPUT, Area.WORK, Area.SPILL))
@@ -70,6 +72,11 @@ class Leg(NamedTuple):
     part_bytes: Sequence[int]
     piece_bytes: Sequence[int]
     from_device: frozenset[int]  # The parts that the network card reads from device memory.
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the outbox serves as the inbox too, which saves the processor's cache."""
+        return self.plan.input == self.plan.output
 
     def piece(self, part: int, turn: int) -> int:
         return _piece(self.part_bytes[part], self.piece_bytes[part], turn)
@@ -269,16 +276,20 @@ class _Writer:
         return [n * self._dtype.itemsize for n in self._wish.lengths] or [self._nbytes] * count
 
     def _choose(self, topology: Topology, rank: int, root: int, nbytes: int) -> Choice:
-        return choose(
+        forced, is_sum = self._setting.algo, self._collective is Collective.ALL_REDUCE
+        if forced == "auto" and is_sum and topology.size == 2 and nbytes >= _HALVED_BYTES_MIN:
+            forced = "two_shot"
+        choice = choose(
             self._collective,
             topology,
             rank,
             root=root,
             nbytes=nbytes // self.strands,
             narrow=is_narrow_float(self._dtype),
-            forced=self._setting.algo,
+            forced=forced,
             uneven=self._wish.signature.counts_digest != 0,
         )
+        return choice._replace(slice_bytes=min(choice.slice_bytes, _SLICE_BYTES_MAX))
 
     def _leg(
         self, plan: Plan, slice_bytes: int, part_bytes: Sequence[int], piece_bytes: Sequence[int]

@@ -5,6 +5,7 @@ import hashlib
 import os
 import signal
 import time
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -38,6 +39,7 @@ def on_host(host, box_bytes, settings, function, *arguments):
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
         mock.patch("elastic_comm.across.schedules._STRAND_BYTES_MIN", 64 << 10),
+        mock.patch("elastic_comm.across.schedules._HALVED_BYTES_MIN", SMALL_BOX_BYTES),
         mock.patch.object(boxes, "BOX_BYTES", box_bytes or boxes.BOX_BYTES),
         ec.init(device=0, config={**settings, "host": host}) as comm,
     ):
@@ -289,6 +291,7 @@ def many_generations(comm):
 
     usage = []
     faults.ones(comm)
+    first_group = weakref.ref(comm._usable_group())
     with mock.patch.object(cupy, "RawModule", side_effect=AssertionError("compiled in recovery")):
         for _ in range(3):
             for _ in range(35):
@@ -298,6 +301,7 @@ def many_generations(comm):
             resident = psutil.Process().memory_info().rss
             usage.append((free_bytes(), descriptors(), resident))
             comm.barrier()
+    assert first_group() is None
     (memory, files, resident), last = usage[1:]
     assert last[0] == memory and last[1] <= files and last[2] < resident + (4 << 20), usage
 

@@ -89,7 +89,7 @@ class HostStream:
         packed = [
             view if view is None else np.require(view, None, "C") for view in (source, target)
         ]
-        self._take(schedule.steps, call, ticket, *packed)
+        self._take(schedule, call, ticket, *packed)
         until(lambda: fed.wait(1), "the engine")
         if fed.failed:
             raise group.error(call.signature)
@@ -100,7 +100,7 @@ class HostStream:
     def _is_root(self, call):
         return str(call.signature).startswith("broadcast") and call.signature.root == self.comm.rank
 
-    def _take(self, steps, call, ticket, source, target):
+    def _take(self, schedule, call, ticket, source, target):
         arrays = {Area.INPUT: source, Area.OUTPUT: target, Area.WORK: self._work}
         arrays[Area.SPILL] = self._spill
         starts = {area: array.ctypes.data for area, array in arrays.items() if array is not None}
@@ -111,7 +111,7 @@ class HostStream:
             assert at.offset + nbytes <= sizes[at.area], f"{at} is out of bounds"
             return starts[at.area] + at.offset
 
-        for step in steps:
+        for step in schedule.steps:
             self.on_step(step)
             offset = getattr(step, "round", 0) % DEPTH * self._box_bytes
             outbox = self._boxes.address + FIRST_OFFSET + offset
@@ -126,7 +126,7 @@ class HostStream:
                 self._ready.value = ticket + step.round
             elif isinstance(step, Take):
                 self._await_engine(ticket + step.round)
-                starts[Area.INBOX] = outbox + DEPTH * self._box_bytes
+                starts[Area.INBOX] = outbox + DEPTH * self._box_bytes * (not schedule.leg.in_place)
             elif not self._group.generation.native.stopped:
                 island = self._crossing.island
                 island.group.run(step.as_call(call, island.rank, address), None)

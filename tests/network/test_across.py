@@ -43,6 +43,7 @@ def on_host(host, function, *arguments):
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
         mock.patch("elastic_comm.across.schedules._STRAND_BYTES_MIN", 4 << 10),
+        mock.patch("elastic_comm.across.schedules._HALVED_BYTES_MIN", BOX_BYTES),
         ec.init() as comm,
     ):
         return function(comm, *arguments)
