@@ -8,6 +8,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from prometheus_client import Counter
+
 from elastic_comm import _engine
 from elastic_comm.across.boxes import Boxes, Copier
 from elastic_comm.across.crossing import Crossing, IslandFabric, Prepared, agree
@@ -83,7 +85,14 @@ class Across:
         self._pending: deque[AcrossOperation] = deque()
         self._ticket = 0  # The last that was given out.
         self._stream_id: int | None = None
-        self._has_warned = self._closed = False
+        self._closed = False
+        self._warnings_told: set[str] = set()
+        self._fallbacks = Counter(
+            "elastic_comm_gpu_island_fallbacks",
+            "Times that a host's ranks in a group across hosts could not share device memory.",
+            ("training_job", "member"),
+            registry=agent.metrics.registry,
+        ).labels(agent.config.job, agent.member_id)
 
     def submit(
         self, fabric: GroupFabric, call: Call, timeout: float, blocking: bool
@@ -126,21 +135,38 @@ class Across:
 
     def _crossing_of(self, fabric: GroupFabric, signature: Signature) -> Crossing | None:
         def connect(island: IslandFabric) -> bool:
-            return self._cuda.connect(island, signature) is not None
+            group = self._cuda.connect(island, signature)
+            if isinstance(group, str):
+                self._fallbacks.inc()
+                self._tell_once(f"GPU arrays pass through pinned memory within this host: {group}")
+            return not isinstance(group, str)
 
         if fabric.whole is not self._whole:
-            # An island's fabric refers to the whole group, whose entry thus never goes by itself.
-            self._crossings.clear()
-            self._whole = fabric.whole
+            self._enter(fabric)
         if fabric.group not in self._crossings:
             room = self._boxes.room if self._boxes else None
             self._crossings[fabric.group] = agree(fabric, signature, room, connect)
         crossing = self._crossings[fabric.group]
-        if crossing is None and not self._has_warned:
-            self._has_warned = True
-            reason = "cuda is not among the transports of every rank"
-            logger.warning("GPU arrays travel through the host, because %s", reason)
+        if crossing is None:
+            self._cuda.tell_once("cuda is not among the transports of every rank")
         return crossing
+
+    def _enter(self, fabric: GroupFabric) -> None:
+        """For a generation's first call. Only a drain that gave up leaves older ones pending."""
+        with self._lock:
+            if fabric.whole is self._whole:
+                return
+            # Their copies would yet overwrite arrays that this generation has begun to use.
+            if not all(operation.done() for operation in self._pending):
+                raise _stuck(fabric)
+            # An island's fabric refers to the whole group, whose entry thus never goes by itself.
+            self._crossings.clear()
+            self._whole = fabric.whole
+
+    def _tell_once(self, warning: str) -> None:
+        if warning not in self._warnings_told:
+            self._warnings_told.add(warning)
+            logger.warning("%s", warning)
 
     def _follow_last_call(self, boxes: Boxes, stream: int) -> None:
         stream_id = int(check(cu.cuStreamGetId(stream)))
@@ -215,9 +241,7 @@ class Across:
     def drain(self, fabric: GroupFabric) -> None:
         """Waits for every queued call. A failure shows in the generation."""
         if not self._settle(lambda operation: operation.deadline + _GRACE_SECONDS):
-            detail = "work that was queued on its GPU did not end in time"
-            fabric.report_failure(detail)
-            raise fabric.error() or Timeout(detail)
+            raise _stuck(fabric)
 
     def _settle(self, deadline_of: Callable[[AcrossOperation], float]) -> bool:
         with self._lock:
@@ -245,3 +269,9 @@ class Across:
                 self._boxes = self._whole = None
                 self._crossings.clear()
                 _never_freed.remove(self)
+
+
+def _stuck(fabric: GroupFabric) -> BaseException:
+    detail = "work that was queued on its GPU did not end in time"
+    fabric.report_failure(detail)
+    return fabric.error() or Timeout(detail)

@@ -199,12 +199,11 @@ class CudaPath:
                     self._kernels[variant] = _compiled(self.device, variant)
             return self._kernels[variant]
 
-    def connect(self, fabric: Fabric, signature: Signature) -> Group | None:
-        """Collective the first time, on behalf of the call with that signature."""
+    def connect(self, fabric: Fabric, signature: Signature) -> Group | str:
+        """Or why there is none. Collective the first time, on behalf of that call."""
         with self._lock, self._gpu:
             self._require_open(fabric)
-            group = self._group_for(fabric, signature)
-        return None if isinstance(group, str) else group
+            return self._group_for(fabric, signature)
 
     def adopt(self, child: Fabric) -> None:
         """One thread may go on to make the calls of several ranks, and could not meet itself."""

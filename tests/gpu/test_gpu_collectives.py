@@ -287,7 +287,10 @@ def on_pretended_gpus(comm, peer_access):
     ):
         warnings = sum_and_warnings(comm)
     chosen = comm._dispatcher.cuda.connect(comm._dispatcher._fabric, None)
-    return warnings, chosen and (chosen.takes_turns, chosen.geometry.lanes_max)
+    return warnings, None if isinstance(chosen, str) else (
+        chosen.takes_turns,
+        chosen.geometry.lanes_max,
+    )
 
 
 def test_ranks_on_different_gpus_wait_in_a_kernel_that_leaves_room(pool):

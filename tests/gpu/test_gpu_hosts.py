@@ -142,6 +142,22 @@ def test_a_host_with_more_ranks_than_the_kernels_take(pool):
     run(pool, "aaa", cut_into_islands)
 
 
+def without_peer_access(comm):
+    from elastic_comm.cuda.group import Scratches, Unavailable
+
+    with mock.patch.object(Scratches, "connect", side_effect=Unavailable("no peer access")):
+        warnings = warnings_during(every_collective, comm, None)
+    agent = comm._worker.agent
+    labels = {"training_job": agent.config.job, "member": comm.member_id}
+    name = "elastic_comm_gpu_island_fallbacks_total"
+    return warnings, agent.metrics.registry.get_sample_value(name, labels)
+
+
+def test_a_host_whose_gpus_share_no_memory_says_so_and_takes_part(pool):
+    warning = "GPU arrays pass through pinned memory within this host: no peer access"
+    assert run(pool, "aab", without_peer_access) == [([warning], 1), ([warning], 1), ([], 0)]
+
+
 def types_and_reductions(comm, cases):
     import torch  # CuPy has no fp8.
 
