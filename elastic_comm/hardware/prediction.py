@@ -34,7 +34,7 @@ BARRIER_NANOSECONDS = 2_000
 COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
 # What sizes a round across hosts without GPUDirect, as in across/boxes.py and schedules.py.
-BOX_BYTES, WORK_BYTES, SPILL_BYTES = 16 << 20, 15 << 20, 32 << 20
+BOX_BYTES, WORK_BYTES, SPILL_BYTES = 12 << 20, 15 << 20, 32 << 20
 ROUNDS_WANTED, SHARE_BYTES_MIN = 4, 4 << 20
 
 _WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
@@ -119,7 +119,7 @@ def _across(
     if collective in _WHOLE:
         share = copied = -(-block // rails)
         wanted = max(-(-share // ROUNDS_WANTED), SHARE_BYTES_MIN)
-        rounds = max(-(-share // min(wanted, WORK_BYTES, SPILL_BYTES // rails)), 1)
+        rounds = max(-(-share // min(wanted, BOX_BYTES, SPILL_BYTES // rails)), 1)
         chosen_on = priced_on = topology
         if has_islands:
             network = topology.network
