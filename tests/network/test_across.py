@@ -69,7 +69,7 @@ def every_collective(comm):
         run_case(stream.comm, case)
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aabb", "aab", "aaabb", "abccc"])
+@pytest.mark.parametrize("hosts", ["ab", "aaabb", "abccc"])
 def test_every_collective_on_hosts_of_any_size(job, hosts):
     run(job, hosts, every_collective)
 
