@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from elastic_comm import _engine, arrays
-from elastic_comm.across.crossing import spans_islands
+from elastic_comm.across.crossing import may_be_islands, spans_islands
 from elastic_comm.arrays import View, as_numpy, describe
 from elastic_comm.calls import Collective
 from elastic_comm.config import Config
@@ -28,8 +28,8 @@ from elastic_comm.prepare import Call
 from elastic_comm.work import CallWork
 
 if TYPE_CHECKING:
-    from elastic_comm.across.path import Across
-    from elastic_comm.cuda.path import CudaPath
+    from elastic_comm.across.path import Across, AcrossOperation
+    from elastic_comm.cuda.path import CudaOperation, CudaPath
     from elastic_comm.cuda.quick import ShortWay
     from elastic_comm.cuda.window import Window
     from elastic_comm.nccl.path import NcclPath
@@ -74,14 +74,22 @@ class Dispatcher:
             self.cuda = cuda
         return self.cuda
 
-    def _path_of(self, cuda: "CudaPath", group: Group) -> "CudaPath | Across":
+    def _queue(
+        self, cuda: "CudaPath", group: Group, call: Call, seconds: float, blocking: bool
+    ) -> "CudaOperation | AcrossOperation | None":
+        """None, on all ranks alike, if the collective has to wait for the stream and be copied."""
+        fabric = self._fabric_of(group)
         if not spans_islands(group):
-            return cuda
+            operation = cuda.submit(fabric, call, seconds, blocking)
+            if operation is not None or not may_be_islands(group):
+                return operation
+            if not isinstance(cuda.connect(fabric, call.signature), str):
+                return None  # The group has kernels, though not for this call.
         if self._across is None:
             from elastic_comm.across.path import Across
 
             self._across = Across(cuda, group.agent)
-        return self._across
+        return self._across.submit(fabric, call, seconds, blocking)
 
     def short_way(self, group: Group) -> Quick:
         """What a blocking call tries first. It returns False for whatever it does not know."""
@@ -219,8 +227,7 @@ class Dispatcher:
                 work.arrays, turn = turns.decline(call, seconds), contextlib.nullcontext(False)
         with turn as has_turn:
             if has_turn:
-                path = self._path_of(cuda, group)
-                work.operation = path.submit(self._fabric_of(group), call, seconds, blocking)
+                work.operation = self._queue(cuda, group, call, seconds, blocking)
             else:
                 cuda.tell_once(
                     "a child's call may come in another order on other ranks; "

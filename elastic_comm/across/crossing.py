@@ -105,6 +105,15 @@ def spans_islands(group: Group) -> bool:
     return group.size > RANKS_MAX or any(group.topology.domains)
 
 
+def may_be_islands(group: Group) -> bool:
+    """Whether the ranks of a host can each be an island, for want of shared device memory.
+
+    Not where they share a process, whose one thread could not meet itself.
+    """
+    members = [group.generation.members[rank] for rank in group.members]
+    return len({(member.host, member.pid) for member in members}) == len(members)
+
+
 def agree(
     fabric: GroupFabric,
     signature: Signature,

@@ -12,7 +12,7 @@ from prometheus_client import Counter
 
 from elastic_comm import _engine
 from elastic_comm.across.boxes import Boxes, Copier
-from elastic_comm.across.crossing import Crossing, IslandFabric, Prepared, agree
+from elastic_comm.across.crossing import Crossing, IslandFabric, Prepared, agree, spans_islands
 from elastic_comm.across.schedules import Schedule, Wish
 from elastic_comm.across.steps import Copy, Fill, Hand, Take
 from elastic_comm.calls import Signature
@@ -89,7 +89,7 @@ class Across:
         self._warnings_told: set[str] = set()
         self._fallbacks = Counter(
             "elastic_comm_gpu_island_fallbacks",
-            "Times that a host's ranks in a group across hosts could not share device memory.",
+            "Times that a group's ranks on one host could not share device memory.",
             ("training_job", "member"),
             registry=agent.metrics.registry,
         ).labels(agent.config.job, agent.member_id)
@@ -134,7 +134,13 @@ class Across:
                 return operation
 
     def _crossing_of(self, fabric: GroupFabric, signature: Signature) -> Crossing | None:
+        # Such a group is here because its kernels could not be set up, and has been told why.
+        is_fallback = not spans_islands(fabric.group)
+
         def connect(island: IslandFabric) -> bool:
+            if is_fallback:
+                self._fallbacks.inc()
+                return False
             group = self._cuda.connect(island, signature)
             if isinstance(group, str):
                 self._fallbacks.inc()
@@ -147,7 +153,7 @@ class Across:
             room = self._boxes.room if self._boxes else None
             self._crossings[fabric.group] = agree(fabric, signature, room, connect)
         crossing = self._crossings[fabric.group]
-        if crossing is None:
+        if crossing is None and not is_fallback:
             self._cuda.tell_once("cuda is not among the transports of every rank")
         return crossing
 

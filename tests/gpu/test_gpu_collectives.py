@@ -9,8 +9,9 @@ from unittest import mock
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import Worker, keep_stream_busy, results, warnings_during
+from gpu_workers import STREAM_SECONDS, Worker, keep_stream_busy, results, warnings_during
 from support.dtypes import DTYPES
+from support.workers import until
 
 import elastic_comm as ec
 from elastic_comm.calls import REDUCTIONS
@@ -301,6 +302,23 @@ def test_if_one_rank_lacks_peer_access_all_go_through_the_host(pool):
     for (warning,), chosen in pool.run(2, on_pretended_gpus, False):
         assert "on rank 1, its GPU has no peer access to that of rank 0" in warning
         assert chosen is None
+
+
+def ahead_of_the_peer(comm, peer_has_queued):
+    """Rank 1 makes its call only after rank 0 has returned from its own."""
+    import cupy
+
+    on_pretended_gpus(comm, False)
+    x = cupy.full(100_000, comm.rank + 1, np.float32)
+    if comm.rank == 1:
+        until(peer_has_queued.exists, "rank 0's return", STREAM_SECONDS)
+    comm.all_reduce(x)
+    peer_has_queued.touch()
+    assert (x.get() == 3).all()
+
+
+def test_without_peer_access_a_call_still_returns_once_it_is_queued(pool, tmp_path):
+    pool.run(2, ahead_of_the_peer, tmp_path / "queued")
 
 
 def bad_arguments(comm):
