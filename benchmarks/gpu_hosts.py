@@ -12,7 +12,6 @@ import importlib.util
 import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import time
 import traceback
@@ -20,6 +19,8 @@ import uuid
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 from unittest import mock
+
+from gpu_peers import controller
 
 import elastic_comm as ec
 
@@ -244,17 +245,6 @@ def installed_nccl():
         if found := importlib.util.find_spec("nvidia.nccl"):
             return Path(found.submodule_search_locations[0], "lib", "libnccl.so.2")
     return "libnccl.so.2"
-
-
-@contextlib.contextmanager
-def controller():
-    command = [sys.executable, "-m", "elastic_comm", "controller", "--listen", "127.0.0.1:0"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, text=True, **pipes) as process:
-        try:
-            yield process.stdout.readline().split()[-1]
-        finally:
-            process.terminate()
 
 
 def main():

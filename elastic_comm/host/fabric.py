@@ -66,12 +66,6 @@ class GroupFabric:
     def note_call(self, signature: Signature) -> int:
         return self._generation.native.enter(signature, False, self.group.lane)
 
-    def note_queued(self, signature: Signature) -> int:
-        return self._generation.native.enter(signature, True, self.group.lane)
-
-    def note_ended(self, number: int, nanoseconds: int, failed: bool, overlapped: bool) -> None:
-        self._generation.native.leave(number, nanoseconds, failed, overlapped)
-
     def is_stopped(self) -> bool:
         return self._generation.native.stopped
 
