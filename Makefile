@@ -67,7 +67,7 @@ sanitize: $(call with,test sanitize) ## Run the engine's tests under sanitizers
 	done
 
 sanitize-gpu: $(call with,test cuda$(CUDA)) ## Run the kernels under compute-sanitizer
-	REQUIRE_GPU=1 REQUIRE_PROGRAMS=1 $(BIN)/pytest -n 5 tests/gpu/test_gpu_sanitizer.py $(ARGS)
+	REQUIRE_GPU=1 REQUIRE_PROGRAMS=1 $(BIN)/pytest tests/gpu/test_gpu_sanitizer.py $(ARGS)
 
 fuzz: $(call with,test) ## Fuzz the engine's frame parsers for FUZZ_SECONDS
 	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -s tests/fuzz
