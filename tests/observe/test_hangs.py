@@ -112,6 +112,7 @@ def skip_to_the_vote(comm):
     with pytest.raises(ec.MismatchError) as caught:
         for step in comm.steps(1):
             with step:
+                meet(3)  # Or the error may reach a rank before the step, which then makes no call.
                 if comm.rank != 1:
                     comm.all_reduce(np.ones(1))
     return str(caught.value)

@@ -80,7 +80,7 @@ def staging_by_kind_of_array(comm):
     x, out = comm.empty(4 * LARGE), comm.empty(4 * LARGE)
     x[:] = comm.rank + 1
     # Peers map them in the background. One that has says so before it offers a later array.
-    until(lambda: arrays_mapped() == 4, "the peer's arrays")
+    until(lambda: arrays_mapped() >= 4, "the peer's arrays")
     later = comm.empty(4 * LARGE)
     until(lambda: arrays_mapped() == 6, "its later array")
     assert (comm.all_reduce(x, out) == 3).all()

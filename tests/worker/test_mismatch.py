@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from support.workers import PATIENCE, results
+from support.workers import PATIENCE, meet, results
 
 import elastic_comm as ec
 from elastic_comm import generation
@@ -42,6 +42,7 @@ def each_odd_call(comm):
     generation.MISMATCH_GATHER_SECONDS = PATIENCE
     messages = []
     for odd, _ in ODD_CALLS.values():
+        meet(3)
         with pytest.raises(ec.MismatchError) as caught:
             odd(comm) if comm.rank == 1 else comm.all_reduce(ones())
         messages.append(str(caught.value))
