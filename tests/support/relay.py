@@ -38,7 +38,7 @@ class Relay:
         self._muted.update(self.connections[index])
 
     def reset(self):
-        for pair in self.connections:
+        for pair in list(self.connections):  # Not those that are made in their place.
             for end in pair:
                 with contextlib.suppress(OSError):
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

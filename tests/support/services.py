@@ -58,6 +58,14 @@ def http_get(url, body=None):
         return response.read().decode()
 
 
+def await_stop(pid):
+    """After SIGSTOP all threads run on, until the one that takes the signal gets a core."""
+    stat, deadline = Path(f"/proc/{pid}/stat"), time.monotonic() + START_TIMEOUT
+    while stat.read_text().rpartition(")")[2].split()[0] != "T":
+        assert time.monotonic() < deadline, f"process {pid} does not stop"
+        time.sleep(0.001)
+
+
 def without_sanitizers():
     """The environment for a service, which has no engine in it."""
     return {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
@@ -91,6 +99,7 @@ class _Service:
 
     def freeze(self):
         self.process.send_signal(signal.SIGSTOP)
+        await_stop(self.pid)
 
     def thaw(self):
         self.process.send_signal(signal.SIGCONT)
