@@ -1,6 +1,15 @@
 import pytest
-from light_worker import LightWorker
+from light_worker import PATIENCE_S, LightWorker
 from support.services import Etcd
+
+from elastic_comm.controller import etcd_client, replica
+
+
+@pytest.fixture(autouse=True)
+def patient_with_etcd(monkeypatch):
+    """In this process, a call to an etcd that only waits for a core or the disk does not fail."""
+    monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_S", PATIENCE_S)
+    monkeypatch.setattr(replica, "RESIGN_TIMEOUT_S", PATIENCE_S)
 
 
 @pytest.fixture

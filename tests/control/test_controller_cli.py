@@ -4,10 +4,9 @@ import asyncio
 import json
 import signal
 import socket
-import subprocess
-import sys
 
 import pytest
+from support.commands import Command
 from support.services import ControllerProcess, free_port
 
 from elastic_comm.cli import main
@@ -28,17 +27,17 @@ def cli(capsys):
 
 
 def complaint(*arguments):
-    command = [sys.executable, "-m", "elastic_comm", "controller", "--listen", "127.0.0.1:0"]
-    result = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=60)
-    assert result.returncode in (1, 2)
-    assert result.stdout == ""
-    (sentence,) = result.stderr.splitlines()
+    with Command("controller", "--listen", "127.0.0.1:0", *arguments) as command:
+        assert command.wait() in (1, 2)
+    assert command.stdout == b""
+    (sentence,) = command.stderr.decode().splitlines()
     return sentence
 
 
 async def test_status_evict_and_abort(cli, found, attach):
     name = "[red]:smile:"
-    async with serve() as server:
+    # Light workers send no routine reports, and would soon be shown as stalled.
+    async with serve(heartbeat_timeout=60) as server:
         where = ("--controller", f"127.0.0.1:{free_port()},{server.address}", "--job", name)
         assert await cli("status", *where[:2]) == (0, "no jobs\n", "")
         a, b = await found(server.address, ["first", "[/b]"], job=name)

@@ -113,7 +113,7 @@ async def test_a_job_lives_through_a_death_and_a_join_and_finishes(store, found,
 
 
 async def test_a_killed_controller_picks_up_its_jobs(store, found, attach):
-    with ControllerProcess(*as_options(store), "--heartbeat-timeout", 1) as controller:
+    with ControllerProcess(*as_options(store)) as controller:
         a, b, c = await found(controller.address, "abc")
         (other,) = await found(controller.address, "z", job="other")
         controller.kill()
@@ -158,7 +158,7 @@ async def test_an_ended_job_goes_with_its_metrics(store, found):
 
 
 async def test_while_etcd_is_away_faults_spread_and_the_generation_waits(etcd, found):
-    with ControllerProcess("--etcd", etcd.url) as controller:
+    with ControllerProcess("--etcd", etcd.url, "--lease", 60) as controller:
         a, b, _ = await found(controller.address, "abc")
         etcd.kill()
         await a.shrink(sightings=[pb.Sighting(member="c", kind=pb.Sighting.DEAD)])
@@ -174,10 +174,10 @@ async def test_while_etcd_is_away_faults_spread_and_the_generation_waits(etcd, f
 async def test_a_write_that_timed_out_counts_once_when_it_lands(etcd, found):
     with ControllerProcess("--etcd", etcd.url, "--lease", 60) as controller:
         (a,) = await found(controller.address, "a")
-        etcd.process.send_signal(signal.SIGSTOP)
+        etcd.freeze()
         await a.shrink(cast=4)
         await eventually(lambda: "waits for the store" in controller.log)
-        etcd.process.send_signal(signal.SIGCONT)
+        etcd.thaw()
         record = await a.adopt(2)
         assert (record.generation, record.decided.number) == (2, 4)
         assert "somebody else" not in controller.log
@@ -198,7 +198,7 @@ async def test_a_record_changed_by_another_hand_is_loaded_and_not_overwritten(et
 
 
 async def test_a_worker_that_holds_the_gil_stays_and_a_frozen_one_goes(attach):
-    with ControllerProcess("--heartbeat-timeout", 1) as controller:
+    with ControllerProcess() as controller:
         a = await attach(controller.address, "a", 2)
         command = [sys.executable, light_worker.__file__, controller.address, "b", "2"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as b:
@@ -216,15 +216,16 @@ async def test_a_worker_that_holds_the_gil_stays_and_a_frozen_one_goes(attach):
                 b.kill()
 
 
-async def test_a_frozen_controller_blames_nobody(found):
-    with ControllerProcess("--heartbeat-timeout", 0.8) as controller:
+async def test_a_frozen_controller_blames_nobody(found, attach):
+    with ControllerProcess("--heartbeat-timeout", 1.6) as controller:
         a, b = await found(controller.address, "ab")
-        controller.process.send_signal(signal.SIGSTOP)
+        controller.freeze()
         await b.channel.close()
-        await asyncio.sleep(1)
-        controller.process.send_signal(signal.SIGCONT)
-        await a.attach()
-        await asyncio.sleep(1.5)
+        await asyncio.sleep(1.7)
+        controller.thaw()
+        # On a new connection, since the controller may drop the old one for an overdue ping.
+        await (await attach(controller.address, "a", run_id=a.report.run_id)).adopt(1)
+        await asyncio.sleep(2.1)
         status = controller.status(JOB)
         assert status.members[1].state == pb.MemberStatus.SILENT
         assert not status.HasField("fault")

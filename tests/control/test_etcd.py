@@ -11,7 +11,7 @@ import time
 import grpc
 import pytest
 import trustme
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from light_worker import JOB, PATIENCE_S
 from support.relay import Relay
@@ -88,8 +88,8 @@ async def test_a_deposed_leader_changes_nothing(etcd, connect, elected):
 async def test_a_busy_leader_keeps_its_lease_and_a_hung_one_loses_it(
     etcd, connect, elected, monkeypatch
 ):
-    election, _ = await elected(connect(etcd.url), "busy", seconds=1)
-    time.sleep(2)  # Holds up the event loop.
+    election, _ = await elected(connect(etcd.url), "busy", seconds=2)
+    time.sleep(3)  # Holds up the event loop.
     assert (await election.look()).fence
     monkeypatch.setattr(lease, "LOOP_HUNG_AFTER_S", 1)
     while (await election.look()).fence:
@@ -171,7 +171,7 @@ async def test_a_swap_that_broke_off_leaves_the_old_record_and_is_swept_up(etcd,
     assert len(await pairs(client, PAGES_PREFIX)) == len(kept)
 
 
-@settings(deadline=None, max_examples=50)
+@settings(deadline=None, max_examples=50, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.tuples(*[st.integers(0, 300_000)] * 3), max_size=8), st.booleans())
 def test_pages_always_join_to_the_value(edits, repetitive):
     fill = bytes if repetitive else random.Random(0).randbytes
@@ -223,7 +223,7 @@ async def test_tls_and_a_replaced_client_certificate(tmp_path, connect, elected,
         with pytest.raises(StoreError):
             await EtcdStore(client).load()
         issue()
-        election, store = await elected(client, "leader", seconds=1)
+        election, store = await elected(client, "leader", seconds=6)
         files["client"].write_bytes(b"")  # As while it is being rewritten.
         assert await store.load() == {}
         issue()
@@ -237,7 +237,8 @@ async def test_tls_and_a_replaced_client_certificate(tmp_path, connect, elected,
 async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, connect, found):
     (secret := tmp_path / "jwt").write_text(secrets.token_hex())
     (password := tmp_path / "password").write_bytes(b"\xef\xbb\xbffirst\r\n")
-    tokens = f"--auth-token=jwt,priv-key={secret},sign-method=HS256,ttl=1s"
+    # etcd rounds the expiry down to a whole second, so a token of 1 s may be void at once.
+    tokens = f"--auth-token=jwt,priv-key={secret},sign-method=HS256,ttl=3s"
     with Etcd(tmp_path, tokens, "--bcrypt-cost=4") as etcd:
         ours = [base64.b64encode(each).decode() for each in (b"/elastic-comm/", b"/elastic-comm0")]
         permission = {"permType": "READWRITE", "key": ours[0], "range_end": ours[1]}
@@ -259,7 +260,7 @@ async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, c
                 change, metadata=[("token", await root._log_in(""))]
             )
             password.write_text("second")
-            await asyncio.sleep(2.1)
+            await asyncio.sleep(4.1)
             await a.shrink()
             assert (await a.adopt(2)).generation == 2
 
@@ -272,7 +273,7 @@ async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, c
 async def test_jobs_come_and_go_on_a_small_quota(tmp_path, connect, found):
     with Etcd(tmp_path, f"--quota-backend-bytes={1 << 20}") as etcd:
         client = connect(etcd.url)
-        async with serve(etcd=[etcd.url], config=Config(retention=0.2)) as server:
+        async with serve(etcd=[etcd.url], config=Config(retention=0.2, lease=3600)) as server:
             for number in range(20):
                 (a,) = await found(server.address, "a", job=f"job-{number}")
                 for step in range(20):
@@ -286,24 +287,39 @@ async def test_jobs_come_and_go_on_a_small_quota(tmp_path, connect, found):
         assert int(etcd.call("maintenance/status")["header"]["revision"]) == 3 * 20 + 3
 
 
-async def test_a_leader_cut_off_from_etcd_gives_way_and_declares_no_run_dead(etcd, found, attach):
+async def test_a_leader_cut_off_from_etcd_gives_way_and_declares_no_run_dead(
+    etcd, found, attach, monkeypatch
+):
+    look, leader_saw_its_standby = Election.look, asyncio.Event()
+
+    async def watched_look(election):
+        standing = await look(election)
+        if standing.fence and standing.rivals:
+            leader_saw_its_standby.set()
+        return standing
+
+    async def status_through(server):
+        client = Config(controller=server.address, connect_timeout=PATIENCE_S)
+        return await ask(client, "Status", pb.StatusRequest())
+
+    monkeypatch.setattr(Election, "look", watched_look)
     with Relay(etcd.url.removeprefix("http://")) as relay:
-        config = Config(lease=1)
         async with (
-            serve(etcd=[relay.address], config=config) as old,
-            serve(etcd=[etcd.url], config=config) as new,
+            serve(etcd=[relay.address]) as old,
+            serve(etcd=[etcd.url], config=Config(lease=3600)) as new,
         ):
             (a,) = await found(old.address, "a")
-            await asyncio.sleep(0.3)  # The leader sees that it has a standby.
+            await asyncio.wait_for(leader_saw_its_standby.wait(), PATIENCE_S)
+            monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_S", 2)
             relay.pause()
             stranger = await attach(old.address, "b", job="newer", run_id="started-elsewhere")
             await a.shrink()
             assert (await stranger.ending())[0] == grpc.StatusCode.UNAVAILABLE
             assert (await a.ending())[0] == grpc.StatusCode.UNAVAILABLE
+            await status_through(new)  # By then etcd too has ended the lease.
             relay.resume()  # Its write of generation 2 reaches etcd only now.
             # A client that knows only the old leader is sent on.
-            client = Config(controller=old.address, connect_timeout=20)
-            reply = await ask(client, "Status", pb.StatusRequest())
+            reply = await status_through(old)
             assert [job.record.generation for job in reply.jobs] == [1]
             await found(new.address, "b", job="newer")
 

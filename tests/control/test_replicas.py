@@ -3,17 +3,21 @@
 import signal
 import threading
 import time
+import urllib.error
 
 import pytest
 from support.commands import Command
 from support.control_plane import ControlPlane
 from support.relay import Relay
-from support.workers import Job, die, until
+from support.workers import PATIENT, Job, die, hear, tell, until
 from worker.integer_training import LONG, finish, reach, train
 
 from elastic_comm.membership.agent import Agent
 from elastic_comm.membership.lifecycle import Lifecycle
 from elastic_comm.proto import control_pb2 as pb
+
+# By default, a dead worker counts as silent unless a peer tells of its death within 0.75 s.
+TIME_TO_TELL = {"heartbeat_timeout": 6}
 
 
 @pytest.fixture(scope="module")
@@ -33,13 +37,20 @@ def plane(shared_plane):
 
 @pytest.fixture
 def job(plane):
-    with Job(plane.address) as workers:
+    with Job(plane.address, connect_timeout=PATIENT["connect_timeout"]) as workers:
         yield workers
 
 
 def trains(comm, steps=LONG, faults=None):
     """Slowly, to leave the cores to the control plane."""
     return train(comm, steps, faults, width=100, pause=0.02)
+
+
+def trains_when_told(comm):
+    """A joiner that the controller knows, and that does not yet ask to be admitted."""
+    tell()
+    hear()
+    return trains(comm)
 
 
 def running(job, size, **settings):
@@ -69,6 +80,10 @@ def terms(plane):
     return sum(controller.log.count("leading, with") for controller in plane.controllers)
 
 
+def leases(etcd):
+    return [lease["ID"] for lease in etcd.call("lease/leases").get("leases", ())]
+
+
 # The control plane fails.
 
 
@@ -78,7 +93,8 @@ def test_killing_the_leader_costs_no_step(plane, job):
     assert [standby.is_healthy(each) for each in ("liveness", "readiness")] == [True, True]
     leader.kill()
     assert reach(workers[0], 3) < reach(workers[0], 3)
-    with Command("status", "--controller", plane.address, "--job", job.name) as status:
+    patient = {"ELASTIC_COMM_CONNECT_TIMEOUT": str(PATIENT["connect_timeout"])}
+    with Command("status", "--controller", plane.address, "--job", job.name, env=patient) as status:
         assert status.wait() == 0  # It waits for the election.
         assert "running, generation 1, size 3" in status.output
     all_attached(plane, job, 3)
@@ -119,7 +135,7 @@ def test_a_rolling_restart_of_both_tiers_costs_no_step(plane, job):
 
 
 def test_etcds_leader_freezes_and_a_worker_dies(plane, job):
-    workers = running(job, 3)
+    workers = running(job, 3, **TIME_TO_TELL)
     frozen = plane.etcd_leader()
     frozen.freeze()
     workers.pop().kill()
@@ -136,8 +152,13 @@ def test_all_leases_are_revoked_and_history_is_compacted(plane, job):
     etcd, before = plane.etcd[0], terms(plane)
     for controller in plane.controllers:
         controller.freeze()  # So that they sleep through the revisions that are compacted.
-    for lease in etcd.call("lease/leases")["leases"]:
-        revision = etcd.call("lease/revoke", ID=lease["ID"])["header"]["revision"]
+    for lease in leases(etcd):
+        try:
+            etcd.call("lease/revoke", ID=lease)
+        except urllib.error.HTTPError as refusal:
+            with refusal:
+                assert b"lease not found" in refusal.read()  # It has run out meanwhile.
+    revision = etcd.call("kv/range", key="AA==")["header"]["revision"]
     etcd.call("kv/compaction", revision=revision, physical=True)
     for controller in plane.controllers:
         controller.thaw()
@@ -179,9 +200,11 @@ def test_steps_and_heartbeats_write_nothing(plane, job):
         return plane.etcd_leader().call("maintenance/status")["raftIndex"]
 
     workers = running(job, 2)
+    # A grant that reached two members leaves a spare lease, whose end is a write.
+    until(lambda: len(leases(plane.etcd_leader())) == len(plane.controllers))
     before, first = writes(), reach(workers[0], 2)
     time.sleep(2.5)  # Longer than a lease.
-    assert reach(workers[0], 2) > first + 10
+    until(lambda: reach(workers[0], 2) > first + 10)
     assert writes() == before
     finish_unharmed(workers)
 
@@ -214,13 +237,14 @@ def dies_in_the_recovery(comm, phase):
 
 @pytest.mark.parametrize("phase", PHASES)
 def test_rank_0_dies_and_a_second_in_the_recovery_while_a_joiner_arrives(plane, job, phase):
-    first = job.start(trains, size=4)
-    second = job.start(dies_in_the_recovery, phase, size=4)
-    others = [job.start(trains, size=4) for _ in range(2)]
+    first = job.start(trains, size=4, **TIME_TO_TELL)
+    second = job.start(dies_in_the_recovery, phase, size=4, **TIME_TO_TELL)
+    others = [job.start(trains, size=4, **TIME_TO_TELL) for _ in range(2)]
     until(lambda: reach(others[0], 4) > 1)
-    joiner = job.start(trains)
-    until(lambda: len(plane.status(job.name).members) == 5)
-    first.kill()
+    joiner = job.start(trains_when_told)  # Or its admission would set off the second death.
+    joiner.hear()
+    first.signal(signal.SIGKILL)
+    joiner.tell()
     assert second.exit_code() == -signal.SIGKILL
     reach(joiner, 3)
     assert len({outcome.generation for outcome in finish([*others, joiner])}) == 1
@@ -273,7 +297,7 @@ def test_a_frozen_rank_and_a_frozen_leader_return_after_the_others_moved_on(plan
 
 
 def test_the_spare_of_five_steps_in_again_and_again(plane, job):
-    workers = running(job, 4, max_size=4)
+    workers = running(job, 4, max_size=4, **TIME_TO_TELL)
     waiting = [pb.MemberStatus.ACTIVE] * 4 + [pb.MemberStatus.WAITING]
     for turn in range(3):
         spare = job.start(trains)
@@ -288,11 +312,18 @@ def test_the_spare_of_five_steps_in_again_and_again(plane, job):
 
 
 def test_fourteen_of_sixteen_are_replaced_in_few_generations(plane):
-    with Job(plane.address, heartbeat_timeout=20) as job:
+    with Job(plane.address, **PATIENT) as job:
         workers = running(job, 16)
+        # They die together and ask to join together, however slowly this process acts.
+        workers[0].freeze()
         for worker in workers[2:]:
             worker.signal(signal.SIGKILL)
-        workers[2:] = [job.start(trains) for _ in range(14)]
+        workers[0].thaw()
+        workers[2:] = [job.start(trains_when_told) for _ in range(14)]
+        for joiner in workers[2:]:
+            joiner.hear()
+        for joiner in workers[2:]:
+            joiner.tell()
         reach(workers[-1], 16)
         assert finish(workers)[0].generation <= 7
 
@@ -305,7 +336,7 @@ for step in elastic_comm.init().steps({LONG}, state=dict(weights=numpy.zeros(100
 
 
 def test_a_worker_that_crashes_in_a_loop_backs_off(plane, job, tmp_path):
-    workers = running(job, 2)
+    workers = running(job, 2, **TIME_TO_TELL)
     (script := tmp_path / "crash.py").write_text(CRASHES_IN_ITS_FIRST_STEP)
     arguments = ("-n", 1, "--max-restarts", 2, "--controller", plane.address, "--job", job.name)
     with Command("run", *arguments, script) as launcher:
