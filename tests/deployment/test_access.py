@@ -13,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 from pki import Authority
 from support.commands import ROOT, Command, assert_refused
 from support.services import ControllerProcess
-from support.workers import Job, hear, results, tell, until
+from support.workers import PATIENT, Job, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.config import Config
@@ -60,7 +60,7 @@ def controller(authority):
 @pytest.fixture(scope="module")
 def client(controller, authority):
     """The settings of a client with a good certificate, and no token yet."""
-    return {"controller": controller.address, **authority.issue("worker")}
+    return {"controller": controller.address, **PATIENT, **authority.issue("worker")}
 
 
 def add_up_when_told(comm):
@@ -72,7 +72,7 @@ def add_up_when_told(comm):
 @pytest.fixture(scope="module")
 def running(client):
     """The job `mine`, which must come through all that this file's tests try."""
-    with Job(**client, job="mine", token=job_token(TOKEN, "mine"), heartbeat_timeout=20) as job:
+    with Job(**client, job="mine", token=job_token(TOKEN, "mine")) as job:
         workers = job.start_all(2, add_up_when_told)
         for worker in workers:
             worker.hear()
@@ -169,7 +169,7 @@ def test_a_worker_says_what_is_wrong_with_tls(client, authority, tmp_path):
         ({"tls": False}, ec.Timeout, "set tls_ca"),
     ]:
         with pytest.raises(error, match=words):
-            join(**good | change, connect_timeout=2)
+            join(**good | change | {"connect_timeout": 2})
 
 
 async def test_a_client_refuses_a_controller_whose_certificate_has_expired(authority):
@@ -252,7 +252,7 @@ def test_a_running_job_outlasts_a_controller_that_refuses_its_token(tmp_path):
     workers.write_text(job_token(TOKEN, "job"))
     with (
         ControllerProcess("--token-file", own, "--data-dir", tmp_path) as controller,
-        Job(controller.address, job="job", token_file=workers, heartbeat_timeout=20) as job,
+        Job(controller.address, job="job", token_file=workers, **PATIENT) as job,
     ):
         founder = job.start(grow_when_told, size=1)
         founder.hear()

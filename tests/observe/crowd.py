@@ -5,6 +5,7 @@ import contextlib
 import random
 
 import grpc
+from support.workers import PATIENCE
 
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto import telemetry_pb2 as tpb
@@ -32,7 +33,8 @@ class Member:
         member = pb.Member(id=name, host=host, metrics_address=f"{name}:1")
         self.report = pb.Report(job=job, member=member, spec=pb.JobSpec(size=size))
         self._attach = ControllerStub(channel).Attach()
-        self._watch = TelemetryStub(channel).Watch()
+        self._telemetry = TelemetryStub(channel)
+        self._watch = self._telemetry.Watch()
 
     async def arrive(self, **fields):
         await self.say(**fields)
@@ -72,6 +74,14 @@ class Member:
         )
         await self._watch.write(tpb.Sample(generation=self.report.generation, window=window))
 
+    async def await_everybodys_window(self, number):
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                reply = await self._telemetry.Inspect(tpb.InspectRequest(job=self.report.job))
+                if all(each.window.number == number for each in reply.jobs[0].members):
+                    return
+                await asyncio.sleep(0.01)
+
 
 async def found(connect, job, hosts):
     members = [Member(connect(), job, f"m{n}", host, len(hosts)) for n, host in enumerate(hosts)]
@@ -87,5 +97,6 @@ async def train(members, factors, windows=8):
     for number in range(1, windows + 1):
         for rank, member in enumerate(members):
             await member.measure(number, 0.08 * factors.get(rank, 1), slowest)
-        await asyncio.sleep(0.02)
+        # The controller judges without a member whose stream is a few windows behind.
+        await members[0].await_everybodys_window(number)
     await asyncio.gather(*(each.say(position=pb.Position(steps=10 * windows)) for each in members))

@@ -12,7 +12,7 @@ import grpc
 import numpy as np
 import pytest
 from support.commands import Command, assert_refused
-from support.services import http_get
+from support.services import await_stop, http_get
 from support.watched import scrape, seen, values
 from support.workers import PATIENCE, hear, meet, results, tell, until
 
@@ -66,7 +66,8 @@ def test_status_and_dump_name_the_ranks_that_have_not_entered(controller, job, t
         scrape(controller.metrics_address), "stall_seconds", "rank", training_job=job.name
     )
     assert set(stalled) == {"1", "2"}
-    workers[hosts.index(order[4])].freeze()
+    (sleeper := workers[hosts.index(order[4])]).freeze()
+    await_stop(sleeper.pid)
 
     where, output = ("--controller", controller.address, "--job", job.name), tmp_path / "dump.json"
     with Command("status", *where) as status, Command("dump", "-o", output, *where) as dump:
@@ -133,9 +134,12 @@ def wait_in_a_chain(comm):
 
 
 def test_a_stall_is_followed_through_children_and_receives(controller, job):
+    def two_stalls():
+        summary = seen(controller, job.name)
+        return summary and len(summary["stalls"]) == 2 and summary["stalls"]
+
     job.start_all(4, wait_in_a_chain, host="h")
-    until(lambda: (summary := seen(controller, job.name)) and len(summary["stalls"]) == 2)
-    assert [(s["detail"], s["culprits"]) for s in seen(controller, job.name)["stalls"]] == [
+    assert [(s["detail"], s["culprits"]) for s in until(two_stalls)] == [
         ("rank 1 on h waits for rank 3 on h in recv(int8[1])", [3]),
         ("rank 1 on h has not entered barrier() (call 1)", []),
     ]
@@ -225,8 +229,11 @@ def test_stalled_scrapers_and_wrong_keys_get_nothing_and_stop_nothing(controller
         assert worker.hear() == 0
         assert "elastic_comm_step_seconds_count" in http_get(f"http://{metrics}/metrics")
         assert metrics in http_get(f"http://{controller.metrics_address}/targets")
-        assert connect(hatch, b"0" * len(key)).recv(8) == b""
-        assert connect(hatch, key.encode()).recv(8) == b"ec-dump1"
+        worker.freeze()  # The hatch waits only half a second for a key.
+        await_stop(worker.pid)
+        wrong, right = connect(hatch, b"0" * len(key)), connect(hatch, key.encode())
+        worker.thaw()
+        assert (wrong.recv(8), right.recv(8)) == (b"", b"ec-dump1")
         connect(hatch)
         worker.tell()
         worker.result()

@@ -24,6 +24,20 @@ def summary_once(controller, job, condition):
     return until(look, "the job to be seen so")
 
 
+def totals_of_one_step(address):
+    """A scrape reads its series one by one, so steps may end in the middle of it."""
+
+    def read():
+        return {each.name: each.value for each in scrape(address)}
+
+    def look():
+        before, totals, after = read(), read(), read()
+        count = "elastic_comm_step_seconds_count"
+        return totals if before[count] == after[count] else None
+
+    return until(look, "scrapes within one step")
+
+
 def test_a_rank_that_is_200_ms_late_is_named_and_not_those_who_wait(controller, job, dials):
     dials["extra_seconds"][1] = 0.2
     job.start_all(3, train, dials.filename, 0.005)
@@ -33,7 +47,7 @@ def test_a_rank_that_is_200_ms_late_is_named_and_not_those_who_wait(controller, 
     assert values(samples, "straggler", "rank", training_job=job.name) == {"0": 0, "1": 1, "2": 0}
     assert values(samples, "straggler_score", "rank", training_job=job.name)["1"] > 2
     for status in controller.status(job.name).members:
-        own = {each.name: each.value for each in scrape(status.member.metrics_address)}
+        own = totals_of_one_step(status.member.metrics_address)
         late, waiting, compute, transfer = (
             own[f"elastic_comm_{name}_seconds_total"] / own["elastic_comm_step_seconds_count"]
             for name in ("late", "waiting", "compute", "transfer")
@@ -142,18 +156,23 @@ def test_without_the_policy_a_straggler_stays_though_a_spare_waits(controller, j
 def test_a_throttled_link_is_named_as_a_link(dials):
     controller = ControllerProcess("--insecure", "--heartbeat-timeout", 20, "--metrics-port", 0)
     controller.address, name = f"{SWITCH_IPV4}:0", "slow_link_bytes_per_second"
+
+    def samples_with_a_slow_link():
+        samples = scrape(controller.metrics_address)
+        return samples if values(samples, name, "host") else None
+
     with (
         Cluster() as cluster,
         cluster.switch.entered(),
         controller,
-        Job(controller.address, **PATIENT) as job,
+        # The link takes a few times as long as the work, and a late wake-up a tenth of it.
+        Job(controller.address, **PATIENT, straggler_threshold=1.5) as job,
     ):
         for host in [cluster.add_host() for _ in range(3)]:
             work = train, dials.filename, 0.01, 256 << 10
             job.start(on, host.path, *work, init=False, size=3, transports="tcp", host=host.name)
         cluster.hosts[1].run("tc qdisc add dev eth0 root tbf rate 100mbit burst 16kb latency 1s")
-        until(lambda: values(scrape(controller.metrics_address), name, "host"), "a slow link")
-        samples = scrape(controller.metrics_address)
+        samples = until(samples_with_a_slow_link, "a slow link")
         # In a process of its own, since this one's gRPC threads are outside the namespace.
         with Command("status", "--controller", controller.address) as status:
             assert status.wait() == 0
@@ -168,13 +187,14 @@ def overlap(comm):
     x, gathered = np.ones(1000, np.float32), np.empty(2000, np.float32)
     for step in comm.steps(10):
         with step:
-            if comm.rank == 1:
-                meet(2)
-            work = comm.all_reduce(x, blocking=False)
             if comm.rank == 0:
+                work = comm.all_reduce(x, blocking=False)
                 time.sleep(0.03)
                 meet(2)
-            work.wait()
+                work.wait()
+            else:
+                meet(2)
+                comm.all_reduce(x)  # A wait for a core before `wait` would count as hidden.
             comm.all_gather(x, gathered)
         assert step.committed
     samples = scrape(comm._worker.lifecycle.member.metrics_address)
@@ -193,6 +213,6 @@ def test_a_worker_counts_calls_bytes_and_hidden_time(job, transport):
     early, late = (
         sum(values(each, "hidden_seconds_total", "member").values()) for each in (first, second)
     )
-    assert early > max(0.2, 2 * late)
+    assert early > 0.2 and late == pytest.approx(0, abs=1e-3)
     assert list(values(first, "goodput_ratio", "member").values()) == [1]
     assert set(values(second, "member_info", "rank")) == {"1"}
