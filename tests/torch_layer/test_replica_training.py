@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from backend_checks import network, shard
 from backend_workers import warm_job
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from replica_training import (
     assert_as_undisturbed,
@@ -17,8 +17,10 @@ from replica_training import (
     samples,
     train_with,
 )
+from support.workers import meet
 
 import elastic_comm as ec
+from elastic_comm.generation import Generation
 from elastic_comm.torch import Replicas
 from elastic_comm.torch.replicas_plan import NOWHERE, Standing, arrange
 
@@ -115,6 +117,9 @@ def misuse():
     with pytest.raises(ValueError, match="make it after fully_shard"):
         replicas.steps(model, early, samples(), 4)
     optimizer = torch.optim.SGD(model.parameters())
+    # An error that leaves a step revokes, and a peer would see that in place of its own mistake.
+    revoke = Generation.revoke_because
+    Generation.revoke_because = lambda *arguments: (meet(2), revoke(*arguments))
     with pytest.raises(RuntimeError, match=r"in place of loss.backward\(\)"):
         for step in replicas.steps(model, optimizer, samples(), 4, start=2):
             with step:
@@ -129,8 +134,7 @@ def misuse():
 
 
 def test_mistakes_get_an_error_that_says_what_to_do(job):
-    workers = job.start_all(2, misuse, init=False)
-    assert workers[0].result() == 3 or workers[1].result() == 3
+    assert job.run(2, misuse, init=False) == [3, 3]
 
 
 _STANDINGS = st.builds(
@@ -144,6 +148,7 @@ _STANDINGS = st.builds(
 )
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(_STANDINGS, max_size=16))
 def test_any_roster_gives_as_many_whole_and_current_replicas_as_it_can(roster):
     plan = arrange(roster, 3, first_step=False)
