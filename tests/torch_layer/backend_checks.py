@@ -268,3 +268,4 @@ def check_lost_peer(device):
         with pytest.raises(dist.DistBackendError, match=r"rank 1 on .* died") as caught:
             attempt()
         assert isinstance(caught.value, ec.PeerLost)
+    meet(2)  # Or the other survivor might notice this rank's end first.

@@ -18,9 +18,10 @@ from backend_checks import (
 from backend_workers import ranks, run_ranks
 from support.commands import Command
 from support.hosts import Cluster
-from support.workers import freeze, hear, meet, results, tell
+from support.workers import PATIENCE, freeze, hear, meet, results, tell
 
 import elastic_comm as ec
+from elastic_comm import generation
 
 
 def test_every_operation_on_the_world_and_on_subgroups():
@@ -73,6 +74,7 @@ def misuse():
         hear()
         dist.all_reduce(x)
     assert x.tolist() == [2, 2, 2]
+    generation.MISMATCH_GATHER_SECONDS = PATIENCE  # It would not wait for a rank that is late.
     with pytest.raises(dist.DistBackendError, match=r"float32\[1\].*float32\[2\]") as caught:
         dist.all_reduce(torch.ones(rank + 1))
     assert isinstance(caught.value, ec.MismatchError)

@@ -25,11 +25,12 @@ from elastic_models import (
 )
 from support.commands import is_running
 from support.services import ControllerProcess
-from support.workers import die, freeze, hear, once_blocked, results, tell, until
+from support.workers import PATIENCE, die, freeze, hear, heard, once_blocked, results, tell, until
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elastic_comm as ec
 from elastic_comm.host.group import Group
+from elastic_comm.membership import protocol
 from elastic_comm.torch import Elastic, buckets
 from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.schedule import Schedule
@@ -209,7 +210,8 @@ def test_when_every_holder_dies_the_end_is_loud_and_a_new_run_resumes(warm_job, 
         ("after", 6): _die_while_donating,
     }
     holders = warm_job.start_all(2, train, events, 1, tmp_path)
-    until(lambda: list(tmp_path.glob("*.safetensors")))
+    # The writer removes its draft last.
+    until(lambda: [path.suffix for path in tmp_path.iterdir()] == [".safetensors"], "the save")
     for holder in holders:
         holder.hear()
         holder.tell()
@@ -221,6 +223,7 @@ def test_when_every_holder_dies_the_end_is_loud_and_a_new_run_resumes(warm_job, 
 
 
 def _terminate_in_recovery(comm):
+    protocol.LEAVER_PATIENCE_SECONDS = PATIENCE  # It would not sit a slow recovery out.
     tell()
     until(comm.async_error, "the death")
     terminate(comm)
@@ -357,13 +360,20 @@ ROUNDS, STEPS_A_ROUND = 10, 6
 
 
 def _gpt(comm, gate):
-    """Runs as many steps as the file `gate` has bytes."""
+    """Runs as many steps as the file `gate` has bytes. Told to, it awaits a joiner at the gate."""
     prepare_worker()
+
+    def may_go_on(done):
+        if heard():
+            hear()
+            until(comm._worker.protocol.joiners_wait, "a joiner")
+            tell()
+        return gate is None or gate.stat().st_size >= done
 
     def pace(optimizer, *_):
         done = int(next(iter(optimizer.state.values()))["step"])
         tell((done, comm.size))
-        until(lambda: gate is None or gate.stat().st_size >= done, "the gate")
+        until(lambda: may_go_on(done), "the gate")
 
     register_optimizer_step_post_hook(pace)
     gpt = example("gpt")
@@ -373,7 +383,7 @@ def _gpt(comm, gate):
     return {name: value.numpy() for name, value in model.state_dict().items()}
 
 
-def test_the_gpt_is_bit_equal_after_ten_random_kills_and_joins(warm_job, warm_controller, tmp_path):
+def test_the_gpt_is_bit_equal_after_ten_random_kills_and_joins(warm_job, tmp_path):
     print("seed", seed := random.randrange(1 << 32))
     chance, gate, done = random.Random(seed), tmp_path / "gate", defaultdict(int)
     gate.touch()
@@ -394,7 +404,9 @@ def test_the_gpt_is_bit_equal_after_ten_random_kills_and_joins(warm_job, warm_co
             victim.kill()
             await_step(number * STEPS_A_ROUND + 3)
         members.append(warm_job.start(_gpt, gate))
-        until(lambda: warm_controller.status(warm_job.name).record.joiners, "the joiner")
+        # Unless a member that stays knows of the joiner, the round could end without it.
+        members[0].tell()
+        members[0].hear()
         os.truncate(gate, (number + 1) * STEPS_A_ROUND)
         if not early:
             time.sleep(chance.uniform(0, 0.1))
