@@ -12,16 +12,19 @@ from elastic_comm.demo.display import printable
 
 TEXT = bytes(range(256)) * 4
 
-# The demo, with a replacement that gets one bit of one weight wrong at its end.
+# The demo, with a replacement that gets one bit of one weight wrong at its end. Steps go on until
+# it has started, and each is done twice, so they are paced to keep them few.
 FAULTY_WORKER = """
-import os, numpy as np
+import os, time, numpy as np
 from elastic_comm.demo import worker
 train = worker.train_elastically
 def train_and_flip(model, device):
+    update = model.update
+    model.update = lambda *arguments: time.sleep(0.1) or update(*arguments)
     train(model, device)
     if "ELASTIC_COMM_RUN_ID" in os.environ:
         model.state["weights"].view(np.int32)[0] ^= 1
-worker.train_elastically, worker.STEPS = train_and_flip, 0
+worker.train_elastically, worker.STEPS, worker.STEPS_AFTER_JOIN_MIN = train_and_flip, 0, 2
 worker.main()
 """
 FAULTY_DEMO = f"""
@@ -29,7 +32,7 @@ import sys
 from elastic_comm import cli
 from elastic_comm.demo import director
 director.worker_command = lambda: [sys.executable, "-c", {FAULTY_WORKER!r}]
-director.KILL_AT_STEP = 5
+director.KILL_AT_STEP = 2
 cli.main()
 """
 
@@ -54,7 +57,7 @@ def test_the_demo_learns_through_a_kill_and_a_join(tmp_path, device):
     assert b"\x1b" not in demo.stdout
 
 
-def test_one_wrong_bit_fails_the_demo(tmp_path):
+def test_one_wrong_bit_fails_the_demo(patient, tmp_path):
     text = tmp_path / "any bytes"
     text.write_bytes(TEXT)
     with Command("demo", "--text", text, program=(sys.executable, "-c", FAULTY_DEMO)) as demo:
