@@ -32,7 +32,9 @@ with ec.init() as comm:
                 size = comm.size
                 print(f"pid {os.getpid()} is one of {size}")
             if trouble == ["fails-early-close"] and comm.rank == 1 and finish.exists():
-                time.sleep(1.5)  # Meanwhile rank 0 fails, and a generation forms without it.
+                # Rank 0 fails, and a generation forms without it.
+                while comm._worker.lifecycle.generation == comm.generation:
+                    time.sleep(0.01)
     print("trained")
     saves = comm.rank == 0
     if saves and trouble in (["fails-before-close"], ["fails-early-close"]):
@@ -48,4 +50,4 @@ if saves and trouble == ["freezes-after-close"]:
     time.sleep(600)
 if saves and trouble == ["saves-slowly"]:
     time.sleep(4)
-    print("saved")
+    finish.write_text("saved")

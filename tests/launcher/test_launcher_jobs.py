@@ -5,9 +5,12 @@ import signal
 from pathlib import Path
 
 import pytest
-from support.commands import Command, is_running
+from support.commands import Command, is_running, wait_until
 from support.services import ControllerProcess
-from support.workers import PATIENT
+
+from elastic_comm.launcher.policy import is_live
+
+pytestmark = pytest.mark.usefixtures("patient")
 
 WORKER = Path(__file__).with_name("counting_worker.py")
 EXITS_IN_TRAINING = """
@@ -21,12 +24,6 @@ for step in comm.steps(10**6):
     if step.committed and step.index == 2 and comm.rank == 0:
         sys.exit(3)
 """
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    for name, value in PATIENT.items():
-        monkeypatch.setenv(f"ELASTIC_COMM_{name.upper()}", str(value))
 
 
 @pytest.fixture
@@ -127,12 +124,20 @@ def test_gathering_that_cannot_complete_is_stopped(tmp_path, status):
     assert "needs 2 workers to start" in run.last_words
 
 
-@pytest.mark.parametrize(
-    "trouble", ["fails-early", "fails-before", "fails-after", "freezes-before", "freezes-after"]
-)
-def test_a_failure_after_training_is_no_success(default_heartbeat, finish, trouble):
+@pytest.mark.parametrize("moment", ["early", "before", "after"])
+def test_a_failure_after_training_is_no_success(finish, moment):
+    assert_no_success(finish, f"fails-{moment}-close")
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_freeze_after_training_is_no_success(default_heartbeat, finish, moment):
+    # The grace period also bounds the wait for output, but these workers write no traceback.
+    assert_no_success(finish, f"freezes-{moment}-close", "--grace-period", 0.2)
+
+
+def assert_no_success(finish, trouble, *flags):
     finish.touch()
-    with Command("run", "-n", 2, "--grace-period", 0.2, WORKER, finish, f"{trouble}-close") as run:
+    with Command("run", "-n", 2, *flags, WORKER, finish, trouble) as run:
         assert run.wait() == 1
     assert "training finished, but then worker" in run.last_words
 
@@ -141,7 +146,7 @@ def test_a_slow_save_is_waited_for(finish):
     finish.touch()
     with Command("run", "-n", 2, "--grace-period", 0, WORKER, finish, "saves-slowly") as run:
         assert run.wait() == 0
-    assert run.find("saved")
+    assert finish.read_text() == "saved"
 
 
 def test_a_worker_that_stays_frozen_does_not_hold_up_the_end(default_heartbeat, finish):
@@ -181,7 +186,10 @@ def test_a_killed_launch_can_be_repeated_at_once(default_heartbeat, finish):
     with ControllerProcess() as controller:
         command = ("run", "--controller", controller.address, "-n", 2, WORKER, finish)
         with Command(*command) as killed:
-            pids_at_size(killed, 2, count=2)
+            pids = pids_at_size(killed, 2, count=2).values()
+        # Its workers end a moment after it, and until then a new launch would join them.
+        wait_until(lambda: not any(map(is_running, pids)), "the workers to end")
+        wait_until(lambda: not is_live(controller.status("default")), "their streams to close")
         finish.touch()
         with Command(*command) as again:
             assert again.wait() == 0

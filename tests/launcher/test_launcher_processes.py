@@ -10,7 +10,7 @@ import sys
 import textwrap
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.commands import Command, assert_refused, is_running, wait_until
 from support.services import free_port
@@ -122,6 +122,7 @@ def test_output_is_prefixed_and_otherwise_untouched(script):
     assert b"[0] trouble\n" in run.stderr
 
 
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(st.lists(st.sampled_from([b"a", b"b" * 7, b"\r", b"\n"])).map(b"".join)))
 def test_lines_do_not_depend_on_how_reads_split_them(chunks):
     with pytest.MonkeyPatch.context() as patch:
@@ -185,7 +186,7 @@ def test_a_dead_workers_descendants_are_gone_before_its_replacement_starts(scrip
         os.kill(worker, signal.SIGKILL)
         run.expect(r"\] pid (\d+)", count=4)
         assert not any(map(is_running, pids))
-        assert f"worker 0 (pid {worker}) was killed by SIGKILL" in run.output
+        run.expect(rf"worker 0 \(pid {worker}\) was killed by SIGKILL")
 
 
 @pytest.mark.parametrize(("grace", "signals"), [(0.5, 1), (600, 2)])
