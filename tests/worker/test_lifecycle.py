@@ -75,6 +75,7 @@ def test_init_can_be_aborted_and_leaves_no_trace(job, controller):
     worker.tell()
     with pytest.raises(ec.Revoked, match="aborted"):
         worker.result()
+    until(lambda: not controller.status(job.name).members)  # Abort waits for no controller.
     assert job.run(2, check_sum) == [(1, 0, 2), (1, 1, 2)]
 
 
@@ -100,8 +101,10 @@ def test_an_unreachable_controller_is_named(job):
         job.start(check_sum, size=1, controller=address, connect_timeout=5).result()
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
+        # With an address of its own, the worker looks up no route, which has the same timeout.
+        settings = {"controller": address, "connect_timeout": 0.3, "address": "127.0.0.1"}
         with pytest.raises(ec.Timeout, match="does not answer"):
-            job.start(check_sum, size=1, controller=address, connect_timeout=0.3).result()
+            job.start(check_sum, size=1, **settings).result()
 
 
 def test_the_first_controller_that_answers_is_used(job, controller):
@@ -141,7 +144,8 @@ def notice_death(comm):
         die()
     tell()
     error = until(comm.async_error)
-    assert comm.async_error() is error and comm.status == "revoked"
+    until(lambda: comm.status == "revoked")  # It follows once the peers have been told.
+    assert comm.async_error() is error
     comm.shrink()
     assert comm.async_error() is None and comm.status == "ready"
     return error, check_sum(comm)
@@ -458,7 +462,8 @@ def finish_behind_the_dead(comm):
         die()
     before = bytes_sent(comm)
     work = comm.all_reduce(np.ones(500), blocking=False)
-    until(lambda: bytes_sent(comm) >= before + 4000, "its data to leave")
+    until(lambda: bytes_sent(comm) >= before + 4000, "its data to be queued")
+    comm._worker.group._caller.probe()  # Waits out the engine's pass, which also sends the data.
     tell()
     until(comm.async_error)
     return work.wait().min()
