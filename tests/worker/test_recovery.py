@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 from integer_training import dies, finish, freezes, reach, train
 from support.services import ControllerProcess, Etcd
@@ -24,6 +25,10 @@ def reasons(controller, job):
     return [departure.reason for departure in controller.status(job.name).record.departures]
 
 
+def states(controller, job):
+    return [member.state for member in controller.status(job.name).members]
+
+
 @pytest.mark.parametrize("phase", ["before", "after", "applied"])
 def test_rank_0_is_killed(job, transport, phase):
     first = job.start(train, 12, {(1, 5, phase): dies}, size=3, transports=transport)
@@ -37,8 +42,13 @@ def test_rank_0_is_killed(job, transport, phase):
         assert [(len(c.lost), c.joined) for c in outcome.changes] == [(1, ())]
 
 
+def dies_with_another(comm):
+    meet(2)  # Or the slower one may recover first, and never get here.
+    die()
+
+
 def test_two_are_killed_at_once(job, transport):
-    faults = [None, {(1, 4, "before"): dies}, None, {(1, 4, "before"): dies}]
+    faults = [None, {(1, 4, "before"): dies_with_another}] * 2
     workers = [job.start(train, 12, fault, size=4, transports=transport) for fault in faults]
     outcomes = finish(workers[::2], stop=False)
     assert [(o.rank, o.size, o.steps) for o in outcomes] == [(0, 2, 12), (1, 2, 12)]
@@ -169,8 +179,7 @@ def test_a_spare_waits_and_steps_in(job, controller):
     reach(workers[0], 2)
     for _ in range(2):
         spare = job.start(train)
-        waiting = pb.MemberStatus.WAITING
-        until(lambda s=waiting: s in [m.state for m in controller.status(job.name).members])
+        until(lambda: pb.MemberStatus.WAITING in states(controller, job))
         time.sleep(0.3)
         assert len(controller.status(job.name).record.members) == 2
         workers.pop(0).kill()
@@ -189,15 +198,18 @@ def test_below_min_size_the_job_waits_for_a_joiner(job):
     assert outcomes[1].applied == list(range(3, 8))
 
 
-def test_many_replacements_take_few_generations(plain_job):
+def test_many_replacements_take_few_generations(plain_job, plain_controller):
     workers = plain_job.start_all(8, train)
     reach(workers[0], 8)
-    for number in (signal.SIGSTOP, signal.SIGKILL):  # None takes part in another's recovery.
-        for worker in workers[2:]:
-            worker.signal(number)
-    workers[2:] = [plain_job.start(train) for _ in range(6)]
-    reach(workers[-1], 8)
-    assert finish(workers)[0].generation <= 6
+    # Frozen, they admit no early joiner, and none takes part in another's recovery.
+    for worker in workers[2:]:
+        worker.freeze()
+    joiners = [plain_job.start(train) for _ in range(6)]
+    until(lambda: states(plain_controller, plain_job).count(pb.MemberStatus.WAITING) == 6)
+    for worker in workers[2:]:
+        worker.signal(signal.SIGKILL)
+    reach(joiners[-1], 8)
+    assert finish(workers[:2] + joiners)[0].generation == 3
 
 
 def test_a_leaver_costs_no_step(job, controller):
@@ -255,14 +267,18 @@ def test_a_rank_that_hangs_is_removed_after_the_progress_timeout(job, controller
     assert pb.Departure.STALLED in reasons(controller, job)
 
 
+def train_in_one_process_group(comm):
+    os.setpgid(0, 0)
+    os.setpgid(0, comm.broadcast(np.array([os.getpid()]))[0])
+    return train(comm)
+
+
 def test_when_all_freeze_at_once_nobody_is_removed(wary_job):
-    workers = wary_job.start_all(3, train)
+    workers = wary_job.start_all(3, train_in_one_process_group)
     reach(workers[0], 3)
-    for worker in workers:
-        worker.freeze()
+    os.killpg(workers[0].pid, signal.SIGSTOP)  # One that froze before the others would be removed.
     time.sleep(3.5)
-    for worker in workers:
-        worker.thaw()
+    os.killpg(workers[0].pid, signal.SIGCONT)
     time.sleep(1)
     assert [o.generation for o in finish(workers)] == [1, 1, 1]
 
@@ -310,4 +326,6 @@ def test_after_everybody_was_killed_the_name_starts_a_new_run(wary_job, wary_con
         worker.freeze()
     for worker in workers:
         worker.kill()
+    # A worker that comes while a member still seems connected is a joiner of the old run.
+    until(lambda: set(states(wary_controller, wary_job)) == {pb.MemberStatus.SILENT})
     assert finish(wary_job.start_all(2, train, 3), stop=False)[0].applied == [0, 1, 2]
