@@ -1,10 +1,8 @@
 """Ranks that make different calls get MismatchError, never a hang or a result."""
 
-import time
-
 import numpy as np
 import pytest
-from support.workers import PATIENCE, meet, results
+from support.workers import PATIENCE, hear, meet, results
 
 import elastic_comm as ec
 from elastic_comm import generation
@@ -37,9 +35,13 @@ ODD_CALLS = {
 }
 
 
-def each_odd_call(comm):
-    # The error waits only briefly for a late rank's call, and here none may be missing.
+def await_every_call():
+    """The error otherwise waits only briefly for a late rank's call, and then leaves it out."""
     generation.MISMATCH_GATHER_SECONDS = PATIENCE
+
+
+def each_odd_call(comm):
+    await_every_call()
     messages = []
     for odd, _ in ODD_CALLS.values():
         meet(3)
@@ -88,6 +90,7 @@ def test_no_rank_returns_from_a_mismatched_call(plain_job, algo):
 
 
 def send_other_length(comm, sent, expected):
+    await_every_call()
     with pytest.raises(ec.MismatchError) as caught:
         comm.recv(ones(expected), 0) if comm.rank else comm.send(ones(sent), 1)
         comm.barrier()
@@ -101,8 +104,11 @@ def test_send_and_recv_must_agree(plain_job, sent, expected):
 
 
 def skip_in_step(comm):
+    await_every_call()
     for step in comm.steps(5):
         with step:
+            if step.index == 2:
+                meet(3)
             if (comm.rank, step.index) != (1, 2):
                 comm.all_reduce(ones())
         assert step.committed and step.index < 2
@@ -115,13 +121,17 @@ def test_a_step_does_not_swallow_a_mismatch(plain_job):
 
 
 def arrive_late(comm):
-    comm.barrier()
-    time.sleep(1.5 * (comm.rank == 2))
+    meet(3)
+    if comm.rank == 2:
+        hear()
     with pytest.raises(ec.MismatchError) as caught:
         comm.all_reduce(ones(comm.rank + 1))
     return str(caught.value)
 
 
 def test_a_rank_that_arrives_late_gets_the_mismatch_too(plain_job):
-    for message in results(plain_job.start_all(3, arrive_late)):
+    *early, late = plain_job.start_all(3, arrive_late)
+    messages = results(early)
+    late.tell()
+    for message in [*messages, late.result()]:
         assert "float32[1]" in message and "float32[2]" in message
