@@ -61,12 +61,16 @@ def many_communicators():
         del comm
         if attempt == 1:
             before = until(settled)
-    return before, until(settled)
+
+    def is_back():
+        return (after := settled()) and after[0] <= before[0] + 2 and after[1] <= before[1] + 2
+
+    # gRPC closes its sockets in the background, so they may outlast the mappings.
+    until(is_back, f"about {before} descriptors and threads")
 
 
 def test_closed_communicators_leak_nothing(plain_job):
-    for before, after in plain_job.run(2, many_communicators, init=False):
-        assert after[0] <= before[0] + 2 and after[1] <= before[1] + 2
+    plain_job.run(2, many_communicators, init=False)
 
 
 def train_in(folder):
