@@ -26,7 +26,7 @@ OR_NONE_SELECTED = $(if $(ARGS),|| [ $$? = 5 ])
 # The package, and the named extras of pyproject.toml.
 with = $(VENV)/.package $(addprefix $(VENV)/.extra-,$(1))
 
-.PHONY: help install demo demo-gpu test test-slow test-soak test-gpu simulate soak sanitize sanitize-gpu fuzz bench lint format kernels stubs check-stubs clean
+.PHONY: help install demo demo-gpu test test-slow test-soak test-stalls test-gpu simulate soak sanitize sanitize-gpu fuzz bench lint format kernels stubs check-stubs clean
 .NOTPARALLEL:
 .DELETE_ON_ERROR:
 
@@ -50,6 +50,11 @@ test-slow: $(call with,test torch) ## Run the slow tests
 
 test-soak: $(call with,test torch) ## Run the tests that are too long for CI
 	$(BIN)/pytest -m soak $(ARGS)
+
+test-stalls: $(call with,test torch) ## Run the tests while workers stall at random, to find races
+	mkdir -p build
+	$(CXX) -std=c++17 -O1 -U_FORTIFY_SOURCE -shared -fPIC -o build/stalls.so tests/stalls/stalls.cpp -ldl
+	LD_PRELOAD=$(abspath build/stalls.so) $(BIN)/pytest -n $(JOBS) --dist loadfile -m "not slow and not soak" $(ARGS)
 
 test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail without a GPU
 	REQUIRE_GPU=1 $(BIN)/pytest -n 4 --dist worksteal -m "gpu and not (gpu_alone or gpu_sanitizer or soak)" $(ARGS) $(OR_NONE_SELECTED)
