@@ -1,18 +1,20 @@
 """The schedules of GPU calls across hosts and the engine's part in them, without a GPU."""
 
+import asyncio
+import contextlib
 import itertools
 import os
 import socket
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import psutil
 import pytest
 from host_stream import HostStream
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, meet, results
+from support.workers import PATIENCE, PATIENT, Job, meet, results, until
 
 import elastic_comm as ec
 from elastic_comm.across.legs import Islands
@@ -27,23 +29,12 @@ from collective_cases import COLLECTIVES, Case, run_case
 BOX_BYTES = 32 << 10
 
 
-@pytest.fixture(scope="module")
-def controller():
-    with ControllerProcess("--heartbeat-timeout", PATIENT["heartbeat_timeout"]) as process:
-        yield process
-
-
-@pytest.fixture
-def job(controller):
-    with Job(controller.address, **PATIENT) as workers:
-        yield workers
-
-
 def on_host(host, function, *arguments):
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
         mock.patch("elastic_comm.across.schedules._STRAND_BYTES_MIN", 4 << 10),
         mock.patch("elastic_comm.across.schedules._HALVED_BYTES_MIN", BOX_BYTES),
+        mock.patch("elastic_comm.generation.MISMATCH_GATHER_SECONDS", PATIENCE),
         ec.init() as comm,
     ):
         return function(comm, *arguments)
@@ -70,8 +61,8 @@ def every_collective(comm):
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aaabb", "abccc"])
-def test_every_collective_on_hosts_of_any_size(job, hosts):
-    run(job, hosts, every_collective)
+def test_every_collective_on_hosts_of_any_size(plain_job, hosts):
+    run(plain_job, hosts, every_collective)
 
 
 def count_bytes(comm, nbytes):
@@ -88,33 +79,40 @@ def count_bytes(comm, nbytes):
     return sent
 
 
-def test_only_the_least_possible_crosses_and_on_all_rails(job):
+def test_only_the_least_possible_crosses_and_on_all_rails(plain_job):
     nbytes = 320 << 10
-    sent = run(job, "aaabb", count_bytes, nbytes)
+    sent = run(plain_job, "aaabb", count_bytes, nbytes)
     totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
     assert totals == {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "broadcast": 1}
     assert [each["all_reduce"] * 2 / nbytes for each in sent] == [1, 1, 0, 1, 1]
 
 
-def one_fails(comm, last_round):
+def one_fails(comm, last_round, remote_succeeds):
     """Rank 0's kernels fail before it hands over that round, so what it has is garbage."""
     stream, x = HostStream(comm, BOX_BYTES), np.ones(BOX_BYTES, np.int32)
     stream.comm.all_reduce(x)
     meet(comm.size)
     if comm.rank == 0:
         stream.on_step = lambda step: step == Hand(last_round) and setattr(stream.fault, "value", 1)
+    # A remote rank that is to succeed ends the call itself, since a timeout could come first.
+    times_out = comm.rank == 0 and not remote_succeeds
+    error = ec.Revoked if remote_succeeds else ec.Timeout
     try:
-        stream.comm.all_reduce(x, timeout=0.5 if comm.rank == 0 else None)
-    except ec.Timeout:
+        stream.comm.all_reduce(x, timeout=0.5 if times_out else None)
+    except error:
         return False
+    else:
+        time.sleep(0.5)  # For the others to succeed wrongly.
+        comm.revoke()
     finally:
         meet(comm.size)
     return True
 
 
 @pytest.mark.parametrize(("last_round", "remote_succeeds"), [(3, False), (4, True)])
-def test_nobody_succeeds_on_the_data_of_a_failed_kernel(job, last_round, remote_succeeds):
-    assert run(job, "aab", one_fails, last_round) == [False, False, remote_succeeds]
+def test_nobody_succeeds_on_the_data_of_a_failed_kernel(plain_job, last_round, remote_succeeds):
+    succeeded = run(plain_job, "aab", one_fails, last_round, remote_succeeds)
+    assert succeeded == [False, False, remote_succeeds]
 
 
 def one_deviates(comm, deviant):
@@ -129,8 +127,8 @@ def one_deviates(comm, deviant):
     meet(comm.size)
 
 
-def test_a_rank_that_only_its_island_hears_from_is_a_mismatch_for_all(job):
-    run(job, "aab", one_deviates, 1)
+def test_a_rank_that_only_its_island_hears_from_is_a_mismatch_for_all(plain_job):
+    run(plain_job, "aab", one_deviates, 1)
 
 
 @pytest.mark.parametrize("collective", [Collective.ALL_GATHER, Collective.REDUCE_SCATTER])
@@ -146,14 +144,27 @@ def test_a_large_cluster_keeps_to_its_rails_and_takes_few_copies(collective):
     assert sum(isinstance(step, Copy) for step in written.steps) <= 12 * written.rounds
 
 
-def connections():
-    return {each.fd for each in psutil.Process().net_connections("tcp") if each.raddr}
+def connections(comm):
+    """The descriptor of each TCP connection to a peer, by its two addresses."""
+    agent, found = comm._worker.agent, {}
+    # The engine uses a connection before the handshake has closed its own descriptor for it.
+    until(lambda: not agent.links._tasks, "handshakes and probes to end")
+    agent.call(asyncio.sleep(0)).result()
+    controllers_port = int(agent.config.controller.rpartition(":")[2])
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            if os.readlink(descriptor).startswith("socket:"):
+                with socket.socket(fileno=os.dup(int(descriptor.name))) as each:
+                    if each.family != socket.AF_UNIX and each.getpeername()[1] != controllers_port:
+                        found[each.getsockname(), each.getpeername()] = int(descriptor.name)
+    return found
 
 
 def revoked_midway(comm):
     stream, case = HostStream(comm, 64 * BOX_BYTES), Case("all_reduce", np.dtype("i4"), 3 << 19)
     run_case(stream.comm, case)
-    before = connections()
+    before = connections(comm)
+    assert before
     for turn in (1, 2):
         meet(comm.size)
         if comm.rank == turn % 2:
@@ -164,23 +175,24 @@ def revoked_midway(comm):
         stream.move_to(comm)
         stream.on_step = lambda step: None
         run_case(stream.comm, case)
-    assert connections() == before
+    assert connections(comm) == before
     meet(comm.size)
 
 
-def test_strands_outlive_a_generation_that_ends_in_the_middle_of_their_frames(job):
-    run(job, "ab", revoked_midway)
+def test_strands_outlive_a_generation_that_ends_in_the_middle_of_their_frames(plain_job):
+    run(plain_job, "ab", revoked_midway)
 
 
 def loses_a_strand(comm):
     stream, case = HostStream(comm, BOX_BYTES), Case("all_reduce", np.dtype("i4"), BOX_BYTES)
     comm.barrier()
-    before = connections()
+    before = connections(comm)
     meet(comm.size)
     run_case(stream.comm, case)
     meet(comm.size)
     if comm.rank == 0:
-        with socket.socket(fileno=os.dup(max(connections() - before))) as strand:
+        strands = [each for ends, each in connections(comm).items() if ends not in before]
+        with socket.socket(fileno=os.dup(max(strands))) as strand:
             strand.shutdown(socket.SHUT_RDWR)
     with pytest.raises(ec.PeerLost, match="link"):
         run_case(stream.comm, case)
@@ -199,6 +211,6 @@ def test_a_strand_that_closes_is_a_broken_link_and_costs_no_member():
         assert run(job, "ab", loses_a_strand) == [2, 2]
 
 
-def test_gpudirect_cannot_be_required_without_rdma(job):
+def test_gpudirect_cannot_be_required_without_rdma(plain_job):
     with pytest.raises(ec.ConfigError, match="GPUDirect is required, but rdma is not among"):
-        job.start(print, size=1, gpudirect="require", transports="tcp").result()
+        plain_job.start(print, size=1, gpudirect="require", transports="tcp").result()
