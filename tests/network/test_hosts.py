@@ -15,7 +15,7 @@ import pytest
 from support.commands import Command
 from support.hosts import SWITCH_IPV4, SWITCH_IPV6, Cluster, enter, on
 from support.services import ControllerProcess
-from support.workers import Job, hear, results, tell, until
+from support.workers import PATIENT, Job, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
@@ -42,6 +42,11 @@ class Site:
         settings.setdefault("host", host.name)
         return self.job.start(through, host.path, function, *arguments, init=False, **settings)
 
+    @contextlib.contextmanager
+    def with_a_job(self, **settings):
+        with Job(f"{SWITCH_IPV4}:{self.port}", **settings) as self.job:
+            yield self
+
     def record(self):
         with self._switch.entered():
             command = [sys.executable, "-c", _PRINT_RECORD, self.port, self.job.name]
@@ -58,21 +63,34 @@ sys.stdout.buffer.write(reply.jobs[0].record.SerializeToString())
 """
 
 
-@pytest.fixture(scope="module")
-def shared_site():
+@contextlib.contextmanager
+def new_site(heartbeat_timeout):
     with Cluster() as cluster, contextlib.ExitStack() as stack:
-        controller = ControllerProcess("--insecure", "--heartbeat-timeout", HEARTBEAT_TIMEOUT)
+        controller = ControllerProcess("--insecure", "--heartbeat-timeout", heartbeat_timeout)
         controller.address = "[::]:0"
         with cluster.switch.entered():
             stack.enter_context(controller)
         yield Site(cluster, controller)
 
 
+@pytest.fixture(scope="module")
+def shared_site():
+    with new_site(PATIENT["heartbeat_timeout"]) as site:
+        yield site
+
+
 @pytest.fixture
 def site(shared_site):
-    address = f"{SWITCH_IPV4}:{shared_site.port}"
-    with Job(address, heartbeat_timeout=HEARTBEAT_TIMEOUT) as shared_site.job:
+    with shared_site.with_a_job(**PATIENT):
         yield shared_site
+
+
+@pytest.fixture
+def wary_site():
+    """For tests in which silence has to be noticed."""
+    settings = PATIENT | {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
+    with new_site(HEARTBEAT_TIMEOUT) as site, site.with_a_job(**settings):
+        yield site
 
 
 def every_collective(comm):
@@ -244,9 +262,9 @@ def test_a_death_on_another_host_is_noticed_by_idle_ranks(site):
     assert "rank 1" in (error := survivor.result()) and hosts[1].name in error
 
 
-def test_a_host_whose_cable_is_pulled_is_removed_and_rejoins(site):
-    hosts = [site.add_host() for _ in range(3)]
-    workers = site.start(hosts, train)
+def test_a_host_whose_cable_is_pulled_is_removed_and_rejoins(wary_site):
+    hosts = [wary_site.add_host() for _ in range(3)]
+    workers = wary_site.start(hosts, train)
     reach(workers[1], 3)
     hosts[0].run("ip link set eth0 down")
     reach(workers[1], 2)
@@ -255,13 +273,13 @@ def test_a_host_whose_cable_is_pulled_is_removed_and_rejoins(site):
     assert [outcome.rank for outcome in finish(workers)] == [2, 0, 1]
 
 
-def test_a_link_that_works_one_way_costs_one_end_once(site):
-    hosts = [site.add_host() for _ in range(3)]
-    workers = site.start(hosts, train)
+def test_a_link_that_works_one_way_costs_one_end_once(wary_site):
+    hosts = [wary_site.add_host() for _ in range(3)]
+    workers = wary_site.start(hosts, train)
     reach(workers[0], 3)
     hosts[1].run(f"ip route add blackhole {hosts[2].ipv4}")
     reach(workers[0], 2)
-    record = site.record()
+    record = wary_site.record()
     [departure] = record.departures
     assert departure.reason == pb.Departure.UNREACHABLE
     gone = [host.name for host in hosts].index(departure.member.host)
