@@ -11,9 +11,11 @@ import pytest
 from support.commands import Command
 from support.hosts import SWITCH_IPV4, Cluster, enter
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, hear, results, tell
+from support.workers import PATIENT, Job, hear, heard, results, tell
 
 SHAPED_MBITS = 100
+# For ranks whose link cannot come up, so that they give up on it soon.
+HASTY = PATIENT | {"heartbeat_timeout": 1}
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +33,7 @@ def cluster():
 
 @pytest.fixture
 def job(cluster):
-    with Job(cluster.controller, heartbeat_timeout=1) as job:
+    with Job(cluster.controller, **PATIENT) as job:
         yield job
 
 
@@ -105,8 +107,7 @@ def test_a_pair_that_is_far_slower_than_the_rest_is_named(cluster, job):
     slow = cluster.hosts[1]
     shape = f"tc qdisc add dev eth0 root tbf rate {SHAPED_MBITS}mbit burst 64kb latency 50ms"
     with changed(slow, shape, "tc qdisc del dev eth0 root"):
-        how = {"prepare": with_steady_rates, **PATIENT}
-        ranks = results([start(job, host, 3, **how) for host in cluster.hosts])
+        ranks = results([start(job, host, 3, prepare=with_steady_rates) for host in cluster.hosts])
     assert sorted((status, bool(findings)) for status, findings in ranks) == [
         (0, 0),
         (0, 0),
@@ -142,12 +143,29 @@ def with_another_release():
     agent.__version__ = "99.0"
 
 
+def timing_out_only_once_told():
+    """Tells the test when the controller has counted this rank."""
+    from elastic_comm.worker import Worker
+
+    check, counted = Worker._check_init, []
+
+    def check_init(worker):
+        if worker.agent.lifecycle.view.record.spec.size and not counted:
+            counted.append(True)
+            tell()
+        if heard():
+            check(worker)
+
+    Worker._check_init = check_init
+
+
 def test_another_release_is_named_and_the_rest_say_who_came(cluster, job):
     one, other = cluster.hosts[:2]
-    wait = ("--timeout", 2)
-    ranks = results(
-        [start(job, one, 2, *wait), start(job, other, 2, *wait, prepare=with_another_release)]
-    )
+    first = start(job, one, 2, "--timeout", 0.5, prepare=timing_out_only_once_told)
+    first.hear()
+    ranks = [start(job, other, 2, prepare=with_another_release).result()]
+    first.tell()
+    ranks.append(first.result())
     assert [status for status, _ in ranks] == [1, 1]
     [refused], [waited] = said(ranks, "problem", "versions"), said(ranks, "problem", "job")
     assert "version=99.0" in refused["text"] and "1 of 2 members have arrived" in waited["text"]
@@ -159,8 +177,8 @@ def test_a_firewall_is_found_from_both_sides_of_the_rank_order(cluster):
     rule = "ipproto tcp sport 7500-7600 blackhole"
     with (
         changed(walled, f"ip rule add {rule}", f"ip rule del {rule}"),
-        Job(cluster.controller, heartbeat_timeout=1) as first,
-        Job(cluster.controller, heartbeat_timeout=1) as second,
+        Job(cluster.controller, **PATIENT) as first,
+        Job(cluster.controller, **HASTY) as second,
     ):
         jobs = [
             [
@@ -181,7 +199,8 @@ def test_an_interface_that_other_hosts_cannot_reach(cluster, job):
     wrong, other = cluster.hosts[:2]
     with changed(wrong, "ip link add storage up type bridge", "ip link del storage"):
         wrong.run("ip address add 198.51.100.1/24 dev storage")
-        ranks = results([start(job, wrong, 2, interface="storage"), start(job, other, 2)])
+        workers = start(job, wrong, 2, interface="storage", **HASTY), start(job, other, 2, **HASTY)
+        ranks = results(workers)
     [unreached] = said(ranks, "problem", "reach")
     assert unreached["text"].startswith("host1 at 198.51.100.1:")
     assert unreached["text"].endswith("has no route from here")
