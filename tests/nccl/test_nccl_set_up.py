@@ -6,10 +6,10 @@ import sys
 import numpy as np
 import pytest
 from support.services import ControllerProcess
-from support.workers import Job, hear, tell
+from support.workers import PATIENCE, PATIENT, Job, hear, meet, tell
 
 import elastic_comm as ec
-from elastic_comm import prepare
+from elastic_comm import generation, prepare
 from elastic_comm.calls import Collective
 from elastic_comm.doctor.nccl import check_nccl, loaded_version
 from elastic_comm.nccl import library
@@ -135,7 +135,10 @@ def test_groups_that_nccl_cannot_serve_are_refused(monkeypatch):
 
 
 def compare(comm):
+    generation.MISMATCH_GATHER_SECONDS = PATIENCE  # It would not wait for a rank that is late.
+
     def outcome(call):
+        meet(comm.size)
         group = comm._usable_group()
         try:
             for operation, _ in Checks(group).compare(group, call, 10):
@@ -157,7 +160,7 @@ def compare(comm):
 
 
 def test_the_hosts_find_calls_that_differ(controller):
-    with Job(controller.address, heartbeat_timeout=20) as job:
+    with Job(controller.address, **PATIENT) as job:
         for *alike, roots, counts in job.run(3, compare):
             assert alike == [None, None]
             assert "root=0, on the GPU" in roots and "root=1, on the GPU" in roots
@@ -174,7 +177,7 @@ def join_without_a_gpu():
 
 
 def test_a_worker_that_differs_in_the_setting_is_refused(controller):
-    with Job(controller.address, size=1, heartbeat_timeout=20) as job:
+    with Job(controller.address, size=1, **PATIENT) as job:
         job.start(join_without_a_gpu, init=False, transports="shm").hear()
         with pytest.raises(ec.ConfigError, match="nccl transport"):
             job.start(join_without_a_gpu, init=False, transports="shm,nccl").result()
