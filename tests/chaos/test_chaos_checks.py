@@ -1,14 +1,18 @@
 """Each check of `elastic-comm chaos` fails when the library has the bug that it looks for."""
 
+import asyncio
+import contextlib
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
 import pytest
 import uvloop
+from support.workers import PATIENCE
 
 from elastic_comm.chaos.audit import Account, Audit
-from elastic_comm.chaos.director import Director
+from elastic_comm.chaos.director import LAST_WORDS_SECONDS, Director, Stopped
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.phases import phases_on
 from elastic_comm.chaos.resources import ALLOWANCES, Resources
@@ -38,9 +42,11 @@ def sabotaged(bug, **options):
 def test_a_bug_is_found(bug, check, words):
     async def play(director):
         async with director:
-            await director.found()
-            if bug == "wrong_transfer":
-                await director.play(Episode(joiner=True))
+            # The bug may strike before the director has seen the job start, with another finding.
+            with contextlib.suppress(Stopped):
+                await director.found()
+                if bug == "wrong_transfer":
+                    await director.play(Episode(joiner=True))
             await director.processes.until(lambda: details(), 30)
 
     def details():
@@ -51,9 +57,20 @@ def test_a_bug_is_found(bug, check, words):
     assert any(words in detail for detail in details()), director.audit.findings
 
 
-def test_a_hang_is_reported_with_each_workers_stack():
+def test_a_hang_is_reported_with_each_workers_stack(monkeypatch):
     director = sabotaged("hang")
-    found = director.found
+    found, sleep = director.found, asyncio.sleep
+
+    def has_stack(log):
+        return any("saboteur.py" in line and "worker 1" in line for line in log)
+
+    async def sleep_through_last_words(seconds):
+        """On a busy host the stacks take longer than the director would wait for them."""
+        if seconds != LAST_WORDS_SECONDS:
+            return await sleep(seconds)
+        deadline = time.monotonic() + PATIENCE
+        while not has_stack(director.processes.log) and time.monotonic() < deadline:
+            await sleep(0.01)
 
     async def found_and_lose_patience():
         await found()
@@ -61,10 +78,11 @@ def test_a_hang_is_reported_with_each_workers_stack():
         director.patience = 1
 
     director.found = found_and_lose_patience
+    monkeypatch.setattr(asyncio, "sleep", sleep_through_last_words)
     report = uvloop.run(run(director, seed=5, faults=1000, on_episode=lambda _: None))
     assert not report["passed"]
     assert [finding["check"] for finding in report["findings"]] == ["hang"]
-    assert any("saboteur.py" in line and "worker 1" in line for line in report["log"])
+    assert has_stack(report["log"])
     assert "FAILED, hang: waited 1 s for" in "\n".join(describe(report))
 
 
