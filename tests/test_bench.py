@@ -75,7 +75,8 @@ def test_every_type_and_reduction_on_symmetric_memory_with_a_forced_algorithm():
 
 
 def test_the_table_and_the_plot(tmp_path):
-    pytest.importorskip("matplotlib", reason="pip install 'elastic-comm[plot]'")
+    # It builds the font cache, which the command would announce if that took long.
+    pytest.importorskip("matplotlib.font_manager", reason="pip install 'elastic-comm[plot]'")
     plot = tmp_path / "a plot.svg"
     sweep = ("-b", "1K", "-e", "3K", "-i", "1K", "-d", "half", "-o", "max", "--seconds", 0.01)
     with Command("bench", "-n", 2, *sweep, "--plot", plot) as command:
