@@ -47,12 +47,15 @@ void Driver::start() { work_.notify_one(); }
 bool Driver::wait(const Operation& operation, Clock::time_point until) {
   auto ended = [&] { return operation.state != Operation::kPending; };
   std::unique_lock lock(mutex_);
-  if (driving_) {
-    ++waiters_;
-    turn_.wait_until(lock, until, [&] { return ended() || !driving_; });
-    --waiters_;
-  }
-  if (!ended() && !driving_) drive_unlocked(lock, &operation, until);
+  // An interlude takes the turn away, which must not cut the wait short.
+  do {
+    if (driving_ || wanted_) {
+      ++waiters_;
+      turn_.wait_until(lock, until, [&] { return ended() || !(driving_ || wanted_); });
+      --waiters_;
+    }
+    if (!ended() && !driving_) drive_unlocked(lock, &operation, until);
+  } while (!ended() && Clock::now() < until);
   return ended();
 }
 

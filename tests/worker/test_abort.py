@@ -3,6 +3,7 @@
 import resource
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -69,7 +70,7 @@ def abort_pending_work(comm, order, from_a_thread):
 
 def failure(work):
     with pytest.raises(ec.CommError) as caught:
-        work.wait()
+        work.wait(0)
     return type(caught.value), str(caught.value)
 
 
@@ -81,6 +82,34 @@ def test_work_on_parent_and_child_fails_once_and_stays_so(job, order, from_a_thr
     assert leaver.exit_code() == 0
     aborter.tell()
     assert ["aborted" in words for words in aborter.result()] == [True] * 4
+
+
+def wait_through_interludes(comm):
+    if comm.rank == 1:
+        return hear()
+    work, group, ended = comm.all_reduce(np.ones(8), blocking=False), comm._worker.group, []
+
+    def interrupt():
+        while not ended:
+            group._caller.probe()
+            time.sleep(0.001)
+
+    (interrupter := threading.Thread(target=interrupt)).start()
+    waits = []
+    for _ in range(5):
+        start = time.monotonic()
+        assert not work.operation.wait(0.05)
+        waits.append(time.monotonic() - start)
+    ended.append(True)
+    interrupter.join()
+    comm.abort()
+    return min(waits)
+
+
+def test_a_wait_lasts_though_other_threads_use_the_engine(job):
+    """`abort` waits once for each call, while the control thread winds the generation up."""
+    waiter, _ = job.start_all(2, wait_through_interludes)
+    assert waiter.result() >= 0.049
 
 
 def init_without_memory():
