@@ -93,7 +93,9 @@ class Communicator(Collectives):
             return Status.INITIALIZING
         if group is None or not worker.lifecycle.holder:
             return Status.JOINING
-        return Status.REVOKED if group.generation.native.stopped else Status.READY
+        # A fault shows in `async_error` a moment before it stops the generation.
+        revoked = group.generation.native.stopped or group.generation.fault() is not None
+        return Status.REVOKED if revoked else Status.READY
 
     def async_error(self) -> BaseException | None:
         """None, or the first error of this generation. Never blocks."""

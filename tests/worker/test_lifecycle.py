@@ -144,8 +144,7 @@ def notice_death(comm):
         die()
     tell()
     error = until(comm.async_error)
-    until(lambda: comm.status == "revoked")  # It follows once the peers have been told.
-    assert comm.async_error() is error
+    assert comm.async_error() is error and comm.status == "revoked"
     comm.shrink()
     assert comm.async_error() is None and comm.status == "ready"
     return error, check_sum(comm)
