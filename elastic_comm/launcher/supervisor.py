@@ -30,6 +30,8 @@ REPORT_RETRY_SECONDS = 1.0
 FAILURES_KEPT_MAX = 1024
 # For the other ranks of a broken process group to raise, and say which peer they lost.
 LAST_WORDS_SECONDS = 2.0
+# A short grace period must not cost the last lines of workers that have ended.
+DRAIN_SECONDS_MIN = 2.0
 
 
 class Launcher:
@@ -356,7 +358,6 @@ class Launcher:
     async def _drain_output(self) -> None:
         drained = all_done(self._outputs)
         killed = asyncio.ensure_future(self._killed.wait())
-        await asyncio.wait(
-            (drained, killed), timeout=self._grace, return_when=asyncio.FIRST_COMPLETED
-        )
+        seconds = max(self._grace, DRAIN_SECONDS_MIN)
+        await asyncio.wait((drained, killed), timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         killed.cancel()

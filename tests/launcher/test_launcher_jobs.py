@@ -131,7 +131,6 @@ def test_a_failure_after_training_is_no_success(finish, moment):
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_a_freeze_after_training_is_no_success(default_heartbeat, finish, moment):
-    # The grace period also bounds the wait for output, but these workers write no traceback.
     assert_no_success(finish, f"freezes-{moment}-close", "--grace-period", 0.2)
 
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -15,7 +16,9 @@ from hypothesis import strategies as st
 from support.commands import Command, assert_refused, is_running, wait_until
 from support.services import free_port
 
+from elastic_comm.config import Config
 from elastic_comm.launcher import output
+from elastic_comm.launcher.supervisor import Launcher
 
 SPAWN_DESCENDANTS = """
     import os, signal, time
@@ -154,6 +157,19 @@ def test_a_blocked_reader_stalls_no_controller_and_loses_no_line(script, tmp_pat
             lines = [line for line in pipe if line.startswith(b"[0]")]
         assert run.wait() == 0
     assert lines == [b"[0] %d\n" % number for number in range(100_000)]
+
+
+async def test_no_grace_period_is_needed_for_the_last_line():
+    seen = []
+
+    def show_late(worker, stream, lines):
+        time.sleep(0.3)
+        seen.extend(lines)
+
+    command = [sys.executable, "-c", "print('last words')"]
+    async with Launcher(command, Config(), workers=1, on_output=show_late, grace=0) as launcher:
+        await launcher.run()
+    assert seen == [b"last words\n"]
 
 
 def test_closed_output_stops_nobody(script):
