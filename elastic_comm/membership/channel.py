@@ -21,6 +21,7 @@ _OPTIONS: Options = (
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 200),
 )
+_SIGNS_OF_CLOSING = ("socket closed", "reset by peer", "broken pipe", "end of tcp", "alert")
 
 
 class Target(NamedTuple):
@@ -42,7 +43,7 @@ def explain_failure(config: Config, details: str) -> str | None:
         return "its certificate is for another name; see tls_server_name"
     if "wrong_version_number" in words:
         return "it does not speak TLS"
-    if any(sign in words for sign in ("socket closed", "reset by peer", "end of tcp", "alert")):
+    if any(sign in words for sign in _SIGNS_OF_CLOSING):
         if not uses_tls(config):
             return "it closed the connection; if it uses TLS, set tls_ca"
         return "it closed the connection; it may want a tls_cert that its own tls_ca signed"
