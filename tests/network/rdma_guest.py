@@ -18,7 +18,7 @@ import pytest
 from host_stream import HostStream, PretendedGpuMemory
 from support import workers as harness
 from support.services import ControllerProcess
-from support.workers import Job, die, hear, heard, results, tell, until
+from support.workers import Job, die, hear, heard, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.across.steps import DEPTH
@@ -207,6 +207,7 @@ def goes_on_after_a_write_is_cut_short(comm):
     tell()
     hear()
     work = comm.all_reduce(x, blocking=False)
+    meet(comm.size)
     time.sleep(0.5)
     comm.revoke()
     with pytest.raises(ec.Revoked):
@@ -243,6 +244,7 @@ def test_training_goes_through_a_kill_and_a_join(job):
 def dies_in_a_sum(comm):
     x = comm.empty(MIB, np.int32)
     summed(comm, x, 0)
+    meet(comm.size)
     if comm.rank == 2:
         comm.all_reduce(x, blocking=False)
         time.sleep(0.1)
