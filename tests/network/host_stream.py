@@ -21,10 +21,35 @@ from elastic_comm.collectives import Child
 from elastic_comm.host.fabric import GroupFabric
 
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
+PROCESS = ctypes.CDLL(None)
 
 
 def address_of(buffer):
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+class Word:
+    """A counter that the engine shares. The thread sanitizer sees order only in its own atomics."""
+
+    ACQUIRE, RELEASE = 2, 3
+    atomic_load = getattr(PROCESS, "__tsan_atomic64_load", None)
+    atomic_store = getattr(PROCESS, "__tsan_atomic64_store", None)
+
+    def __init__(self, address=None):
+        self._word = ctypes.c_uint64.from_address(address) if address else ctypes.c_uint64()
+        self.address = ctypes.addressof(self._word)
+
+    def load(self):
+        if not self.atomic_load:
+            return self._word.value
+        self.atomic_load.restype = ctypes.c_uint64
+        return self.atomic_load(ctypes.byref(self._word), self.ACQUIRE)
+
+    def store(self, value):
+        if self.atomic_store:
+            self.atomic_store(ctypes.byref(self._word), ctypes.c_uint64(value), self.RELEASE)
+        else:
+            self._word.value = value
 
 
 class PretendedGpuMemory:
@@ -38,7 +63,7 @@ class PretendedGpuMemory:
 
     def hide(self):
         span = ctypes.c_void_p(self.address), ctypes.c_size_t(self.nbytes)
-        assert ctypes.CDLL(None).mprotect(*span, 0) == 0
+        assert PROCESS.mprotect(*span, 0) == 0
 
     def export(self):
         return os.dup(self._file)
@@ -53,13 +78,11 @@ class HostStream:
     def __init__(self, comm, box_bytes):
         self._box_bytes, self._group = box_bytes, comm._usable_group()
         self._boxes = _engine.Boxes(self._group.agent.engine, DEPTH, box_bytes)
-        self._ready, self._done = (
-            ctypes.c_uint64.from_address(self._boxes.address + offset)
-            for offset in (READY_OFFSET, DONE_OFFSET)
-        )
+        self._ready = Word(self._boxes.address + READY_OFFSET)
+        self._done = Word(self._boxes.address + DONE_OFFSET)
         self._work, self._spill = np.zeros((2, 2 * box_bytes), np.uint8)
         self._crossing, self._on_device = None, 0
-        self.fault, self.on_step = ctypes.c_uint64(), lambda step: None
+        self.fault, self.on_step = Word(), lambda step: None
         self.comm = Child(self, self._group)
 
     def use_gpudirect(self, memory=None):
@@ -83,7 +106,7 @@ class HostStream:
             room = Room(self._box_bytes, self._work.nbytes, self._spill.nbytes)
             self._crossing = agree(GroupFabric(group), call.signature, room, lambda island: True)
         schedule, rounds = self._crossing.prepare(Wish.of(call), bool(self._on_device))
-        ticket, fault = self._ready.value + 1, ctypes.addressof(self.fault)
+        ticket, fault = self._ready.load() + 1, self.fault.address
         fed = self._boxes.submit(rounds, call.signature, ticket, fault, False, timeout or 30)
         source, target = (view and as_numpy(view) for view in (call.input, call.output))
         packed = [
@@ -123,7 +146,7 @@ class HostStream:
             elif isinstance(step, Fill):
                 starts |= {Area.OUTBOX: outbox, Area.DEVICE_OUTBOX: self._on_device + offset}
             elif isinstance(step, Hand):
-                self._ready.value = ticket + step.round
+                self._ready.store(ticket + step.round)
             elif isinstance(step, Take):
                 self._await_engine(ticket + step.round)
                 starts[Area.INBOX] = outbox + DEPTH * self._box_bytes * (not schedule.leg.in_place)
@@ -133,6 +156,6 @@ class HostStream:
 
     def _await_engine(self, ticket):
         deadline = time.monotonic() + PATIENCE
-        while self._done.value < ticket:
+        while self._done.load() < ticket:
             assert time.monotonic() < deadline, "the engine never let the stream go"
             time.sleep(1e-4)

@@ -93,7 +93,7 @@ def one_fails(comm, last_round, remote_succeeds):
     stream.comm.all_reduce(x)
     meet(comm.size)
     if comm.rank == 0:
-        stream.on_step = lambda step: step == Hand(last_round) and setattr(stream.fault, "value", 1)
+        stream.on_step = lambda step: step == Hand(last_round) and stream.fault.store(1)
     # A remote rank that is to succeed ends the call itself, since a timeout could come first.
     times_out = comm.rank == 0 and not remote_succeeds
     error = ec.Revoked if remote_succeeds else ec.Timeout
