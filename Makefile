@@ -63,7 +63,7 @@ test-gpu: $(call with,test torch cuda$(CUDA)) ## Run the GPU tests, and fail wit
 simulate: $(call with,test) ## Run 10,000 seeds of the simulation
 	PYTHONPATH=tests $(BIN)/python -m simulation --seeds 10000 --jobs $(JOBS) $(ARGS)
 
-soak: $(call with,test) ## Inject over 1,000 faults into a job on etcd, for about 15 minutes
+soak: $(call with,test) ## Inject over 1,000 faults into a job on etcd, for about 10 minutes
 	$(BIN)/pytest -s -m soak tests/chaos/test_chaos_command.py $(ARGS)
 
 sanitize: $(call with,test sanitize) ## Run the engine's tests under sanitizers
