@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # What a job's token may call, for that job alone. All else takes the controller's token.
 JOB_METHODS = frozenset(
-    {"Controller/Attach", "Controller/ReportExit", "Controller/Status"}
+    {"Controller/Attach", "Controller/Withdraw", "Controller/ReportExit", "Controller/Status"}
     | {"Telemetry/Watch", "Telemetry/Inspect", "Telemetry/Dump"}
 )
 # The only replies in which a run's secret stays.

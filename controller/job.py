@@ -27,6 +27,7 @@ from elastic_comm.controller.checks import (
     is_brief,
     one_line,
 )
+from elastic_comm.controller.dropouts import Dropouts
 from elastic_comm.controller.outbox import take_messages
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.run import Run
@@ -56,6 +57,7 @@ class Job:
         self._heartbeat, self._retention = heartbeat, retention
         self._new_run_id, self._new_secret = new_run_id, new_secret
         self._streams = Streams()
+        self._dropouts = Dropouts()
         self._run: Run | None = None  # Gathering or running.
         self._write: Write | None = None  # In flight.
         self._actions: list[Action] = []
@@ -103,6 +105,7 @@ class Job:
             return
         self._streams.close(worker, Refusal(Code.ABORTED, "a newer stream took this one's place"))
         self._streams.open(worker, stream)
+        self._dropouts.arrived(report.member)
         self._remember(worker)
         self._hear(worker, report, now)
 
@@ -158,6 +161,9 @@ class Job:
         if worker := self._streams.by_number.get(stream):
             self._streams.forget(worker)
             self._lose_stream(worker, now)
+
+    def withdraw(self, request: pb.WithdrawRequest, now: float) -> None:
+        self._dropouts.add(request, now)
 
     def _place(self, worker: Worker, report: pb.Report, now: float) -> None:
         run_id = report.run_id or self._run_listing(worker.id)
@@ -315,8 +321,10 @@ class Job:
 
     def advance(self, now: float) -> list[Action]:
         moment = Moment(now)
+        self._dropouts.watch(self._run, moment)
         if self._run is not None and self._run.abandoned:
             self._run = None
+            self._dropouts.forget()
         if self._run is not None:
             self._run.watch(moment)
         # The write goes first: it takes longest, and the views need not wait for it.
@@ -331,7 +339,7 @@ class Job:
         self._actions = []
         empty = self.stored is None and self._run is None and not self._streams.by_number
         memory = EXIT_MEMORY_S if self._processes else 0.0
-        self.expired = empty and moment.reached(self._attended_at + memory)
+        self.expired = empty and not self._dropouts and moment.reached(self._attended_at + memory)
         self.deadline = moment.next_deadline
         return actions
 

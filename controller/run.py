@@ -63,6 +63,18 @@ class Run:
         return not self._gathering and not self.group.presence.connected
 
     @property
+    def under_way(self) -> bool:
+        """It has begun, and is known to be alive."""
+        return not (self._gathering or self._deserted)
+
+    @property
+    def free_seats(self) -> int:
+        """How many founders it still waits for."""
+        if not self._gathering or self._admitting:
+            return 0
+        return max(self.record.spec.size - len(self.lobby.workers), 0)
+
+    @property
     def abandoned(self) -> bool:
         """Everybody left before it began."""
         return self._gathering and not (self.lobby.workers or self._admitting or self.unstored)
@@ -157,6 +169,11 @@ class Run:
             self.lobby.remove(worker)
             self._local_ranks.free(worker)
             self._note_arrivals(now)
+
+    def refuse_founders(self, refusal: Refusal, now: float) -> None:
+        for worker in list(self.lobby.workers.values()):
+            self.remove(worker, pb.Departure.ABORTED, str(refusal), now)
+            self._streams.close(worker, refusal)
 
     def evict(self, member: str, now: float) -> None:
         job = self.record.job

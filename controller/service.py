@@ -143,6 +143,12 @@ class Service(grpc.GenericRpcHandler):
             if not report.goodbye:
                 outlet.refuse(Refusal(Code.ABORTED, "the reports ended without a goodbye"))
 
+    async def Withdraw(self, request: pb.WithdrawRequest) -> pb.WithdrawReply:
+        driver = self._replica.jobs.get_or_add(request.job)
+        with driver.event() as now:
+            driver.job.withdraw(request, now)
+        return pb.WithdrawReply()
+
     async def ReportExit(self, request: pb.ExitRequest) -> pb.ExitReply:
         check_name("a launch id", request.launch_id)
         if (driver := self._replica.jobs.find(request.job)) is None:

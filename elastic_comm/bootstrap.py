@@ -13,6 +13,7 @@ from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config, ConfigSource
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError
+from elastic_comm.membership.withdrawal import withdraw
 from elastic_comm.worker import Worker
 
 # Held here until they have shut down: a member stays one even if its handle is dropped.
@@ -59,7 +60,11 @@ def join(settings: Config, device: Any = None, blocking: bool = True) -> Communi
                 "ELASTIC_COMM_CONTROLLER, or start the script with `elastic-comm run`"
             )
         settings = replace(settings, size=1)
-    worker = Worker(settings, _gpu_ordinal(device, settings))
+    try:
+        worker = Worker(settings, _gpu_ordinal(device, settings))
+    except Exception as error:
+        withdraw(settings, error)
+        raise
     comm = Communicator(worker)
     _open[comm] = worker
     if settings.leave_on_sigterm:

@@ -308,6 +308,22 @@ class View(_message.Message):
     arrived: int
     def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., local_rank: _Optional[int] = ..., others: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loop: _Optional[int] = ..., change: _Optional[_Union[Change, _Mapping]] = ..., packed_record: _Optional[bytes] = ..., report_seconds: _Optional[float] = ..., arrived: _Optional[int] = ...) -> None: ...
 
+class WithdrawRequest(_message.Message):
+    __slots__ = ("job", "member", "size", "detail")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    job: str
+    member: Member
+    size: int
+    detail: str
+    def __init__(self, job: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., size: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class WithdrawReply(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class ExitRequest(_message.Message):
     __slots__ = ("job", "launch_id", "detail")
     JOB_FIELD_NUMBER: _ClassVar[int]

@@ -39,6 +39,11 @@ class ControllerStub(object):
                 request_serializer=elastic__comm_dot_proto_dot_control__pb2.Report.SerializeToString,
                 response_deserializer=elastic__comm_dot_proto_dot_control__pb2.View.FromString,
                 _registered_method=True)
+        self.Withdraw = channel.unary_unary(
+                '/elastic_comm.v1.Controller/Withdraw',
+                request_serializer=elastic__comm_dot_proto_dot_control__pb2.WithdrawRequest.SerializeToString,
+                response_deserializer=elastic__comm_dot_proto_dot_control__pb2.WithdrawReply.FromString,
+                _registered_method=True)
         self.ReportExit = channel.unary_unary(
                 '/elastic_comm.v1.Controller/ReportExit',
                 request_serializer=elastic__comm_dot_proto_dot_control__pb2.ExitRequest.SerializeToString,
@@ -68,6 +73,13 @@ class ControllerServicer(object):
         """A worker's one stream. It ends with OK once a goodbye is stored, INVALID_ARGUMENT or
         FAILED_PRECONDITION when the worker is refused, and NOT_FOUND when the worker names a run of a
         job that the controller has no record of. After any other status the worker attaches again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Withdraw(self, request, context):
+        """A worker failed before it could attach, so founders need not wait for it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -107,6 +119,11 @@ def add_ControllerServicer_to_server(servicer, server):
                     servicer.Attach,
                     request_deserializer=elastic__comm_dot_proto_dot_control__pb2.Report.FromString,
                     response_serializer=elastic__comm_dot_proto_dot_control__pb2.View.SerializeToString,
+            ),
+            'Withdraw': grpc.unary_unary_rpc_method_handler(
+                    servicer.Withdraw,
+                    request_deserializer=elastic__comm_dot_proto_dot_control__pb2.WithdrawRequest.FromString,
+                    response_serializer=elastic__comm_dot_proto_dot_control__pb2.WithdrawReply.SerializeToString,
             ),
             'ReportExit': grpc.unary_unary_rpc_method_handler(
                     servicer.ReportExit,
@@ -156,6 +173,33 @@ class Controller(object):
             '/elastic_comm.v1.Controller/Attach',
             elastic__comm_dot_proto_dot_control__pb2.Report.SerializeToString,
             elastic__comm_dot_proto_dot_control__pb2.View.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Withdraw(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/elastic_comm.v1.Controller/Withdraw',
+            elastic__comm_dot_proto_dot_control__pb2.WithdrawRequest.SerializeToString,
+            elastic__comm_dot_proto_dot_control__pb2.WithdrawReply.FromString,
             options,
             channel_credentials,
             insecure,

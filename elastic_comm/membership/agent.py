@@ -61,7 +61,7 @@ class Agent:
         self._incarnation = 0
         self.changed = threading.Condition()
         self.lifecycle = Lifecycle(
-            config.job, config.run_id or "", _member(config, self.member_id), _spec(config)
+            config.job, config.run_id or "", own_member(config, self.member_id), _spec(config)
         )
         self.generation: Generation | None = None
         self.joiners = 0  # Of the latest record, whose fields are too slow to read in each step.
@@ -293,7 +293,7 @@ class Agent:
         self.on_event = lambda: None
 
 
-def _member(config: Config, member_id: str) -> pb.Member:
+def own_member(config: Config, member_id: str) -> pb.Member:
     return pb.Member(
         id=member_id,
         host=config.host or socket.gethostname(),

@@ -109,6 +109,12 @@ class Scenario:
         )
         self.connect([name])
 
+    def withdraw(self, local_rank=None, pid=7, host="host-a", size=0, detail="no GPU"):
+        member = pb.Member(host=host, pid=pid, local_rank=local_rank)
+        request = pb.WithdrawRequest(job=JOB, member=member, size=size, detail=detail)
+        self.job.withdraw(request, self.now)
+        self.advance()
+
     def connect(self, names):
         for name in names:
             self.streams[name] = stream = next(self._numbers)

@@ -164,7 +164,7 @@ async def test_a_flood_of_calls_is_refused_and_members_go_on(found, stub, method
         await a.adopt(2)
 
 
-@pytest.mark.parametrize("method", ["ReportExit", "Status", "Evict", "Abort"])
+@pytest.mark.parametrize("method", ["Withdraw", "ReportExit", "Status", "Evict", "Abort"])
 async def test_a_malformed_request_is_named(method, caplog):
     async with serve() as server, grpc.aio.insecure_channel(server.address, OPTIONS) as channel:
         with pytest.raises(grpc.aio.AioRpcError, match="the request is no") as refused:

@@ -118,7 +118,8 @@ async def test_every_rpc_is_guarded(client, running, method):
     for token in (None, new_token(), renamed, "ecjob1.%%%%%%%%%%%%.0"):
         assert await outcome(client | {"token": token}, method, "mine") is UNAUTHENTICATED
     assert await outcome(client | {"token": job_token(TOKEN, "other")}, method, "mine") is DENIED
-    if method.name not in ("Attach", "ReportExit", "Status", "Watch", "Inspect", "Dump"):
+    of_a_job = ("Attach", "Withdraw", "ReportExit", "Status", "Watch", "Inspect", "Dump")
+    if method.name not in of_a_job:
         assert await outcome(client | {"token": job_token(TOKEN, "mine")}, method, "mine") is DENIED
 
 
