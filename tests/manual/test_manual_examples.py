@@ -1,11 +1,12 @@
 """Runs each Python example of the manual as it stands, on two workers."""
 
 import contextlib
+import socket
 
 import manual_scenes as scenes
 import pytest
 from manual_pages import blocks
-from support.services import ControllerProcess, free_port
+from support.services import ControllerProcess
 from support.workers import PATIENT, Job, results, torch_preloaded
 
 # The first phrase that an example holds tells its scene.
@@ -43,6 +44,20 @@ def controller():
         yield process
 
 
+@contextlib.contextmanager
+def store_on_loopback(monkeypatch):
+    """As torchrun's agent serves it. The one that rank 0 would start listens on all interfaces."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    host, port = listener.getsockname()
+    store = TCPStore(host, port, is_master=True, master_listen_fd=listener.detach())
+    launch = {"MASTER_ADDR": host, "MASTER_PORT": port, "WORLD_SIZE": scenes.SIZE}
+    for name, value in {"TORCHELASTIC_USE_AGENT_STORE": True, **launch}.items():
+        monkeypatch.setenv(name, str(value))
+    yield store
+
+
 @pytest.mark.parametrize(("block", "phrase"), list(examples()))
 def test_an_example_does_what_it_shows(controller, monkeypatch, block, phrase):
     assert phrase, "give this example a scene"
@@ -52,11 +67,10 @@ def test_an_example_does_what_it_shows(controller, monkeypatch, block, phrase):
             pytest.importorskip("torch")
             stack.enter_context(torch_preloaded())
         job = stack.enter_context(Job(controller.address, size=scenes.SIZE, **PATIENT))
-        port = free_port()
+        if scene is scenes.backend:
+            stack.enter_context(store_on_loopback(monkeypatch))
         for rank in range(1 if scene is scenes.one_process else scenes.SIZE):
             if scene is scenes.backend:
-                launch = {"RANK": rank, "WORLD_SIZE": scenes.SIZE, "MASTER_PORT": port}
-                for name, value in {"MASTER_ADDR": "127.0.0.1", **launch}.items():
-                    monkeypatch.setenv(name, str(value))
+                monkeypatch.setenv("RANK", str(rank))
             job.start(scenes.play, scene, block, init=False)
         results(job.workers)
