@@ -1,67 +1,78 @@
-"""Workers that failed before they could join, and when founders stop waiting for them."""
+"""Workers that failed before they could join, and when founders stop waiting for them.
+
+A wrong refusal costs a start, and a missed one only time. So every doubt counts for waiting.
+"""
 
 import math
+from dataclasses import dataclass
 
 from elastic_comm.controller.actions import Code, Moment, Refusal
-from elastic_comm.controller.checks import ADDRESS_LENGTH_MAX, one_line
+from elastic_comm.controller.checks import one_line
 from elastic_comm.controller.run import Run
 from elastic_comm.proto import control_pb2 as pb
 
 GRACE_S = 3.0  # For a second try, such as on the CPU, or for a spare.
-MEMORY_S = 60.0  # While no founder waits. Longer, and a new start would meet more stale news.
-DROPOUTS_MAX = 4096
+MEMORY_S = 60.0  # While no founder waits.
+DROPOUTS_MAX = 1024
 
-Seat = tuple[str, int | None, int | None]
+
+@dataclass(frozen=True, slots=True)
+class _Dropout:
+    host: str
+    pid: int
+    size: int
+    cause: str
+    at: float
 
 
 class Dropouts:
     def __init__(self) -> None:
-        self._causes: dict[Seat, str] = {}
-        self._forget_at = self._hopeless_since = math.inf
+        self._dropouts: list[_Dropout] = []  # The oldest first.
+        self._hopeless_since = math.inf
 
     def __bool__(self) -> bool:
-        return bool(self._causes)
+        return bool(self._dropouts)
 
     def add(self, request: pb.WithdrawRequest, now: float) -> None:
-        member = request.member
-        if len(self._causes) < DROPOUTS_MAX:
-            where = f"process {member.pid} on {one_line(member.host)}"
-            self._causes[_seat(member)] = f"{where} failed in init: {one_line(request.detail)}"
-        nobody_is_left_to_tell = 0 < request.size <= len(self._causes)
-        self._forget_at = now if nobody_is_left_to_tell else now + MEMORY_S
+        member, cause = request.member, one_line(request.detail)
+        self.take_seat(member, request.process_age, now)
+        if len(self._dropouts) < DROPOUTS_MAX:
+            host = one_line(member.host)
+            self._dropouts.append(_Dropout(host, member.pid, request.size, cause, now))
+        if len(self._of_size(request.size)) >= request.size:  # Nobody is left to be told.
+            self._dropouts = [each for each in self._dropouts if each.size != request.size]
 
-    def arrived(self, member: pb.Member) -> None:
-        if self._causes:
-            self._causes.pop(_seat(member), None)
-
-    def forget(self) -> None:
-        self._causes.clear()
-        self._hopeless_since = math.inf
+    def take_seat(self, member: pb.Member, process_age: float, now: float) -> None:
+        """A process stands in for its own earlier try, or for one that failed before it began."""
+        if not self._dropouts:
+            return
+        process = one_line(member.host), member.pid
+        own = [each for each in self._dropouts if (each.host, each.pid) == process]
+        if own or self._dropouts[0].at <= now - process_age:
+            self._dropouts.remove(own[0] if own else self._dropouts[0])
 
     def watch(self, run: Run | None, moment: Moment) -> None:
         """Turns the founders away once all who are missing have dropped out."""
-        if not self._causes or (run is not None and run.under_way):
-            self.forget()
-        elif run is None or not run.free_seats:
-            if moment.reached(self._forget_at):
-                self.forget()
-        elif run.free_seats > len(self._causes):
-            self._hopeless_since = math.inf
-        else:
-            self._hopeless_since = min(self._hopeless_since, moment.now)
+        since, self._hopeless_since = self._hopeless_since, math.inf
+        if not self._dropouts:
+            return
+        if run is not None and run.under_way:
+            self._dropouts.clear()
+        elif run is None or run.abandoned or not run.free_seats:
+            while self._dropouts and moment.reached(self._dropouts[0].at + MEMORY_S):
+                del self._dropouts[0]
+        elif len(missing := self._of_size(run.record.spec.size)) >= run.free_seats:
+            self._hopeless_since = min(since, moment.now)
             if moment.reached(self._hopeless_since + GRACE_S):
-                run.refuse_founders(Refusal(Code.FAILED_PRECONDITION, self._sentence()), moment.now)
-                self.forget()
+                run.refuse_founders(_refusal(missing), moment.now)
+                self._dropouts, self._hopeless_since = [], math.inf
 
-    def _sentence(self) -> str:
-        first, *others = self._causes.values()
-        more = f" ({len(others)} more failed too)" if others else ""
-        return f"the job cannot start, because {first}{more}"
+    def _of_size(self, size: int) -> list[_Dropout]:
+        return [each for each in self._dropouts if each.size == size]
 
 
-def _seat(member: pb.Member) -> Seat:
-    """What a worker has in common with its own next try."""
-    host = member.host[:ADDRESS_LENGTH_MAX]
-    if member.HasField("local_rank"):
-        return host, member.local_rank, None
-    return host, None, member.pid
+def _refusal(missing: list[_Dropout]) -> Refusal:
+    first, others = missing[0], len(missing) - 1
+    sentence = f"it cannot start: process {first.pid} on {first.host} failed in init: {first.cause}"
+    more = f" ({others} more failed too)" if others else ""
+    return Refusal(Code.FAILED_PRECONDITION, sentence + more)

@@ -105,7 +105,7 @@ class Job:
             return
         self._streams.close(worker, Refusal(Code.ABORTED, "a newer stream took this one's place"))
         self._streams.open(worker, stream)
-        self._dropouts.arrived(report.member)
+        self._dropouts.take_seat(report.member, report.process_age, now)
         self._remember(worker)
         self._hear(worker, report, now)
 
@@ -324,7 +324,6 @@ class Job:
         self._dropouts.watch(self._run, moment)
         if self._run is not None and self._run.abandoned:
             self._run = None
-            self._dropouts.forget()
         if self._run is not None:
             self._run.watch(moment)
         # The write goes first: it takes longest, and the views need not wait for it.

@@ -179,7 +179,7 @@ class Holding(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds")
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age")
     class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Report.Intent]
@@ -205,6 +205,7 @@ class Report(_message.Message):
     GOODBYE_DETAIL_FIELD_NUMBER: _ClassVar[int]
     IN_STEPS_FIELD_NUMBER: _ClassVar[int]
     HOLDS_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_AGE_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     member: Member
@@ -222,7 +223,8 @@ class Report(_message.Message):
     goodbye_detail: str
     in_steps: bool
     holds: Holding
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
+    process_age: float
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ...) -> None: ...
 
 class PastRun(_message.Message):
     __slots__ = ("run_id", "outcome", "detail")
@@ -309,16 +311,18 @@ class View(_message.Message):
     def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., local_rank: _Optional[int] = ..., others: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., loop: _Optional[int] = ..., change: _Optional[_Union[Change, _Mapping]] = ..., packed_record: _Optional[bytes] = ..., report_seconds: _Optional[float] = ..., arrived: _Optional[int] = ...) -> None: ...
 
 class WithdrawRequest(_message.Message):
-    __slots__ = ("job", "member", "size", "detail")
+    __slots__ = ("job", "member", "size", "detail", "process_age")
     JOB_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_AGE_FIELD_NUMBER: _ClassVar[int]
     job: str
     member: Member
     size: int
     detail: str
-    def __init__(self, job: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., size: _Optional[int] = ..., detail: _Optional[str] = ...) -> None: ...
+    process_age: float
+    def __init__(self, job: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., size: _Optional[int] = ..., detail: _Optional[str] = ..., process_age: _Optional[float] = ...) -> None: ...
 
 class WithdrawReply(_message.Message):
     __slots__ = ()

@@ -20,6 +20,7 @@ from elastic_comm.membership.channel import call_metadata, explain_failure
 from elastic_comm.membership.finder import Finder, leader_named_in
 from elastic_comm.membership.lifecycle import End
 from elastic_comm.membership.mirror import REPORT_SECONDS, Mirror, OutOfStep
+from elastic_comm.membership.process_age import process_age
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 
@@ -190,10 +191,15 @@ class Session:
                 companion.cancel()
 
     async def _messages(self) -> AsyncIterator[pb.Report]:
-        prepare = self._mirror.opening
+        prepare = self._opening
         async for report in self._reports():
             yield prepare(report)
             prepare = self._mirror.shorten
+
+    def _opening(self, report: pb.Report) -> pb.Report:
+        if not report.generation:
+            report.process_age = process_age()
+        return self._mirror.opening(report)
 
     async def _reports(self) -> AsyncIterator[pb.Report]:
         # An event of its own, so that a dead stream's sender cannot use up a change.

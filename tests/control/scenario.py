@@ -102,16 +102,23 @@ class Scenario:
             self.advance()
         self.now = end
 
-    def arrive(self, name, host="host-a", local_rank=None, run_id="", intent=None, **spec):
+    def arrive(self, name, host="host-a", local_rank=None, run_id="", intent=None, age=0, **spec):
         member = pb.Member(id=name, host=host, local_rank=local_rank, launch_id=f"launch-{name}")
         self.reports[name] = pb.Report(
-            job=JOB, run_id=run_id, member=member, spec=pb.JobSpec(**spec), intent=intent
+            job=JOB,
+            run_id=run_id,
+            member=member,
+            spec=pb.JobSpec(**spec),
+            intent=intent,
+            process_age=age,
         )
         self.connect([name])
 
-    def withdraw(self, local_rank=None, pid=7, host="host-a", size=0, detail="no GPU"):
-        member = pb.Member(host=host, pid=pid, local_rank=local_rank)
-        request = pb.WithdrawRequest(job=JOB, member=member, size=size, detail=detail)
+    def withdraw(self, size, pid=7, age=0, host="host-a", detail="no GPU"):
+        member = pb.Member(host=host, pid=pid)
+        request = pb.WithdrawRequest(
+            job=JOB, member=member, size=size, detail=detail, process_age=age
+        )
         self.job.withdraw(request, self.now)
         self.advance()
 
