@@ -35,7 +35,7 @@ from elastic_comm.controller.workers import Streams, Worker, detached
 from elastic_comm.proto import control_pb2 as pb
 
 RETENTION_S = 24 * 3600.0
-EXIT_MEMORY_S = 60.0  # How long a name without a record waits for its launcher's questions.
+EXIT_MEMORY_S = 60.0  # How long a name without a record waits for those who ask again.
 PROCESSES_REMEMBERED_MAX = 4096
 
 
@@ -95,6 +95,8 @@ class Job:
         try:
             check_report(report)
             check_spec(report.spec)
+            if dismissal := self._streams.dismissed.get(report.member.id):
+                raise dismissal
             worker = self._streams.by_member.get(report.member.id)
             if worker is None:
                 worker = self._run.find(report.member.id) if self._run else None
@@ -337,7 +339,7 @@ class Job:
         ]
         self._actions = []
         empty = self.stored is None and self._run is None and not self._streams.by_number
-        memory = EXIT_MEMORY_S if self._processes else 0.0
+        memory = EXIT_MEMORY_S if self._processes or self._streams.dismissed else 0.0
         self.expired = empty and not self._dropouts and moment.reached(self._attended_at + memory)
         self.deadline = moment.next_deadline
         return actions

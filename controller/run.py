@@ -173,7 +173,7 @@ class Run:
     def refuse_founders(self, refusal: Refusal, now: float) -> None:
         for worker in list(self.lobby.workers.values()):
             self.remove(worker, pb.Departure.ABORTED, str(refusal), now)
-            self._streams.close(worker, refusal)
+            self._streams.dismiss(worker, refusal)
 
     def evict(self, member: str, now: float) -> None:
         job = self.record.job
@@ -189,7 +189,7 @@ class Run:
         self.remove(worker, pb.Departure.EVICTED, "by an operator", now)
         if member not in self.group.departing:
             sentence = f"an operator evicted this worker from job {job!r}"
-            self._streams.close(worker, Refusal(Code.FAILED_PRECONDITION, sentence))
+            self._streams.dismiss(worker, Refusal(Code.FAILED_PRECONDITION, sentence))
 
     def abort(self, detail: str) -> None:
         self._proposer.abort(detail)

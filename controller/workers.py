@@ -1,6 +1,7 @@
 """Workers, their streams, and the lobby where those wait who are not members yet."""
 
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from elastic_comm.proto import control_pb2 as pb
 
 BATCH_QUIET_S = 0.1
 BATCH_WAIT_MAX_S = 2.0
+DISMISSALS_REMEMBERED_MAX = 4096
 
 
 @dataclass(eq=False, slots=True)
@@ -82,6 +84,7 @@ class Streams:
         self.outdated: dict[Worker, None] = {}  # Sets are dicts here, for a repeatable order.
         self.outdated_runs: set[str] = set()  # Each of their workers is outdated.
         self.closed: list[tuple[Worker, Close]] = []
+        self.dismissed: OrderedDict[str, Refusal] = OrderedDict()  # By member id.
 
     def open(self, worker: Worker, stream: int) -> None:
         worker.stream = stream
@@ -97,6 +100,13 @@ class Streams:
         if worker.stream is not None:
             self.closed.append((worker, Close(worker.stream, refusal)))
             self.forget(worker)
+
+    def dismiss(self, worker: Worker, refusal: Refusal) -> None:
+        """Closes for good. gRPC hides the status from a client that is writing, which returns."""
+        self.dismissed[worker.id] = refusal
+        if len(self.dismissed) > DISMISSALS_REMEMBERED_MAX:
+            self.dismissed.popitem(last=False)
+        self.close(worker, refusal)
 
     def refresh(self, workers: Iterable[Worker]) -> None:
         self.outdated.update(dict.fromkeys(workers))

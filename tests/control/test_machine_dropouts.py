@@ -1,10 +1,11 @@
 """Scripted scenarios: founders, and workers that failed before they could join them."""
 
 import pytest
-from scenario import Scenario
+from scenario import JOB, Scenario
 
 from elastic_comm.controller.actions import Code
 from elastic_comm.controller.dropouts import GRACE_S, MEMORY_S
+from elastic_comm.proto import control_pb2 as pb
 
 LONG = 10 * MEMORY_S
 OLD = 1e5  # The age of a process that ran before any failure.
@@ -62,6 +63,21 @@ def test_a_founder_that_reconnects_is_still_told(job):
     job.connect("a")
     job.wait(GRACE_S)
     assert refused(job) == "a"
+
+
+@pytest.mark.parametrize("words", ["failed in init", "evicted"])
+def test_a_founder_that_missed_its_refusal_gets_it_again(job, words):
+    job.reports["a"] = pb.Report(job=JOB, member=pb.Member(id="a"), spec=pb.JobSpec(size=2))
+    job.connect("a")
+    if words == "evicted":
+        job.job.evict("a", job.now)
+        job.advance()
+    else:
+        job.withdraw(2)
+    job.wait(2 * GRACE_S)
+    assert words in str(job.endings.pop("a")) and not job.job.expired
+    job.connect("a")
+    assert words in str(job.endings["a"])
 
 
 @pytest.mark.parametrize(("pids", "age"), [([1, 2, 3], 1), ([1, 1, 1], OLD)])
