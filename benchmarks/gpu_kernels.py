@@ -23,7 +23,8 @@ TUNED, WINDOWS, DEFAULT = "NCCL tuned", "NCCL tuned, its windows", "NCCL with it
 # With its defaults, it can hang where ranks share a GPU.
 NCCL_SECONDS = 30
 ORDINARY_TARGET, CELL_TARGET, SYMMETRIC_TARGET = 2.5, 1.25, 3.3
-FLOOR_TARGET, OVERLAP_TARGET = 0.8, 0.9
+FLOOR_TARGET = 0.8
+OVERLAP_TARGETS = {"copy_engine": 0.9, "auto": 0.75}  # By protocol.
 LATENCY_TARGET_US, QUEUE_TARGET_US = 5, 10
 
 
@@ -209,14 +210,12 @@ def overlap_shares(_, protocol, products=12):
 
 
 def time_overlap(_):
-    print(
-        f"\nShare of its speed that a product keeps beside all-gathers (target: {OVERLAP_TARGET})"
-    )
-    shares = {name: in_processes(1, overlap_shares, name) for name in ("copy_engine", "auto")}
-    show("", "", "protocol", "the products", "until both have ended")
+    print("\nShare of its speed that a product keeps beside all-gathers")
+    shares = {name: in_processes(1, overlap_shares, name) for name in OVERLAP_TARGETS}
+    show("", "", "protocol", "the products", "until both have ended", "target")
     for name, columns in shares.items():
-        show("", "", name, *(spread(values, 1) for values in columns))
-    return statistics.median(shares["copy_engine"][0]) >= OVERLAP_TARGET
+        show("", "", name, *(spread(values, 1) for values in columns), str(OVERLAP_TARGETS[name]))
+    return all(statistics.median(shares[name][0]) >= OVERLAP_TARGETS[name] for name in shares)
 
 
 PARTS = {"kernels": time_kernels, "queue": time_queueing, "overlap": time_overlap}

@@ -164,8 +164,11 @@ class Lane {
   }
 
   // Only for a call that has a launch to itself, and once it has heard every peer. Any earlier, the
-  // next kernel might fill a GPU on which a kernel that this one waits for has yet to start.
-  __device__ void admit_next_kernel() const { launch_dependents(); }
+  // next kernel might fill a GPU on which a kernel that this one waits for has yet to start. Behind
+  // a long call it would keep multiprocessors from other streams, to save a microsecond.
+  __device__ void admit_next_kernel() const {
+    if (!terms_.is_long) launch_dependents();
+  }
 
   // The last warp signals, since it has the least else to do while its fence drains.
   __device__ void signal(bool has_written) {
