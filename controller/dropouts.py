@@ -4,6 +4,7 @@ A wrong refusal costs a start, and a missed one only time. So every doubt counts
 """
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 from elastic_comm.controller.actions import Code, Moment, Refusal
@@ -28,6 +29,7 @@ class _Dropout:
 class Dropouts:
     def __init__(self) -> None:
         self._dropouts: list[_Dropout] = []  # The oldest first.
+        self._stand_ins: deque[str] = deque(maxlen=DROPOUTS_MAX)  # Member ids.
         self._hopeless_since = math.inf
 
     def __bool__(self) -> bool:
@@ -35,28 +37,34 @@ class Dropouts:
 
     def add(self, request: pb.WithdrawRequest, now: float) -> None:
         member, cause = request.member, one_line(request.detail)
-        self.take_seat(member, request.process_age, now)
+        self._take_seat(member, request.process_age, now)
         if len(self._dropouts) < DROPOUTS_MAX:
             host = one_line(member.host)
             self._dropouts.append(_Dropout(host, member.pid, request.size, cause, now))
         if len(self._of_size(request.size)) >= request.size:  # Nobody is left to be told.
             self._dropouts = [each for each in self._dropouts if each.size != request.size]
 
-    def take_seat(self, member: pb.Member, process_age: float, now: float) -> None:
+    def arrived(self, member: pb.Member, process_age: float, now: float) -> None:
+        """A member fills one seat, however often it connects."""
+        if member.id not in self._stand_ins and self._take_seat(member, process_age, now):
+            self._stand_ins.append(member.id)
+
+    def _take_seat(self, member: pb.Member, process_age: float, now: float) -> bool:
         """A process stands in for its own earlier try, or for one that failed before it began."""
         if not self._dropouts:
-            return
+            return False
         process = one_line(member.host), member.pid
         own = [each for each in self._dropouts if (each.host, each.pid) == process]
-        if own or self._dropouts[0].at <= now - process_age:
+        if stands_in := bool(own) or self._dropouts[0].at <= now - process_age:
             self._dropouts.remove(own[0] if own else self._dropouts[0])
+        return stands_in
 
     def watch(self, run: Run | None, moment: Moment) -> None:
         """Turns the founders away once all who are missing have dropped out."""
         since, self._hopeless_since = self._hopeless_since, math.inf
         if not self._dropouts:
-            return
-        if run is not None and run.under_way:
+            self._stand_ins.clear()
+        elif run is not None and run.under_way:
             self._dropouts.clear()
         elif run is None or run.abandoned or not run.free_seats:
             while self._dropouts and moment.reached(self._dropouts[0].at + MEMORY_S):

@@ -107,7 +107,7 @@ class Job:
             return
         self._streams.close(worker, Refusal(Code.ABORTED, "a newer stream took this one's place"))
         self._streams.open(worker, stream)
-        self._dropouts.take_seat(report.member, report.process_age, now)
+        self._dropouts.arrived(report.member, report.process_age, now)
         self._remember(worker)
         self._hear(worker, report, now)
 

@@ -65,6 +65,18 @@ def test_a_founder_that_reconnects_is_still_told(job):
     assert refused(job) == "a"
 
 
+def test_a_replacement_that_reconnects_stands_in_for_one_dropout(job):
+    job.withdraw(3, pid=1, age=OLD)
+    job.withdraw(3, pid=2, age=OLD)
+    job.wait(2)
+    job.arrive("a", size=3, age=1)
+    job.disconnect("a")
+    job.connect("a")
+    job.arrive("b", size=3, age=OLD)
+    job.wait(GRACE_S)
+    assert refused(job) == "ab"
+
+
 @pytest.mark.parametrize("words", ["failed in init", "evicted"])
 def test_a_founder_that_missed_its_refusal_gets_it_again(job, words):
     job.reports["a"] = pb.Report(job=JOB, member=pb.Member(id="a"), spec=pb.JobSpec(size=2))
