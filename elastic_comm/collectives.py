@@ -13,7 +13,7 @@ import numpy as np
 from elastic_comm import prepare
 from elastic_comm.calls import Collective, Purpose
 from elastic_comm.config import check_timeout
-from elastic_comm.dispatch import IN_FLIGHT_MAX, Dispatcher, Held, Quick
+from elastic_comm.dispatch import IN_FLIGHT_MAX, Dispatcher, Held, Quick, QuickStart, decline
 from elastic_comm.host.group import Group
 from elastic_comm.prepare import Call, Counts
 from elastic_comm.work import CallWork
@@ -38,10 +38,6 @@ if TYPE_CHECKING:
 _SPLIT_ROW = struct.Struct("<?qqI?")
 
 
-def _decline(collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
-    return False
-
-
 class Collectives(ABC):
     """Every call takes NumPy, CuPy, PyTorch and other DLPack arrays, and returns its result.
 
@@ -55,7 +51,8 @@ class Collectives(ABC):
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._quick: Quick = _decline
+        self._quick: Quick = decline
+        self._start_quickly: QuickStart = decline
         self._rank = 0
         self._batches: dict[int, list[Held]] = {}
 
@@ -64,14 +61,12 @@ class Collectives(ABC):
         """Raises, with the reason, if this is no time for a call."""
 
     def _take_long_way(self) -> None:
-        self._quick = _decline
+        self._quick = self._start_quickly = decline
 
     def _allow_short_way(self, group: Group) -> None:
         if not self._batches:
-            self._quick, self._rank = self._dispatcher.short_way(group), group.rank
-
-    def _start_quickly(self, *call: Any) -> CallWork | None:
-        return self._dispatcher.start_quickly(self._quick, *call)
+            self._rank = group.rank
+            self._quick, self._start_quickly = self._dispatcher.short_way(group)
 
     def all_reduce(
         self,

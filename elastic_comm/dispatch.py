@@ -34,12 +34,17 @@ if TYPE_CHECKING:
     from elastic_comm.cuda.window import Window
     from elastic_comm.nccl.path import NcclPath
 
-__all__ = ["IN_FLIGHT_MAX", "Dispatcher", "Held", "Quick"]
+__all__ = ["IN_FLIGHT_MAX", "Dispatcher", "Held", "Quick", "QuickStart", "decline"]
 
 SHORT_WAYS_KEPT = 256
 
-Quick = Callable[[int, Any, Any, Any, Any], bool]
+Quick = Callable[[int, Any, Any, Any, Any], bool | None]
+QuickStart = Callable[[int, Any, Any, Any, Any, float | None], CallWork | None]
 Held = tuple[CallWork, Call, float | None, bool]  # With its timeout, and whether it blocks.
+
+
+def decline(*call: object) -> None:
+    """The short way that knows no call."""
 
 
 class Dispatcher:
@@ -91,13 +96,13 @@ class Dispatcher:
             self._across = Across(cuda, group.agent)
         return self._across.submit(fabric, call, seconds, blocking)
 
-    def short_way(self, group: Group) -> Quick:
-        """What a blocking call tries first. It returns False for whatever it does not know."""
+    def short_way(self, group: Group) -> tuple[Quick, QuickStart]:
+        """What blocking and other calls try first. A false answer means the long way."""
         if self.nccl is not None and self.nccl.serves(group):
-            return group.quick
+            return group.quick, decline
         is_direct = group.is_ordered and self._is_current(group) and not spans_islands(group)
         if self.cuda is None or not is_direct:
-            return group.quick
+            return group.quick, decline
         if (way := self._short_ways.get(group)) is None:
             from elastic_comm.cuda.quick import ShortWay
 
@@ -105,12 +110,7 @@ class Dispatcher:
                 self._short_ways.clear()
             way = ShortWay(self.cuda, group, self._fabric_of(group), self._config.timeout)
             self._short_ways[group] = way
-        return way.run
-
-    def start_quickly(self, quick: Quick, *call: Any) -> CallWork | None:
-        """A non-blocking call, if `quick` is a short way to the GPU and knows it."""
-        start = getattr(getattr(quick, "__self__", None), "start", None)
-        return start and start(*call)
+        return way.run, way.start
 
     def _is_current(self, group: Group) -> bool:
         return self._fabric is not None and self._fabric.group.generation is group.generation

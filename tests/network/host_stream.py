@@ -18,6 +18,7 @@ from elastic_comm.across.schedules import Wish
 from elastic_comm.across.steps import DEPTH, Area, Copy, Fill, Hand, Take
 from elastic_comm.arrays import as_numpy
 from elastic_comm.collectives import Child
+from elastic_comm.dispatch import decline
 from elastic_comm.host.fabric import GroupFabric
 
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
@@ -99,7 +100,7 @@ class HostStream:
         self.comm = Child(self, self._group)
 
     def short_way(self, group):
-        return lambda *call: False
+        return decline, decline
 
     def run(self, group, call, timeout):
         if self._crossing is None:
