@@ -8,6 +8,13 @@ import cupy
 
 from elastic_comm import _engine
 from elastic_comm.across.crossing import Room
+from elastic_comm.across.sizes import (
+    BOUNCE_BYTES,
+    BOX_BYTES,
+    DEVICE_BOX_BYTES,
+    DEVICE_BYTES,
+    SPILL_BYTES,
+)
 from elastic_comm.across.steps import DEPTH, Area, At, Copy
 from elastic_comm.arrays import View
 from elastic_comm.cuda import abi, arrays
@@ -15,12 +22,6 @@ from elastic_comm.cuda.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.memory import DeviceMemory
 from elastic_comm.host.gpudirect import GpuDirect
 
-BOX_BYTES = 12 << 20
-SPILL_BYTES = 32 << 20  # Allocated for the first array that skips memory.
-DEVICE_BYTES = 16 << 20
-DEVICE_BOX_BYTES = 2 << 20  # With GPUDirect. They come out of the above.
-# For arrays that skip memory: the kernels that pack and unpack them need aligned device memory.
-BOUNCE_BYTES = 1 << 20
 # As in engine/feed.h.
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)

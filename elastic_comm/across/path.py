@@ -1,7 +1,6 @@
 """Queues calls across hosts, in part with the engine and in part on the caller's stream."""
 
 import contextlib
-import logging
 import threading
 import time
 import weakref
@@ -18,18 +17,14 @@ from elastic_comm.across.steps import Copy, Fill, Hand, Take
 from elastic_comm.calls import Signature
 from elastic_comm.cuda import arrays, variants
 from elastic_comm.cuda.driver import DriverError, check, cu, device_at
+from elastic_comm.cuda.fabric import GRACE_SECONDS, give_up
 from elastic_comm.cuda.path import CudaPath
-from elastic_comm.errors import Timeout
 from elastic_comm.host.fabric import GroupFabric
 from elastic_comm.host.group import SIGNAL_CHECK_SECONDS, Group
 from elastic_comm.membership.agent import Agent
 from elastic_comm.prepare import Call
 
-logger = logging.getLogger("elastic_comm.cuda")
-
 PENDING_MAX = 1024
-# How long the stream of a failed call gets to run through. It may be behind the user's own work.
-_GRACE_SECONDS = 2.0
 _NAP_SECONDS = 1e-4
 # The engine's deadline comes first. A kernel would blame a neighbour that waits for the network.
 _KERNEL_GRACE_SECONDS = 1.0
@@ -86,7 +81,6 @@ class Across:
         self._ticket = 0  # The last that was given out.
         self._stream_id: int | None = None
         self._closed = False
-        self._warnings_told: set[str] = set()
         self._fallbacks = Counter(
             "elastic_comm_gpu_island_fallbacks",
             "Times that a group's ranks on one host could not share device memory.",
@@ -144,7 +138,9 @@ class Across:
             group = self._cuda.connect(island, signature)
             if isinstance(group, str):
                 self._fallbacks.inc()
-                self._tell_once(f"GPU arrays pass through pinned memory within this host: {group}")
+                self._cuda.warn_once(
+                    f"GPU arrays pass through pinned memory within this host: {group}"
+                )
             return not isinstance(group, str)
 
         if fabric.whole is not self._whole:
@@ -164,15 +160,10 @@ class Across:
                 return
             # Their copies would yet overwrite arrays that this generation has begun to use.
             if not all(operation.done() for operation in self._pending):
-                raise _stuck(fabric)
+                raise give_up(fabric)
             # An island's fabric refers to the whole group, whose entry thus never goes by itself.
             self._crossings.clear()
             self._whole = fabric.whole
-
-    def _tell_once(self, warning: str) -> None:
-        if warning not in self._warnings_told:
-            self._warnings_told.add(warning)
-            logger.warning("%s", warning)
 
     def _follow_last_call(self, boxes: Boxes, stream: int) -> None:
         stream_id = int(check(cu.cuStreamGetId(stream)))
@@ -246,8 +237,8 @@ class Across:
 
     def drain(self, fabric: GroupFabric) -> None:
         """Waits for every queued call. A failure shows in the generation."""
-        if not self._settle(lambda operation: operation.deadline + _GRACE_SECONDS):
-            raise _stuck(fabric)
+        if not self._settle(lambda operation: operation.deadline + GRACE_SECONDS):
+            raise give_up(fabric)
 
     def _settle(self, deadline_of: Callable[[AcrossOperation], float]) -> bool:
         with self._lock:
@@ -269,15 +260,9 @@ class Across:
         _never_freed.add(self)
         # Of a broken context nothing can be freed, and whoever used it has been told.
         with contextlib.suppress(DriverError):
-            if self._settle(lambda _: time.monotonic() + _GRACE_SECONDS):
+            if self._settle(lambda _: time.monotonic() + GRACE_SECONDS):
                 with self.gpu.setting_up():
                     self._boxes.close()
                 self._boxes = self._whole = None
                 self._crossings.clear()
                 _never_freed.remove(self)
-
-
-def _stuck(fabric: GroupFabric) -> BaseException:
-    detail = "work that was queued on its GPU did not end in time"
-    fabric.report_failure(detail)
-    return fabric.error() or Timeout(detail)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from elastic_comm.across import legs
 from elastic_comm.across.legs import Islands
+from elastic_comm.across.sizes import ROUNDS_WANTED, SHARE_BYTES_MIN
 from elastic_comm.across.steps import Area, At, Copy, Local, Move, Step, merged, pipelined
 from elastic_comm.algorithms.plan import TICK_BYTES_MAX, Plan
 from elastic_comm.algorithms.selection import Choice, Topology, choose
@@ -24,8 +25,6 @@ _LINE_BYTES = 64
 _SLICE_BYTES_MIN, _SLICE_BYTES_MAX = 4 << 10, 256 << 10
 # A thread is not worth waking for less in a round.
 _STRAND_BYTES_MIN = 256 << 10
-# The first copy and the last overlap with nothing, so a message is cut even if it fits a box.
-_ROUNDS_WANTED, _SHARE_BYTES_MIN = 4, 4 << 20
 # From here on, two ranks gain more by adding up half each than they lose by a second stage.
 _HALVED_BYTES_MIN = 2 << 20
 _WHOLE = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
@@ -126,7 +125,7 @@ class _Writer:
 
     def along_rails(self) -> tuple[Leg, list[_Round]]:
         setting, rails = self._setting, self._islands.rails
-        wanted = max(_ceil(self._nbytes, rails * _ROUNDS_WANTED) + _GRAIN_BYTES, _SHARE_BYTES_MIN)
+        wanted = max(_ceil(self._nbytes, rails * ROUNDS_WANTED) + _GRAIN_BYTES, SHARE_BYTES_MIN)
         room = min(setting.box_bytes, setting.work_bytes, setting.spill_bytes // rails)
         round_bytes = rails * _whole_grains(min(wanted, room))
         starts = range(0, max(self._nbytes, 1), round_bytes)

@@ -4,6 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from elastic_comm.calls import Signature
+from elastic_comm.errors import Timeout
+
+# How long the work of a failed call gets to end. It may be queued behind the user's own.
+GRACE_SECONDS = 2.0
+STUCK = "work that was queued on its GPU did not end in time"
 
 
 class Fabric(Protocol):
@@ -70,3 +75,9 @@ class Fabric(Protocol):
 
     def error(self) -> BaseException | None:
         """What to raise, once the generation is revoked or a member has stopped taking part."""
+
+
+def give_up(fabric: Fabric) -> BaseException:
+    """Revokes the generation because its GPU work does not end, and returns what to raise."""
+    fabric.report_failure(STUCK)
+    return fabric.error() or Timeout(STUCK)

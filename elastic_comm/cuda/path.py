@@ -15,7 +15,7 @@ from elastic_comm.calls import Collective, Purpose, Signature, code_of
 from elastic_comm.config import Config
 from elastic_comm.cuda import abi, arrays, jobs, orphans, plans, variants, window
 from elastic_comm.cuda.driver import DriverError, check, cu, device_at
-from elastic_comm.cuda.fabric import Fabric
+from elastic_comm.cuda.fabric import GRACE_SECONDS, Fabric, give_up
 from elastic_comm.cuda.group import Group, Scratches
 from elastic_comm.cuda.groups import Groups
 from elastic_comm.cuda.jobs import Job
@@ -27,15 +27,13 @@ from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.cuda.regions import Lease, Regions
 from elastic_comm.cuda.staging import Staging, require_on
 from elastic_comm.cuda.taint import Taint
-from elastic_comm.errors import ConfigError, Timeout
+from elastic_comm.errors import ConfigError
 from elastic_comm.prepare import Call
 
 __all__ = ["CudaOperation", "CudaPath"]
 
 logger = logging.getLogger(__name__)
 
-# How long revoked kernels get to end. They may be queued behind the user's own.
-_GRACE_SECONDS = 2.0
 # How long a capture waits for peers to map an array, which it would otherwise stage for good.
 _MAPPING_SECONDS = 1.0
 _JOBS_KEPT = 4096
@@ -73,7 +71,7 @@ class CudaPath:
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
         self.order = self._lock = threading.RLock()
         self.known_jobs: dict[Hashable, Job] = {}
-        self._reasons_told: set[str] = set()
+        self._warnings_told: set[str] = set()
         # The host sees neither replays nor the kernels that use a window.
         self._has_unseen_work = False
         self._closed = False
@@ -164,7 +162,7 @@ class CudaPath:
         with self._gpu.setting_up():
             ticket = self._launcher.prepare_for_graphs(timeout)
         if not self._ledger.wait_until(lambda: self._status.finished >= ticket, timeout):
-            raise self._stuck(fabric)
+            raise give_up(fabric)
         return self._launcher.capture(job, stream, timeout)
 
     def _build(self, fabric: Fabric, call: Call, key: Hashable) -> Job | None:
@@ -194,7 +192,7 @@ class CudaPath:
                 if self._groups.share_context():
                     # Loading waits for running kernels, and keeps out the ranks that those await.
                     self._launcher.flush()
-                    self._ledger.settle(_GRACE_SECONDS)
+                    self._ledger.settle(GRACE_SECONDS)
                 with self._gpu.setting_up():
                     self._kernels[variant] = _compiled(self.device, variant)
             return self._kernels[variant]
@@ -229,9 +227,12 @@ class CudaPath:
         return group
 
     def tell_once(self, reason: str) -> None:
-        if reason not in self._reasons_told:
-            self._reasons_told.add(reason)
-            logger.warning("GPU arrays travel through the host, because %s", reason)
+        self.warn_once(f"GPU arrays travel through the host, because {reason}")
+
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._warnings_told:
+            self._warnings_told.add(warning)
+            logger.warning("%s", warning)
 
     def empty(self, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -252,7 +253,7 @@ class CudaPath:
             self.known_jobs.clear()
             # After a failure, or from a graph, peers may still read what nobody here holds.
             idle = [] if self._has_unseen_work or self._ledger.failed else regions.idle()
-            if idle and self._await_device(_GRACE_SECONDS):
+            if idle and self._await_device(GRACE_SECONDS):
                 regions.release(idle)
             try:
                 return regions.allocate(nbytes, stream)
@@ -285,14 +286,14 @@ class CudaPath:
                 if not self._closed:
                     self._ledger.stop()
                     if not self._await_unseen_work():
-                        raise self._stuck(fabric)
+                        raise give_up(fabric)
                     self._begin(fabric)
 
     def _begin(self, fabric: Fabric) -> None:
         """Ends the last generation's kernels, and only then lets go of what they use."""
         self._ledger.stop()
-        if not self._ledger.settle(_GRACE_SECONDS):
-            raise self._stuck(fabric)
+        if not self._ledger.settle(GRACE_SECONDS):
+            raise give_up(fabric)
         self.known_jobs.clear()
         with self._gpu.setting_up():
             self._groups.begin()
@@ -301,11 +302,6 @@ class CudaPath:
             self._regions.leave(fabric.member_ids)
         self._ledger.begin(fabric)
 
-    def _stuck(self, fabric: Fabric) -> BaseException:
-        detail = "work that was queued on its GPU did not end in time"
-        fabric.report_failure(detail)
-        return fabric.error() or Timeout(detail)
-
     def _await_device(self, seconds: float) -> bool:
         with self._gpu.all_work() as is_done:
             return self._ledger.wait_until(is_done, seconds)
@@ -313,13 +309,13 @@ class CudaPath:
     def _await_unseen_work(self) -> bool:
         """Nothing tells on which streams that runs, so this waits for all of them."""
         is_needed = self._has_unseen_work and not self._closed
-        return not is_needed or self._await_device(self._config.timeout + _GRACE_SECONDS)
+        return not is_needed or self._await_device(self._config.timeout + GRACE_SECONDS)
 
     def drain(self, fabric: Fabric) -> None:
         """Waits for every queued call, and raises if one of this generation has failed."""
         ledger = self._ledger
-        if not ledger.settle(_GRACE_SECONDS) or not self._await_unseen_work():
-            raise self._stuck(fabric)
+        if not ledger.settle(GRACE_SECONDS) or not self._await_unseen_work():
+            raise give_up(fabric)
         if ledger.failed and ledger.fabric is fabric:
             ledger.poll()
             raise fabric.error() or DriverError("a call failed on the GPU")
@@ -347,14 +343,14 @@ class CudaPath:
             _never_freed.add(self)
             # Of a broken context nothing can be freed, and whoever used it has been told.
             with contextlib.suppress(DriverError):
-                idle = self._ledger.wait_until(self._ledger.is_idle, _GRACE_SECONDS)
+                idle = self._ledger.wait_until(self._ledger.is_idle, GRACE_SECONDS)
                 if self.post.close() and idle and not self._has_unseen_work:
                     self._free()
 
     def _free(self) -> None:
         with self._gpu.setting_up():
             self._groups.close()
-            self._regions.close(lambda: self._await_device(_GRACE_SECONDS))
+            self._regions.close(lambda: self._await_device(GRACE_SECONDS))
             self._scratches.close()
             self._status_page.close()
         _never_freed.remove(self)

@@ -9,6 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from elastic_comm.across.sizes import (
+    BOX_BYTES,
+    ROUNDS_WANTED,
+    SHARE_BYTES_MIN,
+    SPILL_BYTES,
+    WORK_BYTES,
+)
 from elastic_comm.algorithms.catalogue import ALGORITHMS
 from elastic_comm.algorithms.cost import Estimate
 from elastic_comm.algorithms.routes import Link
@@ -33,9 +40,6 @@ KERNEL_NANOSECONDS = 5_000
 BARRIER_NANOSECONDS = 2_000
 COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
-# What sizes a round across hosts without GPUDirect, as in across/boxes.py and schedules.py.
-BOX_BYTES, WORK_BYTES, SPILL_BYTES = 12 << 20, 15 << 20, 32 << 20
-ROUNDS_WANTED, SHARE_BYTES_MIN = 4, 4 << 20
 
 _WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
 _WITH_KERNELS = (*_WHOLE, Collective.ALL_GATHER, Collective.REDUCE_SCATTER)  # Across hosts.

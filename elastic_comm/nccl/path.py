@@ -15,6 +15,7 @@ from elastic_comm.calls import Collective, Purpose
 from elastic_comm.config import Config
 from elastic_comm.cuda import arrays
 from elastic_comm.cuda.driver import check, cu, device_at
+from elastic_comm.cuda.fabric import GRACE_SECONDS, STUCK
 from elastic_comm.cuda.message import Message
 from elastic_comm.errors import ConfigError
 from elastic_comm.generation import Generation
@@ -30,8 +31,6 @@ from elastic_comm.prepare import Call
 
 logger = logging.getLogger(__name__)
 
-# How long aborted kernels get to end. They may be queued behind the user's own.
-_GRACE_SECONDS = 2.0
 _PER_THREAD_STREAM = 2
 
 
@@ -265,8 +264,8 @@ class NcclPath:
 
 
 def _settle(channel: Channel, current: Generation) -> bool:
-    if not (has_ended := channel.settle(_GRACE_SECONDS)):
-        current.revoke_because("failed: work that was queued on its GPU did not end in time")
+    if not (has_ended := channel.settle(GRACE_SECONDS)):
+        current.revoke_because(f"failed: {STUCK}")
     return has_ended
 
 

@@ -53,3 +53,18 @@ def assert_equal(found, expected, what=""):
         f"{what}: {wrong.sum()} of {wrong.size} differ, from {np.argwhere(wrong)[0]} on: "
         f"{found[wrong][:4]} instead of {expected[wrong][:4]}"
     )
+
+
+def total_of(comm, x):
+    import cupy
+
+    return comm.all_reduce(x, out=cupy.empty_like(x), blocking=False).wait().get()
+
+
+def ones(comm, elements=1000):
+    """Also sets the generation up, after which a call no longer waits for peers on the host."""
+    import cupy
+
+    x = cupy.asarray(np.ones(elements, np.float32))
+    assert_equal(total_of(comm, x), np.full(elements, comm.size, np.float32))
+    return x

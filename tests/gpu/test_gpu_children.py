@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from gpu_reference import assert_equal, contribution, reduced
+from gpu_reference import assert_equal, contribution, ones, reduced
 from gpu_workers import (
     CALL_SECONDS,
     STREAM_SECONDS,
@@ -38,15 +38,6 @@ def mesh(comm):
         (comm.split(comm.rank // 2, ordered=True), row),
         (comm.split(comm.rank % 2, -comm.rank, ordered=True), column),
     ]
-
-
-def ones(group, elements=1000):
-    import cupy
-
-    x = cupy.asarray(np.ones(elements, np.float32))
-    total = group.all_reduce(x, out=cupy.empty_like(x), blocking=False).wait()
-    assert_equal(total.get(), np.full(elements, group.size, np.float32))
-    return x
 
 
 def in_any_turn(comm, calls=60):

@@ -8,9 +8,10 @@ import threading
 import time
 from unittest import mock
 
+import gpu_reference
 import numpy as np
 import pytest
-from gpu_reference import assert_equal
+from gpu_reference import assert_equal, total_of
 from gpu_workers import (
     CALL_SECONDS,
     Worker,
@@ -90,21 +91,8 @@ def test_survivors_of_a_freeze_train_on_and_the_frozen_rank_returns(pool, wait, 
 
 
 def ones(comm, elements=20_000):
-    """Also sets the generation up, after which a call no longer waits for peers on the host.
-
-    By default it is too long for host copies, and so takes a kernel.
-    """
-    import cupy
-
-    x = cupy.asarray(np.ones(elements, np.float32))
-    assert_equal(total_of(comm, x), np.full(elements, comm.size, np.float32))
-    return x
-
-
-def total_of(comm, x):
-    import cupy
-
-    return comm.all_reduce(x, out=cupy.empty_like(x), blocking=False).wait().get()
+    """By default too long for host copies, so that it takes a kernel."""
+    return gpu_reference.ones(comm, elements)
 
 
 def read_late(comm, folder):

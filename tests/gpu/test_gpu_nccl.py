@@ -8,7 +8,7 @@ from unittest import mock
 import gpu_workers
 import numpy as np
 import pytest
-from gpu_reference import assert_equal, contribution, reduced
+from gpu_reference import assert_equal, contribution, ones, reduced, total_of
 from gpu_workers import keep_stream_busy
 from support.dtypes import DTYPES
 from support.nccl import LIBRARY, ON_LOOPBACK, use_nccl, ways
@@ -66,18 +66,6 @@ def to_host(array):
 
     raw = cupy.ndarray((array.nbytes,), np.uint8, array.data)
     return raw.get().view(array.dtype).reshape(array.shape)
-
-
-def total_of(comm, x):
-    import cupy
-
-    return comm.all_reduce(x, out=cupy.empty_like(x), blocking=False).wait().get()
-
-
-def ones(comm, elements=1000):
-    x = to_gpu(np.ones(elements, np.float32))
-    assert_equal(total_of(comm, x), np.full(elements, comm.size, np.float32))
-    return x
 
 
 def every_type_and_reduction(comm):
