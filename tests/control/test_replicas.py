@@ -9,7 +9,7 @@ import pytest
 from support.commands import Command
 from support.control_plane import ControlPlane
 from support.relay import Relay
-from support.workers import PATIENT, Job, die, hear, tell, until
+from support.workers import PATIENCE, PATIENT, Job, die, hear, tell, until
 from worker.integer_training import LONG, finish, reach, train
 
 from elastic_comm.membership.agent import Agent
@@ -59,12 +59,12 @@ def running(job, size, **settings):
     return workers
 
 
-def all_attached(plane, job, size):
+def all_attached(plane, job, size, seconds=PATIENCE):
     def attached():
         states = [member.state for member in plane.status(job.name).members]
         return states == [pb.MemberStatus.ACTIVE] * size
 
-    until(attached, "every member to attach")
+    until(attached, "every member to attach", seconds)
 
 
 def reasons(plane, job):
@@ -189,9 +189,7 @@ def test_both_controllers_are_away(plane, job, seconds):
     time.sleep(seconds)
     assert reach(workers[0], 3) < reach(workers[0], 3)
     plane.controllers[1].start()
-    returned = time.monotonic()
-    all_attached(plane, job, 3)
-    print(f"back after {time.monotonic() - returned:.2f} s")
+    all_attached(plane, job, 3, seconds=20)  # Not if the pauses between tries grew with the outage.
     finish_unharmed(workers)
 
 
