@@ -23,6 +23,7 @@ def test_nothing_that_was_released_has_gone():
     ],
 )
 def test_only_a_change_that_breaks_callers_counts(monkeypatch, changed, breaks):
-    monkeypatch.setattr(ec.Communicator, "split", changed, raising=False)
-    gone = interface.released() - interface.facts()
-    assert any(fact.startswith("Communicator.split") for fact in gone) == breaks
+    monkeypatch.setattr(ec.Communicator, "split", lambda self, color, key=0: None)
+    before = interface.facts()
+    monkeypatch.setattr(ec.Communicator, "split", changed)
+    assert bool(before - interface.facts()) == breaks
