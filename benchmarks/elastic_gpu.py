@@ -1,7 +1,7 @@
 """One GPU worker under `Elastic` against a plain loop, with steps of about 100 ms.
 
 The model has the shape of GPT-2's smallest, under bf16 autocast, with clipping and fused AdamW. The
-loops take turns. It takes about 15 s, and exits with status 1 if it misses its target.
+loops take turns. It takes about 20 s, and exits with status 1 if it misses its target.
 """
 
 import argparse

@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import mmap
 import os
 import platform
 import re
@@ -95,8 +96,14 @@ def schedule(options, transport):
             yield collective, SIZES[-1], [OURS, *peers]
 
 
+def page_aligned(nbytes):
+    room = np.ones(nbytes + mmap.PAGESIZE, np.uint8)
+    return room[-room.ctypes.data % mmap.PAGESIZE :][:nbytes]
+
+
 def time_memcpy(nbytes, seconds):
-    source, target = np.ones(nbytes, np.uint8), np.ones(nbytes, np.uint8)
+    # Zen 3 copies many times slower between arrays that start a few bytes apart in their pages.
+    source, target = (page_aligned(nbytes) for _ in range(2))
     return seconds_per_call(partial(np.copyto, target, source), float, seconds=seconds)
 
 
