@@ -49,7 +49,7 @@ class Links:
         self._secret = b""
         self._generation_changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._dialling: dict[str, asyncio.Task[None]] = {}
+        self._dials: dict[str, asyncio.Task[None]] = {}  # The latest to each member.
         self._dialling_strands: set[tuple[str, int]] = set()
         self._strangers = Strangers()
         self.rdma = Rdma(config)
@@ -91,9 +91,8 @@ class Links:
         self._generation_changed.set()
         self._generation_changed = asyncio.Event()
         staying = set(generation.member_ids if generation else ())
-        for member_id, task in list(self._dialling.items()):
-            if member_id not in staying:
-                task.cancel()
+        for member_id in [each for each in self._dials if each not in staying]:
+            self._dials.pop(member_id).cancel()
 
     def connect(self, generation: "Generation", ranks: Iterable[int]) -> None:
         if generation is not self._generation:
@@ -101,9 +100,12 @@ class Links:
         linked = generation.native.linked()
         for rank in ranks:
             peer = generation.members[rank]
-            if rank < generation.rank and rank not in linked and peer.id not in self._dialling:
-                task = self._dialling[peer.id] = self._spawn(self._keep_dialling(peer))
-                task.add_done_callback(lambda _, key=peer.id: self._dialling.pop(key))  # type: ignore[misc]
+            if rank < generation.rank and rank not in linked and not self._is_dialling(peer.id):
+                self._dials[peer.id] = self._spawn(self._keep_dialling(peer))
+
+    def _is_dialling(self, member_id: str) -> bool:
+        # Asks the task: its callbacks run a turn late, and a generation can begin in between.
+        return member_id in self._dials and not self._dials[member_id].done()
 
     def connect_strands(self, generation: "Generation", ranks: Iterable[int], count: int) -> None:
         """Adds to TCP links, which may be yet to come, until each has that many connections."""
@@ -119,7 +121,7 @@ class Links:
         if generation is None or member_id not in generation.member_ids:
             return
         generation.departed.add(member_id)
-        if member_id not in self._dialling:
+        if not self._is_dialling(member_id):
             generation.native.mark_absent(generation.member_ids.index(member_id))
 
     def probe(self, members: Iterable[pb.Member]) -> None:

@@ -1,5 +1,6 @@
 """Faults of connections, where every process is healthy."""
 
+import asyncio
 import json
 import logging
 import socket
@@ -11,6 +12,7 @@ from support.workers import hear, tell, until
 
 import elastic_comm as ec
 from elastic_comm.host import handshake, links
+from elastic_comm.membership.agent import Agent
 from elastic_comm.proto import control_pb2 as pb
 
 
@@ -57,6 +59,40 @@ def test_a_link_that_breaks_once_removes_nobody(wary_job, wary_controller, relay
     reach(workers[0], 2)
     for outcome in finish(workers):
         assert outcome.size == 2 and not any(change.lost for change in outcome.changes)
+
+
+def adopt_generation_2_as_the_first_dial_ends():
+    """In one turn of the control thread's loop, as happens where that thread waited for a core."""
+    real_dial, real_on_view, held = links.Links._dial, Agent.on_view, asyncio.Queue()
+
+    def on_view(self, view):
+        if view.record.generation == 2:
+            held.put_nowait((self, view))
+        else:
+            real_on_view(self, view)
+
+    async def dial(self, peer):
+        await real_dial(self, peer)
+        agent, view = await held.get()
+        links.Links._dial, Agent.on_view = real_dial, real_on_view
+        asyncio.get_running_loop().call_soon(agent.on_view, view)
+
+    links.Links._dial, Agent.on_view = dial, on_view
+    with ec.init() as comm:
+        return train(comm)
+
+
+def test_a_link_that_breaks_before_its_dial_has_ended_is_dialled_again(job):
+    settings = {"init": False, "size": 2, "transports": "tcp"}
+    first = job.start(train_behind_relay, **settings)
+    with Relay(first.hear()) as relay:
+        first.tell(relay.address)
+        workers = [first, job.start(adopt_generation_2_as_the_first_dial_ends, **settings)]
+        reach(first, 2)
+        relay.reset()
+        until(lambda: len(relay.connections) > 2, "a new connection")
+        reach(first, 2)
+        assert all(outcome.size == 2 and outcome.generation > 1 for outcome in finish(workers))
 
 
 def test_a_link_that_stays_broken_costs_one_end(wary_job, wary_controller, relayed):
