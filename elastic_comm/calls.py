@@ -44,6 +44,7 @@ class Purpose(IntEnum):
     SPLIT = 5
     CUDA_SETUP = 6
     WINDOW = 7
+    COMPARE = 8
     TURN = 14
     NCCL = 15
 
@@ -62,6 +63,7 @@ _LIBRARY_CALLS = {
     Purpose.COMMIT: "the end of a step",
     Purpose.AGREE: "agree()",
     Purpose.STATE: "the start of steps()",
+    Purpose.COMPARE: "a comparison of the state",
     Purpose.SPLIT: "split()",
     Purpose.CUDA_SETUP: "the set-up of a call on the GPU",
     Purpose.WINDOW: "a window",

@@ -10,6 +10,7 @@ from elastic_comm.collectives import Collectives
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.training.rebinding import Bindings, Caller
 from elastic_comm.training.steps import Loop, Step
 from elastic_comm.work import Work
 from elastic_comm.worker import Change, Worker
@@ -124,7 +125,10 @@ class Communicator(Collectives):
             raise TypeError(f"start must be an integer, not {type(start).__name__}")
         if not 0 <= start < 1 << 63:
             raise ValueError(f"start must be 0 or more, not {start}")
-        return iter(Loop(self._worker, count, {} if state is None else state, int(start)))
+        state = {} if state is None else state
+        loop = Loop(self._worker, count, state, int(start))
+        loop.bindings = Bindings(state, Caller.of_this_function())
+        return iter(loop)
 
     def agree(self, flag: bool) -> bool:
         """A logical AND with the same answer on all survivors, also in a revoked generation.

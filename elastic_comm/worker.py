@@ -20,6 +20,7 @@ from elastic_comm.membership.lifecycle import End, Fate
 from elastic_comm.membership.protocol import Protocol
 from elastic_comm.prepare import Place
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.seeds import Seeds
 from elastic_comm.work import Readiness
 
 
@@ -51,6 +52,10 @@ class Worker:
         self.place, self.generation = Place(0, 0), 0
         self.joined_late = False
         self.loops_begun = 0
+        self.seeds = Seeds()
+        # Why the last checkpoint is missing. It is raised at the end, since a later one may do.
+        self.unsaved: Exception | None = None
+        self.was_refilled = False  # Because its state differed from the majority's.
         # From when a step is yielded until it commits: code there runs more often on some ranks.
         self.step_open = False
         self.loop_unfinished = False

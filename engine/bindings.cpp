@@ -11,6 +11,7 @@
 #include <system_error>
 #include <unordered_map>
 
+#include "checksum.h"
 #include "conversions.h"
 #include "device_queue.h"
 #include "engine.h"
@@ -317,6 +318,12 @@ void bind_reductions(nb::module_& m) {
           sources.push_back(reinterpret_cast<const std::byte*>(address));
         reduce(reinterpret_cast<std::byte*>(target), sources, elements, DType{dtype},
                Reduction{reduction}, divisor);
+      },
+      Released());
+  m.def(
+      "checksum",
+      [](uintptr_t address, size_t bytes, uint64_t first_index) {
+        return checksum(reinterpret_cast<const std::byte*>(address), bytes, first_index);
       },
       Released());
 }

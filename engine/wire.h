@@ -11,7 +11,7 @@ namespace elastic {
 
 static_assert(std::endian::native == std::endian::little, "structures travel as they lie");
 
-constexpr uint32_t kProtocolVersion = 3;
+constexpr uint32_t kProtocolVersion = 4;
 constexpr uint32_t kSliceBytesMax = 1 << 20;
 constexpr uint32_t kTickBytesMax = 4 << 20;
 

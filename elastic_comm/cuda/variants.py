@@ -47,6 +47,7 @@ def _reducing(dtype: int, reduction: Reduction) -> Variant:
 MOVE = Variant("elastic_comm_move", "move.cu", (*_PROTOCOLS, "pack", "unpack"))
 WINDOW = Variant("elastic_comm_window", "window.cu", ("signal", "wait"))
 SWITCH = Variant("elastic_comm_switch", "switch.cu", ("seat",))
+CHECKSUM = Variant("elastic_comm_checksum", "checksum.cu", ("add",))
 REDUCE = [
     [_reducing(dtype, reduction) for reduction in Reduction] for dtype in range(len(TYPE_NAMES))
 ]

@@ -35,7 +35,8 @@ LANE_KINDS = 3  # As in engine/wire.h.
 Span = tuple[int, int]
 _NOTHING = (0, 0)
 _UINT8, _FLOAT32 = code_of(np.dtype(np.uint8)), code_of(np.dtype(np.float32))
-_BALLOT = struct.Struct(f"<{4 * VOTE_BITS}s3f")
+_BALLOT = struct.Struct(f"<{4 * VOTE_BITS}s7f")
+_CHECKSUM_BITS = 24  # In each of two floats, which hold that many exactly.
 
 _engine.learn_numpy(np.ndarray, [sys.intern(n) for n in REDUCTIONS])
 
@@ -72,6 +73,8 @@ class Group:
             generation.note_child(group_id, members)
         # Three numbers that ride on the next vote. It leaves each one's maximum in their place.
         self.riders: Sequence[float] = (0, 0, 0)
+        # It rides on the next vote too, which says whether all ranks had the same.
+        self.checksum, self.checksums_differ = 0, False
         self._ballot = np.zeros(_BALLOT.size, np.uint8)
         self._ballot_span = span_of(self._ballot)
 
@@ -145,9 +148,11 @@ class Group:
     def vote(self, purpose: Purpose, flags: int) -> int:
         """The OR of everybody's flags."""
         ballot = self._ballot.data
-        _BALLOT.pack_into(ballot, 0, _BALLOTS[flags], *self.riders)
+        high, low = divmod(self.checksum >> 64 - 2 * _CHECKSUM_BITS, 1 << _CHECKSUM_BITS)
+        _BALLOT.pack_into(ballot, 0, _BALLOTS[flags], high, -high, low, -low, *self.riders)
         self._run(_VOTES[purpose], self._ballot_span, self._ballot_span)
-        combined, *self.riders = _BALLOT.unpack(ballot)
+        combined, high, minus_high, low, minus_low, *self.riders = _BALLOT.unpack(ballot)
+        self.checksums_differ = high != -minus_high or low != -minus_low
         return _FLAGS[combined]
 
     def exchange(self, purpose: Purpose, row: bytes) -> list[bytes]:

@@ -26,6 +26,7 @@ class Flag(IntFlag):
     LEAVE = 2
     STOP = 4
     NO = 8
+    COMPARE = 16  # The whole state, once this step is applied.
 
 
 class OpenVote(NamedTuple):

@@ -7,6 +7,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from elastic_comm.torch.schedule import Schedule
+from elastic_comm.torch.weighting import Weighting
 from elastic_comm.training.steps import Step
 
 
@@ -19,7 +20,9 @@ class BatchStep(abc.ABC):
         self.ends_epoch = self.index_in_epoch == schedule.steps_per_epoch - 1
         self.batch_size = len(schedule.samples(step.index))
         self._step = step
+        self._weighting: Weighting
         self._inside = self._iterated = self._discarded = False
+        self._in_micro_batch = self._finished = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.index} in epoch {self.epoch}>"
@@ -28,6 +31,27 @@ class BatchStep(abc.ABC):
     def committed(self) -> bool:
         """The same answer on every member that goes on."""
         return self._step.committed
+
+    @property
+    def loss(self) -> float:
+        """The mean of what all ranks gave to `backward`, over all items of the step."""
+        if not self._finished:
+            raise RuntimeError("step.loss is known only after the loop over step.batches()")
+        if self._weighting.loss is None:
+            raise RuntimeError("step.loss needs step.backward(loss) in place of loss.backward()")
+        return self._weighting.loss
+
+    def backward(self, loss: Any, count: Any = None) -> None:
+        """In place of `loss.backward()`, for the present micro-batch's mean over `count` items.
+
+        Without `count`, a cross-entropy counts by its labels, and any other loss by its samples.
+        """
+        if not self._in_micro_batch:
+            raise RuntimeError("step.backward() belongs inside `for ... in step.batches()`")
+        self._backward(loss, count)
+
+    @abc.abstractmethod
+    def _backward(self, loss: Any, count: Any) -> None: ...
 
     def discard(self) -> None:
         """Has every member do this step again. This rank may skip the rest of the block."""

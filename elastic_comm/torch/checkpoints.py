@@ -1,10 +1,11 @@
-"""Checkpoints: one safetensors file each, written in the background and renamed into place.
+"""A directory of checkpoints, which are written in the background and renamed into place.
 
-Every format keeps two entries in the file's metadata: `elastic_comm`, a JSON object with a `format`
-number, and `elastic_comm_xxh3`, the hash of that text. So damage is never taken for a newer format.
+It belongs to one job. Nothing in it is deleted or replaced unless it has been read and found sound,
+and was there when this worker started or is of this run.
 """
 
-import json
+import contextlib
+import itertools
 import logging
 import math
 import os
@@ -13,87 +14,33 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, cast
 
-import safetensors
-import safetensors.torch
-import torch
 import xxhash
 
-from elastic_comm.arrays import View, as_numpy, library_of
+from elastic_comm.torch.checkpoint_file import (
+    Checkpoint,
+    Damaged,
+    Description,
+    Draft,
+    Origin,
+    Place,
+)
+from elastic_comm.torch.checkpoint_lock import RunLock
 from elastic_comm.torch.schedule import whole_number
-from elastic_comm.training.state import State, differences
+from elastic_comm.training.state import State, shortened
 
 log = logging.getLogger("elastic_comm")
 
-FORMAT = 1
-_HEADER, _HEADER_HASH = "elastic_comm", "elastic_comm_xxh3"
 _NAME = re.compile(r"loop-(\d+)-step-(\d+)\.(safetensors|[0-9a-f]+\.partial)")
+_UNREADABLE = (Damaged, OSError, ValueError)
 
-Tensor = Any
-
-
-class Place(NamedTuple):
-    loop: int  # Counts the calls to `steps`.
-    steps: int
-
-    def __str__(self) -> str:
-        return f"loop-{self.loop:04}-step-{self.steps:09}"
-
-
-class _Damaged(Exception):
-    pass
-
-
-class Checkpoint:
-    """A file that has been checked. It stays open, so that a newer one may replace it."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        path.open("rb").close()  # safetensors calls a forbidden file a missing one.
-        try:
-            self._file = cast(Any, safetensors).safe_open(path, "pt")
-        except safetensors.SafetensorError as problem:
-            raise _Damaged(str(problem)) from None
-        metadata = self._file.metadata() or {}
-        text = metadata.get(_HEADER, "")
-        if xxhash.xxh3_128_hexdigest(text.encode()) != metadata.get(_HEADER_HASH):
-            raise _Damaged("its header does not match its hash")
-        self._header = header = json.loads(text)
-        if header["format"] > FORMAT:
-            raise ValueError(
-                f"checkpoint {path} has format {header['format']}, and this release of "
-                f"elastic-comm reads up to {FORMAT}; upgrade it"
-            )
-        if sorted(self._file.keys()) != sorted(header["tensors"]):
-            raise _Damaged("its tensors are not those that its header lists")
-        if _digest(map(self._file.get_tensor, header["tensors"])) != header["xxh3"]:
-            raise _Damaged("its tensors do not match their hash")
-        self.place = Place(header["loop"], header["steps"])
-        self.fingerprint: dict[str, str] = header["fingerprint"]
-
-    def require(self, fingerprint: dict[str, str], loop: int | None = None) -> None:
-        """Raises unless the checkpoint's own loop, or that earlier one, was like this."""
-        changes = {} if loop is None else self._header["earlier"][loop]
-        then = {name: value for name, value in (self.fingerprint | changes).items() if value}
-        if found := differences(fingerprint, then):
-            raise ValueError(
-                f"this job differs from checkpoint {self.path}: {found}. To start afresh, give "
-                "another checkpoint_dir"
-            )
-
-    def load(self, state: State) -> None:
-        manifest = json.dumps({name: self._header["state"][name] for name in state.names})
-        arrays, paths, load = state.receiver(manifest.encode(), None)
-        for view, path in zip(arrays, paths, strict=True):
-            _as_tensor(view).copy_(self._file.get_tensor(path))
-        load()
+Stamp = tuple[str, int, int]  # A file's name, size and time, which change if anybody writes it.
 
 
 class Checkpoints:
-    """A directory of them. One is due every `steps` steps if that is given, or else by time."""
+    """One is due every `steps` steps if that is given, or else by time."""
 
     def __init__(
         self,
@@ -112,114 +59,218 @@ class Checkpoints:
             tempfile.TemporaryFile(dir=self.directory).close()
         except OSError as problem:
             raise ValueError(f"cannot write to checkpoint_dir {directory}: {problem}") from None
+        self._origin = Origin()
+        self._inherited: set[str] | None = None  # The names that were there at the start.
+        self._sound: set[Stamp] = set()
         self._writer: threading.Thread | None = None
-        self._saved: Place | None = None
-        self._damaged: set[Path] = set()
+        self._saved: tuple[Place, bool] | None = None  # And whether as the end of a stopped loop.
+        self._failure: tuple[Place, Exception] | None = None  # Of the last save.
         self._saved_at, self._owed = time.monotonic(), False
+
+    def layout(self) -> dict[str, str]:
+        """What all members must have alike, since any of them may come to be the writer."""
+        return {
+            "checkpoint_seconds": f"{self._seconds:g}",
+            "checkpoint_steps": str(self._steps),
+            "keep_checkpoints": str(self._keep),
+        }
+
+    @contextlib.contextmanager
+    def claimed(self, job: str, run_id: str) -> Iterator[None]:
+        """Raises where the directory is another job's, or another run is using it."""
+        path_hash = xxhash.xxh3_64_hexdigest(os.fsencode(self.directory.resolve()))
+        self._origin = Origin(job, run_id, path_hash)
+        try:
+            lock = RunLock(self.directory, run_id)
+        except BlockingIOError:
+            raise ValueError(
+                f"checkpoint_dir {self.directory} is in use by another run that is still alive; "
+                "give each job a directory of its own"
+            ) from None
+        try:
+            if self._inherited is None:
+                self._require_ownership()
+                self._inherited = {path.name for _, path in self._listed()}
+            yield
+        finally:
+            lock.release()
 
     def _listed(self) -> list[tuple[Place, Path]]:
         """Whole files and partial ones, newest first."""
         matches = ((_NAME.fullmatch(path.name), path) for path in self.directory.iterdir())
         return sorted(((Place(int(m[1]), int(m[2])), p) for m, p in matches if m), reverse=True)
 
-    def newest(self) -> Checkpoint | None:
-        """The newest sound one. A file that cannot be read at all raises: it may be sound."""
+    def _readable(self) -> Iterator[Checkpoint]:
         for _, path in self._listed():
+            if path.suffix != ".partial":
+                try:
+                    checkpoint = Checkpoint(path)
+                except _UNREADABLE:
+                    continue
+                yield checkpoint
+
+    def _require_ownership(self) -> None:
+        for checkpoint in self._readable():
+            job, _, directory = checkpoint.origin
+            if directory == self._origin.directory and job != self._origin.job:
+                raise ValueError(
+                    f"checkpoint_dir {self.directory} belongs to job {job!r}, and this is job "
+                    f"{self._origin.job!r}. Give each job a directory of its own. To go on from "
+                    f"these checkpoints, run as job {job!r}, or copy them to another directory"
+                )
+
+    def newest(self, check: Callable[[Checkpoint], None]) -> Checkpoint | None:
+        """The newest one that is sound, and for which `check` raises no `Damaged`.
+
+        A file that cannot be read at all raises: it may be sound.
+        """
+        damaged = []
+        for _, path in self._listed():
+            if path.suffix == ".partial":
+                log.warning("passing over checkpoint %s: it was never finished", path)
+                continue
             try:
-                if path.suffix == ".partial":
-                    raise _Damaged("it was never finished")
                 checkpoint = Checkpoint(path)
-            except _Damaged as problem:
+                checkpoint.verify()
+                check(checkpoint)
+            except Damaged as problem:
                 log.warning("passing over checkpoint %s: %s", path, problem)
-                self._damaged.add(path)
+                damaged.append(f"{path.name}: {problem}")
             except FileNotFoundError:
+                if path.is_symlink():
+                    damaged.append(f"{path.name}: it is a link to nothing")
                 log.warning("passing over checkpoint %s: it is gone", path)
             else:
                 log.warning("resuming from checkpoint %s", path)
-                self._saved = checkpoint.place
+                self._saved = checkpoint.place, checkpoint.stopped
+                self._sound.add(_stamp(path))
                 return checkpoint
+        if damaged:
+            raise ValueError(
+                f"no checkpoint in {self.directory} can be resumed ({shortened(damaged, '; ')}). "
+                "Restore one, or to start afresh move them away or give another checkpoint_dir"
+            )
         return None
 
     def is_due(self, steps: int) -> bool:
-        """Call it after each step. Training never waits for the last save: the next comes later."""
+        """Call it for each step. One stays due until it is saved, so a slow disk only delays it."""
         if self._steps is None:
             self._owed = time.monotonic() - self._saved_at >= self._seconds
         else:
             self._owed |= steps % self._steps == 0
-        return self._owed and not (self._writer and self._writer.is_alive())
+        return self._owed
 
-    def save(
-        self,
-        state: State,
-        place: Place,
-        fingerprint: dict[str, str],
-        group: str,
-        earlier: Sequence[dict[str, str]] = (),
-    ) -> None:
-        """Returns once the state is copied. Of callers with one `group` and `place`, one writes.
+    def is_writing(self) -> bool:
+        return self._writer is not None and self._writer.is_alive()
 
-        `earlier` has the fingerprints of the loops before.
-        """
-        self._saved_at, self._owed = time.monotonic(), False
-        if place == self._saved:
+    def save(self, state: State, description: Description, group: str) -> None:
+        """Returns once the state is copied. Of callers with one `group` and place, one writes."""
+        self._saved_at, self._owed, self._failure = time.monotonic(), False, None
+        if (description.place, description.stopped) == self._saved:
             return
-        partial = self.directory / f"{place}.{xxhash.xxh3_64_hexdigest(group.encode())}.partial"
+        writer = xxhash.xxh3_64_hexdigest(f"{self._origin.run} {group}".encode())
+        partial = self.directory / f"{description.place}.{writer}.partial"
         try:
-            partial.mkdir()
-        except FileExistsError:
-            return
+            self.directory.mkdir(parents=True, exist_ok=True)
+            self._require_one_writer()
+            try:
+                partial.mkdir()
+            except FileExistsError:
+                return
         except OSError as problem:
-            log.error("checkpoint %s was not saved: %s", partial, problem)
+            self._fail(description.place, problem)
             return
-        snapshot = state.snapshot()
-        tensors = {
-            path: _as_tensor(view).to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for path, view in zip(snapshot.paths, snapshot.arrays, strict=True)
-        }
-        header = {
-            "format": FORMAT,
-            **place._asdict(),
-            "fingerprint": fingerprint,
-            "earlier": [_changes(fingerprint, each) for each in earlier],
-            "state": json.loads(snapshot.manifest),
-            "tensors": snapshot.paths,
-        }
+        draft = Draft(state, description, self._origin)
         # No daemon, so that a process that ends normally finishes its checkpoint.
         self._writer = threading.Thread(
-            target=self._write, args=(partial, place, header, tensors), name="checkpoint"
+            target=self._write, args=(partial, draft, description), name="checkpoint"
         )
         self._writer.start()
+
+    def _is_foreign(self, checkpoint: Checkpoint) -> bool:
+        inherited = checkpoint.path.name in (self._inherited or ())
+        return not inherited and checkpoint.origin.run != self._origin.run
+
+    def _require_one_writer(self) -> None:
+        """One foreign file may be the last of the run before, which ended as this one began."""
+        foreign = [each for each in self._readable() if self._is_foreign(each)]
+        others = [each for each in foreign if each.origin.job not in ("", self._origin.job)]
+        if others or len(foreign) > 1:
+            found = (others or foreign)[0]
+            raise RuntimeError(
+                f"another run, of job {found.origin.job!r}, has written {found.path}; give each "
+                "job a checkpoint_dir of its own"
+            )
 
     def wait(self, seconds: float) -> bool:
         """Whether the last save has ended by then, well or badly."""
         if self._writer is not None:
             self._writer.join(seconds)
-            if self._writer.is_alive():
-                log.error("a checkpoint in %s is unfinished after %g s", self.directory, seconds)
-                return False
+        return not self.is_writing()
+
+    def problem_after(self, seconds: float) -> Exception | None:
+        """Why the last save has not put its state on the disk by then, if it has not."""
+        if not self.wait(seconds):
+            return TimeoutError(
+                f"a checkpoint in {self.directory} is unfinished after {seconds:g} s"
+            )
+        if self._failure is None:
+            return None
+        place, problem = self._failure
+        # Those who trained on may have overtaken this save, and cleared it away.
+        with contextlib.suppress(OSError):
+            if any(c.place > place and c.origin == self._origin for c in self._readable()):
+                return None
+        return OSError(f"the last checkpoint was not saved in {self.directory}: {problem}")
+
+    def _fail(self, place: Place, problem: Exception) -> None:
+        log.error("checkpoint %s was not saved: %s", self.directory / str(place), problem)
+        self._failure = place, problem
+
+    def _write(self, partial: Path, draft: Draft, description: Description) -> None:
+        path, written = self.directory / f"{description.place}.safetensors", partial / "draft"
+        try:
+            # What an earlier run left may be what fills the disk.
+            for _, each in self._listed():
+                if each.suffix == ".partial" and each.name in (self._inherited or ()):
+                    _remove(each)
+            draft.write(written)
+            # Its own choice is private, whatever the umask.
+            written.chmod(partial.stat().st_mode & 0o666)
+            _flush(written)
+            self._make_way(path)
+            written.replace(path)
+            _flush(self.directory)
+            self._sound.add(_stamp(path))
+        except Exception as problem:
+            self._fail(description.place, problem)
+            return
+        finally:
+            _remove(partial)
+        self._saved = description.place, description.stopped
+        log.info("saved checkpoint %s", path)
+        try:
+            self._prune(description.place)
+        except OSError as problem:
+            log.error("old checkpoints in %s were not deleted: %s", self.directory, problem)
+
+    def _may_delete(self, path: Path) -> bool:
+        try:
+            if (stamp := _stamp(path)) not in self._sound:
+                checkpoint = Checkpoint(path)
+                checkpoint.verify()
+                if self._is_foreign(checkpoint):
+                    return False
+                self._sound.add(stamp)
+        except _UNREADABLE:
+            return False
         return True
 
-    def _write(
-        self, partial: Path, place: Place, header: dict[str, Any], tensors: dict[str, Tensor]
-    ) -> None:
-        path, draft = self.directory / f"{place}.safetensors", partial / "draft"
-        text = json.dumps({**header, "xxh3": _digest(tensors.values())})
-        metadata = {_HEADER: text, _HEADER_HASH: xxhash.xxh3_128_hexdigest(text.encode())}
-        try:
-            safetensors.torch.save_file(tensors, draft, metadata)
-            # Its own choice is private, whatever the umask.
-            draft.chmod(partial.stat().st_mode & 0o666)
-            _flush(draft)
-            draft.replace(path)
-            _flush(self.directory)
-            self._saved = place
-            self._damaged.discard(path)
-            log.info("saved checkpoint %s", path)
-            self._prune(place)
-        except (OSError, safetensors.SafetensorError) as problem:
-            log.error("checkpoint %s was not saved: %s", path, problem)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+    def _make_way(self, path: Path) -> None:
+        if os.path.lexists(path) and not self._may_delete(path):
+            names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
+            kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+            log.warning("%s was damaged or another run's, and is kept as %s", path, kept.name)
 
     def _prune(self, saved: Place) -> None:
         """Only older ones, so that a damaged newer file never pushes a sound one out."""
@@ -228,35 +279,22 @@ class Checkpoints:
             if place >= saved:
                 continue
             if path.suffix == ".partial":
-                shutil.rmtree(path, ignore_errors=True)
-            elif kept == self._keep:
-                path.unlink(missing_ok=True)
-            elif path not in self._damaged:
-                kept += 1
+                _remove(path)
+            elif self._may_delete(path):
+                if kept == self._keep:
+                    self._sound.discard(_stamp(path))
+                    path.unlink(missing_ok=True)
+                else:
+                    kept += 1
 
 
-def _changes(base: dict[str, str], other: dict[str, str]) -> dict[str, str | None]:
-    return {name: other.get(name) for name in base | other if base.get(name) != other.get(name)}
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return path.name, status.st_size, status.st_mtime_ns
 
 
-def _as_tensor(view: View) -> Tensor:
-    """The same memory."""
-    if library_of(view.source) == "torch":
-        return view.source.detach()
-    if view.device is not None:
-        return torch.from_dlpack(view.source)
-    array = as_numpy(view)
-    as_integers = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return as_integers.view(getattr(torch, array.dtype.name))
-
-
-def _digest(tensors: Iterable[Tensor]) -> str:
-    digest = xxhash.xxh3_128()
-    for tensor in tensors:
-        digest.update(f"{tensor.dtype}{list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _remove(partial: Path) -> None:
+    shutil.rmtree(partial, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -2,33 +2,37 @@
 
 import contextlib
 import dataclasses
+import functools
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
 from elastic_comm.bootstrap import init
 from elastic_comm.communicator import Communicator, Status
+from elastic_comm.errors import MismatchError
+from elastic_comm.seeds import Seeds, Use, seed_generators
 from elastic_comm.torch.buffers import Buffers
-from elastic_comm.torch.checkpoints import Checkpoint, Checkpoints, Place
+from elastic_comm.torch.checkpoint_file import Checkpoint, Description, Place
+from elastic_comm.torch.checkpoints import Checkpoints
+from elastic_comm.torch.finite import Finite
 from elastic_comm.torch.gradients import Gradients, Ordered, Overlapped
+from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
 from elastic_comm.torch.loader import Loader, length_of
-from elastic_comm.torch.schedule import Schedule, Use
-from elastic_comm.torch.state import (
-    ModelState,
-    OptimizerState,
-    ParameterState,
-    check_model,
-    gpu_of,
-    kind_of,
-    plain_name,
-)
+from elastic_comm.torch.progress import Progress
+from elastic_comm.torch.schedule import Schedule
+from elastic_comm.torch.state import check_model, gpu_of
 from elastic_comm.torch.step import ENDINGS, Context, ElasticStep
+from elastic_comm.torch.structure import Structure
+from elastic_comm.torch.training_state import OWN_NAMES, TrainingState
+from elastic_comm.training.rebinding import Bindings, Caller
 from elastic_comm.training.state import State
+from elastic_comm.training.steps import Loop, Step
 
-_OWN_ENTRIES = ("model", "optimizer", "parameters")
+log = logging.getLogger("elastic_comm")
 
 
 class Elastic:
@@ -56,14 +60,8 @@ class Elastic:
         state = {} if state is None else state
         _check_arguments(model, optimizer, state, comm)
         self.model, self.optimizer, self.exact = model, optimizer, bool(exact)
-        self._users_state = dict(state)
-        optimizers = [optimizer, *(v for v in state.values() if _is_optimizer(v))]
-        self._parameters = ParameterState(model, optimizers)
-        self._entries = self._make_entries()
-        self._frozen = {
-            f"{plain_name(name)}.requires_grad": str(parameter.requires_grad)
-            for name, parameter in model.named_parameters()
-        }
+        self._state = TrainingState(model, optimizer, state)
+        self._seeds = Seeds()
         self._checkpoints = None
         if checkpoint_dir is not None:
             self._checkpoints = Checkpoints(
@@ -71,30 +69,14 @@ class Elastic:
             )
         elif checkpoint_steps is not None:
             raise ValueError("checkpoint_steps needs checkpoint_dir")
+        self._terms = _Terms(checkpoint_dir)
         self._resumed: Checkpoint | None = None
         self._gradients: Gradients | None = None
         self._loops = 0
         self._earlier: list[dict[str, str]] = []  # Each loop's fingerprint.
-        self._stopped_early = False
         self._behind_checkpoint = False
         self._owns_comm = comm is None
         self.comm = init(device=gpu_of(model)) if comm is None else comm
-
-    def _make_entries(self) -> dict[str, Any]:
-        names = {id(p): plain_name(name) for name, p in self.model.named_parameters()}
-        entries: dict[str, Any] = {
-            "model": ModelState(self.model),
-            "optimizer": OptimizerState(self.optimizer, names),
-            "parameters": self._parameters,
-        }
-        for name, value in self._users_state.items():
-            if isinstance(value, torch.nn.Module):
-                value = ModelState(value, f"state[{name!r}]")
-            elif _is_optimizer(value):
-                value = OptimizerState(value, names, f"state[{name!r}]")
-            entries[name] = value
-        State(entries).snapshot()  # Raises now what would otherwise wait for the first joiner.
-        return entries
 
     @property
     def up_to_date(self) -> bool:
@@ -134,103 +116,134 @@ class Elastic:
             seed,
             drop_last,
             max_steps=max_steps,
+            seeds=self._seeds,
         )
         if loader_options.get("num_workers"):
             loader_options.setdefault("timeout", self.comm._worker.agent.config.timeout)
-        return self._loop(dataset, schedule, loader_options)
+        held = {"model": self.model, "optimizer": self.optimizer, **self._state.others}
+        bindings = Bindings(held, Caller.of_this_function())
+        return self._loop(dataset, schedule, loader_options, bindings)
 
     def _loop(
-        self, dataset: Any, schedule: Schedule, loader_options: dict[str, Any]
+        self, dataset: Any, schedule: Schedule, loader_options: dict[str, Any], bindings: Bindings
     ) -> Iterator[ElasticStep]:
         schedule, gpu = dataclasses.replace(schedule, loop=self._loops), gpu_of(self.model)
-        self._parameters.refresh()
+        state, comm = self._state, self.comm
+        state.refresh()
         self._start_scalers(gpu)
-        progress = _Progress(self, schedule)
-        # The loader first, so that the others do not wait for a joiner's processes to start.
-        with contextlib.closing(Loader(dataset, schedule, self.exact, **loader_options)) as loader:
-            start = self._resume(schedule, progress.fingerprint)
-            self._loops += 1
-            same = self._earlier and self._earlier[-1] == progress.fingerprint
-            self._earlier.append(self._earlier[-1] if same else progress.fingerprint)
-            if self.comm.status is Status.JOINING:
-                self._get_ready_to_join()
+        if not self.exact:
+            self._seeds.read_torch()
+        finite = Finite(state.models, state.optimizers)
+        with contextlib.ExitStack() as stack:
+            # The loader first, so that the others do not wait for a joiner's processes to start.
+            loader = Loader(dataset, schedule, **loader_options)
+            stack.callback(loader.close)
+            if self._checkpoints:
+                stack.enter_context(self._checkpoints.claimed(comm.job, comm.run_id))
+            loop, progress = self._make_loop(schedule, gpu, loader, finite)
+            loop.bindings = bindings
+            stack.callback(loop.forget_callbacks)
+            if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
+                state.make_room()
+                self._cleared_gradients().make_room()
             buffers = Buffers(self.model)
-            context = Context(self.comm, schedule, loader, buffers, self.exact, gpu, progress.end)
-            entries = {**self._entries, "": _Layout(self._layout(schedule, gpu))}
-            steps: Any = self.comm.steps(schedule.count, entries, start=start)
+            context = Context(comm, schedule, loader, buffers, self.exact, gpu, progress.end)
+            steps = cast(Generator[Step, None, None], iter(loop))
+            stack.callback(steps.close)
             try:
-                for inner in steps:
-                    step = ElasticStep(inner, context, self._cleared_gradients())
-                    progress.begin()
-                    context.seed(Use.BEFORE, step.index)
-                    yield step
-                    if step.applied:
-                        progress.advance()
-                progress.end()
-                self._stopped_early = progress.steps < schedule.count
-                context.seed(Use.END)
+                yield from self._attempts(steps, context, progress)
             except ENDINGS:
                 progress.end()
                 raise
-            finally:
-                steps.close()
+            progress.end()
+            # The script's own, so that ranks which it seeded differently differ again.
+            key = schedule.seed_for(Use.END, 0)
+            seed_generators(self._seeds.own, key, None if gpu is None else gpu.index)
 
-    def _get_ready_to_join(self) -> None:
-        """Does now what the others would otherwise wait for."""
-        for entry in self._entries.values():
-            if isinstance(entry, OptimizerState):
-                entry.make_room()
-        self._cleared_gradients().make_room()
+    def _make_loop(
+        self, schedule: Schedule, gpu: Any, loader: Loader, finite: Finite
+    ) -> tuple[Loop, Progress]:
+        state, seeds = self._state, self._seeds
+        fingerprint, earlier = schedule.fingerprint() | state.fingerprint(), list(self._earlier)
+        start = self._resume(schedule, fingerprint)
+        self._loops += 1
+        same = earlier and earlier[-1] == fingerprint
+        self._earlier.append(earlier[-1] if same else fingerprint)
+        layout = {"exact": str(self.exact), "the device": "cpu" if gpu is None else "cuda"}
+        layout |= schedule.layout() | loader.layout | state.layout()
+        layout["checkpoint_dir"] = "given" if self._checkpoints else "None"
+        self._terms.layout = layout | (self._checkpoints.layout() if self._checkpoints else {})
+        self._terms.is_joiner = self.comm.joined_late
+        entries = {"": self._terms, **state.entries}
+        loop = Loop(self.comm._worker, schedule.count, entries, start, seeds=seeds)
+
+        def describe(place: Place, stopped: bool) -> Description:
+            return Description(place, fingerprint, earlier, seeds.shared, stopped)
+
+        progress = Progress(
+            self.comm, loop, state.state, finite, self._checkpoints, describe, schedule.loop
+        )
+        loop.wants_comparison, loop.on_equal = progress.wants_comparison, progress.on_equal
+        return loop, progress
+
+    def _attempts(
+        self, steps: Iterator[Step], context: Context, progress: Progress
+    ) -> Iterator[ElasticStep]:
+        state, discards = self._state, 0
+        structure, own = Structure(state.models, state.optimizers), hyperparameters(state.objects)
+        rates = None
+        for inner in steps:
+            if rates is None:
+                report_overridden(own, state.objects, "the job")
+                rates = state.rates_of_unlisted_schedulers() if self._checkpoints else []
+            step = ElasticStep(inner, context, self._cleared_gradients(), discards)
+            progress.begin()
+            context.seed(Use.BEFORE, step.index)
+            yield step
+            discards = 0 if inner._committed else discards + step._discarded
+            if inner._committed and inner._read:
+                structure.check()
+                state.parameters.all()
+                _refuse_unlisted_scheduler(rates)
+                progress.advance()
 
     def _start_scalers(self, gpu: Any) -> None:
         """A GradScaler sets itself up at its first loss, which an idle rank never has."""
-        for value in self._users_state.values():
+        for value in self._state.others.values():
             if isinstance(value, torch.amp.GradScaler):
                 value.scale(torch.zeros((), device=gpu))
 
-    def _described(self) -> list[ModelState | OptimizerState]:
-        return [e for e in self._entries.values() if isinstance(e, ModelState | OptimizerState)]
-
-    def _fingerprint(self, schedule: Schedule) -> dict[str, str]:
-        """What a checkpoint must have alike."""
-        found = schedule.fingerprint()
-        for name, value in self._users_state.items():
-            found[f"the type of state[{name!r}]"] = kind_of(value)
-        for entry in self._described():
-            found |= entry.fingerprint()
-        return found
-
-    def _layout(self, schedule: Schedule, gpu: Any) -> dict[str, str]:
-        """What a joiner must have alike."""
-        found = {"exact": str(self.exact), "the device": "cpu" if gpu is None else "cuda"}
-        found |= schedule.layout() | self._fingerprint(schedule)
-        for entry in self._described():
-            found |= entry.layout()
-        return found | self._frozen
-
     def _resume(self, schedule: Schedule, fingerprint: dict[str, str]) -> int:
         """The step to start at. Every founder loads, since any of them may be the one to live."""
+        state = self._state
         if self._checkpoints and not self._loops and not self.comm.joined_late:
-            self._resumed = self._checkpoints.newest()
+            self._resumed = self._checkpoints.newest(state.require_finite)
         checkpoint, was_behind = self._resumed, self._behind_checkpoint
         self._behind_checkpoint = checkpoint is not None and checkpoint.place.loop > schedule.loop
         if checkpoint is None:
             return 0
+        as_it_is_now = schedule.fingerprint() | state.fingerprint(present_groups=True)
+        checkpoint.require([fingerprint, as_it_is_now], schedule.loop)
         if self._behind_checkpoint:
-            checkpoint.require(fingerprint, schedule.loop)
             # In case the script ends before that loop, and saves what it takes for the result.
-            model = self._entries["model"]
+            model = state.entries["model"]
             if not was_behind and model.fingerprint().items() <= checkpoint.fingerprint.items():
                 checkpoint.load(State({"model": model}))
             return schedule.count
-        checkpoint.require(fingerprint)
-        checkpoint.load(State(self._entries))
+        own = hyperparameters(state.objects)
+        checkpoint.load(state.state)
+        report_overridden(own, state.objects, f"checkpoint {checkpoint.path}")
+        if any(checkpoint.seeds) and not self.exact:
+            self._seeds.shared = checkpoint.seeds
         self._resumed = None
+        if checkpoint.stopped:
+            log.warning("%s ends a loop that was stopped, which stays so", checkpoint.path.name)
+            return max(schedule.count, checkpoint.place.steps)
         return checkpoint.place.steps
 
     def _cleared_gradients(self) -> Gradients:
         trainable = []
-        for parameter in self._parameters.all():
+        for parameter in self._state.parameters.all():
             parameter.grad = None
             if parameter.requires_grad:
                 trainable.append(parameter)
@@ -240,13 +253,10 @@ class Elastic:
         if old is not None and old.serves(trainable):
             return old
         if old is not None:
-            old.remove_hooks()
-        self._gradients = (Ordered if self.exact else Overlapped)(trainable, self._host_memory)
+            old.release()
+        share = functools.partial(_host_memory, self.comm)
+        self._gradients = (Ordered if self.exact else Overlapped)(trainable, share)
         return self._gradients
-
-    def _host_memory(self, length: int, dtype: Any) -> Any:
-        has_gpu = self.comm._worker.dispatcher.device is not None
-        return torch.empty(length, dtype=dtype) if has_gpu else self.comm.empty(length, dtype)
 
     def close(self) -> None:
         """Lets go of the model, and closes the communicator unless it was passed in."""
@@ -262,89 +272,65 @@ class Elastic:
         tb: TracebackType | None,
     ) -> None:
         if self._gradients is not None:
-            self._gradients.remove_hooks()
+            self._gradients.release()
             self._gradients = None
         if self._owns_comm:
             self.comm.__exit__(kind, error, tb)
 
 
-class _Progress:
-    """Follows a loop, and saves checkpoints of it."""
+class _Terms:
+    """An entry of the state that has members refused which differ in an option.
 
-    def __init__(self, elastic: Elastic, schedule: Schedule) -> None:
-        self.fingerprint = elastic._fingerprint(schedule)
-        self._comm, self._checkpoints = elastic.comm, elastic._checkpoints
-        self._state, self._loop = State(elastic._entries), schedule.loop
-        self._lifecycle = elastic.comm._worker.lifecycle
-        self._earlier, self._follows_a_stop = list(elastic._earlier), elastic._stopped_early
-        self._began = False
-        self._in_doubt = False  # The last step was lost, and rank 0 may be the reason.
+    Founders may have different directories, since a new run looks into each of them again. It
+    would not look into a joiner's.
+    """
 
-    @property
-    def steps(self) -> int:
-        return self._lifecycle.position.steps
-
-    def begin(self) -> None:
-        # Or a new run would go on with the loop that was stopped.
-        first = self._follows_a_stop and not self._began and not self.steps
-        if first and self._checkpoints and self._comm.rank == 0:
-            self._save(self._checkpoints)
-        self._began = self._in_doubt = True
-
-    def advance(self) -> None:
-        self._in_doubt = False
-        if self._checkpoints and self._checkpoints.is_due(self.steps) and self._comm.rank == 0:
-            self._save(self._checkpoints)
-
-    def end(self) -> None:
-        """A leaver cannot know that it is the last, but each group that ends has a rank 0."""
-        worker, checkpoints = self._comm._worker, self._checkpoints
-        if checkpoints is None:
-            return
-        patience = worker.agent.config.timeout
-        has_state = self._began and self.steps > 0 and self._lifecycle.holder
-        faulted = worker.group is not None and worker.group.generation.fault() is not None
-        responsible = self._comm.rank == 0 or self._in_doubt or faulted
-        if checkpoints.wait(patience) and has_state and responsible:
-            self._save(checkpoints)
-            checkpoints.wait(patience)
-
-    def _save(self, checkpoints: Checkpoints) -> None:
-        # Rank 0 may have died in this very save, so the others choose a writer among themselves.
-        group = f"{self._comm.run_id} {self._comm.generation} {self._comm.rank == 0}"
-        place = Place(self._loop, self.steps)
-        checkpoints.save(self._state, place, self.fingerprint, group, self._earlier)
-
-
-class _Layout:
-    """An entry of the state that holds nothing, but has members that differ refused."""
-
-    def __init__(self, layout: dict[str, str]) -> None:
-        self._layout = layout
+    def __init__(self, checkpoint_dir: str | os.PathLike[str] | None) -> None:
+        self.layout: dict[str, str] = {}
+        self.is_joiner = False
+        self._directory = checkpoint_dir and os.path.normpath(checkpoint_dir)
 
     def state_layout(self) -> dict[str, str]:
-        return self._layout
+        return self.layout
 
-    def state_dict(self) -> None:
-        return None
-
-    def load_state_dict(self, _: None) -> None:
+    def compared_state(self) -> None:
         pass
 
+    def state_dict(self) -> Any:
+        return self._directory
 
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, torch.optim.Optimizer)
+    def load_state_dict(self, directory: Any) -> None:
+        if self.is_joiner and directory != self._directory:
+            raise MismatchError(
+                f"this worker differs from the others: checkpoint_dir is {self._directory}, "
+                f"not {directory}"
+            )
+
+
+def _host_memory(comm: Communicator, length: int, dtype: Any) -> Any:
+    has_gpu = comm._worker.dispatcher.device is not None
+    return torch.empty(length, dtype=dtype) if has_gpu else comm.empty(length, dtype)
+
+
+def _refuse_unlisted_scheduler(rates: list[tuple[str, dict[str, Any], float]]) -> None:
+    for label, group, rate in rates:
+        if float(group["lr"]) != rate:
+            raise RuntimeError(
+                f"a scheduler has changed the lr of {label}, but is not in `state`, so a run that "
+                "resumed from a checkpoint would begin its schedule again; pass "
+                'state={"scheduler": scheduler}'
+            )
 
 
 def _check_arguments(model: Any, optimizer: Any, state: Any, comm: Any) -> None:
     check_model(model)
-    if not _is_optimizer(optimizer):
+    if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}; "
             "further ones go in state"
         )
     State(state)
-    if taken := [name for name in state if name in ("", *_OWN_ENTRIES)]:
+    if taken := [name for name in state if name in OWN_NAMES]:
         raise ValueError(f"Elastic uses the name {taken[0]!r} itself; choose another in state")
     if comm is not None and not isinstance(comm, Communicator):
         raise TypeError(f"comm must be what elastic_comm.init returns, not {type(comm).__name__}")

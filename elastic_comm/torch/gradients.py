@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from elastic_comm.torch.buckets import ALIGNMENT, Bucket, plan_buckets, round_up, view_like
+from elastic_comm.torch.weighting import Weighting
 from elastic_comm.work import Work
 
 Tensor = Any
@@ -36,6 +37,7 @@ class Gradients(ABC):
         self._forms, self._buckets = _forms(parameters), plan_buckets(parameters)
         self._views: list[Tensor] = []
         self._group: Group = None
+        self._weighting: Weighting
         self._weight = 1.0  # What `.grad` has yet to be multiplied by.
         self._used = np.zeros(len(self.parameters), np.bool_)
         self._on_grad: Callable[[int, Tensor], None] | None = None
@@ -54,9 +56,10 @@ class Gradients(ABC):
         if not self._views:
             self._allocate(ALIGNMENT)
 
-    def begin(self, group: Group, micro_batches: int) -> None:
+    def begin(self, group: Group, micro_batches: int, weighting: Weighting) -> None:
         """`micro_batches` counts those of all ranks."""
         self._group, self._on_grad, self._latest = group, _refuse, None
+        self._weighting = weighting
         self._used[:] = False
 
     def open(self, weight: float, last: bool) -> None:
@@ -75,12 +78,21 @@ class Gradients(ABC):
     def end(self) -> None:
         self._on_grad = None
 
-    def remove_hooks(self) -> None:
+    def release(self) -> None:
+        """Lets go of the parameters, and of the buckets' memory."""
         for hook in self._hooks:
             hook.remove()
+        for parameter, view in zip(self.parameters, self._views, strict=False):
+            if parameter.grad is view and view.is_cpu:  # Or it would keep shared memory mapped.
+                parameter.grad = view.clone()
+        self._views, self._buckets = [], []
 
     def _hook(self, number: int, parameter: Tensor) -> None:
         self._latest = number
+        if (grad := parameter.grad) is not None and (grad.is_conj() or grad.is_neg()):
+            parameter.grad = (
+                grad.resolve_conj().resolve_neg()
+            )  # Fused operations refuse such views.
         if self._on_grad is not None:
             self._on_grad(number, parameter)
 
@@ -88,6 +100,11 @@ class Gradients(ABC):
         found = [grad for parameter in self.parameters if (grad := parameter.grad) is not None]
         _require_dense(found)
         return found
+
+    def _scale(self, factor: float) -> None:
+        if (gradients := self._present()) and factor != 1:
+            with torch.no_grad():
+                torch._foreach_mul_(gradients, factor)
 
     def _fill(self, bucket: Bucket) -> list[Tensor]:
         """Returns the gradients that it has taken from their parameters."""
@@ -128,6 +145,8 @@ class Gradients(ABC):
     def _publish(self, used: Sequence[bool]) -> None:
         for parameter, view, is_used in zip(self.parameters, self._views, used, strict=True):
             parameter.grad = view if is_used else None
+        if (correction := self._weighting.finish()) != 1:
+            self._scale(correction)
 
 
 class Overlapped(Gradients):
@@ -147,11 +166,15 @@ class Overlapped(Gradients):
         self._witness: tuple[int, Tensor] | None = None  # A gradient that must go on adding up.
         self._lock = threading.Lock()  # Autograd has a thread for the CPU, and one for the GPU.
 
-    def begin(self, group: Group, micro_batches: int) -> None:
-        super().begin(group, micro_batches)
+    def begin(self, group: Group, micro_batches: int, weighting: Weighting) -> None:
+        super().begin(group, micro_batches, weighting)
         self._works, self._streams, self._opened, self._witness = [], set(), False, None
         if group.size > 1:
             self.make_room()
+
+    def release(self) -> None:
+        super().release()
+        self._works, self._witness = [], None
 
     def open(self, weight: float, last: bool) -> None:
         if self._opened and weight != self._weight:
@@ -172,11 +195,6 @@ class Overlapped(Gradients):
                 raise RuntimeError(_CLEARED)
         self._witness = None if latest is None else (latest, self.parameters[latest].grad)
 
-    def _scale(self, factor: float) -> None:
-        if (gradients := self._present()) and factor != 1:
-            with torch.no_grad():
-                torch._foreach_mul_(gradients, factor)
-
     def _send_what_is_ready(self, number: int, parameter: Tensor) -> None:
         with self._lock:
             if parameter.is_cuda:
@@ -188,6 +206,7 @@ class Overlapped(Gradients):
                 self._send_next()
 
     def _send_next(self) -> None:
+        self._weighting.announce()
         bucket, side = self._buckets[len(self._works)], self._side_stream
         if side is None or bucket.flat.is_cpu:
             self._fill(bucket)
@@ -206,8 +225,9 @@ class Overlapped(Gradients):
     def finish(self) -> None:
         self._witness = None
         if self._group.size == 1:
-            self._scale(self._weight)
+            self._scale(self._weight * self._weighting.finish())
             return
+        self._weighting.announce()
         while len(self._works) < len(self._buckets) - 1:
             self._send_next()
         self._fill(last := self._buckets[-1])
@@ -248,8 +268,8 @@ class Ordered(Gradients):
         self._received: dict[Any, Tensor] = {}
         self._added = self._micro_batches = 0
 
-    def begin(self, group: Group, micro_batches: int) -> None:
-        super().begin(group, micro_batches)
+    def begin(self, group: Group, micro_batches: int, weighting: Weighting) -> None:
+        super().begin(group, micro_batches, weighting)
         self._added, self._micro_batches = 0, micro_batches
         if group.size != self._size:
             self._lay_out(group.size)
@@ -268,7 +288,12 @@ class Ordered(Gradients):
 
     def close(self) -> None:
         super().close()
+        self._weight *= self._weighting.density
         self._add_round()
+
+    def release(self) -> None:
+        super().release()
+        self._sums, self._received = [], {}
 
     def _add_round(self) -> None:
         senders = min(self._size, self._micro_batches - self._added)

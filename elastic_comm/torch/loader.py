@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import multiprocessing
 import os
-import random
 import signal
 import threading
 from collections import deque
@@ -13,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
+import xxhash
+from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, get_worker_info
 
-from elastic_comm.torch.schedule import MicroBatch, Schedule, Use
+from elastic_comm.seeds import Use, seed_generators
+from elastic_comm.torch.schedule import MicroBatch, Schedule
 
 OPTIONS = (
     "num_workers",
@@ -46,36 +47,36 @@ def length_of(dataset: Any) -> int:
     return len(dataset)
 
 
-def seed_host(seed: int) -> None:
-    # torch.manual_seed would also go through every kind of device, which takes far longer.
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed >> 32)
-
-
-def seed_generators(seed: int, device: Any) -> None:
-    """Those of the host, and that of `device` if it is a GPU."""
-    seed_host(seed)
-    if device is not None and device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+def _layout(dataset: Any, collate: Any) -> dict[str, str]:
+    """What all members must have alike, as far as that shows without reading the data."""
+    collate = getattr(collate, "func", collate or default_collate)
+    layout = {"collate_fn": getattr(collate, "__name__", type(collate).__name__)}
+    digest = xxhash.xxh3_64()
+    while isinstance(dataset, Subset):  # As from a `random_split` that nobody has seeded.
+        digest.update(np.ascontiguousarray(dataset.indices, np.int64).data)
+        layout["the checksum of the Subset's indices"] = digest.hexdigest()
+        dataset = dataset.dataset
+    return layout
 
 
 class _Request(NamedTuple):
     plan: int
     indices: list[int]
-    seed: int | None
+    seeds: tuple[int, int, int]
+    key: int
 
 
 class Loader:
-    """With `seeded`, loading in this process sets the random state too, as workers always do."""
+    """A micro-batch is loaded with the same random state, whichever process loads it."""
 
-    def __init__(self, dataset: Any, schedule: Schedule, seeded: bool, **options: Any) -> None:
+    def __init__(self, dataset: Any, schedule: Schedule, **options: Any) -> None:
         if unknown := sorted(options.keys() - set(OPTIONS)):
             raise TypeError(
                 f"steps() has no option {unknown[0]!r}; of DataLoader's it takes "
                 f"{', '.join(OPTIONS)}"
             )
-        self._schedule, self._seeded = schedule, seeded or bool(options.get("num_workers"))
+        self._schedule = schedule
+        self.layout = _layout(dataset, options.get("collate_fn"))
         # Shared with the workers, so that they skip what was requested before a resize.
         self._plan: Any = ctypes.c_long()
         if options.get("num_workers"):
@@ -128,8 +129,10 @@ class Loader:
         while True:
             request = None
             if batch := next(self._to_request, None):
-                seed = self._schedule.seed_for(Use.LOADING, batch.step, batch.number)
-                request = _Request(self._plan.value, batch.indices, seed if self._seeded else None)
+                key = self._schedule.seed_for(Use.LOADING, batch.step, batch.number)
+                request = _Request(
+                    self._plan.value, batch.indices, self._schedule.seeds.shared, key
+                )
             self._in_flight.append(request)
             yield request
 
@@ -148,8 +151,7 @@ class _Fetcher:
     def __getitem__(self, request: _Request | None) -> Any:
         if request is None or request.plan != self._plan.value:
             return None
-        if request.seed is not None:
-            seed_host(request.seed)
+        seed_generators(request.seeds, request.key)
         try:
             if fetch_all := getattr(self.dataset, "__getitems__", None):
                 return self._collate(fetch_all(request.indices))

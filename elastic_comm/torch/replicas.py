@@ -13,12 +13,15 @@ from torch.distributed.tensor import _random
 
 from elastic_comm.bootstrap import init
 from elastic_comm.communicator import Communicator
+from elastic_comm.seeds import Use
 from elastic_comm.torch import BACKEND
+from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
 from elastic_comm.torch.loader import Loader, length_of
 from elastic_comm.torch.replicas_roster import Roster
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_step import Context, ReplicaStep
 from elastic_comm.torch.schedule import Schedule, whole_number
+from elastic_comm.training.rebinding import Bindings, Caller
 
 
 class Replicas:
@@ -118,22 +121,31 @@ class Replicas:
         ):
             raise TypeError("steps() takes the model, its optimizer, and then the data set")
         options = shuffle, seed, drop_last
+        self._roster.seeds.read_torch()
         schedule = Schedule(
-            length_of(dataset), batch_size, micro_batch_size, epochs, *options, max_steps=max_steps
+            length_of(dataset),
+            batch_size,
+            micro_batch_size,
+            epochs,
+            *options,
+            max_steps=max_steps,
+            seeds=self._roster.seeds,
         )
         if whole_number("start", start, 0) >= schedule.count:
             raise ValueError(f"start={start} leaves none of the {schedule.count} steps to do")
         shards = Shards(model, optimizer, state or {}, self.mesh)
         if loader_options.get("num_workers"):
             loader_options.setdefault("timeout", self.comm._worker.agent.config.timeout)
-        loader = Loader(dataset, schedule, True, **loader_options)
+        loader = Loader(dataset, schedule, **loader_options)
         self._began = True
         place = self.device, self.position, self._fsdp, self._tp
-        return self._loop(
-            Context(self._roster.world, shards, schedule, loader, *place), optimizer, start
-        )
+        context = Context(self._roster.world, shards, schedule, loader, *place)
+        held = {"model": model, "optimizer": optimizer, **(state or {})}
+        return self._loop(context, optimizer, start, Bindings(held, Caller.of_this_function()))
 
-    def _loop(self, context: Context, optimizer: Any, start: int) -> Iterator[ReplicaStep]:
+    def _loop(
+        self, context: Context, optimizer: Any, start: int, bindings: Bindings
+    ) -> Iterator[ReplicaStep]:
         roster, world, schedule = self._roster, context.world, context.schedule
 
         def end_update(*_: object) -> None:
@@ -144,11 +156,20 @@ class Replicas:
                 stack.callback(undo)
             stack.callback(optimizer.register_step_post_hook(end_update).remove)
             layout = {"the number of steps": str(schedule.count), **schedule.layout()}
-            roster.enlist(context.shards, layout | context.shards.layout(), start)
+            shards, steps = context.shards, None
+            own = hyperparameters(shards.objects)
+            roster.enlist(shards, layout | context.loader.layout | shards.layout(), start)
             for step, seat in roster.seated_steps():
-                self.index, self.count = seat.replica, len(seat.replicas)
+                if steps is None:
+                    report_overridden(own, shards.objects, "the job")
+                self.index, self.count, steps = seat.replica, len(seat.replicas), step.index + 1
+                schedule.seed_generators(self.device, Use.BEFORE, step.index)
                 yield ReplicaStep(step, seat, context)
                 end_update()
+                if step._committed:
+                    shards.check_update()
+                    bindings.after_commit()
+            shards.finite.require(schedule.count if steps is None else steps)
 
     def close(self) -> None:
         """Destroys the process groups, and closes the communicator unless it was passed in."""

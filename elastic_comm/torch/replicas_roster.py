@@ -10,15 +10,19 @@ from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from elastic_comm.communicator import Communicator
 from elastic_comm.errors import CommError, ConfigError, JobEnded, MismatchError, Released
 from elastic_comm.membership.lifecycle import Position
+from elastic_comm.seeds import Seeds
 from elastic_comm.torch.replicas_plan import NOWHERE, Arrangement, Standing, arrange
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_world import ReplicaWorld
+from elastic_comm.training.checksum import Checksum, Slices
+from elastic_comm.training.comparison import Difference, compare
 from elastic_comm.training.state import differences
-from elastic_comm.training.steps import Step
+from elastic_comm.training.steps import Loop, Step
 from elastic_comm.training.transfer import donate, receive
 
 log = logging.getLogger("elastic_comm")
@@ -52,8 +56,13 @@ class Roster:
         self._loop: Generator[Step, None, None] | None = None
         self._shards: Shards | None = None
         self._holds = NOWHERE  # The step that this worker's shards are good for.
-        self._arranged_for: object = None
+        self._arranged_for: tuple[int, bytes] | None = None
         self._seat: Seat | None = None
+        self.seeds, self._checksum = Seeds(), Checksum()
+        self._slices: Slices | None = None  # While it is in a replica that has a twin.
+        self._refilled_at = NOWHERE  # The step, unless the states have been compared since.
+        self._in_doubt = False  # Slices have differed.
+        self._last_step = NOWHERE
         self._voter: threading.Thread | None = None
         self._built = threading.Event()
         self._voters_error: BaseException | None = None
@@ -98,6 +107,7 @@ class Roster:
 
     def enlist(self, shards: Shards, layout: dict[str, str], start: int) -> None:
         """From here on, this worker may be put in a replica."""
+        self._checksum.prepare(shards.state)
         self._built.set()
         if self._voter is not None:
             self._voter.join()  # For the step that it is in, whose waits have deadlines.
@@ -109,8 +119,9 @@ class Roster:
             self._begin_loop(start)
 
     def _begin_loop(self, start: int) -> None:
-        loop = self._comm.steps(ENDLESS, {"replicas": self._terms}, start=start)
-        self._loop = cast(Generator[Step, None, None], loop)
+        state = {"replicas": self._terms}
+        loop = Loop(self._comm._worker, ENDLESS, state, start, seeds=self.seeds)
+        self._loop = cast(Generator[Step, None, None], iter(loop))
 
     def seated_steps(self) -> Iterator[tuple[Step, Seat]]:
         """The steps in which this worker has a seat. It sits the others out."""
@@ -134,11 +145,40 @@ class Roster:
         assert self._loop is not None
         for step in self._loop:
             self._check_terms()
+            self._last_step = step.index
             try:
                 return step, self._take_seat(step.index)
             except CommError:
                 self._comm.revoke()
+        if self._last_step != NOWHERE:
+            index, self._last_step = self._last_step + 1, NOWHERE
+            self._compare_at_the_end(index)
         return None
+
+    def _compare_at_the_end(self, index: int) -> None:
+        """After a fault nothing is known, and nobody waits for a recovery to find out."""
+        difference = None
+        try:
+            if difference := self._compare(index):
+                self._take_seat(index)
+        except CommError as error:
+            self._comm.revoke()
+            if difference or self._in_doubt:
+                raise (difference or Difference.unnamed(error)).error() from error
+
+    def _compare(self, index: int) -> Difference | None:
+        """Among the workers that hold the same shards. An odd one's are no longer current."""
+        comm, shards = self._comm, self._shards
+        state = shards.state if shards is not None and self._holds == index else None
+        difference = compare(
+            comm._worker, comm._usable_group(), state, self._checksum, self.position
+        )
+        self._refilled_at, self._in_doubt = NOWHERE, False
+        if difference is not None and comm.rank in difference.odd:
+            self._holds = NOWHERE
+        if self._slices is not None:
+            self._slices.restart()
+        return difference
 
     def _check_terms(self) -> None:
         if self._checked:
@@ -151,20 +191,39 @@ class Roster:
 
     def _take_seat(self, index: int) -> Seat | None:
         comm = self._comm
-        own = self.position, self._shards is not None, self._holds == index, self._last_replica
-        rows = comm.all_gather(np.array([own]))
-        situation = comm.generation, rows[:, :-1].tobytes()
+        rows = self._gather_rows(index)
+        if self._must_compare(rows) and self._compare(index):
+            rows = self._gather_rows(index)
+        situation = comm.generation, rows[:, :3].tobytes()
         if situation != self._arranged_for:
-            self._arranged_for = self._seat = None
+            self._arranged_for = self._seat = self._slices = None
             members = comm._usable_group().generation.members
             roster = [
                 Standing(member.host, *row)
-                for member, row in zip(members, rows.tolist(), strict=True)
+                for member, row in zip(members, rows[:, :4].tolist(), strict=True)
             ]
             plan = arrange(roster, self._size, first_step=index == self._terms.start)
             self._follow(plan, index)
             self._arranged_for = situation
+            if self._shards is not None and self._seat is not None and len(plan.replicas) > 1:
+                self._slices = Slices(self._shards.state, self._checksum)
+        if self._slices is not None:
+            self._slices.begin(comm._usable_group().riders[0])
         return self._seat
+
+    def _gather_rows(self, index: int) -> NDArray[np.int64]:
+        """Each worker's standing, its wish for a comparison, and its last slice's checksum."""
+        standing = self.position, self._shards is not None, self._holds == index, self._last_replica
+        asks = self._in_doubt or NOWHERE < self._refilled_at < index
+        checksum = 0 if self._slices is None else self._slices.take() >> 1
+        return np.asarray(self._comm.all_gather(np.array([[*standing, asks, checksum]], np.int64)))
+
+    def _must_compare(self, rows: NDArray[np.int64]) -> bool:
+        # After a fault, some may have gone a slice further than others.
+        if self._arranged_for is not None and self._arranged_for[0] == self._comm.generation:
+            found = {(row[0], row[5]) for row in rows.tolist() if row[5]}
+            self._in_doubt |= len(found) > len(dict(found))
+        return self._in_doubt or bool(rows[:, 4].any())
 
     def _follow(self, plan: Arrangement, index: int) -> None:
         comm, worker = self._comm, self._comm._worker
@@ -188,7 +247,7 @@ class Roster:
                     continue
                 self._holds = NOWHERE
                 receive(worker, group, self._shards.state, Position(0, index))
-                self._holds = index
+                self._holds = self._refilled_at = index
         self._last_replica = NOWHERE
         for number, members in enumerate(plan.replicas):
             if comm.rank in members:

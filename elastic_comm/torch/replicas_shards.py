@@ -11,8 +11,18 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from elastic_comm.collectives import Collectives
+from elastic_comm.torch.attributes import AttributeState
 from elastic_comm.torch.buffers import Buffers
-from elastic_comm.torch.state import ModelState, OptimizerState, ParameterState, plain_name
+from elastic_comm.torch.finite import Finite
+from elastic_comm.torch.state import (
+    ModelState,
+    OptimizerState,
+    ParameterState,
+    plain_name,
+    refuse_writing_forward,
+)
+from elastic_comm.torch.structure import Structure
+from elastic_comm.torch.training_state import ATTRIBUTES, labelled, of_kind
 from elastic_comm.training.state import State
 
 # Gradients below this size travel together.
@@ -26,17 +36,25 @@ def local(tensor: Any) -> Any:
 
 class Shards:
     def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any], mesh: Any) -> None:
-        if taken := {"model", "optimizer", ""}.intersection(extra):
+        if taken := {"model", "optimizer", "", ATTRIBUTES}.intersection(extra):
             raise ValueError(f"state cannot have an entry named {taken.pop()!r}")
-        self._model, self._extra = model, extra
+        self._extra = extra
+        self._fsdp_modules = [each for each in model.modules() if isinstance(each, FSDPModule)]
         self.undo_forward()
         # FSDP2 swaps other parameters in and out of the modules, but these stay.
         self._parameters = dict(model.named_parameters())
         _check_parameters(self._parameters, optimizer, mesh)
-        names = {id(parameter): plain_name(name) for name, parameter in self._parameters.items()}
-        self._described = ModelState(model), OptimizerState(optimizer, names)
+        refuse_writing_forward(model)
+        self.objects = labelled(model, optimizer, extra)
+        optimizers = of_kind(self.objects, torch.optim.Optimizer)
+        self._trained = ParameterState(model, [optimizer], {})
+        self._described = ModelState(model), OptimizerState(optimizer, self._trained.known)
+        attributes = AttributeState({"the model": model})
+        attributes.refresh()
         entries: dict[str, Any] = dict(zip(("model", "optimizer"), self._described, strict=True))
-        entries = {**entries, "": ParameterState(model, [optimizer]), **extra}
+        entries = {**entries, **extra, "": self._trained, ATTRIBUTES: attributes}
+        self._structure = Structure({"the model": model}, optimizers)
+        self.finite = Finite({"the model": model}, optimizers)
         self._scalers = [each for each in extra.values() if isinstance(each, torch.amp.GradScaler)]
         for scaler in self._scalers:
             # It sets itself up at its first loss, which a replica with no samples never has.
@@ -67,6 +85,17 @@ class Shards:
             parameter.grad = None
         self._buffers.remember()
 
+    def check_update(self) -> None:
+        """Raises if it has changed what a refill would not carry."""
+        self._reshard()
+        self._structure.check()
+        self._trained.all()
+
+    def _reshard(self) -> None:
+        """FSDP2 keeps the root's whole parameters in the model after a forward pass alone."""
+        for module in self._fsdp_modules:
+            module.reshard()
+
     def undo_step(self) -> None:
         self.undo_forward()
         self._buffers.restore()
@@ -74,13 +103,15 @@ class Shards:
             if scaler.is_enabled():
                 scaler._per_optimizer_states.clear()  # Or it would refuse to unscale again.
 
-    def end_step(self, column: Callable[[bool], Collectives]) -> None:
+    def end_step(self, column: Callable[[bool], Collectives], factor: float) -> None:
         """`column(on_gpu)` has the workers that hold the same shards. All get the same bits."""
         parameters = [p for p in self._parameters.values() if p.requires_grad]
         used = column(False).all_reduce(np.array([p.grad is not None for p in parameters], bool))
         gradients = [_local_gradient(p) for p in itertools.compress(parameters, used)]
         for bucket in _buckets(gradients):
             _add_up(column(bucket[0].is_cuda), bucket)
+        if gradients and factor != 1:
+            torch._foreach_mul_(gradients, factor)
         self._buffers.keep()
         self._buffers.spread(column(False))
 
@@ -88,9 +119,8 @@ class Shards:
         """Makes FSDP2 forget a forward or backward pass that an error cut short."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # So none of its events and buffers is needed any more.
-        for module in self._model.modules():
-            if isinstance(module, FSDPModule):
-                _reset_fsdp(module._get_fsdp_state())
+        for module in self._fsdp_modules:
+            _reset_fsdp(module._get_fsdp_state())
 
 
 def _check_parameters(parameters: Mapping[str, Any], optimizer: Any, mesh: Any) -> None:
@@ -124,6 +154,8 @@ def _local_gradient(parameter: Any) -> Any:
         raise TypeError("replicas need dense gradients: make embeddings with sparse=False")
     elif isinstance(parameter, DTensor) and parameter.grad.placements != parameter.placements:
         parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+    if parameter.grad.is_conj() or parameter.grad.is_neg():
+        parameter.grad = parameter.grad.resolve_conj().resolve_neg()
     gradient = local(parameter.grad)
     return gradient.wait() if hasattr(gradient, "trigger_wait") else gradient
 
@@ -198,6 +230,9 @@ class _Local:
 
     def state_dict(self) -> Any:
         return _map(self._holder.state_dict(), self._take_apart)
+
+    def compared_state(self) -> Any:
+        return _map(getattr(self._holder, "compared_state", self._holder.state_dict)(), local)
 
     def load_state_dict(self, state: Any) -> None:
         self._holder.load_state_dict(_map(state, self._put_together))

@@ -4,16 +4,15 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch.distributed.tensor import DTensor
-
 from elastic_comm.errors import CommError
+from elastic_comm.seeds import Use
 from elastic_comm.torch.batch_step import BatchStep
-from elastic_comm.torch.loader import Loader, seed_generators
+from elastic_comm.torch.loader import Loader
 from elastic_comm.torch.replicas_roster import Seat
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_world import ReplicaWorld
-from elastic_comm.torch.schedule import Schedule, Use
+from elastic_comm.torch.schedule import Schedule
+from elastic_comm.torch.weighting import Weighting
 from elastic_comm.training.steps import Step
 
 
@@ -36,34 +35,22 @@ class ReplicaStep(BatchStep):
     def __init__(self, step: Step, seat: Seat, context: Context) -> None:
         super().__init__(step, context.schedule)
         self._seat, self._context = seat, context
-        self._weight: float | None = None  # Of the present micro-batch.
+        self._weight = 0.0  # Of the present micro-batch.
         self._backward_calls = 0
-        self._losses: list[Any] = []
-        self._loss: float | None = None
 
-    @property
-    def loss(self) -> float:
-        """The mean over all samples of the step."""
-        if self._loss is None:
-            raise RuntimeError("step.loss is known only after the loop over step.batches()")
-        return self._loss
-
-    def backward(self, loss: Any) -> None:
-        """In place of `loss.backward()`, for the mean loss of the present micro-batch."""
-        if self._weight is None:
-            raise RuntimeError("step.backward() belongs inside `for ... in step.batches()`")
+    def _backward(self, loss: Any, count: Any) -> None:
         # FSDP2 takes the mean over its ranks, before anything else could weight a gradient.
-        (loss * (self._weight * self._context.fsdp)).backward()
+        self._weighting.backward(loss, count, self._weight * self._context.fsdp)
         self._backward_calls += 1
-        if self._weight:
-            whole = loss.detach().full_tensor() if isinstance(loss, DTensor) else loss.detach()
-            self._losses.append(whole.double() * self._weight)
 
     def _batches(self) -> Iterator[Any]:
         context, schedule = self._context, self._context.schedule
         first, size = self._seat.replica * context.fsdp, len(self._seat.replicas) * context.fsdp
         rank, data = first + context.position // context.tp, None
         share = schedule.share(self.index, rank, size)
+        seated = context.world.child("seated", [r for each in self._seat.replicas for r in each])
+        speaks = context.position % context.tp == 0
+        self._weighting = Weighting(seated, schedule, self.index, size, speaks=speaks)
         # A replica's workers go in lockstep, so one with fewer runs one again, with no weight.
         longest = schedule.share(self.index, first, size)
         self._step.load = sum(len(batch.indices) for batch in longest)
@@ -76,9 +63,10 @@ class ReplicaStep(BatchStep):
                 data = context.loader.load(schedule.share(self.index, 0, size)[0], 0, size)
             self._seed(Use.MICRO_BATCH, rank + turn * size)
             self._weight = share[turn].weight if turn < len(share) else 0.0
-            self._backward_calls = 0
+            self._weighting.open(share[turn] if turn < len(share) else None)
+            self._backward_calls, self._in_micro_batch = 0, True
             yield data
-            self._weight = None
+            self._in_micro_batch = False
             if not self._inside:
                 return
             if not self._backward_calls:
@@ -86,21 +74,19 @@ class ReplicaStep(BatchStep):
                     "call step.backward(loss) for each micro-batch, in place of loss.backward()"
                 )
         self._add_up()
-        # An update that draws random numbers must do so alike in all replicas.
-        self._seed(Use.AFTER, context.position // context.tp)
+        self._seed(Use.AFTER)
+        self._finished = True
 
-    def _seed(self, use: Use, number: int) -> None:
+    def _seed(self, use: Use, number: int = 0) -> None:
         """Tensor-parallel workers must drop out alike, also where one of them has just joined."""
-        context = self._context
-        seed_generators(context.schedule.seed_for(use, self.index, number), context.device)
+        self._context.schedule.seed_generators(self._context.device, use, self.index, number)
 
     def _add_up(self) -> None:
-        context, world, replicas = self._context, self._context.world, self._seat.replicas
-        column = [members[context.position] for members in replicas]
-        context.shards.end_step(lambda on_gpu: world.among("column", column, on_gpu=on_gpu))
-        seated = world.child("seated", [rank for members in replicas for rank in members])
-        own = np.array([float(sum(self._losses))])
-        self._loss = float(seated.all_reduce(own)[0]) / context.tp
+        context, correction = self._context, self._weighting.finish()
+        column = [members[context.position] for members in self._seat.replicas]
+        context.shards.end_step(
+            lambda on_gpu: context.world.among("column", column, on_gpu=on_gpu), correction
+        )
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:
@@ -112,13 +98,13 @@ class ReplicaStep(BatchStep):
                     self._step.stop()
                 self._inside = True
                 yield
-                if self._loss is None and not self._discarded:
+                if not self._finished and not self._discarded:
                     raise RuntimeError(
                         f"step {self.index} ended early; go through all of step.batches(), "
                         "or call step.discard()"
                     )
         finally:
-            self._inside, self._weight = False, None
+            self._inside = self._in_micro_batch = False
         if self._step._committed:
             context.world.updating = True
         else:

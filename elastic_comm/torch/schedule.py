@@ -2,25 +2,13 @@
 
 import functools
 import operator
-import struct
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-
-class Use(IntEnum):
-    """What a seed is for. Checkpoints rely on these numbers."""
-
-    ORDER = 0
-    LOADING = 1
-    MICRO_BATCH = 2
-    BEFORE = 3
-    AFTER = 4
-    END = 5
+from elastic_comm.seeds import Seeds, Use, key_for, seed_generators
 
 
 class MicroBatch(NamedTuple):
@@ -43,6 +31,7 @@ class Schedule:
     drop_last: bool = False
     loop: int = 0
     max_steps: int | None = None
+    seeds: Seeds = field(default_factory=Seeds, compare=False)  # The order never depends on them.
 
     def __post_init__(self) -> None:
         lowest = {"batch_size": 1, "micro_batch_size": 1, "epochs": 0, "seed": 0, "max_steps": 0}
@@ -84,7 +73,11 @@ class Schedule:
         return {**self.fingerprint(), "micro_batch_size": str(self.micro_batch_size)}
 
     def seed_for(self, use: Use, step: int, number: int = 0) -> int:
-        return xxhash.xxh3_64_intdigest(struct.pack("<5Q", self.seed, self.loop, use, step, number))
+        return key_for(self.seed, self.loop, use, step, number)
+
+    def seed_generators(self, device: Any, use: Use, step: int, number: int = 0) -> None:
+        gpu = device.index if device is not None and device.type == "cuda" else None
+        seed_generators(self.seeds.shared, self.seed_for(use, step, number), gpu)
 
     def samples(self, step: int) -> range:
         """The step's positions in its epoch's order."""

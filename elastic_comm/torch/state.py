@@ -12,6 +12,10 @@ from elastic_comm.arrays import describe, is_array
 
 Tensor = Any
 
+OUTSIDE = "outside the model: "  # How the names of such parameters begin.
+_GROUPS = "elastic_comm.groups"
+_LISTS = ("params", "param_names")
+
 
 def plain_name(name: str) -> str:
     """The same with and without torch.compile."""
@@ -46,6 +50,7 @@ def check_model(model: Any) -> None:
                 f"{place} is a SyncBatchNorm, which needs all ranks in every micro-batch; "
                 "use BatchNorm or GroupNorm"
             )
+    refuse_writing_forward(model)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{name} is still lazy; run one forward pass first")
@@ -53,6 +58,17 @@ def check_model(model: Any) -> None:
             raise TypeError(f"{name} is sharded, and Elastic takes whole models; use Replicas")
         if not (tensor.is_cpu or tensor.is_cuda):
             raise ValueError(f"{name} is on {tensor.device}; move the model to the CPU or to CUDA")
+
+
+def refuse_writing_forward(model: Any) -> None:
+    for name, module in model.named_modules():
+        is_embedding = isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag)
+        if is_embedding and module.max_norm is not None:
+            raise ValueError(
+                f"{f'module {name!r}' if name else 'the model'} has max_norm, with which each rank "
+                "would rescale only the rows that it looks up; leave that out, and call "
+                "weight.data.renorm_(2, 0, max_norm) after optimizer.step()"
+            )
 
 
 def gpu_of(model: Any) -> Any:
@@ -81,6 +97,10 @@ class ModelState:
     def state_dict(self) -> dict[str, Any]:
         return {plain_name(name): value for name, value in self._model.state_dict().items()}
 
+    def compared_state(self) -> dict[str, Any]:
+        own = self._model.state_dict(keep_vars=True)
+        return {plain_name(name): value for name, value in own.items()}
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         own = self._model.state_dict()
         loaded: Any = OrderedDict((name, state[plain_name(name)]) for name in own)
@@ -95,28 +115,32 @@ def _describe(module: Any) -> str:
 
 
 class OptimizerState:
-    """`names` has the parameters' names by their `id`."""
+    """`known` has the parameters that its groups may take up, by name."""
 
     def __init__(
-        self, optimizer: Any, names: Mapping[int, str] | None = None, label: str = "the optimizer"
+        self,
+        optimizer: Any,
+        known: Mapping[str, Tensor] | None = None,
+        label: str = "the optimizer",
     ) -> None:
-        self._optimizer, self._names, self._label = optimizer, names or {}, label
+        self._optimizer, self._label = optimizer, label
+        self._known = {} if known is None else known
         self._room: dict[int, dict[str, Tensor]] = {}
+
+    def _names(self) -> list[list[str | None]]:
+        names = {id(parameter): name for name, parameter in reversed(list(self._known.items()))}
+        return [[names.get(id(p)) for p in g["params"]] for g in self._optimizer.param_groups]
 
     def fingerprint(self) -> dict[str, str]:
         layout = {self._label: type(self._optimizer).__name__}
-        for index, group in enumerate(self._optimizer.param_groups):
-            for number, parameter in enumerate(group["params"]):
-                name = self._names.get(id(parameter)) or form_of(parameter)
+        for index, group in enumerate(self._names()):
+            for number, name in enumerate(group):
+                if name is None or name.startswith(OUTSIDE):
+                    name = form_of(self._optimizer.param_groups[index]["params"][number])
                 layout[f"parameter {number} of {self._label}'s group {index}"] = name
         return layout
 
     layout = fingerprint
-
-    def state_layout(self) -> dict[str, str]:
-        """Groups may be added during a loop, and a joiner without them could not load."""
-        sizes = [len(group["params"]) for group in self._optimizer.param_groups]
-        return {f"the size of {self._label}'s groups": str(sizes)}
 
     def make_room(self) -> None:
         """For a joiner: fresh pages are slow to fill, and once it is admitted the others wait."""
@@ -131,11 +155,29 @@ class OptimizerState:
                     self._room[number] = {name: torch.zeros_like(parameter) for name in names}
 
     def state_dict(self) -> Any:
-        state = self._optimizer.state_dict()
+        state = {**self._optimizer.state_dict(), _GROUPS: self._names()}
         return {**state, "state": self._room} if self._room else state
 
+    def compared_state(self) -> Any:
+        state = self._optimizer.state_dict()
+        # Long lists of numbers and names would take most of each slice.
+        groups = [
+            {key: len(value) if key in _LISTS else value for key, value in group.items()}
+            for group in state["param_groups"]
+        ]
+        return {**state, "param_groups": groups}
+
+    def _regroup(self, saved: list[list[str | None]]) -> None:
+        """A loop may add groups, or parameters to them. The load then sets their options."""
+        groups = self._optimizer.param_groups
+        if missing := [name for names in saved for name in names if name not in self._known]:
+            raise ValueError(f"{self._label} has trained {missing[0]}, which this script lacks")
+        groups[:] = [{"params": [self._known[name or ""] for name in names]} for names in saved]
+
     def load_state_dict(self, state: Any) -> None:
-        self._room = {}
+        self._room, state = {}, dict(state)
+        if (saved := state.pop(_GROUPS, None)) not in (None, self._names()):
+            self._regroup(saved)
         self._optimizer.load_state_dict(state)
         for group, saved in zip(self._optimizer.param_groups, state["param_groups"], strict=True):
             for parameter, key in zip(group["params"], saved["params"], strict=True):
@@ -167,24 +209,52 @@ def _placed_like(parameter: Tensor, value: Tensor) -> Tensor:
 
 
 class ParameterState:
-    """What neither of the others holds: which parameters are frozen, and those of no module."""
+    """What neither of the others holds: which parameters are frozen, and those of no module.
 
-    def __init__(self, model: Any, optimizers: list[Any]) -> None:
-        self._model, self._optimizers = model, optimizers
+    `others` are further entries of the state, whose parameters an optimizer may take up later.
+    """
+
+    def __init__(self, model: Any, optimizers: list[Any], others: Mapping[str, Any]) -> None:
+        self._model, self._optimizers, self._others = model, optimizers, others
+        self.known: dict[str, Tensor] = {}  # Every parameter that a joiner has too, by name.
         self._in_model: list[Tensor] = []
         self._all: list[Tensor] = []
-        self._sizes: list[int] = []  # Of the optimizers' groups, when `_all` was made.
+        self._grouped: list[int] = []  # The ids of the optimizers' parameters in `_all`.
         self.refresh()
 
     def refresh(self) -> None:
-        self._in_model, self._sizes = list(self._model.parameters()), []
+        self.known.clear()
+        self.known |= {plain_name(name): each for name, each in self._model.named_parameters()}
+        self._in_model, self._grouped = list(self.known.values()), [0]
+        for entry, value in self._others.items():
+            found = value.named_parameters() if isinstance(value, torch.nn.Module) else ()
+            for name, each in [("", value)] if isinstance(value, torch.Tensor) else found:
+                self.known[f"{OUTSIDE}state[{entry!r}] {plain_name(name)}"] = each
+        named = set(map(id, self.known.values()))
+        unnamed = [each for each in self._in_groups() if id(each) not in named]
+        self.known |= {f"{OUTSIDE}number {number}": each for number, each in enumerate(unnamed)}
+
+    def _in_groups(self) -> list[Tensor]:
+        groups = (group for each in self._optimizers for group in each.param_groups)
+        return [parameter for group in groups for parameter in group["params"]]
 
     def all(self) -> list[Tensor]:
-        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
-        if (sizes := [len(group) for group in groups]) != self._sizes:
-            found = {id(each): each for each in itertools.chain(self._in_model, *groups)}
-            self._all, self._sizes = list(found.values()), sizes
+        grouped = self._in_groups()
+        if (ids := list(map(id, grouped))) != self._grouped:
+            known = set(map(id, self.known.values()))
+            if strangers := [each for each in grouped if id(each) not in known]:
+                raise RuntimeError(
+                    f"the loop gave an optimizer a new parameter, {form_of(strangers[0])}, which a "
+                    "joiner or a resumed run would lack; make it before the loop, in the model or "
+                    "in `state`"
+                )
+            found = {id(each): each for each in itertools.chain(self._in_model, grouped)}
+            self._all, self._grouped = list(found.values()), ids
         return self._all
+
+    def compared_state(self) -> dict[str, Any]:
+        state = self.state_dict()
+        return {**state, "trainable": bytes(state["trainable"])}
 
     def state_dict(self) -> dict[str, Any]:
         parameters = self.all()

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from elastic_comm.communicator import Communicator
 from elastic_comm.errors import JobEnded, Released, Timeout
+from elastic_comm.seeds import Use
 from elastic_comm.torch.batch_step import BatchStep
 from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.gradients import Gradients
-from elastic_comm.torch.loader import Loader, seed_generators
-from elastic_comm.torch.schedule import MicroBatch, Schedule, Use
+from elastic_comm.torch.loader import Loader
+from elastic_comm.torch.schedule import MicroBatch, Schedule
+from elastic_comm.torch.weighting import Weighting, intercepting
 from elastic_comm.training.steps import Step
 
 # They end a loop, but leave its state whole.
@@ -31,28 +33,24 @@ class Context(NamedTuple):
     on_ending: Callable[[], None]
 
     def seed(self, use: Use, step: int = 0, number: int = 0) -> None:
-        if self.exact:
-            seed_generators(self.schedule.seed_for(use, step, number), self.gpu)
+        self.schedule.seed_generators(self.gpu, use, step, number)
 
 
 class ElasticStep(BatchStep):
     """Run `batches` inside `with step`, and the optimizer after it if `step.committed`."""
 
-    def __init__(self, step: Step, context: Context, gradients: Gradients) -> None:
+    def __init__(self, step: Step, context: Context, gradients: Gradients, discards: int) -> None:
+        """`discards` counts how often this rank has rejected this step."""
         super().__init__(step, context.schedule)
-        self.applied = False  # It committed, and the user has been told.
+        self._draw = 0 if context.exact else discards << 32  # The same numbers would fail again.
         self._context, self._gradients = context, gradients
         self._place = context.comm.rank, context.comm.size
         self._to_do = deque(context.schedule.share(step.index, *self._place))
         step.load = sum(len(batch.indices) for batch in self._to_do)
         self._open: MicroBatch | None = None
-        self._finished = False
-
-    @property
-    def committed(self) -> bool:
-        """The same answer on every member that goes on."""
-        self.applied = self._step.committed
-        return self.applied
+        self._weighting = Weighting(
+            context.comm, context.schedule, step.index, self._place[1], ordered=context.exact
+        )
 
     @property
     def weight(self) -> float:
@@ -80,11 +78,16 @@ class ElasticStep(BatchStep):
             batch = self._to_do[0]
             data = self._context.loader.load(batch, *self._place)
             self._open = self._to_do.popleft()
-            self._context.seed(Use.MICRO_BATCH, self.index, batch.number)
+            self._context.seed(Use.MICRO_BATCH, self.index, self._draw | batch.number)
             self._gradients.open(batch.weight, last=not self._to_do)
+            self._weighting.open(batch)
+            self._in_micro_batch = True
             yield data
         if self._inside:
             self._finish()
+
+    def _backward(self, loss: Any, count: Any) -> None:
+        self._weighting.backward(loss, count)
 
     def _raise_fault(self) -> None:
         """Spares the micro-batches of a step that is lost already."""
@@ -95,7 +98,9 @@ class ElasticStep(BatchStep):
         batch, self._open = self._open, None
         if batch is None:
             return
+        self._in_micro_batch = False
         self._gradients.close()
+        self._weighting.open(None)
         if self._context.exact:
             if batch.number == 0:
                 self._context.buffers.keep()
@@ -128,13 +133,15 @@ class ElasticStep(BatchStep):
             with self._step:
                 context.buffers.remember()
                 count = context.schedule.micro_batches(self.index, context.comm.size)
-                self._gradients.begin(context.comm, count)
+                self._gradients.begin(context.comm, count, self._weighting)
                 self._inside = began = True
-                yield
+                is_cut = self._weighting.is_whole and context.comm.size > 1
+                with intercepting(self._weighting if is_cut else None):
+                    yield
                 if not self._finished and not self._discarded:
                     self._finish()
         finally:
-            self._inside, self._open = False, None
+            self._inside, self._in_micro_batch, self._open = False, False, None
             self._gradients.end()
             if began and not self._step._committed:
                 context.buffers.restore()

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,8 +28,12 @@ def differences(found: Mapping[str, str], expected: Mapping[str, str]) -> str:
         for name in {**expected, **found}
         if found.get(name) != expected.get(name)
     ]
-    more = len(clauses) - DIFFERENCES_SHOWN
-    return "; ".join(clauses[:DIFFERENCES_SHOWN] + [f"and {more} more"] * (more > 0))
+    return shortened(clauses, "; ")
+
+
+def shortened(items: list[str], separator: str) -> str:
+    more = len(items) - DIFFERENCES_SHOWN
+    return separator.join(items[:DIFFERENCES_SHOWN] + [f"and {more} more"] * (more > 0))
 
 
 class Snapshot(NamedTuple):
@@ -66,6 +70,14 @@ class State:
                 )
         return layout
 
+    def compared(self) -> Iterator[tuple[str, Any]]:
+        """Each entry's path, and what members must have alike of it."""
+        for name in self.names:
+            value = self._entries[name]
+            if not is_array(value):
+                value = getattr(value, "compared_state", value.state_dict)()
+            yield f"state[{name!r}]", value
+
     def snapshot(self) -> Snapshot:
         encoder = _Encoder()
         tree = {
@@ -80,19 +92,25 @@ class State:
         """The arrays to fill, their paths, and the function to call once they are verified."""
         own = self.snapshot()
         decoder = _Decoder(dict(zip(own.paths, own.arrays, strict=True)), gpu)
-        loads = []
+        loads = {}
         for name, tree in json.loads(manifest).items():
             value = self._entries[name]
             if is_array(value):
                 decoder.fill(describe(value, name), f"state[{name!r}]")
             else:
-                loads.append((value, decoder.decode(tree, f"state[{name!r}]")))
+                loads[name] = decoder.decode(tree, f"state[{name!r}]")
 
         def load() -> None:
-            for value, state_dict in loads:
-                value.load_state_dict(state_dict)
+            for name, value in self._entries.items():  # One may depend on those before it.
+                if name in loads:
+                    value.load_state_dict(loads[name])
 
         return list(decoder.arrays.values()), list(decoder.arrays), load
+
+
+def require_sendable(value: Any, path: str) -> None:
+    """Raises `TypeError`, and names the part that no joiner could be sent."""
+    _Encoder().encode(value, path)
 
 
 class _Encoder:

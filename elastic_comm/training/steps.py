@@ -5,7 +5,7 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -14,6 +14,10 @@ from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.membership.protocol import Flag
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.seeds import Seeds, Use, key_for, seed_generators, torch_gpu
+from elastic_comm.training.checksum import Checksum, Slices
+from elastic_comm.training.comparison import Difference, compare
+from elastic_comm.training.rebinding import Bindings, Caller
 from elastic_comm.training.state import State
 from elastic_comm.training.transfer import Outcome, Synchroniser
 from elastic_comm.worker import Worker
@@ -24,6 +28,7 @@ QUICK_RETRIES = 2
 
 # As plain integers, which cost a step less than enum arithmetic would.
 _JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
+_COMPARE = int(Flag.COMPARE)
 _SWAPPED = "this worker is a straggler, and makes room for a spare"
 
 
@@ -116,8 +121,16 @@ class Step:
 
 
 class Loop:
+    """Given `seeds`, it only keeps them alike on all members, and its caller sets generators."""
+
     def __init__(
-        self, worker: Worker, count: int, state: Mapping[str, Any], start: int = 0
+        self,
+        worker: Worker,
+        count: int,
+        state: Mapping[str, Any],
+        start: int = 0,
+        *,
+        seeds: Seeds | None = None,
     ) -> None:
         try:
             self._count = operator.index(count)
@@ -126,7 +139,16 @@ class Loop:
         if self._count < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
         self.worker, self._agent, self._protocol = worker, worker.agent, worker.protocol
-        self._synchroniser = Synchroniser(worker, State(state), self._count)
+        self._state, self.bindings = State(state), Bindings({}, Caller(0, None))
+        self._seeds, self._sets_generators = seeds or worker.seeds, seeds is None
+        self._synchroniser = Synchroniser(worker, self._state, self._count, self._seeds)
+        self._checksum = Checksum()
+        self._slices = Slices(self._state, self._checksum)
+        self.in_doubt = False  # States may differ, and have not been compared since.
+        # Asked at each vote: should the whole state be compared once this step is applied?
+        self.wants_comparison: Callable[[], bool] = bool
+        # Called on all members between two steps, when their whole states have proved equal.
+        self.on_equal: Callable[[], None] = lambda: None
         self._metrics = self._agent.metrics
         self._position = Position(0, start)
         self._synchronised: Group | None = None
@@ -158,19 +180,36 @@ class Loop:
             quiet = step._committed or not step._entered if step else not worker.loop_unfinished
             self._protocol.stop_recovering(withdraw=quiet)
 
+    def forget_callbacks(self) -> None:
+        """They refer to the loop, and the cycle would keep the state's memory."""
+        self.wants_comparison, self.on_equal = bool, lambda: None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a member has called `stop` in the last step, and that step has committed."""
+        return self._flags & (_STOP | _NO) == _STOP
+
     def _steps(self) -> Iterator[Step]:
         metrics, meter, recorder = self._metrics, self._metrics.meter, self._agent.engine.recorder
-        committed_in = None
+        committed_in, attempts = None, 0
+        if self._sets_generators:
+            self._seeds.read_each()
+        if self.worker.place.size > 1:
+            self._checksum.prepare(self._state)
         while (group := self._regroup()) is not None and self._position.steps < self._count:
             recorder.begin_step()
             if group is not committed_in:
                 meter.restart(group)
             step = Step(self, group, self._position.steps)
+            if group.size > 1:
+                self._slices.begin(group.riders[0])
+            # Anew for each attempt, since its very numbers may have been why the last one failed.
+            self.seed(Use.BEFORE, step.index, attempts << 32 | group.rank)
             self._step, self.worker.step_open = step, True
             yield step
             self._step, self.worker.step_open = None, False
             seconds = recorder.end_step(group.generation.number, step.index, step._committed)
-            committed_in = group if step._committed else None
+            committed_in, attempts = (group, 0) if step._committed else (None, attempts + 1)
             self._check_use(step)
             if not step._committed:
                 metrics.discarded_steps.inc()
@@ -180,8 +219,43 @@ class Loop:
             metrics.step_seconds.observe(seconds)
             meter.committed += seconds
             self._failures = 0
+            self.bindings.after_commit()
             if self._flags & _STOP or self._position.steps == self._count:
-                return
+                self._compare(group, is_last=True)
+                break
+            if (self._flags & _COMPARE or group.checksums_differ) and self._compare(group):
+                self.on_equal()
+        if self._sets_generators:
+            # The script's own, so that ranks which it seeded differently differ again.
+            key = key_for(0, self._position.loop, Use.END, 0)
+            seed_generators(self._seeds.own, key, torch_gpu())
+
+    def seed(self, use: Use, step: int, number: int = 0) -> None:
+        if self._sets_generators:
+            key = key_for(0, self._position.loop, use, step, number)
+            seed_generators(self._seeds.shared, key, torch_gpu())
+
+    def _compare(self, group: Group, *, is_last: bool = False) -> bool:
+        """Whether all members have the same state now. After a fault that is not known."""
+        self.bindings.check()
+        difference = None
+        try:
+            if group.size > 1:
+                difference = compare(self.worker, group, self._state, self._checksum)
+            self.in_doubt = self._synchroniser.received = False
+            if difference is not None:
+                self.in_doubt = group.rank in difference.odd
+                self._synchroniser.settled = not self.in_doubt
+                self._synchroniser.run(group, self._position)
+                self.in_doubt = False
+        except CommError as error:
+            group.generation.revoke_because(f"raised {type(error).__name__} between steps")
+            if is_last and (difference is not None or self.in_doubt):
+                raise (difference or Difference.unnamed(error)).error() from error
+            return False
+        if difference is not None or group.checksums_differ:
+            self._slices.restart()
+        return True
 
     def vote(self, group: Group, flags: int, load: float) -> bool:
         protocol, position = self._protocol, Position(self._position.loop, self._position.steps + 1)
@@ -194,6 +268,9 @@ class Loop:
         swapping = self._metrics.reporter.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
         flags |= _LEAVE * (leaving or swapping) | _JOIN * protocol.joiners_wait()
+        if self.wants_comparison() or self.in_doubt or self._synchroniser.received:
+            flags |= _COMPARE
+        group.checksum = self._slices.take()
         try:
             combined = protocol.commit(group, flags, self._position if flags & _NO else position)
         except Evicted:
@@ -206,11 +283,13 @@ class Loop:
             log.warning("%s: %s", generation.context(), _SWAPPED)
             leaving = protocol.leaving = self._swapped = True
         self._flags, self._said_leave = combined, leaving
+        self.in_doubt |= group.checksums_differ
         if combined & _NO:
             self.last_error = None
             return False
         self._position = self._agent.lifecycle.position = position
         self._metrics.meter.after_commit(group, load)
+        self.seed(Use.AFTER, position.steps - 1)
         return True
 
     def _check_use(self, step: Step) -> None:
@@ -317,6 +396,8 @@ class Loop:
     def _synchronise(self, group: Group) -> bool:
         """False if the job is past this loop."""
         self._protocol.recover_by_itself(group.generation)
+        self.bindings.check()
+        self._slices.restart()
         try:
             outcome, position = self._synchroniser.run(group, self._position)
             self._agent.lifecycle.position = position

@@ -16,12 +16,13 @@ from elastic_comm.calls import Purpose
 from elastic_comm.errors import CommError, JobEnded, MismatchError
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
+from elastic_comm.seeds import Seeds
 from elastic_comm.training.state import Snapshot, State, differences
 from elastic_comm.worker import Worker
 
 # Small enough to be hashed while it is still in the cache.
 PIECE_BYTES = 2 << 20
-_ROW = struct.Struct("<??QQI16s16s")
+_ROW = struct.Struct("<??QQI16s16s3Q")
 
 Bytes = NDArray[np.uint8]
 
@@ -36,6 +37,9 @@ class Row(NamedTuple):
     next_group_id: int
     layout: bytes
     content: bytes  # Only from a holder that has not settled, which may be right already.
+    torch_seed: int
+    numpy_seed: int
+    python_seed: int
 
 
 class Outcome(Enum):
@@ -46,10 +50,11 @@ class Outcome(Enum):
 class Synchroniser:
     """Of the holders in the furthest loop, one that has settled donates, or else the furthest."""
 
-    def __init__(self, worker: Worker, state: State, count: int) -> None:
+    def __init__(self, worker: Worker, state: State, count: int, seeds: Seeds) -> None:
         self._worker = worker
-        self._state, self._count = state, count
+        self._state, self._count, self._seeds = state, count, seeds
         self.settled = False
+        self.received = False  # It has been filled since the states were last found equal.
 
     def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
         """Returns where the job stands. A `CommError` means: again in the next generation."""
@@ -66,6 +71,7 @@ class Synchroniser:
                 break  # Otherwise somebody skips loops, and the next exchange waits for it.
         if any(row.layout != rows[donor].layout for row in rows):
             self._refuse_layouts(group, rows, donor)
+        self._seeds.shared = rows[donor][-3:]
         needy = [rank for rank, row in enumerate(rows) if not _has_state_of(row, rows[donor])]
         self.settled = group.rank not in needy
         if needy:
@@ -90,14 +96,15 @@ class Synchroniser:
             content = self._digest(snapshot, position) if group.size > 1 else b""
         layout = xxhash.xxh3_128_digest(json.dumps(self._layout(), sort_keys=True).encode())
         settled = holder and self.settled
-        return Row(holder, settled, *position, group.generation.next_group_id, layout, content)
+        group_id = group.generation.next_group_id
+        return Row(holder, settled, *position, group_id, layout, content, *self._seeds.shared)
 
     def _refuse_layouts(self, group: Group, rows: list[Row], donor: int) -> None:
         """Among founders everybody gets the error; a joiner only takes itself out."""
         odd = [rank for rank, row in enumerate(rows) if row.layout != rows[donor].layout]
         founders = [] if rows[donor].settled else [rank for rank in odd if rows[rank].holder]
         culprit, own = (founders or odd)[0], json.dumps(self._layout()).encode()
-        expected, found = (json.loads(_spread_bytes(group, own, rank)) for rank in (donor, culprit))
+        expected, found = (json.loads(spread_bytes(group, own, rank)) for rank in (donor, culprit))
         generation, detail = group.generation, differences(found, expected)
         message = f"{generation.name(culprit)} differs from {generation.name(donor)}: {detail}"
         # Whoever has heard may leave and so fail this barrier, but only once all have heard.
@@ -119,16 +126,16 @@ class Synchroniser:
     def _receive(self, group: Group, position: Position) -> None:
         worker = self._worker
         receive(worker, group, self._state, position, lambda: worker.set_holder(False))
-        self.settled = True
+        self.settled = self.received = True
         worker.set_holder(True)
 
 
 def donate(worker: Worker, group: Group, state: State, position: Position) -> None:
     """For the group's rank 0, while the others `receive`."""
     snapshot = state.snapshot()
-    _spread_bytes(group, snapshot.manifest, 0)
+    spread_bytes(group, snapshot.manifest, 0)
     digest = _spread_arrays(worker, group, snapshot.manifest, snapshot.arrays, position)
-    _spread_bytes(group, digest, 0)
+    spread_bytes(group, digest, 0)
 
 
 def receive(
@@ -139,11 +146,11 @@ def receive(
     before_writing: Callable[[], None] = lambda: None,
 ) -> None:
     """Fills `state` in place. After an error it may be half filled."""
-    manifest = _spread_bytes(group, b"", 0)
+    manifest = spread_bytes(group, b"", 0)
     arrays, _, load = state.receiver(manifest, worker.dispatcher.device)
     before_writing()
     digest = _spread_arrays(worker, group, manifest, arrays, position)
-    if _spread_bytes(group, b"", 0) != digest:
+    if spread_bytes(group, b"", 0) != digest:
         group.generation.revoke_because("received a damaged state")
         raise group.error("steps()")
     load()
@@ -219,7 +226,7 @@ def _start_digest(manifest: bytes, position: Position) -> xxhash.xxh3_128:
     return xxhash.xxh3_128(struct.pack("<QQ", *position) + manifest)
 
 
-def _spread_bytes(group: Group, data: bytes, root: int) -> bytes:
+def spread_bytes(group: Group, data: bytes, root: int) -> bytes:
     length = np.array([len(data)], np.uint64)
     group.spread(Purpose.STATE, length.view(np.uint8), root)
     buffer = np.frombuffer(data, np.uint8) if group.rank == root else np.empty(length[0], np.uint8)

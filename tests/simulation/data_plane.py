@@ -281,12 +281,15 @@ class Group:
         self.rank, self.size = self.members.index(generation.rank), len(self.members)
         self.place = Place(self.rank, self.size)
         self._others = [rank for rank in self.members if rank != generation.rank]
+        self.riders, self.checksum, self.checksums_differ = (0, 0, 0), 0, False
 
     def error(self, operation=None, *, may_block=True):
         return self.agent.fate_error() or self.generation.error(operation, may_block=may_block)
 
     def vote(self, purpose, flags):
-        return functools.reduce(operator.or_, self.exchange(purpose, flags))
+        all_flags, checksums = zip(*self.exchange(purpose, (flags, self.checksum)), strict=True)
+        self.checksums_differ = len(set(checksums)) > 1
+        return functools.reduce(operator.or_, all_flags)
 
     def exchange(self, purpose, row):
         parts = self._call(purpose, row, self._others, self._others)

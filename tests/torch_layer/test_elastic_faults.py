@@ -217,7 +217,7 @@ def test_when_every_holder_dies_the_end_is_loud_and_a_new_run_resumes(warm_job, 
         holder.tell()
     holders[0].hear()
     with pytest.raises(ec.JobEnded, match=r"all state (is )?lost"):
-        warm_job.start(train, {}, 1, tmp_path).result()
+        warm_job.start(train, {("start", 0): _save_every_four_steps}, 1, tmp_path).result()
     assert [path.name for path in tmp_path.iterdir()] == ["loop-0000-step-000000004.safetensors"]
     assert check(warm_job.start_all(3, train, {}, 1, tmp_path), first_step=4) == ([3], 0)
 
@@ -319,9 +319,8 @@ def test_a_leaver_saves_where_rank_0_died_in_its_save_and_took_the_controller(wa
         settings = {"size": 2, "controller": controller.address}
         events = {("start", 0): _save_every_four_steps, ("after", 3): _die_in_a_save}
         victim = warm_job.start(train, events, 1, tmp_path, **settings)
-        leaver = warm_job.start(
-            train, {("after", 3): _leave_after_the_death}, 1, tmp_path, **settings
-        )
+        events = {("start", 0): _save_every_four_steps, ("before", 4): _leave_after_the_death}
+        leaver = warm_job.start(train, events, 1, tmp_path, **settings)
         leaver.hear()
     victim.tell()
     with pytest.raises(ec.Released):

@@ -12,9 +12,10 @@ from elastic_models import assert_same, loss_of, mlp, numbered, outcome, prepare
 from support.workers import die, results, until
 from torch import nn
 
+from elastic_comm.seeds import Use
 from elastic_comm.torch import Elastic, buckets
 from elastic_comm.torch.loader import Loader
-from elastic_comm.torch.schedule import Schedule, Use
+from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.state import ModelState, OptimizerState
 from elastic_comm.training.state import State
 
@@ -72,8 +73,9 @@ def _count_early_buckets(comm):
     all_reduce, works, finished = comm.all_reduce, [], []
 
     def recording(x, **options):
-        works.append(all_reduce(x, **options))
-        return works[-1]
+        result = all_reduce(x, **options)
+        works.extend([result] * torch.is_tensor(x))
+        return result
 
     def in_first_layer(_):
         finished.append(len([work.wait(30) for work in works]))
@@ -211,8 +213,8 @@ def _set_offset(_):
 def _load_through_resizes(directory):
     prepare_worker()
     dataset, schedule = _Noisy(directory), Schedule(60, 6, 1, shuffle=False)
-    ahead = Loader(dataset, schedule, False, num_workers=2, worker_init_fn=_set_offset)
-    here, pids = Loader(dataset, schedule, True), set()
+    ahead = Loader(dataset, schedule, num_workers=2, worker_init_fn=_set_offset)
+    here, pids = Loader(dataset, schedule), set()
     ahead.load(schedule.share(0, 0, 1)[0], 0, 1)
     until((directory / "3").exists, "the loaders to run ahead")
     for step, rank, size in [(0, 0, 1), (1, 1, 3), (1, 1, 3), (2, 1, 3), (2, 0, 2), (9, 4, 5)] * 2:

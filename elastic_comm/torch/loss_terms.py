@@ -1,0 +1,154 @@
+"""Finds the mean cross-entropies in a loss, and how many items each is a mean of.
+
+Autograd keeps that number for the backward pass: the total weight of the labels that count.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+Node = Any  # Of autograd's graph.
+
+NODES_MAX = 1024
+_MEAN = 1  # at::Reduction::Mean
+_NLL = {"NllLossBackward0", "NllLoss2DBackward0"}
+_COMPILED = "CompiledFunctionBackward"
+# They only scale, add up or move their inputs.
+_LINEAR = {
+    *("Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Clone"),
+    *("Alias", "View", "Squeeze", "Unsqueeze", "Expand", "_ToTorchTensor", "Redistribute"),
+}
+# What `label_smoothing` adds to the negative log-likelihood, from the top down.
+_SMOOTHING = ["Mul", "Div", "Sum"]
+
+
+class Term(NamedTuple):
+    node: Node
+    output: int
+    total_weight: Any  # A tensor.
+    labels: int  # The length of its targets' first axis, or 0 where that is not known.
+
+    @property
+    def items(self) -> float:
+        total = self.total_weight
+        return float(total.full_tensor() if hasattr(total, "full_tensor") else total)
+
+    def scale(self, factor: float) -> Any:
+        """Multiplies its gradient, until the handle that it returns is removed."""
+
+        def hook(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(
+                each * factor if number == self.output and each is not None else each
+                for number, each in enumerate(gradients)
+            )
+
+        if not factor and self.node.name() != _COMPILED:
+            return self.node.register_hook(_zeros)
+        return self.node.register_prehook(hook)
+
+
+def terms_of(loss: Any, samples: int) -> list[Term]:
+    """Empty for a loss that is a mean over its samples."""
+    terms = list(_terms(loss.grad_fn, loss.output_nr))
+    one_for_each_sample = len(terms) == samples and any(term.labels % samples for term in terms)
+    return [] if one_for_each_sample else terms
+
+
+def silence(loss: Any) -> list[Any]:
+    """Has it give zero gradients, also where it is 0 / 0. Returns the handles of the hooks."""
+    nodes = [node for node, _ in _walk(loss.grad_fn, loss.output_nr, _is_linear)]
+    return [node.register_hook(_zeros) for node in nodes if _is_linear(node) or _is_loss(node)]
+
+
+def _zeros(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+    return tuple(each if each is None else torch.zeros_like(each) for each in gradients)
+
+
+def _terms(root: Node, output: int) -> Iterator[Term]:
+    def descends(node: Node) -> bool:
+        return _is_linear(node) and not _smoothed(node) and not _is_product(node)
+
+    for node, number in _walk(root, output, descends):
+        if nll := (node if node.name() in _NLL else _smoothed(node)):
+            if nll._saved_reduction == _MEAN:
+                shape = nll._saved_target.shape
+                yield Term(node, number, nll._saved_total_weight, shape[0] if shape else 1)
+        elif node.name() == _COMPILED and not node._input_metadata[number].shape:
+            if places := _total_weights(node._forward_cls):
+                saved = node.saved_tensors
+                yield Term(node, number, torch.stack([saved[i] for i in places]).max(), 0)
+        elif _is_product(node) and _is_small(node):
+            # With a learned weight, whose gradient is the loss's value and so counts alike.
+            inner = [term for edge in node.next_functions for term in _terms(*edge)]
+            if len(inner) == 1:
+                yield inner[0]._replace(node=node, output=0)
+
+
+def _walk(root: Node, output: int, descends: Any) -> Iterator[tuple[Node, int]]:
+    stack, seen = [(root, output)], set[tuple[Node, int]]()
+    while stack and len(seen) < NODES_MAX:
+        if (edge := stack.pop())[0] is not None and edge not in seen:
+            seen.add(edge)
+            yield edge
+            if descends(edge[0]):
+                stack.extend(reversed(edge[0].next_functions))
+
+
+def _kind(node: Node) -> str:
+    return "" if node is None else node.name().partition("Backward")[0]
+
+
+def _is_small(node: Node) -> bool:
+    """Losses may be stacked, but a network's activations are not worth a walk."""
+    shape = node._input_metadata[0].shape
+    return len(shape) <= 1 and math.prod(shape) <= NODES_MAX
+
+
+def _is_linear(node: Node) -> bool:
+    kind = _kind(node)
+    is_quotient = kind == "Div" and any(edge[0] for edge in node.next_functions[1:])
+    return kind in _LINEAR and not is_quotient and _is_small(node)
+
+
+def _is_product(node: Node) -> bool:
+    return _kind(node) == "Mul" and sum(edge[0] is not None for edge in node.next_functions) == 2
+
+
+def _is_loss(node: Node) -> bool:
+    return node.name() in _NLL or node.name() == _COMPILED
+
+
+def _smoothed(node: Node) -> Node | None:
+    """The likelihood's node, if this one is a cross-entropy with label smoothing."""
+    if _kind(node) != "Add" or len(node.next_functions) != 2:
+        return None
+    (first, _), (second, _) = node.next_functions
+    if _kind(first) != "Mul" or (nll := first.next_functions[0][0]) is None:
+        return None
+    for kind in _SMOOTHING:
+        if _kind(second) != kind:
+            return None
+        second = second.next_functions[0][0]
+    return nll if nll.name() in _NLL and _kind(second) in ("MaskedFill", "Neg") else None
+
+
+@functools.lru_cache(maxsize=64)
+def _total_weights(function: Any) -> list[int]:
+    """Which of the tensors that a compiled region saves are a mean cross-entropy's total weight."""
+    info = function._lazy_backward_info
+    module = info.bw_module if hasattr(info, "bw_module") else info.bw_module_fn()
+    inputs = [node for node in module.graph.nodes if node.op == "placeholder"]
+    saved = inputs[function.num_symints_saved_for_bw :]
+    return [number for number, node in enumerate(saved) if any(_uses_total(node))]
+
+
+def _uses_total(node: Any) -> Iterator[bool]:
+    for user in node.users:
+        origin, target = str(user.meta.get("original_aten")), str(user.target)
+        if "nll_loss" in target and "backward" in target:
+            yield user.args[4] == _MEAN and user.args[-1] is node
+        elif "nll_loss" in origin and "backward" in origin and target.startswith("aten.div"):
+            yield user.args[1] is node

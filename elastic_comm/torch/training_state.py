@@ -1,0 +1,114 @@
+"""All that `Elastic` trains, as the entries of a loop's state."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from elastic_comm.torch.attributes import AttributeState
+from elastic_comm.torch.checkpoint_file import Checkpoint, Damaged
+from elastic_comm.torch.finite import not_finite
+from elastic_comm.torch.state import (
+    ModelState,
+    OptimizerState,
+    ParameterState,
+    kind_of,
+    plain_name,
+)
+from elastic_comm.training.checksum import leaves_of
+from elastic_comm.training.state import State
+
+ATTRIBUTES = "elastic_comm.attributes"
+OWN_NAMES = ("", "model", "optimizer", "parameters", ATTRIBUTES)
+
+
+def labelled(model: Any, optimizer: Any, others: Mapping[str, Any]) -> dict[str, Any]:
+    """The user's objects, by what messages call them."""
+    found = {f"state[{name!r}]": value for name, value in others.items()}
+    return {"the model": model, "the optimizer": optimizer, **found}
+
+
+def of_kind(objects: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    return {label: value for label, value in objects.items() if isinstance(value, kind)}
+
+
+class TrainingState:
+    def __init__(self, model: Any, optimizer: Any, others: Mapping[str, Any]) -> None:
+        self.others, self.objects = dict(others), labelled(model, optimizer, others)
+        self.models = of_kind(self.objects, torch.nn.Module)
+        self.optimizers = of_kind(self.objects, torch.optim.Optimizer)
+        self.parameters = ParameterState(model, list(self.optimizers.values()), self.others)
+        self._attributes = AttributeState(self.models)
+        names = ["model", "optimizer", *others]
+        self.entries = dict(zip(names, map(self._entry, self.objects), strict=True))
+        # After the optimizers, whose groups say which parameters there are.
+        self.entries |= {"parameters": self.parameters, ATTRIBUTES: self._attributes}
+        self.state = State(self.entries)
+        self.state.snapshot()  # Raises now what would otherwise wait for the first joiner.
+        # As the script has made them: what a loop changes of these travels with the state.
+        self._first_groups = self._described(OptimizerState)
+        self._first_frozen = {
+            f"{plain_name(name)}.requires_grad": str(parameter.requires_grad)
+            for name, parameter in model.named_parameters()
+        }
+
+    def _entry(self, label: str) -> Any:
+        if label in self.models:
+            return ModelState(self.models[label], label)
+        if label in self.optimizers:
+            return OptimizerState(self.optimizers[label], self.parameters.known, label)
+        return self.objects[label]
+
+    def refresh(self) -> None:
+        """For the start of a loop, since a script may change its model between two."""
+        self.parameters.refresh()
+        self._attributes.refresh()
+
+    def _described(self, kind: type[ModelState | OptimizerState]) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for entry in of_kind(self.entries, kind).values():
+            found |= entry.fingerprint()
+        return found
+
+    def fingerprint(self, *, present_groups: bool = False) -> dict[str, str]:
+        """What a checkpoint must have alike."""
+        found = {f"the type of state[{k!r}]": kind_of(value) for k, value in self.others.items()}
+        groups = self._described(OptimizerState) if present_groups else self._first_groups
+        return found | self._described(ModelState) | groups
+
+    def layout(self) -> dict[str, str]:
+        """What a joiner must have alike."""
+        found = self.fingerprint()
+        for entry in of_kind(self.entries, ModelState).values():
+            found |= entry.layout()
+        return found | self._first_frozen
+
+    def make_room(self) -> None:
+        for entry in of_kind(self.entries, OptimizerState).values():
+            entry.make_room()
+
+    def rates_of_unlisted_schedulers(self) -> list[tuple[str, dict[str, Any], float]]:
+        """The label, group and rate wherever a scheduler is at work and none is in the state."""
+        scheduled = {
+            label: optimizer
+            for label, optimizer in self.optimizers.items()
+            if hasattr(optimizer.step, "_wrapped_by_lr_sched")
+        }
+        others = State({name: self.entries[name] for name in self.others})
+        if not scheduled or any(path.endswith("['last_epoch']") for path, _ in leaves_of(others)):
+            return []
+        return [(k, g, float(g["lr"])) for k, each in scheduled.items() for g in each.param_groups]
+
+    def require_finite(self, checkpoint: Checkpoint) -> None:
+        """Passes over one of a run that had diverged."""
+        own = self.entries["model"].state_dict()
+        exempt = not_finite(
+            (f"state['model'][{name!r}]", value)
+            for name, value in own.items()
+            if isinstance(value, torch.Tensor)
+        )
+        saved = not_finite(each for each in checkpoint.tensors() if "state['model']" in each[0])
+        for path, value in saved.items():
+            if math.isnan(value) and path not in exempt:
+                raise Damaged(f"{path} is not finite")
