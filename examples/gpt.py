@@ -102,19 +102,16 @@ def train(comm, device, options):
         num_workers=options.loaders,
     ):
         with step:
-            mean_loss = torch.zeros((), device=device)
             for x, y in step.batches():
                 logits = model(x.to(device))
                 loss = functional.cross_entropy(logits.flatten(0, 1), y.to(device).flatten())
-                loss.backward()
-                mean_loss += step.weight * loss.detach()
-            comm.all_reduce(mean_loss)
+                step.backward(loss)
         if step.committed:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             scheduler.step()
             if comm.rank == 0 and step.index % options.log_every == 0:
-                print(f"step {step.index}: loss {mean_loss.item():.3f} on {comm.size} workers")
+                print(f"step {step.index}: loss {step.loss:.3f} on {comm.size} workers")
     return model
 
 

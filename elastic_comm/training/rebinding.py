@@ -5,6 +5,7 @@ What shows it is the caller's variable, which held an entry at first and holds a
 """
 
 import contextlib
+import inspect
 import itertools
 import sys
 import traceback
@@ -41,7 +42,13 @@ class Caller(NamedTuple):
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
-    return {**frame.f_globals, **frame.f_locals}
+    own = frame.f_locals
+    variables = {**frame.f_globals, **own}
+    # Before Python 3.13 a function's frame keeps this copy, and with it whatever is deleted later.
+    is_copy = type(own) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and sys.getrefcount(own) == 3:  # Not if the script has it from `locals()`.
+        own.clear()
+    return variables
 
 
 def _items(value: Any) -> Iterator[tuple[Any, Any]]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import resource
 import shutil
 import signal
@@ -19,7 +20,8 @@ from elastic_models import adam_with_schedule, assert_same, loss_of, mlp, number
 from support.workers import results
 
 import elastic_comm as ec
-from elastic_comm.torch import Elastic
+from elastic_comm.torch import Elastic, checkpoint_lock
+from elastic_comm.torch.finite import Finite
 
 SAMPLE = Path(__file__).with_name("samples") / "format-1"
 
@@ -120,6 +122,157 @@ def test_damaged_files_push_no_sound_one_out(directory, _):
     assert saved_steps(directory) == [2, 3, 4, 90, 91, 92]
 
 
+def _flip_last_byte(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    return bytes(content)
+
+
+@in_worker
+def test_damaged_files_are_never_replaced_or_pruned(directory, _):
+    train(directory, 6, checkpoint_steps=2, after=await_writer)
+    oldest, _, newest = sorted(directory.iterdir())
+    damaged = {_flip_last_byte(oldest), _flip_last_byte(newest)}
+    (directory / "loop-0000-step-000000008.safetensors").mkdir()
+    ran, _ = train(directory, 12, checkpoint_steps=2, keep_checkpoints=1, after=await_writer)
+    files = [path for path in directory.iterdir() if path.is_file()]
+    assert ran[0] == 4 and len(files) == 3 and damaged < {path.read_bytes() for path in files}
+
+
+@in_worker
+def test_where_all_are_damaged_nothing_starts_afresh(directory, _):
+    train(directory, 4, checkpoint_steps=2, after=await_writer)
+    damaged = set(map(_flip_last_byte, directory.iterdir()))
+    with pytest.raises(ValueError, match=r"no checkpoint in .* can be resumed .* match their hash"):
+        train(directory, 6)
+    assert {path.read_bytes() for path in directory.iterdir()} == damaged
+
+
+@in_worker
+def test_leftovers_block_no_save_and_are_cleared(directory, _):
+    for step in (2, 50):
+        (directory / f"loop-0000-step-{step:09}.abc.partial").mkdir()
+    train(directory, 2)
+    assert saved_steps(directory) == [2]
+
+
+def _spoil(at, value, where):
+    def after(step, elastic):
+        await_writer(step, elastic)
+        if step == at:
+            weight = elastic.model[0].weight
+            (weight.data if where == "weight" else elastic.optimizer.state[weight][where])[0] = (
+                value
+            )
+
+    return after
+
+
+@in_worker
+def test_weights_that_are_not_finite_are_neither_saved_nor_a_success(directory, _):
+    for at, value, where in [(5, np.inf, "weight"), (5, np.nan, "exp_avg"), (4, np.nan, "weight")]:
+        with pytest.raises(FloatingPointError, match=f"after 6 steps .* not finite: .*{where}"):
+            train(directory, 20, checkpoint_steps=2, after=_spoil(at, value, where))
+        assert saved_steps(directory) == [2, 4]
+    model = mlp()
+    with Elastic(model, torch.optim.SGD(model.parameters())) as elastic:
+        with pytest.raises(FloatingPointError, match=r"the model's 2\.bias"):
+            _pass(elastic, lambda: model[2].bias.data.fill_(np.nan))
+        _pass(elastic, lambda: None)  # What was so from the start, as a mask may be, is no fault.
+
+
+def _pass(elastic, update):
+    for step in elastic.steps(numbered(), 101):
+        with step:
+            list(step.batches())
+        if step.committed:
+            update()
+
+
+@in_worker
+def test_a_checkpoint_of_a_diverged_run_is_passed_over_and_kept(directory, warnings):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Finite, "require", lambda *_: None)
+        train(directory, 4, checkpoint_steps=2, after=_spoil(3, np.nan, "weight"))
+    ran, state = train(directory, 6)
+    assert ran[0] == 2 and "is not finite" in warnings[0] and saved_steps(directory) == [2, 4, 6]
+    assert_same(state, train(None, 6)[1])
+
+
+@in_worker
+def test_a_directory_belongs_to_one_job_and_a_copy_to_any(directory, _):
+    train(directory / "a", 2)
+    os.environ["ELASTIC_COMM_JOB"] = "other"
+    with pytest.raises(ValueError, match=r"belongs to job 'test-.*', and this is job 'other'"):
+        train(directory / "a", 4)
+    shutil.copytree(directory / "a", directory / "b")
+    assert train(directory / "b", 4)[0] == [2, 3]
+
+
+@in_worker
+def test_a_second_run_is_kept_out_while_the_first_lives(directory, _):
+    checkpoint_lock.PATIENCE_SECONDS = 0
+
+    def start_another(*_):
+        with pytest.raises(ValueError, match="in use by another run"):
+            train(directory, 9)
+
+    train(directory, 1, after=start_another)
+    assert saved_steps(directory) == [1]
+
+
+@in_worker
+def test_two_runs_that_cannot_see_each_others_lock_destroy_nothing(directory, _):
+    checkpoint_lock.RunLock._take = lambda *_: True
+
+    def run_another(step, _):
+        if step == 0:
+            train(directory, 2, checkpoint_steps=1, after=await_writer)
+
+    with pytest.raises(RuntimeError, match=r"another run, .* has written"):
+        train(directory, 9, checkpoint_steps=2, keep_checkpoints=1, after=run_another)
+    assert saved_steps(directory) == [1, 2]
+
+
+def _with_schedule(directory, steps, rate, period, stops_at=None):
+    model, ran = mlp(), []
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, period)
+    with Elastic(model, optimizer, {"cosine": scheduler}, checkpoint_dir=directory) as elastic:
+        for step in elastic.steps(numbered(), 20, max_steps=steps):
+            with step:
+                for _, x, y in step.batches():
+                    step.backward(loss_of(model, x, y))
+                if step.index == stops_at:
+                    step.stop()
+            if step.committed:
+                optimizer.step()
+                scheduler.step()
+                ran.append(step.index)
+    return ran, outcome(model, optimizer)
+
+
+@in_worker
+def test_hyperparameters_that_a_checkpoint_overrides_are_reported(directory, warnings):
+    _with_schedule(directory, 2, 0.1, 10)
+    _with_schedule(directory, 4, 0.1, 10)
+    assert not any("overrides" in each for each in warnings)
+    _with_schedule(directory, 6, 0.3, 20)
+    assert warnings[-1].endswith(
+        "overrides this script: lr of the optimizer's group 0 is 0.1, not 0.3; "
+        "T_max of state['cosine'] is 10, not 20"
+    )
+
+
+@in_worker
+def test_a_run_that_was_stopped_stays_stopped(directory, _):
+    ran, expected = _with_schedule(directory, 9, 0.1, 10, stops_at=2)
+    again, found = _with_schedule(directory, 9, 0.1, 10, stops_at=2)
+    assert (ran, again) == ([0, 1, 2], [])
+    assert_same(found, expected)
+
+
 def _die_while_writing(directory):
     train(directory, 3)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -140,10 +293,12 @@ def test_a_half_written_checkpoint_is_passed_over(warm_job, tmp_path):
 
 
 @in_worker
-def test_training_goes_on_when_a_save_fails(directory, warnings):
+def test_training_goes_on_when_a_save_fails_but_is_no_success_without_the_last(directory, warnings):
     train(directory, 2)
-    assert train(directory, 6, checkpoint_steps=2, after=fill_disk)[0] == [2, 3, 4, 5]
-    assert "was not saved" in warnings[1]
+    ran = []
+    with pytest.raises(OSError, match="the last checkpoint was not saved"):
+        train(directory, 6, checkpoint_steps=2, after=lambda step, _: fill_disk(ran.append(step)))
+    assert ran == [2, 3, 4, 5] and "was not saved" in warnings[1]
     assert saved_steps(directory) == [2]
 
 

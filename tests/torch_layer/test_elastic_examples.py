@@ -1,12 +1,14 @@
 """The examples of `Elastic`, run as their text says."""
 
-import sys
-
 import elastic_cases as cases
+import hugging_face
 import pytest
-from elastic_models import example
-from support.workers import die, results
-from torch.optim.optimizer import register_optimizer_step_post_hook
+
+# The second is downloaded.
+MODELS = [
+    pytest.param(None, marks=pytest.mark.slow),
+    pytest.param("distilbert/distilgpt2", marks=[pytest.mark.soak, pytest.mark.timeout(900)]),
+]
 
 
 @pytest.mark.soak
@@ -14,48 +16,15 @@ def test_the_gpt_example_survives_kills_and_a_join():
     cases.check_the_gpt_example("cpu", steps=60)
 
 
-def _make_tiny_model(folder):
-    import tokenizers
-    import transformers
-
-    vocabulary = {
-        c: i for i, c in enumerate(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))
-    }
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-    config = transformers.GPT2Config(
-        vocab_size=256,
-        n_positions=128,
-        n_embd=16,
-        n_layer=1,
-        n_head=2,
-        bos_token_id=0,
-        eos_token_id=0,
-    )
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_hugging_face_example_has_the_trainers_gradient(warm_job, tmp_path, name):
+    print(errors := hugging_face.errors_against_the_trainer(warm_job, tmp_path, "cpu", name))
+    assert max(errors) < 1e-5
 
 
-def _finetune(folder, is_victim):
-    import torch
-    import transformers
-
-    _make_tiny_model(folder / f"base-{is_victim}")
-    if is_victim:
-        register_optimizer_step_post_hook(lambda *_: die())
-    sys.argv[1:] = [str(cases.TEXT), "--model", str(folder / f"base-{is_victim}"), "--lr", "0.01"]
-    sys.argv += ["--output", str(folder / "tuned"), "--epochs", "3", "--micro-batch-size", "8"]
-    example("finetune_huggingface").main()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tuned")
-    tokens = torch.tensor([tokenizer(cases.TEXT.read_text()[:100])["input_ids"]])
-    load = transformers.AutoModelForCausalLM.from_pretrained
-    return [
-        load(folder / name)(tokens, labels=tokens).loss.item() for name in ("base-False", "tuned")
-    ]
-
-
-@pytest.mark.slow
-def test_the_hugging_face_example_learns_through_a_kill(warm_job, tmp_path):
-    workers = [warm_job.start(_finetune, tmp_path, v, init=False, size=2) for v in (True, False)]
-    [(before, after)] = results(workers[1:])
-    assert after < before - 1
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("dropout", [0.0, pytest.param(0.1, marks=pytest.mark.soak)])
+def test_the_hugging_face_example_through_a_kill_and_a_join(warm_job, tmp_path, name, dropout):
+    error = hugging_face.error_through_a_kill_and_a_join(warm_job, tmp_path, "cpu", name, dropout)
+    print(error)
+    assert error < 1e-3  # Adam magnifies the rounding in a gradient near 0.
