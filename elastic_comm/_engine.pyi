@@ -257,6 +257,15 @@ def use_instruction_set(name: str, /) -> bool: ...
 def reduce(
     target: int, sources: Sequence[int], elements: int, dtype: int, reduction: int, divisor: int, /
 ) -> None: ...
+def average(
+    target: int,
+    sources: Sequence[int],
+    weights: Sequence[int],
+    elements: int,
+    dtype: int,
+    is_final: bool,
+    /,
+) -> None: ...
 
 class RdmaDevice:
     @staticmethod
@@ -323,6 +332,7 @@ class Rounds:
         piece_bytes: Sequence[int],
         on_device: Sequence[int],
         in_place: bool,
+        input_weight: int,
         /,
     ) -> None: ...
     @property

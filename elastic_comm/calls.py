@@ -44,6 +44,7 @@ class Purpose(IntEnum):
     SPLIT = 5
     CUDA_SETUP = 6
     WINDOW = 7
+    PARTIAL = 8  # An island's share of an average of narrow floats. See engine/reduce.h.
     TURN = 14
     NCCL = 15
 
@@ -103,6 +104,15 @@ class Signature(NamedTuple):
     elements: int = 0  # Of the whole message, or for even blocks of one block.
     counts_digest: int = 0  # 32 bits; not 0 where the blocks are uneven.
 
+    @property
+    def is_narrow_average(self) -> bool:
+        return self.reduction == Reduction.AVG and is_narrow_float(dtype_of(self.dtype))
+
+    @property
+    def averages_subnormals(self) -> bool:
+        """Whether it averages fp16 or fp8, in which gradients are often subnormal numbers."""
+        return self.is_narrow_average and TYPE_NAMES[self.dtype] != "bfloat16"
+
     def __str__(self) -> str:
         if self.purpose in _LIBRARY_CALLS:
             return _LIBRARY_CALLS[Purpose(self.purpose)]
@@ -116,6 +126,6 @@ class Signature(NamedTuple):
             words.append(f"op={Reduction(self.reduction).name.lower()}")
         if collective in ROOTED:
             words.append(f"root={self.root}")
-        if self.purpose in (Purpose.CUDA, Purpose.TURN, Purpose.NCCL):
+        if self.purpose in (Purpose.CUDA, Purpose.PARTIAL, Purpose.TURN, Purpose.NCCL):
             words.append("on the GPU")
         return f"{collective.name.lower()}({', '.join(words)})"

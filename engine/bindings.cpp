@@ -143,7 +143,8 @@ class Caller {
     const uint64_t bytes = signature.elements * item_bytes(signature.dtype);
     return uint64_t{signature.root + static_cast<uint32_t>(peer)} << 32 |
            std::bit_width(bytes) << 16 | static_cast<unsigned>(signature.dtype) << 8 |
-           (signature.counts_digest != 0) << 7 | static_cast<unsigned>(signature.collective);
+           (signature.counts_digest != 0) << 7 | (signature.reduction == Reduction::kAvg) << 6 |
+           static_cast<unsigned>(signature.collective);
   }
 
   void wait(const Operation& operation) {
@@ -305,6 +306,13 @@ void bind_calls(nb::module_& m) {
   m.def("learn_dtype", &learn_dtype);
 }
 
+std::vector<const std::byte*> to_pointers(const std::vector<uintptr_t>& addresses) {
+  std::vector<const std::byte*> pointers;
+  for (uintptr_t address : addresses)
+    pointers.push_back(reinterpret_cast<const std::byte*>(address));
+  return pointers;
+}
+
 void bind_reductions(nb::module_& m) {
   m.def("instruction_set", &instruction_set);
   m.def("use_instruction_set", &use_instruction_set);
@@ -312,11 +320,16 @@ void bind_reductions(nb::module_& m) {
       "reduce",
       [](uintptr_t target, const std::vector<uintptr_t>& addresses, size_t elements, uint8_t dtype,
          uint8_t reduction, uint32_t divisor) {
-        std::vector<const std::byte*> sources;
-        for (uintptr_t address : addresses)
-          sources.push_back(reinterpret_cast<const std::byte*>(address));
-        reduce(reinterpret_cast<std::byte*>(target), sources, elements, DType{dtype},
+        reduce(reinterpret_cast<std::byte*>(target), to_pointers(addresses), elements, DType{dtype},
                Reduction{reduction}, divisor);
+      },
+      Released());
+  m.def(
+      "average",
+      [](uintptr_t target, const std::vector<uintptr_t>& addresses,
+         const std::vector<uint32_t>& weights, size_t elements, uint8_t dtype, bool is_final) {
+        average(reinterpret_cast<std::byte*>(target), to_pointers(addresses), weights, elements,
+                DType{dtype}, is_final);
       },
       Released());
 }

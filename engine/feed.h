@@ -58,6 +58,7 @@ struct Rounds {
   std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
   std::vector<bool> on_device;  // By part: the input has it at the same offset of a device outbox.
   bool in_place = false;        // The output replaces the input in the outbox.
+  uint32_t input_weight = 1;    // How many ranks' inputs the kernels have reduced into this one's.
 
   size_t bytes_of(size_t part, uint64_t round) const {
     const uint64_t before = std::min(round * piece_bytes[part], part_bytes[part]);

@@ -63,7 +63,7 @@ HeldRounds make_rounds(Generation& generation, uint32_t id, int rank, std::vecto
                        nb::handle plan, size_t slice_bytes, nb::handle meeting, uint64_t count,
                        size_t strands, std::vector<uint64_t> part_bytes,
                        std::vector<uint64_t> piece_bytes, const std::vector<uint32_t>& on_device,
-                       bool in_place) {
+                       bool in_place, uint32_t input_weight) {
   auto rounds =
       std::make_shared<Rounds>(to_plan(plan, slice_bytes, rank, members.size()),
                                to_plan(meeting, slice_bytes, rank, members.size()), count, strands,
@@ -74,6 +74,7 @@ HeldRounds make_rounds(Generation& generation, uint32_t id, int rank, std::vecto
     throw std::invalid_argument("the rounds do not fit the plan");
   }
   rounds->in_place = in_place;
+  rounds->input_weight = input_weight;
   rounds->on_device.resize(parts);
   for (const uint32_t part : on_device) rounds->on_device.at(part) = true;
   return {std::make_shared<Group>(generation.shared_from_this(), id, rank, std::move(members)),

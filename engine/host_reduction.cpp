@@ -48,7 +48,14 @@ HostReduction prepare(const HostMemory& memory, size_t target, const std::vector
 void run(void* queued) {
   const std::unique_ptr<HostReduction> owner(static_cast<HostReduction*>(queued));
   const Task& task = *owner->task;
-  reduce(task.target, task.sources, task.elements, task.dtype, task.reduction, task.divisor);
+  if (task.reduction == Reduction::kAvg && is_narrow_float(task.dtype)) {
+    // Any other divisor is that of a partial average.
+    const std::vector<uint32_t> weights(task.sources.size(), 1);
+    average(task.target, task.sources, weights, task.elements, task.dtype,
+            task.divisor == weights.size());
+  } else {
+    reduce(task.target, task.sources, task.elements, task.dtype, task.reduction, task.divisor);
+  }
 }
 
 void queue(const HostReduction& reduction, cuda::Stream stream) {

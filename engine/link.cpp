@@ -82,7 +82,7 @@ Link::Arrival Link::classify(const Header& header, Incoming*& incoming) {
   if (header.generation < generation_->number) return Arrival::kStale;
   if (header.generation > generation_->number) return Arrival::kNotYet;
   if ((incoming = take_expected(header.call.lane))) {
-    return matches(header, *incoming) ? Arrival::kExpected : Arrival::kNotYet;
+    return accept(header, *incoming) ? Arrival::kExpected : Arrival::kNotYet;
   }
   // Another lane needs what lies behind this frame.
   return stash_bytes_ < kStashBytesMax ? Arrival::kStash : Arrival::kNotYet;
@@ -107,11 +107,12 @@ Incoming* Link::take_expected(uint32_t lane) {
   return incoming;
 }
 
-bool Link::matches(const Header& header, const Incoming& incoming) {
+bool Link::accept(const Header& header, Incoming& incoming) {
   const Header& expected = incoming.expected;
   if (header.call.number == expected.call.number && header.bytes == expected.bytes &&
       header.chunk_bytes == expected.chunk_bytes &&
       header.call.signature.pairs_with(expected.call.signature)) {
+    incoming.weight = header.weight;
     return true;
   }
   generation_->report_mismatch(expected.call, peer_rank_, header.call);
@@ -119,7 +120,7 @@ bool Link::matches(const Header& header, const Incoming& incoming) {
 }
 
 void Link::deliver(Early frame, Incoming& incoming) {
-  if (!matches(frame.header, incoming)) return;
+  if (!accept(frame.header, incoming)) return;
   incoming.stashed = std::move(frame.data);
   incoming.data = incoming.stashed.data();
   incoming.arrived = true;

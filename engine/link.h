@@ -42,6 +42,7 @@ struct Incoming {
   std::byte* landing = nullptr;     // Where a link that cannot lend its memory puts the bytes.
   const std::byte* data = nullptr;  // Valid from `arrived` until it is released.
   bool arrived = false;
+  uint32_t weight = 0;  // From the header that arrived.
   std::optional<uint64_t> cell{};
   std::vector<std::byte> stashed{};
 };
@@ -138,7 +139,7 @@ class Link {
 
  private:
   Incoming* take_expected(uint32_t lane);
-  bool matches(const Header& header, const Incoming& incoming);
+  bool accept(const Header& header, Incoming& incoming);
   void deliver(Early frame, Incoming& incoming);
 
   int peer_rank_ = -1;

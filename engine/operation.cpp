@@ -1,6 +1,7 @@
 #include "operation.h"
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 #include "copy.h"
@@ -189,7 +190,9 @@ std::optional<Header> Operation::frame(const std::optional<Chunk>& chunk, size_t
   const bool is_first = slice == 0 && (rounds_begun_ <= 1 || plan_ == feed_->rounds->meeting);
   if (!is_first && offset >= chunk_bytes) return std::nullopt;
   const auto bytes = static_cast<uint32_t>(std::min(plan_->slice_bytes, chunk_bytes - offset));
-  return Header{generation().number, bytes, chunk ? parts_[chunk->part].whole_bytes : 0, call_};
+  if (!chunk) return Header{generation().number, bytes, 0, 0, call_};
+  return Header{generation().number, bytes, parts_[chunk->part].whole_bytes, weight_of(*chunk),
+                call_};
 }
 
 std::byte* Operation::address(Chunk chunk, size_t slice) const {
@@ -231,7 +234,8 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
               .sources = static_cast<uint32_t>(combine.sources.size()),
               .first_rival = static_cast<uint32_t>(rivals_.size()),
               .rivals = 0,
-              .final = combine.final,
+              .combine = &combine,
+              .is_first_slice = slice == 0,
               .streams = streams_ && combine.last_touch};
     for (const auto& source : combine.sources) {
       if (const Chunk* chunk = std::get_if<Chunk>(&source)) {
@@ -285,6 +289,25 @@ bool Operation::ready(const Task& task) const {
                               [this](size_t payload) { return payloads_[payload].holders > 0; });
 }
 
+uint32_t Operation::weight_of(Chunk chunk) const {
+  if (chunk.buffer != Chunk::kInput) return parts_[chunk.part].weight;
+  return feed_ ? feed_->rounds->input_weight : 1;
+}
+
+// How many ranks have contributed to each source. The first slice finds that out for all others.
+std::span<const uint32_t> Operation::weigh(const Task& task) {
+  weights_.resize(plan_->operands);
+  const auto weights = std::span(weights_).subspan(task.combine->first_operand, task.sources);
+  if (!task.is_first_slice) return weights;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Chunk* local = std::get_if<Chunk>(&task.combine->sources[i]);
+    weights[i] =
+        local ? weight_of(*local) : incoming_[sources_[task.first_source + i].incoming].weight;
+  }
+  parts_[task.combine->target->part].weight = std::reduce(weights.begin(), weights.end());
+  return weights;
+}
+
 void Operation::run(const Task& task) {
   const auto sources = std::span(sources_).subspan(task.first_source, task.sources);
   if (task.bytes) {
@@ -293,10 +316,18 @@ void Operation::run(const Task& task) {
       operands_.push_back(source.incoming < 0 ? source.local : incoming_[source.incoming].data);
     }
     const Signature& signature = call_.signature;
-    const bool averages = task.final && signature.reduction == Reduction::kAvg;
-    if (operands_.size() > 1 || averages) {
-      reduce(task.target, operands_, task.bytes / item_bytes(signature.dtype), signature.dtype,
-             signature.reduction, averages ? static_cast<uint32_t>(group_->members.size()) : 1);
+    const size_t elements = task.bytes / item_bytes(signature.dtype);
+    const bool averages = signature.reduction == Reduction::kAvg;
+    const bool divides = averages && task.combine->final && signature.purpose != kPartialPurpose;
+    const bool is_weighted = averages && is_narrow_float(signature.dtype);
+    const auto weights = is_weighted ? weigh(task) : std::span<const uint32_t>();
+    if (operands_.size() > 1 || divides) {
+      if (is_weighted) {
+        average(task.target, operands_, weights, elements, signature.dtype, divides);
+      } else {
+        reduce(task.target, operands_, elements, signature.dtype, signature.reduction,
+               divides ? static_cast<uint32_t>(group_->members.size()) : 1);
+      }
     } else if (operands_[0] != task.target) {
       (task.streams ? stream_bytes : copy_bytes)(task.target, operands_[0], task.bytes);
     }

@@ -100,6 +100,7 @@ class Operation {
   struct Part {
     size_t bytes, input_offset, output_offset;
     size_t whole_bytes;  // Of all rounds.
+    uint32_t weight;     // How many ranks have contributed to its first slice so far.
   };
   struct Source {
     const std::byte* local;
@@ -111,7 +112,8 @@ class Operation {
     size_t bytes;
     uint32_t first_source, sources;
     uint32_t first_rival, rivals;
-    bool final, streams;
+    const Combine* combine;
+    bool is_first_slice, streams;
   };
 
   void enter(uint32_t lane, const Signature& signature, double timeout);
@@ -137,6 +139,8 @@ class Operation {
   }
   void post_transfers();
   bool ready(const Task& task) const;
+  uint32_t weight_of(Chunk chunk) const;
+  std::span<const uint32_t> weigh(const Task& task);
   void run(const Task& task);
   int laggard() const;
 
@@ -174,6 +178,7 @@ class Operation {
   std::vector<Task> tasks_;
   size_t next_task_ = 0;
   std::vector<const std::byte*> operands_;
+  std::vector<uint32_t> weights_;  // Of the plan's operands, in an average of narrow floats.
 };
 
 }  // namespace elastic

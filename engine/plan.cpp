@@ -85,6 +85,7 @@ Plan::Plan(uint32_t parts, std::vector<uint32_t> input_parts, std::vector<uint32
       const auto& target = combine.target;
       combine.last_touch =
           target && target->buffer == Chunk::kOutput && last_output_stage[target->part] == k;
+      combine.first_operand = std::exchange(operands, operands + combine.sources.size());
     }
   }
   peers.assign(ranks.begin(), ranks.end());

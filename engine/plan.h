@@ -25,6 +25,7 @@ struct Combine {
   bool final;
   std::vector<uint32_t> rivals{};  // The stage's sends that may read the target's memory.
   bool last_touch = false;         // It writes output that no later stage uses.
+  uint32_t first_operand = 0;      // The sources of all combines are numbered in one row.
 };
 
 struct Stage {
@@ -49,7 +50,7 @@ struct Plan {
   std::vector<Stage> stages;
   std::vector<int> peers;
   std::vector<Slots> scratch;
-  uint32_t scratch_slots = 0;
+  uint32_t scratch_slots = 0, operands = 0;
   bool reads_input = false, writes_output = false;
 };
 

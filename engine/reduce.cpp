@@ -2,7 +2,10 @@
 #include "reduce.h"
 
 #include <atomic>
+#include <bit>
 #include <cstring>
+#include <numeric>
+#include <vector>
 
 #include "reduce_table.h"
 
@@ -84,6 +87,19 @@ class DefaultFloatMode {
   const uint64_t callers_;
 };
 
+void run(const simd::Operands& operands, DType dtype, Reduction reduction) {
+  const DefaultFloatMode mode(dtype >= DType::kFloat16);
+  const auto kernel_in = [&](const simd::KernelTable& table) {
+    return table.kernels[static_cast<size_t>(dtype)][static_cast<size_t>(reduction)];
+  };
+  const simd::KernelTable& vectors = *current_set.load(std::memory_order_relaxed)->table;
+  const bool fills_vector = operands.elements * item_bytes(dtype) >= vectors.vector_bytes;
+  const size_t done = fills_vector ? kernel_in(vectors)(operands, 0) : 0;
+  if (done < operands.elements) kernel_in(simd::kScalar)(operands, done);
+}
+
+float rounded_up(uint64_t weight) { return static_cast<float>(std::bit_ceil(weight)); }
+
 }  // namespace
 
 void reduce(std::byte* target, std::span<const std::byte* const> sources, size_t elements,
@@ -93,15 +109,22 @@ void reduce(std::byte* target, std::span<const std::byte* const> sources, size_t
     if (bytes != 0 && target != sources[0]) std::memcpy(target, sources[0], bytes);
     return;
   }
-  const DefaultFloatMode mode(dtype >= DType::kFloat16);
-  const simd::Operands operands{target, sources.data(), sources.size(), elements, divisor};
-  const auto run = [&](const simd::KernelTable& table, size_t first) {
-    return table.kernels[static_cast<size_t>(dtype)][static_cast<size_t>(reduction)](operands,
-                                                                                     first);
-  };
-  const simd::KernelTable& vectors = *current_set.load(std::memory_order_relaxed)->table;
-  const size_t done = bytes >= vectors.vector_bytes ? run(vectors, 0) : 0;
-  if (done < elements) run(simd::kScalar, done);
+  run({target, sources.data(), sources.size(), elements, divisor}, dtype,
+      reduction == Reduction::kAvg ? Reduction::kSum : reduction);
+}
+
+void average(std::byte* target, std::span<const std::byte* const> sources,
+             std::span<const uint32_t> weights, size_t elements, DType dtype, bool is_final) {
+  const uint64_t total = std::reduce(weights.begin(), weights.end(), uint64_t{0});
+  // A sum of bf16 could overflow even fp32. Scaling it down loses nothing, since fp32 has 16 more
+  // bits below the lowest of a bf16.
+  const float scale = 0.5f / rounded_up(total);
+  thread_local std::vector<float> factors;
+  factors.clear();
+  for (const uint32_t weight : weights) factors.push_back(rounded_up(weight) * scale);
+  const float denominator = (is_final ? static_cast<float>(total) : rounded_up(total)) * scale;
+  run({target, sources.data(), sources.size(), elements, 1, factors.data(), denominator}, dtype,
+      Reduction::kAvg);
 }
 
 const char* instruction_set() { return current_set.load()->name; }

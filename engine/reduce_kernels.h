@@ -136,6 +136,14 @@ struct Float {
   ELASTIC_INLINE static Value divide(Value value, uint32_t divisor) {
     return value / static_cast<T>(divisor);
   }
+
+  // Leaves infinities and NaNs as they are.
+  ELASTIC_INLINE static Value clamp(Value value, T limit) {
+    const Bits sign = Bits(value) & Bits(-Value{});
+    const Value magnitude = Value(Bits(value) ^ sign);
+    const Bits is_beyond = (magnitude > limit) & (magnitude < T{__builtin_inff()});
+    return is_beyond ? Value(Bits(limit - Value{}) | sign) : value;
+  }
 };
 
 constexpr int kFloatMantissaBits = 23;
@@ -150,6 +158,7 @@ struct Bfloat16 : Float<Isa, float> {
   using Base = Float<Isa, float>;
   using Value = typename Base::Value;
   using Unsigned = Vector<uint32_t, Base::kLanes>;
+  static constexpr float kLargest = 0x1.fep127f;
 
   ELASTIC_INLINE static Value load(const std::byte* from) {
     return Value(Unsigned(Isa::template load_items<uint16_t>(from)) << 16);
@@ -181,6 +190,8 @@ struct Minifloat : Float<Isa, float> {
   // The fp32 whose last place is worth this format's lowest subnormal. Adding it rounds to a
   // multiple of that, and leaves the subnormal's code in the low bits.
   static constexpr int32_t kSubnormalAnchor = kRebias + ((kShift + 1) << kFloatMantissaBits);
+  static constexpr float kLargest =
+      __builtin_bit_cast(float, ((kOverflow - 1) << kShift) + kRebias);
 
   ELASTIC_INLINE static Value load(const std::byte* from) {
     const Bits item = Isa::template load_items<Item>(from);
@@ -209,6 +220,7 @@ struct HardwareHalf : Float<Isa, float> {
   static constexpr size_t kItemBytes = 2;
   using Base = Float<Isa, float>;
   using Value = typename Base::Value;
+  static constexpr float kLargest = 65504;
 
   ELASTIC_INLINE static Value load(const std::byte* from) { return Isa::load_halves(from); }
   ELASTIC_INLINE static void store(std::byte* to, Value value) {
@@ -222,21 +234,34 @@ template <class Format, Reduction kReduction, size_t kVectors>
 ELASTIC_INLINE size_t reduce_blocks(const Operands operands, size_t first) {
   constexpr size_t kBlock = kVectors * Format::kLanes;
   constexpr size_t kStride = Format::kLanes * Format::kItemBytes;
+  constexpr bool kAverages = kReduction == Reduction::kAvg;
+  constexpr Reduction kOperation = kAverages ? Reduction::kSum : kReduction;
   const std::byte* const leftmost = operands.sources[0];
   for (; first + kBlock <= operands.elements; first += kBlock) {
     const size_t offset = first * Format::kItemBytes;
     typename Format::Value values[kVectors];
 #pragma GCC unroll 4
-    for (size_t v = 0; v < kVectors; ++v) values[v] = Format::load(leftmost + offset + v * kStride);
+    for (size_t v = 0; v < kVectors; ++v) {
+      values[v] = Format::load(leftmost + offset + v * kStride);
+      if constexpr (kAverages) values[v] *= operands.factors[0];
+    }
     for (size_t source = 1; source < operands.source_count; ++source) {
       const std::byte* const from = operands.sources[source] + offset;
 #pragma GCC unroll 4
       for (size_t v = 0; v < kVectors; ++v) {
-        values[v] =
-            Format::template combine<kReduction>(values[v], Format::load(from + v * kStride));
+        auto value = Format::load(from + v * kStride);
+        if constexpr (kAverages) value *= operands.factors[source];
+        values[v] = Format::template combine<kOperation>(values[v], value);
       }
     }
-    if (operands.divisor != 1) {
+    if constexpr (kAverages) {
+      // Partial averages that were rounded up may add up to a little more than the type holds.
+      const float limit = Format::kLargest * operands.denominator;
+#pragma GCC unroll 4
+      for (size_t v = 0; v < kVectors; ++v) {
+        values[v] = Format::clamp(values[v], limit) / operands.denominator;
+      }
+    } else if (operands.divisor != 1) {
 #pragma GCC unroll 4
       for (size_t v = 0; v < kVectors; ++v) values[v] = Format::divide(values[v], operands.divisor);
     }
@@ -254,12 +279,18 @@ size_t kernel(const Operands& operands, size_t first) {
   return reduce_blocks<Format, kReduction, 1>(operands, first);
 }
 
+template <class Format>
+constexpr Kernel averaging_kernel() {
+  if constexpr (requires { Format::kLargest; }) return kernel<Format, Reduction::kAvg>;
+  return nullptr;
+}
+
 template <class... Formats>
 constexpr KernelTable table_of(size_t vector_bytes) {
   using enum Reduction;
   return {vector_bytes,
           {{kernel<Formats, kSum>, kernel<Formats, kProd>, kernel<Formats, kMin>,
-            kernel<Formats, kMax>, kernel<Formats, kSum>}...}};
+            kernel<Formats, kMax>, averaging_kernel<Formats>()}...}};
 }
 
 template <class Isa>

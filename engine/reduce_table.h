@@ -14,6 +14,9 @@ struct Operands {
   size_t source_count;
   size_t elements;
   uint32_t divisor;
+  // For average(): each source is multiplied by its factor, and the sum divided by `denominator`.
+  const float* factors = nullptr;
+  float denominator = 1;
 };
 
 // Reduces as many whole vectors as fit from element `first` on. Returns the first element left.
@@ -21,7 +24,7 @@ using Kernel = size_t (*)(const Operands& operands, size_t first);
 
 struct KernelTable {
   size_t vector_bytes;
-  Kernel kernels[15][5];  // By DType and Reduction.
+  Kernel kernels[15][5];  // By DType and Reduction. Only narrow floats have one for kAvg.
 };
 
 extern const KernelTable kScalar;

@@ -11,7 +11,7 @@ namespace elastic {
 
 static_assert(std::endian::native == std::endian::little, "structures travel as they lie");
 
-constexpr uint32_t kProtocolVersion = 3;
+constexpr uint32_t kProtocolVersion = 4;
 constexpr uint32_t kSliceBytesMax = 1 << 20;
 constexpr uint32_t kTickBytesMax = 4 << 20;
 
@@ -29,6 +29,9 @@ enum class Collective : uint8_t {
   kSend,
   kRecv,
 };
+
+// Purpose.PARTIAL in elastic_comm/calls.py.
+constexpr uint8_t kPartialPurpose = 8;
 
 struct Signature {
   Collective collective{};
@@ -65,7 +68,8 @@ struct Call {
 struct Header {
   uint32_t generation = 0;
   uint32_t bytes = 0;
-  uint64_t chunk_bytes = 0;
+  uint64_t chunk_bytes : 43 = 0;
+  uint64_t weight : 21 = 0;  // In a chunk's first slice: how many ranks have contributed to it.
   Call call;
 };
 static_assert(sizeof(Header) == 48);

@@ -25,6 +25,7 @@ template <class T, class Wide>
 struct Integer {
   using Item = T;
   using Value = Wide;
+  static constexpr bool kIsScaled = false;
   static __device__ Value widen(Item item) { return item; }
   static __device__ Item narrow(Value value) { return static_cast<Item>(value); }
   static __device__ Value sum(Value a, Value b) { return Value(u64(a) + u64(b)); }
@@ -51,6 +52,7 @@ template <class T, class Bits, Bits kNan>
 struct Float {
   using Item = T;
   using Value = T;
+  static constexpr bool kIsScaled = false;
   static constexpr Bits kMagnitude = Bits(~u64{0} >> (65 - 8 * sizeof(T)));
 
   static __device__ Value widen(Item item) { return item; }
@@ -88,6 +90,17 @@ struct Bfloat16 : Float32 {
   static __device__ Value widen(Item item) { return bit_cast<float>(u32{item} << 16); }
   static __device__ Item narrow(Value value) {
     return is_nan(value) ? 0x7fc0 : round_off<16>(bit_cast<u32>(value));
+  }
+};
+
+// For averages, since a sum of bf16 could overflow even fp32. Scaling loses nothing: fp32 has 16
+// more bits below the lowest of a bf16. The division undoes it, and so must not be skipped.
+struct ScaledBfloat16 : Bfloat16 {
+  static constexpr bool kIsScaled = true;
+  static constexpr float kScale = 0x1p-16f;
+  static __device__ Value widen(Item item) { return exact_product(Bfloat16::widen(item), kScale); }
+  static __device__ Value divide(Value a, u32 divisor) {
+    return exact_quotient(a, divisor * kScale);
   }
 };
 
@@ -182,6 +195,10 @@ class Accumulator {
     *this = bit_cast<Accumulator>(packs);
   }
 
+  static __device__ __forceinline__ bool must_divide(u32 divisor) {
+    return Format::kIsScaled || rarely(divisor != 1);
+  }
+
   __device__ __forceinline__ void divide(u32 divisor) {
     if constexpr (kReduction == kSum) {
 #pragma unroll
@@ -190,7 +207,11 @@ class Accumulator {
   }
 
   __device__ __forceinline__ Unit finish(u32 divisor) {
-    if (rarely(divisor != 1)) divide(divisor);
+    if (must_divide(divisor)) divide(divisor);
+    return rounded();
+  }
+
+  __device__ __forceinline__ Unit rounded() const {
     Items items;
 #pragma unroll
     for (u32 i = 0; i < kItems; ++i) items.at[i] = Format::narrow(values_[i]);

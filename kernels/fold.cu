@@ -1,4 +1,4 @@
-// Reduces rows that lie in this GPU's memory, for what NCCL can move but not compute.
+// The arithmetic that NCCL lacks, on arrays in this GPU's memory.
 
 #include "elements.cuh"
 
@@ -31,6 +31,33 @@ template <class... Formats>
 __device__ void fold_as_one_of(const Fold& fold) {
   u64 code = 0;
   ((fold.dtype == code++ ? fold_as<Formats>(fold) : void()), ...);
+}
+
+// As in elastic_comm/nccl/recipes.py. NCCL adds up an average of fp16 or bf16 in fp32. These two
+// kernels come before and after that.
+struct Conversion {
+  u64 source, target, elements, is_bfloat16, divisor;
+};
+
+template <class From, class To, class Convert>
+__device__ void convert_each(const Conversion& all, Convert convert) {
+  const u64 threads = u64{gridDim.x} * blockDim.x;
+  for (u64 i = u64{blockIdx.x} * blockDim.x + threadIdx.x; i < all.elements; i += threads) {
+    reinterpret_cast<To*>(all.target)[i] = convert(reinterpret_cast<const From*>(all.source)[i]);
+  }
+}
+
+extern "C" __global__ void elastic_comm_fold_widen(Conversion all) {
+  convert_each<u16, float>(all, [&](u16 item) {
+    return all.is_bfloat16 ? ScaledBfloat16::widen(item) : Float16::widen(item);
+  });
+}
+
+extern "C" __global__ void elastic_comm_fold_average(Conversion all) {
+  convert_each<float, u16>(all, [&](float sum) {
+    return all.is_bfloat16 ? ScaledBfloat16::narrow(ScaledBfloat16::divide(sum, all.divisor))
+                           : Float16::narrow(Float16::divide(sum, all.divisor));
+  });
 }
 
 // The formats are in the order of TYPE_NAMES in elastic_comm/calls.py.

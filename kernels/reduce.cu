@@ -199,6 +199,7 @@ ELASTIC_VARIANT
   ELASTIC_REDUCE_DENSE(elastic_comm_max_##Format, Format, kMax)
 ELASTIC_REDUCE(elastic_comm_wide, Float32, kSum)
 ELASTIC_REDUCE(elastic_comm_narrow, Uint8, kMax)
+ELASTIC_REDUCE_DENSE(elastic_comm_sum_ScaledBfloat16, ScaledBfloat16, kSum)
 ELASTIC_REDUCTIONS(Bool)
 ELASTIC_REDUCTIONS(Int8)
 ELASTIC_REDUCTIONS(Uint8)

@@ -53,14 +53,14 @@ __device__ __forceinline__ void reduce_in_tiles(Summands all, Load load, Store s
       }
       first += kRanks;
     } while (kSizeMax > kRanks && first < all.ranks);
-    if (rarely(all.divisor != 1)) {
+    if (Sum::must_divide(all.divisor)) {
 #pragma unroll
       for (u32 p = 0; p < kPacks; ++p) sums[p].divide(all.divisor);
     }
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
       if (p > 0 && p * kApart >= left) break;
-      store(start + p * kApart, sums[p].finish(1));
+      store(start + p * kApart, sums[p].rounded());
     }
   }
 }

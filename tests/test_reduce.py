@@ -195,6 +195,35 @@ def test_narrow_floats_round_once(instruction_set):
     assert set(reduce(sources, Reduction.SUM).tolist()) == {264}  # The nearest to 263.
 
 
+def average(sources, weights, *, is_final):
+    target, addresses = np.empty_like(sources[0]), [source.ctypes.data for source in sources]
+    code = DTYPE_CODES[target.dtype]
+    _engine.average(target.ctypes.data, addresses, weights, target.size, code, is_final)
+    return target
+
+
+@pytest.mark.parametrize("dtype", [d for d in FLOATS if d in NARROW_FLOATS], ids=str)
+@pytest.mark.parametrize(
+    ("weights", "scales", "final_divisor", "partial_divisor"),
+    [((1, 1), (1, 1), 2, 2), ((3, 2), (4, 2), 5, 8), ((1, 1025), (1, 2048), 1026, 2048)],
+)
+def test_partial_averages_add_up_by_their_weights_and_stay_finite(
+    instruction_set, dtype, weights, scales, final_divisor, partial_divisor
+):
+    values, largest = every_value(dtype), float(ml_dtypes.finfo(dtype).max)
+    values = np.append(values, corners(dtype)[8:11])  # For the end of a vector.
+    for partner in (values, np.roll(values, 1), np.roll(values, len(values) // 2 + 3)):
+        total = values.astype(float) * scales[0] + partner.astype(float) * scales[1]
+        # As fp32 rounds it, if that had no largest number.
+        fraction, exponent = np.frexp(total)
+        total = np.ldexp(fraction.astype(np.float32).astype(float), exponent)
+        for is_final, divisor in ((True, final_divisor), (False, partial_divisor)):
+            exact = np.where(np.isinf(total), total, np.clip(total / divisor, -largest, largest))
+            found = average([values, partner], weights, is_final=is_final)
+            wanted = exact.astype(np.float32).astype(dtype)
+            np.testing.assert_array_equal(found.astype(float), wanted.astype(float))
+
+
 def test_the_threads_rounding_mode_is_ignored_and_kept():
     libm = ctypes.CDLL(ctypes.util.find_library("m"))
     towards_zero = {"x86_64": 0xC00, "aarch64": 0xC00000}[platform.machine()]

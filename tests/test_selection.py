@@ -154,3 +154,18 @@ def test_point_to_point_waits_for_the_receiver_from_32_kib(nbytes):
 def test_a_topology_needs_a_domain_and_a_host_for_each_rank(arguments):
     with pytest.raises(ValueError, match="a domain and a host for each"):
         Topology(*arguments)
+
+
+@pytest.mark.parametrize("forced", ["auto", "ring"])
+@pytest.mark.parametrize("collective", sorted(REDUCING), ids=lambda c: c.name)
+def test_a_shallow_call_takes_no_chain(collective, forced):
+    for hosts in (tuple(range(64)), tuple(rank // 4 for rank in range(64))):
+        for nbytes in (1 << 10, 1 << 20, 1 << 30):
+            wish = {"nbytes": nbytes, "narrow": True, "shallow": True, "forced": forced}
+            assert len(choose(collective, Topology(hosts), 0, **wish).plan.stages) <= 12
+
+
+def test_a_shallow_call_takes_the_ring_where_nothing_else_fits():
+    wish = {"nbytes": 1 << 20, "narrow": True, "shallow": True}
+    offer = best_offer(Collective.REDUCE_SCATTER, Topology(tuple(range(1024))), **wish)
+    assert offer.algorithm.name == "ring"

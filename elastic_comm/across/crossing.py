@@ -88,6 +88,7 @@ class Crossing:
             leg.piece_bytes,
             list(leg.from_device),
             leg.in_place,
+            written.weight,
         )
         peers = [self._members[rank] for rank in rounds.peers]
         if not generation.is_full_mesh:

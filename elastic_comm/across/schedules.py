@@ -87,6 +87,7 @@ class Schedule(NamedTuple):
     rounds: int
     strands: int  # See engine/crew.h.
     steps: tuple[Step, ...]
+    weight: int  # How many ranks' inputs a reduction has combined when they reach the engine.
 
 
 def schedule(setting: Setting, wish: Wish) -> Schedule:
@@ -105,7 +106,7 @@ def schedule(setting: Setting, wish: Wish) -> Schedule:
         leg, rounds = writer.flat()
         island = (setting.rank,)
     meeting, strands = legs.meeting(setting.rank, island), writer.strands if leg.plan.stages else 1
-    return Schedule(leg, meeting, len(rounds), strands, tuple(pipelined(rounds)))
+    return Schedule(leg, meeting, len(rounds), strands, tuple(pipelined(rounds)), len(island))
 
 
 class _Writer:
@@ -285,6 +286,7 @@ class _Writer:
             root=root,
             nbytes=nbytes // self.strands,
             narrow=is_narrow_float(self._dtype),
+            shallow=self._wish.signature.averages_subnormals,
             forced=forced,
             uneven=self._wish.signature.counts_digest != 0,
         )

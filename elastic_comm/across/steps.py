@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from elastic_comm.arrays import View
-from elastic_comm.calls import Collective, Reduction
+from elastic_comm.calls import Collective, Purpose, Reduction
 from elastic_comm.prepare import Call
 
 # The stream fills a box while the engine works on the one before. A third evens out their pace.
@@ -63,11 +63,14 @@ class Local(NamedTuple):
 
         lengths = tuple(nbytes // item_bytes for nbytes in self.blocks)
         reduces, is_even = self.collective is Collective.REDUCE_SCATTER, len(set(lengths)) == 1
-        # An average divides once, where the engine has the sum of all ranks.
-        keeps_reduction = reduces and outer.signature.reduction != Reduction.AVG
+        # An average divides where the engine has the sum of all ranks. Until then it is a sum, or
+        # in narrow floats a partial average.
+        is_partial = reduces and outer.signature.is_narrow_average
+        keeps_reduction = is_partial or (reduces and outer.signature.reduction != Reduction.AVG)
         signature = outer.signature._replace(
             collective=self.collective,
             reduction=outer.signature.reduction if keeps_reduction else Reduction.SUM,
+            purpose=Purpose.PARTIAL if is_partial else outer.signature.purpose,
             root=self.root,
             elements=max(lengths),
             counts_digest=int(not is_even),

@@ -33,6 +33,11 @@ class Algorithm:
     walk: Walk
     phases: Phases
 
+    @property
+    def is_chain(self) -> bool:
+        """Whether a part passes through all ranks, or all hosts, one after the other."""
+        return self.name == "ring" or self.route == Hierarchical(patterns.CHAIN)
+
     def plan(self, rank: int, topology: Topology, root: int = 0) -> Plan:
         """For two ranks or more."""
         return self.walk(self.route, rank, topology, root)

@@ -1,6 +1,6 @@
 """Chooses the algorithm for a call, from nothing but what all ranks know alike."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ def choose(
     root: int = 0,
     nbytes: int,
     narrow: bool,
+    shallow: bool = False,
     forced: str = "auto",
     uneven: bool = False,
 ) -> Choice:
@@ -48,7 +49,13 @@ def choose(
     if topology.size == 1:
         return Choice("one_shot", _alone(collective), SLICE_BYTES_MAX)
     offer = best_offer(
-        collective, topology, nbytes=nbytes, narrow=narrow, forced=forced, uneven=uneven
+        collective,
+        topology,
+        nbytes=nbytes,
+        narrow=narrow,
+        shallow=shallow,
+        forced=forced,
+        uneven=uneven,
     )
     plan = _plan(offer.algorithm, rank, topology, root if collective in ROOTED else 0)
     return Choice(offer.algorithm.name, plan, offer.slice_bytes)
@@ -60,6 +67,7 @@ def best_offer(
     *,
     nbytes: int,
     narrow: bool = False,
+    shallow: bool = False,
     forced: str = "auto",
     uneven: bool = False,
 ) -> Offer:
@@ -67,7 +75,9 @@ def best_offer(
 
     `nbytes` is the size of the message, or of the largest block, and only its bit length counts. In
     an `uneven` all_to_all it is no more than a guess. `narrow` says that the elements are floats of
-    under 32 bits. `forced` yields where no algorithm of that name can make the call.
+    under 32 bits. `forced` yields where no algorithm of that name can make the call. With `shallow`
+    a ring or chain is the last resort, even if forced: a partial average that is rounded at each of
+    its many hops would lose subnormal numbers.
     """
     unbounded = uneven and collective == Collective.ALL_TO_ALL
     algorithms = UNEVEN_ALL_TO_ALL if unbounded else ALGORITHMS[collective]
@@ -84,9 +94,13 @@ def best_offer(
                 found.append(Offer(algorithm, *quote))
         return found
 
-    found = offers(a for a in algorithms if a.name == forced) or offers(
-        a for a in algorithms if _suits(a, topology, narrow and collective in REDUCING)
-    )
+    def offers_of_best_kind(candidates: Sequence[Algorithm]) -> list[Offer]:
+        return offers(a for a in candidates if a.name == forced) or offers(
+            a for a in candidates if _suits(a, topology, narrow and collective in REDUCING)
+        )
+
+    preferred = [a for a in algorithms if not (shallow and a.is_chain)]
+    found = offers_of_best_kind(preferred) or offers_of_best_kind(algorithms)
     if not found:
         amount = "uneven counts" if unbounded else f"{nbytes} bytes"
         raise ValueError(

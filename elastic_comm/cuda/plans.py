@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from elastic_comm.calls import REDUCING, Collective, Reduction, Signature, dtype_of
+from elastic_comm.calls import REDUCING, Collective, Purpose, Reduction, Signature, dtype_of
 from elastic_comm.cuda import abi
 
 # Enough loads in flight to fill a link, and most of the GPU is left to the model.
@@ -141,7 +141,7 @@ def plan_for(
         staged=(steps, tiles.cell),
         direct=(direct.rounds + route.hops, direct.cell),
         cell_stride=tiles.cell if route.own_cells else 0,
-        divisor=geometry.size if signature.reduction == Reduction.AVG else 1,
+        divisor=_divisor(geometry, signature),
         is_paced=is_paced,
         lanes=tiles.lanes,
         hops=route.hops,
@@ -152,6 +152,12 @@ def plan_for(
     )
     threads = tiles.cell if protocol is Protocol.PACKETS else abi.THREADS
     return Planned(plan, protocol, tiles.lanes, threads, steps)
+
+
+def _divisor(geometry: Geometry, signature: Signature) -> int:
+    if signature.purpose == Purpose.PARTIAL:
+        return 1 << (geometry.size - 1).bit_length()
+    return geometry.size if signature.reduction == Reduction.AVG else 1
 
 
 def _choose(

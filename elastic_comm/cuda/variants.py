@@ -34,8 +34,11 @@ class Variant(NamedTuple):
 
 def _reducing(dtype: int, reduction: Reduction) -> Variant:
     operation = "sum" if reduction is Reduction.AVG else reduction.name.lower()
-    function = f"elastic_comm_{operation}_{_FORMATS[dtype]}"
-    kernel = f"ELASTIC_REDUCE({function}, {_FORMATS[dtype]}, k{operation.title()})"
+    element = _FORMATS[dtype]
+    if (element, reduction) == ("Bfloat16", Reduction.AVG):
+        element = "ScaledBfloat16"
+    function = f"elastic_comm_{operation}_{element}"
+    kernel = f"ELASTIC_REDUCE({function}, {element}, k{operation.title()})"
     return Variant(
         function,
         "reduce.cu",

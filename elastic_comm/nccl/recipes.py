@@ -20,14 +20,10 @@ TYPES = {
     "float64": 8,
     "bfloat16": 9,
 }
-REDUCTIONS = {
-    Reduction.SUM: 0,
-    Reduction.PROD: 1,
-    Reduction.MAX: 2,
-    Reduction.MIN: 3,
-    Reduction.AVG: 4,
-}
+# Its average scales first, which loses small values, and so is left out too.
+REDUCTIONS = {Reduction.SUM: 0, Reduction.PROD: 1, Reduction.MAX: 2, Reduction.MIN: 3}
 _BYTES = TYPES["uint8"]
+_FLOAT32, _FLOAT32_BYTES = TYPE_NAMES.index("float32"), 4
 
 # A function's name, and its arguments but for the communicator and the stream.
 Operation = tuple[str, tuple[int, ...]]
@@ -46,7 +42,22 @@ class Fold(NamedTuple):
     divisor: int
 
 
-Step = list[Operation] | Fold  # The operations of a list run side by side.
+class Widen(NamedTuple):
+    """Converts fp16 or bf16 to fp32. As in kernels/fold.cu."""
+
+    source: int
+    target: int
+    elements: int
+    is_bfloat16: bool
+    divisor: int = 1
+
+
+class Average(Widen):
+    """Divides sums of what `Widen` wrote, and converts them back."""
+
+
+Kernel = Fold | Widen | Average
+Step = list[Operation] | Kernel  # The operations of a list run side by side.
 
 
 def is_native(signature: Signature) -> bool:
@@ -72,6 +83,11 @@ class Recipe:
         self._folds = self._collective in REDUCING and not is_native(signature) and place.size > 1
         self._own_bytes = self._lengths[place.rank] * self._item
         self.spare_bytes = place.size * self._own_bytes if self._folds else 0
+        self._wide: Recipe | None = None
+        if signature.is_narrow_average and is_native(signature) and place.size > 1:
+            wide = signature._replace(dtype=_FLOAT32, reduction=Reduction.SUM)
+            self._wide = Recipe(wide, () if self._is_even else lengths, place)
+            self.spare_bytes = sum(self._lengths) * _FLOAT32_BYTES
 
     def steps(self, source: int, target: int, spare: int) -> list[Step]:
         """From the addresses of the input, of the output and of `spare_bytes` more."""
@@ -82,11 +98,13 @@ class Recipe:
             steps = [Fold(source, target, elements, 1, plain, Reduction.SUM, 1)]
         elif self._folds:
             steps = self._reduce_by_folding(source, target, spare)
+        elif self._wide:
+            steps = self._average_in_fp32(self._wide, source, target, spare)
         elif self._collective in REDUCING:
             steps = self._reduce(source, target)
         else:
             steps = [self._move(source, target)]
-        return [step for step in steps if (step.elements if isinstance(step, Fold) else step)]
+        return [step for step in steps if (step if isinstance(step, list) else step.elements)]
 
     def _blocks(self, address: int, lengths: Sequence[int] | None = None) -> list[Span]:
         sizes = [length * self._item for length in lengths or self._lengths[: self._size]]
@@ -136,16 +154,14 @@ class Recipe:
 
     def _reduce(self, source: int, target: int) -> list[Step]:
         signature, name = self._signature, TYPE_NAMES[self._signature.dtype]
-        # NCCL's average rounds its factor first. Only a sum in fp16 is the greater danger.
-        divides = signature.reduction == Reduction.AVG and name != "float16"
+        divides = signature.reduction == Reduction.AVG
         how = TYPES[name], REDUCTIONS[Reduction.SUM if divides else Reduction(signature.reduction)]
-        elements = results = signature.elements
+        elements = signature.elements
         operations: list[Operation]
         if self._collective is Collective.ALL_REDUCE:
             operations = [("AllReduce", (source, target, elements, *how))]
         elif self._collective is Collective.REDUCE:
             operations = [("Reduce", (source, target, elements, *how, self._root))]
-            results = elements if self._rank == self._root else 0
         elif self._is_even:
             operations = [("ReduceScatter", (source, target, elements, *how))]
         else:
@@ -154,8 +170,26 @@ class Recipe:
                 for rank, (address, nbytes) in enumerate(self._blocks(source))
                 if nbytes
             ]
-            results = self._lengths[self._rank]
-        return [operations if elements else [], self._fold(target, target, results * divides, 1)]
+        results = self._result_elements() * divides
+        return [operations if elements else [], self._fold(target, target, results, 1)]
+
+    def _result_elements(self) -> int:
+        if self._collective is Collective.REDUCE_SCATTER:
+            return self._lengths[self._rank]
+        has_result = self._collective is Collective.ALL_REDUCE or self._rank == self._root
+        return self._signature.elements * has_result
+
+    def _average_in_fp32(self, wide: "Recipe", source: int, target: int, spare: int) -> list[Step]:
+        """In their own type, fp16 and bf16 would either overflow or lose small values."""
+        is_bfloat16 = TYPE_NAMES[self._signature.dtype] == "bfloat16"
+        sums = spare
+        if self._collective is Collective.REDUCE_SCATTER:
+            sums, _ = wide._blocks(spare)[self._rank]  # Which to NCCL is in place.
+        return [
+            Widen(source, spare, sum(self._lengths), is_bfloat16),
+            *wide._reduce(spare, sums),
+            Average(sums, target, self._result_elements(), is_bfloat16, self._size),
+        ]
 
     def _reduce_by_folding(self, source: int, target: int, spare: int) -> list[Step]:
         """Each rank collects one block of all inputs, and reduces it in rank order."""

@@ -11,13 +11,14 @@ from elastic_comm.arrays import View, allocate, describe, library_of
 from elastic_comm.calls import Collective
 from elastic_comm.cuda import abi, arrays, variants
 from elastic_comm.cuda.driver import Arguments, DriverError, check, cu, device_at
-from elastic_comm.nccl.recipes import Fold, Operation, Recipe
+from elastic_comm.nccl.recipes import Average, Fold, Kernel, Operation, Recipe, Widen
 from elastic_comm.prepare import Call, Place
 
 logger = logging.getLogger(__name__)
 
 _BYTE = np.dtype(np.uint8)
-_FOLD = variants.Variant("elastic_comm_fold", "fold.cu", ("rows",))
+_ENTRIES = {Fold: "rows", Widen: "widen", Average: "average"}
+_FOLD = variants.Variant("elastic_comm_fold", "fold.cu", tuple(_ENTRIES.values()))
 _FOLD_BLOCKS_MAX = 4096
 _ALIGNMENT = 256
 
@@ -27,6 +28,10 @@ Queue = Callable[[Launch], None]
 
 class _FoldArguments(Structure):
     _fields_ = tuple((name, c_uint64) for name in Fold._fields)
+
+
+class _ConversionArguments(Structure):
+    _fields_ = tuple((name, c_uint64) for name in Widen._fields)
 
 
 def load_kernels(device: int) -> None:
@@ -56,10 +61,10 @@ def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue
             whole = abi.Part(0, call.input.nbytes)
             arrays.copy_part(device, source, whole, reads, stream, packing=True)
         for step in recipe.steps(reads, writes, base + source_bytes + target_bytes):
-            if isinstance(step, Fold):
-                _queue_fold(step, device, stream)
-            else:
+            if isinstance(step, list):
                 launch(step)
+            else:
+                _queue_kernel(step, device, stream)
         if target and call.output and not (is_root and is_in_place):
             whole = abi.Part(0, call.output.nbytes)
             arrays.copy_part(device, target, whole, writes, stream, packing=False)
@@ -139,6 +144,7 @@ def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
         cu.cuMemFreeAsync(address, stream)
 
 
-def _queue_fold(fold: Fold, device: int, stream: int) -> None:
-    blocks = min(-(-fold.elements // abi.THREADS), _FOLD_BLOCKS_MAX)
-    Arguments(_FoldArguments(*fold)).launch(variants.load(device, _FOLD)["rows"], blocks, stream)
+def _queue_kernel(step: Kernel, device: int, stream: int) -> None:
+    blocks = min(-(-step.elements // abi.THREADS), _FOLD_BLOCKS_MAX)
+    values = _FoldArguments(*step) if isinstance(step, Fold) else _ConversionArguments(*step)
+    Arguments(values).launch(variants.load(device, _FOLD)[_ENTRIES[type(step)]], blocks, stream)

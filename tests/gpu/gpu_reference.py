@@ -1,7 +1,8 @@
-"""What the GPU's results are compared with. It uses NumPy alone."""
+"""What the GPU's results are compared with. It computes with NumPy alone."""
 
 import functools
 
+import ml_dtypes
 import numpy as np
 from support.dtypes import NARROW_FLOATS
 
@@ -36,12 +37,39 @@ def reduced(parts, op="sum"):
     dtype = parts[0].dtype
     wide = np.dtype(np.float32) if dtype in NARROW_FLOATS else dtype
     with np.errstate(all="ignore"):
+        if op == "avg" and dtype in NARROW_FLOATS:
+            return averaged(parts, [1] * len(parts), len(parts))
         total = functools.reduce(OPERATIONS[op], [part.astype(wide) for part in parts])
         if op == "avg":
             total = (np.divide if is_float(dtype) else np.floor_divide)(
                 total, wide.type(len(parts))
             )
         return total.astype(dtype)
+
+
+def averaged(parts, factors, divisor):
+    """Of narrow floats. They are scaled down first, or a sum of bf16 could overflow fp32."""
+    scale, largest = np.float32(2**-8), np.float32(ml_dtypes.finfo(parts[0].dtype).max)
+    with np.errstate(all="ignore"):
+        terms = [p.astype(np.float32) * (f * scale) for p, f in zip(parts, factors, strict=True)]
+        total = functools.reduce(np.add, terms)
+        mean = total / (divisor * scale)
+        return np.where(np.isinf(total), mean, mean.clip(-largest, largest)).astype(parts[0].dtype)
+
+
+def to_gpu(array):
+    """CuPy has no fp8, so the bytes travel under the type's name."""
+    import cupy
+
+    raw = cupy.asarray(array.reshape(-1).view(np.uint8))
+    return cupy.ndarray(array.shape, array.dtype, raw.data)
+
+
+def to_host(array):
+    import cupy
+
+    raw = cupy.ndarray((array.nbytes,), np.uint8, array.data)
+    return raw.get().view(array.dtype).reshape(array.shape)
 
 
 def assert_equal(found, expected, what=""):

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import test_gpu_collectives as one_host
 import test_gpu_faults as faults
-from gpu_reference import assert_equal, reduced
+from gpu_reference import assert_equal, averaged, reduced
 from gpu_workers import (
     CALL_SECONDS,
     descriptors,
@@ -22,7 +22,7 @@ from gpu_workers import (
     results,
     warnings_during,
 )
-from support.dtypes import DTYPES
+from support.dtypes import DTYPES, NARROW_FLOATS
 from support.workers import until
 
 import elastic_comm as ec
@@ -64,6 +64,13 @@ def run(pool, hosts, *work, box_bytes=SMALL_BOX_BYTES, **settings):
 def reduced_by_host(parts, hosts, op="sum"):
     """Each host rounds its sum once. With two of them, their order changes no bit."""
     by_host = [[p for p, h in zip(parts, hosts, strict=True) if h == host] for host in set(hosts)]
+    if op == "avg" and parts[0].dtype in NARROW_FLOATS:
+        scales = [1 << (len(each) - 1).bit_length() for each in by_host]
+        partial = [
+            averaged(each, [1] * len(each), scale)
+            for each, scale in zip(by_host, scales, strict=True)
+        ]
+        return averaged(partial, scales, len(parts))
     sums = [reduced(each, "sum" if op == "avg" else op) for each in by_host]
     return reduced(sums + [np.zeros_like(parts[0])] * (len(parts) - 2) * (op == "avg"), op)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import gpu_workers
 import numpy as np
 import pytest
-from gpu_reference import assert_equal, contribution, ones, reduced, total_of
+from gpu_reference import assert_equal, contribution, ones, reduced, to_gpu, to_host, total_of
 from gpu_workers import keep_stream_busy
 from support.dtypes import DTYPES
 from support.nccl import LIBRARY, ON_LOOPBACK, use_nccl, ways
@@ -53,21 +53,6 @@ def in_pool(pool, size, function, host=None, transports="nccl"):
     )
 
 
-def to_gpu(array):
-    """CuPy has no fp8, so the bytes travel under the type's name."""
-    import cupy
-
-    raw = cupy.asarray(array.reshape(-1).view(np.uint8))
-    return cupy.ndarray(array.shape, array.dtype, raw.data)
-
-
-def to_host(array):
-    import cupy
-
-    raw = cupy.ndarray((array.nbytes,), np.uint8, array.data)
-    return raw.get().view(array.dtype).reshape(array.shape)
-
-
 def every_type_and_reduction(comm):
     found = []
     for dtype, op in itertools.product(DTYPES, REDUCTIONS):
@@ -80,10 +65,7 @@ def every_type_and_reduction(comm):
             parts = list(np.random.default_rng(0).integers(-3, 4, (comm.size, 1003)).astype(dtype))
         found.append((comm.all_reduce(to_gpu(parts[comm.rank]), op=op), reduced(parts, op), op))
     for result, expected, op in found:
-        if (expected.dtype, op) == (np.float16, "avg"):
-            np.testing.assert_allclose(to_host(result), expected, atol=4e-3)
-        else:
-            assert_equal(to_host(result), expected, f"{op} of {expected.dtype}")
+        assert_equal(to_host(result), expected, f"{op} of {expected.dtype}")
 
 
 def every_collective(comm, dtype, counts):

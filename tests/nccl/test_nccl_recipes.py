@@ -4,12 +4,14 @@ import ctypes
 import functools
 import itertools
 
+import ml_dtypes
 import numpy as np
 import pytest
+from support.averages import assert_near, contributions
 
 from elastic_comm import prepare
 from elastic_comm.calls import Collective, Reduction, dtype_of
-from elastic_comm.nccl.recipes import REDUCTIONS, TYPES, Fold, Recipe
+from elastic_comm.nccl.recipes import REDUCTIONS, TYPES, Average, Fold, Recipe, Widen
 
 DTYPES = {code: np.dtype(name) for name, code in TYPES.items() if name != "bfloat16"}
 OURS = {Reduction.SUM: np.add, Reduction.MAX: np.maximum}
@@ -33,11 +35,24 @@ def run_collective(name, by_rank):
         at(by_rank[rank][1], len(own), dtype)[:] = own
 
 
+def convert(step):
+    narrow, wide = np.dtype(ml_dtypes.bfloat16 if step.is_bfloat16 else "f2"), np.dtype("f4")
+    scale = np.float32(2**-16 if step.is_bfloat16 else 1)
+    if isinstance(step, Average):
+        sums = at(step.source, step.elements, wide)
+        at(step.target, step.elements, narrow)[:] = sums / (step.divisor * scale)
+    else:
+        values = at(step.source, step.elements, narrow)
+        at(step.target, step.elements, wide)[:] = values.astype(wide) * scale
+
+
 def run(steps_by_rank):
     """Fails where NCCL would hang: on a transfer without a partner, or on calls that differ."""
     queues, mail = [list(steps) for steps in steps_by_rank], {}
     for _ in range(4):
         for queue in queues:
+            if queue and isinstance(queue[0], Widen):
+                convert(queue.pop(0))
             if queue and isinstance(fold := queue[0], Fold):
                 dtype = dtype_of(queue.pop(0).dtype)
                 rows = at(fold.source, fold.rows * fold.elements, dtype).reshape(fold.rows, -1)
@@ -135,3 +150,22 @@ def test_every_call_gives_what_numpy_does(dtype, rows):
         check(whole(Collective.ALL_REDUCE, op), itertools.repeat(result, size))
         check(whole(Collective.REDUCE, op), [None] * root + [result])
         check(cut(Collective.REDUCE_SCATTER, op), np.split(result, cuts))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_an_average_of_narrow_floats_neither_overflows_nor_vanishes(dtype):
+    parts = contributions(np.dtype(dtype), 3)[:600]
+
+    def whole(collective):
+        return lambda p: prepare.whole(collective, p, parts[:, p.rank].copy(), None, "avg", 1)
+
+    def cut(counts):
+        scatter = Collective.REDUCE_SCATTER
+        return lambda p: prepare.cut(scatter, p, parts[:, p.rank].copy(), None, "avg", 0, counts)
+
+    for found in [
+        *results_of(whole(Collective.ALL_REDUCE), 3),
+        results_of(whole(Collective.REDUCE), 3)[1],
+        *(np.concatenate(results_of(cut(counts), 3)) for counts in (None, (7, 0, 593))),
+    ]:
+        assert_near(found, parts, 0.5, "through NCCL")

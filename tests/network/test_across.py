@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from host_stream import HostStream
+from support.averages import check_averages
 from support.services import ControllerProcess
 from support.workers import PATIENCE, PATIENT, Job, meet, results, until
 
@@ -63,6 +64,15 @@ def every_collective(comm):
 @pytest.mark.parametrize("hosts", ["ab", "aaabb", "abccc"])
 def test_every_collective_on_hosts_of_any_size(plain_job, hosts):
     run(plain_job, hosts, every_collective)
+
+
+def averages(comm):
+    check_averages(HostStream(comm, BOX_BYTES).comm, 1.5, (12,))
+
+
+@pytest.mark.parametrize("hosts", ["abc", "aabb", "aaabc"])
+def test_averages_of_narrow_floats_neither_overflow_nor_vanish(plain_job, hosts):
+    run(plain_job, hosts, averages)
 
 
 def count_bytes(comm, nbytes):
