@@ -124,6 +124,7 @@ class Group:
             root=signature.root,
             nbytes=UNEVEN_BYTES_GUESS if uneven and collective is Collective.ALL_TO_ALL else nbytes,
             narrow=is_narrow_float(dtype),
+            shallow=signature.averages_subnormals,
             forced=self.agent.config.algo,
             uneven=uneven,
         )
