@@ -1,12 +1,13 @@
 """The `"elastic"` backend of `torch.distributed`: a process group over a communicator."""
 
 import contextlib
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,8 @@ import torch.distributed as dist
 from elastic_comm.errors import ConfigError
 from elastic_comm.torch import BACKEND
 from elastic_comm.torch.backend_any_source import AnySourceWork
-from elastic_comm.torch.backend_calls import Calls, Tensor
+from elastic_comm.torch.backend_calls import Calls, Tensor, require_defined
+from elastic_comm.torch.backend_modes import NO_TENSOR, Operator, is_watched, run_watched
 from elastic_comm.torch.backend_rendezvous import connect
 from elastic_comm.torch.backend_work import (
     FAILURES,
@@ -30,9 +32,6 @@ from elastic_comm.torch.backend_world import World
 Tensors = Sequence[Tensor]
 
 _DEFAULTS = SimpleNamespace(reduceOp=dist.ReduceOp(dist.ReduceOp.SUM), rootRank=0, asyncOp=True)
-_ABILITIES = SimpleNamespace(
-    supports_splitting=False, supports_coalescing=False, name=lambda: BACKEND
-)
 
 
 def create_group(description: Any, options: Any) -> "ElasticGroup":
@@ -66,6 +65,20 @@ def _choices(options: Any) -> dict[str, bool]:
     return {name: bool(value) for name, value in options.items()}
 
 
+class _Backend:
+    """What PyTorch finds where it looks for a group's backend in C++."""
+
+    supports_splitting = supports_coalescing = False
+
+    def __init__(self, group: "ElasticGroup") -> None:
+        self.name, self._set_default_timeout = group.getBackendName, group.set_timeout
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """`_set_pg_timeout` skips any backend that does not pass for Gloo or NCCL."""
+        return dist.ProcessGroupGloo
+
+
 class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
     """PyTorch fixes the names of these methods, and has had two for some."""
 
@@ -94,6 +107,7 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _run(
         self,
+        operator: Operator,
         start: Callable[[Calls], object],
         outputs: Tensors,
         inputs: Tensors,
@@ -101,6 +115,9 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         lane: tuple[str, int] | None = None,
         tag: int = 0,
     ) -> Work:
+        if is_watched():
+            again = functools.partial(self._run, operator, start, outputs, inputs, opts, lane, tag)
+            return cast(Work, run_watched(operator, opts.asyncOp, again))
         is_async = opts.asyncOp or self._coalesced is not None
         tensors = [*outputs, *inputs]
         on_gpu = bool(tensors) and tensors[0].is_cuda
@@ -141,78 +158,103 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = _DEFAULTS) -> Work:
         if self.world.gpu is not None and not opts.asyncOp:
             torch.cuda.current_stream(self.world.gpu).synchronize()  # As NCCL's barrier does.
-        return self._run(Calls.barrier, [], [], opts)
+        return self._run(("barrier", NO_TENSOR, self, []), Calls.barrier, [], [], opts)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS, root: int = 0) -> Work:
         if isinstance(opts, int):
             opts, root = _DEFAULTS, opts
         tensors, root = _listed(tensors), root or opts.rootRank
-        return self._run(_each(Calls.broadcast, zip(tensors), root), tensors, [], opts)
+        operator = "broadcast_", tensors, self, root, 0
+        return self._run(operator, _each(Calls.broadcast, zip(tensors), root), tensors, [], opts)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS, op: Any = None) -> Work:
         tensors, (opts, op) = _listed(tensors), _reduction(opts, op)
-        return self._run(_each(Calls.all_reduce, zip(tensors), op), tensors, [], opts)
+        require_defined(op, *tensors)
+        operator = "allreduce_", tensors, self, op, None
+        return self._run(operator, _each(Calls.all_reduce, zip(tensors), op), tensors, [], opts)
 
-    allreduce_coalesced = allreduce
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
+        opts, op = _reduction(opts, None)
+        require_defined(op, *tensors)
+        operator = "allreduce_coalesced_", tensors, self, op
+        return self._run(operator, _each(Calls.all_reduce, zip(tensors), op), tensors, [], opts)
 
     def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Work:
-        [tensor] = tensors
-        return self._run(
-            lambda c: c.reduce(tensor, opts.reduceOp, opts.rootRank), tensors, [], opts
-        )
+        [tensor], op, root = tensors, opts.reduceOp, opts.rootRank
+        require_defined(op, tensor)
+        operator = "reduce_", tensors, self, op, root, 0
+        return self._run(operator, lambda c: c.reduce(tensor, op, root), tensors, [], opts)
 
     def allgather(self, outputs: Any, inputs: Tensors | Tensor, opts: Any = _DEFAULTS) -> Work:
         if isinstance(inputs, torch.Tensor):
             outputs, inputs = [outputs], [inputs]
-        pairs = list(zip(outputs, inputs, strict=True))
-        flat = [tensor for tensors in outputs for tensor in tensors]
-        return self._run(_each(Calls.all_gather, pairs), flat, inputs, opts)
+        return self._gather_lists(("allgather_", outputs, inputs, self), outputs, inputs, opts)
 
     def allgather_coalesced(self, outputs: Any, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
         """`outputs` has a list for each rank, with a tensor for each input."""
-        return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)
+        operator = "allgather_coalesced_", outputs, inputs, self
+        return self._gather_lists(operator, list(zip(*outputs, strict=True)), inputs, opts)
+
+    def _gather_lists(self, operator: Operator, outputs: Any, inputs: Tensors, opts: Any) -> Work:
+        pairs = list(zip(outputs, inputs, strict=True))
+        flat = [tensor for tensors in outputs for tensor in tensors]
+        return self._run(operator, _each(Calls.all_gather, pairs), flat, inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
-        return self.all_gather_single_coalesced([output], [input], opts)
+        operator = "_allgather_base_", output, input, self
+        start = _each(Calls.all_gather_single, [(output, input)])
+        return self._run(operator, start, [output], [input], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
     ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
-        return self._run(_each(Calls.all_gather_single, pairs), outputs, inputs, opts)
+        operator = "allgather_into_tensor_coalesced_", outputs, inputs, self
+        return self._run(operator, _each(Calls.all_gather_single, pairs), outputs, inputs, opts)
 
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
 
     def gather(self, outputs: Any, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
-        [tensor], parts = inputs, outputs[0] if outputs else []
-        return self._run(lambda c: c.gather(parts, tensor, opts.rootRank), parts, inputs, opts)
+        [tensor], parts, root = inputs, outputs[0] if outputs else [], opts.rootRank
+        operator = "gather_", outputs, inputs, self, root
+        return self._run(operator, lambda c: c.gather(parts, tensor, root), parts, inputs, opts)
 
     def scatter(self, outputs: Tensors, inputs: Any, opts: Any = _DEFAULTS) -> Work:
-        [tensor], parts = outputs, inputs[0] if inputs else []
-        return self._run(lambda c: c.scatter(tensor, parts, opts.rootRank), outputs, parts, opts)
+        [tensor], parts, root = outputs, inputs[0] if inputs else [], opts.rootRank
+        operator = "scatter_", outputs, inputs, self, root
+        return self._run(operator, lambda c: c.scatter(tensor, parts, root), outputs, parts, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: Any, opts: Any = _DEFAULTS) -> Work:
-        [tensor], [parts] = outputs, inputs
+        [tensor], [parts], op = outputs, inputs, opts.reduceOp
+        require_defined(op, tensor, *parts)
+        operator = "reduce_scatter_", outputs, inputs, self, op
         return self._run(
-            lambda c: c.reduce_scatter(tensor, parts, opts.reduceOp), outputs, parts, opts
+            operator, lambda c: c.reduce_scatter(tensor, parts, op), outputs, parts, opts
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [input], opts)
+        require_defined(opts.reduceOp, output, input)
+        operator = "_reduce_scatter_base_", output, input, self, opts.reduceOp
+        start = _each(Calls.reduce_scatter_single, [(output, input)], opts.reduceOp)
+        return self._run(operator, start, [output], [input], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
     ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
         start = _each(Calls.reduce_scatter_single, pairs, opts.reduceOp)
-        return self._run(start, outputs, inputs, opts)
+        # The functional reduce_scatter comes here, and has made its input real without a check.
+        require_defined(opts.reduceOp, *outputs, *inputs, unview=True)
+        operator = "reduce_scatter_tensor_coalesced_", outputs, inputs, self, opts.reduceOp
+        return self._run(operator, start, outputs, inputs, opts)
 
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS) -> Work:
-        return self._run(lambda c: c.all_to_all(outputs, inputs), outputs, inputs, opts)
+        operator = "alltoall_", outputs, inputs, self
+        return self._run(operator, lambda c: c.all_to_all(outputs, inputs), outputs, inputs, opts)
 
     def all_to_all_single(
         self,
@@ -225,21 +267,28 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         def start(calls: Calls) -> None:
             calls.all_to_all_single(output, input, output_rows, input_rows)
 
-        return self._run(start, [output], [input], opts)
+        operator = "alltoall_base_", output, input, self, output_rows or [], input_rows or []
+        return self._run(operator, start, [output], [input], opts)
 
     alltoall_base = all_to_all_single
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        [tensor] = tensors
-        return self._run(lambda c: c.send(tensor, peer), tensors, [], _DEFAULTS, ("to", peer), tag)
+        [tensor], operator, lane = tensors, ("send", tensors, self, peer, tag), ("to", peer)
+        return self._run(
+            operator, lambda c: c.send(tensor, peer), tensors, [], _DEFAULTS, lane, tag
+        )
 
     def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
-        [tensor] = tensors
+        [tensor], operator, lane = tensors, ("recv_", tensors, self, peer, tag), ("from", peer)
         with self._receiving:
-            lane = "from", peer
-            return self._run(lambda c: c.recv(tensor, peer), tensors, [], _DEFAULTS, lane, tag)
+            return self._run(
+                operator, lambda c: c.recv(tensor, peer), tensors, [], _DEFAULTS, lane, tag
+            )
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        if is_watched():
+            again = functools.partial(self.recv_anysource, tensors, tag)
+            return cast(Work, run_watched(("recv_any_source_", tensors, self, tag), True, again))
         group = self.world.for_messages(self._name, self._ranks, tag)._usable_group()
         stream = torch.cuda.current_stream(tensors[0].device) if tensors[0].is_cuda else None
 
@@ -283,7 +332,7 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
     # PyTorch's own versions of the rest would ask a C++ backend.
 
     def _get_backend(self, device: Any) -> Any:
-        return _ABILITIES
+        return _Backend(self)
 
     @property
     def _device_types(self) -> list[Any]:

@@ -12,6 +12,7 @@ from elastic_comm.work import CallWork
 Tensor = Any
 
 _REDUCTIONS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
+_LINEAR = frozenset({"SUM", "AVG", "PREMUL_SUM"})
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
@@ -34,27 +35,30 @@ class Calls:
     def _output(self, tensor: Tensor, *, keep: bool = False) -> Tensor:
         """A flat tensor whose contents end up in `tensor`, and with `keep` start as its own."""
         tensor = _plain(tensor)
-        if tensor.is_contiguous():
-            return tensor.view(-1)
-        flat = tensor.contiguous().view(-1) if keep else tensor.new_empty(tensor.numel())
-        self.afterwards.append(lambda: tensor.copy_(flat.view(tensor.shape)))
-        return flat
+        if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+            return _flat(tensor)
+        staged = tensor.new_empty(tensor.shape)
+        if keep:
+            staged.copy_(tensor)
+        self.afterwards.append(lambda: tensor.copy_(staged))
+        return _flat(staged)
 
     def _outputs(self, tensors: Sequence[Tensor], name: str) -> tuple[Tensor, list[int]]:
         """One flat tensor that ends up in a tensor for each rank, and their lengths."""
         parts, counts = self._for_each_rank(tensors, name)
-        flat = parts[0].new_empty(sum(counts))
+        flat = parts[0].new_empty(sum(counts), dtype=parts[0].dtype.to_real())
 
         def hand_out() -> None:
             for part, piece in zip(parts, flat.split(counts), strict=True):
-                part.copy_(piece.view(part.shape))
+                values = torch.view_as_complex(piece.view(-1, 2)) if part.is_complex() else piece
+                part.copy_(values.view(part.shape))
 
         self.afterwards.append(hand_out)
         return flat, counts
 
     def _inputs(self, tensors: Sequence[Tensor], name: str) -> tuple[Tensor, list[int]]:
         parts, counts = self._for_each_rank(tensors, name)
-        return torch.cat([part.reshape(-1) for part in parts]), counts
+        return torch.cat([_flat(part) for part in parts]), counts
 
     def _for_each_rank(
         self, tensors: Sequence[Tensor], name: str
@@ -62,7 +66,7 @@ class Calls:
         if len(tensors) != self._size:
             raise ValueError(f"{name} has {len(tensors)} tensors, but the group {self._size} ranks")
         parts = [_plain(tensor) for tensor in tensors]
-        return parts, [part.numel() for part in parts]
+        return parts, [part.numel() * (1 + part.is_complex()) for part in parts]
 
     def _reduce_bitwise(self, x: Tensor, name: str, take: Callable[[Tensor], object]) -> None:
         if x.is_floating_point():
@@ -178,26 +182,45 @@ class Calls:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """The same memory, out of autograd's sight and in a type that a communicator takes."""
+    """The same memory, out of autograd's sight."""
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         tensor = tensor.trigger_wait()
     if tensor.layout is not torch.strided:
         raise TypeError(f"this operation takes dense tensors, not {tensor.layout}")
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.is_complex():
-        return torch.view_as_real(tensor)
-    return tensor
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Its values as a row of real numbers: a view, if its memory holds just those."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
 
 
 def _input(tensor: Tensor) -> Tensor:
-    return _plain(tensor).reshape(-1)
+    return _flat(_plain(tensor))
+
+
+def require_defined(op: Any, *tensors: Tensor, unview: bool = False) -> None:
+    """Real and imaginary parts are reduced apart, which is right only for sums.
+
+    With `unview`, what `view_as_real` has made of a complex tensor counts as one.
+    """
+    for tensor in tensors:
+        base = tensor._base if unview and tensor.shape[-1:] == (2,) else None
+        is_complex = tensor.is_complex() or (base is not None and base.is_complex())
+        if is_complex and op.op.name not in _LINEAR:
+            raise ValueError(
+                f"complex tensors take ReduceOp.SUM, AVG or PREMUL_SUM, not ReduceOp.{op.op.name}"
+            )
 
 
 def _scaled(x: Tensor, op: Any) -> Tensor:
     if op.op.name != "PREMUL_SUM":
         return x
     _, factor = op.__getstate__()
+    if isinstance(factor, torch.Tensor) and factor.is_complex():
+        raise TypeError(f"ReduceOp.PREMUL_SUM takes a real factor, not one of {factor.dtype}")
     return (x * factor).to(x.dtype)
 
 

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -22,6 +23,7 @@ from torch.testing import assert_close
 import elastic_comm as ec
 
 Op = dist.ReduceOp
+SCATTER = dist.ScatterOptions()
 
 
 def use(device):
@@ -161,6 +163,119 @@ def check_functional_and_futures(device):
 
     dist.all_reduce(sparse := (own * (own > 6)).to_sparse())
     assert_close(sparse.to_dense(), sum(x * (x > 6) for x in everybody))
+
+
+def conjugate_view(values):
+    return values.conj().resolve_conj().conj()
+
+
+def negative_view(values):
+    """Of a single element it is contiguous too."""
+    return torch.complex(values, -values).conj().imag
+
+
+def check_lazy_views(device, async_op):
+    """Their memory does not hold their values. Only rank 0 has them, so no two errors cancel."""
+    rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+
+    def call(function, *arguments):
+        if work := function(*arguments, async_op=async_op):
+            work.wait()
+
+    def check(lazy, unit, *shape):
+        view = lazy if rank == 0 else torch.clone
+        everybody = [values(r, size, *shape, device=device) * unit for r in range(size)]
+        own, total = everybody[rank], sum(everybody)
+        column = [each[rank] for each in everybody]
+
+        def row():
+            return view(torch.zeros_like(own[0]))
+
+        # `dist` itself refuses conjugate views in most of its calls, but a group's methods do not.
+        group.allreduce([x := view(own)]).wait()
+        assert_close(x, total)
+        for root in (0, 1):
+            call(dist.reduce, x := view(own), root)
+            assert_close(x, total if rank == root else own)
+            group.broadcast(x := view(own), root).wait()
+            assert_close(x, everybody[root])
+        group.allgather(parts := [row() for _ in everybody], view(own[0])).wait()
+        assert_close(parts, [each[0] for each in everybody])
+        group._allgather_base(x := view(own * 0), view(own[0])).wait()
+        assert_close(x, torch.stack(parts))
+        call(dist.gather, view(own[0]), (got := [row() for _ in parts]) if rank == 0 else None, 0)
+        assert rank or torch.equal(torch.stack(got), x)
+        group.scatter([x := row()], [[view(part) for part in own]] * (rank == 0), SCATTER).wait()
+        assert_close(x, everybody[0][rank])
+        call(dist.reduce_scatter, x := row(), [view(part) for part in own])
+        assert_close(x, total[rank])
+        call(dist.reduce_scatter_tensor, x := row(), view(own))
+        assert_close(x, total[rank])
+        group.alltoall(parts := [row() for _ in everybody], [view(part) for part in own]).wait()
+        assert_close(parts, column)
+        group.alltoall_base(x := view(own * 0), view(own), [], []).wait()
+        assert_close(x, torch.stack(column))
+        sent = group.send([view(own)], (rank + 1) % size, 0)
+        group.recv([x := view(own * 0)], (rank - 1) % size, 0).wait()
+        sent.wait()
+        assert_close(x, everybody[rank - 1])
+
+    check(conjugate_view, 1 + 2j, 3)
+    check(negative_view, 1, 3)
+    check(negative_view, 1, 1)
+
+
+def check_complex_reductions(device):
+    rank, size, group = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
+    everybody = [values(r, size, device=device) * (1 + 2j) + 3 for r in range(size)]
+    own, total = everybody[rank], sum(everybody)
+
+    def reduced(op):
+        x, out = own.clone(), own[:1].clone()
+
+        def coalesced(function, *tensors):
+            with dist._coalescing_manager():
+                function(*tensors, op)
+            return tensors[0]
+
+        yield lambda: group.allreduce(x.copy_(own), op).wait() and x, total
+        yield lambda: dist.reduce(x.copy_(own), 0, op) or x, None if rank else total
+        yield lambda: dist.reduce_scatter(out, list(own.split(1)), op) or out, total[rank, None]
+        yield lambda: dist.reduce_scatter_tensor(out, own, op) or out, total[rank, None]
+        yield lambda: coalesced(dist.reduce_scatter_tensor, out, own), total[rank, None]
+        yield lambda: coalesced(dist.all_reduce, x.copy_(own)), total
+
+    for op, factor in ((Op.SUM, 1), (Op.AVG, 1 / size), (dist._make_nccl_premul_sum(0.5), 0.5)):
+        for attempt, expected in reduced(op):
+            assert_close(attempt(), own if expected is None else factor * expected)
+    for op in (Op.PRODUCT, Op.MIN, Op.MAX, Op.BXOR):
+        for attempt, _ in reduced(op):
+            with pytest.raises(ValueError, match="complex"):
+                attempt()
+            dist.distributed_c10d._world.pg_coalesce_state.clear()
+    for attempt, expected in [
+        (lambda op: functional.all_reduce(own, op, group), total),
+        (lambda op: functional.all_reduce_coalesced([own], op, group)[0], total),
+        (lambda op: functional.reduce_scatter_tensor(own, op, 0, group), total[rank, None]),
+        (
+            lambda op: functional.reduce_scatter_tensor_coalesced([own], op, [0], group)[0],
+            total[rank, None],
+        ),
+    ]:
+        assert_close(attempt("avg") + 0, expected / size)
+        for op in ("product", "max"):
+            with pytest.raises((ValueError, RuntimeError), match="complex"):
+                attempt(op)
+
+
+def check_numbers(device):
+    use(device)
+    check_complex_reductions(device)
+    for async_op in (False, True):
+        check_lazy_views(device, async_op)
+    with CommDebugMode() as mode:
+        check_lazy_views(device, False)
+    assert mode.get_total_counts() == 3 * 13
 
 
 def check_collectives(device):

@@ -3,15 +3,18 @@
 import functools
 import re
 import sys
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from backend_checks import (
     check_collectives,
     check_lost_peer,
+    check_numbers,
     check_operations,
     check_parallel_training,
 )
@@ -19,6 +22,8 @@ from backend_workers import ranks, run_ranks
 from support.commands import Command
 from support.hosts import Cluster
 from support.workers import PATIENCE, freeze, hear, meet, results, tell
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import elastic_comm as ec
 from elastic_comm import generation
@@ -27,6 +32,72 @@ from elastic_comm import generation
 def test_every_operation_on_the_world_and_on_subgroups():
     # The controller would put these hosts in another order.
     run_ranks(3, check_collectives, "cpu", hosts=["zeta", "alpha", "zeta"])
+
+
+def test_complex_reductions_and_conjugate_and_negative_views():
+    run_ranks(3, check_numbers, "cpu")
+
+
+class Watcher(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace == "c10d":
+            boxed = [each for each in args if isinstance(each, torch.ScriptObject)]
+            group, *reductions = boxed
+            size = dist.ProcessGroup.unbox(group).size()
+            self.seen.append((function.name(), size, *(each.op() for each in reductions)))
+        return function(*args, **(kwargs or {}))
+
+
+def watched_calls(group):
+    rank, x, pair = dist.get_rank(), torch.ones(2), [torch.ones(1), torch.ones(1)]
+    with CommDebugMode() as counter, Watcher() as watcher:
+        dist.all_reduce(x, dist.ReduceOp.MAX, group, async_op=True).wait()
+        dist.all_reduce_coalesced(pair, group=group)
+        dist.broadcast(x, 1, group)
+        dist.reduce(x, 1, group=group)
+        dist.all_gather(pair, x[:1], group)
+        dist.all_gather_coalesced([[each] for each in pair], [x[:1]], group)
+        dist.all_gather_into_tensor(x, pair[0], group)
+        dist.gather(x[:1], pair if rank else None, 1, group)
+        dist.scatter(x[:1], pair if rank else None, 1, group)
+        dist.reduce_scatter_tensor(pair[0], x, group=group)
+        dist.all_to_all_single(x, x + rank, group=group)
+        dist.send(x, 0, group) if rank else dist.recv(x, 1, group)
+        dist.send(x, 1, group) if not rank else dist.recv(x, group=group)
+        dist.barrier(group)
+        functional.all_reduce(x, "sum", group).wait()
+    return counter.get_comm_counts(), watcher.seen
+
+
+def watched_as_gloo_is():
+    counts, seen = watched_calls(dist.group.WORLD)
+    assert (counts, seen) == watched_calls(dist.new_group(backend="gloo"))
+    assert (sum(counts.values()), len(seen)) == (12, 14)
+    with CommDebugMode():
+        check_operations("cpu", async_op=True)
+
+
+def test_dispatch_modes_see_what_they_see_of_gloo(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    run_ranks(2, watched_as_gloo_is)
+
+
+def shorten_the_timeout():
+    group = dist.new_group()
+    with warnings.catch_warnings(action="error"):
+        dist.distributed_c10d._set_pg_timeout(timedelta(milliseconds=50), group)
+    if dist.get_rank() == 0:
+        with pytest.raises(ec.Timeout):
+            dist.barrier(group)
+    meet(2)
+
+
+def test_set_pg_timeout_takes_effect():
+    run_ranks(2, shorten_the_timeout, options={"timeout": timedelta(hours=1)})
 
 
 def test_ddp_fsdp2_tensor_parallelism_and_a_pipeline_match_one_process():

@@ -3,7 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from backend_checks import check_collectives, check_lost_peer, check_parallel_training
+from backend_checks import (
+    check_collectives,
+    check_lost_peer,
+    check_numbers,
+    check_parallel_training,
+)
 from backend_workers import ranks, run_ranks, warm_job
 from replica_training import lose_one_worker_and_recover
 from support.workers import results
@@ -14,6 +19,10 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"blocking_wait": False, "ordered": True}], ids=str)
 def test_every_operation(options):
     run_ranks(3, check_collectives, "cuda", options={"pg_options": options})
+
+
+def test_complex_reductions_and_conjugate_and_negative_views():
+    run_ranks(3, check_numbers, "cuda")
 
 
 def opposite_orders():
