@@ -22,6 +22,7 @@ class View(NamedTuple):
     writable: bool
     contiguous: bool
     nbytes: int
+    negated: bool = False  # PyTorch's negative bit: the memory holds the values' negatives.
 
     @property
     def elements(self) -> int:
@@ -48,14 +49,25 @@ def library_of(x: Any) -> str:
     return "numpy"
 
 
-def describe(x: Any, name: str, *, writable: bool = False) -> View:
+def describe(x: Any, name: str, *, writable: bool = False, may_be_negated: bool = False) -> View:
     """Raises `TypeError` or `ValueError`, calling the array `name`, if it cannot be used."""
     view = _describe_numpy(x, name) if isinstance(x, np.ndarray) else _describe_foreign(x, name)
+    if view.negated and not may_be_negated:
+        raise TypeError(f"{name} is a view with the negative bit; use its resolve_neg()")
     if writable and not view.writable:
-        raise ValueError(f"{name} is read-only, so it cannot take a result")
+        raise ValueError(f"{name} is read-only, so it cannot take a result{_why_read_only(view)}")
     if writable and not view.contiguous and _repeats_elements(view):
         raise ValueError(f"{name} has elements that share memory, so it cannot take a result")
     return view
+
+
+def _why_read_only(view: View) -> str:
+    if not isinstance(view.source, dlpack.Borrowed):
+        return ""
+    return (
+        ": its library does not export it as writable, and JAX's arrays, for one, are immutable; "
+        "use a NumPy, CuPy or PyTorch array"
+    )
 
 
 def _repeats_elements(view: View) -> bool:
@@ -107,13 +119,14 @@ def _describe_foreign(x: Any, name: str) -> View:
 def _describe_torch(x: Any, name: str) -> View:
     torch = sys.modules["torch"]
     dtype = supported_dtype(x.dtype, name)
-    if x.layout is not torch.strided or x.is_nested or x.is_neg() or not (x.is_cpu or x.is_cuda):
+    if x.layout is not torch.strided or x.is_nested or not (x.is_cpu or x.is_cuda):
         raise TypeError(f"{name} must be a dense tensor on the CPU or on a CUDA device")
     if x.data_ptr() == 0 and x.numel():
         raise TypeError(f"{name} is a {type(x).__name__} with no memory of its own")
     strides = tuple(stride * dtype.itemsize for stride in x.stride())
     device = x.device.index if x.is_cuda else None
-    return _view(x, x.data_ptr(), dtype, tuple(x.shape), strides, device)
+    view = _view(x, x.data_ptr(), dtype, tuple(x.shape), strides, device)
+    return view._replace(negated=True) if x.is_neg() else view
 
 
 def _view(

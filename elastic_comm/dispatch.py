@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from elastic_comm import _engine, arrays
+from elastic_comm import _engine, arrays, negative_views
 from elastic_comm.across.crossing import may_be_islands, spans_islands
 from elastic_comm.arrays import View, as_numpy, describe
 from elastic_comm.calls import Collective
@@ -175,7 +175,8 @@ class Dispatcher:
     def _shares_launches(self, held: Held) -> bool:
         group = held[0].group
         is_elsewhere = spans_islands(group) or (self.nccl and self.nccl.serves(group))
-        return _is_for_kernels(held) and group.is_ordered and not is_elsewhere
+        may_wait = group.is_ordered and not negative_views.are_in(held[1])
+        return _is_for_kernels(held) and may_wait and not is_elsewhere
 
     def start(
         self,
@@ -186,6 +187,8 @@ class Dispatcher:
         batch: Sequence[Held] = (),
     ) -> None:
         """Queues a call. On the host it runs once somebody waits, or the engine is started."""
+        if negative_views.are_in(call):
+            return self._start_on_copies(work, call, timeout, blocking, batch)
         view, stopped = call.input or call.output, work.group.generation.native.stopped
         if view is not None and view.device is not None and not stopped:
             cuda, seconds = self.use_gpu(view.device), timeout or self._config.timeout
@@ -206,6 +209,21 @@ class Dispatcher:
         work.operation = operation = work.group.submit(staged, timeout)
         self._in_flight.add(work)
         work.watch = functools.partial(self._in_flight.watch, operation)
+
+    def _start_on_copies(
+        self,
+        work: CallWork,
+        call: Call,
+        timeout: float | None,
+        blocking: bool,
+        batch: Sequence[Held],
+    ) -> None:
+        copies = negative_views.Copies(call, work.group.rank)
+        work.put_back = copies.put_back_and_wait
+        self.start(work, copies.call, timeout, blocking, batch)
+        if not isinstance(work.operation, _engine.Operation | Message):
+            work.put_back = None  # The call is on the stream, so the copy can follow it there.
+            copies.put_back()
 
     def _start_collective(
         self,
@@ -262,6 +280,8 @@ class Dispatcher:
     def finish(self, work: CallWork) -> Any:
         if isinstance(work.operation, Message):
             work.operation.finish(work)
+            if work.put_back is not None:
+                work.wait()
             # It stays in flight until the next sweep, and must not keep its array that long.
             result, work.result = work.result, None
             return result
@@ -339,7 +359,7 @@ class Dispatcher:
 
 
 def _is_plain(view: View | None) -> bool:
-    return view is None or (view.contiguous and view.device is None)
+    return view is None or (view.contiguous and view.device is None and not view.negated)
 
 
 def _is_for_kernels(held: Held) -> bool:

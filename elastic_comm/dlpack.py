@@ -82,7 +82,8 @@ def borrow(x: Any, name: str) -> Borrowed:
         versioned = _VersionedTensor.from_address(_capsule_pointer(capsule, form))
         tensor, writable = versioned.tensor, not versioned.flags & _READ_ONLY
     else:
-        tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, form)), True
+        # The old form cannot say, and immutable arrays such as JAX's use it. NumPy does the same.
+        tensor, writable = _Tensor.from_address(_capsule_pointer(capsule, form)), False
     if tensor.device_type not in (_CPU, _CUDA, _PINNED):
         raise TypeError(f"{name} is neither on the CPU nor on a CUDA device")
 

@@ -48,13 +48,13 @@ def whole(collective: Collective, place: Place, x: Any, out: Any, op: str, root:
     root = place.other(root, "root")
     at_root = place.rank == root
     if collective is Collective.REDUCE and not at_root:
-        source = describe(x, "x")
+        source = _describe(x, "x")
         return Call(_sign(collective, source, source.elements, op, root), source)
     if out is None:
         only_read = collective is Collective.BROADCAST and at_root
-        source = target = describe(x, "x", writable=not only_read)
+        source = target = _describe(x, "x", writable=not only_read)
     else:
-        source = describe(x, "x")
+        source = _describe(x, "x")
         target = _output(out, source, source.shape, alias_at=0)
     signature = _sign(collective, source, source.elements, op, root)
     return Call(signature, source, target, result=x if out is None else out)
@@ -63,7 +63,7 @@ def whole(collective: Collective, place: Place, x: Any, out: Any, op: str, root:
 def join(collective: Collective, place: Place, x: Any, out: Any, root: Any, counts: Counts) -> Call:
     """all_gather and gather."""
     root = place.other(root, "root")
-    source = describe(x, "x")
+    source = _describe(x, "x")
     own_rows, *row = source.shape or (1,)
     rows = (own_rows,) * place.size if counts is None else _counts(counts, place, "counts")
     if rows[place.rank] != own_rows:
@@ -84,7 +84,7 @@ def cut(
     root = place.other(root, "root")
     if collective is Collective.SCATTER and place.rank != root and x is None:
         return _scatter_off_root(place, out, root, counts)
-    source = describe(x, "x")
+    source = _describe(x, "x")
     rows, row = _split(source, counts, place, "counts"), source.shape[1:]
     signature, lengths = _sign_blocks(collective, source, rows, math.prod(row), op, root)
     shape = (rows[place.rank], *row)
@@ -96,7 +96,7 @@ def cut(
 def _scatter_off_root(place: Place, out: Any, root: int, counts: Counts) -> Call:
     if out is None:
         raise ValueError("off the root, scatter needs out, or an x shaped like the root's")
-    target = describe(out, "out", writable=True)
+    target = _describe(out, "out", writable=True)
     own_rows, *row = target.shape or (1,)
     rows = (own_rows,) * place.size if counts is None else _counts(counts, place, "counts")
     if rows[place.rank] != own_rows:
@@ -108,7 +108,7 @@ def _scatter_off_root(place: Place, out: Any, root: int, counts: Counts) -> Call
 def all_to_all(place: Place, x: Any, out: Any, send_counts: Counts, recv_counts: Counts) -> Call:
     if (send_counts is None) != (recv_counts is None):
         raise ValueError("send_counts and recv_counts must be given together")
-    source = describe(x, "x")
+    source = _describe(x, "x")
     sent, row = _split(source, send_counts, place, "send_counts"), source.shape[1:]
     received = sent if recv_counts is None else _counts(recv_counts, place, "recv_counts")
     if sent[place.rank] != received[place.rank]:
@@ -125,15 +125,19 @@ def all_to_all(place: Place, x: Any, out: Any, send_counts: Counts, recv_counts:
 
 
 def send(place: Place, x: Any, dst: Any) -> Call:
-    source = describe(x, "x")
+    source = _describe(x, "x")
     signature = _sign(Collective.SEND, source, source.elements)
     return Call(signature, source, None, peer=_partner(place, dst, "dst"))
 
 
 def recv(place: Place, x: Any, src: Any) -> Call:
-    target = describe(x, "x", writable=True)
+    target = _describe(x, "x", writable=True)
     signature = _sign(Collective.RECV, target, target.elements)
     return Call(signature, None, target, peer=_partner(place, src, "src"), result=x)
+
+
+def _describe(x: Any, name: str, *, writable: bool = False) -> View:
+    return describe(x, name, writable=writable, may_be_negated=True)
 
 
 def _partner(place: Place, rank: Any, name: str) -> int:
@@ -197,7 +201,7 @@ def _allocate_like(x: Any, view: View, shape: tuple[int, ...]) -> Any:
 
 def _output(out: Any, source: View, shape: tuple[int, ...], alias_at: int | None) -> View:
     """`source` may overlap the output only by starting `alias_at` elements after its start."""
-    target = describe(out, "out", writable=True)
+    target = _describe(out, "out", writable=True)
     if target.dtype != source.dtype:
         raise TypeError(f"out has type {target.dtype}, but x has {source.dtype}")
     if target.device != source.device:

@@ -92,6 +92,7 @@ class CallWork(Work):
         self.operation: Operation | None = None
         self.arrays: object = None  # Kept alive for as long as the operation may touch them.
         self.deliver: Callable[[], None] | None = None  # Copies a staged result to its place.
+        self.put_back: Callable[[], None] | None = None  # And from there into a negative view.
         self.watch: Callable[[], concurrent.futures.Future[None]] | None = None
         self.on_done: Callable[[CallWork], None] = lambda work: None
         self._lock = threading.RLock()
@@ -111,6 +112,9 @@ class CallWork(Work):
             deliver, self.deliver = self.deliver, None
             if deliver is not None and not self.operation.failed:
                 deliver()
+            if self.put_back is not None and not self.operation.failed:
+                self.put_back()
+            self.put_back = None
             self.arrays = None
         self.on_done(self)
         return True

@@ -32,7 +32,7 @@ def _cupy_layout(x: Any) -> Hashable:
 
 def _torch_layout(x: Any) -> Hashable:
     try:
-        return x.is_cuda and (x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg())
+        return x.is_cuda and not x.is_neg() and (x.data_ptr(), x.shape, x.stride(), x.dtype)
     except RuntimeError:  # It is not dense, of which the long way tells.
         return None
 

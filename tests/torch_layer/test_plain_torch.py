@@ -1,10 +1,12 @@
 """PyTorch's tensors and state with a plain communicator, and no `Elastic`."""
 
+import itertools
 import time
 
 import numpy as np
 import pytest
 import torch
+from support.nccl import use_nccl
 from support.workers import results, tell
 
 
@@ -36,6 +38,56 @@ def other_libraries(comm):
 
 def test_pytorch_and_dlpack_arrays(warm_job):
     warm_job.run(2, other_libraries)
+
+
+def negative_views(comm, device="cpu"):
+    """Only rank 0 has them, so no two errors cancel."""
+    rank, other = comm.rank, 1 - comm.rank
+
+    def view(values):
+        return values.clone() if rank else torch.complex(values, -values).conj().imag
+
+    for length, blocking in itertools.product((1, 3, 300_000), (True, False)):
+        base = torch.arange(1.0, 2 * length + 1, device=device).view(2, length)
+        both = [base, 10 * base]
+        own, total = both[rank], 11 * base
+
+        def check(call, x, expected, blocking=blocking, **options):
+            out, before = view(torch.zeros_like(expected)), x.clone()
+            result = call(x := view(x), out=out, blocking=blocking, **options)
+            assert (result if blocking else result.wait()) is out
+            assert torch.equal(out, expected) and torch.equal(x, before)
+
+        check(comm.all_reduce, own, total)
+        check(comm.all_reduce, own[:1], both[1][:1], op="max")
+        check(comm.all_gather, own[:1], torch.stack([each[0] for each in both]))
+        check(comm.reduce_scatter, own, total[rank, None])
+        check(comm.scatter, own, base[rank, None])
+        check(comm.all_to_all, own, torch.stack([each[rank] for each in both]))
+        for root in (0, 1):
+            assert torch.equal(comm.broadcast(view(own), root), both[root])
+            comm.reduce(x := view(own), root=root)
+            assert torch.equal(x, total if rank == root else own)
+            comm.send(view(own), other) if rank == root else comm.recv(x := view(own), other)
+            assert rank == root or torch.equal(x, both[root])
+        with comm.batch():
+            sums = [comm.all_reduce(x) for x in (own.clone(), view(own), own.clone())]
+            comm.send(view(own), other), comm.recv(x := view(own), other)
+        assert all(torch.equal(each, total) for each in sums) and torch.equal(x, both[other])
+    with pytest.raises(TypeError, match="complex64"):
+        comm.all_reduce((own * 1j).conj())
+
+
+def test_negative_views_give_and_take_their_values(warm_job):
+    warm_job.run(2, negative_views)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("through_nccl", [False, True])
+def test_negative_views_on_the_gpu(warm_job, monkeypatch, through_nccl):
+    if through_nccl:
+        use_nccl(monkeypatch)
+    warm_job.run(2, negative_views, "cuda")
 
 
 def adam(comm):
