@@ -76,7 +76,7 @@ def test_every_type_and_reduction_on_symmetric_memory_with_a_forced_algorithm():
 
 def test_the_table_and_the_plot(tmp_path):
     # It builds the font cache, which the command would announce if that took long.
-    pytest.importorskip("matplotlib.font_manager", reason="pip install 'elastic-comm[plot]'")
+    pytest.importorskip("matplotlib.font_manager", reason="pip install '.[plot]'")
     plot = tmp_path / "a plot.svg"
     sweep = ("-b", "1K", "-e", "3K", "-i", "1K", "-d", "half", "-o", "max", "--seconds", 0.01)
     with Command("bench", "-n", 2, *sweep, "--plot", plot) as command:
@@ -111,7 +111,7 @@ def test_its_own_workers_ignore_the_job_in_the_environment():
 
 @pytest.mark.parametrize("victim", ["bench", "worker"])
 def test_an_early_end_fails_and_leaves_no_process(victim):
-    psutil = pytest.importorskip("psutil", reason="pip install 'elastic-comm[test]'")
+    psutil = pytest.importorskip("psutil", reason="pip install '.[test]'")
     with Command("bench", "-n", 2, "-e", 999, "-i", 4, "--seconds", 0.05) as command:
         command.expect("float32")
         bench = psutil.Process(command.process.pid)

@@ -11,6 +11,7 @@ from elastic_comm.bench.sweep import Sweep
 from elastic_comm.bench.workload import COLLECTIVES, REDUCING
 from elastic_comm.calls import REDUCTIONS, TYPE_NAMES
 from elastic_comm.errors import ConfigError
+from elastic_comm.extras import how_to_install
 
 SIZES_MAX = 1000
 _NCCL_TYPES = {
@@ -78,7 +79,7 @@ def check_plot(path: Path, collective: str) -> None:
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise ConfigError(f"--plot cannot write {str(path)!r}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("--plot needs matplotlib: pip install 'elastic-comm[plot]'")
+        raise ConfigError(f"--plot needs matplotlib: {how_to_install('plot')}")
 
 
 def check_memory(sweep: Sweep, workers: int) -> None:

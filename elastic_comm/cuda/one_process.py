@@ -13,6 +13,7 @@ from typing import Any
 from elastic_comm.bootstrap import init
 from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config, ConfigSource
+from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError
 from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.security.tokens import new_token
@@ -41,6 +42,7 @@ def init_all(
     # Streams that share a hardware queue would hold up the kernels that theirs wait for.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     settings = Config.load(config, timeout=timeout)
+    require_gpu()
     job, size, address = f"init-all-{uuid.uuid4().hex[:8]}", len(gpus), _controller(settings)
     with contextlib.ExitStack() as undo:
         comms = []

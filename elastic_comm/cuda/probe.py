@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 
 from elastic_comm.errors import ConfigError
+from elastic_comm.extras import how_to_install
 
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _NEEDED_MODULES = {"cupy": "CuPy", "cuda.bindings": "cuda-bindings"}
@@ -19,7 +20,7 @@ def require_gpu() -> int:
         if not _is_installed(module):
             raise ConfigError(
                 f"the GPU path needs {package}, which is not installed: "
-                f"pip install 'elastic-comm[{_matching_extra(driver)}]'"
+                + how_to_install(_matching_extra(driver))
                 + ("" if driver else " (and this machine has no NVIDIA driver)")
             )
     if driver is None:

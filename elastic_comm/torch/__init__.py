@@ -6,6 +6,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from elastic_comm.extras import needing
+
 BACKEND = "elastic"
 
 _MODULES = {
@@ -18,7 +20,8 @@ _MODULES = {
 
 def register_backend() -> None:
     """Makes `"elastic"` known to `torch.distributed`. Importing this module has done so."""
-    import torch.distributed as dist
+    with needing("torch", "torch"):
+        import torch.distributed as dist
 
     if dist.is_available():
         dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
@@ -35,7 +38,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        with needing("torch", "safetensors"):
+            return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 # Last, since it may import torch, whose entry point comes back to this module.

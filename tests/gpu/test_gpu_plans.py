@@ -71,7 +71,7 @@ assert "cupy" not in sys.modules
 """
     said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert said.count("\n") == 1
-    assert any(cause in said for cause in ("elastic-comm[cuda", "libcuda", "sees no GPU"))
+    assert any(cause in said for cause in ("pip install '.[cuda", "libcuda", "sees no GPU"))
 
 
 def follow(plans, inputs, outputs, reducing):
