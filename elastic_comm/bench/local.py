@@ -48,6 +48,7 @@ def rows_from_workers(sweep: Sweep, workers: int) -> Generator[Row, None, None]:
             stdout=subprocess.PIPE,
             stderr=log,
             text=True,
+            errors="replace",
         ) as launcher,
     ):
         assert launcher.stdout

@@ -5,6 +5,7 @@ that `--help` and the other commands stay quick.
 """
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -68,8 +69,18 @@ def _describe(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
+def _describe_unencodable(error: UnicodeEncodeError) -> str:
+    """Only the characters are shown, since the text around them may be a secret."""
+    return (
+        f"an argument or a setting has {error.object[error.start : error.end]!a}, which this "
+        f"locale's encoding ({sys.getfilesystemencoding()}) lacks; set LC_ALL=C.UTF-8"
+    )
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Runs one command. Expected failures become one sentence on stderr and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr, for what the locale lacks.
     words = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
         status = _application()(words, prog_name=PROGRAM, standalone_mode=False)
@@ -77,6 +88,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(EXIT_INTERRUPTED)
     except ConfigError as error:
         _fail(str(error), EXIT_BAD_INPUT)
+    except UnicodeEncodeError as error:
+        _fail(_describe_unencodable(error), EXIT_BAD_INPUT)
     except (OSError, CommError, JobEnded, MismatchError) as error:
         _fail(_describe(error), EXIT_FAILED)
     except Exception as error:
