@@ -50,6 +50,11 @@ def as_document(machine: Machine) -> dict[str, Any]:
 
 def load(path: str) -> Machine:
     text = read_text(path, "topology file")
+    if text.lstrip().startswith("<"):
+        raise ConfigError(
+            f"{path} is XML, such as NCCL's topology file, which this does not read: run "
+            "`elastic-comm topo --save host.toml` on that host, and load the TOML that it writes"
+        )
     try:
         return _machine(tomllib.loads(text))
     except tomllib.TOMLDecodeError as problem:

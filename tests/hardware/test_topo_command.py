@@ -196,3 +196,10 @@ def test_bad_options_are_refused(topo, words, sentence):
 def test_a_prediction_guesses_no_rate(topo, tmp_path, old, new, sentence):
     (tmp_path / "host.toml").write_text(BY_HAND.replace(old, new))
     assert sentence in topo("--load", tmp_path / "host.toml", "--gpus", 4, status=2)
+
+
+def test_nccls_xml_is_refused_with_what_to_do(topo, tmp_path):
+    path = tmp_path / "topo.xml"
+    path.write_text('<system version="1">\n  <cpu numaid="0"/>\n</system>\n')
+    said = topo("--load", path, status=2)
+    assert "NCCL" in said and "elastic-comm topo --save" in said
