@@ -85,7 +85,11 @@ def judge_beside(peer, cells):
     return [
         judge(f"{peer} over ordinary arrays, geometric mean", mean(ordinary), ORDINARY_TARGET),
         judge("The same in the closest cell", min(ordinary), CELL_TARGET),
-        judge(f"{peer} over symmetric memory, geometric mean", mean(symmetric), SYMMETRIC_TARGET),
+        judge(
+            f"{peer} on ordinary arrays over ours on symmetric memory",
+            mean(symmetric),
+            SYMMETRIC_TARGET,
+        ),
     ]
 
 
@@ -102,6 +106,9 @@ def time_kernels(options):
     for peer in (TUNED, DEFAULT):
         if all(peer in cell for cell in cells):
             met += judge_beside(peer, cells)
+    if all(WINDOWS in cell for cell in cells):
+        alike = statistics.geometric_mean(cell[WINDOWS] / cell[SYMMETRIC] for cell in cells)
+        print(f"{WINDOWS} over symmetric memory, geometric mean: {alike:.2f}")
     return all(met)
 
 
