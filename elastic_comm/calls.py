@@ -44,9 +44,9 @@ class Purpose(IntEnum):
     SPLIT = 5
     CUDA_SETUP = 6
     WINDOW = 7
-    PARTIAL = 8  # An island's share of an average of narrow floats. See engine/reduce.h.
     TURN = 14
     NCCL = 15
+    PARTIAL = 16  # An island's share of an average of narrow floats. See engine/reduce.h.
 
 
 # An element type's code is its index here, as in engine/reduce.h.

@@ -31,7 +31,7 @@ enum class Collective : uint8_t {
 };
 
 // Purpose.PARTIAL in elastic_comm/calls.py.
-constexpr uint8_t kPartialPurpose = 8;
+constexpr uint8_t kPartialPurpose = 16;
 
 struct Signature {
   Collective collective{};
