@@ -20,7 +20,14 @@ NO_TENSOR = torch.empty(0, device="cpu")
 # Their kernels would hand copies of such views on, or refuse them.
 _VIEW_KEYS = DispatchKeySet(DispatchKey.Conjugate).add(DispatchKey.Negative)
 
-is_watched: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_count_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_watched() -> bool:
+    """`no_dispatch()` leaves the modes on their stack, but no operator reaches them."""
+    return _count_modes() > 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        DispatchKey.Python
+    )
 
 
 def run_watched(operator: Operator, is_async: bool, run: Callable[[], Any]) -> Any:
@@ -49,7 +56,8 @@ class _Runner(modes.TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         if function is not self._overload:
             return function(*args, **(kwargs or {}))
-        self.arguments, self.work = args, self._run()
+        with modes._disable_current_modes():  # Those that trace stay beneath any other.
+            self.arguments, self.work = args, self._run()
         # Some operators also return their outputs, which are their first argument.
         returns_outputs = len(function._schema.returns) > 1
         return (args[0], self.work.boxed()) if returns_outputs else self.work.boxed()
@@ -68,7 +76,7 @@ def _beneath_others(runner: _Runner) -> Iterator[None]:
 
 def _replace_modes(stack: Sequence[Any]) -> list[Any]:
     """Returns the old stack. Its last mode is the first to see an operator."""
-    old = [modes._pop_mode() for _ in range(is_watched())]
+    old = [modes._pop_mode() for _ in range(_count_modes())]
     for mode in stack:
         modes._push_mode(mode)
     return old[::-1]

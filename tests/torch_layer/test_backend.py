@@ -22,7 +22,9 @@ from backend_workers import ranks, run_ranks
 from support.commands import Command
 from support.hosts import Cluster
 from support.workers import PATIENCE, freeze, hear, meet, results, tell
+from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import elastic_comm as ec
@@ -79,6 +81,12 @@ def watched_as_gloo_is():
     assert (sum(counts.values()), len(seen)) == (12, 14)
     with CommDebugMode():
         check_operations("cpu", async_op=True)
+        with no_dispatch():
+            check_operations("cpu", async_op=False)
+    x = torch.ones(1)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        dist.all_reduce(x)
+    assert x.item() == 2
 
 
 def test_dispatch_modes_see_what_they_see_of_gloo(monkeypatch):
