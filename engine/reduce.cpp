@@ -123,8 +123,10 @@ void average(std::byte* target, std::span<const std::byte* const> sources,
   factors.clear();
   for (const uint32_t weight : weights) factors.push_back(rounded_up(weight) * scale);
   const float denominator = (is_final ? static_cast<float>(total) : rounded_up(total)) * scale;
-  run({target, sources.data(), sources.size(), elements, 1, factors.data(), denominator}, dtype,
-      Reduction::kAvg);
+  const bool has_partials = total > weights.size();
+  run({target, sources.data(), sources.size(), elements, 1, factors.data(), denominator,
+       has_partials},
+      dtype, Reduction::kAvg);
 }
 
 const char* instruction_set() { return current_set.load()->name; }

@@ -255,11 +255,11 @@ ELASTIC_INLINE size_t reduce_blocks(const Operands operands, size_t first) {
       }
     }
     if constexpr (kAverages) {
-      // Partial averages that were rounded up may add up to a little more than the type holds.
       const float limit = Format::kLargest * operands.denominator;
 #pragma GCC unroll 4
       for (size_t v = 0; v < kVectors; ++v) {
-        values[v] = Format::clamp(values[v], limit) / operands.denominator;
+        if (operands.clamps) values[v] = Format::clamp(values[v], limit);
+        values[v] /= operands.denominator;
       }
     } else if (operands.divisor != 1) {
 #pragma GCC unroll 4

@@ -17,6 +17,8 @@ struct Operands {
   // For average(): each source is multiplied by its factor, and the sum divided by `denominator`.
   const float* factors = nullptr;
   float denominator = 1;
+  // Partial averages that were rounded up may add up to a little more than the type holds.
+  bool clamps = false;
 };
 
 // Reduces as many whole vectors as fit from element `first` on. Returns the first element left.
