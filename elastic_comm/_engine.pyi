@@ -258,6 +258,15 @@ def reduce(
     target: int, sources: Sequence[int], elements: int, dtype: int, reduction: int, divisor: int, /
 ) -> None: ...
 def checksum(address: int, nbytes: int, first_index: int, /) -> int: ...
+def average(
+    target: int,
+    sources: Sequence[int],
+    weights: Sequence[int],
+    elements: int,
+    dtype: int,
+    is_final: bool,
+    /,
+) -> None: ...
 
 class RdmaDevice:
     @staticmethod
@@ -324,6 +333,7 @@ class Rounds:
         piece_bytes: Sequence[int],
         on_device: Sequence[int],
         in_place: bool,
+        input_weight: int,
         /,
     ) -> None: ...
     @property

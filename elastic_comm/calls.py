@@ -47,6 +47,7 @@ class Purpose(IntEnum):
     COMPARE = 8
     TURN = 14
     NCCL = 15
+    PARTIAL = 16  # An island's share of an average of narrow floats. See engine/reduce.h.
 
 
 # An element type's code is its index here, as in engine/reduce.h.
@@ -105,6 +106,15 @@ class Signature(NamedTuple):
     elements: int = 0  # Of the whole message, or for even blocks of one block.
     counts_digest: int = 0  # 32 bits; not 0 where the blocks are uneven.
 
+    @property
+    def is_narrow_average(self) -> bool:
+        return self.reduction == Reduction.AVG and is_narrow_float(dtype_of(self.dtype))
+
+    @property
+    def averages_subnormals(self) -> bool:
+        """Whether it averages fp16 or fp8, in which gradients are often subnormal numbers."""
+        return self.is_narrow_average and TYPE_NAMES[self.dtype] != "bfloat16"
+
     def __str__(self) -> str:
         if self.purpose in _LIBRARY_CALLS:
             return _LIBRARY_CALLS[Purpose(self.purpose)]
@@ -118,6 +128,6 @@ class Signature(NamedTuple):
             words.append(f"op={Reduction(self.reduction).name.lower()}")
         if collective in ROOTED:
             words.append(f"root={self.root}")
-        if self.purpose in (Purpose.CUDA, Purpose.TURN, Purpose.NCCL):
+        if self.purpose in (Purpose.CUDA, Purpose.PARTIAL, Purpose.TURN, Purpose.NCCL):
             words.append("on the GPU")
         return f"{collective.name.lower()}({', '.join(words)})"

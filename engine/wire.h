@@ -30,6 +30,9 @@ enum class Collective : uint8_t {
   kRecv,
 };
 
+// Purpose.PARTIAL in elastic_comm/calls.py.
+constexpr uint8_t kPartialPurpose = 16;
+
 struct Signature {
   Collective collective{};
   DType dtype{};
@@ -65,7 +68,8 @@ struct Call {
 struct Header {
   uint32_t generation = 0;
   uint32_t bytes = 0;
-  uint64_t chunk_bytes = 0;
+  uint64_t chunk_bytes : 43 = 0;
+  uint64_t weight : 21 = 0;  // In a chunk's first slice: how many ranks have contributed to it.
   Call call;
 };
 static_assert(sizeof(Header) == 48);
