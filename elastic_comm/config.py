@@ -106,6 +106,7 @@ class Config:
     local_rank: int | None = field(default=None, metadata=_by(parsers.integer(0, MEMBERS_MAX)))
     run_id: str | None = field(default=None, metadata=_NAME)
     launch_id: str | None = field(default=None, metadata=_NAME)
+    script_id: str | None = field(default=None, metadata=_NAME)
 
     # No message shows a setting without `repr`: it is a secret, or may be given one by mistake.
     token: str | None = field(default=None, repr=False, metadata=_by(parsers.token))
@@ -218,21 +219,22 @@ def _from_environment() -> dict[str, Any]:
 
 
 def read_text(path: str, what: str, *, secret: bool = False) -> str:
-    """A small file that a person may have saved on Windows: UTF-8, or UTF-16 with its mark."""
+    """A small file in UTF-8, with or without a byte order mark, and with any line ends."""
+    advice = "is not UTF-8; save it as that"
     try:
-        with open(path, "rb") as file:
-            data = file.read(FILE_BYTES_MAX + 1)
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(FILE_BYTES_MAX + 1)
     except OSError as problem:
         # What names no file may be the secret itself, given in place of its path.
         name = "(whose name is not shown)" if secret and not os.path.lexists(path) else path
         raise ConfigError(f"cannot read the {what} {name}: {problem.strerror}") from None
-    if len(data) > FILE_BYTES_MAX:
-        raise ConfigError(f"the {what} {path} is larger than {FILE_BYTES_MAX >> 20} MiB")
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError:
-        raise ConfigError(f"the {what} {path} is not UTF-8; save it as that") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise ConfigError(f"the {what} {path} {advice}") from None
+    if len(text) > FILE_BYTES_MAX:
+        raise ConfigError(f"the {what} {path} is larger than {FILE_BYTES_MAX >> 20} MiB")
+    if "\0" in text:  # UTF-16 without its mark decodes, into nonsense.
+        raise ConfigError(f"the {what} {path} {advice}")
+    return text
 
 
 def _from_file(path: str) -> dict[str, Any]:

@@ -107,7 +107,7 @@ def test_examples_and_odd_names_survive_saving(tmp_path):
         assert file.load(str(tmp_path / "host.toml")) == machine
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_file_may_be_written_by_hand_on_windows(tmp_path, encoding):
     (tmp_path / "host.toml").write_text(BY_HAND, encoding, newline="\r\n")
     machine = file.load(str(tmp_path / "host.toml"))
