@@ -1,6 +1,9 @@
 """The embedded store: SQLite in a file or in memory."""
 
 import asyncio
+import contextlib
+import errno
+import os
 import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -89,7 +92,7 @@ class SqliteStore:
 
     def _connect(self) -> sqlite3.Connection:
         if self._directory is not None:
-            self._directory.mkdir(parents=True, exist_ok=True)
+            _keep_private(self._directory)
         database = sqlite3.connect(self._path, timeout=LOCK_TIMEOUT_S)
         try:
             database.executescript(_SETUP)
@@ -97,3 +100,18 @@ class SqliteStore:
             database.close()
             raise
         return database
+
+
+def _keep_private(directory: Path) -> None:
+    """Records hold each run's secret. A folder that exists may have other uses, and stays as it is.
+
+    SQLite gives the files that it makes beside the database the same permissions.
+    """
+    directory.mkdir(0o700, parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (directory / FILE_NAME).touch(0o600, exist_ok=False)
+    for file in (directory / (FILE_NAME + ending) for ending in ("", "-wal", "-shm", "-journal")):
+        with contextlib.suppress(FileNotFoundError):
+            if file.stat().st_uid != os.geteuid():
+                raise PermissionError(errno.EPERM, f"{file.name} belongs to another user")
+            file.chmod(0o600)

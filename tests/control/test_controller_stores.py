@@ -1,7 +1,9 @@
 """One suite for every store, and the format of what they hold."""
 
 import asyncio
+import os
 import shutil
+import stat
 from pathlib import Path
 
 import pytest
@@ -88,6 +90,24 @@ async def test_a_data_directory_of_format_1_still_opens(tmp_path, closing):
     job.adopt("ab")
     job.report("ab", intent=SHRINK)
     assert job.group == (3, "ab")
+
+
+def modes(folder):
+    return {each.name: stat.S_IMODE(each.stat().st_mode) for each in (folder, *folder.iterdir())}
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+async def test_a_data_directory_is_private_to_its_owner(tmp_path, closing, request, is_new):
+    before = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(before))
+    folder = tmp_path / "data"
+    if not is_new:
+        shutil.copytree(SAMPLES / "format-1", folder).chmod(0o755)
+        (folder / "controller.sqlite").chmod(0o644)
+        (folder / "controller.sqlite-wal").touch(0o644)
+    await closing(SqliteStore(folder)).swap("another", ABSENT, b"secret")
+    files = {"controller.sqlite": 0o600, "controller.sqlite-wal": 0o600}
+    assert modes(folder) == {"data": 0o700 if is_new else 0o755, **files}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.commands import ROOT, Command, wait_until
-from support.services import Etcd, free_port, http_get, require_program
+from support.services import free_port, http_get, require_program
 
 WORKER = Path(__file__).with_name("counting_worker.py")
 # Runs a script, in which the first rank 0 is killed. A kill from outside could come too late.
@@ -72,11 +72,10 @@ def test_the_recovery_benchmark_runs():
 def test_the_systemd_unit_starts_a_controller(tmp_path):
     unit = (ROOT / "deploy/elastic-comm-controller.service").read_text()
     _, *arguments = shlex.split(re.search(r"^ExecStart=(.*)", unit, re.MULTILINE)[1])
-    with Etcd(tmp_path) as etcd:
-        values = {"${LISTEN}": "127.0.0.1:0", "${ETCD}": etcd.url, "${METRICS_PORT}": 0}
-        with Command(*(values.get(word, word) for word in arguments)) as controller:
-            [address] = controller.expect(r"metrics on (\S+)\n")
-            assert json.loads(http_get(f"http://{address}/targets")) == []
+    values = {"${LISTEN}": "127.0.0.1:0", "${STATE_DIRECTORY}": tmp_path, "${METRICS_PORT}": 0}
+    with Command(*(values.get(word, word) for word in arguments)) as controller:
+        [address] = controller.expect(r"metrics on (\S+)\n")
+        assert json.loads(http_get(f"http://{address}/targets")) == []
 
 
 def test_prometheus_finds_the_workers_and_the_recovery(patient, tmp_path):
