@@ -9,16 +9,18 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from elastic_comm.config import Config
+from elastic_comm.config import Config, split_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import tokens
 from elastic_comm.security.certificates import read_certificates, uses_tls
+from elastic_comm.security.owner import OwnerCheck
 from elastic_comm.security.renewal import Renewed
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ JOB_METHODS = frozenset(
 )
 # The only replies in which a run's secret stays.
 SECRET_METHODS = frozenset({"Controller/Attach"})
+# Not even `insecure` opens these to a caller who has proved nothing.
+PRIVATE_METHODS = frozenset({"Telemetry/Dump"})
 OPEN_SERVICE = "/grpc.health.v1.Health/"
 LOG_INTERVAL_S = 1.0
 
@@ -44,7 +48,10 @@ class _OtherJob(Exception):
 
 
 class Guard(grpc.aio.ServerInterceptor):
-    """Raises ConfigError if credentials cannot work, or are missing beyond loopback."""
+    """Without a token or client certificates to ask for, it admits only the user who runs it.
+
+    Raises ConfigError if credentials cannot work, or are missing beyond loopback.
+    """
 
     def __init__(
         self, config: Config, host: str, on_refusal: Callable[[str], object] = lambda code: None
@@ -53,13 +60,18 @@ class Guard(grpc.aio.ServerInterceptor):
         self._tokens = Renewed(lambda: tokens.configured_tokens(config))
         self._tls = _server_credentials(config) if uses_tls(config) else None
         self._next_log_at = -math.inf
+        self._has_credentials = bool(self._tokens.get() or (self._tls and config.tls_ca))
+        self._insecure = config.insecure
         if not _is_loopback(host):
-            _check_exposure(config, host, has_token=bool(self._tokens.get()))
+            _check_exposure(config, host, self._has_credentials)
 
     def add_port(self, server: grpc.aio.Server, address: str) -> int:
         if self._tls is None:
-            return server.add_insecure_port(address)
-        return server.add_secure_port(address, self._tls)
+            port = server.add_insecure_port(address)
+        else:
+            port = server.add_secure_port(address, self._tls)
+        self._owner = OwnerCheck(port)
+        return port
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Handler]], details: grpc.HandlerCallDetails
@@ -84,6 +96,8 @@ class Guard(grpc.aio.ServerInterceptor):
             return None
         if method not in SECRET_METHODS:
             handler = _without_secrets(handler)
+        if not self._has_credentials and (not self._insecure or method in PRIVATE_METHODS):
+            return self._for_owner(handler)
         return handler if job is None else self._confined(handler, job)
 
     def _refusal(self, code: grpc.StatusCode, sentence: str) -> Handler:
@@ -101,6 +115,37 @@ class Guard(grpc.aio.ServerInterceptor):
             log.warning("refused %s: %s", context.peer(), sentence)
         await context.abort(code, sentence)
         raise AssertionError("abort has returned")
+
+    def _for_owner(self, handler: Handler) -> Handler:
+        """Only a call's context says where it comes from, so the check runs inside the handler."""
+        kind = next(kind for kind in _KINDS if getattr(handler, kind))
+        behaviour = getattr(handler, kind)
+
+        async def answer(request: Any, context: Any) -> Any:
+            await self._demand_owner(context)
+            return await behaviour(request, context)
+
+        async def answers(request: Any, context: Any) -> AsyncIterator[Any]:
+            await self._demand_owner(context)
+            async for reply in behaviour(request, context):
+                yield reply
+
+        yields = inspect.isasyncgenfunction(behaviour)
+        return handler._replace(**{kind: answers if yields else answer})
+
+    async def _demand_owner(self, context: Any) -> None:
+        client = split_address(unquote(context.peer().partition(":")[2]))  # After "ipv4:".
+        try:
+            if await self._owner.is_owner(client):
+                return
+        except OSError as problem:
+            sentence = f"the controller cannot tell which user calls: {problem.strerror}"
+            await self._refuse(context, grpc.StatusCode.ABORTED, sentence)
+        sentence = (
+            "without a token, a controller allows this only to the user who started it, on its own "
+            "host; to share a controller, start it and its clients with ELASTIC_COMM_TOKEN"
+        )
+        await self._refuse(context, grpc.StatusCode.PERMISSION_DENIED, sentence)
 
     def _confined(self, handler: Handler, job: str) -> Handler:
         """Lets through only requests that name this job, or none: the first then gets its name."""
@@ -215,13 +260,13 @@ def _is_loopback(host: str) -> bool:
     return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
 
 
-def _check_exposure(config: Config, host: str, has_token: bool) -> None:
-    if not (has_token or uses_tls(config) or config.insecure):
+def _check_exposure(config: Config, host: str, has_credentials: bool) -> None:
+    if not (has_credentials or config.insecure):
         raise ConfigError(
             f"{host} is beyond loopback, where anybody could join or abort any job: set "
             "ELASTIC_COMM_TOKEN, or --tls-cert, --tls-key and --tls-ca, or pass --insecure"
         )
-    if not (has_token or (uses_tls(config) and config.tls_ca)):
+    if not has_credentials:
         log.warning("with no token and no tls_ca, whoever reaches %s can join or abort a job", host)
     elif not uses_tls(config):
         log.warning("without TLS, whoever can read the network's traffic can read the tokens")

@@ -17,5 +17,5 @@ COPY --from=build /opt/venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH
 USER 65532:65532
 EXPOSE 7450
-# It does not start before it has a token or TLS, such as from ELASTIC_COMM_TOKEN.
+# It does not start before it has a token, such as from ELASTIC_COMM_TOKEN, or mutual TLS.
 CMD ["elastic-comm", "controller", "--listen=0.0.0.0:7450"]

@@ -64,7 +64,7 @@ def controller(
         bool,
         typer.Option(
             "--insecure",
-            help="Listen beyond loopback with neither a token nor TLS.",
+            help="Admit anybody, where neither a token nor --tls-ca is set.",
             rich_help_panel=_SECURITY,
         ),
     ] = False,

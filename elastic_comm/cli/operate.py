@@ -76,6 +76,7 @@ def dump(
     """Print every worker's Python stacks, and write its recent calls as a Perfetto timeline."""
     import dataclasses
     import json
+    import os
     import time
 
     from elastic_comm.observe.timeline import report, timeline
@@ -88,7 +89,9 @@ def dump(
         raise ConfigError(f"job {config.job!r} has no workers")
     output = output or Path(time.strftime("dump-%Y%m%d-%H%M%S.json"))
     try:
-        output.write_text(json.dumps(timeline(config.job, reply)))
+        # It holds the stacks, which the host's other users cannot ask for.
+        with open(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+            file.write(json.dumps(timeline(config.job, reply)))
     finally:
         print("\n".join(report(reply)))
     print(f"wrote {output}; open it at https://ui.perfetto.dev")

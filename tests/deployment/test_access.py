@@ -189,13 +189,16 @@ async def test_a_client_refuses_a_controller_whose_certificate_has_expired(autho
         await server.stop(None)
 
 
-def test_beyond_loopback_takes_a_token_tls_or_insecure(authority):
+def test_beyond_loopback_takes_a_token_client_certificates_or_insecure(authority):
+    tls_alone = authority.issue("controller") | {"tls_ca": None}
     # The guard binds nothing, so no port of this machine is opened to its network.
     for host in ("0.0.0.0", "::", "192.0.2.1"):
-        with pytest.raises(ec.ConfigError, match="--insecure"):
-            Guard(Config(), host)
+        for settings in ({}, tls_alone, authority.issue("controller") | {"tls": False}):
+            with pytest.raises(ec.ConfigError, match="--insecure"):
+                Guard(Config(**settings), host)
         for settings in ({"token": TOKEN}, {"insecure": True}, authority.issue("controller")):
             Guard(Config(**settings), host)
+        Guard(Config(**tls_alone, insecure=True), host)
     for host in ("127.0.0.1", "127.0.1.1", "::1", "localhost"):
         Guard(Config(), host)
 
