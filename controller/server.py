@@ -88,7 +88,9 @@ async def serve(
             running = _alone(replica, None if data_dir is None else Path(data_dir))
         service = Service(replica, CallRate(config.connection_rate), metrics)
         server.add_generic_rpc_handlers([service])
-        telemetry = TelemetryService(metrics.healths, service)
+        telemetry = TelemetryService(
+            metrics.healths, service, lists_targets=metrics_port is not None
+        )
         add_TelemetryServicer_to_server(telemetry, server)  # type: ignore[no-untyped-call]
         with contextlib.suppress(ConfigError):  # An embedded controller can do without.
             Health(replica).add_to(server)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import struct
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -11,13 +10,13 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from elastic_comm.config import Config, split_address
+from elastic_comm.config import Config
 from elastic_comm.controller.actions import Code, Refusal
 from elastic_comm.controller.checks import check_name
+from elastic_comm.controller.hatch import fetch_trace
 from elastic_comm.controller.job import no_such_job
 from elastic_comm.controller.job_health import Health
 from elastic_comm.controller.service import Context, Service, refusals_as_status
-from elastic_comm.errors import ConfigError
 from elastic_comm.observe import record
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto import telemetry_pb2 as tpb
@@ -27,8 +26,6 @@ REVIEW_INTERVAL_S = 0.25
 TRACE_TIMEOUT_S, HATCH_TIMEOUT_S = 1.5, 1.5
 DUMP_ENTRIES_MAX, TRACE_ENTRIES_MIN = 500_000, 16
 DUMPS_MAX, HATCHES_AT_ONCE_MAX = 2, 256
-HATCH_BYTES_MAX = 1 << 20
-_PREAMBLE = struct.Struct("<8sqQ")  # Hatch::Preamble in engine/hatch.h.
 
 
 class _Watcher:
@@ -61,7 +58,10 @@ class _Watchers(dict[str, _Watcher]):
 
 
 class TelemetryService:
-    def __init__(self, healths: Mapping[str, Health], service: Service) -> None:
+    def __init__(
+        self, healths: Mapping[str, Health], service: Service, *, lists_targets: bool
+    ) -> None:
+        self._lists_targets = lists_targets
         self._healths, self._status_of = healths, service.status_of
         self._admitted = service.admitted
         self._watchers: dict[str, _Watchers] = {}
@@ -80,6 +80,7 @@ class TelemetryService:
             check_name("a member id", member)
             watchers = self._watchers.setdefault(job, _Watchers())
             watcher = watchers[member] = _Watcher(first.hello)
+            watcher.tell(publish_metrics=self._lists_targets)
             reader = asyncio.create_task(self._read(job, watcher, samples))
             try:
                 with contextlib.suppress(grpc.aio.InternalError):
@@ -221,20 +222,7 @@ class TelemetryService:
 
 
 async def _through_hatch(hello: tpb.Hello, turn: asyncio.Semaphore) -> tpb.Trace | None:
-    data = b""
-    try:
+    with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(HATCH_TIMEOUT_S), turn:
-            reader, writer = await asyncio.open_connection(*split_address(hello.hatch_address))
-            with contextlib.closing(writer):
-                writer.write(bytes.fromhex(hello.hatch_key).hex().encode())
-                while len(data) < HATCH_BYTES_MAX and (part := await reader.read(1 << 16)):
-                    data += part
-        magic, clock, entry_bytes = _PREAMBLE.unpack_from(data)
-    except (OSError, ConfigError, ValueError, struct.error):
-        return None
-    if magic != b"ec-dump1":
-        return None
-    entries, stacks = data[_PREAMBLE.size :][:entry_bytes], data[_PREAMBLE.size + entry_bytes :]
-    return tpb.Trace(
-        entries=entries, stacks=stacks.decode(errors="replace"), clock_nanoseconds=clock
-    )
+            return await fetch_trace(hello.hatch_address, hello.hatch_key)
+    return None

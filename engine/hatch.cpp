@@ -13,7 +13,8 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr double kKeySeconds = 0.5, kAnswerSeconds = 5;
+constexpr double kProofSeconds = 0.5, kAnswerSeconds = 5;
+constexpr size_t kProofBytes = 64;
 // Frames may be read without the GIL only while they stand still.
 constexpr int64_t kStuckNanoseconds = 750'000'000;
 constexpr size_t kStackBytesMax = 256 << 10;
@@ -25,13 +26,18 @@ bool same_in_constant_time(const std::string& a, const std::string& b) {
   return difference == 0;
 }
 
+template <typename T>
+std::string bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
 }  // namespace
 
-Hatch::Hatch(std::shared_ptr<Recorder> recorder, int listener_fd, std::string key, int stacks_fd,
-             int signal)
+Hatch::Hatch(std::shared_ptr<Recorder> recorder, int listener_fd, const CipherKey& key,
+             int stacks_fd, int signal)
     : recorder_(std::move(recorder)),
       listener_(listener_fd),
-      key_(std::move(key)),
+      key_(key),
       stacks_fd_(stacks_fd),
       signal_(signal),
       thread_(start_thread("ec-hatch", [this] { run(); })) {}
@@ -73,28 +79,38 @@ bool Hatch::await(const Socket& socket, short events, Clock::time_point until) c
 }
 
 void Hatch::answer(const Socket& visitor) {
-  std::string key(key_.size(), '\0');
-  auto until = after(kKeySeconds);
-  for (size_t done = 0; done < key.size();) {
+  ++visits_;  // The key is this hatch's alone, so a count makes each nonce unique.
+  const Greeting greeting{
+      {'e', 'c', '-', 'd', 'u', 'm', 'p', '2'},
+      {static_cast<uint32_t>(visits_), static_cast<uint32_t>(visits_ >> 32), 0}};
+  if (!send_all(visitor, bytes_of(greeting))) return;
+  std::string proof(kProofBytes, '\0');
+  const std::string expected = chacha20(key_, greeting.nonce, 0, proof);
+  const auto until = after(kProofSeconds);
+  for (size_t done = 0; done < proof.size();) {
     if (!await(visitor, POLLIN, until)) return;
-    const ssize_t got = recv(visitor.fd(), key.data() + done, key.size() - done, MSG_DONTWAIT);
+    const ssize_t got = recv(visitor.fd(), proof.data() + done, proof.size() - done, MSG_DONTWAIT);
     if (got <= 0) return;
     done += static_cast<size_t>(got);
   }
-  if (!same_in_constant_time(key, key_)) return;
+  if (!same_in_constant_time(proof, expected)) return;
 
   const std::string entries = recorder_->entries();
   const Preamble preamble{
-      {'e', 'c', '-', 'd', 'u', 'm', 'p', '1'}, nanoseconds_of(Clock::now()), entries.size()};
-  const std::string reply =
-      std::string(reinterpret_cast<const char*>(&preamble), sizeof preamble) + entries + stacks();
-  until = after(kAnswerSeconds);
-  for (size_t done = 0; done < reply.size() && await(visitor, POLLOUT, until);) {
+      {'e', 'c', '-', 'd', 'u', 'm', 'p', '2'}, nanoseconds_of(Clock::now()), entries.size()};
+  send_all(visitor, chacha20(key_, greeting.nonce, 1, bytes_of(preamble) + entries + stacks()));
+}
+
+bool Hatch::send_all(const Socket& visitor, const std::string& bytes) const {
+  const auto until = after(kAnswerSeconds);
+  for (size_t done = 0; done < bytes.size();) {
+    if (!await(visitor, POLLOUT, until)) return false;
     const ssize_t written =
-        send(visitor.fd(), reply.data() + done, reply.size() - done, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (written < 0 && errno != EAGAIN) return;
+        send(visitor.fd(), bytes.data() + done, bytes.size() - done, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (written < 0 && errno != EAGAIN) return false;
     done += static_cast<size_t>(std::max<ssize_t>(written, 0));
   }
+  return true;
 }
 
 std::string Hatch::stacks() const {

@@ -77,9 +77,9 @@ void bind_observers(nb::module_& m) {
       });
   nb::class_<OwnedHatch>(m, "Hatch")
       .def("__init__",
-           [](OwnedHatch* self, std::shared_ptr<Recorder> recorder, int listener, std::string key,
-              int stacks, int signal) {
-             new (self) OwnedHatch{new Hatch(recorder, listener, std::move(key), stacks, signal)};
+           [](OwnedHatch* self, std::shared_ptr<Recorder> recorder, int listener,
+              const CipherKey& key, int stacks, int signal) {
+             new (self) OwnedHatch{new Hatch(recorder, listener, key, stacks, signal)};
            })
       .def("note_python_runs", [](OwnedHatch& h) { h.hatch->note_python_runs(); })
       .def("close", [](OwnedHatch& h) { h.hatch->close(); });

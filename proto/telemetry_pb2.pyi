@@ -107,18 +107,20 @@ class Sample(_message.Message):
     def __init__(self, job: _Optional[str] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., generation: _Optional[int] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., entered: _Optional[_Mapping[int, int]] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("trace_number", "trace_entries", "leave", "generation", "stall")
+    __slots__ = ("trace_number", "trace_entries", "leave", "generation", "stall", "publish_metrics")
     TRACE_NUMBER_FIELD_NUMBER: _ClassVar[int]
     TRACE_ENTRIES_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     STALL_FIELD_NUMBER: _ClassVar[int]
+    PUBLISH_METRICS_FIELD_NUMBER: _ClassVar[int]
     trace_number: int
     trace_entries: int
     leave: bool
     generation: int
     stall: str
-    def __init__(self, trace_number: _Optional[int] = ..., trace_entries: _Optional[int] = ..., leave: bool = ..., generation: _Optional[int] = ..., stall: _Optional[str] = ...) -> None: ...
+    publish_metrics: bool
+    def __init__(self, trace_number: _Optional[int] = ..., trace_entries: _Optional[int] = ..., leave: bool = ..., generation: _Optional[int] = ..., stall: _Optional[str] = ..., publish_metrics: bool = ...) -> None: ...
 
 class InspectRequest(_message.Message):
     __slots__ = ("job",)

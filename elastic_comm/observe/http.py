@@ -8,16 +8,38 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler
 
+from elastic_comm.security.owner import is_owner
+
 log = logging.getLogger("elastic_comm")
 
 SCRAPES_MAX = 8
 SCRAPE_SECONDS = 10.0
 
 
-class MetricsServer:
-    """Sleeps until a scraper comes. When all its threads are taken, the oldest scrape makes way."""
+class _Forbidden(BaseHTTPRequestHandler):
+    error_content_type, error_message_format = "text/plain", "%(explain)s\n"
 
-    def __init__(self, address: str, port: int, handler: type[BaseHTTPRequestHandler]) -> None:
+    def do_GET(self) -> None:
+        advice = "To publish these metrics, set metrics_port, or the controller's --metrics-port."
+        self.send_error(403, explain=advice)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+class MetricsServer:
+    """Sleeps until a scraper comes. When all its threads are taken, the oldest scrape makes way.
+
+    Until `published` is set, it answers only this host's user who runs it.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        port: int,
+        handler: type[BaseHTTPRequestHandler],
+        published: threading.Event | None = None,
+    ) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.socket(family)
         try:
@@ -28,7 +50,7 @@ class MetricsServer:
             self._listener.close()
             raise
         self.port: int = self._listener.getsockname()[1]
-        self._handler = handler
+        self._handler, self._published = handler, published
         self._scrapes: dict[socket.socket, threading.Thread] = {}  # Oldest first.
         self._thread = threading.Thread(target=self._serve, name="ec-metrics", daemon=True)
         self._thread.start()
@@ -52,9 +74,11 @@ class MetricsServer:
             )
             thread.start()
 
-    def _answer(self, scraper: socket.socket, client: object) -> None:
+    def _answer(self, scraper: socket.socket, client: tuple[str, int]) -> None:
         try:
-            self._handler(scraper, client, self)  # type: ignore[arg-type]
+            is_public = self._published is None or self._published.is_set()
+            handler = self._handler if is_public or is_owner(client[:2], self.port) else _Forbidden
+            handler(scraper, client, self)  # type: ignore[arg-type]
         except Exception:
             log.debug("a scrape failed", exc_info=True)
         finally:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
@@ -41,6 +42,7 @@ class Reporter:
         self._order = tpb.Order()
         self._hatch: Hatch | None = None
         self._pulse: asyncio.TimerHandle | None = None
+        self.metrics_published = threading.Event()  # The controller lists them for Prometheus.
         self.leave_in = 0  # The generation in which a spare waits to take this worker's place.
 
     def open_hatch(self, address: str) -> None:
@@ -87,6 +89,8 @@ class Reporter:
     def _obey(self, order: tpb.Order) -> None:
         if order.trace_number != self._order.trace_number:
             self._changed.set()
+        if order.publish_metrics:
+            self.metrics_published.set()
         self._order, generation = order, self._agent.generation
         current = generation is not None and generation.number == order.generation
         self.leave_in = order.generation if order.leave else 0

@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import socket
+import struct
 import sys
 import threading
 import time
@@ -50,14 +51,15 @@ def _stacks() -> str:
 
 
 class Hatch:
-    """A port on which a thread of the engine gives the trace to whoever has the key."""
+    """A port on which a thread of the engine gives the trace, encrypted, to who proves the key."""
 
     def __init__(self, recorder: _engine.Recorder, address: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self.key = secrets.token_hex(16)
+        self.key = secrets.token_hex(32)
+        words = struct.unpack("<8I", bytes.fromhex(self.key))
         with socket.create_server((address, 0), family=family) as listener:
             self.address = join_address(address, listener.getsockname()[1])
-            self.native = _engine.Hatch(recorder, listener.fileno(), self.key, *_stack_writer())
+            self.native = _engine.Hatch(recorder, listener.fileno(), words, *_stack_writer())
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Who is named when a job hangs, and what `dump` gets from ranks that are stuck."""
 
+import asyncio
 import contextlib
 import ctypes
 import itertools
@@ -20,6 +21,7 @@ import elastic_comm as ec
 from elastic_comm import generation
 from elastic_comm.calls import Collective, Purpose, Signature
 from elastic_comm.config import split_address
+from elastic_comm.controller.hatch import GREETING, PROOF_BYTES, fetch_trace
 from elastic_comm.observe import record
 from elastic_comm.observe.timeline import timeline
 from elastic_comm.proto import telemetry_pb2 as tpb
@@ -229,11 +231,48 @@ def test_stalled_scrapers_and_wrong_keys_get_nothing_and_stop_nothing(controller
         assert worker.hear() == 0
         assert "elastic_comm_step_seconds_count" in http_get(f"http://{metrics}/metrics")
         assert metrics in http_get(f"http://{controller.metrics_address}/targets")
-        worker.freeze()  # The hatch waits only half a second for a key.
-        await_stop(worker.pid)
-        wrong, right = connect(hatch, b"0" * len(key)), connect(hatch, key.encode())
-        worker.thaw()
-        assert (wrong.recv(8), right.recv(8)) == (b"", b"ec-dump1")
+        assert asyncio.run(fetch_trace(hatch, "0" * len(key))) is None
+        assert until(lambda: asyncio.run(fetch_trace(hatch, key))).entries
         connect(hatch)
         worker.tell()
         worker.result()
+
+
+async def test_the_network_sees_neither_key_nor_trace_and_a_proof_serves_once(job):
+    _, hatch, key = job.start(train_and_count_log_lines, size=1).hear()
+    sent, received = bytearray(), bytearray()
+
+    async def copy(source, sink, seen):
+        with contextlib.closing(sink):
+            while data := await source.read(1 << 16):
+                seen += data
+                sink.write(data)
+
+    async def relay(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection(*split_address(hatch))
+        await asyncio.gather(copy(reader, far_writer, sent), copy(far_reader, writer, received))
+
+    async with await asyncio.start_server(relay, "127.0.0.1") as server, asyncio.timeout(PATIENCE):
+        # The hatch waits only half a second for a proof.
+        while not await fetch_trace(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", key):
+            del sent[:], received[:]
+    assert len(sent) == PROOF_BYTES and key.encode() not in sent and bytes.fromhex(key) not in sent
+    assert len(received) > GREETING.size and b"ec-dump" not in received[GREETING.size :]
+    with socket.create_connection(split_address(hatch), PATIENCE) as again:
+        again.sendall(sent)
+        assert again.recv(GREETING.size, socket.MSG_WAITALL) != received[: GREETING.size]
+        assert again.recv(1) == b""
+
+
+async def test_the_controller_sends_nothing_to_an_address_that_is_no_hatch():
+    heard = asyncio.get_running_loop().create_future()
+
+    async def greet(reader, writer):
+        with contextlib.closing(writer):
+            writer.write(b"220 another service is ready\r\n")
+            heard.set_result(await reader.read())
+
+    async with await asyncio.start_server(greet, "127.0.0.1") as server:
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        assert await fetch_trace(address, "0" * 64) is None
+        assert await heard == b""
