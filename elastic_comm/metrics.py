@@ -71,9 +71,10 @@ class WorkerMetrics:
         if config.controller:
             self.reporter.open_hatch(address)
         handler = MetricsHandler.factory(self.registry)
+        published = None if first else self.reporter.metrics_published
         for port in _candidates(first):
             try:
-                self._server = MetricsServer(address, port, handler)
+                self._server = MetricsServer(address, port, handler, published)
             except OSError as problem:
                 cause = problem.strerror
             else:
