@@ -13,6 +13,7 @@ from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config, ConfigSource
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError
+from elastic_comm.membership.foreign_launchers import refuse_to_train_alone
 from elastic_comm.membership.withdrawal import withdraw
 from elastic_comm.worker import Worker
 
@@ -48,6 +49,7 @@ def init(
         max_size=max_size,
         timeout=timeout,
     )
+    refuse_to_train_alone(settings)
     return join(settings, device, blocking)
 
 
