@@ -2,6 +2,7 @@
 
 from elastic_comm.config import MEMBERS_MAX, NAME_LENGTH_MAX, SECONDS_MAX, Config
 from elastic_comm.controller.actions import Code, Refusal
+from elastic_comm.proto import SCRIPT_KEY
 from elastic_comm.proto import control_pb2 as pb
 
 ADDRESS_LENGTH_MAX = 300
@@ -94,6 +95,8 @@ def founding_spec(job: str, wanted: pb.JobSpec, heartbeat_timeout: float) -> pb.
 
 def agreed_spec(record: pb.Record, wanted: pb.JobSpec) -> pb.JobSpec:
     """The run's spec once this worker is in. While it gathers, open limits can still be set."""
+    if sentence := why_another_script(record, wanted.shared_settings.get(SCRIPT_KEY)):
+        raise Refusal(Code.FAILED_PRECONDITION, sentence)
     spec = pb.JobSpec()
     spec.CopyFrom(record.spec)
     for name in _SIZES:
@@ -108,6 +111,18 @@ def agreed_spec(record: pb.Record, wanted: pb.JobSpec) -> pb.JobSpec:
             raise _conflict(record.job, name, theirs, ours)
     _check_order(spec, Code.FAILED_PRECONDITION)
     return spec
+
+
+def why_another_script(record: pb.Record, script: str | None) -> str | None:
+    """Why a worker with this script id has no place in the run, if it has none."""
+    theirs = record.spec.shared_settings.get(SCRIPT_KEY)
+    if not script or not theirs or script == theirs:
+        return None
+    return (
+        f"job {record.job!r} runs {theirs}, and this is {script}: another script, an edited one or "
+        "other arguments. Give it a name of its own with --job NAME or ELASTIC_COMM_JOB. To join "
+        f"that job all the same, set ELASTIC_COMM_SCRIPT_ID to {theirs!r}"
+    )
 
 
 def _check_size(what: str, message: pb.Member | pb.JobSpec | pb.Vote, bytes_max: int) -> None:

@@ -23,6 +23,7 @@ from elastic_comm.membership.lifecycle import Action, Adopt, End, Lifecycle, Pro
 from elastic_comm.membership.session import Session, SoloSession
 from elastic_comm.metrics import WorkerMetrics
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.security import scripts
 from elastic_comm.version import __version__
 
 log = logging.getLogger("elastic_comm")
@@ -318,5 +319,6 @@ def _spec(config: Config) -> pb.JobSpec:
             "cuda transport": "on" if "cuda" in config.transports else "off",
             # Left out otherwise, as in the records of runs that began before there was one.
             **({"nccl transport": "on"} if "nccl" in config.transports else {}),
+            **scripts.shared_settings(config),
         },
     )
