@@ -19,6 +19,7 @@ from elastic_comm.config import NAME_LENGTH_MAX, SECONDS_MAX, Config, join_addre
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import backend_job
 from elastic_comm.membership.control_thread import control_loop
+from elastic_comm.security.sealing import Recipient, seal
 from elastic_comm.security.tokens import JOB_PREFIX, configured_tokens, new_token
 
 # A controller serves every group that this process leads, until the process ends.
@@ -31,6 +32,7 @@ class Arrival(NamedTuple):
     network: str  # Equal where ranks share a loopback interface.
     store_address: str | None  # The store's host, as this rank reaches it.
     controller: str | None
+    public_key: str
 
 
 def connect(store: Any, rank: int, size: int, timeout: float, *, is_default: bool) -> Communicator:
@@ -49,7 +51,10 @@ def connect(store: Any, rank: int, size: int, timeout: float, *, is_default: boo
 
 def _agree(store: Any, rank: int, size: int, config: Config, is_default: bool) -> Config:
     host = config.host or socket.gethostname()
-    own = Arrival(host, _network(), _store_address(store), _usable_controller(config))
+    recipient = Recipient()  # PyTorch's store lets anybody read, so the token is sealed.
+    own = Arrival(
+        host, _network(), _store_address(store), _usable_controller(config), recipient.public_key
+    )
     # A store may outlive a group, and torchrun's outlives the workers that it restarts.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     prefix = f"elastic-comm/{attempt}/{store.add(f'elastic-comm/{attempt}/count/{rank}', 1)}"
@@ -58,6 +63,10 @@ def _agree(store: Any, rank: int, size: int, config: Config, is_default: bool) -
         try:
             arrivals = [_await_arrival(store, prefix, other) for other in range(size)]
             plan = _plan(arrivals, config, is_default)
+            if token := plan.pop("token", None):
+                plan["has_token"] = True
+                for other, arrival in enumerate(arrivals):
+                    store.set(f"{prefix}/token/{other}", seal(token, arrival.public_key))
         except Exception as problem:
             store.set(f"{prefix}/plan", json.dumps({"error": str(problem)}))
             raise
@@ -65,8 +74,9 @@ def _agree(store: Any, rank: int, size: int, config: Config, is_default: bool) -
     plan = json.loads(store.get(f"{prefix}/plan"))
     if "error" in plan:
         raise dist.DistBackendError(f"rank 0 could not start the group: {plan['error']}")
-    if "token" in plan:
-        config = replace(config, token=plan["token"], token_file=None, tls=False)
+    if "has_token" in plan:
+        token = recipient.unseal(store.get(f"{prefix}/token/{rank}"))
+        config = replace(config, token=token, token_file=None, tls=False)
     first, host = max(node for node in plan["nodes"] if node[0] <= rank)
     return replace(
         config, controller=plan["controller"], job=plan["job"], host=host, local_rank=rank - first
