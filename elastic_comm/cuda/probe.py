@@ -24,12 +24,19 @@ def require_gpu() -> int:
             )
     if driver is None:
         raise ConfigError("no GPU can be used: the NVIDIA driver (libcuda.so.1) is not installed")
+    if (count := count_gpus()) == 0:
+        raise ConfigError("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES")
+    return count
+
+
+def count_gpus() -> int:
+    """The number of visible GPUs, which is 0 without a driver. It needs no Python package."""
+    if (driver := _load_driver()) is None:
+        return 0
     count = ctypes.c_int(0)
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
     if status not in (0, _NO_DEVICE):
         raise ConfigError(f"the NVIDIA driver did not start: {_describe(driver, status)}")
-    if count.value == 0:
-        raise ConfigError("the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES")
     return count.value
 
 
