@@ -13,6 +13,7 @@ from collections.abc import Generator
 from elastic_comm.bench.sweep import Row, Sweep
 from elastic_comm.config import PREFIX
 from elastic_comm.errors import JobEnded
+from elastic_comm.launcher import torchrun_options
 
 STOP_SECONDS = 10
 _PLACE_IN_A_JOB = ("CONTROLLER", "JOB", "SIZE", "MIN_SIZE", "MAX_SIZE", "RUN_ID", "LAUNCH_ID")
@@ -21,13 +22,14 @@ _WORKERS_LINE = re.compile(r"\[\d+\] (.*)")
 
 def launcher_command(workers: int) -> list[str]:
     """A script or `-m MODULE` follows. A worker that fails is not replaced."""
-    options = f"-n {workers} --min-size {workers} --max-restarts 0 --grace-period 2"
+    options = f"-n {workers} --min-size {workers} --max-restarts 0 --grace-period 2 --standalone"
     return [sys.executable, "-m", "elastic_comm", "run", *options.split()]
 
 
 def environment_without_job() -> dict[str, str]:
     """Keeps the workers out of a job that the user's shell names. Other settings apply."""
     dropped = {PREFIX + name for name in _PLACE_IN_A_JOB}
+    dropped |= {name for name in os.environ if name.startswith(torchrun_options.PREFIX)}
     return {name: value for name, value in os.environ.items() if name not in dropped}
 
 

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
+from elastic_comm.cli.run import RunCommand
 from elastic_comm.cli.settings_file import with_config_option
 from elastic_comm.errors import CommError, ConfigError, JobEnded, MismatchError
 
@@ -24,11 +26,12 @@ class Command(NamedTuple):
     name: str  # Also the name of its function.
     module: str
     context_settings: dict[str, Any] | None = None
+    parser: type[TyperCommand] = TyperCommand
 
 
 COMMANDS = (
     Command("demo", "demo"),
-    Command("run", "run", {"allow_interspersed_args": False}),
+    Command("run", "run", {"allow_interspersed_args": False}, RunCommand),
     Command("controller", "controller"),
     Command("status", "operate"),
     Command("top", "operate"),
@@ -51,9 +54,10 @@ def _application() -> typer.Typer:
         rich_markup_mode=None,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    for name, module, context_settings in COMMANDS:
+    for name, module, context_settings, parser in COMMANDS:
         function = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-        application.command(name, context_settings=context_settings)(with_config_option(function))
+        register = application.command(name, cls=parser, context_settings=context_settings)
+        register(with_config_option(function))
     return application
 
 

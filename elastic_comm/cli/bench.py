@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from elastic_comm.cli.demo import Device
-from elastic_comm.cli.run import WORKERS_MAX
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, JobEnded
+from elastic_comm.launcher.torchrun import WORKERS_MAX
 
 if TYPE_CHECKING:
     from elastic_comm.bench.sweep import Sweep

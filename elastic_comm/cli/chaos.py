@@ -8,9 +8,9 @@ import typer
 
 from elastic_comm.chaos.options import Options
 from elastic_comm.cli.demo import Device, treat_sigterm_as_interrupt
-from elastic_comm.cli.run import WORKERS_MAX
 from elastic_comm.config import SECONDS_MAX, Config
 from elastic_comm.errors import ConfigError
+from elastic_comm.launcher.torchrun import WORKERS_MAX
 
 JOB_PREFIX = "chaos-"
 BYTES_MIN, BYTES_MAX = 4 << 10, 4 << 30

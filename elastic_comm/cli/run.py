@@ -1,11 +1,11 @@
 """`elastic-comm run`."""
 
-import os
+import dataclasses
 import signal
-import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from elastic_comm.config import SECONDS_MAX, Config
 from elastic_comm.errors import ConfigError, JobEnded
@@ -14,8 +14,19 @@ if TYPE_CHECKING:
     from elastic_comm.launcher.supervisor import Launcher
     from elastic_comm.launcher.worker import Worker
 
-WORKERS_MAX = 1024
 LAST_WORDS_SECONDS = 5.0
+
+
+class RunCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:  # click's NoSuchOption, which typer keeps in changing places.
+            from elastic_comm.launcher.torchrun_options import explain_flag
+
+            if sentence := explain_flag(getattr(error, "option_name", "")):
+                raise ConfigError(sentence) from None
+            raise
 
 
 def _count(text: str) -> typer.models.OptionInfo:
@@ -26,7 +37,12 @@ def _count(text: str) -> typer.models.OptionInfo:
 def _as_in_torchrun(name: str, metavar: str, text: str, **limits: Any) -> typer.models.OptionInfo:
     names = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
     option: typer.models.OptionInfo = typer.Option(
-        *names, metavar=metavar, help=text, rich_help_panel="As in torchrun", **limits
+        *names,
+        envvar=f"PET_{name.replace('-', '_').upper()}",
+        metavar=metavar,
+        help=text,
+        rich_help_panel="As in torchrun",
+        **limits,
     )
     return option
 
@@ -36,20 +52,22 @@ def run(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="ARGS", help="All of these go to the script.")
     ] = None,
-    workers: Annotated[
-        int,
+    nproc_per_node: Annotated[
+        str,
         typer.Option(
             "-n",
             "--nproc-per-node",
             "--nproc_per_node",
             metavar="N",
-            min=1,
-            max=WORKERS_MAX,
-            help="Workers to start on this host.",
+            envvar="PET_NPROC_PER_NODE",
+            help="Workers to start on this host: a number, gpu, cpu or auto.",
         ),
-    ] = 1,
+    ] = "1",
     module: Annotated[
-        bool, typer.Option("-m", "--module", help="SCRIPT names a module, as for python -m.")
+        bool,
+        typer.Option(
+            "-m", "--module", envvar="PET_MODULE", help="SCRIPT names a module, as for python -m."
+        ),
     ] = False,
     size: Annotated[
         int | None, _count("Workers that the whole job starts with. Default: -n.")
@@ -61,6 +79,7 @@ def run(
         typer.Option(
             "--max-restarts",
             "--max_restarts",
+            envvar="PET_MAX_RESTARTS",
             metavar="K",
             min=0,
             help="Replacements in a row for each worker.",
@@ -86,8 +105,8 @@ def run(
         bool, typer.Option("--once", help="Start nothing if this job has already finished.")
     ] = False,
     nnodes: Annotated[
-        int, _as_in_torchrun("nnodes", "N", "Hosts in a fixed process group.", min=1)
-    ] = 1,
+        str, _as_in_torchrun("nnodes", "N", "Hosts in a fixed process group; or N:N.")
+    ] = "1",
     node_rank: Annotated[
         int | None, _as_in_torchrun("node-rank", "R", "This host's number among them.", min=0)
     ] = None,
@@ -97,41 +116,56 @@ def run(
     master_port: Annotated[
         int | None, _as_in_torchrun("master-port", "P", "Its store's port.", min=1, max=65535)
     ] = None,
-    standalone: Annotated[bool, typer.Option("--standalone", hidden=True)] = False,
+    standalone: Annotated[
+        bool, typer.Option("--standalone", envvar="PET_STANDALONE", hidden=True)
+    ] = False,
 ) -> None:
     """Run a training script in several workers, and replace those that die."""
     import logging
 
     import uvloop
 
+    from elastic_comm.launcher import torchrun_options
     from elastic_comm.launcher.output import Terminal
+    from elastic_comm.launcher.script import main_file, python_command
     from elastic_comm.launcher.supervisor import Launcher
-    from elastic_comm.launcher.torchrun import Nodes
+    from elastic_comm.security.scripts import script_id
 
     config = Config.load(
         controller=controller, job=job, size=size, min_size=min_size, max_size=max_size
     )
     if not 0 <= grace_period <= SECONDS_MAX:
         raise ConfigError(f"--grace-period must be from 0 to {SECONDS_MAX:.0f} seconds")
-    if standalone and nnodes > 1:
-        raise ConfigError(f"--standalone is for one host, not --nnodes {nnodes}")
+    workers = torchrun_options.count_workers(nproc_per_node)
+    nodes = torchrun_options.choose_nodes(
+        nnodes, node_rank, master_addr, master_port, workers, config
+    )
+    if standalone and nodes.count > 1:
+        raise ConfigError(f"--standalone is for one host, but --nnodes (or PET_NNODES) is {nnodes}")
+    if not (config.controller or config.size or standalone or nodes.count > 1):
+        _refuse_separate_jobs(workers)
+    # Once for all workers, so that a replacement still gets in after the file has been edited.
+    found = script_id(main_file(script, module), arguments or [])
+    config = dataclasses.replace(config, script_id=config.script_id or found)
     terminal = Terminal()
     logging.basicConfig(format="elastic-comm: %(message)s", handlers=[terminal])
     logging.getLogger("elastic_comm").setLevel(logging.INFO)
+    for sentence in torchrun_options.explain_ignored_variables():
+        logging.getLogger(__name__).warning("%s", sentence)
 
     def show(worker: "Worker", stream: int, lines: list[bytes]) -> None:
         prefix = b"[%d] " % worker.local_rank
         terminal.write(stream, prefix + prefix.join(lines))
 
     launcher = Launcher(
-        _python_command([script, *(arguments or [])], module),
+        python_command(script, arguments or [], module),
         config,
         workers=workers,
         on_output=show,
         max_restarts=max_restarts,
         grace=grace_period,
         metrics_port=metrics_port,
-        nodes=Nodes(nnodes, node_rank, master_addr, master_port),
+        nodes=nodes,
     )
     try:
         status = uvloop.run(_supervise(launcher, once))
@@ -140,23 +174,24 @@ def run(
     raise typer.Exit(status)
 
 
-def _python_command(words: list[str], module: bool) -> list[str]:
-    from importlib.machinery import PathFinder
-    from importlib.util import find_spec
+def _refuse_separate_jobs(workers: int) -> None:
+    from elastic_comm.membership.foreign_launchers import started_together
 
-    if not module:
-        os.stat(words[0])
-        return [sys.executable, "--", *words]
-    # To look for a submodule would run its package here.
-    package = words[0].partition(".")[0]
-    if not (package and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))):
-        raise ConfigError(f"there is no module named {words[0]!r}")
-    return [sys.executable, "-m", *words]
+    if found := started_together():
+        count, clause = found
+        raise ConfigError(
+            f"{clause}, and each launcher would train a job of its own. For one job, run "
+            f"`elastic-comm controller`, and pass --controller HOST:PORT --size {count * workers}; "
+            "or for a fixed process group --nnodes, --node-rank and --master-addr. If the jobs are "
+            "meant to be separate, pass --standalone"
+        )
 
 
 async def _supervise(launcher: "Launcher", once: bool) -> int:
     import asyncio
     import logging
+
+    from elastic_comm.launcher.client import refuse_another_scripts_job
 
     log = logging.getLogger(__name__)
     received: list[signal.Signals] = []
@@ -169,6 +204,8 @@ async def _supervise(launcher: "Launcher", once: bool) -> int:
         else:
             launcher.kill()
 
+    if not launcher.embedded:
+        await refuse_another_scripts_job(launcher.config)
     async with launcher:
         if once and launcher.had_finished:
             log.info("job %s has already finished, so no worker starts", launcher.config.job)

@@ -5,19 +5,39 @@ from typing import Any
 import grpc
 
 from elastic_comm.config import Config
+from elastic_comm.controller.checks import why_another_script
+from elastic_comm.errors import ConfigError
+from elastic_comm.launcher.policy import is_live
 from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb
 
 
+async def refuse_another_scripts_job(config: Config) -> None:
+    """The controller would refuse each worker, but only once it had loaded its model."""
+    job = await _status(config)
+    if is_live(job) and (sentence := why_another_script(job.record, config.script_id)):
+        raise ConfigError(sentence)
+
+
 async def job_status(config: Config) -> pb.JobStatus:
-    """Empty where the controller knows no such job."""
-    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job))
-    return reply.jobs[0] if reply and reply.jobs else pb.JobStatus()
+    """Empty where the controller knows no such job, or its run is another script's."""
+    job = await _status(config)
+    return pb.JobStatus() if why_another_script(job.record, config.script_id) else job
 
 
 async def report_exit(config: Config, launch_id: str, detail: str) -> pb.ExitReply:
     request = pb.ExitRequest(job=config.job, launch_id=launch_id, detail=detail)
-    return await _ask(config, "ReportExit", request) or pb.ExitReply()
+    reply: pb.ExitReply = await _ask(config, "ReportExit", request) or pb.ExitReply()
+    # A worker that never got in is told of whichever run there is, and that may not be its own.
+    is_guess = reply.run_id and not reply.reason
+    if is_guess and why_another_script((await _status(config)).record, config.script_id):
+        return pb.ExitReply()
+    return reply
+
+
+async def _status(config: Config) -> pb.JobStatus:
+    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job))
+    return reply.jobs[0] if reply and reply.jobs else pb.JobStatus()
 
 
 async def _ask(config: Config, method: str, request: object) -> Any:

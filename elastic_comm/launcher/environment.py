@@ -18,6 +18,7 @@ def common_environment(
         "MIN_SIZE": config.min_size,
         "MAX_SIZE": config.max_size,
         "RUN_ID": config.run_id,
+        "SCRIPT_ID": config.script_id,
         "LEAVE_ON_SIGTERM": 1,
     }
     if embedded and not unreachable:

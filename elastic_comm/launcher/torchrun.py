@@ -8,6 +8,7 @@ from elastic_comm.config import NAME_LENGTH_MAX
 from elastic_comm.errors import ConfigError
 
 DEFAULT_MASTER_PORT = 29500
+WORKERS_MAX = 1024  # On one host.
 # They speak of the whole job, which a launcher knows only if it is the only one, or is told.
 GLOBAL_VARIABLES = (
     *("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "ROLE_WORLD_SIZE"),
@@ -32,9 +33,14 @@ class Nodes:
 
     def __post_init__(self) -> None:
         if self.count > 1 and (self.rank is None or not self.master_address):
-            raise ConfigError(f"--nnodes {self.count} needs --node-rank and --master-addr")
+            raise ConfigError(
+                f"--nnodes {self.count} needs --node-rank and --master-addr, "
+                "or PET_NODE_RANK and PET_MASTER_ADDR"
+            )
         if (self.rank or 0) >= self.count:
-            raise ConfigError(f"--node-rank ({self.rank}) must be below --nnodes ({self.count})")
+            raise ConfigError(
+                f"--node-rank or PET_NODE_RANK ({self.rank}) must be below --nnodes ({self.count})"
+            )
 
 
 class Rendezvous:

@@ -1,0 +1,122 @@
+"""Under the default name, a job takes only workers of its own script."""
+
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from support.commands import Command, assert_refused
+from support.services import ControllerProcess
+
+from elastic_comm.config import Config
+from elastic_comm.launcher import client
+from elastic_comm.launcher.script import main_file
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.security.scripts import script_id, shared_settings
+
+pytestmark = pytest.mark.usefixtures("patient")
+
+WORKER = Path(__file__).with_name("counting_worker.py")
+ADVICE = "Give it a name of its own with --job NAME"
+PRINTS_ID = """
+from elastic_comm.config import Config
+from elastic_comm.security.scripts import shared_settings
+print(shared_settings(Config())["script"])
+"""
+
+
+@pytest.fixture(scope="module")
+def controller():
+    with ControllerProcess("--heartbeat-timeout", 20) as process:
+        yield process
+
+
+def python(*words, **options):
+    return Command(*words, program=[sys.executable], **options)
+
+
+def edit(script):
+    script.write_text(script.read_text() + "# Edited.\n")
+
+
+def test_another_script_is_refused_and_the_same_one_joins_from_anywhere(controller, tmp_path):
+    (tmp_path / "moved").mkdir()
+    script, moved, other = (
+        Path(shutil.copy(WORKER, tmp_path / name)) for name in ("a.py", "moved/a.py", "b.py")
+    )
+    finish, env = tmp_path / "finish", {"ELASTIC_COMM_CONTROLLER": controller.address}
+    with Command("run", "-n", 2, script, finish, env=env) as run:
+        pid = int(run.expect(r"pid (\d+) is one of 2")[0])
+        edit(script)
+        for words in ([other, finish], [moved, finish, "--lr=0.2"], [script, finish]):
+            assert_refused("run", *words, env=env, sentence=ADVICE)
+        with python(other, finish, env=env) as by_hand:
+            assert by_hand.wait() == 1 and ADVICE in by_hand.last_words
+        assert len(controller.status("default").members) == 2
+
+        os.kill(pid, signal.SIGKILL)  # Its replacement runs the edited file.
+        run.expect("is one of 2", 4)
+        [theirs] = by_hand.find("set ELASTIC_COMM_SCRIPT_ID to '(.*)'")
+        with (
+            python("a.py", finish, env=env, cwd=moved.parent) as joiner,
+            Command("run", other, finish, env=env | {"ELASTIC_COMM_SCRIPT_ID": theirs}) as forced,
+        ):
+            run.expect("is one of 4")
+            finish.touch()
+            assert (run.wait(), joiner.wait(), forced.wait()) == (0, 0, 0)
+
+    # The name is free again, and another script's success is not this one's.
+    with Command("run", "--once", other, finish, env=env) as after:
+        assert after.wait() == 0 and after.find("trained")
+
+
+async def test_a_launcher_that_lost_the_race_for_the_name_takes_no_credit(controller, tmp_path):
+    with Command("run", "--controller", controller.address, WORKER, tmp_path / "finish") as run:
+        run.expect("is one of 1")
+        record = controller.status("default").record
+        own, other = (
+            Config(controller=controller.address, script_id=each, connect_timeout=30)
+            for each in (record.spec.shared_settings["script"], "other")
+        )
+        assert (await client.report_exit(own, "refused", "exited")).run_id == record.run_id
+        assert await client.report_exit(other, "refused", "exited") == pb.ExitReply()
+        assert await client.job_status(other) == pb.JobStatus()
+        (tmp_path / "finish").touch()
+        assert run.wait() == 0
+
+
+def test_only_a_job_without_a_name_asks_for_the_script():
+    for job, expected in {
+        "default": {"script": "a"},
+        "default.torch": {"script": "a"},
+        "gpt": {},
+    }.items():
+        assert shared_settings(Config(job=job, script_id="a")) == expected
+
+
+@pytest.mark.parametrize("words", ["top/sub/train.py", "top/sub", "-m top.sub.train", "-m top.sub"])
+def test_the_launcher_and_a_worker_started_by_hand_agree(tmp_path, monkeypatch, words):
+    (package := tmp_path / "top/sub").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    for name in ("train.py", "__main__.py"):
+        (package / name).write_text(PRINTS_ID)
+    monkeypatch.chdir(tmp_path)
+    with python(*words.split(), "--key", "hunter2") as worker:
+        assert worker.wait() == 0
+    file = main_file(words.split()[-1], module=words.startswith("-m"))
+    assert worker.output.strip() == script_id(file, ["--key", "hunter2"])
+    assert "hunter2" not in worker.output and "top" not in sys.modules
+
+
+def test_programs_on_the_command_line_differ_too():
+    with python("-c", PRINTS_ID, 1) as first, python("-c", PRINTS_ID + "pass", 1) as second:
+        assert (first.wait(), second.wait()) == (0, 0)
+    assert first.output != second.output
+
+
+def test_any_file_name_makes_a_valid_id(tmp_path):
+    for name in ("a\nb.py", "x" * 250, os.fsdecode(b"\xff.py"), " a.py"):
+        found = script_id(str(tmp_path / name), [os.fsdecode(b"\xff")])
+        assert Config(script_id=found).script_id == found.strip()
