@@ -57,7 +57,7 @@ def explain_ignored_variables() -> Iterator[str]:
 
 
 def count_workers(text: str) -> int:
-    name = f"--nproc-per-node (or {PREFIX}NPROC_PER_NODE)"
+    name = f"'-n' (--nproc-per-node, {PREFIX}NPROC_PER_NODE)"
     if text in ("auto", "gpu") and (gpus := count_gpus()):
         return gpus
     if text == "gpu":
