@@ -13,7 +13,8 @@ set -euo pipefail
 
 workers=${WORKERS_PER_NODE:-8}
 export ELASTIC_COMM_CONTROLLER=$SLURMD_NODENAME:7450
-export ELASTIC_COMM_JOB=slurm-$SLURM_JOB_ID
+# Not by the job's id: checkpoints belong to a name, and a new submission must resume them.
+export ELASTIC_COMM_JOB=${ELASTIC_COMM_JOB:-$SLURM_JOB_NAME}
 export ELASTIC_COMM_CONNECT_TIMEOUT=60
 ELASTIC_COMM_TOKEN=$(elastic-comm token --new)
 export ELASTIC_COMM_TOKEN

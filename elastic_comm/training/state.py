@@ -131,7 +131,7 @@ class _Encoder:
         if library_of(value) == "torch" and value.is_complex():
             import torch
 
-            return {"complex": self.encode(torch.view_as_real(value), path)}
+            return {"complex": self.encode(torch.view_as_real(value.resolve_conj()), path)}
         if is_array(value):
             view = describe(value, path)
             if library_of(value) == "torch" and view.nbytes:
