@@ -79,7 +79,7 @@ def _terms(root: Node, output: int) -> Iterator[Term]:
         elif node.name() == _COMPILED and not node._input_metadata[number].shape:
             if places := _total_weights(node._forward_cls):
                 saved = node.saved_tensors
-                yield Term(node, number, torch.stack([saved[i] for i in places]).max(), 0)
+                yield Term(node, number, max((saved[i] for i in places), key=float), 0)
         elif _is_product(node) and _is_small(node):
             # With a learned weight, whose gradient is the loss's value and so counts alike.
             inner = [term for edge in node.next_functions for term in _terms(*edge)]
@@ -146,9 +146,25 @@ def _total_weights(function: Any) -> list[int]:
 
 
 def _uses_total(node: Any) -> Iterator[bool]:
+    """By the graph's shape alone, since one that comes from the compiler's cache has no origins."""
     for user in node.users:
-        origin, target = str(user.meta.get("original_aten")), str(user.target)
-        if "nll_loss" in target and "backward" in target:
+        if _operation(user).startswith("nll_loss"):
             yield user.args[4] == _MEAN and user.args[-1] is node
-        elif "nll_loss" in origin and "backward" in origin and target.startswith("aten.div"):
-            yield user.args[1] is node
+        elif _operation(user) == "div" and user.args[1] is node:
+            yield _goes_to_labels(user)
+
+
+def _goes_to_labels(gradient: Any) -> bool:
+    """The decomposed backward pass ends in `where(target != ignore_index, gradient, 0)`."""
+    weighted = [user for user in gradient.users if _operation(user) == "mul"]  # By class.
+    return any(
+        _operation(user) == "where"
+        and user.args[1] is each
+        and user.args[0].name.partition("_")[0] == "ne"
+        for each in (gradient, *weighted)
+        for user in each.users
+    )
+
+
+def _operation(node: Any) -> str:
+    return str(node.target).removeprefix("aten.").partition(".")[0]

@@ -143,15 +143,12 @@ def check_all_ways(comm, device, micro_batch_size, exact=False):
 
 
 def check_compiled(comm, device, backend):
+    """The second time, graphs come from the compiler's cache. Whole shares have dynamic shapes."""
     prepare_worker()
-    compiled = torch.compile(cross_entropy, backend=backend)
-    check_way(
-        comm,
-        device,
-        4,
-        False,
-        "cross-entropy",
-        cross_entropy,
-        lambda s, *c: s.backward(compiled(*c)),
-    )
-    check_way(comm, device, None, False, "", cross_entropy, lambda _, *c: compiled(*c).backward())
+    for name in ("cross-entropy", "cross-entropy", "class weights", "label smoothing"):
+        torch._dynamo.reset()
+        loss_of = MEANS[name]
+        f = torch.compile(loss_of, backend=backend)
+        check_way(comm, device, 4, False, name, loss_of, lambda s, *c, f=f: s.backward(f(*c)))
+        if name == "cross-entropy":
+            check_way(comm, device, None, False, "", loss_of, lambda _, *c, f=f: f(*c).backward())
