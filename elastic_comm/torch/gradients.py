@@ -42,6 +42,8 @@ class Gradients(ABC):
         self._used = np.zeros(len(self.parameters), np.bool_)
         self._on_grad: Callable[[int, Tensor], None] | None = None
         self._latest: int | None = None  # The parameter that backward has reached last.
+        self._written: tuple[int, Tensor, int] | None = None  # Its gradient, at which version.
+        self._is_open = False
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(functools.partial(self._hook, number))
             for number, parameter in enumerate(self.parameters)
@@ -59,14 +61,15 @@ class Gradients(ABC):
     def begin(self, group: Group, micro_batches: int, weighting: Weighting) -> None:
         """`micro_batches` counts those of all ranks."""
         self._group, self._on_grad, self._latest = group, _refuse, None
-        self._weighting = weighting
+        self._weighting, self._written = weighting, None
         self._used[:] = False
 
     def open(self, weight: float, last: bool) -> None:
-        self._weight, self._on_grad = weight, None
+        self._weight, self._on_grad, self._is_open = weight, None, True
 
     def close(self) -> None:
-        self._on_grad = _refuse
+        self._on_grad, self._is_open = _refuse, False
+        self._refuse_zeroing()
         number, self._latest = self._latest, None
         if number is not None and self.parameters[number].grad is None and not self._used[number]:
             raise RuntimeError(_CLEARED)
@@ -76,7 +79,18 @@ class Gradients(ABC):
         """Sets each `.grad`, or leaves it None where no rank had one."""
 
     def end(self) -> None:
-        self._on_grad = None
+        self._on_grad, self._written, self._is_open = None, None, False
+
+    def _refuse_zeroing(self, reached: int | None = None) -> None:
+        """As by `zero_grad(set_to_none=False)`. Backward has just `reached` that parameter."""
+        if (written := self._written) is None:
+            return
+        number, gradient, version = written
+        if self.parameters[number].grad is gradient:
+            changes = gradient._version - version
+            if changes > 1 if number == reached else changes and not gradient.any():
+                raise RuntimeError(_CLEARED)
+            self._written = number, gradient, gradient._version
 
     def release(self) -> None:
         """Lets go of the parameters, and of the buckets' memory."""
@@ -93,6 +107,9 @@ class Gradients(ABC):
             parameter.grad = (
                 grad.resolve_conj().resolve_neg()
             )  # Fused operations refuse such views.
+        if self._is_open and (grad := parameter.grad) is not None:
+            self._refuse_zeroing(number)
+            self._written = number, grad, grad._version
         if self._on_grad is not None:
             self._on_grad(number, parameter)
 
@@ -105,6 +122,8 @@ class Gradients(ABC):
         if (gradients := self._present()) and factor != 1:
             with torch.no_grad():
                 torch._foreach_mul_(gradients, factor)
+            if self._written is not None:
+                self._written = *self._written[:2], self._written[1]._version
 
     def _fill(self, bucket: Bucket) -> list[Tensor]:
         """Returns the gradients that it has taken from their parameters."""

@@ -168,15 +168,17 @@ def elastic(run):
     assert names["model"].weight.allclose(_three_steps(alone, alone["model"], alone["optimizer"]))
 
 
-def mean_loss(run):
+def masked_mean(run):
     from elastic_comm.torch import Elastic
 
     names = _regression()
+    x, y = names["dataset"].tensors
+    mask = y > 1
     with Elastic(names["model"], names["optimizer"]) as trainer:
-        for step in trainer.steps(names["dataset"], 256, 32):
-            loss = run(**names, step=step, elastic=trainer, device="cpu")["mean_loss"]
+        for step in trainer.steps(names["torch"].utils.data.TensorDataset(x, y, mask), 256, 32):
+            run(**names, step=step)
             assert step.committed
-    assert loss.allclose(_loss(names, names["model"]))
+    assert np.isclose(step.loss, (names["model"](x) - y)[mask].square().mean().item())
 
 
 def replicas(run):

@@ -26,7 +26,7 @@ ON_HOST = {
 WITH_TORCH = {
     "Replicas(": scenes.replicas,
     "Elastic(": scenes.elastic,
-    "mean_loss": scenes.mean_loss,
+    "count=mask.sum()": scenes.masked_mean,
     "init_process_group(": scenes.backend,
 }
 

@@ -142,6 +142,16 @@ def _bad_loops(comm):
             loss_of(model, x, y).backward()
             model.zero_grad()
 
+    def zero_first(step, model):
+        for _, x, y in step.batches():
+            model.zero_grad(set_to_none=False)
+            loss_of(model, x, y).backward()
+
+    def zero_last(step, model):
+        for _, x, y in step.batches():
+            loss_of(model, x, y).backward()
+            model.zero_grad(set_to_none=False)
+
     def sparse(step, model):
         for numbers, *_ in step.batches():
             model(numbers).sum().backward()
@@ -155,6 +165,9 @@ def _bad_loops(comm):
         (lambda step, _: step.weight, mlp(), numbered(), "known only inside"),
         (clear_first, mlp(), numbered(), "remove zero_grad()"),
         (clear_last, mlp(), numbered(), "remove zero_grad()"),
+        (zero_first, mlp(), numbered(), "remove zero_grad()"),
+        (zero_first, nn.Linear(4, 2, bias=False).double(), numbered(), "remove zero_grad()"),
+        (zero_last, mlp(), numbered(), "remove zero_grad()"),
         (sparse, nn.Embedding(101, 2, sparse=True), numbered(), "sparse=False"),
         (usual, growing, numbered(), "buffer 'seen' changed its shape"),
         (usual, mlp(), dict.fromkeys("abc"), "KeyError while loading a micro-batch"),
