@@ -274,7 +274,8 @@ void bind_engine(nb::module_& m) {
              return new SharedMemory{e, e->share(bytes)};
            })
       .def("forget", &Engine::forget, Released())
-      .def("close", &Engine::close, Released());
+      .def("close", &Engine::close, Released())
+      .def("release", &Engine::release, Released());
   m.def("create_ring",
         [] { return Descriptor::shared_memory("elastic-comm-ring", sizeof(Ring)).release(); });
 }

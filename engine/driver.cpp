@@ -95,6 +95,12 @@ void Driver::wind_up(Generation& generation, bool reuse_arena) {
   if (reuse_arena) segment_->retire_arena(generation.number);
 }
 
+void Driver::release() {
+  const Interlude interlude(*this);
+  spare_memory_.clear();
+  segment_->release();
+}
+
 std::vector<int> Driver::probe(const Group& group) {
   const Interlude interlude(*this);
   Generation& generation = *group.generation;

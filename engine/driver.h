@@ -28,6 +28,8 @@ class Driver {
   // The ranks of the group from which a message has begun to arrive that no recv has asked for.
   std::vector<int> probe(const Group& group);
   void stop();
+  // After `stop`, frees the segment and the operations' scratch memory.
+  void release();
 
   struct Waiting {
     std::shared_ptr<const Group> group;

@@ -79,9 +79,20 @@ void Engine::close() {
   std::lock_guard lock(mutex_);
   if (generation_) generation_->pause(Notice::kClose);
   wind_up(true);
+  if (generation_) generation_->forget_calls();
   generation_.reset();
   monitor_.stop();
   driver.stop();
+}
+
+void Engine::release() {
+  close();
+  std::lock_guard lock(mutex_);
+  released_ = true;
+  monitor_.doorbell()->release();
+  events->doorbell.release();
+  driver.release();
+  recorder->release();
 }
 
 std::vector<std::shared_ptr<Link>> Engine::local_links() const {
@@ -95,6 +106,7 @@ std::shared_ptr<Region> Engine::share(size_t bytes) {
   std::lock_guard lock(mutex_);
   auto region = segment->add_region(bytes);
   for (const auto& link : local_links()) offer(*region, *link);
+  if (released_) region->file = Descriptor();
   return region;
 }
 

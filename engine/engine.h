@@ -31,6 +31,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void forget();
   // Says goodbye on every link, and stops the threads.
   void close();
+  // Closes, and frees descriptors and memory now, whoever still refers to the engine. Nobody may
+  // poll `events` any more.
+  void release();
 
   // Peers on this host map the region, in this generation and in all later ones.
   std::shared_ptr<Region> share(size_t bytes);
@@ -46,6 +49,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Monitor monitor_;
   mutable std::mutex mutex_;
   std::shared_ptr<Generation> generation_;
+  bool released_ = false;
 };
 
 }  // namespace elastic

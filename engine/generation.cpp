@@ -123,6 +123,12 @@ std::optional<Call> Generation::recall(uint32_t lane, uint32_t call_number, int 
   return std::nullopt;
 }
 
+void Generation::forget_calls() {
+  std::lock_guard lock(calls_mutex_);
+  calls_ = std::vector<Entry>();
+  calls_made_ = 0;
+}
+
 std::map<uint32_t, uint32_t> Generation::entered_by_lane() const {
   std::map<uint32_t, uint32_t> counts;
   std::lock_guard lock(calls_mutex_);

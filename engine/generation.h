@@ -21,7 +21,7 @@ class Events {
     Fault::Kind kind;
   };
 
-  const Doorbell doorbell;
+  Doorbell doorbell;
 
   void add(Sighting sighting);
   std::vector<Sighting> take();
@@ -67,6 +67,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   // Numbers a call and remembers it. `peer_rank` is -1 for a collective.
   Call enter(uint32_t lane, int peer_rank, Signature signature);
   std::optional<Call> recall(uint32_t lane, uint32_t call_number, int peer_rank) const;
+  void forget_calls();
   uint32_t next_number(uint32_t lane, int peer_rank) const;
   uint32_t entered() const { return entered_; }
   // How many collectives this rank has entered in each group's lane.

@@ -16,7 +16,7 @@ class Monitor {
   // A link that carries nothing for `link_timeout` seconds counts as broken.
   void watch(std::shared_ptr<Generation> generation, double link_timeout);
   void unwatch();
-  const std::shared_ptr<const Doorbell>& doorbell() const { return doorbell_; }
+  const std::shared_ptr<Doorbell>& doorbell() const { return doorbell_; }
   void stop();
 
  private:
@@ -39,7 +39,7 @@ class Monitor {
 
   const std::shared_ptr<Segment> segment_;
   const Driver& driver_;
-  const std::shared_ptr<const Doorbell> doorbell_ = std::make_shared<Doorbell>();
+  const std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
 
   std::mutex mutex_;
   std::shared_ptr<Generation> generation_;

@@ -71,6 +71,8 @@ void Operation::end(State outcome) {
     end_feed(failed);
   } else {
     nanoseconds_ = generation().recorder->end(slot_, failed, bytes_);
+    // Its caller keeps it for the next call, which may never come.
+    for (Incoming& incoming : incoming_) incoming.stashed = std::vector<std::byte>();
   }
   state = outcome;
 }

@@ -123,14 +123,31 @@ Mapping::Mapping(int fd, Access access, size_t bytes_min) {
 
 Mapping::~Mapping() { munmap(data_, size_); }
 
+void Mapping::release() {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED;
+  if (mmap(data_, page, PROT_READ | PROT_WRITE, kFlags, -1, 0) == MAP_FAILED)
+    checked(-1, "releasing shared memory");
+  if (size_ > page) munmap(data_ + page, std::exchange(size_, page) - page);
+}
+
 Doorbell::Doorbell()
     : descriptor_(checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "creating an eventfd")) {}
 
-void Doorbell::ring() const { eventfd_write(fd(), 1); }
+void Doorbell::ring() const {
+  const std::shared_lock lock(mutex_);
+  eventfd_write(fd(), 1);
+}
 
 void Doorbell::clear() const {
   eventfd_t count;
+  const std::shared_lock lock(mutex_);
   eventfd_read(fd(), &count);
+}
+
+void Doorbell::release() {
+  const std::unique_lock lock(mutex_);
+  descriptor_ = Descriptor();
 }
 
 }  // namespace elastic

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstddef>
 #include <functional>
+#include <shared_mutex>
 #include <thread>
 #include <utility>
 
@@ -69,6 +70,8 @@ class Mapping {
   bool contains(size_t offset, size_t bytes) const {
     return offset <= size_ && bytes <= size_ - offset;
   }
+  // Lets go of the file. The first page stays valid for threads that are late, and holds zeros.
+  void release();
 
  private:
   std::byte* data_;
@@ -84,8 +87,11 @@ class Doorbell {
   int fd() const { return descriptor_.fd(); }
   void ring() const;
   void clear() const;
+  // Closes the descriptor, once nobody polls it. Any thread may still ring.
+  void release();
 
  private:
+  mutable std::shared_mutex mutex_;  // Or a ring could go to whichever file has the number next.
   Descriptor descriptor_;
 };
 

@@ -34,7 +34,7 @@ size_t Recorder::begin(uint32_t generation, const Call& call, int peer, size_t g
   if (!enabled.load(std::memory_order_relaxed)) return kNoSlot;
   const Signature& signature = call.signature;
   std::lock_guard lock(mutex_);
-  if (pending_ >= kEntries * 3 / 4) return kNoSlot;
+  if (entries_.empty() || pending_ >= kEntries * 3 / 4) return kNoSlot;
   const size_t slot = free_slot();
   entries_[slot] = {.began = nanoseconds_of(now),
                     .elements = signature.elements,
@@ -59,6 +59,7 @@ int64_t Recorder::end(size_t slot, bool failed, uint64_t bytes) {
   if (slot == kNoSlot) return 0;
   const int64_t now = nanoseconds_of(Clock::now());
   std::lock_guard lock(mutex_);
+  if (entries_.empty()) return 0;
   Entry& entry = entries_[slot];
   close(entry, failed, bytes, now);
   if (--pending_on_host_ == 0) in_flight_ += now - in_flight_since_;
@@ -68,7 +69,7 @@ int64_t Recorder::end(size_t slot, bool failed, uint64_t bytes) {
 void Recorder::end_on_device(uint32_t generation, uint64_t call_id, uint64_t nanoseconds,
                              bool failed, bool overlapped) {
   std::lock_guard lock(mutex_);
-  for (size_t age = 1; age <= kEntries; ++age) {
+  for (size_t age = 1; age <= entries_.size(); ++age) {
     Entry& entry = entries_[(next_ - age) % kEntries];
     if (entry.state != Entry::kPending || entry.kind != Entry::kOnDevice ||
         id_of({entry.lane, entry.number, {}}) != call_id || entry.generation != generation) {
@@ -81,7 +82,7 @@ void Recorder::end_on_device(uint32_t generation, uint64_t call_id, uint64_t nan
 void Recorder::end_on_device(size_t slot, uint64_t nanoseconds, bool failed, bool overlapped) {
   if (slot == kNoSlot) return;
   std::lock_guard lock(mutex_);
-  close_on_device(entries_[slot], nanoseconds, failed, overlapped);
+  if (!entries_.empty()) close_on_device(entries_[slot], nanoseconds, failed, overlapped);
 }
 
 void Recorder::close_on_device(Entry& entry, uint64_t nanoseconds, bool failed, bool overlapped) {
@@ -123,6 +124,7 @@ void Recorder::begin_step() {
 int64_t Recorder::end_step(uint32_t generation, uint64_t index, bool committed) {
   const int64_t now = nanoseconds_of(Clock::now());
   std::lock_guard lock(mutex_);
+  if (entries_.empty()) return now - step_began_;
   entries_[free_slot()] = {.began = step_began_,
                            .ended = now,
                            .elements = index,
@@ -185,6 +187,12 @@ std::string Recorder::entries() const {
   std::lock_guard lock(mutex_);
   return {reinterpret_cast<const char*>(entries_.data()),
           std::min(next_, kEntries) * sizeof(Entry)};
+}
+
+void Recorder::release() {
+  std::lock_guard lock(mutex_);
+  entries_ = std::vector<Entry>();
+  next_ = pending_ = 0;
 }
 
 }  // namespace elastic

@@ -97,6 +97,8 @@ class Recorder {
   std::optional<Entry> oldest_pending(uint32_t generation) const;
   // The entries that have been used, in no order.
   std::string entries() const;
+  // Frees the entries, and takes no more.
+  void release();
 
  private:
   // The collectives, and then the library's own calls: votes, and all others.

@@ -1,5 +1,7 @@
 #include "segment.h"
 
+#include <algorithm>
+
 namespace elastic {
 
 Segment::Segment()
@@ -10,6 +12,17 @@ void Segment::retire_arrays(uint32_t generation) {
   uint32_t seen = bulletin().arrays_retired.load();
   while (seen < generation && !bulletin().arrays_retired.compare_exchange_weak(seen, generation)) {
   }
+}
+
+void Segment::release() {
+  file_ = Descriptor();
+  doorbell_.release();
+  for (const auto& region : regions()) {
+    region->file = Descriptor();
+    region->pinned.clear();
+  }
+  memory_.release();
+  blocks_ = std::vector<Block>();
 }
 
 std::optional<uint64_t> Segment::stage(const std::byte* data, size_t bytes, uint32_t readers) {
@@ -35,7 +48,7 @@ void Segment::unstage(uint64_t offset) {
 
 void Segment::retire_arena(uint32_t generation) {
   bulletin().arena_retired = generation;
-  blocks_.fill({});
+  std::ranges::fill(blocks_, Block{});
 }
 
 std::shared_ptr<Region> Segment::add_region(size_t bytes) {

@@ -1,7 +1,6 @@
 // The memory that a worker shows to the others on its host. Only its owner ever writes to it.
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 #include <map>
@@ -38,7 +37,7 @@ struct Region {
         memory(file.fd(), Mapping::kWritable, bytes) {}
 
   const uint32_t id;
-  const Descriptor file;
+  Descriptor file;  // Closed once no peer can ask for it.
   const Mapping memory;
   // By RDMA device and offset. For the driving thread only.
   mutable std::map<std::pair<const void*, size_t>, std::shared_ptr<Registration>> pinned;
@@ -59,6 +58,8 @@ class Segment {
   Bulletin& bulletin() const { return *reinterpret_cast<Bulletin*>(memory_.data()); }
   const Doorbell& doorbell() const { return doorbell_; }
   void retire_arrays(uint32_t generation);
+  // For the driving thread, once the links are gone. Regions stay mapped for their users.
+  void release();
 
   // The arena holds slices until their readers have taken them. For the driving thread only.
   std::optional<uint64_t> stage(const std::byte* data, size_t bytes, uint32_t readers);
@@ -81,7 +82,7 @@ class Segment {
   Descriptor file_;
   Mapping memory_;
   Doorbell doorbell_;
-  std::array<Block, kGranules> blocks_{};
+  std::vector<Block> blocks_{kGranules};
   Handover handover_;
 
   mutable std::mutex regions_mutex_;
