@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +12,7 @@
 #include <system_error>
 #include <unordered_map>
 
+#include "after_exit.h"
 #include "conversions.h"
 #include "device_queue.h"
 #include "engine.h"
@@ -335,6 +337,7 @@ NB_MODULE(_engine, m) {
     }
   });
   m.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  m.def("run_after_failure", &run_after_failure);
   bind_faults(m);
   bind_generation(m);
   bind_observers(m);

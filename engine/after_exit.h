@@ -1,0 +1,13 @@
+// Python tells its exit handlers of no `sys.exit`, so only C's learn the status.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace elastic {
+
+// If this process exits with a status other than 0, it first runs `command` to its end, with that
+// status as one more argument and with a copy of `input_fd` as its standard input.
+void run_after_failure(std::vector<std::string> command, int input_fd);
+
+}  // namespace elastic
