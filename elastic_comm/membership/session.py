@@ -187,8 +187,12 @@ class Session:
                         companion = asyncio.create_task(self._client.accompany(channel))
                         await finder.found()
         finally:
+            # gRPC keeps the connection for as long as the stream's sender waits for a report.
+            self._changed.set()
             if companion is not None:
                 companion.cancel()
+                # A call whose channel closes before its first turn stays in a reference cycle.
+                await asyncio.wait([companion])
 
     async def _messages(self) -> AsyncIterator[pb.Report]:
         prepare = self._opening
