@@ -43,6 +43,8 @@ def check_news(report: pb.Report) -> None:
         raise _invalid(f"a report can name at most {PEERS_NAMED_MAX} other members")
     for vote in (report.cast, report.decided):
         _check_size("a vote", vote, VOTE_BYTES_MAX)
+    if report.goodbye:
+        _check_size("a goodbye's progress", report.progress, VOTE_BYTES_MAX)
 
 
 def check_report(report: pb.Report) -> None:
@@ -110,7 +112,9 @@ def agreed_spec(record: pb.Record, wanted: pb.JobSpec) -> pb.JobSpec:
     return spec
 
 
-def _check_size(what: str, message: pb.Member | pb.JobSpec | pb.Vote, bytes_max: int) -> None:
+def _check_size(
+    what: str, message: pb.Member | pb.JobSpec | pb.Vote | pb.Progress, bytes_max: int
+) -> None:
     if message.ByteSize() > bytes_max:
         raise _invalid(f"{what} can take at most {bytes_max} bytes")
 

@@ -144,11 +144,13 @@ class Group:
         return [self._departure(worker) for worker in self.departing.values()]
 
     def _departure(self, worker: Worker) -> pb.Departure:
+        report = worker.report
         return pb.Departure(
             member=worker.member,
             reason=worker.reason,
             detail=records.departure_detail(self.name(worker.id), worker.reason, worker.cause),
             generation=self.generation,
+            progress=report.progress if report and report.HasField("progress") else None,
         )
 
     def stored(self, record: pb.Record) -> list[Worker]:

@@ -7,7 +7,7 @@ no I/O and reads no clock: `now` is in seconds since the Unix epoch and must nev
 import copy
 import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from elastic_comm.controller import records
 from elastic_comm.controller.actions import (
@@ -29,6 +29,7 @@ from elastic_comm.controller.checks import (
 )
 from elastic_comm.controller.dropouts import Dropouts
 from elastic_comm.controller.outbox import take_messages
+from elastic_comm.controller.outcomes import Exits
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.run import Run
 from elastic_comm.controller.workers import Streams, Worker, detached
@@ -58,6 +59,7 @@ class Job:
         self._new_run_id, self._new_secret = new_run_id, new_secret
         self._streams = Streams()
         self._dropouts = Dropouts()
+        self._exits = Exits()
         self._run: Run | None = None  # Gathering or running.
         self._write: Write | None = None  # In flight.
         self._actions: list[Action] = []
@@ -67,6 +69,7 @@ class Job:
             self._resume(stored, now)
 
     def _resume(self, stored: pb.Record, now: float) -> None:
+        self._exits.resume(stored)
         for member in stored.members:
             self._remember(Worker(detached(member), stored.run_id))
         for each in stored.departures:
@@ -226,7 +229,12 @@ class Job:
 
     # Events from launchers and operators. These raise Refusal.
 
-    def process_exited(self, launch_id: str, detail: str, now: float) -> None:
+    def processes_run(self, launch_ids: Iterable[str], now: float) -> None:
+        self._exits.note_running(launch_ids, now)
+
+    def process_exited(self, launch_id: str, detail: str, failed: bool, now: float) -> None:
+        if self.stored is not None:
+            self._exits.note_exit(self.stored, launch_id, one_line(detail) if failed else None)
         if self._run is None or not launch_id:
             return
         for worker in [each for each in self._run.workers() if each.launch_id == launch_id]:
@@ -266,7 +274,9 @@ class Job:
     def status(self, now: float) -> pb.JobStatus | None:
         if self._run is not None:
             return self._run.status(now)
-        return None if self.stored is None else pb.JobStatus(record=self.stored)
+        if self.stored is None:
+            return None
+        return pb.JobStatus(record=self.stored, awaited=self._exits.awaited)
 
     # Events from the controller's own surroundings
 
@@ -274,6 +284,7 @@ class Job:
         """It was frozen or starved, so streams that it lost meanwhile are no fault of workers."""
         if self._run is not None:
             self._run.group.controller_was_away(now)
+        self._exits.note_running(self._exits.awaited, now)
 
     def took_over(self) -> None:
         """Follows the constructor where another controller may have had the job until now."""
@@ -297,6 +308,9 @@ class Job:
             if previous is not None and previous.run_id == run.record.run_id:
                 self._retire(run, now)
             return
+        if record.run_id != run.record.run_id:
+            # The outcome of the run before, which was on its way when this one began.
+            return run.follow(record)
         if run.group.fault is not None and record.generation > run.record.generation:
             self._actions.append(Recovered(now - run.group.revoked_at))
         run.adopt(record, now)
@@ -346,9 +360,11 @@ class Job:
 
     def _next_write(self, moment: Moment) -> Write | None:
         if self._run is not None and (record := self._run.propose(moment)):
-            return Write(record)
+            return Write(self._exits.revise(record, moment) or record)
         if self.stored is None:
             return None
+        if self._run is None and (record := self._exits.revise(self.stored, moment)):
+            return Write(record)
         if self.stored.outcome != pb.RUNNING:
             unused_since = self.stored.ended_at
         else:

@@ -4,7 +4,7 @@ import itertools
 import math
 
 from elastic_comm.config import MEMBERS_MAX
-from elastic_comm.controller import records
+from elastic_comm.controller import outcomes, records
 from elastic_comm.controller.actions import Moment
 from elastic_comm.controller.group import Group
 from elastic_comm.controller.workers import Lobby, Worker, in_rank_order
@@ -109,7 +109,7 @@ class Proposer:
 
     def _final(self, now: float, end: "tuple[pb.Outcome, str] | None" = None) -> pb.Record:
         draft = self._draft()
-        draft.outcome, draft.outcome_detail = end or records.natural_end(draft)
+        draft.outcome, draft.outcome_detail = end or outcomes.natural_end(draft)
         draft.joiners, draft.ended_at = 0, now
         return draft
 

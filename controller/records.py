@@ -90,17 +90,6 @@ def start_generation(record: pb.Record, departed: list[int], joiners: list[pb.Me
     record.spec.min_size = record.spec.min_size or 1
 
 
-def natural_end(record: pb.Record) -> tuple["pb.Outcome", str]:
-    """The outcome of a run that has no holder left."""
-    departures = current_departures(record)
-    if any(each.reason == pb.Departure.FINISHED for each in departures):
-        return pb.FINISHED, ""
-    if departures and all(each.reason == pb.Departure.LEFT for each in departures):
-        return pb.ENDED, "all left"
-    losses = [each.detail for each in departures if each.reason not in POLITE]
-    return pb.ENDED, ": ".join(["all state lost", *losses[-1:]])
-
-
 def past_record(stored: pb.Record | None, run_id: str) -> pb.Record | None:
     """What is known of a run that is over."""
     if stored is None:

@@ -194,6 +194,11 @@ class Run:
     def abort(self, detail: str) -> None:
         self._proposer.abort(detail)
 
+    def follow(self, last_run: pb.Record) -> None:
+        self.record = records.copy(self.record)
+        self.record.ClearField("past_runs")
+        self.record.past_runs.extend(records.past_runs_after(last_run))
+
     def adopt(self, record: pb.Record, now: float) -> None:
         """The last proposal is stored."""
         self.record, self._others = record, None

@@ -154,11 +154,14 @@ class Service(grpc.GenericRpcHandler):
         if (driver := self._replica.jobs.find(request.job)) is None:
             return pb.ExitReply()
         with driver.event() as now:
-            driver.job.process_exited(request.launch_id, request.detail, now)
+            driver.job.process_exited(request.launch_id, request.detail, request.failed, now)
         await driver.settled(EXIT_STORE_TIMEOUT_S)
         return driver.job.exit_reply(request.launch_id)
 
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
+        if request.running and (driver := self._replica.jobs.find(request.job)):
+            with driver.event() as now:
+                driver.job.processes_run(request.running, now)
         names = [request.job] if request.job else sorted(self._replica.jobs.drivers)
         statuses = [self.status_of(name) for name in names]
         if request.job and statuses[0] is None:

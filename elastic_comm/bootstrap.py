@@ -1,24 +1,34 @@
 """`init`, and what a process does for its communicators when it is told to end, forks or exits."""
 
 import atexit
+import functools
+import logging
+import multiprocessing
 import operator
 import os
 import signal
 import sys
 import threading
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config, ConfigSource
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError
+from elastic_comm.membership import exit_report, launcher_note
+from elastic_comm.membership.agent import Agent
 from elastic_comm.membership.withdrawal import withdraw
 from elastic_comm.worker import Worker
 
+log = logging.getLogger("elastic_comm")
+
 # Held here until they have shut down: a member stays one even if its handle is dropped.
 _open: dict[Communicator, Worker] = {}
+# The members that have finished since the latest `init`. How this process exits still counts.
+_finished: list[exit_report.Finished] = []
 _terminated = False
+_exit_at_once = os._exit
 
 
 def init(
@@ -67,6 +77,12 @@ def join(settings: Config, device: Any = None, blocking: bool = True) -> Communi
         raise
     comm = Communicator(worker)
     _open[comm] = worker
+    _finished.clear()
+    launcher_note.write("")
+    if settings.controller and not worker.lifecycle.member.supervised:
+        worker.on_finish = functools.partial(_note_finished, worker.agent)
+    if multiprocessing.parent_process() is not None:
+        os._exit = _close_and_exit
     if settings.leave_on_sigterm:
         _leave_on_sigterm(comm)
     worker.agent.start().add_done_callback(lambda _: _open.pop(comm, None))
@@ -115,22 +131,53 @@ def _on_sigterm(*_: object) -> None:
         comm.leave()
 
 
-def close_all() -> None:
+def _note_finished(agent: Agent) -> None:
+    if not agent.session.ends_with_a_peer:  # Or the record does not outlast the job.
+        _finished.append(exit_report.Finished(agent.config, agent.lifecycle.member.id))
+
+
+def _uncaught_error() -> BaseException | None:
     error = getattr(sys, "last_value", None)
-    uncaught = error if isinstance(error, BaseException) and not hasattr(sys, "ps1") else None
-    for comm, worker in _open.copy().items():
-        cut_short = worker.exit_in_step if worker.loop_unfinished else None
-        comm.__exit__(None, uncaught or cut_short, None)
+    return error if isinstance(error, BaseException) and not hasattr(sys, "ps1") else None
+
+
+def close_all() -> None:
+    for comm in _open.copy():
+        comm.__exit__(None, _uncaught_error(), None)
+
+
+def _report_exit() -> None:
+    if error := _uncaught_error():
+        exit_report.report_failure(_finished, f"raised {type(error).__name__}")
+    else:
+        exit_report.report_status_later(_finished)
+
+
+def _close_and_exit(status: int) -> NoReturn:
+    """`multiprocessing` ends a forked process with `os._exit`, past this module's exit handlers."""
+    try:
+        if threading.current_thread() is threading.main_thread():
+            if status:
+                exit_report.report_failure(_finished, f"exited with status {status}")
+            else:
+                close_all()
+    except Exception:
+        log.exception("closing failed")
+        status = 1
+    finally:
+        _exit_at_once(status)
 
 
 def _disown_all() -> None:
     for worker in _open.values():
         worker.disown()
     _open.clear()
+    _finished.clear()
     # Data loaders end their children with SIGTERM, which may then be in native code.
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+atexit.register(_report_exit)  # The last to be registered runs first.
 atexit.register(close_all)
 os.register_at_fork(after_in_child=_disown_all)

@@ -178,11 +178,11 @@ class Communicator(Collectives):
     def abort(self) -> None:
         """Fails local work and leaves at once, with no peer's help."""
         self._worker.abort("this communicator was aborted")
+        self._worker.free_soon()
 
     def close(self) -> None:
         """Finishes local work and leaves. That fails only the calls that still need this rank."""
-        worker = self._worker
-        worker.close(End.LEFT if worker.lifecycle.in_steps else End.CLOSED)
+        self._worker.close(End.CLOSED)
 
     def __enter__(self) -> Self:
         return self
@@ -194,8 +194,6 @@ class Communicator(Collectives):
         ran_past_job = worker.skipped_loops and worker.lifecycle.fate is None and error is None
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             worker.abort(f"it raised {type(error).__name__}")
-        elif error is not None and worker.loop_unfinished:
-            worker.close(End.LEFT)
         self.close()
         if ran_past_job:
             raise RuntimeError(

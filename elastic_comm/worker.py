@@ -5,6 +5,8 @@ the user still computes. The user's threads move on only here.
 """
 
 import contextlib
+import logging
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -15,12 +17,18 @@ from elastic_comm.dispatch import Dispatcher
 from elastic_comm.errors import CommError, MismatchError, Released
 from elastic_comm.generation import Generation
 from elastic_comm.host.group import Group
+from elastic_comm.membership import launcher_note
 from elastic_comm.membership.agent import Agent
-from elastic_comm.membership.lifecycle import End, Fate
+from elastic_comm.membership.lifecycle import End, Fate, Position
 from elastic_comm.membership.protocol import Protocol
 from elastic_comm.prepare import Place
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.work import Readiness
+
+log = logging.getLogger("elastic_comm")
+
+# How long `abort` waits for resources to be freed. A controller or a GPU that hangs delays that.
+ABORT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,13 @@ class Worker:
         agent = self.agent = Agent(config)
         agent.links.gpu = device
         self.lifecycle, self.protocol = agent.lifecycle, Protocol(agent)
-        self.dispatcher = Dispatcher(agent.engine, config, device)
+        try:
+            self.dispatcher = Dispatcher(agent.engine, config, device)
+            if device is not None:
+                self.dispatcher.use_gpu(device)
+        except BaseException:
+            agent.release()
+            raise
         self.ready = Readiness(config.job)
         self.group: Group | None = None
         self.place, self.generation = Place(0, 0), 0
@@ -53,18 +67,16 @@ class Worker:
         self.loops_begun = 0
         # From when a step is yielded until it commits: code there runs more often on some ranks.
         self.step_open = False
-        self.loop_unfinished = False
         self.skipped_loops = False
-        # What ended a step of the latest loop. Python tells `atexit` of all errors but this kind.
-        self.exit_in_step: SystemExit | None = None
         self._listeners: list[_Listener] = []
         # Called on any thread when `usable_group` may have another answer than before.
         self.on_doubt: Callable[[], None] = lambda: None
+        # Called once, if this worker closes as one that has finished.
+        self.on_finish: Callable[[], None] = lambda: None
         self._announced: Generation | None = None
         self._first_error: tuple[Group | None, BaseException] | None = None
         self._disowned = False
-        if device is not None:
-            self.dispatcher.use_gpu(device)
+        self._freeing = threading.RLock()
         self._init_deadline = time.monotonic() + config.timeout
         agent.on_event, agent.on_stop = self._on_event, self.dispatcher.stop
 
@@ -135,19 +147,58 @@ class Worker:
                 listener.callback(_change(listener.heard_of, new))
                 listener.heard_of = new
 
+    def end_loop(self, position: Position, *, complete: bool) -> None:
+        self.lifecycle.loop_ended_in = self.generation
+        if not complete:
+            self.fall_short(
+                f"loop {position.loop} was cut short after {position.steps} steps; "
+                "to end a loop early, call step.stop()"
+            )
+
+    def fall_short(self, reason: str) -> None:
+        """From now on, closing this worker does not say that the run has finished."""
+        if not self.lifecycle.shortfall and not self._disowned:
+            self.lifecycle.shortfall = reason
+            launcher_note.write(reason)
+
     def abort(self, detail: str) -> None:
         if not self._disowned:
             self._end(End.ABORTED, detail)
             self.dispatcher.let_go()
 
+    def free_soon(self) -> None:
+        """After `abort`, whose caller may be a signal handler or a watchdog and must not hang."""
+        if self._disowned:
+            return
+        if self.dispatcher.cuda is None:
+            self.agent.wait_closed(ABORT_SECONDS)
+            return
+        thread = threading.Thread(target=self._free, name="ec-abort")
+        with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter exits.
+            thread.start()
+            thread.join(ABORT_SECONDS)
+
+    def _free(self) -> None:
+        self.agent.wait_closed()
+        with self._freeing:
+            self.dispatcher.close()
+
     def close(self, end: End, detail: str = "this communicator is closed") -> None:
         if self._disowned:
             return
-        if self.lifecycle.fate is None:
+        lifecycle = self.lifecycle
+        if was_open := lifecycle.fate is None:
+            if end is End.CLOSED and lifecycle.in_steps:
+                self.end_loop(lifecycle.position, complete=False)
+            if end is End.CLOSED and lifecycle.shortfall and self.agent.config.controller:
+                log.warning("job %r: not finishing: %s", lifecycle.job, lifecycle.shortfall)
             self._finish_work()
         self._end(end, detail)
-        self.agent.wait_closed()
-        self.dispatcher.close()
+        self._free()
+        if was_open and lifecycle.has_finished:
+            if self.loops_begun:
+                launcher_note.write(launcher_note.FINISHED)
+            self.on_finish()
 
     def depart(self) -> Released:
         self.close(End.LEFT, "this worker has left")

@@ -11,9 +11,11 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RUNNING: _ClassVar[Outcome]
     FINISHED: _ClassVar[Outcome]
     ENDED: _ClassVar[Outcome]
+    FINISHING: _ClassVar[Outcome]
 RUNNING: Outcome
 FINISHED: Outcome
 ENDED: Outcome
+FINISHING: Outcome
 
 class JobSpec(_message.Message):
     __slots__ = ("size", "min_size", "max_size", "heartbeat_timeout", "progress_timeout", "shared_settings")
@@ -39,7 +41,7 @@ class JobSpec(_message.Message):
     def __init__(self, size: _Optional[int] = ..., min_size: _Optional[int] = ..., max_size: _Optional[int] = ..., heartbeat_timeout: _Optional[float] = ..., progress_timeout: _Optional[float] = ..., shared_settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address", "cores", "other_tcp_addresses", "transports", "tcp_mbits", "rdma_mbits", "host_rdma_mbits")
+    __slots__ = ("id", "host", "pid", "local_rank", "launch_id", "memory_domain", "unix_socket", "tcp_address", "metrics_address", "cores", "other_tcp_addresses", "transports", "tcp_mbits", "rdma_mbits", "host_rdma_mbits", "supervised")
     ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +57,7 @@ class Member(_message.Message):
     TCP_MBITS_FIELD_NUMBER: _ClassVar[int]
     RDMA_MBITS_FIELD_NUMBER: _ClassVar[int]
     HOST_RDMA_MBITS_FIELD_NUMBER: _ClassVar[int]
+    SUPERVISED_FIELD_NUMBER: _ClassVar[int]
     id: str
     host: str
     pid: int
@@ -70,7 +73,8 @@ class Member(_message.Message):
     tcp_mbits: int
     rdma_mbits: int
     host_rdma_mbits: int
-    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., cores: _Optional[int] = ..., other_tcp_addresses: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., tcp_mbits: _Optional[int] = ..., rdma_mbits: _Optional[int] = ..., host_rdma_mbits: _Optional[int] = ...) -> None: ...
+    supervised: bool
+    def __init__(self, id: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., local_rank: _Optional[int] = ..., launch_id: _Optional[str] = ..., memory_domain: _Optional[str] = ..., unix_socket: _Optional[str] = ..., tcp_address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., cores: _Optional[int] = ..., other_tcp_addresses: _Optional[_Iterable[str]] = ..., transports: _Optional[_Iterable[str]] = ..., tcp_mbits: _Optional[int] = ..., rdma_mbits: _Optional[int] = ..., host_rdma_mbits: _Optional[int] = ..., supervised: bool = ...) -> None: ...
 
 class Position(_message.Message):
     __slots__ = ("loop", "steps")
@@ -132,8 +136,18 @@ class Sighting(_message.Message):
     kind: Sighting.Kind
     def __init__(self, member: _Optional[str] = ..., kind: _Optional[_Union[Sighting.Kind, str]] = ...) -> None: ...
 
+class Progress(_message.Message):
+    __slots__ = ("position", "ended_in", "cut_short")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    ENDED_IN_FIELD_NUMBER: _ClassVar[int]
+    CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
+    position: Position
+    ended_in: int
+    cut_short: bool
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., ended_in: _Optional[int] = ..., cut_short: bool = ...) -> None: ...
+
 class Departure(_message.Message):
-    __slots__ = ("member", "reason", "detail", "generation")
+    __slots__ = ("member", "reason", "detail", "generation", "progress")
     class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         REASON_UNSPECIFIED: _ClassVar[Departure.Reason]
@@ -160,11 +174,13 @@ class Departure(_message.Message):
     REASON_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     member: Member
     reason: Departure.Reason
     detail: str
     generation: int
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ..., detail: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
+    progress: Progress
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ..., detail: _Optional[str] = ..., generation: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("run_id", "generation", "members", "departures")
@@ -179,7 +195,7 @@ class Holding(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age")
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress")
     class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Report.Intent]
@@ -206,6 +222,7 @@ class Report(_message.Message):
     IN_STEPS_FIELD_NUMBER: _ClassVar[int]
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     PROCESS_AGE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     member: Member
@@ -224,7 +241,8 @@ class Report(_message.Message):
     in_steps: bool
     holds: Holding
     process_age: float
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ...) -> None: ...
+    progress: Progress
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class PastRun(_message.Message):
     __slots__ = ("run_id", "outcome", "detail")
@@ -329,14 +347,16 @@ class WithdrawReply(_message.Message):
     def __init__(self) -> None: ...
 
 class ExitRequest(_message.Message):
-    __slots__ = ("job", "launch_id", "detail")
+    __slots__ = ("job", "launch_id", "detail", "failed")
     JOB_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_ID_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
     job: str
     launch_id: str
     detail: str
-    def __init__(self, job: _Optional[str] = ..., launch_id: _Optional[str] = ..., detail: _Optional[str] = ...) -> None: ...
+    failed: bool
+    def __init__(self, job: _Optional[str] = ..., launch_id: _Optional[str] = ..., detail: _Optional[str] = ..., failed: bool = ...) -> None: ...
 
 class ExitReply(_message.Message):
     __slots__ = ("run_id", "outcome", "outcome_detail", "reason")
@@ -351,10 +371,12 @@ class ExitReply(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("job",)
+    __slots__ = ("job", "running")
     JOB_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
     job: str
-    def __init__(self, job: _Optional[str] = ...) -> None: ...
+    running: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, job: _Optional[str] = ..., running: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class MemberStatus(_message.Message):
     __slots__ = ("member", "rank", "state", "holder", "position")
@@ -385,14 +407,16 @@ class MemberStatus(_message.Message):
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., rank: _Optional[int] = ..., state: _Optional[_Union[MemberStatus.State, str]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("record", "fault", "members")
+    __slots__ = ("record", "fault", "members", "awaited")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
     record: Record
     fault: Fault
     members: _containers.RepeatedCompositeFieldContainer[MemberStatus]
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., members: _Optional[_Iterable[_Union[MemberStatus, _Mapping]]] = ...) -> None: ...
+    awaited: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., members: _Optional[_Iterable[_Union[MemberStatus, _Mapping]]] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("jobs",)

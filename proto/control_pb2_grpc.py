@@ -86,7 +86,7 @@ class ControllerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportExit(self, request, context):
-        """A launcher saw one of its processes end.
+        """A launcher saw one of its processes end, or a process without one fails after it has closed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

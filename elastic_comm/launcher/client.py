@@ -1,5 +1,6 @@
 """What a launcher asks of the controller."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import grpc
@@ -9,14 +10,14 @@ from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb
 
 
-async def job_status(config: Config) -> pb.JobStatus:
-    """Empty where the controller knows no such job."""
-    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job))
+async def job_status(config: Config, running: Iterable[str] = ()) -> pb.JobStatus:
+    """Empty where the controller knows no such job. It keeps waiting for the `running` workers."""
+    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job, running=running))
     return reply.jobs[0] if reply and reply.jobs else pb.JobStatus()
 
 
-async def report_exit(config: Config, launch_id: str, detail: str) -> pb.ExitReply:
-    request = pb.ExitRequest(job=config.job, launch_id=launch_id, detail=detail)
+async def report_exit(config: Config, launch_id: str, detail: str, *, failed: bool) -> pb.ExitReply:
+    request = pb.ExitRequest(job=config.job, launch_id=launch_id, detail=detail, failed=failed)
     return await _ask(config, "ReportExit", request) or pb.ExitReply()
 
 

@@ -29,4 +29,10 @@ class OwnRun:
             is_news = has_our_worker or is_first
         if is_news:
             self.record = run
-        return is_news
+            return True
+        # The next run may have begun before this launcher heard how its own ended.
+        for past in run.past_runs:
+            if past.run_id == known.run_id and known.outcome in (pb.RUNNING, pb.FINISHING):
+                known.outcome, known.outcome_detail = past.outcome, past.detail
+                return True
+        return False

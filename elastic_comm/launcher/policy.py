@@ -19,6 +19,8 @@ class Exit:
     status: int
     sentence: str  # Such as "worker 1 (pid 7) was killed by SIGKILL".
     reason: pb.Departure.Reason  # Unspecified if it never was in the job.
+    finished: bool = False  # By its own word, it had trained to the end and closed.
+    shortfall: str = ""  # By its own word, why it had not.
 
 
 def backoff(restarts: int) -> float:
@@ -39,10 +41,17 @@ def is_over(run: pb.Record) -> bool:
     )
 
 
+def is_finishing(job: pb.JobStatus) -> bool:
+    """Whether training is over, and the outcome depends on workers that have yet to end."""
+    return job.record.outcome == pb.FINISHING or (is_live(job) and is_over(job.record))
+
+
 def why_not_replaced(exit: Exit, run: pb.Record, restarts_left: int) -> str | None:
     """For a worker that failed: a clause, or None where it is to be replaced."""
     if run.outcome != pb.RUNNING:
         return "the run is over"
+    if exit.finished:
+        return "it had finished training"
     if exit.reason in _REMOVED_ON_PURPOSE:
         return f"it was {pb.Departure.Reason.Name(exit.reason).lower()}"
     return None if restarts_left > 0 else "no restarts are left"
@@ -82,39 +91,32 @@ def why_failed(
     run: pb.Record, failures: Collection[Exit], last_exits: Sequence[Exit]
 ) -> str | None:
     """Why the launch is no success, once all workers have gone. `last_exits` has each place's."""
+    blamed = {each.member.launch_id for each in run.departures if each.detail in run.outcome_detail}
+    has_trained = any(each.reason == pb.Departure.FINISHED for each in run.departures)
+    for exit in failures:
+        closed = exit.finished or (exit.reason == pb.Departure.FINISHED and exit in last_exits)
+        if closed or (has_trained and exit.launch_id in blamed):
+            return f"training finished, but then {exit.sentence}"
     if run.outcome == pb.ENDED:
         return f"job {run.job} ended: {run.outcome_detail}"
-    for exit in failures if is_over(run) else ():
-        if _was_in_last_group(run, exit.launch_id) or (not run.members and _closed(exit)):
-            return f"training finished, but then {exit.sentence}"
-    # Workers on other hosts may still be closing.
-    if run.outcome == pb.FINISHED or any(_closed(exit) and not exit.status for exit in last_exits):
+    if run.outcome == pb.FINISHED:
         return None
+    if is_over(run):
+        return f"job {run.job} has trained, but it is not known how all its workers ended"
     if run.generation > 0:
         return f"job {run.job} has not finished, and this launcher has no workers left"
-    return first_failure(last_exits)
+    return why_failed_alone(last_exits)
 
 
-def first_failure(exits: Sequence[Exit]) -> str | None:
-    return next((exit.sentence for exit in exits if exit.status), None)
+def why_failed_alone(last_exits: Sequence[Exit]) -> str | None:
+    """As `why_failed`, where the controller cannot tell the outcome."""
+    if failure := next((exit.sentence for exit in last_exits if exit.status), None):
+        return failure
+    shortfalls = [exit.shortfall for exit in last_exits if exit.shortfall]
+    if shortfalls and not any(exit.finished for exit in last_exits):
+        return f"no worker has finished: {shortfalls[0]}"
+    return None
 
 
 def _is_member(run: pb.Record, launch_id: str) -> bool:
     return any(member.launch_id == launch_id for member in run.members)
-
-
-def _was_in_last_group(run: pb.Record, launch_id: str) -> bool:
-    """Whether the others' scripts may have counted on it, say for saving the model.
-
-    Inside a loop the next generation forms by itself, even if no step is left to do in it.
-    """
-    idle_since = run.decided_in if run.in_steps and run.decided_in else run.generation
-    return _is_member(run, launch_id) or any(
-        each.member.launch_id == launch_id and each.generation >= idle_since
-        for each in run.departures
-    )
-
-
-def _closed(exit: Exit) -> bool:
-    """This alone does not mean that it had trained to the end: `sys.exit(1)` closes too."""
-    return exit.reason == pb.Departure.FINISHED

@@ -3,12 +3,13 @@
 import asyncio
 import dataclasses
 import functools
+import itertools
 import logging
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, closing, suppress
 from typing import Any, Self
 
 from elastic_comm.config import Config
@@ -18,16 +19,19 @@ from elastic_comm.launcher.environment import common_environment
 from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.launcher.waits import all_done, is_set_within, track
 from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
+from elastic_comm.membership.launcher_note import FINISHED, Note
 from elastic_comm.proto import control_pb2 as pb
 
 logger = logging.getLogger(__name__)
 
 # The controller is asked often after something happened, and ever more rarely after that.
 POLL_FIRST_SECONDS = 0.1
-POLL_MAX_SECONDS = 30.0
+POLL_MAX_SECONDS = 15.0  # Well within the controller's patience with a silent launcher.
+OUTCOME_POLL_MAX_SECONDS = 2.0
 LEFTOVER_PATIENCE_SECONDS = 2.0
 REPORT_RETRY_SECONDS = 1.0
 FAILURES_KEPT_MAX = 1024
+LAUNCH_IDS_KEPT_MAX = 4096
 # For the other ranks of a broken process group to raise, and say which peer they lost.
 LAST_WORDS_SECONDS = 2.0
 # A short grace period must not cost the last lines of workers that have ended.
@@ -56,6 +60,7 @@ class Launcher:
         grace: float = 30.0,
         metrics_port: int | None = None,
         nodes: torchrun.Nodes | None = None,
+        once: bool = False,
     ) -> None:
         self.config = config
         self.embedded = config.controller is None
@@ -64,6 +69,7 @@ class Launcher:
         self.failure_count = 0
         self.had_finished = False  # The job's last run before this launch.
         self._command = command
+        self._once = once  # Whether `had_finished` must wait for a run that is finishing.
         self._count = workers
         self._on_output = on_output
         self._max_restarts = max_restarts
@@ -77,11 +83,13 @@ class Launcher:
         self._over_since: float | None = None
         self._stop_reason: str | None = None
         self._open_places = workers
+        self._started: deque[str] = deque(maxlen=LAUNCH_IDS_KEPT_MAX)
         self._failures: deque[policy.Exit] = deque(maxlen=FAILURES_KEPT_MAX)
         self._cleanups: set[asyncio.Future[Any]] = set()
         self._outputs: set[asyncio.Future[Any]] = set()
         self._news = asyncio.Event()
         self._no_more_workers = asyncio.Event()
+        self._stopped = asyncio.Event()
         self._killed = asyncio.Event()
         self._stack = AsyncExitStack()
 
@@ -106,17 +114,48 @@ class Launcher:
         while self._group_failure and await self._prepare_group_restart():
             last_exits = await self._fill_places()
         last_exits = [self._group_failure] if self._group_failure else last_exits
-        answered = await self._refresh() is not None
+        answered = await self._await_outcome()
         await self._drain_output()
-        if answered or policy.is_over(self._run):
+        if answered or self._shares_job or self._run.outcome in (pb.FINISHED, pb.ENDED):
             failure = policy.why_failed(self._run, self._failures, last_exits)
         else:
             logger.warning("the run's outcome is unknown; going by the workers' exit statuses")
-            failure = policy.first_failure(last_exits)
+            failure = policy.why_failed_alone(last_exits)
         if self._stop_reason and self._run.outcome != pb.FINISHED:
             failure = self._stop_reason
         if failure:
             raise JobEnded(failure)
+
+    async def _await_outcome(self) -> bool:
+        """Waits for other launchers' workers, which may be saving. False if nobody can tell."""
+        pause, patience = POLL_FIRST_SECONDS, self.config.connect_timeout
+        give_up_at = time.monotonic() + patience
+        for attempt in itertools.count():
+            if (job := await self._refresh()) is not None:
+                if self._run.outcome in (pb.FINISHED, pb.ENDED) or not policy.is_over(self._run):
+                    return True
+                if job.record.run_id != self._run.run_id:
+                    return False
+                await self._report_again(job.awaited)
+                if policy.is_finishing(job):
+                    give_up_at = time.monotonic() + patience
+                if attempt == 2:
+                    logger.info("training is over; waiting for the job's other workers to end")
+            elif not self._shares_job:
+                return False
+            if time.monotonic() >= give_up_at or await is_set_within(self._stopped, pause):
+                break
+            pause = min(2 * pause, OUTCOME_POLL_MAX_SECONDS)
+        return job is not None
+
+    async def _report_again(self, awaited: Iterable[str]) -> None:
+        """The first report may have been lost, or a controller that has restarted forgot it."""
+        by_id = {worker.launch_id: worker.status for worker in self.workers.values()}
+        for launch_id in awaited:
+            if (status := by_id.get(launch_id)) is not None:
+                detail = describe_status(status)
+                with suppress(ConnectionError):
+                    await client.report_exit(self.config, launch_id, detail, failed=bool(status))
 
     async def _fill_places(self) -> list[policy.Exit]:
         self._open_places = self._count
@@ -133,12 +172,14 @@ class Launcher:
     def stop(self, reason: str) -> None:
         """Asks the workers to leave, and kills those that outlast the grace period."""
         self._stop_reason = self._stop_reason or reason
+        self._stopped.set()
         self._no_more_workers.set()
         for worker in self.workers.values():
             worker.terminate(self._grace)
 
     def kill(self) -> None:
         self._no_more_workers.set()
+        self._stopped.set()
         self._killed.set()
         for worker in self.workers.values():
             worker.send_signal(signal.SIGKILL)
@@ -150,6 +191,12 @@ class Launcher:
     @property
     def _launch_ids(self) -> set[str]:
         return {worker.launch_id for worker in self.workers.values()}
+
+    @property
+    def _shares_job(self) -> bool:
+        """Whether the outcome also depends on workers whose exits this launcher does not see."""
+        others = {member.launch_id for member in self._run.members}.difference(self._started)
+        return bool(others) or not self._is_only_launcher
 
     async def _start_controller(self) -> None:
         from elastic_comm.controller.metrics import MetricsPortError
@@ -181,6 +228,11 @@ class Launcher:
                 f"--metrics-port is for an embedded controller, not {self.config.controller}"
             )
         job = await client.job_status(self.config)
+        if self._once and policy.is_finishing(job):
+            logger.info("job %s has trained; waiting for its workers to end", self.config.job)
+        while self._once and policy.is_finishing(job):
+            await asyncio.sleep(OUTCOME_POLL_MAX_SECONDS)
+            job = await client.job_status(self.config)
         if policy.is_live(job):
             self._runs.record = job.record
         else:
@@ -199,10 +251,11 @@ class Launcher:
         restarts = self._group_restarts, self._max_restarts
         return environment | self._rendezvous.local_variables(local_rank, config.job, *restarts)
 
-    def _start_worker(self, local_rank: int) -> Worker:
-        environment = self._environment(local_rank)
+    def _start_worker(self, local_rank: int, note: Note) -> Worker:
+        environment = self._environment(local_rank) | note.environment
         worker = Worker(self._command, environment, local_rank, self._on_output, self._news.set)
         self.workers[local_rank] = worker
+        self._started.append(worker.launch_id)
         track(self._cleanups, worker.gone)
         track(self._outputs, worker.drained)
         if self._no_more_workers.is_set():  # Stopped before it began.
@@ -213,9 +266,10 @@ class Launcher:
         """Returns how the last worker of this place ended."""
         restarts = 0
         while True:
-            worker = self._start_worker(local_rank)
-            started = time.monotonic()
-            exit = await self._report(worker, await worker.wait())
+            with closing(Note()) as note:
+                worker = self._start_worker(local_rank, note)
+                started = time.monotonic()
+                exit = await self._report(worker, await worker.wait(), note.read())
             if exit.reason and time.monotonic() - started >= policy.STEADY_SECONDS:
                 restarts = 0
             if exit.status and await self._was_in_fixed_group(worker, exit):
@@ -228,20 +282,24 @@ class Launcher:
         self._news.set()
         return exit
 
-    async def _report(self, worker: Worker, status: int) -> policy.Exit:
+    async def _report(self, worker: Worker, status: int, note: str) -> policy.Exit:
         detail = describe_status(status)
         reply = pb.ExitReply()
         deadline = time.monotonic() + self.config.timeout
         # A replacement would fail without a controller, so it waits for one while others train.
         while not self._killed.is_set() and time.monotonic() < deadline:
             with suppress(ConnectionError):
-                reply = await client.report_exit(self.config, worker.launch_id, detail)
+                reply = await client.report_exit(
+                    self.config, worker.launch_id, detail, failed=bool(status)
+                )
                 break
             others_run = any(each.status is None for each in self.workers.values())
             if not others_run or await is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
                 break
         self._follow(self._runs.note_reply(reply))
-        exit = policy.Exit(worker.launch_id, status, f"{worker} {detail}", reply.reason)
+        finished, shortfall = note == FINISHED, "" if note == FINISHED else note
+        sentence = f"{worker} {detail}"
+        exit = policy.Exit(worker.launch_id, status, sentence, reply.reason, finished, shortfall)
         if status:
             self.failure_count += not worker.terminating
             self._failures.append(exit)
@@ -273,7 +331,8 @@ class Launcher:
         # The store has gone with rank 0, but the controller knows of PyTorch's backend.
         config = dataclasses.replace(self.config, job=torchrun.backend_job(self.config.job))
         with suppress(ConnectionError):
-            return bool((await client.report_exit(config, worker.launch_id, exit.sentence)).reason)
+            reply = await client.report_exit(config, worker.launch_id, exit.sentence, failed=True)
+            return bool(reply.reason)
         return False
 
     def _end_fixed_group(self, exit: policy.Exit) -> None:
@@ -308,8 +367,9 @@ class Launcher:
         """None where the controller was not reached."""
         if self._killed.is_set():
             return None
+        running = [each.launch_id for each in self.workers.values() if each.status is None]
         try:
-            job = await client.job_status(self.config)
+            job = await client.job_status(self.config, running)
         except ConnectionError:
             return None
         listed = {member.launch_id for member in job.record.members}

@@ -12,7 +12,7 @@ from typing import Any
 
 from elastic_comm import _engine
 from elastic_comm._engine import FaultKind
-from elastic_comm.config import Config
+from elastic_comm.config import PREFIX, Config
 from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
 from elastic_comm.generation import Generation
 from elastic_comm.host.links import Links
@@ -129,9 +129,14 @@ class Agent:
     def has_shut_down(self) -> bool:
         return self._running is not None and self._running.done()
 
-    def wait_closed(self) -> None:
+    def wait_closed(self, seconds: float = 2 * GOODBYE_SECONDS + FAILOVER_SECONDS) -> None:
         if self._running is not None and not on_control_thread():
-            concurrent.futures.wait([self._running], 2 * GOODBYE_SECONDS + FAILOVER_SECONDS)
+            concurrent.futures.wait([self._running], seconds)
+
+    def release(self) -> None:
+        """For an agent that has shut down, or never starts."""
+        self.engine.release()
+        self.on_event = lambda: None
 
     # The rest runs on the control thread.
 
@@ -290,7 +295,7 @@ class Agent:
         await self.links.close()
         self._loop.remove_reader(self.engine.events_fd)
         self.metrics.close()
-        self.on_event = lambda: None
+        self.release()
 
 
 def own_member(config: Config, member_id: str) -> pb.Member:
@@ -301,7 +306,14 @@ def own_member(config: Config, member_id: str) -> pb.Member:
         cores=os.cpu_count(),
         local_rank=config.local_rank,
         launch_id=config.launch_id,
+        supervised=_is_launchers_job(config),
     )
+
+
+def _is_launchers_job(config: Config) -> bool:
+    """A worker may also join other jobs, of which its launcher knows nothing."""
+    launchers = os.environ.get(PREFIX + "CONTROLLER"), os.environ.get(PREFIX + "JOB")
+    return bool(config.launch_id) and (config.controller, config.job) == launchers
 
 
 def _spec(config: Config) -> pb.JobSpec:

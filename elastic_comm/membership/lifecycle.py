@@ -79,6 +79,8 @@ class Lifecycle:
         self.generation = 0
         self.holder = self.in_steps = False
         self.position = Position()
+        self.loop_ended_in = 0  # The generation whose ranks the user had when the last loop ended.
+        self.shortfall = ""  # Why this worker cannot vouch that training is complete.
         self.decided = self.cast = Vote()
         # The generation in which a fault asks for the next one at once, with no call to wait for.
         self.recovers_by_itself = 0
@@ -125,7 +127,7 @@ class Lifecycle:
         return actions
 
     def _on_outcome(self, record: pb.Record) -> list[Action]:
-        if record.outcome == pb.FINISHED:
+        if record.outcome in (pb.FINISHED, pb.FINISHING):
             self.end(End.FINISHED, "the job has finished without this worker")
         else:
             self.end(End.JOB_ENDED, record.outcome_detail)
@@ -195,14 +197,19 @@ class Lifecycle:
             self.fate = Fate(end, detail)
             if end in (End.CLOSED, End.LEFT, End.ABORTED, End.REFUSED):
                 self._goodbye = goodbyes.get(end, pb.Departure.ABORTED)
-            if end is End.CLOSED and not self.holder:
-                self._goodbye = pb.Departure.LEFT  # Whoever has no state has finished nothing.
+            # Whoever has no state has finished nothing.
+            if end is End.CLOSED and (self.shortfall or not self.holder):
+                self._goodbye = pb.Departure.LEFT
         elif self.fate.end is End.REMOVED and end in (End.CLOSED, End.LEFT, End.ABORTED):
             self.fate = Fate(end, detail)
 
     @property
     def owes_goodbye(self) -> bool:
         return self._goodbye != pb.Departure.REASON_UNSPECIFIED
+
+    @property
+    def has_finished(self) -> bool:
+        return self._goodbye == pb.Departure.FINISHED
 
     def rejoin(self, member_id: str) -> None:
         self.member.id = member_id
@@ -226,8 +233,13 @@ class Lifecycle:
             in_steps=self.in_steps,
             position=_position(self.position),
             goodbye=self._goodbye,
-            goodbye_detail=self.fate.detail if self.fate and self.owes_goodbye else "",
         )
+        if self.fate is not None and self.owes_goodbye:
+            cut_short = self.fate.end is End.CLOSED and bool(self.shortfall)
+            report.goodbye_detail = self.shortfall if cut_short else self.fate.detail
+            if self.holder and (self.loop_ended_in or self.in_steps):
+                report.progress.position.CopyFrom(report.position)
+                report.progress.ended_in, report.progress.cut_short = self.loop_ended_in, cut_short
         if self.generation and (self.frozen or self._votes_through_controller):
             for field, vote in ((report.cast, self.cast), (report.decided, self.decided)):
                 field.CopyFrom(

@@ -104,8 +104,6 @@ class Step:
         finally:
             if self._flags & _NO:
                 self._group.generation.native.set_discarding(False)
-        if isinstance(error, SystemExit):
-            self._loop.worker.exit_in_step = SystemExit(error.code)
         if not isinstance(error, CommError):
             # This rank is probably on its way out, and should not be counted into the next group.
             self._loop.worker.protocol.stop_recovering(withdraw=False)
@@ -143,19 +141,25 @@ class Loop:
             raise RuntimeError("steps() cannot be called inside another steps() loop")
         self._position = Position(worker.loops_begun, self._position.steps)
         worker.loops_begun += 1
-        worker.exit_in_step = None
-        lifecycle.in_steps = worker.loop_unfinished = True
+        lifecycle.in_steps, exhausted, complete = True, False, False
         if lifecycle.holder:
             lifecycle.position = self._position
             self._agent.publish()
         try:
             yield from self._steps()
-            worker.loop_unfinished, worker.skipped_loops = False, not lifecycle.holder
+            exhausted = complete = True
+            worker.skipped_loops = not lifecycle.holder
+        except GeneratorExit:
+            # After the last step, as with `zip`, nothing is left undone.
+            is_last = bool(self._flags & _STOP) or self._position.steps == self._count
+            complete = is_last and bool(self._step and self._step._committed and self._step._read)
+            raise
         finally:
+            worker.end_loop(self._position, complete=complete)
             lifecycle.in_steps = worker.step_open = False
             # After a discarded step, others may be waiting for the verdict on their vote.
             step = self._step
-            quiet = step._committed or not step._entered if step else not worker.loop_unfinished
+            quiet = step._committed or not step._entered if step else exhausted
             self._protocol.stop_recovering(withdraw=quiet)
 
     def _steps(self) -> Iterator[Step]:

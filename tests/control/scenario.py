@@ -41,6 +41,7 @@ class Scenario:
         self.now = 1e9
         self.stored = None
         self.store_is_quick = True
+        self.supervised = False
         self.writes = 0
         self.sent = 0
         self.recoveries = []
@@ -104,6 +105,7 @@ class Scenario:
 
     def arrive(self, name, host="host-a", local_rank=None, run_id="", intent=None, age=0, **spec):
         member = pb.Member(id=name, host=host, local_rank=local_rank, launch_id=f"launch-{name}")
+        member.supervised = self.supervised
         self.reports[name] = pb.Report(
             job=JOB,
             run_id=run_id,
@@ -165,8 +167,8 @@ class Scenario:
         self.adopt(names)
         return self
 
-    def exit(self, name, detail="was killed by SIGKILL"):
-        self.job.process_exited(f"launch-{name}", detail, self.now)
+    def exit(self, name, detail="was killed by SIGKILL", failed=True):
+        self.job.process_exited(f"launch-{name}", detail, failed, self.now)
         self.advance()
         self.wait(0.06)
         assert self.job.settled

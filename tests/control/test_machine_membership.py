@@ -252,7 +252,7 @@ def test_below_min_size_the_verdict_is_given_and_the_job_waits(job):
 @pytest.mark.parametrize(
     ("goodbyes", "outcome", "detail"),
     [
-        ((FINISHED, pb.Departure.ABORTED), pb.FINISHED, ""),
+        ((FINISHED, FINISHED), pb.FINISHED, ""),
         ((LEFT, LEFT), pb.ENDED, "all left"),
         ((LEFT, pb.Departure.ABORTED), pb.ENDED, "all state lost: rank 1 on host-a aborted (x y)"),
     ],

@@ -205,6 +205,8 @@ class Engine:
             self.generation.pause(ALL_VOTES, "close")
         self.forget()
 
+    release = close
+
 
 class Links(links.Links):
     """When to dial, whom to accept and when to give up is the real code."""
@@ -360,7 +362,7 @@ class Group:
 class Dispatcher(Inert):
     """Work in flight runs when it is drained."""
 
-    device = None
+    device = cuda = None
 
     def __init__(self, *_):
         self.in_flight = []

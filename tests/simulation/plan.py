@@ -21,6 +21,7 @@ class Plan:
     agrees_between_loops: bool
     calls_after_commit: bool
     calls_on_change: bool
+    fails_afterwards: float  # The chance for each worker, before it closes and again after.
     has_launcher: bool
     runs_twice: bool
     faults: int
@@ -58,6 +59,7 @@ def draw_plan(random, focus):
         agrees_between_loops=chance(0.3),
         calls_after_commit=chance(0.15),
         calls_on_change=chance(0.15),
+        fails_afterwards=random.choice((0, 0, 0, 0.2)),
         has_launcher=chance(0.6),
         runs_twice=chance(0.12) and not alone,
         faults=0 if alone else random.randint(1, 8),

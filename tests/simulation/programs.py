@@ -22,7 +22,7 @@ class Trainer(Process):
         super().__init__(world.scheduler, name)
         self.world, self.config, self.host = world, config, config.host
         self.comm = self.worker = self.lifecycle = self.links = None
-        self.killed = False
+        self.killed = self.ended_well = False
         self.harmed = False  # A fault was aimed at it, so it may be removed.
         self.was_halted = False
         self.dismissed = False  # It was told to abort, or evicted.
@@ -52,12 +52,22 @@ class Trainer(Process):
                     Time.sleep(world.random.uniform(0, 0.2))
                 (self._train if world.plan.uses_steps else self._agree_and_shrink)()
                 world.rules.completed(self)
+                self._save("before")
+            self._save("after")
         except Halt:
             pass
         except BaseException as error:
             world.worker_ended(self, error)
         else:
             world.worker_ended(self, None)
+
+    def _save(self, moment):
+        if self.world.plan.fails_afterwards:
+            self._compute()
+        if self.world.random.random() < self.world.plan.fails_afterwards:
+            self.world.count(f"a user fails {moment} closing")
+            self.harmed = True
+            raise Bug
 
     def _compute(self):
         Time.sleep(self.world.plan.step_seconds * self.world.random.uniform(0.5, 1))

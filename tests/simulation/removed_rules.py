@@ -5,6 +5,7 @@ import inspect
 import textwrap
 from unittest import mock
 
+from elastic_comm.controller import outcomes
 from elastic_comm.controller.etcd_store import EtcdStore
 from elastic_comm.controller.group import Group
 from elastic_comm.controller.job import Job
@@ -74,7 +75,7 @@ REMOVALS = {
         runs_twice=True,
     ),
     "a controller that was away removes nobody for that": Removal(
-        "innocence",
+        "innocence autonomy",
         (Presence, "next_silent", "self._excused and missed", "self._excused"),
         (Presence, "next_silent", "max(deadline, self._released_by)", "0"),
         kinds=("the_leader_is_killed",),
@@ -164,6 +165,17 @@ REMOVALS = {
     "finishing is recorded": Removal(
         "finish",
         (Lifecycle, "end", "End.CLOSED: pb.Departure.FINISHED", "End.CLOSED: pb.Departure.LEFT"),
+    ),
+    "a failure before closing spoils the finish": Removal(
+        "finish",
+        (outcomes, "natural_end", "if failure else", "if False else"),
+        fails_afterwards=0.3,
+    ),
+    "the finish waits for exits": Removal(
+        "finish",
+        (outcomes.Exits, "_await_finishers", "member.supervised and", "False and"),
+        fails_afterwards=0.3,
+        has_launcher=True,
     ),
     "a joiner is released when the job finishes": Removal(
         "finish",

@@ -24,6 +24,10 @@ RULES = {
 _FOR_A_FAULT = (pb.Departure.DIED, pb.Departure.SILENT, pb.Departure.STALLED)
 
 
+def _leaves(trainer):
+    return trainer.worker is not None and trainer.worker.protocol.leaving
+
+
 class Run:
     """The truth about one run."""
 
@@ -39,6 +43,7 @@ class Run:
         self.worked = defaultdict(set)  # By result: who has it, and did not object.
         self.history = []  # Of committed steps: place, state before and result.
         self.stops = set()
+        self.has_trained = False  # All have closed, though one may yet fail.
         self.answers = defaultdict(dict)  # By vote and member.
         self.completed = set()  # The workers that reached the end of their program.
 
@@ -131,12 +136,14 @@ class Rules:
         if run.record and new.generation > old.generation:
             self._new_generation(old, new, run)
         run.record = new
+        run.has_trained |= new.outcome in (pb.FINISHING, pb.FINISHED)
         if new.outcome:
             self._run_ended(new, run)
 
     def _follows(self, old, new, run):
         require = self.require
-        require(not old.outcome, "record", "a run that was over has changed")
+        is_settled = old.outcome == pb.FINISHING and new.outcome in (pb.FINISHED, pb.ENDED)
+        require(not old.outcome or is_settled, "record", "a run that was over has changed")
         require(new.generation - old.generation in (0, 1), "record", "a generation is out of turn")
         require(new.decided.number >= old.decided.number, "record", "a verdict was taken back")
         if new.decided.number == old.decided.number:
@@ -187,9 +194,24 @@ class Rules:
         self._compare_answers(run)
 
     def _run_ended(self, record, run):
-        if record.outcome == pb.FINISHED:
+        if record.outcome == pb.FINISHING:
+            self._world.count("a run waits for exits")
+        elif record.outcome == pb.FINISHED:
             self._world.count("a run finishes")
             self.require(run.completed, "finish", "the run finished, but none of its workers has")
+            for trainer in sorted(run.completed, key=str) if self._world.plan.uses_steps else ():
+                closed = trainer.lifecycle.has_finished
+                well = trainer.ended_well if self._world.plan.has_launcher else closed
+                self.require(well, "finish", f"the run finished, but {trainer} has not ended well")
+        elif record.outcome_detail.startswith("training finished"):
+            self._world.count("a failure after training ends a run")
+            trainers = self._world.trainers.values()
+            cause = any(t.harmed or t.killed or t.dismissed or _leaves(t) for t in trainers)
+            # An outage of the controller can outlast a worker's wait for its goodbye to be stored.
+            cause |= any(
+                run.departed.get(t.lifecycle.member.id) in _FOR_A_FAULT for t in run.completed
+            )
+            self.require(cause or self._world.faults.were_rough, "finish", record.outcome_detail)
         elif record.outcome_detail.startswith("all state lost"):
             self._world.count("all state is lost")
             for member in record.members:
@@ -276,7 +298,7 @@ class Rules:
             return
         if lifecycle.fate.end is End.FINISHED and isinstance(error, ec.Released):
             self._world.count("a joiner is released")
-            self.require(outcome == pb.FINISHED, "finish", problem)
+            self.require(run.has_trained, "finish", problem)
         elif isinstance(error, ec.JobEnded):
             self.require(outcome == pb.ENDED, "finish", problem)
         elif isinstance(error, ec.Evicted):

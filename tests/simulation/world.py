@@ -8,6 +8,7 @@ from collections import Counter
 
 from elastic_comm.config import Config
 from elastic_comm.controller.actions import Refusal
+from elastic_comm.errors import Released
 from elastic_comm.proto import control_pb2 as pb
 from simulation.control_plane import Controller, Etcd
 from simulation.faults import Faults
@@ -171,6 +172,7 @@ class World:
 
     def worker_ended(self, trainer, error):
         self.note(trainer, f"ends with {error!r}" if error else "ends well")
+        trainer.ended_well = error is None or isinstance(error, Released)
         self.rules.ended(trainer, error)
         self.network.kill(trainer)
         self.process_ended(trainer)
@@ -178,7 +180,8 @@ class World:
     def process_ended(self, trainer):
         if self.plan.has_launcher and not trainer.vanished:
             request = ("ReportExit", pb.ExitRequest)
-            self.after(self.network.delay(), lambda: self.ask(*request, launch_id=trainer.name))
+            fields = {"launch_id": trainer.name, "failed": not trainer.ended_well}
+            self.after(self.network.delay(), lambda: self.ask(*request, **fields))
             if trainer.killed and self.random.random() < 0.7:
                 self.after(self.random.uniform(0, 0.3), self.start_worker, True)
         if self._second_run_is_due and len(self.live_trainers()) <= 1:

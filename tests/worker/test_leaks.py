@@ -1,5 +1,6 @@
 """Descriptors, threads, memory, files, keys and metric series return to their baseline."""
 
+import ctypes
 import gc
 import os
 import random
@@ -11,11 +12,13 @@ import numpy as np
 import psutil
 import pytest
 from integer_training import reach, train
+from support.leaks import held_by_the_library
 from support.services import ControllerProcess, Etcd
 from support.watched import scrape
-from support.workers import PATIENT, Job, tell, until
+from support.workers import PATIENT, Job, meet, tell, until
 
 import elastic_comm as ec
+from elastic_comm.membership.mirror import Mirror
 
 LARGE = 1 << 20
 
@@ -49,28 +52,99 @@ def test_200_generations_leak_nothing(plain_job, transport):
         assert after[2] <= before[2] + 6 and after[3] <= before[3] + 6
 
 
-def many_communicators():
-    def settled():
-        gc.collect()
-        descriptors, threads, mappings, _ = resources()
-        return mappings == 0 and (descriptors, threads)
-
-    for attempt in range(12):
-        with ec.init(job=f"{os.environ['ELASTIC_COMM_JOB']}-{attempt}") as comm:
-            check_sum(comm, LARGE)
-        del comm
-        if attempt == 1:
-            before = until(settled)
-
-    def is_back():
-        return (after := settled()) and after[0] <= before[0] + 2 and after[1] <= before[1] + 2
-
-    # gRPC closes its sockets in the background, so they may outlast the mappings.
-    until(is_back, f"about {before} descriptors and threads")
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
 
 
-def test_closed_communicators_leak_nothing(plain_job):
-    plain_job.run(2, many_communicators, init=False)
+def allocated_bytes():
+    """Not the resident size, which includes what malloc keeps for reuse by each thread."""
+    (mallinfo2 := ctypes.CDLL(None).mallinfo2).restype = MallocInfo
+    counts = mallinfo2().counts
+    return counts[4] + counts[7]  # hblkhd and uordblks
+
+
+def use_all_over(comm):
+    """Returns what a user may keep, with an array that must stay valid first."""
+    array = comm.empty(LARGE, np.int8)
+    array[:] = 1
+    child = comm.split(0)
+    works = [group.all_reduce(np.ones(LARGE // 8), blocking=False) for group in (comm, child)]
+    for step in comm.steps(2, {"w": np.ones(8)}):
+        with step:
+            comm.all_reduce(array, op="max")
+        assert step.committed
+    for work in works:
+        work.wait()
+    meet(comm.size)
+    return array, comm, child, step
+
+
+def many_communicators(ending):
+    gc.disable()
+    process, kept = psutil.Process(), []
+    for attempt in range(24):
+        comm = ec.init(job=f"{os.environ['ELASTIC_COMM_JOB']}-{attempt}")
+        kept.append(use_all_over(comm))
+        getattr(comm, ending)()
+        if ending == "abort":  # It does not wait long for a controller that is short of a core.
+            until(lambda comm=comm: comm._worker.agent.has_shut_down)
+        mappings, threads = held_by_the_library()
+        assert (len(mappings), threads) == (1, [])
+        array = kept[-1][0]
+        array += 1
+        assert (array == 2).all()
+        kept[-1] = kept[-1][1:]
+        del array
+        assert held_by_the_library() == ([], [])
+        if attempt == 3:
+            before, allocated = resources(), allocated_bytes()
+    # gRPC closes its own in the background.
+    until(lambda: process.num_fds() <= before[0] and process.num_threads() <= before[1])
+    return (allocated_bytes() - allocated) / 20
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize(
+    ("ending", "size", "settings"),
+    [
+        ("close", 1, {"controller": None}),
+        ("close", 2, {"transports": "shm"}),
+        ("abort", 2, {"transports": "tcp"}),
+    ],
+)
+def test_the_end_frees_at_once_while_the_user_keeps_every_handle(plain_job, ending, size, settings):
+    bytes_kept = plain_job.run(size, many_communicators, ending, init=False, **settings)
+    assert max(bytes_kept) < 128 << 10  # The handles themselves.
+
+
+def close_between_reports():
+    gc.disable()
+    Mirror.report_seconds = property(lambda _: 600, lambda *_: None)  # As in a huge job.
+    with ec.init(size=1):
+        assert psutil.Process().net_connections()
+    until(lambda: not psutil.Process().net_connections(), "the sockets to close")
+
+
+def test_the_connection_to_the_controller_does_not_wait_for_the_next_report(plain_job):
+    plain_job.start(close_between_reports, init=False).result()
+
+
+def fail_in_init(arguments, error):
+    gc.disable()
+    kept = []
+    for _ in range(3):
+        with pytest.raises(error) as caught:
+            ec.init(**arguments)
+        kept.append(caught)  # With the frames of `init`.
+        assert held_by_the_library() == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [({"size": 2, "timeout": 0.1}, ec.Timeout), ({"size": 1, "device": 999}, Exception)],
+)
+def test_an_init_that_fails_frees_at_once(plain_job, arguments, error):
+    plain_job.start(fail_in_init, arguments, error, init=False).result()
 
 
 def train_in(folder):
