@@ -132,6 +132,7 @@ def run(
         grace=grace_period,
         metrics_port=metrics_port,
         nodes=Nodes(nnodes, node_rank, master_addr, master_port),
+        once=once,
     )
     try:
         status = uvloop.run(_supervise(launcher, once))
