@@ -172,6 +172,11 @@ class Elastic:
             except ENDINGS:
                 progress.end()
                 raise
+            except GeneratorExit:
+                steps.close()
+                if self._checkpoints:
+                    self.comm._worker.fall_short("it left its loop before the last checkpoint")
+                raise
             finally:
                 steps.close()
 
