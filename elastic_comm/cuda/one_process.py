@@ -47,6 +47,7 @@ def init_all(
         for rank, gpu in enumerate(gpus):
             own = replace(settings, local_rank=rank, tls=False, token=_TOKEN, token_file=None)
             comms.append(init(address, job, size, 1, size, gpu, blocking=False, config=own))
+            comms[-1]._worker.agent.session.ends_with_a_peer = True
             undo.callback(comms[-1].close)
             undo.callback(comms[-1].abort)
         with concurrent.futures.ThreadPoolExecutor(size) as threads:
