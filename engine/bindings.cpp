@@ -4,6 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -11,6 +12,7 @@
 #include <system_error>
 #include <unordered_map>
 
+#include "after_exit.h"
 #include "checksum.h"
 #include "conversions.h"
 #include "device_queue.h"
@@ -276,7 +278,8 @@ void bind_engine(nb::module_& m) {
              return new SharedMemory{e, e->share(bytes)};
            })
       .def("forget", &Engine::forget, Released())
-      .def("close", &Engine::close, Released());
+      .def("close", &Engine::close, Released())
+      .def("release", &Engine::release, Released());
   m.def("create_ring",
         [] { return Descriptor::shared_memory("elastic-comm-ring", sizeof(Ring)).release(); });
 }
@@ -354,6 +357,7 @@ NB_MODULE(_engine, m) {
     }
   });
   m.attr("PROTOCOL_VERSION") = kProtocolVersion;
+  m.def("run_after_failure", &run_after_failure);
   bind_faults(m);
   bind_generation(m);
   bind_observers(m);

@@ -166,6 +166,7 @@ def run(
         grace=grace_period,
         metrics_port=metrics_port,
         nodes=nodes,
+        once=once,
     )
     try:
         status = uvloop.run(_supervise(launcher, once))

@@ -1,5 +1,6 @@
 """What a launcher asks of the controller."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import grpc
@@ -19,14 +20,17 @@ async def refuse_another_scripts_job(config: Config) -> None:
         raise ConfigError(sentence)
 
 
-async def job_status(config: Config) -> pb.JobStatus:
-    """Empty where the controller knows no such job, or its run is another script's."""
-    job = await _status(config)
+async def job_status(config: Config, running: Iterable[str] = ()) -> pb.JobStatus:
+    """Empty where the controller knows no such job, or its run is another script's.
+
+    The controller keeps waiting for the `running` workers.
+    """
+    job = await _status(config, running)
     return pb.JobStatus() if why_another_script(job.record, config.script_id) else job
 
 
-async def report_exit(config: Config, launch_id: str, detail: str) -> pb.ExitReply:
-    request = pb.ExitRequest(job=config.job, launch_id=launch_id, detail=detail)
+async def report_exit(config: Config, launch_id: str, detail: str, *, failed: bool) -> pb.ExitReply:
+    request = pb.ExitRequest(job=config.job, launch_id=launch_id, detail=detail, failed=failed)
     reply: pb.ExitReply = await _ask(config, "ReportExit", request) or pb.ExitReply()
     # A worker that never got in is told of whichever run there is, and that may not be its own.
     is_guess = reply.run_id and not reply.reason
@@ -35,8 +39,8 @@ async def report_exit(config: Config, launch_id: str, detail: str) -> pb.ExitRep
     return reply
 
 
-async def _status(config: Config) -> pb.JobStatus:
-    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job))
+async def _status(config: Config, running: Iterable[str] = ()) -> pb.JobStatus:
+    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job, running=running))
     return reply.jobs[0] if reply and reply.jobs else pb.JobStatus()
 
 
