@@ -111,6 +111,7 @@ class Engine:
     def release(self) -> None:
         """Closes, and frees descriptors and memory. Nobody may poll `events_fd` any more."""
 
+def fail_at_exit() -> None: ...
 def run_after_failure(command: Sequence[str], input_fd: int, /) -> None:
     """Runs `command STATUS` at the very end, if this process exits with a status other than 0."""
 

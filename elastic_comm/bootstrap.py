@@ -12,6 +12,7 @@ import threading
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from elastic_comm import _engine
 from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config, ConfigSource
 from elastic_comm.cuda.probe import require_gpu
@@ -148,6 +149,15 @@ def close_all() -> None:
         comm.__exit__(None, _uncaught_error(), None)
 
 
+def _close_at_exit() -> None:
+    """Python ignores an exit handler's error, and would exit with 0."""
+    try:
+        close_all()
+    except Exception:
+        _engine.fail_at_exit()
+        raise
+
+
 def _report_exit() -> None:
     if error := _uncaught_error():
         exit_report.report_failure(_finished, f"raised {type(error).__name__}")
@@ -181,5 +191,5 @@ def _disown_all() -> None:
 
 
 atexit.register(_report_exit)  # The last to be registered runs first.
-atexit.register(close_all)
+atexit.register(_close_at_exit)
 os.register_at_fork(after_in_child=_disown_all)

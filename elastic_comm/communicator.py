@@ -185,8 +185,17 @@ class Communicator(Collectives):
         self._worker.free_soon()
 
     def close(self) -> None:
-        """Finishes local work and leaves. That fails only the calls that still need this rank."""
-        self._worker.close(End.CLOSED)
+        """Finishes local work and leaves. That fails only the calls that still need this rank.
+
+        It raises if the last checkpoint that this worker was to save is missing.
+        """
+        worker = self._worker
+        unsaved, worker.unsaved = worker.unsaved, None
+        if unsaved is not None:
+            worker.abort(str(unsaved))
+        worker.close(End.CLOSED)
+        if unsaved is not None:
+            raise unsaved
 
     def __enter__(self) -> Self:
         return self
@@ -198,6 +207,7 @@ class Communicator(Collectives):
         ran_past_job = worker.skipped_loops and worker.lifecycle.fate is None and error is None
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             worker.abort(f"it raised {type(error).__name__}")
+            worker.unsaved = None  # It has been logged, and must not hide this error.
         self.close()
         if ran_past_job:
             raise RuntimeError(

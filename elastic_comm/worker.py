@@ -211,7 +211,7 @@ class Worker:
 
     def disown(self) -> None:
         """In a forked child, which has none of the threads and must not speak for its parent."""
-        self._disowned = True
+        self._disowned, self.unsaved = True, None
         self.lifecycle.fate = Fate(
             End.CLOSED, "a forked child cannot use its parent's communicator"
         )

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <new>
@@ -45,6 +46,15 @@ void run(int status, void* argument) {
 void run_after_failure(std::vector<std::string> command, int input_fd) {
   if (on_exit(run, new Task{std::move(command), Descriptor::copy_of(input_fd)}))
     throw std::bad_alloc();
+}
+
+void fail_at_exit() {
+  const auto fail = [](int status, void*) {
+    if (status & 0xff) return;
+    std::fflush(nullptr);
+    _exit(1);
+  };
+  if (on_exit(fail, nullptr)) throw std::bad_alloc();
 }
 
 }  // namespace elastic

@@ -10,4 +10,7 @@ namespace elastic {
 // status as one more argument and with a copy of `input_fd` as its standard input.
 void run_after_failure(std::vector<std::string> command, int input_fd);
 
+// Turns an exit with status 0 into one with 1, once Python has ended.
+void fail_at_exit();
+
 }  // namespace elastic

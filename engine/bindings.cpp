@@ -358,6 +358,7 @@ NB_MODULE(_engine, m) {
   });
   m.attr("PROTOCOL_VERSION") = kProtocolVersion;
   m.def("run_after_failure", &run_after_failure);
+  m.def("fail_at_exit", &fail_at_exit);
   bind_faults(m);
   bind_generation(m);
   bind_observers(m);

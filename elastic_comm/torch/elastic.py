@@ -152,10 +152,18 @@ class Elastic:
             stack.callback(steps.close)
             try:
                 yield from self._attempts(steps, context, progress)
+                progress.end()
             except ENDINGS:
                 progress.end()
                 raise
-            progress.end()
+            except GeneratorExit:
+                steps.close()
+                if self._checkpoints:
+                    comm._worker.fall_short("it left its loop before the last checkpoint")
+                raise
+            except Exception as error:  # Also after the last step, and also if it is caught.
+                comm._worker.fall_short(f"its loop raised {type(error).__name__}")
+                raise
             # The script's own, so that ranks which it seeded differently differ again.
             key = schedule.seed_for(Use.END, 0)
             seed_generators(self._seeds.own, key, None if gpu is None else gpu.index)

@@ -152,6 +152,7 @@ class Replicas:
             world.updating = False
 
         with contextlib.ExitStack() as stack:
+            stack.push(self._note_failure)
             for undo in (end_update, context.loader.close, roster.close):
                 stack.callback(undo)
             stack.callback(optimizer.register_step_post_hook(end_update).remove)
@@ -170,6 +171,11 @@ class Replicas:
                     shards.check_update()
                     bindings.after_commit()
             shards.finite.require(schedule.count if steps is None else steps)
+
+    def _note_failure(self, _: object, error: BaseException | None, __: object) -> None:
+        """Also after the last step, and also if the script catches it."""
+        if isinstance(error, Exception):
+            self.comm._worker.fall_short(f"its loop raised {type(error).__name__}")
 
     def close(self) -> None:
         """Destroys the process groups, and closes the communicator unless it was passed in."""

@@ -1,6 +1,8 @@
 """How process groups, `Elastic` and `Replicas` end."""
 
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -85,3 +87,28 @@ def test_a_break_finishes_only_if_nothing_is_left_to_do(
     worker.result()
     assert worker.exit_code() == 0
     assert warm_controller.status(warm_job.name).record.outcome == outcome
+
+
+_WITH_A_FULL_DISK = """
+import resource, torch
+from elastic_comm.torch import Elastic
+model = torch.nn.Linear(100, 100)
+optimizer = torch.optim.SGD(model.parameters())
+elastic = Elastic(model, optimizer, checkpoint_dir=DIRECTORY)
+resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))
+for step in elastic.steps(torch.ones(4, 100), 2):
+    with step:
+        for x in step.batches():
+            step.backward(model(x).mean())
+    assert step.committed
+print("the script goes on")
+"""
+
+
+def test_a_script_without_with_fails_if_its_last_checkpoint_is_missing(tmp_path):
+    script = _WITH_A_FULL_DISK.replace("DIRECTORY", repr(str(tmp_path)))
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=200
+    )
+    assert (done.returncode, done.stdout) == (1, "the script goes on\n")
+    assert "OSError: the last checkpoint was not saved" in done.stderr
