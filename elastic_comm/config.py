@@ -228,7 +228,7 @@ def read_text(path: str, what: str, *, secret: bool = False) -> str:
         # What names no file may be the secret itself, given in place of its path.
         name = "(whose name is not shown)" if secret and not os.path.lexists(path) else path
         raise ConfigError(f"cannot read the {what} {name}: {problem.strerror}") from None
-    except UnicodeError:
+    except UnicodeDecodeError:
         raise ConfigError(f"the {what} {path} {advice}") from None
     if len(text) > FILE_BYTES_MAX:
         raise ConfigError(f"the {what} {path} is larger than {FILE_BYTES_MAX >> 20} MiB")

@@ -7,7 +7,8 @@
 namespace elastic {
 
 // The sum of a hash of each 8-byte word and its index, which counts from `first_index`. So the
-// checksums of an array's parts add up to that of the whole. A short last word is padded with zeros.
+// checksums of an array's parts add up to that of the whole. A short last word is padded with
+// zeros.
 uint64_t checksum(const std::byte* data, size_t bytes, uint64_t first_index);
 
 }  // namespace elastic

@@ -31,13 +31,15 @@ with ec.init() as comm:
             if comm.size != size:
                 size = comm.size
                 print(f"pid {os.getpid()} is one of {size}")
-            if trouble == ["fails-early-close"] and comm.rank == 1 and finish.exists():
-                # Rank 0 fails, and a generation forms without it.
+            if trouble == ["fails-early-close"] and finish.exists():
+                if comm.rank == 0:
+                    raise OSError("the disk is full")
+                # A generation forms without rank 0, but this rank's script never learns of it.
                 while comm._worker.lifecycle.generation == comm.generation:
                     time.sleep(0.01)
     print("trained")
     saves = comm.rank == 0
-    if saves and trouble in (["fails-before-close"], ["fails-early-close"]):
+    if saves and trouble == ["fails-before-close"]:
         raise OSError("the disk is full")
     if saves and trouble == ["freezes-before-close"]:
         os.kill(os.getpid(), signal.SIGSTOP)

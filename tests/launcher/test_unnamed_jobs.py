@@ -80,8 +80,10 @@ async def test_a_launcher_that_lost_the_race_for_the_name_takes_no_credit(contro
             Config(controller=controller.address, script_id=each, connect_timeout=30)
             for each in (record.spec.shared_settings["script"], "other")
         )
-        assert (await client.report_exit(own, "refused", "exited")).run_id == record.run_id
-        assert await client.report_exit(other, "refused", "exited") == pb.ExitReply()
+        assert (
+            await client.report_exit(own, "refused", "exited", failed=True)
+        ).run_id == record.run_id
+        assert await client.report_exit(other, "refused", "exited", failed=True) == pb.ExitReply()
         assert await client.job_status(other) == pb.JobStatus()
         (tmp_path / "finish").touch()
         assert run.wait() == 0

@@ -105,6 +105,7 @@ print("the script goes on")
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_with_fails_if_its_last_checkpoint_is_missing(tmp_path):
     script = _WITH_A_FULL_DISK.replace("DIRECTORY", repr(str(tmp_path)))
     done = subprocess.run(

@@ -27,7 +27,8 @@ def test_exact_losses_and_weights_have_the_same_bits_at_any_size(warm_job):
     assert all(other == first for other in others)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_loss_counts_by_its_labels(warm_job, backend):
     workers = warm_job.start_all(2, cases.check_compiled, "cpu", backend)
     assert [worker.result(280) for worker in workers] == [None, None]
