@@ -1,14 +1,15 @@
 """Checksums of a state, whole or a slice at a time. They depend on no layout and on no device."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from elastic_comm import _engine
-from elastic_comm.arrays import View, as_numpy, describe, is_array, library_of
+from elastic_comm.arrays import View, as_numpy, describe, is_array
 from elastic_comm.training.state import State
 
 if TYPE_CHECKING:
@@ -19,14 +20,45 @@ Leaf = tuple[str, Any]  # A path, and the array or the scalar there.
 # A slice is sized by this model and not by a clock, since all members must cut the same one.
 STEP_SHARE = 0.001
 SLICE_SECONDS_MIN = 10e-6
-SCALAR_SECONDS = 2e-6
-ARRAY_SECONDS = {False: 10e-6, True: 30e-6}  # By whether it is on a GPU.
-BYTES_PER_SECOND = {False: 4e9, True: 2e12}
-PIECE_BYTES_MIN = 16 << 10
+SCALAR_SECONDS = 5e-6
+ARRAY_SECONDS = 30e-6
+HOST_BYTES_PER_SECOND, GPU_BYTES_PER_SECOND = 2e9, 2e12
+PIECE_BYTES = 16 << 10  # An array is cut at multiples of this.
 COPY_BYTES_MAX = 4 << 20  # Of a host array that is not contiguous.
 
 _WORDS = 1 << 64
 _SCALARS = (type(None), bool, int, float, str, bytes)
+
+
+class Bytes(NamedTuple):
+    """An array, as far as a checksum needs to know it."""
+
+    owner: Any  # It keeps the memory alive.
+    address: int
+    nbytes: int
+    first_index: int  # Stands for its path and its shape.
+    view: View | None  # Unless it is contiguous on the host.
+
+
+def bytes_of(array: Any, path: str) -> Bytes:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        # An alias keeps the storage if the script gives the tensor another.
+        array = array.detach()
+        if array.is_complex() or array.is_neg():
+            array = array.resolve_conj().resolve_neg()
+            array = torch.view_as_real(array) if array.is_complex() else array
+        # Most are such, and `describe` would take longer than their slice.
+        is_plain = type(array) is torch.Tensor and array.is_cpu and array.is_contiguous()
+        if is_plain and (address := array.data_ptr()):
+            return Bytes(array, address, array.nbytes, _index_of(path, array.shape), None)
+    view = describe(array, path)
+    special = view if view.device is not None or not view.contiguous else None
+    return Bytes(view.source, view.address, view.nbytes, _index_of(path, view.shape), special)
+
+
+def _index_of(path: str, shape: Iterable[int]) -> int:
+    return _hash(f"{path}{tuple(shape)}") >> 1
 
 
 def leaves(value: Any, path: str) -> Iterator[Leaf]:
@@ -92,8 +124,8 @@ class Checksum:
             device.wait_for_all_streams()
         for path, value in found:
             if is_array(value):
-                view = view_of(value, path)
-                self.add_bytes(path, view, 0, view.nbytes)
+                array = bytes_of(value, path)
+                self.add_bytes(array, 0, array.nbytes)
             else:
                 self.add_scalar(path, value)
         return self.take()
@@ -101,15 +133,16 @@ class Checksum:
     def add_scalar(self, path: str, value: Any) -> None:
         self._sum += _hash(f"{path}={_text_of(value)}")
 
-    def add_bytes(self, path: str, view: View, offset: int, nbytes: int) -> None:
+    def add_bytes(self, array: Bytes, offset: int, nbytes: int) -> None:
         """`offset` counts bytes in C order, and is a multiple of 8."""
-        index = _hash(f"{path}{view.shape}{view.dtype.char}") // 2 + offset // 8
+        _, address, _, index, view = array
+        index += offset >> 3
         if not nbytes:
             self._sum += index
+        elif view is None:
+            self._sum += _engine.checksum(address + offset, nbytes, index)
         elif view.device is not None:
             self._on(view.device).add(view, offset, nbytes, index)
-        elif view.contiguous:
-            self._sum += _engine.checksum(view.address + offset, nbytes, index)
         else:
             flat, size = as_numpy(view).flat, view.dtype.itemsize
             for done in range(0, nbytes, COPY_BYTES_MAX):
@@ -128,14 +161,6 @@ class Checksum:
         return total % _WORDS
 
 
-def view_of(array: Any, path: str) -> View:
-    if library_of(array) == "torch" and array.is_complex():
-        import torch
-
-        array = torch.view_as_real(array.detach().resolve_conj())
-    return describe(array, path)
-
-
 def _hash(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
 
@@ -149,35 +174,43 @@ class Slices:
 
     def restart(self) -> None:
         self._leaves: Iterator[Leaf] | None = None
-        self._array: Leaf | None = None  # One that is partly done.
-        self._offset = 0
+        self._array: Bytes | None = None  # One that is partly done.
+        self._offset, self._rate = 0, HOST_BYTES_PER_SECOND
         self._checksum.take()
 
     def begin(self, step_seconds: float) -> None:
         """The state must be whole now. All members must pass the same number."""
-        seconds = max(STEP_SHARE * step_seconds, SLICE_SECONDS_MIN)
-        if self._leaves is None:
-            self._leaves = leaves_of(self._state)
+        seconds = STEP_SHARE * step_seconds + SLICE_SECONDS_MIN
+        array = self._array
+        if array and hasattr(array.owner, "data_ptr") and array.owner.data_ptr() != array.address:
+            self._array = None  # Its storage has been resized, as offloading does.
         while seconds > 0:
-            if (leaf := self._array or next(self._leaves, None)) is None:
-                self._leaves = None
+            if (array := self._array) is None:
+                seconds -= self._next_leaf()
+                if (array := self._array) is None:
+                    continue
+            offset, pieces = self._offset, max(int(seconds * self._rate) // PIECE_BYTES, 1)
+            nbytes = min(pieces * PIECE_BYTES, array.nbytes - offset)
+            self._checksum.add_bytes(array, offset, nbytes)
+            self._offset += nbytes
+            if self._offset < array.nbytes:
                 break
-            if isinstance(leaf[1], _SCALARS) or not is_array(leaf[1]):
-                self._checksum.add_scalar(*leaf)
-                seconds -= SCALAR_SECONDS
-            else:
-                seconds -= self._add_piece(leaf, seconds)
+            self._array, seconds = None, seconds - nbytes / self._rate
         self._checksum.flush()
 
-    def _add_piece(self, leaf: Leaf, seconds: float) -> float:
-        path, array = leaf
-        view = view_of(array, path)
-        on_gpu = view.device is not None
-        rate, rest = BYTES_PER_SECOND[on_gpu], max(view.nbytes - self._offset, 0)
-        nbytes = min(rest, math.ceil(seconds * rate / PIECE_BYTES_MIN) * PIECE_BYTES_MIN)
-        self._checksum.add_bytes(path, view, self._offset, nbytes)
-        self._array, self._offset = (leaf, self._offset + nbytes) if nbytes < rest else (None, 0)
-        return ARRAY_SECONDS[on_gpu] + nbytes / rate
+    def _next_leaf(self) -> float:
+        """Adds a scalar, or opens an array. Returns the time that this counts for."""
+        self._leaves = self._leaves or leaves_of(self._state)
+        if (leaf := next(self._leaves, None)) is None:
+            self._leaves = None
+            return math.inf  # No slice goes round twice.
+        if isinstance(leaf[1], _SCALARS) or not is_array(leaf[1]):
+            self._checksum.add_scalar(*leaf)
+            return SCALAR_SECONDS
+        self._array, self._offset = bytes_of(leaf[1], leaf[0]), 0
+        on_gpu = self._array.view is not None and self._array.view.device is not None
+        self._rate = GPU_BYTES_PER_SECOND if on_gpu else HOST_BYTES_PER_SECOND
+        return ARRAY_SECONDS
 
     def take(self) -> int:
         return self._checksum.take()

@@ -73,11 +73,11 @@ class Bindings:
 
     def __init__(self, entries: Mapping[str, Any], caller: Caller) -> None:
         self._entries, self._caller = entries, caller
-        self._ids = {name: id(value) for name, value in entries.items()}
+        self._first = dict(entries)
         self._routes: dict[str, list[Route]] = defaultdict(list)
         self._seen: dict[Route, tuple[int, int]] = {}  # The entry's checksum, and the variable's.
         self._steps, self._next_check = 0, 1
-        names = {number: name for name, number in self._ids.items()}
+        names = {id(value): name for name, value in entries.items()}
         for variable, value in (caller.variables() or {}).items() if entries else ():
             if id(value) in names:
                 self._routes[names[id(value)]].append((variable,))
@@ -95,12 +95,12 @@ class Bindings:
     def check(self) -> None:
         """For wherever the state is about to be handed on."""
         self._next_check = 2 * self._steps
+        # Where the mapping itself is given each new array, it stays up to date.
+        self._first = {k: v for k, v in self._first.items() if self._entries.get(k) is v}
         if not self._routes or (variables := self._caller.variables()) is None:
             return
-        for name, routes in self._routes.items():
-            entry = self._entries.get(name)
-            # Where the mapping itself is given each new array, it stays up to date.
-            for route in routes if id(entry) == self._ids[name] else ():
+        for name, entry in self._first.items():
+            for route in self._routes.get(name, ()):
                 if _could_replace(value := _follow(variables, route), entry):
                     self._check_route(name, route, _checksum(entry), _checksum(value))
 

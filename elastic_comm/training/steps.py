@@ -29,6 +29,7 @@ QUICK_RETRIES = 2
 # As plain integers, which cost a step less than enum arithmetic would.
 _JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
 _COMPARE = int(Flag.COMPARE)
+_ODD = 0x9E3779B97F4A7C15  # A multiplier that spreads small numbers over all bits.
 _SWAPPED = "this worker is a straggler, and makes room for a spare"
 
 
@@ -236,8 +237,9 @@ class Loop:
 
     def seed(self, use: Use, step: int, number: int = 0) -> None:
         if self._sets_generators:
-            key = key_for(0, self._position.loop, use, step, number)
-            seed_generators(self._seeds.shared, key, torch_gpu())
+            # With cold caches `key_for` would add a third to this call.
+            key = (((self._position.loop << 8 | use) * _ODD + step) * _ODD + number) * _ODD
+            seed_generators(self._seeds.shared, (key ^ key >> 64) % (1 << 64), torch_gpu())
 
     def _compare(self, group: Group, *, is_last: bool = False) -> bool:
         """Whether all members have the same state now. After a fault that is not known."""

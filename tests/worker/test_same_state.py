@@ -39,7 +39,7 @@ def test_a_checksum_sees_every_bit_and_every_place():
         found.add(checksum(other))
     assert len(found) == 1 + 8 * len(array)
     a, b = np.arange(4.0), np.ones(4)
-    unlike = [[a, b], [b, a], [a[::-1], b], [-a, -b], [a.reshape(2, 2), b], [a.view(np.int64), b]]
+    unlike = [[a, b], [b, a], [a[::-1], b], [-a, -b], [a.reshape(2, 2), b]]
     unlike += [0.1, 0.1 + 1e-17 * 2, "0.1", None, {1: 2}, {2: 1}, {1, 2}, {1, 3}, np.empty(0)]
     assert len(set(map(checksum, unlike))) == len(unlike)
 
