@@ -84,7 +84,7 @@ class Checkpoints:
             lock = RunLock(self.directory, run_id)
         except BlockingIOError:
             raise ValueError(
-                f"checkpoint_dir {self.directory} is in use by another run that is still alive; "
+                f"checkpoint_dir {self.directory} is in use by another run that is still training; "
                 "give each job a directory of its own"
             ) from None
         try:
