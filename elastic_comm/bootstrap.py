@@ -64,6 +64,20 @@ def init(
     return join(settings, device, blocking)
 
 
+def init_once(device: Any) -> Communicator:
+    """`init`, unless this process is in the job already, where it would wait for itself."""
+    settings = Config.load()
+    for worker in _open.copy().values():
+        config = worker.agent.config
+        same_job = (config.controller, config.job) == (settings.controller, settings.job)
+        if config.controller and same_job and worker.lifecycle.fate is None:
+            raise ConfigError(
+                f"this process is in job {config.job!r} already; pass its communicator as comm=, "
+                "or close it first"
+            )
+    return init(device=device)
+
+
 def join(settings: Config, device: Any = None, blocking: bool = True) -> Communicator:
     """`init` for settings that are complete: the environment adds nothing."""
     if settings.controller is None:

@@ -45,5 +45,4 @@ def plan_buckets(parameters: Sequence[Tensor]) -> list[Bucket]:
 def view_like(parameter: Tensor, flat: Tensor) -> Tensor:
     """Optimizers are fastest where a gradient has its parameter's strides."""
     strides = torch.empty_like(parameter, device="meta").stride()
-    # Detached, since zero_grad(set_to_none=False) may detach it in place, which a view refuses.
-    return flat.as_strided(parameter.shape, strides).detach()
+    return flat.as_strided(parameter.shape, strides)

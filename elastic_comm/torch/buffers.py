@@ -1,6 +1,7 @@
 """Keeps a model's buffers, such as BatchNorm's statistics, the same on all members."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -40,10 +41,11 @@ class Buffers:
     All are copied, since neither BatchNorm's kernels nor `.data` leave a trace of a change.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, models: Mapping[str, Any]) -> None:
         # By module and name, since a forward pass may put a new tensor in a buffer's place.
         self._slots = {
-            f"{path}.{name}".lstrip("."): (module, name)
+            f"{label}'s buffer {f'{path}.{name}'.lstrip('.')!r}": (module, name)
+            for label, model in models.items()
             for path, module in model.named_modules()
             for name in module._buffers
             if name not in module._non_persistent_buffers_set
@@ -64,7 +66,7 @@ class Buffers:
         if forms != self._forms:
             path = next(path for path in self._slots if forms.get(path) != self._forms.get(path))
             raise RuntimeError(
-                f"buffer {path!r} changed its shape, type or device during a step; run one "
+                f"{path} changed its shape, type or device during a step; run one "
                 "forward pass before steps(), or register it with persistent=False"
             )
         return tensors

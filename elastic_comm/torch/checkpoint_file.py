@@ -5,6 +5,7 @@ number, and `elastic_comm_xxh3`, the hash of that text. So damage is never taken
 """
 
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -16,6 +17,8 @@ import xxhash
 
 from elastic_comm.arrays import View, as_numpy, library_of
 from elastic_comm.training.state import State, differences
+
+log = logging.getLogger("elastic_comm")
 
 FORMAT = 1
 _HEADER, _HEADER_HASH = "elastic_comm", "elastic_comm_xxh3"
@@ -90,6 +93,16 @@ class Checkpoint:
                 "another checkpoint_dir"
             )
 
+    def compare_details(self, details: dict[str, str], vital: str) -> None:
+        then = self._header.get("details", details)
+        if vital in then and details.get(vital) != then[vital]:
+            raise ValueError(
+                f"this job differs from checkpoint {self.path} in {vital}, so it would train on "
+                "samples that were held out. Seed the split, or give another checkpoint_dir"
+            )
+        if found := differences(details, then):
+            log.warning("this script differs from checkpoint %s: %s", self.path, found)
+
     def _has_groups_added(self, fingerprint: dict[str, str], then: dict[str, str]) -> bool:
         """Whether the script gives its optimizers at once what the loop gave them later."""
         in_groups = {name for name in fingerprint if name.startswith("parameter ")}
@@ -119,6 +132,7 @@ class Description(NamedTuple):
 
     place: Place
     fingerprint: dict[str, str]
+    details: dict[str, str]  # What a script may change, though perhaps not on purpose.
     earlier: Sequence[dict[str, str]]  # The fingerprints of the loops before.
     seeds: Sequence[int]
     stopped: bool
@@ -138,6 +152,7 @@ class Draft:
             **description.place._asdict(),
             "fingerprint": fingerprint,
             "earlier": [_changes(fingerprint, each) for each in description.earlier],
+            "details": description.details,
             "seeds": description.seeds,
             "stopped": description.stopped,
             "origin": origin._asdict(),

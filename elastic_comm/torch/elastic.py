@@ -11,7 +11,7 @@ from typing import Any, Self, cast
 
 import torch
 
-from elastic_comm.bootstrap import init
+from elastic_comm.bootstrap import init_once
 from elastic_comm.communicator import Communicator, Status
 from elastic_comm.errors import MismatchError
 from elastic_comm.seeds import Seeds, Use, seed_generators
@@ -21,7 +21,7 @@ from elastic_comm.torch.checkpoints import Checkpoints
 from elastic_comm.torch.finite import Finite
 from elastic_comm.torch.gradients import Gradients, Ordered, Overlapped
 from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
-from elastic_comm.torch.loader import Loader, length_of
+from elastic_comm.torch.loader import SUBSET, Loader, length_of
 from elastic_comm.torch.progress import Progress
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.state import check_model, gpu_of
@@ -62,6 +62,8 @@ class Elastic:
         self.model, self.optimizer, self.exact = model, optimizer, bool(exact)
         self._state = TrainingState(model, optimizer, state)
         self._seeds = Seeds()
+        self._bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
+        self._bindings.watch(Caller.of_this_function())
         self._checkpoints = None
         if checkpoint_dir is not None:
             self._checkpoints = Checkpoints(
@@ -76,7 +78,7 @@ class Elastic:
         self._earlier: list[dict[str, str]] = []  # Each loop's fingerprint.
         self._behind_checkpoint = False
         self._owns_comm = comm is None
-        self.comm = init(device=gpu_of(model)) if comm is None else comm
+        self.comm = init_once(gpu_of(model)) if comm is None else comm
 
     @property
     def up_to_date(self) -> bool:
@@ -120,12 +122,11 @@ class Elastic:
         )
         if loader_options.get("num_workers"):
             loader_options.setdefault("timeout", self.comm._worker.agent.config.timeout)
-        held = {"model": self.model, "optimizer": self.optimizer, **self._state.others}
-        bindings = Bindings(held, Caller.of_this_function())
-        return self._loop(dataset, schedule, loader_options, bindings)
+        self._bindings.watch(Caller.of_this_function())
+        return self._loop(dataset, schedule, loader_options)
 
     def _loop(
-        self, dataset: Any, schedule: Schedule, loader_options: dict[str, Any], bindings: Bindings
+        self, dataset: Any, schedule: Schedule, loader_options: dict[str, Any]
     ) -> Iterator[ElasticStep]:
         schedule, gpu = dataclasses.replace(schedule, loop=self._loops), gpu_of(self.model)
         state, comm = self._state, self.comm
@@ -141,13 +142,15 @@ class Elastic:
             if self._checkpoints:
                 stack.enter_context(self._checkpoints.claimed(comm.job, comm.run_id))
             loop, progress = self._make_loop(schedule, gpu, loader, finite)
-            loop.bindings = bindings
+            loop.bindings = self._bindings
             stack.callback(loop.forget_callbacks)
             if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
                 state.make_room()
                 self._cleared_gradients().make_room()
-            buffers = Buffers(self.model)
-            context = Context(comm, schedule, loader, buffers, self.exact, gpu, progress.end)
+            buffers = Buffers(state.models)
+            context = Context(
+                comm, self.model, schedule, loader, buffers, self.exact, gpu, progress.end
+            )
             steps = cast(Generator[Step, None, None], iter(loop))
             stack.callback(steps.close)
             try:
@@ -173,7 +176,8 @@ class Elastic:
     ) -> tuple[Loop, Progress]:
         state, seeds = self._state, self._seeds
         fingerprint, earlier = schedule.fingerprint() | state.fingerprint(), list(self._earlier)
-        start = self._resume(schedule, fingerprint)
+        details = loader.layout | state.modules()
+        start = self._resume(schedule, fingerprint, details)
         self._loops += 1
         same = earlier and earlier[-1] == fingerprint
         self._earlier.append(earlier[-1] if same else fingerprint)
@@ -186,7 +190,7 @@ class Elastic:
         loop = Loop(self.comm._worker, schedule.count, entries, start, seeds=seeds)
 
         def describe(place: Place, stopped: bool) -> Description:
-            return Description(place, fingerprint, earlier, seeds.shared, stopped)
+            return Description(place, fingerprint, details, earlier, seeds.shared, stopped)
 
         progress = Progress(
             self.comm, loop, state.state, finite, self._checkpoints, describe, schedule.loop
@@ -199,11 +203,11 @@ class Elastic:
     ) -> Iterator[ElasticStep]:
         state, discards = self._state, 0
         structure, own = Structure(state.models, state.optimizers), hyperparameters(state.objects)
-        rates = None
-        for inner in steps:
-            if rates is None:
+        for number, inner in enumerate(steps):
+            if not number:
                 report_overridden(own, state.objects, "the job")
-                rates = state.rates_of_unlisted_schedulers() if self._checkpoints else []
+                if self._checkpoints:
+                    state.refuse_unlisted_scheduler()
             step = ElasticStep(inner, context, self._cleared_gradients(), discards)
             progress.begin()
             context.seed(Use.BEFORE, step.index)
@@ -212,7 +216,8 @@ class Elastic:
             if inner._committed and inner._read:
                 structure.check()
                 state.parameters.all()
-                _refuse_unlisted_scheduler(rates)
+                if self._checkpoints:
+                    state.refuse_unlisted_scheduler()
                 progress.advance()
 
     def _start_scalers(self, gpu: Any) -> None:
@@ -221,7 +226,9 @@ class Elastic:
             if isinstance(value, torch.amp.GradScaler):
                 value.scale(torch.zeros((), device=gpu))
 
-    def _resume(self, schedule: Schedule, fingerprint: dict[str, str]) -> int:
+    def _resume(
+        self, schedule: Schedule, fingerprint: dict[str, str], details: dict[str, str]
+    ) -> int:
         """The step to start at. Every founder loads, since any of them may be the one to live."""
         state = self._state
         if self._checkpoints and not self._loops and not self.comm.joined_late:
@@ -238,14 +245,22 @@ class Elastic:
             if not was_behind and model.fingerprint().items() <= checkpoint.fingerprint.items():
                 checkpoint.load(State({"model": model}))
             return schedule.count
+        is_done = checkpoint.stopped or checkpoint.place.steps >= schedule.count
+        if is_done and checkpoint.origin.run == self.comm.run_id:
+            raise ValueError(
+                f"another Elastic of this run has written {checkpoint.path}, so this one would "
+                "train nothing and end with the other's model; give each its own checkpoint_dir"
+            )
+        checkpoint.compare_details(details, vital=SUBSET)
         own = hyperparameters(state.objects)
         checkpoint.load(state.state)
         report_overridden(own, state.objects, f"checkpoint {checkpoint.path}")
         if any(checkpoint.seeds) and not self.exact:
             self._seeds.shared = checkpoint.seeds
         self._resumed = None
-        if checkpoint.stopped:
-            log.warning("%s ends a loop that was stopped, which stays so", checkpoint.path.name)
+        if is_done:
+            how = "was stopped, and stays so" if checkpoint.stopped else "has no steps left"
+            log.warning("the loop of %s %s", checkpoint.path.name, how)
             return max(schedule.count, checkpoint.place.steps)
         return checkpoint.place.steps
 
@@ -318,16 +333,6 @@ class _Terms:
 def _host_memory(comm: Communicator, length: int, dtype: Any) -> Any:
     has_gpu = comm._worker.dispatcher.device is not None
     return torch.empty(length, dtype=dtype) if has_gpu else comm.empty(length, dtype)
-
-
-def _refuse_unlisted_scheduler(rates: list[tuple[str, dict[str, Any], float]]) -> None:
-    for label, group, rate in rates:
-        if float(group["lr"]) != rate:
-            raise RuntimeError(
-                f"a scheduler has changed the lr of {label}, but is not in `state`, so a run that "
-                "resumed from a checkpoint would begin its schedule again; pass "
-                'state={"scheduler": scheduler}'
-            )
 
 
 def _check_arguments(model: Any, optimizer: Any, state: Any, comm: Any) -> None:

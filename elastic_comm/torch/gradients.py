@@ -97,8 +97,9 @@ class Gradients(ABC):
         for hook in self._hooks:
             hook.remove()
         for parameter, view in zip(self.parameters, self._views, strict=False):
-            if parameter.grad is view and view.is_cpu:  # Or it would keep shared memory mapped.
-                parameter.grad = view.clone()
+            grad = parameter.grad
+            if grad is not None and view.is_cpu and grad.is_set_to(view):
+                parameter.grad = grad.clone()  # Or it would keep shared memory mapped.
         self._views, self._buckets = [], []
 
     def _hook(self, number: int, parameter: Tensor) -> None:
@@ -163,7 +164,8 @@ class Gradients(ABC):
 
     def _publish(self, used: Sequence[bool]) -> None:
         for parameter, view, is_used in zip(self.parameters, self._views, used, strict=True):
-            parameter.grad = view if is_used else None
+            # An alias, since `grad.data = ...` and `model.to()` would take the view off its bucket.
+            parameter.grad = view.detach() if is_used else None
         if (correction := self._weighting.finish()) != 1:
             self._scale(correction)
 

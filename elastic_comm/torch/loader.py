@@ -27,6 +27,7 @@ OPTIONS = (
     "multiprocessing_context",
     "timeout",
 )
+SUBSET = "the checksum of the Subset's indices"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -54,7 +55,7 @@ def _layout(dataset: Any, collate: Any) -> dict[str, str]:
     digest = xxhash.xxh3_64()
     while isinstance(dataset, Subset):  # As from a `random_split` that nobody has seeded.
         digest.update(np.ascontiguousarray(dataset.indices, np.int64).data)
-        layout["the checksum of the Subset's indices"] = digest.hexdigest()
+        layout[SUBSET] = digest.hexdigest()
         dataset = dataset.dataset
     return layout
 

@@ -1,11 +1,11 @@
-"""Finds the mean cross-entropies in a loss, and how many items each is a mean of.
+"""Finds the mean cross-entropies and masked means in a loss, and how many items each is of.
 
 Autograd keeps that number for the backward pass: the total weight of the labels that count.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,13 +13,16 @@ import torch
 Node = Any  # Of autograd's graph.
 
 NODES_MAX = 1024
-_MEAN = 1  # at::Reduction::Mean
+_NONE, _MEAN, _SUM = range(3)  # at::Reduction
 _NLL = {"NllLossBackward0", "NllLoss2DBackward0"}
 _COMPILED = "CompiledFunctionBackward"
 # They only scale, add up or move their inputs.
 _LINEAR = {
     *("Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat", "ToCopy", "Clone"),
     *("Alias", "View", "Squeeze", "Unsqueeze", "Expand", "_ToTorchTensor", "Redistribute"),
+}
+_ELEMENTWISE_LOSSES = {
+    *("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 }
 # What `label_smoothing` adds to the negative log-likelihood, from the top down.
 _SMOOTHING = ["Mul", "Div", "Sum"]
@@ -28,7 +31,7 @@ _SMOOTHING = ["Mul", "Div", "Sum"]
 class Term(NamedTuple):
     node: Node
     output: int
-    total_weight: Any  # A tensor.
+    total_weight: Any  # A tensor or a number.
     labels: int  # The length of its targets' first axis, or 0 where that is not known.
 
     @property
@@ -50,9 +53,15 @@ class Term(NamedTuple):
         return self.node.register_prehook(hook)
 
 
-def terms_of(loss: Any, samples: int) -> list[Term]:
-    """Empty for a loss that is a mean over its samples."""
-    terms = list(_terms(loss.grad_fn, loss.output_nr))
+def terms_of(loss: Any, samples: int, *, masked: bool = False) -> list[Term]:
+    """Empty for a loss that is a mean over its samples. With `masked`, not only cross-entropies."""
+
+    def items_of(node: Node) -> float | None:
+        if _kind(node) == "Div":
+            return _items_of_quotient(node, samples, masked)
+        return _items_of_selection(node, masked)
+
+    terms = list(_terms(loss.grad_fn, loss.output_nr, functools.cache(items_of)))
     one_for_each_sample = len(terms) == samples and any(term.labels % samples for term in terms)
     return [] if one_for_each_sample else terms
 
@@ -67,24 +76,95 @@ def _zeros(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
     return tuple(each if each is None else torch.zeros_like(each) for each in gradients)
 
 
-def _terms(root: Node, output: int) -> Iterator[Term]:
+def _terms(root: Node, output: int, items_of: Callable[[Node], float | None]) -> Iterator[Term]:
     def descends(node: Node) -> bool:
-        return _is_linear(node) and not _smoothed(node) and not _is_product(node)
+        is_term = _smoothed(node) or _is_product(node) or items_of(node) is not None
+        return _is_linear(node) and not is_term
 
     for node, number in _walk(root, output, descends):
         if nll := (node if node.name() in _NLL else _smoothed(node)):
             if nll._saved_reduction == _MEAN:
                 shape = nll._saved_target.shape
                 yield Term(node, number, nll._saved_total_weight, shape[0] if shape else 1)
+        elif (items := items_of(node)) is not None:
+            yield Term(node, number, items, 0)
         elif node.name() == _COMPILED and not node._input_metadata[number].shape:
             if places := _total_weights(node._forward_cls):
                 saved = node.saved_tensors
                 yield Term(node, number, max((saved[i] for i in places), key=float), 0)
         elif _is_product(node) and _is_small(node):
             # With a learned weight, whose gradient is the loss's value and so counts alike.
-            inner = [term for edge in node.next_functions for term in _terms(*edge)]
+            inner = [
+                term for edge in node.next_functions for term in _terms(edge[0], edge[1], items_of)
+            ]
             if len(inner) == 1:
                 yield inner[0]._replace(node=node, output=0)
+
+
+def _items_of_quotient(node: Node, samples: int, masked: bool) -> float | None:
+    """For `sum / count`, written out.
+
+    Whether it is a term follows from the graph alone, so that all ranks agree on it. One whose
+    divisor is not the count of its labels or of its mask goes by samples.
+    """
+    divisions = []
+    while _kind(node) == "Div" and _is_linear(node):
+        divisions.append(node)
+        node = _input_of(node)
+    if not divisions or node is None or any(each._input_metadata[0].shape for each in divisions):
+        return None
+    summed = _input_of(node) if _kind(node) == "Sum" else None
+    if node.name() in _NLL and node._saved_reduction == _SUM:
+        counts = [float(node._saved_total_weight)]
+    elif summed is not None and summed.name() in _NLL and summed._saved_reduction == _NONE:
+        counts = [float((summed._saved_target != _ignored_by(summed)).sum())]
+    elif masked and _kind(summed) == "Mul" and not _is_product(summed):
+        counts = _counts_of_mask(summed, samples)
+    else:
+        return None
+    divisor = float(divisions[-1]._saved_other)
+    whole = math.prod(float(each._saved_other) for each in divisions)
+    # A count of 0 is often clamped, or has a small number added.
+    matches = any(
+        math.isclose(x, n, rel_tol=1e-6, abs_tol=1e-3) for x in (divisor, whole) for n in counts
+    )
+    return counts[0] if matches or (counts and not counts[0] and divisor <= 1) else samples
+
+
+def _ignored_by(nll: Node) -> int:
+    index: int = nll._saved_ignore_index
+    return index - (1 << 64) if index >= 1 << 63 else index
+
+
+def _counts_of_mask(product: Node, samples: int) -> list[float]:
+    """As the mask has it, and as it is broadcast. Empty for a factor that is no mask of a batch."""
+    mask = product._saved_other if product.next_functions[0][0] else product._saved_self
+    if not isinstance(mask, torch.Tensor) or not mask.dim() or len(mask) % samples:
+        return []
+    count = float(mask.sum(dtype=torch.float64))
+    return [count, count * math.prod(product._input_metadata[0].shape) / max(mask.numel(), 1)]
+
+
+def _items_of_selection(node: Node, masked: bool) -> float | None:
+    """For a mean over `x[mask]`."""
+    is_mean = node.name() == "MeanBackward0" or (
+        _kind(node) in _ELEMENTWISE_LOSSES and node._saved_reduction == _MEAN
+    )
+    if not is_mean or _kind(selection := _input_of(node)) != "Index":
+        return None
+    source = _input_of(selection)
+    while _kind(source) == "View":
+        source = _input_of(source)
+    by_mask = any(
+        each is not None and each.dtype == torch.bool for each in selection._saved_indices
+    )
+    if by_mask and (masked or source.name() in _NLL):
+        return float(math.prod(selection._input_metadata[0].shape))
+    return None
+
+
+def _input_of(node: Node) -> Node:
+    return node.next_functions[0][0]
 
 
 def _walk(root: Node, output: int, descends: Any) -> Iterator[tuple[Node, int]]:

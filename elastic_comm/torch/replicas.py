@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import _random
 
-from elastic_comm.bootstrap import init
+from elastic_comm.bootstrap import init_once
 from elastic_comm.communicator import Communicator
 from elastic_comm.seeds import Use
 from elastic_comm.torch import BACKEND
@@ -42,7 +42,7 @@ class Replicas:
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._owns_comm, self._began = comm is None, False
-        self.comm = init(device=device) if comm is None else comm
+        self.comm = init_once(device) if comm is None else comm
         self.size = self._fsdp * self._tp
         self.index: int | None = None  # Of this worker's replica, in its latest step.
         self.count = 0  # Of the replicas in that step.
@@ -141,7 +141,8 @@ class Replicas:
         place = self.device, self.position, self._fsdp, self._tp
         context = Context(self._roster.world, shards, schedule, loader, *place)
         held = {"model": model, "optimizer": optimizer, **(state or {})}
-        return self._loop(context, optimizer, start, Bindings(held, Caller.of_this_function()))
+        bindings = Bindings(held, state).watch(Caller.of_this_function())
+        return self._loop(context, optimizer, start, bindings)
 
     def _loop(
         self, context: Context, optimizer: Any, start: int, bindings: Bindings
@@ -170,6 +171,7 @@ class Replicas:
                 if step._committed:
                     shards.check_update()
                     bindings.after_commit()
+            bindings.check()
             shards.finite.require(schedule.count if steps is None else steps)
 
     def _note_failure(self, _: object, error: BaseException | None, __: object) -> None:

@@ -38,7 +38,7 @@ class Shards:
     def __init__(self, model: Any, optimizer: Any, extra: Mapping[str, Any], mesh: Any) -> None:
         if taken := {"model", "optimizer", "", ATTRIBUTES}.intersection(extra):
             raise ValueError(f"state cannot have an entry named {taken.pop()!r}")
-        self._extra = extra
+        self.model, self._extra = model, extra
         self._fsdp_modules = [each for each in model.modules() if isinstance(each, FSDPModule)]
         self.undo_forward()
         # FSDP2 swaps other parameters in and out of the modules, but these stay.
@@ -67,7 +67,7 @@ class Shards:
                 for name, value in entries.items()
             }
         )
-        self._buffers = Buffers(model)
+        self._buffers = Buffers(of_kind(self.objects, torch.nn.Module))
 
     def layout(self) -> dict[str, str]:
         """What must be the same on all workers, whatever their position."""

@@ -67,6 +67,7 @@ class ReplicaStep(BatchStep):
             self._backward_calls, self._in_micro_batch = 0, True
             yield data
             self._in_micro_batch = False
+            self._weighting.note_mode(context.shards.model.training)
             if not self._inside:
                 return
             if not self._backward_calls:

@@ -82,7 +82,7 @@ class ModelState:
     def __init__(self, model: Any, label: str = "the model") -> None:
         self._model, self._label = model, label
         # Now, since training may change what modules say of themselves.
-        self._modules = {
+        self.modules = {
             f"{label}'s module {plain_name(name)!r}": _describe(module)
             for name, module in model.named_modules()
             if name and "_orig_mod" not in module._modules and plain_name(name)
@@ -92,7 +92,7 @@ class ModelState:
         return {f"{self._label}'s {name}": form_of(v) for name, v in self.state_dict().items()}
 
     def layout(self) -> dict[str, str]:
-        return {**self.fingerprint(), **self._modules}
+        return {**self.fingerprint(), **self.modules}
 
     def state_dict(self) -> dict[str, Any]:
         return {plain_name(name): value for name, value in self._model.state_dict().items()}

@@ -25,6 +25,7 @@ class Context(NamedTuple):
     """What all steps of a loop have in common."""
 
     comm: Communicator
+    model: Any
     schedule: Schedule
     loader: Loader
     buffers: Buffers
@@ -99,6 +100,7 @@ class ElasticStep(BatchStep):
         if batch is None:
             return
         self._in_micro_batch = False
+        self._weighting.note_mode(self._context.model.training)
         self._gradients.close()
         self._weighting.open(None)
         if self._context.exact:

@@ -1,5 +1,6 @@
 """All that `Elastic` trains, as the entries of a loop's state."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,7 @@ class TrainingState:
         self.state.snapshot()  # Raises now what would otherwise wait for the first joiner.
         # As the script has made them: what a loop changes of these travels with the state.
         self._first_groups = self._described(OptimizerState)
+        self._first_rates: dict[str, float] = {}
         self._first_frozen = {
             f"{plain_name(name)}.requires_grad": str(parameter.requires_grad)
             for name, parameter in model.named_parameters()
@@ -77,28 +79,36 @@ class TrainingState:
         groups = self._described(OptimizerState) if present_groups else self._first_groups
         return found | self._described(ModelState) | groups
 
+    def modules(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for entry in of_kind(self.entries, ModelState).values():
+            found |= entry.modules
+        return found
+
     def layout(self) -> dict[str, str]:
         """What a joiner must have alike."""
-        found = self.fingerprint()
-        for entry in of_kind(self.entries, ModelState).values():
-            found |= entry.layout()
-        return found | self._first_frozen
+        return self.fingerprint() | self.modules() | self._first_frozen
 
     def make_room(self) -> None:
         for entry in of_kind(self.entries, OptimizerState).values():
             entry.make_room()
 
-    def rates_of_unlisted_schedulers(self) -> list[tuple[str, dict[str, Any], float]]:
-        """The label, group and rate wherever a scheduler is at work and none is in the state."""
-        scheduled = {
-            label: optimizer
-            for label, optimizer in self.optimizers.items()
-            if hasattr(optimizer.step, "_wrapped_by_lr_sched")
-        }
+    def refuse_unlisted_scheduler(self) -> None:
+        """Raises once a rate has moved, where a scheduler is at work and none is in the state."""
+        for label, optimizer in self.optimizers.items():
+            if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not self._has_scheduler:
+                rate = float(optimizer.param_groups[0]["lr"])
+                if self._first_rates.setdefault(label, rate) != rate:
+                    raise RuntimeError(
+                        f"a scheduler has changed the lr of {label}, but is not in `state`, so a "
+                        "run that resumed from a checkpoint would begin its schedule again; pass "
+                        'state={"scheduler": scheduler}'
+                    )
+
+    @functools.cached_property
+    def _has_scheduler(self) -> bool:
         others = State({name: self.entries[name] for name in self.others})
-        if not scheduled or any(path.endswith("['last_epoch']") for path, _ in leaves_of(others)):
-            return []
-        return [(k, g, float(g["lr"])) for k, each in scheduled.items() for g in each.param_groups]
+        return any(path.endswith("['last_epoch']") for path, _ in leaves_of(others))
 
     def require_finite(self, checkpoint: Checkpoint) -> None:
         """Passes over one of a run that had diverged."""

@@ -13,16 +13,28 @@ import math
 import numbers
 import threading
 from collections.abc import Callable, Iterator
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from elastic_comm.errors import MismatchError
 from elastic_comm.torch.loss_terms import Term, silence, terms_of
 from elastic_comm.torch.schedule import MicroBatch, Schedule
 
 TERMS_MAX = 63
+
+
+class _Row(IntEnum):
+    """What the ranks tell each other of each micro-batch at the end of a step."""
+
+    ITEMS = 0
+    SAMPLES = 1  # If it counts by those.
+    LOSS = 2  # The sum over its items.
+    LEFT_OUT = 3  # Items whose loss is 0 / 0, because one of its terms has none.
+    MODE = 4  # 1 for training, and -1 for evaluation.
 
 
 class Weighting:
@@ -45,22 +57,26 @@ class Weighting:
         self._group, self._speaks, self._ordered = group, speaks, ordered
         self._samples = len(schedule.samples(step))
         self.is_whole = schedule.micro_batch_size is None  # No rank has more than one.
-        # For each micro-batch: its items, its samples if it counts by those, and its summed loss.
-        self._table = np.zeros((3, schedule.micro_batches(step, shares)))
+        self._table = np.zeros((len(_Row), schedule.micro_batches(step, shares)))
         # Over all ranks' first micro-batches: the samples, and the items of each term.
         self._first: NDArray[np.float64] | None = None
         self._arrival: Any = None
         self._counts: list[float] = []  # This rank's part of those items.
         self._batch: MicroBatch | None = None
-        self._losses: list[tuple[int, Any, float]] = []
+        self._losses: list[tuple[int, Any, float]] = []  # With no tensor where it is left out.
         self._factor: float | None = None  # Of the present micro-batch's first loss.
         self.density = 1.0  # Items to a sample in the present micro-batch, if `ordered`.
-        self._has_loss = False
+        self._has_loss = self._has_empty_term = False
         self.loss: float | None = None  # Stays None where no rank has called `backward`.
 
     def open(self, batch: MicroBatch | None) -> None:
         """None stands for a turn that must count for nothing."""
         self._batch, self._factor, self.density = batch, None, 1.0
+
+    def note_mode(self, training: bool) -> None:
+        """The model's, at the end of the present micro-batch."""
+        if self._batch is not None and self._group.size > 1:
+            self._table[_Row.MODE, self._batch.number] = 1 if training else -1
 
     def announce(self, counts: list[float] | None = None) -> None:
         """Only the first call does anything. It must precede the step's other collectives."""
@@ -98,7 +114,8 @@ class Weighting:
             (loss if factor * scale == 1 else loss * (factor * scale)).backward()
         self._has_loss = True
         if self._batch is not None and self._speaks and items:
-            self._losses.append((self._batch.number, loss.detach(), items))
+            value = None if self._has_empty_term else loss.detach()
+            self._losses.append((self._batch.number, value, items))
 
     def plain_backward(self, loss: Any, run: Callable[[], None]) -> None:
         """For `loss.backward()` on a rank's whole share."""
@@ -109,6 +126,7 @@ class Weighting:
     def _weighted(self, loss: Any, count: float | None) -> Iterator[tuple[float, float]]:
         """Gives the factor for the whole loss, and the items that its value stands for."""
         hooks: list[Any] = []
+        self._has_empty_term = False
         try:
             if self._batch is None:
                 self.announce()
@@ -126,8 +144,9 @@ class Weighting:
 
     def _weigh_terms(self, loss: Any, batch: MicroBatch, hooks: list[Any]) -> float:
         """With all counts known, each cross-entropy has its own, and the rest goes by samples."""
-        terms: list[Term] = terms_of(loss, len(batch.indices))[:TERMS_MAX]
+        terms: list[Term] = terms_of(loss, len(batch.indices), masked=True)[:TERMS_MAX]
         counts, is_first = [term.items for term in terms], self._first is None
+        self._has_empty_term = not all(counts)
         self.announce(counts)
         totals = self._announced()[1:] if counts else np.zeros(1)
         for place, (term, count) in enumerate(zip(terms, counts, strict=True)):
@@ -149,9 +168,10 @@ class Weighting:
         if count is None and self._factor is not None:
             return self._factor, self._items(batch)  # A further term for the same items.
         if count is None and (terms := terms_of(loss, len(batch.indices))):
-            count = max(term.items for term in terms)
+            counts = [term.items for term in terms]
+            count, self._has_empty_term = max(counts), not all(counts)
         self.announce(None if count is None else [count])
-        if self._ordered and count and not self._table[:2, batch.number].any():
+        if self._ordered and count and not self._table[: _Row.LOSS, batch.number].any():
             self.density = count / len(batch.indices)
         factor = 1.0
         if count is not None:
@@ -162,13 +182,13 @@ class Weighting:
 
     def _note(self, batch: MicroBatch, count: float | None) -> None:
         if count is None:
-            self._table[1, batch.number] = len(batch.indices)
+            self._table[_Row.SAMPLES, batch.number] = len(batch.indices)
         else:
-            self._table[0, batch.number] += count
+            self._table[_Row.ITEMS, batch.number] += count
 
     def _items(self, batch: MicroBatch) -> float:
         """Samples are negative, since how many items they stand for is not known yet."""
-        items, samples, _ = self._table[:, batch.number]
+        items, samples = self._table[: _Row.LOSS, batch.number]
         return float(items or -samples)
 
     def finish(self) -> float:
@@ -176,20 +196,35 @@ class Weighting:
         self.announce()
         estimate, table = self._estimate(), self._table
         for number, loss, items in self._losses:
-            value = float(loss.full_tensor() if hasattr(loss, "full_tensor") else loss)
-            table[2, number] += value * (items if items > 0 else -items * estimate)
+            items = items if items > 0 else -items * estimate
+            if loss is None:
+                table[_Row.LEFT_OUT, number] += items
+            else:
+                whole = loss.full_tensor() if hasattr(loss, "full_tensor") else loss
+                table[_Row.LOSS, number] += float(whole) * items
         # Each number comes from one rank, so the sums below have the same bits at any size.
         sums = np.append(table * self._speaks, self._has_loss)
         if self._group.size > 1:
             self._group.all_reduce(sums)
-        counted, by_samples, losses = sums[:-1].reshape(3, -1).sum(axis=1)
+        rows = sums[:-1].reshape(table.shape)
+        _require_one_mode(rows[_Row.MODE])
+        counted, by_samples, losses, left_out, _ = rows.sum(axis=1)
         items = counted + by_samples * estimate
         if sums[-1]:
-            self.loss = float(losses / items) if items else math.nan
+            self.loss = float(losses / (items - left_out)) if items > left_out else math.nan
         self._losses = []
         if not counted or (self.is_whole and math.isclose(counted, self._announced()[1:].max())):
             return 1.0
         return float(estimate * self._samples / items)
+
+
+def _require_one_mode(modes: NDArray[np.float64]) -> None:
+    if modes.min() < 0 < modes.max():
+        raise MismatchError(
+            f"the members differ in model.training: micro-batch {modes.argmin()} ran in evaluation "
+            f"mode and micro-batch {modes.argmax()} in training mode; call model.train() after "
+            "an evaluation"
+        )
 
 
 def _checked(count: Any) -> float:

@@ -9,7 +9,6 @@ import inspect
 import itertools
 import sys
 import traceback
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -69,22 +68,32 @@ def _follow(variables: dict[str, Any], route: Route) -> Any:
 
 
 class Bindings:
-    """The caller's variables that hold the entries, directly or in an item or attribute."""
+    """Its callers' variables that hold the entries, directly or in an item or attribute.
 
-    def __init__(self, entries: Mapping[str, Any], caller: Caller) -> None:
-        self._entries, self._caller = entries, caller
-        self._first = dict(entries)
-        self._routes: dict[str, list[Route]] = defaultdict(list)
+    `copied` is a mapping of the script's from which entries were taken once and for all.
+    """
+
+    def __init__(self, entries: Mapping[str, Any], copied: Mapping[str, Any] | None = None) -> None:
+        self._entries, self._first, self._copied = entries, dict(entries), copied or {}
+        self._routes: dict[Caller, dict[Route, str]] = {}  # To the entry of that name.
+        self._fresh: set[tuple[Caller, Route]] = set()  # Those that held it at the last `watch`.
         self._seen: dict[Route, tuple[int, int]] = {}  # The entry's checksum, and the variable's.
         self._steps, self._next_check = 0, 1
-        names = {id(value): name for name, value in entries.items()}
-        for variable, value in (caller.variables() or {}).items() if entries else ():
-            if id(value) in names:
-                self._routes[names[id(value)]].append((variable,))
-            elif value is not entries:
-                for key, item in _items(value):
-                    if id(item) in names:
-                        self._routes[names[id(item)]].append((variable, key))
+
+    def watch(self, caller: Caller) -> "Bindings":
+        """For the start of each loop. Variables that earlier calls have found stay watched."""
+        self._routes = {k: v for k, v in self._routes.items() if k.variables() is not None}
+        self._fresh, self._seen, self._steps, self._next_check = set(), {}, 0, 1
+        names = {id(value): name for name, value in self._first.items()}
+        for variable, value in (caller.variables() or {}).items() if names else ():
+            found: list[tuple[Route, Any]] = [((variable,), value)]
+            if id(value) not in names and value is not self._entries:
+                found = [((variable, key), item) for key, item in _items(value)]
+            for route, item in found:
+                if id(item) in names:
+                    self._routes.setdefault(caller, {})[route] = names[id(item)]
+                    self._fresh.add((caller, route))
+        return self
 
     def after_commit(self) -> None:
         """Checks ever more rarely, since that takes longer than a vote."""
@@ -95,27 +104,34 @@ class Bindings:
     def check(self) -> None:
         """For wherever the state is about to be handed on."""
         self._next_check = 2 * self._steps
+        for name, value in self._copied.items():
+            if value is not self._entries.get(name, value):
+                raise _bound_anew(f"state[{name!r}]", name)
         # Where the mapping itself is given each new array, it stays up to date.
         self._first = {k: v for k, v in self._first.items() if self._entries.get(k) is v}
-        if not self._routes or (variables := self._caller.variables()) is None:
-            return
-        for name, entry in self._first.items():
-            for route in self._routes.get(name, ()):
-                if _could_replace(value := _follow(variables, route), entry):
-                    self._check_route(name, route, _checksum(entry), _checksum(value))
+        for caller, routes in self._routes.items():
+            variables = caller.variables() or {}
+            for route, name in routes.items():
+                value = _follow(variables, route)
+                if name in self._first and _could_replace(value, self._first[name]):
+                    is_namesake = route[-1] == name and (caller, route) in self._fresh
+                    self._check_route(name, route, value, is_namesake)
 
-    def _check_route(self, name: str, route: Route, old: int, new: int) -> None:
+    def _check_route(self, name: str, route: Route, value: Any, is_namesake: bool) -> None:
         if route not in self._seen:
             self._next_check = self._steps + 1
         old_before, new_before = self._seen.get(route, (None, None))
-        self._seen[route] = old, new
-        # A variable of another name may have been put to a new use. Then the entry still changes.
-        if old != new and (route[-1] == name or (old == old_before and new != new_before)):
-            raise RuntimeError(
-                f"{'.'.join(map(str, route))} was bound anew in the loop, so state[{name!r}] is "
-                "out of date, and a joiner or a checkpoint would get that; change it in place, "
-                "as in `w -= ...`"
-            )
+        old, new = self._seen[route] = _checksum(self._first[name]), _checksum(value)
+        # Any other variable may have been put to a new use. Then the entry still changes.
+        if old != new and (is_namesake or (old == old_before and new != new_before)):
+            raise _bound_anew(".".join(map(str, route)), name)
+
+
+def _bound_anew(variable: str, name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{variable} was bound anew, so the entry {name!r} of the state is out of date, and a "
+        "joiner or a checkpoint would get that; change it in place, as in `w -= ...`"
+    )
 
 
 def _could_replace(value: Any, entry: Any) -> bool:

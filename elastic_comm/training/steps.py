@@ -17,7 +17,7 @@ from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.seeds import Seeds, Use, key_for, seed_generators, torch_gpu
 from elastic_comm.training.checksum import Checksum, Slices
 from elastic_comm.training.comparison import Difference, compare
-from elastic_comm.training.rebinding import Bindings, Caller
+from elastic_comm.training.rebinding import Bindings
 from elastic_comm.training.state import State
 from elastic_comm.training.transfer import Outcome, Synchroniser
 from elastic_comm.worker import Worker
@@ -138,7 +138,7 @@ class Loop:
         if self._count < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
         self.worker, self._agent, self._protocol = worker, worker.agent, worker.protocol
-        self._state, self.bindings = State(state), Bindings({}, Caller(0, None))
+        self._state, self.bindings = State(state), Bindings({})
         self._seeds, self._sets_generators = seeds or worker.seeds, seeds is None
         self._synchroniser = Synchroniser(worker, self._state, self._count, self._seeds)
         self._checksum = Checksum()

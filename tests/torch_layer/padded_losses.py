@@ -33,6 +33,10 @@ def cross_entropy(model, x, y, **options):
     return F.cross_entropy(model(x).flatten(0, 1), y.flatten(), **options)
 
 
+def _each(model, x, y):
+    return cross_entropy(model, x, y, reduction="none")
+
+
 def _class_weights(x):
     return torch.linspace(0.1, 2, CLASSES, dtype=torch.float64, device=x.device)
 
@@ -67,12 +71,19 @@ MEANS = {
     "another ignore_index": lambda m, x, y: cross_entropy(m, x, y.clamp(min=0), ignore_index=0),
     "classes on axis 1": lambda m, x, y: F.cross_entropy(m(x).transpose(1, 2), y),
     "nll": lambda m, x, y: nn.NLLLoss()(m(x).log_softmax(-1).flatten(0, 1), y.flatten()),
+    "a sum over a count": lambda m, x, y: cross_entropy(m, x, y, reduction="sum") / (y >= 0).sum(),
+    "each over a count": lambda m, x, y: _each(m, x, y).sum() / int((y >= 0).sum()) / 4,
+    "a selection": lambda m, x, y: _each(m, x, y).view_as(y)[y >= 0].mean(),
+    "a sum over samples": lambda m, x, y: cross_entropy(m, x, y, reduction="sum") / 8 / len(x),
     "with weight decay": _with_decay,
     "with a learned weight": _with_learned_weight,
     "squares": lambda m, x, y: m(x).square().mean(),
 }
-# These need all counts before any backward pass, and so one micro-batch to a rank.
-SUMS_OF_MEANS = {
+# These are right without a count only with one micro-batch to a rank.
+WHOLE_SHARES = {
+    "a masked mean": _masked_mean,
+    "a masked sum over samples": lambda m, x, y: ((y >= 0) * m(x)[..., 0]).sum() / len(x),
+    "selected squares": lambda m, x, y: F.mse_loss(m(x)[y >= 0], m(x).detach()[y >= 0] + 1),
     "two heads": _two_heads,
     "and squares": lambda m, x, y: cross_entropy(m, x, y) + m(x).square().mean(),
 }
@@ -92,7 +103,7 @@ def in_two_halves(step, model, x, y):
 
 def _ways(micro_batch_size):
     """Names, the loss of a whole batch, and how a micro-batch's is given to the step."""
-    losses = MEANS | (SUMS_OF_MEANS if micro_batch_size is None else {})
+    losses = MEANS | (WHOLE_SHARES if micro_batch_size is None else {})
     for name, loss_of in losses.items():
         yield name, loss_of, lambda step, *call, f=loss_of: step.backward(f(*call))
         if micro_batch_size is None:
@@ -128,6 +139,8 @@ def check_way(comm, device, micro_batch_size, exact, name, loss_of, backward):
             if "learned" not in name or not math.isnan(loss):
                 assert all(each.isfinite().all() for each in gradients), name
                 optimizer.step()
+            if name == "two heads" and not math.isnan(loss):
+                assert math.isclose(step.loss, loss, rel_tol=0.2)
             if name in (*MEANS, "a count", "two counts"):
                 torch.testing.assert_close(step.loss, loss, rtol=1e-6, atol=0, equal_nan=True)
                 found.append(repr(step.loss))

@@ -125,6 +125,33 @@ def test_a_difference_is_named_before_a_checkpoint_holds_it(warm_job, tmp_path, 
     assert [int(path.stem[-9:]) for path in tmp_path.glob("*.safetensors")] == saved
 
 
+def _evaluate_on_rank_0(comm, ends_evaluation):
+    model, teacher = mlp(), nn.Sequential(nn.BatchNorm1d(4)).double()
+    model.register_forward_pre_hook(lambda _, inputs: teacher(*inputs).detach())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def after(_):
+        if comm.rank == 0:
+            model.eval().float().double().train(ends_evaluation)  # Which replaces each `grad.data`.
+        else:
+            model.float().double()
+
+    train(model, optimizer, comm, after, 4, {"teacher": teacher})
+    return outcome(model, optimizer)
+
+
+def test_a_cast_and_back_and_a_teachers_statistics_do_no_harm(warm_job):
+    expected = warm_job.start(_evaluate_on_rank_0, True, controller=None).result()
+    for found in warm_job.run(2, _evaluate_on_rank_0, True):
+        assert_same(found, expected, 1e-7)
+
+
+def test_a_rank_that_stays_in_evaluation_mode_is_found(warm_job):
+    for worker in warm_job.start_all(2, _evaluate_on_rank_0, False):
+        with pytest.raises(ec.MismatchError, match=r"model\.training: micro-batch 0 ran in eval"):
+            worker.result()
+
+
 def _await_joiner_after(comm, step, index):
     if comm is not None and step.index == index:
         tell()
@@ -292,6 +319,61 @@ def _changes_that_cannot_travel(comm, directory):
 
 def test_a_change_that_cannot_travel_is_refused_by_name_at_once(warm_job, tmp_path):
     warm_job.run(1, _changes_that_cannot_travel, tmp_path)
+
+
+def _pass(elastic, optimizer, after=lambda: None, data=None):
+    for step in elastic.steps(data or numbered(), 20):
+        with step:
+            for _, x, y in step.batches():
+                step.backward(loss_of(elastic.model, x, y))
+        if step.committed:
+            optimizer.step()
+            after()
+
+
+def _mistakes_around_loops(comm, directory):
+    model, averages = mlp(), {"bias": torch.zeros(2)}
+    adam = torch.optim.Adam(model.parameters())
+    elastic = Elastic(model, adam, averages, comm=comm)
+    with pytest.raises(RuntimeError, match=r"^state\['bias'\] was bound anew"):
+        _pass(elastic, adam, lambda: averages.update(bias=averages["bias"] + 1))
+    elastic = Elastic(model, adam, comm=comm)
+    _pass(elastic, adam)
+    adam = torch.optim.Adam(model.parameters(), 0.1)
+    with pytest.raises(RuntimeError, match=r"^adam was bound anew"):
+        _pass(elastic, adam)
+    with pytest.raises(ec.ConfigError, match="pass its communicator as comm="):
+        Elastic(model, adam)
+
+    def saving(name):
+        return Elastic(model, adam, comm=comm, checkpoint_dir=directory / name)
+
+    _pass(saving("folds"), adam)
+    with pytest.raises(ValueError, match="another Elastic of this run"):
+        _pass(saving("folds"), adam)
+    elastic, scheduler = saving("epochs"), torch.optim.lr_scheduler.StepLR(adam, 1)
+    _pass(elastic, adam)
+    scheduler.step()
+    with pytest.raises(RuntimeError, match="a scheduler has changed the lr"):
+        _pass(elastic, adam)
+
+
+def test_mistakes_around_and_between_loops_are_refused(warm_job, tmp_path):
+    warm_job.run(1, _mistakes_around_loops, tmp_path)
+
+
+def _on_a_split(comm, directory, first):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    data = torch.utils.data.Subset(numbered(), range(first, first + 40))
+    _pass(Elastic(model, optimizer, comm=comm, checkpoint_dir=directory), optimizer, data=data)
+
+
+def test_a_resume_on_another_split_is_refused(warm_job, tmp_path):
+    for _ in range(2):
+        warm_job.start(_on_a_split, tmp_path, 0, controller=None).result()
+    with pytest.raises(ValueError, match="Subset's indices"):
+        warm_job.start(_on_a_split, tmp_path, 1, controller=None).result()
 
 
 def _with_options(comm, rate=0.1, **options):
