@@ -5,7 +5,7 @@ Autograd keeps that number for the backward pass: the total weight of the labels
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ import torch
 Node = Any  # Of autograd's graph.
 
 NODES_MAX = 1024
-_NONE, _MEAN, _SUM = range(3)  # at::Reduction
+_MEAN = 1  # at::Reduction::Mean
 _NLL = {"NllLossBackward0", "NllLoss2DBackward0"}
 _COMPILED = "CompiledFunctionBackward"
 # They only scale, add up or move their inputs.
@@ -24,6 +24,7 @@ _LINEAR = {
 _ELEMENTWISE_LOSSES = {
     *("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits")
 }
+_ROW_WISE = {"Abs", "Neg", "Pow", "Select", "Squeeze", "Sub", "ToCopy", "Unsqueeze", "View"}
 # What `label_smoothing` adds to the negative log-likelihood, from the top down.
 _SMOOTHING = ["Mul", "Div", "Sum"]
 
@@ -32,7 +33,7 @@ class Term(NamedTuple):
     node: Node
     output: int
     total_weight: Any  # A tensor or a number.
-    labels: int  # The length of its targets' first axis, or 0 where that is not known.
+    labels: int  # The length of its targets' first axis. 0 stands for a batch, and 1 for any.
 
     @property
     def items(self) -> float:
@@ -55,13 +56,7 @@ class Term(NamedTuple):
 
 def terms_of(loss: Any, samples: int, *, masked: bool = False) -> list[Term]:
     """Empty for a loss that is a mean over its samples. With `masked`, not only cross-entropies."""
-
-    def items_of(node: Node) -> float | None:
-        if _kind(node) == "Div":
-            return _items_of_quotient(node, samples, masked)
-        return _items_of_selection(node, masked)
-
-    terms = list(_terms(loss.grad_fn, loss.output_nr, functools.cache(items_of)))
+    terms = list(_terms(loss.grad_fn, loss.output_nr, masked))
     one_for_each_sample = len(terms) == samples and any(term.labels % samples for term in terms)
     return [] if one_for_each_sample else terms
 
@@ -76,7 +71,15 @@ def _zeros(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
     return tuple(each if each is None else torch.zeros_like(each) for each in gradients)
 
 
-def _terms(root: Node, output: int, items_of: Callable[[Node], float | None]) -> Iterator[Term]:
+def _terms(root: Node, output: int, masked: bool) -> Iterator[Term]:
+    is_divided = False  # Then a quotient further down may lack a part of its divisor.
+
+    @functools.cache
+    def items_of(node: Node) -> float | None:
+        if _kind(node) != "Div":
+            return _items_of_selection(node, masked)
+        return None if is_divided else _items_of_quotient(node, masked)
+
     def descends(node: Node) -> bool:
         is_term = _smoothed(node) or _is_product(node) or items_of(node) is not None
         return _is_linear(node) and not is_term
@@ -87,7 +90,9 @@ def _terms(root: Node, output: int, items_of: Callable[[Node], float | None]) ->
                 shape = nll._saved_target.shape
                 yield Term(node, number, nll._saved_total_weight, shape[0] if shape else 1)
         elif (items := items_of(node)) is not None:
-            yield Term(node, number, items, 0)
+            yield Term(node, number, items, 1)
+        elif _kind(node) == "Div":
+            is_divided = True
         elif node.name() == _COMPILED and not node._input_metadata[number].shape:
             if places := _total_weights(node._forward_cls):
                 saved = node.saved_tensors
@@ -95,72 +100,58 @@ def _terms(root: Node, output: int, items_of: Callable[[Node], float | None]) ->
         elif _is_product(node) and _is_small(node):
             # With a learned weight, whose gradient is the loss's value and so counts alike.
             inner = [
-                term for edge in node.next_functions for term in _terms(edge[0], edge[1], items_of)
+                term for edge in node.next_functions for term in _terms(edge[0], edge[1], masked)
             ]
             if len(inner) == 1:
                 yield inner[0]._replace(node=node, output=0)
 
 
-def _items_of_quotient(node: Node, samples: int, masked: bool) -> float | None:
-    """For `sum / count`, written out.
-
-    Whether it is a term follows from the graph alone, so that all ranks agree on it. One whose
-    divisor is not the count of its labels or of its mask goes by samples.
-    """
+def _items_of_quotient(node: Node, masked: bool) -> float | None:
+    """For `sum / count`, written out. It goes by the graph alone, so that all ranks agree on it."""
     divisions = []
-    while _kind(node) == "Div" and _is_linear(node):
+    while _kind(node) == "Div" and _is_linear(node) and not node._input_metadata[0].shape:
         divisions.append(node)
         node = _input_of(node)
-    if not divisions or node is None or any(each._input_metadata[0].shape for each in divisions):
+    if not divisions or node is None:
         return None
-    summed = _input_of(node) if _kind(node) == "Sum" else None
-    if node.name() in _NLL and node._saved_reduction == _SUM:
-        counts = [float(node._saved_total_weight)]
-    elif summed is not None and summed.name() in _NLL and summed._saved_reduction == _NONE:
-        counts = [float((summed._saved_target != _ignored_by(summed)).sum())]
-    elif masked and _kind(summed) == "Mul" and not _is_product(summed):
-        counts = _counts_of_mask(summed, samples)
-    else:
-        return None
-    divisor = float(divisions[-1]._saved_other)
-    whole = math.prod(float(each._saved_other) for each in divisions)
-    # A count of 0 is often clamped, or has a small number added.
-    matches = any(
-        math.isclose(x, n, rel_tol=1e-6, abs_tol=1e-3) for x in (divisor, whole) for n in counts
-    )
-    return counts[0] if matches or (counts and not counts[0] and divisor <= 1) else samples
+    summed = _input_of(node) if _kind(node) == "Sum" else node
+    is_cross_entropy = summed.name() in _NLL and summed._saved_reduction != _MEAN
+    if is_cross_entropy or (masked and summed is not node and _is_masked(summed)):
+        return abs(math.prod(float(each._saved_other) for each in divisions))
+    return None
 
 
-def _ignored_by(nll: Node) -> int:
-    index: int = nll._saved_ignore_index
-    return index - (1 << 64) if index >= 1 << 63 else index
-
-
-def _counts_of_mask(product: Node, samples: int) -> list[float]:
-    """As the mask has it, and as it is broadcast. Empty for a factor that is no mask of a batch."""
-    mask = product._saved_other if product.next_functions[0][0] else product._saved_self
-    if not isinstance(mask, torch.Tensor) or not mask.dim() or len(mask) % samples:
-        return []
-    count = float(mask.sum(dtype=torch.float64))
-    return [count, count * math.prod(product._input_metadata[0].shape) / max(mask.numel(), 1)]
+def _is_masked(node: Node) -> bool:
+    """Whether it multiplies by a constant tensor, and not after a mean over the batch."""
+    if _kind(node) != "Mul" or _is_product(node):
+        return False
+    (first, _), *rest = node.next_functions
+    source, mask = (first, node._saved_other) if first else (rest[0][0], node._saved_self)
+    is_mean = _kind(source) == "Mean" and 0 in getattr(source, "_saved_dim", (0,))
+    return isinstance(mask, torch.Tensor) and mask.dim() > 0 and not is_mean
 
 
 def _items_of_selection(node: Node, masked: bool) -> float | None:
-    """For a mean over `x[mask]`."""
-    is_mean = node.name() == "MeanBackward0" or (
-        _kind(node) in _ELEMENTWISE_LOSSES and node._saved_reduction == _MEAN
-    )
-    if not is_mean or _kind(selection := _input_of(node)) != "Index":
+    """For a mean over `x[mask]`, or over a function of each of its rows."""
+    is_loss = _kind(node) in _ELEMENTWISE_LOSSES and node._saved_reduction == _MEAN
+    if not (is_loss or node.name() == "MeanBackward0"):
         return None
-    source = _input_of(selection)
-    while _kind(source) == "View":
-        source = _input_of(source)
-    by_mask = any(
-        each is not None and each.dtype == torch.bool for each in selection._saved_indices
-    )
-    if by_mask and (masked or source.name() in _NLL):
+    selection = _beneath(node, _ROW_WISE)
+    if _kind(selection) == "Index":
+        by_mask = any(x is not None and x.dtype == torch.bool for x in selection._saved_indices)
+    else:
+        by_mask = _kind(selection) == "MaskedSelect"
+    if by_mask and (masked or _beneath(selection, {"View"}).name() in _NLL):
         return float(math.prod(selection._input_metadata[0].shape))
     return None
+
+
+def _beneath(node: Node, passed: set[str]) -> Node:
+    """The first node below this one that is of none of those kinds."""
+    while True:
+        node = next(edge[0] for edge in node.next_functions if edge[0] is not None)
+        if _kind(node) not in passed or (_kind(node) == "Select" and not node._saved_dim):
+            return node
 
 
 def _input_of(node: Node) -> Node:

@@ -184,6 +184,7 @@ class Loop:
             step = self._step
             quiet = step._committed or not step._entered if step else exhausted
             self._protocol.stop_recovering(withdraw=quiet)
+            self._step = self.last_error = None  # Each refers to this loop, and so to its state.
 
     def forget_callbacks(self) -> None:
         """They refer to the loop, and the cycle would keep the state's memory."""

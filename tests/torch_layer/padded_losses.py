@@ -75,6 +75,8 @@ MEANS = {
     "each over a count": lambda m, x, y: _each(m, x, y).sum() / int((y >= 0).sum()) / 4,
     "a selection": lambda m, x, y: _each(m, x, y).view_as(y)[y >= 0].mean(),
     "a sum over samples": lambda m, x, y: cross_entropy(m, x, y, reduction="sum") / 8 / len(x),
+    "a sum over all places": lambda m, x, y: _each(m, x, y).sum() / y.numel(),
+    "two sums over samples": lambda m, x, y: (_each(m, x, y).sum() / 8 + m(x).sum() / 8) / len(x),
     "with weight decay": _with_decay,
     "with a learned weight": _with_learned_weight,
     "squares": lambda m, x, y: m(x).square().mean(),
@@ -83,6 +85,8 @@ MEANS = {
 WHOLE_SHARES = {
     "a masked mean": _masked_mean,
     "a masked sum over samples": lambda m, x, y: ((y >= 0) * m(x)[..., 0]).sum() / len(x),
+    "weighted outputs": lambda m, x, y: (m(x)[:, 0].mean(0) * _class_weights(x)).sum() / 9,
+    "selected errors": lambda m, x, y: F.l1_loss(m(x)[y >= 0][:, 0], y[y >= 0].double()),
     "selected squares": lambda m, x, y: F.mse_loss(m(x)[y >= 0], m(x).detach()[y >= 0] + 1),
     "two heads": _two_heads,
     "and squares": lambda m, x, y: cross_entropy(m, x, y) + m(x).square().mean(),
@@ -136,7 +140,8 @@ def check_way(comm, device, micro_batch_size, exact, name, loss_of, backward):
                 torch.testing.assert_close(
                     gradients, expected, rtol=tolerance, atol=tolerance, msg=message
                 )
-            if "learned" not in name or not math.isnan(loss):
+            # Where a whole batch has no item, plain PyTorch gives NaN for these too.
+            if not math.isnan(loss) or not ("learned" in name or name.startswith("plain")):
                 assert all(each.isfinite().all() for each in gradients), name
                 optimizer.step()
             if name == "two heads" and not math.isnan(loss):

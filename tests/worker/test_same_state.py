@@ -1,8 +1,10 @@
 """Members of `comm.steps` hold the same state, and where they do not the job says so."""
 
 import enum
+import gc
 import random
 import re
+import weakref
 from collections import namedtuple
 from types import SimpleNamespace
 
@@ -197,6 +199,29 @@ def _rebind_harmlessly(comm):
 
 def test_names_may_be_bound_anew_where_the_state_keeps_up(job):
     assert job.run(2, _rebind_harmlessly) == [(-15, -20, -20)] * 2
+
+
+def _leave_early(comm, raises):
+    w = np.zeros(3)
+    try:
+        for step in comm.steps(9, {"w": w}):
+            with step:
+                if raises:
+                    raise KeyError
+            if step.committed:
+                break
+    except KeyError:
+        pass
+    return weakref.ref(w)
+
+
+def _what_is_left(comm):
+    gc.disable()
+    return [_leave_early(comm, raises)() for raises in (False, True)]
+
+
+def test_a_loop_that_is_left_early_keeps_no_state(job):
+    assert job.run(1, _what_is_left) == [[None, None]]
 
 
 def _draw(comm, seed, start=0, dies_at=None):
