@@ -59,7 +59,7 @@ def elastic_steps(model, optimizer, dataset, samples, micro_batches, comm, exact
     ):
         with step:
             for x, y in step.batches():
-                loss_of(model, x, y).backward()
+                step.backward(loss_of(model, x, y))
         assert step.committed
         update(model, optimizer)
         yield

@@ -89,7 +89,7 @@ def elastic_steps(model, dataset, micro_batch_size, micro_batches, settings, exa
         for step in elastic.steps(dataset, batch_size, micro_batch_size, max_steps=10**9):
             with step:
                 for x, y in step.batches():
-                    loss_of(model, x, y).backward()
+                    step.backward(loss_of(model, x, y))
             assert step.committed
             optimizer.step()
             yield
