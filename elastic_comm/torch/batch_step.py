@@ -37,9 +37,9 @@ class BatchStep(abc.ABC):
         """The mean of what all ranks gave to `backward`, over all items of the step."""
         if not self._finished:
             raise RuntimeError("step.loss is known only after the loop over step.batches()")
-        if self._weighting.loss is None:
+        if (loss := self._weighting.loss) is None:
             raise RuntimeError("step.loss needs step.backward(loss) in place of loss.backward()")
-        return self._weighting.loss
+        return loss
 
     def backward(self, loss: Any, count: Any = None) -> None:
         """In place of `loss.backward()`, for the present micro-batch's mean over `count` items.

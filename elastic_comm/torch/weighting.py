@@ -67,7 +67,6 @@ class Weighting:
         self._factor: float | None = None  # Of the present micro-batch's first loss.
         self.density = 1.0  # Items to a sample in the present micro-batch, if `ordered`.
         self._has_loss = self._has_empty_term = False
-        self.loss: float | None = None  # Stays None where no rank has called `backward`.
 
     def open(self, batch: MicroBatch | None) -> None:
         """None stands for a turn that must count for nothing."""
@@ -192,30 +191,43 @@ class Weighting:
         return float(items or -samples)
 
     def finish(self) -> float:
-        """Sets `loss`, and returns the factor that the summed gradients still need."""
+        """Returns the factor that the summed gradients still need."""
         self.announce()
-        estimate, table = self._estimate(), self._table
-        for number, loss, items in self._losses:
-            items = items if items > 0 else -items * estimate
-            if loss is None:
-                table[_Row.LEFT_OUT, number] += items
-            else:
-                whole = loss.full_tensor() if hasattr(loss, "full_tensor") else loss
-                table[_Row.LOSS, number] += float(whole) * items
-        # Each number comes from one rank, so the sums below have the same bits at any size.
-        sums = np.append(table * self._speaks, self._has_loss)
+        estimate = self._estimate()
         if self._group.size > 1:
-            self._group.all_reduce(sums)
-        rows = sums[:-1].reshape(table.shape)
-        _require_one_mode(rows[_Row.MODE])
-        counted, by_samples, losses, left_out, _ = rows.sum(axis=1)
-        items = counted + by_samples * estimate
-        if sums[-1]:
-            self.loss = float(losses / (items - left_out)) if items > left_out else math.nan
-        self._losses = []
+            self._enter_losses()
+            # Each number comes from one rank, so the sums below have the same bits at any size.
+            sums = self._group.all_reduce(np.append(self._table * self._speaks, self._has_loss))
+            self._table, self._has_loss = sums[:-1].reshape(self._table.shape), bool(sums[-1])
+            _require_one_mode(self._table[_Row.MODE])
+        counted = self._table[_Row.ITEMS].sum()
         if not counted or (self.is_whole and math.isclose(counted, self._announced()[1:].max())):
             return 1.0
-        return float(estimate * self._samples / items)
+        return estimate * self._samples / self._all_items()
+
+    def _all_items(self) -> float:
+        counted, by_samples = self._table[: _Row.LOSS].sum(axis=1)
+        return float(counted + by_samples * self._estimate())
+
+    def _enter_losses(self) -> None:
+        """As late as can be, since it waits for a GPU."""
+        for number, loss, items in self._losses:
+            items = items if items > 0 else -items * self._estimate()
+            if loss is None:
+                self._table[_Row.LEFT_OUT, number] += items
+            else:
+                whole = loss.full_tensor() if hasattr(loss, "full_tensor") else loss
+                self._table[_Row.LOSS, number] += float(whole) * items
+        self._losses = []
+
+    @property
+    def loss(self) -> float | None:
+        """After `finish`. None where no rank has called `backward`."""
+        if not self._has_loss:
+            return None
+        self._enter_losses()
+        items = self._all_items() - self._table[_Row.LEFT_OUT].sum()
+        return float(self._table[_Row.LOSS].sum() / items) if items > 0 else math.nan
 
 
 def _require_one_mode(modes: NDArray[np.float64]) -> None:
