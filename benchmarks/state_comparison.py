@@ -138,7 +138,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--steps", type=int, help="1,000 on the CPU, and 64 on a GPU")
-    parser.add_argument("--batch-size", type=int, default=24, help="the Llama's, for 0.5 s a step")
+    parser.add_argument("--batch-size", type=int, default=16, help="the Llama's, for 0.5 s a step")
     options = parser.parse_args()
     with ec.init(device=options.device) as comm:
         if comm.size == 1:
