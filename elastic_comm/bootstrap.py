@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 from elastic_comm import _engine
 from elastic_comm.communicator import Communicator
-from elastic_comm.config import Config, ConfigSource
+from elastic_comm.config import PREFIX, Config, ConfigSource
 from elastic_comm.cuda.probe import require_gpu
 from elastic_comm.errors import ConfigError
 from elastic_comm.membership import exit_report, launcher_note
@@ -29,6 +29,8 @@ log = logging.getLogger("elastic_comm")
 _open: dict[Communicator, Worker] = {}
 # The members that have finished since the latest `init`. How this process exits still counts.
 _finished: list[exit_report.Finished] = []
+# Jobs that the script has named and finished, and that wait for this process to exit.
+_awaiting_exit: dict[str, Config] = {}
 _terminated = False
 _exit_at_once = os._exit
 
@@ -61,7 +63,27 @@ def init(
         timeout=timeout,
     )
     refuse_to_train_alone(settings)
-    return join(settings, device, blocking)
+    return join(_tell_launcher(settings), device, blocking)
+
+
+def _tell_launcher(settings: Config) -> Config:
+    earlier = launcher_note.followed_job()
+    members = [each.lifecycle for each in _open.copy().values()]
+    is_busy = any(each.member.supervised and each.fate is None for each in members)
+    launcher_note.follow(settings, is_busy=is_busy)
+    _release_earlier_jobs()
+    is_next_job = earlier not in (None, settings.job) and not launcher_note.is_launchers_job(
+        settings
+    )
+    if is_next_job and settings.run_id == os.environ.get(PREFIX + "RUN_ID"):
+        return replace(settings, run_id=None)  # A replacement was given that for the earlier job.
+    return settings
+
+
+def _release_earlier_jobs() -> None:
+    for job, config in _awaiting_exit.copy().items():
+        if not launcher_note.is_followed(config) and _awaiting_exit.pop(job, None):
+            exit_report.report_moving_on(config)
 
 
 def init_once(device: Any) -> Communicator:
@@ -96,7 +118,7 @@ def join(settings: Config, device: Any = None, blocking: bool = True) -> Communi
     _open[comm] = worker
     _finished.clear()
     launcher_note.write("")
-    if settings.controller and not worker.lifecycle.member.supervised:
+    if settings.controller:
         worker.on_finish = functools.partial(_note_finished, worker.agent)
     if multiprocessing.parent_process() is not None:
         os._exit = _close_and_exit
@@ -149,7 +171,11 @@ def _on_sigterm(*_: object) -> None:
 
 
 def _note_finished(agent: Agent) -> None:
-    if not agent.session.ends_with_a_peer:  # Or the record does not outlast the job.
+    if agent.lifecycle.member.supervised:
+        if not launcher_note.is_launchers_job(agent.config):
+            _awaiting_exit[agent.config.job] = agent.config
+            _release_earlier_jobs()
+    elif not agent.session.ends_with_a_peer:  # Or the record does not outlast the job.
         _finished.append(exit_report.Finished(agent.config, agent.lifecycle.member.id))
 
 
@@ -198,6 +224,7 @@ def _disown_all() -> None:
     for worker in _open.values():
         worker.disown()
     _open.clear()
+    _awaiting_exit.clear()
     _finished.clear()
     # Data loaders end their children with SIGTERM, which may then be in native code.
     if signal.getsignal(signal.SIGTERM) is _on_sigterm:

@@ -261,10 +261,14 @@ class Worker:
                     self._announced = agent.generation
                     for listener in self._listeners:
                         listener.heard_of = agent.generation
-                    self.ready.future.set_result(None)
+                    self._end_init()
             elif lifecycle.welcomed:
                 self._stand_as_joiner()
-                self.ready.future.set_result(None)
+                self._end_init()
+
+    def _end_init(self) -> None:
+        launcher_note.write_run(self.agent.config, self.lifecycle.run_id)
+        self.ready.future.set_result(None)
 
 
 def _change(old: Generation | None, new: Generation) -> Change:

@@ -8,7 +8,16 @@ class OwnRun:
 
     def __init__(self, job: str) -> None:
         self.record = pb.Record(job=job)  # All that is known of it.
-        self.earlier_id = ""  # Of the job's last run before this launch.
+        # Of the job's last run before this launch. None where the launcher could not look in time.
+        self.earlier_id: str | None = None
+
+    def note_joined(self, run_id: str) -> bool:
+        """A worker says that it got into this run."""
+        known = self.record
+        is_known = run_id == known.run_id and known.generation > 0
+        if is_known or any(past.run_id == run_id for past in known.past_runs):
+            return False
+        return self.note(pb.Record(job=known.job, run_id=run_id, generation=1), has_our_worker=True)
 
     def note_reply(self, reply: pb.ExitReply) -> bool:
         run = pb.Record(job=self.record.job, run_id=reply.run_id)
@@ -25,7 +34,7 @@ class OwnRun:
         if run.run_id == known.run_id:
             is_news = run.outcome != pb.RUNNING or known.outcome == pb.RUNNING
         else:
-            is_first = not known.generation and run.run_id != self.earlier_id
+            is_first = not known.generation and self.earlier_id not in (None, run.run_id)
             is_news = has_our_worker or is_first
         if is_news:
             self.record = run

@@ -15,6 +15,7 @@ _REMOVED_FOR_SILENCE = (pb.Departure.SILENT, pb.Departure.STALLED)
 
 @dataclass(frozen=True)
 class Exit:
+    job: str
     launch_id: str
     status: int
     sentence: str  # Such as "worker 1 (pid 7) was killed by SIGKILL".
@@ -101,7 +102,7 @@ def why_failed(
         return f"job {run.job} ended: {run.outcome_detail}"
     if run.outcome == pb.FINISHED:
         return None
-    if is_over(run):
+    if is_over(run) or (run.generation > 0 and any(exit.finished for exit in last_exits)):
         return f"job {run.job} has trained, but it is not known how all its workers ended"
     if run.generation > 0:
         return f"job {run.job} has not finished, and this launcher has no workers left"

@@ -79,8 +79,13 @@ class Launcher:
         self._nodes = nodes or torchrun.Nodes()
         self._group_failure: policy.Exit | None = None  # What broke a fixed process group.
         self._group_restarts = 0
-        self._runs = OwnRun(config.job)
-        self._over_since: float | None = None
+        self._jobs = [config.job] * workers  # Of each place, since a script may name its own.
+        self._runs = {config.job: OwnRun(config.job)}
+        self._runs[config.job].earlier_id = ""
+        self._notes: dict[int, Note] = {}  # Of the workers that run.
+        self._places_read: dict[int, tuple[str, str]] = {}
+        self._over_since: dict[str, float] = {}
+        self._met_outage = False  # While it waited for an outcome.
         self._stop_reason: str | None = None
         self._open_places = workers
         self._started: deque[str] = deque(maxlen=LAUNCH_IDS_KEPT_MAX)
@@ -114,48 +119,71 @@ class Launcher:
         while self._group_failure and await self._prepare_group_restart():
             last_exits = await self._fill_places()
         last_exits = [self._group_failure] if self._group_failure else last_exits
-        answered = await self._await_outcome()
+        jobs = {
+            exit.job: [each for each in last_exits if each.job == exit.job] for exit in last_exits
+        }
+        answers = await asyncio.gather(*itertools.starmap(self._await_outcome, jobs.items()))
         await self._drain_output()
-        if answered or self._shares_job or self._run.outcome in (pb.FINISHED, pb.ENDED):
-            failure = policy.why_failed(self._run, self._failures, last_exits)
-        else:
-            logger.warning("the run's outcome is unknown; going by the workers' exit statuses")
-            failure = policy.why_failed_alone(last_exits)
-        if self._stop_reason and self._run.outcome != pb.FINISHED:
+        failure = next(filter(None, map(self._why_failed, jobs, jobs.values(), answers)), None)
+        if self._stop_reason and any(self._run(job).outcome != pb.FINISHED for job in jobs):
             failure = self._stop_reason
         if failure:
             raise JobEnded(failure)
 
-    async def _await_outcome(self) -> bool:
+    def _why_failed(self, job: str, last_exits: list[policy.Exit], answered: bool) -> str | None:
+        run = self._run(job)
+        if not self._shares_job(job) and run.outcome != pb.FINISHED:
+            # The controller takes workers that closed while it was away for dead.
+            missed = self._met_outage and all(exit.finished for exit in last_exits)
+            if missed or not (answered or run.outcome == pb.ENDED):
+                logger.warning("the run's outcome is unknown; going by the workers' exit statuses")
+                return policy.why_failed_alone(last_exits)
+        failures = [exit for exit in self._failures if exit.job == job]
+        return policy.why_failed(run, failures, last_exits)
+
+    async def _await_outcome(self, name: str, last_exits: list[policy.Exit]) -> bool:
         """Waits for other launchers' workers, which may be saving. False if nobody can tell."""
-        pause, patience = POLL_FIRST_SECONDS, self.config.connect_timeout
-        give_up_at = time.monotonic() + patience
+        pause, heard_at, is_away = POLL_FIRST_SECONDS, time.monotonic(), False
         for attempt in itertools.count():
-            if (job := await self._refresh()) is not None:
-                if self._run.outcome in (pb.FINISHED, pb.ENDED) or not policy.is_over(self._run):
-                    return True
-                if job.record.run_id != self._run.run_id:
+            job, run = await self._refresh(name), self._run(name)
+            patience = self.config.connect_timeout
+            if run.outcome in (pb.FINISHED, pb.ENDED):
+                return True
+            if job is not None:
+                if run.generation and job.record.run_id != run.run_id:
                     return False
-                await self._report_again(job.awaited)
-                if policy.is_finishing(job):
-                    give_up_at = time.monotonic() + patience
+                if not policy.is_over(run):
+                    return True
+                await self._report_again(name, job.awaited)
+                if policy.is_finishing(job) or is_away:
+                    heard_at, is_away = time.monotonic(), False
                 if attempt == 2:
                     logger.info("training is over; waiting for the job's other workers to end")
-            elif not self._shares_job:
+            elif run.generation and not all(exit.status for exit in last_exits):
+                # Without this launcher's word of their exits, a good run would count as failed.
+                patience = self.config.timeout
+                if not (is_away or self._stopped.is_set()):
+                    logger.warning(
+                        "the controller is away; waiting up to %g s to settle the run's outcome",
+                        patience,
+                    )
+                is_away = self._met_outage = True
+            elif not self._shares_job(name):
                 return False
-            if time.monotonic() >= give_up_at or await is_set_within(self._stopped, pause):
+            if time.monotonic() >= heard_at + patience or await is_set_within(self._stopped, pause):
                 break
             pause = min(2 * pause, OUTCOME_POLL_MAX_SECONDS)
         return job is not None
 
-    async def _report_again(self, awaited: Iterable[str]) -> None:
+    async def _report_again(self, job: str, awaited: Iterable[str]) -> None:
         """The first report may have been lost, or a controller that has restarted forgot it."""
         by_id = {worker.launch_id: worker.status for worker in self.workers.values()}
+        config = self._config_of(job)
         for launch_id in awaited:
             if (status := by_id.get(launch_id)) is not None:
                 detail = describe_status(status)
                 with suppress(ConnectionError):
-                    await client.report_exit(self.config, launch_id, detail, failed=bool(status))
+                    await client.report_exit(config, launch_id, detail, failed=bool(status))
 
     async def _fill_places(self) -> list[policy.Exit]:
         self._open_places = self._count
@@ -184,18 +212,22 @@ class Launcher:
         for worker in self.workers.values():
             worker.send_signal(signal.SIGKILL)
 
-    @property
-    def _run(self) -> pb.Record:
-        return self._runs.record
+    def _own_run(self, job: str) -> OwnRun:
+        return self._runs.setdefault(job, OwnRun(job))
+
+    def _run(self, job: str) -> pb.Record:
+        return self._own_run(job).record
+
+    def _config_of(self, job: str) -> Config:
+        return dataclasses.replace(self.config, job=job)
 
     @property
     def _launch_ids(self) -> set[str]:
         return {worker.launch_id for worker in self.workers.values()}
 
-    @property
-    def _shares_job(self) -> bool:
+    def _shares_job(self, job: str) -> bool:
         """Whether the outcome also depends on workers whose exits this launcher does not see."""
-        others = {member.launch_id for member in self._run.members}.difference(self._started)
+        others = {member.launch_id for member in self._run(job).members}.difference(self._started)
         return bool(others) or not self._is_only_launcher
 
     async def _start_controller(self) -> None:
@@ -234,17 +266,17 @@ class Launcher:
             await asyncio.sleep(OUTCOME_POLL_MAX_SECONDS)
             job = await client.job_status(self.config)
         if policy.is_live(job):
-            self._runs.record = job.record
+            self._own_run(self.config.job).record = job.record
         else:
-            self._runs.earlier_id = job.record.run_id
+            self._own_run(self.config.job).earlier_id = job.record.run_id
             self.had_finished = job.record.outcome == pb.FINISHED
             size = self.config.size or self._count * self._nodes.count
             self.config = dataclasses.replace(self.config, size=size)
 
     def _environment(self, local_rank: int) -> dict[str, str]:
         config, nodes = self.config, self._nodes.count
-        if self._run.generation:
-            config = dataclasses.replace(config, run_id=self._run.run_id)
+        if (run := self._run(self._jobs[local_rank])).generation:
+            config = dataclasses.replace(config, run_id=run.run_id)
         environment = common_environment(config, self._count, nodes, embedded=self.embedded)
         if self._is_only_launcher or nodes > 1:
             environment |= self._rendezvous.global_variables(local_rank)
@@ -269,7 +301,13 @@ class Launcher:
             with closing(Note()) as note:
                 worker = self._start_worker(local_rank, note)
                 started = time.monotonic()
-                exit = await self._report(worker, await worker.wait(), note.read())
+                self._notes[local_rank] = note
+                try:
+                    status = await worker.wait()
+                    self._read_notes()
+                finally:
+                    del self._notes[local_rank]
+                exit = await self._report(worker, status, note.ending())
             if exit.reason and time.monotonic() - started >= policy.STEADY_SECONDS:
                 restarts = 0
             if exit.status and await self._was_in_fixed_group(worker, exit):
@@ -282,24 +320,37 @@ class Launcher:
         self._news.set()
         return exit
 
+    def _read_notes(self) -> None:
+        for local_rank, note in self._notes.items():
+            job, run_id = place = note.place()
+            if job and place != self._places_read.get(local_rank):
+                self._jobs[local_rank], self._places_read[local_rank] = job, place
+                if run_id:
+                    self._follow(job, self._own_run(job).note_joined(run_id))
+        for job in self._runs.keys() - {self.config.job, *self._jobs}:
+            del self._runs[job]
+            self._over_since.pop(job, None)
+
     async def _report(self, worker: Worker, status: int, note: str) -> policy.Exit:
-        detail = describe_status(status)
+        job, detail = self._jobs[worker.local_rank], describe_status(status)
         reply = pb.ExitReply()
         deadline = time.monotonic() + self.config.timeout
         # A replacement would fail without a controller, so it waits for one while others train.
         while not self._killed.is_set() and time.monotonic() < deadline:
             with suppress(ConnectionError):
                 reply = await client.report_exit(
-                    self.config, worker.launch_id, detail, failed=bool(status)
+                    self._config_of(job), worker.launch_id, detail, failed=bool(status)
                 )
                 break
             others_run = any(each.status is None for each in self.workers.values())
             if not others_run or await is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
                 break
-        self._follow(self._runs.note_reply(reply))
+        self._follow(job, self._own_run(job).note_reply(reply))
         finished, shortfall = note == FINISHED, "" if note == FINISHED else note
         sentence = f"{worker} {detail}"
-        exit = policy.Exit(worker.launch_id, status, sentence, reply.reason, finished, shortfall)
+        exit = policy.Exit(
+            job, worker.launch_id, status, sentence, reply.reason, finished, shortfall
+        )
         if status:
             self.failure_count += not worker.terminating
             self._failures.append(exit)
@@ -311,7 +362,8 @@ class Launcher:
         if worker.terminating or self._no_more_workers.is_set():
             logger.info("%s", exit.sentence)
             return False
-        if refusal := policy.why_not_replaced(exit, self._run, self._max_restarts - restarts):
+        run = self._run(exit.job)
+        if refusal := policy.why_not_replaced(exit, run, self._max_restarts - restarts):
             logger.warning("%s and is not replaced: %s", exit.sentence, refusal)
             return False
         delay = self._backoff(restarts)
@@ -320,16 +372,17 @@ class Launcher:
         )
         # Its orphans may hold GPU memory that the replacement needs.
         await asyncio.gather(is_set_within(self._no_more_workers, delay), all_done([worker.gone]))
-        return not self._no_more_workers.is_set()
+        return not self._no_more_workers.is_set() and self._run(exit.job).outcome == pb.RUNNING
 
     async def _was_in_fixed_group(self, worker: Worker, exit: policy.Exit) -> bool:
         """Whether it had no part in an elastic job, but needs all other ranks to start again."""
-        if exit.reason or self._run.generation or worker.terminating or self._killed.is_set():
+        is_elastic = exit.reason or self._run(exit.job).generation
+        if is_elastic or worker.terminating or self._killed.is_set():
             return False
         if self._group_failure or self._nodes.count > 1 or self._rendezvous.is_served():
             return True
         # The store has gone with rank 0, but the controller knows of PyTorch's backend.
-        config = dataclasses.replace(self.config, job=torchrun.backend_job(self.config.job))
+        config = self._config_of(torchrun.backend_job(self.config.job))
         with suppress(ConnectionError):
             reply = await client.report_exit(config, worker.launch_id, exit.sentence, failed=True)
             return bool(reply.reason)
@@ -357,23 +410,25 @@ class Launcher:
         self._group_failure = None
         return True
 
-    def _follow(self, is_news: bool) -> None:
-        if is_news and self._run.outcome != pb.RUNNING:
+    def _follow(self, job: str, is_news: bool) -> None:
+        if not is_news or job != self.config.job:  # Other places may be in other jobs.
+            return
+        if self._run(job).outcome != pb.RUNNING:
             self._no_more_workers.set()
-        elif is_news and not (self._stop_reason or self._killed.is_set()):
+        elif not (self._stop_reason or self._killed.is_set()):
             self._no_more_workers.clear()  # A script may do one run after another.
 
-    async def _refresh(self) -> pb.JobStatus | None:
+    async def _refresh(self, name: str) -> pb.JobStatus | None:
         """None where the controller was not reached."""
         if self._killed.is_set():
             return None
         running = [each.launch_id for each in self.workers.values() if each.status is None]
         try:
-            job = await client.job_status(self.config, running)
+            job = await client.job_status(self._config_of(name), running)
         except ConnectionError:
             return None
-        listed = {member.launch_id for member in job.record.members}
-        self._follow(self._runs.note(job.record, has_our_worker=bool(listed & self._launch_ids)))
+        has_ours = bool({member.launch_id for member in job.record.members} & self._launch_ids)
+        self._follow(name, self._own_run(name).note(job.record, has_our_worker=has_ours))
         return job
 
     async def _watch_job(self) -> None:
@@ -386,11 +441,15 @@ class Launcher:
                 interval = POLL_FIRST_SECONDS
             else:
                 interval = min(2 * interval, POLL_MAX_SECONDS)
-            if (job := await self._refresh()) is not None:
-                self._stop_if_stuck(job)
-            self._dismiss_leftovers()
+            self._read_notes()
+            for name in dict.fromkeys(self._jobs):
+                if (job := await self._refresh(name)) is not None:
+                    self._stop_if_stuck(job)
+                self._dismiss_leftovers(name)
 
     def _stop_if_stuck(self, job: pb.JobStatus) -> None:
+        if job.record.job != self.config.job and self._open_places == self._count:
+            return  # The script has chosen that job's size, and may expect workers from elsewhere.
         ours = self._launch_ids
         others = sum(each.member.launch_id not in ours for each in job.members)
         stuck = policy.why_stuck(
@@ -401,16 +460,20 @@ class Launcher:
         )
         if stuck:
             cause = f", after {self._failures[-1].sentence}" if self._failures else ""
-            self.stop(f"job {self.config.job} cannot go on: {stuck}{cause}")
+            self.stop(f"job {job.record.job} cannot go on: {stuck}{cause}")
 
-    def _dismiss_leftovers(self) -> None:
-        now = time.monotonic()
-        self._over_since = (self._over_since or now) if policy.is_over(self._run) else None
-        if now - (self._over_since or now) < LEFTOVER_PATIENCE_SECONDS:
+    def _dismiss_leftovers(self, job: str) -> None:
+        now, run = time.monotonic(), self._run(job)
+        if not policy.is_over(run):
+            self._over_since.pop(job, None)
             return
+        if now - self._over_since.setdefault(job, now) < LEFTOVER_PATIENCE_SECONDS:
+            return
+        self._read_notes()
         for worker in self.workers.values():
             running = worker.status is None and not worker.terminating
-            if running and policy.is_leftover(self._run, worker.launch_id, worker.frozen):
+            is_in_job = self._jobs[worker.local_rank] == job
+            if running and is_in_job and policy.is_leftover(run, worker.launch_id, worker.frozen):
                 state = "is still frozen" if worker.frozen else "has no part in the run"
                 logger.warning("training is over and %s %s; ending it", worker, state)
                 worker.terminate(self._grace)

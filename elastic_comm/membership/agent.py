@@ -12,11 +12,12 @@ from typing import Any
 
 from elastic_comm import _engine
 from elastic_comm._engine import FaultKind
-from elastic_comm.config import PREFIX, Config
+from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
 from elastic_comm.generation import Generation
 from elastic_comm.host.links import Links
 from elastic_comm.host.members import peer_id, require_paths
+from elastic_comm.membership import launcher_note
 from elastic_comm.membership.channel import check_credentials
 from elastic_comm.membership.control_thread import control_loop, on_control_thread
 from elastic_comm.membership.lifecycle import Action, Adopt, End, Lifecycle, Probe, Revoke
@@ -307,14 +308,8 @@ def own_member(config: Config, member_id: str) -> pb.Member:
         cores=os.cpu_count(),
         local_rank=config.local_rank,
         launch_id=config.launch_id,
-        supervised=_is_launchers_job(config),
+        supervised=launcher_note.is_followed(config),
     )
-
-
-def _is_launchers_job(config: Config) -> bool:
-    """A worker may also join other jobs, of which its launcher knows nothing."""
-    launchers = os.environ.get(PREFIX + "CONTROLLER"), os.environ.get(PREFIX + "JOB")
-    return bool(config.launch_id) and (config.controller, config.job) == launchers
 
 
 def _spec(config: Config) -> pb.JobSpec:

@@ -1,4 +1,4 @@
-"""Tells the controller that a process without a launcher failed after its members had finished."""
+"""Tells the controller how a process did after its members had finished, where no launcher will."""
 
 import asyncio
 import logging
@@ -30,12 +30,22 @@ class Finished(NamedTuple):
 def report_failure(members: Sequence[Finished], detail: str) -> None:
     for config, member_id in members:
         request = pb.ExitRequest(job=config.job, launch_id=member_id, detail=detail, failed=True)
-        try:
-            loop = control_loop()
-            call = asyncio.wait_for(ask(config, "ReportExit", request), PATIENCE_SECONDS)
-            asyncio.run_coroutine_threadsafe(call, loop).result(2 * PATIENCE_SECONDS)
-        except (OSError, ValueError, RuntimeError, grpc.RpcError) as problem:
-            log.warning("job %r may stay recorded as finished: %s", config.job, problem)
+        _send(config, request, "may stay recorded as finished")
+
+
+def report_moving_on(config: Config) -> None:
+    """The launcher now follows another job of this process, so this one must not await its exit."""
+    request = pb.ExitRequest(job=config.job, launch_id=config.launch_id, detail="moved on")
+    _send(config, request, "may be recorded as ended")
+
+
+def _send(config: Config, request: pb.ExitRequest, or_else: str) -> None:
+    try:
+        loop = control_loop()
+        call = asyncio.wait_for(ask(config, "ReportExit", request), PATIENCE_SECONDS)
+        asyncio.run_coroutine_threadsafe(call, loop).result(2 * PATIENCE_SECONDS)
+    except (OSError, ValueError, RuntimeError, grpc.RpcError) as problem:
+        log.warning("job %r %s: %s", config.job, or_else, problem)
 
 
 def report_status_later(members: Sequence[Finished]) -> None:

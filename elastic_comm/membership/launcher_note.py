@@ -1,23 +1,82 @@
-"""How a worker's training ended, told to its launcher directly.
+"""What a worker tells its launcher directly: the job and run it is in, and how training ended.
 
-The launcher goes by this where the controller cannot tell: it is away, or the script has joined a
-job under a name of its own.
+So the launcher can follow a job that the script names, and knows something while the controller is
+away.
 """
 
 import contextlib
 import os
 from pathlib import Path
 
+from elastic_comm.config import PREFIX, Config
+
 VARIABLE = "_ELASTIC_COMM_NOTE"
 FINISHED = "finished"
-LENGTH_MAX = 1000
+# Each field has a place of its own in the file, so that writing one leaves the others alone.
+_PLACE, _ENDING = range(2)
+_FIELD_BYTES = 2048
+
+_followed: str | None = None
 
 
 def write(text: str) -> None:
     """In a worker: `FINISHED`, why it has not finished, or nothing while that is open."""
+    _write(_ENDING, text)
+
+
+def write_run(config: Config, run_id: str) -> None:
+    if is_followed(config):
+        _write(_PLACE, f"{config.job}\n{run_id}")
+
+
+def followed_job() -> str | None:
+    """The job that this process has asked its launcher to follow."""
+    return _followed
+
+
+def follow(config: Config, *, is_busy: bool) -> None:
+    """Asks the launcher to follow the job that this process is about to join.
+
+    Once joined, the launcher's own job stays the one. So does another, while `is_busy` with it.
+    """
+    global _followed
+    if _has_launchers_controller(config) and (
+        is_launchers_job(config)
+        or (not is_busy and _followed != os.environ.get(PREFIX + "JOB") and _is_the_worker())
+    ):
+        _followed = config.job
+        write_run(config, "")
+
+
+def is_launchers_job(config: Config) -> bool:
+    return _has_launchers_controller(config) and config.job == os.environ.get(PREFIX + "JOB")
+
+
+def is_followed(config: Config) -> bool:
+    """Whether the launcher reports this process's exit to that job."""
+    is_named = _has_launchers_controller(config) and config.job == _followed and _is_the_worker()
+    return is_named or is_launchers_job(config)
+
+
+def _has_launchers_controller(config: Config) -> bool:
+    launchers = os.environ.get(PREFIX + "CONTROLLER")
+    return bool(config.launch_id and launchers) and config.controller == launchers
+
+
+def _is_the_worker() -> bool:
+    """Its children inherit the variables, but the launcher does not see them exit."""
+    with contextlib.suppress(OSError):
+        keeper = Path(f"/proc/{os.getppid()}/stat").read_bytes()
+        launcher = int(keeper.rpartition(b")")[2].split()[1])
+        return os.environ.get(VARIABLE, "").startswith(f"/proc/{launcher}/")
+    return False
+
+
+def _write(field: int, text: str) -> None:
     if path := os.environ.get(VARIABLE):
-        with contextlib.suppress(OSError):  # The launcher has gone.
-            Path(path).write_text(text, encoding="utf-8")
+        data = text.encode(errors="replace")[:_FIELD_BYTES].ljust(_FIELD_BYTES, b"\0")
+        with contextlib.suppress(OSError), open(path, "r+b") as file:  # The launcher may have gone.
+            os.pwrite(file.fileno(), data, field * _FIELD_BYTES)
 
 
 class Note:
@@ -27,8 +86,17 @@ class Note:
         self._file = os.fdopen(os.memfd_create("elastic-comm-note"), "rb")
         self.environment = {VARIABLE: f"/proc/{os.getpid()}/fd/{self._file.fileno()}"}
 
-    def read(self) -> str:
-        return self._file.read(LENGTH_MAX).decode(errors="replace")
+    def place(self) -> tuple[str, str]:
+        """The job's name and the run's id. Each is empty until the worker knows it."""
+        job, _, run_id = self._read(_PLACE).partition("\n")
+        return job, run_id
+
+    def ending(self) -> str:
+        return self._read(_ENDING)
+
+    def _read(self, field: int) -> str:
+        data = os.pread(self._file.fileno(), _FIELD_BYTES, field * _FIELD_BYTES)
+        return data.rstrip(b"\0").decode(errors="replace")
 
     def close(self) -> None:
         self._file.close()
