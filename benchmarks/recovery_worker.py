@@ -111,6 +111,8 @@ def abort(trials):
                 time.sleep(0.02)
             time.sleep(0.02)  # With few cores, their own teardown would be timed as rank 0's.
             comm.abort()
+    with ec.init() as comm:  # The launcher goes by the last job, which has to finish.
+        comm.barrier()
 
 
 def idle(_trials):

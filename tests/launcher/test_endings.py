@@ -1,5 +1,7 @@
 """Status 0, the outcome `finished` and `--once` all mean that the work exists."""
 
+import contextlib
+import signal
 import sys
 import uuid
 from pathlib import Path
@@ -8,6 +10,7 @@ import pytest
 from support.commands import Command, wait_until
 from support.services import ControllerProcess
 
+import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -207,10 +210,71 @@ def test_a_save_outlasts_a_restart_of_the_controller(tmp_path):
         assert job.record.outcome == pb.FINISHED
 
 
+@contextlib.contextmanager
+def saving_in_an_outage(tmp_path, launchers):
+    """Yields the job and its launchers, of which the first has a worker that waits for `go`."""
+    with ControllerProcess("--data-dir", tmp_path) as controller, contextlib.ExitStack() as stack:
+        job = Job(controller)
+        command = "--size", launchers, WORKER, "with", "after", tmp_path / "go"
+        runs = [stack.enter_context(job.launch(*command)) for _ in range(launchers)]
+        wait_until(lambda: any(each.find("saving") for each in runs), "the save")
+        wait_until(lambda: job.record.outcome == pb.FINISHING, "all to close")
+        controller.kill()
+        yield job, sorted(runs, key=lambda each: not each.find("saving"))
+
+
+@pytest.mark.parametrize(
+    ("launchers", "ending", "status"), [(1, "pass", 0), slow(2, "pass", 0), slow(2, KILL, 1)]
+)
+def test_launchers_outwait_an_outage_at_the_end(tmp_path, launchers, ending, status):
+    with saving_in_an_outage(tmp_path, launchers) as (job, runs):
+        (tmp_path / "go").write_text(ending)
+        for each in runs:
+            each.expect("the controller is away")
+        job.controller.start()
+        assert [each.wait() for each in runs] == [status] * launchers
+        assert job.record.outcome == (pb.ENDED if status else pb.FINISHED)
+
+
+@pytest.mark.slow
+def test_a_signal_ends_the_wait_for_the_controller(tmp_path):
+    with saving_in_an_outage(tmp_path, 1) as (_, [run]):
+        (tmp_path / "go").write_text("pass")
+        run.expect("the controller is away")
+        run.process.terminate()
+        assert run.wait() == 128 + signal.SIGTERM
+
+
+KILLS_THE_CONTROLLER = """
+import os, sys, elastic_comm as ec
+with ec.init(timeout=100) as comm:
+    comm.barrier()
+os.kill(int(sys.argv[1]), 9)
+"""
+
+
+@pytest.mark.slow
+def test_a_shared_run_whose_outcome_is_never_learned_is_no_success(tmp_path, monkeypatch):
+    (script := tmp_path / "script.py").write_text(KILLS_THE_CONTROLLER)
+    monkeypatch.setenv("ELASTIC_COMM_TIMEOUT", "1")
+    with ControllerProcess() as controller:
+        job = Job(controller)
+        with job.launch("--size", 2, script, controller.process.pid) as run:
+            wait_until(lambda: controller.status(job.name).members, "its worker")
+            # The launcher has seen the run only as it gathered.
+            run.process.send_signal(signal.SIGSTOP)
+            with ec.init(controller.address, job.name, size=2, timeout=100) as comm:
+                comm.barrier()
+            controller.process.wait(100)
+            run.process.send_signal(signal.SIGCONT)
+            assert run.wait() == 1
+    assert job.name in run.last_words and not run.find("Traceback")
+
+
 @pytest.mark.parametrize(
     ("where", "how", "words"),
     [
-        ("loop", "break", "no worker has finished: loop 0 was cut short"),
+        ("loop", "break", "loop 0 was cut short"),
         ("after", KILL, "training finished, but then worker 0"),
     ],
 )

@@ -195,6 +195,7 @@ def test_a_killed_launch_can_be_repeated_at_once(default_heartbeat, finish):
     assert len(again.find("trained")) == 2
 
 
+@pytest.mark.slow
 def test_a_job_outlasts_its_controller(finish, tmp_path):
     with (
         ControllerProcess("--data-dir", tmp_path) as controller,
@@ -207,6 +208,8 @@ def test_a_job_outlasts_its_controller(finish, tmp_path):
         pids_at_size(run, 2, count=4)
         controller.kill()
         finish.touch()
+        run.expect("the controller is away")
+        controller.start()  # It has missed the workers' goodbyes.
         assert run.wait() == 0
     assert len(run.find("trained")) == 2
     assert "outcome is unknown" in run.output
