@@ -97,6 +97,11 @@ def founding_spec(job: str, wanted: pb.JobSpec, heartbeat_timeout: float) -> pb.
 
 def agreed_spec(record: pb.Record, wanted: pb.JobSpec) -> pb.JobSpec:
     """The run's spec once this worker is in. While it gathers, open limits can still be set."""
+    # First, since releases also differ in which settings they share.
+    versions = [each.shared_settings.get("version", "unset") for each in (wanted, record.spec)]
+    if versions[0] != versions[1]:
+        advice = "; upgrade all launchers and workers of a job together"
+        raise _conflict(record.job, "version", versions[0], versions[1] + advice)
     if sentence := why_another_script(record, wanted.shared_settings.get(SCRIPT_KEY)):
         raise Refusal(Code.FAILED_PRECONDITION, sentence)
     spec = pb.JobSpec()

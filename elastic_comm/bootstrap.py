@@ -21,6 +21,7 @@ from elastic_comm.membership import exit_report, launcher_note
 from elastic_comm.membership.agent import Agent
 from elastic_comm.membership.foreign_launchers import refuse_to_train_alone
 from elastic_comm.membership.withdrawal import withdraw
+from elastic_comm.security.scripts import require_name_or_script
 from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
@@ -63,6 +64,7 @@ def init(
         timeout=timeout,
     )
     refuse_to_train_alone(settings)
+    require_name_or_script(settings)
     return join(_tell_launcher(settings), device, blocking)
 
 
@@ -82,7 +84,8 @@ def _tell_launcher(settings: Config) -> Config:
 
 def _release_earlier_jobs() -> None:
     for job, config in _awaiting_exit.copy().items():
-        if not launcher_note.is_followed(config) and _awaiting_exit.pop(job, None):
+        if not launcher_note.is_followed(config):
+            _awaiting_exit.pop(job, None)
             exit_report.report_moving_on(config)
 
 

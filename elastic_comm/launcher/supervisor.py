@@ -21,6 +21,7 @@ from elastic_comm.launcher.waits import all_done, is_set_within, track
 from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
 from elastic_comm.membership.launcher_note import FINISHED, Note
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.security import scripts
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +160,7 @@ class Launcher:
                     heard_at, is_away = time.monotonic(), False
                 if attempt == 2:
                     logger.info("training is over; waiting for the job's other workers to end")
-            elif run.generation and not all(exit.status for exit in last_exits):
+            elif run.generation and any(exit.finished or not exit.status for exit in last_exits):
                 # Without this launcher's word of their exits, a good run would count as failed.
                 patience = self.config.timeout
                 if not (is_away or self._stopped.is_set()):
@@ -269,7 +270,10 @@ class Launcher:
             self._own_run(self.config.job).record = job.record
         else:
             self._own_run(self.config.job).earlier_id = job.record.run_id
-            self.had_finished = job.record.outcome == pb.FINISHED
+            # A record without a script id, as an earlier release made them, may be any script's.
+            theirs = job.record.spec.shared_settings.items()
+            is_own = all(each in theirs for each in scripts.shared_settings(self.config).items())
+            self.had_finished = is_own and job.record.outcome == pb.FINISHED
             size = self.config.size or self._count * self._nodes.count
             self.config = dataclasses.replace(self.config, size=size)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import os
 import socket
@@ -100,6 +101,8 @@ class Agent:
         if fate is None:
             return None
         place = self.generation.context() if self.generation else f"job {self.config.job!r}"
+        if fate.detail.startswith(f"{place} "):
+            return _ERRORS[fate.end](fate.detail)
         removed = fate.end in (End.REMOVED, End.EXPELLED)
         return _ERRORS[fate.end](f"{place}: {'this worker was removed: ' * removed}{fate.detail}")
 
@@ -243,6 +246,10 @@ class Agent:
     async def _stop_talking(self) -> None:
         self._talking.cancel()
         await asyncio.wait([self._talking])
+        # Until it is taken, the task keeps its error, whose frames keep the connection open.
+        if self._talking.cancelled():
+            with contextlib.suppress(asyncio.CancelledError):
+                self._talking.result()
 
     async def _run(self) -> None:
         self._loop.add_reader(self.engine.events_fd, self._on_engine_event)

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,7 @@ def test_another_script_is_refused_and_the_same_one_joins_from_anywhere(controll
             assert_refused("run", *words, env=env, sentence=ADVICE)
         with python(other, finish, env=env) as by_hand:
             assert by_hand.wait() == 1 and ADVICE in by_hand.last_words
+        assert by_hand.last_words.count("job 'default'") == 1
         assert len(controller.status("default").members) == 2
 
         os.kill(pid, signal.SIGKILL)  # Its replacement runs the edited file.
@@ -116,6 +118,71 @@ def test_programs_on_the_command_line_differ_too():
     with python("-c", PRINTS_ID, 1) as first, python("-c", PRINTS_ID + "pass", 1) as second:
         assert (first.wait(), second.wait()) == (0, 0)
     assert first.output != second.output
+
+
+def from_stdin(program, tmp_path, **env):
+    (file := tmp_path / "program").write_text(program)
+    with file.open() as stdin, python("-", stdin=stdin, env=env) as worker:
+        worker.wait()
+    return worker
+
+
+@pytest.mark.slow
+def test_a_program_from_stdin_needs_a_name_to_meet_others(controller, tmp_path):
+    def init(arguments):
+        program = f"import elastic_comm as ec; ec.init({arguments}).close()"
+        return from_stdin(program, tmp_path, ELASTIC_COMM_CONTROLLER=controller.address)
+
+    assert "Give the job a name" in init("size=2, timeout=1").last_words
+    assert "1 of 2 members" in init("size=2, timeout=1, job='named'").last_words
+    assert init("size=1").wait() == 0
+    assert from_stdin(PRINTS_ID, tmp_path).output != from_stdin(PRINTS_ID, tmp_path).output
+
+
+def test_zip_archives_differ_by_their_contents(tmp_path):
+    def id_with(text):
+        with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
+            archive.writestr(zipfile.ZipInfo("__main__.py"), PRINTS_ID + text)
+        with python(tmp_path / "app.zip") as worker:
+            assert worker.wait() == 0
+        return worker.output
+
+    assert id_with("") == id_with("") != id_with("pass")
+
+
+def as_in_the_last_release(then):
+    """A worker that says nothing of its script."""
+    return f"""
+import time, elastic_comm as ec
+from elastic_comm.membership import agent
+agent.scripts.shared_settings, agent.__version__ = lambda _: {{}}, "0.0"
+with ec.init(size=1):
+    print("joined", flush=True)
+    {then}
+"""
+
+
+@pytest.mark.slow
+def test_a_record_without_a_script_id_is_not_this_scripts(controller, tmp_path):
+    env = {"ELASTIC_COMM_CONTROLLER": controller.address}
+    with python("-c", as_in_the_last_release("pass"), env=env) as old:
+        assert old.wait() == 0
+    assert controller.status("default").record.outcome == pb.FINISHED
+    (finish := tmp_path / "finish").touch()
+    for trainers in (1, 0):
+        with Command("run", "--once", WORKER, finish, env=env) as run:
+            assert run.wait() == 0
+        assert len(run.find("trained")) == trainers
+
+
+def test_a_worker_of_another_release_is_told_to_upgrade_together(tmp_path):
+    with ControllerProcess("--heartbeat-timeout", 20) as own:
+        env = {"ELASTIC_COMM_CONTROLLER": own.address}
+        with python("-c", as_in_the_last_release("time.sleep(600)"), env=env) as old:
+            old.expect("joined")
+            with python(WORKER, tmp_path / "finish", env=env) as new:
+                assert new.wait() == 1
+    assert "version=0.0" in new.last_words and "together" in new.last_words
 
 
 def test_any_file_name_makes_a_valid_id(tmp_path):

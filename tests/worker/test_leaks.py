@@ -137,6 +137,7 @@ def fail_in_init(arguments, error):
             ec.init(**arguments)
         kept.append(caught)  # With the frames of `init`.
         assert held_by_the_library() == ([], [])
+    until(lambda: not psutil.Process().net_connections(), "the sockets to close")
 
 
 @pytest.mark.parametrize(
