@@ -101,7 +101,7 @@ class Agent:
         if fate is None:
             return None
         place = self.generation.context() if self.generation else f"job {self.config.job!r}"
-        if fate.detail.startswith(f"{place} "):
+        if fate.end is End.REFUSED and place in fate.detail:
             return _ERRORS[fate.end](fate.detail)
         removed = fate.end in (End.REMOVED, End.EXPELLED)
         return _ERRORS[fate.end](f"{place}: {'this worker was removed: ' * removed}{fate.detail}")
