@@ -10,7 +10,6 @@ import pytest
 from support.commands import Command, wait_until
 from support.services import ControllerProcess
 
-import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -263,8 +262,7 @@ def test_a_shared_run_whose_outcome_is_never_learned_is_no_success(tmp_path, mon
             wait_until(lambda: controller.status(job.name).members, "its worker")
             # The launcher has seen the run only as it gathered.
             run.process.send_signal(signal.SIGSTOP)
-            with ec.init(controller.address, job.name, size=2, timeout=100) as comm:
-                comm.barrier()
+            job.run_alone("-c", "import elastic_comm as ec; ec.init(size=2, timeout=100).barrier()")
             controller.process.wait(100)
             run.process.send_signal(signal.SIGCONT)
             assert run.wait() == 1
