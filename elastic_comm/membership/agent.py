@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import logging
 import os
 import socket
@@ -12,11 +13,12 @@ from typing import Any
 
 from elastic_comm import _engine
 from elastic_comm._engine import FaultKind
-from elastic_comm.config import PREFIX, Config
+from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
 from elastic_comm.generation import Generation
 from elastic_comm.host.links import Links
 from elastic_comm.host.members import peer_id, require_paths
+from elastic_comm.membership import launcher_note
 from elastic_comm.membership.channel import check_credentials
 from elastic_comm.membership.control_thread import control_loop, on_control_thread
 from elastic_comm.membership.lifecycle import Action, Adopt, End, Lifecycle, Probe, Revoke
@@ -99,6 +101,8 @@ class Agent:
         if fate is None:
             return None
         place = self.generation.context() if self.generation else f"job {self.config.job!r}"
+        if fate.end is End.REFUSED and place in fate.detail:
+            return _ERRORS[fate.end](fate.detail)
         removed = fate.end in (End.REMOVED, End.EXPELLED)
         return _ERRORS[fate.end](f"{place}: {'this worker was removed: ' * removed}{fate.detail}")
 
@@ -242,6 +246,10 @@ class Agent:
     async def _stop_talking(self) -> None:
         self._talking.cancel()
         await asyncio.wait([self._talking])
+        # Until it is taken, the task keeps its error, whose frames keep the connection open.
+        if self._talking.cancelled():
+            with contextlib.suppress(asyncio.CancelledError):
+                self._talking.result()
 
     async def _run(self) -> None:
         self._loop.add_reader(self.engine.events_fd, self._on_engine_event)
@@ -307,14 +315,8 @@ def own_member(config: Config, member_id: str) -> pb.Member:
         cores=os.cpu_count(),
         local_rank=config.local_rank,
         launch_id=config.launch_id,
-        supervised=_is_launchers_job(config),
+        supervised=launcher_note.is_followed(config),
     )
-
-
-def _is_launchers_job(config: Config) -> bool:
-    """A worker may also join other jobs, of which its launcher knows nothing."""
-    launchers = os.environ.get(PREFIX + "CONTROLLER"), os.environ.get(PREFIX + "JOB")
-    return bool(config.launch_id) and (config.controller, config.job) == launchers
 
 
 def _spec(config: Config) -> pb.JobSpec:
