@@ -28,9 +28,6 @@ from elastic_comm.work import Readiness
 
 log = logging.getLogger("elastic_comm")
 
-# How long `abort` waits for resources to be freed. A controller or a GPU that hangs delays that.
-ABORT_SECONDS = 0.5
-
 
 @dataclass(frozen=True)
 class Change:
@@ -172,16 +169,13 @@ class Worker:
             self.dispatcher.let_go()
 
     def free_soon(self) -> None:
-        """After `abort`, whose caller may be a signal handler or a watchdog and must not hang."""
-        if self._disowned:
-            return
-        if self.dispatcher.cuda is None:
-            self.agent.wait_closed(ABORT_SECONDS)
-            return
-        thread = threading.Thread(target=self._free, name="ec-abort")
-        with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter exits.
-            thread.start()
-            thread.join(ABORT_SECONDS)
+        """After `abort`, whose caller may be a signal handler or a watchdog and must not wait.
+
+        The control thread frees what is on the host by itself.
+        """
+        if not self._disowned and self.dispatcher.cuda is not None:
+            with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter exits.
+                threading.Thread(target=self._free, name="ec-abort").start()
 
     def _free(self) -> None:
         self.agent.wait_closed()

@@ -134,9 +134,9 @@ class Agent:
     def has_shut_down(self) -> bool:
         return self._running is not None and self._running.done()
 
-    def wait_closed(self, seconds: float = 2 * GOODBYE_SECONDS + FAILOVER_SECONDS) -> None:
+    def wait_closed(self) -> None:
         if self._running is not None and not on_control_thread():
-            concurrent.futures.wait([self._running], seconds)
+            concurrent.futures.wait([self._running], 2 * GOODBYE_SECONDS + FAILOVER_SECONDS)
 
     def release(self) -> None:
         """For an agent that has shut down, or never starts."""

@@ -201,18 +201,17 @@ class Elastic:
     def _attempts(
         self, steps: Iterator[Step], context: Context, progress: Progress
     ) -> Iterator[ElasticStep]:
-        state, discards = self._state, 0
+        state, step = self._state, None
         structure, own = Structure(state.models, state.optimizers), hyperparameters(state.objects)
-        for number, inner in enumerate(steps):
-            if not number:
+        for inner in steps:
+            if step is None:
                 report_overridden(own, state.objects, "the job")
                 if self._checkpoints:
                     state.refuse_unlisted_scheduler()
-            step = ElasticStep(inner, context, self._cleared_gradients(), discards)
+            step = ElasticStep(inner, context, self._cleared_gradients(), step)
             progress.begin()
             context.seed(Use.BEFORE, step.index)
             yield step
-            discards = 0 if inner._committed else discards + step._discarded
             if inner._committed and inner._read:
                 structure.check()
                 state.parameters.all()

@@ -40,17 +40,30 @@ class Context(NamedTuple):
 class ElasticStep(BatchStep):
     """Run `batches` inside `with step`, and the optimizer after it if `step.committed`."""
 
-    def __init__(self, step: Step, context: Context, gradients: Gradients, discards: int) -> None:
-        """`discards` counts how often this rank has rejected this step."""
+    def __init__(
+        self, step: Step, context: Context, gradients: Gradients, last: "ElasticStep | None"
+    ) -> None:
         super().__init__(step, context.schedule)
-        self._draw = 0 if context.exact else discards << 32  # The same numbers would fail again.
+        # How often this rank has rejected this step. The same random numbers would fail again.
+        self._discards: int = 0
+        if last is not None and not last._step._committed and not context.exact:
+            self._discards = last._discards + last._discarded
         self._context, self._gradients = context, gradients
         self._place = context.comm.rank, context.comm.size
         self._to_do = deque(context.schedule.share(step.index, *self._place))
         step.load = sum(len(batch.indices) for batch in self._to_do)
         self._open: MicroBatch | None = None
+        # Only after a commit in this very group is it sure that all ranks know the same.
+        follows = last is not None and last._step._committed and last._step._group is step._group
         self._weighting = Weighting(
-            context.comm, context.schedule, step.index, self._place[1], ordered=context.exact
+            context.comm,
+            context.schedule,
+            step.index,
+            self._place[1],
+            ordered=context.exact,
+            estimate=last._weighting.items_to_a_sample()
+            if last and follows and self._place[1] > 1
+            else None,
         )
 
     @property
@@ -79,7 +92,7 @@ class ElasticStep(BatchStep):
             batch = self._to_do[0]
             data = self._context.loader.load(batch, *self._place)
             self._open = self._to_do.popleft()
-            self._context.seed(Use.MICRO_BATCH, self.index, self._draw | batch.number)
+            self._context.seed(Use.MICRO_BATCH, self.index, self._discards << 32 | batch.number)
             self._gradients.open(batch.weight, last=not self._to_do)
             self._weighting.open(batch)
             self._in_micro_batch = True

@@ -4,7 +4,8 @@ Gradients are added up by samples. What is done here is the rest: a micro-batch 
 a sample than the step has counts for more. How many the step has is known only at its end. So the
 ranks first tell each other the counts of their first micro-batches, which is all there is to know
 where each has one. Otherwise it is an estimate, which keeps the gradients near their true size in
-narrow floats, and the sum is corrected at the end.
+narrow floats, and the sum is corrected at the end. The last step's counts serve as well for that,
+and spare the ranks a wait.
 """
 
 import contextlib
@@ -42,6 +43,7 @@ class Weighting:
 
     `group` has the ranks of the step, of which those that `speak` each have micro-batches of their
     own. If `ordered`, no rank may wait for another's loss, and the caller applies `density`.
+    An `estimate` of the items to a sample must be the same on all ranks.
     """
 
     def __init__(
@@ -53,10 +55,12 @@ class Weighting:
         *,
         speaks: bool = True,
         ordered: bool = False,
+        estimate: float | None = None,
     ) -> None:
         self._group, self._speaks, self._ordered = group, speaks, ordered
         self._samples = len(schedule.samples(step))
         self.is_whole = schedule.micro_batch_size is None  # No rank has more than one.
+        self._given = 1.0 if ordered else None if self.is_whole else estimate
         self._table = np.zeros((len(_Row), schedule.micro_batches(step, shares)))
         # Over all ranks' first micro-batches: the samples, and the items of each term.
         self._first: NDArray[np.float64] | None = None
@@ -79,7 +83,7 @@ class Weighting:
 
     def announce(self, counts: list[float] | None = None) -> None:
         """Only the first call does anything. It must precede the step's other collectives."""
-        if self._first is not None or self._ordered:
+        if self._first is not None or self._given is not None:
             return
         self._first, self._counts = np.zeros(1 + TERMS_MAX), counts or []
         if counts and self._batch is not None and self._speaks:
@@ -97,8 +101,8 @@ class Weighting:
 
     def _estimate(self) -> float:
         """Of the items to a sample in this step."""
-        if self._ordered:
-            return 1.0
+        if self._given is not None:
+            return self._given
         first = self._announced()
         items = first[1:].max()
         return float(items / (self._samples if self.is_whole else first[0])) if items else 1.0
@@ -204,6 +208,10 @@ class Weighting:
         if not counted or (self.is_whole and math.isclose(counted, self._announced()[1:].max())):
             return 1.0
         return estimate * self._samples / self._all_items()
+
+    def items_to_a_sample(self) -> float:
+        """After `finish`: an estimate for the next step."""
+        return self._all_items() / self._samples or self._estimate()
 
     def _all_items(self) -> float:
         counted, by_samples = self._table[: _Row.LOSS].sum(axis=1)

@@ -1,6 +1,7 @@
 """`abort` gives back what `close` does, with the garbage collector off."""
 
 import gc
+import threading
 
 import pytest
 from gpu_workers import CALL_SECONDS
@@ -25,6 +26,7 @@ def end_and_keep(settings, ending):
         cupy.cuda.get_current_stream().synchronize()
         comm.agree(True)
         getattr(comm, ending)()
+        until(lambda: not any(each.name == "ec-abort" for each in threading.enumerate()))
         until(lambda: held_by_the_library() == before, "memory and threads to go", CALL_SECONDS)
         from elastic_comm.cuda.path import _never_freed
 

@@ -86,7 +86,7 @@ def many_communicators(ending):
         comm = ec.init(job=f"{os.environ['ELASTIC_COMM_JOB']}-{attempt}")
         kept.append(use_all_over(comm))
         getattr(comm, ending)()
-        if ending == "abort":  # It does not wait long for a controller that is short of a core.
+        if ending == "abort":  # It waits for nothing.
             until(lambda comm=comm: comm._worker.agent.has_shut_down)
         mappings, threads = held_by_the_library()
         assert (len(mappings), threads) == (1, [])
