@@ -18,7 +18,7 @@ from elastic_comm.controller import lease, replica
 from elastic_comm.dispatch import Dispatcher
 from elastic_comm.host.group import Group
 from elastic_comm.host.links import Links
-from elastic_comm.membership import agent, channel, control_thread
+from elastic_comm.membership import channel, control_thread, launcher_note
 from elastic_comm.metrics import WorkerMetrics
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 from simulation import control_plane, data_plane
@@ -47,7 +47,7 @@ def _replacements():
         (uuid, _but(uuid, uuid4=named)),
         (control_thread.control_loop, lambda: Scheduler.current.process),
         (control_thread.on_control_thread, lambda: Scheduler.current.thread is None),
-        (agent._is_launchers_job, lambda _: Scheduler.current.world.plan.has_launcher),
+        (launcher_note.is_followed, lambda _: Scheduler.current.world.plan.has_launcher),
         (channel.open_channel, control_plane.Channel),
         (ControllerStub, lambda channel: channel),
         (lease.Lease, control_plane.Lease),
