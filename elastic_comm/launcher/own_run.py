@@ -32,7 +32,9 @@ class OwnRun:
         if not run.run_id:
             return False
         if run.run_id == known.run_id:
-            is_news = run.outcome != pb.RUNNING or known.outcome == pb.RUNNING
+            # An answer may be overtaken by a worker's word that the run has begun.
+            is_stale = known.outcome != pb.RUNNING or (known.generation and not run.generation)
+            is_news = run.outcome != pb.RUNNING or not is_stale
         else:
             is_first = not known.generation and self.earlier_id not in (None, run.run_id)
             is_news = has_our_worker or is_first

@@ -10,6 +10,7 @@ import pytest
 from support.commands import Command, wait_until
 from support.services import ControllerProcess
 
+from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.proto import control_pb2 as pb
 
 pytestmark = pytest.mark.usefixtures("patient")
@@ -242,6 +243,13 @@ def test_a_signal_ends_the_wait_for_the_controller(tmp_path):
         run.expect("the controller is away")
         run.process.terminate()
         assert run.wait() == 128 + signal.SIGTERM
+
+
+def test_a_late_answer_does_not_undo_a_workers_word_that_the_run_has_begun():
+    own = OwnRun("job")
+    own.note_joined("run")
+    own.note(pb.Record(job="job", run_id="run", generation=0), has_our_worker=False)
+    assert own.record.generation == 1
 
 
 KILLS_THE_CONTROLLER = """
