@@ -19,8 +19,8 @@ void reduce(std::byte*, std::span<const std::byte* const>, size_t, DType, Reduct
   std::abort();
 }
 
-void elastic::average(std::byte*, std::span<const std::byte* const>, std::span<const uint32_t>,
-                      size_t, DType, bool) {
+void average(std::byte*, std::span<const std::byte* const>, std::span<const uint32_t>, size_t,
+             DType, bool) {
   std::abort();
 }
 
