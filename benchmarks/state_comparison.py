@@ -100,7 +100,7 @@ def train(comm, name, model, data, batch, loss_of, steps):
         began = time.perf_counter()
         checksum.of(leaves_of(state))
         seconds.append(time.perf_counter() - began)
-    megabytes = sum(view.nbytes for view in state.snapshot().arrays) / 1e6
+    megabytes = sum(view.nbytes for view in state.flatten().arrays) / 1e6
     name = (
         f"{name} with {megabytes:,.0f} MB (all at once {1e3 * statistics.median(seconds):.1f} ms)"
     )

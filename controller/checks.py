@@ -38,13 +38,14 @@ def is_brief(report: pb.Report) -> bool:
 
 def check_news(report: pb.Report) -> None:
     """The part that a brief report has too."""
-    if report.goodbye not in _REASONS or report.intent not in _INTENTS:
+    known = report.goodbye in _REASONS and report.parting in _REASONS
+    if not known or report.intent not in _INTENTS:
         raise _invalid("the report has an intent or a goodbye that this controller does not know")
     if len(report.sightings) + len(report.exclude) > PEERS_NAMED_MAX:
         raise _invalid(f"a report can name at most {PEERS_NAMED_MAX} other members")
     for vote in (report.cast, report.decided):
         _check_size("a vote", vote, VOTE_BYTES_MAX)
-    if report.goodbye:
+    if report.goodbye or report.parting:
         _check_size("a goodbye's progress", report.progress, VOTE_BYTES_MAX)
 
 

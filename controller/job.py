@@ -145,7 +145,8 @@ class Job:
 
     def _hear_holders(self, streams: list[int], report: pb.Report, now: float) -> list[int]:
         """Returns the streams that it leaves to be heard one by one."""
-        personal = report.goodbye or report.sightings or report.exclude or not report.holder
+        leaves = report.goodbye or report.parting
+        personal = leaves or report.sightings or report.exclude or not report.holder
         if self._run is None or personal or not is_brief(report):
             return streams
         group, by_number = self._run.group, self._streams.by_number

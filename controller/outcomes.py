@@ -11,6 +11,7 @@ from elastic_comm.controller import records
 from elastic_comm.controller.actions import Moment
 from elastic_comm.proto import control_pb2 as pb
 
+STATE_LOST = "all state lost"  # Launchers go by how a run's detail begins.
 LAUNCHER_PATIENCE_S = 45.0  # Three times the longest pause between a launcher's questions.
 
 
@@ -24,7 +25,7 @@ def natural_end(record: pb.Record) -> tuple["pb.Outcome", str]:
         cut_short = [each.detail for each in departures if each.progress.cut_short]
         return pb.ENDED, ": ".join(["all left", *cut_short[:1]])
     losses = [each.detail for each in departures if each.reason not in records.POLITE]
-    return pb.ENDED, ": ".join(["all state lost", *losses[-1:]])
+    return pb.ENDED, ": ".join([STATE_LOST, *losses[-1:]])
 
 
 def _last_group(record: pb.Record) -> int:

@@ -13,6 +13,8 @@ from elastic_comm.proto import control_pb2 as pb
 # News that nobody waits for, such as a death, is held this long in the hope of sharing the next
 # generation's write. Written at once, it would be in flight just when that write is due.
 WRITE_DELAY_S = 0.05
+# After a restart, founders wait this long for the next of them. Its host may be gone.
+RESTART_PATIENCE_S = 30.0
 
 
 class Proposer:
@@ -22,6 +24,7 @@ class Proposer:
         self._record = pb.Record()  # The one that the latest proposal was to replace.
         self._abort_detail: str | None = None
         self._unstored_since = self._no_holder_since = math.inf
+        self._founders, self._founder_arrived_at = 0, 0.0
 
     @property
     def aborting(self) -> bool:
@@ -42,9 +45,8 @@ class Proposer:
         if self._abort_detail is not None:
             return self._final(moment.now, (pb.ENDED, self._abort_detail))
         if not record.generation:
-            size = self._record.spec.size
-            complete = len(self._lobby.workers) >= size
-            return self._next_generation(self._lobby.workers, size) if complete else None
+            founders, size = self._lobby.workers, record.spec.size
+            return self._next_generation(founders, size) if self._has_gathered(moment) else None
         if self._group.tally.all_intend:
             self._group.close(moment.now)
         if self._state_is_lost(moment):
@@ -55,6 +57,18 @@ class Proposer:
             if self._can_grow(moment):
                 return self._next_generation(self._lobby.admissible, self._room, moment)
         return self._amendment(moment)
+
+    def _has_gathered(self, moment: Moment) -> bool:
+        founders, spec = self._lobby.workers, self._record.spec
+        if len(founders) > self._founders:
+            self._founder_arrived_at = moment.now
+        self._founders = len(founders)
+        if len(founders) >= spec.size:
+            return True
+        first = next(iter(founders.values()), None)
+        restarted = first is not None and first.report is not None and first.report.restarted
+        enough = restarted and len(founders) >= spec.min_size
+        return enough and moment.reached(self._founder_arrived_at + RESTART_PATIENCE_S)
 
     def _state_is_lost(self, moment: Moment) -> bool:
         if self._group.holders:
@@ -71,11 +85,19 @@ class Proposer:
 
     @property
     def _room(self) -> int:
-        return (self._record.spec.max_size or MEMBERS_MAX) - self._size
+        limit = (self._record.spec.max_size or MEMBERS_MAX) + self._hands_over
+        return max(limit - self._size, 0)
+
+    @property
+    def _hands_over(self) -> bool:
+        """Whether the last holder stays only to pass the state on."""
+        holders = self._group.holders
+        report = self._group.members[next(iter(holders))].report if len(holders) == 1 else None
+        return report is not None and bool(report.parting)
 
     def _can_grow(self, moment: Moment) -> bool:
         missing = self._record.spec.min_size - self._size
-        if missing <= 0:
+        if missing <= 0 or self._hands_over:
             return True
         enough = len(self._lobby.admissible) >= missing
         return enough and moment.reached(self._lobby.batch_complete_at)

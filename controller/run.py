@@ -149,6 +149,13 @@ class Run:
             self.remove(worker, reason, one_line(report.goodbye_detail), now)
             if worker.id not in self.group.departing:
                 self._streams.close(worker)
+        elif report.parting and not self._must_hand_over(worker):
+            self.remove(worker, report.parting, one_line(report.goodbye_detail), now)
+
+    def _must_hand_over(self, worker: Worker) -> bool:
+        """Whether it is the last holder, and another worker could take the state over."""
+        others = len(self.group.members) > 1 or self.lobby.admissible
+        return self.group.holders == {worker.id} and bool(others)
 
     def disconnect(self, worker: Worker, now: float) -> None:
         if worker.id in self.group.members:

@@ -137,14 +137,16 @@ class Sighting(_message.Message):
     def __init__(self, member: _Optional[str] = ..., kind: _Optional[_Union[Sighting.Kind, str]] = ...) -> None: ...
 
 class Progress(_message.Message):
-    __slots__ = ("position", "ended_in", "cut_short")
+    __slots__ = ("position", "ended_in", "cut_short", "step_failed")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     ENDED_IN_FIELD_NUMBER: _ClassVar[int]
     CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
+    STEP_FAILED_FIELD_NUMBER: _ClassVar[int]
     position: Position
     ended_in: int
     cut_short: bool
-    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., ended_in: _Optional[int] = ..., cut_short: bool = ...) -> None: ...
+    step_failed: bool
+    def __init__(self, position: _Optional[_Union[Position, _Mapping]] = ..., ended_in: _Optional[int] = ..., cut_short: bool = ..., step_failed: bool = ...) -> None: ...
 
 class Departure(_message.Message):
     __slots__ = ("member", "reason", "detail", "generation", "progress")
@@ -195,7 +197,7 @@ class Holding(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress")
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress", "parting", "restarted")
     class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Report.Intent]
@@ -223,6 +225,8 @@ class Report(_message.Message):
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     PROCESS_AGE_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    PARTING_FIELD_NUMBER: _ClassVar[int]
+    RESTARTED_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     member: Member
@@ -242,7 +246,9 @@ class Report(_message.Message):
     holds: Holding
     process_age: float
     progress: Progress
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
+    parting: Departure.Reason
+    restarted: bool
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., parting: _Optional[_Union[Departure.Reason, str]] = ..., restarted: bool = ...) -> None: ...
 
 class PastRun(_message.Message):
     __slots__ = ("run_id", "outcome", "detail")

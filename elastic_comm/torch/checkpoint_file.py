@@ -142,10 +142,10 @@ class Draft:
     """A copy of a state in host memory, which another thread may write."""
 
     def __init__(self, state: State, description: Description, origin: Origin) -> None:
-        snapshot, fingerprint = state.snapshot(), description.fingerprint
+        flat, fingerprint = state.flatten(), description.fingerprint
         self._tensors = {
             path: _as_tensor(view).to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for path, view in zip(snapshot.paths, snapshot.arrays, strict=True)
+            for path, view in zip(flat.paths, flat.arrays, strict=True)
         }
         self._header = {
             "format": FORMAT,
@@ -156,8 +156,8 @@ class Draft:
             "seeds": description.seeds,
             "stopped": description.stopped,
             "origin": origin._asdict(),
-            "state": json.loads(snapshot.manifest),
-            "tensors": snapshot.paths,
+            "state": json.loads(flat.manifest),
+            "tensors": flat.paths,
         }
 
     def write(self, path: Path) -> None:

@@ -46,7 +46,7 @@ class TrainingState:
         # After the optimizers, whose groups say which parameters there are.
         self.entries |= {"parameters": self.parameters, ATTRIBUTES: self._attributes}
         self.state = State(self.entries)
-        self.state.snapshot()  # Raises now what would otherwise wait for the first joiner.
+        self.state.flatten()  # Raises now what would otherwise wait for the first joiner.
         # As the script has made them: what a loop changes of these travels with the state.
         self._first_groups = self._described(OptimizerState)
         self._first_rates: dict[str, float] = {}

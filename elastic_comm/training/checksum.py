@@ -107,7 +107,7 @@ class Checksum:
 
     def prepare(self, state: State) -> None:
         """Compiles the kernel now, so that no peer waits for that."""
-        for view in state.snapshot().arrays:
+        for view in state.flatten().arrays:
             if view.device is not None:
                 self._on(view.device)
 

@@ -36,9 +36,11 @@ def shortened(items: list[str], separator: str) -> str:
     return separator.join(items[:DIFFERENCES_SHOWN] + [f"and {more} more"] * (more > 0))
 
 
-class Snapshot(NamedTuple):
+class Flat(NamedTuple):
+    """A state as it is sent and stored."""
+
     manifest: bytes
-    arrays: list[View]  # The state's own, not copies.
+    arrays: list[View]
     paths: list[str]
 
 
@@ -78,19 +80,20 @@ class State:
                 value = getattr(value, "compared_state", value.state_dict)()
             yield f"state[{name!r}]", value
 
-    def snapshot(self) -> Snapshot:
+    def flatten(self) -> Flat:
+        """With the state's own arrays, not copies."""
         encoder = _Encoder()
         tree = {
             name: encoder.encode_entry(value, f"state[{name!r}]")
             for name, value in sorted(self._entries.items())
         }
-        return Snapshot(json.dumps(tree).encode(), encoder.arrays, encoder.paths)
+        return Flat(json.dumps(tree).encode(), encoder.arrays, encoder.paths)
 
     def receiver(
         self, manifest: bytes, gpu: int | None
     ) -> tuple[list[View], list[str], Callable[[], None]]:
         """The arrays to fill, their paths, and the function to call once they are verified."""
-        own = self.snapshot()
+        own = self.flatten()
         decoder = _Decoder(dict(zip(own.paths, own.arrays, strict=True)), gpu)
         loads = {}
         for name, tree in json.loads(manifest).items():

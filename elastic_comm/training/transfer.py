@@ -17,7 +17,7 @@ from elastic_comm.errors import CommError, JobEnded, MismatchError
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.seeds import Seeds
-from elastic_comm.training.state import Snapshot, State, differences
+from elastic_comm.training.state import Flat, State, differences
 from elastic_comm.worker import Worker
 
 # Small enough to be hashed while it is still in the cache.
@@ -92,8 +92,8 @@ class Synchroniser:
         holder = group.agent.lifecycle.holder
         content = b""
         if holder and not self.settled:
-            snapshot = self._state.snapshot()  # Also alone, so that a bad state shows at once.
-            content = self._digest(snapshot, position) if group.size > 1 else b""
+            flat = self._state.flatten()  # Also alone, so that a bad state shows at once.
+            content = self._digest(flat, position) if group.size > 1 else b""
         layout = xxhash.xxh3_128_digest(json.dumps(self._layout(), sort_keys=True).encode())
         settled = holder and self.settled
         group_id = group.generation.next_group_id
@@ -116,9 +116,9 @@ class Synchroniser:
             self._worker.abort(message)
         raise MismatchError(f"{generation.context('steps()')}: {message}")
 
-    def _digest(self, snapshot: Snapshot, position: Position) -> bytes:
-        digest = _start_digest(snapshot.manifest, position)
-        for view in snapshot.arrays:
+    def _digest(self, flat: Flat, position: Position) -> bytes:
+        digest = _start_digest(flat.manifest, position)
+        for view in flat.arrays:
             for piece in _pieces(self._worker, view, filling=False):
                 digest.update(piece.data)
         return digest.digest()
@@ -132,9 +132,9 @@ class Synchroniser:
 
 def donate(worker: Worker, group: Group, state: State, position: Position) -> None:
     """For the group's rank 0, while the others `receive`."""
-    snapshot = state.snapshot()
-    spread_bytes(group, snapshot.manifest, 0)
-    digest = _spread_arrays(worker, group, snapshot.manifest, snapshot.arrays, position)
+    flat = state.flatten()
+    spread_bytes(group, flat.manifest, 0)
+    digest = _spread_arrays(worker, group, flat.manifest, flat.arrays, position)
     spread_bytes(group, digest, 0)
 
 

@@ -134,11 +134,11 @@ def test_a_joiner_is_filled_where_it_has_made_room_and_tied_weights_travel_once(
     (model, optimizer, donor), (_, joiners_optimizer, joiner) = entries(), entries()
     model(*numbered()[:], False).backward()
     optimizer.step()
-    snapshot = State(donor).snapshot()
-    assert sum("first.weight" in path or "tied.weight" in path for path in snapshot.paths) == 1
+    flat = State(donor).flatten()
+    assert sum("first.weight" in path or "tied.weight" in path for path in flat.paths) == 1
     joiner["adam"].make_room()
-    own = {view.address for view in State(joiner).snapshot().arrays}
-    arrays, paths, load = State(joiner).receiver(snapshot.manifest, None)
+    own = {view.address for view in State(joiner).flatten().arrays}
+    arrays, paths, load = State(joiner).receiver(flat.manifest, None)
     fresh = [path for path, view in zip(paths, arrays, strict=True) if view.address not in own]
     assert fresh and all(path.endswith("['step']") for path in fresh)
     load()
