@@ -1,6 +1,7 @@
 """A transformer in replicas of two FSDP2 workers, which learns to reverse a sequence.
 
-    elastic-comm run -n 4 examples/sharded_replicas.py
+    elastic-comm run -n 4 examples/sharded_replicas.py --checkpoint-dir checkpoints
+    elastic-comm export checkpoints reverser.safetensors
 
 Kill a worker. The other replica trains on, and the broken one returns with the replacement.
 """
@@ -10,7 +11,6 @@ import os
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import TensorDataset
 
@@ -32,7 +32,7 @@ class Reverser(nn.Module):
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--epochs", type=int, default=10)
-parser.add_argument("--output")
+parser.add_argument("--checkpoint-dir")
 arguments = parser.parse_args()
 print(f"pid {os.getpid()}")
 
@@ -45,7 +45,8 @@ with Replicas(fsdp=2) as replicas:
         fully_shard(module, mesh=replicas.mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 
-    for step in replicas.steps(model, optimizer, data, batch_size=64, epochs=arguments.epochs):
+    options = {"epochs": arguments.epochs, "checkpoint_dir": arguments.checkpoint_dir}
+    for step in replicas.steps(model, optimizer, data, batch_size=64, **options):
         with step:
             for x, y in step.batches():
                 x, y = x.to(replicas.device), y.to(replicas.device)
@@ -55,8 +56,3 @@ with Replicas(fsdp=2) as replicas:
             optimizer.step()
             if step.ends_epoch and replicas.index == replicas.position == 0:
                 print(f"epoch {step.epoch}: loss {step.loss:.4f}, {replicas.count} replicas")
-
-    if arguments.output and replicas.index == 0:
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        if weights := get_model_state_dict(model, options=options):
-            torch.save(weights, arguments.output)

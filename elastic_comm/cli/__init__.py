@@ -40,6 +40,7 @@ COMMANDS = (
     Command("evict", "operate"),
     Command("abort", "operate"),
     Command("token", "token"),
+    Command("export", "export"),
     Command("bench", "bench"),
     Command("topo", "topo"),
     Command("doctor", "doctor"),

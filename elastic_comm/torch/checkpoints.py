@@ -5,11 +5,11 @@ and was there when this worker started or is of this run.
 """
 
 import contextlib
+import enum
 import itertools
 import logging
 import math
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -17,26 +17,42 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import psutil
+import torch
 import xxhash
 
+from elastic_comm.arrays import describe
+from elastic_comm.torch.checkpoint import Checkpoint
+from elastic_comm.torch.checkpoint_directory import Listed, listed, name_of, newest_sound, partials
 from elastic_comm.torch.checkpoint_file import (
-    Checkpoint,
     Damaged,
     Description,
-    Draft,
+    File,
     Origin,
     Place,
+    as_tensor,
+    write,
 )
 from elastic_comm.torch.checkpoint_lock import RunLock
 from elastic_comm.torch.schedule import whole_number
-from elastic_comm.training.state import State, shortened
+from elastic_comm.torch.tensor_file import flush
+from elastic_comm.training.state import Flat
 
 log = logging.getLogger("elastic_comm")
 
-_NAME = re.compile(r"loop-(\d+)-step-(\d+)\.(safetensors|[0-9a-f]+\.partial)")
-_UNREADABLE = (Damaged, OSError, ValueError)
+# PyTorch raises the last where it cannot map a file.
+_UNREADABLE = (Damaged, OSError, ValueError, MemoryError, RuntimeError)
 
 Stamp = tuple[str, int, int]  # A file's name, size and time, which change if anybody writes it.
+
+
+class Readiness(enum.IntFlag):
+    DUE = 1
+    WRITING = 2  # The last save is still running.
+
+
+class SecondWriter(RuntimeError):
+    pass
 
 
 class Checkpoints:
@@ -53,6 +69,7 @@ class Checkpoints:
             raise ValueError(f"checkpoint_seconds must be a number above 0, not {seconds!r}")
         self._seconds, self._keep = seconds, whole_number("keep_checkpoints", keep, 1)
         self._steps = None if steps is None else whole_number("checkpoint_steps", steps, 1)
+        self.as_given = os.path.normpath(directory)
         self.directory = Path(directory).expanduser().absolute()
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
@@ -64,8 +81,17 @@ class Checkpoints:
         self._sound: set[Stamp] = set()
         self._writer: threading.Thread | None = None
         self._saved: tuple[Place, bool] | None = None  # And whether as the end of a stopped loop.
-        self._failure: tuple[Place, Exception] | None = None  # Of the last save.
-        self._saved_at, self._owed = time.monotonic(), False
+        self._failure: tuple[Place, str] | None = None  # Of the last save.
+        self._is_first = True  # It has neither resumed from a checkpoint nor begun to save one.
+        self.begin_interval(None)
+
+    @classmethod
+    def if_wanted(
+        cls, directory: str | os.PathLike[str] | None, seconds: float, steps: int | None, keep: int
+    ) -> "Checkpoints | None":
+        if directory is None and steps is not None:
+            raise ValueError("checkpoint_steps needs checkpoint_dir")
+        return None if directory is None else cls(directory, seconds, steps, keep)
 
     def layout(self) -> dict[str, str]:
         """What all members must have alike, since any of them may come to be the writer."""
@@ -90,28 +116,23 @@ class Checkpoints:
         try:
             if self._inherited is None:
                 self._require_ownership()
-                self._inherited = {path.name for _, path in self._listed()}
+                self._inherited = set(os.listdir(self.directory))
             yield
         finally:
             lock.release()
 
-    def _listed(self) -> list[tuple[Place, Path]]:
-        """Whole files and partial ones, newest first."""
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.directory.iterdir())
-        return sorted(((Place(int(m[1]), int(m[2])), p) for m, p in matches if m), reverse=True)
-
-    def _readable(self) -> Iterator[Checkpoint]:
-        for _, path in self._listed():
-            if path.suffix != ".partial":
-                try:
-                    checkpoint = Checkpoint(path)
-                except _UNREADABLE:
-                    continue
-                yield checkpoint
+    def _readable(self) -> Iterator[File]:
+        """One file of each checkpoint."""
+        for each in listed(self.directory):
+            try:
+                file = File(each.paths[0])
+            except _UNREADABLE:
+                continue
+            yield file
 
     def _require_ownership(self) -> None:
-        for checkpoint in self._readable():
-            job, _, directory = checkpoint.origin
+        for file in self._readable():
+            job, _, directory = file.origin
             if directory == self._origin.directory and job != self._origin.job:
                 raise ValueError(
                     f"checkpoint_dir {self.directory} belongs to job {job!r}, and this is job "
@@ -120,76 +141,80 @@ class Checkpoints:
                 )
 
     def newest(self, check: Callable[[Checkpoint], None]) -> Checkpoint | None:
-        """The newest one that is sound, and for which `check` raises no `Damaged`.
-
-        A file that cannot be read at all raises: it may be sound.
-        """
-        damaged = []
-        for _, path in self._listed():
-            if path.suffix == ".partial":
-                log.warning("passing over checkpoint %s: it was never finished", path)
-                continue
-            try:
-                checkpoint = Checkpoint(path)
-                checkpoint.verify()
-                check(checkpoint)
-            except Damaged as problem:
-                log.warning("passing over checkpoint %s: %s", path, problem)
-                damaged.append(f"{path.name}: {problem}")
-            except FileNotFoundError:
-                if path.is_symlink():
-                    damaged.append(f"{path.name}: it is a link to nothing")
-                log.warning("passing over checkpoint %s: it is gone", path)
-            else:
-                log.warning("resuming from checkpoint %s", path)
-                self._saved = checkpoint.place, checkpoint.stopped
-                self._sound.add(_stamp(path))
-                return checkpoint
-        if damaged:
+        """The newest one that is sound, and for which `check` raises no `Damaged`."""
+        for _, path in partials(self.directory):
+            log.warning("passing over checkpoint %s: it was never finished", path)
+        checkpoint, damage = newest_sound(listed(self.directory), check)
+        if checkpoint is not None:
+            log.warning("resuming from checkpoint %s", checkpoint.path)
+            self._saved, self._is_first = (checkpoint.place, checkpoint.stopped), False
+            self._sound.update(map(_stamp, checkpoint.paths))
+            self.begin_interval(checkpoint.place)
+        elif damage:
             raise ValueError(
-                f"no checkpoint in {self.directory} can be resumed ({shortened(damaged, '; ')}). "
+                f"no checkpoint in {self.directory} can be resumed ({damage}). "
                 "Restore one, or to start afresh move them away or give another checkpoint_dir"
             )
-        return None
+        return checkpoint
 
-    def is_due(self, steps: int) -> bool:
+    def begin_interval(self, place: Place | None) -> None:
+        """For when a checkpoint of that place has been begun, by this worker or by another."""
+        self._since, self._since_place, self._owed = time.monotonic(), place, False
+
+    def readiness(self, place: Place) -> Readiness:
         """Call it for each step. One stays due until it is saved, so a slow disk only delays it."""
+        is_new = place.steps > 0 and place != self._since_place
         if self._steps is None:
-            self._owed = time.monotonic() - self._saved_at >= self._seconds
-        else:
-            self._owed |= steps % self._steps == 0
-        return self._owed
+            self._owed = time.monotonic() - self._since >= self._seconds
+        elif is_new:
+            self._owed |= place.steps % self._steps == 0
+        return _READINESS[(is_new and self._owed) + 2 * self._is_writing()]
 
-    def is_writing(self) -> bool:
+    def _is_writing(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
 
-    def save(self, state: State, description: Description, group: str) -> None:
-        """Returns once the state is copied. Of callers with one `group` and place, one writes."""
-        self._saved_at, self._owed, self._failure = time.monotonic(), False, None
-        if (description.place, description.stopped) == self._saved:
+    def save(self, flatten: Callable[[], Flat], description: Description, group: str) -> None:
+        """Returns once the state may change. Of callers with one `group` and file, one writes.
+
+        It raises only where another run writes here too. Any other failure is logged.
+        """
+        place = Place(description["loop"], description["steps"])
+        self.begin_interval(place)
+        self._failure = None
+        if (place, description["stopped"]) == self._saved:
             return
-        writer = xxhash.xxh3_64_hexdigest(f"{self._origin.run} {group}".encode())
-        partial = self.directory / f"{description.place}.{writer}.partial"
+        name = name_of(description, self._origin.run)
+        writer = xxhash.xxh3_64_hexdigest(f"{self._origin.run} {group} {name}".encode())
+        partial = self.directory / f"{place}.{writer}.partial"
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             self._require_one_writer()
-            try:
+            flat = flatten()
+            with contextlib.suppress(FileExistsError):
                 partial.mkdir()
-            except FileExistsError:
-                return
-        except OSError as problem:
-            self._fail(description.place, problem)
-            return
-        draft = Draft(state, description, self._origin)
-        # No daemon, so that a process that ends normally finishes its checkpoint.
-        self._writer = threading.Thread(
-            target=self._write, args=(partial, draft, description), name="checkpoint"
-        )
-        self._writer.start()
+                self._begin_writing(partial, flat, description)
+        except SecondWriter:
+            raise
+        except Exception as problem:
+            self._fail(place, problem)
 
-    def _is_foreign(self, checkpoint: Checkpoint) -> bool:
-        inherited = checkpoint.path.name in (self._inherited or ())
-        return not inherited and checkpoint.origin.run != self._origin.run
+    def _begin_writing(self, partial: Path, flat: Flat, description: Description) -> None:
+        try:
+            # No daemon, so that a process that ends normally finishes its checkpoint.
+            writer = threading.Thread(
+                target=self._write, args=(partial, _copied(flat), description), name="checkpoint"
+            )
+            writer.start()
+        except Exception as lack:  # Of memory or of threads.
+            log.warning("training waits while a checkpoint is written: %s", _in_words(lack))
+        else:
+            self._writer = writer
+            return
+        self._write(partial, flat, description)
+
+    def _is_foreign(self, file: File) -> bool:
+        inherited = file.path.name in (self._inherited or ())
+        return not inherited and file.origin.run != self._origin.run
 
     def _require_one_writer(self) -> None:
         """One foreign file may be the last of the run before, which ended as this one began."""
@@ -197,7 +222,7 @@ class Checkpoints:
         others = [each for each in foreign if each.origin.job not in ("", self._origin.job)]
         if others or len(foreign) > 1:
             found = (others or foreign)[0]
-            raise RuntimeError(
+            raise SecondWriter(
                 f"another run, of job {found.origin.job!r}, has written {found.path}; give each "
                 "job a checkpoint_dir of its own"
             )
@@ -206,7 +231,7 @@ class Checkpoints:
         """Whether the last save has ended by then, well or badly."""
         if self._writer is not None:
             self._writer.join(seconds)
-        return not self.is_writing()
+        return not self._is_writing()
 
     def problem_after(self, seconds: float) -> Exception | None:
         """Why the last save has not put its state on the disk by then, if it has not."""
@@ -218,48 +243,51 @@ class Checkpoints:
             return None
         place, problem = self._failure
         # Those who trained on may have overtaken this save, and cleared it away.
-        with contextlib.suppress(OSError):
-            if any(c.place > place and c.origin == self._origin for c in self._readable()):
-                return None
+        with contextlib.suppress(*_UNREADABLE):
+            for each in listed(self.directory):
+                is_later = each.place > place and each.is_complete
+                if is_later and File(each.paths[0]).origin == self._origin:
+                    return None
         return OSError(f"the last checkpoint was not saved in {self.directory}: {problem}")
 
     def _fail(self, place: Place, problem: Exception) -> None:
-        log.error("checkpoint %s was not saved: %s", self.directory / str(place), problem)
-        self._failure = place, problem
+        words = _in_words(problem)  # The error itself would keep the state's memory.
+        log.error("checkpoint %s was not saved: %s", self.directory / str(place), words)
+        self._failure = place, words
 
-    def _write(self, partial: Path, draft: Draft, description: Description) -> None:
-        path, written = self.directory / f"{description.place}.safetensors", partial / "draft"
+    def _write(self, partial: Path, flat: Flat, description: Description) -> None:
+        place, draft = Place(description["loop"], description["steps"]), partial / "draft"
+        path = self.directory / name_of(description, self._origin.run)
+        is_first, self._is_first = self._is_first, False
         try:
             # What an earlier run left may be what fills the disk.
-            for _, each in self._listed():
-                if each.suffix == ".partial" and each.name in (self._inherited or ()):
+            for _, each in partials(self.directory):
+                if each.name in (self._inherited or ()):
                     _remove(each)
-            draft.write(written)
-            # Its own choice is private, whatever the umask.
-            written.chmod(partial.stat().st_mode & 0o666)
-            _flush(written)
+            write(draft, flat, description, origin=self._origin._asdict(), is_first=is_first)
+            flush(draft)
             self._make_way(path)
-            written.replace(path)
-            _flush(self.directory)
+            draft.replace(path)
+            flush(self.directory)
             self._sound.add(_stamp(path))
         except Exception as problem:
-            self._fail(description.place, problem)
+            self._fail(place, problem)
             return
         finally:
             _remove(partial)
-        self._saved = description.place, description.stopped
+        self._saved = place, description["stopped"]
         log.info("saved checkpoint %s", path)
         try:
-            self._prune(description.place)
-        except OSError as problem:
+            self._prune(path)
+        except Exception as problem:
             log.error("old checkpoints in %s were not deleted: %s", self.directory, problem)
 
     def _may_delete(self, path: Path) -> bool:
         try:
             if (stamp := _stamp(path)) not in self._sound:
-                checkpoint = Checkpoint(path)
-                checkpoint.verify()
-                if self._is_foreign(checkpoint):
+                file = File(path)
+                file.verify()
+                if self._is_foreign(file):
                     return False
                 self._sound.add(stamp)
         except _UNREADABLE:
@@ -272,20 +300,49 @@ class Checkpoints:
             kept = path.rename(next(name for name in names if not os.path.lexists(name)))
             log.warning("%s was damaged or another run's, and is kept as %s", path, kept.name)
 
-    def _prune(self, saved: Place) -> None:
+    def _prune(self, saved: Path) -> None:
         """Only older ones, so that a damaged newer file never pushes a sound one out."""
-        kept = 1
-        for place, path in self._listed():
-            if place >= saved:
-                continue
-            if path.suffix == ".partial":
-                _remove(path)
-            elif self._may_delete(path):
-                if kept == self._keep:
+        everything = listed(self.directory)
+        if (own := next((each for each in everything if saved in each.paths), None)) is None:
+            return
+        older = [each for each in everything if each.place < own.place]
+        incomplete = [each for each in older if not each.is_complete]
+        if not own.is_complete:
+            # The last before it may yet be completed. Any other would only fill the disk.
+            inherited = self._inherited or ()
+            self._delete([e for e in incomplete[1:] if e.paths[0].name not in inherited])
+            return
+        for place, partial in partials(self.directory):
+            if place < own.place:
+                _remove(partial)
+        sound = [e for e in older if e.is_complete and all(map(self._may_delete, e.paths))]
+        self._delete(incomplete + sound[self._keep - 1 :])
+
+    def _delete(self, checkpoints: list[Listed]) -> None:
+        for path in (path for each in checkpoints for path in each.paths):
+            if self._may_delete(path):
+                with contextlib.suppress(FileNotFoundError):  # Another writer has been faster.
                     self._sound.discard(_stamp(path))
-                    path.unlink(missing_ok=True)
-                else:
-                    kept += 1
+                    path.unlink()
+
+
+_READINESS = [Readiness(number) for number in range(4)]  # Each step asks, and enums are slow.
+
+
+def _copied(flat: Flat) -> Flat:
+    """In host memory."""
+    nbytes = sum(view.nbytes for view in flat.arrays)
+    if nbytes > psutil.virtual_memory().available // 2:
+        raise MemoryError(f"there is no room for a copy of {nbytes} bytes")
+    copies = (
+        as_tensor(view).to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for view in flat.arrays
+    )
+    return flat._replace(arrays=[describe(copy, "a copy") for copy in copies])
+
+
+def _in_words(problem: Exception) -> str:
+    return str(problem) or type(problem).__name__
 
 
 def _stamp(path: Path) -> Stamp:
@@ -294,12 +351,7 @@ def _stamp(path: Path) -> Stamp:
 
 
 def _remove(partial: Path) -> None:
+    with contextlib.suppress(OSError):
+        (partial / "draft").unlink(missing_ok=True)  # Unlike `rmtree`, these need no descriptor.
+        partial.rmdir()
     shutil.rmtree(partial, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

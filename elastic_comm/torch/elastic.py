@@ -1,9 +1,7 @@
 """Data-parallel training of a PyTorch model that goes on through faults and resizes."""
 
 import contextlib
-import dataclasses
 import functools
-import logging
 import os
 from collections.abc import Generator, Iterator, Mapping
 from types import TracebackType
@@ -15,24 +13,17 @@ from elastic_comm.bootstrap import init_once
 from elastic_comm.communicator import Communicator, Status
 from elastic_comm.errors import MismatchError
 from elastic_comm.seeds import Seeds, Use, seed_generators
-from elastic_comm.torch.buffers import Buffers
-from elastic_comm.torch.checkpoint_file import Checkpoint, Description, Place
-from elastic_comm.torch.checkpoints import Checkpoints
-from elastic_comm.torch.finite import Finite
+from elastic_comm.torch.checkpoints import Checkpoints, Readiness
 from elastic_comm.torch.gradients import Gradients, Ordered, Overlapped
-from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
-from elastic_comm.torch.loader import SUBSET, Loader, length_of
-from elastic_comm.torch.progress import Progress
+from elastic_comm.torch.loader import length_of
+from elastic_comm.torch.progress import Holding, Progress
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.state import check_model, gpu_of
-from elastic_comm.torch.step import ENDINGS, Context, ElasticStep
-from elastic_comm.torch.structure import Structure
-from elastic_comm.torch.training_state import OWN_NAMES, TrainingState
+from elastic_comm.torch.step import ElasticStep
+from elastic_comm.torch.trainer import Trainer
+from elastic_comm.torch.training_state import TrainingState
 from elastic_comm.training.rebinding import Bindings, Caller
-from elastic_comm.training.state import State
 from elastic_comm.training.steps import Loop, Step
-
-log = logging.getLogger("elastic_comm")
 
 
 class Elastic:
@@ -58,32 +49,24 @@ class Elastic:
         keep_checkpoints: int = 3,
     ) -> None:
         state = {} if state is None else state
-        _check_arguments(model, optimizer, state, comm)
+        _check_arguments(model, optimizer, comm)
         self.model, self.optimizer, self.exact = model, optimizer, bool(exact)
         self._state = TrainingState(model, optimizer, state)
-        self._seeds = Seeds()
-        self._bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
-        self._bindings.watch(Caller.of_this_function())
-        self._checkpoints = None
-        if checkpoint_dir is not None:
-            self._checkpoints = Checkpoints(
-                checkpoint_dir, checkpoint_seconds, checkpoint_steps, keep_checkpoints
-            )
-        elif checkpoint_steps is not None:
-            raise ValueError("checkpoint_steps needs checkpoint_dir")
-        self._terms = _Terms(checkpoint_dir)
-        self._resumed: Checkpoint | None = None
+        bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
+        bindings.watch(Caller.of_this_function())
+        self._checkpoints = Checkpoints.if_wanted(
+            checkpoint_dir, checkpoint_seconds, checkpoint_steps, keep_checkpoints
+        )
+        self._trainer = Trainer(self._state, self._checkpoints, Seeds(), bindings, exact=self.exact)
+        self._terms = _Terms(self._checkpoints.as_given if self._checkpoints else None)
         self._gradients: Gradients | None = None
-        self._loops = 0
-        self._earlier: list[dict[str, str]] = []  # Each loop's fingerprint.
-        self._behind_checkpoint = False
         self._owns_comm = comm is None
         self.comm = init_once(gpu_of(model)) if comm is None else comm
 
     @property
     def up_to_date(self) -> bool:
         """False after a loop that this worker skipped, as a joiner or because of a checkpoint."""
-        return not self._behind_checkpoint and self.comm.status is not Status.JOINING
+        return not self._trainer.is_behind and self.comm.status is not Status.JOINING
 
     def steps(
         self,
@@ -118,150 +101,44 @@ class Elastic:
             seed,
             drop_last,
             max_steps=max_steps,
-            seeds=self._seeds,
+            seeds=self._trainer.seeds,
         )
-        if loader_options.get("num_workers"):
-            loader_options.setdefault("timeout", self.comm._worker.agent.config.timeout)
-        self._bindings.watch(Caller.of_this_function())
+        self._trainer.bindings.watch(Caller.of_this_function())
         return self._loop(dataset, schedule, loader_options)
 
     def _loop(
         self, dataset: Any, schedule: Schedule, loader_options: dict[str, Any]
     ) -> Iterator[ElasticStep]:
-        schedule, gpu = dataclasses.replace(schedule, loop=self._loops), gpu_of(self.model)
-        state, comm = self._state, self.comm
-        state.refresh()
-        self._start_scalers(gpu)
-        if not self.exact:
-            self._seeds.read_torch()
-        finite = Finite(state.models, state.optimizers)
-        with contextlib.ExitStack() as stack:
-            # The loader first, so that the others do not wait for a joiner's processes to start.
-            loader = Loader(dataset, schedule, **loader_options)
-            stack.callback(loader.close)
-            if self._checkpoints:
-                stack.enter_context(self._checkpoints.claimed(comm.job, comm.run_id))
-            loop, progress = self._make_loop(schedule, gpu, loader, finite)
-            loop.bindings = self._bindings
-            stack.callback(loop.forget_callbacks)
+        trainer, comm, gpu = self._trainer, self.comm, gpu_of(self.model)
+        with trainer.loop(
+            comm, dataset, schedule, loader_options, gpu, is_founder=not comm.joined_late
+        ) as progress:
+            layout = {"exact": str(self.exact), "the device": "cpu" if gpu is None else "cuda"}
+            self._terms.layout = layout | trainer.layout(progress)
+            self._terms.is_joiner = comm.joined_late
+            entries = {"": self._terms, **self._state.entries}
+            start = progress.start or 0
+            loop = Loop(comm._worker, schedule.count, entries, start, seeds=trainer.seeds)
+            loop.bindings = trainer.bindings
             if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
-                state.make_room()
+                self._state.make_room()
                 self._cleared_gradients().make_room()
-            buffers = Buffers(state.models)
-            context = Context(
-                comm, self.model, schedule, loader, buffers, self.exact, gpu, progress.end
-            )
-            steps = cast(Generator[Step, None, None], iter(loop))
-            stack.callback(steps.close)
+            saver = _Saver(comm, loop, progress)
             try:
-                yield from self._attempts(steps, context, progress)
-                progress.end()
-            except ENDINGS:
-                progress.end()
-                raise
-            except GeneratorExit:
-                steps.close()
                 if self._checkpoints:
-                    comm._worker.fall_short("it left its loop before the last checkpoint")
-                raise
-            except Exception as error:  # Also after the last step, and also if it is caught.
-                comm._worker.fall_short(f"its loop raised {type(error).__name__}")
-                raise
+                    loop.wants_comparison, loop.on_equal = saver.wants_comparison, saver.on_equal
+                yield from progress.follow(self._attempts(loop, progress), saver.holding)
+            finally:
+                loop.forget_callbacks()
             # The script's own, so that ranks which it seeded differently differ again.
-            key = schedule.seed_for(Use.END, 0)
-            seed_generators(self._seeds.own, key, None if gpu is None else gpu.index)
+            key = progress.schedule.seed_for(Use.END, 0)
+            seed_generators(trainer.seeds.own, key, None if gpu is None else gpu.index)
 
-    def _make_loop(
-        self, schedule: Schedule, gpu: Any, loader: Loader, finite: Finite
-    ) -> tuple[Loop, Progress]:
-        state, seeds = self._state, self._seeds
-        fingerprint, earlier = schedule.fingerprint() | state.fingerprint(), list(self._earlier)
-        details = loader.layout | state.modules()
-        start = self._resume(schedule, fingerprint, details)
-        self._loops += 1
-        same = earlier and earlier[-1] == fingerprint
-        self._earlier.append(earlier[-1] if same else fingerprint)
-        layout = {"exact": str(self.exact), "the device": "cpu" if gpu is None else "cuda"}
-        layout |= schedule.layout() | loader.layout | state.layout()
-        layout["checkpoint_dir"] = "given" if self._checkpoints else "None"
-        self._terms.layout = layout | (self._checkpoints.layout() if self._checkpoints else {})
-        self._terms.is_joiner = self.comm.joined_late
-        entries = {"": self._terms, **state.entries}
-        loop = Loop(self.comm._worker, schedule.count, entries, start, seeds=seeds)
-
-        def describe(place: Place, stopped: bool) -> Description:
-            return Description(place, fingerprint, details, earlier, seeds.shared, stopped)
-
-        progress = Progress(
-            self.comm, loop, state.state, finite, self._checkpoints, describe, schedule.loop
-        )
-        loop.wants_comparison, loop.on_equal = progress.wants_comparison, progress.on_equal
-        return loop, progress
-
-    def _attempts(
-        self, steps: Iterator[Step], context: Context, progress: Progress
-    ) -> Iterator[ElasticStep]:
-        state, step = self._state, None
-        structure, own = Structure(state.models, state.optimizers), hyperparameters(state.objects)
-        for inner in steps:
-            if step is None:
-                report_overridden(own, state.objects, "the job")
-                if self._checkpoints:
-                    state.refuse_unlisted_scheduler()
-            step = ElasticStep(inner, context, self._cleared_gradients(), step)
-            progress.begin()
-            context.seed(Use.BEFORE, step.index)
-            yield step
-            if inner._committed and inner._read:
-                structure.check()
-                state.parameters.all()
-                if self._checkpoints:
-                    state.refuse_unlisted_scheduler()
-                progress.advance()
-
-    def _start_scalers(self, gpu: Any) -> None:
-        """A GradScaler sets itself up at its first loss, which an idle rank never has."""
-        for value in self._state.others.values():
-            if isinstance(value, torch.amp.GradScaler):
-                value.scale(torch.zeros((), device=gpu))
-
-    def _resume(
-        self, schedule: Schedule, fingerprint: dict[str, str], details: dict[str, str]
-    ) -> int:
-        """The step to start at. Every founder loads, since any of them may be the one to live."""
-        state = self._state
-        if self._checkpoints and not self._loops and not self.comm.joined_late:
-            self._resumed = self._checkpoints.newest(state.require_finite)
-        checkpoint, was_behind = self._resumed, self._behind_checkpoint
-        self._behind_checkpoint = checkpoint is not None and checkpoint.place.loop > schedule.loop
-        if checkpoint is None:
-            return 0
-        as_it_is_now = schedule.fingerprint() | state.fingerprint(present_groups=True)
-        checkpoint.require([fingerprint, as_it_is_now], schedule.loop)
-        if self._behind_checkpoint:
-            # In case the script ends before that loop, and saves what it takes for the result.
-            model = state.entries["model"]
-            if not was_behind and model.fingerprint().items() <= checkpoint.fingerprint.items():
-                checkpoint.load(State({"model": model}))
-            return schedule.count
-        is_done = checkpoint.stopped or checkpoint.place.steps >= schedule.count
-        if is_done and checkpoint.origin.run == self.comm.run_id:
-            raise ValueError(
-                f"another Elastic of this run has written {checkpoint.path}, so this one would "
-                "train nothing and end with the other's model; give each its own checkpoint_dir"
-            )
-        checkpoint.compare_details(details, vital=SUBSET)
-        own = hyperparameters(state.objects)
-        checkpoint.load(state.state)
-        report_overridden(own, state.objects, f"checkpoint {checkpoint.path}")
-        if any(checkpoint.seeds) and not self.exact:
-            self._seeds.shared = checkpoint.seeds
-        self._resumed = None
-        if is_done:
-            how = "was stopped, and stays so" if checkpoint.stopped else "has no steps left"
-            log.warning("the loop of %s %s", checkpoint.path.name, how)
-            return max(schedule.count, checkpoint.place.steps)
-        return checkpoint.place.steps
+    def _attempts(self, loop: Loop, progress: Progress) -> Generator[ElasticStep, None, None]:
+        step = None
+        with contextlib.closing(cast(Generator[Step, None, None], iter(loop))) as steps:
+            for inner in steps:
+                yield (step := ElasticStep(inner, progress, self._cleared_gradients(), step))
 
     def _cleared_gradients(self) -> Gradients:
         trainable = []
@@ -300,6 +177,33 @@ class Elastic:
             self.comm.__exit__(kind, error, tb)
 
 
+class _Saver:
+    """Rank 0 asks in its vote for the comparison after which it saves."""
+
+    def __init__(self, comm: Communicator, loop: Loop, progress: Progress) -> None:
+        self._comm, self._loop, self._progress = comm, loop, progress
+        self._lifecycle = comm._worker.lifecycle
+
+    def holding(self) -> Holding | None:
+        loop, steps = self._loop, self._lifecycle.position.steps
+        held = Holding(steps, self._comm.rank == 0, loop.in_doubt, loop.stopped)
+        return held if self._lifecycle.holder else None
+
+    def wants_comparison(self) -> bool:
+        if self._comm.rank != 0:
+            return False
+        readiness = self._progress.readiness(self._lifecycle.position.steps + 1)
+        # Alone it costs nothing, and the last save may yet end in time.
+        is_due = Readiness.DUE in readiness if self._comm.size == 1 else readiness is Readiness.DUE
+        return is_due or self._comm._worker.protocol.leaving
+
+    def on_equal(self) -> None:
+        steps, comm = self._lifecycle.position.steps, self._comm
+        writes = comm.rank == 0 and self._progress.readiness(steps) is Readiness.DUE
+        if writes or comm.size > 1:
+            self._progress.save_between_steps(steps, writes=writes)
+
+
 class _Terms:
     """An entry of the state that has members refused which differ in an option.
 
@@ -307,10 +211,10 @@ class _Terms:
     would not look into a joiner's.
     """
 
-    def __init__(self, checkpoint_dir: str | os.PathLike[str] | None) -> None:
+    def __init__(self, directory: str | None) -> None:
         self.layout: dict[str, str] = {}
         self.is_joiner = False
-        self._directory = checkpoint_dir and os.path.normpath(checkpoint_dir)
+        self._directory = directory
 
     def state_layout(self) -> dict[str, str]:
         return self.layout
@@ -334,15 +238,12 @@ def _host_memory(comm: Communicator, length: int, dtype: Any) -> Any:
     return torch.empty(length, dtype=dtype) if has_gpu else comm.empty(length, dtype)
 
 
-def _check_arguments(model: Any, optimizer: Any, state: Any, comm: Any) -> None:
+def _check_arguments(model: Any, optimizer: Any, comm: Any) -> None:
     check_model(model)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
             f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}; "
             "further ones go in state"
         )
-    State(state)
-    if taken := [name for name in state if name in OWN_NAMES]:
-        raise ValueError(f"Elastic uses the name {taken[0]!r} itself; choose another in state")
     if comm is not None and not isinstance(comm, Communicator):
         raise TypeError(f"comm must be what elastic_comm.init returns, not {type(comm).__name__}")

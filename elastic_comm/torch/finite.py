@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from elastic_comm.torch.tensor_file import pieces
 from elastic_comm.training.state import shortened
 
 Tensor = Any
@@ -15,6 +16,7 @@ def not_finite(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
     """By name: NaN where a tensor has one, and infinity where it has only that."""
     names, largest = [], []
     for name, tensor in tensors:
+        tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
         if (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel():
             names.append(name)
             largest.append(_largest_magnitude(tensor))
@@ -25,7 +27,10 @@ def not_finite(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, float]:
 def _largest_magnitude(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    least, most = torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor)
+    if tensor.itemsize == 1:  # It takes a wider copy.
+        return torch.stack([_largest_magnitude(part.float()) for part in pieces(tensor)]).max()
+    # `aminmax` is faster, but copies what is not contiguous.
+    least, most = tensor.aminmax() if tensor.is_contiguous() else (tensor.amin(), tensor.amax())
     return torch.maximum(-least, most)
 
 
@@ -49,7 +54,7 @@ class Finite:
     def _found(self) -> list[str]:
         weights, others = (
             not_finite(
-                (name, value.to_local() if hasattr(value, "to_local") else value)
+                (name, value)
                 for name, value in self._tensors(parameters=parameters)
                 if isinstance(value, torch.Tensor) and value.layout is torch.strided
             )

@@ -48,6 +48,13 @@ def length_of(dataset: Any) -> int:
     return len(dataset)
 
 
+def check_options(options: dict[str, Any]) -> None:
+    if unknown := sorted(options.keys() - set(OPTIONS)):
+        raise TypeError(
+            f"steps() has no option {unknown[0]!r}; of DataLoader's it takes {', '.join(OPTIONS)}"
+        )
+
+
 def _layout(dataset: Any, collate: Any) -> dict[str, str]:
     """What all members must have alike, as far as that shows without reading the data."""
     collate = getattr(collate, "func", collate or default_collate)
@@ -71,11 +78,7 @@ class Loader:
     """A micro-batch is loaded with the same random state, whichever process loads it."""
 
     def __init__(self, dataset: Any, schedule: Schedule, **options: Any) -> None:
-        if unknown := sorted(options.keys() - set(OPTIONS)):
-            raise TypeError(
-                f"steps() has no option {unknown[0]!r}; of DataLoader's it takes "
-                f"{', '.join(OPTIONS)}"
-            )
+        check_options(options)
         self._schedule = schedule
         self.layout = _layout(dataset, options.get("collate_fn"))
         # Shared with the workers, so that they skip what was requested before a resize.

@@ -1,7 +1,8 @@
 """Models larger than one GPU: FSDP2 and tensor parallelism within replicas, elastic across them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Generator, Iterator, Mapping
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
@@ -13,14 +14,16 @@ from torch.distributed.tensor import _random
 
 from elastic_comm.bootstrap import init_once
 from elastic_comm.communicator import Communicator
-from elastic_comm.seeds import Use
 from elastic_comm.torch import BACKEND
-from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
-from elastic_comm.torch.loader import Loader, length_of
+from elastic_comm.torch.checkpoint_file import Shard
+from elastic_comm.torch.checkpoints import Checkpoints
+from elastic_comm.torch.loader import check_options, length_of
+from elastic_comm.torch.progress import Progress
 from elastic_comm.torch.replicas_roster import Roster
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_step import Context, ReplicaStep
 from elastic_comm.torch.schedule import Schedule, whole_number
+from elastic_comm.torch.trainer import Trainer
 from elastic_comm.training.rebinding import Bindings, Caller
 
 
@@ -107,12 +110,16 @@ class Replicas:
         seed: int = 0,
         drop_last: bool = False,
         max_steps: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 300,
+        checkpoint_steps: int | None = None,
+        keep_checkpoints: int = 3,
         **loader_options: Any,
     ) -> Iterator[ReplicaStep]:
         """Yields the steps that this worker takes part in, as `Elastic.steps` does. Call it once.
 
-        `state` has what else a refill must carry, such as a scheduler. `start` is the step that
-        the founders have loaded from a checkpoint.
+        `state` and the checkpoint options are as those of `Elastic`. `start` is the first step
+        where there is no checkpoint to resume from.
         """
         if self._began:
             raise RuntimeError("steps() can be called once; give it epochs= for more than one")
@@ -121,7 +128,6 @@ class Replicas:
         ):
             raise TypeError("steps() takes the model, its optimizer, and then the data set")
         options = shuffle, seed, drop_last
-        self._roster.seeds.read_torch()
         schedule = Schedule(
             length_of(dataset),
             batch_size,
@@ -133,51 +139,57 @@ class Replicas:
         )
         if whole_number("start", start, 0) >= schedule.count:
             raise ValueError(f"start={start} leaves none of the {schedule.count} steps to do")
-        shards = Shards(model, optimizer, state or {}, self.mesh)
-        if loader_options.get("num_workers"):
-            loader_options.setdefault("timeout", self.comm._worker.agent.config.timeout)
-        loader = Loader(dataset, schedule, **loader_options)
+        check_options(loader_options)
+        state = {} if state is None else state
+        shard = Shard(position=self.position, count=self.size, mesh=[self._fsdp, self._tp])
+        shards = Shards(model, optimizer, state, self.mesh, shard)
+        checkpoints = Checkpoints.if_wanted(
+            checkpoint_dir, checkpoint_seconds, checkpoint_steps, keep_checkpoints
+        )
+        if checkpoints:
+            shards.sharding.require_chunks()
         self._began = True
-        place = self.device, self.position, self._fsdp, self._tp
-        context = Context(self._roster.world, shards, schedule, loader, *place)
-        held = {"model": model, "optimizer": optimizer, **(state or {})}
-        bindings = Bindings(held, state).watch(Caller.of_this_function())
-        return self._loop(context, optimizer, start, bindings)
+        bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
+        bindings.watch(Caller.of_this_function())
+        trainer = Trainer(shards, checkpoints, self._roster.seeds, bindings)
+        context = Context(self._roster.world, shards, self.position, self._fsdp, self._tp)
+        return self._loop(trainer, context, dataset, schedule, loader_options, start)
 
     def _loop(
-        self, context: Context, optimizer: Any, start: int, bindings: Bindings
+        self,
+        trainer: Trainer,
+        context: Context,
+        dataset: Any,
+        schedule: Schedule,
+        loader_options: dict[str, Any],
+        start: int,
     ) -> Iterator[ReplicaStep]:
-        roster, world, schedule = self._roster, context.world, context.schedule
+        roster, options = self._roster, (dataset, schedule, loader_options, self.device)
+        with (
+            contextlib.closing(roster),
+            trainer.loop(self.comm, *options, is_founder=roster.is_founder) as progress,
+        ):
+            layout = {"the number of steps": str(schedule.count), **trainer.layout(progress)}
+            if trainer.checkpoints:
+                layout["checkpoint_dir"] = trainer.checkpoints.as_given
+            start = start if progress.start is None else progress.start
+            roster.enlist(context.shards, progress, trainer.bindings, layout, start)
+            yield from progress.follow(self._attempts(progress, context), roster.holding)
+
+    def _attempts(self, progress: Progress, context: Context) -> Generator[ReplicaStep, None, None]:
+        world = context.world
 
         def end_update(*_: object) -> None:
             world.updating = False
 
         with contextlib.ExitStack() as stack:
-            stack.push(self._note_failure)
-            for undo in (end_update, context.loader.close, roster.close):
-                stack.callback(undo)
-            stack.callback(optimizer.register_step_post_hook(end_update).remove)
-            layout = {"the number of steps": str(schedule.count), **schedule.layout()}
-            shards, steps = context.shards, None
-            own = hyperparameters(shards.objects)
-            roster.enlist(shards, layout | context.loader.layout | shards.layout(), start)
-            for step, seat in roster.seated_steps():
-                if steps is None:
-                    report_overridden(own, shards.objects, "the job")
-                self.index, self.count, steps = seat.replica, len(seat.replicas), step.index + 1
-                schedule.seed_generators(self.device, Use.BEFORE, step.index)
-                yield ReplicaStep(step, seat, context)
+            stack.callback(self._roster.close)
+            stack.callback(end_update)
+            stack.callback(context.shards.optimizer.register_step_post_hook(end_update).remove)
+            for step, seat in self._roster.seated_steps():
+                self.index, self.count = seat.replica, len(seat.replicas)
+                yield ReplicaStep(step, progress, seat, context)
                 end_update()
-                if step._committed:
-                    shards.check_update()
-                    bindings.after_commit()
-            bindings.check()
-            shards.finite.require(schedule.count if steps is None else steps)
-
-    def _note_failure(self, _: object, error: BaseException | None, __: object) -> None:
-        """Also after the last step, and also if the script catches it."""
-        if isinstance(error, Exception):
-            self.comm._worker.fall_short(f"its loop raised {type(error).__name__}")
 
     def close(self) -> None:
         """Destroys the process groups, and closes the communicator unless it was passed in."""

@@ -16,11 +16,14 @@ from elastic_comm.communicator import Communicator
 from elastic_comm.errors import CommError, ConfigError, JobEnded, MismatchError, Released
 from elastic_comm.membership.lifecycle import Position
 from elastic_comm.seeds import Seeds
+from elastic_comm.torch.checkpoints import Readiness
+from elastic_comm.torch.progress import Holding, Progress
 from elastic_comm.torch.replicas_plan import NOWHERE, Arrangement, Standing, arrange
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_world import ReplicaWorld
 from elastic_comm.training.checksum import Checksum, Slices
 from elastic_comm.training.comparison import Difference, compare
+from elastic_comm.training.rebinding import Bindings
 from elastic_comm.training.state import differences
 from elastic_comm.training.steps import Loop, Step
 from elastic_comm.training.transfer import donate, receive
@@ -29,6 +32,7 @@ log = logging.getLogger("elastic_comm")
 
 # A spare does not know the number of steps, so the replicas end the loop with `stop`.
 ENDLESS = 1 << 62
+_DUE = int(Readiness.DUE)
 
 
 class Seat(NamedTuple):
@@ -41,20 +45,24 @@ class _Terms:
 
     def __init__(self, layout: dict[str, str]) -> None:
         self.layout, self.start = layout, 0
+        self.is_done = False  # The checkpoint that they have resumed from leaves no step to do.
 
     def state_dict(self) -> dict[str, Any]:
-        return {"layout": self.layout, "start": self.start}
+        return {"layout": self.layout, "start": self.start, "is_done": self.is_done}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.layout, self.start = state["layout"], state["start"]
+        self.layout, self.start, self.is_done = state["layout"], state["start"], state["is_done"]
 
 
 class Roster:
     def __init__(self, comm: Communicator, size: int, layout: dict[str, str]) -> None:
         self._comm, self._size, self._layout = comm, size, layout
         self._terms, self._checked = _Terms(layout), False
-        self._loop: Generator[Step, None, None] | None = None
+        self._loop: Loop | None = None
+        self._steps: Generator[Step, None, None] | None = None
         self._shards: Shards | None = None
+        self._progress: Progress | None = None
+        self._is_lost = False  # Nobody holds some position.
         self._holds = NOWHERE  # The step that this worker's shards are good for.
         self._arranged_for: tuple[int, bytes] | None = None
         self._seat: Seat | None = None
@@ -105,7 +113,14 @@ class Roster:
         self._comm.close()
         raise Released(f"job {self._comm.job!r} has finished with this worker in no replica")
 
-    def enlist(self, shards: Shards, layout: dict[str, str], start: int) -> None:
+    def enlist(
+        self,
+        shards: Shards,
+        progress: Progress,
+        bindings: Bindings,
+        layout: dict[str, str],
+        start: int,
+    ) -> None:
         """From here on, this worker may be put in a replica."""
         self._checksum.prepare(shards.state)
         self._built.set()
@@ -114,21 +129,35 @@ class Roster:
         if self._voters_error is not None:
             raise self._voters_error
         self._shards, self._layout, self._checked = shards, self._layout | layout, False
+        self._progress = progress
         if self.is_founder:
             self._terms.layout, self._terms.start, self._holds = self._layout, start, start
+            self._terms.is_done = start >= progress.schedule.count
             self._begin_loop(start)
+        assert self._loop is not None
+        self._loop.bindings = bindings
 
     def _begin_loop(self, start: int) -> None:
         state = {"replicas": self._terms}
-        loop = Loop(self._comm._worker, ENDLESS, state, start, seeds=self.seeds)
-        self._loop = cast(Generator[Step, None, None], iter(loop))
+        self._loop = Loop(self._comm._worker, ENDLESS, state, start, seeds=self.seeds)
+        self._steps = cast(Generator[Step, None, None], iter(self._loop))
+
+    def holding(self) -> Holding | None:
+        """The first replica saves, and once the model is lost every survivor does."""
+        assert self._loop is not None and self._progress is not None
+        if self._holds != self._comm._worker.lifecycle.position.steps:
+            return None
+        # The last step of all ends the loop with `stop` too.
+        stopped = self._loop.stopped and self._holds < self._progress.schedule.count
+        is_writer = self._last_replica == 0 or self._is_lost
+        return Holding(self._holds, is_writer, self._in_doubt, stopped)
 
     def seated_steps(self) -> Iterator[tuple[Step, Seat]]:
         """The steps in which this worker has a seat. It sits the others out."""
         while (turn := self._next_turn()) is not None:
             step, seat = turn
-            if seat is None:
-                _vote_idly(step)
+            if seat is None or self._terms.is_done:
+                _vote_idly(step, stop=self._terms.is_done)
                 continue
             yield step, seat
             if step._committed:
@@ -138,12 +167,12 @@ class Roster:
 
     def close(self) -> None:
         self._built.set()
-        if self._loop is not None and not (self._voter and self._voter.is_alive()):
-            self._loop.close()
+        if self._steps is not None and not (self._voter and self._voter.is_alive()):
+            self._steps.close()
 
     def _next_turn(self) -> tuple[Step, Seat | None] | None:
-        assert self._loop is not None
-        for step in self._loop:
+        assert self._steps is not None
+        for step in self._steps:
             self._check_terms()
             self._last_step = step.index
             try:
@@ -192,7 +221,8 @@ class Roster:
     def _take_seat(self, index: int) -> Seat | None:
         comm = self._comm
         rows = self._gather_rows(index)
-        if self._must_compare(rows) and self._compare(index):
+        saves = np.bitwise_or.reduce(rows[:, 6]) == _DUE
+        if (self._must_compare(rows) or saves) and self._compare(index):
             rows = self._gather_rows(index)
         situation = comm.generation, rows[:, :3].tobytes()
         if situation != self._arranged_for:
@@ -207,16 +237,23 @@ class Roster:
             self._arranged_for = situation
             if self._shards is not None and self._seat is not None and len(plan.replicas) > 1:
                 self._slices = Slices(self._shards.state, self._checksum)
+        if saves and self._progress is not None:
+            self._progress.begin_interval(index)
+            self._progress.save_between_steps(index, writes=self._last_replica == 0)
         if self._slices is not None:
             self._slices.begin(comm._usable_group().riders[0])
         return self._seat
 
     def _gather_rows(self, index: int) -> NDArray[np.int64]:
-        """Each worker's standing, its wish for a comparison, and its last slice's checksum."""
+        """Each worker's standing, wish for a comparison, last slice's checksum and `Readiness`."""
         standing = self.position, self._shards is not None, self._holds == index, self._last_replica
         asks = self._in_doubt or NOWHERE < self._refilled_at < index
         checksum = 0 if self._slices is None else self._slices.take() >> 1
-        return np.asarray(self._comm.all_gather(np.array([[*standing, asks, checksum]], np.int64)))
+        readiness = 0
+        if self._progress is not None and self._holds == index:
+            readiness = self._progress.readiness(index)
+        row = np.array([[*standing, asks, checksum, readiness]], np.int64)
+        return np.asarray(self._comm.all_gather(row))
 
     def _must_compare(self, rows: NDArray[np.int64]) -> bool:
         # After a fault, some may have gone a slice further than others.
@@ -228,6 +265,7 @@ class Roster:
     def _follow(self, plan: Arrangement, index: int) -> None:
         comm, worker = self._comm, self._comm._worker
         if plan.lost:
+            self._is_lost = True
             if worker.protocol.leaving:
                 raise worker.depart()
             places = ", ".join(map(str, plan.lost))
@@ -261,7 +299,9 @@ class Roster:
         raise kind(message)
 
 
-def _vote_idly(step: Step) -> bool:
+def _vote_idly(step: Step, *, stop: bool = False) -> bool:
     with step:
         step.load = 0
+        if stop:
+            step.stop()
     return step.committed

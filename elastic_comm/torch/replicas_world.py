@@ -1,10 +1,12 @@
 """PyTorch's world as one replica, whose members change while its process groups stay."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from elastic_comm.collectives import Collectives
 from elastic_comm.communicator import Communicator
+from elastic_comm.errors import CommError
 from elastic_comm.torch.backend_world import World
 
 
@@ -29,6 +31,17 @@ class ReplicaWorld(World):
             return cast(Collectives, _NoPeers())
         members = self.members if ranks is None else [self.members[rank] for rank in ranks]
         return self.among(name, members, on_gpu=on_gpu)
+
+    @contextlib.contextmanager
+    def faults_first(self) -> Iterator[None]:
+        """PyTorch wraps some errors in its own. One that is the user's comes again in the redo."""
+        try:
+            yield
+        except Exception as error:
+            fault = self.comm.async_error()
+            if isinstance(fault, CommError) and not isinstance(error, CommError):
+                raise fault.with_traceback(None) from error
+            raise
 
     def close(self) -> None:
         """The communicator outlives PyTorch's groups."""

@@ -103,6 +103,18 @@ class Schedule:
             share.append(MicroBatch(step, number, indices, len(part) / len(samples)))
         return share
 
+    def turns(self, step: int, rank: int, size: int, leader: int) -> list[MicroBatch]:
+        """Its share, made as long as that of a lower rank with which it goes in lockstep.
+
+        The further turns have no weight. They repeat its last micro-batch, or the step's first.
+        """
+        share = self.share(step, rank, size)
+        count = len(range(leader, self.micro_batches(step, size), size))
+        for turn in range(len(share), count):
+            repeated = share[-1] if share else self.share(step, 0, size)[0]
+            share.append(repeated._replace(number=rank + turn * size, weight=0.0))
+        return share
+
     def _indices(self, epoch: int, part: range) -> list[int]:
         if not self.shuffle:
             return list(part)

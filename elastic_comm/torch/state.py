@@ -13,7 +13,8 @@ from elastic_comm.arrays import describe, is_array
 Tensor = Any
 
 OUTSIDE = "outside the model: "  # How the names of such parameters begin.
-_GROUPS = "elastic_comm.groups"
+UNNAMED = f"{OUTSIDE}number "  # And of those that are in no entry of the state.
+GROUPS = "elastic_comm.groups"
 _LISTS = ("params", "param_names")
 
 
@@ -30,9 +31,17 @@ def form_of(value: Any) -> str:
 
 def kind_of(value: Any) -> str:
     if not is_array(value):
-        return type(getattr(value, "_orig_mod", value)).__name__
+        return _class_of(getattr(value, "_orig_mod", value)).__name__
+    if isinstance(value, torch.Tensor):
+        return form_of(value)
     view = describe(value, "an entry of state")
     return f"{view.dtype.name}{list(view.shape)}"
+
+
+def _class_of(value: Any) -> type:
+    """The same with and without `fully_shard`, which derives a class from the module's."""
+    bases = type(value).__bases__
+    return bases[1] if len(bases) == 2 and bases[0].__name__ == "FSDPModule" else type(value)
 
 
 def check_model(model: Any) -> None:
@@ -91,9 +100,6 @@ class ModelState:
     def fingerprint(self) -> dict[str, str]:
         return {f"{self._label}'s {name}": form_of(v) for name, v in self.state_dict().items()}
 
-    def layout(self) -> dict[str, str]:
-        return {**self.fingerprint(), **self.modules}
-
     def state_dict(self) -> dict[str, Any]:
         return {plain_name(name): value for name, value in self._model.state_dict().items()}
 
@@ -110,8 +116,9 @@ class ModelState:
 
 def _describe(module: Any) -> str:
     # Other modules may show addresses or random values.
-    is_stock = type(module).__module__.startswith("torch.nn.modules.")
-    return f"{type(module).__name__}({module.extra_repr() if is_stock else ''})"
+    kind = _class_of(module)
+    is_stock = kind.__module__.startswith("torch.nn.modules.")
+    return f"{kind.__name__}({module.extra_repr() if is_stock else ''})"
 
 
 class OptimizerState:
@@ -131,6 +138,10 @@ class OptimizerState:
         names = {id(parameter): name for name, parameter in reversed(list(self._known.items()))}
         return [[names.get(id(p)) for p in g["params"]] for g in self._optimizer.param_groups]
 
+    def parameter_names(self) -> list[str | None]:
+        """In the order of the numbers in its state."""
+        return list(itertools.chain.from_iterable(self._names()))
+
     def fingerprint(self) -> dict[str, str]:
         layout = {self._label: type(self._optimizer).__name__}
         for index, group in enumerate(self._names()):
@@ -139,8 +150,6 @@ class OptimizerState:
                     name = form_of(self._optimizer.param_groups[index]["params"][number])
                 layout[f"parameter {number} of {self._label}'s group {index}"] = name
         return layout
-
-    layout = fingerprint
 
     def make_room(self) -> None:
         """For a joiner: fresh pages are slow to fill, and once it is admitted the others wait."""
@@ -155,7 +164,7 @@ class OptimizerState:
                     self._room[number] = {name: torch.zeros_like(parameter) for name in names}
 
     def state_dict(self) -> Any:
-        state = {**self._optimizer.state_dict(), _GROUPS: self._names()}
+        state = {**self._optimizer.state_dict(), GROUPS: self._names()}
         return {**state, "state": self._room} if self._room else state
 
     def compared_state(self) -> Any:
@@ -176,7 +185,7 @@ class OptimizerState:
 
     def load_state_dict(self, state: Any) -> None:
         self._room, state = {}, dict(state)
-        if (saved := state.pop(_GROUPS, None)) not in (None, self._names()):
+        if (saved := state.pop(GROUPS, None)) not in (None, self._names()):
             self._regroup(saved)
         self._optimizer.load_state_dict(state)
         for group, saved in zip(self._optimizer.param_groups, state["param_groups"], strict=True):
@@ -232,7 +241,7 @@ class ParameterState:
                 self.known[f"{OUTSIDE}state[{entry!r}] {plain_name(name)}"] = each
         named = set(map(id, self.known.values()))
         unnamed = [each for each in self._in_groups() if id(each) not in named]
-        self.known |= {f"{OUTSIDE}number {number}": each for number, each in enumerate(unnamed)}
+        self.known |= {f"{UNNAMED}{number}": each for number, each in enumerate(unnamed)}
 
     def _in_groups(self) -> list[Tensor]:
         groups = (group for each in self._optimizers for group in each.param_groups)

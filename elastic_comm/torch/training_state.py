@@ -1,15 +1,17 @@
-"""All that `Elastic` trains, as the entries of a loop's state."""
+"""All that a loop trains, as the entries of its state."""
 
 import functools
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from elastic_comm.torch.attributes import AttributeState
-from elastic_comm.torch.checkpoint_file import Checkpoint, Damaged
-from elastic_comm.torch.finite import not_finite
+from elastic_comm.torch.buffers import Buffers
+from elastic_comm.torch.checkpoint import Checkpoint
+from elastic_comm.torch.checkpoint_file import Shard
+from elastic_comm.torch.finite import Finite, not_finite
+from elastic_comm.torch.placement import PLACEMENTS
 from elastic_comm.torch.state import (
     ModelState,
     OptimizerState,
@@ -17,11 +19,12 @@ from elastic_comm.torch.state import (
     kind_of,
     plain_name,
 )
+from elastic_comm.torch.structure import Structure
 from elastic_comm.training.checksum import leaves_of
 from elastic_comm.training.state import State
 
 ATTRIBUTES = "elastic_comm.attributes"
-OWN_NAMES = ("", "model", "optimizer", "parameters", ATTRIBUTES)
+OWN_NAMES = ("", "model", "optimizer", "parameters", ATTRIBUTES, PLACEMENTS)
 
 
 def labelled(model: Any, optimizer: Any, others: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,17 +38,25 @@ def of_kind(objects: Mapping[str, Any], kind: type) -> dict[str, Any]:
 
 
 class TrainingState:
+    shard: Shard | None = None  # Which part of a replica this worker holds.
+
     def __init__(self, model: Any, optimizer: Any, others: Mapping[str, Any]) -> None:
+        if not isinstance(others, Mapping) or not all(isinstance(name, str) for name in others):
+            raise TypeError("state must be a mapping from names to arrays or objects")
+        if taken := [name for name in others if name in OWN_NAMES]:
+            raise ValueError(f"the name {taken[0]!r} is taken; choose another in state")
+        self.model, self.optimizer = model, optimizer
         self.others, self.objects = dict(others), labelled(model, optimizer, others)
         self.models = of_kind(self.objects, torch.nn.Module)
         self.optimizers = of_kind(self.objects, torch.optim.Optimizer)
+        self.scalers = list(of_kind(self.objects, torch.amp.GradScaler).values())
         self.parameters = ParameterState(model, list(self.optimizers.values()), self.others)
         self._attributes = AttributeState(self.models)
         names = ["model", "optimizer", *others]
         self.entries = dict(zip(names, map(self._entry, self.objects), strict=True))
         # After the optimizers, whose groups say which parameters there are.
         self.entries |= {"parameters": self.parameters, ATTRIBUTES: self._attributes}
-        self.state = State(self.entries)
+        self.state = State(self._plain_entries())
         self.state.flatten()  # Raises now what would otherwise wait for the first joiner.
         # As the script has made them: what a loop changes of these travels with the state.
         self._first_groups = self._described(OptimizerState)
@@ -62,10 +73,38 @@ class TrainingState:
             return OptimizerState(self.optimizers[label], self.parameters.known, label)
         return self.objects[label]
 
-    def refresh(self) -> None:
-        """For the start of a loop, since a script may change its model between two."""
+    def _plain_entries(self) -> dict[str, Any]:
+        """As `State` takes them."""
+        return self.entries
+
+    def begin_loop(self, device: Any) -> None:
+        """A script may change its model between two loops."""
         self.parameters.refresh()
         self._attributes.refresh()
+        for scaler in self.scalers:
+            # It sets itself up at its first loss, which an idle rank never has.
+            scaler.scale(torch.zeros((), device=device))
+        self.finite, self.buffers = Finite(self.models, self.optimizers), Buffers(self.models)
+        self.began_not_finite = self._not_finite()
+
+    def note_structure(self) -> None:
+        self._structure = Structure(self.models, self.optimizers)
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.all():
+            parameter.grad = None
+
+    def undo_step(self) -> None:
+        self.buffers.restore()
+        self.clear_gradients()
+
+    def check_update(self) -> None:
+        """Raises if it has changed what no joiner and no checkpoint could follow."""
+        self._structure.check()
+        self.parameters.all()
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        checkpoint.load(self.state)
 
     def _described(self, kind: type[ModelState | OptimizerState]) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -107,18 +146,10 @@ class TrainingState:
 
     @functools.cached_property
     def _has_scheduler(self) -> bool:
-        others = State({name: self.entries[name] for name in self.others})
+        entries = self._plain_entries()
+        others = State({name: entries[name] for name in self.others})
         return any(path.endswith("['last_epoch']") for path, _ in leaves_of(others))
 
-    def require_finite(self, checkpoint: Checkpoint) -> None:
-        """Passes over one of a run that had diverged."""
+    def _not_finite(self) -> list[str]:
         own = self.entries["model"].state_dict()
-        exempt = not_finite(
-            (f"state['model'][{name!r}]", value)
-            for name, value in own.items()
-            if isinstance(value, torch.Tensor)
-        )
-        saved = not_finite(each for each in checkpoint.tensors() if "state['model']" in each[0])
-        for path, value in saved.items():
-            if math.isnan(value) and path not in exempt:
-                raise Damaged(f"{path} is not finite")
+        return list(not_finite(each for each in own.items() if isinstance(each[1], torch.Tensor)))

@@ -3,8 +3,12 @@
 A scene runs in a worker. It gets a function that runs the example among the given names.
 """
 
+import contextlib
 import copy
+import json
 import os
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -166,6 +170,27 @@ def elastic(run):
     names, alone = run(**_regression()), _regression()
     names["elastic"].close()
     assert names["model"].weight.allclose(_three_steps(alone, alone["model"], alone["optimizer"]))
+
+
+def logging_through_a_loss(run):
+    """Rank 0 is lost after it has committed step 3, and before it has written that down."""
+    from elastic_comm.torch import Elastic
+
+    names, steps = _regression(), iter(range(100))
+    with Elastic(names["model"], names["optimizer"]) as trainer:
+        path, is_first = Path(tempfile.gettempdir(), trainer.comm.job), trainer.comm.rank == 0
+
+        def fail(*_):
+            if is_first and next(steps) == 3:
+                trainer.comm.abort()
+                raise SystemExit
+
+        names["optimizer"].register_step_post_hook(fail)
+        with contextlib.suppress(SystemExit):
+            run(**names, elastic=trainer, log_path=path, json=json)
+            logged = {json.loads(line)["step"] for line in path.read_text().splitlines()}
+            path.unlink()
+            assert not is_first and logged == set(range(8))
 
 
 def masked_mean(run):

@@ -73,3 +73,10 @@ def assert_same(found, expected, tolerance=0.0):
             atol=tolerance,
             msg=lambda text, name=name: f"{name}: {text}",
         )
+
+
+def flip_last_byte(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+    return bytes(content)

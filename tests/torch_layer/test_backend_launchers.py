@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support.commands import ROOT, Command
 from support.hosts import Cluster
 
@@ -59,8 +60,10 @@ def test_stock_ddp_ends_alike_under_torchrun_on_two_hosts_and_through_a_kill(clu
 
 @pytest.mark.soak
 def test_the_replicas_example_learns_and_saves(tmp_path):
-    example = ROOT / "examples/sharded_replicas.py", "--epochs", 2, "--output", tmp_path / "w.pt"
+    example = ROOT / "examples/sharded_replicas.py", "--epochs", 2, "--checkpoint-dir", tmp_path
     with Command("run", "-n", 2, *example, env=SETTINGS) as run:
         assert run.wait() == 0
     assert float(run.find(r"loss (\S+),")[-1]) < 0.5
-    assert torch.load(tmp_path / "w.pt")["head.weight"].shape == (10, 32)
+    with Command("export", tmp_path, tmp_path / "w.safetensors") as export:
+        assert export.wait() == 0
+    assert load_file(tmp_path / "w.safetensors")["head.weight"].shape == (10, 32)

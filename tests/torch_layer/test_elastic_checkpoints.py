@@ -11,12 +11,21 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import psutil
 import pytest
 import safetensors
 import safetensors.torch
 import torch
 import xxhash
-from elastic_models import adam_with_schedule, assert_same, loss_of, mlp, numbered, outcome
+from elastic_models import (
+    adam_with_schedule,
+    assert_same,
+    flip_last_byte,
+    loss_of,
+    mlp,
+    numbered,
+    outcome,
+)
 from support.workers import results
 
 import elastic_comm as ec
@@ -122,18 +131,11 @@ def test_damaged_files_push_no_sound_one_out(directory, _):
     assert saved_steps(directory) == [2, 3, 4, 90, 91, 92]
 
 
-def _flip_last_byte(path):
-    content = bytearray(path.read_bytes())
-    content[-1] ^= 1
-    path.write_bytes(content)
-    return bytes(content)
-
-
 @in_worker
 def test_damaged_files_are_never_replaced_or_pruned(directory, _):
     train(directory, 6, checkpoint_steps=2, after=await_writer)
     oldest, _, newest = sorted(directory.iterdir())
-    damaged = {_flip_last_byte(oldest), _flip_last_byte(newest)}
+    damaged = {flip_last_byte(oldest), flip_last_byte(newest)}
     (directory / "loop-0000-step-000000008.safetensors").mkdir()
     ran, _ = train(directory, 12, checkpoint_steps=2, keep_checkpoints=1, after=await_writer)
     files = [path for path in directory.iterdir() if path.is_file()]
@@ -143,7 +145,7 @@ def test_damaged_files_are_never_replaced_or_pruned(directory, _):
 @in_worker
 def test_where_all_are_damaged_nothing_starts_afresh(directory, _):
     train(directory, 4, checkpoint_steps=2, after=await_writer)
-    damaged = set(map(_flip_last_byte, directory.iterdir()))
+    damaged = set(map(flip_last_byte, directory.iterdir()))
     with pytest.raises(ValueError, match=r"no checkpoint in .* can be resumed .* match their hash"):
         train(directory, 6)
     assert {path.read_bytes() for path in directory.iterdir()} == damaged
@@ -302,10 +304,65 @@ def test_training_goes_on_when_a_save_fails_but_is_no_success_without_the_last(d
     assert saved_steps(directory) == [2]
 
 
+def _train_with_a_large_state(directory, steps, after):
+    model, ran = mlp(), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    # Not contiguous, so that no part of it can be written without a copy.
+    model.backbone = torch.nn.Parameter(torch.empty(4096, 6144).T.normal_(), requires_grad=False)
+    with Elastic(model, optimizer, checkpoint_dir=directory, checkpoint_steps=2) as elastic:
+        for step in elastic.steps(numbered(), 20, max_steps=steps):
+            with step:
+                for _, x, y in step.batches():
+                    step.backward(loss_of(model, x, y))
+            if step.committed:
+                optimizer.step()
+                ran.append(step.index)
+                after(step.index)
+    return ran, model
+
+
+@in_worker
+def test_with_no_room_for_a_copy_the_live_state_is_written(directory, warnings):
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+
+    def limit_memory(step):
+        if step == 0:
+            room = psutil.Process().memory_info().vms + (64 << 20)
+            resource.setrlimit(resource.RLIMIT_AS, (room, limits[1]))
+
+    ran, model = _train_with_a_large_state(directory, 3, limit_memory)
+    resource.setrlimit(resource.RLIMIT_AS, limits)
+    assert ran == [0, 1, 2] and saved_steps(directory) == [2, 3]
+    assert "training waits while a checkpoint is written" in warnings[0]
+    newest = safetensors.torch.load_file(max(directory.iterdir()))
+    assert torch.equal(newest["state['model']['backbone']"], model.backbone)
+
+
+@in_worker
+def test_with_no_thread_to_be_had_a_checkpoint_is_still_written(directory, _):
+    # No stack of this size can be mapped.
+    train(directory, 5, checkpoint_steps=2, after=lambda *_: threading.stack_size(1 << 60))
+    threading.stack_size(0)
+    assert saved_steps(directory) == [2, 4, 5]
+    assert_same(train(directory, 7)[1], train(None, 7)[1])
+
+
+@in_worker
+def test_training_goes_on_while_no_descriptor_is_to_be_had(directory, warnings):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    def limit_descriptors(step, _):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]) if step < 4 else limits)
+
+    ran, _ = train(directory, 5, checkpoint_steps=2, after=limit_descriptors)
+    assert ran == [0, 1, 2, 3, 4] and saved_steps(directory) == [5]
+    assert "was not saved" in warnings[0] and "Too many open files" in warnings[0]
+
+
 @in_worker
 def test_training_does_not_wait_for_a_slow_disk(directory, _):
-    disk, save_file = threading.Event(), safetensors.torch.save_file
-    safetensors.torch.save_file = lambda *a: (disk.wait(30), save_file(*a))
+    disk, fsync = threading.Event(), os.fsync
+    os.fsync = lambda descriptor: (disk.wait(30), fsync(descriptor))
     train(directory, 8, checkpoint_steps=2, after=lambda step, _: step == 7 and disk.set())
     assert saved_steps(directory) == [2, 8]
     (directory / "loop-0000-step-000000008.safetensors").unlink()
@@ -358,10 +415,10 @@ def test_a_checkpoint_of_another_job_or_a_newer_format_is_refused(directory, _):
     train(directory, 2)
     with pytest.raises(ValueError, match=r"0.weight is float64\[9, 4\], not float64\[8, 4\]"):
         train(directory, 4, width=9)
-    text = json.dumps({"format": 2})
+    text = json.dumps({"format": 3})
     metadata = {"elastic_comm": text, "elastic_comm_xxh3": xxhash.xxh3_128_hexdigest(text.encode())}
     safetensors.torch.save_file({}, directory / "loop-0000-step-000000003.safetensors", metadata)
-    with pytest.raises(ValueError, match="has format 2"):
+    with pytest.raises(ValueError, match="has format 3"):
         train(directory, 4)
     assert saved_steps(directory) == [2, 3]
 

@@ -1,0 +1,154 @@
+"""What `Elastic` and `Replicas` do alike to begin a loop: its schedule, and where it starts."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from elastic_comm.communicator import Communicator
+from elastic_comm.seeds import Seeds
+from elastic_comm.torch.checkpoint import Checkpoint
+from elastic_comm.torch.checkpoint_file import Description
+from elastic_comm.torch.checkpoints import Checkpoints
+from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
+from elastic_comm.torch.loader import SUBSET, Loader
+from elastic_comm.torch.progress import Progress
+from elastic_comm.torch.schedule import Schedule
+from elastic_comm.torch.training_state import TrainingState
+from elastic_comm.training.rebinding import Bindings
+from elastic_comm.training.state import State
+
+log = logging.getLogger("elastic_comm")
+
+
+class Trainer:
+    """It lasts through all loops over one state. If `exact`, the script's seed is left out."""
+
+    def __init__(
+        self,
+        state: TrainingState,
+        checkpoints: Checkpoints | None,
+        seeds: Seeds,
+        bindings: Bindings,
+        *,
+        exact: bool = False,
+    ) -> None:
+        self.state, self.checkpoints, self.seeds = state, checkpoints, seeds
+        self.bindings, self._exact = bindings, exact
+        self.is_behind = False  # The checkpoint is of a later loop than the last that began.
+        self._checkpoint: Checkpoint | None = None  # Until it is loaded.
+        self._fingerprints: list[dict[str, str]] = []  # Of each loop.
+
+    @contextlib.contextmanager
+    def loop(
+        self,
+        comm: Communicator,
+        dataset: Any,
+        schedule: Schedule,
+        loader_options: dict[str, Any],
+        device: Any,
+        *,
+        is_founder: bool,
+    ) -> Iterator[Progress]:
+        """Every founder resumes, since any of them may be the one to live."""
+        state, checkpoints = self.state, self.checkpoints
+        schedule = dataclasses.replace(schedule, loop=len(self._fingerprints))
+        state.begin_loop(device)
+        if not self._exact:
+            self.seeds.read_torch()
+        if loader_options.get("num_workers"):
+            loader_options.setdefault("timeout", comm._worker.agent.config.timeout)
+        with contextlib.ExitStack() as stack:
+            # The loader first, so that the others do not wait for a joiner's processes to start.
+            loader = stack.enter_context(
+                contextlib.closing(Loader(dataset, schedule, **loader_options))
+            )
+            if checkpoints:
+                stack.enter_context(checkpoints.claimed(comm.job, comm.run_id))
+                if is_founder and not schedule.loop:
+                    self._checkpoint = checkpoints.newest(
+                        lambda found: found.require_finite(state.began_not_finite)
+                    )
+            description = self._describe(schedule, loader)
+            start = self._resume(comm, schedule, description)
+            self._note(description["fingerprint"])
+            yield Progress(comm, state, schedule, loader, device, checkpoints, description, start)
+
+    def layout(self, progress: Progress) -> dict[str, str]:
+        """What all members must have alike."""
+        layout = progress.schedule.layout() | progress.loader.layout | self.state.layout()
+        layout["checkpoint_dir"] = "given" if self.checkpoints else "None"
+        return layout | (self.checkpoints.layout() if self.checkpoints else {})
+
+    def _describe(self, schedule: Schedule, loader: Loader) -> Description:
+        state = self.state
+        fingerprint = schedule.fingerprint() | state.fingerprint()
+        description = Description(
+            loop=schedule.loop,
+            steps=0,
+            fingerprint=fingerprint,
+            earlier=[_changes(fingerprint, each) for each in self._fingerprints],
+            details=loader.layout | state.modules(),
+            seeds=[],
+            stopped=False,
+            began_not_finite=state.began_not_finite,
+        )
+        if state.shard and state.shard["count"] > 1:
+            description["shard"] = state.shard
+        return description
+
+    def _note(self, fingerprint: dict[str, str]) -> None:
+        """Loops that are alike share one, since a script may have thousands."""
+        known = self._fingerprints
+        known.append(known[-1] if known and known[-1] == fingerprint else fingerprint)
+
+    def _resume(self, comm: Communicator, schedule: Schedule, now: Description) -> int | None:
+        """The step to start at, if there is a checkpoint."""
+        state, checkpoint, was_behind = self.state, self._checkpoint, self.is_behind
+        self.is_behind = checkpoint is not None and checkpoint.place.loop > schedule.loop
+        if checkpoint is None:
+            return None
+        checkpoint.take_position(state.shard)
+        as_it_is_now = schedule.fingerprint() | state.fingerprint(present_groups=True)
+        checkpoint.require([now["fingerprint"], as_it_is_now], schedule.loop)
+        if self.is_behind:
+            if not was_behind:
+                self._load_model(checkpoint)
+            return schedule.count
+        is_done = checkpoint.stopped or checkpoint.place.steps >= schedule.count
+        if is_done and checkpoint.origin.run == comm.run_id:
+            raise ValueError(
+                f"another Elastic of this run has written {checkpoint.path}, so this one would "
+                "train nothing and end with the other's model; give each its own checkpoint_dir"
+            )
+        checkpoint.compare_details(now["details"], vital=SUBSET)
+        own = hyperparameters(state.objects)
+        state.load(checkpoint)
+        report_overridden(own, state.objects, f"checkpoint {checkpoint.path}")
+        if any(checkpoint.seeds) and not self._exact:
+            self.seeds.shared = checkpoint.seeds
+        self._checkpoint = None
+        if is_done:
+            how = "was stopped, and stays so" if checkpoint.stopped else "has no steps left"
+            log.warning("the loop of %s %s", checkpoint.path.name, how)
+            return max(schedule.count, checkpoint.place.steps)
+        return checkpoint.place.steps
+
+    def _load_model(self, checkpoint: Checkpoint) -> None:
+        """In case the script ends before that loop, and saves what it takes for the result."""
+        if self.state.shard is not None:
+            raise ValueError(
+                f"checkpoint {checkpoint.path} is of a script's call number "
+                f"{checkpoint.place.loop + 1} to steps(), and Replicas makes only one. Start from "
+                "the weights that `elastic-comm export` gives, with another checkpoint_dir"
+            )
+        model = self.state.entries["model"]
+        if model.fingerprint().items() <= checkpoint.fingerprint.items():
+            checkpoint.load(State({"model": model}))
+
+
+def _changes(base: dict[str, str], other: dict[str, str]) -> dict[str, str | None]:
+    if other == base:
+        return {}
+    return {name: other.get(name) for name in base | other if base.get(name) != other.get(name)}
