@@ -11,7 +11,8 @@ from elastic_comm.controller import records
 from elastic_comm.controller.actions import Moment
 from elastic_comm.proto import control_pb2 as pb
 
-STATE_LOST = "all state lost"  # Launchers go by how a run's detail begins.
+# Launchers go by how a run's detail begins.
+STATE_LOST, TOO_LATE = "all state lost", "training finished, but then"
 LAUNCHER_PATIENCE_S = 45.0  # Three times the longest pause between a launcher's questions.
 
 
@@ -56,7 +57,7 @@ def _failure_after_training(
 
 
 def _too_late(clause: str) -> str:
-    return f"training finished, but then {clause}"
+    return f"{TOO_LATE} {clause}"
 
 
 class Exits:

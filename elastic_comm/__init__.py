@@ -24,11 +24,13 @@ if TYPE_CHECKING:
     from elastic_comm.collectives import Child
     from elastic_comm.communicator import Communicator, Status
     from elastic_comm.cuda.one_process import init_all
-    from elastic_comm.training.steps import Step
+    from elastic_comm.training.attempt import Attempt
+    from elastic_comm.training.step import Step
     from elastic_comm.work import Work
     from elastic_comm.worker import Change
 
 __all__ = [
+    "Attempt",
     "Change",
     "Child",
     "CommError",
@@ -61,11 +63,12 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 _MODULES = {
     "init": "bootstrap",
     "init_all": "cuda.one_process",
+    "Attempt": "training.attempt",
     "Child": "collectives",
     "Change": "worker",
     "Communicator": "communicator",
     "Status": "communicator",
-    "Step": "training.steps",
+    "Step": "training.step",
     "Work": "work",
 }
 

@@ -4,16 +4,22 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from numbers import Integral
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from elastic_comm.collectives import Collectives
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.rebinding import Bindings, Caller
-from elastic_comm.training.steps import Loop, Step
+from elastic_comm.training.retry import retry
+from elastic_comm.training.snapshots import Snapshots
+from elastic_comm.training.step import Step
+from elastic_comm.training.steps import Loop
 from elastic_comm.work import Work
 from elastic_comm.worker import Change, Worker
+
+Result = TypeVar("Result")
 
 _GOOD_ENDS = (End.CLOSED, End.LEFT, End.FINISHED)
 
@@ -34,6 +40,7 @@ class Communicator(Collectives):
         super().__init__(worker.dispatcher)
         self._worker = worker
         worker.on_doubt = self._take_long_way
+        worker.snapshots = Snapshots(worker.agent.config, worker.lifecycle, worker.dispatcher)
 
     def __repr__(self) -> str:
         rank, size = self._worker.place
@@ -92,7 +99,7 @@ class Communicator(Collectives):
             return Status.CLOSED if fate.end in _GOOD_ENDS else Status.ABORTED
         if not worker.ready.done():
             return Status.INITIALIZING
-        if group is None or not worker.lifecycle.holder:
+        if group is None or worker.is_joining:
             return Status.JOINING
         # A fault shows in `async_error` a moment before it stops the generation.
         revoked = group.generation.native.stopped or group.generation.fault() is not None
@@ -130,6 +137,21 @@ class Communicator(Collectives):
         loop.bindings = Bindings(state).watch(Caller.of_this_function())
         return iter(loop)
 
+    def retry(self, work: Callable[[Attempt], Result]) -> Result | None:
+        """Calls `work` on every member, and after a fault again on the survivors.
+
+        It returns the result on all of them or on none. A worker that is still joining has no
+        state to work on, and gets None at once.
+        """
+        if not callable(work):
+            raise TypeError(f"work must be callable, not {type(work).__name__}")
+        worker = self._initialised()
+        return (
+            None
+            if self.status is Status.JOINING and not worker.lifecycle.in_steps
+            else retry(worker, work)
+        )
+
     def agree(self, flag: bool) -> bool:
         """A logical AND with the same answer on all survivors, also in a revoked generation.
 
@@ -164,6 +186,7 @@ class Communicator(Collectives):
         # Members inside a loop have a state that only `steps` can give this worker.
         if worker.lifecycle.holder or not (generation.formed_in_steps or worker.loops_begun):
             worker.set_holder(True)
+            worker.lifecycle.on_probation = False
             worker.announce()
 
     def revoke(self) -> None:
@@ -206,7 +229,12 @@ class Communicator(Collectives):
         worker = self._worker
         ran_past_job = worker.skipped_loops and worker.lifecycle.fate is None and error is None
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            worker.abort(f"it raised {type(error).__name__}")
+            failure = worker.lifecycle.failure if worker.lifecycle.has_failed else None
+            detail = failure.detail if failure else f"it raised {type(error).__name__}"
+            try:
+                worker.pass_state_on(End.ABORTED, detail)
+            finally:
+                worker.abort(detail)
             worker.unsaved = None  # It has been logged, and must not hide this error.
         self.close()
         if ran_past_job:

@@ -61,6 +61,9 @@ class Generation:
         self.next_group_id = 1
         self.told: pb.Fault | None = None  # The cause, where the engine's would say less.
         self.mismatch_raised = False
+        # Ranks that answer for any disagreement with the others, and that go for it.
+        self.newcomers: frozenset[int] = frozenset()
+        self.change_is_due = False  # By a vote: somebody waits to join, or is about to leave.
         self.children: dict[int, Sequence[int]] = {}  # The members of the latest, by group id.
         self.stall = ""  # Who holds this rank up, as the controller sees it.
         self._absentees: str | None = None
@@ -176,6 +179,10 @@ class Generation:
         verb = "has" if len(ranks) == 1 else "have"
         return f"; {self._name_all(sorted(ranks))} {verb} not entered it (call {fault.call_number})"
 
+    @property
+    def outlasts_mismatch(self) -> bool:
+        return bool(self.newcomers) and self.rank not in self.newcomers
+
     def context(self, operation: object = None) -> str:
         place = f"job {self.job!r}, generation {self.number}"
         return f"{place}, {operation}" if operation else place
@@ -188,6 +195,11 @@ class Generation:
         if fault.kind == pb.Fault.MISMATCH:
             self.mismatch_raised |= may_block
             calls = self._gather_calls(MISMATCH_GATHER_SECONDS if may_block else 0)
+            if self.outlasts_mismatch:
+                names = self._name_all(sorted(self.newcomers))
+                return PeerLost(
+                    f"{self.context()}: {names}, new here, must go: {calls or fault.detail}"
+                )
             return MismatchError(f"{self.context()}: {calls or fault.detail}")
         return _ERRORS.get(fault.kind, Revoked)(f"{self.context(operation)}: {fault.detail}")
 

@@ -50,6 +50,13 @@ class Seeds:
             self.shared = self.own
 
 
+def draw_seeds() -> tuple[int, int, int]:
+    """The next number of each generator."""
+    torch = sys.modules.get("torch")
+    number = torch.empty((), dtype=torch.int64, device="cpu").random_().item() if torch else 0
+    return number, _hash(numpy_random.bytes(8)), random.getrandbits(64)
+
+
 def seed_generators(seeds: tuple[int, int, int], key: int, gpu: int | None = None) -> None:
     """Those of the host, and PyTorch's for that GPU."""
     # torch.manual_seed would also go through every kind of device, which takes far longer.

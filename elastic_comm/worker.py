@@ -6,11 +6,13 @@ the user still computes. The user's threads move on only here.
 
 import contextlib
 import logging
+import signal
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from elastic_comm.config import Config, check_timeout
 from elastic_comm.dispatch import Dispatcher
@@ -25,6 +27,10 @@ from elastic_comm.prepare import Place
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.seeds import Seeds
 from elastic_comm.work import Readiness
+
+if TYPE_CHECKING:
+    from elastic_comm.training.snapshots import Snapshots
+    from elastic_comm.training.unfinished import Unfinished
 
 log = logging.getLogger("elastic_comm")
 
@@ -47,6 +53,8 @@ class _Listener:
 
 
 class Worker:
+    snapshots: "Snapshots"  # Its communicator makes them.
+
     def __init__(self, config: Config, device: int | None) -> None:
         agent = self.agent = Agent(config)
         agent.links.gpu = device
@@ -69,7 +77,13 @@ class Worker:
         self.was_refilled = False  # Because its state differed from the majority's.
         # From when a step is yielded until it commits: code there runs more often on some ranks.
         self.step_open = False
+        self.in_retry = False
         self.skipped_loops = False
+        self.is_behind = False  # It is on its way to the loop of a snapshot, as a joiner would be.
+        self.unfinished: Unfinished | None = None  # Of the latest loop, until that is complete.
+        self.hands_over = True  # To a spare, if it goes as the last holder.
+        self.terminated = False  # By a SIGTERM that has yet to take effect.
+        self._unwelcome: set[str] = set()
         self._listeners: list[_Listener] = []
         # Called on any thread when `usable_group` may have another answer than before.
         self.on_doubt: Callable[[], None] = lambda: None
@@ -89,7 +103,7 @@ class Worker:
             raise error
         if self.protocol.leaving and not self.loops_begun:
             raise self.depart()
-        if self.group is None or not self.lifecycle.holder:
+        if self.group is None or self.is_joining:
             remedy = "steps()" if self.group or self.loops_begun else "steps() or grow()"
             raise RuntimeError(
                 f"job {self.lifecycle.job!r} was already running, and this worker has not been "
@@ -97,6 +111,10 @@ class Worker:
                 "comm.status is 'joining'"
             )
         return self.group
+
+    @property
+    def is_joining(self) -> bool:
+        return self.is_behind or not self.lifecycle.holder
 
     def first_error(self) -> BaseException | None:
         self.dispatcher.poll()
@@ -116,10 +134,57 @@ class Worker:
         timeout = None if timeout is None else check_timeout(timeout)
         self._finish_work()
         current = self.group.generation if self.group else None
-        generation = self.protocol.advance(current, intent, exclude, timeout)
-        self._enter(generation)
+        exclude = {*exclude, *self._unwelcome.intersection(current.member_ids if current else ())}
+        return self.enter(
+            self.protocol.advance(current, intent, sorted(exclude), timeout)
+        ).generation
+
+    def enter(self, generation: Generation) -> Group:
+        group = self._enter(generation)
         self.protocol.await_links(generation)
-        return generation
+        return group
+
+    def must_shrink(self, generation: Generation) -> bool:
+        """Raises instead for a mismatch that would only happen again."""
+        if not generation.native.stopped:
+            return not self._unwelcome.isdisjoint(generation.member_ids)
+        fault = generation.fault()
+        is_final = not (generation.mismatch_raised or generation.outlasts_mismatch)
+        if fault and fault.kind == pb.Fault.MISMATCH and is_final:
+            raise generation.error()
+        log.warning("%s; recovering", generation.error(may_block=False))
+        return True
+
+    def note_newcomers(self, generation: Generation, ranks: Iterable[int]) -> None:
+        generation.newcomers = frozenset(ranks)
+        with self.agent.changed:
+            if self.lifecycle.generation == generation.number:
+                self.lifecycle.outlasts_mismatch = generation.outlasts_mismatch
+
+    def dismiss_newcomers(self, reason: str) -> None:
+        """Excludes them from the next generation that this worker asks for."""
+        assert self.group is not None
+        generation = self.group.generation
+        self._unwelcome = {generation.member_ids[rank] for rank in generation.newcomers}
+        names = ", ".join(map(generation.name, sorted(generation.newcomers)))
+        log.error("%s: this worker %s; going on without %s", generation.context(), reason, names)
+        generation.revoke_because(reason)
+
+    def stand_behind(self, group: Group) -> None:
+        """No rank is 0 meanwhile, since rank 0 is where scripts save what they have."""
+        self.is_behind, self.place = True, Place(group.size, group.size + 1)
+        self.on_doubt()
+
+    def catch_up(self, group: Group) -> None:
+        self.skipped_loops = self.is_behind = False
+        self.place = group.place
+
+    def distrust_state(self, reason: str) -> None:
+        """A check has failed. No spare, checkpoint or restart may go on from this state."""
+        self.unfinished = None
+        if not self.lifecycle.on_probation:
+            self.snapshots.withdraw()
+            launcher_note.forbid_restart(reason)
 
     def rejoin_if_removed(self) -> bool:
         if (fate := self.lifecycle.fate) is None or fate.end is not End.REMOVED:
@@ -154,7 +219,7 @@ class Worker:
         if not complete:
             self.fall_short(
                 f"loop {position.loop} was cut short after {position.steps} steps; "
-                "to end a loop early, call step.stop()"
+                "to end a loop early, call step.stop() in place of break"
             )
 
     def fall_short(self, reason: str) -> None:
@@ -192,12 +257,23 @@ class Worker:
             if end is End.CLOSED and lifecycle.shortfall and self.agent.config.controller:
                 log.warning("job %r: not finishing: %s", lifecycle.job, lifecycle.shortfall)
             self._finish_work()
-        self._end(end, detail)
-        self._free()
+        try:
+            self.pass_state_on(end, detail)
+        finally:
+            self._end(end, detail)
+            self.snapshots.close()
+            self._free()
         if was_open and lifecycle.has_finished:
             if self.loops_begun:
                 launcher_note.write(launcher_note.FINISHED)
             self.on_finish()
+        if self.terminated and not lifecycle.has_finished:
+            signal.raise_signal(signal.SIGTERM)
+
+    def pass_state_on(self, end: End, detail: str) -> None:
+        unfinished, self.unfinished = self.unfinished, None
+        if unfinished is not None and not self._disowned:
+            unfinished.pass_on(end, detail)
 
     def depart(self) -> Released:
         self.close(End.LEFT, "this worker has left")
@@ -225,11 +301,12 @@ class Worker:
         members = len(self.lifecycle.view.record.members)
         self.joined_late, self.place, self.generation = True, Place(members, members + 1), 0
 
-    def _enter(self, generation: Generation) -> None:
+    def _enter(self, generation: Generation) -> Group:
         self.group = group = Group(self.agent, generation)
         self.place, self.generation = group.place, generation.number
         self.on_doubt()
         self.dispatcher.enter(group)
+        return group
 
     def _on_event(self) -> None:
         self._check_init()

@@ -261,7 +261,7 @@ class PastRun(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at", "in_steps", "decided_in", "secret")
+    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at", "in_steps", "decided_in", "hand_over", "secret")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -277,6 +277,7 @@ class Record(_message.Message):
     ENDED_AT_FIELD_NUMBER: _ClassVar[int]
     IN_STEPS_FIELD_NUMBER: _ClassVar[int]
     DECIDED_IN_FIELD_NUMBER: _ClassVar[int]
+    HAND_OVER_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     format_version: int
     job: str
@@ -293,8 +294,9 @@ class Record(_message.Message):
     ended_at: float
     in_steps: bool
     decided_in: int
+    hand_over: bool
     secret: bytes
-    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ..., in_steps: bool = ..., decided_in: _Optional[int] = ..., secret: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ..., in_steps: bool = ..., decided_in: _Optional[int] = ..., hand_over: bool = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class PageIndex(_message.Message):
     __slots__ = ("format_version", "pages")

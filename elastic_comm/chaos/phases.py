@@ -89,7 +89,7 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
     },
     (Cause.JOIN, Role.MEMBER): {
         "transfer.growing": Point(BEFORE, "worker:Worker.advance"),
-        "transfer.comparing": Point(BEFORE, "training.transfer:Synchroniser.run"),
+        "transfer.comparing": Point(BEFORE, "training.synchroniser:Synchroniser.run"),
         "collective.gpu_setup": Point(AFTER, "host.fabric:GroupFabric.exchange"),
     },
     (Cause.JOIN, Role.DONOR): {

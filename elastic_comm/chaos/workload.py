@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from elastic_comm.chaos.options import Options
 from elastic_comm.communicator import Communicator
-from elastic_comm.training.steps import Step
+from elastic_comm.training.step import Step
 
 SAMPLES = 256
 SHIFTS = 65521  # A prime. The data repeat after as many steps, but the count of steps does not.

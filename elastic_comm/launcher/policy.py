@@ -23,6 +23,10 @@ class Exit:
     finished: bool = False  # By its own word, it had trained to the end and closed.
     shortfall: str = ""  # By its own word, why it had not.
 
+    @property
+    def was_member(self) -> bool:
+        return self.reason != pb.Departure.REASON_UNSPECIFIED
+
 
 def backoff(restarts: int) -> float:
     return min(BACKOFF_MAX_SECONDS, BACKOFF_FIRST_SECONDS * 2.0 ** min(restarts, 32))
@@ -40,6 +44,11 @@ def is_over(run: pb.Record) -> bool:
         each.reason == pb.Departure.FINISHED and each.generation == run.generation
         for each in run.departures
     )
+
+
+def goes_on(run: pb.Record, own_launch_ids: Collection[str]) -> bool:
+    """Whether the state is in the hands of another launcher's workers."""
+    return run.outcome != pb.ENDED and any(m.launch_id not in own_launch_ids for m in run.members)
 
 
 def is_finishing(job: pb.JobStatus) -> bool:

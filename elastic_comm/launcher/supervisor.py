@@ -17,6 +17,7 @@ from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.launcher import client, policy, torchrun
 from elastic_comm.launcher.environment import common_environment
 from elastic_comm.launcher.own_run import OwnRun
+from elastic_comm.launcher.restarts import Restarts
 from elastic_comm.launcher.waits import all_done, is_set_within, track
 from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
 from elastic_comm.membership.launcher_note import FINISHED, Note
@@ -37,6 +38,8 @@ LAUNCH_IDS_KEPT_MAX = 4096
 LAST_WORDS_SECONDS = 2.0
 # A short grace period must not cost the last lines of workers that have ended.
 DRAIN_SECONDS_MIN = 2.0
+# For a launcher with the newest snapshot to restart, and its first worker to reach `init`.
+FOLLOWER_PATIENCE_SECONDS = 30.0
 
 
 class Launcher:
@@ -107,6 +110,8 @@ class Launcher:
         self._is_only_launcher = self.embedded or self.config.size == self._count
         self._rendezvous = torchrun.Rendezvous(self._nodes, self._count)
         self._stack.callback(self._rendezvous.close)
+        self._restarts = Restarts(self._count, self._max_restarts)
+        self._stack.callback(self._restarts.close)
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -116,6 +121,19 @@ class Launcher:
 
     async def run(self) -> None:
         """Returns once all workers have gone. Raises `JobEnded` unless the run finished well."""
+        jobs, answers = await self._run_once()
+        while len(jobs) == 1 and await self._prepare_restart(*next(iter(jobs.items()))):
+            jobs, answers = await self._run_once()
+        await self._drain_output()
+        failure = next(filter(None, map(self._why_failed, jobs, jobs.values(), answers)), None)
+        if self._stop_reason and any(self._run(job).outcome != pb.FINISHED for job in jobs):
+            failure = self._stop_reason
+        if failure:
+            await self._rescue([exit for exits in jobs.values() for exit in exits])
+            raise JobEnded(failure)
+
+    async def _run_once(self) -> tuple[dict[str, list[policy.Exit]], list[bool]]:
+        """Each job's last exits, and whether the controller has told its outcome."""
         last_exits = await self._fill_places()
         while self._group_failure and await self._prepare_group_restart():
             last_exits = await self._fill_places()
@@ -123,13 +141,60 @@ class Launcher:
         jobs = {
             exit.job: [each for each in last_exits if each.job == exit.job] for exit in last_exits
         }
-        answers = await asyncio.gather(*itertools.starmap(self._await_outcome, jobs.items()))
-        await self._drain_output()
-        failure = next(filter(None, map(self._why_failed, jobs, jobs.values(), answers)), None)
-        if self._stop_reason and any(self._run(job).outcome != pb.FINISHED for job in jobs):
-            failure = self._stop_reason
-        if failure:
-            raise JobEnded(failure)
+        return jobs, await asyncio.gather(*itertools.starmap(self._await_outcome, jobs.items()))
+
+    async def _prepare_restart(self, job: str, last_exits: list[policy.Exit]) -> bool:
+        """For a run that has lost its state: waits until it is time to start all workers again."""
+        run, restarts, is_shared = self._run(job), self._restarts, self._shares_job(job)
+        if self._stopped.is_set() or not restarts.is_wanted(
+            run, last_exits, is_alone=not is_shared
+        ):
+            return False
+        # The first workers to arrive found the run, so those with the newest snapshot must be them.
+        was_last = any(member.launch_id in self._started for member in run.members)
+        follows = is_shared and not (was_last and restarts.source) and await self._await_next(run)
+        if not (follows or restarts.source):
+            return False
+        delay = self._backoff(restarts.count)
+        restarts.begin()
+        source = "another host's state" if follows else restarts.source
+        logger.warning("job %s ended: %s", job, run.outcome_detail)
+        counts = restarts.count, self._max_restarts, delay
+        logger.warning("all workers start again from %s: restart %d of %d in %g s", source, *counts)
+        if await is_set_within(self._stopped, delay):
+            return False
+        if job == self.config.job:
+            self.config = dataclasses.replace(
+                self.config,
+                run_id=None,
+                size=self.config.size or run.spec.size or None,
+                min_size=self.config.min_size or run.spec.min_size or None,
+                max_size=self.config.max_size or run.spec.max_size or None,
+            )
+        self._runs[job] = OwnRun(job)
+        self._runs[job].earlier_id = run.run_id
+        self._failures.clear()
+        self._no_more_workers.clear()
+        return True
+
+    async def _await_next(self, run: pb.Record) -> bool:
+        """Whether another launcher starts the job again."""
+        deadline = time.monotonic() + FOLLOWER_PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(ConnectionError):
+                job = await client.job_status(self._config_of(run.job))
+                if job.members and job.record.run_id != run.run_id:
+                    return True
+            if await is_set_within(self._stopped, REPORT_RETRY_SECONDS):
+                break
+        return False
+
+    async def _rescue(self, last_exits: list[policy.Exit]) -> None:
+        """Workers that were killed have saved nothing, and the snapshots end with this process."""
+        killed = [exit for exit in last_exits if exit.status < 0]
+        goes_on = any(policy.goes_on(self._run(exit.job), self._started) for exit in killed)
+        if killed and not goes_on and not self._killed.is_set():
+            await self._restarts.rescue(self._environment(0), self.config.timeout)
 
     def _why_failed(self, job: str, last_exits: list[policy.Exit], answered: bool) -> str | None:
         run = self._run(job)
@@ -289,6 +354,7 @@ class Launcher:
 
     def _start_worker(self, local_rank: int, note: Note) -> Worker:
         environment = self._environment(local_rank) | note.environment
+        environment |= self._restarts.environment()
         worker = Worker(self._command, environment, local_rank, self._on_output, self._news.set)
         self.workers[local_rank] = worker
         self._started.append(worker.launch_id)
@@ -311,6 +377,8 @@ class Launcher:
                     self._read_notes()
                 finally:
                     del self._notes[local_rank]
+                has_dir, objection = note.has_checkpoint_dir(), note.why_no_restart()
+                self._restarts.note(has_checkpoint_dir=has_dir, objection=objection)
                 exit = await self._report(worker, status, note.ending())
             if exit.reason and time.monotonic() - started >= policy.STEADY_SECONDS:
                 restarts = 0

@@ -13,7 +13,7 @@ from elastic_comm.config import PREFIX, Config
 VARIABLE = "_ELASTIC_COMM_NOTE"
 FINISHED = "finished"
 # Each field has a place of its own in the file, so that writing one leaves the others alone.
-_PLACE, _ENDING = range(2)
+_PLACE, _ENDING, _LOOPED, _FINAL, _CHECKPOINT_DIR = range(5)
 _FIELD_BYTES = 2048
 
 _followed: str | None = None
@@ -27,6 +27,27 @@ def write(text: str) -> None:
 def write_run(config: Config, run_id: str) -> None:
     if is_followed(config):
         _write(_PLACE, f"{config.job}\n{run_id}")
+
+
+def claim_snapshots() -> bool:
+    """For a communicator's first loop. Only a worker's first such communicator gets the slots.
+
+    A restart runs the script from its top, so it could not resume a later one.
+    """
+    with contextlib.suppress(OSError, KeyError), open(os.environ[VARIABLE], "rb") as file:
+        if _read(file.fileno(), _LOOPED):
+            forbid_restart("the script had trained another run before")
+            return False
+    _write(_LOOPED, "yes")
+    return True
+
+
+def forbid_restart(reason: str) -> None:
+    _write(_FINAL, reason)
+
+
+def note_checkpoint_dir() -> None:
+    _write(_CHECKPOINT_DIR, "yes")
 
 
 def followed_job() -> str | None:
@@ -79,6 +100,11 @@ def _write(field: int, text: str) -> None:
             os.pwrite(file.fileno(), data, field * _FIELD_BYTES)
 
 
+def _read(descriptor: int, field: int) -> str:
+    data = os.pread(descriptor, _FIELD_BYTES, field * _FIELD_BYTES)
+    return data.rstrip(b"\0").decode(errors="replace")
+
+
 class Note:
     """The launcher's end, for one worker. Only processes of the same user can open it."""
 
@@ -94,9 +120,14 @@ class Note:
     def ending(self) -> str:
         return self._read(_ENDING)
 
+    def has_checkpoint_dir(self) -> bool:
+        return bool(self._read(_CHECKPOINT_DIR))
+
+    def why_no_restart(self) -> str:
+        return self._read(_FINAL)
+
     def _read(self, field: int) -> str:
-        data = os.pread(self._file.fileno(), _FIELD_BYTES, field * _FIELD_BYTES)
-        return data.rstrip(b"\0").decode(errors="replace")
+        return _read(self._file.fileno(), field)
 
     def close(self) -> None:
         self._file.close()

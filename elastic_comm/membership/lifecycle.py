@@ -48,6 +48,13 @@ class Fate(NamedTuple):
     detail: str
 
 
+class Failure(NamedTuple):
+    """An error of this worker's own code, in work that the survivors would do again."""
+
+    position: Position
+    detail: str
+
+
 @dataclass(frozen=True)
 class Adopt:
     """Switch the data path to the record's generation."""
@@ -78,6 +85,11 @@ class Lifecycle:
         self.fate: Fate | None = None
         self.generation = 0
         self.holder = self.in_steps = False
+        self.on_probation = False  # It has joined, and its state has yet to prove right.
+        self.restarted = False  # Its launcher has started all workers again.
+        self.failure: Failure | None = None
+        self.parting: Fate | None = None  # What it ends with, once the controller lets it go.
+        self.left_a_holder = False  # The run has gone on without it, after it parted.
         self.position = Position()
         self.loop_ended_in = 0  # The generation whose ranks the user had when the last loop ended.
         self.shortfall = ""  # Why this worker cannot vouch that training is complete.
@@ -93,6 +105,7 @@ class Lifecycle:
         self._exclude: tuple[str, ...] = ()
         self._sightings: dict[str, pb.Sighting.Kind] = {}
         self._votes_through_controller = False
+        self.outlasts_mismatch = False  # A mismatch would be a newcomer's fault, and that goes.
 
     @property
     def frozen(self) -> bool:
@@ -118,6 +131,9 @@ class Lifecycle:
             if view.HasField("fault") and self.fault is None:
                 self.on_fault(view.fault)
                 actions.append(Revoke(view.fault))
+        elif self.parting is not None:
+            self.left_a_holder = True
+            self.end(*self.parting)
         elif departure is not None or self.generation:
             on_purpose = departure is not None and departure.reason in _ON_PURPOSE
             detail = departure.detail if departure else "the job went on without it"
@@ -127,7 +143,10 @@ class Lifecycle:
         return actions
 
     def _on_outcome(self, record: pb.Record) -> list[Action]:
-        if record.outcome in (pb.FINISHED, pb.FINISHING):
+        if self.parting is not None:
+            self.left_a_holder = record.outcome != pb.ENDED
+            self.end(*self.parting)
+        elif record.outcome in (pb.FINISHED, pb.FINISHING):
             self.end(End.FINISHED, "the job has finished without this worker")
         else:
             self.end(End.JOB_ENDED, record.outcome_detail)
@@ -143,9 +162,14 @@ class Lifecycle:
         if record.generation == self.generation:
             return []
         self.holder = self.holder or record.generation == 1
+        self.on_probation |= not (self.generation or self.holder)
         self.generation = record.generation
         self.cast = self.decided  # A vote that had not passed by now never will.
         self._forget_generation()
+        if record.hand_over:
+            self.parting = None
+        elif self.parting is not None:
+            self.ask(pb.Report.GROW)
         return [Adopt(record)]
 
     def on_fault(self, fault: pb.Fault) -> None:
@@ -154,7 +178,7 @@ class Lifecycle:
             # A mismatch would only happen again; its ranks stay put and compare their calls.
             # One that is being filled may yet get the last state, and asks once it knows.
             by_itself = self.recovers_by_itself == self.generation and self.holder
-            if by_itself and fault.kind != pb.Fault.MISMATCH:
+            if by_itself and (fault.kind != pb.Fault.MISMATCH or self.outlasts_mismatch):
                 self.ask(pb.Report.SHRINK)
 
     def on_sighting(self, member_id: str, kind: pb.Sighting.Kind) -> None:
@@ -191,17 +215,30 @@ class Lifecycle:
         """For a vote through the controller that another survivor will never cast."""
         self.cast, self._votes_through_controller = self.decided, False
 
+    def part(self, end: End, detail: str) -> None:
+        self.parting = Fate(end, detail)
+        self.ask(pb.Report.GROW)
+
     def end(self, end: End, detail: str) -> None:
-        goodbyes = {End.CLOSED: pb.Departure.FINISHED, End.LEFT: pb.Departure.LEFT}
         if self.fate is None:
-            self.fate = Fate(end, detail)
-            if end in (End.CLOSED, End.LEFT, End.ABORTED, End.REFUSED):
-                self._goodbye = goodbyes.get(end, pb.Departure.ABORTED)
-            # Whoever has no state has finished nothing.
-            if end is End.CLOSED and (self.shortfall or not self.holder):
-                self._goodbye = pb.Departure.LEFT
+            self.fate, self.parting = Fate(end, detail), None
+            self._goodbye = self._goodbye_for(end)
         elif self.fate.end is End.REMOVED and end in (End.CLOSED, End.LEFT, End.ABORTED):
             self.fate = Fate(end, detail)
+
+    def _goodbye_for(self, end: End) -> "pb.Departure.Reason":
+        if end in (End.ABORTED, End.REFUSED):
+            return pb.Departure.ABORTED
+        # Whoever has no state has finished nothing.
+        if end is End.CLOSED and self.holder and not self.shortfall:
+            return pb.Departure.FINISHED
+        polite = end in (End.CLOSED, End.LEFT)
+        return pb.Departure.LEFT if polite else pb.Departure.REASON_UNSPECIFIED
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the last thing that it did was to fail in a step."""
+        return self.failure is not None and self.failure.position == self.position
 
     @property
     def owes_goodbye(self) -> bool:
@@ -233,13 +270,16 @@ class Lifecycle:
             in_steps=self.in_steps,
             position=_position(self.position),
             goodbye=self._goodbye,
+            parting=self._goodbye_for(self.parting.end) if self.parting else None,
+            restarted=self.restarted and not self.generation,
         )
-        if self.fate is not None and self.owes_goodbye:
-            cut_short = self.fate.end is End.CLOSED and bool(self.shortfall)
-            report.goodbye_detail = self.shortfall if cut_short else self.fate.detail
+        if (fate := self.fate if self.owes_goodbye else self.parting) is not None:
+            cut_short = fate.end is End.CLOSED and bool(self.shortfall)
+            report.goodbye_detail = self.shortfall if cut_short else fate.detail
             if self.holder and (self.loop_ended_in or self.in_steps):
                 report.progress.position.CopyFrom(report.position)
                 report.progress.ended_in, report.progress.cut_short = self.loop_ended_in, cut_short
+                report.progress.step_failed = self.has_failed and not self.on_probation
         if self.generation and (self.frozen or self._votes_through_controller):
             for field, vote in ((report.cast, self.cast), (report.decided, self.decided)):
                 field.CopyFrom(

@@ -17,6 +17,7 @@ from elastic_comm.proto import control_pb2 as pb
 POLL_SECONDS = 0.1
 # A leaver sits a recovery out, and then leaves with no harm, unless the recovery takes longer.
 LEAVER_PATIENCE_SECONDS = 1.0
+PARTING_SECONDS = 3.0  # For the controller to say whether another member has the state.
 
 
 class Flag(IntFlag):
@@ -27,6 +28,9 @@ class Flag(IntFlag):
     STOP = 4
     NO = 8
     COMPARE = 16  # The whole state, once this step is applied.
+    HALT = 32  # With NO, from a member that has stopped after the last commit.
+    DEFER = 64  # No snapshot before the next step.
+    ENTERED = 128  # This member has seen all others enter a `retry`.
 
 
 class OpenVote(NamedTuple):
@@ -166,6 +170,27 @@ class Protocol:
         assert agent.generation is not None
         return agent.generation
 
+    def part(self, end: End, detail: str) -> Generation | None:
+        """Ends this worker, unless it is the last holder and another waits for the state.
+
+        Returns the generation in which to pass it on. Without an answer in time, nothing has ended.
+        """
+        agent, lifecycle, began = self._agent, self._lifecycle, time.monotonic()
+        with agent.changed:
+            if lifecycle.fate is not None or not agent.config.controller:
+                return None
+            lifecycle.part(end, detail)
+            agent.publish()
+            while lifecycle.fate is None and agent.session.away_since is None:
+                if lifecycle.parting is None:
+                    return agent.generation
+                if time.monotonic() > began + PARTING_SECONDS:
+                    break
+                # Only now, so that peers hear of an ordinary departure as what it is.
+                if not agent.changed.wait(POLL_SECONDS) and agent.generation is not None:
+                    agent.generation.native.pause(lifecycle.cast.number)
+        return None
+
     def await_links(self, generation: Generation) -> None:
         """Links are made in Python, so they should be up before the user may hold the GIL."""
         with self._agent.changed:
@@ -204,11 +229,18 @@ class Protocol:
         # Long enough for the controller to remove a member that never answers.
         return began + config.timeout + self._lifecycle.view.record.spec.progress_timeout
 
+    def awaits_replacements(self) -> bool:
+        """Whether the controller is there, and the group is below `min_size`."""
+        too_few = self._present() < self._lifecycle.view.record.spec.min_size
+        return too_few and self._agent.session.away_since is None
+
+    def _present(self) -> int:
+        record = self._lifecycle.view.record
+        gone = sum(each.generation == record.generation for each in record.departures)
+        return len(record.members) - gone
+
     def _explain(self, what: str, seconds: float) -> str:
-        agent, record = self._agent, self._lifecycle.view.record
-        present = len(record.members) - sum(
-            d.generation == record.generation for d in record.departures
-        )
+        agent, record, present = self._agent, self._lifecycle.view.record, self._present()
         if agent.session.away_since is not None:
             cause = f"the controller at {agent.config.controller} is away"
         elif present < record.spec.min_size:

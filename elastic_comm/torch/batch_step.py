@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.weighting import Weighting
-from elastic_comm.training.steps import Step
+from elastic_comm.training.step import Step
 
 
 class BatchStep(abc.ABC):

@@ -30,7 +30,8 @@ from elastic_comm.torch.structure import Structure
 from elastic_comm.torch.training_state import OWN_NAMES, TrainingState
 from elastic_comm.training.rebinding import Bindings, Caller
 from elastic_comm.training.state import State
-from elastic_comm.training.steps import Loop, Step
+from elastic_comm.training.step import Step
+from elastic_comm.training.steps import Loop
 
 log = logging.getLogger("elastic_comm")
 

@@ -170,7 +170,8 @@ class Replicas:
                 end_update()
                 if step._committed:
                     shards.check_update()
-                    bindings.after_commit()
+                    if bindings.is_due():
+                        bindings.check()
             bindings.check()
             shards.finite.require(schedule.count if steps is None else steps)
 

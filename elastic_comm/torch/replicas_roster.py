@@ -22,7 +22,8 @@ from elastic_comm.torch.replicas_world import ReplicaWorld
 from elastic_comm.training.checksum import Checksum, Slices
 from elastic_comm.training.comparison import Difference, compare
 from elastic_comm.training.state import differences
-from elastic_comm.training.steps import Loop, Step
+from elastic_comm.training.step import Step
+from elastic_comm.training.steps import Loop
 from elastic_comm.training.transfer import donate, receive
 
 log = logging.getLogger("elastic_comm")
@@ -120,7 +121,7 @@ class Roster:
 
     def _begin_loop(self, start: int) -> None:
         state = {"replicas": self._terms}
-        loop = Loop(self._comm._worker, ENDLESS, state, start, seeds=self.seeds)
+        loop = Loop(self._comm._worker, ENDLESS, state, start, seeds=self.seeds, sharded=True)
         self._loop = cast(Generator[Step, None, None], iter(loop))
 
     def seated_steps(self) -> Iterator[tuple[Step, Seat]]:

@@ -13,7 +13,7 @@ from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_world import ReplicaWorld
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.weighting import Weighting
-from elastic_comm.training.steps import Step
+from elastic_comm.training.step import Step
 
 
 class Context(NamedTuple):

@@ -15,7 +15,7 @@ from elastic_comm.torch.gradients import Gradients
 from elastic_comm.torch.loader import Loader
 from elastic_comm.torch.schedule import MicroBatch, Schedule
 from elastic_comm.torch.weighting import Weighting, intercepting
-from elastic_comm.training.steps import Step
+from elastic_comm.training.step import Step
 
 # They end a loop, but leave its state whole.
 ENDINGS = (Released, JobEnded, Timeout)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from elastic_comm.arrays import is_array
 from elastic_comm.calls import Purpose
-from elastic_comm.errors import CommError, MismatchError
+from elastic_comm.errors import CommError, MismatchError, PeerLost
 from elastic_comm.host.group import Group
 from elastic_comm.training.checksum import Checksum, leaves_of
 from elastic_comm.training.state import State, shortened
@@ -30,6 +30,10 @@ class Row(NamedTuple):
     shard: int
     checksum: int
     was_refilled: bool
+
+
+class NewcomerDiffers(PeerLost):
+    """It goes, and the others have the same state."""
 
 
 class Difference(NamedTuple):
@@ -60,6 +64,8 @@ def compare(
     odd, is_curable = _outvoted(rows)
     if not odd:
         return None
+    strays = _newcomers_that_differ(rows, group.generation.newcomers)
+    odd = strays or odd
     culprit = max(odd, key=lambda rank: rows[rank].was_refilled)
     names = _differing(group, state, checksum, culprit, odd[culprit])
     generation = group.generation
@@ -67,7 +73,7 @@ def compare(
         f"{generation.context('steps()')}: {generation.name(culprit)} differs from "
         f"{generation.name(odd[culprit])} in {shortened(names, ', ')}"
     )
-    if is_curable:
+    if is_curable and not strays:
         worker.was_refilled |= group.rank in odd
         log.warning("%s; it takes the majority's state", message)
         return Difference(list(odd), message)
@@ -75,7 +81,28 @@ def compare(
     with contextlib.suppress(CommError):
         group.exchange(Purpose.COMPARE, b"")
     again = ", also after a refill" * rows[culprit].was_refilled
-    raise Difference(list(odd), message + again).error()
+    error = Difference(list(odd), message + again).error()
+    if strays and group.rank not in strays:
+        log.error("%s; it is new, and the others go on without it", error)
+        raise NewcomerDiffers(message)
+    if strays:
+        worker.abort(message)
+    else:
+        worker.distrust_state("the members' states differed")
+    raise error
+
+
+def _newcomers_that_differ(rows: list[Row], newcomers: frozenset[int]) -> dict[int, int]:
+    """Each with a rank that it differs from. None unless all other members agree."""
+    models: dict[int, int] = {}
+    for rank, row in enumerate(rows):
+        if (
+            rank not in newcomers
+            and rows[models.setdefault(row.shard, rank)].checksum != row.checksum
+        ):
+            return {}
+    found = ((rank, models.get(rows[rank].shard, rank)) for rank in sorted(newcomers))
+    return {rank: model for rank, model in found if rows[rank].checksum != rows[model].checksum}
 
 
 def _outvoted(rows: list[Row]) -> tuple[dict[int, int], bool]:

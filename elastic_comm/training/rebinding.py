@@ -95,11 +95,10 @@ class Bindings:
                     self._fresh.add((caller, route))
         return self
 
-    def after_commit(self) -> None:
-        """Checks ever more rarely, since that takes longer than a vote."""
+    def is_due(self) -> bool:
+        """For each commit. A check is due ever more rarely, since it takes longer than a vote."""
         self._steps += 1
-        if self._steps >= self._next_check:
-            self.check()
+        return self._steps >= self._next_check
 
     def check(self) -> None:
         """For wherever the state is about to be handed on."""

@@ -55,6 +55,9 @@ class State:
     def names(self) -> list[str]:
         return sorted(self._entries)
 
+    def values(self) -> list[Any]:
+        return list(self._entries.values())
+
     def layout(self) -> dict[str, str]:
         """What must be the same on all members before a transfer can work."""
         layout = {}

@@ -1,126 +1,46 @@
 """The training loop: steps that commit everywhere or nowhere, and recovery between them."""
 
 import contextlib
+import itertools
 import logging
-import math
 import operator
 import time
-from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NoReturn
 
-from elastic_comm.errors import CommError, Evicted
+from elastic_comm.errors import CommError, Evicted, Timeout
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.membership.protocol import Flag
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.seeds import Seeds, Use, key_for, seed_generators, torch_gpu
+from elastic_comm.training.attempt import Discards, refuse_to_fail_in_turn
 from elastic_comm.training.checksum import Checksum, Slices
-from elastic_comm.training.comparison import Difference, compare
+from elastic_comm.training.comparison import Difference, NewcomerDiffers, compare
 from elastic_comm.training.rebinding import Bindings
+from elastic_comm.training.sigterm import deferring_sigterm
+from elastic_comm.training.snapshot import Snapshot
 from elastic_comm.training.state import State
-from elastic_comm.training.transfer import Outcome, Synchroniser
+from elastic_comm.training.step import Step
+from elastic_comm.training.synchroniser import Outcome, Synchroniser
+from elastic_comm.training.unfinished import Unfinished
 from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
 
-QUICK_RETRIES = 2
-
 # As plain integers, which cost a step less than enum arithmetic would.
 _JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
-_COMPARE = int(Flag.COMPARE)
+_COMPARE, _HALT, _DEFER = int(Flag.COMPARE), int(Flag.HALT), int(Flag.DEFER)
 _ODD = 0x9E3779B97F4A7C15  # A multiplier that spreads small numbers over all bits.
 _SWAPPED = "this worker is a straggler, and makes room for a spare"
 
 
-class Step:
-    """One attempt at a step. Compute inside `with step`; apply the result if `step.committed`."""
-
-    def __init__(self, loop: "Loop", group: Group, index: int) -> None:
-        self.index = index
-        self._loop, self._group = loop, group
-        self._flags = 0
-        self._load: float | None = None
-        self._shared = 1
-        self._entered = self._ended = self._read = self._committed = False
-
-    def __repr__(self) -> str:
-        return f"<Step {self.index} in generation {self._group.generation.number}>"
-
-    def share(self, count: int) -> slice:
-        """This rank's slice of `range(count)`. The shares cover it exactly; one may be empty."""
-        if operator.index(count) < 0:
-            raise ValueError(f"count must be 0 or more, not {count}")
-        rank, size = self._group.place
-        start, stop = count * rank // size, count * (rank + 1) // size
-        self._shared = stop - start
-        return slice(start, stop)
-
-    @property
-    def load(self) -> float:
-        """How much this rank computes, in any unit. A larger share makes no rank a straggler.
-
-        Unless it is set, it is the length of the last `share`, or 1.
-        """
-        return self._shared if self._load is None else self._load
-
-    @load.setter
-    def load(self, amount: float) -> None:
-        if not 0 <= amount < math.inf:
-            raise ValueError(f"step.load must be 0 or more, not {amount}")
-        self._load = float(amount)
-
-    @property
-    def committed(self) -> bool:
-        """The same answer on every member that goes on."""
-        if not self._ended:
-            raise RuntimeError("step.committed is known only after the `with step` block")
-        self._read = True
-        return self._committed
-
-    def discard(self) -> None:
-        """Has every member do this step again. This rank may skip the rest of the block."""
-        self._raise_flag(_NO, "discard")
-        self._group.generation.native.set_discarding(True)
-
-    def stop(self) -> None:
-        """Ends the loop on every member once this step has committed."""
-        self._raise_flag(_STOP, "stop")
-
-    def _raise_flag(self, flag: int, name: str) -> None:
-        if self._ended:
-            raise RuntimeError(f"step.{name}() must come before the end of the `with step` block")
-        self._flags |= flag
-
-    def __enter__(self) -> Self:
-        if self._entered:
-            raise RuntimeError("a step can be entered only once")
-        self._entered = True
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> bool:
-        self._ended = True
-        try:
-            if error is None:
-                self._committed = self._loop.vote(self._group, self._flags, self.load)
-                self._loop.worker.step_open = not self._committed
-                return False
-        finally:
-            if self._flags & _NO:
-                self._group.generation.native.set_discarding(False)
-        if not isinstance(error, CommError):
-            # This rank is probably on its way out, and should not be counted into the next group.
-            self._loop.worker.protocol.stop_recovering(withdraw=False)
-        # A CommError need not have come from this generation: a wait that timed out is one too.
-        self._group.generation.revoke_because(f"raised {type(error).__name__} in step {self.index}")
-        self._loop.last_error = error
-        return isinstance(error, CommError)
-
-
 class Loop:
-    """Given `seeds`, it only keeps them alike on all members, and its caller sets generators."""
+    """Given `seeds`, it only keeps them alike on all members, and its caller sets generators.
+
+    If `sharded`, most of the training state lies outside `state`. The caller then takes and resumes
+    snapshots, sets `worker.unfinished`, and ends a joiner's probation.
+    """
 
     def __init__(
         self,
@@ -130,6 +50,7 @@ class Loop:
         start: int = 0,
         *,
         seeds: Seeds | None = None,
+        sharded: bool = False,
     ) -> None:
         try:
             self._count = operator.index(count)
@@ -141,6 +62,7 @@ class Loop:
         self._state, self.bindings = State(state), Bindings({})
         self._seeds, self._sets_generators = seeds or worker.seeds, seeds is None
         self._synchroniser = Synchroniser(worker, self._state, self._count, self._seeds)
+        self._sharded, self._synchroniser.resumes = sharded, not sharded
         self._checksum = Checksum()
         self._slices = Slices(self._state, self._checksum)
         self.in_doubt = False  # States may differ, and have not been compared since.
@@ -148,34 +70,47 @@ class Loop:
         self.wants_comparison: Callable[[], bool] = bool
         # Called on all members between two steps, when their whole states have proved equal.
         self.on_equal: Callable[[], None] = lambda: None
-        self._metrics = self._agent.metrics
+        # Called on all members before the loop's last vote, and again after a fault.
+        self.on_closing: Callable[[], None] = lambda: None
+        # Writes a checkpoint and waits for it, when no other worker may have the state.
+        self.save: Callable[[Snapshot], None] | None = None
+        self.checkpoint: Any = None  # These two are as `Snapshots.follow` takes them.
+        self.changing: Callable[[], frozenset[int]] = frozenset
+        self.stopped = False  # By a vote, so all members know.
+        self._metrics, self._snapshots = self._agent.metrics, worker.snapshots
         self._position = Position(0, start)
         self._synchronised: Group | None = None
         self._flags = 0  # Of the last vote that passed.
-        self._failures, self._failing_members = 0, tuple[str, ...]()
+        self._discards = Discards(worker)
+        self._unfinished = Unfinished(worker, self._state, self._seeds, self._synchroniser)
         self._said_leave = self._swapped = False
         self._step: Step | None = None  # While the user has it.
         self.last_error: BaseException | None = None
 
+    @property
+    def position(self) -> Position:
+        return self._position
+
     def __iter__(self) -> Iterator[Step]:
         worker, lifecycle = self.worker, self._agent.lifecycle
         worker.ready.wait()
-        if lifecycle.in_steps:
-            raise RuntimeError("steps() cannot be called inside another steps() loop")
-        self._position = Position(worker.loops_begun, self._position.steps)
-        worker.loops_begun += 1
+        if lifecycle.in_steps or worker.in_retry:
+            raise RuntimeError("steps() cannot be called inside another steps() loop or a retry()")
+        self._begin()
         lifecycle.in_steps, exhausted, complete = True, False, False
-        if lifecycle.holder:
+        if not worker.is_joining:
             lifecycle.position = self._position
             self._agent.publish()
         try:
-            yield from self._steps()
+            with deferring_sigterm(worker):
+                yield from self._steps()
             exhausted = complete = True
-            worker.skipped_loops = not lifecycle.holder
+            worker.skipped_loops = worker.is_joining
         except GeneratorExit:
             # After the last step, as with `zip`, nothing is left undone.
-            is_last = bool(self._flags & _STOP) or self._position.steps == self._count
-            complete = is_last and bool(self._step and self._step._committed and self._step._read)
+            complete = self._is_over and bool(
+                self._step and self._step._committed and self._step._read
+            )
             raise
         finally:
             worker.end_loop(self._position, complete=complete)
@@ -185,15 +120,36 @@ class Loop:
             quiet = step._committed or not step._entered if step else exhausted
             self._protocol.stop_recovering(withdraw=quiet)
             self._step = self.last_error = None  # Each refers to this loop, and so to its state.
+            self._snapshots.end_loop()
+            if complete:
+                worker.unfinished = None
+            elif worker.unfinished is not None:
+                worker.unfinished.leave_loop()
+
+    def _begin(self) -> None:
+        worker = self.worker
+        self._position = Position(worker.loops_begun, self._position.steps)
+        worker.loops_begun += 1
+        self._snapshots.claim()
+        if not self._sharded:
+            worker.unfinished, self._unfinished.save = self._unfinished, self.save
+            layout, checkpoint = self._synchroniser.layout(), self.checkpoint
+            self._snapshots.follow(
+                self._state, self._seeds, layout, checkpoint=checkpoint, changing=self.changing
+            )
 
     def forget_callbacks(self) -> None:
         """They refer to the loop, and the cycle would keep the state's memory."""
-        self.wants_comparison, self.on_equal = bool, lambda: None
+        self.wants_comparison, self.save = bool, None
+        self.on_equal = self.on_closing = lambda: None
+
+    def halt(self) -> None:
+        """No further step commits."""
+        self._synchroniser.halting = True
 
     @property
-    def stopped(self) -> bool:
-        """Whether a member has called `stop` in the last step, and that step has committed."""
-        return self._flags & (_STOP | _NO) == _STOP
+    def _is_over(self) -> bool:
+        return self._synchroniser.settled and (self.stopped or self._position.steps >= self._count)
 
     def _steps(self) -> Iterator[Step]:
         metrics, meter, recorder = self._metrics, self._metrics.meter, self._agent.engine.recorder
@@ -202,11 +158,20 @@ class Loop:
             self._seeds.read_each()
         if self.worker.place.size > 1:
             self._checksum.prepare(self._state)
-        while (group := self._regroup()) is not None and self._position.steps < self._count:
+        while (group := self._regroup()) is not None:
+            if self._is_over:
+                if self._close(group):
+                    break
+                continue
+            if self._synchroniser.halting:
+                self._vote_to_halt(group)
+                continue
             recorder.begin_step()
             if group is not committed_in:
                 meter.restart(group)
             step = Step(self, group, self._position.steps)
+            if self._snapshots.wanted and not (self._sharded or self.in_doubt):
+                self._snapshots.take(self._position, self._check_bindings)
             if group.size > 1:
                 self._slices.begin(group.riders[0])
             # Anew for each attempt, since its very numbers may have been why the last one failed.
@@ -218,23 +183,73 @@ class Loop:
             committed_in, attempts = (group, 0) if step._committed else (None, attempts + 1)
             self._check_use(step)
             if not step._committed:
-                metrics.discarded_steps.inc()
-                meter.lost["discarded"] += seconds
-                self._count_failure(group)
+                self._snapshots.finish()
+                if not self.stopped:
+                    metrics.discarded_steps.inc()
+                    meter.lost["discarded"] += seconds
+                    self._count_failure(group)
                 continue
             metrics.step_seconds.observe(seconds)
             meter.committed += seconds
-            self._failures = 0
-            self.bindings.after_commit()
-            if self._flags & _STOP or self._position.steps == self._count:
-                self._compare(group, is_last=True)
-                break
-            if (self._flags & _COMPARE or group.checksums_differ) and self._compare(group):
+            self._discards.count = 0
+            if self.bindings.is_due():
+                self._check_bindings()
+            is_due = self._flags & _COMPARE or group.checksums_differ
+            if is_due and not self._is_over and self._compare(group):
                 self.on_equal()
         if self._sets_generators:
             # The script's own, so that ranks which it seeded differently differ again.
             key = key_for(0, self._position.loop, Use.END, 0)
             seed_generators(self._seeds.own, key, torch_gpu())
+
+    def _vote_to_halt(self, group: Group) -> None:
+        """Others may be in the next step. If this costs a generation, they hear of it there."""
+        native = group.generation.native
+        native.set_discarding(True)
+        try:
+            if self._vote_between_steps(group, _NO | _HALT):
+                self._stop_before_step()
+        finally:
+            native.set_discarding(False)
+
+    def _stop_before_step(self) -> None:
+        self.stopped = True
+        self._snapshots.withdraw(self._position)  # A restart from there would miss the stop.
+
+    def _close(self, group: Group) -> bool:
+        """So the members end the loop as one group, whose rank 0 is alive and has the state."""
+        if self._compare(group, is_last=True):
+            try:
+                self.on_closing()
+            except CommError as error:
+                group.generation.revoke_because(f"raised {type(error).__name__} between steps")
+                self.last_error = error
+            else:
+                return self._vote_between_steps(group, 0)
+        self._count_failure(group)
+        return False
+
+    def _vote_between_steps(self, group: Group, flags: int) -> bool:
+        group.checksum = 0
+        try:
+            self.worker.dispatcher.drain(group)
+            if self._protocol.commit(group, flags, self._position) is not None:
+                return True
+        except Evicted:
+            return False
+        except CommError as error:
+            if not group.generation.native.stopped:
+                raise
+            self.last_error = error
+        self._count_failure(group)
+        return False
+
+    def _check_bindings(self) -> None:
+        try:
+            self.bindings.check()
+        except RuntimeError:
+            self.worker.distrust_state("its state was out of date")
+            raise
 
     def seed(self, use: Use, step: int, number: int = 0) -> None:
         if self._sets_generators:
@@ -244,7 +259,7 @@ class Loop:
 
     def _compare(self, group: Group, *, is_last: bool = False) -> bool:
         """Whether all members have the same state now. After a fault that is not known."""
-        self.bindings.check()
+        self._check_bindings()
         difference = None
         try:
             if group.size > 1:
@@ -255,14 +270,27 @@ class Loop:
                 self._synchroniser.settled = not self.in_doubt
                 self._synchroniser.run(group, self._position)
                 self.in_doubt = False
+            if not self._sharded:
+                self.end_probation(group)
         except CommError as error:
             group.generation.revoke_because(f"raised {type(error).__name__} between steps")
+            self.last_error = error
+            self.in_doubt &= not isinstance(error, NewcomerDiffers)
             if is_last and (difference is not None or self.in_doubt):
+                self.worker.distrust_state("the members' states differed")
                 raise (difference or Difference.unnamed(error)).error() from error
             return False
         if difference is not None or group.checksums_differ:
             self._slices.restart()
         return True
+
+    def end_probation(self, group: Group, of_ranks: Iterable[int] | None = None) -> None:
+        """For all members at once, when the states of these ranks or of all have proved equal."""
+        proven = set(range(group.size) if of_ranks is None else of_ranks)
+        self._agent.lifecycle.on_probation &= group.rank not in proven
+        if newcomers := group.generation.newcomers:
+            others = self._synchroniser.other_scripts if group is self._synchronised else newcomers
+            self.worker.note_newcomers(group.generation, [*(newcomers - proven), *others])
 
     def vote(self, group: Group, flags: int, load: float) -> bool:
         protocol, position = self._protocol, Position(self._position.loop, self._position.steps + 1)
@@ -271,12 +299,14 @@ class Loop:
         except CommError as error:
             self.last_error = error
             return False
+        self._snapshots.finish()
         leaving, generation = protocol.leaving, group.generation
         swapping = self._metrics.reporter.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
         flags |= _LEAVE * (leaving or swapping) | _JOIN * protocol.joiners_wait()
         if self.wants_comparison() or self.in_doubt or self._synchroniser.received:
             flags |= _COMPARE
+        flags |= _DEFER * self._snapshots.defers()
         group.checksum = self._slices.take()
         try:
             combined = protocol.commit(group, flags, self._position if flags & _NO else position)
@@ -290,10 +320,16 @@ class Loop:
             log.warning("%s: %s", generation.context(), _SWAPPED)
             leaving = protocol.leaving = self._swapped = True
         self._flags, self._said_leave = combined, leaving
+        generation.change_is_due |= bool(combined & (_JOIN | _LEAVE))
+        if combined & _HALT:
+            self._stop_before_step()
+            return False
         self.in_doubt |= group.checksums_differ
         if combined & _NO:
             self.last_error = None
             return False
+        self._unfinished.whole_at, self._snapshots.wanted = None, not combined & _DEFER
+        self.stopped = bool(combined & _STOP)
         self._position = self._agent.lifecycle.position = position
         self._metrics.meter.after_commit(group, load)
         self.seed(Use.AFTER, position.steps - 1)
@@ -315,50 +351,59 @@ class Loop:
         raise RuntimeError(problem)
 
     def _count_failure(self, group: Group) -> None:
-        members = group.generation.member_ids
-        self._failures = self._failures + 1 if members == self._failing_members else 1
-        self._failing_members = members
-        if self._failures >= self._agent.config.max_discards:
-            raise RuntimeError(
-                f"{group.generation.context()}: step {self._position.steps} was discarded "
-                f"{self._failures} times in a row with the same members; the last cause: "
-                f"{self.last_error or 'step.discard()'}"
-            ) from self.last_error
-        if self.last_error is not None and self._failures > QUICK_RETRIES:
-            # Gives the controller time to tell a lasting fault from a passing one.
-            share = min(2.0 ** (self._failures - QUICK_RETRIES) / 32, 0.5)
-            with self._losing_time("regroup"):
-                time.sleep(share * group.generation.link_timeout)
+        paused = self._discards.add(group, f"step {self._position.steps}", self.last_error)
+        self._metrics.meter.lost["regroup"] += paused * (self._synchronised is not None)
 
     def _regroup(self) -> Group | None:
         """Returns a sound group that has one state, or None if the job is past this loop."""
-        worker, lifecycle = self.worker, self._agent.lifecycle
+        worker = self.worker
+        has_state = self._synchroniser.settled or (self._position.loop and not worker.is_joining)
+        self._unfinished.whole_at = self._position if has_state and not self.in_doubt else None
         while True:
             group = worker.group
             sound = group is not None and not group.generation.native.stopped
-            if sound and group is self._synchronised and not self._flags & (_JOIN | _LEAVE):
-                return group
-            if self._protocol.leaving and (self._said_leave or not self._synchroniser.settled):
-                if self._swapped:
-                    worker.close(End.LEFT, _SWAPPED)
-                raise worker.depart()
-            if not lifecycle.holder and self._position.loop < self._furthest_loop():
+            if sound and group is self._synchronised:
+                assert group is not None
+                if not group.generation.change_is_due or self._is_over:
+                    return group
+            may_leave = self._said_leave or not self._synchroniser.settled
+            if self._protocol.leaving and may_leave and not self._is_over:
+                self._depart()
+            if worker.is_joining and self._position.loop < self._furthest_loop():
                 return None
             try:
                 if intent := self._change_needed(group):
-                    self._flags = 0
                     with self._losing_time("regroup"):
-                        worker.advance(intent)
+                        self._advance(intent)
                     continue
             except Evicted:
                 if not worker.rejoin_if_removed():
                     raise
-                self._synchroniser.settled = False
+                self._synchroniser.settled = self.stopped = False
+                self._snapshots.release()
                 continue
             assert group is not None
             with self._losing_time("state"):
                 if not self._synchronise(group):
                     return None
+
+    def _depart(self) -> NoReturn:
+        if self._swapped:
+            self.worker.close(End.LEFT, _SWAPPED)
+        raise self.worker.depart()
+
+    def _advance(self, intent: pb.Report.Intent) -> None:
+        """Below `min_size` it waits as a spare does: while the controller has the job running."""
+        for turn in itertools.count():
+            try:
+                self.worker.advance(intent)
+                return
+            except Timeout as waited:
+                if not self._protocol.awaits_replacements():
+                    raise
+                log.warning("%s; keeping the state, and waiting on", waited)
+            if not turn and self.worker.unfinished is not None:
+                self.worker.unfinished.save_now()
 
     @contextlib.contextmanager
     def _losing_time(self, phase: str) -> Iterator[None]:
@@ -380,13 +425,11 @@ class Loop:
         if self._protocol.open_vote is not None and group.generation.native.stopped:
             self._resolve_open_vote(group)
         generation = group.generation
-        if generation.native.stopped:
-            fault = generation.fault()
-            if fault and fault.kind == pb.Fault.MISMATCH and not generation.mismatch_raised:
-                raise generation.error()
-            log.warning("%s; recovering", generation.error(may_block=False))
+        if self.worker.must_shrink(generation):
             return pb.Report.SHRINK
-        if self._flags & (_JOIN | _LEAVE) or generation.size < generation.min_size:
+        if not self._is_over and (
+            generation.change_is_due or generation.size < generation.min_size
+        ):
             return pb.Report.GROW
         return pb.Report.NONE
 
@@ -403,15 +446,21 @@ class Loop:
     def _synchronise(self, group: Group) -> bool:
         """False if the job is past this loop."""
         self._protocol.recover_by_itself(group.generation)
-        self.bindings.check()
+        self._check_bindings()
         self._slices.restart()
         try:
             outcome, position = self._synchroniser.run(group, self._position)
             self._agent.lifecycle.position = position
             if outcome is Outcome.BEHIND:
                 return False
-            self._position, self.worker.skipped_loops = position, False
-            self.worker.announce()
+            self._position = position
+            self._unfinished.whole_at = None if self.in_doubt else position
+            self.worker.catch_up(group)
+            refuse_to_fail_in_turn(self.worker)
+            if not self._sharded:
+                self._snapshots.assign(group.rank, range(group.size))
+            if not group.generation.change_is_due:
+                self.worker.announce()
         except CommError as error:
             group.generation.revoke_because(f"raised {type(error).__name__} between steps")
             self.last_error = error

@@ -1,0 +1,255 @@
+"""Brings every member to one state, at the start of a loop and of each generation in it."""
+
+import contextlib
+import functools
+import json
+import logging
+import struct
+import sys
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from elastic_comm.calls import Purpose
+from elastic_comm.errors import CommError, JobEnded, MismatchError
+from elastic_comm.host.group import Group
+from elastic_comm.membership.lifecycle import End, Position
+from elastic_comm.seeds import Seeds
+from elastic_comm.training.snapshot import Snapshot
+from elastic_comm.training.state import State, differences
+from elastic_comm.training.transfer import digest_of, donate, receive, spread_bytes
+from elastic_comm.worker import Worker
+
+log = logging.getLogger("elastic_comm")
+
+_ROW = struct.Struct("<6?6QI16s16s3Q")
+
+
+class Row(NamedTuple):
+    """What each member tells the others."""
+
+    holder: bool
+    settled: bool  # It is known to have this loop's common state.
+    joined_late: bool
+    on_probation: bool
+    halting: bool  # It has stopped after the last commit.
+    parting: bool  # It is here only to pass the state on.
+    loop: int
+    steps: int
+    offered_loop: int  # Of its newest snapshot, after a restart.
+    offered_steps: int
+    pool: int
+    script: int
+    next_group_id: int
+    layout: bytes
+    content: bytes  # Only from a holder that has not settled, which may be right already.
+    torch_seed: int
+    numpy_seed: int
+    python_seed: int
+
+    @property
+    def offer(self) -> Position:
+        return Position(self.offered_loop, self.offered_steps)
+
+
+class Outcome(Enum):
+    SETTLED = auto()
+    BEHIND = auto()  # The job is in a later loop.
+
+
+class Synchroniser:
+    """Of the holders in the furthest loop, one that has settled donates, or else the furthest."""
+
+    def __init__(self, worker: Worker, state: State, count: int, seeds: Seeds) -> None:
+        self._worker = worker
+        self._state, self._count, self._seeds = state, count, seeds
+        self.settled = False
+        self.received = False  # It has been filled since the states were last found equal.
+        self.halting = False  # Some member is.
+        self.resumes = True  # Whether the state is all that a snapshot has.
+        self.other_scripts: list[int] = []  # Late joiners whose script's file has changed.
+        self._offer: Snapshot | None = None
+        self._parting: Snapshot | None = None
+
+    def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
+        """Returns where the job stands. A `CommError` means: again in the next generation."""
+        while True:
+            own = self._own_row(group, position)
+            rows = [
+                Row(*_ROW.unpack(row)) for row in group.exchange(Purpose.STATE, _ROW.pack(*own))
+            ]
+            donor = _choose_donor(group, rows)
+            target, offer = (
+                Position(rows[donor].loop, rows[donor].steps),
+                max(r.offer for r in rows),
+            )
+            if offer > target and not rows[donor].settled:
+                if own.loop < offer.loop:
+                    self._worker.set_holder(own.offer == offer)
+                    self._worker.stand_behind(group)
+                    return Outcome.BEHIND, offer
+                if own.offer == offer:
+                    position = self._resume()
+            elif own.loop < target.loop:
+                return Outcome.BEHIND, target
+            elif all(row.loop == target.loop for row in rows):
+                break  # Otherwise somebody skips loops, and the next exchange waits for it.
+        self._note(group, rows)
+        if any(row.layout != rows[donor].layout for row in rows):
+            self._refuse_layouts(group, rows, donor)
+        self._seeds.shared = rows[donor][-3:]
+        needy = [rank for rank, row in enumerate(rows) if not _has_state_of(row, rows[donor])]
+        self.settled = group.rank not in needy
+        if needy:
+            group_id = max(row.next_group_id for row in rows)
+            group.generation.next_group_id = group_id + 1
+            if group.rank == donor or not self.settled:
+                parties = Group(group.agent, group.generation, group_id, [donor, *needy])
+                if self.settled:
+                    self._donate(parties, target, needy)
+                else:
+                    self._receive(parties, target)
+        if any(row.parting for row in rows):
+            group.exchange(Purpose.STATE, b"")  # It may go once the others hold the state.
+            group.generation.change_is_due = True
+        return Outcome.SETTLED, target
+
+    def hand_over(self, group: Group, snapshot: Snapshot) -> None:
+        self._parting, self.settled = snapshot, True
+        try:
+            self.run(group, snapshot.position)
+        finally:
+            self._parting = None
+
+    def layout(self) -> dict[str, str]:
+        return {"the number of steps": str(self._count), **self._state.layout()}
+
+    def _own_row(self, group: Group, position: Position) -> Row:
+        worker, content = self._worker, b""
+        lifecycle = worker.lifecycle
+        if self._offer is None and self.resumes and not worker.joined_late:
+            self._offer = next(worker.snapshots.to_resume(), None)
+        offer = self._offer.position if self._offer else Position()
+        if lifecycle.holder and not self.settled and offer <= position:
+            flat = self._state.flatten()  # Also alone, so that a bad state shows at once.
+            content = digest_of(worker, flat, position) if group.size > 1 else b""
+        return Row(
+            lifecycle.holder,
+            lifecycle.holder and self.settled,
+            worker.joined_late,
+            lifecycle.on_probation,
+            self.halting,
+            self._parting is not None,
+            *position,
+            *offer,
+            worker.snapshots.pool,
+            _script_digest(),
+            group.generation.next_group_id,
+            xxhash.xxh3_128_digest(json.dumps(self.layout(), sort_keys=True).encode()),
+            content,
+            *self._seeds.shared,
+        )
+
+    def _resume(self) -> Position:
+        worker, snapshot = self._worker, self._offer
+        assert snapshot is not None
+        if detail := differences(self.layout(), snapshot.layout):
+            worker.distrust_state("the script no longer fits its snapshot")
+            raise MismatchError(f"this script differs from the one before the restart: {detail}")
+        worker.set_holder(False)
+        snapshot.fill(self._state, worker.dispatcher)
+        worker.set_holder(True)
+        self._seeds.shared = snapshot.seeds
+        log.warning("resuming from the snapshot of loop %d after %d steps", *snapshot.position)
+        return snapshot.position
+
+    def _note(self, group: Group, rows: list[Row]) -> None:
+        worker = self._worker
+        if self.resumes:
+            self._offer = None
+            worker.snapshots.end_restart()
+        worker.snapshots.pools = [row.pool for row in rows]
+        self.halting = any(row.halting for row in rows)
+        new = [rank for rank, row in enumerate(rows) if row.on_probation or not row.holder]
+        oldest = next((row for rank, row in enumerate(rows) if rank not in new), None)
+        others = enumerate(rows if oldest else ())
+        self.other_scripts = [
+            rank
+            for rank, row in others
+            if oldest and row.joined_late and row.script != oldest.script
+        ]
+        if group.rank in self.other_scripts and not worker.lifecycle.holder:
+            log.warning("this worker's script has been edited since the job's others began")
+        worker.note_newcomers(group.generation, [*new, *self.other_scripts] if oldest else ())
+
+    def _refuse_layouts(self, group: Group, rows: list[Row], donor: int) -> None:
+        """Among founders everybody gets the error; a newcomer only takes itself out."""
+        generation = group.generation
+        odd = [rank for rank, row in enumerate(rows) if row.layout != rows[donor].layout]
+        old = [rank for rank in odd if rows[rank].holder and rank not in generation.newcomers]
+        founders = [] if rows[donor].settled else old
+        culprit, own = (founders or odd)[0], json.dumps(self.layout()).encode()
+        expected, found = (json.loads(spread_bytes(group, own, rank)) for rank in (donor, culprit))
+        detail = differences(found, expected)
+        message = f"{generation.name(culprit)} differs from {generation.name(donor)}: {detail}"
+        # Whoever has heard may leave and so fail this barrier, but only once all have heard.
+        with contextlib.suppress(CommError):
+            group.exchange(Purpose.STATE, b"")
+        if not founders and group.rank != culprit:
+            group.exchange(Purpose.STATE, b"")  # Fails as the joiner goes.
+        if not founders:
+            self._worker.abort(message)
+        raise MismatchError(f"{generation.context('steps()')}: {message}")
+
+    def _donate(self, group: Group, position: Position, needy: list[int]) -> None:
+        try:
+            donate(self._worker, group, self._parting or self._state, position)
+        except CommError:
+            raise
+        except Exception as problem:
+            if not group.generation.newcomers.issuperset(needy):
+                raise
+            self._worker.dismiss_newcomers(f"cannot send its state: {problem!r}")
+            raise group.error("steps()") from problem
+
+    def _receive(self, group: Group, position: Position) -> None:
+        worker = self._worker
+        worker.snapshots.withdraw()  # They are of the state that it had.
+        receive(worker, group, self._state, position, lambda: worker.set_holder(False))
+        self.settled = self.received = True
+        worker.set_holder(True)
+
+
+@functools.cache
+def _script_digest() -> int:
+    try:
+        return xxhash.xxh3_64_intdigest(Path(sys.modules["__main__"].__file__ or "").read_bytes())
+    except (AttributeError, OSError):
+        return 0
+
+
+def _choose_donor(group: Group, rows: list[Row]) -> int:
+    holders = [rank for rank, row in enumerate(rows) if row.holder]
+    if not holders:
+        group.agent.end(End.ABORTED, "it holds no state")
+        raise JobEnded(f"{group.generation.context()}: all state is lost; no member holds it")
+    donor = min(
+        holders, key=lambda rank: (-rows[rank].loop, not rows[rank].settled, -rows[rank].steps)
+    )
+    for rank, row in enumerate(rows):
+        out_of_step = (
+            row.settled and row.loop == rows[donor].loop and row.steps != rows[donor].steps
+        )
+        if row.loop > rows[donor].loop or out_of_step:
+            names = group.generation.name(rank), group.generation.name(donor)
+            raise MismatchError(
+                f"{group.generation.context()}: {names[0]} is at step {row.steps} of loop "
+                f"{row.loop}, but {names[1]} at step {rows[donor].steps} of loop {rows[donor].loop}"
+            )
+    return donor
+
+
+def _has_state_of(row: Row, donor: Row) -> bool:
+    return row.settled or (row.holder and not donor.settled and row.content == donor.content)

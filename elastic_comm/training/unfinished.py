@@ -1,0 +1,105 @@
+"""What becomes of the state when a worker goes before its loop has ended.
+
+The controller says whether another member still has it. If none does, it goes to a worker that
+waits, or else into a checkpoint.
+"""
+
+import logging
+from collections.abc import Callable
+
+from elastic_comm.errors import CommError
+from elastic_comm.membership.lifecycle import End, Position
+from elastic_comm.seeds import Seeds
+from elastic_comm.training.checksum import Checksum, leaves_of
+from elastic_comm.training.snapshot import Snapshot
+from elastic_comm.training.state import State
+from elastic_comm.training.synchroniser import Synchroniser
+from elastic_comm.worker import Worker
+
+log = logging.getLogger("elastic_comm")
+
+HAND_OVERS_MAX = 3  # Each may meet a fault.
+# The run has gone on with another holder, or the script has asked for an end at once.
+_NOT_LAST = (End.REMOVED, End.EXPELLED, End.FINISHED, End.ABORTED)
+
+
+class Unfinished:
+    """`synchroniser` is None where no spare could take the state, as for one shard of many."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        state: State,
+        seeds: Seeds,
+        synchroniser: Synchroniser | None,
+        part: int = 0,
+    ) -> None:
+        self._worker, self._state, self._seeds = worker, state, seeds
+        self._synchroniser, self.part = synchroniser, part
+        # Where the live state is whole. None from a commit until its update is known to be over.
+        self.whole_at: Position | None = None
+        self.save: Callable[[Snapshot], None] | None = None
+        self._checksum: int | None = None
+
+    def leave_loop(self) -> None:
+        """The script may go on for long, and may change the state in any way."""
+        self._worker.snapshots.release()
+        if self.whole_at is not None and (self.save or self._worker.agent.config.controller):
+            self._checksum = self._checksum_now()
+            self.whole_at = None if self._checksum is None else self.whole_at
+
+    def _checksum_now(self) -> int | None:
+        try:
+            return Checksum().of(leaves_of(self._state))
+        except Exception:  # A fault has broken the GPU's context, say.
+            return None
+
+    def pass_on(self, end: End, detail: str) -> None:
+        """It ends the worker, or leaves that to the caller."""
+        worker, lifecycle = self._worker, self._worker.lifecycle
+        if not lifecycle.holder or (lifecycle.fate and lifecycle.fate.end in _NOT_LAST):
+            return
+        worker.snapshots.release()
+        try:
+            handed_over = self._synchroniser is not None and self._hand_over(end, detail)
+            worker.agent.end(end, detail)  # Nobody should wait for the disk.
+            # Without a launcher, the last holder cannot see the writer's snapshots.
+            is_safe = lifecycle.left_a_holder and not (
+                worker.snapshots.are_private and not self.whole_at
+            )
+            if self.save and not (handed_over or is_safe) and (snapshot := self.newest()):
+                self.save(snapshot)
+        except Exception as problem:
+            log.error("job %r: the state was not passed on: %s", lifecycle.job, problem)
+        finally:
+            worker.snapshots.let_go()
+
+    def save_now(self) -> None:
+        """For a long wait between two steps."""
+        if self.save and self.whole_at is not None and (snapshot := self.newest()):
+            self.save(snapshot)
+
+    def _hand_over(self, end: End, detail: str) -> bool:
+        worker = self._worker
+        assert self._synchroniser is not None
+        for _ in range(HAND_OVERS_MAX):
+            if (generation := worker.protocol.part(end, detail)) is None:
+                break
+            if generation.size == 1 or not worker.hands_over or not (snapshot := self.newest()):
+                break
+            try:
+                self._synchroniser.hand_over(worker.enter(generation), snapshot)
+            except CommError as error:
+                generation.revoke_because(f"raised {type(error).__name__} between steps")
+            else:
+                steps = snapshot.position.steps
+                log.warning("%s: passed the state of %d steps on", generation.context(), steps)
+                return True
+        return False
+
+    def newest(self) -> Snapshot | None:
+        if self.whole_at is not None and self._checksum in (None, self._checksum_now()):
+            state = self._state
+            return Snapshot(self.whole_at, state.flatten(), self._seeds.shared, {}, self.part)
+        newest = next(self._worker.snapshots.sound(self.part), None)
+        return newest if newest and newest.position.loop == self._worker.loops_begun - 1 else None
