@@ -12,7 +12,7 @@ from elastic_comm.seeds import Use
 from elastic_comm.torch.progress import ENDINGS, Progress
 from elastic_comm.torch.schedule import MicroBatch
 from elastic_comm.torch.weighting import Weighting
-from elastic_comm.training.steps import Step
+from elastic_comm.training.step import Step
 
 
 class BatchStep(abc.ABC):

@@ -25,7 +25,8 @@ from elastic_comm.training.checksum import Checksum, Slices
 from elastic_comm.training.comparison import Difference, compare
 from elastic_comm.training.rebinding import Bindings
 from elastic_comm.training.state import differences
-from elastic_comm.training.steps import Loop, Step
+from elastic_comm.training.step import Step
+from elastic_comm.training.steps import Loop
 from elastic_comm.training.transfer import donate, receive
 
 log = logging.getLogger("elastic_comm")

@@ -11,7 +11,7 @@ from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_world import ReplicaWorld
 from elastic_comm.torch.schedule import MicroBatch
 from elastic_comm.torch.weighting import Weighting
-from elastic_comm.training.steps import Step
+from elastic_comm.training.step import Step
 
 
 class Context(NamedTuple):

@@ -9,7 +9,7 @@ from elastic_comm.torch.gradients import Gradients, Ordered
 from elastic_comm.torch.progress import Progress
 from elastic_comm.torch.schedule import MicroBatch
 from elastic_comm.torch.weighting import Weighting, intercepting
-from elastic_comm.training.steps import Step
+from elastic_comm.training.step import Step
 
 
 class ElasticStep(BatchStep):
