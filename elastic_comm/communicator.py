@@ -213,10 +213,10 @@ class Communicator(Collectives):
         It raises if the last checkpoint that this worker was to save is missing.
         """
         worker = self._worker
+        if worker.unsaved is not None and worker.unfinished is None:
+            worker.abort(str(worker.unsaved))
+        worker.close(End.CLOSED)  # It saves an unfinished loop, which may fail too.
         unsaved, worker.unsaved = worker.unsaved, None
-        if unsaved is not None:
-            worker.abort(str(unsaved))
-        worker.close(End.CLOSED)
         if unsaved is not None:
             raise unsaved
 

@@ -78,6 +78,7 @@ class Worker:
         # From when a step is yielded until it commits: code there runs more often on some ranks.
         self.step_open = False
         self.in_retry = False
+        self.why_no_retry = ""  # While some members do not run the script's code.
         self.skipped_loops = False
         self.is_behind = False  # It is on its way to the loop of a snapshot, as a joiner would be.
         self.unfinished: Unfinished | None = None  # Of the latest loop, until that is complete.

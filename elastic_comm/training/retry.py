@@ -16,6 +16,8 @@ Result = TypeVar("Result")
 
 
 def retry(worker: Worker, work: Callable[[Attempt], Result]) -> Result:
+    if worker.why_no_retry:
+        raise RuntimeError(worker.why_no_retry)
     if worker.step_open:
         raise RuntimeError(
             "retry() cannot be part of a step, which one rank may attempt more often than another; "

@@ -76,6 +76,7 @@ class Loop:
         self.save: Callable[[Snapshot], None] | None = None
         self.checkpoint: Any = None  # These two are as `Snapshots.follow` takes them.
         self.changing: Callable[[], frozenset[int]] = frozenset
+        self.stride = 1  # The steps that a commit stands for. All members must set the same.
         self.stopped = False  # By a vote, so all members know.
         self._metrics, self._snapshots = self._agent.metrics, worker.snapshots
         self._position = Position(0, start)
@@ -293,7 +294,8 @@ class Loop:
             self.worker.note_newcomers(group.generation, [*(newcomers - proven), *others])
 
     def vote(self, group: Group, flags: int, load: float) -> bool:
-        protocol, position = self._protocol, Position(self._position.loop, self._position.steps + 1)
+        protocol = self._protocol
+        position = Position(self._position.loop, self._position.steps + self.stride)
         try:
             self.worker.dispatcher.drain(group)
         except CommError as error:
