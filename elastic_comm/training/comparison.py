@@ -11,6 +11,7 @@ from elastic_comm.arrays import is_array
 from elastic_comm.calls import Purpose
 from elastic_comm.errors import CommError, MismatchError, PeerLost
 from elastic_comm.host.group import Group
+from elastic_comm.membership import launcher_note
 from elastic_comm.training.checksum import Checksum, leaves_of
 from elastic_comm.training.state import State, shortened
 from elastic_comm.training.transfer import spread_bytes
@@ -84,6 +85,7 @@ def compare(
     error = Difference(list(odd), message + again).error()
     if strays and group.rank not in strays:
         log.error("%s; it is new, and the others go on without it", error)
+        launcher_note.forbid_restart("a joiner came to differ, so `state` may lack something")
         raise NewcomerDiffers(message)
     if strays:
         worker.abort(message)

@@ -81,8 +81,8 @@ class Loop:
         self._position = Position(0, start)
         self._synchronised: Group | None = None
         self._flags = 0  # Of the last vote that passed.
-        self._discards = Discards(worker)
-        self._unfinished = Unfinished(worker, self._state, self._seeds, self._synchroniser)
+        self._discards, self._layout = Discards(worker), self._synchroniser.layout()
+        self._unfinished = Unfinished(worker, self._state, self._seeds, self._layout)
         self._said_leave = self._swapped = False
         self._step: Step | None = None  # While the user has it.
         self.last_error: BaseException | None = None
@@ -133,7 +133,7 @@ class Loop:
         self._snapshots.claim()
         if not self._sharded:
             worker.unfinished, self._unfinished.save = self._unfinished, self.save
-            layout, checkpoint = self._synchroniser.layout(), self.checkpoint
+            layout, checkpoint = self._layout, self.checkpoint
             self._snapshots.follow(
                 self._state, self._seeds, layout, checkpoint=checkpoint, changing=self.changing
             )

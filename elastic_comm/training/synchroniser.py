@@ -116,14 +116,9 @@ class Synchroniser:
             group.generation.change_is_due = True
         return Outcome.SETTLED, target
 
-    def hand_over(self, group: Group, snapshot: Snapshot) -> None:
-        self._parting, self.settled = snapshot, True
-        try:
-            self.run(group, snapshot.position)
-        finally:
-            self._parting = None
-
     def layout(self) -> dict[str, str]:
+        if self._parting is not None:
+            return self._parting.layout
         return {"the number of steps": str(self._count), **self._state.layout()}
 
     def _own_row(self, group: Group, position: Position) -> Row:
@@ -220,6 +215,13 @@ class Synchroniser:
         receive(worker, group, self._state, position, lambda: worker.set_holder(False))
         self.settled = self.received = True
         worker.set_holder(True)
+
+
+def hand_over(worker: Worker, group: Group, snapshot: Snapshot, seeds: Seeds) -> None:
+    """For the last holder, whose loop is over, while the others run their synchronisers."""
+    synchroniser = Synchroniser(worker, State({}), 0, seeds)
+    synchroniser._parting, synchroniser.settled, synchroniser.resumes = snapshot, True, False
+    synchroniser.run(group, snapshot.position)
 
 
 @functools.cache

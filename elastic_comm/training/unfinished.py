@@ -13,7 +13,7 @@ from elastic_comm.seeds import Seeds
 from elastic_comm.training.checksum import Checksum, leaves_of
 from elastic_comm.training.snapshot import Snapshot
 from elastic_comm.training.state import State
-from elastic_comm.training.synchroniser import Synchroniser
+from elastic_comm.training.synchroniser import hand_over
 from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
@@ -24,18 +24,18 @@ _NOT_LAST = (End.REMOVED, End.EXPELLED, End.FINISHED, End.ABORTED)
 
 
 class Unfinished:
-    """`synchroniser` is None where no spare could take the state, as for one shard of many."""
+    """`layout` is None where no spare could take the state, as for one shard of many."""
 
     def __init__(
         self,
         worker: Worker,
         state: State,
         seeds: Seeds,
-        synchroniser: Synchroniser | None,
+        layout: dict[str, str] | None,
         part: int = 0,
     ) -> None:
-        self._worker, self._state, self._seeds = worker, state, seeds
-        self._synchroniser, self.part = synchroniser, part
+        self._worker, self._seeds, self._layout, self.part = worker, seeds, layout, part
+        self._state: State | None = state
         # Where the live state is whole. None from a commit until its update is known to be over.
         self.whole_at: Position | None = None
         self.save: Callable[[Snapshot], None] | None = None
@@ -44,15 +44,17 @@ class Unfinished:
     def leave_loop(self) -> None:
         """The script may go on for long, and may change the state in any way."""
         self._worker.snapshots.release()
-        if self.whole_at is not None and (self.save or self._worker.agent.config.controller):
-            self._checksum = self._checksum_now()
-            self.whole_at = None if self._checksum is None else self.whole_at
+        is_wanted = self.save or self._worker.agent.config.controller
+        if self._state is not None and self.whole_at is not None and is_wanted:
+            self._checksum = _checksum_of(self._state)
+        if self._checksum is None:
+            self._state = self.whole_at = None
 
-    def _checksum_now(self) -> int | None:
-        try:
-            return Checksum().of(leaves_of(self._state))
-        except Exception:  # A fault has broken the GPU's context, say.
+    def _whole_state(self) -> State | None:
+        if self._state is None or self.whole_at is None:
             return None
+        is_unchanged = self._checksum is None or self._checksum == _checksum_of(self._state)
+        return self._state if is_unchanged else None
 
     def pass_on(self, end: End, detail: str) -> None:
         """It ends the worker, or leaves that to the caller."""
@@ -61,7 +63,7 @@ class Unfinished:
             return
         worker.snapshots.release()
         try:
-            handed_over = self._synchroniser is not None and self._hand_over(end, detail)
+            handed_over = self._layout is not None and self._hand_over(end, detail)
             worker.agent.end(end, detail)  # Nobody should wait for the disk.
             # Without a launcher, the last holder cannot see the writer's snapshots.
             is_safe = lifecycle.left_a_holder and not (
@@ -81,14 +83,13 @@ class Unfinished:
 
     def _hand_over(self, end: End, detail: str) -> bool:
         worker = self._worker
-        assert self._synchroniser is not None
         for _ in range(HAND_OVERS_MAX):
             if (generation := worker.protocol.part(end, detail)) is None:
                 break
             if generation.size == 1 or not worker.hands_over or not (snapshot := self.newest()):
                 break
             try:
-                self._synchroniser.hand_over(worker.enter(generation), snapshot)
+                hand_over(worker, worker.enter(generation), snapshot, self._seeds)
             except CommError as error:
                 generation.revoke_because(f"raised {type(error).__name__} between steps")
             else:
@@ -98,8 +99,15 @@ class Unfinished:
         return False
 
     def newest(self) -> Snapshot | None:
-        if self.whole_at is not None and self._checksum in (None, self._checksum_now()):
-            state = self._state
-            return Snapshot(self.whole_at, state.flatten(), self._seeds.shared, {}, self.part)
+        if (state := self._whole_state()) and self.whole_at:
+            layout = self._layout or {}
+            return Snapshot(self.whole_at, state.flatten(), self._seeds.shared, layout, self.part)
         newest = next(self._worker.snapshots.sound(self.part), None)
         return newest if newest and newest.position.loop == self._worker.loops_begun - 1 else None
+
+
+def _checksum_of(state: State) -> int | None:
+    try:
+        return Checksum().of(leaves_of(state))
+    except Exception:  # A fault has broken the GPU's context, say.
+        return None

@@ -108,7 +108,7 @@ def test_a_majority_refills_the_odd_member(job, step):
 
 
 def _momentum_left_out(comm):
-    w, momentum = np.zeros(10**6), np.zeros(1)
+    w, momentum, together = np.zeros(10**6), np.zeros(1), 0
     for step in comm.steps(10**6, {"w": w}):
         with step:
             pass
@@ -118,15 +118,19 @@ def _momentum_left_out(comm):
             if step.index == 2:
                 tell()
                 until(comm._worker.protocol.joiners_wait, "a joiner")
-            assert step.index < 5, "only slices were compared after the join"
+            together += comm.size > 1
+            assert together < 2, "only slices were compared after the join"
+            if step.index == 9:
+                step.stop()
+    return w[-1]
 
 
 def test_the_whole_state_is_compared_after_a_joiners_first_step(job):
     founder = job.start(_momentum_left_out, size=1)
     founder.hear()
-    for worker in (job.start(_momentum_left_out), founder):
-        with pytest.raises(ec.MismatchError, match=r"in state\['w'\]"):
-            worker.result()
+    with pytest.raises(ec.MismatchError, match=r"in state\['w'\]"):
+        job.start(_momentum_left_out).result()
+    assert founder.result() == sum(range(1, 11))
 
 
 def _same_name(comm):
@@ -217,11 +221,14 @@ def _leave_early(comm, raises):
 
 def _what_is_left(comm):
     gc.disable()
-    return [_leave_early(comm, raises)() for raises in (False, True)]
+    half_updated, whole = _leave_early(comm, False)(), _leave_early(comm, True)
+    kept = whole() is not None
+    list(comm.steps(0))
+    return half_updated, kept, whole()
 
 
-def test_a_loop_that_is_left_early_keeps_no_state(job):
-    assert job.run(1, _what_is_left) == [[None, None]]
+def test_a_loop_that_is_left_early_keeps_only_a_whole_state_and_only_until_the_next(job):
+    assert job.run(1, _what_is_left) == [(None, True, None)]
 
 
 def _draw(comm, seed, start=0, dies_at=None):

@@ -105,7 +105,7 @@ def more_misuse(comm):
             with pytest.raises(RuntimeError, match="inside another"):
                 next(comm.steps(1))
         with pytest.raises(RuntimeError, match="before the end"):
-            step.stop()
+            step.discard()
         assert step.committed
     for kind, words, count, state in [
         (TypeError, "count", 1.5, {}),

@@ -1,0 +1,66 @@
+"""Trains 30 steps, and goes wrong as `sys.argv` says: FOLDER HOW. Each fault strikes once."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import elastic_comm as ec
+from elastic_comm.training import snapshots
+
+snapshots.TIME_SHARE = 1e9  # At every step.
+folder, how = Path(sys.argv[1]), sys.argv[2]
+
+
+def is_first_time(name):
+    try:
+        (folder / name).touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train(comm):
+    w, first = np.zeros(1, np.int64), None
+    for step in comm.steps(30, {"w": w}):
+        if first is None:
+            print("starts at", first := step.index)
+        with step:
+            if how == "bad sample" and step.index == 20 and 7 in range(12)[step.share(12)]:
+                raise ValueError("a damaged image")
+            total = comm.all_reduce(np.array([sum(range(12)[step.share(12)]) + step.index]))
+            total -= step.index * (comm.size - 1)
+        if step.committed:
+            w *= 3
+            while how == "with a spare" and step.index == 20 and not (folder / "go").exists():
+                time.sleep(0.01)
+            dies = how in ("all", "with a spare", "second run") and step.index == 20
+            if (dies and is_first_time(f"rank {comm.rank}")) or (how, step.index) == ("always", 20):
+                die()
+            w += total + (comm.rank if (how, step.index) == ("diverges", 20) else 0)
+            w %= 1_000_003
+            if how == "bare collective" and step.index == 20:
+                if comm.rank == 1 and is_first_time("rank 1"):
+                    die()
+                comm.barrier()
+    return w[0]
+
+
+if how == "second run":
+    with ec.init(job="first") as comm:
+        how = "sound"
+        train(comm)
+    how = "second run"
+with ec.init() as comm:
+    result, saves = train(comm), comm.rank == 0
+if saves:
+    if how == "while saving" and is_first_time("saving"):
+        die()
+    print("saved", result)

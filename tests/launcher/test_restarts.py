@@ -1,0 +1,74 @@
+"""When every worker is gone, the launchers start the job again from a snapshot."""
+
+import functools
+import signal
+import uuid
+from pathlib import Path
+
+import pytest
+from support.commands import Command, wait_until
+from support.services import ControllerProcess
+
+from elastic_comm.proto import control_pb2 as pb
+
+pytestmark = pytest.mark.usefixtures("patient")
+
+WORKER = Path(__file__).with_name("restarting_worker.py")
+RESULT = str(functools.reduce(lambda w, index: (3 * w + 66 + index) % 1_000_003, range(30), 0))
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("how", "start"), [("all", "20"), ("bare collective", "20"), slow("while saving", "29")]
+)
+def test_the_job_ends_with_the_undisturbed_result(tmp_path, how, start):
+    with Command("run", "-n", "2", WORKER, tmp_path, how) as launcher:
+        assert launcher.wait() == 0
+        assert launcher.find(r"saved (\d+)") == [RESULT]
+        assert launcher.find(r"starts at (\d+)") == ["0", "0", start, start]
+
+
+@pytest.mark.parametrize(
+    ("how", "flags", "restarts", "why"),
+    [
+        ("bad sample", (), 1, "it has failed in the same place again"),
+        ("diverges", (), 0, None),
+        slow("always", ("--max-restarts", "2"), 2, "no restarts are left"),
+        slow("second run", (), 0, "the script had trained another run before"),
+    ],
+)
+def test_a_restart_that_cannot_help_is_not_tried(tmp_path, how, flags, restarts, why):
+    with Command("run", "-n", "2", *flags, WORKER, tmp_path, how) as launcher:
+        assert launcher.wait() == 1
+        assert len(launcher.find("all workers start again")) == restarts
+        assert not launcher.find("saved")
+        if why:
+            assert launcher.find(f"does not start again: {why}")
+        if how == "bad sample":
+            assert (
+                "step 20 failed on one worker after another, by ValueError" in launcher.last_words
+            )
+
+
+@pytest.mark.slow
+def test_a_host_of_spares_lets_the_hosts_with_snapshots_go_first(tmp_path):
+    name = uuid.uuid4().hex
+    with ControllerProcess("--heartbeat-timeout", 20) as controller:
+        flags = "run", "--controller", controller.address, "--job", name, "-n", "1"
+        script = WORKER, tmp_path, "with a spare"
+        founding = *flags, "--size", "2", "--max-size", "2", *script
+        with Command(*founding) as first, Command(*founding) as second:
+            first.expect("starts at 0")
+            with Command(*flags, *script) as spare:
+                states = lambda: [each.state for each in controller.status(name).members]  # noqa: E731
+                wait_until(lambda: pb.MemberStatus.WAITING in states(), "the spare")
+                # So the spare has to take its place among the founders.
+                second.process.send_signal(signal.SIGSTOP)
+                (tmp_path / "go").touch()
+                spare.expect("start again from another host's state")
+                spare.expect("starts at 20")
+                assert (first.wait(), spare.wait()) == (0, 0)
+                assert [*first.find(r"saved (\d+)"), *spare.find(r"saved (\d+)")] == [RESULT]
