@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -9,7 +10,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from elastic_comm.seeds import Use
-from elastic_comm.torch.progress import ENDINGS, Progress
+from elastic_comm.torch.loader import named
+from elastic_comm.torch.progress import Progress
 from elastic_comm.torch.schedule import MicroBatch
 from elastic_comm.torch.weighting import Weighting
 from elastic_comm.training.step import Step
@@ -79,7 +81,7 @@ class BatchStep(abc.ABC):
         self._discarded = True
 
     def stop(self) -> None:
-        """Ends the loop on every member once this step has committed."""
+        """Ends the loop on every member. After the block, no further step commits."""
         self._step.stop()
 
     def batches(self) -> Iterator[Any]:
@@ -93,6 +95,7 @@ class BatchStep(abc.ABC):
         while self._inside and self._to_do:
             self._close_micro_batch()
             self._raise_fault()
+            self._step._name_samples = functools.partial(named, self._to_do[0].indices)
             data = self._load(self._to_do[0])
             self._open = batch = self._to_do.popleft()
             self._progress.seed(Use.MICRO_BATCH, self.index, self._discards << 32 | batch.number)
@@ -122,6 +125,7 @@ class BatchStep(abc.ABC):
                 "unused; go through all of step.batches(), or call step.discard()"
             )
         self._close_micro_batch()
+        self._step._name_samples = None
         self._reduce()
         self._progress.seed(Use.AFTER, self.index)
         self._finished = True
@@ -179,11 +183,4 @@ class BatchStep(abc.ABC):
         error: BaseException | None,
         tb: TracebackType | None,
     ) -> bool:
-        try:
-            swallowed = bool(self._block.__exit__(kind, error, tb))
-        except ENDINGS:
-            self._progress.end()
-            raise
-        if not swallowed and isinstance(error, ENDINGS):
-            self._progress.end()
-        return swallowed
+        return bool(self._block.__exit__(kind, error, tb))

@@ -63,9 +63,8 @@ class Checkpoint:
                 raise Damaged(f"{file.path.name}: " * is_shard + str(problem)) from None
 
     def require_finite(self, exempt: Collection[str] = ()) -> None:
-        """Passes over one of a run that had diverged. `exempt` names tensors of the model."""
-        names = {*exempt, *(n for f in self._files for n in f.header.get("began_not_finite", ()))}
-        paths = {f"state['model'][{name!r}]" for name in names}
+        """Passes over one of a run that had diverged. `exempt` has the paths of arrays."""
+        paths = {*exempt, *(p for f in self._files for p in f.header.get("began_not_finite", ()))}
         for file in self._files:
             weights = (each for each in file.tensors() if each[0].startswith("state['model']"))
             for path, value in not_finite(weights).items():

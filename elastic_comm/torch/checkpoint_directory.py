@@ -36,9 +36,20 @@ def name_of(description: Description, run: str) -> str:
     """A shard's has its run, so that the shards of two runs never mix or replace each other."""
     name = str(Place(description["loop"], description["steps"]))
     if shard := description.get("shard"):
-        tag = xxhash.xxh32_hexdigest(run.encode())
-        name += f".run-{tag}.shard-{shard['position']}-of-{shard['count']}"
+        name += f".run-{_tag(run)}.shard-{shard['position']}-of-{shard['count']}"
     return f"{name}.safetensors"
+
+
+def partial_name(place: Place, run: str, writer: str) -> str:
+    return f"{place}.{_tag(run)}{xxhash.xxh3_64_hexdigest(writer.encode())}.partial"
+
+
+def is_partial_of(path: Path, run: str) -> bool:
+    return path.name.partition(".")[2].startswith(_tag(run))
+
+
+def _tag(run: str) -> str:
+    return xxhash.xxh32_hexdigest(run.encode())
 
 
 def is_checkpoint_name(name: str) -> bool:

@@ -56,7 +56,7 @@ class Description(TypedDict):
     details: dict[str, str]  # What a script may change, though perhaps not on purpose.
     seeds: list[int]
     stopped: bool
-    began_not_finite: list[str]  # Tensors of the model that are meant to be so.
+    began_not_finite: list[str]  # The paths of arrays that are meant to be so.
     shard: NotRequired[Shard]
 
 

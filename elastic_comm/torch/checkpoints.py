@@ -6,6 +6,7 @@ and was there when this worker started or is of this run.
 
 import contextlib
 import enum
+import functools
 import itertools
 import logging
 import math
@@ -15,15 +16,23 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-import psutil
 import torch
 import xxhash
 
 from elastic_comm.arrays import describe
 from elastic_comm.torch.checkpoint import Checkpoint
-from elastic_comm.torch.checkpoint_directory import Listed, listed, name_of, newest_sound, partials
+from elastic_comm.torch.checkpoint_directory import (
+    Listed,
+    is_partial_of,
+    listed,
+    name_of,
+    newest_sound,
+    partial_name,
+    partials,
+)
 from elastic_comm.torch.checkpoint_file import (
     Damaged,
     Description,
@@ -36,6 +45,8 @@ from elastic_comm.torch.checkpoint_file import (
 from elastic_comm.torch.checkpoint_lock import RunLock
 from elastic_comm.torch.schedule import whole_number
 from elastic_comm.torch.tensor_file import flush
+from elastic_comm.training.free_memory import free_bytes
+from elastic_comm.training.snapshots import Loan
 from elastic_comm.training.state import Flat
 
 log = logging.getLogger("elastic_comm")
@@ -67,7 +78,7 @@ class Checkpoints:
     ) -> None:
         if not isinstance(seconds, int | float) or math.isnan(seconds) or seconds <= 0:
             raise ValueError(f"checkpoint_seconds must be a number above 0, not {seconds!r}")
-        self._seconds, self._keep = seconds, whole_number("keep_checkpoints", keep, 1)
+        self._seconds, self.keep = seconds, whole_number("keep_checkpoints", keep, 1)
         self._steps = None if steps is None else whole_number("checkpoint_steps", steps, 1)
         self.as_given = os.path.normpath(directory)
         self.directory = Path(directory).expanduser().absolute()
@@ -82,7 +93,8 @@ class Checkpoints:
         self._writer: threading.Thread | None = None
         self._saved: tuple[Place, bool] | None = None  # And whether as the end of a stopped loop.
         self._failure: tuple[Place, str] | None = None  # Of the last save.
-        self._is_first = True  # It has neither resumed from a checkpoint nor begun to save one.
+        self._is_first = True  # It has neither resumed from a checkpoint nor had one due.
+        self._reads_live_state = self._is_abandoned = False  # Of the last save.
         self.begin_interval(None)
 
     @classmethod
@@ -98,7 +110,7 @@ class Checkpoints:
         return {
             "checkpoint_seconds": f"{self._seconds:g}",
             "checkpoint_steps": str(self._steps),
-            "keep_checkpoints": str(self._keep),
+            "keep_checkpoints": str(self.keep),
         }
 
     @contextlib.contextmanager
@@ -173,44 +185,72 @@ class Checkpoints:
     def _is_writing(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
 
-    def save(self, flatten: Callable[[], Flat], description: Description, group: str) -> None:
-        """Returns once the state may change. Of callers with one `group` and file, one writes.
+    def has_reached(self, place: Place) -> bool:
+        """Whether it has resumed from that place or a later one, or this run has saved one."""
+        if self._saved is not None and self._saved[0] >= place:
+            return True
+        with contextlib.suppress(*_UNREADABLE):
+            later = (e for e in listed(self.directory) if e.place >= place and e.is_complete)
+            return any(File(each.paths[0]).origin == self._origin for each in later)
+        return False
 
+    def save(
+        self,
+        description: Description,
+        group: str,
+        flatten: Callable[[], Flat],
+        borrow: Callable[[], Loan | None] | None = None,
+    ) -> None:
+        """Of callers with one `group` and file, one writes.
+
+        With `borrow`, it returns once the state may change. Without, that takes `problem_after`.
         It raises only where another run writes here too. Any other failure is logged.
         """
         place = Place(description["loop"], description["steps"])
         self.begin_interval(place)
-        self._failure = None
+        self._failure, self._reads_live_state, self._is_abandoned = None, borrow is None, False
+        is_first, self._is_first = self._is_first, self._is_first and borrow is None
         if (place, description["stopped"]) == self._saved:
             return
-        name = name_of(description, self._origin.run)
-        writer = xxhash.xxh3_64_hexdigest(f"{self._origin.run} {group} {name}".encode())
-        partial = self.directory / f"{place}.{writer}.partial"
+        run = self._origin.run
+        partial = self.directory / partial_name(place, run, f"{group} {name_of(description, run)}")
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             self._require_one_writer()
-            flat = flatten()
-            with contextlib.suppress(FileExistsError):
+            try:
                 partial.mkdir()
-                self._begin_writing(partial, flat, description)
+            except FileExistsError:
+                return
+            self._start(
+                functools.partial(self._write, partial, description, is_first), flatten, borrow
+            )
         except SecondWriter:
             raise
         except Exception as problem:
+            _remove(partial)
             self._fail(place, problem)
 
-    def _begin_writing(self, partial: Path, flat: Flat, description: Description) -> None:
+    def _start(
+        self,
+        write: Callable[[AbstractContextManager[Flat]], None],
+        flatten: Callable[[], Flat],
+        borrow: Callable[[], Loan | None] | None,
+    ) -> None:
+        """It writes a snapshot if it can, or else a copy, or else the state itself."""
+        loan = borrow() if borrow else None
+        source = _lent(loan) if loan else contextlib.nullcontext(flat := flatten())
         try:
+            copy = contextlib.nullcontext(_copied(flat)) if borrow and not loan else source
             # No daemon, so that a process that ends normally finishes its checkpoint.
-            writer = threading.Thread(
-                target=self._write, args=(partial, _copied(flat), description), name="checkpoint"
-            )
+            writer = threading.Thread(target=write, args=(copy,), name="checkpoint")
             writer.start()
         except Exception as lack:  # Of memory or of threads.
-            log.warning("training waits while a checkpoint is written: %s", _in_words(lack))
+            if borrow:
+                log.warning("training waits while a checkpoint is written: %s", _in_words(lack))
         else:
             self._writer = writer
             return
-        self._write(partial, flat, description)
+        write(source)
 
     def _is_foreign(self, file: File) -> bool:
         inherited = file.path.name in (self._inherited or ())
@@ -236,6 +276,7 @@ class Checkpoints:
     def problem_after(self, seconds: float) -> Exception | None:
         """Why the last save has not put its state on the disk by then, if it has not."""
         if not self.wait(seconds):
+            self._is_abandoned = self._reads_live_state  # The script may change that from now on.
             return TimeoutError(
                 f"a checkpoint in {self.directory} is unfinished after {seconds:g} s"
             )
@@ -243,11 +284,8 @@ class Checkpoints:
             return None
         place, problem = self._failure
         # Those who trained on may have overtaken this save, and cleared it away.
-        with contextlib.suppress(*_UNREADABLE):
-            for each in listed(self.directory):
-                is_later = each.place > place and each.is_complete
-                if is_later and File(each.paths[0]).origin == self._origin:
-                    return None
+        if self.has_reached(place._replace(steps=place.steps + 1)):
+            return None
         return OSError(f"the last checkpoint was not saved in {self.directory}: {problem}")
 
     def _fail(self, place: Place, problem: Exception) -> None:
@@ -255,16 +293,26 @@ class Checkpoints:
         log.error("checkpoint %s was not saved: %s", self.directory / str(place), words)
         self._failure = place, words
 
-    def _write(self, partial: Path, flat: Flat, description: Description) -> None:
+    def _write(
+        self,
+        partial: Path,
+        description: Description,
+        is_first: bool,
+        source: AbstractContextManager[Flat],
+    ) -> None:
         place, draft = Place(description["loop"], description["steps"]), partial / "draft"
         path = self.directory / name_of(description, self._origin.run)
-        is_first, self._is_first = self._is_first, False
         try:
-            # What an earlier run left may be what fills the disk.
-            for _, each in partials(self.directory):
-                if each.name in (self._inherited or ()):
-                    _remove(each)
-            write(draft, flat, description, origin=self._origin._asdict(), is_first=is_first)
+            with source as flat:
+                # What an earlier run left may be what fills the disk.
+                for _, each in partials(self.directory):
+                    if each.name in (self._inherited or ()) and not is_partial_of(
+                        each, self._origin.run
+                    ):
+                        _remove(each)
+                write(draft, flat, description, origin=self._origin._asdict(), is_first=is_first)
+            if self._is_abandoned:
+                raise TimeoutError("it took too long, and the state may have changed meanwhile")
             flush(draft)
             self._make_way(path)
             draft.replace(path)
@@ -308,15 +356,15 @@ class Checkpoints:
         older = [each for each in everything if each.place < own.place]
         incomplete = [each for each in older if not each.is_complete]
         if not own.is_complete:
-            # The last before it may yet be completed. Any other would only fill the disk.
+            # The last two before it may yet be completed. Any other would only fill the disk.
             inherited = self._inherited or ()
-            self._delete([e for e in incomplete[1:] if e.paths[0].name not in inherited])
+            self._delete([e for e in incomplete[2:] if e.paths[0].name not in inherited])
             return
         for place, partial in partials(self.directory):
             if place < own.place:
                 _remove(partial)
         sound = [e for e in older if e.is_complete and all(map(self._may_delete, e.paths))]
-        self._delete(incomplete + sound[self._keep - 1 :])
+        self._delete(incomplete + sound[self.keep - 1 :])
 
     def _delete(self, checkpoints: list[Listed]) -> None:
         for path in (path for each in checkpoints for path in each.paths):
@@ -329,10 +377,16 @@ class Checkpoints:
 _READINESS = [Readiness(number) for number in range(4)]  # Each step asks, and enums are slow.
 
 
+@contextlib.contextmanager
+def _lent(loan: Loan) -> Iterator[Flat]:
+    with loan as snapshot:
+        yield snapshot.flat
+
+
 def _copied(flat: Flat) -> Flat:
     """In host memory."""
     nbytes = sum(view.nbytes for view in flat.arrays)
-    if nbytes > psutil.virtual_memory().available // 2:
+    if nbytes > free_bytes() // 2:
         raise MemoryError(f"there is no room for a copy of {nbytes} bytes")
     copies = (
         as_tensor(view).to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -14,16 +14,19 @@ from elastic_comm.communicator import Communicator, Status
 from elastic_comm.errors import MismatchError
 from elastic_comm.seeds import Seeds, Use, seed_generators
 from elastic_comm.torch.checkpoints import Checkpoints, Readiness
+from elastic_comm.torch.evaluation import Metric, combined
 from elastic_comm.torch.gradients import Gradients, Ordered, Overlapped
 from elastic_comm.torch.loader import length_of
-from elastic_comm.torch.progress import Holding, Progress
+from elastic_comm.torch.progress import Ending, Progress
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.state import check_model, gpu_of
 from elastic_comm.torch.step import ElasticStep
 from elastic_comm.torch.trainer import Trainer
 from elastic_comm.torch.training_state import TrainingState
+from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.rebinding import Bindings, Caller
-from elastic_comm.training.steps import Loop, Step
+from elastic_comm.training.step import Step
+from elastic_comm.training.steps import Loop
 
 
 class Elastic:
@@ -117,17 +120,17 @@ class Elastic:
             self._terms.layout = layout | trainer.layout(progress)
             self._terms.is_joiner = comm.joined_late
             entries = {"": self._terms, **self._state.entries}
-            start = progress.start or 0
-            loop = Loop(comm._worker, schedule.count, entries, start, seeds=trainer.seeds)
-            loop.bindings = trainer.bindings
+            loop = Loop(comm._worker, schedule.count, entries, progress.start, seeds=trainer.seeds)
+            loop.bindings, loop.changing = trainer.bindings, self._state.changing
+            loop.checkpoint, loop.save = progress.checkpoint, progress.save_unfinished
             if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
                 self._state.make_room()
                 self._cleared_gradients().make_room()
-            saver = _Saver(comm, loop, progress)
+            writer = _RankZero(comm, loop, progress)
             try:
                 if self._checkpoints:
-                    loop.wants_comparison, loop.on_equal = saver.wants_comparison, saver.on_equal
-                yield from progress.follow(self._attempts(loop, progress), saver.holding)
+                    loop.wants_comparison, loop.on_equal = writer.wants_comparison, writer.on_equal
+                yield from progress.follow(self._attempts(loop, progress), writer.ending)
             finally:
                 loop.forget_callbacks()
             # The script's own, so that ranks which it seeded differently differ again.
@@ -139,6 +142,23 @@ class Elastic:
         with contextlib.closing(cast(Generator[Step, None, None], iter(loop))) as steps:
             for inner in steps:
                 yield (step := ElasticStep(inner, progress, self._cleared_gradients(), step))
+
+    def evaluate(self, metric: Metric, data: Any, batch_size: int, **loader_options: Any) -> Any:
+        """The mean of `metric(batch)` over all of `data`, the same on every member.
+
+        Every member calls it, after a commit or outside the loop, and a fault has the survivors
+        begin again. The metric returns the mean over its `batch_size` samples: a tensor, a number,
+        a pair of that and its count, or a dict of those. It counts as a loss does in `backward`,
+        and runs without gradients and in evaluation mode. Unless `up_to_date`, the result is NaN.
+        """
+        comm, arguments = self.comm, (metric, data, batch_size, loader_options, gpu_of(self.model))
+        with self._trainer.evaluating(comm, *arguments) as evaluation:
+
+            def work(attempt: Attempt) -> Any:
+                sums = evaluation.compute(attempt, comm.async_error, comm.rank, comm.size)
+                return combined(sums, comm)
+
+            return comm.retry(work) if self.up_to_date else evaluation.unknown()
 
     def _cleared_gradients(self) -> Gradients:
         trainable = []
@@ -177,31 +197,29 @@ class Elastic:
             self.comm.__exit__(kind, error, tb)
 
 
-class _Saver:
-    """Rank 0 asks in its vote for the comparison after which it saves."""
+class _RankZero:
+    """It writes the checkpoints, and asks in its vote for the comparison before each."""
 
     def __init__(self, comm: Communicator, loop: Loop, progress: Progress) -> None:
         self._comm, self._loop, self._progress = comm, loop, progress
-        self._lifecycle = comm._worker.lifecycle
 
-    def holding(self) -> Holding | None:
-        loop, steps = self._loop, self._lifecycle.position.steps
-        held = Holding(steps, self._comm.rank == 0, loop.in_doubt, loop.stopped)
-        return held if self._lifecycle.holder else None
+    def ending(self) -> Ending | None:
+        ending = Ending(self._loop.position.steps, self._comm.rank == 0, self._loop.stopped)
+        return None if self._comm._worker.is_joining else ending
 
     def wants_comparison(self) -> bool:
         if self._comm.rank != 0:
             return False
-        readiness = self._progress.readiness(self._lifecycle.position.steps + 1)
+        readiness = self._progress.readiness(self._loop.position.steps + 1)
         # Alone it costs nothing, and the last save may yet end in time.
         is_due = Readiness.DUE in readiness if self._comm.size == 1 else readiness is Readiness.DUE
         return is_due or self._comm._worker.protocol.leaving
 
     def on_equal(self) -> None:
-        steps, comm = self._lifecycle.position.steps, self._comm
-        writes = comm.rank == 0 and self._progress.readiness(steps) is Readiness.DUE
+        position, comm = self._loop.position, self._comm
+        writes = comm.rank == 0 and self._progress.readiness(position.steps) is Readiness.DUE
         if writes or comm.size > 1:
-            self._progress.save_between_steps(steps, writes=writes)
+            self._progress.save_between_steps(position, writes=writes)
 
 
 class _Terms:

@@ -28,6 +28,7 @@ OPTIONS = (
     "timeout",
 )
 SUBSET = "the checksum of the Subset's indices"
+SAMPLES_NAMED_MAX = 12
 _PR_SET_PDEATHSIG = 1
 
 
@@ -48,10 +49,16 @@ def length_of(dataset: Any) -> int:
     return len(dataset)
 
 
+def named(indices: list[int]) -> str:
+    """For an error, of which the controller keeps only some hundred characters."""
+    more = len(indices) - SAMPLES_NAMED_MAX
+    return f"samples {indices[:SAMPLES_NAMED_MAX]}" + f" and {more} more" * (more > 0)
+
+
 def check_options(options: dict[str, Any]) -> None:
     if unknown := sorted(options.keys() - set(OPTIONS)):
         raise TypeError(
-            f"steps() has no option {unknown[0]!r}; of DataLoader's it takes {', '.join(OPTIONS)}"
+            f"this call has no option {unknown[0]!r}; of DataLoader's it takes {', '.join(OPTIONS)}"
         )
 
 
@@ -111,6 +118,16 @@ class Loader:
                 if isinstance(result, _Failure):
                     result.error.reraise()
                 return result
+
+    def load_turn(self, batch: MicroBatch, rank: int, size: int, last: Any) -> Any:
+        """For one of `Schedule.turns`. `last` is what it gave for the turn before, or None."""
+        if batch.weight:
+            return self.load(batch, rank, size)
+        return (
+            self.load(self._schedule.share(batch.step, 0, size)[0], 0, size)
+            if last is None
+            else last
+        )
 
     def close(self) -> None:
         # A traceback may keep the iterator alive, so its finaliser cannot be relied on.

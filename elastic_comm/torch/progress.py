@@ -1,45 +1,45 @@
 """Follows one loop of `Elastic` or `Replicas` between its steps, and saves checkpoints of it."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from elastic_comm.communicator import Communicator
-from elastic_comm.errors import JobEnded, Released, Timeout
+from elastic_comm.membership import launcher_note
+from elastic_comm.membership.lifecycle import Position
 from elastic_comm.seeds import Use
-from elastic_comm.torch.checkpoint_file import Description, Place
-from elastic_comm.torch.checkpoints import Checkpoints, Readiness
+from elastic_comm.torch.checkpoint_file import Place
+from elastic_comm.torch.checkpoints import Readiness
 from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
 from elastic_comm.torch.loader import Loader
+from elastic_comm.torch.saver import Saver
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.training_state import TrainingState
+from elastic_comm.training.snapshot import Snapshot
+from elastic_comm.worker import Worker
 
 if TYPE_CHECKING:
     from elastic_comm.torch.batch_step import BatchStep
 
 log = logging.getLogger("elastic_comm")
 
-# They end a loop, but leave its state whole.
-ENDINGS = (Released, JobEnded, Timeout)
 _IDLE = Readiness(0)
 
 AnyStep = TypeVar("AnyStep", bound="BatchStep")
 
 
-class Holding(NamedTuple):
-    """What a worker knows of its whole and current state."""
+class Ending(NamedTuple):
+    """Of a loop that is complete, for a worker that has its state."""
 
     steps: int
     is_writer: bool  # Of all that hold the same, it is the one that saves.
-    in_doubt: bool  # It may differ from theirs.
     stopped: bool
 
 
 class Progress:
-    """A checkpoint is saved only once the members' states have proved equal, and finite.
-
-    After a fault that ends the loop there is nobody to compare with, and a survivor's state counts.
-    """
+    """Within a loop and at its end, it saves only states that have proved equal, and finite."""
 
     def __init__(
         self,
@@ -48,106 +48,115 @@ class Progress:
         schedule: Schedule,
         loader: Loader,
         device: Any,
-        checkpoints: Checkpoints | None,
-        description: Description,
-        start: int | None,
+        saver: Saver | None,
+        start: int,
     ) -> None:
         self.comm, self.state, self.schedule, self.loader = comm, state, schedule, loader
-        self.start = start  # If it has resumed.
-        self._worker, self._device = comm._worker, device
-        self._checkpoints, self._description = checkpoints, description
-        self._holding: Callable[[], Holding | None] = lambda: None
-        self._began = False
-        self._step_is_open = False  # If the loop ends so, the writer may be the reason.
+        self.start, self._worker, self._device, self._saver = start, comm._worker, device, saver
+        self._can_restart = True
+        # These two are as a `Loop` takes them.
+        self.checkpoint = saver.terms if saver else None
+        self.save_unfinished = (
+            functools.partial(_save_unfinished, comm._worker, saver) if saver else None
+        )
 
     def seed(self, use: Use, step: int = 0, number: int = 0) -> None:
         self.schedule.seed_generators(self._device, use, step, number)
 
     def follow(
-        self, steps: Generator[AnyStep, None, None], holding: Callable[[], Holding | None]
+        self, steps: Generator[AnyStep, None, None], ending: Callable[[], Ending | None]
     ) -> Iterator[AnyStep]:
-        self._holding = holding
         try:
-            yield from self._checked(steps)
-            self.end()
-        except ENDINGS:
-            self.end()
-            raise
+            with contextlib.closing(steps):
+                yield from self._checked(steps)
+            self.end(ending())
         except GeneratorExit:
-            steps.close()
-            if self._checkpoints:
+            if self._saver:
                 self._worker.fall_short("it left its loop before the last checkpoint")
             raise
         except Exception as error:  # Also after the last step, and also if it is caught.
             self._worker.fall_short(f"its loop raised {type(error).__name__}")
             raise
-        finally:
-            steps.close()
-            self._holding = lambda: None  # It would keep the state's memory, through a cycle.
 
     def _checked(self, steps: Iterator[AnyStep]) -> Iterator[AnyStep]:
-        state, own = self.state, hyperparameters(self.state.objects)
+        state, own, is_first = self.state, hyperparameters(self.state.objects), True
         state.note_structure()
         for step in steps:
-            if not self._began:
+            if is_first:
                 report_overridden(own, state.objects, "the job")
-                self._refuse_unlisted_scheduler()
-            self._began = self._step_is_open = True
+                self._check_schedulers()
+            is_first = False
             self.seed(Use.BEFORE, step.index)
             yield step
             if step._step._committed and step._step._read:
-                state.check_update()
-                self._refuse_unlisted_scheduler()
-                self._step_is_open = False
+                try:
+                    state.check_update()
+                    self._check_schedulers()
+                except Exception:
+                    self._worker.distrust_state("its loop changed what no snapshot holds")
+                    raise
 
-    def _refuse_unlisted_scheduler(self) -> None:
-        if self._checkpoints:
-            self.state.refuse_unlisted_scheduler()
+    def _check_schedulers(self) -> None:
+        if not self.state.has_unlisted_scheduler():
+            return
+        if self._saver:
+            self.state.refuse_moved_rates()
+        if self._can_restart:
+            reason = "a scheduler is not in `state`, and a restart would begin its schedule again"
+            self._can_restart = False
+            self._worker.snapshots.withdraw()
+            self._worker.snapshots.turn_off(reason)
+            launcher_note.forbid_restart(reason)
+
+    def _require_finite(self, steps: int) -> None:
+        try:
+            self.state.finite.require(steps)
+        except FloatingPointError:
+            self._worker.distrust_state("training has diverged")
+            raise
 
     def readiness(self, steps: int) -> Readiness:
         """For a checkpoint after that many steps."""
-        if self._checkpoints is None:
+        if self._saver is None:
             return _IDLE
-        return self._checkpoints.readiness(Place(self.schedule.loop, steps))
+        return self._saver.checkpoints.readiness(Place(self.schedule.loop, steps))
 
     def begin_interval(self, steps: int) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints.begin_interval(Place(self.schedule.loop, steps))
+        if self._saver is not None:
+            self._saver.checkpoints.begin_interval(Place(self.schedule.loop, steps))
 
-    def save_between_steps(self, steps: int, *, writes: bool) -> None:
+    def save_between_steps(self, position: Position, *, writes: bool) -> None:
         """For all members, once their states have proved equal."""
-        if self._checkpoints is None or (held := self._holding()) is None:
+        if self._saver is None:
             return
-        self.state.finite.require(steps)
+        self._require_finite(position.steps)
         if writes:
-            self._save(self._checkpoints, held)
+            description = self._saver.describe(position.steps, self.schedule.seeds.shared)
+            borrow = functools.partial(self._worker.snapshots.borrow, position)
+            group = str(self.comm.generation)
+            self._saver.checkpoints.save(description, group, self.state.state.flatten, borrow)
 
-    def end(self) -> None:
-        """A leaver cannot know that it is the last, but each group that ends has a writer."""
-        worker, checkpoints, held = self._worker, self._checkpoints, self._holding()
-        if not (self._began and held and held.steps > 0):
+    def end(self, ending: Ending | None) -> None:
+        if ending is None or ending.steps <= self.start:
             return
-        self.state.finite.require(held.steps)
-        if checkpoints is None:
+        self._require_finite(ending.steps)
+        if self._saver is None:
             return
-        patience = worker.agent.config.timeout
-        faulted = worker.group is not None and worker.group.generation.fault() is not None
-        if not (held.is_writer or self._step_is_open or faulted):
-            checkpoints.wait(patience)
-            worker.unsaved = None
-        elif held.in_doubt:
-            worker.unsaved = RuntimeError("no checkpoint was saved, since members' states differed")
-        else:
-            if checkpoints.wait(patience):
-                self._save(checkpoints, held)
-            worker.unsaved = checkpoints.problem_after(patience)
-        if worker.unsaved is not None:
-            log.error("%s", worker.unsaved)
+        worker, checkpoints = self._worker, self._saver.checkpoints
+        patience, seeds = worker.agent.config.timeout, self.schedule.seeds.shared
+        if checkpoints.wait(patience) and ending.is_writer:
+            description = self._saver.describe(ending.steps, seeds, stopped=ending.stopped)
+            checkpoints.save(description, str(self.comm.generation), self.state.state.flatten)
+        _note(worker, checkpoints.problem_after(patience) if ending.is_writer else None)
 
-    def _save(self, checkpoints: Checkpoints, held: Holding) -> None:
-        # The writer may have died in this very save, so the others choose one among themselves.
-        group = f"{self.comm.generation} {held.is_writer}"
-        description = self._description.copy()
-        description["steps"], description["stopped"] = held.steps, held.stopped
-        description["seeds"] = list(self.schedule.seeds.shared)
-        checkpoints.save(self.state.state.flatten, description, group)
+
+def _save_unfinished(worker: Worker, saver: Saver, snapshot: Snapshot) -> None:
+    # Rank 0 may have died in this very save, so the others choose a writer among themselves.
+    group = f"{worker.generation} {worker.place.rank == 0} unfinished"
+    _note(worker, saver.save(snapshot, group, worker.agent.config.timeout))
+
+
+def _note(worker: Worker, problem: Exception | None) -> None:
+    worker.unsaved = problem
+    if problem is not None:
+        log.error("%s", problem)

@@ -13,17 +13,20 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import _random
 
 from elastic_comm.bootstrap import init_once
+from elastic_comm.collectives import Collectives
 from elastic_comm.communicator import Communicator
 from elastic_comm.torch import BACKEND
 from elastic_comm.torch.checkpoint_file import Shard
 from elastic_comm.torch.checkpoints import Checkpoints
+from elastic_comm.torch.evaluation import Metric, Sums, combined
 from elastic_comm.torch.loader import check_options, length_of
 from elastic_comm.torch.progress import Progress
-from elastic_comm.torch.replicas_roster import Roster
+from elastic_comm.torch.replicas_roster import Roster, Seat
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_step import Context, ReplicaStep
 from elastic_comm.torch.schedule import Schedule, whole_number
 from elastic_comm.torch.trainer import Trainer
+from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.rebinding import Bindings, Caller
 
 
@@ -44,7 +47,8 @@ class Replicas:
                 "remove the call to init_process_group"
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._owns_comm, self._began = comm is None, False
+        self._owns_comm = comm is None
+        self._training: tuple[Trainer, Context] | None = None
         self.comm = init_once(device) if comm is None else comm
         self.size = self._fsdp * self._tp
         self.index: int | None = None  # Of this worker's replica, in its latest step.
@@ -121,7 +125,7 @@ class Replicas:
         `state` and the checkpoint options are as those of `Elastic`. `start` is the first step
         where there is no checkpoint to resume from.
         """
-        if self._began:
+        if self._training or self._roster.is_enlisted:
             raise RuntimeError("steps() can be called once; give it epochs= for more than one")
         if not isinstance(model, torch.nn.Module) or not isinstance(
             optimizer, torch.optim.Optimizer
@@ -148,11 +152,12 @@ class Replicas:
         )
         if checkpoints:
             shards.sharding.require_chunks()
-        self._began = True
         bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
         bindings.watch(Caller.of_this_function())
         trainer = Trainer(shards, checkpoints, self._roster.seeds, bindings)
-        context = Context(self._roster.world, shards, self.position, self._fsdp, self._tp)
+        place = self.position, self._fsdp, self._tp
+        context = Context(self._roster.world, shards, *place, self._roster.begin_update)
+        self._training = trainer, context
         return self._loop(trainer, context, dataset, schedule, loader_options, start)
 
     def _loop(
@@ -167,14 +172,20 @@ class Replicas:
         roster, options = self._roster, (dataset, schedule, loader_options, self.device)
         with (
             contextlib.closing(roster),
-            trainer.loop(self.comm, *options, is_founder=roster.is_founder) as progress,
+            trainer.loop(
+                self.comm, *options, is_founder=roster.is_founder, start=start
+            ) as progress,
         ):
             layout = {"the number of steps": str(schedule.count), **trainer.layout(progress)}
             if trainer.checkpoints:
                 layout["checkpoint_dir"] = trainer.checkpoints.as_given
-            start = start if progress.start is None else progress.start
-            roster.enlist(context.shards, progress, trainer.bindings, layout, start)
-            yield from progress.follow(self._attempts(progress, context), roster.holding)
+            roster.enlist(context.shards, progress, trainer.bindings, layout)
+            yield from progress.follow(self._attempts(progress, context), roster.ending)
+            self._note_seat(roster.seat)
+
+    def _note_seat(self, seat: Seat | None) -> None:
+        if seat is not None:
+            self.index, self.count = seat.replica, len(seat.replicas)
 
     def _attempts(self, progress: Progress, context: Context) -> Generator[ReplicaStep, None, None]:
         world = context.world
@@ -187,9 +198,32 @@ class Replicas:
             stack.callback(end_update)
             stack.callback(context.shards.optimizer.register_step_post_hook(end_update).remove)
             for step, seat in self._roster.seated_steps():
-                self.index, self.count = seat.replica, len(seat.replicas)
+                self._note_seat(seat)
                 yield ReplicaStep(step, progress, seat, context)
                 end_update()
+
+    def evaluate(self, metric: Metric, data: Any, batch_size: int, **loader_options: Any) -> Any:
+        """As `Elastic.evaluate`, for the model of `steps`: after a commit, or after the loop."""
+        if self._training is None or not self._roster.is_enlisted:
+            raise RuntimeError("evaluate() belongs in or after the loop over replicas.steps()")
+        (trainer, context), comm, world = self._training, self.comm, self._roster.world
+        arguments = metric, data, batch_size, loader_options, self.device
+        with trainer.evaluating(comm, *arguments) as evaluation:
+
+            def work(attempt: Attempt, seat: Seat | None, callers: Collectives) -> Any:
+                sums: Sums = {}
+                if seat is not None:
+                    with world.faults_first():
+                        sums = evaluation.compute(attempt, comm.async_error, *context.place(seat))
+                return combined(sums if context.speaks else {}, callers)
+
+            updating, world.updating = world.updating, False
+            try:
+                return self._roster.evaluate(work)
+            finally:
+                world.updating = updating
+                context.shards.undo_forward()
+                self._note_seat(self._roster.seat)
 
     def close(self) -> None:
         """Destroys the process groups, and closes the communicator unless it was passed in."""
@@ -206,8 +240,11 @@ class Replicas:
     ) -> None:
         if getattr(dist.group.WORLD, "world", None) is self._roster.world:
             dist.destroy_process_group()
-        self._leave_comm(kind, error, tb)
-        self._roster.close()
+        try:
+            self._leave_comm(kind, error, tb)
+        finally:
+            self._roster.close()
+            self._training = None
 
     def _leave_comm(
         self,

@@ -1,7 +1,7 @@
 """One attempt at a step of `Replicas`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from elastic_comm.torch.batch_step import BatchStep
@@ -22,6 +22,17 @@ class Context(NamedTuple):
     position: int
     fsdp: int
     tp: int
+    on_commit: Callable[[], None]
+
+    def place(self, seat: Seat) -> tuple[int, int, int]:
+        """Its rank among those that take samples, their number, and its replica's first rank."""
+        first = seat.replica * self.fsdp
+        return first + self.position // self.tp, len(seat.replicas) * self.fsdp, first
+
+    @property
+    def speaks(self) -> bool:
+        """For the tensor-parallel workers, which all have the same samples."""
+        return self.position % self.tp == 0
 
 
 class ReplicaStep(BatchStep):
@@ -29,19 +40,14 @@ class ReplicaStep(BatchStep):
 
     def __init__(self, step: Step, progress: Progress, seat: Seat, context: Context) -> None:
         self._seat, self._context = seat, context
-        first, size = seat.replica * context.fsdp, len(seat.replicas) * context.fsdp
-        self._place = first + context.position // context.tp, size
-        turns = progress.schedule.turns(step.index, *self._place, first)
-        super().__init__(step, progress, turns)
+        rank, size, first = context.place(seat)
+        self._place = rank, size
+        super().__init__(step, progress, progress.schedule.turns(step.index, rank, size, first))
         self._data: Any = None
         self._backward_calls = 0
 
     def _load(self, batch: MicroBatch) -> Any:
-        loader, (rank, size) = self._progress.loader, self._place
-        if batch.weight:
-            self._data = loader.load(batch, rank, size)
-        elif self._data is None:
-            self._data = loader.load(self._progress.schedule.share(self.index, 0, size)[0], 0, size)
+        self._data = self._progress.loader.load_turn(batch, *self._place, self._data)
         return self._data
 
     def _begin_micro_batch(self, batch: MicroBatch) -> None:
@@ -72,10 +78,13 @@ class ReplicaStep(BatchStep):
         if self.index == schedule.count - 1:
             self._step.stop()
         seated = context.world.child("seated", [r for each in self._seat.replicas for r in each])
-        speaks = context.position % context.tp == 0
-        self._weighting = Weighting(seated, schedule, self.index, self._place[1], speaks=speaks)
+        self._weighting = Weighting(
+            seated, schedule, self.index, self._place[1], speaks=context.speaks
+        )
         with context.world.faults_first():
             yield
 
     def _settle(self) -> None:
         self._context.world.updating, self._data = self._step._committed, None
+        if self._step._committed:
+            self._context.on_commit()

@@ -11,9 +11,11 @@ from elastic_comm.seeds import Seeds
 from elastic_comm.torch.checkpoint import Checkpoint
 from elastic_comm.torch.checkpoint_file import Description
 from elastic_comm.torch.checkpoints import Checkpoints
+from elastic_comm.torch.evaluation import Evaluation, Metric
 from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
 from elastic_comm.torch.loader import SUBSET, Loader
 from elastic_comm.torch.progress import Progress
+from elastic_comm.torch.saver import Saver, Terms
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.training_state import TrainingState
 from elastic_comm.training.rebinding import Bindings
@@ -50,30 +52,67 @@ class Trainer:
         device: Any,
         *,
         is_founder: bool,
+        start: int = 0,
     ) -> Iterator[Progress]:
-        """Every founder resumes, since any of them may be the one to live."""
+        """Every founder resumes, since any of them may be the one to live.
+
+        `start` is the first step where there is no checkpoint.
+        """
         state, checkpoints = self.state, self.checkpoints
         schedule = dataclasses.replace(schedule, loop=len(self._fingerprints))
         state.begin_loop(device)
         if not self._exact:
             self.seeds.read_torch()
-        if loader_options.get("num_workers"):
-            loader_options.setdefault("timeout", comm._worker.agent.config.timeout)
+        loader_options = _with_timeout(loader_options, comm)
         with contextlib.ExitStack() as stack:
             # The loader first, so that the others do not wait for a joiner's processes to start.
             loader = stack.enter_context(
                 contextlib.closing(Loader(dataset, schedule, **loader_options))
             )
+            description, saver = self._describe(schedule, loader), None
             if checkpoints:
                 stack.enter_context(checkpoints.claimed(comm.job, comm.run_id))
+                exempt = description["began_not_finite"] = state.paths_not_finite()
                 if is_founder and not schedule.loop:
-                    self._checkpoint = checkpoints.newest(
-                        lambda found: found.require_finite(state.began_not_finite)
-                    )
-            description = self._describe(schedule, loader)
-            start = self._resume(comm, schedule, description)
+                    self._checkpoint = checkpoints.newest(lambda each: each.require_finite(exempt))
+                saver = Saver(self._terms(comm, checkpoints, description), checkpoints)
+            resumed = self._resume(comm, schedule, description)
             self._note(description["fingerprint"])
-            yield Progress(comm, state, schedule, loader, device, checkpoints, description, start)
+            start = start if resumed is None else resumed
+            yield Progress(comm, state, schedule, loader, device, saver, start)
+
+    def _terms(
+        self, comm: Communicator, checkpoints: Checkpoints, description: Description
+    ) -> Terms:
+        return Terms(
+            directory=str(checkpoints.directory),
+            keep=checkpoints.keep,
+            job=comm.job,
+            run=comm.run_id,
+            description=description,
+            weights=self.state.paths_of_weights(),
+            without_nan=self.state.paths_of_trained(),
+        )
+
+    @contextlib.contextmanager
+    def evaluating(
+        self,
+        comm: Communicator,
+        metric: Metric,
+        data: Any,
+        batch_size: int,
+        loader_options: dict[str, Any],
+        device: Any,
+    ) -> Iterator[Evaluation]:
+        if comm._worker.step_open:
+            raise RuntimeError(
+                "evaluate() cannot be part of a step, which one rank may attempt more often than "
+                "another; call it under `if step.committed`, or outside the loop"
+            )
+        options = _with_timeout(loader_options, comm)
+        evaluation = Evaluation(metric, data, batch_size, options, self.seeds, device)
+        with evaluation.in_evaluation_mode(self.state.models.values()):
+            yield evaluation
 
     def layout(self, progress: Progress) -> dict[str, str]:
         """What all members must have alike."""
@@ -92,7 +131,7 @@ class Trainer:
             details=loader.layout | state.modules(),
             seeds=[],
             stopped=False,
-            began_not_finite=state.began_not_finite,
+            began_not_finite=[],
         )
         if state.shard and state.shard["count"] > 1:
             description["shard"] = state.shard
@@ -146,6 +185,11 @@ class Trainer:
         model = self.state.entries["model"]
         if model.fingerprint().items() <= checkpoint.fingerprint.items():
             checkpoint.load(State({"model": model}))
+
+
+def _with_timeout(options: dict[str, Any], comm: Communicator) -> dict[str, Any]:
+    timeout = comm._worker.agent.config.timeout
+    return {"timeout": timeout, **options} if options.get("num_workers") else options
 
 
 def _changes(base: dict[str, str], other: dict[str, str]) -> dict[str, str | None]:

@@ -9,7 +9,7 @@ import torch
 from elastic_comm.torch.attributes import AttributeState
 from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.checkpoint import Checkpoint
-from elastic_comm.torch.checkpoint_file import Shard
+from elastic_comm.torch.checkpoint_file import Shard, as_tensor
 from elastic_comm.torch.finite import Finite, not_finite
 from elastic_comm.torch.placement import PLACEMENTS
 from elastic_comm.torch.state import (
@@ -85,7 +85,6 @@ class TrainingState:
             # It sets itself up at its first loss, which an idle rank never has.
             scaler.scale(torch.zeros((), device=device))
         self.finite, self.buffers = Finite(self.models, self.optimizers), Buffers(self.models)
-        self.began_not_finite = self._not_finite()
 
     def note_structure(self) -> None:
         self._structure = Structure(self.models, self.optimizers)
@@ -132,17 +131,23 @@ class TrainingState:
         for entry in of_kind(self.entries, OptimizerState).values():
             entry.make_room()
 
-    def refuse_unlisted_scheduler(self) -> None:
-        """Raises once a rate has moved, where a scheduler is at work and none is in the state."""
-        for label, optimizer in self.optimizers.items():
-            if hasattr(optimizer.step, "_wrapped_by_lr_sched") and not self._has_scheduler:
-                rate = float(optimizer.param_groups[0]["lr"])
-                if self._first_rates.setdefault(label, rate) != rate:
-                    raise RuntimeError(
-                        f"a scheduler has changed the lr of {label}, but is not in `state`, so a "
-                        "run that resumed from a checkpoint would begin its schedule again; pass "
-                        'state={"scheduler": scheduler}'
-                    )
+    def _scheduled(self) -> list[str]:
+        found = self.optimizers.items()
+        return [label for label, each in found if hasattr(each.step, "_wrapped_by_lr_sched")]
+
+    def has_unlisted_scheduler(self) -> bool:
+        """Whether a scheduler is at work, and none is in the state."""
+        return bool(self._scheduled()) and not self._has_scheduler
+
+    def refuse_moved_rates(self) -> None:
+        for label in self._scheduled():
+            rate = float(self.optimizers[label].param_groups[0]["lr"])
+            if self._first_rates.setdefault(label, rate) != rate:
+                raise RuntimeError(
+                    f"a scheduler has changed the lr of {label}, but is not in `state`, so a run "
+                    "that resumed from a checkpoint would begin its schedule again; pass "
+                    'state={"scheduler": scheduler}'
+                )
 
     @functools.cached_property
     def _has_scheduler(self) -> bool:
@@ -150,6 +155,26 @@ class TrainingState:
         others = State({name: entries[name] for name in self.others})
         return any(path.endswith("['last_epoch']") for path, _ in leaves_of(others))
 
-    def _not_finite(self) -> list[str]:
-        own = self.entries["model"].state_dict()
-        return list(not_finite(each for each in own.items() if isinstance(each[1], torch.Tensor)))
+    def paths_not_finite(self) -> list[str]:
+        flat = self.state.flatten()
+        return list(not_finite(zip(flat.paths, map(as_tensor, flat.arrays), strict=True)))
+
+    def paths_of_weights(self) -> list[str]:
+        return [
+            f"state[{name!r}][{key!r}]"
+            for name, entry in of_kind(self.entries, ModelState).items()
+            for key, value in entry.compared_state().items()
+            if isinstance(value, torch.nn.Parameter)
+        ]
+
+    def paths_of_trained(self) -> list[str]:
+        """Of the models and the optimizers."""
+        entries = self.entries.items()
+        return [f"state[{k!r}]" for k, v in entries if isinstance(v, ModelState | OptimizerState)]
+
+    def changing(self) -> frozenset[int]:
+        """The addresses of the tensors that a forward pass may write."""
+        buffers = [each for model in self.models.values() for each in model.buffers()]
+        attributes = [x for each in self._attributes.state_dict().values() for x in each.values()]
+        tensors = (each for each in buffers + attributes if isinstance(each, torch.Tensor))
+        return frozenset(getattr(each, "_local_tensor", each).data_ptr() for each in tensors)

@@ -112,7 +112,7 @@ class Weighting:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = list(loss.shape) if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise TypeError(f"step.backward() takes a tensor with one element, not {found}")
-        count = None if count is None else _checked(count)
+        count = None if count is None else checked_count(count)
         with self._weighted(loss, count) as (factor, items), intercepting(None):
             (loss if factor * scale == 1 else loss * (factor * scale)).backward()
         self._has_loss = True
@@ -247,7 +247,7 @@ def _require_one_mode(modes: NDArray[np.float64]) -> None:
         )
 
 
-def _checked(count: Any) -> float:
+def checked_count(count: Any) -> float:
     if isinstance(count, torch.Tensor | np.ndarray) and math.prod(count.shape) == 1:
         count = count.item()
     if not isinstance(count, numbers.Real):

@@ -276,6 +276,7 @@ def test_a_run_that_was_stopped_stays_stopped(directory, _):
 
 
 def _die_while_writing(directory):
+    os.environ["ELASTIC_COMM_SNAPSHOTS"] = "false"  # The limit holds for their memory too.
     train(directory, 3)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -300,7 +301,7 @@ def test_training_goes_on_when_a_save_fails_but_is_no_success_without_the_last(d
     ran = []
     with pytest.raises(OSError, match="the last checkpoint was not saved"):
         train(directory, 6, checkpoint_steps=2, after=lambda step, _: fill_disk(ran.append(step)))
-    assert ran == [2, 3, 4, 5] and "was not saved" in warnings[1]
+    assert ran == [2, 3, 4, 5] and "000004 was not saved" in "".join(warnings)
     assert saved_steps(directory) == [2]
 
 
@@ -333,7 +334,7 @@ def test_with_no_room_for_a_copy_the_live_state_is_written(directory, warnings):
     ran, model = _train_with_a_large_state(directory, 3, limit_memory)
     resource.setrlimit(resource.RLIMIT_AS, limits)
     assert ran == [0, 1, 2] and saved_steps(directory) == [2, 3]
-    assert "training waits while a checkpoint is written" in warnings[0]
+    assert "training waits while a checkpoint is written" in "".join(warnings)
     newest = safetensors.torch.load_file(max(directory.iterdir()))
     assert torch.equal(newest["state['model']['backbone']"], model.backbone)
 
@@ -356,7 +357,7 @@ def test_training_goes_on_while_no_descriptor_is_to_be_had(directory, warnings):
 
     ran, _ = train(directory, 5, checkpoint_steps=2, after=limit_descriptors)
     assert ran == [0, 1, 2, 3, 4] and saved_steps(directory) == [5]
-    assert "was not saved" in warnings[0] and "Too many open files" in warnings[0]
+    assert any("was not saved" in each and "Too many open files" in each for each in warnings)
 
 
 @in_worker

@@ -87,6 +87,8 @@ def train(axes, directory, steps, events=None, device="cpu", averages=False, **o
                 optimizer.step(), momentum.step(), scheduler.step(), average.update(model)
                 tally += torch.rand(2).numpy()
                 ran.append(step.index)
+                if ("after", step.index) in (events or {}):
+                    events["after", step.index](SimpleNamespace(step=step, comm=trainer.comm))
         found = {f"model {name}": value for name, value in model.state_dict().items()}
         found |= {f"second {name}": value for name, value in second.state_dict().items()}
         found |= average.weights if averages else {}
@@ -221,12 +223,46 @@ def test_a_run_that_dies_before_its_first_checkpoint_is_complete_starts_afresh(w
     assert shards(tmp_path) == [(3, 0), (3, 1)]
 
 
+def _raise(_):
+    raise ValueError("a damaged image")
+
+
+@pytest.mark.parametrize("axes", [None, FSDP])
+def test_a_step_that_fails_everywhere_leaves_a_checkpoint(warm_job, tmp_path, axes):
+    for worker in start(warm_job, 2, axes, tmp_path, 9, dict.fromkeys((0, 1), {3: _raise})):
+        with pytest.raises((ValueError, ec.JobEnded)):
+            worker.result()
+        worker.exit_code()
+    assert_as_undisturbed(warm_job, run(warm_job, 1, None, tmp_path, 5), [3, 4])
+
+
+@pytest.mark.slow
+def test_a_worker_that_fails_in_its_update_and_its_peer_save_the_same_snapshot(warm_job, tmp_path):
+    events = {1: {("after", 2): _raise}}
+    peer, failing = start(warm_job, 2, FSDP, tmp_path, 9, events)
+    with pytest.raises(ValueError, match="a damaged image"):
+        failing.result()
+    assert _ends([peer]) == [ec.JobEnded] and failing.exit_code() == 0
+    [(steps, _)] = [each for each in shards(tmp_path) if each[1] == 1]
+    assert_as_undisturbed(warm_job, run(warm_job, 2, FSDP, tmp_path, 4), list(range(steps, 4)))
+
+
 def _stop(event):
     event.step.stop()
 
 
+def test_elastic_stops_after_a_commit_and_stays_stopped(warm_job, tmp_path):
+    stopped = run(warm_job, 2, None, tmp_path, 9, {1: {("after", 2): _stop}})
+    assert_as_undisturbed(warm_job, stopped, [0, 1, 2])
+    [(ran, found)] = run(warm_job, 1, None, tmp_path, 9)
+    assert ran == []
+    torch.testing.assert_close(found, stopped[0][1], atol=0, rtol=0)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("events", "later_steps"), [(None, 3), ({1: {2: _stop}}, 9)])
+@pytest.mark.parametrize(
+    ("events", "later_steps"), [(None, 3), ({1: {2: _stop}}, 9), ({1: {("after", 2): _stop}}, 9)]
+)
 def test_a_run_with_nothing_left_to_do_ends_with_the_saved_model(
     warm_job, tmp_path, events, later_steps
 ):
@@ -251,7 +287,7 @@ def test_one_full_disk_stops_no_training_and_fills_no_other(warm_job, tmp_path):
     assert sound.result()[0] == list(range(9))
     with pytest.raises(OSError, match="the last checkpoint was not saved"):
         full.result()
-    assert shards(tmp_path) == [(2, 0), (2, 1), (8, 0), (9, 0)]
+    assert shards(tmp_path) == [(2, 0), (2, 1), (6, 0), (8, 0), (9, 0)]
 
 
 def _resume_format_1(directory):
