@@ -3,9 +3,11 @@
 A scene runs in a worker. It gets a function that runs the example among the given names.
 """
 
+import collections
 import contextlib
 import copy
 import json
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -172,6 +174,19 @@ def elastic(run):
     assert names["model"].weight.allclose(_three_steps(alone, alone["model"], alone["optimizer"]))
 
 
+def early_stopping(run):
+    """The targets of its validation are a third of those that it learns, so it passes them by."""
+    from elastic_comm.torch import Elastic
+
+    names = _regression()
+    x, y = names["dataset"].tensors
+    validation = names["torch"].utils.data.TensorDataset(x, y / 3)
+    names = run(**names, Elastic=Elastic, validation=validation, math=math)
+    names["elastic"].close()
+    assert 0 < names["step"].index < 99 and names["best"] < names["loss"]
+    assert np.isclose(names["loss"], names["loss_fn"](names["model"](x), y / 3).item())
+
+
 def logging_through_a_loss(run):
     """Rank 0 is lost after it has committed step 3, and before it has written that down."""
     from elastic_comm.torch import Elastic
@@ -187,7 +202,7 @@ def logging_through_a_loss(run):
 
         names["optimizer"].register_step_post_hook(fail)
         with contextlib.suppress(SystemExit):
-            run(**names, elastic=trainer, log_path=path, json=json)
+            run(**names, elastic=trainer, log_path=path, json=json, collections=collections)
             logged = {json.loads(line)["step"] for line in path.read_text().splitlines()}
             path.unlink()
             assert not is_first and logged == set(range(8))

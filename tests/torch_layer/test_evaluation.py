@@ -210,9 +210,11 @@ def _mistakes():
         (lambda _: None, "must return a tensor"),
         (lambda batch: batch[1], r"shape \[1, 4\] for one batch and \[2, 4\] for another"),
     ]:
-        with pytest.raises((TypeError, ValueError), match=words) as error:
-            with Elastic(model, optimizer) as elastic:
-                elastic.evaluate(metric, data, 2)
+        with (
+            pytest.raises((TypeError, ValueError), match=words) as error,
+            Elastic(model, optimizer) as elastic,
+        ):
+            elastic.evaluate(metric, data, 2)
         assert "evaluation samples [" in error.value.__notes__[0] and model.training
 
 

@@ -229,7 +229,7 @@ def _raise(_):
 
 @pytest.mark.parametrize("axes", [None, FSDP])
 def test_a_step_that_fails_everywhere_leaves_a_checkpoint(warm_job, tmp_path, axes):
-    for worker in start(warm_job, 2, axes, tmp_path, 9, dict.fromkeys((0, 1), {3: _raise})):
+    for worker in start(warm_job, 2, axes, tmp_path, 9, {0: {3: _raise}, 1: {3: _raise}}):
         with pytest.raises((ValueError, ec.JobEnded)):
             worker.result()
         worker.exit_code()
