@@ -61,6 +61,7 @@ class Generation:
         self.next_group_id = 1
         self.told: pb.Fault | None = None  # The cause, where the engine's would say less.
         self.mismatch_raised = False
+        self.has_raised = False  # A call has failed, and not one that is done again.
         # Ranks that answer for any disagreement with the others, and that go for it.
         self.newcomers: frozenset[int] = frozenset()
         self.change_is_due = False  # By a vote: somebody waits to join, or is about to leave.
@@ -190,6 +191,7 @@ class Generation:
     def error(self, operation: object = None, *, may_block: bool = True) -> Exception:
         """What a call raises once the generation has stopped."""
         fault = self.fault()
+        self.has_raised |= may_block
         if fault is None:
             return Revoked(f"{self.context(operation)}: this generation is over")
         if fault.kind == pb.Fault.MISMATCH:

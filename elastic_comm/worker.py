@@ -78,6 +78,7 @@ class Worker:
         # From when a step is yielded until it commits: code there runs more often on some ranks.
         self.step_open = False
         self.in_retry = False
+        self.missed_work = False  # The script has caught a failed call after a commit.
         self.skipped_loops = False
         self.is_behind = False  # It is on its way to the loop of a snapshot, as a joiner would be.
         self.unfinished: Unfinished | None = None  # Of the latest loop, until that is complete.
@@ -154,6 +155,11 @@ class Worker:
             raise generation.error()
         log.warning("%s; recovering", generation.error(may_block=False))
         return True
+
+    def note_caught_errors(self) -> None:
+        """For where the script's own code after a commit gives way to the library's."""
+        if self.lifecycle.in_steps and self.group is not None:
+            self.missed_work |= self.group.generation.has_raised
 
     def note_newcomers(self, generation: Generation, ranks: Iterable[int]) -> None:
         generation.newcomers = frozenset(ranks)

@@ -104,9 +104,11 @@ class Protocol:
             if vote is None:
                 return False
             self.open_vote = OpenVote(vote, generation.number)
+        had_raised = generation.has_raised
         try:
             combined = group.vote(purpose, flags)
         except CommError:
+            generation.has_raised = had_raised
             return True
         with self._agent.changed:
             lifecycle.seen_by_all(vote, combined)

@@ -27,6 +27,7 @@ def retry(worker: Worker, work: Callable[[Attempt], Result]) -> Result:
     # So that no later number depends on how many the attempts have drawn.
     seeds, worker.in_retry, passed = draw_seeds(), True, False
     try:
+        worker.note_caught_errors()
         result = _attempts(worker, work, seeds)
         passed = True
         return result

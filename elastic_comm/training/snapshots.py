@@ -112,6 +112,7 @@ class Snapshots:
             self.release()
         if writes and self._writer is None and self._slots is not None:
             self._writer = SlotWriter(self._slots, part, parts - 1, self._dispatcher)
+            self.wanted = False  # Its slots are set up after a commit, and not within a recovery.
 
     def defers(self) -> bool:
         writer = self._writer

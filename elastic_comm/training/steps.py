@@ -192,6 +192,7 @@ class Loop:
             metrics.step_seconds.observe(seconds)
             meter.committed += seconds
             self._discards.count = 0
+            self.worker.note_caught_errors()
             if self.bindings.is_due():
                 self._check_bindings()
             is_due = self._flags & _COMPARE or group.checksums_differ
@@ -358,7 +359,8 @@ class Loop:
         """Returns a sound group that has one state, or None if the job is past this loop."""
         worker = self.worker
         has_state = self._synchroniser.settled or (self._position.loop and not worker.is_joining)
-        self._unfinished.whole_at = self._position if has_state and not self.in_doubt else None
+        is_sound = has_state and not (self.in_doubt or worker.missed_work)
+        self._unfinished.whole_at = self._position if is_sound else None
         while True:
             group = worker.group
             sound = group is not None and not group.generation.native.stopped

@@ -17,6 +17,7 @@ from elastic_comm.errors import CommError, JobEnded, MismatchError
 from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.seeds import Seeds
+from elastic_comm.training.checksum import Checksum, leaves_of
 from elastic_comm.training.snapshot import Snapshot
 from elastic_comm.training.state import State, differences
 from elastic_comm.training.transfer import digest_of, donate, receive, spread_bytes
@@ -24,7 +25,7 @@ from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
 
-_ROW = struct.Struct("<6?6QI16s16s3Q")
+_ROW = struct.Struct("<7?6QI16s16s3Q")
 
 
 class Row(NamedTuple):
@@ -36,6 +37,7 @@ class Row(NamedTuple):
     on_probation: bool
     halting: bool  # It has stopped after the last commit.
     parting: bool  # It is here only to pass the state on.
+    missed_work: bool
     loop: int
     steps: int
     offered_loop: int  # Of its newest snapshot, after a restart.
@@ -48,6 +50,11 @@ class Row(NamedTuple):
     torch_seed: int
     numpy_seed: int
     python_seed: int
+
+    @property
+    def claim(self) -> tuple[int, ...]:
+        """The lowest donates."""
+        return -self.loop, not self.settled, self.missed_work, -self.steps
 
     @property
     def offer(self) -> Position:
@@ -101,7 +108,9 @@ class Synchroniser:
             self._refuse_layouts(group, rows, donor)
         self._seeds.shared = rows[donor][-3:]
         needy = [rank for rank, row in enumerate(rows) if not _has_state_of(row, rows[donor])]
-        self.settled = group.rank not in needy
+        if any(row.missed_work for row in rows):
+            needy = sorted({*needy, *self._left_behind(group, rows, donor)})
+        self.settled, self._worker.missed_work = group.rank not in needy, False
         if needy:
             group_id = max(row.next_group_id for row in rows)
             group.generation.next_group_id = group_id + 1
@@ -137,6 +146,7 @@ class Synchroniser:
             lifecycle.on_probation,
             self.halting,
             self._parting is not None,
+            worker.missed_work and self.settled,
             *position,
             *offer,
             worker.snapshots.pool,
@@ -198,6 +208,20 @@ class Synchroniser:
             self._worker.abort(message)
         raise MismatchError(f"{generation.context('steps()')}: {message}")
 
+    def _left_behind(self, group: Group, rows: list[Row], donor: int) -> list[int]:
+        """The members whose update has come out differently because a call in it failed."""
+        own = Checksum().of(leaves_of(self._state)) if self.settled else 0
+        sums = group.exchange(Purpose.COMPARE, own.to_bytes(8, "little"))
+        odd = [
+            rank for rank, row in enumerate(rows) if row.missed_work and sums[rank] != sums[donor]
+        ]
+        if odd and rows[donor].missed_work:
+            raise JobEnded(
+                f"{group.generation.context()}: a fault has cut every member's update short, in "
+                "different places; put collectives after a commit into comm.retry"
+            )
+        return odd
+
     def _donate(self, group: Group, position: Position, needy: list[int]) -> None:
         try:
             donate(self._worker, group, self._parting or self._state, position)
@@ -237,9 +261,7 @@ def _choose_donor(group: Group, rows: list[Row]) -> int:
     if not holders:
         group.agent.end(End.ABORTED, "it holds no state")
         raise JobEnded(f"{group.generation.context()}: all state is lost; no member holds it")
-    donor = min(
-        holders, key=lambda rank: (-rows[rank].loop, not rows[rank].settled, -rows[rank].steps)
-    )
+    donor = min(holders, key=lambda rank: rows[rank].claim)
     for rank, row in enumerate(rows):
         out_of_step = (
             row.settled and row.loop == rows[donor].loop and row.steps != rows[donor].steps

@@ -1,5 +1,6 @@
 """Work after a commit: `comm.retry`, `step.stop()`, and the end of a loop."""
 
+import contextlib
 import random
 
 import numpy as np
@@ -169,3 +170,37 @@ def test_a_loop_ends_with_a_rank_0_that_is_alive(job, controller):
     victim.tell()
     assert results(survivors) == [(0, 2), (1, 2)]
     assert controller.status(job.name).record.outcome == pb.FINISHED
+
+
+def _catch_errors(comm, completes):
+    """Rank 3 dies once it has sent to the ranks in `completes`, and the others catch that."""
+    w = np.zeros(1)
+    for step in comm.steps(6, {"w": w}):
+        with step:
+            comm.barrier()
+        if step.committed:
+            w += 1
+            if step.index != 3:
+                continue
+            if comm.rank == 3:
+                for rank in completes:
+                    comm.send(np.full(1, 100.0), rank)
+                meet(1 + len(completes))
+                die()
+            with contextlib.suppress(ec.CommError):
+                w += comm.recv(np.zeros(1), 3)
+                meet(1 + len(completes))
+                if completes == [0]:
+                    w += comm.recv(np.zeros(1), 3)
+    return w[0]
+
+
+@pytest.mark.parametrize(("completes", "expected"), [([2], 106), ([], 6)])
+def test_members_that_caught_an_error_take_the_state_of_one_that_had_none(job, completes, expected):
+    assert results(job.start_all(4, _catch_errors, completes)[:3]) == [expected] * 3
+
+
+def test_members_that_caught_errors_in_different_places_do_not_go_on(job):
+    for worker in job.start_all(4, _catch_errors, [0])[:3]:
+        with pytest.raises(ec.JobEnded, match="cut every member's update short"):
+            worker.result()
