@@ -107,17 +107,18 @@ def train(comm, name, model, data, batch, loss_of, steps):
     return meter.report(comm, name)
 
 
-def small_model(comm, steps):
+def eight_layers():
+    """The model, its data, the sizes of a batch and a micro-batch, and the loss."""
     model = torch.nn.Sequential(*(torch.nn.Linear(104, 104) for _ in range(8)))
 
     def loss_of(x):
         time.sleep(0.017)
         return model(x).square().mean()
 
-    return train(comm, "Eight layers", model, torch.randn(256, 104), (8, 4), loss_of, steps)
+    return model, torch.randn(256, 104), (8, 4), loss_of
 
 
-def llama(comm, steps, batch_size):
+def large_llama(batch_size):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     shape = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}
@@ -130,8 +131,7 @@ def llama(comm, steps, batch_size):
         with torch.autocast("cuda", torch.bfloat16):
             return model(input_ids=tokens, labels=tokens).loss
 
-    data = torch.randint(32000, (1024, 512))
-    return train(comm, "Llama", model, data, (batch_size, 4), loss_of, steps)
+    return model, torch.randint(32000, (1024, 512)), (batch_size, 4), loss_of
 
 
 def main():
@@ -145,9 +145,10 @@ def main():
             parser.error("a worker that is alone compares nothing; use elastic-comm run -n 2")
         if options.device == "cuda":
             torch.cuda.set_device(comm.local_rank % torch.cuda.device_count())
-            met = [llama(comm, options.steps or 64, options.batch_size)]
+            met = [train(comm, "Llama", *large_llama(options.batch_size), options.steps or 64)]
         else:
-            met = [case(comm, options.steps or 1000) for case in (one_array, small_model)]
+            steps = options.steps or 1000
+            met = [one_array(comm, steps), train(comm, "Eight layers", *eight_layers(), steps)]
     sys.exit(not all(met))
 
 

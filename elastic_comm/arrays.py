@@ -1,5 +1,6 @@
 """One description for NumPy, CuPy, PyTorch and other DLPack arrays."""
 
+import functools
 import math
 import sys
 from types import SimpleNamespace
@@ -89,6 +90,15 @@ def supported_dtype(dtype: Any, name: str) -> np.dtype[Any]:
         raise TypeError(f"{name} has type {dtype}; supported are {', '.join(TYPE_NAMES)}") from None
 
 
+@functools.cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works a name out anew each time, which takes longer than describing an array."""
+    return dtype.name
+
+
+_TORCH_TYPES: dict[Any, np.dtype[Any]] = {}
+
+
 def _describe_numpy(x: NDArray[Any], name: str) -> View:
     dtype, flags = supported_dtype(x.dtype, name), x.flags
     if isinstance(x, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
@@ -118,15 +128,19 @@ def _describe_foreign(x: Any, name: str) -> View:
 
 def _describe_torch(x: Any, name: str) -> View:
     torch = sys.modules["torch"]
-    dtype = supported_dtype(x.dtype, name)
+    if (dtype := _TORCH_TYPES.get(x.dtype)) is None:
+        dtype = _TORCH_TYPES[x.dtype] = supported_dtype(x.dtype, name)
     if x.layout is not torch.strided or x.is_nested or not (x.is_cpu or x.is_cuda):
         raise TypeError(f"{name} must be a dense tensor on the CPU or on a CUDA device")
-    if x.data_ptr() == 0 and x.numel():
+    address, size = x.data_ptr(), dtype.itemsize
+    if address == 0 and x.numel():
         raise TypeError(f"{name} is a {type(x).__name__} with no memory of its own")
-    strides = tuple(stride * dtype.itemsize for stride in x.stride())
+    strides = tuple([stride * size for stride in x.stride()])
     device = x.device.index if x.is_cuda else None
-    view = _view(x, x.data_ptr(), dtype, tuple(x.shape), strides, device)
-    return view._replace(negated=True) if x.is_neg() else view
+    shape, nbytes = tuple(x.shape), x.numel() * size
+    return View(
+        x, address, dtype, shape, strides, device, True, x.is_contiguous(), nbytes, x.is_neg()
+    )
 
 
 def _view(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from elastic_comm import _engine
-from elastic_comm.arrays import View, describe, supported_dtype
+from elastic_comm.arrays import View, describe, name_of, supported_dtype
 from elastic_comm.dispatch import Dispatcher
 from elastic_comm.membership.lifecycle import Position
 from elastic_comm.training.slots import PAYLOAD_OFFSET, Damaged, Header, Slot, Slots, read_header
@@ -58,7 +58,7 @@ def describe_loop(seeds: tuple[int, int, int], layout: dict[str, str], checkpoin
 
 
 def describe_arrays(flat: Flat) -> bytes:
-    forms = [(view.dtype.name, view.shape) for view in flat.arrays]
+    forms = [(name_of(view.dtype), view.shape) for view in flat.arrays]
     return json.dumps([flat.paths, forms]).encode()
 
 

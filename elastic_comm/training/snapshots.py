@@ -27,7 +27,7 @@ from elastic_comm.training.state import State
 
 log = logging.getLogger("elastic_comm")
 
-TIME_SHARE = 0.008  # Less than 1%, since a copy also leaves the step colder caches.
+TIME_SHARE = 0.009  # Less than 1%, since a copy also leaves the step colder caches.
 COSTS_KEPT = 5
 
 

@@ -8,13 +8,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from elastic_comm.arrays import View, allocate, describe, is_array, library_of, supported_dtype
+from elastic_comm.arrays import (
+    View,
+    allocate,
+    describe,
+    is_array,
+    library_of,
+    name_of,
+    supported_dtype,
+)
 
 _MAPPINGS: dict[str, Callable[[Any], Any]] = {
     "ordered": OrderedDict,
     "counter": lambda pairs: Counter(dict(pairs)),
     "dict": dict,
 }
+_PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -130,41 +139,61 @@ class _Encoder:
         return self.encode(value if is_array(value) else value.state_dict(), path)
 
     def encode(self, value: Any, path: str) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        if type(value) is dict:
+            return {"dict": self._encode_pairs(value, path)}
+        if is_array(value):
+            return self._encode_array(value, path)
         if isinstance(value, np.generic) and not isinstance(value, str | bytes):
             return {"scalar": [supported_dtype(value.dtype, path).name, value.tobytes().hex()]}
-        if value is None or isinstance(value, bool | int | float | str):
+        if isinstance(value, bool | int | float | str):
             return value
-        if library_of(value) == "torch" and value.is_complex():
-            import torch
-
-            return {"complex": self.encode(torch.view_as_real(value.resolve_conj()), path)}
-        if is_array(value):
-            view = describe(value, path)
-            if library_of(value) == "torch" and view.nbytes:
-                # Tied weights travel once.
-                first = self._tensors.setdefault(view[1:], path)
-                if first != path:
-                    return {"same": first}
-            self.arrays.append(view)
-            self.paths.append(path)
-            return {
-                "array": [view.dtype.name, view.shape, library_of(value), view.device is not None]
-            }
         if isinstance(value, bytes):
             return {"bytes": base64.b64encode(value).decode()}
         if isinstance(value, Mapping):
             kind = {OrderedDict: "ordered", Counter: "counter"}.get(type(value), "dict")
-            pairs = value.items()
-            return {
-                kind: [[self.encode(k, path), self.encode(v, f"{path}[{k!r}]")] for k, v in pairs]
-            }
+            return {kind: self._encode_pairs(value, path)}
         for kind, sequence in _SEQUENCES.items():
             if isinstance(value, sequence):
-                return {kind: [self.encode(item, f"{path}[{i}]") for i, item in enumerate(value)]}  # type: ignore[arg-type, var-annotated]
+                return {kind: self._encode_items(value, path)}
         raise TypeError(
             f"{path} is of type {type(value).__name__}, which cannot be sent to a joiner; "
             "use arrays, numbers, strings, bytes, None, dicts, lists, tuples and sets"
         )
+
+    # These two spare plain values a call and a path, since a snapshot has little time.
+
+    def _encode_pairs(self, mapping: Mapping[Any, Any], path: str) -> list[list[Any]]:
+        return [
+            [
+                key if type(key) in _PLAIN else self.encode(key, path),
+                value if type(value) in _PLAIN else self.encode(value, f"{path}[{key!r}]"),
+            ]
+            for key, value in mapping.items()
+        ]
+
+    def _encode_items(self, items: Any, path: str) -> list[Any]:
+        return [
+            item if type(item) in _PLAIN else self.encode(item, f"{path}[{index}]")
+            for index, item in enumerate(items)
+        ]
+
+    def _encode_array(self, value: Any, path: str) -> Any:
+        library = library_of(value)
+        if library == "torch" and value.is_complex():
+            import torch
+
+            return {"complex": self.encode(torch.view_as_real(value.resolve_conj()), path)}
+        view = describe(value, path)
+        if library == "torch" and view.nbytes:
+            # Tied weights travel once.
+            first = self._tensors.setdefault(view[1:], path)
+            if first != path:
+                return {"same": first}
+        self.arrays.append(view)
+        self.paths.append(path)
+        return {"array": [name_of(view.dtype), view.shape, library, view.device is not None]}
 
 
 def _is_expanded(view: View) -> bool:
