@@ -1,12 +1,16 @@
 """A whole state at one place in training, and how it lies in a slot."""
 
+import functools
 import json
 import logging
 import mmap
+import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from elastic_comm import _engine
@@ -31,17 +35,29 @@ class Snapshot(NamedTuple):
     layout: dict[str, str]
     part: int = 0
     checkpoint: Any = None  # What a process with no script needs to write it to disk, as JSON.
+    script: int = 0  # The `script_digest` of its writer.
 
     def flatten(self) -> Flat:
         return self.flat
 
     def fill(self, state: State, dispatcher: Dispatcher) -> None:
         """After an error, `state` may be half filled."""
+        if self.script != script_digest():
+            log.warning("the script has been edited since its snapshot was taken")
         arrays, _, load = state.receiver(self.flat.manifest, dispatcher.device)
         for target, source in zip(arrays, self.flat.arrays, strict=True):
             if target.nbytes:
                 dispatcher.copy_from_host(target, source.source)
         load()
+
+
+@functools.cache
+def script_digest() -> int:
+    """Of the main script's file, as it was when this process first asked."""
+    try:
+        return xxhash.xxh3_64_intdigest(Path(sys.modules["__main__"].__file__ or "").read_bytes())
+    except (AttributeError, OSError):
+        return 0
 
 
 def offsets_of(sizes: Iterable[int]) -> list[int]:
@@ -54,7 +70,7 @@ def offsets_of(sizes: Iterable[int]) -> list[int]:
 
 def describe_loop(seeds: tuple[int, int, int], layout: dict[str, str], checkpoint: Any) -> bytes:
     """The part of a description that all snapshots of a loop share."""
-    return json.dumps([seeds, layout, checkpoint]).encode()
+    return json.dumps([seeds, layout, checkpoint, script_digest()]).encode()
 
 
 def describe_arrays(flat: Flat) -> bytes:
@@ -83,7 +99,7 @@ def read(slot: Slot, header: Header) -> Snapshot:
     data = bytes_of(slot.memory or slot.map())
     try:
         loop, table, manifest = data[start:][: header.description_bytes].tobytes().split(b"\n")
-        (seeds, layout, checkpoint), (paths, forms) = json.loads(loop), json.loads(table)
+        (seeds, layout, checkpoint, script), (paths, forms) = json.loads(loop), json.loads(table)
         types = [(supported_dtype(name, ""), shape) for name, shape in forms]
         sizes = [dtype.itemsize * int(np.prod(shape)) for dtype, shape in types]
         offsets = offsets_of(sizes)
@@ -99,7 +115,7 @@ def read(slot: Slot, header: Header) -> Snapshot:
         for (offset, size), (dtype, shape) in zip(spans, types, strict=False)
     ]
     flat = Flat(manifest, arrays, paths)
-    return Snapshot(header.position, flat, tuple(seeds), layout, header.part, checkpoint)
+    return Snapshot(header.position, flat, tuple(seeds), layout, header.part, checkpoint, script)
 
 
 def sound_snapshots(slots: Slots, held: list[Slot], part: int | None = None) -> Iterator[Snapshot]:

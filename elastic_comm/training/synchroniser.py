@@ -1,13 +1,10 @@
 """Brings every member to one state, at the start of a loop and of each generation in it."""
 
 import contextlib
-import functools
 import json
 import logging
 import struct
-import sys
 from enum import Enum, auto
-from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
@@ -18,7 +15,7 @@ from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.seeds import Seeds
 from elastic_comm.training.checksum import Checksum, leaves_of
-from elastic_comm.training.snapshot import Snapshot
+from elastic_comm.training.snapshot import Snapshot, script_digest
 from elastic_comm.training.state import State, differences
 from elastic_comm.training.transfer import digest_of, donate, receive, spread_bytes
 from elastic_comm.worker import Worker
@@ -150,7 +147,7 @@ class Synchroniser:
             *position,
             *offer,
             worker.snapshots.pool,
-            _script_digest(),
+            script_digest(),
             group.generation.next_group_id,
             xxhash.xxh3_128_digest(json.dumps(self.layout(), sort_keys=True).encode()),
             content,
@@ -246,14 +243,6 @@ def hand_over(worker: Worker, group: Group, snapshot: Snapshot, seeds: Seeds) ->
     synchroniser = Synchroniser(worker, State({}), 0, seeds)
     synchroniser._parting, synchroniser.settled, synchroniser.resumes = snapshot, True, False
     synchroniser.run(group, snapshot.position)
-
-
-@functools.cache
-def _script_digest() -> int:
-    try:
-        return xxhash.xxh3_64_intdigest(Path(sys.modules["__main__"].__file__ or "").read_bytes())
-    except (AttributeError, OSError):
-        return 0
 
 
 def _choose_donor(group: Group, rows: list[Row]) -> int:

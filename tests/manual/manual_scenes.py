@@ -39,6 +39,24 @@ def descent(run):
     _descent(run, np)
 
 
+def early_stopping(run):
+    """It trains towards 1, and the held-out samples are at 0.5."""
+    w = np.zeros(1)
+    with ec.init() as comm:
+        names = run(
+            np=np,
+            comm=comm,
+            w=w,
+            lr=0.02,
+            held_out=np.full(7, 0.5),
+            batch=lambda _: np.ones((256, 1)),
+            gradient=lambda w, rows: (w - rows).sum(axis=0),
+            loss=lambda w, rows: np.square(w - rows).sum(),
+        )
+    assert np.isclose(w[0], 1 - 0.98**40)
+    assert np.isclose(names["best"][0], 7 * (0.5 - 0.98**30) ** 2)
+
+
 def descent_on_gpu(run):
     import cupy
 

@@ -18,6 +18,7 @@ ON_GPU = {
     "comm.empty(": scenes.symmetric,
 }
 ON_HOST = {
+    "def validate(attempt)": scenes.early_stopping,
     "with ec.init() as comm": scenes.descent,
     "blocking=True": scenes.signature_of_init,
     "comm.batch()": scenes.exchange,
