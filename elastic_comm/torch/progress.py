@@ -1,6 +1,5 @@
 """Follows one loop of `Elastic` or `Replicas` between its steps, and saves checkpoints of it."""
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Generator, Iterator
@@ -66,17 +65,22 @@ class Progress:
     def follow(
         self, steps: Generator[AnyStep, None, None], ending: Callable[[], Ending | None]
     ) -> Iterator[AnyStep]:
+        worker = self._worker
         try:
-            with contextlib.closing(steps):
-                yield from self._checked(steps)
+            yield from self._checked(steps)
             self.end(ending())
         except GeneratorExit:
+            unfinished = worker.unfinished
+            steps.close()
             if self._saver:
-                self._worker.fall_short("it left its loop before the last checkpoint")
+                worker.unfinished = unfinished  # The last step's body may have raised, too.
+                worker.fall_short("it left its loop before the last checkpoint")
             raise
         except Exception as error:  # Also after the last step, and also if it is caught.
-            self._worker.fall_short(f"its loop raised {type(error).__name__}")
+            worker.fall_short(f"its loop raised {type(error).__name__}")
             raise
+        finally:
+            steps.close()
 
     def _checked(self, steps: Iterator[AnyStep]) -> Iterator[AnyStep]:
         state, own, is_first = self.state, hyperparameters(self.state.objects), True

@@ -77,7 +77,7 @@ class Trainer:
                     self._checkpoint = checkpoints.newest(lambda each: each.require_finite(exempt))
                 saver = Saver(self._terms(comm, checkpoints, description), checkpoints)
             resumed = self._resume(comm, schedule, description)
-            self._note(description["fingerprint"])
+            self._fingerprints.append(description["fingerprint"])
             start = start if resumed is None else resumed
             yield Progress(comm, state, schedule, loader, device, saver, start)
 
@@ -123,6 +123,8 @@ class Trainer:
     def _describe(self, schedule: Schedule, loader: Loader) -> Description:
         state = self.state
         fingerprint = schedule.fingerprint() | state.fingerprint()
+        if self._fingerprints and self._fingerprints[-1] == fingerprint:
+            fingerprint = self._fingerprints[-1]  # A script may have thousands of loops.
         description = Description(
             loop=schedule.loop,
             steps=0,
@@ -136,11 +138,6 @@ class Trainer:
         if state.shard and state.shard["count"] > 1:
             description["shard"] = state.shard
         return description
-
-    def _note(self, fingerprint: dict[str, str]) -> None:
-        """Loops that are alike share one, since a script may have thousands."""
-        known = self._fingerprints
-        known.append(known[-1] if known and known[-1] == fingerprint else fingerprint)
 
     def _resume(self, comm: Communicator, schedule: Schedule, now: Description) -> int | None:
         """The step to start at, if there is a checkpoint."""
@@ -193,6 +190,6 @@ def _with_timeout(options: dict[str, Any], comm: Communicator) -> dict[str, Any]
 
 
 def _changes(base: dict[str, str], other: dict[str, str]) -> dict[str, str | None]:
-    if other == base:
+    if other is base:
         return {}
     return {name: other.get(name) for name in base | other if base.get(name) != other.get(name)}

@@ -22,6 +22,7 @@ from torch.distributed.tensor import DTensor
 import elastic_comm as ec
 from elastic_comm.torch import Elastic, Replicas
 from elastic_comm.torch.export import export_weights
+from elastic_comm.training.slots import Pool
 
 FSDP, TP, BOTH = {"fsdp": 2}, {"tp": 2}, {"fsdp": 2, "tp": 2}
 
@@ -245,6 +246,42 @@ def test_a_worker_that_fails_in_its_update_and_its_peer_save_the_same_snapshot(w
     assert _ends([peer]) == [ec.JobEnded] and failing.exit_code() == 0
     [(steps, _)] = [each for each in shards(tmp_path) if each[1] == 1]
     assert_as_undisturbed(warm_job, run(warm_job, 2, FSDP, tmp_path, 4), list(range(steps, 4)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [None, FSDP])
+def test_an_error_after_the_very_last_commit_saves_a_snapshot(warm_job, tmp_path, axes):
+    events = {rank: {("after", 3): _raise} for rank in (0, 1)}
+    for worker in start(warm_job, 2, axes, tmp_path, 4, events):
+        with pytest.raises(ValueError, match="a damaged image"):
+            worker.result()
+        worker.exit_code()
+    [(ran, _)] = outcomes = run(warm_job, 1, None, tmp_path, 4)
+    assert 0 < ran[0] <= 3
+    assert_as_undisturbed(warm_job, outcomes, ran)
+
+
+@pytest.mark.slow
+def test_after_a_restart_a_shard_comes_from_the_host_that_has_it(warm_job, monkeypatch):
+    """The test holds the snapshots, as three launchers would. The spare's has those of rank 0."""
+    pools = [Pool(1) for _ in range(3)]
+
+    def start_on(hosts, events, *, restarted):
+        for rank, host in enumerate(hosts):
+            for name, value in pools[host].environment(restarted=restarted).items():
+                monkeypatch.setenv(name, value)
+            settings = {"size": len(hosts), "job": f"{warm_job.name}-{restarted}"}
+            settings |= {"init": False, "local_rank": rank, "launch_id": f"{restarted}-{rank}"}
+            yield warm_job.start(_train, FSDP, None, 6, {"events": events}, **settings)
+
+    for worker in list(start_on([0, 1], {4: _die}, restarted=False)):
+        worker.exit_code()
+    saved = pools[0].newest().steps
+    *workers, spare = start_on([1, 2, 0], None, restarted=True)
+    assert_as_undisturbed(warm_job, results(workers), list(range(saved, 6)))
+    assert saved > 0 and _ends([spare]) == [ec.Released]
+    for pool in pools:
+        pool.close()
 
 
 def _stop(event):

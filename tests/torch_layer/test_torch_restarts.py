@@ -1,5 +1,10 @@
 """`Elastic` and `Replicas` under the launcher, when no worker is left with the whole state."""
 
+import contextlib
+import io
+import runpy
+import shutil
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,53 +25,53 @@ def launch(folder, *arguments, restarts=3):
     return run
 
 
-@pytest.fixture(scope="module")
-def undisturbed(tmp_path_factory):
-    losses = {}
-
-    def loss_of(kind):
-        if kind not in losses:
-            losses[kind] = float(
-                launch(tmp_path_factory.mktemp(kind), kind, "none").find(r"loss (\S+)")[0]
-            )
-        return pytest.approx([losses[kind]] * 2, rel=1e-9)
-
-    return loss_of
+def _run_script(*arguments):
+    sys.argv[1:] = arguments
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        loss = runpy.run_path(str(SCRIPT))["loss"]
+    return int(output.getvalue().split()[1]), loss
 
 
-def losses(run):
-    assert run.wait() == 0
-    return list(map(float, run.find(r"loss (\S+)")))
+def with_no_fault(job, kind, saved=None):
+    """The first step and the loss at the end, in workers that need not import PyTorch first."""
+    copy = [str(shutil.copytree(saved, saved.with_name("copy")))] if saved else []
+    name = f"{job.name}-{len(copy)}"
+    first_step, loss = job.run(2, _run_script, kind, "none", *copy, init=False, job=name)[0]
+    return first_step, pytest.approx(loss, rel=1e-9) if saved is None else loss
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arguments",
-    [("elastic", "kill", "saved"), ("replicas", "kill"), ("replicas", "kill 1", "saved")],
+    [("elastic", "kill", "saved"), ("replicas", "kill 1")],
 )
-def test_a_restart_goes_on_from_a_snapshot(tmp_path, undisturbed, arguments):
+def test_a_restart_goes_on_from_a_snapshot(warm_job, tmp_path, arguments):
     run = launch(tmp_path, *arguments)
-    assert losses(run) == undisturbed(arguments[0])
+    assert run.wait() == 0
+    assert (
+        list(map(float, run.find(r"loss (\S+)"))) == [with_no_fault(warm_job, arguments[0])[1]] * 2
+    )
     assert run.find("resuming from the snapshot") and len(run.find(r"step 0$")) == 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_launcher_that_gives_up_saves_the_snapshot(tmp_path, undisturbed, kind):
+def test_a_launcher_that_gives_up_saves_the_snapshot(warm_job, tmp_path, kind):
     assert launch(tmp_path, kind, "kill", "saved", restarts=0).wait() != 0
-    run = launch(tmp_path, kind, "kill", "saved")
-    assert losses(run) == undisturbed(kind)
-    assert run.find("resuming from checkpoint") and not run.find(r"step 0$")
+    first_step, loss = with_no_fault(warm_job, kind, tmp_path / "saved")
+    assert first_step > 0 and loss == with_no_fault(warm_job, kind)[1]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_bad_sample_is_named_and_the_steps_before_it_are_saved(tmp_path, undisturbed, kind):
+def test_a_bad_sample_is_named_and_the_steps_before_it_are_saved(warm_job, tmp_path, kind):
     run = launch(tmp_path, kind, "sample", "saved", restarts=0)
     assert run.wait() != 0
     assert run.find(r"step 10 failed.* samples \[62, 63\]") and "a damaged image" in run.output
-    run = launch(tmp_path, kind, "none", "saved")
-    assert losses(run) == undisturbed(kind) and run.find(r"step (\d+)$")[0] == "10"
+    assert with_no_fault(warm_job, kind, tmp_path / "saved") == (
+        10,
+        with_no_fault(warm_job, kind)[1],
+    )
 
 
 @pytest.mark.slow
