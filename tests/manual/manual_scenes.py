@@ -192,7 +192,7 @@ def elastic(run):
     assert names["model"].weight.allclose(_three_steps(alone, alone["model"], alone["optimizer"]))
 
 
-def early_stopping(run):
+def evaluation(run):
     """The targets of its validation are a third of those that it learns, so it passes them by."""
     from elastic_comm.torch import Elastic
 

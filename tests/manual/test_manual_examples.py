@@ -25,7 +25,7 @@ ON_HOST = {
     "evaluate(model)": scenes.epochs,
 }
 WITH_TORCH = {
-    "elastic.evaluate(": scenes.early_stopping,
+    "elastic.evaluate(": scenes.evaluation,
     "unwritten": scenes.logging_through_a_loss,
     "Replicas(": scenes.replicas,
     "Elastic(": scenes.elastic,

@@ -35,7 +35,7 @@ from elastic_comm.torch import Elastic, buckets
 from elastic_comm.torch.buffers import Buffers
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.training import transfer
-from elastic_comm.training.state import State
+from elastic_comm.training.snapshots import Snapshots
 
 BATCH = 10
 ROUNDING = 1e-9
@@ -305,7 +305,7 @@ def _revoke(comm):
 
 
 def _die_in_a_save(_):
-    State.snapshot = lambda _: (hear(), die())
+    pytest.MonkeyPatch().setattr(Snapshots, "borrow", lambda *_: (hear(), die()))
 
 
 def _leave_after_the_death(comm):

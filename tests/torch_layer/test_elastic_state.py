@@ -169,9 +169,9 @@ def _forget_the_scheduler(comm):
 def test_a_scheduler_that_is_left_out_of_the_state_shows_at_a_join(warm_job):
     founder = warm_job.start(_forget_the_scheduler, size=1)
     founder.hear()
-    for worker in (warm_job.start(_forget_the_scheduler), founder):
-        with pytest.raises(ec.MismatchError, match=r"\['param_groups'\]\[0\]\['lr'\]"):
-            worker.result()
+    with pytest.raises(ec.MismatchError, match=r"\['param_groups'\]\[0\]\['lr'\]"):
+        warm_job.start(_forget_the_scheduler).result()
+    founder.result()
 
 
 class _Tunable(nn.Module):
