@@ -196,8 +196,42 @@ class Holding(_message.Message):
     departures: int
     def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
 
+class Activity(_message.Message):
+    __slots__ = ("place", "joining", "pause", "spinning_seconds", "blocked_seconds", "idle_seconds", "locked_seconds", "longest_pause", "first_pause")
+    class Place(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MOVING: _ClassVar[Activity.Place]
+        WAITING: _ClassVar[Activity.Place]
+        IN_STEP: _ClassVar[Activity.Place]
+        IN_FIRST_STEP: _ClassVar[Activity.Place]
+        OUTSIDE_STEP: _ClassVar[Activity.Place]
+    MOVING: Activity.Place
+    WAITING: Activity.Place
+    IN_STEP: Activity.Place
+    IN_FIRST_STEP: Activity.Place
+    OUTSIDE_STEP: Activity.Place
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    JOINING_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
+    SPINNING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_PAUSE_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAUSE_FIELD_NUMBER: _ClassVar[int]
+    place: Activity.Place
+    joining: bool
+    pause: int
+    spinning_seconds: float
+    blocked_seconds: float
+    idle_seconds: float
+    locked_seconds: float
+    longest_pause: int
+    first_pause: int
+    def __init__(self, place: _Optional[_Union[Activity.Place, str]] = ..., joining: bool = ..., pause: _Optional[int] = ..., spinning_seconds: _Optional[float] = ..., blocked_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., locked_seconds: _Optional[float] = ..., longest_pause: _Optional[int] = ..., first_pause: _Optional[int] = ...) -> None: ...
+
 class Report(_message.Message):
-    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress", "parting", "restarted")
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress", "parting", "restarted", "activity", "shortage")
     class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Report.Intent]
@@ -227,6 +261,8 @@ class Report(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     PARTING_FIELD_NUMBER: _ClassVar[int]
     RESTARTED_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    SHORTAGE_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     member: Member
@@ -248,7 +284,9 @@ class Report(_message.Message):
     progress: Progress
     parting: Departure.Reason
     restarted: bool
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., parting: _Optional[_Union[Departure.Reason, str]] = ..., restarted: bool = ...) -> None: ...
+    activity: Activity
+    shortage: str
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., parting: _Optional[_Union[Departure.Reason, str]] = ..., restarted: bool = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., shortage: _Optional[str] = ...) -> None: ...
 
 class PastRun(_message.Message):
     __slots__ = ("run_id", "outcome", "detail")
@@ -377,12 +415,21 @@ class ExitReply(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("job", "running")
+    __slots__ = ("job", "running", "idle_seconds")
+    class IdleSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     job: str
     running: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, job: _Optional[str] = ..., running: _Optional[_Iterable[str]] = ...) -> None: ...
+    idle_seconds: _containers.ScalarMap[str, float]
+    def __init__(self, job: _Optional[str] = ..., running: _Optional[_Iterable[str]] = ..., idle_seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class MemberStatus(_message.Message):
     __slots__ = ("member", "rank", "state", "holder", "position")
