@@ -1,11 +1,12 @@
 """The members of a run: their reports, their losses, and the revocation that follows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from elastic_comm.controller import records
 from elastic_comm.controller.actions import Moment
 from elastic_comm.controller.checks import FAULT_LENGTH_MAX, one_line
+from elastic_comm.controller.hangs import Hangs
 from elastic_comm.controller.links import BrokenLinks, ends_to_remove
 from elastic_comm.controller.presence import Heartbeat, Presence
 from elastic_comm.controller.tally import Tally
@@ -27,11 +28,13 @@ class Group:
         self.presence = Presence(heartbeat, spec.heartbeat_timeout)
         self.fault: pb.Fault | None = None
         self.revoked_at = 0.0
-        self._spec = spec
+        self._spec, self._min_size = spec, spec.min_size
         self._local_ranks = local_ranks
         self._listed: Sequence[pb.Member] = ()  # By rank.
         self._links = BrokenLinks(spec.heartbeat_timeout)
         self._unlinked: set[str] = set()  # A peer lacks its link to them.
+        self._hangs = Hangs(spec)
+        self._shortages: dict[str, str] = {}  # By member: what it has run out of.
         self._closed = False
         self._demand: int | None = None
         self._demanded_at = 0.0
@@ -45,6 +48,7 @@ class Group:
         ids += [member.id for member in record.members[len(ids) :]]
         self.ranks = dict(zip(ids, itertools.count()))
         self.generation, self._listed = record.generation, record.members
+        self._min_size = record.spec.min_size
         self.members.update((worker.id, worker) for worker in joiners)
         self.tally = Tally(self.generation, self.members, record.decided)
         self.fault, self._closed, self._demand = None, False, None
@@ -74,6 +78,9 @@ class Group:
 
     def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
         self._note_holder(worker, now)
+        self._hangs.hear(worker.id, report.activity, now)
+        if report.shortage:
+            self._shortages[worker.id] = one_line(report.shortage)
         current = report.generation == self.generation
         if current:
             self.tally.count([worker], report)
@@ -98,8 +105,17 @@ class Group:
         for worker in holders:
             worker.report = report
             worker.reported_at = now
+        self._hangs.hear_echoes(holders, report.activity, now)
+        if report.shortage:
+            self._shortages |= {each.id: one_line(report.shortage) for each in holders}
         if holders and report.generation == self.generation:
             self.tally.count(holders, report)
+
+    def hear_launcher(self, idle_seconds: Mapping[str, float]) -> None:
+        """By launch id."""
+        for worker in self.members.values():
+            if worker.launch_id in idle_seconds:
+                self._hangs.hear_launcher(worker.id, idle_seconds[worker.launch_id])
 
     def hear_probe(self, report: pb.Report) -> None:
         """While no member is connected, an outsider's word on their ports is all there is."""
@@ -135,6 +151,7 @@ class Group:
         self.departing[worker.id] = self.members.pop(worker.id)
         self.departure_is_urgent |= worker.reason != pb.Departure.DIED
         self.holders.discard(worker.id)
+        self._shortages.pop(worker.id, None)
         self.tally.drop(worker.id)
         self.presence.forget(worker.id, now)
         self._local_ranks.free(worker)
@@ -175,6 +192,7 @@ class Group:
     def controller_was_away(self, now: float) -> None:
         self.presence.controller_was_away(now)
         self._demanded_at = now
+        self._hangs.forget()
 
     def remove_overdue(self, moment: Moment) -> None:
         while member := self.presence.next_dead(moment):
@@ -182,8 +200,31 @@ class Group:
         while member := self.presence.next_silent(moment, self._misses_the_absent):
             cause = f"no answer for {self._spec.heartbeat_timeout:g} s"
             self.remove(self.members[member], pb.Departure.SILENT, cause, moment.now)
-        if self._remove_stalled(moment):
+        self._remove_exhausted(moment.now)
+        hung = self._hangs.overdue(self.members, self.presence.connected, self.holders, moment)
+        for member, cause in hung.items():
+            self.remove(self.members[member], pb.Departure.STALLED, cause, moment.now)
+        if self._remove_stalled(moment) or hung:
             self.remove_overdue(moment)  # A removal changes who waits for whom.
+
+    def _remove_exhausted(self, now: float) -> None:
+        """They go as soon as the state is safe with a member that has what it needs."""
+        if self._shortages and any(map(self._keeps_state_safe, self.holders)):
+            for member, shortage in list(self._shortages.items()):
+                cause = f"it cannot make links: {shortage}"
+                self.remove(self.members[member], pb.Departure.ABORTED, cause, now)
+
+    def _keeps_state_safe(self, holder: str) -> bool:
+        report = self.members[holder].report
+        is_sound = holder in self.presence.connected and holder not in self._shortages
+        return is_sound and report is not None and not report.activity.joining
+
+    @property
+    def workers_needed(self) -> int:
+        """To reach min_size, or to take the state from a last holder that has to go."""
+        last = self.members[next(iter(self.holders))].report if len(self.holders) == 1 else None
+        hands_over = last is not None and bool(last.parting or last.shortage)
+        return max(self._min_size - len(self.members), hands_over)
 
     @property
     def is_stopped(self) -> bool:
@@ -206,7 +247,8 @@ class Group:
         self._demanded_at = moment.now
         # Those without a stream are left to the rules for silence, which know about doubt.
         for member in self.tally.laggards():
-            if member in self.presence.connected:
+            is_last_holder = self.holders == {member} and self.tally.any_in_steps
+            if member in self.presence.connected and not is_last_holder:
                 cause = f"kept the others waiting for {timeout:g} s"
                 self.remove(self.members[member], pb.Departure.STALLED, cause, moment.now)
         return True
@@ -224,4 +266,7 @@ class Group:
         lasting = [link for link in lasting if self.presence.connected.issuperset(link)]
         for member, peer in ends_to_remove(lasting, self.ranks, self.holders).items():
             cause = f"its link to {self.name(peer)} stayed broken"
-            self.remove(self.members[member], pb.Departure.UNREACHABLE, cause, now)
+            reason = pb.Departure.UNREACHABLE
+            if peer in self._shortages:  # The last holder. Fewer at a time may get through to it.
+                reason, cause = pb.Departure.SILENT, f"{cause}; that rank: {self._shortages[peer]}"
+            self.remove(self.members[member], reason, cause, now)

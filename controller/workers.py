@@ -5,12 +5,18 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from elastic_comm.controller.actions import Close, Refusal
+from elastic_comm.controller.actions import Close, Moment, Refusal
+from elastic_comm.controller.backoff import Backoff
 from elastic_comm.proto import control_pb2 as pb
 
 BATCH_QUIET_S = 0.1
 BATCH_WAIT_MAX_S = 2.0
 DISMISSALS_REMEMBERED_MAX = 4096
+ROUTINE_REPORTS_PER_S = 250  # In a large job, routine reports slow down so as to stay below this.
+
+
+def report_seconds(size: int) -> float:
+    return max(1.0, size / ROUTINE_REPORTS_PER_S)
 
 
 @dataclass(eq=False, slots=True)
@@ -138,28 +144,44 @@ class LocalRanks:
 class Lobby:
     """Connected workers that are not members, in order of arrival."""
 
-    def __init__(self) -> None:
+    def __init__(self, heartbeat_timeout: float) -> None:
         self.workers: dict[str, Worker] = {}
         self.admissible: dict[str, Worker] = {}
+        self.backing_off: dict[str, float] = {}  # They are ready, but only from then on.
+        self._backoff = Backoff(heartbeat_timeout)
         self._first_admissible_at = self._last_admissible_at = 0.0
 
     def update(self, worker: Worker, admissible: bool, now: float) -> None:
         if not admissible:
             self.admissible.pop(worker.id, None)
+            self.backing_off.pop(worker.id, None)
         elif worker.id not in self.admissible:
-            if not self.admissible:
-                self._first_admissible_at = now
-            self._last_admissible_at = now
-            self.admissible[worker.id] = worker
+            self.backing_off[worker.id] = self._backoff.admissible_at(worker.id, now)
+            if self.backing_off[worker.id] <= now:
+                self._make_admissible(worker.id, now)
+
+    def end_pauses(self, needed: int, moment: Moment) -> None:
+        """Those that are over, and as many more as it takes to have `needed` admissible."""
+        for member in sorted(self.backing_off, key=self.backing_off.__getitem__):
+            if len(self.admissible) < needed or moment.reached(self.backing_off[member]):
+                self._make_admissible(member, moment.now)
+
+    def _make_admissible(self, member: str, now: float) -> None:
+        if not self.admissible:
+            self._first_admissible_at = now
+        self._last_admissible_at = now
+        self.admissible[member] = self.workers[member]
+        del self.backing_off[member]
 
     def remove(self, worker: Worker) -> None:
         self.workers.pop(worker.id, None)
+        self.backing_off.pop(worker.id, None)
         self.admissible.pop(worker.id, None)
 
     @property
     def batch_complete_at(self) -> float:
         """When to stop waiting for more joiners, so that a crowd costs one generation."""
         latest = self._first_admissible_at + BATCH_WAIT_MAX_S
-        if len(self.admissible) < len(self.workers):
+        if len(self.admissible) + len(self.backing_off) < len(self.workers):
             return latest
         return min(latest, self._last_admissible_at + BATCH_QUIET_S)

@@ -147,6 +147,12 @@ class Strangers:
     def __init__(self) -> None:
         self._waiting: dict[Connection, tuple[str, Callable[[], object]]] = {}
 
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def __contains__(self, connection: Connection) -> bool:
+        return connection in self._waiting
+
     def add(self, connection: Connection, host: str, drop: Callable[[], object]) -> None:
         """Past the limit, it drops the oldest of the host that has the most."""
         self._waiting[connection] = host, drop

@@ -21,6 +21,7 @@ from elastic_comm.config import Config, join_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.rates import note_rates
 from elastic_comm.host import addresses
+from elastic_comm.host.descriptors import Descriptors
 from elastic_comm.host.handshake import Connection, Refused, Strangers
 from elastic_comm.host.members import may_use, memory_domain, peer_id, same_domain, share_a_network
 from elastic_comm.host.rdma import Rdma
@@ -52,6 +53,7 @@ class Links:
         self._dials: dict[str, asyncio.Task[None]] = {}  # The latest to each member.
         self._dialling_strands: set[tuple[str, int]] = set()
         self._strangers = Strangers()
+        self.descriptors = Descriptors()
         self.rdma = Rdma(config)
         self.gpu: int | None = None  # Set before `listen`, it takes the RDMA ports nearest to it.
         self._remote = RemoteLinks(engine, self.rdma, self._introduce)
@@ -77,7 +79,12 @@ class Links:
             listener.bind("\0" + member.unix_socket)
             listener.listen(addresses.BACKLOG)
         note_rates(member, config, self.gpu)
+        self.descriptors.reserve()
         for listener in self._listeners:
+            self._resume_accepting(listener)
+
+    def _resume_accepting(self, listener: socket.socket) -> None:
+        if listener in self._listeners:
             asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener)
 
     def _serve(self, listener: socket.socket) -> socket.socket:
@@ -130,6 +137,7 @@ class Links:
                 self._spawn(self._probe(member))
 
     async def fetch(self, peer: pb.Member, name: str) -> int:
+        self.descriptors.check()
         with closing(Connection.to_unix(peer.unix_socket)) as connection:
             await self._introduce(connection, peer, "fetch", name=name)
             return connection.descriptors.pop()
@@ -139,6 +147,7 @@ class Links:
             asyncio.get_running_loop().remove_reader(listener.fileno())
             listener.close()
         self._listeners.clear()
+        self.descriptors.release()
         self._generation = None
         for task in self._tasks:
             task.cancel()
@@ -172,6 +181,7 @@ class Links:
                     try:
                         return await self._dial(peer)
                     except OSError as problem:
+                        self._note(problem)
                         cause = problem.strerror or str(problem)
                         if isinstance(problem, ConnectionRefusedError):
                             self._on_sighting(peer.id, pb.Sighting.CLOSED)
@@ -197,6 +207,7 @@ class Links:
                                 if self._attach_strand(peer.id, number, data):
                                     return
                     except OSError as problem:
+                        self._note(problem)
                         cause = problem.strerror or str(problem) or cause
                     if time.monotonic() >= deadline and (place := self._place_of(peer.id)):
                         log.warning("cannot link to the member on %s: %s", peer.host, cause)
@@ -273,13 +284,26 @@ class Links:
         self._engine.attach_shm(peer_id(member_id), side.socket.fileno(), own[0], *side.descriptors)
 
     def _accept(self, listener: socket.socket) -> None:
-        with contextlib.suppress(OSError):
+        try:
             sock, origin = listener.accept()
             connection = Connection(sock)
             task = self._spawn(self._answer(connection))
             task.add_done_callback(lambda _: self._end(connection))
             if sock.family != socket.AF_UNIX:
                 self._strangers.add(connection, origin[0], task.cancel)
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError as problem:
+            if not self._strangers:  # Or they could have a member removed.
+                self._note(problem)
+            # The connection stays in the backlog, and would keep this thread spinning.
+            asyncio.get_running_loop().remove_reader(listener.fileno())
+            asyncio.get_running_loop().call_later(RETRY_SECONDS, self._resume_accepting, listener)
+
+    def _note(self, problem: BaseException) -> None:
+        self.descriptors.note(problem)
+        if isinstance(problem, Refused):  # Descriptors that find no room are dropped in silence.
+            self.descriptors.check()
 
     def _end(self, connection: Connection) -> None:
         self._strangers.discard(connection)
@@ -298,6 +322,8 @@ class Links:
                 await self._verify(hello)  # It may have been removed meanwhile.
                 await (self._answer_unix if local else self._answer_tcp)(connection, hello)
         except (OSError, LookupError, TypeError, ValueError) as problem:
+            if connection not in self._strangers:
+                self._note(problem)
             with contextlib.suppress(OSError):
                 connection.send({"error": (str(problem) or "no answer in time")[:60]})
 

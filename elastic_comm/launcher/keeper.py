@@ -6,7 +6,8 @@ process apart from the launcher so that it can still clean up after the launcher
 It runs as a script, without site-packages, and talks in lines over the socket that is its stdin:
 
     from the launcher   the command as JSON, then the numbers of signals for the worker
-    to the launcher     `started PID`, any number of `frozen 1` and `frozen 0`, `exited STATUS`
+    to the launcher     `started PID`, any number of `frozen 1`, `frozen 0` and `news 1`, and
+                        `exited STATUS`
 
 The end of the launcher's input kills the worker. The end of the keeper's says that all is gone.
 """
@@ -23,6 +24,7 @@ from typing import BinaryIO
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
+NEWS = signal.SIGURG  # As in membership/hung_exit.py.
 # Python's resource tracker, for one, removes shared memory after its parent has gone.
 ORPHAN_GRACE_SECONDS = 1.0
 ORPHAN_POLL_SECONDS = 0.01
@@ -40,13 +42,14 @@ def _tell(launcher: BinaryIO, event: str, value: int) -> None:
 
 
 def _signal_pipe() -> int:
-    """A descriptor that becomes readable when a child changes state."""
+    """A descriptor that becomes readable when a child changes state, or has news."""
     readable, writable = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
     # Slurm and systemd signal every process of a job, but stopping is the launcher's business.
     # These get a handler because the worker would inherit SIG_IGN.
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
+    signal.signal(NEWS, lambda *_: None)
     return readable
 
 
@@ -72,8 +75,8 @@ def _watch(worker: int, launcher: BinaryIO, signals: int) -> int:
         ready, _, _ = select.select(sources, [], [], timeout)
         if not ready:
             return -signal.SIGKILL
-        if signals in ready:
-            os.read(signals, 4096)
+        if signals in ready and NEWS in os.read(signals, 4096):
+            _tell(launcher, "news", 1)
         if launcher in ready:
             line = _read_line(launcher)
             number = int(line or signal.SIGKILL)

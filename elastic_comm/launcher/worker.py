@@ -14,10 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from elastic_comm.config import PREFIX
 from elastic_comm.launcher.output import STDERR, STDOUT, pump
+from elastic_comm.membership.hung_exit import DUMP_AND_DIE
 
 KEEPER = Path(__file__).with_name("keeper.py")
+DUMP_SECONDS = 2.0
 
 # Gets a worker, STDOUT or STDERR, and some whole lines. It runs on a thread and may block.
 OutputHandler = Callable[["Worker", int, list[bytes]], None]
@@ -32,6 +36,8 @@ def module_command(module: str) -> list[str]:
 def describe_status(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
+    if status == -DUMP_AND_DIE:
+        return "hung and was ended"
     try:
         return f"was killed by {signal.Signals(-status).name}"
     except ValueError:
@@ -47,7 +53,7 @@ class Worker:
         environment: Mapping[str, str],
         local_rank: int,
         on_output: OutputHandler,
-        on_frozen: Callable[[], None],
+        on_news: Callable[[], None],
     ) -> None:
         self.local_rank = local_rank
         self.launch_id = uuid.uuid4().hex
@@ -55,7 +61,8 @@ class Worker:
         self.frozen = False  # Stopped by a signal.
         self.status: int | None = None  # Negative for a signal, as in `subprocess`.
         self.terminating = False
-        self._on_frozen = on_frozen
+        self.hung = False  # It is being ended for that, and its place is to be filled again.
+        self._on_news = on_news
         self._exited = asyncio.Event()
         self._socket, keepers_end = socket.socketpair()
         identity = {f"{PREFIX}LOCAL_RANK": str(local_rank), f"{PREFIX}LAUNCH_ID": self.launch_id}
@@ -97,6 +104,21 @@ class Worker:
             self.send_signal(signal.SIGTERM)
             self.send_signal(signal.SIGCONT)
             asyncio.get_running_loop().call_later(grace, self.send_signal, signal.SIGKILL)
+
+    def find(self, pid: int) -> psutil.Process | None:
+        """This worker's process or a descendant, as the member is if the command is a wrapper."""
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if self.pid in (pid, *(each.pid for each in process.parents())):
+                return process
+        return None
+
+    def end_as_hung(self, member_pid: int) -> None:
+        self.hung = True
+        if member := self.find(member_pid):
+            with suppress(psutil.Error):
+                member.send_signal(DUMP_AND_DIE)
+        asyncio.get_running_loop().call_later(DUMP_SECONDS, self.send_signal, signal.SIGKILL)
 
     def _send(self, line: str) -> None:
         with suppress(OSError):  # The keeper has gone, which `_follow` notices.
@@ -141,7 +163,9 @@ class Worker:
             self.pid = value
         elif event == "frozen":
             self.frozen = bool(value)
-            self._on_frozen()
+            self._on_news()
+        elif event == "news":
+            self._on_news()
         else:
-            self.status = value
+            self.status = -DUMP_AND_DIE if self.hung else value  # Whatever a wrapper makes of it.
             self._exited.set()

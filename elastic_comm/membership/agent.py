@@ -18,12 +18,13 @@ from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoke
 from elastic_comm.generation import Generation
 from elastic_comm.host.links import Links
 from elastic_comm.host.members import peer_id, require_paths
-from elastic_comm.membership import launcher_note
+from elastic_comm.membership import hung_exit, launcher_note
 from elastic_comm.membership.channel import check_credentials
 from elastic_comm.membership.control_thread import control_loop, on_control_thread
-from elastic_comm.membership.lifecycle import Action, Adopt, End, Lifecycle, Probe, Revoke
+from elastic_comm.membership.lifecycle import Action, Adopt, End, Fate, Lifecycle, Probe, Revoke
 from elastic_comm.membership.session import Session, SoloSession
 from elastic_comm.metrics import WorkerMetrics
+from elastic_comm.observe.activity import ActivityMonitor
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import scripts
 from elastic_comm.version import __version__
@@ -72,6 +73,8 @@ class Agent:
         self.links = Links(self.engine, config, self._on_sighting)
         self.session = (Session if config.controller else SoloSession)(config, self)
         self.metrics = WorkerMetrics(config.job, self.member_id)
+        self.activity = ActivityMonitor(self, self._loop.call_soon_threadsafe)
+        self._shortage = ""
         # Called on the control thread: after any event, and a few times a second.
         self.on_event: Callable[[], None] = lambda: None
         # Called on any thread, with the number of a generation whose work must stop.
@@ -83,6 +86,7 @@ class Agent:
 
     def start(self) -> concurrent.futures.Future[None]:
         """The future ends once the agent has shut down."""
+        hung_exit.prepare(self.config)
         self._running = self.call(self._run())
         return self._running
 
@@ -141,13 +145,16 @@ class Agent:
     def release(self) -> None:
         """For an agent that has shut down, or never starts."""
         self.engine.release()
+        self.activity.close()
         self.on_event = lambda: None
 
     # The rest runs on the control thread.
 
     def report(self) -> pb.Report:
         with self.changed:
-            return self.lifecycle.report()
+            report = self.lifecycle.report()
+        report.MergeFrom(pb.Report(activity=self.activity.report(), shortage=self._shortage))
+        return report
 
     async def accompany(self, channel: Any) -> None:
         await self.metrics.talk(channel)
@@ -156,7 +163,11 @@ class Agent:
         with self.changed:
             lifecycle = self.lifecycle
             was_welcomed, before = lifecycle.welcomed, lifecycle.report()
-            actions = lifecycle.on_view(view)
+            had_fate, actions = lifecycle.fate, lifecycle.on_view(view)
+            if not had_fate and (fate := lifecycle.fate) and fate.end is End.REMOVED:
+                hung_exit.wake_launcher(self.config)
+                if self._shortage:  # Only a new process would do better.
+                    lifecycle.fate = Fate(End.EXPELLED, fate.detail)
             self.joiners = lifecycle.view.record.joiners
             if lifecycle.welcomed and not was_welcomed:
                 try:
@@ -189,6 +200,10 @@ class Agent:
     def _adopt(self, record: pb.Record) -> None:
         if self.generation is not None:
             self.on_stop(self.generation.number)
+        elif record.generation > 1:
+            self.activity.start_probation()
+            hung_exit.wake_launcher(self.config)
+        known = self.generation.member_ids if self.generation else ()
         number = record.generation
         generation = self.generation = Generation(
             self.engine,
@@ -197,6 +212,9 @@ class Agent:
             self.lifecycle.member.id,
             lambda: self.on_stop(number),
         )
+        if generation.member_ids[-1] not in known:  # Joiners come last, and need new links.
+            self.links.descriptors.check()
+            self._tell_of_shortage()
         self.links.switch_to(generation, record.secret)
         self.links.connect(generation, generation.standing_links())
         log.info("%s: rank %d of %d", generation.context(), generation.rank, generation.size)
@@ -208,6 +226,20 @@ class Agent:
         if is_current and (awaited := generation.awaited_diallers()):
             self.links.probe(awaited[:PROBES_MAX])
             self._loop.call_later(pause, self._probe, generation, 2 * pause)
+
+    def _look_after_process(self) -> None:
+        if self.session.away_since is not None:  # A new connection takes descriptors too.
+            self.links.descriptors.check()
+        self._tell_of_shortage()
+        if self.config.controller and self.activity.look() and not self.session.is_in_a_crowd:
+            self.session.send()
+
+    def _tell_of_shortage(self) -> None:
+        if self._shortage != self.links.descriptors.shortage:
+            self._shortage = self.links.descriptors.shortage
+            message = "job %r: this worker cannot make links: %s; it goes once its state is safe"
+            log.warning(message, self.config.job, self._shortage)
+            self.session.send()
 
     def _on_engine_event(self) -> None:
         sightings = self.engine.take_sightings()
@@ -265,6 +297,7 @@ class Agent:
                 # Higher ranks dial, so nothing else would notice one that died before it could.
                 for peer in self.generation.take_overdue_peers() if self.generation else ():
                     self._on_sighting(peer, pb.Sighting.SILENT)
+                self._look_after_process()
                 self.on_event()
         except Exception as problem:
             log.exception("the control thread failed")
@@ -320,12 +353,16 @@ def own_member(config: Config, member_id: str) -> pb.Member:
 
 
 def _spec(config: Config) -> pb.JobSpec:
+    progress_timeout = config.progress_timeout
+    if progress_timeout == Config.progress_timeout:
+        # Who lets calls wait for longer expects the others to take that long.
+        progress_timeout = max(progress_timeout, config.timeout)
     return pb.JobSpec(
         size=config.size,
         min_size=config.min_size,
         max_size=config.max_size,
         heartbeat_timeout=config.heartbeat_timeout,
-        progress_timeout=config.progress_timeout,
+        progress_timeout=progress_timeout,
         # Ranks that differed in these would run different plans.
         shared_settings={
             "version": f"{__version__} (protocol {_engine.PROTOCOL_VERSION})",

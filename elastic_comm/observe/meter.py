@@ -41,6 +41,7 @@ class StepMeter:
     def __init__(self, recorder: _engine.Recorder) -> None:
         self._recorder = recorder
         self.compute = self.waiting = self.transfer = self.late = self.committed = 0.0
+        self.commits = 0
         self.lost = dict.fromkeys(RECOVERY_PHASES, 0.0)
         self.on_window: Callable[[ClosedWindow], None] = lambda window: None
         self._steps: deque[Measured] = deque(maxlen=STEPS_KEPT_MAX)
@@ -81,6 +82,7 @@ class StepMeter:
         ahead, late = longest - compute, compute + minus_shortest
         waiting = 0.0 if ahead < 0 else in_calls if ahead > in_calls else ahead
         late = late if late > 0 else 0.0
+        self.commits += 1
         self.compute += compute
         self.waiting += waiting
         self.transfer += in_calls - waiting

@@ -32,12 +32,15 @@ def take_trace(recorder: _engine.Recorder, order: tpb.Order) -> tpb.Trace:
     )
 
 
+def is_the_users(thread: threading.Thread) -> bool:
+    return not (thread.name.startswith("ec-") or thread.name.endswith(_GRPC_THREAD))
+
+
 def _stacks() -> str:
     """In faulthandler's form. It reads no source, since the file system may be what hangs."""
     frames, lines = sys._current_frames(), []
     for thread in threading.enumerate():
-        is_ours = thread.name.startswith("ec-") or thread.name.endswith(_GRPC_THREAD)
-        if thread.ident in frames and not is_ours:
+        if thread.ident in frames and is_the_users(thread):
             lines.append(f"Thread {thread.name} (most recent call first):")
             walked = zip(
                 traceback.walk_stack(frames[thread.ident]), range(FRAMES_MAX), strict=False
