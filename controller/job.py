@@ -233,6 +233,10 @@ class Job:
     def processes_run(self, launch_ids: Iterable[str], now: float) -> None:
         self._exits.note_running(launch_ids, now)
 
+    def processes_idle(self, idle_seconds: Mapping[str, float]) -> None:
+        if self._run is not None and idle_seconds:
+            self._run.group.hear_launcher(idle_seconds)
+
     def process_exited(self, launch_id: str, detail: str, failed: bool, now: float) -> None:
         if self.stored is not None:
             self._exits.note_exit(self.stored, launch_id, one_line(detail) if failed else None)

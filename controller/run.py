@@ -11,21 +11,26 @@ from elastic_comm.controller.checks import agreed_spec, one_line
 from elastic_comm.controller.group import Group
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.proposer import Proposer
-from elastic_comm.controller.workers import Lobby, LocalRanks, Streams, Worker, detached
+from elastic_comm.controller.workers import (
+    Lobby,
+    LocalRanks,
+    Streams,
+    Worker,
+    detached,
+    report_seconds,
+)
 from elastic_comm.proto import control_pb2 as pb
 
 ARRIVALS_DELAY_S = 0.05  # While gathering, the list of arrivals is sent at most this often.
 ARRIVALS_LISTED_MAX = 64
-# In a large job, lists of arrivals and routine reports slow down so as to stay below these.
-ARRIVAL_LISTS_PER_S = 100
-ROUTINE_REPORTS_PER_S = 250
+ARRIVAL_LISTS_PER_S = 100  # In a large job, lists of arrivals slow down so as to stay below this.
 STALLED_AFTER_REPORTS = 3
 
 
 class Run:
     def __init__(self, record: pb.Record, heartbeat: Heartbeat, streams: Streams) -> None:
         self.record = record  # As stored, or of generation 0.
-        self.lobby = Lobby()
+        self.lobby = Lobby(record.spec.heartbeat_timeout)
         self.undecided: dict[str, Worker] = {}  # They join this run if it turns out to be alive.
         self._local_ranks = LocalRanks()
         self.group = Group(record.spec, heartbeat, self._local_ranks)
@@ -154,7 +159,7 @@ class Run:
 
     def _must_hand_over(self, worker: Worker) -> bool:
         """Whether it is the last holder, and another worker could take the state over."""
-        others = len(self.group.members) > 1 or self.lobby.admissible
+        others = len(self.group.members) > 1 or self.lobby.admissible or self.lobby.backing_off
         return self.group.holders == {worker.id} and bool(others)
 
     def disconnect(self, worker: Worker, now: float) -> None:
@@ -225,6 +230,7 @@ class Run:
     def watch(self, moment: Moment) -> None:
         """Does what must not wait for the store."""
         self.group.remove_overdue(moment)
+        self.lobby.end_pauses(self.group.workers_needed, moment)
         if self.group.fault is not self._fault_announced:
             self._fault_announced = self.group.fault
             self._streams.refresh_run(self.record.run_id)
@@ -266,8 +272,7 @@ class Run:
 
     @property
     def _report_seconds(self) -> float:
-        size = len(self.record.members) or self.record.spec.size
-        return max(1.0, size / ROUTINE_REPORTS_PER_S)
+        return report_seconds(len(self.record.members) or self.record.spec.size)
 
     def view(self, worker: Worker | None = None) -> View:
         """By default, what all members see."""

@@ -162,6 +162,7 @@ class Service(grpc.GenericRpcHandler):
         if request.running and (driver := self._replica.jobs.find(request.job)):
             with driver.event() as now:
                 driver.job.processes_run(request.running, now)
+                driver.job.processes_idle(request.idle_seconds)
         names = [request.job] if request.job else sorted(self._replica.jobs.drivers)
         statuses = [self.status_of(name) for name in names]
         if request.job and statuses[0] is None:
