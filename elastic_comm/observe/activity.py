@@ -3,6 +3,7 @@
 The control thread looks at it a few times a second, so a step does nothing for this.
 """
 
+import contextlib
 import dataclasses
 import dis
 import itertools
@@ -12,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
@@ -60,7 +61,7 @@ class ActivityMonitor:
 
     def __init__(self, agent: "Agent", call_soon: Callable[..., object]) -> None:
         self._agent, self._call_soon = agent, call_soon
-        self.waits = 0  # Of users' threads, for the controller. `agent.changed` guards it.
+        self._waits = 0
         self._thread: threading.Thread | None = None
         self._trainer: Trainer | None = None
         self._commits_before_loop = self._commits_before_joining = 0
@@ -75,6 +76,15 @@ class ActivityMonitor:
         """A loop begins."""
         self._commits_before_loop = self._commits
         self._trainer, self._thread = trainer, threading.current_thread()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a user's thread's wait for the controller, with `agent.changed` held."""
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._waits -= 1
 
     def start_probation(self) -> None:
         self._commits_before_joining = self._commits
@@ -127,7 +137,7 @@ class ActivityMonitor:
         if self._agent.lifecycle.in_steps or self._trainer.in_retry:
             if data := self._agent.engine.recorder.oldest_pending(generation):
                 return _Activity.WAITING, record.decode(data)[0].began * 1e-9
-            if self.waits:
+            if self._waits:
                 return _Activity.WAITING, None
         if not self._trainer.step_open:
             return _Activity.OUTSIDE_STEP, None
