@@ -152,6 +152,7 @@ class Group:
         self.departure_is_urgent |= worker.reason != pb.Departure.DIED
         self.holders.discard(worker.id)
         self._shortages.pop(worker.id, None)
+        self._hangs.drop(worker.id)
         self.tally.drop(worker.id)
         self.presence.forget(worker.id, now)
         self._local_ranks.free(worker)

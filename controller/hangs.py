@@ -43,7 +43,7 @@ class Hangs:
         if member in self._awaited_since:
             self._seen_idle.pop(member, None)  # Its Python runs.
             if not activity.pause or activity.pause != self._pauses[member]:
-                del self._awaited_since[member]
+                self.drop(member)
 
     def hear_echoes(self, workers: list[Worker], activity: pb.Activity, now: float) -> None:
         for worker in workers if self._awaited_since else ():
@@ -52,6 +52,9 @@ class Hangs:
     def hear_launcher(self, member: str, idle_seconds: float) -> None:
         if member in self._awaited_since:
             self._seen_idle[member] = idle_seconds
+
+    def drop(self, member: str) -> None:
+        self._awaited_since.pop(member, None)
 
     def forget(self) -> None:
         self._awaited_since, self._pauses, self._seen_idle = {}, {}, {}
@@ -71,8 +74,10 @@ class Hangs:
         self._review_at = now + interval / REVIEWS_PER_REPORT if waiting else math.inf
         moment.reached(self._review_at)
         # The absent are left to the rules for silence, which know about doubt.
-        if not waiting or any(each.id not in connected for each in awaited):
+        if any(each.id not in connected for each in awaited):
             self.forget()
+            return {}
+        if not waiting:  # Perhaps only for a moment, in which their calls time out.
             return {}
         self._note_awaited(awaited, silent_since, now)
         if not any(each.id in holders for each in waiting):

@@ -163,11 +163,9 @@ class Agent:
         with self.changed:
             lifecycle = self.lifecycle
             was_welcomed, before = lifecycle.welcomed, lifecycle.report()
-            had_fate, actions = lifecycle.fate, lifecycle.on_view(view)
-            if not had_fate and (fate := lifecycle.fate) and fate.end is End.REMOVED:
-                hung_exit.wake_launcher(self.config)
-                if self._shortage:  # Only a new process would do better.
-                    lifecycle.fate = Fate(End.EXPELLED, fate.detail)
+            actions = lifecycle.on_view(view)
+            if self._shortage and (fate := lifecycle.fate) and fate.end is End.REMOVED:
+                lifecycle.fate = Fate(End.EXPELLED, fate.detail)  # A new process would do better.
             self.joiners = lifecycle.view.record.joiners
             if lifecycle.welcomed and not was_welcomed:
                 try:
@@ -178,6 +176,8 @@ class Agent:
                 self._act(action)
             for departure in view.record.departures:
                 self.links.note_departed(departure.member.id)
+                if departure.reason == pb.Departure.STALLED:
+                    self._tell_launcher_of(departure)
             # Nobody waits to hear of a mere adoption, so in a large job it can wait for its turn.
             routine = any(isinstance(each, Adopt) for each in actions) and not lifecycle.frozen
             if lifecycle.report() != before and not (routine and self.session.is_in_a_crowd):
@@ -186,6 +186,12 @@ class Agent:
         if lifecycle.fate is not None:
             self.end(*lifecycle.fate)
         self.on_event()
+
+    def _tell_launcher_of(self, stalled: pb.Departure) -> None:
+        """For a neighbour too, which cannot do so while its GIL is held."""
+        is_new = self.generation is not None and stalled.generation == self.generation.number
+        if is_new and stalled.member.host == self.lifecycle.member.host:
+            hung_exit.wake_launcher(self.config)
 
     def _act(self, action: Action) -> None:
         match action:

@@ -88,6 +88,7 @@ class ActivityMonitor:
 
     def start_probation(self) -> None:
         self._commits_before_joining = self._commits
+        self._longest_pause = self._first_pause = 0.0  # One of them may be why it was removed.
 
     def close(self) -> None:
         self._thread = self._trainer = None

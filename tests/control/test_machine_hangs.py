@@ -145,6 +145,8 @@ def test_the_wait_is_counted_across_generations(job):
         if second == 600:  # The waiters' calls time out, and a control thread answers for b.
             job.report("abc", intent=SHRINK)
             job.adopt("abc")
+            job.report("ac", activity=A())
+            job.wait(0.5)
 
     job.found("abc")
     others = {"b": doing("works", A.OUTSIDE_STEP)}
