@@ -1,6 +1,6 @@
 """What a launcher asks of the controller."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import grpc
@@ -20,12 +20,14 @@ async def refuse_another_scripts_job(config: Config) -> None:
         raise ConfigError(sentence)
 
 
-async def job_status(config: Config, running: Iterable[str] = ()) -> pb.JobStatus:
+async def job_status(
+    config: Config, running: Iterable[str] = (), idle_seconds: Mapping[str, float] | None = None
+) -> pb.JobStatus:
     """Empty where the controller knows no such job, or its run is another script's.
 
     The controller keeps waiting for the `running` workers.
     """
-    job = await _status(config, running)
+    job = await _status(config, running, idle_seconds)
     return pb.JobStatus() if why_another_script(job.record, config.script_id) else job
 
 
@@ -39,8 +41,11 @@ async def report_exit(config: Config, launch_id: str, detail: str, *, failed: bo
     return reply
 
 
-async def _status(config: Config, running: Iterable[str] = ()) -> pb.JobStatus:
-    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job, running=running))
+async def _status(
+    config: Config, running: Iterable[str] = (), idle_seconds: Mapping[str, float] | None = None
+) -> pb.JobStatus:
+    request = pb.StatusRequest(job=config.job, running=running, idle_seconds=idle_seconds)
+    reply = await _ask(config, "Status", request)
     return reply.jobs[0] if reply and reply.jobs else pb.JobStatus()
 
 

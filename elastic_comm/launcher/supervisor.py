@@ -7,7 +7,7 @@ import itertools
 import logging
 import signal
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from typing import Any, Self
@@ -16,6 +16,7 @@ from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.launcher import client, policy, torchrun
 from elastic_comm.launcher.environment import common_environment
+from elastic_comm.launcher.hangs import HungWorkers
 from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.launcher.restarts import Restarts
 from elastic_comm.launcher.waits import all_done, is_set_within, track
@@ -89,6 +90,7 @@ class Launcher:
         self._notes: dict[int, Note] = {}  # Of the workers that run.
         self._places_read: dict[int, tuple[str, str]] = {}
         self._over_since: dict[str, float] = {}
+        self._hung: defaultdict[str, HungWorkers] = defaultdict(HungWorkers)  # By job.
         self._met_outage = False  # While it waited for an outcome.
         self._stop_reason: str | None = None
         self._open_places = workers
@@ -401,6 +403,7 @@ class Launcher:
                     self._follow(job, self._own_run(job).note_joined(run_id))
         for job in self._runs.keys() - {self.config.job, *self._jobs}:
             del self._runs[job]
+            self._hung.pop(job, None)
             self._over_since.pop(job, None)
 
     async def _report(self, worker: Worker, status: int, note: str) -> policy.Exit:
@@ -496,7 +499,9 @@ class Launcher:
             return None
         running = [each.launch_id for each in self.workers.values() if each.status is None]
         try:
-            job = await client.job_status(self._config_of(name), running)
+            job = await client.job_status(
+                self._config_of(name), running, self._hung[name].idle_seconds
+            )
         except ConnectionError:
             return None
         has_ours = bool({member.launch_id for member in job.record.members} & self._launch_ids)
@@ -507,7 +512,8 @@ class Launcher:
         """Ends waits that would otherwise last until some long timeout."""
         interval = POLL_FIRST_SECONDS
         while True:
-            if await is_set_within(self._news, interval):
+            pause = min([interval, *(each.poll_seconds for each in self._hung.values())])
+            if await is_set_within(self._news, pause):
                 self._news.clear()
                 await asyncio.sleep(POLL_FIRST_SECONDS)  # One question for a burst of exits.
                 interval = POLL_FIRST_SECONDS
@@ -517,6 +523,7 @@ class Launcher:
             for name in dict.fromkeys(self._jobs):
                 if (job := await self._refresh(name)) is not None:
                     self._stop_if_stuck(job)
+                    await self._hung[name].review(job, self.workers.values())
                 self._dismiss_leftovers(name)
 
     def _stop_if_stuck(self, job: pb.JobStatus) -> None:

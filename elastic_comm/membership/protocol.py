@@ -205,7 +205,7 @@ class Protocol:
         as_joiner: bool = False,
     ) -> None:
         agent, began = self._agent, time.monotonic()
-        with agent.changed:
+        with agent.changed, agent.activity.waiting():
             while not ready():
                 now = time.monotonic()
                 if self.leaving and (as_joiner or now - began > LEAVER_PATIENCE_SECONDS):

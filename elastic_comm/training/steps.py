@@ -130,6 +130,7 @@ class Loop:
         worker = self.worker
         self._position = Position(worker.loops_begun, self._position.steps)
         worker.loops_begun += 1
+        self._agent.activity.follow(worker)
         self._snapshots.claim()
         if not self._sharded:
             worker.unfinished, self._unfinished.save = self._unfinished, self.save
