@@ -197,7 +197,7 @@ class Holding(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
 
 class Activity(_message.Message):
-    __slots__ = ("place", "joining", "pause", "spinning_seconds", "blocked_seconds", "idle_seconds", "locked_seconds", "longest_pause", "first_pause")
+    __slots__ = ("place", "joining", "pause", "spinning_seconds", "blocked_seconds", "idle_seconds", "locked_seconds", "longest_pause", "first_pause", "only_copy")
     class Place(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         MOVING: _ClassVar[Activity.Place]
@@ -219,6 +219,7 @@ class Activity(_message.Message):
     LOCKED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LONGEST_PAUSE_FIELD_NUMBER: _ClassVar[int]
     FIRST_PAUSE_FIELD_NUMBER: _ClassVar[int]
+    ONLY_COPY_FIELD_NUMBER: _ClassVar[int]
     place: Activity.Place
     joining: bool
     pause: int
@@ -228,7 +229,8 @@ class Activity(_message.Message):
     locked_seconds: float
     longest_pause: int
     first_pause: int
-    def __init__(self, place: _Optional[_Union[Activity.Place, str]] = ..., joining: bool = ..., pause: _Optional[int] = ..., spinning_seconds: _Optional[float] = ..., blocked_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., locked_seconds: _Optional[float] = ..., longest_pause: _Optional[int] = ..., first_pause: _Optional[int] = ...) -> None: ...
+    only_copy: bool
+    def __init__(self, place: _Optional[_Union[Activity.Place, str]] = ..., joining: bool = ..., pause: _Optional[int] = ..., spinning_seconds: _Optional[float] = ..., blocked_seconds: _Optional[float] = ..., idle_seconds: _Optional[float] = ..., locked_seconds: _Optional[float] = ..., longest_pause: _Optional[int] = ..., first_pause: _Optional[int] = ..., only_copy: bool = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress", "parting", "restarted", "activity", "shortage")
