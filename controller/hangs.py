@@ -67,7 +67,8 @@ class Hangs:
             return {}
         now, interval = moment.now, report_seconds(len(members))
         silent_since = now - REPORTS_MISSED_MAX * interval
-        waiting, awaited = [], []
+        waiting: list[Worker] = []
+        awaited: list[Worker] = []
         for worker in members.values():
             waits = _activity(worker).place == _Activity.WAITING
             (waiting if waits and worker.reported_at >= silent_since else awaited).append(worker)
@@ -115,7 +116,8 @@ class Hangs:
             known = max(known, pace.first_pause)
         who = "a joiner that " * activity.joining
         sentence = f"{who}kept the others waiting for {waited:.0f} s"
-        for seconds, patience, finding in findings:
+        # A mistake about the only copy of a shard would cost all workers, so no sign is enough.
+        for seconds, patience, finding in () if activity.only_copy else findings:
             if min(seconds, waited) >= max(patience, KNOWN_PAUSE_FACTOR * known):
                 return f"{sentence}, {finding}"
         return sentence if waited >= self._limit else ""

@@ -61,6 +61,7 @@ class ActivityMonitor:
 
     def __init__(self, agent: "Agent", call_soon: Callable[..., object]) -> None:
         self._agent, self._call_soon = agent, call_soon
+        self.holds_only_copy = False  # Of its shard, where the state is sharded.
         self._waits = 0
         self._thread: threading.Thread | None = None
         self._trainer: Trainer | None = None
@@ -109,7 +110,7 @@ class ActivityMonitor:
         """None for a program that has not begun a loop."""
         if self._thread is None:
             return None
-        activity = _Activity(joining=self._is_joining)
+        activity = _Activity(joining=self._is_joining, only_copy=self.holds_only_copy)
         activity.MergeFrom(self._activity)
         return activity
 

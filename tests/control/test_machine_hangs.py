@@ -140,6 +140,12 @@ def test_the_last_holder_stays_however_long_it_hangs(job):
     assert seconds_until_a_removal(job, "b", {"a": doing("is locked", A.OUTSIDE_STEP)}) is None
 
 
+def test_the_only_copy_of_a_shard_has_the_whole_progress_timeout(job):
+    job.found("ab")
+    others = {"b": doing("sleeps", A.IN_STEP, only_copy=True)}
+    assert seconds_until_a_removal(job, "a", others) == about(630)
+
+
 def test_the_wait_is_counted_across_generations(job):
     def regroup(second):
         if second == 600:  # The waiters' calls time out, and a control thread answers for b.
