@@ -165,6 +165,7 @@ class Replicas:
                 if steps is None:
                     report_overridden(own, shards.objects, "the job")
                 self.index, self.count, steps = seat.replica, len(seat.replicas), step.index + 1
+                self.comm._worker.agent.activity.holds_only_copy = self.count == 1
                 schedule.seed_generators(self.device, Use.BEFORE, step.index)
                 yield ReplicaStep(step, seat, context)
                 end_update()
