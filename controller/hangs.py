@@ -38,8 +38,8 @@ class Hangs:
         self._seen_idle: dict[str, float] = {}  # By launchers, and for how long.
 
     def hear(self, member: str, activity: pb.Activity, now: float) -> None:
-        if activity.place == _Activity.WAITING:
-            self._review_at = min(self._review_at, now)
+        if activity.place == _Activity.WAITING and self._review_at == math.inf:
+            self._review_at = now
         if member in self._awaited_since:
             self._seen_idle.pop(member, None)  # Its Python runs.
             if not activity.pause or activity.pause != self._pauses[member]:

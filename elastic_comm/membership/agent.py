@@ -86,7 +86,7 @@ class Agent:
 
     def start(self) -> concurrent.futures.Future[None]:
         """The future ends once the agent has shut down."""
-        hung_exit.prepare(self.config)
+        hung_exit.prepare()
         self._running = self.call(self._run())
         return self._running
 
@@ -191,7 +191,7 @@ class Agent:
         """For a neighbour too, which cannot do so while its GIL is held."""
         is_new = self.generation is not None and stalled.generation == self.generation.number
         if is_new and stalled.member.host == self.lifecycle.member.host:
-            hung_exit.wake_launcher(self.config)
+            hung_exit.wake_launcher()
 
     def _act(self, action: Action) -> None:
         match action:
@@ -208,7 +208,7 @@ class Agent:
             self.on_stop(self.generation.number)
         elif record.generation > 1:
             self.activity.start_probation()
-            hung_exit.wake_launcher(self.config)
+            hung_exit.wake_launcher()
         known = self.generation.member_ids if self.generation else ()
         number = record.generation
         generation = self.generation = Generation(

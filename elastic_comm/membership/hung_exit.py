@@ -6,7 +6,7 @@ import functools
 import os
 import signal
 
-from elastic_comm.config import Config
+from elastic_comm.membership import launcher_note
 
 # To the worker: write the stacks of all threads to stderr, and die. That takes no GIL.
 DUMP_AND_DIE = signal.SIGRTMAX - 7
@@ -15,18 +15,17 @@ NEWS = signal.SIGURG
 _STDERR = 2
 
 
-def prepare(config: Config) -> None:
-    if config.launch_id:
-        _register()
-
-
 @functools.cache
-def _register() -> None:
-    if signal.getsignal(DUMP_AND_DIE) is signal.SIG_DFL:
+def prepare() -> None:
+    if _has_launcher() and signal.getsignal(DUMP_AND_DIE) is signal.SIG_DFL:
         faulthandler.register(DUMP_AND_DIE, _STDERR, all_threads=True, chain=True)
 
 
-def wake_launcher(config: Config) -> None:
-    if config.launch_id:
+def _has_launcher() -> bool:
+    return launcher_note.VARIABLE in os.environ
+
+
+def wake_launcher() -> None:
+    if _has_launcher():
         with contextlib.suppress(OSError):
             os.kill(os.getppid(), NEWS)

@@ -60,6 +60,21 @@ def test_a_hung_worker_is_dumped_ended_and_replaced(finish, where, how, settings
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
+@pytest.mark.parametrize(("layer", "size"), [("Elastic", 2), ("Replicas", 4)])
+def test_a_worker_whose_data_set_hangs_is_replaced(finish, layer, size):
+    pytest.importorskip("torch")
+    script, settings = WORKER.with_name("hanging_torch_worker.py"), {"CUDA_VISIBLE_DEVICES": ""}
+    with Command("run", "-n", size, script, finish, layer, env=settings) as run:
+        founders = run.expect(rf"pid (\d+) is one of {size}$", size)[:size]
+        [hung] = run.expect(r"pid (\d+) hangs$")
+        await_new_member(run, size, founders)
+        finish.touch()
+        assert run.wait() == 0
+    assert run.find(r"\(pid (\d+)\) hangs: .*idle in its step") == [hung]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_long_work_on_one_rank_is_waited_for_at_the_default_settings(tmp_path):
     cases = [("update", "evaluates"), ("step", "compiles"), ("joiner's step", "compiles")]
     finishes = [tmp_path / str(number) / "finish" for number in range(len(cases))]
