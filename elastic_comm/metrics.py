@@ -57,6 +57,7 @@ class WorkerMetrics:
 
     def watch(self, agent: "Agent") -> None:
         """Must come before any other use."""
+        self._agent = agent
         self.meter, self.reporter = StepMeter(agent.engine.recorder), Reporter(agent)
         if agent.config.controller:
             self.meter.on_window = self.reporter.offer
@@ -65,6 +66,8 @@ class WorkerMetrics:
 
     def serve(self, address: str, config: Config) -> str:
         """Returns where the metrics are served, if anywhere. A port in use never stops training."""
+        if config.controller:
+            self._agent.activity.start()
         first = config.metrics_port
         if isinstance(first, str) or not (first or config.controller):
             return ""

@@ -73,7 +73,7 @@ class Agent:
         self.links = Links(self.engine, config, self._on_sighting)
         self.session = (Session if config.controller else SoloSession)(config, self)
         self.metrics = WorkerMetrics(config.job, self.member_id)
-        self.activity = ActivityMonitor(self, self._loop.call_soon_threadsafe)
+        self.activity = ActivityMonitor(self)
         self._shortage = ""
         # Called on the control thread: after any event, and a few times a second.
         self.on_event: Callable[[], None] = lambda: None
@@ -233,12 +233,10 @@ class Agent:
             self.links.probe(awaited[:PROBES_MAX])
             self._loop.call_later(pause, self._probe, generation, 2 * pause)
 
-    def _look_after_process(self) -> None:
+    def _check_descriptors(self) -> None:
         if self.session.away_since is not None:  # A new connection takes descriptors too.
             self.links.descriptors.check()
         self._tell_of_shortage()
-        if self.config.controller and self.activity.look() and not self.session.is_in_a_crowd:
-            self.session.send()
 
     def _tell_of_shortage(self) -> None:
         if self._shortage != self.links.descriptors.shortage:
@@ -303,7 +301,7 @@ class Agent:
                 # Higher ranks dial, so nothing else would notice one that died before it could.
                 for peer in self.generation.take_overdue_peers() if self.generation else ():
                     self._on_sighting(peer, pb.Sighting.SILENT)
-                self._look_after_process()
+                self._check_descriptors()
                 self.on_event()
         except Exception as problem:
             log.exception("the control thread failed")

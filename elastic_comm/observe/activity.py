@@ -3,6 +3,7 @@
 The control thread looks at it a few times a second, so a step does nothing for this.
 """
 
+import asyncio
 import contextlib
 import dataclasses
 import dis
@@ -13,10 +14,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Protocol
 
+from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.observe import record
 from elastic_comm.observe.traces import is_the_users
 from elastic_comm.observe.usage import Probe, Stillness, Usage, any_on_disk, waits_on_futex
@@ -25,6 +27,7 @@ from elastic_comm.proto import control_pb2 as pb
 if TYPE_CHECKING:
     from elastic_comm.membership.agent import Agent
 
+LOOK_SECONDS = 0.25
 PAUSE_SECONDS_MIN = 1.0
 # Reading /proc competes for the GIL, so a member's usual steps are left alone.
 MEMBER_PROBED_AFTER_SECONDS = 5.0
@@ -57,10 +60,11 @@ class _Pause:
 
 
 class ActivityMonitor:
-    """`follow` is for the loop's thread, `report` for any, and the rest for the control thread."""
+    """It runs on the control thread, but for `follow`, `waiting` and `report`."""
 
-    def __init__(self, agent: "Agent", call_soon: Callable[..., object]) -> None:
-        self._agent, self._call_soon = agent, call_soon
+    def __init__(self, agent: "Agent") -> None:
+        self._agent, self._loop = agent, control_loop()
+        self._timer: asyncio.TimerHandle | None = None
         self.holds_only_copy = False  # Of its shard, where the state is sharded.
         self._waits = 0
         self._thread: threading.Thread | None = None
@@ -93,6 +97,8 @@ class ActivityMonitor:
 
     def close(self) -> None:
         self._thread = self._trainer = None
+        if self._timer is not None:
+            self._timer.cancel()
 
     @property
     def _commits(self) -> int:
@@ -114,7 +120,15 @@ class ActivityMonitor:
         activity.MergeFrom(self._activity)
         return activity
 
-    def look(self) -> bool:
+    def start(self) -> None:
+        self._timer = self._loop.call_later(LOOK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self.start()
+        if self._look() and not self._agent.session.is_in_a_crowd:
+            self._agent.session.send()
+
+    def _look(self) -> bool:
         """Returns whether the controller should hear of it now."""
         thread, generation, now = self._thread, self._agent.generation, time.monotonic()
         if thread is None or generation is None:
@@ -221,7 +235,7 @@ class ActivityMonitor:
                 waits_on_futex(each, for_ever=each == thread.native_id) for each in users
             )
         finally:
-            self._call_soon(self._note_usage, pause, usage, locked)
+            self._loop.call_soon_threadsafe(self._note_usage, pause, usage, locked)
 
     def _note_usage(self, pause: _Pause, usage: Usage | None, locked: bool) -> None:
         now, self._probing = time.monotonic(), False
