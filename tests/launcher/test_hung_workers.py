@@ -102,7 +102,7 @@ def test_no_worker_is_started_for_a_hung_one_beyond_max_restarts(finish):
 
 
 @pytest.mark.slow
-def test_a_worker_that_is_stopped_again_and_again_is_not_ended_but_backs_off(finish):
+def test_a_worker_that_is_stopped_again_and_again_is_never_ended(finish):
     with Command("run", "-n", 2, WORKER, finish, "nowhere", "locks") as run:
         pid = int(run.expect(r"^\[1\] pid (\d+) is one of 2$")[0])
         for removals in (1, 2, 3):
