@@ -186,6 +186,7 @@ class Replicas:
     def _note_seat(self, seat: Seat | None) -> None:
         if seat is not None:
             self.index, self.count = seat.replica, len(seat.replicas)
+            self.comm._worker.agent.activity.holds_only_copy = self.count == 1
 
     def _attempts(self, progress: Progress, context: Context) -> Generator[ReplicaStep, None, None]:
         world = context.world
