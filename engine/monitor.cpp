@@ -148,6 +148,8 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
   } else if (notice.kind == Notice::kWaiting) {
     link.health.waits_in = uint64_t{notice.call.lane} << 32 | notice.call.number;
     const auto own = generation.recall(notice.call.lane, notice.call.number, peer_rank);
+    // Once one call has failed, the next differs from the peers' through no fault of the user's.
+    if (generation.stopped()) return;
     if (own && !own->signature.pairs_with(notice.call.signature)) {
       generation.report_mismatch(*own, peer_rank, notice.call);
     } else if (!own && generation.discarding) {

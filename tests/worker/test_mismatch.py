@@ -2,10 +2,13 @@
 
 import numpy as np
 import pytest
-from support.workers import PATIENCE, hear, meet, results
+from support.services import ControllerProcess
+from support.workers import PATIENCE, Job, hear, meet, results, tell
 
 import elastic_comm as ec
 from elastic_comm import generation
+from elastic_comm._engine import FaultKind
+from elastic_comm.proto import control_pb2 as pb
 
 LARGE = 1 << 20
 
@@ -135,3 +138,32 @@ def test_a_rank_that_arrives_late_gets_the_mismatch_too(plain_job):
     late.tell()
     for message in [*messages, late.result()]:
         assert "float32[1]" in message and "float32[2]" in message
+
+
+def calls_on_after_it_was_told(comm):
+    tell()
+    hear()
+    if comm.rank == 0:
+        meet(2)
+        with pytest.raises(ec.CommError):
+            comm.barrier(timeout=1)  # Long enough for its heartbeats to say where it waits.
+    else:
+        comm._worker.agent.generation.revoke(FaultKind.TOLD)
+        with pytest.raises(ec.Revoked):
+            comm.all_reduce(ones())
+        meet(2)
+    meet(2)
+    tell(comm._worker.agent.generation.fault().kind)
+    hear()
+
+
+def test_a_call_that_follows_the_controllers_word_of_a_fault_is_no_mismatch():
+    """Rank 0 is cut from the controller, and so still waits in a call that rank 1 never made."""
+    with ControllerProcess() as controller, Job(controller.address, connect_timeout=30) as job:
+        workers = job.start_all(2, calls_on_after_it_was_told)
+        for worker in workers:
+            worker.hear()
+        controller.freeze()
+        for worker in workers:
+            worker.tell()
+        assert pb.Fault.MISMATCH not in [worker.hear() for worker in workers]
