@@ -129,6 +129,7 @@ class Session:
                     if self._give_up_at is not None:
                         # The address is right, so an election may take as long as init may.
                         self._give_up_at = now + self._config.connect_timeout
+            _honour_cancellation()
             if self._gives_up(cause) or (self.ends_with_a_peer and self._client.report().goodbye):
                 return
             if self.away_since is None:
@@ -190,9 +191,8 @@ class Session:
             # gRPC keeps the connection for as long as the stream's sender waits for a report.
             self._changed.set()
             if companion is not None:
-                companion.cancel()
                 # A call whose channel closes before its first turn stays in a reference cycle.
-                await asyncio.wait([companion])
+                await _cancel(companion)
 
     async def _messages(self) -> AsyncIterator[pb.Report]:
         prepare = self._opening
@@ -236,6 +236,18 @@ class SoloSession(Session):
                 decided=report.cast,
             )
             self._client.on_view(pb.View(record=record, local_rank=report.member.local_rank))
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    """gRPC swallows a cancellation that meets a call which has failed before its first answer."""
+    while task.cancel():
+        await asyncio.wait([task], timeout=RETRY_SECONDS_MIN)
+
+
+def _honour_cancellation() -> None:
+    """For one of this task's own that gRPC has swallowed."""
+    if (task := asyncio.current_task()) is not None and task.cancelling():
+        raise asyncio.CancelledError
 
 
 async def _route_to(address: str) -> str:
