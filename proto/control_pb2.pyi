@@ -126,10 +126,12 @@ class Sighting(_message.Message):
         DEAD: _ClassVar[Sighting.Kind]
         CLOSED: _ClassVar[Sighting.Kind]
         SILENT: _ClassVar[Sighting.Kind]
+        LISTENS: _ClassVar[Sighting.Kind]
     KIND_UNSPECIFIED: Sighting.Kind
     DEAD: Sighting.Kind
     CLOSED: Sighting.Kind
     SILENT: Sighting.Kind
+    LISTENS: Sighting.Kind
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     member: str
@@ -185,19 +187,23 @@ class Departure(_message.Message):
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ..., detail: _Optional[str] = ..., generation: _Optional[int] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("run_id", "generation", "members", "departures")
+    __slots__ = ("run_id", "generation", "members", "departures", "term", "checksum")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     DEPARTURES_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     generation: int
     members: int
     departures: int
-    def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ...) -> None: ...
+    term: int
+    checksum: int
+    def __init__(self, run_id: _Optional[str] = ..., generation: _Optional[int] = ..., members: _Optional[int] = ..., departures: _Optional[int] = ..., term: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress", "parting", "restarted")
+    __slots__ = ("job", "run_id", "member", "spec", "generation", "fault", "intent", "exclude", "cast", "decided", "sightings", "holder", "position", "goodbye", "goodbye_detail", "in_steps", "holds", "process_age", "progress", "parting", "restarted", "packed_record")
     class Intent(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Report.Intent]
@@ -227,6 +233,7 @@ class Report(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     PARTING_FIELD_NUMBER: _ClassVar[int]
     RESTARTED_FIELD_NUMBER: _ClassVar[int]
+    PACKED_RECORD_FIELD_NUMBER: _ClassVar[int]
     job: str
     run_id: str
     member: Member
@@ -248,7 +255,8 @@ class Report(_message.Message):
     progress: Progress
     parting: Departure.Reason
     restarted: bool
-    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., parting: _Optional[_Union[Departure.Reason, str]] = ..., restarted: bool = ...) -> None: ...
+    packed_record: bytes
+    def __init__(self, job: _Optional[str] = ..., run_id: _Optional[str] = ..., member: _Optional[_Union[Member, _Mapping]] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., generation: _Optional[int] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., intent: _Optional[_Union[Report.Intent, str]] = ..., exclude: _Optional[_Iterable[str]] = ..., cast: _Optional[_Union[Vote, _Mapping]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., sightings: _Optional[_Iterable[_Union[Sighting, _Mapping]]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ..., goodbye: _Optional[_Union[Departure.Reason, str]] = ..., goodbye_detail: _Optional[str] = ..., in_steps: bool = ..., holds: _Optional[_Union[Holding, _Mapping]] = ..., process_age: _Optional[float] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., parting: _Optional[_Union[Departure.Reason, str]] = ..., restarted: bool = ..., packed_record: _Optional[bytes] = ...) -> None: ...
 
 class PastRun(_message.Message):
     __slots__ = ("run_id", "outcome", "detail")
@@ -261,7 +269,7 @@ class PastRun(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at", "in_steps", "decided_in", "hand_over", "secret")
+    __slots__ = ("format_version", "job", "run_id", "generation", "spec", "members", "decided", "departures", "joiners", "outcome", "outcome_detail", "past_runs", "ended_at", "in_steps", "decided_in", "term", "restored_at", "hand_over", "secret")
     FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -277,6 +285,8 @@ class Record(_message.Message):
     ENDED_AT_FIELD_NUMBER: _ClassVar[int]
     IN_STEPS_FIELD_NUMBER: _ClassVar[int]
     DECIDED_IN_FIELD_NUMBER: _ClassVar[int]
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_AT_FIELD_NUMBER: _ClassVar[int]
     HAND_OVER_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     format_version: int
@@ -294,9 +304,11 @@ class Record(_message.Message):
     ended_at: float
     in_steps: bool
     decided_in: int
+    term: int
+    restored_at: float
     hand_over: bool
     secret: bytes
-    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ..., in_steps: bool = ..., decided_in: _Optional[int] = ..., hand_over: bool = ..., secret: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, format_version: _Optional[int] = ..., job: _Optional[str] = ..., run_id: _Optional[str] = ..., generation: _Optional[int] = ..., spec: _Optional[_Union[JobSpec, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., decided: _Optional[_Union[Vote, _Mapping]] = ..., departures: _Optional[_Iterable[_Union[Departure, _Mapping]]] = ..., joiners: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., past_runs: _Optional[_Iterable[_Union[PastRun, _Mapping]]] = ..., ended_at: _Optional[float] = ..., in_steps: bool = ..., decided_in: _Optional[int] = ..., term: _Optional[int] = ..., restored_at: _Optional[float] = ..., hand_over: bool = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class PageIndex(_message.Message):
     __slots__ = ("format_version", "pages")
@@ -355,16 +367,18 @@ class WithdrawReply(_message.Message):
     def __init__(self) -> None: ...
 
 class ExitRequest(_message.Message):
-    __slots__ = ("job", "launch_id", "detail", "failed")
+    __slots__ = ("job", "launch_id", "detail", "failed", "finished")
     JOB_FIELD_NUMBER: _ClassVar[int]
     LAUNCH_ID_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
     job: str
     launch_id: str
     detail: str
     failed: bool
-    def __init__(self, job: _Optional[str] = ..., launch_id: _Optional[str] = ..., detail: _Optional[str] = ..., failed: bool = ...) -> None: ...
+    finished: bool
+    def __init__(self, job: _Optional[str] = ..., launch_id: _Optional[str] = ..., detail: _Optional[str] = ..., failed: bool = ..., finished: bool = ...) -> None: ...
 
 class ExitReply(_message.Message):
     __slots__ = ("run_id", "outcome", "outcome_detail", "reason")

@@ -71,8 +71,9 @@ class ControllerServicer(object):
 
     def Attach(self, request_iterator, context):
         """A worker's one stream. It ends with OK once a goodbye is stored, INVALID_ARGUMENT or
-        FAILED_PRECONDITION when the worker is refused, and NOT_FOUND when the worker names a run of a
-        job that the controller has no record of. After any other status the worker attaches again.
+        FAILED_PRECONDITION when the worker is refused, and NOT_FOUND when the controller lacks the
+        record of the worker's run. A worker that holds that record then attaches again and brings it.
+        After any other status the worker attaches again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
