@@ -154,14 +154,24 @@ class Links:
     async def _probe(self, member: pb.Member) -> None:
         try:
             async with asyncio.timeout(self._config.heartbeat_timeout):
-                if member.memory_domain == memory_domain():
-                    Connection.to_unix(member.unix_socket).close()
-                elif member.tcp_address:
-                    (await Connection.to_tcp(member.tcp_address)).close()
+                kind = pb.Sighting.LISTENS if await self._listens(member) else pb.Sighting.SILENT
         except ConnectionRefusedError:
-            self._on_sighting(member.id, pb.Sighting.CLOSED)
+            return self._on_sighting(member.id, pb.Sighting.CLOSED)
         except OSError:
-            pass  # Silence proves nothing.
+            kind = pb.Sighting.SILENT
+        if self._generation is None:  # From a member, silence would count as a broken link.
+            self._on_sighting(member.id, kind)
+
+    async def _listens(self, member: pb.Member) -> bool:
+        """False if it has no port that this worker could try."""
+        if member.memory_domain == memory_domain():
+            with contextlib.suppress(BlockingIOError):  # Its backlog is full.
+                Connection.to_unix(member.unix_socket).close()
+        elif member.tcp_address:
+            (await Connection.to_tcp(member.tcp_address)).close()
+        else:
+            return False
+        return True
 
     async def _keep_dialling(self, peer: pb.Member) -> None:
         cause = "no answer"

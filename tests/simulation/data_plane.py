@@ -230,13 +230,9 @@ class Links(links.Links):
             raise ConnectionRefusedError
         return target
 
-    async def _probe(self, member):
-        try:
-            await asyncio.wait_for(self._reach(member), self._config.heartbeat_timeout)
-        except ConnectionRefusedError:
-            self._on_sighting(member.id, pb.Sighting.CLOSED)
-        except TimeoutError:
-            pass
+    async def _listens(self, member):
+        await self._reach(member)
+        return True
 
     async def _dial(self, peer):
         target, generation = await self._reach(peer), self._generation
