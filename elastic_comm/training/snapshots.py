@@ -27,7 +27,7 @@ from elastic_comm.training.state import State
 
 log = logging.getLogger("elastic_comm")
 
-TIME_SHARE = 0.008  # Less than 1%, since a copy also leaves the step colder caches.
+TIME_SHARE = 0.009  # Less than 1%, since a copy also leaves the step colder caches.
 COSTS_KEPT = 5
 
 
@@ -112,6 +112,7 @@ class Snapshots:
             self.release()
         if writes and self._writer is None and self._slots is not None:
             self._writer = SlotWriter(self._slots, part, parts - 1, self._dispatcher)
+            self.wanted = False  # Its slots are set up after a commit, and not within a recovery.
 
     def defers(self) -> bool:
         writer = self._writer

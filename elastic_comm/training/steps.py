@@ -81,8 +81,8 @@ class Loop:
         self._position = Position(0, start)
         self._synchronised: Group | None = None
         self._flags = 0  # Of the last vote that passed.
-        self._discards = Discards(worker)
-        self._unfinished = Unfinished(worker, self._state, self._seeds, self._synchroniser)
+        self._discards, self._layout = Discards(worker), self._synchroniser.layout()
+        self._unfinished = Unfinished(worker, self._state, self._seeds, self._layout)
         self._said_leave = self._swapped = False
         self._step: Step | None = None  # While the user has it.
         self.last_error: BaseException | None = None
@@ -133,7 +133,7 @@ class Loop:
         self._snapshots.claim()
         if not self._sharded:
             worker.unfinished, self._unfinished.save = self._unfinished, self.save
-            layout, checkpoint = self._synchroniser.layout(), self.checkpoint
+            layout, checkpoint = self._layout, self.checkpoint
             self._snapshots.follow(
                 self._state, self._seeds, layout, checkpoint=checkpoint, changing=self.changing
             )
@@ -192,6 +192,7 @@ class Loop:
             metrics.step_seconds.observe(seconds)
             meter.committed += seconds
             self._discards.count = 0
+            self.worker.note_caught_errors()
             if self.bindings.is_due():
                 self._check_bindings()
             is_due = self._flags & _COMPARE or group.checksums_differ
@@ -358,7 +359,8 @@ class Loop:
         """Returns a sound group that has one state, or None if the job is past this loop."""
         worker = self.worker
         has_state = self._synchroniser.settled or (self._position.loop and not worker.is_joining)
-        self._unfinished.whole_at = self._position if has_state and not self.in_doubt else None
+        is_sound = has_state and not (self.in_doubt or worker.missed_work)
+        self._unfinished.whole_at = self._position if is_sound else None
         while True:
             group = worker.group
             sound = group is not None and not group.generation.native.stopped
