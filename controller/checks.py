@@ -2,6 +2,7 @@
 
 from elastic_comm.config import MEMBERS_MAX, NAME_LENGTH_MAX, SECONDS_MAX, Config
 from elastic_comm.controller.actions import Code, Refusal
+from elastic_comm.controller.records import PAST_RUNS_MAX
 from elastic_comm.proto import SCRIPT_KEY
 from elastic_comm.proto import control_pb2 as pb
 
@@ -14,6 +15,7 @@ PEERS_NAMED_MAX = 1 << 16
 # These are stored with any fields that this version does not know.
 MEMBER_BYTES_MAX, SPEC_BYTES_MAX, VOTE_BYTES_MAX = 32 << 10, 128 << 10, 256
 TIMEOUT_MIN_S = 0.001
+COUNT_MAX = 1 << 62  # Of a term or a generation, so that neither can overflow.
 _SIZES = ("size", "min_size", "max_size")
 _REASONS = frozenset(pb.Departure.Reason.values())
 _INTENTS = frozenset(pb.Report.Intent.values())
@@ -50,10 +52,43 @@ def check_news(report: pb.Report) -> None:
 
 
 def check_report(report: pb.Report) -> None:
-    member = report.member
     check_name("a job name", report.job)
-    check_name("a member id", member.id)
     check_name("a run id", report.run_id, 0)
+    _check_member(report.member)
+    check_news(report)
+
+
+def check_record(record: pb.Record) -> None:
+    """For one that a worker brings. It must be such as a controller could have stored."""
+    check_name("a run id", record.run_id)
+    check_spec(record.spec)
+    _check_size("a vote", record.decided, VOTE_BYTES_MAX)
+    ids = {member.id for member in record.members}
+    gone = [each.member.id for each in record.departures]
+    current = {each.member.id for each in record.departures if each.generation == record.generation}
+    is_running = record.outcome == pb.RUNNING and not record.outcome_detail
+    if not (is_running and record.spec.heartbeat_timeout and record.spec.progress_timeout):
+        raise _invalid("it is not that of a running job")
+    is_unique = len(ids) == len(record.members) <= MEMBERS_MAX and len(set(gone)) == len(gone)
+    if not (ids and is_unique and current == ids.intersection(gone)):
+        raise _invalid("its members and departures do not fit each other")
+    if max(record.term, record.generation) > COUNT_MAX or len(record.past_runs) > PAST_RUNS_MAX:
+        raise _invalid("its term, its generation or its number of past runs is out of range")
+    for member in (*record.members, *(each.member for each in record.departures)):
+        _check_member(member)
+    for departure in record.departures:
+        check_name("a departure's detail", departure.detail, 0, FAULT_LENGTH_MAX)
+        if not departure.reason or departure.reason not in _REASONS:
+            raise _invalid("a departure has a reason that this controller does not know")
+    for past in record.past_runs:
+        check_name("a run id", past.run_id)
+        check_name("a past run's detail", past.detail, 0, FAULT_LENGTH_MAX)
+        if past.outcome not in pb.Outcome.values():
+            raise _invalid("a past run has an outcome that this controller does not know")
+
+
+def _check_member(member: pb.Member) -> None:
+    check_name("a member id", member.id)
     check_name("a launch id", member.launch_id, 0)
     for field in ("host", "memory_domain", "tcp_address", "metrics_address"):
         check_name(f"a member's {field}", getattr(member, field), 0, ADDRESS_LENGTH_MAX)
@@ -65,7 +100,6 @@ def check_report(report: pb.Report) -> None:
     if len(member.unix_socket) > ADDRESS_LENGTH_MAX:  # An abstract name may start with NUL.
         raise _invalid(f"a member's unix_socket must be at most {ADDRESS_LENGTH_MAX} characters")
     _check_size("a member", member, MEMBER_BYTES_MAX)
-    check_news(report)
 
 
 def check_spec(spec: pb.JobSpec) -> None:

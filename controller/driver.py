@@ -23,7 +23,7 @@ from elastic_comm.controller.checks import check_name
 from elastic_comm.controller.job import RETENTION_S, Job, no_such_job
 from elastic_comm.controller.metrics import Metrics
 from elastic_comm.controller.outlet import Outlet
-from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.presence import Heartbeat, patience_with_the_missing
 from elastic_comm.controller.store import ABSENT, Entry, Store, StoreError
 from elastic_comm.controller.wire import Encoder
 from elastic_comm.proto import control_pb2 as pb
@@ -154,8 +154,7 @@ class Driver:
         entry = await self._swap(value)
         if entry.value != value:
             log.warning("job %r was changed in the store by somebody else; loading it again", name)
-            self._jobs.drop(name, "the controller is loading the job again")
-            self._jobs.load(name, entry)
+            self._jobs.reload(name, entry)
             return
         self._revision = entry.revision
         self._jobs.metrics.wrote(name, time.monotonic() - began)
@@ -197,8 +196,15 @@ class Jobs:
     """All jobs, and the clock that they share."""
 
     def __init__(
-        self, store: Store, metrics: Metrics, heartbeat: Heartbeat, retention: float = RETENTION_S
+        self,
+        store: Store,
+        metrics: Metrics,
+        heartbeat: Heartbeat,
+        retention: float = RETENTION_S,
+        *,
+        has_predecessor: bool = False,
     ) -> None:
+        """With `has_predecessor`, workers may come that know more than the store does."""
         self.store = store
         self.metrics = metrics
         self.drivers: dict[str, Driver] = {}
@@ -206,6 +212,7 @@ class Jobs:
         self._heartbeat, self._retention = heartbeat, retention
         self._epoch = time.time() - time.monotonic()
         self._awake_at = time.monotonic()
+        self._started_at = self._epoch + self._awake_at if has_predecessor else -math.inf
         self._pulse = asyncio.get_running_loop().call_soon(self._beat)
         metrics.leading(True)
 
@@ -240,6 +247,12 @@ class Jobs:
             driver.job.took_over()
             driver.tick()
 
+    def reload(self, name: str, entry: Entry) -> None:
+        """The store may have lost writes, to this job and to others."""
+        self._started_at = self.now()
+        self.drop(name, "the controller is loading the job again")
+        self.load(name, entry)
+
     def _add(self, name: str, record: pb.Record | None, revision: int) -> Driver:
         job = Job(
             name,
@@ -249,6 +262,7 @@ class Jobs:
             self.now(),
             secrets.token_bytes,
             self._retention,
+            self._started_at,
         )
         driver = self.drivers[name] = Driver(self, job, revision)
         return driver
@@ -258,6 +272,11 @@ class Jobs:
         if name in self._unreadable:
             raise Refusal(Code.FAILED_PRECONDITION, self._unreadable[name])
         return self.drivers.get(name)
+
+    @property
+    def awaits_records(self) -> bool:
+        """Whether a job that is unknown now may yet come back with its workers."""
+        return self.now() < self._started_at + patience_with_the_missing(self._heartbeat.timeout)
 
     def get(self, name: str) -> Driver:
         if driver := self.find(name):

@@ -31,6 +31,7 @@ from elastic_comm.controller.dropouts import Dropouts
 from elastic_comm.controller.outbox import take_messages
 from elastic_comm.controller.outcomes import Exits
 from elastic_comm.controller.presence import Heartbeat
+from elastic_comm.controller.restoration import Restoration, is_ahead, is_given_up
 from elastic_comm.controller.run import Run
 from elastic_comm.controller.workers import Streams, Worker, detached
 from elastic_comm.proto import control_pb2 as pb
@@ -50,6 +51,7 @@ class Job:
         now: float,
         new_secret: Callable[[], bytes] = bytes,
         retention: float = RETENTION_S,
+        started_at: float = -math.inf,
     ) -> None:
         self.name = name
         self.stored = stored
@@ -60,6 +62,10 @@ class Job:
         self._streams = Streams()
         self._dropouts = Dropouts()
         self._exits = Exits()
+        self._restoration = Restoration(name, heartbeat.timeout, started_at)
+        self._is_restoring = False  # The write in flight is of a record from a worker.
+        # By launch id: detail, failed and finished. A record that comes later may list them.
+        self._reported_exits: OrderedDict[str, tuple[str, bool, bool]] = OrderedDict()
         self._run: Run | None = None  # Gathering or running.
         self._write: Write | None = None  # In flight.
         self._actions: list[Action] = []
@@ -87,9 +93,11 @@ class Job:
     def fault(self) -> pb.Fault | None:
         return self._run.group.fault if self._run else None
 
-    def knows(self, run_id: str) -> bool:
-        current = self._run is not None and self._run.record.run_id == run_id
-        return current or self._past_record(run_id) is not None
+    def knows_as_much(self, report: pb.Report) -> bool:
+        """As the worker whose first report this is."""
+        current = self._run is not None and self._run.record.run_id == report.run_id
+        known = current or self._past_record(report.run_id) is not None
+        return known and not is_ahead(report, self.stored)
 
     # Events from workers. A refusal among them comes out as a Close action.
 
@@ -100,6 +108,9 @@ class Job:
             check_spec(report.spec)
             if dismissal := self._streams.dismissed.get(report.member.id):
                 raise dismissal
+            self._attended_at = now
+            self._restoration.hear(report, self.stored, now)
+            report.ClearField("packed_record")
             worker = self._streams.by_member.get(report.member.id)
             if worker is None:
                 worker = self._run.find(report.member.id) if self._run else None
@@ -112,6 +123,9 @@ class Job:
         self._streams.open(worker, stream)
         self._dropouts.arrived(report.member, report.process_age, now)
         self._remember(worker)
+        self._reported_exits.pop(worker.launch_id, None)  # Its process had only moved on.
+        if (run := self._run_of(worker)) and is_given_up(report, run.record):
+            run.remove(worker, pb.Departure.SILENT, "it was in a generation that was lost", now)
         self._hear(worker, report, now)
 
     def report(self, stream: int, report: pb.Report, now: float) -> None:
@@ -174,6 +188,10 @@ class Job:
     def _place(self, worker: Worker, report: pb.Report, now: float) -> None:
         run_id = report.run_id or self._run_listing(worker.id)
         if run_id and not (self._run and self._run.record.run_id == run_id):
+            is_replacement = not (report.generation or report.holds.generation)
+            is_free = not (self._run and self._run.under_way)
+            if is_replacement and is_free and self._past_record(run_id) is None:
+                self._restoration.await_run(run_id, now)
             if self.stored is None:
                 sentence = f"the controller has no record of job {self.name!r} or its run {run_id}"
                 raise Refusal(Code.NOT_FOUND, sentence)
@@ -187,6 +205,7 @@ class Job:
                 run_id=self._new_run_id(),
                 secret=self._new_secret(),
                 past_runs=records.past_runs_after(self.stored),
+                term=self.stored.term if self.stored else 0,
             )
             self._run = Run(record, self._heartbeat, self._streams)
         self._run.arrive(worker, report, now)
@@ -233,13 +252,27 @@ class Job:
     def processes_run(self, launch_ids: Iterable[str], now: float) -> None:
         self._exits.note_running(launch_ids, now)
 
-    def process_exited(self, launch_id: str, detail: str, failed: bool, now: float) -> None:
+    def process_exited(
+        self, launch_id: str, detail: str, failed: bool, now: float, finished: bool = False
+    ) -> None:
+        self._reported_exits[launch_id] = one_line(detail), failed, finished
+        if len(self._reported_exits) > PROCESSES_REMEMBERED_MAX:
+            self._reported_exits.popitem(last=False)
+        if self.stored is None:
+            self._attended_at = now
+        self._apply_exit(launch_id, now)
+
+    def _apply_exit(self, launch_id: str, now: float) -> None:
+        detail, failed, finished = self._reported_exits[launch_id]
         if self.stored is not None:
-            self._exits.note_exit(self.stored, launch_id, one_line(detail) if failed else None)
+            self._exits.note_exit(self.stored, launch_id, detail if failed else None)
         if self._run is None or not launch_id:
             return
         for worker in [each for each in self._run.workers() if each.launch_id == launch_id]:
-            self._run.remove(worker, pb.Departure.DIED, one_line(detail), now)
+            # It closed while the controller was away.
+            has_finished = finished and worker.id in self._run.group.members
+            reason = pb.Departure.FINISHED if has_finished else pb.Departure.DIED
+            self._run.remove(worker, reason, detail, now)
             self._remember(worker)
         # A joiner whose stream closed first is no longer in the run.
         if (latest := self._processes.get(launch_id)) and self._run_of(latest):
@@ -286,11 +319,12 @@ class Job:
         if self._run is not None:
             self._run.group.controller_was_away(now)
         self._exits.note_running(self._exits.awaited, now)
+        self._restoration.controller_was_away(now)
 
     def took_over(self) -> None:
         """Follows the constructor where another controller may have had the job until now."""
         if self._run is not None:
-            self._run.group.presence.took_over()
+            self._run.took_over()
 
     def write_failed(self, now: float) -> None:
         """The write may or may not have landed. The caller repeats it until it knows."""
@@ -301,6 +335,8 @@ class Job:
         assert self._write is not None
         record, self._write = self._write.record, None
         previous, self.stored = self.stored, record
+        if self._is_restoring and record is not None:
+            return self._start_over(record, now)
         run = self._run
         if run is None:
             return
@@ -317,6 +353,18 @@ class Job:
         run.adopt(record, now)
         if record.outcome != pb.RUNNING:
             self._retire(run, now)
+
+    def _start_over(self, record: pb.Record, now: float) -> None:
+        """As a new controller would. All workers attach again, and find their places anew."""
+        self._is_restoring = False
+        self._restoration.restored(now)
+        for worker in list(self._streams.by_number.values()):
+            self._streams.close(worker, self._restoration.please_wait())
+        self._resume(record, now)
+        self.took_over()
+        for launch_id in [member.launch_id for member in record.members]:
+            if launch_id in self._reported_exits:
+                self._apply_exit(launch_id, now)
 
     def _retire(self, run: Run, now: float) -> None:
         self._run = None
@@ -353,14 +401,24 @@ class Job:
             *take_messages(self._streams, self.name, self.stored, self._run),
         ]
         self._actions = []
-        empty = self.stored is None and self._run is None and not self._streams.by_number
-        memory = EXIT_MEMORY_S if self._processes or self._streams.dismissed else 0.0
-        self.expired = empty and not self._dropouts and moment.reached(self._attended_at + memory)
+        empty = not (self.stored or self._run or self._write) and not self._streams.by_number
+        remembered = self._processes or self._reported_exits or self._streams.dismissed
+        memory = EXIT_MEMORY_S if remembered else 0.0
+        is_idle = empty and not self._dropouts and self._restoration.is_idle(moment)
+        self.expired = is_idle and moment.reached(self._attended_at + memory)
         self.deadline = moment.next_deadline
         return actions
 
     def _next_write(self, moment: Moment) -> Write | None:
-        if self._run is not None and (record := self._run.propose(moment)):
+        run, restoration = self._run, self._restoration
+        aborting = run is not None and run.aborting
+        if not aborting and (record := restoration.take(self.stored, moment.now)):
+            self._is_restoring = True
+            return Write(record)
+        if (record := restoration.give_up(self.stored, moment)) and run is None:
+            return Write(record)
+        may_decide = run and (aborting or restoration.lets_decide(run, moment))
+        if run and may_decide and (record := run.propose(moment)):
             return Write(self._exits.revise(record, moment) or record)
         if self.stored is None:
             return None

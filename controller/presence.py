@@ -15,6 +15,12 @@ RECONNECT_S = 2 * RETRY_S
 # Past its lease a leader is harmless, being fenced, but it keeps workers from its successor. It
 # stays this long, to ride out an election within etcd, and so the successor waits longer.
 OVERSTAY_S = 1.0
+MISSING_HEARTBEATS = 30
+
+
+def patience_with_the_missing(heartbeat_timeout: float) -> float:
+    """How long to wait for members that may be training on, out of the controller's reach."""
+    return MISSING_HEARTBEATS * heartbeat_timeout
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,17 @@ class Presence:
         self._leaving_spread = max(job_timeout, 1.0) / 2
         self._store_failing = False
         self._doubted_at = self._reconnected_by = self._released_by = -math.inf
+        self._patience = patience_with_the_missing(job_timeout)
+        self._unheard_stay_until: float | None = None
+
+    @property
+    def has_holder(self) -> bool:
+        return bool(self._connected_holders)
+
+    @property
+    def without_holder_since(self) -> float:
+        """While it has none. Time in which the controller or its store was away does not count."""
+        return math.inf if self._store_failing else self._doubted_at
 
     @property
     def _in_doubt(self) -> bool:
@@ -89,6 +106,9 @@ class Presence:
         self._set_holder(member, False, now)
 
     def link_closed(self, member: str) -> None:
+        # A member that went on to a later generation has closed its links to those that did not.
+        if self._unheard_stay_until and member in self._unheard and self.connected:
+            return
         self._closed.add(member)
         if member not in self.connected:
             self._closed_and_absent[member] = None
@@ -106,6 +126,10 @@ class Presence:
         self._unheard = set(self._excused)
         self._released_by = self._doubted_at + OVERSTAY_S + RECONNECT_S
 
+    def was_restored(self, at: float) -> None:
+        """Follows `took_over`. The record may be stale, and who is away may have a later one."""
+        self._unheard_stay_until = at + self._patience
+
     def store_is_failing(self, failing: bool, now: float) -> None:
         if failing != self._store_failing:
             self._store_failing = failing
@@ -119,13 +143,16 @@ class Presence:
 
     def next_silent(self, moment: Moment, missed: bool) -> str | None:
         """A member whose time is up. The excused go only once the others have `missed` them."""
+        until = self._unheard_stay_until
+        if until and (not self._unheard or moment.reached(until)):
+            self._unheard_stay_until = None
         if self._in_doubt:
             return None
         if self._absent:
             member, since = next(iter(self._absent.items()))
             if moment.reached(since + self._grace):
                 return member
-        if self._excused and missed:
+        if self._excused and missed and not self._unheard_stay_until:
             member, since = next(iter(self._excused.items()))
             deadline = max(since, self._doubted_at) + self._grace_after_doubt
             if moment.reached(max(deadline, self._released_by)):

@@ -25,6 +25,7 @@ class Proposer:
         self._abort_detail: str | None = None
         self._unstored_since = self._no_holder_since = math.inf
         self._founders, self._founder_arrived_at = 0, 0.0
+        self._has_term = False
 
     @property
     def aborting(self) -> bool:
@@ -45,8 +46,9 @@ class Proposer:
         if self._abort_detail is not None:
             return self._final(moment.now, (pb.ENDED, self._abort_detail))
         if not record.generation:
-            founders, size = self._lobby.workers, record.spec.size
-            return self._next_generation(founders, size) if self._has_gathered(moment) else None
+            if not self._has_gathered(moment):
+                return None
+            return self._next_generation(self._lobby.workers, record.spec.size, moment)
         if self._group.tally.all_intend:
             self._group.close(moment.now)
         if self._state_is_lost(moment):
@@ -117,7 +119,7 @@ class Proposer:
         return draft
 
     def _next_generation(
-        self, candidates: dict[str, Worker], count: int, moment: Moment | None = None
+        self, candidates: dict[str, Worker], count: int, moment: Moment
     ) -> pb.Record:
         admitted = in_rank_order(itertools.islice(candidates.values(), count))
         self.admitting = {worker.id: worker for worker in admitted}
@@ -127,7 +129,10 @@ class Proposer:
         assert len(draft.members) == self._size
         draft.in_steps = self._group.tally.any_in_steps
         draft.hand_over = self._hands_over and self._group.tally.all_grow
-        draft.joiners = self._joiners(moment) if moment else 0
+        draft.joiners = self._joiners(moment) if self._record.generation else 0
+        if not self._has_term:
+            self._has_term = True
+            records.start_term(draft, moment.now)
         return draft
 
     def _final(self, now: float, end: "tuple[pb.Outcome, str] | None" = None) -> pb.Record:

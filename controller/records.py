@@ -87,7 +87,13 @@ def start_generation(record: pb.Record, departed: list[int], joiners: list[pb.Me
         del record.members[rank]
     record.members.extend(joiners)
     record.generation += 1
+    record.restored_at = 0
     record.spec.min_size = record.spec.min_size or 1
+
+
+def start_term(record: pb.Record, now: float) -> None:
+    """The time puts it above the terms that the store has lost."""
+    record.term = max(record.term + 1, int(now * 1e6))
 
 
 def past_record(stored: pb.Record | None, run_id: str) -> pb.Record | None:
@@ -120,6 +126,10 @@ def past_runs_after(record: pb.Record | None) -> list[pb.PastRun]:
 
 def describe_change(old: pb.Record | None, new: pb.Record) -> str | None:
     """One line for the log, or None if membership is as it was."""
+    if new.restored_at and (old is None or new.restored_at != old.restored_at):
+        size = len(new.members) - len(current_departures(new))
+        place = f"job {new.job!r} run {new.run_id}"
+        return f"{place}: generation {new.generation}, size {size}; restored from a worker"
     if old is None or old.run_id != new.run_id:
         old = pb.Record()
     changes = [each.detail for each in departures_since(old, new)]

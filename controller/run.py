@@ -11,6 +11,7 @@ from elastic_comm.controller.checks import agreed_spec, one_line
 from elastic_comm.controller.group import Group
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.proposer import Proposer
+from elastic_comm.controller.vanishing import Vanishing
 from elastic_comm.controller.workers import Lobby, LocalRanks, Streams, Worker, detached
 from elastic_comm.proto import control_pb2 as pb
 
@@ -31,6 +32,7 @@ class Run:
         self.group = Group(record.spec, heartbeat, self._local_ranks)
         self._streams = streams
         self._proposer = Proposer(self.group, self.lobby)
+        self._vanishing = Vanishing(self.group, record.spec.heartbeat_timeout)
         self._departed = {each.member.id: each for each in record.departures}
         self._loop = record.decided.position.loop
         self._others: tuple[pb.Member, ...] | None = None
@@ -38,13 +40,21 @@ class Run:
         self._deserted_announced = False
         self._probed_at, self._probes = 0.0, itertools.count()
         self._arrivals_changed_at = math.inf
+        self._resumed_with = 0
+        self._returned: set[str] = set()
 
     def resume(self, now: float) -> None:
         """Picks up a stored run, none of whose members is connected yet."""
         remaining = records.remaining(self.record)
         workers = [Worker(detached(member), self.record.run_id) for _, member in remaining]
+        self._resumed_with = len(workers)
         self.group.controller_was_away(now)
         self.group.begin(self.record, workers, now)
+
+    def took_over(self) -> None:
+        self.group.presence.took_over()
+        if self.record.restored_at:
+            self.group.presence.was_restored(self.record.restored_at)
 
     @property
     def _gathering(self) -> bool:
@@ -68,6 +78,15 @@ class Run:
         return not (self._gathering or self._deserted)
 
     @property
+    def most_are_back(self) -> bool:
+        """Of the members that it had when this controller took it over."""
+        return 2 * len(self._returned) > self._resumed_with > 0
+
+    @property
+    def aborting(self) -> bool:
+        return self._proposer.aborting
+
+    @property
     def free_seats(self) -> int:
         """How many founders it still waits for."""
         if not self._gathering or self._admitting:
@@ -82,7 +101,7 @@ class Run:
     @property
     def unstored(self) -> bool:
         """Whether a departure or an abort has yet to reach the store."""
-        return bool(self.group.departing) or self._proposer.aborting
+        return bool(self.group.departing) or self.aborting
 
     # Events
 
@@ -132,7 +151,10 @@ class Run:
             self._arrivals_changed_at = min(self._arrivals_changed_at, now)
 
     def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
+        self._vanishing.hear(report, now)
         if worker.id in self.group.members:
+            if len(self._returned) < self._resumed_with:
+                self._returned.add(worker.id)
             self.group.hear(worker, report, now)
             if report.position.loop > self._loop:
                 self._loop = report.position.loop
@@ -225,6 +247,8 @@ class Run:
     def watch(self, moment: Moment) -> None:
         """Does what must not wait for the store."""
         self.group.remove_overdue(moment)
+        waiting = self.lobby.workers or self.undecided or self.group.presence.connected
+        self._vanishing.watch(bool(waiting), moment)
         if self.group.fault is not self._fault_announced:
             self._fault_announced = self.group.fault
             self._streams.refresh_run(self.record.run_id)

@@ -70,8 +70,10 @@ async def serve(
     heartbeat, metrics = Heartbeat(heartbeat_timeout), Metrics()
     metrics.leading(False)
 
+    has_predecessor = port != 0  # No worker can know a port that has yet to be picked.
+
     def new_jobs(store: Store) -> Jobs:
-        return Jobs(store, metrics, heartbeat, config.retention)
+        return Jobs(store, metrics, heartbeat, config.retention, has_predecessor=has_predecessor)
 
     _check_can_listen(host, port)
     guard = Guard(config, host, metrics.refused)

@@ -97,7 +97,7 @@ class Service(grpc.GenericRpcHandler):
             except DecodeError:
                 raise _garbled() from None
             known = self._replica.jobs.find(first.job)
-            if first.run_id and not (known and known.job.knows(first.run_id)):
+            if first.run_id and not (known and known.job.knows_as_much(first)):
                 await self._replica.confirm()  # A deposed leader must not declare a run dead.
             driver = self._replica.jobs.get_or_add(first.job)
             outlet = Outlet(driver.encoder, holding_in(first))
@@ -151,10 +151,13 @@ class Service(grpc.GenericRpcHandler):
 
     async def ReportExit(self, request: pb.ExitRequest) -> pb.ExitReply:
         check_name("a launch id", request.launch_id)
-        if (driver := self._replica.jobs.find(request.job)) is None:
+        jobs = self._replica.jobs
+        if (driver := (jobs.get_or_add if jobs.awaits_records else jobs.find)(request.job)) is None:
             return pb.ExitReply()
         with driver.event() as now:
-            driver.job.process_exited(request.launch_id, request.detail, request.failed, now)
+            driver.job.process_exited(
+                request.launch_id, request.detail, request.failed, now, request.finished
+            )
         await driver.settled(EXIT_STORE_TIMEOUT_S)
         return driver.job.exit_reply(request.launch_id)
 

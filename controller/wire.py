@@ -7,6 +7,7 @@ from typing import NamedTuple
 from elastic_comm.controller import records
 from elastic_comm.controller.actions import View
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.proto.holdings import checksum
 
 PACKED_BYTES_MIN = 16 << 10
 CHANGES_KEPT_MAX = 64
@@ -21,6 +22,9 @@ class Holding(NamedTuple):
     generation: int = 0
     members: int = 0
     departures: int = 0
+    # Only from a worker's own word, since what this controller has sent needs no check.
+    term: int | None = None
+    checksum: int | None = None
 
 
 def holding_in(report: pb.Report) -> Holding | None:
@@ -28,7 +32,8 @@ def holding_in(report: pb.Report) -> Holding | None:
     if not report.HasField("holds"):
         return None
     holds = report.holds
-    return Holding(holds.run_id, holds.generation, holds.members, holds.departures)
+    checks = (holds.term, holds.checksum) if holds.HasField("checksum") else (None, None)
+    return Holding(holds.run_id, holds.generation, holds.members, holds.departures, *checks)
 
 
 def parse_shared(data: bytes) -> pb.Report:
@@ -76,6 +81,9 @@ class _Edition:
         departures = records.departures_from(record, held.generation)
         kept = held.members - behind * len(departures)
         if held.departures > len(departures) or not 0 <= kept <= len(record.members):
+            return None
+        same = (record.term, checksum(departures[: held.departures]))
+        if held.checksum is not None and (held.term, held.checksum) != same:
             return None
         fields = {field.name: value for field, value in record.ListFields()}
         fields["members"] = record.members[kept:]

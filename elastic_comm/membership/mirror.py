@@ -3,6 +3,7 @@
 import zlib
 
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.proto.holdings import holding_of
 
 REPORT_SECONDS = 1.0
 _LISTS = ("members", "departures")
@@ -16,6 +17,7 @@ class Mirror:
     def __init__(self) -> None:
         self._view = pb.View()
         self._may_be_brief = False
+        self._is_wanted = False  # The controller lacks this record.
 
     @property
     def report_seconds(self) -> float:
@@ -24,16 +26,21 @@ class Mirror:
     def opening(self, report: pb.Report) -> pb.Report:
         """Makes `report` the first of a stream."""
         record, self._may_be_brief = self._view.record, False
-        departures = sum(each.generation == record.generation for each in record.departures)
-        report.holds.CopyFrom(
-            pb.Holding(
-                run_id=record.run_id,
-                generation=record.generation,
-                members=len(record.members),
-                departures=departures,
-            )
-        )
+        report.holds.CopyFrom(holding_of(record))
+        if self._is_wanted:
+            report.packed_record = zlib.compress(record.SerializeToString(), 1)
         return report
+
+    def offer(self, run_id: str) -> bool:
+        """Has new streams bring the record. False if they did already, or it is not that run's."""
+        record, was_wanted = self._view.record, self._is_wanted
+        is_running = record.generation > 0 and record.outcome == pb.RUNNING
+        self._is_wanted = is_running and record.run_id == run_id
+        return self._is_wanted and not was_wanted
+
+    @property
+    def record(self) -> pb.Record:
+        return self._view.record
 
     def shorten(self, report: pb.Report) -> pb.Report:
         """Takes out what the controller knows, which leaves most members' reports alike."""
@@ -46,6 +53,7 @@ class Mirror:
 
     def complete(self, view: pb.View) -> pb.View:
         """Gives `view` its whole record."""
+        self._is_wanted = False
         if view.packed_record:
             view.record.ParseFromString(zlib.decompress(view.packed_record))
             view.ClearField("packed_record")

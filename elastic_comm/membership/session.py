@@ -57,7 +57,7 @@ class Session:
         self._give_up_at: float | None = time.monotonic() + config.connect_timeout
         self.away_since: float | None = time.monotonic()
         self.ends_with_a_peer = False  # The controller runs in a worker, which may finish first.
-        self.forgotten = False  # The controller has no record of this run.
+        self.forgotten = False  # The controller has no record of this run, and takes none.
 
     @property
     def has_spoken(self) -> bool:
@@ -154,9 +154,14 @@ class Session:
             self._client.end(End.REFUSED, error.details() or "the controller refused this worker")
             return True
         if error.code() is grpc.StatusCode.NOT_FOUND:
-            # A member can train on as long as nothing changes; a joiner has nothing to wait for.
-            self.forgotten = True
             report = self._client.report()
+            if self._mirror.offer(report.run_id):
+                self._standby_answered_at = time.monotonic()  # A goodbye is worth the wait.
+                return False
+            # A member can train on as long as nothing changes; a joiner has nothing to wait for.
+            if report.generation and not self.forgotten:
+                log.warning("job %r cannot survive a fault: %s", report.job, error.details())
+            self.forgotten = True
             if not report.generation:
                 self._client.end(End.JOB_ENDED, "the controller has no record of this run")
             return not report.generation or bool(report.goodbye)
@@ -174,8 +179,7 @@ class Session:
                 async for view in stream:
                     self.away_since = self._give_up_at = None
                     self.forgotten = False
-                    view = self._mirror.complete(view)
-                    self._client.on_view(view)
+                    view = self._hear(view)
                     if (
                         0
                         < (shorter := view.record.spec.heartbeat_timeout)
@@ -193,6 +197,17 @@ class Session:
             if companion is not None:
                 # A call whose channel closes before its first turn stays in a reference cycle.
                 await _cancel(companion)
+
+    def _hear(self, view: pb.View) -> pb.View:
+        held, view = self._mirror.record, self._mirror.complete(view)
+        record = view.record
+        if record.term > held.term and record.run_id == held.run_id and not record.outcome:
+            generation = self._client.report().generation
+            if held.generation >= generation >= record.generation > 0:
+                detail = "the controller had lost this generation, and the job went on without it"
+                self._client.end(End.REMOVED, detail)
+        self._client.on_view(view)
+        return view
 
     async def _messages(self) -> AsyncIterator[pb.Report]:
         prepare = self._opening

@@ -1,9 +1,10 @@
 """Drives one job's state machine by hand, with a clock and a store that the test controls."""
 
 import itertools
+import math
 from collections import defaultdict
 
-from elastic_comm.controller.actions import Announce, Close, Recovered, Send, Write
+from elastic_comm.controller.actions import Announce, Close, Code, Recovered, Send, Write
 from elastic_comm.controller.job import Job
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.wire import Encoder, holding_in, parse_shared
@@ -46,19 +47,27 @@ class Scenario:
         self.sent = 0
         self.recoveries = []
         self.reports, self.views, self.endings, self.streams = {}, {}, {}, {}
-        self.bytes_sent = 0
+        self.bytes_sent = self.uploads = 0
         self._names, self._held, self._local_ranks = {}, {}, {}
         self._mirrors = defaultdict(Mirror)
         self._numbers = itertools.count()
         self.restart()
 
-    def restart(self):
+    def go_back(self, backup=None):
+        """Restarts with a store that has lost writes."""
+        self.stored = backup
+        self.restart(started_at=self.now)
+
+    def restart(self, started_at=-math.inf):
         self.in_flight = None
         self.streams.clear()
         self._encoder = Encoder()
         heartbeat = Heartbeat(HEARTBEAT_TIMEOUT)
-        self.job = Job(JOB, self.stored, heartbeat, lambda: f"run-{next(self._numbers)}", self.now)
+        self.job = Job(JOB, self.stored, heartbeat, self._run_id, self.now, started_at=started_at)
         self.advance()
+
+    def _run_id(self):
+        return f"run-{next(self._numbers)}"
 
     def advance(self):
         for action in self.job.advance(self.now):
@@ -71,6 +80,9 @@ class Scenario:
                         self.deliver(stream, view)
                 case Close(stream, refusal):
                     self.endings[self._names[stream]] = refusal or "OK"
+                    if refusal and refusal.code == Code.NOT_FOUND:
+                        name = self._names[stream]
+                        self._mirrors[name].offer(self.reports[name].run_id)
                 case Write():
                     assert self.in_flight is None
                     self.in_flight = action
@@ -130,8 +142,19 @@ class Scenario:
             self._names[stream] = name
             first = self._mirrors[name].opening(self._snapshot(name))
             self._held[stream] = holding_in(first)
+            self.uploads += bool(first.packed_record)
             self.job.attach(stream, first, self.now)
             self.advance()
+
+    def reconnect(self, names):
+        """As sessions do: each tries again until its stream stays open."""
+        for name in names:
+            self.endings[name] = None
+        for _ in range(6):
+            for name in [each for each in names if each in self.endings]:
+                del self.endings[name]
+                self.connect([name])
+        assert not self.endings.keys() & set(names)
 
     def disconnect(self, names):
         for name in names:
@@ -167,8 +190,8 @@ class Scenario:
         self.adopt(names)
         return self
 
-    def exit(self, name, detail="was killed by SIGKILL", failed=True):
-        self.job.process_exited(f"launch-{name}", detail, failed, self.now)
+    def exit(self, name, detail="was killed by SIGKILL", failed=True, finished=False):
+        self.job.process_exited(f"launch-{name}", detail, failed, self.now, finished)
         self.advance()
         self.wait(0.06)
         assert self.job.settled

@@ -77,7 +77,7 @@ def test_a_change_that_does_not_fit_empties_the_mirror():
     mirror.complete(pb.View(record=pb.Record(run_id=record.run_id, generation=1)))
     with pytest.raises(OutOfStep):
         mirror.complete(change)
-    assert mirror.opening(pb.Report()).holds == pb.Holding()
+    assert mirror.opening(pb.Report()).holds == pb.Holding(checksum=0)
 
 
 def test_reports_are_brief_only_for_a_controller_that_has_said_so():

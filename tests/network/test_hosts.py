@@ -273,6 +273,35 @@ def test_a_host_whose_cable_is_pulled_is_removed_and_rejoins(wary_site):
     assert [outcome.rank for outcome in finish(workers)] == [2, 0, 1]
 
 
+def run_and_start(comm):
+    tell((comm._worker.lifecycle.run_id, comm.joined_late))
+    return train(comm)
+
+
+@pytest.mark.slow
+def test_a_run_whose_holders_vanish_ends_and_does_not_go_on_when_they_return():
+    with new_site(0.5) as site, site.with_a_job(heartbeat_timeout=0.5, connect_timeout=30, size=1):
+        old, new = site.add_host(), site.add_host()
+        holder = site.start_on(old, run_and_start)
+        run_id, _ = holder.hear()
+        reach(holder, 1)
+        old.run("ip link set eth0 down")
+        successor = site.start_on(new, run_and_start)
+        next_run_id, joined_late = successor.hear()
+        if next_run_id == run_id:  # It came before the controller had missed the holder.
+            with pytest.raises(ec.JobEnded, match="all state lost"):
+                successor.result()
+            successor = site.start_on(new, run_and_start)
+            next_run_id, joined_late = successor.hear()
+        assert next_run_id != run_id and not joined_late
+        [past] = site.record().past_runs
+        assert past.detail.startswith("all state lost") and "no sign of it" in past.detail
+        old.run("ip link set eth0 up")
+        with pytest.raises(ec.JobEnded, match="all state lost"):
+            holder.result()
+        finish([successor])
+
+
 def test_a_link_that_works_one_way_costs_one_end_once(wary_site):
     hosts = [wary_site.add_host() for _ in range(3)]
     workers = wary_site.start(hosts, train)
