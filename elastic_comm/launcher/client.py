@@ -29,8 +29,12 @@ async def job_status(config: Config, running: Iterable[str] = ()) -> pb.JobStatu
     return pb.JobStatus() if why_another_script(job.record, config.script_id) else job
 
 
-async def report_exit(config: Config, launch_id: str, detail: str, *, failed: bool) -> pb.ExitReply:
-    request = pb.ExitRequest(job=config.job, launch_id=launch_id, detail=detail, failed=failed)
+async def report_exit(
+    config: Config, launch_id: str, detail: str, *, failed: bool, finished: bool = False
+) -> pb.ExitReply:
+    request = pb.ExitRequest(
+        job=config.job, launch_id=launch_id, detail=detail, failed=failed, finished=finished
+    )
     reply: pb.ExitReply = await _ask(config, "ReportExit", request) or pb.ExitReply()
     # A worker that never got in is told of whichever run there is, and that may not be its own.
     is_guess = reply.run_id and not reply.reason

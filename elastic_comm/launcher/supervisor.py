@@ -8,7 +8,7 @@ import logging
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from typing import Any, Self
 
@@ -199,7 +199,7 @@ class Launcher:
     def _why_failed(self, job: str, last_exits: list[policy.Exit], answered: bool) -> str | None:
         run = self._run(job)
         if not self._shares_job(job) and run.outcome != pb.FINISHED:
-            # The controller takes workers that closed while it was away for dead.
+            # The controller may have taken workers that closed while it was away for dead.
             missed = self._met_outage and all(exit.finished for exit in last_exits)
             if missed or not (answered or run.outcome == pb.ENDED):
                 logger.warning("the run's outcome is unknown; going by the workers' exit statuses")
@@ -218,9 +218,8 @@ class Launcher:
             if job is not None:
                 if run.generation and job.record.run_id != run.run_id:
                     return False
-                if not policy.is_over(run):
+                if not await self._report_again(job, last_exits) and not policy.is_over(run):
                     return True
-                await self._report_again(name, job.awaited)
                 if policy.is_finishing(job) or is_away:
                     heard_at, is_away = time.monotonic(), False
                 if attempt == 2:
@@ -241,15 +240,20 @@ class Launcher:
             pause = min(2 * pause, OUTCOME_POLL_MAX_SECONDS)
         return job is not None
 
-    async def _report_again(self, job: str, awaited: Iterable[str]) -> None:
-        """The first report may have been lost, or a controller that has restarted forgot it."""
-        by_id = {worker.launch_id: worker.status for worker in self.workers.values()}
-        config = self._config_of(job)
-        for launch_id in awaited:
-            if (status := by_id.get(launch_id)) is not None:
-                detail = describe_status(status)
-                with suppress(ConnectionError):
-                    await client.report_exit(config, launch_id, detail, failed=bool(status))
+    async def _report_again(self, job: pb.JobStatus, exits: list[policy.Exit]) -> bool:
+        """Says whether the controller lacks any of them, as after an outage or a restart."""
+        unknown = {*job.awaited, *(each.member.launch_id for each in job.members)}
+        exits = [exit for exit in exits if exit.launch_id in unknown]
+        for exit in exits:
+            with suppress(ConnectionError):
+                await client.report_exit(
+                    self._config_of(exit.job),
+                    exit.launch_id,
+                    describe_status(exit.status),
+                    failed=bool(exit.status),
+                    finished=exit.finished,
+                )
+        return bool(exits)
 
     async def _fill_places(self) -> list[policy.Exit]:
         self._open_places = self._count
@@ -405,20 +409,20 @@ class Launcher:
 
     async def _report(self, worker: Worker, status: int, note: str) -> policy.Exit:
         job, detail = self._jobs[worker.local_rank], describe_status(status)
-        reply = pb.ExitReply()
+        finished, shortfall = note == FINISHED, "" if note == FINISHED else note
+        config, reply = self._config_of(job), pb.ExitReply()
         deadline = time.monotonic() + self.config.timeout
         # A replacement would fail without a controller, so it waits for one while others train.
         while not self._killed.is_set() and time.monotonic() < deadline:
             with suppress(ConnectionError):
                 reply = await client.report_exit(
-                    self._config_of(job), worker.launch_id, detail, failed=bool(status)
+                    config, worker.launch_id, detail, failed=bool(status), finished=finished
                 )
                 break
             others_run = any(each.status is None for each in self.workers.values())
             if not others_run or await is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
                 break
         self._follow(job, self._own_run(job).note_reply(reply))
-        finished, shortfall = note == FINISHED, "" if note == FINISHED else note
         sentence = f"{worker} {detail}"
         exit = policy.Exit(
             job, worker.launch_id, status, sentence, reply.reason, finished, shortfall

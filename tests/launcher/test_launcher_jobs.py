@@ -211,5 +211,5 @@ def test_a_job_outlasts_its_controller(finish, tmp_path):
         run.expect("the controller is away")
         controller.start()  # It has missed the workers' goodbyes.
         assert run.wait() == 0
+        assert "outcome is unknown" not in run.output
     assert len(run.find("trained")) == 2
-    assert "outcome is unknown" in run.output
