@@ -37,7 +37,9 @@ class Controller(Process):
         self.heartbeat = Heartbeat(world.plan.heartbeat_timeout)
         client = EtcdClient(self)
         self.replica = ElectedReplica(
-            lambda store: Jobs(store, Inert(), self.heartbeat),
+            lambda store: Jobs(
+                store, Inert(), self.heartbeat, has_predecessor=bool(world.etcd.backups)
+            ),
             Election(client, address, address, LEASE_S),
             lambda fence: EtcdStore(client, fence),
         )
@@ -179,6 +181,7 @@ class Etcd(Process):
         self.owners = {}  # Of leases.
         self.lease_ids = itertools.count(1)
         self._pairs, self._revision, self._sender = {}, 1, None
+        self.backups = []  # Each version of the job's pair.
 
     def serve(self, method, request, sender):
         self._sender = sender
@@ -193,6 +196,12 @@ class Etcd(Process):
     def revoke(self, lease):
         self.leases.pop(lease, None)
         self._pairs = {key: pair for key, pair in self._pairs.items() if pair.lease != lease}
+
+    def go_back(self, backup):
+        """All else is lost."""
+        self.leases.clear()
+        self._pairs = {backup.key: backup} if backup else {}
+        self.world.rules.store_went_back(pb.Record.FromString(backup.value) if backup else None)
 
     def _read(self, request):
         start, end = request.key, request.range_end or request.key + b"\0"
@@ -234,6 +243,7 @@ class Etcd(Process):
             oldest = min(candidates, key=lambda pair: pair.create_revision, default=None)
             leads = oldest is not None and self.owners[oldest.lease] is self._sender
             self.world.rules.require(leads, "record", f"{self._sender} wrote, but does not lead")
+            self.backups.append(self._pairs[put.key])
             self.world.stored(pb.Record.FromString(put.value))
 
 

@@ -15,7 +15,6 @@ from elastic_comm.calls import Purpose
 from elastic_comm.host import links
 from elastic_comm.host.handshake import Refused
 from elastic_comm.prepare import Place
-from elastic_comm.proto import control_pb2 as pb
 from simulation.network import END
 from simulation.scheduler import DEAD, Scheduler, Time
 

@@ -26,6 +26,7 @@ class Faults:
         self.over = False
         self.were_rough = False  # Whether any may have cost a step.
         self.until = 0.0  # When the last fault that has struck will end.
+        self.have_hit_controllers = False  # Other than by the loss of records.
         self._revoked_at = -math.inf
         self._armed = []  # Points, each with the passes to let by and the fault.
 
@@ -75,11 +76,13 @@ class Faults:
         if not self.over and victim is not None and victim.state != DEAD:
             self.world.count(fault.__name__.replace("_", " "), victim)
             self.were_rough |= fault not in GENTLE_FAULTS
+            self.have_hit_controllers |= fault in CONTROL_FAULTS and fault not in LOSSES_OF_RECORDS
             fault(self, victim)
 
-    def _for_a_while(self, undo, scale=1):
+    def _for_a_while(self, undo, scale=1, lasting=False):
         """Around the timeouts, where the races are, or well short of them."""
         share = self.random.choice((0.2, 1, 1, 2.5)) * self.random.uniform(0.4, 1.6)
+        share = self.random.uniform(5, 10) if lasting else share
         seconds = scale * share * self.world.plan.heartbeat_timeout
         self.until = max(self.until, self.world.scheduler.now + seconds)
         self.world.after(seconds, undo)
@@ -92,10 +95,10 @@ class Faults:
             self.network.changed()
 
         if process.state == RUNNING:
-            process.state, process.was_halted = state, True
+            process.state, process.was_halted, process.was_unreachable = state, True, True
             self._for_a_while(resume, 3 if state == HOLDS_GIL else 1)
 
-    def _cut(self, cut, harmed=()):
+    def _cut(self, cut, harmed=(), lasting=False):
         def heal():
             self.world.note("network", "a cut heals")
             self.network.cuts.remove(cut)
@@ -104,8 +107,11 @@ class Faults:
         for trainer in harmed:
             trainer.harmed = True
         self.network.cuts.append(cut)
+        for trainer in (live := self.world.live_trainers()):
+            peers = (*live, self.world.etcd) if harmed else ()  # It stands for later workers.
+            trainer.was_unreachable |= any(self.network.is_cut(trainer, each) for each in peers)
         self._excuse_captives()
-        self._for_a_while(heal)
+        self._for_a_while(heal, lasting=lasting)
 
     def _excuse_captives(self):
         """A leader that cannot learn that its lease is revoked keeps its workers for too long."""
@@ -162,6 +168,7 @@ class Faults:
 
     def a_worker_and_the_leader_are_killed(self, victim):
         self.a_worker_is_killed(victim, vanish=self.random.random() < 0.5)
+        self.have_hit_controllers = True
         for leader in self.world.leaders():
             self.the_leader_is_killed(leader)
 
@@ -187,6 +194,44 @@ class Faults:
     def workers_are_cut_from_the_controllers(self, victim):
         side = self._with_others(victim)
         self._cut(lambda one, other: one in side and isinstance(other, Controller), side)
+
+    def all_holders_are_cut_off_for_long(self, _):
+        """From everybody, or only from the controllers. Meanwhile another worker comes."""
+        side = [t for t in self.world.live_trainers() if t.lifecycle and t.lifecycle.holder]
+        kind = self.random.choice((object, Controller))
+        self._cut(lambda a, b: a in side and b not in side and isinstance(b, kind), side, True)
+        self.a_worker_joins(None)
+
+    def a_removed_worker_returns_first(self, victim):
+        """It is still cut off when the store is lost, and then changes places with the others."""
+
+        def change_places():
+            self.network.cuts.remove(cut)
+            others = [each for each in self.world.live_trainers() if each is not victim]
+            if not self.over:
+                self.random.choice(LOSSES_OF_RECORDS)(self, None)
+                lasting = self.random.random() < 0.5
+                self._cut(lambda a, b: a in others and b not in others, others, lasting)
+            self.network.changed()
+
+        def cut(one, other):
+            return one is victim
+
+        victim.harmed = victim.was_unreachable = True
+        self.network.cuts.append(cut)
+        self.network.changed()
+        seconds = 2 * self.world.plan.heartbeat_timeout
+        self.until = max(self.until, self.world.scheduler.now + seconds)
+        self.world.after(seconds, change_places)
+        for other in self.world.live_trainers():  # So that they are several generations ahead.
+            if other is not victim and self.random.random() < 0.7:
+                self.world.after(0.8 * seconds, self._strike, Faults.a_worker_revokes, other)
+
+    def a_departure_is_rolled_back(self, victim):
+        """Before the survivors, who are computing, have asked for the next generation."""
+        backup = (self.world.etcd.backups or [None])[-1]
+        self.a_worker_aborts(victim)
+        self.world.after(0.01, self._go_back, backup)
 
     def a_link_is_cut(self, victim):
         peer = self.random.choice(self.world.live_trainers())
@@ -287,6 +332,22 @@ class Faults:
         for lease in list(self.world.etcd.leases):
             self.world.etcd.revoke(lease)
 
+    def the_store_is_wiped(self, _):
+        self._go_back(None)
+
+    def the_store_is_rolled_back(self, _):
+        self._go_back(self.random.choice(self.world.etcd.backups or [None]))
+
+    def _go_back(self, backup):
+        """With or without a restart of the controllers. The rules can follow only one such loss."""
+        if self.world.rules.memory.was_lost:
+            return
+        self.all_leases_are_revoked(None)
+        self.world.etcd.go_back(backup)
+        if self.random.random() < 0.5:
+            for controller in list(self.world.controllers.values()):
+                self.world.controller_ended(controller)
+
 
 # With their weights.
 WORKER_FAULTS = {
@@ -300,6 +361,9 @@ WORKER_FAULTS = {
     Faults.a_worker_holds_the_GIL: 2,
     Faults.workers_are_partitioned: 3,
     Faults.workers_are_cut_from_the_controllers: 2,
+    Faults.all_holders_are_cut_off_for_long: 1,
+    Faults.a_removed_worker_returns_first: 1.5,
+    Faults.a_departure_is_rolled_back: 1,
     Faults.a_link_is_cut: 2,
     Faults.a_link_keeps_breaking: 1,
     Faults.a_link_is_reset: 4,
@@ -321,7 +385,10 @@ CONTROL_FAULTS = {
     Faults.two_leaders_overlap: 2,
     Faults.the_store_freezes: 1.5,
     Faults.all_leases_are_revoked: 1.5,
+    Faults.the_store_is_wiped: 3,
+    Faults.the_store_is_rolled_back: 3,
 }
+LOSSES_OF_RECORDS = (Faults.the_store_is_wiped, Faults.the_store_is_rolled_back)
 GENTLE_FAULTS = {
     Faults.a_worker_joins,
     Faults.a_worker_leaves,

@@ -25,6 +25,8 @@ class Trainer(Process):
         self.killed = self.ended_well = False
         self.harmed = False  # A fault was aimed at it, so it may be removed.
         self.was_halted = False
+        self.was_unreachable = False  # For other workers.
+        self.adopted = None  # The run, the term and the number of its generation.
         self.dismissed = False  # It was told to abort, or evicted.
         self.interrupted = False  # Ctrl-C cuts its next vote short, and is caught.
         self.whim = None  # What its user does in the next step.

@@ -5,18 +5,21 @@ import inspect
 import textwrap
 from unittest import mock
 
-from elastic_comm.controller import outcomes
+from elastic_comm.controller import outcomes, restoration
 from elastic_comm.controller.etcd_store import EtcdStore
 from elastic_comm.controller.group import Group
 from elastic_comm.controller.job import Job
 from elastic_comm.controller.presence import Presence
 from elastic_comm.controller.proposer import Proposer
+from elastic_comm.controller.restoration import Restoration
 from elastic_comm.controller.service import Service
 from elastic_comm.controller.tally import Tally
+from elastic_comm.controller.vanishing import Vanishing
 from elastic_comm.membership.agent import Agent
 from elastic_comm.membership.lifecycle import Lifecycle
 from elastic_comm.membership.protocol import Protocol
-from elastic_comm.training import transfer
+from elastic_comm.membership.session import Session
+from elastic_comm.training import synchroniser, transfer
 from elastic_comm.training.steps import Loop
 
 
@@ -34,6 +37,10 @@ class Removal:
 _TWO_LEADERS = {"kinds": ("two_leaders_overlap",), "controllers": 2, "heartbeat_timeout": 1.0}
 _JOINS = {"kinds": ("a_worker_joins",), "max_size": None, "uses_steps": True}
 _BROKEN_VOTES = {"kinds": ("a_link_is_reset",), "points": ("vote",), "size": 4}
+_LONG = {"loops": (12,), "step_seconds": 0.3, "min_size": 1, "runs_twice": False}
+_STALE_FIRST = _LONG | {"kinds": ("a_removed_worker_returns_first",), "size": 3, "faults": 1}
+_CUT_OFF = _LONG | {"kinds": ("all_holders_are_cut_off_for_long",), "size": 2, "faults": 1}
+_TWO_LINES = _STALE_FIRST | {"size": 2, "joiners": 0, "loops": (40,), "heartbeat_timeout": 0.5}
 
 REMOVALS = {
     "a record changes only by compare-and-swap": Removal(
@@ -65,6 +72,8 @@ REMOVALS = {
     "a view of an older generation is ignored": Removal(
         "identity",
         (Lifecycle, "on_view", "record.generation < self.generation", "False"),
+        (Job, "attach", "self._restoration.hear(report, self.stored, now)", "pass"),
+        (Job, "knows_as_much", " and not is_ahead(report, self.stored)", ""),
         **_TWO_LEADERS,
         loops=(8,),
         step_seconds=0.2,
@@ -148,12 +157,12 @@ REMOVALS = {
     ),
     "only a holder donates": Removal(
         "transfer commit holders calls",
-        (transfer, "_choose_donor", "if row.holder]", "if not row.holder] or [0]"),
+        (synchroniser, "_choose_donor", "if row.holder]", "if not row.holder] or [0]"),
         **_JOINS,
     ),
     "a transfer names its step": Removal(
         "transfer",
-        (transfer.Synchroniser, "run", "Outcome.SETTLED, target", "Outcome.SETTLED, position"),
+        (synchroniser.Synchroniser, "run", "Outcome.SETTLED, target", "Outcome.SETTLED, position"),
         **_JOINS,
         loops=(10,),
     ),
@@ -164,7 +173,7 @@ REMOVALS = {
     ),
     "finishing is recorded": Removal(
         "finish",
-        (Lifecycle, "end", "End.CLOSED: pb.Departure.FINISHED", "End.CLOSED: pb.Departure.LEFT"),
+        (Lifecycle, "_goodbye_for", "pb.Departure.FINISHED", "pb.Departure.LEFT"),
     ),
     "a failure before closing spoils the finish": Removal(
         "finish",
@@ -207,6 +216,76 @@ REMOVALS = {
         max_size=2,
         joiners=2,
         loops=(3,),
+    ),
+    "a forgetful controller takes the record from a member": Removal(
+        "finish",
+        (restoration, "_replaces", "return True", "return False"),
+        kinds=("the_store_is_wiped", "a_worker_is_killed"),
+    ),
+    "a later generation replaces one from a backup": Removal(
+        "memory progress",
+        (restoration, "_replaces", "(held.term, held.generation) >", "False and () >"),
+        **_LONG,
+        kinds=("the_store_is_rolled_back", "a_worker_revokes"),
+    ),
+    "a later run replaces one from a backup": Removal(
+        "memory finish",
+        (restoration, "_replaces", "held.term > stored.term", "False"),
+        kinds=("the_store_is_rolled_back", "all_holders_are_killed"),
+        runs_twice=True,
+        size=2,
+        faults=3,
+    ),
+    "departures that the store has lost come back": Removal(
+        "memory",
+        (restoration, "is_ahead", "return held.checksum !=", "return False and 0 !="),
+        kinds=("a_departure_is_rolled_back",),
+        uses_steps=False,
+        step_seconds=0.3,
+        faults=1,
+        size=3,
+    ),
+    "nothing is decided before the members can be back": Removal(
+        "memory",
+        (Restoration, "lets_decide", "run.most_are_back or", "True or"),
+        **_LONG,
+        kinds=("the_store_is_wiped", "a_worker_joins"),
+        size=1,
+        faults=8,
+    ),
+    "a replacement waits for the members to bring its run": Removal(
+        "finish",
+        (Job, "_place", "self._restoration.await_run(run_id, now)", "pass"),
+        **_LONG,
+        kinds=("the_store_is_wiped", "a_worker_joins"),
+        faults=8,
+    ),
+    "a restored record's missing members get more time": Removal(
+        "memory",
+        (Presence, "was_restored", "at + self._patience", "None"),
+        **_STALE_FIRST,
+    ),
+    "a later term counts for more than a later generation": Removal(
+        "memory",
+        (restoration, "_replaces", "(held.term, held.gen", "(stored.term, held.gen"),
+        **_TWO_LINES,
+    ),
+    "a member of a generation that was given up is removed": Removal(
+        "memory progress",
+        (Session, "_hear", "self._client.end(End.REMOVED, detail)", "pass"),
+        **_TWO_LINES,
+    ),
+    "holders that have vanished are given up": Removal(
+        "progress",
+        (Vanishing, "hear", "self._silent.add(sighting.member)", "pass"),
+        kinds=("a_host_vanishes",),
+        size=1,
+        joiners=2,
+    ),
+    "a holder whose port answers is not given up": Removal(
+        "holders",
+        (Vanishing, "hear", "sighting.kind == pb.Sighting.LISTENS", "False"),
+        **_CUT_OFF,
     ),
 }
 

@@ -5,11 +5,13 @@ from collections import defaultdict
 import elastic_comm as ec
 from elastic_comm.membership.lifecycle import End
 from elastic_comm.proto import control_pb2 as pb
+from simulation.memory import Memory
 from simulation.programs import Bug
 from simulation.scheduler import DEAD
 
 RULES = {
     "record": "A job has one line of records, each written by the leader upon the last.",
+    "memory": "A store that loses records costs only workers that cannot reach the controller.",
     "identity": "A member is one life of a worker in one run, and never goes back to the past.",
     "autonomy": "Joins, leaves and faults of the control plane cost no step.",
     "commit": "A step commits only if the work of all who go on has succeeded, and does so once.",
@@ -53,6 +55,7 @@ class Rules:
         self._world = world
         self.record = None
         self.runs = defaultdict(Run)
+        self.memory = Memory(world, self)
         self._whole_states = {(0, weights) for weights in range(world.plan.first_states)}
 
     def require(self, condition, rule, problem):
@@ -88,10 +91,17 @@ class Rules:
             self.require(not state, "holders", f"{trainer} claims a state, but is no member")
             if last and last[0]:
                 self._world.count("a removed worker rejoins")
+            trainer.adopted = None
             return
         run, member = self.runs[lifecycle.run_id], lifecycle.member.id
         if not last or last[0] != generation:
-            self._adopted(trainer, run, generation, last[0] if last else 0)
+            problem = f"{trainer} went on from a generation that was given up"
+            self.require(not self.memory.has_given_up(trainer), "memory", problem)
+            trainer.adopted = (lifecycle.run_id, lifecycle.view.record.term, generation)
+            if not self.memory.has_given_up(trainer):
+                self._adopted(trainer, run, generation, last[0] if last else 0)
+        if self.memory.has_given_up(trainer):
+            return self.memory.goes_on_unaware(trainer)
         run.passed[generation] = max(run.passed[generation], decided)
         run.seen[generation, member] = decided
         run.casts[generation, member] = max(run.casts[generation, member], cast)
@@ -99,7 +109,9 @@ class Rules:
             run.held.add((generation, member))
         if intent:
             run.asked.add((generation, member))
-        if decided > run.verdicts.get(generation, decided):
+        if decided > run.verdicts.get(generation, decided) and not self.memory.is_in_the_past(
+            member
+        ):
             self._world.fail("verdict", f"{trainer} saw vote {decided} pass against the verdict")
         if state and state not in self._whole_states:
             self._world.fail("holders", f"{trainer} claims to hold the state, but has {state}")
@@ -117,7 +129,12 @@ class Rules:
 
     # After each write to the store
 
+    def store_went_back(self, record):
+        self.memory.went_back(record)
+
     def stored(self, new):
+        if not self.memory.stored(new):
+            return
         old, self.record, run = self.record, new, self.runs[new.run_id]
         if old is None or old.run_id != new.run_id:
             self.require(run.record is None, "identity", "a past run is back")
@@ -129,7 +146,7 @@ class Rules:
             self._follows(old, new, run)
         for departure in new.departures:
             if departure.member.id not in run.departed:
-                self._departed(run, departure)
+                self.departed(run, departure)
         ids = tuple(member.id for member in new.members)
         self.require(run.members.setdefault(new.generation, ids) == ids, "record", "members moved")
         self.require(len(ids) <= (new.spec.max_size or len(ids)), "record", "above max_size")
@@ -154,12 +171,20 @@ class Rules:
         dropped = (run.departed.keys() & set(run.members[old.generation])) - listed
         require(not dropped, "record", f"the departure of {sorted(dropped)} was taken back")
 
-    def _departed(self, run, departure):
+    def departed(self, run, departure):
         run.departed[departure.member.id] = departure.reason
         self._world.count(f"departure: {pb.Departure.Reason.Name(departure.reason).lower()}")
         trainer = self._trainer(departure.member)
         if departure.reason == pb.Departure.LEFT and trainer in run.completed:
             self._world.fail("finish", f"{trainer} has finished, but is recorded as having left")
+        if "no sign of it" in departure.detail:
+            self._world.count("holders are given up as vanished")
+            vanished = trainer.was_unreachable or trainer.state == DEAD
+            self.require(
+                vanished, "holders", f"the port of {trainer} answered, yet it was given up"
+            )
+        if departure.member.id in self.memory.departed_before:
+            return
         if departure.reason in (*_FOR_A_FAULT, pb.Departure.UNREACHABLE):
             self.require(trainer.harmed or trainer.state == DEAD, "innocence", departure.detail)
         if departure.reason == pb.Departure.STALLED:  # Or this timeout would hide any deadlock.
@@ -240,6 +265,9 @@ class Rules:
 
     def commit(self, trainer, attempt):
         self._world.note(trainer, f"commits {attempt}")
+        if self.memory.has_given_up(trainer):
+            self._whole_states.add((attempt.before[0] + 1, attempt.result))
+            return
         run, number = self.runs[attempt.generation.run_id], attempt.before[0]
         self.require(attempt.result is not None, "commit", f"{trainer} has no result to apply")
         for member in attempt.generation.member_ids:
@@ -270,6 +298,8 @@ class Rules:
             trainer, f"agree({flag}) gives {answer} in vote {lifecycle.decided.number}"
         )
         self.require(flag or not answer, "commit", f"{trainer} was overruled in agree()")
+        if self.memory.has_given_up(trainer):
+            return
         run = self.runs[lifecycle.run_id]
         run.answers[lifecycle.decided.number][lifecycle.member.id] = answer
         self._compare_answers(run, [lifecycle.decided.number])
@@ -281,6 +311,8 @@ class Rules:
 
     def completed(self, trainer):
         run, plan = self.runs[trainer.lifecycle.run_id], self._world.plan
+        if self.memory.has_given_up(trainer):
+            return
         run.completed.add(trainer)
         if plan.uses_steps:
             count, weights = trainer.training_state
@@ -300,7 +332,7 @@ class Rules:
             self._world.count("a joiner is released")
             self.require(run.has_trained, "finish", problem)
         elif isinstance(error, ec.JobEnded):
-            self.require(outcome == pb.ENDED, "finish", problem)
+            self.require(outcome == pb.ENDED or self.memory.has_lost(lifecycle), "finish", problem)
         elif isinstance(error, ec.Evicted):
             purpose = (pb.Departure.EXCLUDED, pb.Departure.UNREACHABLE)
             meant = run.departed.get(lifecycle.member.id) in purpose

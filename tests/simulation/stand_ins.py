@@ -14,7 +14,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from elastic_comm import _engine, work
-from elastic_comm.controller import lease, replica
+from elastic_comm.controller import lease, presence, replica
 from elastic_comm.dispatch import Dispatcher
 from elastic_comm.host.group import Group
 from elastic_comm.host.links import Links
@@ -85,6 +85,7 @@ def installed():
         # Polls that would take much of the time, and decide nothing.
         replace(work, "SIGNAL_CHECK_SECONDS", 5.0)
         replace(replica, "LOOK_EVERY_S", 0.25)
+        replace(presence, "MISSING_HEARTBEATS", 6)  # Longer than any but the lasting cuts.
         replace(log, "handlers", [_Log()])
         replace(log, "propagate", False)
         stack.callback(log.setLevel, log.level)

@@ -39,6 +39,9 @@ RARE_BRANCHES = [
     "a swap is refused",
     "a fence holds",
     "the control plane is lost for good",
+    "a record is restored",
+    "a generation with live members is given up",
+    "holders are given up as vanished",
 ]
 POINTS = ("vote", "commit", "transfer", "donation", "report", "adoption", "write", "view")
 EVERYTHING = {

@@ -115,8 +115,8 @@ class World:
         self.after(calm_at - self.scheduler.now, self._look_after, calm_at + CALM_SECONDS_MAX)
 
     def _look_after(self, deadline):
-        """Does what a job may rightly need: gives it workers, and ends it if its hosts are gone."""
-        live, record = self.live_trainers(), self.rules.record
+        """Does what a job may rightly need, which is to give it workers."""
+        live, record = self.live_trainers(), self.rules.memory.in_store
         if not live:
             self.scheduler.over = True
         elif self.scheduler.now > deadline:
@@ -127,17 +127,9 @@ class World:
         elif record is None or record.outcome:
             if len(live) < self.plan.size and any(not each.lifecycle.welcomed for each in live):
                 self.start_worker(False)
-        elif self._hosts_are_gone(record):
-            self.ask("Abort", pb.AbortRequest)
         elif len(live) < self.plan.min_size:
             self.start_worker(True)
         self.after(0.5, self._look_after, deadline)
-
-    def _hosts_are_gone(self, record):
-        departed = self.rules.runs[record.run_id].departed
-        members = [self.trainers[m.launch_id] for m in record.members if m.id not in departed]
-        holders = [each for each in members if each.state != DEAD and each.lifecycle.holder]
-        return not holders and any(each.vanished for each in members)
 
     # Processes
 
@@ -231,7 +223,9 @@ class World:
                 "etcd",
                 f"stores run {record.run_id} {pb.Outcome.Name(record.outcome)} generation "
                 f"{record.generation} {members} departed={departed} joiners={record.joiners} "
-                f"vote={record.decided.number}/{record.decided.flags}",
+                f"vote={record.decided.number}/{record.decided.flags}"
+                + " restored"
+                * bool(record.restored_at),
             )
         self.rules.stored(record)
 
