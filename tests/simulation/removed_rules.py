@@ -19,7 +19,7 @@ from elastic_comm.membership.agent import Agent
 from elastic_comm.membership.lifecycle import Lifecycle
 from elastic_comm.membership.protocol import Protocol
 from elastic_comm.membership.session import Session
-from elastic_comm.training import synchroniser, transfer
+from elastic_comm.training import synchroniser
 from elastic_comm.training.steps import Loop
 
 
@@ -56,13 +56,15 @@ REMOVALS = {
     "a deposed leader declares no run dead": Removal(
         "finish",
         (Service, "Attach", "await self._replica.confirm()", "pass"),
+        (Job, "attach", "self._restoration.hear(report, self.stored, now)", "pass"),
+        (Job, "_place", "self._restoration.await_run(run_id, now)", "pass"),
         **_TWO_LEADERS,
         runs_twice=True,
         loops=(2,),
         step_seconds=0.2,
     ),
     "a report of another generation does not count": Removal(
-        "verdict",
+        "verdict holders",
         (Group, "hear", "report.generation == self.generation", "True"),
         kinds=("a_worker_is_killed", "a_worker_revokes", "a_stream_is_reset"),
         points=("write",),
@@ -134,7 +136,7 @@ REMOVALS = {
     ),
     "a half-filled member holds nothing": Removal(
         "holders",
-        (transfer, "receive", "before_writing()\n", "pass\n"),
+        (synchroniser, "receive", "before_writing()\n", "pass\n"),
     ),
     "a removed member holds nothing": Removal(
         "holders",
@@ -168,7 +170,7 @@ REMOVALS = {
     ),
     "a transfer is checked by hash": Removal(
         "holders",
-        (transfer, "receive", "!= digest:", "is None:"),
+        (synchroniser, "receive", "!= digest:", "is None:"),
         damage=0.5,
     ),
     "finishing is recorded": Removal(

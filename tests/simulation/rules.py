@@ -149,7 +149,8 @@ class Rules:
                 self.departed(run, departure)
         ids = tuple(member.id for member in new.members)
         self.require(run.members.setdefault(new.generation, ids) == ids, "record", "members moved")
-        self.require(len(ids) <= (new.spec.max_size or len(ids)), "record", "above max_size")
+        limit = (new.spec.max_size or len(ids)) + new.hand_over
+        self.require(len(ids) <= limit, "record", "above max_size")
         if run.record and new.generation > old.generation:
             self._new_generation(old, new, run)
         run.record = new
