@@ -128,7 +128,8 @@ class Proposer:
         records.start_generation(draft, self._group.departed_ranks(draft), joiners)
         assert len(draft.members) == self._size
         draft.in_steps = self._group.tally.any_in_steps
-        draft.hand_over = self._hands_over and self._group.tally.all_grow
+        # A member that lacks the state answers the parting holder with SHRINK, time after time.
+        draft.hand_over = self._hands_over and (self._group.tally.all_grow or self._size > 1)
         draft.joiners = self._joiners(moment) if self._record.generation else 0
         if not self._has_term:
             self._has_term = True

@@ -370,3 +370,14 @@ def test_each_membership_change_has_one_log_line(job):
         f"job 'job' run {first.run_id}: generation 2, size 2; "
         "rank 1 on host-a died; rank 1 on host-c joined"
     )
+
+
+def test_the_last_holder_hands_over_to_a_member_that_asks_only_to_shrink(job):
+    job.found("a").arrive("j", intent=GROW)
+    job.wait(1)
+    job.report("a", intent=GROW)
+    job.adopt("a")
+    job.adopt("j", holder=False)
+    job.report("a", intent=GROW, parting=pb.Departure.LEFT)
+    job.report("j", intent=SHRINK)
+    assert job.group == (3, "aj") and job.stored.hand_over
