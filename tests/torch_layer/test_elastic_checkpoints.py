@@ -322,6 +322,7 @@ def _train_with_a_large_state(directory, steps, after):
     return ran, model
 
 
+@pytest.mark.slow
 @in_worker
 def test_with_no_room_for_a_copy_the_live_state_is_written(directory, warnings):
     limits = resource.getrlimit(resource.RLIMIT_AS)

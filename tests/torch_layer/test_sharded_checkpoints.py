@@ -168,6 +168,7 @@ def _await_writer(_):
             thread.join()
 
 
+@pytest.mark.slow
 def test_intervals_pruning_and_shards_that_are_missing_or_damaged(warm_job, tmp_path):
     events = dict.fromkeys(range(4), dict.fromkeys(range(9), _await_writer))
     run(warm_job, 4, FSDP, tmp_path, 9, events, checkpoint_steps=2)
@@ -228,7 +229,7 @@ def _raise(_):
     raise ValueError("a damaged image")
 
 
-@pytest.mark.parametrize("axes", [None, FSDP])
+@pytest.mark.parametrize("axes", [None, pytest.param(FSDP, marks=pytest.mark.slow)])
 def test_a_step_that_fails_everywhere_leaves_a_checkpoint(warm_job, tmp_path, axes):
     for worker in start(warm_job, 2, axes, tmp_path, 9, {0: {3: _raise}, 1: {3: _raise}}):
         with pytest.raises((ValueError, ec.JobEnded)):
