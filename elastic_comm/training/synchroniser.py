@@ -79,8 +79,9 @@ class Synchroniser:
 
     def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
         """Returns where the job stands. A `CommError` means: again in the next generation."""
+        has_resumed = False
         while True:
-            own = self._own_row(group, position)
+            own = self._own_row(group, position, offers=not has_resumed)
             rows = [
                 Row(*_ROW.unpack(row)) for row in group.exchange(Purpose.STATE, _ROW.pack(*own))
             ]
@@ -89,13 +90,14 @@ class Synchroniser:
                 Position(rows[donor].loop, rows[donor].steps),
                 max(r.offer for r in rows),
             )
-            if offer > target and not rows[donor].settled:
+            # Also where they are equal: a worker gets to a later loop's start without its state.
+            if any(offer) and offer >= target and not rows[donor].settled:
                 if own.loop < offer.loop:
                     self._worker.set_holder(own.offer == offer)
                     self._worker.stand_behind(group)
                     return Outcome.BEHIND, offer
                 if own.offer == offer:
-                    position = self._resume()
+                    position, has_resumed = self._resume(), True
             elif own.loop < target.loop:
                 return Outcome.BEHIND, target
             elif all(row.loop == target.loop for row in rows):
@@ -127,12 +129,12 @@ class Synchroniser:
             return self._parting.layout
         return {"the number of steps": str(self._count), **self._state.layout()}
 
-    def _own_row(self, group: Group, position: Position) -> Row:
+    def _own_row(self, group: Group, position: Position, *, offers: bool) -> Row:
         worker, content = self._worker, b""
         lifecycle = worker.lifecycle
         if self._offer is None and self.resumes and not worker.joined_late:
             self._offer = next(worker.snapshots.to_resume(), None)
-        offer = self._offer.position if self._offer else Position()
+        offer = self._offer.position if self._offer and offers else Position()
         if lifecycle.holder and not self.settled and offer <= position:
             flat = self._state.flatten()  # Also alone, so that a bad state shows at once.
             content = digest_of(worker, flat, position) if group.size > 1 else b""
