@@ -77,7 +77,7 @@ class Loop:
         self.checkpoint: Any = None  # These two are as `Snapshots.follow` takes them.
         self.changing: Callable[[], frozenset[int]] = frozenset
         self.stride = 1  # The steps that a commit stands for. All members must set the same.
-        self.stopped = False  # By a vote, so all members know.
+        self.stopped = False  # All members know, or hear it in the next generation.
         self._metrics, self._snapshots = self._agent.metrics, worker.snapshots
         self._position = Position(0, start)
         self._synchronised: Group | None = None
@@ -216,7 +216,7 @@ class Loop:
             native.set_discarding(False)
 
     def _stop_before_step(self) -> None:
-        self.stopped = True
+        self.stopped = self._synchroniser.halting = True
         self._snapshots.withdraw(self._position)  # A restart from there would miss the stop.
 
     def _close(self, group: Group) -> bool:
@@ -333,7 +333,8 @@ class Loop:
             self.last_error = None
             return False
         self._unfinished.whole_at, self._snapshots.wanted = None, not combined & _DEFER
-        self.stopped = bool(combined & _STOP)
+        if combined & _STOP:
+            self.stopped = self._synchroniser.halting = True
         self._position = self._agent.lifecycle.position = position
         self._metrics.meter.after_commit(group, load)
         self.seed(Use.AFTER, position.steps - 1)
@@ -384,7 +385,7 @@ class Loop:
             except Evicted:
                 if not worker.rejoin_if_removed():
                     raise
-                self._synchroniser.settled = self.stopped = False
+                self._synchroniser.settled = self._synchroniser.halting = self.stopped = False
                 self._snapshots.release()
                 continue
             assert group is not None
@@ -460,6 +461,8 @@ class Loop:
                 return False
             self._position = position
             self._unfinished.whole_at = None if self.in_doubt else position
+            if self._synchroniser.halting:
+                self._stop_before_step()  # Some members may have seen the vote, and others not.
             self.worker.catch_up(group)
             refuse_to_fail_in_turn(self.worker)
             if not self._sharded:
