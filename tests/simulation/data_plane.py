@@ -98,6 +98,9 @@ class Generation(Inert):
     def linked(self):
         return dict.fromkeys(self.links, False)
 
+    def share_mismatch(self):
+        return dict.fromkeys([self.rank, *self.links], Fault().signature)
+
     def mark_absent(self, rank):
         self.absent.add(rank)
         self.engine.wake()
@@ -351,8 +354,10 @@ class Group:
         if theirs != signature:
             world = native.engine.process.world
             problem = f"ranks made different calls: {signature!r} and {theirs!r}"
-            world.rules.require(discarding or native.discarding, "calls", problem)
-            native.revoke(FaultKind.REVOKED, rank)
+            is_skipped = discarding or native.discarding
+            members = (world.trainers[each.launch_id] for each in self.generation.members)
+            world.rules.require(is_skipped or any(t.oddity for t in members), "calls", problem)
+            native.revoke(FaultKind.REVOKED if is_skipped else FaultKind.MISMATCH, rank)
             raise self.error()
         return part
 
@@ -369,6 +374,9 @@ class Dispatcher(Inert):
         work, self.in_flight = self.in_flight, []
         for finish in work:
             finish()
+
+    def copy_from_host(self, view, array):
+        view.source[...] = array
 
 
 class Metrics(Inert):

@@ -5,18 +5,11 @@ import math
 from elastic_comm.controller.presence import OVERSTAY_S
 from elastic_comm.proto import control_pb2 as pb
 from simulation.control_plane import LEASE_S, Controller
-from simulation.programs import Trainer
+from simulation.programs import WHIMS, Trainer
 from simulation.scheduler import DEAD, FROZEN, HOLDS_GIL, RUNNING
 
 WORKER_POINTS = ("vote", "vote", "vote", "commit", "transfer", "transfer", "report", "adoption")
 CONTROLLER_POINTS = ("write", "write", "view")
-WHIMS = (
-    "raises",
-    "interrupts the vote",
-    "stops the loop",
-    "discards",
-    "discards and skips the rest",
-)
 WRITE_FATES = ("a write is lost", "a write lands unseen", "a write lands late")
 
 
@@ -46,7 +39,11 @@ class Faults:
         else:
             at_a_worker = (fault in WORKER_FAULTS) == (self.random.random() < 0.85)
             points = WORKER_POINTS if at_a_worker else CONTROLLER_POINTS
-            point = self.random.choice(self.world.plan.points or points)
+            plan = self.world.plan
+            if at_a_worker:
+                points += ("snapshot",) * 3 * bool(plan.hosts) + ("update",) * plan.slow_updates
+                points += ("retry",) * 2 * (plan.retries_after_commits or plan.retries_after_loops)
+            point = self.random.choice(plan.points or points)
             self._armed.append([point, self.random.randrange(5), fault])
             if point == "transfer":
                 self._strike(Faults.a_worker_joins, None)
@@ -160,14 +157,18 @@ class Faults:
         self.world.process_ended(victim)
 
     def a_host_vanishes(self, victim):
-        self.a_worker_is_killed(victim, vanish=True)
+        if host := self.world.hosts.get(victim.host):
+            host.state = DEAD
+        for trainer in host.trainers if host else [victim]:
+            if trainer.state != DEAD:
+                self.a_worker_is_killed(trainer, vanish=True)
 
     def several_workers_are_killed(self, victim):
         for trainer in self._with_others(victim):
             self.a_worker_is_killed(trainer)
 
     def a_worker_and_the_leader_are_killed(self, victim):
-        self.a_worker_is_killed(victim, vanish=self.random.random() < 0.5)
+        self.random.choice((self.a_worker_is_killed, self.a_host_vanishes))(victim)
         self.have_hit_controllers = True
         for leader in self.world.leaders():
             self.the_leader_is_killed(leader)
@@ -176,6 +177,26 @@ class Faults:
         for trainer in self.world.live_trainers():
             if trainer.lifecycle and trainer.lifecycle.holder:
                 self.a_worker_is_killed(trainer)
+
+    def all_workers_are_killed(self, _):
+        for trainer in self.world.live_trainers():
+            self.a_worker_is_killed(trainer)
+
+    def all_are_killed_and_a_host_is_gone(self, victim):
+        self.a_host_vanishes(victim)
+        self.all_workers_are_killed(None)
+
+    def all_holders_part_while_a_spare_waits(self, _):
+        def part():
+            way = self.random.choice(("raises", "raises in its update", "leaves"))
+            for trainer in () if self.over else self.world.live_trainers():
+                if trainer.lifecycle and trainer.lifecycle.holder and way == "leaves":
+                    self.a_worker_leaves(trainer)
+                elif trainer.lifecycle and trainer.lifecycle.holder:
+                    trainer.whim = way
+
+        self.a_worker_joins(None)
+        self.world.after(self.random.uniform(0, 0.7), part)
 
     def a_worker_freezes(self, victim):
         victim.harmed = True
@@ -357,6 +378,9 @@ WORKER_FAULTS = {
     Faults.several_workers_are_killed: 2,
     Faults.a_worker_and_the_leader_are_killed: 2,
     Faults.all_holders_are_killed: 1,
+    Faults.all_workers_are_killed: 0.5,
+    Faults.all_are_killed_and_a_host_is_gone: 0.5,
+    Faults.all_holders_part_while_a_spare_waits: 3,
     Faults.a_worker_freezes: 4,
     Faults.a_worker_holds_the_GIL: 2,
     Faults.workers_are_partitioned: 3,
@@ -372,7 +396,7 @@ WORKER_FAULTS = {
     Faults.a_worker_aborts: 2,
     Faults.a_worker_revokes: 3,
     Faults.a_straggler_is_swapped: 1,
-    Faults.a_user_has_a_whim: 4,
+    Faults.a_user_has_a_whim: 6,
     Faults.an_operator_evicts: 2,
     Faults.an_operator_aborts: 0.5,
 }

@@ -160,6 +160,10 @@ class Memory:
         run.passed[last] = max(seen, default=0)
         for vote in [vote for vote in run.answers if vote > run.passed[last]]:
             del run.answers[vote]
-        holders = [each.training_state[0] for each in trainers if each.lifecycle.holder]
-        del run.history[max(holders, default=len(run.history)) :]
+        lines = self._rules.history.lines
+        held = [len(lines.get(t.intended_state, ())) for t in trainers if t.lifecycle.holder]
+        del run.line[max(held, default=len(run.line)) :]
+        run.loop_ends = {key: end for key, end in run.loop_ends.items() if end[0] < last}
+        run.stoppers.clear()
+        run.overlooked.clear()
         run.completed = {each for each in run.completed if not self.has_given_up(each)}

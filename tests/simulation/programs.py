@@ -1,26 +1,44 @@
 """What the simulated users run: a training loop on `steps`, or one on `agree` and `shrink`."""
 
-import contextlib
+import math
 import zlib
 
 import numpy as np
 
 import elastic_comm as ec
 from elastic_comm.communicator import Communicator
+from elastic_comm.training.slots import RESTART_VARIABLE
 from elastic_comm.worker import Worker
+from simulation.history import BARE, BETWEEN, RETRY, STEP, Update
 from simulation.scheduler import Halt, Process, Thread, Time
 
-WORK, LOGGING, SPLITTING = "work", "logging", "splitting"  # The programs' own collectives.
+# The programs' own collectives.
+WORK, LOGGING, SPLITTING, VALIDATION, EXTRA = "work", "logging", "splitting", "validation", "extra"
+STEP_WHIMS = (
+    "raises",
+    "interrupts the vote",
+    "stops the loop",
+    "discards",
+    "discards and skips the rest",
+)
+WHIMS = (*STEP_WHIMS, "raises in its update", "raises in a retry")
+ODDITIES = ("makes other calls", "makes another update")
 
 
 class Bug(Exception):
     """Raised by a user's code."""
 
 
+def _hash(*values):
+    return zlib.crc32(repr(values).encode())
+
+
 class Trainer(Process):
-    def __init__(self, world, name, config):
+    def __init__(self, world, name, config, environment):
         super().__init__(world.scheduler, name)
         self.world, self.config, self.host = world, config, config.host
+        self.environment, self.slots, self.on_exit = environment, [], None
+        self.restarted = bool(environment.get(RESTART_VARIABLE))
         self.comm = self.worker = self.lifecycle = self.links = None
         self.killed = self.ended_well = False
         self.harmed = False  # A fault was aimed at it, so it may be removed.
@@ -29,10 +47,18 @@ class Trainer(Process):
         self.adopted = None  # The run, the term and the number of its generation.
         self.dismissed = False  # It was told to abort, or evicted.
         self.interrupted = False  # Ctrl-C cuts its next vote short, and is caught.
-        self.whim = None  # What its user does in the next step.
-        # Two arrays, so that a transfer can break off between them.
+        self.whim = None  # What its user does at the next opportunity.
+        self.oddity, self.script = None, 0  # How it differs as a joiner, and its script's digest.
+        self.has_trained = False  # It has been handed a step since it last became a member.
+        self.has_failed = False  # In a step or a retry.
+        self.is_past_commit = False  # The library cannot know whether its update is over.
+        self.began_loop_at = math.inf
+        self.spares = []  # Those that waited when it parted with a whole state.
+        self.lines_held = set()
+        # Two arrays, so that a transfer, a copy or an update can break off between them.
         self.weights = np.array([world.random.randrange(world.plan.first_states)], np.int64)
         self.optimizer = np.array([0, self.weights.item()], np.int64)  # Steps so far, and a copy.
+        self._making = None
         Thread(self, self._main)
 
     @property
@@ -40,6 +66,11 @@ class Trainer(Process):
         """Steps so far and weights, or -1 for those of a state that is not whole."""
         (count, copy), weights = self.optimizer.tolist(), self.weights.item()
         return count, weights if weights == copy else -1
+
+    @property
+    def intended_state(self):
+        """As it will be after the update in progress."""
+        return self._making or self.training_state
 
     def _main(self):
         world = self.world
@@ -51,6 +82,7 @@ class Trainer(Process):
             with self.comm:
                 self.comm.ready.wait()
                 if self.comm.joined_late:
+                    self._become_odd()
                     Time.sleep(world.random.uniform(0, 0.2))
                 (self._train if world.plan.uses_steps else self._agree_and_shrink)()
                 world.rules.completed(self)
@@ -63,6 +95,12 @@ class Trainer(Process):
         else:
             world.worker_ended(self, None)
 
+    def _become_odd(self):
+        world = self.world
+        if not world.faults.over and world.random.random() < world.plan.odd_joiners:
+            self.oddity, self.script = world.random.choice(ODDITIES), world.random.randrange(2)
+            world.count(f"a newcomer {self.oddity}", self)
+
     def _save(self, moment):
         if self.world.plan.fails_afterwards:
             self._compute()
@@ -74,14 +112,39 @@ class Trainer(Process):
     def _compute(self):
         Time.sleep(self.world.plan.step_seconds * self.world.random.uniform(0.5, 1))
 
+    def _has_whim(self, *whims):
+        """The one among these that its user has now."""
+        if (whim := self.whim) not in whims:
+            return None
+        self.whim = None
+        self.world.count(f"a user {whim}", self)
+        return whim
+
     def _train(self):
-        world, comm = self.world, self.comm
+        world, plan, comm = self.world, self.world.plan, self.comm
         state = {"optimizer": self.optimizer, "weights": self.weights}
-        if world.plan.calls_on_change:
+        if plan.calls_on_change:
             comm.on_change(lambda _: self.worker.usable_group().exchange(SPLITTING, None))
-        for loop, count in enumerate(world.plan.loops):
-            for step in comm.steps(count, state):
+        for loop, count in enumerate(plan.loops):
+            self._loop(loop, comm.steps(count, state))
+            if plan.retries_after_loops:
+                self._retry(BETWEEN)
+            if comm.status == "joining":
+                world.count("a joiner skips a loop")
+            elif plan.agrees_between_loops:
+                try:
+                    self._agree(world.random.random() < 0.8)
+                except ec.Evicted:
+                    if loop == len(plan.loops) - 1:
+                        raise
+
+    def _loop(self, loop, steps):
+        world, history, was_discarded = self.world, self.world.rules.history, False
+        self.began_loop_at = Time.monotonic()
+        try:
+            for step in steps:
                 attempt = Attempt(self, loop, step.index)
+                self.has_trained, self.is_past_commit, was_discarded = True, False, True
                 try:
                     with step:
                         self._step(step, attempt)
@@ -90,53 +153,123 @@ class Trainer(Process):
                 finally:
                     self.worker.dispatcher.in_flight.clear()
                     self.interrupted = False
-                if not step.committed:
-                    world.rules.discarded(self, attempt)
-                    continue
-                world.faults.passing("commit", self)
-                if world.random.random() < 0.2:
-                    self._compute()
-                world.rules.commit(self, attempt)
-                self.optimizer[:] = attempt.before[0] + 1, attempt.result
-                self.weights[0] = attempt.result
-                if world.plan.calls_after_commit:
-                    with contextlib.suppress(ec.CommError):
-                        self.worker.usable_group().exchange(LOGGING, None)
-            if comm.status == "joining":
-                world.count("a joiner skips a loop")
-            elif world.plan.agrees_between_loops:
-                try:
-                    self._agree(world.random.random() < 0.8)
-                except ec.Evicted:
-                    if loop == len(world.plan.loops) - 1:
-                        raise
+                if step.committed:
+                    was_discarded = False
+                    self._after_commit(step, attempt)
+                else:
+                    history.discarded(self, attempt)
+        except (Bug, ec.CommError):
+            world.survival.parts(self)
+            raise
+        finally:
+            steps.close()  # As a `for` statement that holds the only reference would.
+        if not self.worker.is_joining:
+            self.lines_held.add(history.lines.get(self.training_state))
+            history.loop_ended(self, loop)
+            if was_discarded:
+                world.survival.stopped_after_commit(self, loop)
 
     def _step(self, step, attempt):
-        world, whim = self.world, self.whim
-        self.whim = None
+        world, plan = self.world, self.world.plan
         self._compute()
-        if whim:
-            world.count(f"a user {whim}")
+        whim = self._has_whim(*STEP_WHIMS)
         # Who misses a commit also misses the calls that follow it, which is the program's fault.
-        calls_follow = world.plan.agrees_between_loops or world.plan.calls_after_commit
-        if whim == "interrupts the vote" and not calls_follow:
+        calls_follow = plan.agrees_between_loops or plan.bare_call or plan.retries_after_commits
+        if whim == "interrupts the vote" and not (calls_follow or plan.retries_after_loops):
             self.interrupted = self.harmed = True
-        if whim == "raises":
+        has_bad_sample = attempt.place == plan.bad_step and step.share(1) == slice(0, 1)
+        if whim == "raises" or has_bad_sample:
+            world.survival.fails(self, attempt.place)
             raise Bug
         if whim == "stops the loop":
             step.stop()
-            world.rules.may_stop(attempt)
+            world.rules.history.stops(self, attempt)
+            attempt.stops = True
         if whim in ("discards", "discards and skips the rest"):
             step.discard()
             attempt.objected = True
             if whim != "discards":
                 return
-        if world.plan.agrees_in_steps:
+        if plan.agrees_in_steps:
             self._agree(world.random.random() < 0.9)
-        if world.plan.overlaps:
+        if self.oddity == "makes other calls":
+            self.worker.usable_group().exchange(EXTRA, None)
+        if plan.overlaps:
             self.worker.dispatcher.in_flight.append(attempt.all_reduce)
         else:
             attempt.all_reduce()
+
+    def _after_commit(self, step, attempt):
+        world, plan, history = self.world, self.world.plan, self.world.rules.history
+        self.is_past_commit = True
+        world.faults.passing("commit", self)
+        if world.random.random() < 0.2:
+            self._compute()
+        history.commit(self, attempt)
+        if attempt.stops:
+            history.stops(self, attempt)
+        self._update(Update(STEP, attempt.place, attempt.result))
+        has_caught = self._call_bare(attempt.place) if plan.bare_call else False
+        if plan.retries_after_commits:
+            self._retry(RETRY)
+        if world.random.random() < plan.stops_after_commits:
+            world.count("a user stops after the commit", self)
+            step.stop()
+            history.stops(self, attempt)
+        self.is_past_commit = has_caught or self.worker.missed_work
+
+    def _update(self, update):
+        world, (count, weights) = self.world, self.training_state
+        count += update.kind == STEP
+        weights = _hash(weights, update) + (self.oddity == "makes another update")
+        self._making = count, weights
+        world.rules.history.updates(self, update, self._making)
+        self.optimizer[:] = self._making
+        if world.plan.slow_updates:
+            world.faults.passing("update", self)
+            Time.sleep(world.random.uniform(0, 0.1) * world.plan.step_seconds)
+        if update.kind != BETWEEN and self._has_whim("raises in its update"):
+            raise Bug
+        self.weights[0], self._making = weights, None
+        self.lines_held.add(world.rules.history.lines.get(self.training_state))
+
+    def _reduce(self, purpose):
+        """No two calls have the same result."""
+        row = self.world.random.getrandbits(30)
+        return _hash(self.worker.usable_group().exchange(purpose, row))
+
+    def _call_bare(self, place):
+        """Says whether it has caught an error."""
+        try:
+            value = self._reduce(LOGGING)
+        except ec.CommError:
+            if self.world.plan.bare_call == "uncaught":
+                self.world.count("a bare call ends its worker", self)
+                self.harmed = True
+                raise
+            self.world.count("a bare call's error is caught", self)
+            return True
+        if self.world.plan.bare_call != "only logs":
+            self._update(Update(BARE, place, value))
+        return False
+
+    def _retry(self, kind):
+        world, attempts = self.world, []
+
+        def validate(attempt):
+            if attempts:
+                world.count(f"a {kind} is done again", self)
+            attempts.append(attempt)
+            world.faults.passing("retry", self)
+            Time.sleep(world.random.uniform(0, 0.3) * world.plan.step_seconds)
+            if self._has_whim("raises in a retry"):
+                world.survival.fails(self, self.lifecycle.position)
+                raise Bug
+            return self._reduce(VALIDATION)
+
+        if (value := self.comm.retry(validate)) is not None:
+            line = world.rules.history.lines.get(self.training_state)
+            self._update(Update(kind, line[-1].place if line else None, value))
 
     def _agree(self, flag):
         answer = self.comm.agree(flag)
@@ -181,7 +314,9 @@ class Attempt:
         self.trainer, self.place = trainer, (loop, index)
         self.generation = trainer.worker.group.generation
         self.before = trainer.training_state
-        self.result, self.objected = None, False
+        self.line = trainer.world.rules.history.lines.get(self.before)
+        self.saw_joiners = trainer.worker.protocol.joiners_wait()
+        self.result, self.objected, self.stops = None, False, False
 
     def __str__(self):
         return f"step {self.place} in generation {self.generation.number}"
@@ -189,5 +324,5 @@ class Attempt:
     def all_reduce(self):
         world, group = self.trainer.world, self.trainer.worker.usable_group()
         rows = group.exchange(WORK, (self.place, self.before, world.random.getrandbits(30)))
-        self.result = zlib.crc32(repr(rows).encode())
-        world.rules.worked(self.trainer, self, rows)
+        self.result = _hash(rows)
+        world.rules.history.worked(self.trainer, self, rows)

@@ -1,10 +1,12 @@
 """What must hold whatever happens. It judges by what truly happened, not by what was reported."""
 
+import math
 from collections import defaultdict
 
 import elastic_comm as ec
 from elastic_comm.membership.lifecycle import End
 from elastic_comm.proto import control_pb2 as pb
+from simulation.history import History
 from simulation.memory import Memory
 from simulation.programs import Bug
 from simulation.scheduler import DEAD
@@ -18,6 +20,13 @@ RULES = {
     "verdict": "A new generation follows every survivor's report, and keeps each vote that passed.",
     "holders": "Only a whole state counts as held, and a run lasts exactly as long as one is.",
     "transfer": "All members begin a step at the same place, with the same state.",
+    "retry": "A retry returns on all survivors or on none, and with one value.",
+    "stop": "Nothing commits after a stop that was told, and no restart misses it.",
+    "loop": "A loop ends in one group, all of whose members have its last state.",
+    "snapshot": "A host that has a whole snapshot always keeps one, and offers no other kind.",
+    "restart": "A run that has lost its state starts again, from its founders' newest snapshot.",
+    "parting": "The state is not lost while a holder parts with all of it and a spare waits.",
+    "newcomer": "No member ends because a newcomer differs.",
     "finish": "A worker ends well only with a trained state, and is told truly how its run ended.",
     "innocence": "No worker is removed for the faults of others.",
     "calls": "Workers that run the same program make the same calls, and nothing crashes.",
@@ -37,14 +46,20 @@ class Run:
         self.record = None  # The latest that was stored.
         self.members = {}  # By generation.
         self.departed = {}  # With their reasons.
+        self.departed_in = {}
         self.verdicts = {}  # By generation: the last vote that counts in it.
         self.passed = defaultdict(int)  # By generation: the last vote that anybody saw pass.
         self.casts, self.seen = defaultdict(int), defaultdict(int)  # By generation and member.
         self.held = set()  # Generations, with members that held the state in them.
         self.asked = set()  # Generations, with members that asked for the next.
         self.worked = defaultdict(set)  # By result: who has it, and did not object.
-        self.history = []  # Of committed steps: place, state before and result.
-        self.stops = set()
+        self.line = []  # Its updates.
+        # The generation from which it may go on from a snapshot, and that from which it has.
+        self.resumes_in, self.resumed_in = math.inf, 0
+        self.called = defaultdict(set)  # By the update from a bare call: who has made it.
+        self.stoppers = {}  # By member: its worker, and the step after which it stopped.
+        self.loop_ends = {}
+        self.overlooked = defaultdict(set)  # By generation: the steps at which joiners waited.
         self.has_trained = False  # All have closed, though one may yet fail.
         self.answers = defaultdict(dict)  # By vote and member.
         self.completed = set()  # The workers that reached the end of their program.
@@ -56,7 +71,7 @@ class Rules:
         self.record = None
         self.runs = defaultdict(Run)
         self.memory = Memory(world, self)
-        self._whole_states = {(0, weights) for weights in range(world.plan.first_states)}
+        self.history = History(world, self)
 
     def require(self, condition, rule, problem):
         if not condition:
@@ -77,7 +92,7 @@ class Rules:
                 lifecycle.decided.number,
                 lifecycle.cast.number,
                 lifecycle.intent,
-                lifecycle.holder and trainer.training_state,
+                lifecycle.holder and trainer.intended_state,
             )
             if now != last:
                 self._changed(trainer, last, *now)
@@ -91,7 +106,7 @@ class Rules:
             self.require(not state, "holders", f"{trainer} claims a state, but is no member")
             if last and last[0]:
                 self._world.count("a removed worker rejoins")
-            trainer.adopted = None
+            trainer.adopted, trainer.has_trained = None, False
             return
         run, member = self.runs[lifecycle.run_id], lifecycle.member.id
         if not last or last[0] != generation:
@@ -107,13 +122,14 @@ class Rules:
         run.casts[generation, member] = max(run.casts[generation, member], cast)
         if state:
             run.held.add((generation, member))
+            trainer.lines_held.add(self.history.lines.get(trainer.training_state))
         if intent:
             run.asked.add((generation, member))
         if decided > run.verdicts.get(generation, decided) and not self.memory.is_in_the_past(
             member
         ):
             self._world.fail("verdict", f"{trainer} saw vote {decided} pass against the verdict")
-        if state and state not in self._whole_states:
+        if state and state not in self.history.lines:
             self._world.fail("holders", f"{trainer} claims to hold the state, but has {state}")
 
     def _adopted(self, trainer, run, generation, before):
@@ -153,6 +169,8 @@ class Rules:
         self.require(len(ids) <= limit, "record", "above max_size")
         if run.record and new.generation > old.generation:
             self._new_generation(old, new, run)
+        elif run.record is None and new.generation:
+            self._world.survival.run_began(new, run)
         run.record = new
         run.has_trained |= new.outcome in (pb.FINISHING, pb.FINISHED)
         if new.outcome:
@@ -174,6 +192,7 @@ class Rules:
 
     def departed(self, run, departure):
         run.departed[departure.member.id] = departure.reason
+        run.departed_in[departure.member.id] = departure.generation
         self._world.count(f"departure: {pb.Departure.Reason.Name(departure.reason).lower()}")
         trainer = self._trainer(departure.member)
         if departure.reason == pb.Departure.LEFT and trainer in run.completed:
@@ -217,6 +236,8 @@ class Rules:
             self._world.count("a generation is below min_size")
         if len(ids) > len(survivors):
             self._world.count("a joiner is admitted")
+        if new.hand_over:
+            self._world.survival.hand_over_began(new, run)
         self._compare_answers(run)
 
     def _run_ended(self, record, run):
@@ -232,7 +253,7 @@ class Rules:
         elif record.outcome_detail.startswith("training finished"):
             self._world.count("a failure after training ends a run")
             trainers = self._world.trainers.values()
-            cause = any(t.harmed or t.killed or t.dismissed or _leaves(t) for t in trainers)
+            cause = any(t.harmed or t.dismissed or t.oddity or _leaves(t) for t in trainers)
             # An outage of the controller can outlast a worker's wait for its goodbye to be stored.
             cause |= any(
                 run.departed.get(t.lifecycle.member.id) in _FOR_A_FAULT for t in run.completed
@@ -240,6 +261,7 @@ class Rules:
             self.require(cause or self._world.faults.were_rough, "finish", record.outcome_detail)
         elif record.outcome_detail.startswith("all state lost"):
             self._world.count("all state is lost")
+            self._world.survival.state_was_lost(record)
             for member in record.members:
                 trainer = self._trainer(member)
                 able = not (trainer.harmed or member.id in run.departed or trainer.state == DEAD)
@@ -247,51 +269,6 @@ class Rules:
                 self.require(not (able and trainer.lifecycle.holder), "holders", problem)
 
     # What the programs see
-
-    def worked(self, trainer, attempt, rows):
-        starts = sorted({row[:2] for row in rows})
-        self.require(len(starts) == 1, "transfer", f"a step began at {starts}")
-        if not attempt.objected:
-            member = attempt.generation.member_ids[attempt.generation.rank]
-            self.runs[attempt.generation.run_id].worked[attempt.result].add(member)
-
-    def discarded(self, trainer, attempt):
-        self._world.note(trainer, f"discards {attempt}")
-        problem = f"{attempt} was discarded, though workers have only joined and left"
-        harmed = any(each.harmed for each in self._world.trainers.values())
-        self.require(self._world.faults.were_rough or harmed, "autonomy", problem)
-
-    def may_stop(self, attempt):
-        self.runs[attempt.generation.run_id].stops.add(attempt.place)
-
-    def commit(self, trainer, attempt):
-        self._world.note(trainer, f"commits {attempt}")
-        if self.memory.has_given_up(trainer):
-            self._whole_states.add((attempt.before[0] + 1, attempt.result))
-            return
-        run, number = self.runs[attempt.generation.run_id], attempt.before[0]
-        self.require(attempt.result is not None, "commit", f"{trainer} has no result to apply")
-        for member in attempt.generation.member_ids:
-            if member not in run.worked[attempt.result] and member not in run.departed:
-                self._world.fail("commit", f"{attempt} committed without the work of {member}")
-        enough = attempt.generation.size >= self._world.plan.min_size
-        self.require(enough, "holders", f"{attempt} committed below min_size")
-        step = (attempt.place, attempt.before, attempt.result)
-        if number == len(run.history):
-            problem = f"{attempt} does not follow the last one"
-            self.require(attempt.place == self._next_place(run, attempt.place), "commit", problem)
-            run.history.append(step)
-        problem = f"{attempt} committed, but so did another: {run.history[number:][:1]}"
-        self.require(run.history[number:][:1] == [step], "commit", problem)
-        self._whole_states.add((number + 1, attempt.result))
-
-    def _next_place(self, run, claimed):
-        if not run.history:
-            return (0, 0)
-        loop, index = last = run.history[-1][0]
-        stopped = last in run.stops and claimed[0] > loop
-        full = index + 1 == self._world.plan.loops[loop]
-        return (loop + 1, 0) if stopped or full else (loop, index + 1)
 
     def agreed(self, trainer, flag, answer):
         lifecycle = trainer.lifecycle
@@ -316,12 +293,14 @@ class Rules:
             return
         run.completed.add(trainer)
         if plan.uses_steps:
-            count, weights = trainer.training_state
-            place, _, result = run.history[count - 1] if count else ((0, -1), None, None)
-            last = place[0] == len(plan.loops) - 1
-            trained = last and (place[1] == plan.loops[-1] - 1 or place in run.stops)
-            problem = f"{trainer} came to the end of its program after step {place}"
-            self.require(trained and weights == result, "finish", problem)
+            self.history.completed(trainer, run)
+
+    def _mismatch(self, trainer, problem):
+        odd = [each for each in self._world.trainers.values() if each.oddity]
+        self.require(odd, "calls", problem)
+        self._world.count("a newcomer takes the blame")
+        is_new = trainer.oddity or trainer.lifecycle.on_probation
+        self.require(is_new, "newcomer", problem)
 
     def ended(self, trainer, error):
         lifecycle, problem = trainer.lifecycle, f"{trainer} ended with {error!r}"
@@ -329,11 +308,20 @@ class Rules:
         outcome = run.record.outcome if run.record else None
         if error is None or isinstance(error, Bug):
             return
-        if lifecycle.fate.end is End.FINISHED and isinstance(error, ec.Released):
+        if isinstance(error, ec.JobEnded) and "would fail alike" in str(error):
+            self._world.count("a job stops after two failed workers")
+            self.require(self._world.survival.has_failed_in_turn(run), "innocence", problem)
+        elif lifecycle.fate.end is End.FINISHED and isinstance(error, ec.Released):
             self._world.count("a joiner is released")
             self.require(run.has_trained, "finish", problem)
         elif isinstance(error, ec.JobEnded):
             self.require(outcome == pb.ENDED or self.memory.has_lost(lifecycle), "finish", problem)
+        elif isinstance(error, ec.MismatchError):
+            self._mismatch(trainer, problem)
+        elif isinstance(error, ec.CommError) and trainer.harmed and trainer.is_past_commit:
+            self.require(
+                self._world.plan.bare_call == "uncaught" or lifecycle.fate, "calls", problem
+            )
         elif isinstance(error, ec.Evicted):
             purpose = (pb.Departure.EXCLUDED, pb.Departure.UNREACHABLE)
             meant = run.departed.get(lifecycle.member.id) in purpose

@@ -210,6 +210,10 @@ class Time:
     perf_counter = monotonic
 
     @staticmethod
+    def monotonic_ns():
+        return int(Scheduler.current.now * 1e9)
+
+    @staticmethod
     def time():
         return 1e9 + Scheduler.current.now
 
@@ -222,7 +226,7 @@ class Condition:
     """Whoever holds it keeps the turn, so it never has to be waited for."""
 
     def __init__(self, lock=None):
-        self._depth = 0
+        self._depth = self._notified = 0
         self._waiters = []
 
     def acquire(self):
@@ -245,11 +249,13 @@ class Condition:
         thread, depth = Scheduler.current.thread, self._depth
         self._depth = 0
         self._waiters.append(thread)
+        notified = self._notified
         try:
             thread.block(math.inf if timeout is None else max(timeout, 1e-6))
         finally:
             self._waiters.remove(thread)
             self._depth = depth
+        return self._notified > notified
 
     def wait_for(self, predicate, timeout=math.inf):
         deadline = Time.monotonic() + timeout
@@ -258,6 +264,7 @@ class Condition:
         return predicate()
 
     def notify_all(self):
+        self._notified += 1
         for thread in self._waiters:
             thread.wake()
 

@@ -4,6 +4,7 @@ import concurrent.futures._base
 import contextlib
 import gc
 import logging
+import os
 import random
 import secrets
 import sys
@@ -14,14 +15,17 @@ from types import SimpleNamespace
 from unittest import mock
 
 from elastic_comm import _engine, work
-from elastic_comm.controller import lease, presence, replica
+from elastic_comm.config import Config
+from elastic_comm.controller import lease, presence, proposer, replica
 from elastic_comm.dispatch import Dispatcher
 from elastic_comm.host.group import Group
 from elastic_comm.host.links import Links
+from elastic_comm.launcher import client, supervisor, torchrun
 from elastic_comm.membership import channel, control_thread, launcher_note
 from elastic_comm.metrics import WorkerMetrics
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
-from simulation import control_plane, data_plane
+from elastic_comm.training import slot_writer, slots, snapshot, snapshots
+from simulation import control_plane, data_plane, hosts
 from simulation.scheduler import Condition, Flag, Scheduler, Time
 
 
@@ -42,7 +46,12 @@ def _replacements():
         (random, _but(random, SystemRandom=_chance)),
         (
             secrets,
-            _but(secrets, token_hex=lambda _: _chance().randbytes(3).hex(), token_bytes=bytes),
+            _but(
+                secrets,
+                token_hex=lambda _: _chance().randbytes(3).hex(),
+                token_bytes=bytes,
+                randbits=lambda bits: _chance().getrandbits(bits),
+            ),
         ),
         (uuid, _but(uuid, uuid4=named)),
         (control_thread.control_loop, lambda: Scheduler.current.process),
@@ -56,15 +65,33 @@ def _replacements():
         (Group, data_plane.Group),
         (Dispatcher, data_plane.Dispatcher),
         (WorkerMetrics, data_plane.Metrics),
+        (supervisor.Worker, hosts.WorkerProcess),
+        (supervisor.HungWorkers, hosts.HungWorkers),
+        (supervisor.common_environment, lambda config, *_, **__: {"config": config}),
+        (torchrun.Rendezvous, hosts.Rendezvous),
+        (client._ask, hosts.ask),
+        (slots.Slot, hosts.Slot),
+        (slot_writer.SlotWriter, hosts.SlotWriter),
+        (slot_writer.free_bytes, lambda: 1 << 30),
+        (snapshot.script_digest, lambda: Scheduler.current.process.script),
     ]
 
 
 class _Log(logging.Handler):
     def emit(self, record):
         world = Scheduler.current.world
-        world.note(Scheduler.current.process, f"logs: {record.getMessage()}")
-        if record.levelno >= logging.ERROR:
-            world.fail("calls", record.getMessage(), record.exc_info and record.exc_info[1])
+        process, message = Scheduler.current.process, record.getMessage()
+        world.note(process, f"logs: {message}")
+        if record.levelno == logging.WARNING:
+            world.last_words[process] = message
+        if (
+            record.module in ("snapshot", "snapshots") and "edited" not in message
+        ):  # Nothing here damages a slot.
+            world.fail("snapshot", message)
+        is_of_a_newcomer = any(each in message for each in ("go on without", "going on without"))
+        is_true = is_of_a_newcomer and any(each.oddity for each in world.trainers.values())
+        if record.levelno >= logging.ERROR and not is_true:
+            world.fail("calls", message, record.exc_info and record.exc_info[1])
 
 
 @contextlib.contextmanager
@@ -86,6 +113,12 @@ def installed():
         replace(work, "SIGNAL_CHECK_SECONDS", 5.0)
         replace(replica, "LOOK_EVERY_S", 0.25)
         replace(presence, "MISSING_HEARTBEATS", 6)  # Longer than any but the lasting cuts.
+        replace(proposer, "RESTART_PATIENCE_S", hosts.PATIENCE_S)
+        replace(supervisor, "FOLLOWER_PATIENCE_SECONDS", hosts.PATIENCE_S)
+        replace(Config, "__post_init__", lambda _: None)  # It takes longer than a worker's life.
+        for module in (launcher_note, slots, snapshots):
+            replace(module, "os", _but(os, environ=hosts.Environment()))
+        replace(slot_writer, "ctypes", hosts.slow_ctypes)
         replace(log, "handlers", [_Log()])
         replace(log, "propagate", False)
         stack.callback(log.setLevel, log.level)

@@ -5,6 +5,7 @@ import gc
 import logging
 import traceback
 from collections import Counter
+from dataclasses import replace
 
 from elastic_comm.config import Config
 from elastic_comm.controller.actions import Refusal
@@ -12,11 +13,13 @@ from elastic_comm.errors import Released
 from elastic_comm.proto import control_pb2 as pb
 from simulation.control_plane import Controller, Etcd
 from simulation.faults import Faults
+from simulation.hosts import Host
 from simulation.network import Network
 from simulation.plan import draw_plan
 from simulation.programs import Trainer
 from simulation.rules import RULES, Rules
 from simulation.scheduler import DEAD, START, Process, Scheduler
+from simulation.survival import Survival
 
 JOB = "job"
 WORKERS_MAX = 24
@@ -47,15 +50,17 @@ class World:
         self.violation = None
         self.network = Network(self.random)
         self.rules, self.faults, self.etcd = Rules(self), Faults(self), Etcd(self)
-        self.trainers, self.controllers = {}, {}
+        self.survival = Survival(self)
+        self.trainers, self.controllers, self.hosts = {}, {}, {}
+        self.last_words = {}  # Each process's latest warning.
         self._outside = Process(self.scheduler, "world")
         self._addresses = [f"127.0.0.{n + 1}:1" for n in range(self.plan.controllers)]
         self._second_run_is_due = self.plan.runs_twice
-        self._controllers_started = 0
+        self._controllers_started, self._last_record = 0, None
 
     def run(self):
         """Returns what it reached, or raises Violation."""
-        logging.getLogger("elastic_comm").setLevel(logging.INFO if self._trace else logging.ERROR)
+        logging.getLogger("elastic_comm").setLevel(logging.INFO if self._trace else logging.WARN)
         self.after(0, self._begin)
         try:
             self.scheduler.run()
@@ -67,6 +72,9 @@ class World:
                 self.violation, self.scheduler.over = None, False
                 self.fail("calls", f"a task of {process} crashed: {error!r}", error)
         self.scheduler.wind_up()
+        for trainer in self.trainers.values():
+            for slot in trainer.slots:
+                slot.close()
         if self.violation:
             raise self.violation
         return self.reached
@@ -105,7 +113,9 @@ class World:
         self.after(seconds + 1.2, self._calm_down)
 
     def _start_run(self):
-        for _ in range(self.plan.size):
+        for workers in self.plan.hosts:
+            self.after(0.02 + self.random.expovariate(50), self._start_host, workers)
+        for _ in range(0 if self.plan.hosts else self.plan.size):
             self.after(0.02 + self.random.expovariate(50), self.start_worker, False)
 
     def _calm_down(self):
@@ -117,15 +127,21 @@ class World:
     def _look_after(self, deadline):
         """Does what a job may rightly need, which is to give it workers."""
         live, record = self.live_trainers(), self.rules.memory.in_store
+        if self.rules.record is not self._last_record and self.plan.hosts:
+            self._last_record = self.rules.record
+            if self._last_record and self._last_record.generation <= 1:  # A restart begins anew.
+                deadline = self.scheduler.now + CALM_SECONDS_MAX
         if not live:
-            self.scheduler.over = True
+            self._end_if_deserted()
         elif self.scheduler.now > deadline:
             rule = "autonomy" if self.plan.loses_control_plane else "progress"
             self.fail(rule, f"{', '.join(map(str, live))} did not end")
         elif self.plan.loses_control_plane:
             pass
         elif record is None or record.outcome:
-            if len(live) < self.plan.size and any(not each.lifecycle.welcomed for each in live):
+            is_restart = all(each.restarted for each in live)
+            needed = self.plan.min_size if is_restart else self.plan.size
+            if len(live) < needed and any(not each.lifecycle.welcomed for each in live):
                 self.start_worker(False)
         elif len(live) < self.plan.min_size:
             self.start_worker(True)
@@ -140,11 +156,9 @@ class World:
         """Those that think so."""
         return [c for c in self.controllers.values() if c.state != DEAD and c.replica.leads]
 
-    def start_worker(self, with_run_id):
-        plan, name, record = self.plan, f"w{len(self.trainers)}", self.rules.record
-        if len(self.trainers) >= WORKERS_MAX and not self.faults.over:
-            return
-        config = _unchecked(
+    def config(self, **settings):
+        plan = self.plan
+        return Config(
             controller=",".join(self._addresses),
             job=JOB,
             size=plan.size,
@@ -155,12 +169,28 @@ class World:
             timeout=30.0,
             connect_timeout=30.0,
             address="127.0.0.1",
-            host=f"host{self.random.randrange(4)}",
-            launch_id=name,
-            run_id=record.run_id if with_run_id and record else None,
+            **settings,
         )
-        self.trainers[name] = Trainer(self, name, config)
-        self.note(name, f"starts on {config.host}" + f" for run {config.run_id}" * with_run_id)
+
+    def start_worker(self, with_run_id):
+        if len(self.trainers) >= WORKERS_MAX and not self.faults.over:
+            return
+        if self.plan.hosts:
+            return self._start_host(1)
+        run_id = self.rules.record.run_id if with_run_id and self.rules.record else None
+        self.start_trainer(self.config(host=f"host{self.random.randrange(4)}", run_id=run_id), {})
+
+    def _start_host(self, workers):
+        name = f"host{len(self.hosts)}"
+        self.hosts[name] = Host(self, name, workers)
+
+    def start_trainer(self, config, environment):
+        name = f"w{len(self.trainers)}"
+        self.trainers[name] = Trainer(self, name, replace(config, launch_id=name), environment)
+        self.note(
+            name, f"starts on {config.host}" + f" for run {config.run_id}" * bool(config.run_id)
+        )
+        return self.trainers[name]
 
     def worker_ended(self, trainer, error):
         self.note(trainer, f"ends with {error!r}" if error else "ends well")
@@ -170,7 +200,11 @@ class World:
         self.process_ended(trainer)
 
     def process_ended(self, trainer):
-        if self.plan.has_launcher and not trainer.vanished:
+        for slot in trainer.slots:
+            slot.lose_lock()
+        if trainer.on_exit:
+            self.hosts[trainer.host].call_later(self.network.delay(), trainer.on_exit)
+        elif self.plan.has_launcher and not trainer.vanished:
             request = ("ReportExit", pb.ExitRequest)
             fields = {"launch_id": trainer.name, "failed": not trainer.ended_well}
             self.after(self.network.delay(), lambda: self.ask(*request, **fields))
@@ -183,7 +217,10 @@ class World:
             self.after(0.35, self._end_if_deserted)
 
     def _end_if_deserted(self):
-        self.scheduler.over |= not self.live_trainers()
+        """A launcher with a snapshot may yet start the job again."""
+        has_finished = self.rules.record and self.rules.record.outcome == pb.FINISHED
+        may_restart = not has_finished and any(each.newest for each in self.hosts.values())
+        self.scheduler.over |= not (self.live_trainers() or may_restart)
 
     def _start_controller(self, address):
         name, self._controllers_started = (
@@ -254,16 +291,6 @@ class World:
             self.etcd.state = DEAD
             for controller in self.controllers.values():
                 self.controller_ended(controller)
-
-
-def _unchecked(**settings):
-    """Checking a Config takes longer than a worker's whole life here."""
-    config = object.__new__(Config)
-    vars(config).update(vars(_DEFAULTS), **settings)
-    return config
-
-
-_DEFAULTS = Config()
 
 
 def simulate(seed, trace=None, **focus):

@@ -1,0 +1,176 @@
+"""The rules for a state that outlives its workers: in snapshots, and by the last holder's hand."""
+
+from collections import defaultdict
+
+from elastic_comm.controller.outcomes import STATE_LOST
+from elastic_comm.proto import control_pb2 as pb
+from simulation.history import STEP
+from simulation.hosts import MAX_RESTARTS
+from simulation.scheduler import DEAD, Time
+
+SPARE_SECONDS = 0.2  # For the controller to hear that a worker waits.
+
+
+def _steps(line):
+    return sum(update.kind == STEP for update in line)
+
+
+class Survival:
+    def __init__(self, world):
+        self._world, self._require = world, world.rules.require
+        self.failures = defaultdict(list)  # By run and place: generations, with who raised.
+        self._snapshots = {}  # By host and time of writing: the state's line, and its writer.
+        self._offers = defaultdict(dict)  # By run and founder: the line of its host's newest.
+        self._had_one = {}  # By writer: whether its host had a snapshot when the copy began.
+
+    @property
+    def _is_undisturbed(self):
+        """Nothing keeps the controller from hearing and answering."""
+        world = self._world
+        is_hindered = world.faults.have_hit_controllers or world.plan.bad_writes
+        return not (is_hindered or world.rules.memory.was_lost)
+
+    def left_in_peace(self, trainer):
+        return trainer.ended_well and self._is_undisturbed and not self._world.faults.were_rough
+
+    def _host(self, trainer):
+        return self._world.hosts[trainer.host]
+
+    # Snapshots
+
+    def copy_begins(self, trainer):
+        self._had_one[trainer] = self._host(trainer).newest is not None
+
+    def is_copying(self, trainer):
+        is_kept = self._host(trainer).newest is not None or not self._had_one[trainer]
+        self._require(is_kept, "snapshot", f"{trainer} is overwriting its host's only snapshot")
+
+    def copy_ended(self, trainer):
+        self._world.count("a snapshot is taken", trainer)
+        line = self._world.rules.history.lines.get(trainer.training_state)
+        self._require(line is not None, "snapshot", f"{trainer} has copied half an update")
+        self._snapshots[trainer.host, self._host(trainer).newest.written_at] = line, trainer
+
+    def _newest(self, host):
+        header = host.newest
+        return self._snapshots[host.name, header.written_at] if header else ((), None)
+
+    def stopped_after_commit(self, trainer, loop):
+        """Its loop has ended early, and the step that it was last handed has not committed."""
+        if trainer.host in self._world.hosts:
+            line, writer = self._newest(self._host(trainer))
+            is_at_the_stop = line == self._world.rules.history.lines.get(trainer.training_state)
+            problem = f"{trainer} keeps a snapshot from which loop {loop} would go on past its stop"
+            self._require(not (is_at_the_stop and writer is trainer), "stop", problem)
+
+    # Restarts
+
+    def run_began(self, record, run):
+        founders = [self._world.trainers[member.launch_id] for member in record.members]
+        if restarted := [each for each in founders if each.restarted]:
+            self._world.count("a run is a restart")
+            run.resumes_in = 1
+            self._offers[run] = {each: self._newest(self._host(each))[0] for each in restarted}
+            if len(set(self._offers[run].values())) > 1:
+                self._world.count("founders offer different snapshots")
+        if len(founders) < self._world.plan.size:
+            self._world.count("a restart goes ahead without a host")
+            enough = restarted and len(founders) >= self._world.plan.min_size
+            self._require(enough, "restart", f"a run began with {len(founders)} founders")
+
+    def resumed(self, run, line, generation):
+        if run.resumed_in > 1:
+            return self._world.count("a snapshot is handed over")
+        if line:
+            self._world.count(
+                f"a restart resumes {'a later' if line[-1].place[0] else 'the first'} loop"
+            )
+        for founder, offer in self._offers[run].items():
+            # By its first id, since one that was removed and has rejoined offers nothing.
+            if founder.name in generation.member_ids and offer:
+                problem = f"the run resumed {_steps(line)} steps, but {founder} had {_steps(offer)}"
+                self._require(line and line[-1].place >= offer[-1].place, "restart", problem)
+
+    def launcher_gave_up(self, host, failure):
+        self._world.note(host, f"gives up: {failure}")
+        restarts = host.launcher._restarts
+        self._require(restarts.count <= MAX_RESTARTS, "restart", f"{host} restarted too often")
+        is_lost = f"ended: {STATE_LOST}" in str(failure)
+        has_cause = self.failures or any(each.oddity for each in self._world.trainers.values())
+        has_cause = has_cause or any(each.dismissed for each in host.trainers)
+        could = host.newest is not None and restarts.count < MAX_RESTARTS and not has_cause
+        is_refused = "same place" in self._world.last_words.get(host, "")
+        if is_refused:
+            self._world.count("a launcher refuses to repeat a failure")
+        problem = f"{host} has a snapshot, yet gave up: {failure}"
+        self._require(not (is_lost and could and not is_refused), "restart", problem)
+
+    # Workers that fail, and the last holder
+
+    def fails(self, trainer, place):
+        """In a step or a retry."""
+        generation = trainer.worker.group.generation
+        run, failures = self._world.rules.runs[generation.run_id], self.failures
+        earlier = {
+            number
+            for number, member in failures[run, place]
+            if run.departed.get(member) == pb.Departure.ABORTED
+            and member not in generation.member_ids
+        }
+        # A departure counts for the generation that it is stored in, which may be the next.
+        known = {
+            run.departed_in[m]
+            for n, m in failures[run, place]
+            if n in earlier and m in run.departed
+        }
+        is_third = len(known) > 1 and len(earlier) > 1 and not self._world.rules.memory.was_lost
+        self._require(not is_third, "innocence", f"{trainer} is the third to fail at {place}")
+        if not (trainer.lifecycle.on_probation or trainer.harmed or trainer.dismissed):
+            failures[run, place].append((generation.number, trainer.lifecycle.member.id))
+        trainer.has_failed = True
+
+    def has_failed_in_turn(self, run):
+        failed = (self._world.trainers[each.partition(".")[0]] for each in run.departed)
+        return sum(each.has_failed for each in failed) > 1
+
+    def hand_over_began(self, record, run):
+        self._world.count("the last holder stays to hand over")
+        members = (self._world.trainers[member.launch_id] for member in record.members)
+        if any(each.lifecycle.holder and each.is_past_commit for each in members):
+            run.resumes_in = min(run.resumes_in, record.generation)
+
+    def parts(self, trainer):
+        """Its program has given up inside a loop."""
+        world = self._world
+        is_whole = (
+            not trainer.is_past_commit or trainer.host in world.hosts and self._has_own(trainer)
+        )
+        if is_whole and trainer.has_trained:
+            trainer.spares = [each for each in world.live_trainers() if _is_a_spare(each)]
+
+    def _has_own(self, trainer):
+        line, writer = self._newest(self._host(trainer))
+        return writer is trainer and line and line[-1].place[0] == trainer.worker.loops_begun - 1
+
+    def state_was_lost(self, record):
+        world = self._world
+        trainers = [world.trainers[member.launch_id] for member in record.members]
+        last = world.trainers[record.departures[-1].member.launch_id] if record.departures else None
+        if last is None or not self._is_undisturbed or world.plan.damage:
+            return
+        spares = [each for each in last.spares if each.state != DEAD or each.killed]
+        involved = [*trainers, *spares]
+        if any(t.harmed or t.dismissed or t.oddity for t in involved):
+            return
+        if not self.has_failed_in_turn(world.rules.runs[record.run_id]):
+            spares = [each for each in spares if not each.worker.protocol.leaving]
+            problem = (
+                f"{last} parted with the whole state, while {', '.join(map(str, spares))} waited"
+            )
+            self._require(not spares, "parting", problem)
+
+
+def _is_a_spare(trainer):
+    lifecycle = trainer.lifecycle
+    waits = lifecycle and lifecycle.welcomed and lifecycle.intent and not lifecycle.generation
+    return waits and Time.monotonic() > trainer.began_loop_at + SPARE_SECONDS
