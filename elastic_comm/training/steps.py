@@ -362,17 +362,18 @@ class Loop:
     def _regroup(self) -> Group | None:
         """Returns a sound group that has one state, or None if the job is past this loop."""
         worker = self.worker
-        has_state = self._synchroniser.settled or (self._position.loop and not worker.is_joining)
-        is_sound = has_state and not (self.in_doubt or worker.missed_work)
-        self._unfinished.whole_at = self._position if is_sound else None
         while True:
+            settled = self._synchroniser.settled
+            has_state = settled or (self._position.loop and not worker.is_joining)
+            is_sound = has_state and not (self.in_doubt or worker.missed_work)
+            self._unfinished.whole_at = self._position if is_sound else None
             group = worker.group
             sound = group is not None and not group.generation.native.stopped
             if sound and group is self._synchronised:
                 assert group is not None
                 if not group.generation.change_is_due or self._is_over:
                     return group
-            may_leave = self._said_leave or not self._synchroniser.settled
+            may_leave = self._said_leave or not settled
             if self._protocol.leaving and may_leave and not self._is_over:
                 self._depart()
             if worker.is_joining and self._position.loop < self._furthest_loop():
@@ -472,6 +473,8 @@ class Loop:
         except CommError as error:
             group.generation.revoke_because(f"raised {type(error).__name__} between steps")
             self.last_error = error
+            if self._synchroniser.settled:  # It may have been filled before the fault.
+                self._position = self._agent.lifecycle.position = self._synchroniser.position
             self._count_failure(group)
         else:
             self._synchronised = group

@@ -70,6 +70,7 @@ class Synchroniser:
         self._worker = worker
         self._state, self._count, self._seeds = state, count, seeds
         self.settled = False
+        self.position = Position()  # Of the settled state, also where `run` has raised.
         self.received = False  # It has been filled since the states were last found equal.
         self.halting = False  # Some member is.
         self.resumes = True  # Whether the state is all that a snapshot has.
@@ -79,7 +80,7 @@ class Synchroniser:
 
     def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
         """Returns where the job stands. A `CommError` means: again in the next generation."""
-        has_resumed = False
+        self.position, has_resumed = position, False
         while True:
             own = self._own_row(group, position, offers=not has_resumed)
             rows = [
@@ -110,6 +111,7 @@ class Synchroniser:
         if any(row.missed_work for row in rows):
             needy = sorted({*needy, *self._left_behind(group, rows, donor)})
         self.settled, self._worker.missed_work = group.rank not in needy, False
+        self.position = target
         if needy:
             group_id = max(row.next_group_id for row in rows)
             group.generation.next_group_id = group_id + 1
