@@ -373,7 +373,8 @@ class Loop:
                 assert group is not None
                 if not group.generation.change_is_due or self._is_over:
                     return group
-            may_leave = self._said_leave or not settled
+            # One that has stopped the loop stays to tell the others.
+            may_leave = (self._said_leave and not self._synchroniser.halting) or not settled
             if self._protocol.leaving and may_leave and not self._is_over:
                 self._depart()
             if worker.is_joining and self._position.loop < self._furthest_loop():
