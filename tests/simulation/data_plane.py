@@ -19,6 +19,8 @@ from simulation.network import END
 from simulation.scheduler import DEAD, Scheduler, Time
 
 ALL_VOTES = 1 << 64
+LOGGING, VALIDATION = "logging", "validation"  # The programs' calls after a commit.
+_POINTS = {Purpose.COMMIT: "vote", Purpose.AGREE: "vote", LOGGING: "update", VALIDATION: "retry"}
 
 
 class Inert:
@@ -319,8 +321,8 @@ class Group:
             for rank in [rank for rank in unsent if rank in native.links and not native.stopped]:
                 native.links[rank].socket.send(message)
                 unsent.remove(rank)
-                if not unsent and signature in (Purpose.COMMIT, Purpose.AGREE):
-                    process.world.faults.passing("vote", process)
+                if not unsent and signature in _POINTS:
+                    process.world.faults.passing(_POINTS[signature], process)
             if process.interrupted and signature is Purpose.COMMIT:
                 self.generation.revoke_because("was interrupted")
                 raise KeyboardInterrupt

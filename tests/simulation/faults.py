@@ -186,6 +186,11 @@ class Faults:
         self.a_host_vanishes(victim)
         self.all_workers_are_killed(None)
 
+    def all_workers_are_killed_and_then_a_host(self, _):
+        """While the new run finds its state."""
+        self.all_workers_are_killed(None)
+        self._armed.append(["restart", self.random.randrange(2), Faults.a_host_vanishes])
+
     def all_holders_part_while_a_spare_waits(self, _):
         def part():
             way = self.random.choice(("raises", "raises in its update", "leaves"))
@@ -380,6 +385,7 @@ WORKER_FAULTS = {
     Faults.all_holders_are_killed: 1,
     Faults.all_workers_are_killed: 0.5,
     Faults.all_are_killed_and_a_host_is_gone: 0.5,
+    Faults.all_workers_are_killed_and_then_a_host: 1,
     Faults.all_holders_part_while_a_spare_waits: 3,
     Faults.a_worker_freezes: 4,
     Faults.a_worker_holds_the_GIL: 2,

@@ -25,12 +25,13 @@ class Plan:
     retries_after_loops: bool
     stops_after_commits: float  # The chance for each member, at each.
     slow_updates: bool  # Others have a turn between the two halves.
-    bad_step: tuple[int, int] | None  # It fails on whichever worker has its sample.
+    bad_step: tuple[int, int] | None  # It fails on whichever worker is rank 0.
     odd_joiners: float  # The share that differs from the members.
     calls_on_change: bool
     fails_afterwards: float  # The chance for each worker, before it closes and again after.
     has_launcher: bool
-    hosts: tuple[int, ...]  # The workers of each real launcher. Otherwise a model stands in.
+    has_hosts: bool  # Each with the real launcher. Otherwise a model stands in for that.
+    hosts: tuple[int, ...]  # Their numbers of workers.
     copy_seconds: float  # For half a snapshot, which decides how often they are taken.
     runs_twice: bool
     faults: int
@@ -62,7 +63,7 @@ def draw_plan(random, focus):
     uses_steps = focus.get("uses_steps", chance(0.85))
     bare_call = random.choice(("only logs", "caught", "uncaught")) if chance(0.2) else ""
     bare_call = focus.get("bare_call", bare_call)
-    has_hosts = focus.pop("has_hosts", uses_steps and chance(0.25) and not (alone or focus))
+    has_hosts = focus.get("has_hosts", uses_steps and chance(0.25) and not (alone or focus))
     if has_hosts:
         chosen += [Faults.all_workers_are_killed] * random.randrange(3)
     cuts = sorted(random.sample(range(1, size), random.randrange(min(size, 3))))
@@ -89,6 +90,7 @@ def draw_plan(random, focus):
         calls_on_change=chance(0.15),
         fails_afterwards=random.choice((0, 0, 0, 0.2)),
         has_launcher=chance(0.6) or has_hosts,
+        has_hosts=has_hosts,
         hosts=tuple(b - a for a, b in pairwise([0, *cuts, size])) if has_hosts else (),
         copy_seconds=random.choice((1e-5, 1e-3, 3e-3)),
         runs_twice=chance(0.12) and not (alone or has_hosts),

@@ -9,11 +9,11 @@ import elastic_comm as ec
 from elastic_comm.communicator import Communicator
 from elastic_comm.training.slots import RESTART_VARIABLE
 from elastic_comm.worker import Worker
+from simulation.data_plane import LOGGING, VALIDATION
 from simulation.history import BARE, BETWEEN, RETRY, STEP, Update
 from simulation.scheduler import Halt, Process, Thread, Time
 
-# The programs' own collectives.
-WORK, LOGGING, SPLITTING, VALIDATION, EXTRA = "work", "logging", "splitting", "validation", "extra"
+WORK, SPLITTING, EXTRA = "work", "splitting", "extra"  # The programs' own collectives.
 STEP_WHIMS = (
     "raises",
     "interrupts the vote",
@@ -127,6 +127,10 @@ class Trainer(Process):
             comm.on_change(lambda _: self.worker.usable_group().exchange(SPLITTING, None))
         for loop, count in enumerate(plan.loops):
             self._loop(loop, comm.steps(count, state))
+            if self.worker.is_behind:
+                world.survival.skipped(self, loop)
+                world.faults.passing("restart", self)
+                self._compute()
             if plan.retries_after_loops:
                 self._retry(BETWEEN)
             if comm.status == "joining":
@@ -158,8 +162,9 @@ class Trainer(Process):
                     self._after_commit(step, attempt)
                 else:
                     history.discarded(self, attempt)
-        except (Bug, ec.CommError):
-            world.survival.parts(self)
+        except (Bug, ec.CommError, ec.Released):
+            if self.has_trained and not (self.is_past_commit and step._loop._is_over):
+                world.survival.parts(self)
             raise
         finally:
             steps.close()  # As a `for` statement that holds the only reference would.
@@ -177,7 +182,7 @@ class Trainer(Process):
         calls_follow = plan.agrees_between_loops or plan.bare_call or plan.retries_after_commits
         if whim == "interrupts the vote" and not (calls_follow or plan.retries_after_loops):
             self.interrupted = self.harmed = True
-        has_bad_sample = attempt.place == plan.bad_step and step.share(1) == slice(0, 1)
+        has_bad_sample = attempt.place == plan.bad_step and self.comm.rank == 0
         if whim == "raises" or has_bad_sample:
             world.survival.fails(self, attempt.place)
             raise Bug
@@ -260,7 +265,6 @@ class Trainer(Process):
             if attempts:
                 world.count(f"a {kind} is done again", self)
             attempts.append(attempt)
-            world.faults.passing("retry", self)
             Time.sleep(world.random.uniform(0, 0.3) * world.plan.step_seconds)
             if self._has_whim("raises in a retry"):
                 world.survival.fails(self, self.lifecycle.position)

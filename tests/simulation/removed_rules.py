@@ -12,15 +12,21 @@ from elastic_comm.controller.job import Job
 from elastic_comm.controller.presence import Presence
 from elastic_comm.controller.proposer import Proposer
 from elastic_comm.controller.restoration import Restoration
+from elastic_comm.controller.run import Run
 from elastic_comm.controller.service import Service
 from elastic_comm.controller.tally import Tally
 from elastic_comm.controller.vanishing import Vanishing
+from elastic_comm.generation import Generation
+from elastic_comm.launcher.restarts import Restarts
 from elastic_comm.membership.agent import Agent
 from elastic_comm.membership.lifecycle import Lifecycle
 from elastic_comm.membership.protocol import Protocol
 from elastic_comm.membership.session import Session
-from elastic_comm.training import synchroniser
+from elastic_comm.training import attempt, comparison, retry, synchroniser
+from elastic_comm.training.slot_writer import SlotWriter
 from elastic_comm.training.steps import Loop
+from elastic_comm.training.synchroniser import Synchroniser
+from elastic_comm.worker import Worker
 
 
 class Removal:
@@ -41,6 +47,14 @@ _LONG = {"loops": (12,), "step_seconds": 0.3, "min_size": 1, "runs_twice": False
 _STALE_FIRST = _LONG | {"kinds": ("a_removed_worker_returns_first",), "size": 3, "faults": 1}
 _CUT_OFF = _LONG | {"kinds": ("all_holders_are_cut_off_for_long",), "size": 2, "faults": 1}
 _TWO_LINES = _STALE_FIRST | {"size": 2, "joiners": 0, "loops": (40,), "heartbeat_timeout": 0.5}
+
+_STEPS = {"uses_steps": True, "runs_twice": False, "min_size": 1, "step_seconds": 0.15}
+_CALM = _STEPS | {"bad_writes": 0, "damage": 0, "fails_afterwards": 0}
+_RETRIES = _STEPS | {"retries_after_loops": True, "loops": (1, 1, 1), "points": ("retry",), "faults": 6}
+_STOPS = _CALM | {"stops_after_commits": 0.3, "loops": (4, 4, 4), "size": 3}
+_RESTARTS = _CALM | {"has_hosts": True, "kinds": ("all_workers_are_killed",), "faults": 1}
+_PARTING = _CALM | {"kinds": ("all_holders_part_while_a_spare_waits",), "size": 1, "max_size": 1}
+_NEWCOMERS = _CALM | {"faults": 0, "joiners": 2, "odd_joiners": 1, "max_size": None, "loops": (8,)}
 
 REMOVALS = {
     "a record changes only by compare-and-swap": Removal(
@@ -164,7 +178,7 @@ REMOVALS = {
     ),
     "a transfer names its step": Removal(
         "transfer",
-        (synchroniser.Synchroniser, "run", "Outcome.SETTLED, target", "Outcome.SETTLED, position"),
+        (Synchroniser, "run", "Outcome.SETTLED, target", "Outcome.SETTLED, position"),
         **_JOINS,
         loops=(10,),
     ),
@@ -288,6 +302,152 @@ REMOVALS = {
         "holders",
         (Vanishing, "hear", "sighting.kind == pb.Sighting.LISTENS", "False"),
         **_CUT_OFF,
+    ),
+    "a retry ends with a vote": Removal(
+        "retry calls progress",
+        (
+            retry,
+            "_attempts",
+            "protocol.commit(group, Flag.ENTERED * entered, lifecycle.position)",
+            "0",
+        ),
+        **_RETRIES,
+        kinds=("a_link_is_reset", "a_worker_revokes"),
+        size=4,
+    ),
+    "a retry recovers by itself": Removal(
+        "progress innocence",
+        (retry, "_sound_group", "worker.protocol.recover_by_itself(group.generation)", "pass"),
+        **_RETRIES,
+        kinds=("a_link_is_reset", "a_worker_revokes"),
+        size=4,
+    ),
+    "a new generation hears of a stop": Removal(
+        "calls stop",
+        (Synchroniser, "_note", "any(row.halting for row in rows)", "self.halting"),
+        **_STOPS,
+    ),
+    "a leaver stays to tell of its stop": Removal(
+        "stop",
+        (Loop, "_regroup", " and not self._synchroniser.halting", ""),
+        **_STOPS,
+        kinds=("a_worker_leaves",),
+    ),
+    "a stop withdraws the snapshot that follows it": Removal(
+        "stop",
+        (Loop, "_stop_before_step", "self._snapshots.withdraw(self._position)", "pass"),
+        **_STOPS,
+        has_hosts=True,
+        copy_seconds=1e-5,
+    ),
+    "a loop ends with a vote": Removal(
+        "loop calls",
+        (Loop, "_close", "self._vote_between_steps(group, 0)", "True"),
+        **_STEPS,
+        loops=(1, 1, 1, 1),
+        kinds=("a_link_is_reset", "a_worker_revokes"),
+        points=("commit",),
+        size=4,
+    ),
+    "a change that is due outlasts its loop": Removal(
+        "progress",
+        (
+            Loop,
+            "_begin",
+            "worker.loops_begun += 1",
+            "worker.loops_begun += 1; worker.group and setattr(worker.group.generation, "
+            "'change_is_due', False)",
+        ),
+        **_CALM | _JOINS,
+        loops=(1,) * 8,
+    ),
+    "a caught error in an update is made up for": Removal(
+        "transfer loop commit calls",
+        (Worker, "note_caught_errors", "self.group.generation.has_raised", "False"),
+        **_STEPS,
+        bare_call="caught",
+        kinds=("a_link_is_reset", "a_worker_revokes"),
+        points=("update",),
+        slow_updates=True,
+        size=4,
+    ),
+    "a slot's header is cleared before its payload is written": Removal(
+        "snapshot",
+        (SlotWriter, "begin", "slot.clear()", "pass"),
+        **_RESTARTS,
+        points=("snapshot",),
+        copy_seconds=1e-5,
+        loops=(12,),
+    ),
+    "snapshots go into two slots in turn": Removal(
+        "snapshot",
+        (SlotWriter, "finish", "self._pair.reverse()", "pass"),
+        **_RESTARTS,
+    ),
+    "a restart resumes a snapshot at the start of a loop": Removal(
+        "restart",
+        (Synchroniser, "run", "offer >= target", "offer > target"),
+        **_RESTARTS,
+        loops=(1,) * 8,
+    ),
+    "a founder without the newest snapshot holds nothing": Removal(
+        "holders",
+        (Synchroniser, "run", "self._worker.set_holder(own.offer == offer)", "pass"),
+        **_RESTARTS,
+        points=("snapshot",),
+        loops=(1,) * 8,
+        hosts=(1, 1),
+        size=2,
+    ),
+    "a restart goes ahead without a host that is gone": Removal(
+        "progress",
+        (Proposer, "_has_gathered", "restarted and len(founders) >= spec.min_size", "False"),
+        **_RESTARTS | {"kinds": ("all_are_killed_and_a_host_is_gone",)},
+        size=3,
+        joiners=0,
+    ),
+    "a run that has lost its state starts again": Removal(
+        "restart",
+        (Restarts, "is_wanted", "return not refusal", "return False"),
+        **_RESTARTS,
+    ),
+    "an update may be half done until the loop goes on": Removal(
+        "holders commit",
+        (Loop, "vote", "= None, not combined & _DEFER", "= position, not combined & _DEFER"),
+        **_PARTING,
+    ),
+    "the controller keeps the last holder for a spare": Removal(
+        "parting",
+        (Run, "_must_hand_over", "bool(others)", "False"),
+        **_PARTING,
+    ),
+    "a hand-over has room beyond max_size": Removal(
+        "parting",
+        (Proposer, "_room", " + self._hands_over", ""),
+        **_PARTING,
+    ),
+    "a state keeps its position through a fault after its transfer": Removal(
+        "calls commit transfer",
+        (Loop, "_synchronise", "if self._synchroniser.settled:", "if False:"),
+        **_PARTING | {"max_size": 3, "size": 3, "faults": 8},
+    ),
+    "a job stops after two workers have failed in one step": Removal(
+        "innocence",
+        (attempt, "_earlier_failures", "and each.progress.step_failed", "and False"),
+        **_CALM,
+        bad_step=(0, 0),
+        size=4,
+    ),
+    "a newcomer answers for a mismatch": Removal(
+        "newcomer",
+        (Generation, "outlasts_mismatch", "bool(self.newcomers)", "False"),
+        **_NEWCOMERS,
+    ),
+    "a newcomer answers for a state that differs": Removal(
+        "newcomer",
+        (comparison, "_newcomers_that_differ", "sorted(newcomers)", "()"),
+        **_NEWCOMERS,
+        size=1,
     ),
 }
 

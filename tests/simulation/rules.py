@@ -259,6 +259,8 @@ class Rules:
                 run.departed.get(t.lifecycle.member.id) in _FOR_A_FAULT for t in run.completed
             )
             self.require(cause or self._world.faults.were_rough, "finish", record.outcome_detail)
+        elif record.outcome_detail.startswith("all left"):
+            self._world.survival.state_was_lost(record)
         elif record.outcome_detail.startswith("all state lost"):
             self._world.count("all state is lost")
             self._world.survival.state_was_lost(record)

@@ -4,6 +4,8 @@ from collections import defaultdict
 
 from elastic_comm.controller.outcomes import STATE_LOST
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.training import snapshot
+from elastic_comm.training.slots import Damaged, read_header
 from simulation.history import STEP
 from simulation.hosts import MAX_RESTARTS
 from simulation.scheduler import DEAD, Time
@@ -44,6 +46,12 @@ class Survival:
     def is_copying(self, trainer):
         is_kept = self._host(trainer).newest is not None or not self._had_one[trainer]
         self._require(is_kept, "snapshot", f"{trainer} is overwriting its host's only snapshot")
+        for slot in trainer.slots:
+            try:
+                if slot.memory and (header := read_header(slot.descriptor)):
+                    snapshot.read(slot, header)
+            except Damaged:
+                self._world.fail("snapshot", f"{trainer} is writing a slot that counts as whole")
 
     def copy_ended(self, trainer):
         self._world.count("a snapshot is taken", trainer)
@@ -77,6 +85,12 @@ class Survival:
             self._world.count("a restart goes ahead without a host")
             enough = restarted and len(founders) >= self._world.plan.min_size
             self._require(enough, "restart", f"a run began with {len(founders)} founders")
+
+    def skipped(self, trainer, loop):
+        """As a founder, on its way to the loop of a snapshot."""
+        header = self._host(trainer).newest
+        is_true = not trainer.lifecycle.holder or (header and header.loop > loop)
+        self._require(is_true, "holders", f"{trainer} claims a state, but has skipped loop {loop}")
 
     def resumed(self, run, line, generation):
         if run.resumed_in > 1:
@@ -140,12 +154,9 @@ class Survival:
             run.resumes_in = min(run.resumes_in, record.generation)
 
     def parts(self, trainer):
-        """Its program has given up inside a loop."""
+        """Its program has given up before the last commit of a loop."""
         world = self._world
-        is_whole = (
-            not trainer.is_past_commit or trainer.host in world.hosts and self._has_own(trainer)
-        )
-        if is_whole and trainer.has_trained:
+        if not trainer.is_past_commit or (world.hosts and self._has_own(trainer)):
             trainer.spares = [each for each in world.live_trainers() if _is_a_spare(each)]
 
     def _has_own(self, trainer):
