@@ -3,6 +3,8 @@
 import dataclasses
 import itertools
 import math
+import signal
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,11 @@ from elastic_comm.chaos.audit import Account, Audit
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.processes import Event, Process, Processes
 from elastic_comm.chaos.resources import Resources
+from elastic_comm.chaos.schedule import Fault, InjectedError
+from elastic_comm.chaos.stand_in import StandIn
+from elastic_comm.membership.hung_exit import DUMP_AND_DIE
+
+_STATUSES = {Fault.KILL: -signal.SIGKILL, Fault.LEAVE: 0, Fault.HANG: -DUMP_AND_DIE}
 
 
 @dataclass(eq=False)
@@ -22,12 +29,33 @@ class Hand:
     def __str__(self) -> str:
         return str(self.process)
 
+    @property
+    def has_ended(self) -> bool:
+        return self.process.status is not None
+
+    @property
+    def has_fired(self) -> bool:
+        return "fired" in self.process.said
+
+    def expect(self, fault: Fault) -> None:
+        account = self.account
+        account.disturbed = account.excused = True
+        account.last_status = _STATUSES.get(fault)
+        account.last_errors += (InjectedError.__name__,) * (fault is Fault.RAISE)
+
 
 class Crew:
     def __init__(
-        self, options: Options, gpus: int, processes: Processes, audit: Audit, resources: Resources
+        self,
+        options: Options,
+        gpus: int,
+        processes: Processes,
+        audit: Audit,
+        resources: Resources,
+        stand_in: StandIn,
     ) -> None:
         self.working: list[Hand] = []
+        self._stand_in = stand_in
         self._options, self._gpus = options, gpus
         self._processes, self._audit, self._resources = processes, audit, resources
         self._spares: list[Hand] = []
@@ -51,24 +79,40 @@ class Crew:
         process = self._processes.start(title, "elastic_comm.chaos.trainee:main", options, gpu)
         account = self._audit.accounts[process.name] = Account(title)
 
+        hand = Hand(process, account, gpu)
+
         def on_event(event: Event) -> None:
             if process.status is not None:
                 self._audit.exited(account, process.status)
             elif event["kind"] == "usage":
-                self._resources.add("worker", len(account.members), event["gauges"])
+                self._resources.add("worker", self.situation_of(hand), event["gauges"])
             else:
                 self._audit.hear(account, event)
 
         process.on_event = on_event
-        return Hand(process, account, gpu)
+        return hand
 
     def send_in(self, hand: Hand, settings: dict[str, Any]) -> None:
         own = {"launch_id": hand.process.name, "local_rank": hand.place}
-        hand.process.order("join", settings=settings | own)
+        environment = self._stand_in.take_on(hand.process, hand.place)
+        hand.process.order("join", settings=settings | own, environment=environment)
 
-    def train_without(self, absent: list[Hand], steps: int) -> bool:
+    def dismiss(self, hands: Iterable[Hand]) -> None:
+        for hand in list(hands):
+            self.working.remove(hand)
+            del self._audit.accounts[hand.process.name]
+
+    def situation_of(self, hand: Hand) -> tuple[int, bool]:
+        """The size of its group, and whether it writes this host's snapshots."""
+        members = hand.account.members
+        writer = next((name for name in members if name in self._audit.accounts), None)
+        return len(members), writer == hand.process.name
+
+    def train_without(self, absent: list[Hand], steps: float) -> bool:
         """Whether all others have committed `steps` in one group, which has none of `absent`."""
         accounts = [hand.account for hand in self.working if hand not in absent]
+        if not accounts:
+            return False
         first = accounts[0]
         return all(
             account.streak >= steps and account.generation == first.generation

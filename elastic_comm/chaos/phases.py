@@ -20,11 +20,15 @@ class Cause(Enum):
     STEP = auto()
     LOSS = auto()  # Of another member.
     JOIN = auto()
+    RESTART = auto()  # Of all workers.
+    HAND_OVER = auto()  # By the last holder, to a spare.
+    END = auto()  # Of the loop.
 
 
 class Role(Enum):
     MEMBER = auto()
     DONOR = auto()
+    WRITER = auto()  # Of this host's snapshots.
     JOINER = auto()
 
 
@@ -33,6 +37,7 @@ class Point(NamedTuple):
     function: str  # As `module:name`, within the package.
     # Gets the function's arguments, and after them its result if there is one yet.
     condition: Callable[..., Any] = lambda *_: True
+    after: "Point | None" = None  # It counts only once the worker has passed that one.
 
 
 class Phase(NamedTuple):
@@ -50,10 +55,21 @@ BEFORE, INSIDE, AFTER = When
 _ADOPT, _VIEW = "membership.agent:Agent._adopt", "membership.agent:Agent.on_view"
 _ALL_REDUCE = "chaos.workload:Workload.all_reduce"
 _VOTE = "host.group:Group.vote"
-_DONATE, _RECEIVE = "training.transfer:donate", "training.transfer:receive"
+_DONATE, _RECEIVE = "training.synchroniser:donate", "training.synchroniser:receive"
 # The largest piece of a state's description is far smaller than any piece of its arrays.
 _MIDWAY = Point(AFTER, "host.group:Group.spread", lambda _, __, data, *___: data.nbytes > 1024)
-FAULT_NOTICED = Point(BEFORE, "membership.lifecycle:Lifecycle.on_fault")
+_FAULT_NOTICED = Point(BEFORE, "membership.lifecycle:Lifecycle.on_fault")
+_SCORED = Point(AFTER, "chaos.workload:Workload.score")
+_CLEARED = Point(AFTER, "training.slots:Slot.clear")
+_SEAL = "training.slots:Slot.seal"
+_HOLDS = Point(AFTER, "worker:Worker.set_holder", lambda *call: call[1])
+_RESUME = "training.synchroniser:Synchroniser._resume"
+_CLOSING = Point(BEFORE, "training.steps:Loop._close")
+
+
+def _once_noticed(when: When, function: str, *condition: Any) -> Point:
+    return Point(when, function, *condition)._replace(after=_FAULT_NOTICED)
+
 
 _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
     (Cause.STEP, Role.MEMBER): {
@@ -65,15 +81,24 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
         "vote.inside": Point(INSIDE, _VOTE),
         "vote.seen": Point(AFTER, _VOTE),
         "vote.committed": Point(AFTER, "training.steps:Loop.vote", lambda *call: call[-1]),
+        "retry.before": Point(BEFORE, "communicator:Communicator.retry"),
+        "retry.cast": Point(BEFORE, _VOTE, after=_SCORED),
+        "retry.seen": Point(AFTER, _VOTE, after=_SCORED),
+        "retry.passed": Point(AFTER, "communicator:Communicator.retry"),
     },
-    # These count only once the worker has noticed a fault.
+    (Cause.STEP, Role.WRITER): {
+        "snapshot.cleared": _CLEARED,
+        "snapshot.midway": Point(AFTER, "training.snapshot:checksum_at", after=_CLEARED),
+        "snapshot.copied": Point(BEFORE, _SEAL),
+        "snapshot.sealed": Point(AFTER, _SEAL),
+    },
     (Cause.LOSS, Role.MEMBER): {
-        "recovery.noticed": FAULT_NOTICED,
-        "recovery.reported": Point(BEFORE, _VIEW, lambda agent, _: agent.lifecycle.intent),
-        "recovery.stored": Point(BEFORE, _ADOPT),
-        "recovery.adopted": Point(AFTER, _ADOPT),
-        "recovery.entered": Point(AFTER, "worker:Worker._enter"),
-        "recovery.resumed": Point(AFTER, "worker:Worker.announce"),
+        "recovery.noticed": _FAULT_NOTICED,
+        "recovery.reported": _once_noticed(BEFORE, _VIEW, lambda agent, _: agent.lifecycle.intent),
+        "recovery.stored": _once_noticed(BEFORE, _ADOPT),
+        "recovery.adopted": _once_noticed(AFTER, _ADOPT),
+        "recovery.entered": _once_noticed(AFTER, "worker:Worker._enter"),
+        "recovery.resumed": _once_noticed(AFTER, "worker:Worker.announce"),
     },
     (Cause.JOIN, Role.JOINER): {
         "init.listening": Point(BEFORE, "membership.session:Session.run"),
@@ -85,7 +110,7 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
         "transfer.receiver_ready": Point(BEFORE, _RECEIVE),
         "transfer.receiver_midway": _MIDWAY,
         "transfer.receiver_filled": Point(AFTER, _RECEIVE),
-        "transfer.receiver_holds": Point(AFTER, "worker:Worker.set_holder", lambda *call: call[1]),
+        "transfer.receiver_holds": _HOLDS,
     },
     (Cause.JOIN, Role.MEMBER): {
         "transfer.growing": Point(BEFORE, "worker:Worker.advance"),
@@ -96,6 +121,27 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
         "transfer.donor_ready": Point(BEFORE, _DONATE),
         "transfer.donor_midway": _MIDWAY,
         "transfer.donor_done": Point(AFTER, _DONATE),
+    },
+    (Cause.RESTART, Role.MEMBER): {
+        "restart.reading": Point(AFTER, "training.snapshot:read"),
+        "restart.chosen": Point(BEFORE, _RESUME),
+        "restart.filling": Point(AFTER, "dispatch:Dispatcher.copy_from_host"),
+        "restart.resumed": Point(AFTER, _RESUME),
+    },
+    (Cause.HAND_OVER, Role.MEMBER): {
+        "handover.parting": Point(BEFORE, "membership.protocol:Protocol.part"),
+        "handover.entered": Point(BEFORE, "training.synchroniser:Synchroniser.hand_over"),
+        "handover.holder_midway": _MIDWAY,
+        "handover.holder_done": Point(AFTER, _DONATE),
+    },
+    (Cause.HAND_OVER, Role.JOINER): {
+        "handover.spare_midway": _MIDWAY,
+        "handover.spare_holds": _HOLDS,
+    },
+    (Cause.END, Role.MEMBER): {
+        "closing.halting": Point(BEFORE, "training.steps:Loop._vote_to_halt"),
+        "closing.comparing": _CLOSING,
+        "closing.compared": Point(BEFORE, "membership.protocol:Protocol.commit", after=_CLOSING),
     },
 }
 PHASES = {

@@ -1,7 +1,7 @@
 """Tells whether a process that lives through all faults keeps growing."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -46,19 +46,22 @@ def usage_of(pid: int) -> dict[str, int]:
 
 
 class Resources:
-    """Each member costs the others a little, so only samples at the most usual size count."""
+    """Only samples in the most usual `situation` count.
+
+    Each member costs the others a little, and the writer of snapshots has their slots open.
+    """
 
     def __init__(self) -> None:
-        self._series: dict[tuple[str, str], dict[int, list[int]]] = {}
+        self._series: dict[tuple[str, str], dict[Hashable, list[int]]] = {}
 
-    def add(self, process: str, size: int, gauges: Mapping[str, int]) -> None:
+    def add(self, process: str, situation: Hashable, gauges: Mapping[str, int]) -> None:
         for gauge, value in gauges.items():
-            self._series.setdefault((process, gauge), {}).setdefault(size, []).append(value)
+            self._series.setdefault((process, gauge), {}).setdefault(situation, []).append(value)
 
     def trends(self) -> Iterator[Trend]:
         """What passes, such as a socket that is just closing, does not part the two figures."""
-        for (process, gauge), by_size in self._series.items():
-            values = max(by_size.values(), key=len)
+        for (process, gauge), by_situation in self._series.items():
+            values = max(by_situation.values(), key=len)
             if (count := len(values)) >= SAMPLES_MIN:
                 early, late = values[count // 4 : count // 2], values[-(count // 4) :]
                 yield Trend(process, gauge, count, max(early), min(late))

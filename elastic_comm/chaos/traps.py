@@ -1,14 +1,15 @@
-"""Has a worker signal itself at a phase."""
+"""Has a fault strike a worker from within: at a phase, or at a line of its loop's body."""
 
 import pkgutil
-import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
-from elastic_comm.chaos.line import tell
-from elastic_comm.chaos.phases import FAULT_NOTICED, Cause, Phase, Point, When
+from elastic_comm.chaos.body import Line
+from elastic_comm.chaos.phases import Point, When
 
 WATCH_SECONDS = 0.0002
 
@@ -19,24 +20,20 @@ Progress = Callable[[], tuple[float, ...]]
 class Trap:
     """Fires once at most, on whichever thread reaches the phase."""
 
-    def __init__(self, phase: Phase, number: int, progress: Progress) -> None:
-        self._phase, self._number, self._progress = phase, number, progress
+    def __init__(self, point: Point, strike: Callable[[], None], progress: Progress) -> None:
+        self._progress = progress
         self._lock = threading.RLock()
         self._unwrap: Callable[[], None] | None = None
-        if phase.cause is Cause.LOSS and phase.point is not FAULT_NOTICED:
-            self._wrap(FAULT_NOTICED, lambda: self._wrap(phase.point, self._fire))
+        if point.after is not None:
+            self._wrap(point.after, lambda: self._wrap(point, strike))
         else:
-            self._wrap(phase.point, self._fire)
+            self._wrap(point, strike)
 
     def disarm(self) -> None:
         with self._lock:
             if self._unwrap is not None:
                 self._unwrap()
             self._unwrap = None
-
-    def _fire(self) -> None:
-        tell("fired", phase=self._phase.name)
-        signal.raise_signal(self._number)  # At this thread, so that it takes no further step.
 
     def _wrap(self, point: Point, action: Callable[[], None]) -> None:
         owner, name = owner_of(point)
@@ -79,6 +76,31 @@ class Trap:
                 return reach()
             under_way = all(now > then for now, then in zip(self._progress(), before, strict=True))
             time.sleep(WATCH_SECONDS)
+
+
+class LineTrap:
+    """Fires once at most, when the thread that made it is about to run the line."""
+
+    def __init__(
+        self, line: Line, strike: Callable[[], None], may_fire: Callable[[], bool]
+    ) -> None:
+        self._code, self._number = line.code, line.number
+        self._strike, self._may_fire = strike, may_fire
+        sys.settrace(self._trace)
+
+    def disarm(self) -> None:
+        sys.settrace(None)
+
+    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_code is not self._code:
+            return None
+        if event == "line" and frame.f_lineno == self._number:
+            if self._may_fire():
+                self.disarm()
+                self._strike()
+            # A `with` line comes again before `__exit__`, where no error of a script can arise.
+            frame.f_trace_lines = False
+        return self._trace
 
 
 def owner_of(point: Point) -> tuple[object, str]:

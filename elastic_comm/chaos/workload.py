@@ -4,6 +4,9 @@ The weights after s steps are to be `F(s)`: a slice of a random table, times the
 sample weights, both chosen by s. Each rank contributes `F(s + 1) - F(s)` over its share of the
 samples alone. So a step that is lost, repeated or wrongly summed spoils the weights for good, and
 yet a joiner can check them without a replay. All numbers are integers that float32 holds exactly.
+
+A validation scores the weights, and the state adds up how much each score differs from what the one
+before should have been. So it has the latest score, unless one was lost, repeated or wrong.
 """
 
 import time
@@ -16,11 +19,14 @@ from numpy.typing import NDArray
 
 from elastic_comm.chaos.options import Options
 from elastic_comm.communicator import Communicator
+from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.step import Step
 
 SAMPLES = 256
 SHIFTS = 65521  # A prime. The data repeat after as many steps, but the count of steps does not.
 ROW_LENGTHS = (1, 67, 4099)
+VALIDATION_STEPS = 3
+SCORE_MODULUS = 1021
 # Of a step's time. In turns one rank is late, so that the others' calls and votes stand half done.
 LATE_FOR_CALLS, LATE_FOR_VOTE = 0.2, 0.15
 
@@ -34,14 +40,14 @@ _SAMPLE_WEIGHTS = np.random.default_rng(1).integers(1, 32, SHIFTS + SAMPLES)
 class Odometer:
     """State that is no array."""
 
-    def __init__(self, steps: int) -> None:
-        self.steps = steps
+    def __init__(self, steps: int, score: int) -> None:
+        self.steps, self.score = steps, score
 
     def state_dict(self) -> dict[str, int]:
-        return {"steps": self.steps}
+        return {"steps": self.steps, "score": self.score}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.steps = state["steps"]
+        self.steps, self.score = state["steps"], state["score"]
 
 
 class Workload:
@@ -55,22 +61,23 @@ class Workload:
             *(self._all_gather, self._broadcast, self._reduce_scatter, self._all_to_all),
             *(self._pass_around, self._reduce_in_halves, self._reduce_unawaited),
         )
-        self.busy = True  # This host has more faults to inject.
-        self.all_hosts_are_done = False
+        # Each step's all-reduce also counts the workers that lack these, so hosts act together.
+        self.done = self.all_are_done = False  # Its host has no more faults to inject.
+        self.armed = self.all_are_armed = False  # For a fault that strikes all workers.
 
     def make_state(self, *, founder: bool) -> dict[str, Any]:
         """A joiner's is wrong everywhere, until it has been filled."""
         sign = 1 if founder else -1
         self._weights = self._xp.asarray(sign * self._target(0))
         self._constants = self._xp.asarray(sign * self._table[: self._ballast])
-        self._odometer = Odometer(0 if founder else -1)
+        self._odometer = Odometer(0 if founder else -1, sign * self._known_score(0))
         return {"weights": self._weights, "constants": self._constants, "odometer": self._odometer}
 
     def run(self, comm: Communicator, step: Step) -> None:
         index, share = step.index, step.share(SAMPLES)
-        gradient = np.empty(self._length + 1, np.float32)
-        np.subtract(self._target(index + 1, share), self._target(index, share), out=gradient[:-1])
-        gradient[-1] = self.busy
+        gradient = np.empty(self._length + 2, np.float32)
+        np.subtract(self._target(index + 1, share), self._target(index, share), out=gradient[:-2])
+        gradient[-2:] = not self.done, not self.armed
         self._total = self._xp.asarray(gradient)
         is_late = index % comm.size == comm.rank
         time.sleep(self._seconds * (1 - LATE_FOR_VOTE - LATE_FOR_CALLS * (not is_late)))
@@ -86,21 +93,46 @@ class Workload:
         else:
             comm.all_reduce(self._total, blocking=False).wait()
 
-    def apply(self, index: int) -> Iterator[str]:
-        """Applies a committed step. Yields what was wrong with it."""
+    def check_step(self, index: int) -> Iterator[str]:
+        """Yields what was wrong with a committed step."""
         total = self._on_host(self._total)
-        self.all_hosts_are_done = not total[-1]
+        self.all_are_done, self.all_are_armed = not total[-2], not total[-1]
         expected = self._target(index + 1) - self._target(index)
-        yield from self._compare(f"all_reduce in step {index}", total[:-1], expected)
+        yield from self._compare(f"all_reduce in step {index}", total[:-2], expected)
         name, result, expected = self._other
         yield from self._compare(f"{name} in step {index}", result, expected)
-        self._weights += self._total[:-1]
+
+    def update(self) -> None:
+        """In several statements, so that a fault can leave half of it."""
+        gradient, half = self._total[:-2], self._length // 2
+        self._weights[:half] += gradient[:half]
         self._odometer.steps += 1
-        yield from self.check_state(index + 1)
+        self._weights[half:] += gradient[half:]
+
+    def validate(self, comm: Communicator, steps: int) -> list[str]:
+        """Returns what was wrong with it."""
+        score = comm.retry(lambda attempt: self.score(comm, attempt))
+        self._odometer.score += score or 0
+        self._odometer.score -= self._known_score(steps - VALIDATION_STEPS)
+        known = self._known_score(steps)
+        return [f"validation after {steps} steps: {score}, not {known}"] * (score != known)
+
+    def score(self, comm: Communicator, attempt: Attempt) -> int:
+        scores = self._on_host(self._weights[:SAMPLES]) % SCORE_MODULUS
+        total = self._copy(scores[attempt.share(SAMPLES)].sum(keepdims=True))
+        comm.all_reduce(total)
+        return int(self._on_host(total)[0])
+
+    def _known_score(self, steps: int) -> int:
+        """That of the last validation up to then."""
+        weights = self._target(steps - steps % VALIDATION_STEPS)
+        return int((weights[:SAMPLES] % SCORE_MODULUS).sum())
 
     def check_state(self, steps: int, *, whole: bool = False) -> Iterator[str]:
         if self._odometer.steps != steps:
             yield f"the state has {self._odometer.steps} steps behind it, not {steps}"
+        if self._odometer.score != (known := self._known_score(steps)):
+            yield f"the state after {steps} steps has the score {self._odometer.score}, not {known}"
         yield from self._compare(f"weights after {steps} steps", self._weights, self._target(steps))
         if whole:
             yield from self._compare("constants", self._constants, self._table[: self._ballast])

@@ -43,6 +43,9 @@ def chaos(
     heartbeat_timeout: Annotated[
         float | None, _option("S", "From a freeze to the worker's removal.")
     ] = None,
+    progress_timeout: Annotated[
+        float | None, _option("S", "From a hang to the worker's removal. Default: seconds.")
+    ] = None,
     step_time: Annotated[float, _option("S", "How long a step computes.")] = Options.step_seconds,
     message_size: Annotated[str, _option("BYTES", "Of each step's all-reduce.")] = "256K",
     state_size: Annotated[str, _option("BYTES", "What a joiner receives beyond that.")] = "4M",
@@ -51,7 +54,7 @@ def chaos(
     ] = Options.patience,
     as_json: Annotated[bool, typer.Option("--json", help="Report in JSON.")] = False,
 ) -> None:
-    """Run a job that checks itself, while its workers are killed, frozen, added and let go."""
+    """Run a job that checks itself, while its workers are killed, frozen, hung and replaced."""
     import secrets
 
     from elastic_comm.chaos.resources import usage_of
@@ -74,9 +77,21 @@ def chaos(
         patience=_seconds(patience, "--patience", 0),
         controller_pid=controller_pid,
     )
+    if progress_timeout is None:
+        progress_timeout = _short_progress_timeout(given, options)
+    given = dataclasses.replace(
+        given, progress_timeout=_seconds(progress_timeout, "--progress-timeout", 1)
+    )
     # Never the job that the settings name, which may be somebody's real one.
     config = dataclasses.replace(given, job=JOB_PREFIX + (name or secrets.token_hex(4)))
     _run(config, options, secrets.randbelow(10**6) if seed is None else seed, faults, as_json)
+
+
+def _short_progress_timeout(config: Config, options: Options) -> float:
+    """With a real job's, each hang would take from half a minute to ten."""
+    share = 1 / 3 if options.device == "cuda" else 1 / 10  # There a rank may compile a kernel.
+    seconds = max(1.5 * config.heartbeat_timeout, share * options.patience, 1)
+    return min(seconds + options.step_seconds, SECONDS_MAX)
 
 
 def _bytes(text: str, flag: str) -> int:
@@ -98,8 +113,9 @@ def _run(config: Config, options: Options, seed: int, faults: int, as_json: bool
 
     import uvloop
 
-    from elastic_comm.chaos.director import Director, Played
+    from elastic_comm.chaos.director import Director
     from elastic_comm.chaos.run import describe, run
+    from elastic_comm.chaos.schedule import Played
     from elastic_comm.cuda.probe import require_gpu
 
     director = Director(config, options, require_gpu() if options.device == "cuda" else 0)
@@ -111,9 +127,9 @@ def _run(config: Config, options: Options, seed: int, faults: int, as_json: bool
         missed = " (the phase did not come)" * (
             played.episode.phase is not None and not played.fired
         )
-        print(
-            f"{count:>6} {played.recovery * 1e3:7.0f} ms  {played.episode}{missed}", file=sys.stderr
-        )
+        redone = f"; {played.steps_redone} steps redone" * played.episode.is_loss
+        words = f"{played.episode}{missed}{redone}"
+        print(f"{count:>6} {played.recovery * 1e3:7.0f} ms  {words}", file=sys.stderr)
 
     # Like Ctrl-C, so that the user's controller hears that the job is over.
     treat_sigterm_as_interrupt()
