@@ -31,6 +31,7 @@ class Flag(IntFlag):
     HALT = 32  # With NO, from a member that has stopped after the last commit.
     DEFER = 64  # No snapshot before the next step.
     ENTERED = 128  # This member has seen all others enter a `retry`.
+    STAY = 128  # The same bit in a step's vote: this member does not leave after it.
 
 
 class OpenVote(NamedTuple):

@@ -31,6 +31,7 @@ log = logging.getLogger("elastic_comm")
 # As plain integers, which cost a step less than enum arithmetic would.
 _JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
 _COMPARE, _HALT, _DEFER = int(Flag.COMPARE), int(Flag.HALT), int(Flag.DEFER)
+_STAY = int(Flag.STAY)
 _ODD = 0x9E3779B97F4A7C15  # A multiplier that spreads small numbers over all bits.
 _SWAPPED = "this worker is a straggler, and makes room for a spare"
 
@@ -304,7 +305,7 @@ class Loop:
         leaving, generation = protocol.leaving, group.generation
         swapping = self._metrics.reporter.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
-        flags |= _LEAVE * (leaving or swapping) | _JOIN * protocol.joiners_wait()
+        flags |= (_LEAVE if leaving or swapping else _STAY) | _JOIN * protocol.joiners_wait()
         if self.wants_comparison() or self.in_doubt or self._synchroniser.received:
             flags |= _COMPARE
         flags |= _DEFER * self._snapshots.defers()
@@ -369,7 +370,7 @@ class Loop:
                     return group
             may_leave = self._said_leave or not self._synchroniser.settled
             if self._protocol.leaving and may_leave and not self._is_over:
-                self._depart()
+                self._depart(after_vote=sound and group is self._synchronised)
             if worker.is_joining and self._position.loop < self._furthest_loop():
                 return None
             try:
@@ -388,7 +389,11 @@ class Loop:
                 if not self._synchronise(group):
                     return None
 
-    def _depart(self) -> NoReturn:
+    def _depart(self, *, after_vote: bool) -> NoReturn:
+        if after_vote and self._flags & _STAY:
+            # There is no need to ask who else has the state. During that wait the others would
+            # drop their links to this worker, which would take that for their deaths and say so.
+            self.worker.unfinished = None
         if self._swapped:
             self.worker.close(End.LEFT, _SWAPPED)
         raise self.worker.depart()

@@ -10,6 +10,7 @@ from elastic_comm import _engine
 from elastic_comm.chaos import nursery
 from elastic_comm.collectives import Collectives
 from elastic_comm.communicator import Communicator
+from elastic_comm.membership.agent import Agent
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.training import steps, transfer
 
@@ -94,6 +95,18 @@ def needless_removal():
 
 def wrong_blame():
     after_a_vote(lambda _, group: group.generation.revoke(_engine.FaultKind.SILENT, 1), rank=0)
+
+
+def slow_news():
+    """No bug: the higher a rank, the later it hears of a departure."""
+    on_view = Agent.on_view
+
+    def hear_late(agent, view):
+        if view.record.departures and agent.generation:
+            time.sleep(0.1 * agent.generation.rank)
+        on_view(agent, view)
+
+    Agent.on_view = hear_late
 
 
 def _leak():

@@ -1,5 +1,8 @@
 """Faults that chaos found."""
 
+import sys
+from pathlib import Path
+
 import pytest
 import uvloop
 
@@ -24,3 +27,18 @@ def test_a_joiner_that_dies_before_it_dials_is_not_left_to_the_heartbeat(transpo
     uvloop.run(play())
     assert not director.audit.findings
     assert [played.fired for played in director.played] == [True]
+
+
+def test_a_worker_that_leaves_blames_nobody():
+    nursery = [sys.executable, str(Path(__file__).with_name("saboteur.py")), "slow_news"]
+    config = Config(job="leaving", heartbeat_timeout=60)
+    director = Director(config, Options(state_bytes=4096), nursery=nursery)
+
+    async def play():
+        async with director:
+            await director.found()
+            await director.play(Episode(Fault.LEAVE, chance=0.9))
+
+    uvloop.run(play())
+    assert not director.audit.findings
+    assert len(director.played) == 1
