@@ -1,5 +1,6 @@
 """A worker of a chaos run. It trains, checks each step, and tells the director what it saw."""
 
+import contextlib
 import dataclasses
 import faulthandler
 import logging
@@ -22,6 +23,7 @@ from elastic_comm.chaos.traps import LineTrap, Trap
 from elastic_comm.chaos.workload import VALIDATION_STEPS, Workload
 from elastic_comm.communicator import Communicator
 from elastic_comm.config import Config
+from elastic_comm.errors import Evicted
 from elastic_comm.generation import Generation
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.training.attempt import _earlier_failures
@@ -62,7 +64,9 @@ class Trainee:
             self.obey_until("go")
             for step in comm.steps(STEPS_MAX, state):
                 self._before_step(comm, step.index)
-                self.body(comm, step, tell)
+                # From a validation in which it was frozen. The loop then has it join again.
+                with contextlib.suppress(Evicted):
+                    self.body(comm, step, tell)
                 if self._workload.all_are_done:
                     step.stop()
             _complain(self._workload.check_state(step.index + step.committed, whole=True))
