@@ -4,16 +4,18 @@ import asyncio
 import dataclasses
 import time
 import uuid
+from collections import Counter
 from typing import NamedTuple
 
 import uvloop
 
 from elastic_comm.chaos.director import Director
 from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.phases import PHASES, Cause, phases_on
+from elastic_comm.chaos.phases import PHASES, Cause, Role, phases_on
 from elastic_comm.chaos.resources import ALLOWANCES, usage_of
 from elastic_comm.chaos.schedule import Episode, Fault
 from elastic_comm.config import Config
+from elastic_comm.controller.backoff import FREE_REMOVALS
 
 BASELINE_SECONDS = 10
 WARM_UP_STEPS = 22  # Each kind of call has been made at each length.
@@ -21,6 +23,9 @@ WARM_UP_STEPS = 22  # Each kind of call has been made at each length.
 LEEWAY = {**ALLOWANCES, "threads": 2, "memory": 4 * ALLOWANCES["memory"]}
 # There the victim is a member, and the others wait for it until it is removed.
 NAMED_AT = ("collective.before", "collective.inside", "collective.after", "vote.before")
+# Only a kill is tried there, and no worker lives through these, or to the end of the case.
+LOSSES = (Cause.RESTART, Cause.HAND_OVER)
+ENDINGS = (*LOSSES, Cause.END)
 
 
 class Case(NamedTuple):
@@ -37,6 +42,8 @@ def cases(transport, faults):
     found = []
     for fault in faults:
         for phase in phases_on("cuda" if transport == "cuda" else "cpu"):
+            if phase.cause in ENDINGS and fault is not Fault.KILL:
+                continue
             found.append(Case(transport, fault, phase.name))
             if phase.cause is Cause.LOSS and fault is Fault.KILL:
                 found.append(Case(transport, fault, phase.name, "joiner"))
@@ -50,8 +57,8 @@ def run_cases(chosen, *, jobs, config, options=None, leftovers=lambda director: 
     problems = {}
 
     async def work_off(share):
-        # Founders last, so that the others share a job.
-        share = sorted(share, key=lambda case: (case.transport, case.twist == "founder"))
+        # So that as many as possible share a job.
+        share = sorted(share, key=lambda case: (case.twist == "founder", _cause(case) in ENDINGS))
         while share:
             await _run_job(share, problems, config, options or Options(), leftovers)
 
@@ -66,6 +73,20 @@ def run_cases(chosen, *, jobs, config, options=None, leftovers=lambda director: 
     return problems
 
 
+def _cause(case):
+    return PHASES[case.phase].cause
+
+
+def _needs_another_job(case, director):
+    if case.twist == "founder" or _cause(case) is Cause.END:
+        return True
+    if director.elder is None:
+        return _cause(case) not in LOSSES
+    # The long-lived worker makes way by a removal, and others must bear one too.
+    is_removed = PHASES[case.phase].role in (Role.DONOR, Role.WRITER) or not case.fault.is_final
+    return is_removed and any(h.account.removals >= FREE_REMOVALS for h in director.crew.working)
+
+
 async def _run_job(share, problems, config, options, leftovers):
     """Takes cases off `share`, until one fails or needs another job."""
     case = share.pop(0)
@@ -78,33 +99,43 @@ async def _run_job(share, problems, config, options, leftovers):
     )
     options = dataclasses.replace(options, device="cuda" if on_gpu else "cpu", shared_gpu=True)
     director, found = Director(config, options, gpus=int(on_gpu)), []
+    last = None
     async with director:
         if case.twist == "founder":
             await director.found(Episode(case.fault, case.phase))
+        elif _cause(case) is Cause.END:
+            await director.found()
+            last = Episode(case.fault, case.phase, chance=_chance(case))
         else:
             await director.found()
             await director.processes.until(lambda: director.audit.steps >= WARM_UP_STEPS, 120)
             baseline = usage_of(director.elder.process.pid)
             while not (found := await _play(director, case, baseline, leftovers)):
-                if not share or share[0].twist == "founder":
+                if not share or _needs_another_job(share[0], director):
                     break
                 print(case, "passed", flush=True)
                 problems[case], case = [], share.pop(0)
         if director.audit.transports != {"shm" if on_gpu else transport}:
             found.append(f"the data went over {director.audit.transports}")
-        await director.finish()
+        await director.finish(last)
+        found += ["the fault did not fire"] * bool(last and not director.played[-1].fired)
     found += [f"{check}: {detail}" for check, detail in director.audit.findings]
     print(case, found or "passed", flush=True)
     problems[case] = found and [*found, *list(director.processes.log)[-120:]]
 
 
+def _chance(case):
+    return sum(str(case).encode()) % 97 / 97
+
+
 async def _play(director, case, baseline, leftovers):
     """The audit sees to results, steps, hangs, removals and wrong blame."""
     episode = Episode.at(PHASES[case.phase], case.fault)
-    chance = sum(str(case).encode()) % 97 / 97
     joiner = episode.joiner or case.twist == "joiner"
-    played = await director.play(dataclasses.replace(episode, joiner=joiner, chance=chance))
+    played = await director.play(dataclasses.replace(episode, joiner=joiner, chance=_chance(case)))
     found = [] if played.fired else ["the fault did not fire"]
+    if episode.is_loss:
+        return found + ["no kill followed the loss"] * (played.faults != 2)
     if case.phase in NAMED_AT and case.fault in (Fault.KILL, Fault.FREEZE):
         found += ["no error named the victim"] * (not played.named)
         found += [f"{played.discarded} steps were redone"] * (played.discarded > 1)
@@ -116,9 +147,14 @@ async def _play(director, case, baseline, leftovers):
         too_few = size < director.options.workers
         await director.play(Episode(joiner=True) if too_few else Episode(Fault.LEAVE, chance=0))
 
+    # The writer of snapshots has two slots open and mapped.
+    writes, options = director.crew.situation_of(director.elder)[1], director.options
+    memory = 2 * (options.state_bytes + options.message_bytes)
+    slots = Counter(descriptors=4, memory=memory) if writes else Counter()
+
     def excess():
         now = usage_of(director.elder.process.pid)
-        over = [name for name in now if now[name] > baseline[name] + LEEWAY[name]]
+        over = [name for name in now if now[name] > baseline[name] + LEEWAY[name] + slots[name]]
         return [f"{name}: {baseline[name]} to {now[name]}" for name in over] + leftovers(director)
 
     deadline = time.monotonic() + BASELINE_SECONDS

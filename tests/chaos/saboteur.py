@@ -8,11 +8,13 @@ import time
 
 from elastic_comm import _engine
 from elastic_comm.chaos import nursery
+from elastic_comm.chaos.workload import Workload
 from elastic_comm.collectives import Collectives
 from elastic_comm.communicator import Communicator
+from elastic_comm.membership import launcher_note
 from elastic_comm.membership.agent import Agent
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.training import steps, transfer
+from elastic_comm.training import snapshots, steps, synchroniser, unfinished
 
 STEP = 40  # Well after the job has started.
 kept = []
@@ -53,9 +55,44 @@ def wrong_sum():
 
 
 def wrong_transfer():
-    @after(transfer, "receive")
+    @after(synchroniser, "receive")
     def _(worker, group, state, *__):
         state._entries["constants"][-1] = 0
+
+
+def wrong_validation():
+    retry = Communicator.retry
+    Communicator.retry = lambda comm, work: retry(comm, work) + 1
+
+
+def snapshot_in_mid_update():
+    """Before the validation has had its say, and with the position that follows the step."""
+    take = snapshots.Snapshots.take
+    snapshots.Snapshots.take = lambda *_: None
+    after(steps.Loop, "vote")(lambda loop, *_: kept.append(loop))
+
+    @after(Workload, "update")
+    def _(workload):
+        if (loop := kept[-1]).position.steps % 3 == 0:
+            take(loop.worker.snapshots, loop.position)
+
+
+def snapshot_not_resumed():
+    snapshots.Snapshots.to_resume = lambda *_: iter(())
+
+
+def restart_forbidden():
+    after(steps.Loop, "_begin")(lambda _: launcher_note.forbid_restart("no reason"))
+
+
+def half_an_update_handed_over():
+    @after(steps.Loop, "vote")
+    def _(loop, *__):
+        loop._unfinished.whole_at = loop.position
+
+
+def nothing_handed_over():
+    unfinished.Unfinished.newest = lambda _: None
 
 
 def _move(by):

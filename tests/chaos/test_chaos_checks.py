@@ -12,13 +12,16 @@ import uvloop
 from support.workers import PATIENCE
 
 from elastic_comm.chaos.audit import Account, Audit
+from elastic_comm.chaos.body import lines_of
 from elastic_comm.chaos.director import LAST_WORDS_SECONDS, Director, Stopped
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.phases import phases_on
 from elastic_comm.chaos.resources import ALLOWANCES, Resources
 from elastic_comm.chaos.run import describe, percentile, run
-from elastic_comm.chaos.schedule import Episode, Fault, Schedule
+from elastic_comm.chaos.schedule import Episode, Fault, Schedule, Target
 from elastic_comm.config import Config
+
+SLOW = pytest.mark.slow
 
 
 def sabotaged(bug, **options):
@@ -32,6 +35,7 @@ def sabotaged(bug, **options):
     [
         ("wrong_sum", "divergence", "1 of 65536 elements are wrong; [4321] is"),
         ("wrong_transfer", "divergence", "constants: 1 of 1024 elements are wrong; [1023] is 0"),
+        ("wrong_validation", "divergence", "validation after 3 steps:"),
         ("lost_step", "lost step", "ran step 41 where step 40 was due"),
         ("repeated_step", "repeated step", "ran step 39 where step 40 was due"),
         ("crash", "crash", "worker 1 was killed by SIGSEGV"),
@@ -55,6 +59,47 @@ def test_a_bug_is_found(bug, check, words):
     director = sabotaged(bug)
     uvloop.run(play(director))
     assert any(words in detail for detail in details()), director.audit.findings
+
+
+KILL_ALL = Episode(Fault.KILL, target=Target.ALL)
+LAST_HOLDER = Episode(Fault.RAISE, line=lines_of("the update")[-1], target=Target.LAST_HOLDER)
+
+
+@pytest.mark.parametrize(
+    ("bug", "episode", "check", "words"),
+    [
+        ("snapshot_in_mid_update", KILL_ALL, "divergence", "has the score"),
+        ("snapshot_not_resumed", KILL_ALL, "lost state", "went on after 0 steps"),
+        ("half_an_update_handed_over", LAST_HOLDER, "divergence", "32768 of 65536 elements"),
+        pytest.param("restart_forbidden", KILL_ALL, "no restart", "all state lost", marks=SLOW),
+        pytest.param("nothing_handed_over", LAST_HOLDER, "crash", "after JobEnded", marks=SLOW),
+    ],
+    ids=lambda value: value if "_" in str(value) else "",
+)
+def test_a_bug_in_the_recovery_from_a_loss_is_found(bug, episode, check, words):
+    async def play(director):
+        async with director:
+            await director.found()
+            await director.play(episode)
+
+    uvloop.run(play(director := sabotaged(bug)))
+    findings = director.audit.findings
+    assert any(each.check == check and words in each.detail for each in findings), findings
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "is_crash"),
+    [
+        ("InjectedError", 1, False),
+        ("KeyError", 1, True),
+        ("InjectedError", -11, True),
+        ("", 1, True),
+    ],
+)
+def test_only_the_injected_exception_excuses_an_exit(error, status, is_crash):
+    audit = Audit()
+    audit.exited(Account("a", last_errors=("InjectedError",), error=error), status)
+    assert [finding.check for finding in audit.findings] == ["crash"] * is_crash
 
 
 def test_a_hang_is_reported_with_each_workers_stack(monkeypatch):
@@ -129,14 +174,17 @@ def test_one_step_committed_by_two_groups_is_a_divergence():
 def draw(seed, workers, count):
     schedule, size, episodes = Schedule(seed, workers, "cuda"), workers, []
     for _ in range(count):
-        episodes.append(episode := schedule.next(size))
+        episodes.append(episode := schedule.next(size, with_losses=True))
+        if episode.is_loss:
+            size = workers
+            continue
         struck = bool(episode.first) + bool(episode.fault)
         assert struck < size, "somebody must be left alone"
         size += (
             episode.joiner - bool(episode.first) - bool(episode.fault and episode.fault.is_final)
         )
         assert max(workers - 2, 1) <= size <= workers + 1
-    return episodes
+    return [*episodes, *(schedule.last() for _ in range(count // 100))]
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4, 9])
@@ -144,10 +192,21 @@ def test_a_seed_decides_the_faults_and_spares_somebody(workers):
     assert draw(1, workers, 500) == draw(1, workers, 500) != draw(2, workers, 500)
 
 
-def test_a_thousand_episodes_have_every_fault_and_phase():
-    episodes = draw(1, 4, 1000)
+def test_the_schedule_has_every_fault_and_phase_and_each_line():
+    episodes = draw(1, 4, 30_000)
     assert Counter(each.fault for each in episodes).keys() == {None, *Fault}
-    assert {each.phase for each in episodes} == {None, *(each.name for each in phases_on("cuda"))}
+    assert {each.target for each in episodes} == set(Target)
+    phases = {name for each in episodes for name in (each.phase, each.then)}
+    assert phases == {None, *(each.name for each in phases_on("cuda"))}
+    for fault in (Fault.KILL, Fault.RAISE, Fault.HANG):
+        assert {each.line for each in episodes if each.fault is fault} >= set(lines_of())
+
+
+def test_without_snapshots_no_fault_needs_one():
+    schedule = Schedule(1, 4, "cpu", snapshots=False)
+    episodes = [schedule.next(4, with_losses=True) for _ in range(1000)]
+    assert not any(each.is_loss or "snapshot" in str(each) for each in episodes)
+    assert not schedule.losses_of_all_hosts()
 
 
 def test_percentiles_are_by_nearest_rank():

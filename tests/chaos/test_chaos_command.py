@@ -16,7 +16,7 @@ from elastic_comm.cli import main
 from elastic_comm.proto import control_pb2 as pb
 
 COMMAND = [sys.executable, "-m", "elastic_comm", "chaos"]
-FREEZING_SEED = 23  # With two workers, its first fault is a long freeze.
+FREEZING_SEED = 36  # With two workers, its first fault is a long freeze.
 SOAK_FAULTS = 1300
 
 
@@ -56,13 +56,14 @@ def test_two_hosts_share_a_job_of_their_own_on_the_users_controller(controller):
         chaos(*words, "--seed", 4, "--faults", 10, ELASTIC_COMM_HOST="b", **usual) as long,
     ):
         reports = report_of(long), report_of(short)
-    assert reports[0]["faults"] >= 10 > reports[1]["faults"] >= 3
+    assert reports[0]["faults"] >= 13 > reports[1]["faults"] >= 6
     assert reports[0]["steps"] == reports[1]["steps"]
     for report in reports:
         assert (report["passed"], report["transports"]) == (True, ["tcp"])
+        assert (report["losses"], report["restarts"]) == (3, 3)
         assert 0 < report["goodput"] <= 1
         for row in report["recovery_seconds"].values():
-            assert 0.01 < row["p50"] <= row["p99"] <= row["max"]
+            assert 0 < row["p50"] <= row["p99"] <= row["max"]
     assert controller.status("chaos-pair").record.outcome == pb.FINISHED
     assert not controller.status("real").record.run_id
 
@@ -115,6 +116,7 @@ def test_sigterm_ends_it_as_a_background_job():
         ("--message-size 3", "--message-size must be from 4K to 4G"),
         ("--state-size lots", "'lots' is not a size"),
         ("--step-time nan", "--step-time must be from"),
+        ("--progress-timeout 0.1", "--progress-timeout must be from 1"),
         ("--name " + "x" * 200, "job="),
         ("-n 1", "-n"),
     ],

@@ -14,10 +14,10 @@ from support.services import ControllerProcess, Etcd, http_get, require_program
 
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.phases import PHASES
-from elastic_comm.chaos.schedule import Fault
+from elastic_comm.chaos.schedule import SIGNALS, Fault
 from elastic_comm.chaos.traps import owner_of
 
-ALL = [case for transport in ("shm", "tcp") for case in cases(transport, Fault)]
+ALL = [case for transport in ("shm", "tcp") for case in cases(transport, SIGNALS)]
 # Each of a founder's cases costs a job of its own.
 QUICK = [
     *(case for case in ALL if case.fault in (Fault.KILL, Fault.FREEZE) and case.twist != "founder"),
