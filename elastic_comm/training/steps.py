@@ -461,8 +461,7 @@ class Loop:
             self._agent.lifecycle.position = position
             if outcome is Outcome.BEHIND:
                 return False
-            self._position = position
-            self._unfinished.whole_at = None if self.in_doubt else position
+            self._stand_at(position)
             self.worker.catch_up(group)
             refuse_to_fail_in_turn(self.worker)
             if not self._sharded:
@@ -470,9 +469,15 @@ class Loop:
             if not group.generation.change_is_due:
                 self.worker.announce()
         except CommError as error:
+            if (filled_at := self._synchroniser.filled_at) is not None:
+                self._stand_at(filled_at)
             group.generation.revoke_because(f"raised {type(error).__name__} between steps")
             self.last_error = error
             self._count_failure(group)
         else:
             self._synchronised = group
         return True
+
+    def _stand_at(self, position: Position) -> None:
+        self._position = self._agent.lifecycle.position = position
+        self._unfinished.whole_at = None if self.in_doubt else position

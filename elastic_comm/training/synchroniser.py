@@ -71,6 +71,7 @@ class Synchroniser:
         self._state, self._count, self._seeds = state, count, seeds
         self.settled = False
         self.received = False  # It has been filled since the states were last found equal.
+        self.filled_at: Position | None = None  # Of the state that the latest `run` has loaded.
         self.halting = False  # Some member is.
         self.resumes = True  # Whether the state is all that a snapshot has.
         self.other_scripts: list[int] = []  # Late joiners whose script's file has changed.
@@ -79,6 +80,7 @@ class Synchroniser:
 
     def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
         """Returns where the job stands. A `CommError` means: again in the next generation."""
+        self.filled_at = None
         while True:
             own = self._own_row(group, position)
             rows = [
@@ -162,6 +164,7 @@ class Synchroniser:
             raise MismatchError(f"this script differs from the one before the restart: {detail}")
         worker.set_holder(False)
         snapshot.fill(self._state, worker.dispatcher)
+        self.filled_at = snapshot.position
         worker.set_holder(True)
         self._seeds.shared = snapshot.seeds
         log.warning("resuming from the snapshot of loop %d after %d steps", *snapshot.position)
@@ -235,6 +238,7 @@ class Synchroniser:
         worker.snapshots.withdraw()  # They are of the state that it had.
         receive(worker, group, self._state, position, lambda: worker.set_holder(False))
         self.settled = self.received = True
+        self.filled_at = position
         worker.set_holder(True)
 
 

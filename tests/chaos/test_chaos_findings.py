@@ -42,3 +42,16 @@ def test_a_worker_that_leaves_blames_nobody():
     uvloop.run(play())
     assert not director.audit.findings
     assert len(director.played) == 1
+
+
+def test_a_spare_knows_its_step_though_the_holder_dies_at_the_end_of_the_hand_over():
+    director = Director(Config(job="spare", heartbeat_timeout=60), Options(workers=2))
+
+    async def play():
+        async with director:
+            await director.found()
+            await director.play(Episode.at(PHASES["handover.holder_done"], Fault.KILL))
+
+    uvloop.run(play())
+    assert not director.audit.findings
+    assert [played.faults for played in director.played] == [2]
