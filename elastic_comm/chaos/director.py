@@ -221,9 +221,11 @@ class Director:
 
         An episode strikes a member, at a phase of the loop's end.
         """
+        if episode and episode.is_loss:
+            await self.play(episode)
+            episode = None
         await self.await_end_of_hung()
-        working = self.crew.working
-        victim = None
+        working, victim = self.crew.working, None
         if episode and len(working) > 1:
             await self.arm(victim := working[int(episode.chance * len(working))], episode)
         for hand in working:

@@ -37,9 +37,12 @@ class Loss:
         known = len(self._audit.resumptions)
         if episode.target is Target.LAST_HOLDER:
             await self._fail_last_holder()
-        else:
+        elif episode.target is Target.ALL:
             await self._strike_all()
             await self._restart(episode.then)
+        else:
+            await self._kill_in_the_closing_vote()
+            await self._restart()
         # Or the next loss could come at the same step, after which a launcher gives up.
         steps = self._audit.steps
         await director.until_hosts(self._passes(steps + 1), f"step {steps} after: {episode}")
@@ -92,6 +95,15 @@ class Loss:
         if episode.line:
             await self._await_stragglers(hands)
         return await self._kill(hands)
+
+    async def _kill_in_the_closing_vote(self) -> None:
+        """It may have been the one to save the model, so a launcher ends the job once more."""
+        hands = list(self._crew.working)
+        await self._director.arm(victim := self._pick(hands), self._episode)
+        for hand in hands:
+            hand.process.order("finish")
+        await self._bury(hands)
+        self._fired, self._snapshot_steps = victim.has_fired, 0  # A stop withdraws the last one.
 
     async def _await_stragglers(self, hands: list[Hand]) -> None:
         seconds = self._director.options.step_seconds + STRAGGLER_SECONDS

@@ -23,6 +23,7 @@ class Cause(Enum):
     RESTART = auto()  # Of all workers.
     HAND_OVER = auto()  # By the last holder, to a spare.
     END = auto()  # Of the loop.
+    TOO_LATE = auto()  # The same, but the others end it without this worker, and the run fails.
 
 
 class Role(Enum):
@@ -130,7 +131,7 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
     },
     (Cause.HAND_OVER, Role.MEMBER): {
         "handover.parting": Point(BEFORE, "membership.protocol:Protocol.part"),
-        "handover.entered": Point(BEFORE, "training.synchroniser:Synchroniser.hand_over"),
+        "handover.entered": Point(BEFORE, "training.unfinished:hand_over"),
         "handover.holder_midway": _MIDWAY,
         "handover.holder_done": Point(AFTER, _DONATE),
     },
@@ -141,7 +142,10 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
     (Cause.END, Role.MEMBER): {
         "closing.halting": Point(BEFORE, "training.steps:Loop._vote_to_halt"),
         "closing.comparing": _CLOSING,
-        "closing.compared": Point(BEFORE, "membership.protocol:Protocol.commit", after=_CLOSING),
+    },
+    (Cause.TOO_LATE, Role.MEMBER): {
+        "closing.cast": Point(BEFORE, _VOTE, after=_CLOSING),
+        "closing.seen": Point(AFTER, _VOTE, after=_CLOSING),
     },
 }
 PHASES = {

@@ -50,7 +50,7 @@ async def run(
             for episode in common.losses_of_all_hosts():
                 await director.play(episode)
                 tell()
-        await director.finish(schedule.last())
+        await director.finish(schedule.last(with_losses=options.hosts == 1))
         tell()
     return _report(director, seed, seconds, steps)
 

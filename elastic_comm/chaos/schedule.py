@@ -87,7 +87,8 @@ class Episode:
     @property
     def is_loss(self) -> bool:
         """Whether no member is left."""
-        return self.target in (Target.ALL, Target.LAST_HOLDER)
+        is_too_late = self.phase is not None and PHASES[self.phase].cause is Cause.TOO_LATE
+        return is_too_late or self.target in (Target.ALL, Target.LAST_HOLDER)
 
     @property
     def place(self) -> str | None:
@@ -104,7 +105,7 @@ class Episode:
         """The row of the report that it counts in."""
         if self.fault is None:
             return "join"
-        if self.is_loss:
+        if self.target in (Target.ALL, Target.LAST_HOLDER):
             return f"{self.fault} for {self.target}" + ", and a kill" * bool(self.then)
         if self.first:
             return f"{self.fault} in a recovery"
@@ -139,7 +140,7 @@ _STAGES = {
     "transfer": "a transfer",
     "retry": "a validation",
     "snapshot": "a snapshot",
-    "closing": "the closing votes",
+    "closing": "the loop's end",
 }
 
 
@@ -178,8 +179,10 @@ class Schedule:
             Episode(Fault.KILL, self._snapshot_phase(), target=Target.ALL),
         ]
 
-    def last(self) -> Episode:
-        return Episode(Fault.KILL, self._phase(Cause.END), chance=self._random.random())
+    def last(self, *, with_losses: bool) -> Episode:
+        may_restart = with_losses and self._snapshots and self._random.random() < 0.5
+        phase = self._phase(Cause.TOO_LATE if may_restart else Cause.END)
+        return Episode(Fault.KILL, phase, chance=self._random.random())
 
     def _join(self, may_lose: bool) -> Episode:
         if not (may_lose and self._random.random() < 0.45):

@@ -24,7 +24,7 @@ LEEWAY = {**ALLOWANCES, "threads": 2, "memory": 4 * ALLOWANCES["memory"]}
 # There the victim is a member, and the others wait for it until it is removed.
 NAMED_AT = ("collective.before", "collective.inside", "collective.after", "vote.before")
 # Only a kill is tried there, and no worker lives through these, or to the end of the case.
-LOSSES = (Cause.RESTART, Cause.HAND_OVER)
+LOSSES = (Cause.RESTART, Cause.HAND_OVER, Cause.TOO_LATE)
 ENDINGS = (*LOSSES, Cause.END)
 
 
@@ -135,7 +135,7 @@ async def _play(director, case, baseline, leftovers):
     played = await director.play(dataclasses.replace(episode, joiner=joiner, chance=_chance(case)))
     found = [] if played.fired else ["the fault did not fire"]
     if episode.is_loss:
-        return found + ["no kill followed the loss"] * (played.faults != 2)
+        return found + ["no kill followed the loss"] * (played.faults != 1 + bool(episode.then))
     if case.phase in NAMED_AT and case.fault in (Fault.KILL, Fault.FREEZE):
         found += ["no error named the victim"] * (not played.named)
         found += [f"{played.discarded} steps were redone"] * (played.discarded > 1)

@@ -184,7 +184,7 @@ def draw(seed, workers, count):
             episode.joiner - bool(episode.first) - bool(episode.fault and episode.fault.is_final)
         )
         assert max(workers - 2, 1) <= size <= workers + 1
-    return [*episodes, *(schedule.last() for _ in range(count // 100))]
+    return [*episodes, *(schedule.last(with_losses=True) for _ in range(count // 100))]
 
 
 @pytest.mark.parametrize("workers", [2, 3, 4, 9])

@@ -49,10 +49,11 @@ def controller():
 
 def test_two_hosts_share_a_job_of_their_own_on_the_users_controller(controller):
     words = ["-n", 2, "--hosts", 2, "--controller", controller.address, "--name", "pair", "--json"]
+    words += ["--step-time", 0.005, "--state-size", "64K", "--progress-timeout", 60]
     usual = {"ELASTIC_COMM_JOB": "real", "ELASTIC_COMM_MIN_SIZE": "1", "ELASTIC_COMM_MAX_SIZE": "2"}
     usual["ELASTIC_COMM_TRANSPORTS"] = "tcp"
     with (
-        chaos(*words, "--seed", 3, "--faults", 3, ELASTIC_COMM_HOST="a", **usual) as short,
+        chaos(*words, "--seed", 5, "--faults", 3, ELASTIC_COMM_HOST="a", **usual) as short,
         chaos(*words, "--seed", 4, "--faults", 10, ELASTIC_COMM_HOST="b", **usual) as long,
     ):
         reports = report_of(long), report_of(short)
