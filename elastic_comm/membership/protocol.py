@@ -190,7 +190,9 @@ class Protocol:
                 if time.monotonic() > began + PARTING_SECONDS:
                     break
                 # Only now, so that peers hear of an ordinary departure as what it is.
-                if not agent.changed.wait(POLL_SECONDS) and agent.generation is not None:
+                is_late = not agent.changed.wait(POLL_SECONDS)
+                # The hand-over's generation may have come while this thread waited for the lock.
+                if is_late and lifecycle.parting is not None and agent.generation is not None:
                     agent.generation.native.pause(lifecycle.cast.number)
         return None
 

@@ -13,6 +13,7 @@ from elastic_comm.collectives import Collectives
 from elastic_comm.communicator import Communicator
 from elastic_comm.membership import launcher_note
 from elastic_comm.membership.agent import Agent
+from elastic_comm.membership.protocol import POLL_SECONDS
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.training import snapshots, steps, synchroniser, unfinished
 
@@ -144,6 +145,11 @@ def slow_news():
         on_view(agent, view)
 
     Agent.on_view = hear_late
+
+
+def slow_adoption():
+    """No bug: a wait for the next generation times out while that is being adopted."""
+    after(Agent, "_adopt")(lambda *_: time.sleep(2 * POLL_SECONDS))
 
 
 def _leak():

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import uvloop
 
+from elastic_comm.chaos.body import lines_of
 from elastic_comm.chaos.director import Director
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.phases import PHASES
-from elastic_comm.chaos.schedule import Episode, Fault
+from elastic_comm.chaos.schedule import Episode, Fault, Target
 from elastic_comm.config import Config
 
 
@@ -29,29 +30,29 @@ def test_a_joiner_that_dies_before_it_dials_is_not_left_to_the_heartbeat(transpo
     assert [played.fired for played in director.played] == [True]
 
 
-def test_a_worker_that_leaves_blames_nobody():
-    nursery = [sys.executable, str(Path(__file__).with_name("saboteur.py")), "slow_news"]
-    config = Config(job="leaving", heartbeat_timeout=60)
-    director = Director(config, Options(state_bytes=4096), nursery=nursery)
+def play(episode, slowness=None, workers=2):
+    nursery = slowness and [sys.executable, str(Path(__file__).with_name("saboteur.py")), slowness]
+    config = Config(job="findings", heartbeat_timeout=60)
+    director = Director(config, Options(workers=workers, state_bytes=4096), nursery=nursery or ())
 
-    async def play():
+    async def found_and_play():
         async with director:
             await director.found()
-            await director.play(Episode(Fault.LEAVE, chance=0.9))
+            await director.play(episode)
 
-    uvloop.run(play())
+    uvloop.run(found_and_play())
     assert not director.audit.findings
-    assert len(director.played) == 1
+    return director.played[0]
+
+
+def test_a_worker_that_leaves_blames_nobody():
+    assert play(Episode(Fault.LEAVE, chance=0.9), "slow_news", workers=4).fired
 
 
 def test_a_spare_knows_its_step_though_the_holder_dies_at_the_end_of_the_hand_over():
-    director = Director(Config(job="spare", heartbeat_timeout=60), Options(workers=2))
+    assert play(Episode.at(PHASES["handover.holder_done"], Fault.KILL)).faults == 2
 
-    async def play():
-        async with director:
-            await director.found()
-            await director.play(Episode.at(PHASES["handover.holder_done"], Fault.KILL))
 
-    uvloop.run(play())
-    assert not director.audit.findings
-    assert [played.faults for played in director.played] == [2]
+def test_a_last_holder_on_a_busy_host_does_not_stop_its_own_hand_over():
+    episode = Episode(Fault.RAISE, line=lines_of("a step")[0], target=Target.LAST_HOLDER)
+    assert play(episode, "slow_adoption").restarts == 0
