@@ -166,30 +166,34 @@ class Loss:
         director, episode = self._director, self._episode
         holder = self._pick(self._crew.working)
         others = [hand for hand in self._crew.working if hand is not holder]
-        (spare,) = await director.recruit(1)
+        kills_spare = episode.then is not None and PHASES[episode.then].role is Role.JOINER
+        spares = await director.recruit(2 if kills_spare and not episode.then_all else 1)
         await director.arm(holder, _hanging(episode))
         await director.until_all_said("fired", [holder])
         whole_at = holder.process.said["fired"].get("steps", 0)
         await self._kill(others)
         holder.expect(Fault.RAISE)
-        victim = None
+        heir, victim = spares[-1], spares[0] if kills_spare else holder
         if episode.then:
-            victim = spare if PHASES[episode.then].role is Role.JOINER else holder
             await director.arm(victim, Episode(Fault.KILL, episode.then))
-            spare.account.last_errors = (JobEnded.__name__,)
-        director.send_in([spare])
-        await director.until_controller(lambda job: _waits(job, spare), f"{spare} to be a spare")
+            heir.account.last_errors = (JobEnded.__name__,) * (victim is holder)
+        director.send_in(spares)
+        await director.until_controller(
+            lambda job: all(_waits(job, spare) for spare in spares), "the spares to be ready"
+        )
         self._audit.expect_resumption(max(self._note_snapshot(), whole_at))
         holder.process.order("raise")
-        await self._bury([holder])
+        await self._bury([holder, *spares[:-1]])
         await director.until(
-            lambda: spare.has_ended or spare.account.streak, f"{spare} to take the state over"
+            lambda: heir.has_ended or heir.account.streak, f"{heir} to take the state over"
         )
-        self._second_kills += bool(victim and victim.has_fired)
-        if spare.has_ended:
-            await self._bury([spare])
+        self._second_kills += bool(episode.then and victim.has_fired)
+        heir.account.last_errors = ()
+        if heir.has_ended and not self._second_kills:
+            self._audit.find("lost state", f"{holder} did not pass it on to {heir}")
+        if heir.has_ended:
+            await self._bury([heir])
             await self._restart()
-        spare.account.last_errors = ()
 
 
 def _hanging(episode: Episode) -> Episode:

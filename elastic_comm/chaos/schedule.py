@@ -71,7 +71,7 @@ class Episode:
     target: Target = Target.MEMBER
     # After a loss: the phase of the restart or hand-over at which a kill follows.
     then: str | None = None
-    then_all: bool = False  # That kill is of all founders.
+    then_all: bool = False  # That kill is of all founders, or of the only spare and not one of two.
 
     @classmethod
     def at(cls, phase: Phase, fault: Fault) -> "Episode":
@@ -204,7 +204,9 @@ class Schedule:
         draw, chance = self._random, self._random.random()
         if chance < 0.35:
             then = self._phase(Cause.HAND_OVER) if draw.random() < 0.4 else None
-            return Episode(Fault.RAISE, line=self._line(), target=Target.LAST_HOLDER, then=then)
+            of_all = bool(then and PHASES[then].role is Role.JOINER) and draw.random() < 0.3
+            episode = Episode(Fault.RAISE, line=self._line(), target=Target.LAST_HOLDER)
+            return replace(episode, then=then, then_all=of_all)
         if chance < 0.55:
             episode = Episode(Fault.RAISE, line=self._line())
         elif chance < 0.8:

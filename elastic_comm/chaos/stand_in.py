@@ -5,6 +5,7 @@ the launcher's own code, and the snapshots are in its own pool.
 """
 
 import asyncio
+import logging
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +22,7 @@ from elastic_comm.membership.launcher_note import FINISHED, Note
 from elastic_comm.proto import control_pb2 as pb
 
 ASK_AGAIN_SECONDS = 0.02
+_LOGGER = logging.getLogger("elastic_comm.launcher")
 
 
 class _Fork(Worker):
@@ -40,17 +42,28 @@ class _Fork(Worker):
         self.process.signal(number)
 
 
+class _Handler(logging.Handler):
+    def __init__(self, log: Callable[[str], None]) -> None:
+        super().__init__()
+        self._log = log
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._log(f"launcher: {record.getMessage()}")
+
+
 class StandIn:
     def __init__(self, options: Options, log: Callable[[str], None]) -> None:
-        self._options, self._log = options, log
+        self._options, self._log, self._handler = options, log, _Handler(log)
         self._forks: dict[Process, _Fork] = {}
 
     def open(self, config: Config) -> None:
         self._config, self._run = config, OwnRun(config.job)
         self._restarts = Restarts(self._options.workers, limit=sys.maxsize)
         self._watching = asyncio.create_task(self._watch())
+        _LOGGER.addHandler(self._handler)
 
     async def close(self) -> None:
+        _LOGGER.removeHandler(self._handler)
         self._watching.cancel()
         self.forget(self._forks)
         self._restarts.close()
