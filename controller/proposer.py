@@ -126,7 +126,7 @@ class Proposer:
         records.start_generation(draft, self._group.departed_ranks(draft), joiners)
         assert len(draft.members) == self._size
         draft.in_steps = self._group.tally.any_in_steps
-        draft.hand_over = self._hands_over and self._group.tally.all_grow
+        draft.hand_over = self._hands_over
         draft.joiners = self._joiners(moment) if moment else 0
         return draft
 

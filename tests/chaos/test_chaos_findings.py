@@ -53,6 +53,11 @@ def test_a_spare_knows_its_step_though_the_holder_dies_at_the_end_of_the_hand_ov
     assert play(Episode.at(PHASES["handover.holder_done"], Fault.KILL)).faults == 2
 
 
+def test_a_second_spare_gets_the_state_when_the_first_dies_in_the_hand_over():
+    played = play(Episode.at(PHASES["handover.spare_midway"], Fault.KILL))
+    assert (played.faults, played.restarts) == (2, 0)
+
+
 def test_a_last_holder_on_a_busy_host_does_not_stop_its_own_hand_over():
     episode = Episode(Fault.RAISE, line=lines_of("a step")[0], target=Target.LAST_HOLDER)
     assert play(episode, "slow_adoption").restarts == 0
