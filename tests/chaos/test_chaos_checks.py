@@ -20,8 +20,11 @@ from elastic_comm.chaos.resources import ALLOWANCES, Resources
 from elastic_comm.chaos.run import describe, percentile, run
 from elastic_comm.chaos.schedule import Episode, Fault, Schedule, Target
 from elastic_comm.config import Config
+from elastic_comm.launcher.worker import Worker
 
-SLOW = pytest.mark.slow
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def sabotaged(bug, **options):
@@ -69,10 +72,10 @@ LAST_HOLDER = Episode(Fault.RAISE, line=lines_of("the update")[-1], target=Targe
     ("bug", "episode", "check", "words"),
     [
         ("snapshot_in_mid_update", KILL_ALL, "divergence", "has the score"),
-        ("snapshot_not_resumed", KILL_ALL, "lost state", "went on after 0 steps"),
-        ("half_an_update_handed_over", LAST_HOLDER, "divergence", "32768 of 65536 elements"),
-        pytest.param("restart_forbidden", KILL_ALL, "no restart", "all state lost", marks=SLOW),
-        pytest.param("nothing_handed_over", LAST_HOLDER, "crash", "after JobEnded", marks=SLOW),
+        slow("snapshot_not_resumed", KILL_ALL, "lost state", "went on after 0 steps"),
+        slow("half_an_update_handed_over", LAST_HOLDER, "divergence", "32768 of 65536 elements"),
+        slow("restart_forbidden", KILL_ALL, "no restart", "all state lost"),
+        slow("nothing_handed_over", LAST_HOLDER, "crash", "after JobEnded"),
     ],
     ids=lambda value: value if "_" in str(value) else "",
 )
@@ -100,6 +103,22 @@ def test_only_the_injected_exception_excuses_an_exit(error, status, is_crash):
     audit = Audit()
     audit.exited(Account("a", last_errors=("InjectedError",), error=error), status)
     assert [finding.check for finding in audit.findings] == ["crash"] * is_crash
+
+
+@pytest.mark.slow
+def test_a_hung_worker_that_outlives_its_removal_is_found(monkeypatch):
+    async def play(director):
+        async with director:
+            await director.found()
+            await director.play(Episode(Fault.HANG, line=lines_of("the update")[0]))
+            director.patience = 1
+            await director.finish()
+
+    monkeypatch.setattr(Worker, "end_as_hung", lambda *_: None)
+    director = Director(Config(job="unended", progress_timeout=4), Options(workers=2))
+    uvloop.run(play(director))
+    assert [each.check for each in director.audit.findings] == ["hang"]
+    assert "to be ended as hung" in director.audit.findings[0].detail
 
 
 def test_a_hang_is_reported_with_each_workers_stack(monkeypatch):

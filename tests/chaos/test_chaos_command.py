@@ -17,7 +17,7 @@ from elastic_comm.proto import control_pb2 as pb
 
 COMMAND = [sys.executable, "-m", "elastic_comm", "chaos"]
 FREEZING_SEED = 36  # With two workers, its first fault is a long freeze.
-SOAK_FAULTS = 1300
+SOAK_FAULTS = 1800  # Two in five are joins.
 
 
 @contextlib.contextmanager
@@ -141,5 +141,6 @@ def test_soak(tmp_path):
             report = json.loads(process.communicate()[0])
     print(*report["log"], *describe(report), sep="\n")
     assert report["passed"] and process.returncode == 0
-    assert report["faults"] >= SOAK_FAULTS
+    assert report["faults"] >= SOAK_FAULTS and report["faults"] - report["joins"] >= 1000
+    assert report["restarts"] and any("hang" in kind for kind in report["recovery_seconds"])
     assert len(report["resources"]) == 6
