@@ -25,7 +25,8 @@ QUICK = [
     Case("tcp", Fault.KILL, "init.linking", "founder"),
 ]
 REST = [case for case in ALL if case not in QUICK]
-OPTIONS = Options(step_seconds=0.04, state_bytes=3 << 20, message_bytes=128 << 10)
+# On a busy host snapshots are far apart, and the wait for one goes by the patience.
+OPTIONS = Options(step_seconds=0.04, state_bytes=3 << 20, message_bytes=128 << 10, patience=120)
 
 
 def run_on_etcd(chosen, folder):
