@@ -259,7 +259,8 @@ class Director:
         if role is Role.DONOR and _rank(members[0]):
             return None
         is_in_the_way = leads and members[0] is self.elder and fault and fault.is_final
-        if is_in_the_way and await self.play(Episode(Fault.FREEZE, chance=0)):
+        if is_in_the_way and self._bears(members[0], Fault.FREEZE):
+            await self.play(Episode(Fault.FREEZE, chance=0))
             return await self._cast(episode)  # It has come back as the last rank.
 
         def pick(fault: Fault, *, leader: bool = False) -> Hand | None:

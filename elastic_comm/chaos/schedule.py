@@ -49,7 +49,7 @@ SIGNALS: dict[Fault, int] = {
 }
 # Freezes and hangs are rare, since each costs a timeout.
 _ODDS = {Fault.KILL: 63, Fault.LEAVE: 20, Fault.PAUSE: 8, Fault.BRINK: 3, Fault.FREEZE: 6}
-_ODDS_AT_A_LINE = {Fault.KILL: 38, Fault.RAISE: 41, Fault.HANG: 14, Fault.LEAVE: 5, Fault.FREEZE: 2}
+_ODDS_AT_A_LINE = {Fault.KILL: 38, Fault.RAISE: 44, Fault.HANG: 11, Fault.LEAVE: 5, Fault.FREEZE: 2}
 _ODDS_OF_A_LINE, _ODDS_OF_A_LOSS = 0.45, 0.2
 # Members hear of a joiner after 0.1 s, so a fault up to this much later may meet its admission.
 JOINER_LEAD_SECONDS_MAX = 0.16
