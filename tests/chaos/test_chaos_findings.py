@@ -45,6 +45,7 @@ def play(episode, slowness=None, workers=2):
     return director.played[0]
 
 
+@pytest.mark.slow
 def test_a_worker_that_leaves_blames_nobody():
     assert play(Episode(Fault.LEAVE, chance=0.9), "slow_news", workers=4).fired
 
@@ -58,6 +59,7 @@ def test_a_second_spare_gets_the_state_when_the_first_dies_in_the_hand_over():
     assert (played.faults, played.restarts) == (2, 0)
 
 
+@pytest.mark.slow
 def test_a_last_holder_on_a_busy_host_does_not_stop_its_own_hand_over():
     episode = Episode(Fault.RAISE, line=lines_of("a step")[0], target=Target.LAST_HOLDER)
     assert play(episode, "slow_adoption").restarts == 0

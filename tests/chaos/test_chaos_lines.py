@@ -52,6 +52,7 @@ def test_a_job_outlives_all_its_workers():
     assert played[0].steps_redone >= 1
 
 
+@pytest.mark.slow
 def test_a_last_holder_that_raises_passes_its_newest_whole_state_to_a_spare():
     lines = IN_STEP, IN_UPDATE
     episodes = [Episode(Fault.RAISE, line=line, target=Target.LAST_HOLDER) for line in lines]
