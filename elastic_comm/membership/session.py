@@ -57,7 +57,7 @@ class Session:
         self._give_up_at: float | None = time.monotonic() + config.connect_timeout
         self.away_since: float | None = time.monotonic()
         self.ends_with_a_peer = False  # The controller runs in a worker, which may finish first.
-        self.forgotten = False  # The controller has no record of this run.
+        self.forgotten = False  # The controller has no record of this run, and takes none.
 
     @property
     def has_spoken(self) -> bool:
@@ -129,6 +129,7 @@ class Session:
                     if self._give_up_at is not None:
                         # The address is right, so an election may take as long as init may.
                         self._give_up_at = now + self._config.connect_timeout
+            _honour_cancellation()
             if self._gives_up(cause) or (self.ends_with_a_peer and self._client.report().goodbye):
                 return
             if self.away_since is None:
@@ -153,9 +154,14 @@ class Session:
             self._client.end(End.REFUSED, error.details() or "the controller refused this worker")
             return True
         if error.code() is grpc.StatusCode.NOT_FOUND:
-            # A member can train on as long as nothing changes; a joiner has nothing to wait for.
-            self.forgotten = True
             report = self._client.report()
+            if self._mirror.offer(report.run_id):
+                self._standby_answered_at = time.monotonic()  # A goodbye is worth the wait.
+                return False
+            # A member can train on as long as nothing changes; a joiner has nothing to wait for.
+            if report.generation and not self.forgotten:
+                log.warning("job %r cannot survive a fault: %s", report.job, error.details())
+            self.forgotten = True
             if not report.generation:
                 self._client.end(End.JOB_ENDED, "the controller has no record of this run")
             return not report.generation or bool(report.goodbye)
@@ -173,8 +179,7 @@ class Session:
                 async for view in stream:
                     self.away_since = self._give_up_at = None
                     self.forgotten = False
-                    view = self._mirror.complete(view)
-                    self._client.on_view(view)
+                    view = self._hear(view)
                     if (
                         0
                         < (shorter := view.record.spec.heartbeat_timeout)
@@ -190,9 +195,19 @@ class Session:
             # gRPC keeps the connection for as long as the stream's sender waits for a report.
             self._changed.set()
             if companion is not None:
-                companion.cancel()
                 # A call whose channel closes before its first turn stays in a reference cycle.
-                await asyncio.wait([companion])
+                await _cancel(companion)
+
+    def _hear(self, view: pb.View) -> pb.View:
+        held, view = self._mirror.record, self._mirror.complete(view)
+        record = view.record
+        if record.term > held.term and record.run_id == held.run_id and not record.outcome:
+            generation = self._client.report().generation
+            if held.generation >= generation >= record.generation > 0:
+                detail = "the controller had lost this generation, and the job went on without it"
+                self._client.end(End.REMOVED, detail)
+        self._client.on_view(view)
+        return view
 
     async def _messages(self) -> AsyncIterator[pb.Report]:
         prepare = self._opening
@@ -236,6 +251,18 @@ class SoloSession(Session):
                 decided=report.cast,
             )
             self._client.on_view(pb.View(record=record, local_rank=report.member.local_rank))
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    """gRPC swallows a cancellation that meets a call which has failed before its first answer."""
+    while task.cancel():
+        await asyncio.wait([task], timeout=RETRY_SECONDS_MIN)
+
+
+def _honour_cancellation() -> None:
+    """For one of this task's own that gRPC has swallowed."""
+    if (task := asyncio.current_task()) is not None and task.cancelling():
+        raise asyncio.CancelledError
 
 
 async def _route_to(address: str) -> str:
