@@ -124,7 +124,9 @@ class StandIn:
             has_checkpoint_dir=note.has_checkpoint_dir(), objection=note.why_no_restart()
         )
         failed, finished = bool(process.status), ending == FINISHED
-        reply = await client.report_exit(self._config, process.name, detail, failed=failed)
+        reply = await client.report_exit(
+            self._config, process.name, detail, failed=failed, finished=finished
+        )
         self._run.note_reply(reply)
         words = f"{process} {detail}", reply.reason, finished, "" if finished else ending
         return policy.Exit(self._config.job, process.name, process.status, *words)
