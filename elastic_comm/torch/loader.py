@@ -28,6 +28,7 @@ OPTIONS = (
     "timeout",
 )
 SUBSET = "the checksum of the Subset's indices"
+SAMPLES_NAMED_MAX = 12
 _PR_SET_PDEATHSIG = 1
 
 
@@ -46,6 +47,19 @@ def length_of(dataset: Any) -> int:
             "not derive it from IterableDataset"
         )
     return len(dataset)
+
+
+def named(indices: list[int]) -> str:
+    """For an error, of which the controller keeps only some hundred characters."""
+    more = len(indices) - SAMPLES_NAMED_MAX
+    return f"samples {indices[:SAMPLES_NAMED_MAX]}" + f" and {more} more" * (more > 0)
+
+
+def check_options(options: dict[str, Any]) -> None:
+    if unknown := sorted(options.keys() - set(OPTIONS)):
+        raise TypeError(
+            f"this call has no option {unknown[0]!r}; of DataLoader's it takes {', '.join(OPTIONS)}"
+        )
 
 
 def _layout(dataset: Any, collate: Any) -> dict[str, str]:
@@ -71,11 +85,7 @@ class Loader:
     """A micro-batch is loaded with the same random state, whichever process loads it."""
 
     def __init__(self, dataset: Any, schedule: Schedule, **options: Any) -> None:
-        if unknown := sorted(options.keys() - set(OPTIONS)):
-            raise TypeError(
-                f"steps() has no option {unknown[0]!r}; of DataLoader's it takes "
-                f"{', '.join(OPTIONS)}"
-            )
+        check_options(options)
         self._schedule = schedule
         self.layout = _layout(dataset, options.get("collate_fn"))
         # Shared with the workers, so that they skip what was requested before a resize.
@@ -108,6 +118,16 @@ class Loader:
                 if isinstance(result, _Failure):
                     result.error.reraise()
                 return result
+
+    def load_turn(self, batch: MicroBatch, rank: int, size: int, last: Any) -> Any:
+        """For one of `Schedule.turns`. `last` is what it gave for the turn before, or None."""
+        if batch.weight:
+            return self.load(batch, rank, size)
+        return (
+            self.load(self._schedule.share(batch.step, 0, size)[0], 0, size)
+            if last is None
+            else last
+        )
 
     def close(self) -> None:
         # A traceback may keep the iterator alive, so its finaliser cannot be relied on.

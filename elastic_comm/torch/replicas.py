@@ -1,7 +1,8 @@
 """Models larger than one GPU: FSDP2 and tensor parallelism within replicas, elastic across them."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Generator, Iterator, Mapping
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Self
@@ -12,15 +13,20 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import _random
 
 from elastic_comm.bootstrap import init_once
+from elastic_comm.collectives import Collectives
 from elastic_comm.communicator import Communicator
-from elastic_comm.seeds import Use
 from elastic_comm.torch import BACKEND
-from elastic_comm.torch.hyperparameters import hyperparameters, report_overridden
-from elastic_comm.torch.loader import Loader, length_of
-from elastic_comm.torch.replicas_roster import Roster
+from elastic_comm.torch.checkpoint_file import Shard
+from elastic_comm.torch.checkpoints import Checkpoints
+from elastic_comm.torch.evaluation import Metric, Sums, combined
+from elastic_comm.torch.loader import check_options, length_of
+from elastic_comm.torch.progress import Progress
+from elastic_comm.torch.replicas_roster import Roster, Seat
 from elastic_comm.torch.replicas_shards import Shards
 from elastic_comm.torch.replicas_step import Context, ReplicaStep
 from elastic_comm.torch.schedule import Schedule, whole_number
+from elastic_comm.torch.trainer import Trainer
+from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.rebinding import Bindings, Caller
 
 
@@ -41,7 +47,8 @@ class Replicas:
                 "remove the call to init_process_group"
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._owns_comm, self._began = comm is None, False
+        self._owns_comm = comm is None
+        self._training: tuple[Trainer, Context] | None = None
         self.comm = init_once(device) if comm is None else comm
         self.size = self._fsdp * self._tp
         self.index: int | None = None  # Of this worker's replica, in its latest step.
@@ -107,21 +114,24 @@ class Replicas:
         seed: int = 0,
         drop_last: bool = False,
         max_steps: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 300,
+        checkpoint_steps: int | None = None,
+        keep_checkpoints: int = 3,
         **loader_options: Any,
     ) -> Iterator[ReplicaStep]:
         """Yields the steps that this worker takes part in, as `Elastic.steps` does. Call it once.
 
-        `state` has what else a refill must carry, such as a scheduler. `start` is the step that
-        the founders have loaded from a checkpoint.
+        `state` and the checkpoint options are as those of `Elastic`. `start` is the first step
+        where there is no checkpoint to resume from.
         """
-        if self._began:
+        if self._training or self._roster.is_enlisted:
             raise RuntimeError("steps() can be called once; give it epochs= for more than one")
         if not isinstance(model, torch.nn.Module) or not isinstance(
             optimizer, torch.optim.Optimizer
         ):
             raise TypeError("steps() takes the model, its optimizer, and then the data set")
         options = shuffle, seed, drop_last
-        self._roster.seeds.read_torch()
         schedule = Schedule(
             length_of(dataset),
             batch_size,
@@ -133,53 +143,88 @@ class Replicas:
         )
         if whole_number("start", start, 0) >= schedule.count:
             raise ValueError(f"start={start} leaves none of the {schedule.count} steps to do")
-        shards = Shards(model, optimizer, state or {}, self.mesh)
-        if loader_options.get("num_workers"):
-            loader_options.setdefault("timeout", self.comm._worker.agent.config.timeout)
-        loader = Loader(dataset, schedule, **loader_options)
-        self._began = True
-        place = self.device, self.position, self._fsdp, self._tp
-        context = Context(self._roster.world, shards, schedule, loader, *place)
-        held = {"model": model, "optimizer": optimizer, **(state or {})}
-        bindings = Bindings(held, state).watch(Caller.of_this_function())
-        return self._loop(context, optimizer, start, bindings)
+        check_options(loader_options)
+        state = {} if state is None else state
+        shard = Shard(position=self.position, count=self.size, mesh=[self._fsdp, self._tp])
+        shards = Shards(model, optimizer, state, self.mesh, shard)
+        checkpoints = Checkpoints.if_wanted(
+            checkpoint_dir, checkpoint_seconds, checkpoint_steps, keep_checkpoints
+        )
+        if checkpoints:
+            shards.sharding.require_chunks()
+        bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
+        bindings.watch(Caller.of_this_function())
+        trainer = Trainer(shards, checkpoints, self._roster.seeds, bindings)
+        place = self.position, self._fsdp, self._tp
+        context = Context(self._roster.world, shards, *place, self._roster.begin_update)
+        self._training = trainer, context
+        return self._loop(trainer, context, dataset, schedule, loader_options, start)
 
     def _loop(
-        self, context: Context, optimizer: Any, start: int, bindings: Bindings
+        self,
+        trainer: Trainer,
+        context: Context,
+        dataset: Any,
+        schedule: Schedule,
+        loader_options: dict[str, Any],
+        start: int,
     ) -> Iterator[ReplicaStep]:
-        roster, world, schedule = self._roster, context.world, context.schedule
+        roster, options = self._roster, (dataset, schedule, loader_options, self.device)
+        with (
+            contextlib.closing(roster),
+            trainer.loop(
+                self.comm, *options, is_founder=roster.is_founder, start=start
+            ) as progress,
+        ):
+            layout = {"the number of steps": str(schedule.count), **trainer.layout(progress)}
+            if trainer.checkpoints:
+                layout["checkpoint_dir"] = trainer.checkpoints.as_given
+            roster.enlist(context.shards, progress, trainer.bindings, layout)
+            yield from progress.follow(self._attempts(progress, context), roster.ending)
+            self._note_seat(roster.seat)
+
+    def _note_seat(self, seat: Seat | None) -> None:
+        if seat is not None:
+            self.index, self.count = seat.replica, len(seat.replicas)
+            self.comm._worker.agent.activity.holds_only_copy = self.count == 1
+
+    def _attempts(self, progress: Progress, context: Context) -> Generator[ReplicaStep, None, None]:
+        world = context.world
 
         def end_update(*_: object) -> None:
             world.updating = False
 
         with contextlib.ExitStack() as stack:
-            stack.push(self._note_failure)
-            for undo in (end_update, context.loader.close, roster.close):
-                stack.callback(undo)
-            stack.callback(optimizer.register_step_post_hook(end_update).remove)
-            layout = {"the number of steps": str(schedule.count), **schedule.layout()}
-            shards, steps = context.shards, None
-            own = hyperparameters(shards.objects)
-            roster.enlist(shards, layout | context.loader.layout | shards.layout(), start)
-            for step, seat in roster.seated_steps():
-                if steps is None:
-                    report_overridden(own, shards.objects, "the job")
-                self.index, self.count, steps = seat.replica, len(seat.replicas), step.index + 1
-                self.comm._worker.agent.activity.holds_only_copy = self.count == 1
-                schedule.seed_generators(self.device, Use.BEFORE, step.index)
-                yield ReplicaStep(step, seat, context)
+            stack.callback(self._roster.close)
+            stack.callback(end_update)
+            stack.callback(context.shards.optimizer.register_step_post_hook(end_update).remove)
+            for step, seat in self._roster.seated_steps():
+                self._note_seat(seat)
+                yield ReplicaStep(step, progress, seat, context)
                 end_update()
-                if step._committed:
-                    shards.check_update()
-                    if bindings.is_due():
-                        bindings.check()
-            bindings.check()
-            shards.finite.require(schedule.count if steps is None else steps)
 
-    def _note_failure(self, _: object, error: BaseException | None, __: object) -> None:
-        """Also after the last step, and also if the script catches it."""
-        if isinstance(error, Exception):
-            self.comm._worker.fall_short(f"its loop raised {type(error).__name__}")
+    def evaluate(self, metric: Metric, data: Any, batch_size: int, **loader_options: Any) -> Any:
+        """As `Elastic.evaluate`, for the model of `steps`: after a commit, or after the loop."""
+        if self._training is None or not self._roster.is_enlisted:
+            raise RuntimeError("evaluate() belongs in or after the loop over replicas.steps()")
+        (trainer, context), comm, world = self._training, self.comm, self._roster.world
+        arguments = metric, data, batch_size, loader_options, self.device
+        with trainer.evaluating(comm, *arguments) as evaluation:
+
+            def work(attempt: Attempt, seat: Seat | None, callers: Collectives) -> Any:
+                sums: Sums = {}
+                if seat is not None:
+                    with world.faults_first():
+                        sums = evaluation.compute(attempt, comm.async_error, *context.place(seat))
+                return combined(sums if context.speaks else {}, callers)
+
+            updating, world.updating = world.updating, False
+            try:
+                return self._roster.evaluate(work)
+            finally:
+                world.updating = updating
+                context.shards.undo_forward()
+                self._note_seat(self._roster.seat)
 
     def close(self) -> None:
         """Destroys the process groups, and closes the communicator unless it was passed in."""
@@ -196,8 +241,11 @@ class Replicas:
     ) -> None:
         if getattr(dist.group.WORLD, "world", None) is self._roster.world:
             dist.destroy_process_group()
-        self._leave_comm(kind, error, tb)
-        self._roster.close()
+        try:
+            self._leave_comm(kind, error, tb)
+        finally:
+            self._roster.close()
+            self._training = None
 
     def _leave_comm(
         self,

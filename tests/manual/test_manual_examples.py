@@ -25,6 +25,8 @@ ON_HOST = {
     "evaluate(model)": scenes.epochs,
 }
 WITH_TORCH = {
+    "elastic.evaluate(": scenes.evaluation,
+    "unwritten": scenes.logging_through_a_loss,
     "Replicas(": scenes.replicas,
     "Elastic(": scenes.elastic,
     "count=mask.sum()": scenes.masked_mean,
