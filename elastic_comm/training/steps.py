@@ -31,6 +31,7 @@ log = logging.getLogger("elastic_comm")
 # As plain integers, which cost a step less than enum arithmetic would.
 _JOIN, _LEAVE, _STOP, _NO = int(Flag.JOIN), int(Flag.LEAVE), int(Flag.STOP), int(Flag.NO)
 _COMPARE, _HALT, _DEFER = int(Flag.COMPARE), int(Flag.HALT), int(Flag.DEFER)
+_STAY = int(Flag.STAY)
 _ODD = 0x9E3779B97F4A7C15  # A multiplier that spreads small numbers over all bits.
 _SWAPPED = "this worker is a straggler, and makes room for a spare"
 
@@ -307,7 +308,7 @@ class Loop:
         leaving, generation = protocol.leaving, group.generation
         swapping = self._metrics.reporter.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
-        flags |= _LEAVE * (leaving or swapping) | _JOIN * protocol.joiners_wait()
+        flags |= (_LEAVE if leaving or swapping else _STAY) | _JOIN * protocol.joiners_wait()
         if self.wants_comparison() or self.in_doubt or self._synchroniser.received:
             flags |= _COMPARE
         flags |= _DEFER * self._snapshots.defers()
@@ -376,7 +377,7 @@ class Loop:
             # One that has stopped the loop stays to tell the others.
             may_leave = (self._said_leave and not self._synchroniser.halting) or not settled
             if self._protocol.leaving and may_leave and not self._is_over:
-                self._depart()
+                self._depart(after_vote=sound and group is self._synchronised)
             if worker.is_joining and self._position.loop < self._furthest_loop():
                 return None
             try:
@@ -395,7 +396,11 @@ class Loop:
                 if not self._synchronise(group):
                     return None
 
-    def _depart(self) -> NoReturn:
+    def _depart(self, *, after_vote: bool) -> NoReturn:
+        if after_vote and self._flags & _STAY:
+            # There is no need to ask who else has the state. During that wait the others would
+            # drop their links to this worker, which would take that for their deaths and say so.
+            self.worker.unfinished = None
         if self._swapped:
             self.worker.close(End.LEFT, _SWAPPED)
         raise self.worker.depart()
@@ -461,8 +466,7 @@ class Loop:
             self._agent.lifecycle.position = position
             if outcome is Outcome.BEHIND:
                 return False
-            self._position = position
-            self._unfinished.whole_at = None if self.in_doubt else position
+            self._stand_at(position)
             if self._synchroniser.halting:
                 self._stop_before_step()  # Some members may have seen the vote, and others not.
             self.worker.catch_up(group)
@@ -472,11 +476,15 @@ class Loop:
             if not group.generation.change_is_due:
                 self.worker.announce()
         except CommError as error:
+            if (filled_at := self._synchroniser.filled_at) is not None:
+                self._stand_at(filled_at)
             group.generation.revoke_because(f"raised {type(error).__name__} between steps")
             self.last_error = error
-            if self._synchroniser.settled:  # It may have been filled before the fault.
-                self._position = self._agent.lifecycle.position = self._synchroniser.position
             self._count_failure(group)
         else:
             self._synchronised = group
         return True
+
+    def _stand_at(self, position: Position) -> None:
+        self._position = self._agent.lifecycle.position = position
+        self._unfinished.whole_at = None if self.in_doubt else position

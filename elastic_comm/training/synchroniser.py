@@ -70,8 +70,8 @@ class Synchroniser:
         self._worker = worker
         self._state, self._count, self._seeds = state, count, seeds
         self.settled = False
-        self.position = Position()  # Of the settled state, also where `run` has raised.
         self.received = False  # It has been filled since the states were last found equal.
+        self.filled_at: Position | None = None  # Of the state that the latest `run` has loaded.
         self.halting = False  # Some member is.
         self.resumes = True  # Whether the state is all that a snapshot has.
         self.other_scripts: list[int] = []  # Late joiners whose script's file has changed.
@@ -80,7 +80,7 @@ class Synchroniser:
 
     def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
         """Returns where the job stands. A `CommError` means: again in the next generation."""
-        self.position, has_resumed = position, False
+        self.filled_at, has_resumed = None, False
         while True:
             own = self._own_row(group, position, offers=not has_resumed)
             rows = [
@@ -111,7 +111,6 @@ class Synchroniser:
         if any(row.missed_work for row in rows):
             needy = sorted({*needy, *self._left_behind(group, rows, donor)})
         self.settled, self._worker.missed_work = group.rank not in needy, False
-        self.position = target
         if needy:
             group_id = max(row.next_group_id for row in rows)
             group.generation.next_group_id = group_id + 1
@@ -166,6 +165,7 @@ class Synchroniser:
             raise MismatchError(f"this script differs from the one before the restart: {detail}")
         worker.set_holder(False)
         snapshot.fill(self._state, worker.dispatcher)
+        self.filled_at = snapshot.position
         worker.set_holder(True)
         self._seeds.shared = snapshot.seeds
         log.warning("resuming from the snapshot of loop %d after %d steps", *snapshot.position)
@@ -239,6 +239,7 @@ class Synchroniser:
         worker.snapshots.withdraw()  # They are of the state that it had.
         receive(worker, group, self._state, position, lambda: worker.set_holder(False))
         self.settled = self.received = True
+        self.filled_at = position
         worker.set_holder(True)
 
 

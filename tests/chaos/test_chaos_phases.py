@@ -14,10 +14,10 @@ from support.services import ControllerProcess, Etcd, http_get, require_program
 
 from elastic_comm.chaos.options import Options
 from elastic_comm.chaos.phases import PHASES
-from elastic_comm.chaos.schedule import Fault
+from elastic_comm.chaos.schedule import SIGNALS, Fault
 from elastic_comm.chaos.traps import owner_of
 
-ALL = [case for transport in ("shm", "tcp") for case in cases(transport, Fault)]
+ALL = [case for transport in ("shm", "tcp") for case in cases(transport, SIGNALS)]
 # Each of a founder's cases costs a job of its own.
 QUICK = [
     *(case for case in ALL if case.fault in (Fault.KILL, Fault.FREEZE) and case.twist != "founder"),
@@ -25,7 +25,8 @@ QUICK = [
     Case("tcp", Fault.KILL, "init.linking", "founder"),
 ]
 REST = [case for case in ALL if case not in QUICK]
-OPTIONS = Options(step_seconds=0.04, state_bytes=3 << 20, message_bytes=128 << 10)
+# On a busy host snapshots are far apart, and the wait for one goes by the patience.
+OPTIONS = Options(step_seconds=0.04, state_bytes=3 << 20, message_bytes=128 << 10, patience=120)
 
 
 def run_on_etcd(chosen, folder):

@@ -428,7 +428,7 @@ REMOVALS = {
     ),
     "a state keeps its position through a fault after its transfer": Removal(
         "calls commit transfer",
-        (Loop, "_synchronise", "if self._synchroniser.settled:", "if False:"),
+        (Loop, "_synchronise", "self._stand_at(filled_at)", "pass"),
         **_PARTING | {"max_size": 3, "size": 3, "faults": 8},
     ),
     "a job stops after two workers have failed in one step": Removal(
