@@ -53,6 +53,7 @@ class Failure(NamedTuple):
 
     position: Position
     detail: str
+    is_a_newcomers: bool = False  # Older members have yet to try, so it says nothing of the work.
 
 
 @dataclass(frozen=True)
@@ -279,7 +280,8 @@ class Lifecycle:
             if self.holder and (self.loop_ended_in or self.in_steps):
                 report.progress.position.CopyFrom(report.position)
                 report.progress.ended_in, report.progress.cut_short = self.loop_ended_in, cut_short
-                report.progress.step_failed = self.has_failed and not self.on_probation
+                is_a_newcomers = self.failure is not None and self.failure.is_a_newcomers
+                report.progress.step_failed = self.has_failed and not is_a_newcomers
         if self.generation and (self.frozen or self._votes_through_controller):
             for field, vote in ((report.cast, self.cast), (report.decided, self.decided)):
                 field.CopyFrom(

@@ -51,7 +51,8 @@ class Attempt:
             samples = f", with {samples}" if (samples := self._samples()) else ""
             again = " on one worker after another" * bool(_earlier_failures(worker))
             detail = f"{what} failed{again}, by {said}{samples}"
-            worker.lifecycle.failure = Failure(worker.lifecycle.position, detail)
+            is_new = worker.lifecycle.on_probation and generation.rank in generation.newcomers
+            worker.lifecycle.failure = Failure(worker.lifecycle.position, detail, is_new)
             error.add_note(
                 f"{what} failed{again}, here on {generation.name(generation.rank)}{samples}"
             )
