@@ -88,9 +88,9 @@ class History:
         problem = f"{update} does not follow {line[-1] if line else 'the start'}"
         self._require(update[:2] in self._next(line), "commit", problem)
         run, member = self._run(generation), _own_id(generation)
-        if not self._counts(trainer, generation) or (
-            update.kind == BARE and member in run.departed
-        ):
+        # The others may have caught an error in that call, and gone on without this member.
+        is_overtaken = update.kind == BARE and member in run.departed and len(run.line) > len(line)
+        if is_overtaken or not self._counts(trainer, generation):
             return
         self._take_up(run, line, generation)
         if update.kind == BARE:

@@ -50,6 +50,7 @@ class Trainer(Process):
         self.whim = None  # What its user does at the next opportunity.
         self.oddity, self.script = None, 0  # How it differs as a joiner, and its script's digest.
         self.has_trained = False  # It has been handed a step since it last became a member.
+        self.has_proved = False  # It has ever held a state that was not on probation.
         self.has_failed = False  # In a step or a retry.
         self.is_past_commit = False  # The library cannot know whether its update is over.
         self.began_loop_at = math.inf

@@ -50,7 +50,12 @@ _TWO_LINES = _STALE_FIRST | {"size": 2, "joiners": 0, "loops": (40,), "heartbeat
 
 _STEPS = {"uses_steps": True, "runs_twice": False, "min_size": 1, "step_seconds": 0.15}
 _CALM = _STEPS | {"bad_writes": 0, "damage": 0, "fails_afterwards": 0}
-_RETRIES = _STEPS | {"retries_after_loops": True, "loops": (1, 1, 1), "points": ("retry",), "faults": 6}
+_RETRIES = _STEPS | {
+    "retries_after_loops": True,
+    "loops": (1, 1, 1),
+    "points": ("retry",),
+    "faults": 6,
+}
 _STOPS = _CALM | {"stops_after_commits": 0.3, "loops": (4, 4, 4), "size": 3}
 _RESTARTS = _CALM | {"has_hosts": True, "kinds": ("all_workers_are_killed",), "faults": 1}
 _PARTING = _CALM | {"kinds": ("all_holders_part_while_a_spare_waits",), "size": 1, "max_size": 1}
@@ -437,6 +442,13 @@ REMOVALS = {
         **_CALM,
         bad_step=(0, 0),
         size=4,
+    ),
+    "a joiner's failure counts where no older member is left": Removal(
+        "innocence",
+        (attempt.Attempt, "_fail", " and generation.rank in generation.newcomers", ""),
+        **_PARTING | {"kinds": ("a_worker_joins",), "joiners": 2, "faults": 4},
+        bad_step=(0, 3),
+        loops=(4,),
     ),
     "a newcomer answers for a mismatch": Removal(
         "newcomer",

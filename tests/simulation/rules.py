@@ -122,6 +122,7 @@ class Rules:
         run.casts[generation, member] = max(run.casts[generation, member], cast)
         if state:
             run.held.add((generation, member))
+            trainer.has_proved |= not lifecycle.on_probation
             trainer.lines_held.add(self.history.lines.get(trainer.training_state))
         if intent:
             run.asked.add((generation, member))

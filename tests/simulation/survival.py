@@ -122,25 +122,23 @@ class Survival:
     # Workers that fail, and the last holder
 
     def fails(self, trainer, place):
-        """In a step or a retry."""
-        generation = trainer.worker.group.generation
-        run, failures = self._world.rules.runs[generation.run_id], self.failures
-        earlier = {
-            number
-            for number, member in failures[run, place]
+        """In a step or a retry. A newcomer's failure among older members is only its own."""
+        world, generation = self._world, trainer.worker.group.generation
+        run = world.rules.runs[generation.run_id]
+        earlier = [
+            (number, run.departed_in[member])
+            for number, member in self.failures[run, place]
             if run.departed.get(member) == pb.Departure.ABORTED
             and member not in generation.member_ids
-        }
-        # A departure counts for the generation that it is stored in, which may be the next.
-        known = {
-            run.departed_in[m]
-            for n, m in failures[run, place]
-            if n in earlier and m in run.departed
-        }
-        is_third = len(known) > 1 and len(earlier) > 1 and not self._world.rules.memory.was_lost
+        ]
+        # Failures of one generation count as one, and each may be stored only in the next.
+        in_turn = min(len({each[0] for each in earlier}), len({each[1] for each in earlier}))
+        is_third = in_turn > 1 and not world.rules.memory.was_lost
         self._require(not is_third, "innocence", f"{trainer} is the third to fail at {place}")
-        if not (trainer.lifecycle.on_probation or trainer.harmed or trainer.dismissed):
-            failures[run, place].append((generation.number, trainer.lifecycle.member.id))
+        members = [world.trainers[each.launch_id] for each in generation.members]
+        is_new = trainer.lifecycle.on_probation and any(each.has_proved for each in members)
+        if not (is_new or trainer.harmed or trainer.dismissed):
+            self.failures[run, place].append((generation.number, trainer.lifecycle.member.id))
         trainer.has_failed = True
 
     def has_failed_in_turn(self, run):
