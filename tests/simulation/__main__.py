@@ -1,6 +1,8 @@
 """Runs many seeds and counts what they reached, or replays one with its trace."""
 
 import argparse
+import ast
+import functools
 import multiprocessing
 import sys
 import time
@@ -13,31 +15,31 @@ BATCH = 25
 VIOLATIONS_SHOWN = 20
 
 
-def run_batch(seeds):
+def run_batch(focus, seeds):
     reached, violations = Counter(), []
     with stand_ins.installed():
         for seed in seeds:
             try:
-                reached += simulate(seed)
+                reached += simulate(seed, **focus)
             except Violation as violation:
                 violations.append(violation)
     return reached, violations
 
 
-def replay(seeds):
+def replay(seeds, focus):
     with stand_ins.installed():
         try:
             for seed in seeds:
-                simulate(seed, print)
+                simulate(seed, print, **focus)
         except Violation as violation:
             sys.exit(str(violation))
 
 
-def sweep(seeds, jobs):
+def sweep(seeds, jobs, focus):
     began, reached, violations = time.monotonic(), Counter(), []
     batches = [seeds[first : first + BATCH] for first in range(0, len(seeds), BATCH)]
     with multiprocessing.get_context("fork").Pool(jobs) as pool:
-        for counts, found in pool.imap(run_batch, batches):
+        for counts, found in pool.imap(functools.partial(run_batch, focus), batches):
             reached += counts
             for violation in found:
                 violations.append(violation)
@@ -56,13 +58,16 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to use")
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="print their traces")
+    parser.add_argument(
+        "--focus", type=ast.literal_eval, default={}, help="a dict that overrides the seeds' plans"
+    )
     options = parser.parse_args()
     if options.seeds < 1 or options.jobs < 1:
         parser.error("--seeds and --jobs must be at least 1")
     if options.replay is not None:
-        replay(options.replay)
+        replay(options.replay, options.focus)
     else:
-        sweep(range(options.first, options.first + options.seeds), options.jobs)
+        sweep(range(options.first, options.first + options.seeds), options.jobs, options.focus)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class Host(Process):
 
     def __init__(self, world, name, workers):
         super().__init__(world.scheduler, name)
-        self.world, self.trainers, self._has_pool = world, [], False
+        self.world, self.trainers, self.restarts = world, [], None  # The last, while it runs.
         self.launcher = supervisor.Launcher(
             (),
             world.config(host=name),
@@ -37,22 +37,18 @@ class Host(Process):
     @property
     def newest(self):
         """The header of its newest snapshot."""
-        return (
-            self.launcher._restarts._pool.newest()
-            if self._has_pool and self.state != DEAD
-            else None
-        )
+        return self.restarts._pool.newest() if self.restarts and self.state != DEAD else None
 
     async def _launch(self):
         try:
             async with self.launcher:
-                self._has_pool = True
+                self.restarts = self.launcher._restarts
                 try:
                     await self.launcher.run()
                 except JobEnded as failure:
                     self.world.survival.launcher_gave_up(self, failure)
                 finally:
-                    self._has_pool = False
+                    self.restarts = None
         except ConnectionError as failure:
             self.world.note(self, f"cannot start: {failure}")
         self.world.note(self, "ends")

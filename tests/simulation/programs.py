@@ -54,6 +54,7 @@ class Trainer(Process):
         self.has_failed = False  # In a step or a retry.
         self.is_past_commit = False  # The library cannot know whether its update is over.
         self.began_loop_at = math.inf
+        self.has_parted = False
         self.spares = []  # Those that waited when it parted with a whole state.
         self.lines_held = set()
         # Two arrays, so that a transfer, a copy or an update can break off between them.
@@ -163,7 +164,7 @@ class Trainer(Process):
                     self._after_commit(step, attempt)
                 else:
                     history.discarded(self, attempt)
-        except (Bug, ec.CommError, ec.Released):
+        except (Bug, ec.CommError):
             if self.has_trained and not (self.is_past_commit and step._loop._is_over):
                 world.survival.parts(self)
             raise

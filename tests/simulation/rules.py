@@ -87,6 +87,8 @@ class Rules:
 
         def look():
             nonlocal last
+            if lifecycle.parting and not trainer.has_parted and _leaves(trainer):
+                self._world.survival.parts(trainer)
             now = (
                 lifecycle.generation,
                 lifecycle.decided.number,

@@ -106,18 +106,17 @@ class Survival:
                 self._require(line and line[-1].place >= offer[-1].place, "restart", problem)
 
     def launcher_gave_up(self, host, failure):
-        self._world.note(host, f"gives up: {failure}")
-        restarts = host.launcher._restarts
-        self._require(restarts.count <= MAX_RESTARTS, "restart", f"{host} restarted too often")
-        is_lost = f"ended: {STATE_LOST}" in str(failure)
-        has_cause = self.failures or any(each.oddity for each in self._world.trainers.values())
-        has_cause = has_cause or any(each.dismissed for each in host.trainers)
-        could = host.newest is not None and restarts.count < MAX_RESTARTS and not has_cause
-        is_refused = "same place" in self._world.last_words.get(host, "")
-        if is_refused:
-            self._world.count("a launcher refuses to repeat a failure")
-        problem = f"{host} has a snapshot, yet gave up: {failure}"
-        self._require(not (is_lost and could and not is_refused), "restart", problem)
+        world, count = self._world, host.restarts.count
+        world.note(host, f"gives up: {failure}")
+        self._require(count <= MAX_RESTARTS, "restart", f"{host} restarted too often")
+        if f"ended: {STATE_LOST}" not in str(failure) or not host.newest or count == MAX_RESTARTS:
+            return
+        if "same place" in world.last_words.get(host, ""):
+            world.count("a launcher refuses to repeat a failure")
+            self._require(count, "restart", f"{host} has not started the job again even once")
+        else:  # A joiner that has come to differ forbids a restart.
+            has_cause = any(each.oddity for each in world.trainers.values())
+            self._require(has_cause, "restart", f"{host} has a snapshot, yet gave up: {failure}")
 
     # Workers that fail, and the last holder
 
@@ -152,10 +151,11 @@ class Survival:
             run.resumes_in = min(run.resumes_in, record.generation)
 
     def parts(self, trainer):
-        """Its program has given up before the last commit of a loop."""
-        world = self._world
-        if not trainer.is_past_commit or (world.hosts and self._has_own(trainer)):
-            trainer.spares = [each for each in world.live_trainers() if _is_a_spare(each)]
+        """It leaves, or its program has given up, before the last commit of a loop."""
+        world, trainer.has_parted = self._world, True
+        is_whole = not trainer.is_past_commit or (world.hosts and self._has_own(trainer))
+        if is_whole and trainer.has_trained and trainer.lifecycle.in_steps:
+            trainer.spares = list(filter(_is_a_spare, world.live_trainers()))
 
     def _has_own(self, trainer):
         line, writer = self._newest(self._host(trainer))

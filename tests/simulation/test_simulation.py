@@ -13,11 +13,26 @@ pytest.importorskip("aetcd")
 
 from elastic_comm.proto import control_pb2 as pb
 from simulation import stand_ins
-from simulation.faults import CONTROL_FAULTS, WHIMS, WORKER_FAULTS, WRITE_FATES
+from simulation.faults import CONTROL_FAULTS, WORKER_FAULTS, WRITE_FATES
+from simulation.programs import ODDITIES, WHIMS
 from simulation.removed_rules import REMOVALS, removed
 from simulation.world import Violation, simulate
 
-QUICK_SEEDS = 250
+ROUNDS_MIN, ROUNDS_MAX = 8, 24
+_STEPS = {"uses_steps": True, "runs_twice": False, "loses_control_plane": False}
+_HOSTS = _STEPS | {"has_hosts": True}
+# The seeds of one round: most from the whole mix, and a few that aim at what it seldom reaches.
+ROUND = [
+    *[{}] * 20,
+    _HOSTS | {"kinds": ("all_holders_part_while_a_spare_waits",), "size": 1, "max_size": 1},
+    _HOSTS | {"kinds": ("all_workers_are_killed_and_then_a_host",), "size": 3, "loops": (1, 2, 6)},
+    _HOSTS | {"kinds": ("all_are_killed_and_a_host_is_gone",), "size": 3, "min_size": 1},
+    _HOSTS | {"bad_step": (0, 2), "loops": (4,), "faults": 0},
+    _STEPS | {"kinds": ("a_user_has_a_whim",), "faults": 8, "size": 4},
+    {"kinds": ("a_link_is_reset",), "uses_steps": False, "size": 5, "faults": 8},
+    {"kinds": ("a_removed_worker_returns_first",), "size": 2, "faults": 1, "loops": (30,)},
+    {"kinds": ("a_worker_holds_the_GIL",), "size": 3},
+]
 SEARCH_SEEDS = 300
 RARE_BRANCHES = [
     "a verdict passes a vote that nobody saw pass",
@@ -42,13 +57,33 @@ RARE_BRANCHES = [
     "a record is restored",
     "a generation with live members is given up",
     "holders are given up as vanished",
+    "a user stops after the commit",
+    "a retry is done again",
+    "a retry after the loop is done again",
+    "a bare call's error is caught",
+    "a bare call ends its worker",
+    "a newcomer takes the blame",
+    "a job stops after two failed workers",
+    "the last holder stays to hand over",
+    "a snapshot is taken",
+    "a snapshot is handed over",
+    "a run is a restart",
+    "founders offer different snapshots",
+    "a restart resumes the first loop",
+    "a restart resumes a later loop",
+    "a restart goes ahead without a host",
+    "a launcher refuses to repeat a failure",
 ]
-POINTS = ("vote", "commit", "transfer", "donation", "report", "adoption", "write", "view")
+POINTS = [
+    *("vote", "commit", "update", "retry", "snapshot", "restart"),
+    *("transfer", "donation", "report", "adoption", "write", "view"),
+]
 EVERYTHING = {
     *RARE_BRANCHES,
     *WRITE_FATES,
     *(fault.__name__.replace("_", " ") for fault in WORKER_FAULTS | CONTROL_FAULTS),
     *(f"a user {whim}" for whim in WHIMS),
+    *(f"a newcomer {oddity}" for oddity in ODDITIES),
     *(f"a fault strikes in mid-{point}" for point in POINTS),
     *(f"departure: {reason.lower()}" for reason in pb.Departure.Reason.keys()[1:]),
 }
@@ -57,10 +92,10 @@ EVERYTHING = {
 def test_the_quick_set_keeps_every_rule_and_reaches_every_fault_and_rare_branch():
     reached = Counter()
     with stand_ins.installed():
-        for seed in range(2 * QUICK_SEEDS):
-            reached += simulate(seed)
+        for seed in range(ROUNDS_MAX * len(ROUND)):
+            reached += simulate(seed, **ROUND[seed % len(ROUND)])
             # Any change to the product reshuffles the seeds, and may put a rare branch further off.
-            if seed + 1 >= QUICK_SEEDS and reached.keys() >= EVERYTHING:
+            if seed + 1 >= ROUNDS_MIN * len(ROUND) and reached.keys() >= EVERYTHING:
                 break
     assert reached.keys() == EVERYTHING
 

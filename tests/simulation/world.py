@@ -24,17 +24,19 @@ from simulation.survival import Survival
 JOB = "job"
 WORKERS_MAX = 24
 CALM_SECONDS_MAX = 20.0  # Less than a call's timeout, which would hide a deadlock.
+LAUNCHER_SECONDS_MAX = 60.0  # It may wait out a timeout for the outcome of a run.
 
 
 class Violation(Exception):
-    def __init__(self, seed, rule, problem):
-        super().__init__(seed, rule, problem)
-        self.seed, self.rule, self.problem = seed, rule, problem
+    def __init__(self, seed, rule, problem, focus):
+        super().__init__(seed, rule, problem, focus)
+        self.seed, self.rule, self.problem, self.focus = seed, rule, problem, focus
 
     def __str__(self):
+        focus = f' --focus "{self.focus}"' if self.focus else ""
         return (
             f"seed {self.seed}: {self.problem}\n  rule {self.rule!r}: {RULES[self.rule]}\n"
-            f"  replay: PYTHONPATH=tests python -m simulation --replay {self.seed}"
+            f"  replay: PYTHONPATH=tests python -m simulation --replay {self.seed}{focus}"
         )
 
 
@@ -42,7 +44,7 @@ class World:
     """Needs `stand_ins.installed`."""
 
     def __init__(self, seed, trace, focus):
-        self.seed, self._trace = seed, trace
+        self.seed, self._trace, self._focus = seed, trace, focus
         self.scheduler = Scheduler.current = Scheduler(seed)
         self.scheduler.world, self.random = self, self.scheduler.random
         self.plan = draw_plan(self.random, focus)
@@ -56,11 +58,11 @@ class World:
         self._outside = Process(self.scheduler, "world")
         self._addresses = [f"127.0.0.{n + 1}:1" for n in range(self.plan.controllers)]
         self._second_run_is_due = self.plan.runs_twice
-        self._controllers_started, self._last_record = 0, None
+        self._controllers_started, self._looked_at = 0, None
 
     def run(self):
         """Returns what it reached, or raises Violation."""
-        logging.getLogger("elastic_comm").setLevel(logging.INFO if self._trace else logging.WARN)
+        logging.getLogger("elastic_comm").setLevel(logging.INFO if self._trace else logging.WARNING)
         self.after(0, self._begin)
         try:
             self.scheduler.run()
@@ -96,7 +98,8 @@ class World:
             self.note("world", f"BROKEN: {problem}")
             if error:
                 self.note("world", "".join(traceback.format_exception(error)))
-            self.violation, self.scheduler.over = Violation(self.seed, rule, problem), True
+            self.violation = Violation(self.seed, rule, problem, self._focus)
+            self.scheduler.over = True
 
     # The course of a simulation
 
@@ -127,12 +130,12 @@ class World:
     def _look_after(self, deadline):
         """Does what a job may rightly need, which is to give it workers."""
         live, record = self.live_trainers(), self.rules.memory.in_store
-        if self.rules.record is not self._last_record and self.plan.hosts:
-            self._last_record = self.rules.record
-            if self._last_record and self._last_record.generation <= 1:  # A restart begins anew.
-                deadline = self.scheduler.now + CALM_SECONDS_MAX
+        if self.hosts and record and record.run_id != self._looked_at:  # A restart begins anew.
+            self._looked_at, deadline = record.run_id, self.scheduler.now + CALM_SECONDS_MAX
         if not live:
             self._end_if_deserted()
+            if self.scheduler.now > deadline + LAUNCHER_SECONDS_MAX:
+                self.fail("progress", "a launcher neither starts the job again nor ends")
         elif self.scheduler.now > deadline:
             rule = "autonomy" if self.plan.loses_control_plane else "progress"
             self.fail(rule, f"{', '.join(map(str, live))} did not end")
