@@ -16,6 +16,8 @@ from elastic_comm.torch.loader import Loader
 from elastic_comm.torch.saver import Saver
 from elastic_comm.torch.schedule import Schedule
 from elastic_comm.torch.training_state import TrainingState
+from elastic_comm.torch.unlisted import Unlisted
+from elastic_comm.training.rebinding import Bindings
 from elastic_comm.training.snapshot import Snapshot
 from elastic_comm.worker import Worker
 
@@ -49,10 +51,11 @@ class Progress:
         device: Any,
         saver: Saver | None,
         start: int,
+        bindings: Bindings,
     ) -> None:
         self.comm, self.state, self.schedule, self.loader = comm, state, schedule, loader
         self.start, self._worker, self._device, self._saver = start, comm._worker, device, saver
-        self._can_restart = True
+        self._can_restart, self._unlisted = True, Unlisted(state, bindings)
         # These two are as a `Loop` takes them.
         self.checkpoint = saver.terms if saver else None
         self.save_unfinished = (
@@ -99,6 +102,8 @@ class Progress:
                 except Exception:
                     self._worker.distrust_state("its loop changed what no snapshot holds")
                     raise
+                if self._can_restart and (name := self._unlisted.find()):
+                    self._rule_out_restart(f"`{name}` is not in `state`, and would begin anew")
 
     def _check_schedulers(self) -> None:
         if not self.state.has_unlisted_scheduler():
@@ -106,11 +111,13 @@ class Progress:
         if self._saver:
             self.state.refuse_moved_rates()
         if self._can_restart:
-            reason = "a scheduler is not in `state`, and a restart would begin its schedule again"
-            self._can_restart = False
-            self._worker.snapshots.withdraw()
-            self._worker.snapshots.turn_off(reason)
-            launcher_note.forbid_restart(reason)
+            self._rule_out_restart("a scheduler is not in `state`, and would begin anew")
+
+    def _rule_out_restart(self, reason: str) -> None:
+        self._can_restart = False
+        self._worker.snapshots.withdraw()
+        self._worker.snapshots.turn_off(reason)
+        launcher_note.forbid_restart(reason)
 
     def _require_finite(self, steps: int) -> None:
         try:

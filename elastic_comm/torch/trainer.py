@@ -79,7 +79,7 @@ class Trainer:
             resumed = self._resume(comm, schedule, description)
             self._fingerprints.append(description["fingerprint"])
             start = start if resumed is None else resumed
-            yield Progress(comm, state, schedule, loader, device, saver, start)
+            yield Progress(comm, state, schedule, loader, device, saver, start, self.bindings)
 
     def _terms(
         self, comm: Communicator, checkpoints: Checkpoints, description: Description

@@ -95,6 +95,17 @@ class Bindings:
                     self._fresh.add((caller, route))
         return self
 
+    def variables(self) -> Iterator[tuple[str, Any]]:
+        """Those of the callers that hold an entry, with their items and attributes."""
+        for caller in self._routes:
+            for name, value in (caller.variables() or {}).items():
+                yield name, value
+                yield from (
+                    (f"{name}.{key}", item)
+                    for key, item in _items(value)
+                    if type(key) in (str, int)
+                )
+
     def is_due(self) -> bool:
         """For each commit. A check is due ever more rarely, since it takes longer than a vote."""
         self._steps += 1

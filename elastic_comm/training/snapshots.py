@@ -122,7 +122,7 @@ class Snapshots:
         """The state must be whole, and stay so until `finish`. `check` may refuse that."""
         self.wanted = False
         if self._writer is not None:
-            began = time.monotonic()
+            began = time.thread_time()
             check()
             with self._surviving():
                 self._begin(position, began)
@@ -134,13 +134,14 @@ class Snapshots:
         offsets = snapshot.offsets_of(view.nbytes for view in flat.arrays)
         arrays = snapshot.describe_arrays(flat)
         description = snapshot.description_of(self._describe_loop(), arrays, flat.manifest)
-        self._spent = time.monotonic() - began
-        self._due_at = began + self._spent / TIME_SHARE
+        # Not by the clock, or a copy that had to wait for a core would hold up the next for long.
+        self._spent = time.thread_time() - began
+        self._due_at = time.monotonic() + self._spent / TIME_SHARE
         if not writer.is_ready(flat, offsets[-1] + len(description), wait=wait):
             return False
-        began, savable = time.monotonic(), self._checkpoint is not None
+        began, savable = time.thread_time(), self._checkpoint is not None
         writer.begin(position, flat, offsets, description, changing=self._changing, savable=savable)
-        self._spent += time.monotonic() - began
+        self._spent += time.thread_time() - began
         if not writer.is_copying:
             self._plan_next()
         return True
@@ -160,7 +161,6 @@ class Snapshots:
                 self._plan_next()
 
     def _plan_next(self) -> None:
-        # The median, so that one copy which had to wait for a core does not hold up the next.
         self._costs.append(self._spent)
         self._due_at = time.monotonic() + statistics.median_low(self._costs) / TIME_SHARE
 
@@ -175,7 +175,7 @@ class Snapshots:
         self.finish()
         if (writer := self._writer) is not None and writer.lent is None:
             with self._surviving():
-                if self._begin(position, time.monotonic(), wait=self._config.timeout):
+                if self._begin(position, time.thread_time(), wait=self._config.timeout):
                     self.finish()
                     return Loan(writer) if self._writer is writer else None
         return None

@@ -22,6 +22,8 @@ if kind == "replicas":
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5)
 state = {} if fault == "unlisted" else {"scheduler": scheduler}
+second = torch.optim.SGD(layers[0].parameters(), lr=1e-3, momentum=0.9)
+scaler = torch.amp.GradScaler("cpu")
 if kind == "replicas":
     loops = [trainer.steps(model, optimizer, data, 6, 2, 2, shuffle=False, state=state, **options)]
 else:
@@ -48,8 +50,12 @@ with trainer:
                     step.backward(model(x / 100).square().mean())
             if step.committed:
                 optimizer.step()
+                if fault == "unlisted optimizer":
+                    second.step()
+                if fault == "unlisted scaler":
+                    scaler.scale(torch.ones(()))
                 if done == 40 and (
-                    fault in ("kill", "unlisted") or fault == f"kill {trainer.comm.rank}"
+                    fault == "kill" or "unlisted" in fault or fault == f"kill {trainer.comm.rank}"
                 ):
                     strike_once()
                 scheduler.step()

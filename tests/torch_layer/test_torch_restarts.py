@@ -75,9 +75,17 @@ def test_a_bad_sample_is_named_and_the_steps_before_it_are_saved(warm_job, tmp_p
 
 
 @pytest.mark.slow
-def test_no_restart_begins_an_unlisted_schedule_again(tmp_path):
-    run = launch(tmp_path, "elastic", "unlisted")
-    assert run.wait() != 0 and run.find("a scheduler is not in `state`")
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [
+        ("unlisted", "a scheduler"),
+        ("unlisted optimizer", "`second`"),
+        ("unlisted scaler", "`scaler`"),
+    ],
+)
+def test_no_restart_begins_anew_what_the_state_lacks(tmp_path, fault, name):
+    run = launch(tmp_path, "elastic", fault)
+    assert run.wait() != 0 and run.find(f"{name} is not in `state`")
     assert len(run.find(r"step 0$")) == 2
 
 
