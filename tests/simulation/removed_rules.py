@@ -46,7 +46,7 @@ _BROKEN_VOTES = {"kinds": ("a_link_is_reset",), "points": ("vote",), "size": 4}
 _LONG = {"loops": (12,), "step_seconds": 0.3, "min_size": 1, "runs_twice": False}
 _STALE_FIRST = _LONG | {"kinds": ("a_removed_worker_returns_first",), "size": 3, "faults": 1}
 _CUT_OFF = _LONG | {"kinds": ("all_holders_are_cut_off_for_long",), "size": 2, "faults": 1}
-_TWO_LINES = _STALE_FIRST | {"size": 2, "joiners": 0, "loops": (40,), "heartbeat_timeout": 0.5}
+TWO_LINES = _STALE_FIRST | {"size": 2, "joiners": 0, "loops": (40,), "heartbeat_timeout": 0.5}
 
 _STEPS = {"uses_steps": True, "runs_twice": False, "min_size": 1, "step_seconds": 0.15}
 _CALM = _STEPS | {"bad_writes": 0, "damage": 0, "fails_afterwards": 0}
@@ -289,12 +289,12 @@ REMOVALS = {
     "a later term counts for more than a later generation": Removal(
         "memory",
         (restoration, "_replaces", "(held.term, held.gen", "(stored.term, held.gen"),
-        **_TWO_LINES,
+        **TWO_LINES,
     ),
     "a member of a generation that was given up is removed": Removal(
         "memory progress",
         (Session, "_hear", "self._client.end(End.REMOVED, detail)", "pass"),
-        **_TWO_LINES,
+        **TWO_LINES,
     ),
     "holders that have vanished are given up": Removal(
         "progress",

@@ -15,22 +15,23 @@ from elastic_comm.proto import control_pb2 as pb
 from simulation import stand_ins
 from simulation.faults import CONTROL_FAULTS, WORKER_FAULTS, WRITE_FATES
 from simulation.programs import ODDITIES, WHIMS
-from simulation.removed_rules import REMOVALS, removed
+from simulation.removed_rules import REMOVALS, TWO_LINES, removed
 from simulation.world import Violation, simulate
 
 ROUNDS_MIN, ROUNDS_MAX = 8, 24
 _STEPS = {"uses_steps": True, "runs_twice": False, "loses_control_plane": False}
 _HOSTS = _STEPS | {"has_hosts": True}
+_PARTING = {"kinds": ("all_holders_part_while_a_spare_waits",), "size": 1, "max_size": 1}
 # The seeds of one round: most from the whole mix, and a few that aim at what it seldom reaches.
 ROUND = [
-    *[{}] * 20,
-    _HOSTS | {"kinds": ("all_holders_part_while_a_spare_waits",), "size": 1, "max_size": 1},
+    *[{}] * 18,
+    _HOSTS | _PARTING | {"loops": (12,), "step_seconds": 0.15, "copy_seconds": 1e-5, "faults": 4},
     _HOSTS | {"kinds": ("all_workers_are_killed_and_then_a_host",), "size": 3, "loops": (1, 2, 6)},
     _HOSTS | {"kinds": ("all_are_killed_and_a_host_is_gone",), "size": 3, "min_size": 1},
     _HOSTS | {"bad_step": (0, 2), "loops": (4,), "faults": 0},
     _STEPS | {"kinds": ("a_user_has_a_whim",), "faults": 8, "size": 4},
     {"kinds": ("a_link_is_reset",), "uses_steps": False, "size": 5, "faults": 8},
-    {"kinds": ("a_removed_worker_returns_first",), "size": 2, "faults": 1, "loops": (30,)},
+    *[TWO_LINES | {"bad_writes": 0, "controllers": 1, "loops": (24,)}] * 3,
     {"kinds": ("a_worker_holds_the_GIL",), "size": 3},
 ]
 SEARCH_SEEDS = 300
