@@ -21,8 +21,8 @@ import numpy as np
 
 COST_TARGET, LOST_TARGET = 0.01, 5
 WORKERS = 2
-# The steps that are timed, and the kills.
-JOBS = {"array": (1000, 20), "layers": (1000, 10), "large": (400, 2), "llama": (50, 1)}
+# The steps that are timed, and the kills. The launcher waits twice as long after each of those.
+JOBS = {"array": (1000, 6), "layers": (1000, 6), "large": (400, 2), "llama": (50, 1)}
 
 
 def array_steps(comm, megabytes, seconds):

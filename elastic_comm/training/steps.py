@@ -394,7 +394,7 @@ class Loop:
                     return None
 
     def _depart(self, *, after_vote: bool) -> NoReturn:
-        if after_vote and self._flags & _STAY:
+        if after_vote and self._flags & _STAY and not self._sharded:
             # There is no need to ask who else has the state. During that wait the others would
             # drop their links to this worker, which would take that for their deaths and say so.
             self.worker.unfinished = None
