@@ -304,7 +304,9 @@ class Rules:
         odd = [each for each in self._world.trainers.values() if each.oddity]
         self.require(odd, "calls", problem)
         self._world.count("a newcomer takes the blame")
-        is_new = trainer.oddity or trainer.lifecycle.on_probation
+        # Where the oldest member is the odd one, nobody is left to tell it by.
+        oldest = self._trainer(trainer.worker.group.generation.members[0])
+        is_new = trainer.oddity or trainer.lifecycle.on_probation or oldest.oddity
         self.require(is_new, "newcomer", problem)
 
     def ended(self, trainer, error):
