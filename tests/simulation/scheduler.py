@@ -207,7 +207,7 @@ class Time:
     def monotonic():
         return Scheduler.current.now
 
-    perf_counter = monotonic
+    perf_counter = thread_time = monotonic
 
     @staticmethod
     def monotonic_ns():
