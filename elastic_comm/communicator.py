@@ -95,6 +95,8 @@ class Communicator(Collectives):
     def status(self) -> Status:
         worker = self._worker
         fate, group = worker.lifecycle.fate, worker.group
+        if worker.skipped_loops and fate is not None and fate.end is End.FINISHED:
+            return Status.JOINING  # Scripts ask so whether their state has been filled.
         if fate is not None and fate.end is not End.REMOVED:
             return Status.CLOSED if fate.end in _GOOD_ENDS else Status.ABORTED
         if not worker.ready.done():

@@ -20,13 +20,13 @@ class Restarts:
     def __init__(self, workers: int, limit: int) -> None:
         self.count, self._limit = 0, limit
         self._pool = Pool(workers)
-        self._began, self._has_restarted = time.monotonic(), False
+        self._began, self.has_restarted = time.monotonic(), False
         self._last_failure: frozenset[tuple[int, str]] | None = None
         self._has_checkpoint_dir = False
         self._objection = ""
 
     def environment(self) -> dict[str, str]:
-        return self._pool.environment(restarted=self._has_restarted)
+        return self._pool.environment(restarted=self.has_restarted)
 
     def note(self, *, has_checkpoint_dir: bool, objection: str) -> None:
         """What a worker has said."""
@@ -63,12 +63,15 @@ class Restarts:
 
     def begin(self) -> None:
         self.count += 1
-        self._began, self._has_restarted = time.monotonic(), True
+        self._began, self.has_restarted = time.monotonic(), True
 
     async def rescue(self, environment: Mapping[str, str], seconds: float) -> None:
         """Writes the newest snapshot into its checkpoint_dir, for workers that could not."""
         header = self._pool.newest()
-        if header is None or not header.has_checkpoint_dir or self._objection:
+        if header is None or self._objection:
+            return
+        if not header.has_checkpoint_dir:
+            logger.warning("%s is given up, since its loop has no checkpoint_dir", self.source)
             return
         logger.warning("saving %s as a checkpoint", self.source)
         command = module_command("elastic_comm.torch.rescue")

@@ -192,10 +192,10 @@ class Launcher:
         return False
 
     async def _rescue(self, last_exits: list[policy.Exit]) -> None:
-        """Workers that were killed have saved nothing, and the snapshots end with this process."""
-        killed = [exit for exit in last_exits if exit.status < 0]
-        goes_on = any(policy.goes_on(self._run(exit.job), self._started) for exit in killed)
-        if killed and not goes_on and not self._killed.is_set():
+        """The snapshots end with this process. Workers that were killed have saved none of them."""
+        is_unsaved = self._restarts.has_restarted or any(exit.status < 0 for exit in last_exits)
+        goes_on = any(policy.goes_on(self._run(exit.job), self._started) for exit in last_exits)
+        if is_unsaved and not goes_on and not self._killed.is_set():
             await self._restarts.rescue(self._environment(0), self.config.timeout)
 
     def _why_failed(self, job: str, last_exits: list[policy.Exit], answered: bool) -> str | None:

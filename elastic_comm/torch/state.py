@@ -109,9 +109,21 @@ class ModelState:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         own = self._model.state_dict()
-        loaded: Any = OrderedDict((name, state[plain_name(name)]) for name in own)
+        loaded: Any = OrderedDict(
+            (name, _as_filled(value, state[plain_name(name)])) for name, value in own.items()
+        )
         loaded._metadata = getattr(own, "_metadata", None)
         self._model.load_state_dict(loaded)
+
+
+def _as_filled(own: Any, loaded: Any) -> Any:
+    """The model's own shard where that was filled in place.
+
+    PyTorch refuses a copy onto the same memory if an axis of length 1 has another stride.
+    """
+    shards = [getattr(each, "_local_tensor", None) for each in (own, loaded)]
+    places = {None if each is None else (each.data_ptr(), each.shape) for each in shards}
+    return own if len(places) == 1 and None not in places else loaded
 
 
 def _describe(module: Any) -> str:

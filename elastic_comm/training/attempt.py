@@ -47,7 +47,7 @@ class Attempt:
         if isinstance(error, CommError | MismatchError | JobEnded):
             return
         if isinstance(error, Exception):
-            said = f"{type(error).__name__}: {error}".removesuffix(": ")[:ERROR_LENGTH_MAX]
+            said = _in_a_line(error)
             samples = f", with {samples}" if (samples := self._samples()) else ""
             again = " on one worker after another" * bool(_earlier_failures(worker))
             detail = f"{what} failed{again}, by {said}{samples}"
@@ -56,6 +56,15 @@ class Attempt:
             error.add_note(
                 f"{what} failed{again}, here on {generation.name(generation.rank)}{samples}"
             )
+
+
+def _in_a_line(error: Exception) -> str:
+    """A data loader's error has the first one's traceback for its text."""
+    lines, kind = str(error).strip().splitlines() or [""], type(error).__name__
+    line = next(
+        (each for each in lines[::-1] if each.startswith(f"{kind}: ")), f"{kind}: {lines[0]}"
+    )
+    return line.removesuffix(": ")[:ERROR_LENGTH_MAX]
 
 
 def _earlier_failures(worker: Worker) -> dict[int, pb.Departure]:

@@ -23,7 +23,12 @@ class _Handler:
 def deferring_sigterm(worker: Worker) -> Iterator[None]:
     """Unless the script has a handler, or has set `leave_on_sigterm` either way."""
     is_default = worker.agent.config.leave_on_sigterm is None and _is_main_thread()
-    if not is_default or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+    # One that came in the last loop's last step must now end the process.
+    if (
+        worker.terminated
+        or not is_default
+        or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+    ):
         yield
         return
     signal.signal(signal.SIGTERM, _Handler(worker))

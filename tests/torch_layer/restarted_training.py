@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from elastic_comm.torch import Elastic, Replicas
 
 kind, fault, *rest = sys.argv[1:]
+assert not (fault == "kill and typo" and Path("struck-0").exists()), "the script was edited"
 options = {"checkpoint_dir": rest[0]} if rest else {}
 torch.manual_seed(0)
 data = torch.arange(24 * 6.0, dtype=torch.float64)[:, None]
@@ -55,7 +56,9 @@ with trainer:
                 if fault == "unlisted scaler":
                     scaler.scale(torch.ones(()))
                 if done == 40 and (
-                    fault == "kill" or "unlisted" in fault or fault == f"kill {trainer.comm.rank}"
+                    fault in ("kill", "kill and typo")
+                    or "unlisted" in fault
+                    or fault == f"kill {trainer.comm.rank}"
                 ):
                     strike_once()
                 scheduler.step()

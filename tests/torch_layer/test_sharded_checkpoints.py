@@ -18,6 +18,7 @@ from support.workers import die, results
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import elastic_comm as ec
 from elastic_comm.torch import Elastic, Replicas
@@ -352,3 +353,28 @@ def test_replicas_resume_from_format_1(warm_job, tmp_path):
         for name, directory in (("resumed", tmp_path), ("afresh", None))
     )
     torch.testing.assert_close(resumed, afresh, atol=1e-6, rtol=0)
+
+
+def _train_a_head(directory, steps):
+    with Replicas(tp=2, device="cpu") as replicas:
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 10), nn.Linear(10, 1))
+        parallelize_module(model, replicas.mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+        optimizer = torch.optim.Adam(model.parameters(), foreach=False)
+        options = {"max_steps": steps, "checkpoint_dir": directory}
+        for step in replicas.steps(model, optimizer, torch.ones(8, 4), 4, **options):
+            with step:
+                for x in step.batches():
+                    step.backward(model(x).square().mean())
+            if step.committed:
+                optimizer.step()
+        return whole(model[1].weight).tolist()
+
+
+@pytest.mark.slow
+def test_a_row_parallel_layer_with_one_output_resumes(warm_job, tmp_path):
+    weights = [
+        warm_job.run(2, _train_a_head, tmp_path / name, steps, init=False, job=warm_job.name + name)
+        for name, steps in [("resumed", 2), ("resumed", 4), ("whole", 4)]
+    ]
+    assert weights[0] != weights[1] == weights[2]

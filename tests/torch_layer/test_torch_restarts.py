@@ -55,9 +55,11 @@ def test_a_restart_goes_on_from_a_snapshot(warm_job, tmp_path, arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_launcher_that_gives_up_saves_the_snapshot(warm_job, tmp_path, kind):
-    assert launch(tmp_path, kind, "kill", "saved", restarts=0).wait() != 0
+@pytest.mark.parametrize(
+    ("kind", "fault", "restarts"), [("elastic", "kill and typo", 1), ("replicas", "kill", 0)]
+)
+def test_a_launcher_that_gives_up_saves_the_snapshot(warm_job, tmp_path, kind, fault, restarts):
+    assert launch(tmp_path, kind, fault, "saved", restarts=restarts).wait() != 0
     first_step, loss = with_no_fault(warm_job, kind, tmp_path / "saved")
     assert first_step > 0 and loss == with_no_fault(warm_job, kind)[1]
 

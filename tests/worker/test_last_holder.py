@@ -74,7 +74,7 @@ def test_a_spare_takes_over_from_members_that_all_go_in_a_step(job, controller, 
     assert controller.status(job.name).record.outcome == pb.FINISHED
 
 
-@pytest.mark.parametrize(("way", "loops"), [("sigterm", 1), ("leave", 1), ("leave", STEPS)])
+@pytest.mark.parametrize(("way", "loops"), [("sigterm", 1), ("sigterm", STEPS), ("leave", 1)])
 def test_members_that_are_all_preempted_lose_no_step(job, controller, way, loops):
     members, spare = _with_spare(job, controller, 2, way, "step", loops=loops, max_size=2)
     assert spare.result() == (5, RESULT)
