@@ -29,7 +29,7 @@ from elastic_comm.controller.checks import (
 )
 from elastic_comm.controller.dropouts import Dropouts
 from elastic_comm.controller.outbox import take_messages
-from elastic_comm.controller.outcomes import Exits
+from elastic_comm.controller.outcomes import LAUNCHER_PATIENCE_S, Exits
 from elastic_comm.controller.presence import Heartbeat
 from elastic_comm.controller.restoration import Restoration, is_ahead, is_given_up
 from elastic_comm.controller.run import Run
@@ -62,6 +62,7 @@ class Job:
         self._streams = Streams()
         self._dropouts = Dropouts()
         self._exits = Exits()
+        self._restarting_until = -math.inf
         self._restoration = Restoration(name, heartbeat.timeout, started_at)
         self._is_restoring = False  # The write in flight is of a record from a worker.
         # By launch id: detail, failed and finished. A record that comes later may list them.
@@ -252,6 +253,9 @@ class Job:
     def processes_run(self, launch_ids: Iterable[str], now: float) -> None:
         self._exits.note_running(launch_ids, now)
 
+    def launcher_restarts(self, now: float) -> None:
+        self._restarting_until = now + LAUNCHER_PATIENCE_S
+
     def processes_idle(self, idle_seconds: Mapping[str, float]) -> None:
         if self._run is not None and idle_seconds:
             self._run.group.hear_launcher(idle_seconds)
@@ -314,7 +318,8 @@ class Job:
             return self._run.status(now)
         if self.stored is None:
             return None
-        return pb.JobStatus(record=self.stored, awaited=self._exits.awaited)
+        restarting = now < self._restarting_until
+        return pb.JobStatus(record=self.stored, awaited=self._exits.awaited, restarting=restarting)
 
     # Events from the controller's own surroundings
 

@@ -166,6 +166,8 @@ class Service(grpc.GenericRpcHandler):
             with driver.event() as now:
                 driver.job.processes_run(request.running, now)
                 driver.job.processes_idle(request.idle_seconds)
+                if request.restarting:
+                    driver.job.launcher_restarts(now)
         names = [request.job] if request.job else sorted(self._replica.jobs.drivers)
         statuses = [self.status_of(name) for name in names]
         if request.job and statuses[0] is None:

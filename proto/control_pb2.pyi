@@ -433,7 +433,7 @@ class ExitReply(_message.Message):
     def __init__(self, run_id: _Optional[str] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., outcome_detail: _Optional[str] = ..., reason: _Optional[_Union[Departure.Reason, str]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
-    __slots__ = ("job", "running", "idle_seconds")
+    __slots__ = ("job", "running", "idle_seconds", "restarting")
     class IdleSecondsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -444,10 +444,12 @@ class StatusRequest(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RESTARTING_FIELD_NUMBER: _ClassVar[int]
     job: str
     running: _containers.RepeatedScalarFieldContainer[str]
     idle_seconds: _containers.ScalarMap[str, float]
-    def __init__(self, job: _Optional[str] = ..., running: _Optional[_Iterable[str]] = ..., idle_seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    restarting: bool
+    def __init__(self, job: _Optional[str] = ..., running: _Optional[_Iterable[str]] = ..., idle_seconds: _Optional[_Mapping[str, float]] = ..., restarting: bool = ...) -> None: ...
 
 class MemberStatus(_message.Message):
     __slots__ = ("member", "rank", "state", "holder", "position")
@@ -478,16 +480,18 @@ class MemberStatus(_message.Message):
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., rank: _Optional[int] = ..., state: _Optional[_Union[MemberStatus.State, str]] = ..., holder: bool = ..., position: _Optional[_Union[Position, _Mapping]] = ...) -> None: ...
 
 class JobStatus(_message.Message):
-    __slots__ = ("record", "fault", "members", "awaited")
+    __slots__ = ("record", "fault", "members", "awaited", "restarting")
     RECORD_FIELD_NUMBER: _ClassVar[int]
     FAULT_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     AWAITED_FIELD_NUMBER: _ClassVar[int]
+    RESTARTING_FIELD_NUMBER: _ClassVar[int]
     record: Record
     fault: Fault
     members: _containers.RepeatedCompositeFieldContainer[MemberStatus]
     awaited: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., members: _Optional[_Iterable[_Union[MemberStatus, _Mapping]]] = ..., awaited: _Optional[_Iterable[str]] = ...) -> None: ...
+    restarting: bool
+    def __init__(self, record: _Optional[_Union[Record, _Mapping]] = ..., fault: _Optional[_Union[Fault, _Mapping]] = ..., members: _Optional[_Iterable[_Union[MemberStatus, _Mapping]]] = ..., awaited: _Optional[_Iterable[str]] = ..., restarting: bool = ...) -> None: ...
 
 class StatusReply(_message.Message):
     __slots__ = ("jobs",)

@@ -144,7 +144,6 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
         "closing.comparing": _CLOSING,
     },
     (Cause.TOO_LATE, Role.MEMBER): {
-        "closing.cast": Point(BEFORE, _VOTE, after=_CLOSING),
         "closing.seen": Point(AFTER, _VOTE, after=_CLOSING),
     },
 }

@@ -21,13 +21,17 @@ async def refuse_another_scripts_job(config: Config) -> None:
 
 
 async def job_status(
-    config: Config, running: Iterable[str] = (), idle_seconds: Mapping[str, float] | None = None
+    config: Config,
+    running: Iterable[str] = (),
+    idle_seconds: Mapping[str, float] | None = None,
+    *,
+    restarting: bool = False,
 ) -> pb.JobStatus:
     """Empty where the controller knows no such job, or its run is another script's.
 
     The controller keeps waiting for the `running` workers.
     """
-    job = await _status(config, running, idle_seconds)
+    job = await _status(config, running=running, idle_seconds=idle_seconds, restarting=restarting)
     return pb.JobStatus() if why_another_script(job.record, config.script_id) else job
 
 
@@ -45,11 +49,8 @@ async def report_exit(
     return reply
 
 
-async def _status(
-    config: Config, running: Iterable[str] = (), idle_seconds: Mapping[str, float] | None = None
-) -> pb.JobStatus:
-    request = pb.StatusRequest(job=config.job, running=running, idle_seconds=idle_seconds)
-    reply = await _ask(config, "Status", request)
+async def _status(config: Config, **news: Any) -> pb.JobStatus:
+    reply = await _ask(config, "Status", pb.StatusRequest(job=config.job, **news))
     return reply.jobs[0] if reply and reply.jobs else pb.JobStatus()
 
 

@@ -39,7 +39,7 @@ LAUNCH_IDS_KEPT_MAX = 4096
 LAST_WORDS_SECONDS = 2.0
 # A short grace period must not cost the last lines of workers that have ended.
 DRAIN_SECONDS_MIN = 2.0
-# For a launcher with the newest snapshot to restart, and its first worker to reach `init`.
+# For a launcher with the newest snapshot to say that it restarts.
 FOLLOWER_PATIENCE_SECONDS = 30.0
 
 
@@ -182,11 +182,14 @@ class Launcher:
     async def _await_next(self, run: pb.Record) -> bool:
         """Whether another launcher starts the job again."""
         deadline = time.monotonic() + FOLLOWER_PATIENCE_SECONDS
+        latest = deadline + self.config.timeout
         while time.monotonic() < deadline:
             with suppress(ConnectionError):
                 job = await client.job_status(self._config_of(run.job))
                 if job.members and job.record.run_id != run.run_id:
                     return True
+                if job.restarting:  # Its workers may take minutes to reach `init`.
+                    deadline = min(time.monotonic() + FOLLOWER_PATIENCE_SECONDS, latest)
             if await is_set_within(self._stopped, REPORT_RETRY_SECONDS):
                 break
         return False
@@ -502,9 +505,10 @@ class Launcher:
         if self._killed.is_set():
             return None
         running = [each.launch_id for each in self.workers.values() if each.status is None]
+        restarting = self._restarts.has_restarted and not self._run(name).generation
         try:
             job = await client.job_status(
-                self._config_of(name), running, self._hung[name].idle_seconds
+                self._config_of(name), running, self._hung[name].idle_seconds, restarting=restarting
             )
         except ConnectionError:
             return None

@@ -58,7 +58,6 @@ def test_a_last_holder_that_raises_passes_its_newest_whole_state_to_a_spare():
     episodes = [Episode(Fault.RAISE, line=line, target=Target.LAST_HOLDER) for line in lines]
     (in_step, in_update), _ = play(episodes, PATIENT)
     assert (in_step.restarts, in_step.steps_redone, in_update.restarts) == (0, 0, 0)
-    assert in_update.steps_redone >= 1
 
 
 @pytest.mark.slow

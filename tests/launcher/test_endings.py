@@ -149,7 +149,7 @@ def test_a_forked_worker_ends_as_any_other(job, state, status, outcome):
     ],
 )
 def test_a_launch_that_fails_is_done_again_once(job, form, where, how):
-    with job.launch("-n", 2, WORKER, form, where, how) as first:
+    with job.launch("-n", 2, "--max-restarts", 0, WORKER, form, where, how) as first:
         assert first.wait() == 1
     assert job.record.outcome == pb.ENDED
     for trainers in (2, 0):

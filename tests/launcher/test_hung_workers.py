@@ -12,6 +12,11 @@ WORKER = Path(__file__).with_name("hanging_worker.py")
 SHORT = {"ELASTIC_COMM_PROGRESS_TIMEOUT": "2", "ELASTIC_COMM_HEARTBEAT_TIMEOUT": "20"}
 
 
+def soak(*values):
+    """It waits out a default of a minute or so."""
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -33,12 +38,12 @@ def await_new_member(run, size, known):
         ("step", "holds_the_gil", SHORT, r"\)"),
         slow("update", "spins", SHORT | {"ELASTIC_COMM_TIMEOUT": "10"}, r"\)"),
         slow("step", "locks", {}, "idle in its step"),
-        slow("step", "holds_the_gil", {}, "idle in a call that holds the GIL"),
-        slow("step", "spins", {}, "spinning in its step"),
-        slow("update", "locks", {}, "blocked on a lock"),
+        soak("step", "holds_the_gil", {}, "idle in a call that holds the GIL"),
+        soak("step", "spins", {}, "spinning in its step"),
+        soak("update", "locks", {}, "blocked on a lock"),
         slow("joiner's load", "sleeps", {}, "idle before its first step"),
-        slow("joiner's load", "holds_the_gil", {}, "idle in a call that holds the GIL"),
-        slow("joiner's callback", "spins", {}, "spinning before its first step"),
+        soak("joiner's load", "holds_the_gil", {}, "idle in a call that holds the GIL"),
+        soak("joiner's callback", "spins", {}, "spinning before its first step"),
         slow("joiner's step", "locks", {}, "idle in its first step"),
     ],
 )
@@ -60,7 +65,7 @@ def test_a_hung_worker_is_dumped_ended_and_replaced(finish, where, how, settings
 
 @pytest.mark.slow
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("layer", "size"), [("Elastic", 2), ("Replicas", 4)])
+@pytest.mark.parametrize(("layer", "size"), [("Elastic", 2), soak("Replicas", 4)])
 def test_a_worker_whose_data_set_hangs_is_replaced(finish, layer, size):
     pytest.importorskip("torch")
     script, settings = WORKER.with_name("hanging_torch_worker.py"), {"CUDA_VISIBLE_DEVICES": ""}
