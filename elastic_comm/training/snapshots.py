@@ -47,7 +47,8 @@ class Snapshots:
         self._writer: SlotWriter | None = None
         self._held: list[Slot] = []  # For reading.
         self._costs: deque[float] = deque(maxlen=COSTS_KEPT)
-        self._due_at = self._spent = 0.0
+        self._intervals: deque[float] = deque(maxlen=COSTS_KEPT)  # Of steps without a snapshot.
+        self._due_at = self._spent = self._begun_at = self._voted_at = 0.0
         self._said = ""
 
     @property
@@ -115,8 +116,14 @@ class Snapshots:
             self.wanted = False  # Its slots are set up after a commit, and not within a recovery.
 
     def defers(self) -> bool:
-        writer = self._writer
-        return writer is not None and (time.monotonic() < self._due_at or writer.is_busy)
+        """For each vote."""
+        if (writer := self._writer) is None:
+            return False
+        now = time.monotonic()
+        if self._begun_at < self._voted_at:
+            self._intervals.append(now - self._voted_at)
+        self._voted_at = now
+        return now < self._due_at or writer.is_busy
 
     def take(self, position: Position, check: Callable[[], None] = lambda: None) -> None:
         """The state must be whole, and stay so until `finish`. `check` may refuse that."""
@@ -140,6 +147,7 @@ class Snapshots:
         if not writer.is_ready(flat, offsets[-1] + len(description), wait=wait):
             return False
         began, savable = time.thread_time(), self._checkpoint is not None
+        self._begun_at = time.monotonic()
         writer.begin(position, flat, offsets, description, changing=self._changing, savable=savable)
         self._spent += time.thread_time() - began
         if not writer.is_copying:
@@ -158,7 +166,13 @@ class Snapshots:
                 began = time.monotonic()
                 writer.finish()
                 self._spent += time.monotonic() - began + writer.gpu_seconds
+                self._spent = max(self._spent, self._delay())
                 self._plan_next()
+
+    def _delay(self) -> float:
+        """How much longer than usual this step is. It may have waited for the GPU's copy unseen."""
+        now, usual = time.monotonic(), statistics.median_low(self._intervals or [0.0])
+        return min(now - self._voted_at - usual, now - self._begun_at)
 
     def _plan_next(self) -> None:
         self._costs.append(self._spent)

@@ -7,6 +7,7 @@ import resource
 import time
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -14,8 +15,11 @@ import pytest
 from support.workers import die, freeze, hear, meet, results, tell, until
 
 import elastic_comm as ec
+from elastic_comm.membership.lifecycle import Position
+from elastic_comm.seeds import Seeds
 from elastic_comm.training import slot_writer, slots, snapshots
 from elastic_comm.training.free_memory import free_bytes
+from elastic_comm.training.state import State
 
 STEPS = 12
 
@@ -190,6 +194,38 @@ def test_training_goes_on_where_a_snapshot_does_not_fit(hosts, lacks, words):
         lacks
     )
     assert len(hosts[0].slots()) == (lacks is None)
+
+
+class CopyEngine:
+    """Stands in for a GPU whose copy holds the step up, although nothing waits for it."""
+
+    is_busy, is_copying, gpu_seconds, part = False, False, 0.0, 0
+
+    def is_ready(self, *_, **__):
+        return True
+
+    def begin(self, *_, **__):
+        self.is_copying = True
+
+    def finish(self):
+        self.is_copying = False
+
+
+def test_snapshots_are_spaced_by_how_long_they_delay_a_step(monkeypatch):
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now, thread_time=float)
+    monkeypatch.setattr(snapshots, "time", clock)
+    taker = snapshots.Snapshots(ec.Config(), SimpleNamespace(), None)
+    taker.follow(State({"w": np.zeros(1)}), Seeds(), {})
+    taker._writer, delays = CopyEngine(), 0.0
+    for index in range(2000):
+        clock.now += 0.01  # The update.
+        if taker.wanted:
+            taker.take(Position(0, index))
+        delay = 0.28 * taker._writer.is_copying
+        clock.now, delays = clock.now + 0.6 + delay, delays + delay
+        taker.finish()
+        taker.wanted = not taker.defers()
+    assert 0.008 < delays / (clock.now - 100) < 0.01
 
 
 def _unsafe(comm, kind):
