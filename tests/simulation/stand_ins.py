@@ -82,8 +82,8 @@ class _Log(logging.Handler):
         world = Scheduler.current.world
         process, message = Scheduler.current.process, record.getMessage()
         world.note(process, f"logs: {message}")
-        if record.levelno == logging.WARNING:
-            world.last_words[process] = message
+        if "does not start again" in message:
+            world.refusals[process] = message
         if (
             record.module in ("snapshot", "snapshots") and "edited" not in message
         ):  # Nothing here damages a slot.

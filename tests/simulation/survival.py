@@ -111,7 +111,7 @@ class Survival:
         self._require(count <= MAX_RESTARTS, "restart", f"{host} restarted too often")
         if f"ended: {STATE_LOST}" not in str(failure) or not host.newest or count == MAX_RESTARTS:
             return
-        if "same place" in world.last_words.get(host, ""):
+        if "same place" in world.refusals.get(host, ""):
             world.count("a launcher refuses to repeat a failure")
             self._require(count, "restart", f"{host} has not started the job again even once")
         else:  # A joiner that has come to differ forbids a restart.

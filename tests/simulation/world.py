@@ -54,7 +54,7 @@ class World:
         self.rules, self.faults, self.etcd = Rules(self), Faults(self), Etcd(self)
         self.survival = Survival(self)
         self.trainers, self.controllers, self.hosts = {}, {}, {}
-        self.last_words = {}  # Each process's latest warning.
+        self.refusals = {}  # Why a launcher has not restarted.
         self._outside = Process(self.scheduler, "world")
         self._addresses = [f"127.0.0.{n + 1}:1" for n in range(self.plan.controllers)]
         self._second_run_is_due = self.plan.runs_twice

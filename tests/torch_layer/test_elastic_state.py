@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from elastic_models import assert_same, loss_of, mlp, numbered, outcome, prepare_worker
-from support.workers import results, tell, until
+from support.workers import meet, results, tell, until
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parametrizations
@@ -454,6 +454,7 @@ def _sharded(how, seed=0, steps=6):
                 if replicas.comm.rank == 1 and step.index == how:
                     optimizer.param_groups[0]["params"][0].to_local().data[0] += 1
                 if how == "cast" and step.index == 2:
+                    meet(4)  # Or its error may fail a peer's evaluation.
                     model.register_buffer("new", torch.ones(1))
                 if how == "nan":
                     optimizer.param_groups[0]["lr"] = float("nan")
