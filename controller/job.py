@@ -254,7 +254,8 @@ class Job:
         self._exits.note_running(launch_ids, now)
 
     def launcher_restarts(self, now: float) -> None:
-        self._restarting_until = now + LAUNCHER_PATIENCE_S
+        if self._run is None:
+            self._restarting_until = now + LAUNCHER_PATIENCE_S
 
     def processes_idle(self, idle_seconds: Mapping[str, float]) -> None:
         if self._run is not None and idle_seconds:
@@ -376,7 +377,7 @@ class Job:
                 self._apply_exit(launch_id, now)
 
     def _retire(self, run: Run, now: float) -> None:
-        self._run = None
+        self._run, self._restarting_until = None, -math.inf  # That was said of this run's start.
         self._streams.refresh_run(run.record.run_id)
         for worker in run.group.departing.values():
             if worker.said_goodbye:
