@@ -181,7 +181,9 @@ class Launcher:
 
     async def _await_next(self, run: pb.Record) -> bool:
         """Whether another launcher starts the job again."""
-        deadline = time.monotonic() + FOLLOWER_PATIENCE_SECONDS
+        # One with an older snapshot goes ahead in time for those with none to follow.
+        patience = FOLLOWER_PATIENCE_SECONDS / (2 if self._restarts.source else 1)
+        deadline = time.monotonic() + patience
         latest = deadline + self.config.timeout
         while time.monotonic() < deadline:
             with suppress(ConnectionError):
