@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import cupy
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,6 +13,7 @@ from elastic_comm.cuda.driver import check, cu, device_at
 
 # The checksum and the copy each read the state once, and take that bandwidth from the step.
 HIDDEN_BYTES_PER_SECOND = 1e12
+BURST_BYTES = 64 << 20  # About a millisecond of PCIe 5.
 
 
 class SnapshotCopy:
@@ -20,6 +22,8 @@ class SnapshotCopy:
         self.hidden_seconds = 0.0
         with self._device.setting_up():
             self._checksum = DeviceChecksum(ordinal)
+            with cupy.cuda.Device(ordinal):
+                self._word = cupy.cuda.alloc(4)
             self._stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self._event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
@@ -51,8 +55,23 @@ class SnapshotCopy:
                     later.append((address + offset, view.address, view.nbytes))
             self._checksum.flush()
             check(cu.cuStreamWaitEvent(self._stream, self._event, 0))
-            for copy in later:
-                check(cu.cuMemcpyDtoHAsync(*copy, self._stream))
+            self._copy_in_bursts(later)
+
+    def _copy_in_bursts(self, copies: Sequence[tuple[int, int, int]]) -> None:
+        """The copy engine stays with a stream while that has copies ready.
+
+        So any read of the step's, such as `loss.item()`, would wait for the whole snapshot. Work
+        for another engine between two bursts lets it through.
+        """
+        room = BURST_BYTES
+        for target, source, nbytes in copies:
+            while nbytes:
+                part = min(nbytes, room)
+                check(cu.cuMemcpyDtoHAsync(target, source, part, self._stream))
+                target, source, nbytes = target + part, source + part, nbytes - part
+                if not (room := room - part):
+                    check(cu.cuMemsetD32Async(self._word.ptr, 0, 1, self._stream))
+                    room = BURST_BYTES
 
     def finish(self) -> int:
         """Waits for the copies, and returns their checksum."""

@@ -1,8 +1,11 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.commands import Command
 from support.workers import PATIENT
+
+from elastic_comm.arrays import describe
 
 pytestmark = pytest.mark.gpu
 
@@ -20,3 +23,23 @@ def test_a_restart_from_the_gpus_snapshot_gives_the_undisturbed_bits(tmp_path, l
         assert killed.find(r"result (\w+)") == undisturbed.find(r"result (\w+)") * 2
         assert killed.find(r"resuming from the snapshot of loop 0 after (\d+)") == ["20"] * 2
         assert not killed.find("damaged")
+
+
+@pytest.mark.gpu_alone
+def test_a_read_of_the_step_overtakes_the_copy_of_a_snapshot():
+    import cupy
+
+    from elastic_comm.cuda.driver import cu, is_ready
+    from elastic_comm.cuda.snapshot_copy import SnapshotCopy
+
+    state = cupy.arange((1 << 29) + 3, dtype=np.int64)
+    slot = np.zeros(state.nbytes, np.uint8)
+    copy = SnapshotCopy(0, [slot])
+    try:
+        copy.begin(slot.ctypes.data, [(describe(state, "state"), 0)], frozenset())
+        assert state[7].item() == 7
+        assert not is_ready(cu.cuStreamQuery(copy._stream))
+        copy.finish()
+    finally:
+        copy.close()
+    assert np.array_equal(slot.view(np.int64), np.arange(len(state)))
