@@ -15,10 +15,10 @@ import statistics
 import time
 import uuid
 
-from elastic_comm.controller.actions import Write
-from elastic_comm.controller.job import Job
-from elastic_comm.controller.presence import Heartbeat
-from elastic_comm.controller.wire import parse_shared
+from elastic_comm.controller.machine.actions import Write
+from elastic_comm.controller.machine.job import Job
+from elastic_comm.controller.machine.presence import Heartbeat
+from elastic_comm.controller.rpc.wire import parse_shared
 from elastic_comm.proto import control_pb2 as pb
 
 NOW = 1e9

@@ -88,7 +88,7 @@ def torchft(settings):
 
 def serve_forks(role):
     importlib.import_module("torch._dynamo")
-    importlib.import_module("torchft" if role is torchft else "elastic_comm.torch.elastic")
+    importlib.import_module("torchft" if role is torchft else "elastic_comm.torch.elastic.trainer")
     logging.disable(logging.CRITICAL)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     emit()

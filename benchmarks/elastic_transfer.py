@@ -103,7 +103,9 @@ def main():
     parser.add_argument("--trials", type=int, default=5)
     parser.add_argument("--transports", nargs="+", default=["shm", "tcp"])
     options = parser.parse_args()
-    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "elastic_comm.torch.elastic"])
+    torch.multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "elastic_comm.torch.elastic.trainer"]
+    )
     print(f"| State | Join, GB/s | Broadcast, GB/s | Ratio | Extra memory, MB | >= {TARGET} |")
     with ControllerProcess() as controller:
         for transport in options.transports:

@@ -255,7 +255,7 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=TARGET_SIZES)
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    processes.set_forkserver_preload(["cupy", "elastic_comm.bootstrap"])
+    processes.set_forkserver_preload(["cupy", "elastic_comm.api.bootstrap"])
     print("Out-of-place fp32 all-reduce in ms: median (lowest-highest)")
     with controller() as address:
         ahead = [

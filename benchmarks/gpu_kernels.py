@@ -15,7 +15,7 @@ from gpu_nccl import Nccl
 from gpu_peers import ROUNDS, SIZES, in_processes, name_the_gpus, processes, run_parts, show, spread
 from gpu_ranks import LARGEST, Ranks
 
-from elastic_comm.cuda.probe import require_gpu
+from elastic_comm.core.gpu_probe import require_gpu
 
 GROUPS = (2, 4, 8)
 ORDINARY, SYMMETRIC = "ordinary", "symmetric"

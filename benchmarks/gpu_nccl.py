@@ -4,7 +4,7 @@ import contextlib
 import os
 from ctypes import byref, c_int, c_size_t, c_void_p
 
-from elastic_comm.nccl import library
+from elastic_comm.cuda.nccl import library
 
 _FLOAT32, _SUM, _SYMMETRIC = 7, 0, 1
 

@@ -22,7 +22,7 @@ import uuid
 import numpy as np
 
 import elastic_comm as ec
-from elastic_comm.cuda.probe import require_gpu
+from elastic_comm.core.gpu_probe import require_gpu
 
 SIZES = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "256 MiB": 256 << 20}
 ROUNDS = 7

@@ -7,7 +7,7 @@ import numpy as np
 from gpu_peers import ROUNDS, SIZES
 
 import elastic_comm as ec
-from elastic_comm.cuda.probe import require_gpu
+from elastic_comm.core.gpu_probe import require_gpu
 
 LARGEST = max(SIZES.values())
 

@@ -11,7 +11,7 @@ import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from elastic_comm.bench.local import environment_without_job, launcher_command, stop
+from elastic_comm.tools.bench.local import environment_without_job, launcher_command, stop
 
 OURS, MPI, GLOO = "elastic-comm", "Open MPI", "Gloo"
 WORKER = str(Path(__file__).with_name("host_worker.py"))

@@ -10,9 +10,9 @@ import numpy as np
 from host_groups import GLOO, MPI, OURS
 
 from elastic_comm.algorithms.selection import Topology, choose
-from elastic_comm.bench.report import size_text
-from elastic_comm.bench.workload import Case
-from elastic_comm.calls import Collective
+from elastic_comm.core.calls import Collective
+from elastic_comm.tools.bench.report import size_text
+from elastic_comm.tools.bench.workload import Case
 
 MEMCPY = "memcpy"
 PEERS = (MPI, GLOO)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from elastic_comm.bench.timing import seconds_per_call
-from elastic_comm.bench.workload import Case, Workload
+from elastic_comm.tools.bench.timing import seconds_per_call
+from elastic_comm.tools.bench.workload import Case, Workload
 
 IN_PLACE = ("all_reduce", "reduce", "broadcast")
 
@@ -26,7 +26,7 @@ class ElasticComm:
         return float(self.comm.all_reduce(np.array([seconds]), op="max")[0])
 
     def bind(self, workload):
-        from elastic_comm.bench.sweep import bind
+        from elastic_comm.tools.bench.sweep import bind
 
         return bind(self.comm, workload)
 

@@ -21,8 +21,8 @@ import numpy as np
 import torch
 
 import elastic_comm as ec
+from elastic_comm.state.checksum import Checksum, Slices, leaves_of
 from elastic_comm.torch import Elastic
-from elastic_comm.training.checksum import Checksum, Slices, leaves_of
 
 TARGET = 0.005
 WARM_UP = 4

@@ -20,14 +20,14 @@ from elastic_comm.errors import (
 from elastic_comm.version import __version__
 
 if TYPE_CHECKING:
-    from elastic_comm.bootstrap import init
-    from elastic_comm.collectives import Child
-    from elastic_comm.communicator import Communicator, Status
-    from elastic_comm.cuda.one_process import init_all
+    from elastic_comm.api.bootstrap import init
+    from elastic_comm.api.collectives import Child
+    from elastic_comm.api.communicator import Communicator, Status
+    from elastic_comm.api.init_all import init_all
+    from elastic_comm.backend.work import Work
+    from elastic_comm.runtime.worker import Change
     from elastic_comm.training.attempt import Attempt
     from elastic_comm.training.step import Step
-    from elastic_comm.work import Work
-    from elastic_comm.worker import Change
 
 __all__ = [
     "Attempt",
@@ -61,15 +61,15 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 # Loaded on first use, so that the controller and the command line do without NumPy and the engine.
 _MODULES = {
-    "init": "bootstrap",
-    "init_all": "cuda.one_process",
+    "init": "api.bootstrap",
+    "init_all": "api.init_all",
     "Attempt": "training.attempt",
-    "Child": "collectives",
-    "Change": "worker",
-    "Communicator": "communicator",
-    "Status": "communicator",
+    "Child": "api.collectives",
+    "Change": "runtime.worker",
+    "Communicator": "api.communicator",
+    "Status": "api.communicator",
     "Step": "training.step",
-    "Work": "work",
+    "Work": "backend.work",
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,5 @@
 // One rank's calls on the GPU, from queueing to their end: their numbers, their tickets, their
-// order across streams and the arrays that they hold. elastic_comm/cuda/launcher.py and ledger.py
+// order across streams and the arrays that they hold. elastic_comm/cuda/intranode/kernel_launcher.py and ledger.py
 // build on it, and handle every failure. The GIL guards it.
 #pragma once
 

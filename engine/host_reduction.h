@@ -1,5 +1,5 @@
 // A reduction that CUDA's driver runs on a thread of its own, when a stream has come to it.
-// elastic_comm/cuda/host_copies.py uses it.
+// elastic_comm/cuda/intranode/host_copies.py uses it.
 #pragma once
 
 #include <nanobind/nanobind.h>

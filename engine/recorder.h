@@ -35,7 +35,7 @@ struct Traffic {
 
 class Recorder {
  public:
-  // A call or a step. elastic_comm/observe/record.py reads these as they lie.
+  // A call or a step. elastic_comm/core/call_record.py reads these as they lie.
   struct Entry {
     enum State : uint8_t { kPending, kDone, kFailed };
     enum Kind : uint8_t { kOnHost, kOnDevice, kStep };

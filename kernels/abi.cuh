@@ -1,4 +1,4 @@
-// What the host and the kernels share. elastic_comm/cuda/abi.py mirrors it.
+// What the host and the kernels share. elastic_comm/cuda/device/abi.py mirrors it.
 #pragma once
 
 #include "memory.cuh"

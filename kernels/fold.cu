@@ -4,7 +4,7 @@
 
 using namespace elastic;
 
-// As in elastic_comm/nccl/recipes.py. The target may be the first row.
+// As in elastic_comm/cuda/nccl/plans.py. The target may be the first row.
 struct Fold {
   u64 source, target, elements, rows, dtype, reduction, divisor;
 };
@@ -33,7 +33,7 @@ __device__ void fold_as_one_of(const Fold& fold) {
   ((fold.dtype == code++ ? fold_as<Formats>(fold) : void()), ...);
 }
 
-// As in elastic_comm/nccl/recipes.py. NCCL adds up an average of fp16 or bf16 in fp32. These two
+// As in elastic_comm/cuda/nccl/plans.py. NCCL adds up an average of fp16 or bf16 in fp32. These two
 // kernels come before and after that.
 struct Conversion {
   u64 source, target, elements, is_bfloat16, divisor;

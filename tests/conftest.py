@@ -42,7 +42,7 @@ def pytest_collection_finish():
 
 @functools.cache
 def _why_no_gpu():
-    from elastic_comm.cuda.probe import require_gpu
+    from elastic_comm.core.gpu_probe import require_gpu
     from elastic_comm.errors import ConfigError
 
     try:

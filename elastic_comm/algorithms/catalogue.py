@@ -16,7 +16,7 @@ from elastic_comm.algorithms.routes import (
     Route,
 )
 from elastic_comm.algorithms.topology import Topology
-from elastic_comm.calls import Collective
+from elastic_comm.core.calls import Collective
 
 LANES_MAX = 8  # More hubs than that on a host add transfers, but no bandwidth.
 

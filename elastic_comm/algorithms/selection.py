@@ -9,7 +9,7 @@ from elastic_comm.algorithms.catalogue import ALGORITHMS, UNEVEN_ALL_TO_ALL, Alg
 from elastic_comm.algorithms.cost import KIB, SLICE_BYTES_MIN
 from elastic_comm.algorithms.plan import SLICE_BYTES_MAX, Plan
 from elastic_comm.algorithms.topology import Topology
-from elastic_comm.calls import REDUCING, ROOTED, Collective
+from elastic_comm.core.calls import REDUCING, ROOTED, Collective
 
 __all__ = ["Choice", "Offer", "Topology", "best_offer", "choose", "point_to_point"]
 

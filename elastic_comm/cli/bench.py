@@ -13,7 +13,7 @@ from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.launcher.torchrun import WORKERS_MAX
 
 if TYPE_CHECKING:
-    from elastic_comm.bench.sweep import Sweep
+    from elastic_comm.tools.bench.sweep import Sweep
 
 SECONDS_PER_SIZE_MAX = 3600
 
@@ -51,8 +51,8 @@ def bench(
     plot: Annotated[Path | None, _option("--plot", "FILE", "Also draw a PNG, SVG or PDF.")] = None,
 ) -> None:
     """Time a collective over a range of sizes, and check its results."""
-    from elastic_comm.bench import options
-    from elastic_comm.bench.sweep import Sweep
+    from elastic_comm.tools.bench import options
+    from elastic_comm.tools.bench.sweep import Sweep
 
     name = options.collective(collective)
     sizes = options.sizes(smallest, largest, factor, step)
@@ -63,7 +63,7 @@ def bench(
         options.check_plot(plot, name)
     algo = Config.load(algo=algo).algo
     if device is Device.cuda:
-        from elastic_comm.cuda.probe import require_gpu
+        from elastic_comm.core.gpu_probe import require_gpu
 
         require_gpu()
     sweep = Sweep(
@@ -75,9 +75,9 @@ def bench(
 
 
 def _run(sweep: "Sweep", workers: int | None, as_json: bool, plot: Path | None) -> None:
-    from elastic_comm.bench import report
-    from elastic_comm.bench.local import rows_from_workers
-    from elastic_comm.bench.sweep import Bench, join
+    from elastic_comm.tools.bench import report
+    from elastic_comm.tools.bench.local import rows_from_workers
+    from elastic_comm.tools.bench.sweep import Bench, join
 
     show = report.print_json if as_json else report.print_table
     if workers:

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from elastic_comm.chaos.options import Options
 from elastic_comm.cli.demo import Device, treat_sigterm_as_interrupt
 from elastic_comm.config import SECONDS_MAX, Config
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import WORKERS_MAX
+from elastic_comm.tools.chaos.options import Options
 
 JOB_PREFIX = "chaos-"
 BYTES_MIN, BYTES_MAX = 4 << 10, 4 << 30
@@ -57,7 +57,7 @@ def chaos(
     """Run a job that checks itself, while its workers are killed, frozen, hung and replaced."""
     import secrets
 
-    from elastic_comm.chaos.resources import usage_of
+    from elastic_comm.tools.chaos.resources import usage_of
 
     given = Config.load(controller=controller, heartbeat_timeout=heartbeat_timeout)
     if hosts > 1 and not (given.controller and name):
@@ -95,7 +95,7 @@ def _short_progress_timeout(config: Config, options: Options) -> float:
 
 
 def _bytes(text: str, flag: str) -> int:
-    from elastic_comm.bench.options import parse_bytes
+    from elastic_comm.tools.bench.options import parse_bytes
 
     if not BYTES_MIN <= (count := parse_bytes(text)) <= BYTES_MAX:
         raise ConfigError(f"{flag} must be from {BYTES_MIN >> 10}K to {BYTES_MAX >> 30}G")
@@ -113,10 +113,10 @@ def _run(config: Config, options: Options, seed: int, faults: int, as_json: bool
 
     import uvloop
 
-    from elastic_comm.chaos.director import Director
-    from elastic_comm.chaos.run import describe, run
-    from elastic_comm.chaos.schedule import Played
-    from elastic_comm.cuda.probe import require_gpu
+    from elastic_comm.core.gpu_probe import require_gpu
+    from elastic_comm.tools.chaos.director import Director
+    from elastic_comm.tools.chaos.run import describe, run
+    from elastic_comm.tools.chaos.schedule import Played
 
     director = Director(config, options, require_gpu() if options.device == "cuda" else 0)
     count = 0

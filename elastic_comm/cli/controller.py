@@ -105,7 +105,7 @@ def _run(config: Config, etcd: "tuple[str, ...] | list[str]") -> None:
 
     import uvloop
 
-    from elastic_comm.controller.server import serve
+    from elastic_comm.controller.rpc.server import serve
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("elastic_comm").setLevel(logging.INFO)

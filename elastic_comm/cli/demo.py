@@ -31,11 +31,11 @@ def demo(
 
     import uvloop
 
-    from elastic_comm.demo.director import read_text, run_demo
+    from elastic_comm.tools.demo.director import read_text, run_demo
 
     data = read_text(text)
     if device is Device.cuda:
-        from elastic_comm.cuda.probe import require_gpu
+        from elastic_comm.core.gpu_probe import require_gpu
 
         require_gpu()
     # The demo tells of deaths and joins itself.

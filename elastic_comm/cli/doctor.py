@@ -31,8 +31,8 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> int:
     """Find what usually goes wrong on this host or, under `run`, between ranks."""
-    from elastic_comm.doctor import findings
-    from elastic_comm.doctor.host import HostCheck
+    from elastic_comm.tools.doctor import findings
+    from elastic_comm.tools.doctor.host import HostCheck
 
     # A shell beside a worker has that worker's job in its environment, and must stay out of it.
     launched = Config.load().launch_id is not None
@@ -42,7 +42,7 @@ def doctor(
     config = Config.load(controller=controller, job=job, size=size, timeout=timeout)
     found: list[findings.Finding] | None
     if launched or size:
-        from elastic_comm.doctor.job import check_job
+        from elastic_comm.tools.doctor.job import check_job
 
         found = check_job(config, device.value)
     else:

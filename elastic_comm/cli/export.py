@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from elastic_comm.errors import ConfigError
-from elastic_comm.extras import needing
+from elastic_comm.util.extras import needing
 
 
 def export(
@@ -21,7 +21,7 @@ def export(
     """Write the weights of the newest checkpoint's model under their own names."""
     try:
         with needing("torch", "safetensors"):
-            from elastic_comm.torch.export import export_weights
+            from elastic_comm.torch.checkpoint.export import export_weights
     except ModuleNotFoundError as missing:
         raise ConfigError(str(missing)) from None
     checkpoint, count = export_weights(checkpoints, out)

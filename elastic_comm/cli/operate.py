@@ -33,8 +33,8 @@ def status(
 
     from rich.console import Console
 
-    from elastic_comm.observe.client import summaries
-    from elastic_comm.observe.display import print_status
+    from elastic_comm.tools.monitor.client import summaries
+    from elastic_comm.tools.monitor.display import print_status
 
     jobs = asyncio.run(summaries(Config.load(controller=controller, job=job), job))
     if as_json:
@@ -60,7 +60,7 @@ def top(
     """Watch step times, stragglers and events live."""
     import asyncio
 
-    from elastic_comm.observe.top import show
+    from elastic_comm.tools.monitor.top import show
 
     asyncio.run(show(Config.load(controller=controller, job=job), job, interval, once))
 
@@ -79,8 +79,8 @@ def dump(
     import os
     import time
 
-    from elastic_comm.observe.timeline import report, timeline
     from elastic_comm.proto import telemetry_pb2 as tpb
+    from elastic_comm.tools.monitor.timeline import report, timeline
 
     config = Config.load(controller=controller, job=job)
     patient = dataclasses.replace(config, connect_timeout=config.connect_timeout + DUMP_SECONDS)
@@ -132,6 +132,6 @@ def abort(
 def _ask(config: Config, method: str, request: object) -> Any:
     import asyncio
 
-    from elastic_comm.observe.client import ask
+    from elastic_comm.tools.monitor.client import ask
 
     return asyncio.run(ask(config, method, request))

@@ -13,7 +13,7 @@ from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError
 
 if TYPE_CHECKING:
-    from elastic_comm.calls import Collective
+    from elastic_comm.core.calls import Collective
     from elastic_comm.hardware.machine import Machine
 
 SIZES = "1K,64K,1M,16M,256M,1G"
@@ -49,7 +49,7 @@ def topo(
     as_json: Annotated[bool, _option("--json", None, "Print JSON.")] = False,
 ) -> None:
     """Show how GPUs and NICs are connected, and predict calls on a cluster of such hosts."""
-    from elastic_comm.hardware import file, matrix
+    from elastic_comm.tools.topo import file, matrix
 
     if gpus is None and any(each is not None for each in (collective, sizes, dtype, device)):
         raise ConfigError("--collective, --sizes, --datatype and --device need --gpus")
@@ -71,9 +71,9 @@ def topo(
 
 
 def _machine(load: str | None, like: str | None) -> "Machine":
-    from elastic_comm.hardware import file
     from elastic_comm.hardware.discovery import survey
-    from elastic_comm.hardware.examples import EXAMPLES
+    from elastic_comm.tools.topo import file
+    from elastic_comm.tools.topo.examples import EXAMPLES
 
     if load is not None and like is not None:
         raise ConfigError("--load and --like each name a host; give only one")
@@ -95,7 +95,7 @@ def _machine(load: str | None, like: str | None) -> "Machine":
 
 
 def _with_network(machine: "Machine", rails: int | None, gbits: int | None) -> "Machine":
-    from elastic_comm.hardware.examples import RAIL_GBITS, with_rails
+    from elastic_comm.tools.topo.examples import RAIL_GBITS, with_rails
 
     if rails:
         rates = [nic.gbits for nic in machine.nics if nic.rdma and nic.gbits]
@@ -117,12 +117,12 @@ def _collective(word: str) -> "Collective":
 def _forecast(
     machine: "Machine", gpus: int, collective: "Collective", sizes: str, dtype: str, on_gpu: bool
 ) -> tuple[dict[str, Any], str]:
-    from elastic_comm.bench import options
-    from elastic_comm.bench.sweep import dtype_named
-    from elastic_comm.calls import Collective, is_narrow_float
-    from elastic_comm.hardware import forecast
-    from elastic_comm.hardware.cluster import GPUS_MAX, Cluster
-    from elastic_comm.hardware.prediction import predict
+    from elastic_comm.core.calls import Collective, is_narrow_float
+    from elastic_comm.tools.bench import options
+    from elastic_comm.tools.bench.sweep import dtype_named
+    from elastic_comm.tools.topo import forecast
+    from elastic_comm.tools.topo.cluster import GPUS_MAX, Cluster
+    from elastic_comm.tools.topo.prediction import predict
 
     if not 2 <= gpus <= GPUS_MAX:
         raise ConfigError(f"--gpus must be from 2 to {GPUS_MAX}, not {gpus}")

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from elastic_comm.hardware import nvml
 from elastic_comm.hardware.machine import Gpu, Machine, Nic
 from elastic_comm.hardware.pci import link_gbytes, place_of
+from elastic_comm.hardware.rdma_ports import INFINIBAND, list_ports
 from elastic_comm.hardware.sysfs import SYSFS, number_at, text_at
-from elastic_comm.host.rdma_ports import INFINIBAND, list_ports
 
 _NVIDIA = "0x10de"
 _GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers.

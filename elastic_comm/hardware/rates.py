@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from elastic_comm.config import Config, split_address
+from elastic_comm.hardware.addresses import interfaces
+from elastic_comm.hardware.rdma_choice import NoRdma, choose_outlets
+from elastic_comm.hardware.rdma_ports import list_ports
 from elastic_comm.hardware.sysfs import SYSFS, number_at
-from elastic_comm.host.addresses import interfaces
-from elastic_comm.host.rdma_choice import NoRdma, choose_outlets
-from elastic_comm.host.rdma_ports import list_ports
 from elastic_comm.proto import control_pb2 as pb
 
 

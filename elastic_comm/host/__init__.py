@@ -1,1 +1,1 @@
-"""The host data path: links between members, and the groups that run plans over them."""
+"""The host backend, and the links between members: shared memory, TCP and RDMA."""

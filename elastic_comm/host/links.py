@@ -17,19 +17,25 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from elastic_comm import _engine
+from elastic_comm.backend.members import (
+    may_use,
+    memory_domain,
+    peer_id,
+    same_domain,
+    share_a_network,
+)
 from elastic_comm.config import Config, join_address
 from elastic_comm.errors import ConfigError
+from elastic_comm.hardware import addresses
 from elastic_comm.hardware.rates import note_rates
-from elastic_comm.host import addresses
 from elastic_comm.host.descriptors import Descriptors
 from elastic_comm.host.handshake import Connection, Refused, Strangers
-from elastic_comm.host.members import may_use, memory_domain, peer_id, same_domain, share_a_network
-from elastic_comm.host.rdma import Rdma
+from elastic_comm.host.rdma.transport import Rdma
 from elastic_comm.host.remote import RemoteLinks
 from elastic_comm.proto import control_pb2 as pb
 
 if TYPE_CHECKING:
-    from elastic_comm.generation import Generation
+    from elastic_comm.backend.generation import Generation
 
 log = logging.getLogger("elastic_comm")
 

@@ -13,10 +13,10 @@ from functools import partial
 from typing import Any
 
 from elastic_comm import _engine
+from elastic_comm.backend.members import may_use, peer_id, tcp_addresses, transports
 from elastic_comm.host.handshake import Connection, Refused
-from elastic_comm.host.members import may_use, peer_id, tcp_addresses, transports
-from elastic_comm.host.rails import Bundle
-from elastic_comm.host.rdma import PATIENCE_SECONDS, Rdma
+from elastic_comm.host.rdma.rails import Bundle
+from elastic_comm.host.rdma.transport import PATIENCE_SECONDS, Rdma
 from elastic_comm.proto import control_pb2 as pb
 
 HEAD_START_SECONDS = 0.1

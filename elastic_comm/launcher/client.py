@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 
 from elastic_comm.config import Config
-from elastic_comm.controller.checks import why_another_script
+from elastic_comm.controller.machine.checks import why_another_script
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.policy import is_live
 from elastic_comm.membership.finder import ask

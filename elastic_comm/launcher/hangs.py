@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 
 from elastic_comm.launcher.worker import Worker
-from elastic_comm.observe.usage import Probe, Stillness
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.util.process_usage import Probe, Stillness
 
 logger = logging.getLogger(__name__)
 

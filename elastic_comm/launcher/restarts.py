@@ -7,11 +7,11 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from elastic_comm.controller.outcomes import STATE_LOST, TOO_LATE
+from elastic_comm.controller.machine.outcomes import STATE_LOST, TOO_LATE
 from elastic_comm.launcher import policy
 from elastic_comm.launcher.worker import module_command
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.training.slots import Pool
+from elastic_comm.snapshots.slots import Pool
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Restarts:
             logger.warning("%s is given up, since its loop has no checkpoint_dir", self.source)
             return
         logger.warning("saving %s as a checkpoint", self.source)
-        command = module_command("elastic_comm.torch.rescue")
+        command = module_command("elastic_comm.torch.checkpoint.rescue")
         process = await asyncio.create_subprocess_exec(
             *command, env={**environment, **self.environment()}
         )

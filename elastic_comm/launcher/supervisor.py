@@ -308,8 +308,8 @@ class Launcher:
         return bool(others) or not self._is_only_launcher
 
     async def _start_controller(self) -> None:
-        from elastic_comm.controller.metrics import MetricsPortError
-        from elastic_comm.controller.server import serve
+        from elastic_comm.controller.diagnosis.metrics import MetricsPortError
+        from elastic_comm.controller.rpc.server import serve
 
         config = dataclasses.replace(self.config, size=self.config.size or self._count)
         if config.size and config.size > self._count:

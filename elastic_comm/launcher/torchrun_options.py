@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from elastic_comm.config import Config
-from elastic_comm.cuda.probe import count_gpus
+from elastic_comm.core.gpu_probe import count_gpus
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import WORKERS_MAX, Nodes
 

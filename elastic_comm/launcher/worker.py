@@ -20,7 +20,7 @@ from elastic_comm.config import PREFIX
 from elastic_comm.launcher.output import STDERR, STDOUT, pump
 from elastic_comm.membership.hung_exit import DUMP_AND_DIE
 
-KEEPER = Path(__file__).with_name("keeper.py")
+KEEPER = Path(__file__).with_name("reaper.py")
 DUMP_SECONDS = 2.0
 
 # Gets a worker, STDOUT or STDERR, and some whole lines. It runs on a thread and may block.

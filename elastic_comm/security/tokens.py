@@ -6,8 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from elastic_comm import parsers
-from elastic_comm.config import Config, read_text
+from elastic_comm.config import Config, parsers, read_text
 from elastic_comm.errors import ConfigError
 
 JOB_PREFIX = "ecjob1."

@@ -6,15 +6,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from elastic_comm.extras import needing
+from elastic_comm.util.extras import needing
 
 BACKEND = "elastic"
 
 _MODULES = {
-    "Elastic": "elastic",
-    "ElasticStep": "step",
-    "ReplicaStep": "replicas_step",
-    "Replicas": "replicas",
+    "Elastic": "elastic.trainer",
+    "ElasticStep": "elastic.step",
+    "ReplicaStep": "replicas.step",
+    "Replicas": "replicas.trainer",
 }
 
 
@@ -28,7 +28,7 @@ def register_backend() -> None:
 
 
 def _create(description: Any, options: Any) -> Any:
-    from elastic_comm.torch.backend import create_group
+    from elastic_comm.torch.backend.process_group import create_group
 
     return create_group(description, options)
 

@@ -4,11 +4,11 @@ import operator
 import time
 from collections.abc import Callable
 
+from elastic_comm.backend.group import Group
 from elastic_comm.errors import CommError, JobEnded, MismatchError
-from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import Failure
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.worker import Worker
+from elastic_comm.runtime.worker import Worker
 
 QUICK_RETRIES = 2
 ERROR_LENGTH_MAX = 120  # The controller keeps 300 characters of a goodbye.

@@ -7,15 +7,15 @@ import struct
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from elastic_comm.arrays import is_array
-from elastic_comm.calls import Purpose
+from elastic_comm.backend.group import Group
+from elastic_comm.core.arrays import is_array
+from elastic_comm.core.calls import Purpose
 from elastic_comm.errors import CommError, MismatchError, PeerLost
-from elastic_comm.host.group import Group
 from elastic_comm.membership import launcher_note
-from elastic_comm.training.checksum import Checksum, leaves_of
-from elastic_comm.training.state import State, shortened
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.state.checksum import Checksum, leaves_of
+from elastic_comm.state.entries import State, shortened
 from elastic_comm.training.transfer import spread_bytes
-from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
 

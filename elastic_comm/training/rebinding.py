@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
-from elastic_comm.arrays import is_array
-from elastic_comm.training.checksum import Checksum, leaves
+from elastic_comm.core.arrays import is_array
+from elastic_comm.state.checksum import Checksum, leaves
 
 ITEMS_MAX = 256  # That are looked at in one container.
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from elastic_comm.calls import Purpose
+from elastic_comm.backend.group import Group
+from elastic_comm.core.calls import Purpose
 from elastic_comm.errors import CommError, Evicted
-from elastic_comm.host.group import Group
-from elastic_comm.membership.protocol import Flag
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.seeds import Use, draw_seeds, key_for, seed_generators, torch_gpu
+from elastic_comm.runtime.voting import Flag
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.state.seeds import Use, draw_seeds, key_for, seed_generators, torch_gpu
 from elastic_comm.training.attempt import Attempt, Discards, refuse_to_fail_in_turn
-from elastic_comm.worker import Worker
 
 Result = TypeVar("Result")
 

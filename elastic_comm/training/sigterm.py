@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Iterator
 
-from elastic_comm.worker import Worker
+from elastic_comm.runtime.worker import Worker
 
 
 class _Handler:

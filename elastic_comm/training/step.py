@@ -4,13 +4,13 @@ import math
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
+from elastic_comm.backend.group import Group
 from elastic_comm.errors import CommError
-from elastic_comm.host.group import Group
-from elastic_comm.membership.protocol import Flag
+from elastic_comm.runtime.voting import Flag
 from elastic_comm.training.attempt import Attempt
 
 if TYPE_CHECKING:
-    from elastic_comm.training.steps import Loop
+    from elastic_comm.training.loop import Loop
 
 # As plain integers, which cost a step less than enum arithmetic would.
 _STOP, _NO = int(Flag.STOP), int(Flag.NO)

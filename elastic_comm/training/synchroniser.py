@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 import xxhash
 
-from elastic_comm.calls import Purpose
+from elastic_comm.backend.group import Group
+from elastic_comm.core.calls import Purpose
 from elastic_comm.errors import CommError, JobEnded, MismatchError
-from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import End, Position
-from elastic_comm.seeds import Seeds
-from elastic_comm.training.checksum import Checksum, leaves_of
-from elastic_comm.training.snapshot import Snapshot, script_digest
-from elastic_comm.training.state import State, differences
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.snapshots.snapshot import Snapshot, script_digest
+from elastic_comm.state.checksum import Checksum, leaves_of
+from elastic_comm.state.entries import State, differences
+from elastic_comm.state.seeds import Seeds
 from elastic_comm.training.transfer import digest_of, donate, receive, spread_bytes
-from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
 

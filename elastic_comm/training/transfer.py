@@ -7,13 +7,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from elastic_comm.arrays import View, as_numpy
-from elastic_comm.calls import Purpose
-from elastic_comm.host.group import Group
+from elastic_comm.backend.group import Group
+from elastic_comm.core.arrays import View, as_numpy
+from elastic_comm.core.calls import Purpose
 from elastic_comm.membership.lifecycle import Position
-from elastic_comm.training.snapshot import Snapshot
-from elastic_comm.training.state import Flat, State
-from elastic_comm.worker import Worker
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.snapshots.snapshot import Snapshot
+from elastic_comm.state.entries import Flat, State
 
 # Small enough to be hashed while it is still in the cache.
 PIECE_BYTES = 2 << 20
@@ -84,7 +84,7 @@ def _pieces(worker: Worker, view: View, *, filling: bool) -> Iterator[Bytes]:
 
 
 def _pieces_on_gpu(view: View, filling: bool) -> Iterator[Bytes]:
-    from elastic_comm.cuda.arrays import read_bytes, write_bytes
+    from elastic_comm.cuda.device.arrays import read_bytes, write_bytes
 
     buffer = np.empty(min(view.nbytes, PIECE_BYTES), np.uint8)
     for offset in range(0, view.nbytes, PIECE_BYTES):

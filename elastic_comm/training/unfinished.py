@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from elastic_comm.errors import CommError
 from elastic_comm.membership.lifecycle import End, Position
-from elastic_comm.seeds import Seeds
-from elastic_comm.training.checksum import Checksum, leaves_of
-from elastic_comm.training.snapshot import Snapshot
-from elastic_comm.training.state import State
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.snapshots.snapshot import Snapshot
+from elastic_comm.state.checksum import Checksum, leaves_of
+from elastic_comm.state.entries import State
+from elastic_comm.state.seeds import Seeds
 from elastic_comm.training.synchroniser import hand_over
-from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import uvloop
 
-from elastic_comm.chaos.director import Director
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.phases import PHASES, Cause, Role, phases_on
-from elastic_comm.chaos.resources import ALLOWANCES, usage_of
-from elastic_comm.chaos.schedule import Episode, Fault
 from elastic_comm.config import Config
-from elastic_comm.controller.backoff import FREE_REMOVALS
+from elastic_comm.controller.machine.backoff import FREE_REMOVALS
+from elastic_comm.tools.chaos.director import Director
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.phases import PHASES, Cause, Role, phases_on
+from elastic_comm.tools.chaos.resources import ALLOWANCES, usage_of
+from elastic_comm.tools.chaos.schedule import Episode, Fault
 
 BASELINE_SECONDS = 10
 WARM_UP_STEPS = 22  # Each kind of call has been made at each length.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from phase_cases import cases, config_for, run_cases
 
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.schedule import Fault
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.schedule import Fault
 
 RDMA = [case for case in cases("rdma", [Fault.KILL, Fault.FREEZE]) if case.twist != "founder"]
 RESULTS = "problems.json"

@@ -7,15 +7,16 @@ import threading
 import time
 
 from elastic_comm import _engine
-from elastic_comm.chaos import nursery
-from elastic_comm.chaos.workload import Workload
-from elastic_comm.collectives import Collectives
-from elastic_comm.communicator import Communicator
+from elastic_comm.api.collectives import Collectives
+from elastic_comm.api.communicator import Communicator
 from elastic_comm.membership import launcher_note
-from elastic_comm.membership.agent import Agent
-from elastic_comm.membership.protocol import POLL_SECONDS
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.training import snapshots, steps, synchroniser, unfinished
+from elastic_comm.runtime.agent import Agent
+from elastic_comm.runtime.voting import POLL_SECONDS
+from elastic_comm.snapshots import taker
+from elastic_comm.tools.chaos import fork_server
+from elastic_comm.tools.chaos.workload import Workload
+from elastic_comm.training import loop, synchroniser, unfinished
 
 STEP = 40  # Well after the job has started.
 kept = []
@@ -38,7 +39,7 @@ def after(owner, name):
 def after_a_vote(misdeed, rank=None):
     """Once, at STEP."""
 
-    @after(steps.Loop, "vote")
+    @after(loop.Loop, "vote")
     def _(loop, group, *__):
         if loop._position.steps == STEP and rank in (None, group.rank) and not kept:
             kept.append(True)
@@ -68,9 +69,9 @@ def wrong_validation():
 
 def snapshot_in_mid_update():
     """Before the validation has had its say, and with the position that follows the step."""
-    take = snapshots.Snapshots.take
-    snapshots.Snapshots.take = lambda *_: None
-    after(steps.Loop, "vote")(lambda loop, *_: kept.append(loop))
+    take = taker.Snapshots.take
+    taker.Snapshots.take = lambda *_: None
+    after(loop.Loop, "vote")(lambda loop, *_: kept.append(loop))
 
     @after(Workload, "update")
     def _(workload):
@@ -79,15 +80,15 @@ def snapshot_in_mid_update():
 
 
 def snapshot_not_resumed():
-    snapshots.Snapshots.to_resume = lambda *_: iter(())
+    taker.Snapshots.to_resume = lambda *_: iter(())
 
 
 def restart_forbidden():
-    after(steps.Loop, "_begin")(lambda _: launcher_note.forbid_restart("no reason"))
+    after(loop.Loop, "_begin")(lambda _: launcher_note.forbid_restart("no reason"))
 
 
 def half_an_update_handed_over():
-    @after(steps.Loop, "vote")
+    @after(loop.Loop, "vote")
     def _(loop, *__):
         loop._unfinished.whole_at = loop.position
 
@@ -159,12 +160,12 @@ def _leak():
 
 
 def leaks():
-    from elastic_comm.controller.job import Job
+    from elastic_comm.controller.machine.job import Job
 
     after(Job, "written")(lambda *_: _leak())
-    after(steps.Loop, "_synchronise")(lambda *_: _leak())
+    after(loop.Loop, "_synchronise")(lambda *_: _leak())
 
 
 if __name__ == "__main__":
     globals()[sys.argv.pop(1)]()
-    nursery.main()
+    fork_server.main()

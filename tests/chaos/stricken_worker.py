@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 import elastic_comm as ec
-from elastic_comm.chaos.body import lines_of
-from elastic_comm.chaos.line import tell
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.phases import PHASES
-from elastic_comm.chaos.schedule import InjectedError
-from elastic_comm.chaos.trainee import Trainee
-from elastic_comm.chaos.traps import LineTrap, Trap
+from elastic_comm.tools.chaos.body import lines_of
+from elastic_comm.tools.chaos.line import tell
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.phases import PHASES
+from elastic_comm.tools.chaos.schedule import InjectedError
+from elastic_comm.tools.chaos.trainee import Trainee
+from elastic_comm.tools.chaos.traps import LineTrap, Trap
 
 WORKERS, CALM_STEPS = 3, 12
 IN_STEP, IN_UPDATE = lines_of("a step")[-3], lines_of("the update")[-1]

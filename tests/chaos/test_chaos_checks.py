@@ -11,16 +11,16 @@ import pytest
 import uvloop
 from support.workers import PATIENCE
 
-from elastic_comm.chaos.audit import Account, Audit
-from elastic_comm.chaos.body import lines_of
-from elastic_comm.chaos.director import LAST_WORDS_SECONDS, Director, Stopped
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.phases import phases_on
-from elastic_comm.chaos.resources import ALLOWANCES, Resources
-from elastic_comm.chaos.run import describe, percentile, run
-from elastic_comm.chaos.schedule import Episode, Fault, Schedule, Target
 from elastic_comm.config import Config
 from elastic_comm.launcher.worker import Worker
+from elastic_comm.tools.chaos.audit import Account, Audit
+from elastic_comm.tools.chaos.body import lines_of
+from elastic_comm.tools.chaos.director import LAST_WORDS_SECONDS, Director, Stopped
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.phases import phases_on
+from elastic_comm.tools.chaos.resources import ALLOWANCES, Resources
+from elastic_comm.tools.chaos.run import describe, percentile, run
+from elastic_comm.tools.chaos.schedule import Episode, Fault, Schedule, Target
 
 
 def slow(*values):

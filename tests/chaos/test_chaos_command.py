@@ -132,7 +132,7 @@ def test_a_bad_option_is_named(words, message, capsys):
 @pytest.mark.timeout(3600)
 def test_soak(tmp_path):
     """With `-s` it shows each fault and the report. SOAK_SEED repeats an earlier run's faults."""
-    from elastic_comm.chaos.run import describe
+    from elastic_comm.tools.chaos.run import describe
 
     seed = ["--seed", os.environ["SOAK_SEED"]] if "SOAK_SEED" in os.environ else []
     with Etcd(tmp_path) as etcd, ControllerProcess("--etcd", etcd.url) as controller:

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import uvloop
 
-from elastic_comm.chaos.body import lines_of
-from elastic_comm.chaos.director import Director
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.phases import PHASES
-from elastic_comm.chaos.schedule import Episode, Fault, Target
 from elastic_comm.config import Config
+from elastic_comm.tools.chaos.body import lines_of
+from elastic_comm.tools.chaos.director import Director
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.phases import PHASES
+from elastic_comm.tools.chaos.schedule import Episode, Fault, Target
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from stricken_worker import PLAN, WORKERS
 
-from elastic_comm.chaos.line import EVENT_MARK
+from elastic_comm.tools.chaos.line import EVENT_MARK
 
 
 @pytest.mark.slow

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 import uvloop
 
-from elastic_comm.chaos.body import lines_of
-from elastic_comm.chaos.director import Director
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.schedule import Episode, Fault, Target
 from elastic_comm.config import Config
+from elastic_comm.tools.chaos.body import lines_of
+from elastic_comm.tools.chaos.director import Director
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.schedule import Episode, Fault, Target
 
 IN_STEP, IN_UPDATE = lines_of("a step")[-3], lines_of("the update")[-1]
 IN_VALIDATION = lines_of("a validation")[-2]

@@ -12,10 +12,10 @@ from phase_cases import Case, cases, config_for, require_passed, run_cases, sele
 from phases_in_guest import RDMA, RESULTS
 from support.services import ControllerProcess, Etcd, http_get, require_program
 
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.phases import PHASES
-from elastic_comm.chaos.schedule import SIGNALS, Fault
-from elastic_comm.chaos.traps import owner_of
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.phases import PHASES
+from elastic_comm.tools.chaos.schedule import SIGNALS, Fault
+from elastic_comm.tools.chaos.traps import owner_of
 
 ALL = [case for transport in ("shm", "tcp") for case in cases(transport, SIGNALS)]
 # Each of a founder's cases costs a job of its own.

@@ -17,7 +17,7 @@ from support.workers import PATIENT, Job, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.config import Config
-from elastic_comm.controller.access import Guard
+from elastic_comm.controller.rpc.access import Guard
 from elastic_comm.membership.channel import Target, call_metadata, open_channel
 from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb

@@ -17,7 +17,7 @@ from support.services import ControllerProcess, http_get
 from support.workers import PATIENT, Job, hear, heard, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm import bootstrap
+from elastic_comm.api import bootstrap
 from elastic_comm.config import Config
 from elastic_comm.host.handshake import STRANGERS_MAX, Connection, Refused
 from elastic_comm.membership.finder import ask

@@ -20,13 +20,13 @@ from test_access import METHODS
 
 import elastic_comm as ec
 from elastic_comm import cli
-from elastic_comm.controller.server import serve
+from elastic_comm.controller.rpc.server import serve
 from elastic_comm.security import owner
 from elastic_comm.security.tokens import new_token
 
 OWNER, OTHER = 65533, 65534
 REFUSAL = "only to the user who started it"
-LAZY_IMPORTS = ("observe.top", "observe.timeline", "observe.display")
+LAZY_IMPORTS = ("tools.monitor.top", "tools.monitor.timeline", "tools.monitor.display")
 WORKER = ROOT / "tests/launcher/counting_worker.py"
 SETTINGS = {f"ELASTIC_COMM_{name.upper()}": str(value) for name, value in PATIENT.items()}
 

@@ -19,7 +19,7 @@ import numpy as np
 import psutil
 
 import elastic_comm as ec
-from elastic_comm.calls import Collective, Reduction, code_of
+from elastic_comm.core.calls import Collective, Reduction, code_of
 
 RESULT_SECONDS = 90
 # Well within the above, so that a hang fails as a Timeout that names a rank.
@@ -163,7 +163,7 @@ def as_streams(size, function, *arguments):
     """Runs `function(comm, ...)` with a thread and a stream for each rank. Settings come last."""
     import cupy
 
-    from elastic_comm.cuda import variants
+    from elastic_comm.cuda.device import variants
 
     def run(comm):
         cupy.cuda.Device(0).use()

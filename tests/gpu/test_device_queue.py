@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from elastic_comm import _engine
-from elastic_comm.calls import Collective, Purpose, Reduction, Signature
-from elastic_comm.cuda import abi
+from elastic_comm.core.calls import Collective, Purpose, Reduction, Signature
+from elastic_comm.cuda.device import abi
 
 CONTEXT, FINISHED_ADDRESS, FUNCTION = 7, 0x1000, 0x2000
 STREAM, OTHER_STREAM = 100, 200

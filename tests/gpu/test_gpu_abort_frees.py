@@ -28,7 +28,7 @@ def end_and_keep(settings, ending):
         getattr(comm, ending)()
         until(lambda: not any(each.name == "ec-abort" for each in threading.enumerate()))
         until(lambda: held_by_the_library() == before, "memory and threads to go", CALL_SECONDS)
-        from elastic_comm.cuda.path import _never_freed
+        from elastic_comm.cuda.intranode.backend import _never_freed
 
         path = comm._dispatcher.cuda
         assert path._closed and path not in _never_freed

@@ -10,8 +10,8 @@ import pytest
 sys.path.append(str(Path(__file__).parents[1] / "chaos"))
 from phase_cases import Case, cases, config_for, require_passed, run_cases, selected
 
-from elastic_comm.chaos.options import Options
-from elastic_comm.chaos.schedule import Fault
+from elastic_comm.tools.chaos.options import Options
+from elastic_comm.tools.chaos.schedule import Fault
 
 pytestmark = pytest.mark.gpu
 

@@ -103,7 +103,7 @@ def test_groups_of_ranks_that_run_side_by_side_do_not_disturb_each_other(pool):
 
 
 def without_a_kernel_for_the_parent(comm):
-    from elastic_comm.cuda import abi
+    from elastic_comm.cuda.device import abi
 
     with mock.patch.object(abi, "RANKS_MAX", 2), never_through_the_host(comm):
         child = comm.split(0 if comm.rank else None, ordered=True)
@@ -178,7 +178,8 @@ def captured_before_the_parents_first_call(comm):
     """The replay must wait for the parent's peers, which its capture knew nothing of."""
     import cupy
 
-    from elastic_comm.cuda import abi, driver, seats
+    from elastic_comm.cuda.device import abi, driver
+    from elastic_comm.cuda.intranode import context_slots
 
     child = comm.split(0, -comm.rank, ordered=True)
     y = ones(child, 300_000)
@@ -193,7 +194,7 @@ def captured_before_the_parents_first_call(comm):
         for turn, x in enumerate(xs):
             assert_equal(x.get(), np.full(300_000, 2 * turn + 1, np.float32))
     path = comm._dispatcher.cuda
-    address, home = path._scratches.own.address + seats.HOME_OFFSET, abi.Group()
+    address, home = path._scratches.own.address + context_slots.HOME_OFFSET, abi.Group()
     driver.check(
         driver.cu.cuMemcpyDtoHAsync(ctypes.addressof(home), address, ctypes.sizeof(home), 0)
     )

@@ -14,7 +14,7 @@ from support.dtypes import DTYPES
 from support.workers import until
 
 import elastic_comm as ec
-from elastic_comm.calls import REDUCTIONS
+from elastic_comm.core.calls import REDUCTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ def everybodys(comm, dtype, elements, seed=0):
 def compile_every_variant():
     import cupy
 
-    from elastic_comm.cuda import variants
+    from elastic_comm.cuda.device import variants
 
     def build(variant):
         cupy.cuda.Device(0).use()
@@ -276,14 +276,15 @@ def test_without_the_cuda_transport_arrays_go_through_the_host(pool):
 
 def on_pretended_gpus(comm, peer_access):
     """Gives each rank's GPU a UUID of its own, for want of a second one."""
-    from elastic_comm.cuda import driver, group
+    from elastic_comm.cuda.device import driver
+    from elastic_comm.cuda.intranode import device_group
 
     device = driver.device_at(0)
     gpus = {bytes([rank]) * 16: device.handle for rank in range(comm.size)}
     answer = driver.cu.CUresult.CUDA_SUCCESS, int(peer_access or comm.rank == 0)
     with (
         mock.patch.object(device, "uuid", list(gpus)[comm.rank]),
-        mock.patch.object(group, "visible_devices", lambda: gpus),
+        mock.patch.object(device_group, "visible_devices", lambda: gpus),
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", lambda *_: answer),
     ):
         warnings = sum_and_warnings(comm)

@@ -25,6 +25,7 @@ from support.commands import Command
 from support.workers import until
 
 import elastic_comm as ec
+from elastic_comm.core import gpu_probe
 
 pytestmark = pytest.mark.gpu
 
@@ -300,17 +301,17 @@ def unfit(settings, lack):
     """Rank 1 finds out in its first call, as a member."""
     import cupy
 
-    from elastic_comm import prepare
-    from elastic_comm.cuda import driver, memory, probe, variants
+    from elastic_comm.core import validate
+    from elastic_comm.cuda.device import driver, memory, variants
 
-    describe = prepare.describe
+    describe = validate.describe
     full = driver.DriverError("CUDA failed: out of memory")
     lacks = {
-        "libcuda.so.1": mock.patch.object(probe, "_load_driver", return_value=None),
+        "libcuda.so.1": mock.patch.object(gpu_probe, "_load_driver", return_value=None),
         "NVRTC": mock.patch.object(variants, "load", side_effect=OSError("no such library")),
         "MiB of scratch": mock.patch.object(memory.DeviceMemory, "allocate", side_effect=full),
         "is on GPU 1": mock.patch.object(
-            prepare, "describe", lambda *a, **k: describe(*a, **k)._replace(device=1)
+            validate, "describe", lambda *a, **k: describe(*a, **k)._replace(device=1)
         ),
     }
     x = cupy.asarray(np.ones(1000, np.float32))
@@ -335,7 +336,7 @@ def test_a_rank_that_cannot_use_its_gpu_says_why_and_its_peer_does_not_time_out(
 def init_without_memory():
     import cupy
 
-    from elastic_comm.cuda.driver import DriverError
+    from elastic_comm.cuda.device.driver import DriverError
 
     ec.init(device=0).close()
     hoard = cupy.cuda.Memory(free_bytes() - (32 << 20))
@@ -435,7 +436,7 @@ def test_ranks_that_are_all_killed_leave_no_memory_behind(pool, tmp_path):
 def dropped_in_a_capture():
     import cupy
 
-    from elastic_comm.cuda import orphans
+    from elastic_comm.cuda.device import deferred_free
 
     with ec.init(device=0) as comm:
         x = comm.empty(1 << 20, np.float32)
@@ -443,9 +444,9 @@ def dropped_in_a_capture():
         stream.begin_capture()
         del x
         stream.end_capture()
-    assert orphans._waiting
+    assert deferred_free._waiting
     ec.init(device=0).close()
-    assert not orphans._waiting
+    assert not deferred_free._waiting
 
 
 def test_an_array_that_is_dropped_during_a_capture_is_freed_later(pool):

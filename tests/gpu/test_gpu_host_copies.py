@@ -13,7 +13,7 @@ from support.workers import until
 from test_gpu_collectives import everybodys, other_collectives
 
 import elastic_comm as ec
-from elastic_comm.cuda.board import CELL_BYTES
+from elastic_comm.cuda.intranode.control_block import CELL_BYTES
 
 pytestmark = pytest.mark.gpu
 

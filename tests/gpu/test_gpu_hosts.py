@@ -26,7 +26,7 @@ from support.dtypes import DTYPES, NARROW_FLOATS
 from support.workers import until
 
 import elastic_comm as ec
-from elastic_comm.calls import REDUCTIONS
+from elastic_comm.core.calls import REDUCTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -34,13 +34,13 @@ SMALL_BOX_BYTES = 256 << 10
 
 
 def on_host(host, box_bytes, settings, function, *arguments):
-    from elastic_comm.across import boxes
+    from elastic_comm.cuda.internode import staging_buffers
 
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
-        mock.patch("elastic_comm.across.schedules._STRAND_BYTES_MIN", 64 << 10),
-        mock.patch("elastic_comm.across.schedules._HALVED_BYTES_MIN", SMALL_BOX_BYTES),
-        mock.patch.object(boxes, "BOX_BYTES", box_bytes or boxes.BOX_BYTES),
+        mock.patch("elastic_comm.cuda.internode.schedules._STRAND_BYTES_MIN", 64 << 10),
+        mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", SMALL_BOX_BYTES),
+        mock.patch.object(staging_buffers, "BOX_BYTES", box_bytes or staging_buffers.BOX_BYTES),
         ec.init(device=0, config={**settings, "host": host}) as comm,
     ):
         return function(comm, *arguments)
@@ -141,7 +141,7 @@ def test_children_that_span_hosts(pool):
 
 
 def cut_into_islands(comm):
-    with mock.patch("elastic_comm.across.crossing.RANKS_MAX", 2):
+    with mock.patch("elastic_comm.cuda.internode.group_state.RANKS_MAX", 2):
         assert not warnings_during(every_collective, comm, None)
 
 
@@ -150,7 +150,7 @@ def test_a_host_with_more_ranks_than_the_kernels_take(pool):
 
 
 def without_peer_access(comm):
-    from elastic_comm.cuda.group import Scratches, Unavailable
+    from elastic_comm.cuda.intranode.device_group import Scratches, Unavailable
 
     with mock.patch.object(Scratches, "connect", side_effect=Unavailable("no peer access")):
         warnings = warnings_during(every_collective, comm, None)

@@ -288,13 +288,13 @@ def test_pairs_and_children_do_not_wait_for_each_other(pool):
 
 def to_late_streams(comm):
     """Each receiver's stream is held up, so the first one keeps the sender's only cell."""
-    from elastic_comm.cuda import pipes
+    from elastic_comm.cuda.p2p import fifo
 
     x, y = arrays_for(comm, LARGE)
     keep_stream_busy(0.3 if comm.rank else 0)
     if comm.rank:
         return assert_equal(comm.recv(y, 0).get(), message(LARGE, 0))
-    with mock.patch.object(pipes, "DEVICE_CELLS", range(1)):
+    with mock.patch.object(fifo, "DEVICE_CELLS", range(1)):
         works = [comm.send(x, rank, blocking=False) for rank in range(1, comm.size)]
         [work.wait() for work in works]
 

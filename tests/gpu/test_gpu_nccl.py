@@ -16,10 +16,10 @@ from support.services import ControllerProcess
 from support.workers import Job, die, freeze, meet, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.calls import REDUCTIONS, Collective, Signature, code_of
-from elastic_comm.nccl import library
-from elastic_comm.nccl.communicator import ABORT_SECONDS, Communicator
-from elastic_comm.nccl.recipes import is_native
+from elastic_comm.core.calls import REDUCTIONS, Collective, Signature, code_of
+from elastic_comm.cuda.nccl import library
+from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Communicator
+from elastic_comm.cuda.nccl.plans import is_native
 
 pytestmark = pytest.mark.gpu
 

@@ -13,10 +13,10 @@ from support.commands import ROOT
 from support.dtypes import DTYPE_CODES
 from support.services import require_program
 
-from elastic_comm.calls import REDUCING, Collective, Signature
 from elastic_comm.config import CUDA_PROTOCOLS
-from elastic_comm.cuda import abi
-from elastic_comm.cuda.plans import (
+from elastic_comm.core.calls import REDUCING, Collective, Signature
+from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.intranode.plans import (
     COPY_SLOT_BYTES,
     Geometry,
     Protocol,
@@ -62,7 +62,7 @@ def test_without_a_gpu_one_sentence_says_why(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script = """
 import sys
-from elastic_comm.cuda.probe import require_gpu
+from elastic_comm.core.gpu_probe import require_gpu
 try:
     require_gpu()
 except ValueError as error:

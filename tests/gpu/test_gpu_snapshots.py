@@ -5,7 +5,7 @@ import pytest
 from support.commands import Command
 from support.workers import PATIENT
 
-from elastic_comm.arrays import describe
+from elastic_comm.core.arrays import describe
 
 pytestmark = pytest.mark.gpu
 
@@ -29,8 +29,8 @@ def test_a_restart_from_the_gpus_snapshot_gives_the_undisturbed_bits(tmp_path, l
 def test_a_read_of_the_step_overtakes_the_copy_of_a_snapshot():
     import cupy
 
-    from elastic_comm.cuda.driver import cu, is_ready
-    from elastic_comm.cuda.snapshot_copy import SnapshotCopy
+    from elastic_comm.cuda.device.driver import cu, is_ready
+    from elastic_comm.cuda.device.snapshot_copy import SnapshotCopy
 
     state = cupy.arange((1 << 29) + 3, dtype=np.int64)
     slot = np.zeros(state.nbytes, np.uint8)

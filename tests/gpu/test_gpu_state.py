@@ -6,8 +6,8 @@ from support.services import ControllerProcess
 from support.workers import PATIENT, Job
 
 import elastic_comm as ec
-from elastic_comm.training.checksum import Checksum, Slices, leaves, leaves_of
-from elastic_comm.training.state import State
+from elastic_comm.state.checksum import Checksum, Slices, leaves, leaves_of
+from elastic_comm.state.entries import State
 
 pytestmark = pytest.mark.gpu
 

@@ -183,7 +183,7 @@ def test_no_order_makes_a_better_ring_however_the_gpus_are_numbered(kind, reques
 def test_the_real_nvml_agrees_with_cuda_and_nvidia_smi(tmp_path):
     import subprocess
 
-    from elastic_comm.hardware import file, matrix
+    from elastic_comm.tools.topo import file, matrix
 
     def smi(*words):
         return subprocess.check_output(["nvidia-smi", *words], text=True, timeout=8).splitlines()

@@ -15,12 +15,12 @@ from support.hosts import Host
 from support.services import free_port
 
 from elastic_comm.config import Config
-from elastic_comm.doctor import findings, network, ports, rdma, software
-from elastic_comm.doctor.host import HostCheck
-from elastic_comm.doctor.rdma import why_unusable
-from elastic_comm.doctor.speed import ROUNDS_MAX, partners
 from elastic_comm.hardware.discovery import read_machine
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.tools.doctor import findings, network, ports, rdma, software
+from elastic_comm.tools.doctor.host import HostCheck
+from elastic_comm.tools.doctor.rdma import why_unusable
+from elastic_comm.tools.doctor.speed import ROUNDS_MAX, partners
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +152,7 @@ def test_gpus_without_peer_access(pcie):
 
 LOCKED_MEMORY = """
 import sys, pathlib
-from elastic_comm.doctor import ports
+from elastic_comm.tools.doctor import ports
 print(*ports.check_locked_memory(ports.list_ports(pathlib.Path(sys.argv[1])))[0])
 """
 

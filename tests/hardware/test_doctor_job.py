@@ -86,7 +86,7 @@ def test_under_the_launcher_one_rank_reports_and_is_not_replaced_for_failing():
 
 def with_steady_rates():
     """Load can lower any rate, so the verdict gets fixed ones, and the real ones only a ceiling."""
-    from elastic_comm.doctor import speed
+    from elastic_comm.tools.doctor import speed
 
     measure, timed = speed._take_part, set()
 
@@ -138,14 +138,14 @@ def test_hosts_that_differ_in_versions_and_settings(cluster, job, tmp_path, monk
 
 
 def with_another_release():
-    from elastic_comm.membership import agent
+    from elastic_comm.runtime import agent
 
     agent.__version__ = "99.0"
 
 
 def timing_out_only_once_told():
     """Tells the test when the controller has counted this rank."""
-    from elastic_comm.worker import Worker
+    from elastic_comm.runtime.worker import Worker
 
     check, counted = Worker._check_init, []
 

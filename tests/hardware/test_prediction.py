@@ -7,14 +7,14 @@ import pytest
 from elastic_comm.algorithms.catalogue import ALGORITHMS
 from elastic_comm.algorithms.selection import Topology, choose
 from elastic_comm.algorithms.topology import Network
-from elastic_comm.calls import Collective
 from elastic_comm.config import Config
+from elastic_comm.core.calls import Collective
 from elastic_comm.hardware import nearest
-from elastic_comm.hardware.cluster import Cluster
 from elastic_comm.hardware.discovery import read_machine
-from elastic_comm.hardware.examples import EXAMPLES, with_rails
-from elastic_comm.hardware.prediction import predict, why_through_host
-from elastic_comm.host.rdma_choice import choose_outlets
+from elastic_comm.hardware.rdma_choice import choose_outlets
+from elastic_comm.tools.topo.cluster import Cluster
+from elastic_comm.tools.topo.examples import EXAMPLES, with_rails
+from elastic_comm.tools.topo.prediction import predict, why_through_host
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ALL = ("cuda", "shm", "rdma", "tcp")

@@ -8,15 +8,15 @@ from support.hardware import link, write
 
 from elastic_comm.algorithms.selection import Topology, best_offer, choose
 from elastic_comm.algorithms.topology import Network
-from elastic_comm.calls import Collective
 from elastic_comm.config import Config
-from elastic_comm.cuda.ring import best_order, ranks_before
+from elastic_comm.core.calls import Collective
+from elastic_comm.cuda.intranode.ring import best_order, ranks_before
 from elastic_comm.hardware import nearest, rates
-from elastic_comm.hardware.cluster import Cluster
 from elastic_comm.hardware.discovery import read_machine
 from elastic_comm.hardware.machine import Machine
 from elastic_comm.hardware.ring import neighbours
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.tools.topo.cluster import Cluster
 
 
 def reach(size, pairs):

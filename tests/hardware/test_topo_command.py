@@ -8,9 +8,10 @@ from support import hardware
 
 from elastic_comm.cli import main
 from elastic_comm.errors import ConfigError
-from elastic_comm.hardware import discovery, file
-from elastic_comm.hardware.examples import EXAMPLES
+from elastic_comm.hardware import discovery
 from elastic_comm.hardware.machine import Gpu, Machine, Nic
+from elastic_comm.tools.topo import file
+from elastic_comm.tools.topo.examples import EXAMPLES
 
 BY_HAND = """\
 format = 1

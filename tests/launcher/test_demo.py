@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from support.commands import Command, assert_refused
 
-from elastic_comm.demo import model
-from elastic_comm.demo.display import printable
+from elastic_comm.tools.demo import model
+from elastic_comm.tools.demo.display import printable
 
 TEXT = bytes(range(256)) * 4
 
@@ -16,7 +16,7 @@ TEXT = bytes(range(256)) * 4
 # it has started, and each is done twice, so they are paced to keep them few.
 FAULTY_WORKER = """
 import os, time, numpy as np
-from elastic_comm.demo import worker
+from elastic_comm.tools.demo import worker
 train = worker.train_elastically
 def train_and_flip(model, device):
     update = model.update
@@ -30,7 +30,7 @@ worker.main()
 FAULTY_DEMO = f"""
 import sys
 from elastic_comm import cli
-from elastic_comm.demo import director
+from elastic_comm.tools.demo import director
 director.worker_command = lambda: [sys.executable, "-c", {FAULTY_WORKER!r}]
 director.KILL_AT_STEP = 2
 cli.main()

@@ -18,7 +18,7 @@ WORKER = Path(__file__).with_name("counting_worker.py")
 # Runs a script, in which the first rank 0 is killed. A kill from outside could come too late.
 KILLS_RANK_0 = """
 import itertools, runpy, signal, sys
-from elastic_comm.host.group import Group
+from elastic_comm.backend.group import Group
 vote, votes = Group.vote, itertools.count()
 def vote_or_die(group, *arguments):
     if next(votes) == 10 and (group.generation.number, group.rank) == (1, 0):

@@ -11,7 +11,7 @@ from support.services import ControllerProcess
 
 from elastic_comm import cli
 from elastic_comm.config import Config
-from elastic_comm.cuda import probe
+from elastic_comm.core import gpu_probe
 from elastic_comm.launcher import torchrun_options
 from elastic_comm.launcher.torchrun import Nodes
 
@@ -113,7 +113,7 @@ def test_workers_are_counted_by_gpus_or_cores(monkeypatch, gpus, text, count):
         return 0
 
     driver = SimpleNamespace(cuInit=lambda _: 0, cuDeviceGetCount=get_count)
-    monkeypatch.setattr(probe, "_load_driver", lambda: driver if gpus else None)
+    monkeypatch.setattr(gpu_probe, "_load_driver", lambda: driver if gpus else None)
     assert torchrun_options.count_workers(text) == (count or len(os.sched_getaffinity(0)))
 
 

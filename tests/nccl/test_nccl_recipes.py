@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from support.averages import assert_near, contributions
 
-from elastic_comm import prepare
-from elastic_comm.calls import Collective, Reduction, dtype_of
-from elastic_comm.nccl.recipes import REDUCTIONS, TYPES, Average, Fold, Recipe, Widen
+from elastic_comm.core import validate
+from elastic_comm.core.calls import Collective, Reduction, dtype_of
+from elastic_comm.cuda.nccl.plans import REDUCTIONS, TYPES, Average, Fold, Recipe, Widen
 
 DTYPES = {code: np.dtype(name) for name, code in TYPES.items() if name != "bfloat16"}
 OURS = {Reduction.SUM: np.add, Reduction.MAX: np.maximum}
@@ -92,7 +92,7 @@ def swaps_of(queue):
 
 
 def results_of(make_call, size):
-    places = [prepare.Place(rank, size) for rank in range(size)]
+    places = [validate.Place(rank, size) for rank in range(size)]
     calls, steps, spares = [make_call(place) for place in places], [], []
     for call, place in zip(calls, places, strict=True):
         recipe = Recipe(call.signature, call.lengths, place)
@@ -117,18 +117,18 @@ def test_every_call_gives_what_numpy_does(dtype, rows):
             np.testing.assert_array_equal(found, wanted, strict=True)
 
     def whole(collective, op="sum"):
-        return lambda p: prepare.whole(collective, p, parts[p.rank].copy(), None, op, root)
+        return lambda p: validate.whole(collective, p, parts[p.rank].copy(), None, op, root)
 
     def join(collective, in_place):
         def make_call(place):
             out = parts[place.rank].copy()
             own = np.split(out if in_place else parts[place.rank], cuts)[place.rank]
-            return prepare.join(collective, place, own, out, root, rows)
+            return validate.join(collective, place, own, out, root, rows)
 
         return make_call
 
     def cut(collective, op="sum"):
-        return lambda p: prepare.cut(collective, p, parts[p.rank], None, op, root, rows)
+        return lambda p: validate.cut(collective, p, parts[p.rank], None, op, root, rows)
 
     check(whole(Collective.BROADCAST), [parts[root]] * size)
     for in_place in (False, True):
@@ -137,7 +137,7 @@ def test_every_call_gives_what_numpy_does(dtype, rows):
     check(cut(Collective.SCATTER), blocks[root])
     for counts in [rows, None][: 1 + (len(set(rows)) == 1)]:
         check(
-            lambda p, c=counts: prepare.all_to_all(
+            lambda p, c=counts: validate.all_to_all(
                 p, parts[p.rank], None, c, c and [c[p.rank]] * size
             ),
             [np.concatenate(column) for column in zip(*blocks, strict=True)],
@@ -157,11 +157,11 @@ def test_an_average_of_narrow_floats_neither_overflows_nor_vanishes(dtype):
     parts = contributions(np.dtype(dtype), 3)[:600]
 
     def whole(collective):
-        return lambda p: prepare.whole(collective, p, parts[:, p.rank].copy(), None, "avg", 1)
+        return lambda p: validate.whole(collective, p, parts[:, p.rank].copy(), None, "avg", 1)
 
     def cut(counts):
         scatter = Collective.REDUCE_SCATTER
-        return lambda p: prepare.cut(scatter, p, parts[:, p.rank].copy(), None, "avg", 0, counts)
+        return lambda p: validate.cut(scatter, p, parts[:, p.rank].copy(), None, "avg", 0, counts)
 
     for found in [
         *results_of(whole(Collective.ALL_REDUCE), 3),

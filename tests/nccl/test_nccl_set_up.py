@@ -9,12 +9,13 @@ from support.services import ControllerProcess
 from support.workers import PATIENCE, PATIENT, Job, hear, meet, tell
 
 import elastic_comm as ec
-from elastic_comm import generation, prepare
-from elastic_comm.calls import Collective
-from elastic_comm.doctor.nccl import check_nccl, loaded_version
-from elastic_comm.nccl import library
-from elastic_comm.nccl.checks import Checks
-from elastic_comm.nccl.succession import Greeting, Way, choose_way, introduce
+from elastic_comm.backend import generation
+from elastic_comm.core import validate
+from elastic_comm.core.calls import Collective
+from elastic_comm.cuda.nccl import library
+from elastic_comm.cuda.nccl.checks import Checks
+from elastic_comm.cuda.nccl.reuse import Greeting, Way, choose_way, introduce
+from elastic_comm.tools.doctor.nccl import check_nccl, loaded_version
 
 STUB = """
 int ncclGetVersion(int* code) { *code = VERSION; return 0; }
@@ -83,7 +84,7 @@ def test_the_doctor_says_what_is_wrong_with_nccl(stubs, monkeypatch):
     old, new = (ec.Config(transports="nccl", nccl_library=str(path)) for path in stubs.values())
     [finding] = check_nccl(old)
     assert finding.level == "problem" and "too old" in finding.text and "Install" in finding.fix
-    monkeypatch.setattr("elastic_comm.doctor.nccl.require_gpu", lambda: 1)
+    monkeypatch.setattr("elastic_comm.tools.doctor.nccl.require_gpu", lambda: 1)
     [finding] = check_nccl(new)
     assert finding.level == "ok" and "2.27.3" in finding.text and "cannot grow" in finding.text
     [finding] = check_nccl(ec.Config.load(new, interface="lo"))
@@ -152,10 +153,10 @@ def compare(comm):
     x = np.empty(3 << 20, np.float32)
     counts = [1 << 20] * 3
     return [
-        outcome(prepare.whole(Collective.ALL_REDUCE, place, x, None, "sum", 0)),
-        outcome(prepare.all_to_all(place, x, None, counts, counts)),
-        outcome(prepare.whole(Collective.BROADCAST, place, x, None, "sum", int(is_odd))),
-        outcome(prepare.all_to_all(place, x, None, counts, [counts[0] << is_odd, *counts[1:]])),
+        outcome(validate.whole(Collective.ALL_REDUCE, place, x, None, "sum", 0)),
+        outcome(validate.all_to_all(place, x, None, counts, counts)),
+        outcome(validate.whole(Collective.BROADCAST, place, x, None, "sum", int(is_odd))),
+        outcome(validate.all_to_all(place, x, None, counts, [counts[0] << is_odd, *counts[1:]])),
     ]
 
 
@@ -168,9 +169,9 @@ def test_the_hosts_find_calls_that_differ(controller):
 
 
 def join_without_a_gpu():
-    import elastic_comm.nccl
+    import elastic_comm.cuda.nccl
 
-    elastic_comm.nccl.require_nccl = lambda config: None
+    elastic_comm.cuda.nccl.require_nccl = lambda config: None
     with ec.init():
         tell()
         hear()

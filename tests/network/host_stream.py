@@ -13,13 +13,13 @@ import numpy as np
 from support.workers import PATIENCE, until
 
 from elastic_comm import _engine
-from elastic_comm.across.crossing import Room, agree
-from elastic_comm.across.schedules import Wish
-from elastic_comm.across.steps import DEPTH, Area, Copy, Fill, Hand, Take
-from elastic_comm.arrays import as_numpy
-from elastic_comm.collectives import Child
-from elastic_comm.dispatch import decline
-from elastic_comm.host.fabric import GroupFabric
+from elastic_comm.api.collectives import Child
+from elastic_comm.backend.fabric import GroupFabric
+from elastic_comm.core.arrays import as_numpy
+from elastic_comm.cuda.internode.group_state import Room, agree
+from elastic_comm.cuda.internode.schedules import Wish
+from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, Copy, Fill, Hand, Take
+from elastic_comm.dispatch.dispatcher import decline
 
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 PROCESS = ctypes.CDLL(None)

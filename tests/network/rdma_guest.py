@@ -21,7 +21,7 @@ from support.services import ControllerProcess
 from support.workers import Job, die, hear, heard, meet, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.across.steps import DEPTH
+from elastic_comm.cuda.internode.stream_ops import DEPTH
 
 sys.path.append(str(Path(__file__).parents[1] / "worker"))
 from collective_cases import COLLECTIVES, Case, run_case
@@ -35,7 +35,7 @@ SETTINGS = {"heartbeat_timeout": 20, "connect_timeout": 60, "ib_timeout": 14, "m
 @pytest.fixture(scope="module")
 def controller():
     # Importing takes many seconds here, so workers fork from this process, which has no threads.
-    for module in ("elastic_comm.bootstrap", "numpy.random", "numpy.testing", "uvloop"):
+    for module in ("elastic_comm.api.bootstrap", "numpy.random", "numpy.testing", "uvloop"):
         importlib.import_module(module)
     harness._context = multiprocessing.get_context("fork")
     with ControllerProcess("--heartbeat-timeout", 20) as process:
@@ -343,7 +343,7 @@ def probes_in_vain(comm, deaf):
     memory = (DeafMemory if deaf else PretendedGpuMemory)(DEPTH * BOX_BYTES)
     if not deaf:
         memory.hide()  # As a GPU's memory is to a kernel without the peer memory module.
-    with mock.patch("elastic_comm.host.gpudirect.TRIAL_SECONDS", 1):
+    with mock.patch("elastic_comm.host.rdma.gpudirect.TRIAL_SECONDS", 1):
         assert not stream.use_gpudirect(memory)
     assert metric(comm, "gpudirect_fallbacks") == 1
     return warnings

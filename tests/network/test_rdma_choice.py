@@ -5,8 +5,8 @@ import ipaddress
 import pytest
 
 import elastic_comm as ec
-from elastic_comm.host.rdma_choice import Address, NoRdma, choose_outlets, pair_up
-from elastic_comm.name_filter import NameFilter
+from elastic_comm.config.name_filter import NameFilter
+from elastic_comm.hardware.rdma_choice import Address, NoRdma, choose_outlets, pair_up
 
 ROCE_GIDS = [
     ("fe80::1", "IB/RoCE v1"),

@@ -9,15 +9,15 @@ from types import SimpleNamespace
 import grpc
 from aetcd import rpc
 
-from elastic_comm.controller import etcd_store
-from elastic_comm.controller.driver import Jobs
-from elastic_comm.controller.election import Election
-from elastic_comm.controller.etcd_store import EtcdStore
-from elastic_comm.controller.limits import CallRate
-from elastic_comm.controller.presence import Heartbeat
-from elastic_comm.controller.replica import ElectedReplica
-from elastic_comm.controller.service import Service
-from elastic_comm.controller.store import StoreError
+from elastic_comm.controller.machine.presence import Heartbeat
+from elastic_comm.controller.rpc.driver import Jobs
+from elastic_comm.controller.rpc.leadership import ElectedReplica
+from elastic_comm.controller.rpc.limits import CallRate
+from elastic_comm.controller.rpc.service import Service
+from elastic_comm.controller.store import etcd
+from elastic_comm.controller.store.base import StoreError
+from elastic_comm.controller.store.election import Election
+from elastic_comm.controller.store.etcd import EtcdStore
 from elastic_comm.proto import control_pb2 as pb
 from simulation.data_plane import Inert
 from simulation.network import END
@@ -238,7 +238,7 @@ class Etcd(Process):
             mod_revision=self._revision,
             create_revision=old.create_revision if old else self._revision,
         )
-        if put.key.startswith(etcd_store.PREFIX):
+        if put.key.startswith(etcd.PREFIX):
             candidates = (pair for pair in self._pairs.values() if pair.lease)
             oldest = min(candidates, key=lambda pair: pair.create_revision, default=None)
             leads = oldest is not None and self.owners[oldest.lease] is self._sender
@@ -269,7 +269,7 @@ class EtcdClient:
             if heard and not world.network.is_cut(process, world.etcd):
                 process.call_later(world.network.delay(), settle, outcome)
 
-        if method == "Txn" and request.success[0].request_put.key.startswith(etcd_store.PREFIX):
+        if method == "Txn" and request.success[0].request_put.key.startswith(etcd.PREFIX):
             delay, heard = world.faults.fate_of_write(process, delay)
         if not world.network.is_cut(process, world.etcd):
             world.etcd.call_later(delay, serve)

@@ -11,10 +11,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from elastic_comm._engine import FaultKind
-from elastic_comm.calls import Purpose
+from elastic_comm.core.calls import Purpose
+from elastic_comm.core.validate import Place
 from elastic_comm.host import links
 from elastic_comm.host.handshake import Refused
-from elastic_comm.prepare import Place
 from simulation.network import END
 from simulation.scheduler import DEAD, Scheduler, Time
 

@@ -2,7 +2,7 @@
 
 import math
 
-from elastic_comm.controller.presence import OVERSTAY_S
+from elastic_comm.controller.machine.presence import OVERSTAY_S
 from elastic_comm.proto import control_pb2 as pb
 from simulation.control_plane import LEASE_S, Controller
 from simulation.programs import WHIMS, Trainer

@@ -6,10 +6,10 @@ import fcntl
 import signal
 from types import SimpleNamespace
 
-from elastic_comm.controller.actions import Code, Refusal
+from elastic_comm.controller.machine.actions import Code, Refusal
 from elastic_comm.errors import JobEnded
 from elastic_comm.launcher import supervisor
-from elastic_comm.training import slot_writer, slots
+from elastic_comm.snapshots import slot_writer, slots
 from simulation.data_plane import Inert
 from simulation.scheduler import DEAD, FROZEN, Process, Scheduler, Time
 

@@ -4,7 +4,7 @@ While the store lags, the truth stays what it was. The controller's first new ge
 settles the matter: what its record lacks at that moment is given up, and never comes back.
 """
 
-from elastic_comm.controller import presence
+from elastic_comm.controller.machine import presence
 from elastic_comm.proto import control_pb2 as pb
 from simulation.scheduler import Time
 

@@ -6,9 +6,9 @@ import zlib
 import numpy as np
 
 import elastic_comm as ec
-from elastic_comm.communicator import Communicator
-from elastic_comm.training.slots import RESTART_VARIABLE
-from elastic_comm.worker import Worker
+from elastic_comm.api.communicator import Communicator
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.snapshots.slots import RESTART_VARIABLE
 from simulation.data_plane import LOGGING, VALIDATION
 from simulation.history import BARE, BETWEEN, RETRY, STEP, Update
 from simulation.scheduler import Halt, Process, Thread, Time

@@ -5,28 +5,28 @@ import inspect
 import textwrap
 from unittest import mock
 
-from elastic_comm.controller import outcomes, restoration
-from elastic_comm.controller.etcd_store import EtcdStore
-from elastic_comm.controller.group import Group
-from elastic_comm.controller.job import Job
-from elastic_comm.controller.presence import Presence
-from elastic_comm.controller.proposer import Proposer
-from elastic_comm.controller.restoration import Restoration
-from elastic_comm.controller.run import Run
-from elastic_comm.controller.service import Service
-from elastic_comm.controller.tally import Tally
-from elastic_comm.controller.vanishing import Vanishing
-from elastic_comm.generation import Generation
+from elastic_comm.backend.generation import Generation
+from elastic_comm.controller.machine import outcomes, restoration
+from elastic_comm.controller.machine.job import Job
+from elastic_comm.controller.machine.members import Group
+from elastic_comm.controller.machine.presence import Presence
+from elastic_comm.controller.machine.proposer import Proposer
+from elastic_comm.controller.machine.restoration import Restoration
+from elastic_comm.controller.machine.run import Run
+from elastic_comm.controller.machine.tally import Tally
+from elastic_comm.controller.machine.vanishing import Vanishing
+from elastic_comm.controller.rpc.service import Service
+from elastic_comm.controller.store.etcd import EtcdStore
 from elastic_comm.launcher.restarts import Restarts
-from elastic_comm.membership.agent import Agent
 from elastic_comm.membership.lifecycle import Lifecycle
-from elastic_comm.membership.protocol import Protocol
 from elastic_comm.membership.session import Session
+from elastic_comm.runtime.agent import Agent
+from elastic_comm.runtime.voting import Protocol
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.snapshots.slot_writer import SlotWriter
 from elastic_comm.training import attempt, comparison, retry, synchroniser
-from elastic_comm.training.slot_writer import SlotWriter
-from elastic_comm.training.steps import Loop
+from elastic_comm.training.loop import Loop
 from elastic_comm.training.synchroniser import Synchroniser
-from elastic_comm.worker import Worker
 
 
 class Removal:

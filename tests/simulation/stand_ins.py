@@ -14,17 +14,20 @@ import uuid
 from types import SimpleNamespace
 from unittest import mock
 
-from elastic_comm import _engine, work
+from elastic_comm import _engine
+from elastic_comm.backend import work
+from elastic_comm.backend.group import Group
 from elastic_comm.config import Config
-from elastic_comm.controller import lease, presence, proposer, replica
-from elastic_comm.dispatch import Dispatcher
-from elastic_comm.host.group import Group
+from elastic_comm.controller.machine import presence, proposer
+from elastic_comm.controller.rpc import leadership
+from elastic_comm.controller.store import lease
+from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.host.links import Links
 from elastic_comm.launcher import client, supervisor, torchrun
 from elastic_comm.membership import channel, control_thread, launcher_note
-from elastic_comm.metrics import WorkerMetrics
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
-from elastic_comm.training import slot_writer, slots, snapshot, snapshots
+from elastic_comm.snapshots import slot_writer, slots, snapshot, taker
+from elastic_comm.telemetry.metrics import WorkerMetrics
 from simulation import control_plane, data_plane, hosts
 from simulation.scheduler import Condition, Flag, Scheduler, Time
 
@@ -85,7 +88,7 @@ class _Log(logging.Handler):
         if "does not start again" in message:
             world.refusals[process] = message
         if (
-            record.module in ("snapshot", "snapshots") and "edited" not in message
+            record.module in ("snapshot", "taker") and "edited" not in message
         ):  # Nothing here damages a slot.
             world.fail("snapshot", message)
         is_of_a_newcomer = any(each in message for each in ("go on without", "going on without"))
@@ -111,12 +114,12 @@ def installed():
                     replace(module, name, stand_ins[id(value)])
         # Polls that would take much of the time, and decide nothing.
         replace(work, "SIGNAL_CHECK_SECONDS", 5.0)
-        replace(replica, "LOOK_EVERY_S", 0.25)
+        replace(leadership, "LOOK_EVERY_S", 0.25)
         replace(presence, "MISSING_HEARTBEATS", 6)  # Longer than any but the lasting cuts.
         replace(proposer, "RESTART_PATIENCE_S", hosts.PATIENCE_S)
         replace(supervisor, "FOLLOWER_PATIENCE_SECONDS", hosts.PATIENCE_S)
         replace(Config, "__post_init__", lambda _: None)  # It takes longer than a worker's life.
-        for module in (launcher_note, slots, snapshots):
+        for module in (launcher_note, slots, taker):
             replace(module, "os", _but(os, environ=hosts.Environment()))
         replace(slot_writer, "ctypes", hosts.slow_ctypes)
         replace(log, "handlers", [_Log()])

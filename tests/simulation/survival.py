@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from elastic_comm.controller.outcomes import STATE_LOST
+from elastic_comm.controller.machine.outcomes import STATE_LOST
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.training import snapshot
-from elastic_comm.training.slots import Damaged, read_header
+from elastic_comm.snapshots import snapshot
+from elastic_comm.snapshots.slots import Damaged, read_header
 from simulation.history import STEP
 from simulation.hosts import MAX_RESTARTS
 from simulation.scheduler import DEAD, Time

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import replace
 
 from elastic_comm.config import Config
-from elastic_comm.controller.actions import Refusal
+from elastic_comm.controller.machine.actions import Refusal
 from elastic_comm.errors import Released
 from elastic_comm.proto import control_pb2 as pb
 from simulation.control_plane import Controller, Etcd

@@ -17,7 +17,7 @@ from elastic_comm import cli
 
 REQUEST_BYTES_MAX = 1 << 17
 # What `run`, `controller` and `status` import. None of it starts a thread.
-PRELOADED = ("controller.server", "launcher.supervisor", "observe.client")
+PRELOADED = ("controller.rpc.server", "launcher.supervisor", "tools.monitor.client")
 
 
 def serve():

@@ -7,7 +7,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from elastic_comm.config import Config
-from elastic_comm.observe.client import summaries
+from elastic_comm.tools.monitor.client import summaries
 from support.services import http_get
 from support.workers import PATIENT
 

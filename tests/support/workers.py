@@ -29,7 +29,7 @@ PATIENT = {"heartbeat_timeout": 20, "connect_timeout": 30}
 # Workers fork from a process that has imported these, none of which starts a thread. Each worker
 # imports its test's file again, so add what such files import and takes more than 20 ms.
 PRELOADED = [
-    *("elastic_comm.bootstrap", "elastic_comm.cli", "elastic_comm.controller.server"),
+    *("elastic_comm.api.bootstrap", "elastic_comm.cli", "elastic_comm.controller.rpc.server"),
     *("elastic_comm.proto.control_pb2_grpc", "aetcd", "cryptography.x509", "grpc_health.v1.health"),
     *("hypothesis.strategies", "ml_dtypes", "numpy.ma", "numpy.random", "numpy.testing"),
     *("prometheus_client.parser", "psutil", "pytest", "rich.console", "trustme", "yaml"),
@@ -38,7 +38,11 @@ PRELOADED = [
 # Every optimizer imports torch._dynamo, which takes as long as torch.
 PRELOADED_FOR_TORCH = [
     *("torch._dynamo", "torch.distributed.pipelining", "torch.distributed.tensor.parallel"),
-    *("elastic_comm.torch.backend", "elastic_comm.torch.elastic", "elastic_comm.torch.replicas"),
+    *(
+        "elastic_comm.torch.backend.process_group",
+        "elastic_comm.torch.elastic.trainer",
+        "elastic_comm.torch.replicas.trainer",
+    ),
 ]
 
 _context = multiprocessing.get_context("forkserver")

@@ -12,7 +12,8 @@ from support.workers import die, until
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from elastic_comm.torch import Elastic, buckets, gradients
+from elastic_comm.torch import Elastic
+from elastic_comm.torch.elastic import buckets, gradients
 
 TEXT = ROOT / "docs/api.md"
 

@@ -8,7 +8,7 @@ from support.workers import die, results, tell, until
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elastic_comm as ec
-from elastic_comm.torch.schedule import Schedule
+from elastic_comm.torch.data.schedule import Schedule
 
 LINES = 21
 _SENTENCE = "a worker may die , freeze or leave , and the others go on with the same batch "

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from elastic_models import prepare_worker
 from torch import nn
 
-from elastic_comm.torch import Elastic, buckets
+from elastic_comm.torch import Elastic
+from elastic_comm.torch.elastic import buckets
 
 CLASSES, LENGTH, SAMPLES, BATCH = 9, 8, 26, 12  # The last batch leaves ranks idle.
 IGNORED = -100

@@ -7,7 +7,7 @@ from backend_checks import network, shard, whole
 from support.workers import die, hear, heard, tell
 
 from elastic_comm.torch import Replicas
-from elastic_comm.torch.schedule import Schedule
+from elastic_comm.torch.data.schedule import Schedule
 
 SAMPLES, BATCH, MICRO_BATCH = 23, 11, 2  # The last batch of an epoch has one sample.
 ENDLESS = 10**5

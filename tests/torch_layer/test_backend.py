@@ -28,7 +28,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import elastic_comm as ec
-from elastic_comm import generation
+from elastic_comm.backend import generation
 
 
 def test_every_operation_on_the_world_and_on_subgroups():

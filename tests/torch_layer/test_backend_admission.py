@@ -6,7 +6,7 @@ from backend_workers import run_ranks
 
 import elastic_comm as ec
 from elastic_comm.security.sealing import Recipient, seal
-from elastic_comm.torch import backend_rendezvous
+from elastic_comm.torch.backend import rendezvous
 
 
 def tokens_and_store():
@@ -17,7 +17,7 @@ def tokens_and_store():
     with open(store.path, "rb") as file:
         content = file.read()
     dist.barrier()
-    return [token for _, token in backend_rendezvous._controllers.values()], content
+    return [token for _, token in rendezvous._controllers.values()], content
 
 
 def test_the_store_does_not_show_the_token_of_rank_0s_controller():

@@ -29,8 +29,9 @@ from elastic_models import (
 from support.workers import results
 
 import elastic_comm as ec
-from elastic_comm.torch import Elastic, checkpoint_lock
-from elastic_comm.torch.finite import Finite
+from elastic_comm.torch import Elastic
+from elastic_comm.torch.checkpoint import lock
+from elastic_comm.torch.checkpoint.finite import Finite
 
 SAMPLE = Path(__file__).with_name("samples") / "format-1"
 
@@ -214,7 +215,7 @@ def test_a_directory_belongs_to_one_job_and_a_copy_to_any(directory, _):
 
 @in_worker
 def test_a_second_run_is_kept_out_while_the_first_lives(directory, _):
-    checkpoint_lock.PATIENCE_SECONDS = 0
+    lock.PATIENCE_SECONDS = 0
 
     def start_another(*_):
         with pytest.raises(ValueError, match="in use by another run"):
@@ -226,7 +227,7 @@ def test_a_second_run_is_kept_out_while_the_first_lives(directory, _):
 
 @in_worker
 def test_two_runs_that_cannot_see_each_others_lock_destroy_nothing(directory, _):
-    checkpoint_lock.RunLock._take = lambda *_: True
+    lock.RunLock._take = lambda *_: True
 
     def run_another(step, _):
         if step == 0:

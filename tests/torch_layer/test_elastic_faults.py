@@ -29,13 +29,14 @@ from support.workers import PATIENCE, die, freeze, hear, heard, once_blocked, re
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elastic_comm as ec
-from elastic_comm.host.group import Group
-from elastic_comm.membership import protocol
-from elastic_comm.torch import Elastic, buckets
-from elastic_comm.torch.buffers import Buffers
-from elastic_comm.torch.schedule import Schedule
+from elastic_comm.backend.group import Group
+from elastic_comm.runtime import voting
+from elastic_comm.snapshots.taker import Snapshots
+from elastic_comm.torch import Elastic
+from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.elastic import buckets
+from elastic_comm.torch.model.buffers import Buffers
 from elastic_comm.training import transfer
-from elastic_comm.training.snapshots import Snapshots
 
 BATCH = 10
 ROUNDING = 1e-9
@@ -223,7 +224,7 @@ def test_when_every_holder_dies_the_end_is_loud_and_a_new_run_resumes(warm_job, 
 
 
 def _terminate_in_recovery(comm):
-    protocol.LEAVER_PATIENCE_SECONDS = PATIENCE  # It would not sit a slow recovery out.
+    voting.LEAVER_PATIENCE_SECONDS = PATIENCE  # It would not sit a slow recovery out.
     tell()
     until(comm.async_error, "the death")
     terminate(comm)

@@ -14,9 +14,10 @@ from support.workers import die, hear, results, tell, until
 from torch import nn
 
 import elastic_comm as ec
-from elastic_comm.seeds import Seeds, Use
-from elastic_comm.torch import Elastic, buckets
-from elastic_comm.torch.schedule import Schedule
+from elastic_comm.state.seeds import Seeds, Use
+from elastic_comm.torch import Elastic
+from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.elastic import buckets
 
 STEPS, PAUSES, WORDS, LENGTH = 16, (1, 4, 7, 10, 13), 11, 6
 

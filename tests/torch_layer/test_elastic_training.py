@@ -12,12 +12,13 @@ from elastic_models import assert_same, loss_of, mlp, numbered, outcome, prepare
 from support.workers import die, results, until
 from torch import nn
 
-from elastic_comm.seeds import Use
-from elastic_comm.torch import Elastic, buckets
-from elastic_comm.torch.loader import Loader
-from elastic_comm.torch.schedule import Schedule
-from elastic_comm.torch.state import ModelState, OptimizerState
-from elastic_comm.training.state import State
+from elastic_comm.state.entries import State
+from elastic_comm.state.seeds import Use
+from elastic_comm.torch import Elastic
+from elastic_comm.torch.data.loader import Loader
+from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.elastic import buckets
+from elastic_comm.torch.model.state import ModelState, OptimizerState
 
 
 @pytest.mark.parametrize(("size", "micro_batch_size"), [(1, 3), (1, None), (3, 3), (3, None)])

@@ -11,8 +11,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from elastic_comm import cli
-from elastic_comm.calls import TYPE_NAMES
-from elastic_comm.torch import Elastic, Replicas, tensor_file
+from elastic_comm.core.calls import TYPE_NAMES
+from elastic_comm.torch import Elastic, Replicas
+from elastic_comm.torch.checkpoint import tensor_file
 
 SAMPLE = Path(__file__).with_name("samples") / "format-1"
 

@@ -20,9 +20,9 @@ from replica_training import (
 from support.workers import meet
 
 import elastic_comm as ec
-from elastic_comm.generation import Generation
+from elastic_comm.backend.generation import Generation
 from elastic_comm.torch import Replicas
-from elastic_comm.torch.replicas_plan import NOWHERE, Standing, arrange
+from elastic_comm.torch.replicas.plan import NOWHERE, Standing, arrange
 
 
 @pytest.fixture

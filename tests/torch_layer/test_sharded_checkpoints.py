@@ -21,9 +21,9 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import elastic_comm as ec
+from elastic_comm.snapshots.slots import Pool
 from elastic_comm.torch import Elastic, Replicas
-from elastic_comm.torch.export import export_weights
-from elastic_comm.training.slots import Pool
+from elastic_comm.torch.checkpoint.export import export_weights
 
 FSDP, TP, BOTH = {"fsdp": 2}, {"tp": 2}, {"fsdp": 2, "tp": 2}
 

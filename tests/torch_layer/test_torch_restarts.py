@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from support.commands import Command
 
-from elastic_comm.torch.rescue import to_save
+from elastic_comm.torch.checkpoint.rescue import to_save
 
 SCRIPT = Path(__file__).with_name("restarted_training.py")
 SETTINGS = {"ELASTIC_COMM_HEARTBEAT_TIMEOUT": "20", "OMP_NUM_THREADS": "1"}

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support.dtypes import DTYPES
 from support.workers import results
 
-from elastic_comm.calls import REDUCTIONS
 from elastic_comm.config import ALGORITHMS
+from elastic_comm.core.calls import REDUCTIONS
 
 # The host of each rank. Hosts share no memory, so "mixed" uses both transports.
 PLACEMENTS = {

@@ -317,7 +317,7 @@ def test_32_ranks_on_one_host(plain_job):
 
 
 def sparse_links():
-    from elastic_comm import generation
+    from elastic_comm.backend import generation
 
     generation.FULL_MESH_SIZE_MAX = 2
     with ec.init() as comm:

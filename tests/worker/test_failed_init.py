@@ -8,7 +8,7 @@ import pytest
 from support.workers import hear, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.controller.dropouts import GRACE_S
+from elastic_comm.controller.machine.failed_starts import GRACE_S
 
 NO_SUCH_GPU = 9999
 

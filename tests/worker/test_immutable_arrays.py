@@ -5,7 +5,7 @@ import importlib.util
 import numpy as np
 import pytest
 
-from elastic_comm.arrays import describe
+from elastic_comm.core.arrays import describe
 
 
 class Immutable:

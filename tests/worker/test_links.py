@@ -12,8 +12,8 @@ from support.workers import hear, tell, until
 
 import elastic_comm as ec
 from elastic_comm.host import handshake, links
-from elastic_comm.membership.agent import Agent
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.runtime.agent import Agent
 
 
 def train_behind_relay():

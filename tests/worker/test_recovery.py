@@ -15,7 +15,7 @@ from support.services import ControllerProcess, Etcd
 from support.workers import PATIENT, Job, die, meet, until
 
 import elastic_comm as ec
-from elastic_comm.host.group import Group
+from elastic_comm.backend.group import Group
 from elastic_comm.proto import control_pb2 as pb
 
 SLOW_TO_SUSPECT = "--heartbeat-timeout", PATIENT["heartbeat_timeout"]

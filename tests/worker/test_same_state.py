@@ -13,8 +13,8 @@ import pytest
 from support.workers import die, hear, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.training.checksum import Checksum, Slices, leaves, leaves_of
-from elastic_comm.training.state import State
+from elastic_comm.state.checksum import Checksum, Slices, leaves, leaves_of
+from elastic_comm.state.entries import State
 
 
 class Holder:

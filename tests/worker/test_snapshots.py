@@ -16,10 +16,10 @@ from support.workers import die, freeze, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.membership.lifecycle import Position
-from elastic_comm.seeds import Seeds
-from elastic_comm.training import slot_writer, slots, snapshots
-from elastic_comm.training.free_memory import free_bytes
-from elastic_comm.training.state import State
+from elastic_comm.snapshots import slot_writer, slots, taker
+from elastic_comm.snapshots.free_memory import free_bytes
+from elastic_comm.state.entries import State
+from elastic_comm.state.seeds import Seeds
 
 STEPS = 12
 
@@ -67,7 +67,7 @@ class History:
 
 
 def _train(comm, dies_at=None, loops=1, size=3, freezes_at=None):
-    snapshots.TIME_SHARE = 1e9  # At every step.
+    taker.TIME_SHARE = 1e9  # At every step.
     np.random.seed(5 if dies_at or comm.job.endswith("undisturbed") else 6)
     w, history, first, between = np.zeros((size, 2))[:, 0], History(), None, []
     state = {"w": w, "b": np.ones(3, ml_dtypes.bfloat16), "none": np.zeros(0), "history": history}
@@ -142,7 +142,7 @@ def test_a_script_that_no_longer_fits_is_refused_and_the_snapshots_stay(hosts):
 
 
 def _lose_the_writer(comm, how):
-    snapshots.TIME_SHARE, slot_writer.PREDECESSOR_SECONDS = 1e9, 60 if how is die else 0
+    taker.TIME_SHARE, slot_writer.PREDECESSOR_SECONDS = 1e9, 60 if how is die else 0
     for step in comm.steps(40, {"w": np.zeros(3)}):
         if (step.index, comm.rank, comm.generation) == (5, 0, 1):
             how()
@@ -162,7 +162,7 @@ def test_the_next_member_takes_over_from_a_writer_that_is_lost(wary_job, monkeyp
 
 
 def _large(comm, lacks):
-    snapshots.TIME_SHARE, said = 1e9, []
+    taker.TIME_SHARE, said = 1e9, []
     logging.getLogger("elastic_comm").addFilter(lambda record: said.append(record.getMessage()))
     w = np.zeros(64 << 20, np.uint8)
     if lacks == "memory":
@@ -213,23 +213,23 @@ class CopyEngine:
 
 def test_snapshots_are_spaced_by_how_long_they_delay_a_step(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now, thread_time=float)
-    monkeypatch.setattr(snapshots, "time", clock)
-    taker = snapshots.Snapshots(ec.Config(), SimpleNamespace(), None)
-    taker.follow(State({"w": np.zeros(1)}), Seeds(), {})
-    taker._writer, delays = CopyEngine(), 0.0
+    monkeypatch.setattr(taker, "time", clock)
+    snapshots = taker.Snapshots(ec.Config(), SimpleNamespace(), None)
+    snapshots.follow(State({"w": np.zeros(1)}), Seeds(), {})
+    snapshots._writer, delays = CopyEngine(), 0.0
     for index in range(2000):
         clock.now += 0.01  # The update.
-        if taker.wanted:
-            taker.take(Position(0, index))
-        delay = 0.28 * taker._writer.is_copying
+        if snapshots.wanted:
+            snapshots.take(Position(0, index))
+        delay = 0.28 * snapshots._writer.is_copying
         clock.now, delays = clock.now + 0.6 + delay, delays + delay
-        taker.finish()
-        taker.wanted = not taker.defers()
+        snapshots.finish()
+        snapshots.wanted = not snapshots.defers()
     assert 0.008 < delays / (clock.now - 100) < 0.01
 
 
 def _unsafe(comm, kind):
-    snapshots.TIME_SHARE = 1e9
+    taker.TIME_SHARE = 1e9
     for loop in range(2):
         w = np.zeros(3)
         for step in comm.steps(4, {} if kind == "no state" else {"w": w}):

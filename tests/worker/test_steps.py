@@ -12,7 +12,7 @@ from support.services import free_port, http_get
 from support.workers import die, meet, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.host.group import Group
+from elastic_comm.backend.group import Group
 from elastic_comm.training import transfer
 
 
@@ -307,7 +307,7 @@ def test_a_joiner_skips_finished_loops(job, hint):
 
 
 def epochs_untold(comm):
-    from elastic_comm.training.steps import Loop
+    from elastic_comm.training.loop import Loop
 
     Loop._furthest_loop = lambda loop: loop.worker.lifecycle.position.loop
     return epochs(comm)

@@ -1,0 +1,1 @@
+"""Stragglers, stalls and metrics, from records and workers' samples."""

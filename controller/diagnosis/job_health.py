@@ -1,0 +1,198 @@
+"""One job's health, from its records and its members' samples. It reads no clock."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+from elastic_comm.config import Config
+from elastic_comm.controller.diagnosis.history import History
+from elastic_comm.controller.diagnosis.stalls import find_stalls
+from elastic_comm.controller.diagnosis.stragglers import Links, RankVerdict, weigh_ranks
+from elastic_comm.controller.machine import records
+from elastic_comm.core.call_record import SAMPLES_PER_SECOND_MAX
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.proto import telemetry_pb2 as tpb
+
+log = logging.getLogger("elastic_comm.controller")
+
+OPEN_WINDOWS_MAX = 3
+SAMPLES_MISSED_MAX = 3
+
+
+class Health:
+    def __init__(self, record: pb.Record, now: float) -> None:
+        self.record = record
+        self.history = History()
+        self.places: dict[str, tpb.Place] = {}  # Of the members that have not departed.
+        self.verdicts: dict[str, RankVerdict] = {}
+        self.straggling_since: dict[str, float] = {}
+        self.slow_links: list[tpb.SlowLink] = []
+        self.stalls: list[tpb.Stall] = []
+        self.waiting: dict[str, tpb.Waiting] = {}
+        self._latest: dict[str, tpb.Window] = {}
+        self._entered: dict[str, Mapping[int, int]] = {}
+        self._thresholds: dict[str, float] = {}
+        self._heard_at: dict[str, float] = {}
+        self._open: dict[int, dict[str, tpb.Window]] = {}  # By number, and then by member.
+        self._links = Links()
+        self.history.stored(None, record, now)
+        self._adopt(record)
+
+    def stored(self, record: pb.Record, now: float) -> None:
+        old = self.record
+        self.history.stored(old, record, now)
+        same = (old.run_id, old.generation) == (record.run_id, record.generation)
+        if not same or record.outcome != pb.RUNNING:
+            self._open, self._entered, self.waiting, self.stalls = {}, {}, {}, []
+        if same and (len(old.departures), old.outcome) == (len(record.departures), record.outcome):
+            self.record = record
+        else:
+            self._adopt(record)
+
+    def _adopt(self, record: pb.Record) -> None:
+        self.record = record
+        self.places = places = {
+            member.id: tpb.Place(rank=rank, host=member.host)
+            for rank, member in records.remaining(record)
+        }
+        for by_member in (
+            self.verdicts,
+            self.straggling_since,
+            self.waiting,
+            self._latest,
+            self._entered,
+            self._thresholds,
+            self._heard_at,
+        ):
+            for member in by_member.keys() - places.keys():
+                del by_member[member]
+        self._links.keep_only(places)
+        self._list_slow_links()
+
+    def name(self, member: str) -> str:
+        return _name(self.places[member])
+
+    def hear(self, hello: tpb.Hello, sample: tpb.Sample, now: float) -> None:
+        member = hello.member
+        if sample.generation != self.record.generation or member not in self.places:
+            return
+        self._entered[member], self._heard_at[member] = sample.entered, now
+        if sample.HasField("waiting") and math.isfinite(sample.waiting.seconds):
+            self.waiting[member] = sample.waiting
+        else:
+            self.waiting.pop(member, None)
+        if sample.HasField("window") and _is_sound(sample.window):
+            threshold = hello.straggler_threshold
+            self._thresholds[member] = threshold if threshold > 1 else Config.straggler_threshold
+            self._add_window(member, sample.window, now)
+
+    def lose_touch(self, member: str) -> None:
+        self.waiting.pop(member, None)
+
+    def _add_window(self, member: str, window: tpb.Window, now: float) -> None:
+        if window.number:
+            self._latest[member] = window
+        windows = self._open.setdefault(window.number, {})
+        windows[member] = window
+        if len(windows) >= len(self.places):
+            self._judge(self._open.pop(window.number), now)
+        elif len(self._open) > OPEN_WINDOWS_MAX:
+            # A member that sends nothing must not shield the others.
+            windows = self._open.pop(min(self._open))
+            if 2 * len(windows) > len(self.places):
+                self._judge(windows, now)
+
+    def _judge(self, windows: dict[str, tpb.Window], now: float) -> None:
+        windows = {member: window for member, window in windows.items() if member in self.places}
+        if not windows:
+            return
+        weigh_ranks(windows, self.verdicts, self._thresholds)
+        for member in windows:
+            verdict = self.verdicts[member]
+            if verdict.slow and member not in self.straggling_since:
+                self.straggling_since[member] = now
+                detail = f"{self.name(member)} is a straggler (score {verdict.score:.2f})"
+                self.warn("straggler", detail, now)
+            elif not verdict.slow and self.straggling_since.pop(member, None) is not None:
+                self.history.note("recovered", f"{self.name(member)} keeps up again", now)
+            if verdict.slow and not windows[member].number:
+                # Outside steps ranks may have unequal work, which must not count towards a swap.
+                self.straggling_since[member] = now
+        before = self._links.slow()
+        hosts = {place.host for place in self.places.values()}
+        members = {place.rank: member for member, place in self.places.items()}
+        self._links.weigh(windows, members, 2 in (len(hosts), len(self.places)))
+        self._list_slow_links()
+        for key, link in zip(self._links.slow(), self.slow_links, strict=True):
+            if key not in before:
+                self.warn("slow_link", describe_link(link), now)
+
+    def _list_slow_links(self) -> None:
+        self.slow_links = [
+            tpb.SlowLink(
+                source=self.places[source],
+                target=self.places[target],
+                bytes_per_second=link.bytes / link.seconds,
+                seconds=link.seconds,
+            )
+            for (source, target), link in self._links.slow().items()
+        ]
+
+    def look_for_stalls(self, now: float) -> None:
+        if not (self.waiting or self.stalls):
+            return
+        # A member that has since hung with the GIL cannot say that its wait is over.
+        oldest = now - SAMPLES_MISSED_MAX * max(1, len(self.places) / SAMPLES_PER_SECOND_MAX)
+        self.waiting = {m: call for m, call in self.waiting.items() if self._heard_at[m] >= oldest}
+        by_rank = {place.rank: place for place in self.places.values()}
+        known = {stall.detail for stall in self.stalls}
+        self.stalls = find_stalls(
+            {self.places[member].rank: call for member, call in self.waiting.items()},
+            {self.places[member].rank: lanes for member, lanes in self._entered.items()},
+            list(by_rank),
+            lambda rank: _name(by_rank[rank]),
+        )
+        if self.stalls and self.stalls[0].detail not in known:
+            self.history.note("stall", self.stalls[0].detail, now)
+
+    def warn(self, kind: str, detail: str, now: float) -> None:
+        self.history.note(kind, detail, now)
+        log.warning("job %r: %s", self.record.job, detail)
+
+    def message(self) -> tpb.JobHealth:
+        members = []
+        for member in self.places:
+            health = tpb.MemberHealth(
+                member=member,
+                window=self._latest.get(member),
+                score=self.verdicts[member].score if member in self.verdicts else None,
+                straggler=member in self.straggling_since,
+            )
+            if health.HasField("window"):
+                health.window.ClearField("slowest_links")
+                health.window.ClearField("usual_link")
+            members.append(health)
+        return tpb.JobHealth(
+            job=self.record.job,
+            members=members,
+            slow_links=self.slow_links,
+            stalls=self.stalls,
+            events=self.history.events,
+        )
+
+
+def _name(place: tpb.Place) -> str:
+    return f"rank {place.rank} on {place.host}"
+
+
+def describe_link(link: tpb.SlowLink) -> str:
+    ends = f"from {_name(link.source)} to {_name(link.target)}"
+    return f"the link {ends} is slow: {link.bytes_per_second / 1e6:.3g} MB/s"
+
+
+def _is_sound(window: tpb.Window) -> bool:
+    links = [*window.slowest_links, *[window.usual_link] * window.HasField("usual_link")]
+    times = (value for _, value in window.ListFields() if isinstance(value, float))
+    return all(0 <= value < math.inf for value in times) and all(
+        0 < link.bytes < math.inf and 0 <= link.seconds < math.inf for link in links
+    )

@@ -1,0 +1,215 @@
+"""Prometheus metrics at /metrics, and the discovery of workers' metrics at /targets."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, MetricsHandler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from elastic_comm.config import join_address
+from elastic_comm.controller.diagnosis.history import LOSS_MEMORY_S
+from elastic_comm.controller.diagnosis.job_health import Health
+from elastic_comm.controller.machine import records
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.util.http import MetricsServer
+
+RECOVERY_BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 600)
+STORE_BUCKETS_S = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+PHASES = ("agree", "store")
+CULPRITS_MAX = 16
+
+
+class MetricsPortError(OSError):
+    """The metrics cannot be served where they were asked for."""
+
+
+class Metrics:
+    """The event loop calls it; scrapes read it from other threads."""
+
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        labelled: dict[str, Any] = {"labelnames": ["training_job"], "registry": registry}
+        self._recovery = Histogram(
+            "elastic_comm_recovery_seconds",
+            "Time from the first news of a fault until the next generation is stored.",
+            buckets=RECOVERY_BUCKETS_S,
+            **labelled,
+        )
+        self._phases = Counter(
+            "elastic_comm_recovery_phase_seconds",
+            "That time, split into the wait for the survivors' reports and the write.",
+            ["training_job", "phase"],
+            registry=registry,
+        )
+        self._store = Histogram(
+            "elastic_comm_store_seconds",
+            "Duration of a write to the store.",
+            buckets=STORE_BUCKETS_S,
+            **labelled,
+        )
+        self._leader = Gauge(
+            "elastic_comm_controller_leader", "1 while this replica leads.", registry=None
+        )
+        self._store_errors = Counter(
+            "elastic_comm_store_errors", "Requests that the store failed.", registry=None
+        )
+        self._refusals = Counter(
+            "elastic_comm_controller_refusals", "Refused calls.", ["code"], registry=registry
+        )
+        self._is_replica = False
+        self._last_write_s = 0.0
+        self.healths: dict[str, Health] = {}
+        registry.register(_JobCollector(self.healths))
+
+    def stored(self, job: str, record: pb.Record | None) -> None:
+        if record is None:
+            self.healths.pop(job, None)
+            with contextlib.suppress(KeyError):  # A job that was never stored has no series.
+                self._store.remove(job)
+                self._recovery.remove(job)
+                for phase in PHASES:
+                    self._phases.remove(job, phase)
+        elif job in self.healths:
+            self.healths[job].stored(record, time.time())
+        else:
+            self.healths[job] = Health(record, time.time())
+            # From zero, so that rate() sees the first recovery.
+            self._recovery.labels(job)
+            self._store.labels(job)
+            for phase in PHASES:
+                self._phases.labels(job, phase)
+
+    def revoked(self, job: str, fault: pb.Fault) -> None:
+        if health := self.healths.get(job):
+            health.history.revoked(fault, time.time())
+
+    def recovered(self, job: str, seconds: float) -> None:
+        """Follows the `wrote` that stored the new generation."""
+        self._recovery.labels(job).observe(seconds)
+        storing = min(self._last_write_s, seconds)
+        self._phases.labels(job, "agree").inc(seconds - storing)
+        self._phases.labels(job, "store").inc(storing)
+
+    def wrote(self, job: str, seconds: float) -> None:
+        self._last_write_s = seconds
+        self._store.labels(job).observe(seconds)
+
+    def store_failed(self) -> None:
+        self._store_errors.inc()
+
+    def refused(self, code_name: str) -> None:
+        self._refusals.labels(code_name).inc()
+
+    def leading(self, leads: bool) -> None:
+        self._leader.set(leads)
+        if not self._is_replica:
+            self._is_replica = True
+            self.registry.register(self._leader)
+            self.registry.register(self._store_errors)
+
+    def targets(self) -> list[dict[str, Any]]:
+        """In the format of Prometheus's HTTP service discovery."""
+        return [
+            {
+                "targets": [member.metrics_address],
+                # Workers label their own series; these are for relabelling, and then vanish.
+                "labels": {
+                    "__meta_elastic_comm_job": job,
+                    "__meta_elastic_comm_host": member.host,
+                    "__meta_elastic_comm_rank": str(rank),
+                },
+            }
+            for job, health in self.healths.copy().items()
+            for rank, member in records.remaining(health.record)
+            if member.metrics_address
+        ]
+
+
+_RANK = ("rank", "host")
+_FAMILIES = {
+    "generation": ("The job's generation.", ()),
+    "size": ("Members that have not departed.", ()),
+    "min_size": ("The size below which the job waits; 0 once the run is over.", ()),
+    "straggler": ("1 while the rank computes for too long.", _RANK),
+    "straggler_score": ("The rank's compute time over what is expected of it.", _RANK),
+    "slow_link_bytes_per_second": (
+        "The rate of a link that holds up the step.",
+        ("source_rank", "source_host", *_RANK),
+    ),
+    "stall_seconds": ("For how long others have waited for this rank in one call.", _RANK),
+    "member_lost_timestamp_seconds": ("When a member was lately lost.", (*_RANK, "cause")),
+    "failures_total": ("Lost members, and faults that cost none.", ("cause", "host")),
+}
+
+
+class _JobCollector(Collector):
+    """Reads each series from the present state, so that none outlives its member."""
+
+    def __init__(self, healths: dict[str, Health]) -> None:
+        self._healths = healths
+
+    def collect(self) -> Iterator[Metric]:
+        families = {}
+        for name, (meaning, labels) in _FAMILIES.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            families[name] = kind(f"elastic_comm_{name}", meaning, labels=["training_job", *labels])
+        for job, health in self._healths.copy().items():
+            for name, values, value in _rows(health):
+                families[name].add_metric([job, *map(str, values)], value)
+        return iter(families.values())
+
+
+def _rows(health: Health) -> Iterator[tuple[str, tuple[object, ...], float]]:
+    record, places, history = health.record, health.places, health.history
+    yield "generation", (), record.generation
+    yield "size", (), len(places)
+    yield "min_size", (), record.spec.min_size * (record.outcome == pb.RUNNING)
+    for member, place in places.items():
+        verdict = health.verdicts.get(member)
+        yield "straggler", (place.rank, place.host), member in health.straggling_since
+        yield "straggler_score", (place.rank, place.host), verdict.score if verdict else 1
+    for link in health.slow_links:
+        ends = link.source.rank, link.source.host, link.target.rank, link.target.host
+        yield "slow_link_bytes_per_second", ends, link.bytes_per_second
+    if stalls := health.stalls:
+        hosts = {place.rank: place.host for place in places.values()}
+        culprits = {rank: stall.seconds for stall in reversed(stalls) for rank in stall.culprits}
+        for rank in list(culprits)[-CULPRITS_MAX:]:
+            yield "stall_seconds", (rank, hosts.get(rank, "")), culprits[rank]
+        if not culprits:
+            yield "stall_seconds", ("", ""), stalls[0].seconds
+    for loss, at in history.losses.copy().items():
+        if time.time() - at < LOSS_MEMORY_S:
+            yield "member_lost_timestamp_seconds", loss, at
+    for key, count in ({("died", ""): 0} | dict(history.failures)).items():
+        yield "failures_total", key, count
+
+
+@contextlib.contextmanager
+def serve_metrics(metrics: Metrics, host: str, port: int) -> Iterator[str]:
+    """Yields the address."""
+
+    class Handler(MetricsHandler):
+        registry = metrics.registry
+
+        def do_GET(self) -> None:
+            if self.path.partition("?")[0] != "/targets":
+                return super().do_GET()
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(metrics.targets()).encode())
+
+    try:
+        server = MetricsServer(host, port, Handler)
+    except OSError as error:
+        address = join_address(host, port)
+        raise MetricsPortError(f"cannot serve metrics on {address}: {error.strerror}") from None
+    try:
+        yield join_address(host, server.port)
+    finally:
+        server.stop()

@@ -1,0 +1,175 @@
+"""Which members are connected, and when an absence becomes a loss.
+
+An absence counts only while the controller can be sure that the fault is the member's. It is in
+doubt after it started or was frozen, while its store fails, and while no holder is connected.
+"""
+
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from elastic_comm.controller.machine.actions import Moment
+
+RETRY_S = 0.25  # Workers try to connect at least this often.
+RECONNECT_S = 2 * RETRY_S
+# Past its lease a leader is harmless, being fenced, but it keeps workers from its successor. It
+# stays this long, to ride out an election within etcd, and so the successor waits longer.
+OVERSTAY_S = 1.0
+MISSING_HEARTBEATS = 30
+
+
+def patience_with_the_missing(heartbeat_timeout: float) -> float:
+    """How long to wait for members that may be training on, out of the controller's reach."""
+    return MISSING_HEARTBEATS * heartbeat_timeout
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """How the controller's heartbeat timeout is spent: on a ping, its answer, and a grace."""
+
+    timeout: float
+
+    @property
+    def ping_interval(self) -> float:
+        return self.timeout / 8
+
+    @property
+    def ping_timeout(self) -> float:
+        return self.timeout / 2
+
+    def grace(self, job_timeout: float) -> float:
+        """How long a member may be without a stream.
+
+        Members that are cut off together lose their streams up to one ping interval apart. The
+        grace outlasts that, so the controller is in doubt before it removes the first of them.
+        """
+        return max(job_timeout - self.ping_interval - self.ping_timeout, 1.25 * self.ping_interval)
+
+
+class Presence:
+    def __init__(self, heartbeat: Heartbeat, job_timeout: float) -> None:
+        self.connected: set[str] = set()
+        self._connected_holders: set[str] = set()
+        self._grace = heartbeat.grace(job_timeout)
+        self._grace_after_doubt = max(job_timeout, self._grace) + RETRY_S
+        # Each absent member is in one of these, with the time since when, earliest first.
+        self._absent: OrderedDict[str, float] = OrderedDict()
+        self._excused: OrderedDict[str, float] = OrderedDict()
+        self._closed: set[str] = set()  # A peer saw its link close.
+        self._closed_and_absent: dict[str, None] = {}
+        self._unheard: set[str] = set()  # Since this controller took the job over.
+        # Workers leave a frozen leader when a ping of theirs fails, and they ping this far apart.
+        self._leaving_spread = max(job_timeout, 1.0) / 2
+        self._store_failing = False
+        self._doubted_at = self._reconnected_by = self._released_by = -math.inf
+        self._patience = patience_with_the_missing(job_timeout)
+        self._unheard_stay_until: float | None = None
+
+    @property
+    def has_holder(self) -> bool:
+        return bool(self._connected_holders)
+
+    @property
+    def without_holder_since(self) -> float:
+        """While it has none. Time in which the controller or its store was away does not count."""
+        return math.inf if self._store_failing else self._doubted_at
+
+    @property
+    def _in_doubt(self) -> bool:
+        return self._store_failing or not self._connected_holders
+
+    def here(self, member: str, holder: bool, now: float) -> None:
+        if member in self._unheard:
+            # While members keep coming back, the rest may be queueing behind them.
+            self._doubted_at = now
+            self._reconnected_by = now + RECONNECT_S + self._leaving_spread
+        if member not in self.connected:
+            self.forget(member, now)
+            self.connected.add(member)
+        self._set_holder(member, holder, now)
+
+    def away(self, member: str, now: float) -> None:
+        self.connected.discard(member)
+        self._set_holder(member, False, now)
+        excused = self._in_doubt or now < self._reconnected_by
+        (self._excused if excused else self._absent)[member] = now
+        if member in self._closed:
+            self._closed_and_absent[member] = None
+
+    def forget(self, member: str, now: float) -> None:
+        self.connected.discard(member)
+        self._closed.discard(member)
+        self._unheard.discard(member)
+        self._absent.pop(member, None)
+        self._excused.pop(member, None)
+        self._closed_and_absent.pop(member, None)
+        self._set_holder(member, False, now)
+
+    def link_closed(self, member: str) -> None:
+        # A member that went on to a later generation has closed its links to those that did not.
+        if self._unheard_stay_until and member in self._unheard and self.connected:
+            return
+        self._closed.add(member)
+        if member not in self.connected:
+            self._closed_and_absent[member] = None
+
+    def new_generation(self) -> None:
+        """Links are made afresh, so one that closed before says nothing any more."""
+        self._closed = set(self._closed_and_absent)
+
+    def controller_was_away(self, now: float) -> None:
+        self._reconnected_by = max(self._reconnected_by, now + RECONNECT_S)
+        self._doubt(now)
+
+    def took_over(self) -> None:
+        """Those who are away may still be attached to the last leader."""
+        self._unheard = set(self._excused)
+        self._released_by = self._doubted_at + OVERSTAY_S + RECONNECT_S
+
+    def was_restored(self, at: float) -> None:
+        """Follows `took_over`. The record may be stale, and who is away may have a later one."""
+        self._unheard_stay_until = at + self._patience
+
+    def store_is_failing(self, failing: bool, now: float) -> None:
+        if failing != self._store_failing:
+            self._store_failing = failing
+            self._doubt(now)
+
+    def next_dead(self, moment: Moment) -> str | None:
+        """A member that has lost both a data link and its stream."""
+        if self._closed_and_absent and moment.reached(self._reconnected_by):
+            return next(iter(self._closed_and_absent))
+        return None
+
+    def next_silent(self, moment: Moment, missed: bool) -> str | None:
+        """A member whose time is up. The excused go only once the others have `missed` them."""
+        until = self._unheard_stay_until
+        if until and (not self._unheard or moment.reached(until)):
+            self._unheard_stay_until = None
+        if self._in_doubt:
+            return None
+        if self._absent:
+            member, since = next(iter(self._absent.items()))
+            if moment.reached(since + self._grace):
+                return member
+        if self._excused and missed and not self._unheard_stay_until:
+            member, since = next(iter(self._excused.items()))
+            deadline = max(since, self._doubted_at) + self._grace_after_doubt
+            if moment.reached(max(deadline, self._released_by)):
+                return member
+        return None
+
+    def _set_holder(self, member: str, holder: bool, now: float) -> None:
+        had_holder = bool(self._connected_holders)
+        if holder:
+            self._connected_holders.add(member)
+        else:
+            self._connected_holders.discard(member)
+        if had_holder != bool(self._connected_holders):
+            self._doubt(now)
+
+    def _doubt(self, now: float) -> None:
+        """Called when doubt begins and when it ends: all who are away get a fresh timeout."""
+        self._doubted_at = now
+        self._excused.update(dict.fromkeys(self._absent, now))
+        self._absent.clear()

@@ -1,0 +1,1 @@
+"""The gRPC server, which runs each job's state machine on its event loop."""

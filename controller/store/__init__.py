@@ -1,0 +1,1 @@
+"""Where job records are kept, and how a leader is elected."""

@@ -1,0 +1,1 @@
+"""What users call: `init`, the communicator and its collectives."""

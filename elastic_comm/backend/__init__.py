@@ -1,0 +1,1 @@
+"""What all backends share: their interface, groups, generations and handles for work."""

@@ -1,0 +1,1 @@
+"""Calls and arrays: how they are described and checked."""

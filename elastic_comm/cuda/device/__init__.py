@@ -1,0 +1,1 @@
+"""One GPU, as all GPU backends use it."""

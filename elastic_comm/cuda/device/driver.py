@@ -1,0 +1,148 @@
+"""CUDA's driver API, with failures as exceptions."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from ctypes import Structure, addressof, c_uint64
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from elastic_comm import _engine
+from elastic_comm.cuda.device.abi import THREADS
+
+__all__ = [
+    "Arguments",
+    "Device",
+    "DriverError",
+    "check",
+    "cu",
+    "device_at",
+    "is_ready",
+    "visible_devices",
+]
+
+# Whose functions engine/cuda_driver.cpp declares.
+_API_VERSION = 12000
+
+
+class DriverError(RuntimeError):
+    """A CUDA call failed. That is no `CommError`, since a broken context stays broken."""
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value of a driver call, which returns its status first."""
+    if result[0]:
+        text = cu.cuGetErrorString(result[0])[1] or b"unknown error"
+        raise DriverError(f"CUDA failed: {text.decode()} ({result[0].name})")
+    return result[-1]
+
+
+def _address_of(name: str) -> int:
+    status, address, _ = cu.cuGetProcAddress(name.encode(), _API_VERSION, 0)
+    check((status,))
+    if not int(address):
+        raise DriverError(f"this CUDA driver has no {name}; it must be of CUDA 12.4 or newer")
+    return int(address)
+
+
+@functools.cache
+def _start() -> None:
+    check(cu.cuInit(0))
+    _engine.use_cuda_driver(_address_of, lambda status: check((cu.CUresult(status),)))
+
+
+class Device:
+    """A GPU. Inside `with device:`, the context that CuPy and PyTorch use for it is current."""
+
+    def __init__(self, ordinal: int) -> None:
+        _start()
+        self.ordinal = ordinal
+        self.handle = check(cu.cuDeviceGet(ordinal))
+        self.uuid = _uuid_of(self.handle)
+        self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
+        self._context_address = int(self.context)
+        count = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.multiprocessors: int = check(cu.cuDeviceGetAttribute(count, self.handle))
+        major = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        # Whether a kernel can be launched before the one ahead of it has ended.
+        self.starts_early: bool = check(cu.cuDeviceGetAttribute(major, self.handle)) >= 9
+        with self.setting_up():
+            self.side_stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def __enter__(self) -> None:
+        check(cu.cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Like `with device:`, and it allows calls that a graph capture would otherwise forbid."""
+        with self:
+            relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            previous = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+            try:
+                yield
+            finally:
+                cu.cuThreadExchangeStreamCaptureMode(previous)
+
+    def is_current(self) -> bool:
+        return int(cu.cuCtxGetCurrent()[1]) == self._context_address
+
+    def check_health(self) -> None:
+        """Raises if a fault in some kernel has broken the context."""
+        with self.setting_up():
+            is_ready(cu.cuStreamQuery(self.side_stream))
+
+    @contextlib.contextmanager
+    def all_work(self) -> Iterator[Callable[[], bool]]:
+        """Gives a test of whether everything has ended that is now queued, on any stream."""
+        with self:
+            event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            try:
+                check(cu.cuCtxRecordEvent(self.context, event))
+                yield lambda: is_ready(cu.cuEventQuery(event))
+            finally:
+                cu.cuEventDestroy(event)
+
+
+def is_ready(result: tuple[Any, ...]) -> bool:
+    if result[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+        return False
+    check(result)
+    return True
+
+
+@functools.cache
+def device_at(ordinal: int) -> Device:
+    return Device(ordinal)
+
+
+@functools.cache
+def visible_devices() -> dict[bytes, Any]:
+    """Handles by UUID. Ordinals mean nothing to a process with another CUDA_VISIBLE_DEVICES."""
+    handles = [check(cu.cuDeviceGet(ordinal)) for ordinal in range(check(cu.cuDeviceGetCount()))]
+    return {_uuid_of(handle): handle for handle in handles}
+
+
+def _uuid_of(handle: Any) -> bytes:
+    return bytes(check(cu.cuDeviceGetUuid(handle)).bytes)
+
+
+class Arguments:
+    """A kernel's parameters. A launch copies them, so they may be changed for the next."""
+
+    def __init__(self, *values: Structure | c_uint64) -> None:
+        self._values = values
+        self._pointers = (c_uint64 * len(values))(*map(addressof, values))
+        self._address = addressof(self._pointers)
+
+    def kernel(
+        self, function: Any, blocks: int, threads: int = THREADS, shared_bytes: int = 0
+    ) -> _engine.Kernel:
+        """It serves for as long as these arguments live."""
+        return _engine.Kernel(int(function), blocks, threads, shared_bytes, self._address)
+
+    def launch(self, function: Any, blocks: int, stream: int, threads: int = THREADS) -> None:
+        self.kernel(function, blocks, threads).launch(int(stream))

@@ -1,0 +1,80 @@
+"""Memory that processes share by file descriptor. All of it needs the device's context current."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from typing import Any, Self
+
+from elastic_comm.cuda.device.driver import Device, check, cu
+
+_DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+_READ = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
+_READ_WRITE = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+# Addresses and sizes of device memory are multiples of this.
+GRANULE_BYTES = 2 << 20
+
+
+class DeviceMemory:
+    """A mapping of device memory. The pages last as long as any mapping, whoever dies."""
+
+    def __init__(self, device: Device, handle: Any, nbytes: int, access: Any) -> None:
+        self.nbytes = nbytes
+        self._handle = handle
+        grant = cu.CUmemAccessDesc()
+        grant.location.type, grant.location.id, grant.flags = _ON_DEVICE, device.ordinal, access
+        with contextlib.ExitStack() as undo:
+            undo.callback(cu.cuMemRelease, handle)
+            self.address = int(check(cu.cuMemAddressReserve(nbytes, GRANULE_BYTES, 0, 0)))
+            undo.callback(cu.cuMemAddressFree, self.address, nbytes)
+            check(cu.cuMemMap(self.address, nbytes, 0, handle, 0))
+            undo.callback(cu.cuMemUnmap, self.address, nbytes)
+            check(cu.cuMemSetAccess(self.address, nbytes, [grant], 1))
+            self._undo = undo.pop_all()
+
+    @classmethod
+    def allocate(cls, device: Device, bytes_at_least: int) -> Self:
+        wish = cu.CUmemAllocationProp()
+        wish.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wish.location.type, wish.location.id = _ON_DEVICE, device.ordinal
+        wish.requestedHandleTypes = _DESCRIPTOR
+        recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        granule = max(check(cu.cuMemGetAllocationGranularity(wish, recommended)), GRANULE_BYTES)
+        nbytes = -(-bytes_at_least // granule) * granule
+        handle = check(cu.cuMemCreate(nbytes, wish, 0))
+        return cls(device, handle, nbytes, _READ_WRITE)
+
+    @classmethod
+    def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
+        """Maps it, and closes the descriptor."""
+        try:
+            handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
+        finally:
+            os.close(descriptor)
+        return cls(device, handle, nbytes, _READ_WRITE if writable else _READ)
+
+    def clear(self, device: Device) -> None:
+        check(cu.cuMemsetD8Async(self.address, 0, self.nbytes, device.side_stream))
+        check(cu.cuStreamSynchronize(device.side_stream))
+
+    def export(self) -> int:
+        return int(check(cu.cuMemExportToShareableHandle(self._handle, _DESCRIPTOR, 0)))
+
+    def close(self) -> None:
+        """No kernel may use it any more."""
+        self._undo.close()
+
+
+class HostPage:
+    """Pages of the host's memory that the device can reach: of a file, or else private ones."""
+
+    def __init__(self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE) -> None:
+        self.buffer = mmap.mmap(descriptor, nbytes)
+        self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        check(cu.cuMemHostRegister(self.host_address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
+        self.address = int(check(cu.cuMemHostGetDevicePointer(self.host_address, 0)))
+
+    def close(self) -> None:
+        """Takes it from the device. The host keeps it, as another thread may be about to revoke."""
+        cu.cuMemHostUnregister(self.host_address)

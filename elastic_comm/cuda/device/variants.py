@@ -1,0 +1,79 @@
+"""Compiles the kernels that are used, through CuPy, which keeps the results on disk.
+
+A variant is an element type and a reduction. It serves every group size and protocol, so recovery
+never waits for the compiler.
+"""
+
+import threading
+from typing import Any, NamedTuple
+
+import cupy
+
+from elastic_comm.core.calls import REDUCING, TYPE_NAMES, Reduction, Signature
+from elastic_comm.cuda import source_of
+from elastic_comm.cuda.device.driver import cu
+
+# In the order of TYPE_NAMES, by their names in kernels/elements.cuh.
+_FORMATS = (
+    *("Bool", "Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64", "Uint64"),
+    *("Float16", "Bfloat16", "Float32", "Float64", "Float8E4M3", "Float8E5M2"),
+)
+OPTIONS = ("--std=c++17",)
+_PROTOCOLS = ("packets", "batch", "steps", "ring")
+
+
+class Variant(NamedTuple):
+    name: str
+    file: str
+    entries: tuple[str, ...]  # Each is a kernel, called `name`_`entry`.
+    definition: str = ""
+
+    def source(self) -> str:
+        return self.definition + source_of(self.file)
+
+
+def _reducing(dtype: int, reduction: Reduction) -> Variant:
+    operation = "sum" if reduction is Reduction.AVG else reduction.name.lower()
+    element = _FORMATS[dtype]
+    if (element, reduction) == ("Bfloat16", Reduction.AVG):
+        element = "ScaledBfloat16"
+    function = f"elastic_comm_{operation}_{element}"
+    kernel = f"ELASTIC_REDUCE({function}, {element}, k{operation.title()})"
+    return Variant(
+        function,
+        "reduce.cu",
+        (*_PROTOCOLS, "dense", "round"),
+        f"#define ELASTIC_VARIANT {kernel}\n",
+    )
+
+
+MOVE = Variant("elastic_comm_move", "move.cu", (*_PROTOCOLS, "pack", "unpack"))
+WINDOW = Variant("elastic_comm_window", "window.cu", ("signal", "wait"))
+SWITCH = Variant("elastic_comm_switch", "switch.cu", ("seat",))
+CHECKSUM = Variant("elastic_comm_checksum", "checksum.cu", ("add",))
+REDUCE = [
+    [_reducing(dtype, reduction) for reduction in Reduction] for dtype in range(len(TYPE_NAMES))
+]
+COMMON = (MOVE, REDUCE[_FORMATS.index("Float32")][Reduction.SUM])
+
+_lock = threading.Lock()
+_loaded: dict[tuple[int, Variant], tuple[Any, dict[str, Any]]] = {}
+
+
+def variant_for(signature: Signature) -> Variant:
+    if signature.collective in REDUCING:
+        return REDUCE[signature.dtype][signature.reduction]
+    return MOVE
+
+
+def load(device: int, variant: Variant) -> dict[str, Any]:
+    """Its kernels by entry. The device's context must be current."""
+    with _lock:
+        if (device, variant) not in _loaded:
+            module = cupy.RawModule(code=variant.source(), options=OPTIONS)
+            kernels = {
+                e: module.get_function(f"{variant.name}_{e}").kernel for e in variant.entries
+            }
+            functions = {entry: cu.CUfunction(kernel.ptr) for entry, kernel in kernels.items()}
+            _loaded[device, variant] = kernels, functions
+        return _loaded[device, variant][1]

@@ -1,0 +1,274 @@
+"""Queues calls across hosts, in part with the engine and in part on the caller's stream."""
+
+import contextlib
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from prometheus_client import Counter
+
+from elastic_comm import _engine
+from elastic_comm.backend.fabric import GroupFabric
+from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.core.calls import Signature
+from elastic_comm.core.validate import Call
+from elastic_comm.cuda.device import arrays, variants
+from elastic_comm.cuda.device.driver import DriverError, check, cu, device_at
+from elastic_comm.cuda.device.fabric import GRACE_SECONDS, give_up
+from elastic_comm.cuda.internode.group_state import (
+    Crossing,
+    IslandFabric,
+    Prepared,
+    agree,
+    spans_islands,
+)
+from elastic_comm.cuda.internode.schedules import Schedule, Wish
+from elastic_comm.cuda.internode.staging_buffers import Boxes, Copier
+from elastic_comm.cuda.internode.stream_ops import Copy, Fill, Hand, Take
+from elastic_comm.cuda.intranode.backend import CudaPath
+from elastic_comm.runtime.agent import Agent
+
+PENDING_MAX = 1024
+_NAP_SECONDS = 1e-4
+# The engine's deadline comes first. A kernel would blame a neighbour that waits for the network.
+_KERNEL_GRACE_SECONDS = 1.0
+# Closed paths whose copies may yet run, behind the user's own work.
+_never_freed: set["Across"] = set()
+
+
+class AcrossOperation:
+    """The engine's verdict is the call's. After a failure the stream still has the arrays."""
+
+    def __init__(
+        self, path: "Across", native: _engine.FedCall, last_ticket: int, call: Call, timeout: float
+    ) -> None:
+        self._path, self.native, self.last_ticket = path, native, last_ticket
+        self.arrays: Call | None = call
+        self.deadline = time.monotonic() + timeout
+
+    @property
+    def failed(self) -> bool:
+        return self.native.failed
+
+    def done(self) -> bool:
+        if self.arrays is not None and self.native.done() and self._path.has_run(self.last_ticket):
+            self.arrays = None
+        return self.arrays is None
+
+    def wait(self, seconds: float) -> bool:
+        until = time.monotonic() + seconds
+        if self.native.wait(seconds):
+            while not self.done() and time.monotonic() < until:
+                time.sleep(_NAP_SECONDS)
+        if not self.done():
+            # After a fault in any kernel, the user's too, nothing ever finishes.
+            self._path.gpu.check_health()
+        return self.done()
+
+
+class Across:
+    """All groups of a rank share the boxes, so their calls run in the order in which they came."""
+
+    def __init__(self, cuda: CudaPath, agent: Agent) -> None:
+        self.gpu = device_at(cuda.device)
+        self._cuda = cuda
+        self._boxes: Boxes | None = None
+        if "cuda" in agent.config.transports:
+            with self.gpu.setting_up():
+                self._boxes = Boxes(self.gpu, agent.engine, agent.links.rdma.gpudirect)
+        self._crossings: weakref.WeakKeyDictionary[Group, Crossing | None] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._whole: GroupFabric | None = None  # Of the generation that those belong to.
+        self._lock = threading.RLock()
+        self._pending: deque[AcrossOperation] = deque()
+        self._ticket = 0  # The last that was given out.
+        self._stream_id: int | None = None
+        self._closed = False
+        self._fallbacks = Counter(
+            "elastic_comm_gpu_island_fallbacks",
+            "Times that a group's ranks on one host could not share device memory.",
+            ("training_job", "member"),
+            registry=agent.metrics.registry,
+        ).labels(agent.config.job, agent.member_id)
+
+    def submit(
+        self, fabric: GroupFabric, call: Call, timeout: float, blocking: bool
+    ) -> AcrossOperation | None:
+        """Queues a collective. None, on all ranks alike, means that it goes through the host."""
+        view = call.input or call.output
+        assert view is not None
+        if view.device != self._cuda.device:
+            uses = f"this communicator uses GPU {self._cuda.device}"
+            raise ValueError(f"the array is on GPU {view.device}, but {uses}")
+        with self.gpu:
+            stream = arrays.current_stream(view)
+            if check(cu.cuStreamIsCapturing(stream)):
+                raise ValueError(f"{call.signature} crosses hosts, so no graph can capture it")
+            boxes = self._boxes
+            copier = Copier(boxes, call.input, call.output, stream) if boxes else None
+            crossing = self._crossing_of(fabric, call.signature)
+            if crossing is None or boxes is None or copier is None:
+                return None
+            if crossing.island:
+                self._cuda.load(variants.variant_for(call.signature))
+            prepared = crossing.prepare(Wish.of(call), boxes.is_direct)
+            self._make_room()
+            # A child that has won its turn holds the first lock until it has come here.
+            with self._cuda.order, self._lock:
+                if self._closed:
+                    raise fabric.error() or RuntimeError("the communicator is closed")
+                self._follow_last_call(boxes, stream)
+                try:
+                    self._ticket += prepared.schedule.rounds + 1
+                    overlapped = not blocking and stream != 0
+                    operation = self._begin(boxes, crossing, prepared, call, timeout, overlapped)
+                    self._queue(boxes, crossing.island, prepared.schedule, call, copier, timeout)
+                except BaseException as problem:
+                    fabric.report_failure(f"{call.signature} was only partly queued: {problem!r}")
+                    with contextlib.suppress(DriverError):
+                        boxes.hand(stream, self._ticket)  # Or no call could follow this one.
+                    raise
+                return operation
+
+    def _crossing_of(self, fabric: GroupFabric, signature: Signature) -> Crossing | None:
+        # Such a group is here because its kernels could not be set up, and has been told why.
+        is_fallback = not spans_islands(fabric.group)
+
+        def connect(island: IslandFabric) -> bool:
+            if is_fallback:
+                self._fallbacks.inc()
+                return False
+            group = self._cuda.connect(island, signature)
+            if isinstance(group, str):
+                self._fallbacks.inc()
+                self._cuda.warn_once(
+                    f"GPU arrays pass through pinned memory within this host: {group}"
+                )
+            return not isinstance(group, str)
+
+        if fabric.whole is not self._whole:
+            self._enter(fabric)
+        if fabric.group not in self._crossings:
+            room = self._boxes.room if self._boxes else None
+            self._crossings[fabric.group] = agree(fabric, signature, room, connect)
+        crossing = self._crossings[fabric.group]
+        if crossing is None and not is_fallback:
+            self._cuda.tell_once("cuda is not among the transports of every rank")
+        return crossing
+
+    def _enter(self, fabric: GroupFabric) -> None:
+        """For a generation's first call. Only a drain that gave up leaves older ones pending."""
+        with self._lock:
+            if fabric.whole is self._whole:
+                return
+            # Their copies would yet overwrite arrays that this generation has begun to use.
+            if not all(operation.done() for operation in self._pending):
+                raise give_up(fabric)
+            # An island's fabric refers to the whole group, whose entry thus never goes by itself.
+            self._crossings.clear()
+            self._whole = fabric.whole
+
+    def _follow_last_call(self, boxes: Boxes, stream: int) -> None:
+        stream_id = int(check(cu.cuStreamGetId(stream)))
+        if stream_id != self._stream_id and not self.has_run(self._ticket):
+            boxes.await_stream(stream, self._ticket)
+        self._stream_id = stream_id
+
+    def _begin(
+        self,
+        boxes: Boxes,
+        crossing: Crossing,
+        prepared: Prepared,
+        call: Call,
+        timeout: float,
+        overlapped: bool,
+    ) -> AcrossOperation:
+        """The engine's part comes first, since a stream that is full blocks whoever adds to it."""
+        first_ticket = self._ticket - prepared.schedule.rounds
+        fault = self._cuda.fault_address if crossing.island else 0
+        native = boxes.native.submit(
+            prepared.rounds, call.signature, first_ticket, fault, overlapped, timeout
+        )
+        operation = AcrossOperation(self, native, self._ticket, call, timeout)
+        self._pending.append(operation)
+        if crossing.island:
+            crossing.island.outer_call = native.call_id
+        return operation
+
+    def _queue(
+        self,
+        boxes: Boxes,
+        island: IslandFabric | None,
+        schedule: Schedule,
+        call: Call,
+        copier: Copier,
+        timeout: float,
+    ) -> None:
+        first_ticket = self._ticket - schedule.rounds
+        for step in schedule.steps:
+            if isinstance(step, Copy):
+                copier.copy(step)
+            elif isinstance(step, Fill):
+                copier.fill(step.round)
+            elif isinstance(step, Hand):
+                boxes.hand(copier.stream, first_ticket + step.round)
+            elif isinstance(step, Take):
+                boxes.await_engine(copier.stream, first_ticket + step.round)
+                copier.take(step.round, schedule.leg.in_place)
+            else:
+                assert island is not None
+                inner = step.as_call(call, island.rank, copier.address)
+                self._cuda.submit(island, inner, timeout + _KERNEL_GRACE_SECONDS, True)
+
+    def has_run(self, ticket: int) -> bool:
+        return self._boxes is None or self._boxes.handed >= ticket
+
+    def _make_room(self) -> None:
+        self.poll()
+        while len(self._pending) >= PENDING_MAX:
+            self._pending[0].wait(SIGNAL_CHECK_SECONDS)
+            self.poll()
+
+    def poll(self) -> None:
+        """Lets go of the arrays of calls that have ended. Any thread; never blocks."""
+        if self._lock.acquire(blocking=False):
+            try:
+                while self._pending and self._pending[0].done():
+                    self._pending.popleft()
+            finally:
+                self._lock.release()
+
+    def drain(self, fabric: GroupFabric) -> None:
+        """Waits for every queued call. A failure shows in the generation."""
+        if not self._settle(lambda operation: operation.deadline + GRACE_SECONDS):
+            raise give_up(fabric)
+
+    def _settle(self, deadline_of: Callable[[AcrossOperation], float]) -> bool:
+        with self._lock:
+            pending = list(self._pending)
+        deadline = max(map(deadline_of, pending), default=0)
+        for operation in pending:
+            while not operation.wait(SIGNAL_CHECK_SECONDS):
+                if time.monotonic() >= deadline:
+                    return False
+        self.poll()
+        return True
+
+    def close(self) -> None:
+        """For when the engine has stopped. Memory that a stream may yet touch is left allocated."""
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if was_closed or self._boxes is None:
+            return
+        _never_freed.add(self)
+        # Of a broken context nothing can be freed, and whoever used it has been told.
+        with contextlib.suppress(DriverError):
+            if self._settle(lambda _: time.monotonic() + GRACE_SECONDS):
+                with self.gpu.setting_up():
+                    self._boxes.close()
+                self._boxes = self._whole = None
+                self._crossings.clear()
+                _never_freed.remove(self)

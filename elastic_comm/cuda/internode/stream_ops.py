@@ -1,0 +1,152 @@
+"""What a stream does in a call across hosts. Steps name no address, so they serve any arrays."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from elastic_comm.core.arrays import View
+from elastic_comm.core.calls import Collective, Purpose, Reduction
+from elastic_comm.core.validate import Call
+
+# The stream fills a box while the engine works on the one before. A third evens out their pace.
+DEPTH = 3
+_PITCH_MAX = (1 << 31) - 1
+
+
+class Area(IntEnum):
+    INPUT = 0
+    OUTPUT = 1
+    WORK = 2  # In device memory. It keeps nothing while the engine works.
+    OUTBOX = 3  # In pinned memory, as is the inbox.
+    INBOX = 4
+    DEVICE_OUTBOX = 5  # For what the network card reads itself, at the offset that it has in a box.
+    SPILL = 6  # Pinned too. Kernels find a whole round here, of an array that skips memory.
+
+
+class At(NamedTuple):
+    """In an array, the offset counts the bytes of its elements in C order."""
+
+    area: Area
+    offset: int = 0
+
+    def plus(self, nbytes: int) -> "At":
+        return At(self.area, self.offset + nbytes)
+
+
+class Copy(NamedTuple):
+    source: At
+    target: At
+    nbytes: int  # Of each row.
+    rows: int = 1
+    source_pitch: int = 0
+    target_pitch: int = 0
+
+
+class Local(NamedTuple):
+    """A collective of the island's kernels, on contiguous memory."""
+
+    collective: Collective
+    source: At
+    target: At | None
+    blocks: tuple[int, ...]  # Bytes by rank in the island. A broadcast has one block.
+    root: int = 0
+
+    def as_call(self, outer: Call, place: int, address_of: Callable[[At], int]) -> Call:
+        """For the rank at that place in the island, on the stream of the outer call's arrays."""
+        like = outer.input or outer.output
+        assert like is not None
+        item_bytes = like.dtype.itemsize
+
+        def view(at: At, nbytes: int) -> View:
+            layout = like.dtype, (nbytes // item_bytes,), (item_bytes,)
+            return View(like.source, address_of(at), *layout, like.device, True, True, nbytes)
+
+        lengths = tuple(nbytes // item_bytes for nbytes in self.blocks)
+        reduces, is_even = self.collective is Collective.REDUCE_SCATTER, len(set(lengths)) == 1
+        # An average divides where the engine has the sum of all ranks. Until then it is a sum, or
+        # in narrow floats a partial average.
+        is_partial = reduces and outer.signature.is_narrow_average
+        keeps_reduction = is_partial or (reduces and outer.signature.reduction != Reduction.AVG)
+        signature = outer.signature._replace(
+            collective=self.collective,
+            reduction=outer.signature.reduction if keeps_reduction else Reduction.SUM,
+            purpose=Purpose.PARTIAL if is_partial else outer.signature.purpose,
+            root=self.root,
+            elements=max(lengths),
+            counts_digest=int(not is_even),
+        )
+        if self.collective is Collective.BROADCAST:
+            array = view(self.source, self.blocks[0])
+            return Call(signature, array, array)
+        own, whole = self.blocks[place], sum(self.blocks)
+        source = view(self.source, whole if reduces else own)
+        target = self.target and view(self.target, own if reduces else whole)
+        return Call(signature, source, target, () if is_even else lengths)
+
+
+class Fill(NamedTuple):
+    """From here on, the outbox is that of this round."""
+
+    round: int
+
+
+class Hand(NamedTuple):
+    """Hands a round to the engine. The one after the last ends the call."""
+
+    round: int
+
+
+class Take(NamedTuple):
+    """Waits until the engine is done with a round. From here on, the inbox is that round's."""
+
+    round: int
+
+
+Move = Copy | Local
+Step = Move | Fill | Hand | Take
+
+
+def pipelined(rounds: Sequence[tuple[Sequence[Move], Sequence[Move]]]) -> Iterator[Step]:
+    """Takes the moves before and after the engine's part of each round."""
+    for turn in range(len(rounds) + DEPTH - 1):
+        if turn < len(rounds):
+            yield from (Fill(turn), *rounds[turn][0], Hand(turn))
+        if (due := turn - DEPTH + 1) >= 0:
+            yield from (Take(due), *rounds[due][1])
+    yield Hand(len(rounds))
+
+
+def merged(copies: Iterable[Copy]) -> list[Copy]:
+    """As few as do the same. With a block for each of many ranks, each one's cost would add up."""
+    runs: list[Copy] = []
+    for copy in copies:
+        last = runs[-1] if runs else None
+        if last and _pitches(last, copy) == (last.nbytes, last.nbytes):
+            runs[-1] = last._replace(nbytes=last.nbytes + copy.nbytes)
+        elif copy.nbytes:
+            runs.append(copy)
+    tables: list[Copy] = []
+    for run in runs:
+        if tables and (longer := _with_row(tables[-1], run)):
+            tables[-1] = longer
+        else:
+            tables.append(run)
+    return tables
+
+
+def _pitches(first: Copy, second: Copy) -> tuple[int, int] | None:
+    if (first.source.area, first.target.area) != (second.source.area, second.target.area):
+        return None
+    return second.source.offset - first.source.offset, second.target.offset - first.target.offset
+
+
+def _with_row(table: Copy, row: Copy) -> Copy | None:
+    apart = _pitches(table, row)
+    if apart is None or row.nbytes != table.nbytes:
+        return None
+    source, target = apart if table.rows == 1 else (table.source_pitch, table.target_pitch)
+    if apart != (source * table.rows, target * table.rows):
+        return None
+    if not row.nbytes <= min(source, target) <= max(source, target) <= _PITCH_MAX:
+        return None
+    return table._replace(rows=table.rows + 1, source_pitch=source, target_pitch=target)

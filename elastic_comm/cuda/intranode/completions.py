@@ -1,0 +1,199 @@
+"""Follows queued calls to their end. It only reads and writes host memory, so it never blocks."""
+
+import functools
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Protocol
+
+from elastic_comm._engine import DeviceCall, DeviceQueue
+from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
+from elastic_comm.cuda.device.fabric import Fabric
+
+if TYPE_CHECKING:
+    from elastic_comm.cuda.intranode.device_group import Group
+    from elastic_comm.cuda.intranode.launches import Job
+
+CudaOperation = DeviceCall
+
+PENDING_MAX = DeviceQueue.PENDING_MAX
+_SPIN_SECONDS = 200e-6
+_NAP_SECONDS_MAX = 1e-3
+_CHECK_SECONDS = 0.1
+_OWN_FAULTS = {
+    Fault.REVOKED: "a call ran on the GPU after its generation had ended",
+    Fault.STALE_GRAPH: "a CUDA graph of an earlier generation was replayed; capture it again",
+    Fault.OVERLAP: "a CUDA graph was replayed while a call was running on another stream",
+    Fault.STALE_WINDOW: "a kernel used a window of an earlier generation; make a new one",
+}
+
+
+class Gates(Protocol):
+    def release(self) -> None: ...
+
+
+class Audit(Protocol):
+    def post(self, call_number: int, digest: int) -> int: ...
+
+    def dissenter(self, entry: int) -> int | None: ...
+
+    def abandon(self, first_call_number: int) -> None: ...
+
+    def first_abandoned(self) -> int: ...
+
+
+class Ledger:
+    """Any thread may call it. No report goes to the fabric with a lock held, as it calls back."""
+
+    def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
+        self._status = status
+        self._check_context = check_context
+        self.calls = DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
+        self._lock = threading.RLock()  # A signal handler may abort.
+        self._gates: list[Gates] = []
+        self._audit: Audit | None = None
+        self._next_call_number = 1
+        self._reported = False
+        self.fabric: Fabric | None = None  # Of the whole generation.
+        self.groups: dict[int, Group] = {}  # By lane, which is the upper half of a call's number.
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._status.fault)
+
+    def begin(self, fabric: Fabric) -> None:
+        """Forgets the last generation, of which nothing may be pending."""
+        with self._lock:
+            status = self._status
+            self.fabric, self.groups, self._gates, self._reported = fabric, {}, [], False
+            self._audit, self._next_call_number = None, 1
+            status.first_failed = status.fault = status.revoked = 0
+
+    def use_gates(self, gates: Gates, audit: Audit | None) -> None:
+        """Only the whole group has an audit."""
+        with self._lock:
+            self._gates.append(gates)
+            self._audit = audit or self._audit
+            if self._status.revoked:
+                self.stop()
+
+    def open(self, arrays: object) -> CudaOperation:
+        """Makes room for a call."""
+        calls = self.calls
+        while len(calls) >= PENDING_MAX:
+            self.wait_until(lambda: self.is_idle() or len(calls) < PENDING_MAX, _CHECK_SECONDS * 2)
+        return CudaOperation(self, arrays)
+
+    def let_go(self) -> None:
+        """Of the arrays of the calls that have ended."""
+        if self._audit or not self.calls.retire_successes():
+            self.poll()
+
+    def add(self, operation: CudaOperation, job: "Job", timeout: float) -> None:
+        # With the lock, nobody finds the call before it has its entry.
+        with self._lock:
+            self.calls.enter(operation, job.native, timeout, job.outer_call_number())
+            if not job.group.fabric.is_whole:
+                return
+            if self._audit:
+                operation.entry = self._audit.post(operation.call_number, job.digest)
+            self._next_call_number = operation.call_number + 1
+
+    def revoke(self, generation: int) -> None:
+        """One that has not begun here needs nothing: its set-up will fail."""
+        with self._lock:
+            if self.fabric is not None and self.fabric.number == generation:
+                self.stop()
+
+    def stop(self) -> None:
+        """Ends every wait of the current generation, now and later."""
+        with self._lock:
+            self._status.revoked = 1
+            if self._audit is not None:
+                oldest = next(iter(self._audited()), None)
+                self._audit.abandon(oldest.call_number if oldest else self._next_call_number)
+            for gates in self._gates:
+                gates.release()
+
+    def _audited(self) -> list[CudaOperation]:
+        pending = self.calls.pending() if self._audit else ()
+        return [operation for operation in pending if not operation.call_number >> 32]
+
+    def poll(self) -> None:
+        """Tells the fabric of a failure, and only then lets operations count as done."""
+        status = self._status
+        if not self.calls and not status.fault:
+            return
+        with self._lock:
+            fabric, finished, first_failed = self.fabric, status.finished, status.first_failed
+            report = self._find_report(fabric, finished) if fabric and not self._reported else None
+        if report is not None:
+            report()
+        with self._lock:
+            if report is not None and self.fabric is fabric:
+                self._reported = True
+                self.stop()
+            # A void call stays until the peer that gave up has said why.
+            self.calls.retire(finished, first_failed, self._void_from(), bool(status.revoked))
+        if self.calls and fabric is not None:
+            fabric.check_for_deserters()
+
+    def _void_from(self) -> int:
+        return self._audit.first_abandoned() if self._audit else 0
+
+    def _find_report(self, fabric: Fabric, finished: int) -> Callable[[], None] | None:
+        status = self._status
+        if fault := status.fault:
+            if fault in _OWN_FAULTS:
+                return functools.partial(fabric.report_failure, _OWN_FAULTS[Fault(fault)])
+            own = self.groups[status.fault_call_number >> 32].fabric
+            report = own.report_mismatch if fault == Fault.MISMATCH else own.report_timeout
+            return functools.partial(report, status.fault_call_number, status.fault_rank)
+        for operation in self._audited():
+            if self._audit and (rank := self._audit.dissenter(operation.entry)) is not None:
+                return functools.partial(fabric.report_mismatch, operation.call_number, rank)
+            if operation.ticket > finished:
+                break
+        oldest = self.calls.oldest()
+        is_open = oldest and (
+            oldest.ticket > finished
+            or (oldest.is_copy and 0 < self._void_from() <= oldest.call_number)
+        )
+        if oldest and is_open and time.monotonic() > oldest.deadline:
+            group = self.groups[oldest.call_number >> 32]
+            culprit = self._culprit(oldest, group)
+            rank = group.fabric.rank if culprit is None else culprit
+            return functools.partial(group.fabric.report_timeout, oldest.call_number, rank)
+        return None
+
+    def _culprit(self, operation: CudaOperation, group: "Group") -> int | None:
+        """None where no peer is awaited, so that it is this rank's own stream that is late."""
+        if self._status.awaited_call == operation.serial:
+            return int(self._status.awaited_rank)
+        return group.gates.laggard() if group.gates else None
+
+    def is_idle(self) -> bool:
+        self.poll()
+        return not self.calls
+
+    def settle(self, grace_seconds: float) -> bool:
+        """Waits for all operations. Past their deadlines they are revoked, and so end soon."""
+        pending = self.calls.pending()
+        if not pending:
+            return True
+        deadline = max(operation.deadline for operation in pending)
+        return pending[-1].wait(max(deadline - time.monotonic(), 0) + grace_seconds)
+
+    def wait_until(self, condition: Callable[[], bool], seconds: float) -> bool:
+        start = checked = time.monotonic()
+        while not condition():
+            now = time.monotonic()
+            if now - start >= seconds:
+                return False
+            if now - checked > _CHECK_SECONDS:
+                # After a fault in any kernel, the user's too, nothing ever finishes.
+                self._check_context()
+                checked = now
+            if now - start > _SPIN_SECONDS:
+                time.sleep(min((now - start) / 16, _NAP_SECONDS_MAX))
+        return True

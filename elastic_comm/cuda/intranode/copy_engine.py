@@ -1,0 +1,78 @@
+"""Collectives that take no multiprocessor: asynchronous copies, with gates between them.
+
+A round stages pieces in one half of an area that the peers have mapped, passes a gate, and fetches
+from theirs. With no kernel to compare the ranks' calls, or to hold back a signal after a failure,
+the hosts judge each call afterwards by what they all have posted on the board.
+"""
+
+from typing import Any
+
+from elastic_comm.cuda.device import abi, arrays
+from elastic_comm.cuda.intranode.control_block import CALLS_KEPT, Board
+from elastic_comm.cuda.intranode.plans import COPY_SLOT_BYTES
+from elastic_comm.cuda.intranode.semaphores import Gates
+
+AREA_OFFSET = abi.SCRATCH_BYTES + arrays.BOUNCE_BYTES
+AREA_BYTES = 2 * COPY_SLOT_BYTES
+_HALF = (1 << 32) - 1
+
+
+def queue_copies(device: int, group: abi.Group, gates: Gates, call: abi.Call, stream: Any) -> None:
+    plan, rank = call.plan, group.rank
+    cell_bytes, stride = plan.staged.cell_packs * abi.PACK_BYTES, plan.cell_stride * abi.PACK_BYTES
+    for turn in range(plan.staged.steps - plan.hops):
+        half = AREA_OFFSET + turn % 2 * COPY_SLOT_BYTES
+        for target in _members(plan.targets, group.size):
+            piece = _piece(plan.sent[target], turn, cell_bytes)
+            cell = group.own + half + target * stride
+            arrays.copy_part(device, call.input, piece, cell, stream, packing=True)
+        gates.open(stream)
+        gates.hold(stream)
+        for source in _members(plan.sources, group.size):
+            piece = _piece(plan.received[source], turn, cell_bytes)
+            cell = group.scratches[source] + half + rank * stride
+            arrays.copy_part(device, call.output, piece, cell, stream, packing=False)
+    # After this gate nobody reads the area, whatever this rank does with it next.
+    gates.open(stream)
+    gates.hold(stream)
+
+
+def _members(ranks: abi.Ranks, size: int) -> list[int]:
+    return [(ranks.first + k) % size for k in range(ranks.count)]
+
+
+def _piece(part: abi.Part, turn: int, cell_bytes: int) -> abi.Part:
+    start = min(turn * cell_bytes, part.bytes)
+    return abi.Part(part.offset + start, min(part.bytes - start, cell_bytes))
+
+
+class Audit:
+    """A rank posts each call before queueing it, and where it gave up before freeing its stream."""
+
+    def __init__(self, board: Board, rank: int, size: int) -> None:
+        self._calls, self._abandoned = board.calls[:size], board.abandoned
+        self._rank, self._size = rank, size
+        self._posted = 0
+
+    def post(self, call_number: int, digest: int) -> int:
+        """Returns the call's entry, which has its place in the order and a digest of it."""
+        self._posted += 1
+        entry = (self._posted & _HALF) << 32 | (digest + call_number) & _HALF
+        self._calls[self._rank][self._posted % CALLS_KEPT] = entry
+        return entry
+
+    def dissenter(self, entry: int) -> int | None:
+        """A rank that has posted another call in that place."""
+        for rank, calls in enumerate(self._calls):
+            theirs = calls[(entry >> 32) % CALLS_KEPT]
+            if theirs != entry and theirs >> 32 == entry >> 32:
+                return rank
+        return None
+
+    def abandon(self, first_call_number: int) -> None:
+        if not self._abandoned[self._rank]:
+            self._abandoned[self._rank] = first_call_number
+
+    def first_abandoned(self) -> int:
+        """From which call on some rank's stream may have gone through the gates without waiting."""
+        return min(filter(None, self._abandoned[: self._size]), default=0)

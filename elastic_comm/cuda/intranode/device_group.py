@@ -1,0 +1,274 @@
+"""Sets a group up: the ranks map each other's scratch and agree on how to work."""
+
+import contextlib
+import ctypes
+import os
+import struct
+import uuid
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from elastic_comm.config import CUDA_PROTOCOLS, CUDA_WAITS, Config
+from elastic_comm.core.calls import Signature
+from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.device.driver import Device, DriverError, check, cu, visible_devices
+from elastic_comm.cuda.device.fabric import Fabric
+from elastic_comm.cuda.device.memory import DeviceMemory
+from elastic_comm.cuda.intranode import plans
+from elastic_comm.cuda.intranode.context_slots import ALL_BYTES, SEATS_MAX, Seat
+from elastic_comm.cuda.intranode.control_block import Board, map_board
+from elastic_comm.cuda.intranode.ring import agree_on_ring, ranks_before
+from elastic_comm.cuda.intranode.semaphores import Gates
+from elastic_comm.cuda.intranode.symmetric_memory import Regions
+
+_SCRATCH = "cuda-scratch"
+_NOT_ENABLED = "cuda is not among its transports"
+_PROCESS = uuid.uuid4().bytes
+# The ranks that one reaches, as bits, and why it does not reach the others.
+_OUTCOME = struct.Struct("<I160s")
+_in_process: "weakref.WeakSet[Scratches]" = weakref.WeakSet()
+
+
+class Unavailable(Exception):
+    """This group cannot use device memory. All ranks find that alike."""
+
+
+class _Greeting(NamedTuple):
+    gpu: bytes
+    process: bytes
+    pid: int  # Tells forks of one process apart.
+    scratch_bytes: int
+    epoch: int
+    multiprocessors: int
+    crowd: int  # Ranks of the generation in its context, in this group or not, as far as it knows.
+    blocks_max: int
+    wait: int
+    protocol: int
+    has_regions: bool
+
+
+_GREETING = struct.Struct("<16s16sQQIIIIBB?")
+
+
+@dataclass(frozen=True)
+class Group:
+    fabric: Fabric
+    seat: Seat
+    geometry: plans.Geometry
+    parameters: abi.Group
+    board: Board
+    gates: Gates | None  # None where only kernels wait.
+    takes_turns: bool  # With other processes on its GPU, so that streams wait and not kernels.
+    shares_context: bool  # With another rank.
+    has_threads: bool  # Some of its ranks are in one process.
+    is_connected: bool  # Every rank reaches every other.
+
+
+class Scratches:
+    """This rank's scratch and that of its peers, which stays mapped while they are members."""
+
+    def __init__(self, device: Device, config: Config, regions: Regions) -> None:
+        self._device, self._config, self._regions = device, config, regions
+        try:
+            self.own = DeviceMemory.allocate(device, ALL_BYTES)
+        except DriverError as problem:
+            wish = f"{ALL_BYTES >> 20} MiB of scratch on GPU {device.ordinal}"
+            raise DriverError(f"cannot allocate {wish}: {problem}") from None
+        self.own.clear(device)  # Or an earlier communicator's packets might pass for ours.
+        self._descriptor = self.own.export()
+        self._offered_in: Fabric | None = None
+        self._by_member: dict[str, DeviceMemory] = {}
+        self.member_id = ""
+        _in_process.add(self)
+
+    def offer(self, fabric: Fabric) -> None:
+        self._offered_in = fabric
+        fabric.offer(_SCRATCH, self._descriptor)
+
+    def connect(self, fabric: Fabric, signature: Signature, seat: Seat) -> Group:
+        """Collective, on behalf of the call with that signature."""
+        if not fabric.shares_memory():
+            raise Unavailable("its ranks do not all share memory")
+        if len(fabric.member_ids) > abi.RANKS_MAX:
+            raise Unavailable(f"it has more than {abi.RANKS_MAX} ranks")
+        self.offer(fabric)
+        with _board_on_offer(fabric) as fetch_board, contextlib.ExitStack() as undo:
+            rows = fabric.exchange(signature, self._greet(fabric, seat))
+            ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
+            reached, problem = self._map_all(fabric, ranks, seat)
+            geometry, gates = _geometry(fabric.rank, ranks), None
+            if not fabric.is_whole:
+                geometry = geometry._replace(uses_copy_engine=False)
+            with _closing(fetch_board()) as descriptor:
+                board = map_board(descriptor)
+                try:
+                    if _takes_turns(ranks) or geometry.uses_copy_engine:
+                        with_cells = fabric.is_whole and _copies_through_host(ranks)
+                        gates = Gates(descriptor, fabric.rank, len(ranks), with_cells)
+                        undo.callback(gates.close)
+                except DriverError as reason:
+                    reached, problem = 0, str(reason)
+            self._regions.join(seat.index, fabric, board)
+            undo.callback(self._regions.drop, seat.index)
+            ring = _agree(fabric, signature, self._device, reached, problem)
+            is_connected = ring is None
+            if not is_connected:
+                geometry = geometry._replace(is_ring=True, uses_copy_engine=False)
+                self._regions.drop(seat.index)
+            elif any(greeting.has_regions for greeting in ranks):
+                self._regions.catch_up()
+                fabric.exchange(signature, b"mapped")
+            undo.pop_all()
+        rank, size = fabric.rank, len(ranks)
+        before = ranks_before(ring or range(size), rank)
+        peers = {rank, before[1], before[-1]} if geometry.is_ring else range(size)
+        parameters = abi.Group(
+            rank=rank,
+            size=size,
+            peers=sum(1 << peer for peer in peers),
+            epoch=seat.parameters.epoch,
+            own=self.own.address,
+            status=seat.parameters.status,
+            gates=gates.address if gates else 0,
+            scratches=tuple(self._by_member.get(m, self.own).address for m in fabric.member_ids),
+            epochs=tuple(greeting.epoch for greeting in ranks),
+            before=before,
+        )
+        shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
+        has_threads = len({(greeting.process, greeting.pid) for greeting in ranks}) < size
+        traits = _takes_turns(ranks), shares_context, has_threads, is_connected
+        return Group(fabric, seat, geometry, parameters, board, gates, *traits)
+
+    def _greet(self, fabric: Fabric, seat: Seat) -> bytes:
+        config, self.member_id = self._config, fabric.member_ids[fabric.rank]
+        here = {other.member_id for other in _in_process.copy() if other._device is self._device}
+        protocol = config.cuda_protocol
+        if protocol == "auto" and config.algo in ("one_shot", "two_shot"):
+            protocol = config.algo
+        greeting = _Greeting(
+            gpu=self._device.uuid,
+            process=_PROCESS,
+            pid=os.getpid(),
+            scratch_bytes=self.own.nbytes,
+            epoch=seat.parameters.epoch,
+            multiprocessors=self._device.multiprocessors,
+            crowd=len(here.intersection(fabric.whole.member_ids)),
+            blocks_max=config.cuda_blocks or 0,
+            wait=CUDA_WAITS.index(config.cuda_wait),
+            protocol=CUDA_PROTOCOLS.index(protocol),
+            has_regions=len(self._regions) > 0,
+        )
+        return _GREETING.pack(*greeting)
+
+    def _map_all(self, fabric: Fabric, ranks: Sequence[_Greeting], seat: Seat) -> tuple[int, str]:
+        """A bit for each rank whose scratch is mapped, and a reason if any is not."""
+        if "cuda" not in self._config.transports:
+            return 0, _NOT_ENABLED
+        if seat.index >= SEATS_MAX:
+            return 0, f"it is in {SEATS_MAX} groups with different ranks already"
+        reached, problem = 0, ""
+        for rank, (member, greeting) in enumerate(zip(fabric.member_ids, ranks, strict=True)):
+            try:
+                if rank != fabric.rank and member not in self._by_member:
+                    scratch = self.map(fabric, rank, greeting.gpu, greeting.scratch_bytes)
+                    self._by_member[member] = scratch
+                reached |= 1 << rank
+            except (Unavailable, DriverError) as reason:
+                problem = str(reason)
+        return reached, problem
+
+    def map(self, fabric: Fabric, rank: int, gpu: bytes, nbytes: int) -> DeviceMemory:
+        """A new mapping of the scratch that `rank` has offered."""
+        if "cuda" not in self._config.transports:
+            raise Unavailable(_NOT_ENABLED)
+        self._require_access(rank, gpu)
+        return DeviceMemory.of_peer(self._device, fabric.fetch(rank, _SCRATCH), nbytes)
+
+    def _require_access(self, rank: int, gpu: bytes) -> None:
+        # A GPU that this process cannot see has no handle, so there the mapping is the check.
+        peer = visible_devices().get(gpu) if gpu != self._device.uuid else None
+        if peer is not None and not check(cu.cuDeviceCanAccessPeer(self._device.handle, peer)):
+            raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
+
+    def keep_only(self, members: Sequence[str]) -> None:
+        for member in self._by_member.keys() - set(members):
+            self._by_member.pop(member).close()
+
+    def close(self) -> None:
+        if self._offered_in is not None:
+            self._offered_in.withdraw(_SCRATCH)
+        os.close(self._descriptor)
+        self.keep_only(())
+        self.own.close()
+
+
+@contextlib.contextmanager
+def _closing(descriptor: int) -> Iterator[int]:
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _board_on_offer(fabric: Fabric) -> Iterator[Callable[[], int]]:
+    """Gives a function that returns a descriptor, for use once rank 0 is known to be here."""
+    name = f"cuda-board-{fabric.number}"
+    if fabric.rank != 0:
+        yield lambda: fabric.fetch(0, name)
+        return
+    with _closing(os.memfd_create(name)) as descriptor:
+        os.ftruncate(descriptor, ctypes.sizeof(Board))
+        fabric.offer(name, descriptor)
+        try:
+            yield lambda: os.dup(descriptor)
+        finally:
+            fabric.withdraw(name)
+
+
+def _agree(
+    fabric: Fabric, signature: Signature, device: Device, reached: int, problem: str
+) -> list[int] | None:
+    """None if all ranks reach each other. Otherwise they at least form a ring, in that order."""
+    rows = fabric.exchange(signature, _OUTCOME.pack(reached, problem.encode()))
+    bits, reasons = zip(*map(_OUTCOME.unpack, rows), strict=True)
+    if min(bits) == (1 << len(rows)) - 1:
+        return None
+    if order := agree_on_ring(fabric, signature, device.ordinal, bits):
+        return order
+    rank = min(range(len(rows)), key=lambda rank: bits[rank].bit_count())
+    text = reasons[rank].rstrip(b"\0").decode(errors="replace")
+    raise Unavailable(f"on rank {rank}, {text}")
+
+
+def _context(greeting: _Greeting) -> tuple[bytes, bytes, int]:
+    return greeting.gpu, greeting.process, greeting.pid
+
+
+def _takes_turns(ranks: Sequence[_Greeting]) -> bool:
+    """Whether streams wait rather than kernels. Where settings differ, rank 0's count."""
+    if CUDA_WAITS[ranks[0].wait] != "auto":
+        return CUDA_WAITS[ranks[0].wait] == "stream"
+    return len({_context(greeting) for greeting in ranks}) > len({g.gpu for g in ranks})
+
+
+def _copies_through_host(ranks: Sequence[_Greeting]) -> bool:
+    """Whether small calls do, since a kernel would have to wait for its process's turn."""
+    is_forced = CUDA_PROTOCOLS[ranks[0].protocol] != "auto"
+    return not is_forced and len({_context(greeting) for greeting in ranks}) == len(ranks) > 1
+
+
+def _geometry(rank: int, ranks: Sequence[_Greeting]) -> plans.Geometry:
+    # A block fills a multiprocessor. Ranks in one context need all theirs running at once,
+    # also while they are in different children.
+    crowds = Counter(_context(greeting) for greeting in ranks)
+    room = min(g.multiprocessors // max(crowds[_context(g)], g.crowd) for g in ranks)
+    on_one_gpu = len({greeting.gpu for greeting in ranks}) == 1
+    usual = abi.LANES_MAX if on_one_gpu else plans.LANES_ACROSS_GPUS
+    wanted = min((greeting.blocks_max for greeting in ranks if greeting.blocks_max), default=usual)
+    lanes_max = max(min(wanted, room, abi.LANES_MAX), 1)
+    forced = CUDA_PROTOCOLS[ranks[0].protocol]
+    return plans.geometry_for(rank, len(ranks), lanes_max, _takes_turns(ranks), forced, on_one_gpu)

@@ -1,0 +1,91 @@
+"""A rank's groups on the GPU in one generation: the whole one, and its children."""
+
+import ctypes
+from collections.abc import Hashable
+from dataclasses import replace
+
+from elastic_comm.core.calls import Signature
+from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.device.driver import Device, check, cu
+from elastic_comm.cuda.device.fabric import Fabric
+from elastic_comm.cuda.intranode import copy_engine
+from elastic_comm.cuda.intranode.completions import Ledger
+from elastic_comm.cuda.intranode.context_slots import HOME_OFFSET, Seat, Switch
+from elastic_comm.cuda.intranode.device_group import Group, Scratches, Unavailable
+
+
+class Groups:
+    """Children with the same ranks are set up once. The caller holds the path's lock."""
+
+    def __init__(self, device: Device, scratches: Scratches, ledger: Ledger, status: int) -> None:
+        self._device, self._scratches = device, scratches
+        self._ledger, self._status = ledger, status
+        self._known: dict[Hashable, Group | str] = {}  # Or why there is none.
+        self._epoch = self._seats = 0
+        self.switch = Switch(self._new_seat())
+
+    def _new_seat(self) -> Seat:
+        own = self._scratches.own.address
+        return Seat(self._seats, abi.Group(epoch=self._epoch, own=own, status=self._status))
+
+    def begin(self) -> None:
+        """Takes a new epoch before a slot is used again. No kernel may be running."""
+        self.close()
+        self._epoch, self._seats = self._epoch + 1, 0
+        self.switch = Switch(self._new_seat())
+        control = abi.Control(first_epoch=self._epoch)
+        for lane in control.lanes:
+            lane.flag = self.switch.home.first_flag
+        self._write(0, control)
+
+    def _write(self, offset: int, value: ctypes.Structure) -> None:
+        stream, target = self._device.side_stream, self._scratches.own.address + offset
+        source, nbytes = ctypes.addressof(value), ctypes.sizeof(value)
+        check(cu.cuMemcpyHtoDAsync(target, source, nbytes, stream))
+        check(cu.cuStreamSynchronize(stream))
+
+    def find(self, fabric: Fabric) -> Group | str | None:
+        """The group, why there is none, or None if its ranks have yet to meet."""
+        group = self._known.get(_key(fabric))
+        if not isinstance(group, Group):
+            return group
+        self._ledger.groups[fabric.numbering[1]] = group
+        return group if group.fabric is fabric else replace(group, fabric=fabric)
+
+    def connect(self, fabric: Fabric, signature: Signature) -> None:
+        """Collective, on behalf of the call with that signature."""
+        seat = self.switch.home
+        if not fabric.is_whole:
+            self._epoch, self._seats = self._epoch + 1, self._seats + 1
+            seat = self._new_seat()
+        try:
+            with self._device.setting_up():
+                group = self._scratches.connect(fabric, signature, seat)
+        except Unavailable as reason:
+            self._known[_key(fabric)] = str(reason)
+            self._seats -= not fabric.is_whole
+            return
+        self._known[_key(fabric)] = group
+        self.switch.furnish(seat, group.parameters, group.gates, fabric.numbering[1])
+        # Only with a child, since the copy would cost each recovery a turn on a shared GPU.
+        if self._seats == 1 or (self._seats and fabric.is_whole):
+            with self._device.setting_up():
+                self._write(HOME_OFFSET, self.switch.home.parameters)
+        if group.gates:
+            audit = copy_engine.Audit(group.board, fabric.rank, group.geometry.size)
+            has_copies = group.geometry.uses_copy_engine or group.gates.cells is not None
+            self._ledger.use_gates(group.gates, audit if has_copies else None)
+
+    def share_context(self) -> bool:
+        """Whether any peer so far is a thread or stream of this process."""
+        return any(isinstance(g, Group) and g.shares_context for g in self._known.values())
+
+    def close(self) -> None:
+        for group in self._known.values():
+            if isinstance(group, Group) and group.gates:
+                group.gates.close()
+        self._known.clear()
+
+
+def _key(fabric: Fabric) -> Hashable:
+    return None if fabric.is_whole else (type(fabric), *fabric.member_ids)

@@ -1,0 +1,114 @@
+"""The short way to the GPU, for a call on the same arrays as an earlier one.
+
+A training step repeats its calls, and allocators hand out the same addresses again. So what a call
+needs is kept under its arrays' addresses and layouts, which saves checking and planning it.
+"""
+
+import sys
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import cupy
+
+from elastic_comm.backend.group import Group
+from elastic_comm.backend.work import CallWork
+from elastic_comm.config import check_timeout
+from elastic_comm.core import validate
+from elastic_comm.core.calls import Collective, Signature
+from elastic_comm.cuda.device.arrays import stream_finder
+from elastic_comm.cuda.device.fabric import Fabric
+from elastic_comm.cuda.intranode.completions import CudaOperation
+
+if TYPE_CHECKING:
+    from elastic_comm.cuda.intranode.backend import CudaPath
+
+_Layout = Callable[[Any], Hashable]
+_ALLOCATING, _SEND = int(Collective.ALL_GATHER), int(Collective.SEND)
+
+
+def _cupy_layout(x: Any) -> Hashable:
+    return x.data.ptr, x.shape, x.strides, x.dtype, x.data.device_id
+
+
+def _torch_layout(x: Any) -> Hashable:
+    try:
+        return x.is_cuda and not x.is_neg() and (x.data_ptr(), x.shape, x.stride(), x.dtype)
+    except RuntimeError:  # It is not dense, of which the long way tells.
+        return None
+
+
+class _Libraries(dict[type, tuple[_Layout, Callable[[Any], int]] | None]):
+    def __missing__(self, kind: type) -> tuple[_Layout, Callable[[Any], int]] | None:
+        torch = sys.modules.get("torch")
+        is_tensor = torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
+        layout = _torch_layout if is_tensor else _cupy_layout if kind is cupy.ndarray else None
+        self[kind] = library = None if layout is None else (layout, stream_finder(kind))
+        return library
+
+
+_libraries = _Libraries()
+
+
+class ShortWay:
+    """Its answer is false for whatever has to take the long way."""
+
+    def __init__(self, path: "CudaPath", group: Group, fabric: Fabric, timeout: float) -> None:
+        self.group = group
+        self._path, self._fabric, self._timeout = path, fabric, timeout
+        self._on_host, self._lane = group.quick, group.lane
+
+    def run(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
+        """A blocking call. Like the engine's short way, to which it passes other arrays on."""
+        if _libraries[type(x)] is None:
+            return self._on_host(collective, x, out, op, root)
+        return self._queue(collective, x, out, op, root, self._timeout, True) is not None
+
+    def start(
+        self, collective: int, x: Any, out: Any, op: Any, root: Any, timeout: float | None
+    ) -> CallWork | None:
+        """For a collective whose result is `out`, or else `x`."""
+        seconds = self._timeout if timeout is None else check_timeout(timeout)
+        queued = self._queue(collective, x, out, op, root, seconds, False)
+        if queued is None:
+            return None
+        work = CallWork(self.group, queued[0], x if out is None else out)
+        work.operation = queued[1]
+        return work
+
+    def _queue(
+        self, collective: int, x: Any, out: Any, op: Any, root: Any, timeout: float, blocking: bool
+    ) -> tuple[Signature, CudaOperation] | None:
+        library = _libraries[type(x)]
+        if library is None or collective >= _SEND or type(op) is not str or type(root) is not int:
+            return None
+        layout_of, stream_of = library
+        if out is None:
+            target: Hashable = collective < _ALLOCATING
+        else:
+            target = type(out) is type(x) and layout_of(out)
+        source = layout_of(x)
+        if not (source and target):
+            return None
+        path, key = self._path, (self._lane, collective, op, root, source, target)
+        job = path.known_jobs.get(key)
+        if job is None:
+            call = _prepare(Collective(collective), self.group.place, x, out, op, root)
+            job = path.learn(self._fabric, key, call)
+            if job is None:
+                return None
+        stream = stream_of(path.device)
+        overlapped = not blocking and stream != 0
+        operation = path.repeat(self._fabric, job, (x, out), stream, timeout, overlapped)
+        return None if operation is None else (job.signature, operation)
+
+
+def _prepare(
+    collective: Collective, place: validate.Place, x: Any, out: Any, op: str, root: int
+) -> validate.Call:
+    if collective in (Collective.ALL_GATHER, Collective.GATHER):
+        return validate.join(collective, place, x, out, root, None)
+    if collective in (Collective.REDUCE_SCATTER, Collective.SCATTER):
+        return validate.cut(collective, place, x, out, op, root, None)
+    if collective is Collective.ALL_TO_ALL:
+        return validate.all_to_all(place, x, out, None, None)
+    return validate.whole(collective, place, x, out, op, root)

@@ -1,0 +1,100 @@
+"""Small calls between processes that share a GPU. They run no kernel, so nobody waits for a turn.
+
+Each rank copies its input to a cell in the host's memory, and passes a gate. It then copies its
+result out of the peers' cells, after the driver's thread has reduced them if need be. The hosts
+judge each call afterwards, as they do for copy_engine.py.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from elastic_comm import _engine
+from elastic_comm.core.calls import REDUCING, Collective, Signature, dtype_of
+from elastic_comm.core.validate import Call
+from elastic_comm.cuda.device import abi, arrays
+from elastic_comm.cuda.device.driver import check, cu
+from elastic_comm.cuda.intranode.control_block import CELL_BYTES, cell_offset
+from elastic_comm.cuda.intranode.device_group import Group
+
+# The driver makes a shorter copy to the device wait for its process's turn, like a kernel, unless
+# that copy has several rows.
+_ONE_ROW_BYTES_MIN = 8 << 10
+_SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_ALL)
+
+_Step = Callable[[int], object]
+
+
+def carries(group: Group, signature: Signature) -> bool:
+    if group.gates is None or group.gates.cells is None:
+        return False
+    blocks = group.geometry.size if signature.collective in _SPLITTING else 1
+    return blocks * _stride(signature) <= CELL_BYTES
+
+
+def _stride(signature: Signature) -> int:
+    """From one rank's block of a cell to the next. Packing an array needs them aligned."""
+    nbytes = signature.elements * dtype_of(signature.dtype).itemsize
+    return -(-nbytes // abi.PACK_BYTES) * abi.PACK_BYTES
+
+
+def plan(device: int, group: Group, call: Call, described: abi.Call) -> Callable[[int], None]:
+    """Returns what queues the call on a stream. `described` has a one-shot plan."""
+    gates, rank, size = group.gates, group.geometry.rank, group.geometry.size
+    assert gates is not None and gates.cells is not None
+    route, signature = described.plan, call.signature
+    is_reducing = signature.collective in REDUCING
+    stride = _stride(signature) if signature.collective in _SPLITTING else 0
+    sources = [cell_offset(source) + rank * stride for source in range(size)]
+    steps: list[_Step] = []
+
+    def copy(array: abi.Array, part: abi.Part, offset: int, *, to_host: bool) -> None:
+        if not part.bytes:
+            return
+        address, host = array.base + part.offset, gates.host_address + offset
+        if array.axes:
+            cell = gates.address + offset
+            steps.append(partial(arrays.copy_part, device, array, part, cell, packing=to_host))
+        elif to_host:
+            steps.append(partial(_call, cu.cuMemcpyDtoHAsync, host, address, part.bytes))
+        else:
+            steps.extend(to_device(address, host, part.bytes))
+
+    if is_reducing or route.targets.count:
+        for target in range(size) if stride else (rank,):
+            cell = cell_offset(rank) + target * stride
+            copy(described.input, route.sent[target], cell, to_host=True)
+    steps += gates.open, gates.hold
+    if not is_reducing:
+        for k in range(route.sources.count):
+            source = (route.sources.first + k) % size
+            copy(described.output, route.received[source], sources[source], to_host=False)
+    elif call.output and call.output.elements:
+        result = cell_offset(size + rank)
+        terms = call.output.elements, signature.dtype, signature.reduction, route.divisor
+        steps.append(_engine.HostReduction(gates.cells, result, sources, *terms).queue)
+        copy(described.output, route.received[rank], result, to_host=False)
+    # After this gate nobody reads the cell, whatever this rank does with it next.
+    steps += gates.open, gates.hold
+
+    def enqueue(stream: int) -> None:
+        for step in steps:
+            step(stream)
+
+    return enqueue
+
+
+def to_device(address: int, host: int, nbytes: int) -> list[_Step]:
+    if nbytes == 1 or nbytes >= _ONE_ROW_BYTES_MIN:
+        return [partial(_call, cu.cuMemcpyHtoDAsync, address, host, nbytes)]
+    rows = cu.CUDA_MEMCPY2D()
+    rows.srcMemoryType, rows.srcHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, host
+    rows.dstMemoryType, rows.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, address
+    rows.WidthInBytes = rows.srcPitch = rows.dstPitch = nbytes // 2
+    rows.Height = 2
+    last_two = to_device(address + nbytes - 2, host + nbytes - 2, 2) if nbytes % 2 else []
+    return [partial(_call, cu.cuMemcpy2DAsync, rows), *last_two]
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> None:
+    check(function(*arguments))

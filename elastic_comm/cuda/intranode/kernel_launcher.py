@@ -1,0 +1,200 @@
+"""Puts jobs on streams. The caller holds the path's lock, and the device's context is current."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import cupy
+
+from elastic_comm._engine import Kernel
+from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
+from elastic_comm.cuda.intranode import copy_engine
+from elastic_comm.cuda.intranode.completions import CudaOperation, Ledger
+from elastic_comm.cuda.intranode.context_slots import Switch
+from elastic_comm.cuda.intranode.launches import Job
+from elastic_comm.cuda.intranode.plans import Protocol
+
+# Nsight's tools set this. Without one, a range would cost a call's time and show nowhere.
+_PROFILER = "NVTX_INJECTION64_PATH"
+
+_Entry = tuple[Job, CudaOperation, int, int, float]  # With the stream, its id and the timeout.
+
+
+class Launcher:
+    def __init__(
+        self, device: int, ledger: Ledger, status: abi.Status, status_address: int
+    ) -> None:
+        self.launch = abi.Launch(end_step=abi.ALL_STEPS)
+        self._device, self._ledger, self._calls = device, ledger, ledger.calls
+        self._finished_address = status_address + abi.Status.finished.offset
+        self._held: list[_Entry] = []
+        self._is_sharing = False
+        self._is_profiled = _PROFILER in os.environ
+        self.switch: Switch
+        gpu = device_at(device)
+        self._calls.open(self.launch, int(gpu.context), self._finished_address, gpu.starts_early)
+
+    def repeat(
+        self, job: Job, arrays: object, stream: int, timeout: float, overlapped: bool
+    ) -> CudaOperation | None:
+        """As `queue`, but None if the context is not current, or the stream is being captured."""
+        group = job.group
+        is_seated = group.seat is self.switch.seated
+        if is_seated and not (group.gates or self._is_sharing or self._is_profiled):
+            try:
+                operation = self._calls.repeat(
+                    job.native, self._ledger, arrays, stream, timeout, overlapped
+                )
+            except DriverError as problem:
+                self._give_up(job, problem)
+                raise
+            if operation is not None:
+                return operation
+        is_usable = device_at(self._device).is_current() and not group.fabric.is_stopped()
+        if not is_usable or cu.cuStreamIsCapturing(stream)[1]:
+            return None
+        operation = self.queue(job, arrays, stream, timeout)
+        operation.overlapped = overlapped
+        return operation
+
+    def queue(self, job: Job, arrays: object, stream: int, timeout: float) -> CudaOperation:
+        stream_id = self._calls.id_of(stream)
+        if self._calls.is_taken(job.native, stream_id):
+            raise ValueError(
+                "another rank of this group has a call on this stream, and would wait for ever "
+                "for this one; ranks that share a GPU in one process need a stream each"
+            )
+        operation = self._ledger.open(arrays)
+        entry = job, operation, stream, stream_id, timeout
+        if self._held and not _can_share(self._held, entry):
+            self.flush()
+        if self._is_sharing and job.protocol is Protocol.PACKETS:
+            self._held.append(entry)
+        else:
+            self._queue([entry])
+        self._ledger.let_go()  # Only now, while the GPU is at work.
+        return operation
+
+    @contextlib.contextmanager
+    def sharing_launches(self) -> Iterator[None]:
+        """Small calls wait for each other until the end of the block, and then take one launch."""
+        self._is_sharing = True
+        try:
+            yield
+        finally:
+            self._is_sharing = False
+            self.flush()
+
+    def flush(self) -> None:
+        held, self._held = self._held, []
+        if held:
+            self._queue(held)
+
+    def _queue(self, entries: list[_Entry]) -> None:
+        job, _, stream, stream_id, timeout = entries[0]
+        if self._is_profiled:
+            cupy.cuda.nvtx.RangePush(" ".join(str(entry[0].signature) for entry in entries))
+        try:
+            for each, operation, _, _, _ in entries:
+                self._ledger.add(operation, each, timeout)
+            self._calls.follow_last_call(stream, stream_id)
+            switch = self.switch
+            if job.group.seat is not switch.seated:
+                switch.move(job.group.seat, stream, timeout)
+            if len(entries) > 1:
+                self._launch_batch([entry[0] for entry in entries], stream)
+            elif (kernel := job.native.kernel) is None:
+                self._queue_copies(job, stream)
+            elif job.gated_steps:
+                self._launch_steps(job, kernel, stream)
+            else:
+                self._calls.launch(kernel, stream, True)
+            if switch.returns_home:
+                self._move_home(stream, timeout)
+        except BaseException as problem:
+            self._give_up(job, problem)
+            raise
+        finally:
+            self._calls.seal()
+            if self._is_profiled:
+                cupy.cuda.nvtx.RangePop()
+
+    def _move_home(self, stream: int, timeout: float) -> None:
+        if self.switch.seated is not self.switch.home:
+            self.switch.move(self.switch.home, stream, timeout, self._calls.ticket + 1)
+            self._calls.ticket += 1
+
+    def prepare_for_graphs(self, timeout: float) -> int:
+        """Replays find the scratch with the whole group, once the returned ticket has ended."""
+        self.flush()
+        self.switch.returns_home = True
+        if self.switch.seated is self.switch.home:
+            return 0
+        stream = int(device_at(self._device).side_stream)
+        self._calls.follow_last_call(stream, self._calls.id_of(stream))
+        self._move_home(stream, timeout)
+        return self._calls.ticket
+
+    def _give_up(self, job: Job, problem: BaseException) -> None:
+        job.group.fabric.report_failure(f"{job.signature} was only partly queued: {problem!r}")
+        self._ledger.stop()
+
+    def _launch_batch(self, jobs: list[Job], stream: int) -> None:
+        batch = abi.Batch(len(jobs), tuple(job.call for job in jobs))
+        arguments = Arguments(jobs[0].group.parameters, self.launch, batch)
+        lanes, threads = max(job.lanes for job in jobs), max(job.threads for job in jobs)
+        self._calls.launch(arguments.kernel(jobs[0].kernels["batch"], lanes, threads), stream, True)
+
+    def _launch_steps(self, job: Job, kernel: Kernel, stream: int) -> None:
+        """Where ranks take turns on the GPU, each step has a launch, and then a gate."""
+        gates, launch, steps = job.group.gates, self.launch, job.gated_steps
+        assert gates is not None
+        try:
+            for step in range(steps):
+                is_last = step + 1 == steps
+                if step:
+                    gates.hold(stream)
+                launch.first_step, launch.end_step = step, abi.ALL_STEPS if is_last else step + 1
+                launch.gate_bits = gates.closing_bits() if is_last else gates.next_bits()
+                self._calls.launch(kernel, stream, False)
+        finally:
+            launch.first_step, launch.end_step, launch.gate_bits = 0, abi.ALL_STEPS, 0
+
+    def _queue_copies(self, job: Job, stream: int) -> None:
+        group = job.group
+        if job.enqueue is not None:
+            job.enqueue(stream)
+        else:
+            assert group.gates is not None
+            copy_engine.queue_copies(self._device, group.parameters, group.gates, job.call, stream)
+        check(cu.cuStreamWriteValue64(stream, self._finished_address, self._calls.ticket + 1, 0))
+        self._calls.ticket += 1
+
+    def capture(self, job: Job, stream: int, timeout: float) -> CudaOperation:
+        """The host follows no replay, so the operation counts as done."""
+        self.flush()
+        seat, home = job.group.seat, self.switch.home
+        if seat is not home:
+            self.switch.launch(home, seat, stream, timeout)
+        self._calls.capture(job.native, stream, timeout, job.outer_call_number())
+        if seat is not home:
+            self.switch.launch(seat, home, stream, timeout)
+        return CudaOperation(self._ledger, None)
+
+    def close(self) -> None:
+        self._calls.close()
+
+
+def _can_share(held: list[_Entry], entry: _Entry) -> bool:
+    """Lanes go through a batch at their own pace, so its calls must not touch each other's data."""
+    job, first = entry[0], held[0]
+    return (
+        len(held) < abi.BATCH_MAX
+        and job.protocol is Protocol.PACKETS
+        and job.group.seat is first[0].group.seat
+        and job.group.fabric.numbering == first[0].group.fabric.numbering
+        and job.kernels is first[0].kernels
+        and entry[2:] == first[2:]
+        and not any(job.depends_on(other[0]) for other in held)
+    )

@@ -1,0 +1,179 @@
+"""A call as its kernel takes it. A job holds no array, so it can be kept for the next such call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from elastic_comm import _engine
+from elastic_comm.core import validate
+from elastic_comm.core.arrays import View, overlap
+from elastic_comm.core.calls import Collective, Signature
+from elastic_comm.cuda.device import abi, arrays
+from elastic_comm.cuda.device.driver import Arguments
+from elastic_comm.cuda.intranode import host_copies, plans
+from elastic_comm.cuda.intranode.device_group import Group
+from elastic_comm.cuda.intranode.plans import Protocol
+from elastic_comm.cuda.intranode.symmetric_memory import Regions
+
+Span = tuple[int, int]
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    group: Group
+    signature: Signature
+    protocol: Protocol
+    digest: int
+    call: abi.Call
+    arguments: Arguments
+    kernels: dict[str, Any]
+    function: Any  # None for the copy engine.
+    lanes: int
+    threads: int
+    gated_steps: int  # 0 where one launch runs them all.
+    reads: Span
+    writes: Span
+    is_final: bool  # Otherwise it stages an array that it could lend once all peers have mapped it.
+    shared_bytes: int = 0
+    # With no function: puts the call on the given stream, in place of the copy engine.
+    enqueue: Callable[[int], None] | None = None
+    native: _engine.DeviceJob = field(init=False)
+
+    def __post_init__(self) -> None:
+        kernel = None
+        if self.function is not None:
+            shape = self.lanes, self.threads, self.shared_bytes
+            kernel = self.arguments.kernel(self.function, *shape)
+        self.native = _engine.DeviceJob(self.signature, kernel, *self.group.fabric.numbering)
+
+    def outer_call_number(self) -> int:
+        """Where the engine does not number this job's calls, they are parts of the fabric's."""
+        fabric = self.group.fabric
+        return 0 if fabric.numbering[0] else fabric.note_call(self.signature)
+
+    def depends_on(self, other: "Job") -> bool:
+        pairs = (self.reads, other.writes), (self.writes, other.reads), (self.writes, other.writes)
+        return any(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in pairs)
+
+
+def build(
+    device: int,
+    group: Group,
+    launch: abi.Launch,
+    kernels: dict[str, Any],
+    regions: Regions,
+    call: validate.Call,
+    capturing: bool,
+) -> Job:
+    # A graph would replay a gate's turn unchanged, so in one the kernel does all the waiting.
+    geometry = group.geometry._replace(uses_copy_engine=False) if capturing else group.geometry
+    planned = plans.plan_for(geometry, call.signature, call.lengths, call.input is call.output)
+    described, loans = abi.Call(plan=planned.plan), abi.Loans()
+    if call.input:
+        arrays.describe(call.input, described.input)
+    if call.output:
+        arrays.describe(call.output, described.output)
+    has_steps = planned.protocol in (Protocol.STEPS, Protocol.RING) and not planned.plan.pairwise
+    is_gated = group.takes_turns and has_steps and not capturing
+    arguments, is_final = Arguments(group.parameters, launch, described), True
+    protocol, function, enqueue = planned.protocol, kernels.get(planned.protocol), None
+    if is_gated and protocol is Protocol.STEPS and host_copies.carries(group, call.signature):
+        protocol, function = Protocol.COPY_ENGINE, None
+        enqueue = host_copies.plan(device, group, call, described)
+    elif planned.protocol is Protocol.PACKETS and (
+        dense := _as_dense(call, planned.plan, geometry)
+    ):
+        arguments, function = Arguments(group.parameters, launch, dense), kernels["dense"]
+    elif planned.protocol is Protocol.STEPS:
+        short = None if is_gated else _as_round(call, planned.plan, geometry)
+        arguments = Arguments(group.parameters, launch, short or described, loans)
+        function = kernels["round"] if short else function
+        # Loans add a barrier, of which a host that queues each barrier would have to know.
+        is_final = is_gated or _lend(loans, regions, call, planned.plan, group)
+    return Job(
+        group,
+        call.signature,
+        protocol,
+        planned.plan.digest,
+        described,
+        arguments,
+        kernels,
+        function,
+        planned.lanes,
+        planned.threads,
+        planned.steps if is_gated else 0,
+        call.input.span() if call.input else (0, 0),
+        call.output.span() if call.output else (0, 0),
+        is_final,
+        enqueue=enqueue,
+    )
+
+
+def _whole_units(call: validate.Call, unit_bytes: int) -> tuple[int, int, int] | None:
+    """The input, output and length of an all_reduce of contiguous, aligned, whole units."""
+    source, target = call.input, call.output
+    if call.signature.collective != Collective.ALL_REDUCE:
+        return None
+    if not (source and target and source.contiguous and target.contiguous):
+        return None
+    if (source.address | target.address | source.nbytes) % unit_bytes:
+        return None
+    return source.address, target.address, source.nbytes // unit_bytes
+
+
+def _as_dense(
+    call: validate.Call, plan: abi.Plan, geometry: plans.Geometry
+) -> abi.DenseCall | None:
+    whole = _whole_units(call, abi.WORD_BYTES)
+    if whole is None or geometry.size > abi.PACKETS_IN_FLIGHT:
+        return None
+    source, target, words = whole
+    return abi.DenseCall(source, target, plan.digest, words, plan.divisor)
+
+
+def _as_round(
+    call: validate.Call, plan: abi.Plan, geometry: plans.Geometry
+) -> abi.RoundCall | None:
+    whole, cell = _whole_units(call, abi.PACK_BYTES), plan.staged.cell_packs
+    if whole is None or whole[2] == 0 or plan.is_long or geometry.size > abi.ROUND_RANKS_MAX:
+        return None
+    if not plan.staged.steps == plan.direct.steps == plan.hops + 1:
+        return None
+    source, target, packs = whole
+    share = plan.sent[0].bytes // abi.PACK_BYTES if plan.hops == 2 else 0
+    return abi.RoundCall(source, target, plan.digest, packs, share, cell, plan.divisor)
+
+
+def _lend(
+    loans: abi.Loans, regions: Regions, call: validate.Call, plan: abi.Plan, group: Group
+) -> bool:
+    """Lends what it can. False if that will be more later."""
+    geometry = group.geometry
+    source, target, size = call.input, call.output, geometry.size
+    if not plan.targets.count or source is None:
+        loans.input[:size] = [abi.NOTHING_TO_STAGE] * size
+        return True
+    is_one_shot = call.signature.collective == Collective.ALL_REDUCE and plan.hops == 1
+    if is_one_shot and target and overlap(source, target):
+        return True  # Peers would read what this rank overwrites.
+    own = [plan.sent[geometry.rank].offset] * size
+    offsets = [part.offset for part in plan.sent[:size]] if plan.cell_stride else own
+    inputs = _addresses(regions, group, source, offsets)
+    if inputs is None:
+        return False
+    loans.input[: len(inputs)] = inputs
+    if not (inputs and target and plan.hops == 2):
+        return True
+    outputs = _addresses(regions, group, target, own)
+    loans.output[: len(outputs or ())] = outputs or []
+    return outputs is not None
+
+
+def _addresses(regions: Regions, group: Group, view: View, offsets: list[int]) -> list[int] | None:
+    """Where each rank finds its offset. Empty if the array cannot be lent, and None if not yet."""
+    region = regions.find(view.address, view.nbytes) if view.contiguous else None
+    if region is None or any((view.address + offset) % abi.PACK_BYTES for offset in offsets):
+        return []
+    bases = regions.addresses(region, group.seat.index)
+    start = view.address - region.memory.address
+    return bases and [base + start + offset for base, offset in zip(bases, offsets, strict=True)]

@@ -1,0 +1,295 @@
+"""Turns a call into what its kernel needs: which bytes go to whom, in how many lanes and steps.
+
+Protocol, lanes, steps and cells depend only on what all ranks have in common.
+"""
+
+import functools
+import hashlib
+import itertools
+import struct
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+from elastic_comm.core.calls import REDUCING, Collective, Purpose, Reduction, Signature, dtype_of
+from elastic_comm.cuda.device import abi
+
+# Enough loads in flight to fill a link, and most of the GPU is left to the model.
+LANES_ACROSS_GPUS = 32
+# Kernels that wait for each other use short rounds, so that data is still in L2 when it is read.
+FUSED_SLOT_PACKS = 4096
+DIRECT_CELL_PACKS = 4096
+DIRECT_ROUND_PACKS = 16384
+# Each of these saves a barrier, and pays while a rank reads no more from its peers together.
+PACKET_BYTES = 512 << 10
+FUSED_ONE_SHOT_BYTES = 2 << 20
+ONE_GPU_ONE_SHOT_BYTES = 4 << 20
+GATED_ONE_SHOT_BYTES = 96 << 20
+# Between so few that take turns, two-shot's further steps cost more than it saves at any size.
+GATED_ONE_SHOT_RANKS = 4
+# Half of what the copy engines stage through.
+COPY_SLOT_BYTES = 16 << 20
+
+# A lane is not worth starting for less.
+_LANE_PACKS_MIN = 1024
+_LANE_WORDS_MIN = 128
+# Cells start on whole accesses of a warp.
+_WARP = 32
+_LONG_CALL_BYTES = 32 << 20
+# The ring hands sums on unrounded, which for one-byte types takes this many times the room.
+_WIDENING_MAX = 4
+_ANY_SIZE = 1 << 63
+
+
+class Protocol(StrEnum):
+    """But for the last, these are the names of kernels."""
+
+    PACKETS = "packets"
+    STEPS = "steps"  # One-shot or two-shot.
+    RING = "ring"
+    COPY_ENGINE = "copy_engine"
+
+
+class Geometry(NamedTuple):
+    """What a generation has agreed on, and this rank's place in it."""
+
+    rank: int
+    size: int
+    lanes_max: int
+    slot_packs: int  # How much of a slot to use.
+    one_shot_bytes_max: int
+    packet_bytes_max: int = -1
+    is_ring: bool = False
+    uses_copy_engine: bool = False
+
+
+class Planned(NamedTuple):
+    plan: abi.Plan
+    protocol: Protocol
+    lanes: int
+    threads: int
+    steps: int
+
+
+class _Route(NamedTuple):
+    sent: Sequence[tuple[int, int]]  # Offset and bytes, by rank.
+    received: Sequence[tuple[int, int]]
+    targets: tuple[int, int]  # First rank and count.
+    sources: tuple[int, int]
+    own_cells: bool  # Each target gets its own data, rather than all the same.
+    hops: int = 1  # Steps from staging a piece until it has arrived.
+
+
+class _Tiles(NamedTuple):
+    lanes: int
+    rounds: int
+    cell: int  # In packs, or for packets in words.
+
+
+def geometry_for(
+    rank: int, size: int, lanes_max: int, takes_turns: bool, forced: str, on_one_gpu: bool = False
+) -> Geometry:
+    """`forced` is a value of the setting `cuda_protocol`."""
+    peers = max(size - 1, 1)
+    fused = ONE_GPU_ONE_SHOT_BYTES if on_one_gpu else FUSED_ONE_SHOT_BYTES
+    one_shot = (GATED_ONE_SHOT_BYTES if takes_turns else fused) // peers
+    if takes_turns and size <= GATED_ONE_SHOT_RANKS:
+        one_shot = _ANY_SIZE
+    # A kernel that waits for packets would use up its peer's turn.
+    packets = -1 if takes_turns or forced in ("one_shot", "two_shot") else PACKET_BYTES // peers
+    return Geometry(
+        rank,
+        size,
+        lanes_max,
+        abi.SLOT_PACKS if takes_turns else FUSED_SLOT_PACKS,
+        one_shot_bytes_max={"one_shot": _ANY_SIZE, "two_shot": 0}.get(forced, one_shot),
+        packet_bytes_max=_ANY_SIZE if forced == "packets" else packets,
+        is_ring=forced == "ring" and size > 1,
+        uses_copy_engine=forced == "copy_engine",
+    )
+
+
+def has_kernel(signature: Signature) -> bool:
+    return signature.collective not in (Collective.SEND, Collective.RECV, Collective.BARRIER)
+
+
+def is_pairwise(signature: Signature) -> bool:
+    """Whether no rank knows the longest part, and so the number of steps, before the call runs."""
+    return signature.collective == Collective.ALL_TO_ALL and signature.counts_digest != 0
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(
+    geometry: Geometry, signature: Signature, lengths: tuple[int, ...], in_place: bool
+) -> Planned:
+    """`lengths` has the elements of each rank's part, where those are uneven."""
+    protocol, route, tiles = _choose(geometry, signature, lengths)
+    if in_place and (signature.collective, signature.root) == (Collective.BROADCAST, geometry.rank):
+        route = route._replace(sources=(0, 0))  # Its array may be read-only.
+    is_ring = protocol is Protocol.RING
+    steps = tiles.rounds * (route.hops + 1) if is_ring else tiles.rounds + route.hops
+    packs = _longest(route, abi.PACK_BYTES)
+    # All ranks of an all_gather read the same, which only the first then fetches from memory.
+    is_paced = signature.collective == Collective.ALL_GATHER
+    pieces = geometry.size if is_paced else _cells(geometry, route)
+    direct = _spread(packs, tiles.lanes, min(DIRECT_CELL_PACKS, DIRECT_ROUND_PACKS // pieces))
+    packed = struct.pack("<7Q", *signature)
+    plan = abi.Plan(
+        digest=int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest()),
+        targets=route.targets,
+        sources=route.sources,
+        staged=(steps, tiles.cell),
+        direct=(direct.rounds + route.hops, direct.cell),
+        cell_stride=tiles.cell if route.own_cells else 0,
+        divisor=_divisor(geometry, signature),
+        is_paced=is_paced,
+        lanes=tiles.lanes,
+        hops=route.hops,
+        pairwise=is_pairwise(signature),
+        is_long=packs * abi.PACK_BYTES * geometry.size >= _LONG_CALL_BYTES,
+        sent=tuple(route.sent),
+        received=tuple(route.received),
+    )
+    threads = tiles.cell if protocol is Protocol.PACKETS else abi.THREADS
+    return Planned(plan, protocol, tiles.lanes, threads, steps)
+
+
+def _divisor(geometry: Geometry, signature: Signature) -> int:
+    if signature.purpose == Purpose.PARTIAL:
+        return 1 << (geometry.size - 1).bit_length()
+    return geometry.size if signature.reduction == Reduction.AVG else 1
+
+
+def _choose(
+    geometry: Geometry, signature: Signature, lengths: tuple[int, ...]
+) -> tuple[Protocol, _Route, _Tiles]:
+    if is_pairwise(signature):
+        return Protocol.STEPS, *_pairwise(geometry, signature, lengths)
+    reducing = signature.collective in REDUCING
+    if geometry.is_ring and reducing:
+        route = _ring_route(geometry, signature, lengths)
+        return Protocol.RING, route, _tile(geometry, route, abi.SLOT_PACKS // _WIDENING_MAX)
+    blocks = _blocks(geometry, signature, lengths)
+    route = _route(geometry, signature, blocks)
+    cells, nbytes = _cells(geometry, route), max(length for _, length in blocks)
+    if geometry.is_ring:
+        return Protocol.RING, route._replace(hops=geometry.size), _tile(geometry, route)
+    if geometry.uses_copy_engine and not reducing:
+        cell_max = COPY_SLOT_BYTES // abi.PACK_BYTES // cells
+        return Protocol.COPY_ENGINE, route, _spread(_longest(route, abi.PACK_BYTES), 1, cell_max)
+    if nbytes <= geometry.packet_bytes_max:
+        words, cell_max = (
+            _longest(route, abi.WORD_BYTES),
+            min(abi.LANE_PACKETS // cells, abi.THREADS),
+        )
+        lanes = min(
+            _ceil(words, min(_LANE_WORDS_MIN, cell_max // _WARP * _WARP)), geometry.lanes_max
+        )
+        if (tiles := _spread(words, lanes, cell_max)).rounds == 1:
+            return Protocol.PACKETS, route, tiles
+    if signature.collective == Collective.ALL_REDUCE and nbytes > geometry.one_shot_bytes_max:
+        shares, others = _shares(geometry, nbytes), _others(geometry)
+        route = _Route(shares, shares, others, others, own_cells=True, hops=2)
+        # Results take one cell more.
+        return Protocol.STEPS, route, _tile(geometry, route, abi.SLOT_PACKS // (geometry.size + 1))
+    return Protocol.STEPS, route, _tile(geometry, route)
+
+
+def _pairwise(
+    geometry: Geometry, signature: Signature, lengths: tuple[int, ...]
+) -> tuple[_Route, _Tiles]:
+    size, item_bytes = geometry.size, dtype_of(signature.dtype).itemsize
+    sizes = [length * item_bytes for length in lengths]
+    everybody = (geometry.rank + 1) % size, size
+    route = _Route(_joined(sizes[:size]), _joined(sizes[size:]), everybody, everybody, True)
+    cell = geometry.slot_packs // size // _WARP * _WARP
+    rounds = _ceil(_longest(route, abi.PACK_BYTES), geometry.lanes_max * cell)
+    return route, _Tiles(geometry.lanes_max, rounds, cell)
+
+
+def _joined(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
+
+
+def _shares(geometry: Geometry, nbytes: int) -> list[tuple[int, int]]:
+    step = _WARP * abi.PACK_BYTES
+    share = _ceil(nbytes, geometry.size * step) * step
+    return _joined([max(min(share, nbytes - rank * share), 0) for rank in range(geometry.size)])
+
+
+def _blocks(
+    geometry: Geometry, signature: Signature, lengths: tuple[int, ...]
+) -> list[tuple[int, int]]:
+    """The offset and bytes of each rank's block of the array that is split or joined."""
+    item_bytes = dtype_of(signature.dtype).itemsize
+    nbytes = signature.elements * item_bytes
+    if signature.collective in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST):
+        return [(0, nbytes)] * geometry.size
+    return _joined([length * item_bytes for length in lengths] or [nbytes] * geometry.size)
+
+
+def _others(geometry: Geometry) -> tuple[int, int]:
+    # Starting at the next rank spreads the readers over the links.
+    return (geometry.rank + 1) % geometry.size, geometry.size - 1
+
+
+def _route(geometry: Geometry, signature: Signature, blocks: list[tuple[int, int]]) -> _Route:
+    rank, size = geometry.rank, geometry.size
+    is_root = rank == signature.root
+    everybody, others = ((rank + 1) % size, size), _others(geometry)
+    itself, root, nobody = (rank, 1), (signature.root, 1), (0, 0)
+    own = [(0, blocks[rank][1])] * size
+    match signature.collective:
+        case Collective.ALL_REDUCE:
+            return _Route(own, own, itself, nobody, own_cells=False)
+        case Collective.REDUCE if is_root:
+            return _Route(own, own, nobody, nobody, own_cells=False)
+        case Collective.REDUCE:
+            return _Route(own, (), itself, nobody, own_cells=False)
+        case Collective.REDUCE_SCATTER:
+            return _Route(blocks, own, others, nobody, own_cells=True)
+        case Collective.BROADCAST:
+            return _Route(own, own, itself if is_root else nobody, root, own_cells=False)
+        case Collective.ALL_GATHER:
+            return _Route(own, blocks, itself, everybody, own_cells=False)
+        case Collective.GATHER:
+            return _Route(own, blocks, itself, everybody if is_root else nobody, own_cells=False)
+        case Collective.SCATTER:
+            return _Route(blocks, own, everybody if is_root else nobody, root, own_cells=True)
+        case Collective.ALL_TO_ALL:
+            return _Route(blocks, blocks, everybody, everybody, own_cells=True)
+    raise ValueError(f"{signature} has no kernel")
+
+
+def _ring_route(geometry: Geometry, signature: Signature, lengths: tuple[int, ...]) -> _Route:
+    blocks, size, nobody = _blocks(geometry, signature, lengths), geometry.size, (0, 0)
+    if signature.collective == Collective.REDUCE_SCATTER:
+        own = [(0, blocks[geometry.rank][1])] * size
+        return _Route(blocks, own, nobody, nobody, own_cells=False, hops=size - 1)
+    shares = _shares(geometry, blocks[0][1])
+    has_output = signature.collective == Collective.ALL_REDUCE or geometry.rank == signature.root
+    return _Route(shares, shares if has_output else (), nobody, nobody, False, hops=2 * size - 2)
+
+
+def _cells(geometry: Geometry, route: _Route) -> int:
+    return geometry.size if route.own_cells else 1
+
+
+def _longest(route: _Route, unit_bytes: int) -> int:
+    return max(_ceil(max(nbytes for _, nbytes in (*route.sent, *route.received)), unit_bytes), 1)
+
+
+def _tile(geometry: Geometry, route: _Route, cell_max: int = abi.SLOT_PACKS) -> _Tiles:
+    packs, cells = _longest(route, abi.PACK_BYTES), _cells(geometry, route)
+    lanes = min(_ceil(packs * cells, _LANE_PACKS_MIN), geometry.lanes_max)
+    return _spread(packs, lanes, min(geometry.slot_packs // cells, cell_max))
+
+
+def _spread(units: int, lanes: int, cell_max: int) -> _Tiles:
+    """Such that the last round is as full as the others."""
+    rounds = _ceil(units, lanes * (cell_max // _WARP * _WARP))
+    return _Tiles(lanes, rounds, _ceil(units, lanes * rounds * _WARP) * _WARP)
+
+
+def _ceil(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

@@ -1,0 +1,53 @@
+"""The order of a ring among ranks that do not all reach each other."""
+
+import functools
+import struct
+from collections.abc import Sequence
+
+from elastic_comm.core.calls import Signature
+from elastic_comm.cuda.device.fabric import Fabric
+from elastic_comm.hardware.discovery import read_machine
+from elastic_comm.hardware.machine import Gpu, Machine, slowness
+from elastic_comm.hardware.nearest import cuda_bus_id
+from elastic_comm.hardware.pci import plain_bus_id
+from elastic_comm.hardware.ring import Slowness, neighbours, ring_order
+
+_BUS_ID = struct.Struct("32s")
+_this_host = functools.cache(read_machine)
+
+
+def agree_on_ring(
+    fabric: Fabric, signature: Signature, device: int, reached: Sequence[int]
+) -> list[int] | None:
+    """Collective. `reached` has a bit for each rank that each rank reaches. None if no ring can."""
+    if min(bits.bit_count() for bits in reached) < min(len(reached), 3):
+        return None
+    rows = fabric.exchange(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
+    order = list(range(len(reached)))
+    # One rank decides, since containers may show their ranks different parts of the host.
+    if fabric.rank == 0:
+        bus_ids = [row.rstrip(b"\0").decode(errors="replace") for row in rows]
+        order = best_order(_this_host(), bus_ids, reached)
+    order = list(fabric.exchange(signature, bytes(order))[0])
+    return order if all(_are_linked(reached, *pair) for pair in neighbours(order)) else None
+
+
+def best_order(machine: Machine, bus_ids: Sequence[str], reached: Sequence[int]) -> list[int]:
+    """What CUDA allows counts first, and then what the host's topology says of those links."""
+    known = {gpu.place.bus_id: gpu for gpu in machine.gpus}
+    gpus = [known.get(plain_bus_id(bus_id)) or Gpu(bus_id) for bus_id in bus_ids]
+
+    def between(one: int, other: int) -> Slowness:
+        return not _are_linked(reached, one, other), *slowness(gpus[one], gpus[other])[1:]
+
+    return ring_order(len(gpus), between)
+
+
+def ranks_before(order: Sequence[int], rank: int) -> tuple[int, ...]:
+    """By their distance against the ring's direction, from `rank` itself on."""
+    position = order.index(rank)
+    return tuple(order[position - distance] for distance in range(len(order)))
+
+
+def _are_linked(reached: Sequence[int], one: int, other: int) -> bool:
+    return bool(reached[one] >> other & reached[other] >> one & 1)

@@ -1,0 +1,179 @@
+"""One group's calls on one NCCL communicator, from their launch until their outcome is known."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from elastic_comm import _engine
+from elastic_comm._engine import FaultKind
+from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.core.calls import Signature
+from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
+from elastic_comm.cuda.nccl.checks import Checks
+from elastic_comm.cuda.nccl.communicator import Communicator
+from elastic_comm.cuda.nccl.failures import BLAME_SECONDS
+from elastic_comm.cuda.nccl.library import NcclError
+
+PENDING_MAX = 1024
+SOME_PEER = -1
+_SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
+
+
+class NcclOperation:
+    """A queued call. `failed` means something once it is done."""
+
+    def __init__(self, channel: "Channel", signature: Signature, held: object) -> None:
+        self.signature, self.held = signature, held
+        self.comparisons: list[tuple[_engine.Operation, Any]] = []
+        self.events: tuple[Any, Any]
+        self.deadline = self.timeout = 0.0
+        self.call_number = 0
+        self.failed = self.overlapped = self.is_confirming = False
+        self.ended = threading.Event()
+        self._channel = channel
+
+    def is_with_hosts(self) -> bool:
+        """While those wait for each other, the engine keeps the time and knows the culprit."""
+        return self.is_confirming or not all(each.done() for each, _ in self.comparisons)
+
+    def done(self) -> bool:
+        if not self.ended.is_set():
+            self._channel.poll()
+        return self.ended.is_set()
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self.done() and (left := deadline - time.monotonic()) > 0:
+            self.ended.wait(min(left, SIGNAL_CHECK_SECONDS))
+        if self._channel.broken is not None:
+            raise self._channel.broken
+        return self.ended.is_set()
+
+
+class Channel:
+    """Calls are queued one at a time. Any thread may `poll` and `stop`, which never block."""
+
+    def __init__(self, gpu: Device, group: Group) -> None:
+        self._gpu, self.generation = gpu, group.generation
+        self.checks = Checks(group)
+        self.communicator: Communicator | None = None
+        self.broken: DriverError | None = None
+        self._pending: deque[NcclOperation] = deque()
+        self._launched: deque[NcclOperation] = deque()
+        self._events: list[tuple[Any, Any]] = []
+        self._last: tuple[int, Any] | None = None  # The stream of the last call, and its end.
+        self._news = threading.Semaphore(0)
+        self._watcher: threading.Thread | None = None
+        self._is_stopped = False
+        self._error: tuple[NcclError, float] | None = None
+
+    def is_stopped(self) -> bool:
+        return self._is_stopped or self.generation.native.stopped
+
+    @contextlib.contextmanager
+    def queueing(self, operation: NcclOperation, stream: int) -> Iterator[None]:
+        """Follows whatever the block puts on the stream, also if it raises."""
+        while len(self._pending) >= PENDING_MAX and not self.is_stopped():
+            with contextlib.suppress(IndexError):
+                self._pending[0].wait(SIGNAL_CHECK_SECONDS)
+        stream_id = int(check(cu.cuStreamGetId(stream)))
+        if self._last is not None and self._last[0] != stream_id:
+            check(cu.cuStreamWaitEvent(stream, self._last[1], 0))
+        start, end = operation.events = self._events.pop() if self._events else _new_events()
+        check(cu.cuEventRecord(start, stream))
+        operation.deadline = time.monotonic() + operation.timeout
+        self._pending.append(operation)
+        try:
+            yield
+        finally:
+            recorded = cu.cuEventRecord(end, stream)
+            self._last = stream_id, end
+            self._launched.append(operation)
+            self._wake_watcher()
+        check(recorded)
+
+    def _wake_watcher(self) -> None:
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch, name="ec-nccl", daemon=True)
+            self._watcher.start()
+        self._news.release()
+
+    def _watch(self) -> None:
+        with self._gpu.setting_up():
+            while self._news.acquire() and self._launched:
+                self._follow(self._launched.popleft())
+            for events in self._events:
+                for event in events:
+                    cu.cuEventDestroy(event)
+
+    def _follow(self, operation: NcclOperation) -> None:
+        """Each of these waits ends when the generation stops, which `poll` sees to in time."""
+        milliseconds, is_sound = 0.0, False
+        try:
+            agreed = [_succeeds(each) for each, _ in operation.comparisons]
+            check(cu.cuEventSynchronize(operation.events[1]))
+            milliseconds = check(cu.cuEventElapsedTime(*operation.events))
+            if all(agreed) and not self.is_stopped():
+                operation.is_confirming = True
+                seconds = max(operation.deadline - time.monotonic(), BLAME_SECONDS)
+                is_sound = _succeeds(self.checks.confirm(operation.signature, seconds))
+        except DriverError as problem:
+            self.broken = problem
+            self.generation.revoke_because(f"failed: {problem}")
+        nanoseconds = int(milliseconds * 1e6) * is_sound
+        self.generation.native.leave(
+            operation.call_number, nanoseconds, not is_sound, operation.overlapped
+        )
+        self._events.append(operation.events)
+        operation.failed, operation.held, operation.comparisons = not is_sound, None, []
+        if not is_sound:
+            self.stop()
+        self._pending.popleft()
+        operation.ended.set()
+
+    def poll(self) -> None:
+        try:
+            oldest = self._pending[0]
+        except IndexError:
+            return
+        if self.is_stopped():
+            return self.stop()
+        now = time.monotonic()
+        if self._error is None and self.communicator and (error := self.communicator.error()):
+            self._error = error, now + BLAME_SECONDS
+        if self._error is not None and now > self._error[1]:
+            self.generation.revoke_because(f"failed: {self._error[0]}")
+        elif now > oldest.deadline and not oldest.is_with_hosts():
+            self.generation.revoke(FaultKind.TIMEOUT, SOME_PEER, oldest.call_number)
+
+    def stop(self) -> None:
+        """An idle communicator is left sound, so that the next generation can start from it."""
+        self._is_stopped = True
+        if self._pending and self.communicator is not None:
+            self.communicator.abort()
+
+    def settle(self, grace_seconds: float) -> bool:
+        """Waits for all calls. Past their deadlines they are aborted, and so end soon."""
+        pending = list(self._pending)
+        if not pending:
+            return True
+        deadline = 0 if self.is_stopped() else max(each.deadline for each in pending)
+        return pending[-1].wait(max(deadline - time.monotonic(), 0) + grace_seconds)
+
+    def close(self) -> None:
+        """Its watcher ends after the last call. The communicator is the caller's."""
+        self.stop()
+        self._news.release()
+
+
+def _new_events() -> tuple[Any, Any]:
+    return check(cu.cuEventCreate(0)), check(cu.cuEventCreate(_SLEEPING))
+
+
+def _succeeds(operation: _engine.Operation) -> bool:
+    while not operation.wait(1.0):
+        pass
+    return not operation.failed

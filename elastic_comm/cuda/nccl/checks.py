@@ -1,0 +1,64 @@
+"""What the hosts tell each other about a call, since NCCL itself checks nothing.
+
+Before it, they compare their calls: ranks that differ would hang in NCCL, or mix up their data.
+After it, they confirm that each has ended its part unharmed: a kernel that is aborted hands on
+whatever is in its buffers, and its peers' kernels then end as if all were well.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from elastic_comm import _engine
+from elastic_comm.algorithms.selection import Choice
+from elastic_comm.backend.group import Group
+from elastic_comm.core.arrays import describe
+from elastic_comm.core.calls import Collective, Purpose, Signature, dtype_of
+from elastic_comm.core.validate import Call
+
+# Added to a group's id, it gives a lane in which no later call can be ahead of a confirmation.
+CONFIRMING = 1 << 29
+_COUNT_BYTES = 5
+
+
+class _Barriers(Group):
+    """Runs any call as a barrier, whose signals still carry the call's signature."""
+
+    def _choose(self, signature: Signature, peer: int) -> Choice:
+        return super()._choose(Signature(Collective.BARRIER), 0)
+
+
+class Checks:
+    """It holds no reference to the group, so that one can tell when a child has been dropped."""
+
+    def __init__(self, group: Group) -> None:
+        agent, generation, members = group.agent, group.generation, group.members
+        self._before = _Barriers(agent, generation, group.id, None if group.is_whole else members)
+        self._after = _Barriers(agent, generation, group.id + CONFIRMING, members)
+
+    def compare(
+        self, group: Group, call: Call, timeout: float
+    ) -> list[tuple[_engine.Operation, Call]]:
+        """Starts that in the background. Each operation comes with the arrays that it uses."""
+        signature = call.signature._replace(purpose=Purpose.NCCL)
+        if signature.collective == Collective.ALL_TO_ALL and call.lengths:
+            runner, calls = group, _spell_out(signature, call.lengths)
+        else:
+            runner, calls = self._before, [Call(signature, lengths=(0,))]
+        started = [(runner.submit(each, timeout), each) for each in calls]
+        group.agent.engine.start()
+        return started
+
+    def confirm(self, signature: Signature, timeout: float) -> _engine.Operation:
+        call = Call(signature._replace(purpose=Purpose.NCCL), lengths=(0,))
+        return self._after.submit(call, timeout)
+
+
+def _spell_out(signature: Signature, lengths: Sequence[int]) -> list[Call]:
+    """The engine compares the lengths of transfers, so a call for each byte compares the counts."""
+    calls, size, dtype = [], len(lengths) // 2, dtype_of(signature.dtype)
+    for shift in range(0, 8 * _COUNT_BYTES, 8):
+        digits = tuple(length >> shift & 0xFF for length in lengths)
+        sent, received = (np.zeros(sum(part), dtype) for part in (digits[:size], digits[size:]))
+        calls.append(Call(signature, describe(sent, "x"), describe(received, "out"), digits))
+    return calls

@@ -1,0 +1,233 @@
+"""An NCCL communicator that any thread can give up at any moment.
+
+NCCL forbids an abort beside another call on the same communicator. So all calls take its lock, and
+none that holds the lock waits for a peer without asking `Patience` whether to go on.
+"""
+
+import atexit
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from ctypes import byref, c_int, c_void_p
+
+from elastic_comm.cuda.nccl.library import NON_BLOCKING, Library, NcclError, Result, UniqueId
+from elastic_comm.cuda.nccl.plans import Operation
+
+logger = logging.getLogger(__name__)
+
+ABORT_SECONDS = 10.0
+_SPIN_SECONDS = 500e-6
+_NAP_SECONDS_MAX = 1e-3
+# A launch that needs no peer ends within this, which is far sooner than an abort would end it.
+_LAUNCH_SECONDS = 0.02
+_SHRINK_ABORT = 1
+
+Patience = Callable[[], None]  # Raises once a wait should end.
+Context = Callable[[], AbstractContextManager[object]]  # Makes the GPU current on a thread.
+
+_aborting: set[threading.Thread] = set()
+
+
+class Aborted(Exception):
+    """The communicator has been given up."""
+
+
+def wait_until(condition: Callable[[], object], patience: Patience) -> None:
+    start = time.monotonic()
+    while not condition():
+        patience()
+        if (waited := time.monotonic() - start) > _SPIN_SECONDS:
+            time.sleep(min(waited / 16, _NAP_SECONDS_MAX))
+
+
+@atexit.register
+def await_aborts() -> None:
+    """NCCL must not be freeing memory while CUDA shuts down."""
+    deadline = time.monotonic() + ABORT_SECONDS
+    for thread in _aborting.copy():
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+class Communicator:
+    """The GPU must be current for all but `abort`. After any error it is good for that alone."""
+
+    def __init__(self, library: Library, context: Context) -> None:
+        self._library, self._context = library, context
+        self._handle = c_void_p()  # NCCL may write it in the background.
+        self._lock, self._once = threading.Lock(), threading.Lock()
+        self.parent: Communicator | None = None  # While this one is being made from it.
+        self._child_handle: c_void_p | None = None  # Kept for as long as NCCL may write it.
+        self._may_yet_launch = False
+        self._is_gone = threading.Event()
+
+    @property
+    def is_aborted(self) -> bool:
+        return self._once.locked()
+
+    def _require_whole(self) -> None:
+        if self.is_aborted:
+            raise Aborted
+
+    def _is_ready(self, what: str) -> bool:
+        state = c_int()
+        self._library.call("CommGetAsyncError", self._handle, byref(state))
+        self._library.check(what, state.value)
+        return state.value == Result.SUCCESS
+
+    def _finish(self, what: str, patience: Patience) -> None:
+        start = time.monotonic()
+
+        def is_ready() -> bool:
+            if self._is_ready(what):
+                return True
+            if time.monotonic() - start > _LAUNCH_SECONDS:
+                self._require_whole()
+            return False
+
+        wait_until(is_ready, patience)
+
+    def error(self) -> NcclError | None:
+        """Never blocks. A thread that is inside NCCL sees an error by itself."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
+            if self._handle and not self.is_aborted:
+                self._is_ready("NCCL")
+        except NcclError as error:
+            return error
+        finally:
+            self._lock.release()
+        return None
+
+    def launch(self, operations: Sequence[Operation], stream: int, patience: Patience) -> None:
+        """Returns once they are on the stream. NCCL first makes the connections that it lacks."""
+        library = self._library
+        with self._lock:
+            self._require_whole()
+            library.call("GroupStart")
+            try:
+                for name, arguments in operations:
+                    library.call(name, *arguments, self._handle, stream)
+            except BaseException:
+                with contextlib.suppress(NcclError):
+                    library.call("GroupEnd")
+                raise
+            self._may_yet_launch = True
+            library.call("GroupEnd")
+            self._finish(f"nccl{operations[0][0]}", patience)
+            self._may_yet_launch = False
+
+    def new_id(self, parent: "Communicator | None", patience: Patience) -> bytes:
+        """For `init`, or with a parent for `grow`."""
+        unique = UniqueId()
+        if parent is None:
+            self._library.call("GetUniqueId", unique)
+        else:
+            parent._aside(patience, "CommGetUniqueId", parent._handle, unique)
+        return bytes(unique)
+
+    def init(self, unique: bytes, rank: int, size: int, patience: Patience) -> None:
+        arguments = self._handle, size, UniqueId.from_buffer_copy(unique), rank, NON_BLOCKING
+        with self._lock:
+            self._require_whole()
+            self._library.call("CommInitRankConfig", *arguments)
+            self._finish("ncclCommInitRankConfig", patience)
+
+    def shrink(self, parent: "Communicator", lost: Sequence[int], patience: Patience) -> None:
+        ranks = (c_int * len(lost))(*lost)
+        # This flag keeps the two from sharing resources, whatever NCCL's variables say.
+        arguments = parent._handle, ranks, len(lost), self._handle, NON_BLOCKING, _SHRINK_ABORT
+        with self._lock, parent._lock:
+            self._require_whole()
+            parent._require_whole()
+            self.parent, parent._child_handle = parent, self._handle
+            self._library.call("CommShrink", *arguments)
+            # It is the parent that is in progress, and the handle comes at the very end.
+            parent._finish("ncclCommShrink", patience)
+            wait_until(lambda: self._handle, patience)
+            self._finish("ncclCommShrink", patience)
+            self.parent = None
+
+    def grow(
+        self, parent: "Communicator | None", unique: bytes, rank: int, size: int, patience: Patience
+    ) -> None:
+        """A joiner has no parent."""
+        self.parent = parent
+        place: tuple[object, ...]
+        if parent is None:
+            place = None, size, UniqueId.from_buffer_copy(unique), rank
+        else:
+            # NCCL passes the id on to those that need it, unless its maker was alone.
+            own = UniqueId.from_buffer_copy(unique) if rank == 0 else None
+            place = parent._handle, size, own, -1
+        self._aside(patience, "CommGrow", *place, self._handle, NON_BLOCKING)
+        with self._lock:
+            self._require_whole()
+            self._finish("ncclCommGrow", patience)
+            self.parent = None
+
+    def _aside(self, patience: Patience, name: str, *arguments: object) -> None:
+        """For the calls that talk to a peer although the communicator does not block."""
+        outcome: list[Exception | None] = []
+
+        def call() -> None:
+            try:
+                with self._lock, self._context():
+                    self._require_whole()
+                    self._library.call(name, *arguments)
+                outcome.append(None)
+            except Exception as problem:
+                outcome.append(problem)
+
+        threading.Thread(target=call, name="ec-nccl-grow", daemon=True).start()
+        wait_until(lambda: outcome, patience)
+        if outcome[0] is not None:
+            raise outcome[0]
+
+    def abort(self) -> None:
+        """Never blocks. Its kernels end at once, but freeing it waits for its host's peers."""
+        if not self._once.acquire(blocking=False):
+            return
+        thread = threading.Thread(target=self._free, name="ec-nccl-abort", daemon=True)
+        _aborting.add(thread)
+        try:
+            thread.start()
+        except RuntimeError:  # The interpreter is ending, and starts no more threads.
+            _aborting.discard(thread)
+            self._free()
+
+    def await_silence(self) -> None:
+        """After an abort, waits until a launch that was cut short can no longer come about."""
+        if self._may_yet_launch:
+            self._is_gone.wait(ABORT_SECONDS)
+
+    def _free(self) -> None:
+        try:
+            with self._lock, self._context():
+                parent = self.parent
+                if parent is not None:
+                    parent._let_go_of_child()
+                if self._handle:
+                    self._library.call("CommAbort", self._handle)
+            if parent is not None:
+                parent.abort()
+        except RuntimeError as problem:
+            logger.warning("an NCCL communicator could not be freed: %s", problem)
+        finally:
+            self._is_gone.set()
+            _aborting.discard(threading.current_thread())
+
+    def _let_go_of_child(self) -> None:
+        """A child that is being made waits on its parent's sockets, which only that one can end."""
+        if self._child_handle is not None:
+            self.abort()
+            self._is_gone.wait(ABORT_SECONDS)
+            return
+        # A child that grows would go on using a parent that was freed.
+        deadline = time.monotonic() + ABORT_SECONDS
+        with self._lock, contextlib.suppress(NcclError):
+            self._library.call("CommRevoke", self._handle, 0)
+            wait_until(lambda: self._is_ready("") or time.monotonic() > deadline, lambda: None)

@@ -1,0 +1,221 @@
+"""Large messages through NCCL, which keep the rule that sends and receives never block each other.
+
+NCCL runs a communicator's calls in order, and a call waits on the host until it is connected. So
+each direction between two ranks is a wire, with a communicator, a stream and a thread of its own.
+A message's header goes through the engine, which pairs and checks it. Its kernels start only once
+both ends are ready, so none of them waits for a user. It arrives beside its array, since that
+one's stream may be waiting for a collective which the sender makes only afterwards.
+"""
+
+import functools
+import struct
+import threading
+import time
+
+import numpy as np
+
+from elastic_comm._engine import FaultKind
+from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.backend.work import CallWork
+from elastic_comm.core import validate
+from elastic_comm.core.calls import Purpose
+from elastic_comm.core.validate import Call, Place
+from elastic_comm.cuda.device.driver import Device, check, cu, is_ready
+from elastic_comm.cuda.nccl import staging
+from elastic_comm.cuda.nccl.checks import CONFIRMING
+from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, Communicator, wait_until
+from elastic_comm.cuda.nccl.failures import blame
+from elastic_comm.cuda.nccl.library import ID_BYTES, Library
+from elastic_comm.cuda.p2p.message import Message
+
+# Below this, the hosts' part in a message costs more than copying it through them.
+MESSAGE_BYTES_MIN = 1 << 20
+_NOTICE = struct.Struct(f"<Q{ID_BYTES}s")  # The next message's group, and the wire's id.
+_SENDER, _RECEIVER = 0, 1
+_LOOK_SECONDS = 1e-3
+# The messages' own deadlines count.
+_NO_TIMEOUT = 1e6
+
+
+class WireMessage(Message):
+    """It is never on the caller's stream: when it is done, all of it is."""
+
+    def __init__(self, group: Group, call: Call, stream: int, timeout: float) -> None:
+        self.group_id, self.call, self.deadline = group.id, call, time.monotonic() + timeout
+        self.may_begin = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        check(cu.cuEventRecord(self.may_begin, stream))
+        self.header = group.submit(call._replace(input=None, output=None, lengths=(0,)), timeout)
+        self.landing: staging.Landing | None = None
+        self._ended, self._failed = threading.Event(), False
+
+    @property
+    def failed(self) -> bool:
+        return self._failed
+
+    def done(self) -> bool:
+        return self._ended.is_set() and self.header.done()
+
+    def wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        # In the engine first, which counts the wait for a late peer as such and not as compute.
+        is_paired = self.header.done() or self.header.wait(seconds)
+        return is_paired and self._ended.wait(max(deadline - time.monotonic(), 0))
+
+    def deliver(self) -> None:
+        landing, self.landing = self.landing, None
+        if landing is not None:
+            landing.deliver()
+
+    def finish(self, work: CallWork) -> None:
+        try:
+            work.wait()
+        except BaseException:
+            # A half-done call cannot be taken back, and must let go of its arrays.
+            if not self.done():
+                work.group.generation.revoke_because("was interrupted")
+                self.wait(2 * ABORT_SECONDS)
+            raise
+
+    def is_due(self) -> bool:
+        is_paired = self.header.done() and not self.header.failed
+        is_send = self.call.input is not None
+        return is_paired and (not is_send or is_ready(cu.cuEventQuery(self.may_begin)))
+
+    def end(self, *, failed: bool) -> None:
+        cu.cuEventDestroy(self.may_begin)
+        self._failed, self.call = failed, Call(self.call.signature)
+        self._ended.set()
+
+
+class Wire:
+    """For all groups of a generation. The sender says which group's message comes next."""
+
+    def __init__(
+        self, library: Library, gpu: Device, group: Group, peer: int, *, is_sending: bool
+    ) -> None:
+        self.generation = generation = group.generation
+        self._gpu, self._peer, self._is_sending = gpu, peer, is_sending
+        self._hosts = Group(group.agent, generation, CONFIRMING, range(generation.size))
+        self._communicator, self._is_connected = Communicator(library, gpu.setting_up), False
+        self._pending: list[WireMessage] = []
+        self._news = threading.Condition()
+        self._is_stopped = False
+        self._thread = threading.Thread(target=self._run, name="ec-nccl-wire", daemon=True)
+        self._thread.start()
+
+    def add(self, message: WireMessage) -> None:
+        with self._news:
+            if self._is_stopped:
+                return message.end(failed=True)
+            self._pending.append(message)
+            self._news.notify()
+
+    def stop(self) -> None:
+        """Any thread; never blocks."""
+        with self._news:
+            self._is_stopped = True
+            self._news.notify()
+        self._communicator.abort()
+
+    def _run(self) -> None:
+        with self._gpu.setting_up():
+            stream = None
+            try:
+                stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+                while self._await_news():
+                    message = self._announce() if self._is_sending else self._hear()
+                    self._carry(message, int(stream))
+                    self._pending.remove(message)
+                    message.end(failed=False)
+            except Exception as problem:
+                blame(self.generation, problem)
+            self.stop()
+            self._communicator.await_silence()
+            if stream is not None:
+                for message in self._pending:
+                    if message.landing is not None:
+                        message.landing.free(int(stream))
+                cu.cuStreamSynchronize(stream)  # The abort ends whatever is on it.
+                cu.cuStreamDestroy(stream)
+            while self._pending:
+                self._pending.pop(0).end(failed=True)
+
+    def _await_news(self) -> bool:
+        with self._news:
+            self._news.wait_for(lambda: self._pending or self._is_stopped)
+        return not self._is_stopped
+
+    def _patience(self) -> None:
+        now = time.monotonic()
+        for message in self._pending[:]:
+            if message.header.done() and now > message.deadline:
+                self.generation.revoke(FaultKind.TIMEOUT, self._peer, message.header.call_id)
+        if self._is_stopped or self.generation.native.stopped:
+            raise Aborted
+
+    def _announce(self) -> WireMessage:
+        def find() -> WireMessage | None:
+            firsts = {each.group_id: each for each in reversed(self._pending[:])}
+            return next((each for each in reversed(firsts.values()) if each.is_due()), None)
+
+        while not (message := find()):
+            self._patience()
+            if (header := self._pending[0].header).done() or header.wait(_LOOK_SECONDS):
+                time.sleep(_LOOK_SECONDS / 10)
+        unique = b"" if self._is_connected else self._communicator.new_id(None, self._patience)
+        notice = np.frombuffer(_NOTICE.pack(message.group_id, unique), np.uint8)
+        self._tell(validate.send(self._hosts.place, notice, self._peer))
+        self._connect(unique, _SENDER)
+        return message
+
+    def _hear(self) -> WireMessage:
+        notice = np.empty(_NOTICE.size, np.uint8)
+        self._tell(validate.recv(self._hosts.place, notice, self._peer))
+        group_id, unique = _NOTICE.unpack(notice.data)
+        self._connect(unique, _RECEIVER)
+        # Its header is paired before it is on the list.
+        wait_until(lambda: self._first_of(group_id), self._patience)
+        message = self._first_of(group_id)
+        assert message is not None
+        wait_until(message.is_due, self._patience)
+        return message
+
+    def _first_of(self, group_id: int) -> WireMessage | None:
+        return next((each for each in self._pending[:] if each.group_id == group_id), None)
+
+    def _connect(self, unique: bytes, rank: int) -> None:
+        if not self._is_connected:
+            self._communicator.init(unique, rank, 2, self._patience)
+            self._is_connected = True
+
+    def _carry(self, message: WireMessage, stream: int) -> None:
+        rank = _SENDER if self._is_sending else _RECEIVER
+        # For a message of this size, each end hears from the other.
+        meeting = Call(message.call.signature, lengths=(0,), peer=self._peer)
+        launch = functools.partial(
+            self._communicator.launch, stream=stream, patience=self._patience
+        )
+
+        def has_ended() -> bool:
+            if error := self._communicator.error():
+                raise error
+            return is_ready(cu.cuStreamQuery(stream))
+
+        call = message.call
+        if call.output is not None:
+            message.landing = staging.Landing(call.output, stream)
+            call = call._replace(output=message.landing.view)
+        self._tell(meeting)
+        with staging.staged(call, Place(rank, 2), self._gpu.ordinal, stream) as queue:
+            queue(launch)
+        wait_until(has_ended, self._patience)
+        self._patience()
+        self._tell(meeting)  # Neither end was aborted, so what has arrived is the message.
+
+    def _tell(self, call: Call) -> None:
+        call = call._replace(signature=call.signature._replace(purpose=Purpose.NCCL))
+        operation = self._hosts.submit(call, _NO_TIMEOUT)
+        while not operation.wait(SIGNAL_CHECK_SECONDS):
+            self._patience()
+        if operation.failed:
+            raise Aborted

@@ -1,0 +1,150 @@
+"""Queues a call's recipe, with the copies that views and unaligned arrays need."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import Structure, c_uint64
+
+import numpy as np
+
+from elastic_comm.core.arrays import View, allocate, describe, library_of
+from elastic_comm.core.calls import Collective
+from elastic_comm.core.validate import Call, Place
+from elastic_comm.cuda.device import abi, arrays, variants
+from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
+from elastic_comm.cuda.nccl.plans import Average, Fold, Kernel, Operation, Recipe, Widen
+
+logger = logging.getLogger(__name__)
+
+_BYTE = np.dtype(np.uint8)
+_ENTRIES = {Fold: "rows", Widen: "widen", Average: "average"}
+_FOLD = variants.Variant("elastic_comm_fold", "fold.cu", tuple(_ENTRIES.values()))
+_FOLD_BLOCKS_MAX = 4096
+_ALIGNMENT = 256
+
+Launch = Callable[[Sequence[Operation]], None]
+Queue = Callable[[Launch], None]
+
+
+class _FoldArguments(Structure):
+    _fields_ = tuple((name, c_uint64) for name in Fold._fields)
+
+
+class _ConversionArguments(Structure):
+    _fields_ = tuple((name, c_uint64) for name in Widen._fields)
+
+
+def load_kernels(device: int) -> None:
+    """Beforehand, since loading waits for the whole GPU and compiling would delay a recovery."""
+    for variant in (_FOLD, variants.MOVE):
+        variants.load(device, variant)
+
+
+@contextlib.contextmanager
+def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue]:
+    """Gives a function that queues the call. What can be refused is refused before that."""
+    recipe = Recipe(call.signature, call.lengths, place)
+    is_in_place = call.input is call.output
+    source, target = layout_of(call.input), layout_of(call.output)
+    source_bytes = _room(call.input) if source else 0
+    target_bytes = _room(call.output) if target and not is_in_place else 0
+    is_root = (
+        call.signature.collective == Collective.BROADCAST and call.signature.root == place.rank
+    )
+
+    def queue(launch: Launch) -> None:
+        reads = base if source else call.input.address if call.input else 0
+        writes = call.output.address if call.output else 0
+        if target:
+            writes = reads if is_in_place else base + source_bytes
+        if source and call.input:
+            whole = abi.Part(0, call.input.nbytes)
+            arrays.copy_part(device, source, whole, reads, stream, packing=True)
+        for step in recipe.steps(reads, writes, base + source_bytes + target_bytes):
+            if isinstance(step, list):
+                launch(step)
+            else:
+                _queue_kernel(step, device, stream)
+        if target and call.output and not (is_root and is_in_place):
+            whole = abi.Part(0, call.output.nbytes)
+            arrays.copy_part(device, target, whole, writes, stream, packing=False)
+
+    with _borrowed(source_bytes + target_bytes + recipe.spare_bytes, stream) as base:
+        yield queue
+
+
+def layout_of(view: View | None) -> abi.Array | None:
+    """None if NCCL can use it as it is."""
+    if view is None or (view.contiguous and view.address % view.dtype.itemsize == 0):
+        return None
+    layout = abi.Array()
+    arrays.describe(view, layout)
+    return layout
+
+
+def _room(view: View | None) -> int:
+    return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT if view else 0
+
+
+def copy_of(view: View, stream: int) -> View:
+    """Its bytes at this point of the stream. Without memory for them, the view itself."""
+    assert view.device is not None
+    layout = abi.Array()
+    arrays.describe(view, layout)
+    try:
+        copy = describe(allocate(library_of(view.source), (_room(view),), _BYTE, view.device), "x")
+    except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
+        logger.warning("a send reads its array until it is done, for want of memory: %s", problem)
+        return view
+    whole = abi.Part(0, view.nbytes)
+    arrays.copy_part(view.device, layout, whole, copy.address, stream, packing=True)
+    return copy
+
+
+class Landing:
+    """Memory that a message can arrive in, whatever its array's stream is still waiting for."""
+
+    def __init__(self, target: View, stream: int) -> None:
+        self._target, nbytes = target, _room(target)
+        address = _allocate(nbytes, stream)
+        self.view = View(None, address, _BYTE, (nbytes,), (1,), target.device, True, True, nbytes)
+
+    def deliver(self) -> None:
+        """After what is queued on the current stream, as for a message through the host."""
+        target, layout = self._target, abi.Array()
+        assert target.device is not None
+        arrays.describe(target, layout)
+        with device_at(target.device):
+            stream, whole = arrays.current_stream(target), abi.Part(0, target.nbytes)
+            arrays.copy_part(target.device, layout, whole, self.view.address, stream, packing=False)
+            self.free(stream)
+            check(cu.cuStreamSynchronize(stream))
+
+    def free(self, stream: int) -> None:
+        cu.cuMemFreeAsync(self.view.address, stream)
+
+
+def _allocate(nbytes: int, stream: int) -> int:
+    try:
+        return int(check(cu.cuMemAllocAsync(nbytes, stream)))
+    except DriverError as problem:
+        raise MemoryError(f"cannot allocate {nbytes} bytes to stage a call: {problem}") from None
+
+
+@contextlib.contextmanager
+def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
+    """Memory for what the block queues on the stream."""
+    if not nbytes:
+        yield 0
+        return
+    address = _allocate(nbytes, stream)
+    try:
+        yield address
+    finally:
+        cu.cuMemFreeAsync(address, stream)
+
+
+def _queue_kernel(step: Kernel, device: int, stream: int) -> None:
+    blocks = min(-(-step.elements // abi.THREADS), _FOLD_BLOCKS_MAX)
+    values = _FoldArguments(*step) if isinstance(step, Fold) else _ConversionArguments(*step)
+    Arguments(values).launch(variants.load(device, _FOLD)[_ENTRIES[type(step)]], blocks, stream)

@@ -1,0 +1,1 @@
+"""The backend for `send` and `recv` between the GPUs of one host."""

@@ -1,0 +1,35 @@
+"""Passes a failure on between a rank's kernels and its messages, in the order of the stream.
+
+After a failure the stream goes on with undefined data, before the host can tell anybody. A peer
+must not take that data for a result, or it might vote for it.
+"""
+
+import ctypes
+
+from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.device.driver import check, cu
+from elastic_comm.cuda.intranode import host_copies
+from elastic_comm.cuda.intranode.completions import Ledger
+
+
+class Taint:
+    def __init__(self, ledger: Ledger, status: abi.Status, scratch: int) -> None:
+        self.ledger, self._status = ledger, status
+        self._failed = scratch + abi.Control.failed.offset
+        revoked = ctypes.addressof(status) + abi.Status.revoked.offset
+        # Into the word's upper half, where a zero cannot undo a kernel's failure.
+        self._taking_in = host_copies.to_device(self._failed + 2, revoked, 2)
+
+    def pass_on(self, word: int, stream: int) -> None:
+        """For a send: that word of the host is then not 0 if a kernel has failed."""
+        check(cu.cuMemcpyDtoHAsync(word, self._failed, abi.Control.failed.size, stream))
+
+    def take_in(self, stream: int) -> None:
+        """For a recv: if its wait was released, later kernels fail, as after one of their own."""
+        for step in self._taking_in:
+            step(stream)
+
+    def fail(self) -> None:
+        """Comes before such a release."""
+        self._status.fault = self._status.fault or abi.Fault.REVOKED
+        self.ledger.stop()

@@ -1,0 +1,328 @@
+"""send and recv between the GPUs of one host: asynchronous copies, and no kernel that waits.
+
+A stream only ever waits for a copy that the peer has queued already. So the host of a call waits
+for its peer's host where it would with host arrays, never for a GPU, and messages hold each other
+up no more than they do there. Calls that do not block move on streams of their own.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from elastic_comm._engine import FaultKind
+from elastic_comm.backend.generation import Generation
+from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
+from elastic_comm.cuda.device.fabric import Fabric
+from elastic_comm.cuda.intranode.device_group import Scratches, Unavailable
+from elastic_comm.cuda.p2p.error_propagation import Taint
+from elastic_comm.cuda.p2p.fifo import SMALL_CELLS, Inlet, Outbox, Outlet, Reach
+from elastic_comm.cuda.p2p.transfers import Transfer, event_on
+
+# How long released copies get to end. They may be queued behind the user's own kernels.
+GRACE_SECONDS = 2.0
+_NAP_SECONDS_MIN, _NAP_SECONDS_MAX = 5e-5, 1e-3
+_CHECK_SECONDS = 0.02
+
+
+class Messages:
+    """Those of one generation, in all its groups. A thread moves them while nobody waits."""
+
+    def __init__(
+        self,
+        device: Device,
+        scratches: Scratches,
+        outbox: Outbox,
+        taint: Taint,
+        fabric: Fabric,
+        generation: Generation,
+        tell_once: Callable[[str], None],
+    ) -> None:
+        self._device, self._scratches, self._outbox = device, scratches, outbox
+        self._fabric, self._generation, self._tell_once = fabric, generation, tell_once
+        self._taint = taint
+        self._inlets: dict[int, Inlet] = {}  # By peer.
+        self._outlets: dict[int, Outlet] = {}
+        self._streams: dict[tuple[int, str], int] = {}  # By peer and purpose.
+        self._numbers = itertools.count(1)
+        # Both in order. All are open, and those that still have something to queue are moving.
+        self._open: dict[Transfer, None] = {}
+        self._moving: dict[Transfer, None] = {}
+        self._stuck: list[Transfer] = []  # Their arrays are never let go.
+        self._lock = threading.RLock()
+        self._news = threading.Event()
+        self._is_resting = self._is_closed = False
+        self._thread = threading.Thread(target=self._run, name="elastic-comm-messages", daemon=True)
+        self._thread.start()
+
+    def stage_small(self, transfer: Transfer) -> None:
+        """Copies a small send into a cell, on the caller's stream, if there is room for it."""
+        with self._lock, self._device.setting_up():
+            inlet = self._inlet(transfer.peer)
+            # Until the receiver has the pipe, it could not get it from a sender that has left.
+            if not (transfer.is_small and transfer.nbytes and inlet.counters.reach):
+                return
+            cell = next(filter(inlet.is_read, SMALL_CELLS), None)
+            if cell is not None:
+
+                def fill(array: abi.Array, part: abi.Part, stream: int) -> None:
+                    transfer.piece = inlet.fill(0, cell, array, part, stream)
+
+                transfer.end = inlet
+                transfer.move(cell, fill)
+
+    def start(self, transfer: Transfer, *, beside: bool) -> None:
+        with self._lock:
+            if transfer.is_send and not transfer.is_small:
+                transfer.piece = transfer.piece._replace(message=next(self._numbers))
+            if not beside:
+                transfer.thread = threading.get_ident()
+            elif not (transfer.is_send and transfer.is_small):
+                with self._device.setting_up():
+                    transfer.begins_after = event_on(transfer.stream)
+                    purpose = "send" if transfer.is_send else "recv"
+                    transfer.stream = self._stream_for(transfer.peer, purpose)
+            transfer.submit_header()
+            self._open[transfer] = self._moving[transfer] = None
+        if beside or self._is_resting:
+            self._news.set()
+
+    def _inlet(self, peer: int) -> Inlet:
+        if peer not in self._inlets:
+            self._inlets[peer] = inlet = Inlet(self._device, self._scratches.own, self._taint)
+            name = _pipe_name(self._fabric, peer)
+            self._scratches.offer(self._fabric)
+            self._fabric.offer(name, inlet.descriptor)
+            inlet.cleanup.callback(self._fabric.withdraw, name)
+        return self._inlets[peer]
+
+    def _stream_for(self, peer: int, purpose: str) -> int:
+        key = peer, purpose
+        if key not in self._streams:
+            stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._streams[key] = int(stream)
+        return self._streams[key]
+
+    def is_queued(self, transfer: Transfer) -> bool:
+        """Queues what it can of all transfers, and says whether that one needs no more."""
+        with self._using_gpu():
+            self._advance()
+        return transfer not in self._moving
+
+    def is_done(self, transfer: Transfer) -> bool:
+        """Never blocks."""
+        if not transfer.is_done and self._lock.acquire(blocking=False):
+            try:
+                with self._using_gpu():
+                    if transfer not in self._moving:
+                        self._judge(transfer)
+            finally:
+                self._lock.release()
+        return transfer.is_done
+
+    def join(self, transfer: Transfer, stream: int) -> None:
+        with self._using_gpu():
+            transfer.hold(stream)
+
+    @contextlib.contextmanager
+    def _using_gpu(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                with self._device.setting_up():
+                    yield
+            except Exception as problem:
+                self._fabric.report_failure(f"a message could not be copied: {problem}")
+                self._give_up(list(self._open))
+
+    def _advance(self) -> bool:
+        before = self._progress()
+        self.release_if_stopped()
+        ours = [t for t in self._moving if t.thread in (None, threading.get_ident())]
+        for transfer in ours:
+            if not transfer.header.done():
+                continue
+            if transfer.header.failed or self._is_cut_short(transfer):
+                transfer.failed = True
+                if not transfer.is_queued:
+                    transfer.seal()
+            elif not transfer.is_queued:
+                self._send(transfer) if transfer.is_send else self._expect(transfer)
+        for outlet in self._outlets.values():
+            self._receive(outlet, ours)
+        for transfer in ours:
+            if transfer.is_queued and transfer.header.done():
+                self._moving.pop(transfer, None)
+            elif transfer.header.done():
+                self._check_deadline(transfer)
+        return self._progress() != before
+
+    def _progress(self) -> tuple[int, ...]:
+        ends = (*self._inlets.values(), *self._outlets.values())
+        return len(self._moving), *(end.counters.posted + end.counters.claimed for end in ends)
+
+    def _is_cut_short(self, transfer: Transfer) -> bool:
+        return self._fabric.is_stopped() and not transfer.is_small
+
+    def _send(self, transfer: Transfer) -> None:
+        if transfer.is_small:
+            return transfer.seal()
+        transfer.end = inlet = self._inlets[transfer.peer]
+
+        def fill(cell: int, array: abi.Array, part: abi.Part, stream: int) -> None:
+            inlet.post(inlet.fill(transfer.piece.message, cell, array, part, stream))
+
+        while inlet.counters.reach > Reach.PIPE and not transfer.is_queued:
+            if (cell := self._outbox.cell_for(inlet)) is None:
+                return
+            transfer.move(cell, functools.partial(fill, cell))
+
+    def _expect(self, transfer: Transfer) -> None:
+        """Acts on the header of a receive."""
+        if transfer.end is not None:
+            return
+        is_held_up = transfer.read_header()
+        outlet = self._outlet(transfer.peer, is_large=not transfer.is_small)
+        if transfer.is_inline:
+            transfer.seal()
+        elif outlet is None:
+            self._generation.revoke(FaultKind.CLOSED, transfer.peer)
+        else:
+            transfer.end = outlet
+            if transfer.is_small:
+                transfer.move(transfer.piece.cell, functools.partial(outlet.read, transfer.piece))
+            elif is_held_up:
+                transfer.take_detour(self._stream_for(transfer.peer, "detour"))
+
+    def _outlet(self, peer: int, *, is_large: bool) -> Outlet | None:
+        if peer not in self._outlets:
+            name = _pipe_name(self._fabric, self._fabric.rank)
+            if (descriptor := self._fetch(lambda: self._fabric.try_fetch(peer, name))) is None:
+                return None
+            self._outlets[peer] = Outlet(self._device, descriptor, self._taint)
+        outlet = self._outlets[peer]
+        if is_large and outlet.counters.reach == Reach.PIPE:
+            gpu, nbytes = bytes(outlet.counters.gpu), outlet.counters.scratch_bytes
+            try:
+                scratch = self._fetch(lambda: self._scratches.map(self._fabric, peer, gpu, nbytes))
+            except (Unavailable, DriverError) as reason:
+                self._tell_once(f"rank {self._fabric.rank} cannot read device memory: {reason}")
+                scratch = None
+            if scratch is not None:
+                outlet.scratch = scratch.address
+                outlet.cleanup.callback(scratch.close)
+            outlet.counters.reach = Reach.PIPE_ONLY if scratch is None else Reach.SCRATCH
+        return outlet
+
+    def _fetch(self, fetch: Callable[[], Any]) -> Any:
+        """None where the generation stops meanwhile, of which each caller learns for itself."""
+        try:
+            return fetch()
+        except Exception:
+            if self._fabric.is_stopped():
+                return None
+            raise
+
+    def _receive(self, outlet: Outlet, transfers: list[Transfer]) -> None:
+        while piece := outlet.next_piece():
+            waiting = (t for t in transfers if t.end is outlet and not t.is_queued)
+            transfer = next((t for t in waiting if t.piece.message == piece.message), None)
+            if transfer is None:
+                return
+            transfer.move(piece.cell, functools.partial(outlet.read, piece))
+            outlet.counters.claimed += 1
+
+    def _judge(self, transfer: Transfer) -> None:
+        if transfer.is_done:
+            return
+        self.release_if_stopped()
+        if not transfer.has_left_stream():
+            return self._check_deadline(transfer)
+        # Looked at only now, since a release comes after these two.
+        is_void = transfer.end is not None and self._fabric.is_stopped()
+        if not is_void and isinstance(transfer.end, Outlet) and transfer.end.is_spoilt():
+            return self._check_deadline(transfer)  # The sender is about to say why.
+        transfer.finish(failed=transfer.failed or is_void)
+        del self._open[transfer]
+
+    def _check_deadline(self, transfer: Transfer) -> None:
+        overdue = time.monotonic() - transfer.deadline
+        if overdue > GRACE_SECONDS and self._fabric.is_stopped():
+            self._give_up([transfer])
+        elif overdue > 0:
+            # A buffered send waits for nothing but its own stream.
+            culprit = None if transfer.is_send and transfer.is_small else transfer.peer
+            self._generation.revoke(FaultKind.TIMEOUT, culprit, transfer.header.call_id)
+
+    def _give_up(self, transfers: list[Transfer]) -> None:
+        self.release_if_stopped()
+        for transfer in transfers:
+            self._stuck.append(transfer)
+            self._moving.pop(transfer, None)
+            del self._open[transfer]
+            transfer.finish(failed=True)
+
+    def release_if_stopped(self) -> None:
+        """Any thread; never blocks. A late count undoes a release, so this is repeated."""
+        if self._open and self._fabric.is_stopped():
+            ends = {end for transfer in list(self._open) if (end := transfer.end)}
+            # All marks come before any release, since a freed stream goes on to its other calls.
+            for end in ends:
+                if isinstance(end, Inlet):
+                    end.counters.spoilt = 1
+            if any(isinstance(end, Outlet) for end in ends):
+                self._taint.fail()
+            for end in ends:
+                end.release()
+
+    def _run(self) -> None:
+        moved_at = judged_at = time.monotonic()
+        while True:
+            self._news.clear()
+            if self._is_closed:
+                return
+            self._is_resting, now = True, time.monotonic()
+            if not self._open:
+                self._news.wait()
+                moved_at = time.monotonic()
+                continue
+            self._is_resting = False
+            with self._using_gpu():
+                if self._advance():
+                    moved_at = now
+                if now - judged_at >= _CHECK_SECONDS or self._fabric.is_stopped():
+                    judged_at = now
+                    for transfer in [t for t in self._open if t not in self._moving]:
+                        self._judge(transfer)
+                is_needed = any(transfer.thread is None for transfer in self._moving)
+            nap = min(_NAP_SECONDS_MIN + (now - moved_at) / 16, _NAP_SECONDS_MAX)
+            if self._news.wait(nap if is_needed or self._fabric.is_stopped() else _CHECK_SECONDS):
+                moved_at = time.monotonic()
+
+    def is_idle(self) -> bool:
+        return not self._open
+
+    def close(self, *, reuses_cells: bool) -> bool:
+        """False if a stream may yet touch the pipes or the scratch, which then are left alone."""
+        self._is_closed = True
+        self._news.set()
+        self._thread.join(GRACE_SECONDS)
+        with self._lock:
+            self._give_up(list(self._open))
+            for inlet in self._inlets.values() if reuses_cells else ():
+                inlet.counters.spoilt = 1  # For a receiver that is frozen.
+            if self._stuck:
+                return False
+            with self._device.setting_up():
+                for end in (*self._inlets.values(), *self._outlets.values()):
+                    end.cleanup.close()
+                for stream in self._streams.values():
+                    cu.cuStreamDestroy(stream)
+        return True
+
+
+def _pipe_name(fabric: Fabric, receiver: int) -> str:
+    return f"cuda-pipe-{fabric.number}-{receiver}"

@@ -1,0 +1,1 @@
+"""Chooses a backend for each call, and hands the call to it."""

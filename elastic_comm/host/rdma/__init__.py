@@ -1,0 +1,1 @@
+"""RDMA ports, the rails between them, and GPUDirect."""

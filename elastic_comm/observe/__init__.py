@@ -1,1 +1,0 @@
-"""What a worker measures of itself, and how operators are shown it."""

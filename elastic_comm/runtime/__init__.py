@@ -1,0 +1,1 @@
+"""One worker: it joins membership, links and backends together."""

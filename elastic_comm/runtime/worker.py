@@ -1,0 +1,376 @@
+"""A worker's place in its job, as the user's threads see it.
+
+The control thread adopts each generation as soon as it exists, so that its links are made while
+the user still computes. The user's threads move on only here.
+"""
+
+import contextlib
+import logging
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from elastic_comm.backend.generation import Generation
+from elastic_comm.backend.group import Group
+from elastic_comm.backend.work import Readiness
+from elastic_comm.config import Config, check_timeout
+from elastic_comm.core.validate import Place
+from elastic_comm.dispatch.dispatcher import Dispatcher
+from elastic_comm.errors import CommError, MismatchError, Released
+from elastic_comm.membership import launcher_note
+from elastic_comm.membership.lifecycle import End, Fate, Position
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.runtime.agent import Agent
+from elastic_comm.runtime.voting import Protocol
+from elastic_comm.state.seeds import Seeds
+
+if TYPE_CHECKING:
+    from elastic_comm.snapshots.taker import Snapshots
+    from elastic_comm.training.unfinished import Unfinished
+
+log = logging.getLogger("elastic_comm")
+
+
+@dataclass(frozen=True)
+class Change:
+    """What `on_change` callbacks are told. `lost` and `joined` hold member ids."""
+
+    generation: int
+    rank: int
+    size: int
+    lost: tuple[str, ...]
+    joined: tuple[str, ...]
+
+
+@dataclass
+class _Listener:
+    callback: Callable[[Change], object]
+    heard_of: Generation | None
+
+
+class Worker:
+    snapshots: "Snapshots"  # Its communicator makes them.
+
+    def __init__(self, config: Config, device: int | None) -> None:
+        agent = self.agent = Agent(config)
+        agent.links.gpu = device
+        self.lifecycle, self.protocol = agent.lifecycle, Protocol(agent)
+        try:
+            self.dispatcher = Dispatcher(agent.engine, config, device)
+            if device is not None:
+                self.dispatcher.use_gpu(device)
+        except BaseException:
+            agent.release()
+            raise
+        self.ready = Readiness(config.job)
+        self.group: Group | None = None
+        self.place, self.generation = Place(0, 0), 0
+        self.joined_late = False
+        self.loops_begun = 0
+        self.seeds = Seeds()
+        # Why the last checkpoint is missing. It is raised at the end, since a later one may do.
+        self.unsaved: Exception | None = None
+        self.was_refilled = False  # Because its state differed from the majority's.
+        # From when a step is yielded until it commits: code there runs more often on some ranks.
+        self.step_open = False
+        self.in_retry = False
+        self.why_no_retry = ""  # While some members do not run the script's code.
+        self.missed_work = False  # The script has caught a failed call after a commit.
+        self.skipped_loops = False
+        self.is_behind = False  # It is on its way to the loop of a snapshot, as a joiner would be.
+        self.unfinished: Unfinished | None = None  # Of the latest loop, until that is complete.
+        self.hands_over = True  # To a spare, if it goes as the last holder.
+        self.terminated = False  # By a SIGTERM that has yet to take effect.
+        self._unwelcome: set[str] = set()
+        self._listeners: list[_Listener] = []
+        # Called on any thread when `usable_group` may have another answer than before.
+        self.on_doubt: Callable[[], None] = lambda: None
+        # Called once, if this worker closes as one that has finished.
+        self.on_finish: Callable[[], None] = lambda: None
+        self._announced: Generation | None = None
+        self._first_error: tuple[Group | None, BaseException] | None = None
+        self._disowned = False
+        self._freeing = threading.RLock()
+        self._init_deadline = time.monotonic() + config.timeout
+        agent.on_event, agent.on_stop = self._on_event, self.dispatcher.stop
+
+    def usable_group(self) -> Group:
+        if self.group is None:
+            self.ready.wait()
+        if error := self.agent.fate_error():
+            raise error
+        if self.protocol.leaving and not self.loops_begun:
+            raise self.depart()
+        if self.group is None or self.is_joining:
+            remedy = "steps()" if self.group or self.loops_begun else "steps() or grow()"
+            raise RuntimeError(
+                f"job {self.lifecycle.job!r} was already running, and this worker has not been "
+                f"admitted yet: call {remedy} first, or skip this call while "
+                "comm.status is 'joining'"
+            )
+        return self.group
+
+    @property
+    def is_joining(self) -> bool:
+        return self.is_behind or not self.lifecycle.holder
+
+    def first_error(self) -> BaseException | None:
+        self.dispatcher.poll()
+        group, fate = self.group, self.lifecycle.fate
+        if self._first_error is None or self._first_error[0] is not group:
+            error = None
+            if fate is not None and fate.end not in (End.CLOSED, End.LEFT):
+                error = self.agent.fate_error()
+            elif group is not None and group.generation.fault() is not None:
+                error = group.generation.error(may_block=False)
+            self._first_error = None if error is None else (group, error)
+        return None if self._first_error is None else self._first_error[1]
+
+    def advance(
+        self, intent: pb.Report.Intent, exclude: Iterable[str] = (), timeout: float | None = None
+    ) -> Generation:
+        timeout = None if timeout is None else check_timeout(timeout)
+        self._finish_work()
+        current = self.group.generation if self.group else None
+        exclude = {*exclude, *self._unwelcome.intersection(current.member_ids if current else ())}
+        return self.enter(
+            self.protocol.advance(current, intent, sorted(exclude), timeout)
+        ).generation
+
+    def enter(self, generation: Generation) -> Group:
+        group = self._enter(generation)
+        self.protocol.await_links(generation)
+        return group
+
+    def must_shrink(self, generation: Generation) -> bool:
+        """Raises instead for a mismatch that would only happen again."""
+        if not generation.native.stopped:
+            return not self._unwelcome.isdisjoint(generation.member_ids)
+        fault = generation.fault()
+        is_final = not (generation.mismatch_raised or generation.outlasts_mismatch)
+        if fault and fault.kind == pb.Fault.MISMATCH and is_final:
+            raise generation.error()
+        log.warning("%s; recovering", generation.error(may_block=False))
+        return True
+
+    def note_caught_errors(self) -> None:
+        """For where the script's own code after a commit gives way to the library's."""
+        if self.lifecycle.in_steps and self.group is not None:
+            self.missed_work |= self.group.generation.has_raised
+
+    def note_newcomers(self, generation: Generation, ranks: Iterable[int]) -> None:
+        generation.newcomers = frozenset(ranks)
+        with self.agent.changed:
+            if self.lifecycle.generation == generation.number:
+                self.lifecycle.outlasts_mismatch = generation.outlasts_mismatch
+
+    def dismiss_newcomers(self, reason: str) -> None:
+        """Excludes them from the next generation that this worker asks for."""
+        assert self.group is not None
+        generation = self.group.generation
+        self._unwelcome = {generation.member_ids[rank] for rank in generation.newcomers}
+        names = ", ".join(map(generation.name, sorted(generation.newcomers)))
+        log.error("%s: this worker %s; going on without %s", generation.context(), reason, names)
+        generation.revoke_because(reason)
+
+    def stand_behind(self, group: Group) -> None:
+        """No rank is 0 meanwhile, since rank 0 is where scripts save what they have."""
+        self.is_behind, self.place = True, Place(group.size, group.size + 1)
+        self.on_doubt()
+
+    def catch_up(self, group: Group) -> None:
+        self.skipped_loops = self.is_behind = False
+        self.place = group.place
+
+    def distrust_state(self, reason: str) -> None:
+        """A check has failed. No spare, checkpoint or restart may go on from this state."""
+        self.unfinished = None
+        if not self.lifecycle.on_probation:
+            self.snapshots.withdraw()
+            launcher_note.forbid_restart(reason)
+
+    def rejoin_if_removed(self) -> bool:
+        if (fate := self.lifecycle.fate) is None or fate.end is not End.REMOVED:
+            return False
+        self.agent.rejoin()
+        self.group = self.protocol.open_vote = None
+        self._stand_as_joiner()
+        self.on_doubt()
+        return True
+
+    def set_holder(self, holder: bool) -> None:
+        with self.agent.changed:
+            changed, self.lifecycle.holder = self.lifecycle.holder != holder, holder
+        if changed:
+            self.on_doubt()
+            self.agent.publish()
+
+    def listen(self, callback: Callable[[Change], object]) -> None:
+        self._listeners.append(_Listener(callback, self._announced))
+
+    def announce(self) -> None:
+        """Tells each callback what has changed since it last returned."""
+        assert self.group is not None
+        new = self._announced = self.group.generation
+        for listener in self._listeners:
+            if listener.heard_of is not new:
+                listener.callback(_change(listener.heard_of, new))
+                listener.heard_of = new
+
+    def end_loop(self, position: Position, *, complete: bool) -> None:
+        self.lifecycle.loop_ended_in = self.generation
+        if not complete:
+            self.fall_short(
+                f"loop {position.loop} was cut short after {position.steps} steps; "
+                "to end a loop early, call step.stop() in place of break"
+            )
+
+    def fall_short(self, reason: str) -> None:
+        """From now on, closing this worker does not say that the run has finished."""
+        if not self.lifecycle.shortfall and not self._disowned:
+            self.lifecycle.shortfall = reason
+            launcher_note.write(reason)
+
+    def abort(self, detail: str) -> None:
+        if not self._disowned:
+            self._end(End.ABORTED, detail)
+            self.dispatcher.let_go()
+
+    def free_soon(self) -> None:
+        """After `abort`, whose caller may be a signal handler or a watchdog and must not wait.
+
+        The control thread frees what is on the host by itself.
+        """
+        if not self._disowned and self.dispatcher.cuda is not None:
+            with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter exits.
+                threading.Thread(target=self._free, name="ec-abort").start()
+
+    def _free(self) -> None:
+        self.agent.wait_closed()
+        with self._freeing:
+            self.dispatcher.close()
+
+    def close(self, end: End, detail: str = "this communicator is closed") -> None:
+        if self._disowned:
+            return
+        lifecycle = self.lifecycle
+        if was_open := lifecycle.fate is None:
+            if end is End.CLOSED and lifecycle.in_steps:
+                self.end_loop(lifecycle.position, complete=False)
+            if end is End.CLOSED and lifecycle.shortfall and self.agent.config.controller:
+                log.warning("job %r: not finishing: %s", lifecycle.job, lifecycle.shortfall)
+            self._finish_work()
+        try:
+            self.pass_state_on(end, detail)
+        finally:
+            self._end(end, detail)
+            self.snapshots.close()
+            self._free()
+        if was_open and lifecycle.has_finished:
+            if self.loops_begun:
+                launcher_note.write(launcher_note.FINISHED)
+            self.on_finish()
+        if self.terminated and not lifecycle.has_finished:
+            signal.raise_signal(signal.SIGTERM)
+
+    def pass_state_on(self, end: End, detail: str) -> None:
+        unfinished, self.unfinished = self.unfinished, None
+        if unfinished is not None and not self._disowned:
+            unfinished.pass_on(end, detail)
+
+    def depart(self) -> Released:
+        self.close(End.LEFT, "this worker has left")
+        return Released(f"job {self.lifecycle.job!r}: this worker has left")
+
+    def disown(self) -> None:
+        """In a forked child, which has none of the threads and must not speak for its parent."""
+        self._disowned, self.unsaved = True, None
+        self.lifecycle.fate = Fate(
+            End.CLOSED, "a forked child cannot use its parent's communicator"
+        )
+        self.on_doubt()
+
+    def _finish_work(self) -> None:
+        if self.group is not None:
+            with contextlib.suppress(CommError, MismatchError):
+                self.dispatcher.drain(self.group)
+
+    def _end(self, end: End, detail: str) -> None:
+        self.agent.end(end, detail)
+        self.on_doubt()
+        self._check_init()
+
+    def _stand_as_joiner(self) -> None:
+        members = len(self.lifecycle.view.record.members)
+        self.joined_late, self.place, self.generation = True, Place(members, members + 1), 0
+
+    def _enter(self, generation: Generation) -> Group:
+        self.group = group = Group(self.agent, generation)
+        self.place, self.generation = group.place, generation.number
+        self.on_doubt()
+        self.dispatcher.enter(group)
+        return group
+
+    def _on_event(self) -> None:
+        self._check_init()
+        self.dispatcher.poll()
+
+    def _check_init(self) -> None:
+        agent, lifecycle = self.agent, self.lifecycle
+        with agent.changed:
+            if self.ready.done():
+                return
+            if self.protocol.leaving:
+                agent.end(End.LEFT, "this worker has left")
+            elif not lifecycle.welcomed and time.monotonic() >= self._init_deadline:
+                agent.end(End.TIMED_OUT, _why_init_waits(agent))
+            if agent.start_rejoining():
+                return  # A founder that fell silent comes back as a joiner.
+            if lifecycle.fate is not None:
+                self.ready.future.set_result(agent.fate_error())
+                agent.end(End.ABORTED, lifecycle.fate.detail)
+            elif agent.generation is not None:
+                if agent.generation.is_linked():
+                    self._enter(agent.generation)
+                    self._announced = agent.generation
+                    for listener in self._listeners:
+                        listener.heard_of = agent.generation
+                    self._end_init()
+            elif lifecycle.welcomed:
+                self._stand_as_joiner()
+                self._end_init()
+
+    def _end_init(self) -> None:
+        launcher_note.write_run(self.agent.config, self.lifecycle.run_id)
+        self.ready.future.set_result(None)
+
+
+def _change(old: Generation | None, new: Generation) -> Change:
+    after, own_id = dict.fromkeys(new.member_ids), new.member_ids[new.rank]
+    before = dict.fromkeys(old.member_ids if old else (m for m in after if m != own_id))
+    lost = tuple(_worker_of(member) for member in before if member not in after)
+    joined = tuple(_worker_of(member) for member in after if member not in before)
+    return Change(new.number, new.rank, new.size, lost, joined)
+
+
+def _worker_of(member_id: str) -> str:
+    """Drops the incarnation that a rejoining worker adds to its id."""
+    return member_id.partition(".")[0]
+
+
+def _why_init_waits(agent: Agent) -> str:
+    view, config = agent.lifecycle.view, agent.config
+    if agent.session.away_since is not None:
+        cause = f"cannot reach the controller at {config.controller}"
+    elif view.record.generation:
+        cause = "a run of this name exists, but none of its members answers"
+    else:
+        hosts = Counter(member.host for member in view.others)
+        size = view.record.spec.size or config.size
+        arrived = ", ".join(f"{count} on {host}" for host, count in hosts.most_common(8))
+        cause = f"{view.arrived or len(view.others)} of {size} members have arrived ({arrived})"
+    return f"init timed out after {config.timeout:g} s: {cause}"

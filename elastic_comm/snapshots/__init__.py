@@ -1,0 +1,1 @@
+"""Copies of the state in shared memory, which outlive their workers."""

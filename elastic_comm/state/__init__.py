@@ -1,0 +1,1 @@
+"""A loop's state: its entries, its checksums and its random numbers."""

@@ -1,0 +1,165 @@
+"""Sends a worker's samples to the controller, and takes its orders, on the control thread."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+import grpc
+
+from elastic_comm.backend.generation import Generation
+from elastic_comm.core import call_record
+from elastic_comm.core.call_record import SAMPLES_PER_SECOND_MAX
+from elastic_comm.membership.channel import call_metadata
+from elastic_comm.membership.control_thread import control_loop
+from elastic_comm.proto import telemetry_pb2 as tpb
+from elastic_comm.proto.telemetry_pb2_grpc import TelemetryStub
+from elastic_comm.telemetry.intervals import LooseWindows, summarise
+from elastic_comm.telemetry.meter import ClosedWindow
+from elastic_comm.telemetry.traces import Hatch, take_trace
+
+if TYPE_CHECKING:
+    from elastic_comm.runtime.agent import Agent
+
+log = logging.getLogger("elastic_comm")
+
+SAMPLE_SECONDS = 1.0
+PULSE_SECONDS = 0.25
+RETRY_SECONDS = 5.0
+LANES_MAX = 64
+
+
+class Reporter:
+    def __init__(self, agent: "Agent") -> None:
+        self._agent, self._recorder = agent, agent.engine.recorder
+        self._loop = control_loop()
+        self._loose = LooseWindows(self._recorder)
+        self._changed = asyncio.Event()
+        self._window: ClosedWindow | None = None
+        self._order = tpb.Order()
+        self._hatch: Hatch | None = None
+        self._pulse: asyncio.TimerHandle | None = None
+        self.metrics_published = threading.Event()  # The controller lists them for Prometheus.
+        self.leave_in = 0  # The generation in which a spare waits to take this worker's place.
+
+    def open_hatch(self, address: str) -> None:
+        try:
+            self._hatch = Hatch(self._recorder, address)
+        except OSError as problem:
+            log.warning("dump will get nothing while the GIL is held: %s", problem)
+        else:
+            self._beat()
+
+    def _beat(self) -> None:
+        assert self._hatch is not None
+        self._hatch.native.note_python_runs()
+        self._pulse = self._loop.call_later(PULSE_SECONDS, self._beat)
+
+    def close(self) -> None:
+        if self._hatch is not None and self._pulse is not None:
+            self._pulse.cancel()
+            self._hatch.native.close()
+
+    def offer(self, window: ClosedWindow) -> None:
+        """Any thread. It takes the place of a window that is still unsent."""
+        self._window = window
+        self._loop.call_soon_threadsafe(self._changed.set)
+
+    async def talk(self, channel: grpc.aio.Channel) -> None:
+        """Runs until it is cancelled, or finds a controller without this service."""
+        stub = TelemetryStub(channel)  # type: ignore[no-untyped-call]
+        while True:
+            self._order = tpb.Order()
+            call = stub.Watch(self._samples(), metadata=call_metadata(self._agent.config))
+            try:
+                async for order in call:
+                    self._obey(order)
+            except grpc.aio.AioRpcError as error:
+                log.debug("the stream of samples ended: %s", error.details())
+                if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+                    return
+            finally:
+                call.cancel()
+                self.leave_in = 0
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def _obey(self, order: tpb.Order) -> None:
+        if order.trace_number != self._order.trace_number:
+            self._changed.set()
+        if order.publish_metrics:
+            self.metrics_published.set()
+        self._order, generation = order, self._agent.generation
+        current = generation is not None and generation.number == order.generation
+        self.leave_in = order.generation if order.leave else 0
+        if generation is not None and current:
+            generation.stall = order.stall
+
+    async def _samples(self) -> AsyncIterator[tpb.Sample]:
+        # An event of its own, so that a dead stream's sender cannot use up a change.
+        changed = self._changed = asyncio.Event()
+        yield tpb.Sample(job=self._agent.config.job, hello=self._hello())
+        answered = 0
+        while True:
+            generation = self._agent.generation
+            interval = max(
+                SAMPLE_SECONDS, (generation.size if generation else 0) / SAMPLES_PER_SECOND_MAX
+            )
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    await changed.wait()
+            changed.clear()
+            generation = self._agent.generation
+            sample = self._sample(generation, interval) if generation else tpb.Sample()
+            if self._order.trace_number != answered:
+                answered = self._order.trace_number
+                sample.trace.CopyFrom(take_trace(self._recorder, self._order))
+            if sample.ByteSize():
+                yield sample
+
+    def _hello(self) -> tpb.Hello:
+        config, hatch = self._agent.config, self._hatch
+        return tpb.Hello(
+            member=self._agent.lifecycle.member.id,
+            straggler_threshold=config.straggler_threshold,
+            swap_after_seconds=config.swap_stragglers_after,
+            hatch_address=hatch.address if hatch else "",
+            hatch_key=hatch.key if hatch else "",
+        )
+
+    def _sample(self, generation: Generation, interval: float) -> tpb.Sample:
+        entered = generation.native.entered_by_lane()
+        if len(entered) > LANES_MAX:
+            entered = {lane: entered.get(lane, 0) for lane in [0, *list(entered)[-LANES_MAX:]]}
+        closed, self._window = self._window, None
+        window = None
+        if not self._agent.lifecycle.in_steps:
+            window = self._loose.close(generation, entered.get(0, 0))
+        else:
+            self._loose.forget()
+        if closed is not None and closed.generation == generation.number:
+            window = summarise(closed, generation)
+        # By then every member has sent a sample since the call began.
+        waiting = self._waiting(generation, 2 * interval)
+        return tpb.Sample(
+            generation=generation.number, window=window, waiting=waiting, entered=entered
+        )
+
+    def _waiting(self, generation: Generation, seconds_min: float) -> tpb.Waiting | None:
+        data = self._recorder.oldest_pending(generation.number)
+        if data is None or generation.native.stopped:
+            return None
+        (entry,) = call_record.decode(data)
+        if (seconds := (time.monotonic_ns() - entry.began) * 1e-9) < seconds_min:
+            return None
+        members = generation.children.get(entry.lane // call_record.LANE_KINDS, ())
+        return tpb.Waiting(
+            lane=entry.lane,
+            number=entry.number,
+            call=str(entry),
+            seconds=seconds,
+            ranks=members if entry.peer < 0 else [entry.peer],
+            collective=entry.peer < 0,
+        )

@@ -1,0 +1,1 @@
+"""`elastic-comm status`, `top` and `dump`."""

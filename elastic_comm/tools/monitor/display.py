@@ -1,0 +1,214 @@
+"""Draws summaries for `status` and `top`. Names are never read as markup."""
+
+import time
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from elastic_comm.tools.monitor.summary import Summary
+
+EVENTS_SHOWN_MAX = 8
+FINDINGS_SHOWN_MAX = 4  # Of each kind.
+MAP_LINES_MAX = 4
+JOB_HEIGHT_MIN = 10
+# From the worst: a mark in the map of ranks, and a style.
+_CONDITIONS = {
+    "stuck": ("!", "bold red"),
+    "silent": ("?", "bold red"),
+    "stalled": ("z", "red"),
+    "straggler": ("S", "bold yellow"),
+    "slow link": ("L", "yellow"),
+    "active": (".", ""),
+}
+_TIMES = ("step", "compute", "waiting", "transfer")
+_FIXED_WIDTH = 62  # Of a row of `top`, without its host.
+
+
+def print_status(console: Console, job: Summary) -> None:
+    console.print(headline(job), style="bold")
+    if job["members"]:
+        console.print(_table(job))
+    for finding in _findings(job):
+        console.print(Text("  ") + finding)
+    if job["events"]:
+        for event in job["events"][-EVENTS_SHOWN_MAX:]:
+            console.print(f"  {_event(event)}")
+    else:
+        for departure in job["departures"][-EVENTS_SHOWN_MAX:]:
+            console.print(f"  generation {departure['generation']}: {departure['detail']}")
+
+
+def headline(job: Summary, *, with_run: bool = True) -> str:
+    if job["state"] == "gathering":
+        progress = f"{len(job['members'])} of {job['initial_size']} workers"
+    elif job["state"] == "running":
+        progress = f"generation {job['generation']}, size {job['size']}, {job['steps']} steps"
+    else:
+        progress = job["detail"] or f"{job['steps']} steps"
+    return f"job {job['job']}: {job['state']}, {progress}" + f" (run {job['run_id']})" * with_run
+
+
+def _table(job: Summary) -> Table:
+    columns: tuple[str, ...] = ("rank", "state", "host", "pid", "steps", "holder", "id")
+    measured = ("step", "score") * any(each["score"] is not None for each in job["members"])
+    columns = (*columns, *measured)
+    table = Table(box=None, padding=(0, 0, 0, 2))
+    for name in columns:
+        table.add_column(name, overflow="fold", no_wrap=name != "host")
+    for member in job["members"]:
+        shown = member | {
+            "holder": "yes" if member["holder"] else "no",
+            "step": _duration(member["step_seconds"]),
+            "score": _score(member),
+        }
+        table.add_row(*(Text("-" if shown[name] is None else str(shown[name])) for name in columns))
+    return table
+
+
+def _findings(job: Summary) -> Iterator[Text]:
+    if job["fault"]:
+        yield Text(f"revoked: {job['fault']}", "bold red")
+    for stall in job["stalls"]:
+        yield Text(f"stalled for {stall['seconds']:.0f} s: {stall['detail']}", "bold red")
+    stragglers = [
+        f"rank {each['rank']} on {each['host']} computes {each['score']:.2f} times as long as "
+        "expected"
+        for each in sorted(job["members"], key=lambda each: -(each["score"] or 0))
+        if each["straggler"]
+    ]
+    links = [
+        f"rank {each['source_rank']} on {each['source_host']} to rank {each['rank']} on "
+        f"{each['host']}, {each['bytes_per_second'] / 1e6:.3g} MB/s"
+        for each in job["slow_links"]
+    ]
+    for kind, lines in (("straggler", stragglers), ("slow link", links)):
+        for line in lines[:FINDINGS_SHOWN_MAX]:
+            yield Text(f"{kind}: {line}", "yellow")
+        if len(lines) > FINDINGS_SHOWN_MAX:
+            yield Text(f"{kind}: and {len(lines) - FINDINGS_SHOWN_MAX} more", "yellow")
+
+
+def _event(event: Summary) -> str:
+    when = time.strftime("%H:%M:%S", time.localtime(event["time"])) if event["time"] else "earlier"
+    return f"{when:<8} {event['detail']}"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds >= 1:
+        return f"{seconds:.2f} s" if seconds < 100 else f"{seconds:.0f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds < 0.09995 else f"{seconds * 1e3:.0f} ms"
+
+
+def _score(member: Summary) -> str:
+    score = member["score"]
+    return "-" if score is None else f"{score:.2f}" if score < 99 else ">99"
+
+
+def frame(console: Console, jobs: Sequence[Summary], height: int) -> list[Text]:
+    """At most `height` lines, none wider than the console. Jobs in trouble come first."""
+    jobs = sorted(jobs, key=lambda job: (job["state"] != "running", not any(_findings(job))))
+    live = max(sum(job["state"] == "running" for job in jobs), 1)
+    detailed = jobs[: min(live, max(height // JOB_HEIGHT_MIN, 1))]
+    others = [Text(headline(job, with_run=False), "dim") for job in jobs[len(detailed) :]]
+    others = others[: height // 5]
+    lines = []
+    for job in detailed:
+        lines += _job_lines(console, job, (height - len(others)) // len(detailed))
+    lines = (lines + others or [Text("no jobs")])[:height]
+    for line in lines:
+        line.truncate(console.width, overflow="ellipsis")
+    return lines
+
+
+def _job_lines(console: Console, job: Summary, height: int) -> list[Text]:
+    members, conditions = job["members"], _conditions(job)
+    title = headline(job, with_run=False)
+    if times := [each["step_seconds"] for each in members if each["step_seconds"] is not None]:
+        title += f", {_duration(median(times))} each"
+    findings = [line for each in _findings(job) for line in each.wrap(console, console.width)]
+    top = [Text(title, "bold"), *findings[: max(height // 3, 1)], Text()]
+    room = max(height - len(top) - len(members) - 2, height // 6)
+    events = [Text(_event(each), "dim") for each in job["events"][::-1][:room]][::-1]
+    bottom = [Text(), *events] if events else []
+    if not members:
+        return [*top, *events][:height]
+    rows = height - len(top) - len(bottom) - 1
+    if len(members) > rows:
+        order = list(_CONDITIONS)
+        top += _map(
+            [conditions[each["id"]] for each in members if each["rank"] is not None], console
+        )
+        rows = max(height - len(top) - len(bottom) - 2, 1)
+        members = sorted(
+            members,
+            key=lambda each: (
+                order.index(c) if (c := conditions[each["id"]]) in order else len(order),
+                -round(each["score"] or 0, 1),
+            ),
+        )
+        bottom.insert(0, Text(f"and {len(members) - rows} more, none worse than these", "dim"))
+    width = min(max(4, *(cell_len(each["host"]) for each in members)), console.width - _FIXED_WIDTH)
+    header = Text(_row("rank", "host", max(width, 4), "state", "steps", _TIMES, "score"), "reverse")
+    table = [_member_row(each, conditions[each["id"]], max(width, 4)) for each in members[:rows]]
+    return [*top, header, *table, *bottom][:height]
+
+
+def _conditions(job: Summary) -> dict[str, str]:
+    stuck = {rank for stall in job["stalls"] for rank in stall["culprits"]}
+    linked = {link[end] for link in job["slow_links"] for end in ("source_rank", "rank")}
+
+    def condition(member: Summary) -> str:
+        if member["rank"] in stuck:
+            return "stuck"
+        if member["state"] != "active":
+            return str(member["state"])
+        if member["straggler"]:
+            return "straggler"
+        return "slow link" if member["rank"] in linked else "active"
+
+    return {member["id"]: condition(member) for member in job["members"]}
+
+
+def _map(conditions: list[str], console: Console) -> list[Text]:
+    """A mark for each rank, or for the worst of several where they are too many."""
+    order, per_line = list(_CONDITIONS), max((console.width - 7) // 10 * 10, 10)
+    per_mark = -(-len(conditions) // (per_line * MAP_LINES_MAX)) or 1
+    lines: list[Text] = []
+    for first in range(0, len(conditions), per_mark):
+        if first // per_mark % per_line == 0:
+            lines.append(Text.assemble((f"{first:>5} ", "dim")))
+        known = [each for each in conditions[first : first + per_mark] if each in order]
+        lines[-1].append(*_CONDITIONS[min(known, key=order.index, default="active")])
+    return lines
+
+
+def _member_row(member: Summary, condition: str, width: int) -> Text:
+    rank = "-" if member["rank"] is None else str(member["rank"])
+    times = [_duration(member[f"{name}_seconds"]) for name in _TIMES]
+    row = _row(rank, member["host"], width, condition, str(member["steps"]), times, _score(member))
+    return Text(row, _CONDITIONS.get(condition, ("", "dim"))[1])
+
+
+def _row(
+    rank: str, host: str, width: int, state: str, steps: str, times: Sequence[str], score: str
+) -> str:
+    step, compute, waiting, transfer = times
+    return (
+        f"{rank:>4} {_fit(host, width)} {state:<9} {steps:>7} "
+        f"{step:>7} {compute:>7} {waiting:>7} {transfer:>8} {score:>5}"
+    )
+
+
+def _fit(name: str, width: int) -> str:
+    """Cuts the middle, since hosts' names often differ only at the end."""
+    kept, shown = min(len(name), width), name
+    while cell_len(shown) > width:
+        kept -= 1
+        shown = f"{name[: kept // 2]}…{name[len(name) - (kept + 1) // 2 :]}"
+    return shown + " " * (width - cell_len(shown))

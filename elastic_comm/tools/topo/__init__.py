@@ -1,0 +1,1 @@
+"""`elastic-comm topo`: descriptions of hosts, and forecasts for them."""

@@ -1,0 +1,224 @@
+"""What a call would do on a described cluster, and how long the cost model says that it takes.
+
+The algorithm is the one that a worker chooses, at the cluster's rates.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from elastic_comm.algorithms.catalogue import ALGORITHMS
+from elastic_comm.algorithms.cost import Estimate
+from elastic_comm.algorithms.routes import Link
+from elastic_comm.algorithms.selection import Offer, best_offer, parts_of
+from elastic_comm.algorithms.topology import Network, Topology
+from elastic_comm.core.calls import ROOTED, TYPE_NAMES, Collective, Signature
+from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.internode.sizes import (
+    BOX_BYTES,
+    ROUNDS_WANTED,
+    SHARE_BYTES_MIN,
+    SPILL_BYTES,
+    WORK_BYTES,
+)
+from elastic_comm.cuda.intranode import plans
+from elastic_comm.errors import ConfigError
+from elastic_comm.hardware.machine import (
+    NVSWITCH,
+    Gpu,
+    Machine,
+    all_have_peer_access,
+    has_peer_access,
+    nvlinks,
+)
+from elastic_comm.tools.topo.cluster import Cluster
+
+# Assumptions, none of which has been measured on such links. A GB/s is a byte in a nanosecond.
+LINK_EFFICIENCY = 0.8
+KERNEL_NANOSECONDS = 5_000
+BARRIER_NANOSECONDS = 2_000
+COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
+COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
+
+_WHOLE = (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST)
+_WITH_KERNELS = (*_WHOLE, Collective.ALL_GATHER, Collective.REDUCE_SCATTER)  # Across hosts.
+_TO_ROOT = (Collective.REDUCE, Collective.GATHER)
+
+
+class Prediction(NamedTuple):
+    nbytes: int  # Of the larger array, as in the bench.
+    path: str
+    algorithm: str
+    seconds: float | None  # None where the call is refused.
+    note: str = ""
+
+
+def why_through_host(cluster: Cluster) -> str:
+    """Empty where GPU arrays take the kernels."""
+    if "cuda" not in cluster.transports:
+        return "cuda is not among the transports"
+    if not _spans_islands(cluster) and not _have_a_ring(cluster.gpus):
+        return "no ring of the GPUs has peer access all round"
+    return ""
+
+
+def _spans_islands(cluster: Cluster) -> bool:
+    return cluster.size > abi.RANKS_MAX or any(cluster.topology.domains)
+
+
+def _have_a_ring(gpus: Sequence[Gpu]) -> bool:
+    return all(itertools.starmap(has_peer_access, _neighbours(_ring(gpus))))
+
+
+def predict(
+    cluster: Cluster,
+    collective: Collective,
+    nbytes: int,
+    *,
+    on_gpu: bool = True,
+    narrow: bool = False,
+    forced: str = "auto",
+) -> Prediction:
+    block = nbytes if collective in _WHOLE else max(nbytes // cluster.size, 1)
+    if collective is Collective.BARRIER:
+        nbytes, block, on_gpu = 0, 0, False
+    on_stream = on_gpu and not why_through_host(cluster)
+    if on_stream and not _spans_islands(cluster):
+        algorithm, nanoseconds = _in_kernel(cluster.gpus, collective, block, forced)
+        return Prediction(nbytes, "kernels", algorithm, nanoseconds / 1e9)
+    path = "rails" if on_stream else "host"
+    try:
+        if on_stream:
+            algorithm, nanoseconds = _across(cluster, collective, block, narrow, forced)
+            return Prediction(nbytes, path, algorithm, nanoseconds / 1e9)
+        offer = best_offer(collective, cluster.topology, nbytes=block, narrow=narrow, forced=forced)
+    except ConfigError:  # Of the description, not of the call.
+        raise
+    except ValueError as refusal:
+        return Prediction(nbytes, path, "none", None, str(refusal))
+    nanoseconds = _on_host(cluster.topology, collective, offer, block)
+    if on_gpu:
+        # One side of these is only the rank's own block.
+        in_blocks = collective not in (*_WHOLE, Collective.ALL_TO_ALL)
+        rate = min(COPY_GBYTES_MAX, *(LINK_EFFICIENCY * _pcie_gbytes(g) for g in cluster.gpus))
+        nanoseconds += 2 * COPY_NANOSECONDS + (nbytes + (block if in_blocks else nbytes)) / rate
+    return Prediction(nbytes, path, offer.algorithm.name, nanoseconds / 1e9)
+
+
+def _on_host(topology: Topology, collective: Collective, offer: Offer, block: int) -> float:
+    chunk_bytes = -(-block // parts_of(offer.algorithm, collective, topology))
+    return offer.algorithm.estimate(topology).nanoseconds(chunk_bytes, offer.slice_bytes)
+
+
+def _across(
+    cluster: Cluster, collective: Collective, block: int, narrow: bool, forced: str
+) -> tuple[str, float]:
+    """Kernels within each host, copies and the network work side by side, on successive rounds."""
+    topology, gpus, size = cluster.topology, cluster.gpus, cluster.size
+    has_islands = "shm" in cluster.transports and 1 < len(gpus) <= abi.RANKS_MAX
+    has_islands = has_islands and collective in _WITH_KERNELS and _have_a_ring(gpus)
+    rails = min(topology.host_sizes) if has_islands else 1
+    copied = block if collective in _WHOLE else block * size // rails
+    if collective in _WHOLE:
+        share = copied = -(-block // rails)
+        wanted = max(-(-share // ROUNDS_WANTED), SHARE_BYTES_MIN)
+        rounds = max(-(-share // min(wanted, BOX_BYTES, SPILL_BYTES // rails)), 1)
+        chosen_on = priced_on = topology
+        if has_islands:
+            network = topology.network
+            chosen_on = Topology(tuple(range(cluster.hosts)), network=network)
+            gbits = min(network.rank_gbits, network.host_gbits / rails)
+            priced_on = replace(chosen_on, network=Network(network.rdma, gbits, gbits))
+    else:
+        share, chosen_on, priced_on = block, topology, topology
+        rounds = max(-(-block * size // (WORK_BYTES if has_islands else BOX_BYTES)), 1)
+    piece = -(-share // rounds)
+    if has_islands and collective not in _WHOLE:
+        algorithm = next(a for a in ALGORITHMS[collective] if a.name == "hierarchical")
+        legs = [leg for leg in algorithm.route.legs(topology) if leg.link is Link.NETWORK]
+        name = algorithm.name
+        wire = Estimate(algorithm.phases(legs), topology.network).nanoseconds(piece, max(piece, 1))
+    else:
+        offer = best_offer(collective, chosen_on, nbytes=piece, narrow=narrow, forced=forced)
+        name, wire = offer.algorithm.name, _on_host(priced_on, collective, offer, piece)
+    rate = LINK_EFFICIENCY * min(map(_pcie_gbytes, gpus))
+    on_stream = 2 * COPY_NANOSECONDS + 2 * copied / rounds / rate
+    if has_islands:
+        local = block if collective in _WHOLE else block * size // len(gpus)
+        on_stream += _in_kernel(gpus, collective, -(-local // rounds), "auto")[1]
+    return name, wire + on_stream + (rounds - 1) * max(wire, on_stream)
+
+
+def _in_kernel(
+    gpus: Sequence[Gpu], collective: Collective, block: int, forced: str
+) -> tuple[str, float]:
+    size = len(gpus)
+    # The setting `algo` forces these two on the GPU as well.
+    protocol = forced if forced in ("one_shot", "two_shot") else "auto"
+    geometry = plans.geometry_for(
+        0, size, plans.LANES_ACROSS_GPUS, False, protocol if all_have_peer_access(gpus) else "ring"
+    )
+    signature = Signature(collective, TYPE_NAMES.index("uint8"), elements=block)
+    planned = plans.plan_for(geometry, signature, (), False)
+    name, pairs = str(planned.protocol), list(itertools.permutations(gpus, 2))
+    blocks: float = 1  # That go from one GPU of each pair to the other.
+    if collective in ROOTED:
+        pairs = [pair for pair in pairs if pair[collective in _TO_ROOT] is gpus[0]]
+    if planned.protocol is plans.Protocol.RING:
+        pairs, blocks = _neighbours(_ring(gpus)), _blocks_round_a_ring(collective, size)
+    elif planned.protocol is plans.Protocol.PACKETS:
+        blocks = 2  # Half of a packet is its flag.
+    else:
+        name, blocks = ("two_shot", 2 / size) if planned.plan.hops == 2 else ("one_shot", 1)
+    loads: defaultdict[object, float] = defaultdict(float)
+    for source, reader in pairs:
+        for link, nanoseconds in _links_between(source, reader):
+            loads[link] += nanoseconds
+    moving = blocks * block * max(loads.values()) / LINK_EFFICIENCY
+    return name, KERNEL_NANOSECONDS + (planned.steps - 1) * BARRIER_NANOSECONDS + moving
+
+
+def _ring(gpus: Sequence[Gpu]) -> list[Gpu]:
+    return Machine("", tuple(gpus)).ring()
+
+
+def _neighbours(gpus: Sequence[Gpu]) -> list[tuple[Gpu, Gpu]]:
+    return list(itertools.pairwise([*gpus, gpus[0]]))
+
+
+def _blocks_round_a_ring(collective: Collective, size: int) -> float:
+    return {
+        Collective.ALL_REDUCE: 2 * (size - 1) / size,
+        Collective.REDUCE: 2 * (size - 1) / size,
+        Collective.BROADCAST: 1,
+        Collective.ALL_TO_ALL: size * (size - 1) / 2,
+    }.get(collective, size - 1)
+
+
+def _links_between(source: Gpu, reader: Gpu) -> Iterator[tuple[object, float]]:
+    """Each link on the way, in its direction, with the nanoseconds that a byte takes of it."""
+    if count := nvlinks(source, reader):
+        rate = count * _known(source.nvlink_gbytes, source, "nvlink_gbytes")
+        if NVSWITCH in source.nvlinks and NVSWITCH in reader.nvlinks:
+            yield from ((("from", source.name), 1 / rate), (("to", reader.name), 1 / rate))
+        else:
+            yield (source.name, reader.name), 1 / rate
+        return
+    for direction, gpu, other in (("from", source, reader), ("to", reader, source)):
+        # Other GPUs below the same bridge share its link. A host bridge has none of its own.
+        for bridge in {gpu.name, *gpu.place.path[1:]} - {*other.place.path}:
+            yield ("pcie", direction, bridge), 1 / _pcie_gbytes(gpu)
+
+
+def _pcie_gbytes(gpu: Gpu) -> float:
+    return _known(gpu.pcie_gbytes, gpu, "pcie_gbytes")
+
+
+def _known(rate: float | None, gpu: Gpu, key: str) -> float:
+    if rate is None:
+        raise ConfigError(
+            f"a prediction needs {key} of {gpu.name}: add it to the file that --save writes"
+        )
+    return rate

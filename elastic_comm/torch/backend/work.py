@@ -1,0 +1,295 @@
+"""PyTorch's `Work` for an operation in flight: its streams, its future and its errors."""
+
+import atexit
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elastic_comm import _engine, errors
+from elastic_comm.api.bootstrap import close_all
+from elastic_comm.cuda.p2p.message import Message
+from elastic_comm.torch.backend.calls import Calls
+
+EXIT_SECONDS = 2.0
+# Operations that are not ordered on the stream from which they were started.
+_OFF_STREAM = (_engine.Operation, Message)
+
+
+# Scripts written for other backends catch `RuntimeError` or `DistBackendError`.
+class PeerLost(errors.PeerLost, dist.DistBackendError): ...  # type: ignore[misc]
+
+
+class Timeout(errors.Timeout, dist.DistBackendError): ...  # type: ignore[misc]
+
+
+class Revoked(errors.Revoked, dist.DistBackendError): ...  # type: ignore[misc]
+
+
+class Evicted(errors.Evicted, dist.DistBackendError): ...  # type: ignore[misc]
+
+
+class MismatchError(errors.MismatchError, dist.DistBackendError): ...  # type: ignore[misc]
+
+
+class JobEnded(errors.JobEnded, dist.DistBackendError): ...  # type: ignore[misc]
+
+
+_FOR_TORCH = {
+    kind.__bases__[0]: kind
+    for kind in (PeerLost, Timeout, Revoked, Evicted, MismatchError, JobEnded)
+}
+FAILURES: tuple[type[Exception], ...] = tuple(_FOR_TORCH)
+
+
+def for_torch(error: Exception) -> Exception:
+    return _FOR_TORCH[type(error)](*error.args) if type(error) in _FOR_TORCH else error
+
+
+def seconds_of(timeout: timedelta | None) -> float | None:
+    """PyTorch writes "no timeout" as 0 or as -1 ms."""
+    return timeout.total_seconds() if timeout and timeout > timedelta() else None
+
+
+class Finisher:
+    """Ends the works of one lane in order, on a thread that lives while there are any."""
+
+    def __init__(self) -> None:
+        self._jobs: deque[Callable[[], None]] = deque()
+        self._lock = threading.Lock()
+        self._running = False
+
+    def add(self, job: Callable[[], None]) -> None:
+        if threading.current_thread() in _finishing:
+            return job()  # A future's callback may wait for this one.
+        with self._lock:
+            self._jobs.append(job)
+            if not self._running:
+                self._running = True
+                thread = threading.Thread(target=self._run, name="ec-futures", daemon=True)
+                _finishing.add(thread)
+                thread.start()
+
+    def _run(self) -> None:
+        while job := self._next():
+            job()
+        _finishing.discard(threading.current_thread())
+
+    def _next(self) -> Callable[[], None] | None:
+        with self._lock:
+            self._running = bool(self._jobs)
+            return self._jobs.popleft() if self._jobs else None
+
+
+_finishing: set[threading.Thread] = set()
+
+
+@atexit.register
+def _end_finishers() -> None:
+    """A thread that is inside PyTorch when the interpreter ends would abort the process."""
+    close_all()
+    deadline = time.monotonic() + EXIT_SECONDS
+    for thread in _finishing.copy():
+        thread.join(max(deadline - time.monotonic(), 0))
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """An operation on host tensors. A failure shows in `wait` and in the future, never earlier."""
+
+    def __init__(self, result: Sequence[Any], finisher: Finisher) -> None:
+        super().__init__()
+        self._result, self._finisher = list(result), finisher
+        self._calls: Calls | None = None  # Until it has been finished.
+        self._error: Exception | None = None
+        self._future: Any = None
+        self._lock = threading.Lock()
+
+    def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
+        try:
+            self._calls = calls = make_calls()
+        except FAILURES as error:
+            self._error = for_torch(error)  # Raising it here would wedge DDP's reducer.
+            return
+        if is_async and calls.works and calls.afterwards:
+            self._finisher.add(self._finish)  # Its caller may rely on a barrier, and never wait.
+        elif not is_async:
+            self._finish()
+
+    def _finish(self, seconds: float | None = None) -> None:
+        """Waits for the calls, and puts their results in place. Any thread, any number of times."""
+        if (calls := self._calls) is None:
+            return
+        deadline = None if seconds is None else time.monotonic() + seconds
+        try:
+            for work in calls.works:
+                work.wait(None if deadline is None else max(deadline - time.monotonic(), 0))
+        except errors.Timeout as error:
+            if not work.done():
+                raise for_torch(error) from None
+            return self._finish() if deadline else self._fail(error)
+        except Exception as error:
+            return self._fail(error)
+        with self._lock:
+            if self._calls is not None:
+                try:
+                    self._deliver(calls)
+                except Exception as error:
+                    self._error = error
+                self._calls = None
+
+    def _fail(self, error: Exception) -> None:
+        self._error, self._calls = for_torch(error), None
+
+    def _deliver(self, calls: Calls) -> None:
+        if calls.afterwards:
+            # The mode belongs to a thread, and only in this one may any tensor be written.
+            with torch.inference_mode():
+                for action in calls.afterwards:
+                    action()
+            calls.afterwards = []
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._finish(seconds_of(timeout))
+        if self._error is not None:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        if (calls := self._calls) is not None and all(work.done() for work in calls.works):
+            self._finish()
+        return self._calls is None
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error if self.is_completed() else None
+
+    def result(self) -> list[Any]:
+        return self._result
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def get_future(self) -> Any:
+        if self._future is None:
+            inner = self._new_future()
+            # An exception that is set on a future is its value to C++, and crashes DDP.
+            self._future = inner.then(lambda done: done.value())
+            if self._need_not_wait():
+                self._complete(inner)
+            else:
+                self._finisher.add(lambda: self._complete(inner))
+        return self._future
+
+    def _new_future(self) -> Any:
+        return torch.futures.Future()
+
+    def _need_not_wait(self) -> bool:
+        return self._calls is None
+
+    def _complete(self, future: Any) -> None:
+        try:
+            self.wait()
+        except BaseException as error:
+            future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
+        else:
+            future.set_result(self._result)
+
+
+class CudaWork(Work):
+    """As with NCCL, it runs on `stream` after what the caller has queued, and `wait` orders the
+    caller's stream behind it. With `blocking_wait` the host waits too, and so learns of a failure.
+    """
+
+    def __init__(
+        self, result: Sequence[Any], finisher: Finisher, stream: Any, *, blocking_wait: bool
+    ) -> None:
+        super().__init__(result, finisher)
+        self._stream, self._origin = stream, torch.cuda.current_stream(stream.device)
+        self._blocking_wait = blocking_wait
+        self._queued: Any = None  # An event behind all of it, unless it runs off the stream.
+
+    def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
+        def queue() -> Calls:
+            with torch.cuda.stream(self._stream):
+                calls = make_calls()
+                if not any(isinstance(w.operation, _OFF_STREAM) for w in calls.works):
+                    Work._deliver(self, calls)
+                    self._queued = self._stream.record_event()
+            return calls
+
+        if self._stream != self._origin:
+            self._stream.wait_stream(self._origin)
+        super().start(queue, is_async=True)
+        if self._queued is None and self._calls is not None and is_async:
+            self._finisher.add(self._finish)  # Somebody has to copy the result to the GPU.
+
+    def _enter(self, stream: Any) -> Any:
+        if threading.current_thread() in _finishing:
+            # A new thread is on GPU 0, and going back to its stream would make a context there.
+            torch.cuda.set_device(stream.device)
+        return torch.cuda.stream(stream)
+
+    def _finish(self, seconds: float | None = None) -> None:
+        if self._queued is not None:
+            return super()._finish(seconds)
+        # The copy from the host must follow the caller's earlier use of the output.
+        with self._enter(self._origin):
+            super()._finish(seconds)
+
+    def _deliver(self, calls: Calls) -> None:
+        if calls.afterwards:
+            super()._deliver(calls)
+            self._origin.synchronize()
+
+    def is_completed(self) -> bool:
+        with torch.cuda.stream(self._origin):
+            return super().is_completed() and (self._queued is None or self._queued.query())
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout or not self._need_not_wait() or self._error is not None:
+            super().wait(timeout)
+        if self._queued is not None:
+            torch.cuda.current_stream(self._stream.device).wait_event(self._queued)
+        return True
+
+    def _need_not_wait(self) -> bool:
+        return self._calls is None or (self._queued is not None and not self._blocking_wait)
+
+    def _new_future(self) -> Any:
+        return torch.futures.Future(devices=[self._stream.device])
+
+    def _complete(self, future: Any) -> None:
+        # The future notes the current stream, and has its consumers wait for that.
+        with self._enter(self._stream if self._queued is not None else self._origin):
+            super()._complete(future)
+
+
+class JointWork(Work):
+    """The operations between `_start_coalescing` and `_end_coalescing`."""
+
+    def __init__(self, parts: list[Work], finisher: Finisher) -> None:
+        super().__init__([tensor for part in parts for tensor in part.result()], finisher)
+        self._parts = parts
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(part.wait(timeout) for part in self._parts)
+
+    def is_completed(self) -> bool:
+        return all(part.is_completed() for part in self._parts)
+
+    def exception(self) -> Exception | None:
+        return next(filter(None, (part.exception() for part in self._parts)), None)
+
+    def is_success(self) -> bool:
+        return all(part.is_success() for part in self._parts)
+
+    def get_future(self) -> Any:
+        futures = torch.futures.collect_all([part.get_future() for part in self._parts])
+        return futures.then(lambda done: [t for part in done.value() for t in part.wait()])

@@ -1,0 +1,76 @@
+"""One attempt at a step of `Elastic`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from elastic_comm.torch.data.schedule import MicroBatch
+from elastic_comm.torch.elastic.gradients import Gradients, Ordered
+from elastic_comm.torch.loop.batch_step import BatchStep
+from elastic_comm.torch.loop.progress import Progress
+from elastic_comm.torch.loss.weighting import Weighting, intercepting
+from elastic_comm.training.step import Step
+
+
+class ElasticStep(BatchStep):
+    """Run `batches` inside `with step`, and the optimizer after it if `step.committed`."""
+
+    def __init__(
+        self, step: Step, progress: Progress, gradients: Gradients, last: "ElasticStep | None"
+    ) -> None:
+        comm = self._comm = progress.comm
+        self._place = comm.rank, comm.size
+        super().__init__(step, progress, progress.schedule.share(step.index, *self._place))
+        self._gradients, self._exact = gradients, isinstance(gradients, Ordered)
+        if last is not None and not last._step._committed and not self._exact:
+            self._discards = last._discards + last._discarded  # The same numbers would fail again.
+        # Only after a commit in this very group is it sure that all ranks know the same.
+        follows = last is not None and last._step._committed and last._step._group is step._group
+        estimate = (
+            last._weighting.items_to_a_sample() if last and follows and comm.size > 1 else None
+        )
+        self._weighting = Weighting(
+            comm, progress.schedule, step.index, comm.size, ordered=self._exact, estimate=estimate
+        )
+
+    def share(self, count: int) -> slice:
+        """This rank's slice of `range(count)`, for work of the user's own."""
+        return self._step.share(count)
+
+    def _load(self, batch: MicroBatch) -> Any:
+        return self._progress.loader.load(batch, *self._place)
+
+    def _begin_micro_batch(self, batch: MicroBatch) -> None:
+        self._gradients.open(batch.weight, last=not self._to_do)
+
+    def _backward(self, loss: Any, count: Any) -> None:
+        self._weighting.backward(loss, count)
+
+    def _end_micro_batch(self, batch: MicroBatch) -> None:
+        self._gradients.close()
+        if self._exact:
+            if batch.number == 0:
+                self._progress.state.buffers.keep()
+            self._progress.state.buffers.restore()
+
+    def _reduce(self) -> None:
+        comm, buffers = self._comm, self._progress.state.buffers
+        self._gradients.finish()
+        if self._exact:
+            buffers.spread(comm)
+        elif comm.size > 1:
+            buffers.keep()
+            buffers.spread(comm)
+        else:
+            buffers.tensors()  # What would fail in a group fails alone too.
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        comm, weighting = self._comm, self._weighting
+        count = self._progress.schedule.micro_batches(self.index, comm.size)
+        self._gradients.begin(comm, count, weighting)
+        with intercepting(weighting if weighting.is_whole and comm.size > 1 else None):
+            yield
+
+    def _settle(self) -> None:
+        self._gradients.end()

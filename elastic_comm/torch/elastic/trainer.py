@@ -1,0 +1,267 @@
+"""Data-parallel training of a PyTorch model that goes on through faults and resizes."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Generator, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self, cast
+
+import torch
+
+from elastic_comm.api.bootstrap import init_once
+from elastic_comm.api.communicator import Communicator, Status
+from elastic_comm.errors import MismatchError
+from elastic_comm.state.seeds import Seeds, Use, seed_generators
+from elastic_comm.torch.checkpoint.writer import Checkpoints, Readiness
+from elastic_comm.torch.data.loader import length_of
+from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.elastic.gradients import Gradients, Ordered, Overlapped
+from elastic_comm.torch.elastic.step import ElasticStep
+from elastic_comm.torch.loop.evaluation import Metric, combined
+from elastic_comm.torch.loop.progress import Ending, Progress
+from elastic_comm.torch.loop.trainer import Trainer
+from elastic_comm.torch.loop.training_state import TrainingState
+from elastic_comm.torch.model.state import check_model, gpu_of
+from elastic_comm.training.attempt import Attempt
+from elastic_comm.training.loop import Loop
+from elastic_comm.training.rebinding import Bindings, Caller
+from elastic_comm.training.step import Step
+
+
+class Elastic:
+    """Joins the job, unless `comm` is given, and trains `model` with its other members.
+
+    `state` names what else a joiner and a checkpoint need, such as a scheduler or a scaler. With
+    `exact`, the weights do not depend on the size of the group or on its faults. With
+    `checkpoint_dir`, a new run resumes from the newest sound checkpoint there; one is saved every
+    `checkpoint_steps` steps if that is given, or else every `checkpoint_seconds`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        state: Mapping[str, Any] | None = None,
+        *,
+        comm: Communicator | None = None,
+        exact: bool = False,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 300,
+        checkpoint_steps: int | None = None,
+        keep_checkpoints: int = 3,
+    ) -> None:
+        state = {} if state is None else state
+        _check_arguments(model, optimizer, comm)
+        self.model, self.optimizer, self.exact = model, optimizer, bool(exact)
+        self._state = TrainingState(model, optimizer, state)
+        bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
+        bindings.watch(Caller.of_this_function())
+        self._checkpoints = Checkpoints.if_wanted(
+            checkpoint_dir, checkpoint_seconds, checkpoint_steps, keep_checkpoints
+        )
+        self._trainer = Trainer(self._state, self._checkpoints, Seeds(), bindings, exact=self.exact)
+        self._terms = _Terms(self._checkpoints.as_given if self._checkpoints else None)
+        self._gradients: Gradients | None = None
+        self._owns_comm = comm is None
+        self.comm = init_once(gpu_of(model)) if comm is None else comm
+
+    @property
+    def up_to_date(self) -> bool:
+        """False after a loop that this worker skipped, as a joiner or because of a checkpoint."""
+        return not self._trainer.is_behind and self.comm.status is not Status.JOINING
+
+    def steps(
+        self,
+        dataset: Any,
+        batch_size: int,
+        micro_batch_size: int | None = None,
+        epochs: int | None = None,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        max_steps: int | None = None,
+        **loader_options: Any,
+    ) -> Iterator[ElasticStep]:
+        """Yields steps of `batch_size` samples over all ranks, for `epochs` or `max_steps`.
+
+        With neither it is one epoch, and with both whichever ends first.
+        Without `micro_batch_size`, each rank takes its share of a batch at once. `loader_options`
+        are DataLoader's, such as `num_workers`, `collate_fn` and `pin_memory`.
+        """
+        if self.exact and micro_batch_size is None:
+            raise ValueError(
+                "exact=True needs micro_batch_size, or each size of group would cut a batch "
+                "differently"
+            )
+        schedule = Schedule(
+            length_of(dataset),
+            batch_size,
+            micro_batch_size,
+            epochs,
+            shuffle,
+            seed,
+            drop_last,
+            max_steps=max_steps,
+            seeds=self._trainer.seeds,
+        )
+        self._trainer.bindings.watch(Caller.of_this_function())
+        return self._loop(dataset, schedule, loader_options)
+
+    def _loop(
+        self, dataset: Any, schedule: Schedule, loader_options: dict[str, Any]
+    ) -> Iterator[ElasticStep]:
+        trainer, comm, gpu = self._trainer, self.comm, gpu_of(self.model)
+        with trainer.loop(
+            comm, dataset, schedule, loader_options, gpu, is_founder=not comm.joined_late
+        ) as progress:
+            layout = {"exact": str(self.exact), "the device": "cpu" if gpu is None else "cuda"}
+            self._terms.layout = layout | trainer.layout(progress)
+            self._terms.is_joiner = comm.joined_late
+            entries = {"": self._terms, **self._state.entries}
+            loop = Loop(comm._worker, schedule.count, entries, progress.start, seeds=trainer.seeds)
+            loop.bindings, loop.changing = trainer.bindings, self._state.changing
+            loop.checkpoint, loop.save = progress.checkpoint, progress.save_unfinished
+            if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
+                self._state.make_room()
+                self._cleared_gradients().make_room()
+            writer = _RankZero(comm, loop, progress)
+            try:
+                if self._checkpoints:
+                    loop.wants_comparison, loop.on_equal = writer.wants_comparison, writer.on_equal
+                yield from progress.follow(self._attempts(loop, progress), writer.ending)
+            finally:
+                loop.forget_callbacks()
+            # The script's own, so that ranks which it seeded differently differ again.
+            key = progress.schedule.seed_for(Use.END, 0)
+            seed_generators(trainer.seeds.own, key, None if gpu is None else gpu.index)
+
+    def _attempts(self, loop: Loop, progress: Progress) -> Generator[ElasticStep, None, None]:
+        step = None
+        with contextlib.closing(cast(Generator[Step, None, None], iter(loop))) as steps:
+            for inner in steps:
+                yield (step := ElasticStep(inner, progress, self._cleared_gradients(), step))
+
+    def evaluate(self, metric: Metric, data: Any, batch_size: int, **loader_options: Any) -> Any:
+        """The mean of `metric(batch)` over all of `data`, the same on every member.
+
+        Every member calls it, after a commit or outside the loop, and a fault has the survivors
+        begin again. The metric returns the mean over its `batch_size` samples: a tensor, a number,
+        a pair of that and its count, or a dict of those. It counts as a loss does in `backward`,
+        and runs without gradients and in evaluation mode. Unless `up_to_date`, the result is NaN.
+        """
+        comm, arguments = self.comm, (metric, data, batch_size, loader_options, gpu_of(self.model))
+        with self._trainer.evaluating(comm, *arguments) as evaluation:
+
+            def work(attempt: Attempt) -> Any:
+                sums = evaluation.compute(attempt, comm.async_error, comm.rank, comm.size)
+                return combined(sums, comm)
+
+            return comm.retry(work) if self.up_to_date else evaluation.unknown()
+
+    def _cleared_gradients(self) -> Gradients:
+        trainable = []
+        for parameter in self._state.parameters.all():
+            parameter.grad = None
+            if parameter.requires_grad:
+                trainable.append(parameter)
+        if not trainable:
+            raise ValueError("no parameter requires a gradient")
+        old = self._gradients
+        if old is not None and old.serves(trainable):
+            return old
+        if old is not None:
+            old.release()
+        share = functools.partial(_host_memory, self.comm)
+        self._gradients = (Ordered if self.exact else Overlapped)(trainable, share)
+        return self._gradients
+
+    def close(self) -> None:
+        """Lets go of the model, and closes the communicator unless it was passed in."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        tb: TracebackType | None,
+    ) -> None:
+        if self._gradients is not None:
+            self._gradients.release()
+            self._gradients = None
+        if self._owns_comm:
+            self.comm.__exit__(kind, error, tb)
+
+
+class _RankZero:
+    """It writes the checkpoints, and asks in its vote for the comparison before each."""
+
+    def __init__(self, comm: Communicator, loop: Loop, progress: Progress) -> None:
+        self._comm, self._loop, self._progress = comm, loop, progress
+
+    def ending(self) -> Ending | None:
+        ending = Ending(self._loop.position.steps, self._comm.rank == 0, self._loop.stopped)
+        return None if self._comm._worker.is_joining else ending
+
+    def wants_comparison(self) -> bool:
+        if self._comm.rank != 0:
+            return False
+        readiness = self._progress.readiness(self._loop.position.steps + 1)
+        # Alone it costs nothing, and the last save may yet end in time.
+        is_due = Readiness.DUE in readiness if self._comm.size == 1 else readiness is Readiness.DUE
+        return is_due or self._comm._worker.protocol.leaving
+
+    def on_equal(self) -> None:
+        position, comm = self._loop.position, self._comm
+        writes = comm.rank == 0 and self._progress.readiness(position.steps) is Readiness.DUE
+        if writes or comm.size > 1:
+            self._progress.save_between_steps(position, writes=writes)
+
+
+class _Terms:
+    """An entry of the state that has members refused which differ in an option.
+
+    Founders may have different directories, since a new run looks into each of them again. It
+    would not look into a joiner's.
+    """
+
+    def __init__(self, directory: str | None) -> None:
+        self.layout: dict[str, str] = {}
+        self.is_joiner = False
+        self._directory = directory
+
+    def state_layout(self) -> dict[str, str]:
+        return self.layout
+
+    def compared_state(self) -> None:
+        pass
+
+    def state_dict(self) -> Any:
+        return self._directory
+
+    def load_state_dict(self, directory: Any) -> None:
+        if self.is_joiner and directory != self._directory:
+            raise MismatchError(
+                f"this worker differs from the others: checkpoint_dir is {self._directory}, "
+                f"not {directory}"
+            )
+
+
+def _host_memory(comm: Communicator, length: int, dtype: Any) -> Any:
+    has_gpu = comm._worker.dispatcher.device is not None
+    return torch.empty(length, dtype=dtype) if has_gpu else comm.empty(length, dtype)
+
+
+def _check_arguments(model: Any, optimizer: Any, comm: Any) -> None:
+    check_model(model)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}; "
+            "further ones go in state"
+        )
+    if comm is not None and not isinstance(comm, Communicator):
+        raise TypeError(f"comm must be what elastic_comm.init returns, not {type(comm).__name__}")

@@ -1,0 +1,1 @@
+"""Models and optimizers as entries of a loop's state."""

@@ -1,0 +1,1 @@
+"""`Replicas`: FSDP2 and tensor parallelism within replicas, elastic across them."""

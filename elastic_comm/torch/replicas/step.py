@@ -1,0 +1,90 @@
+"""One attempt at a step of `Replicas`."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from elastic_comm.torch.data.schedule import MicroBatch
+from elastic_comm.torch.loop.batch_step import BatchStep
+from elastic_comm.torch.loop.progress import Progress
+from elastic_comm.torch.loss.weighting import Weighting
+from elastic_comm.torch.replicas.roster import Seat
+from elastic_comm.torch.replicas.shards import Shards
+from elastic_comm.torch.replicas.world import ReplicaWorld
+from elastic_comm.training.step import Step
+
+
+class Context(NamedTuple):
+    """What all steps have in common."""
+
+    world: ReplicaWorld
+    shards: Shards
+    position: int
+    fsdp: int
+    tp: int
+    on_commit: Callable[[], None]
+
+    def place(self, seat: Seat) -> tuple[int, int, int]:
+        """Its rank among those that take samples, their number, and its replica's first rank."""
+        first = seat.replica * self.fsdp
+        return first + self.position // self.tp, len(seat.replicas) * self.fsdp, first
+
+    @property
+    def speaks(self) -> bool:
+        """For the tensor-parallel workers, which all have the same samples."""
+        return self.position % self.tp == 0
+
+
+class ReplicaStep(BatchStep):
+    """Run `batches` and `backward` inside `with step`, and the optimizer if `step.committed`."""
+
+    def __init__(self, step: Step, progress: Progress, seat: Seat, context: Context) -> None:
+        self._seat, self._context = seat, context
+        rank, size, first = context.place(seat)
+        self._place = rank, size
+        super().__init__(step, progress, progress.schedule.turns(step.index, rank, size, first))
+        self._data: Any = None
+        self._backward_calls = 0
+
+    def _load(self, batch: MicroBatch) -> Any:
+        self._data = self._progress.loader.load_turn(batch, *self._place, self._data)
+        return self._data
+
+    def _begin_micro_batch(self, batch: MicroBatch) -> None:
+        self._backward_calls = 0
+
+    def _backward(self, loss: Any, count: Any) -> None:
+        # FSDP2 takes the mean over its ranks, before anything else could weight a gradient.
+        self._weighting.backward(loss, count, self.weight * self._context.fsdp)
+        self._backward_calls += 1
+
+    def _end_micro_batch(self, batch: MicroBatch) -> None:
+        if not self._backward_calls:
+            raise RuntimeError(
+                "call step.backward(loss) for each micro-batch, in place of loss.backward()"
+            )
+
+    def _reduce(self) -> None:
+        context, correction = self._context, self._weighting.finish()
+        column = [members[context.position] for members in self._seat.replicas]
+        context.shards.end_step(
+            lambda on_gpu: context.world.among("column", column, on_gpu=on_gpu), correction
+        )
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        context, schedule = self._context, self._progress.schedule
+        context.shards.clear_gradients()
+        if self.index == schedule.count - 1:
+            self._step.stop()
+        seated = context.world.child("seated", [r for each in self._seat.replicas for r in each])
+        self._weighting = Weighting(
+            seated, schedule, self.index, self._place[1], speaks=context.speaks
+        )
+        with context.world.faults_first():
+            yield
+
+    def _settle(self) -> None:
+        self._context.world.updating, self._data = self._step._committed, None
+        if self._step._committed:
+            self._context.on_commit()

@@ -1,0 +1,257 @@
+"""Models larger than one GPU: FSDP2 and tensor parallelism within replicas, elastic across them."""
+
+import contextlib
+import os
+from collections.abc import Generator, Iterator, Mapping
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import _random
+
+from elastic_comm.api.bootstrap import init_once
+from elastic_comm.api.collectives import Collectives
+from elastic_comm.api.communicator import Communicator
+from elastic_comm.torch import BACKEND
+from elastic_comm.torch.checkpoint.file import Shard
+from elastic_comm.torch.checkpoint.writer import Checkpoints
+from elastic_comm.torch.data.loader import check_options, length_of
+from elastic_comm.torch.data.schedule import Schedule, whole_number
+from elastic_comm.torch.loop.evaluation import Metric, Sums, combined
+from elastic_comm.torch.loop.progress import Progress
+from elastic_comm.torch.loop.trainer import Trainer
+from elastic_comm.torch.replicas.roster import Roster, Seat
+from elastic_comm.torch.replicas.shards import Shards
+from elastic_comm.torch.replicas.step import Context, ReplicaStep
+from elastic_comm.training.attempt import Attempt
+from elastic_comm.training.rebinding import Bindings, Caller
+
+
+class Replicas:
+    """Joins a job whose workers form replicas of `fsdp` times `tp`. A spare waits in here.
+
+    PyTorch's default process group becomes this worker's replica. Shard the model over `mesh`,
+    whose axes are those of `"fsdp"` and `"tp"` that are longer than 1.
+    """
+
+    def __init__(
+        self, fsdp: int = 1, tp: int = 1, *, device: Any = None, comm: Communicator | None = None
+    ) -> None:
+        self._fsdp, self._tp = whole_number("fsdp", fsdp, 1), whole_number("tp", tp, 1)
+        if dist.is_initialized():
+            raise RuntimeError(
+                "Replicas makes PyTorch's default process group itself: "
+                "remove the call to init_process_group"
+            )
+        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._owns_comm = comm is None
+        self._training: tuple[Trainer, Context] | None = None
+        self.comm = init_once(device) if comm is None else comm
+        self.size = self._fsdp * self._tp
+        self.index: int | None = None  # Of this worker's replica, in its latest step.
+        self.count = 0  # Of the replicas in that step.
+        with contextlib.ExitStack() as undo:
+            undo.push(self._leave_comm)
+            self.device = self._use(device)
+            layout = {"fsdp": str(fsdp), "tp": str(tp), "the device": device.type}
+            self._roster = Roster(self.comm, self.size, layout)
+            self._roster.await_position()
+            self.mesh = self._make_mesh()
+            undo.pop_all()
+
+    @property
+    def position(self) -> int:
+        """This worker's rank within any replica that it is in, as `dist.get_rank()` gives it."""
+        return self._roster.position
+
+    @property
+    def joined_late(self) -> bool:
+        """Whether it builds its model alone, and takes the values from another replica."""
+        return not self._roster.is_founder
+
+    def _use(self, device: Any) -> Any:
+        if device.type == "cuda":
+            index = device.index if device.index is not None else self.comm._dispatcher.device
+            if index is None:
+                index = self.comm.local_rank % torch.cuda.device_count()
+            device = torch.device("cuda", index)
+            torch.cuda.init()  # Or the mesh would choose a GPU by itself.
+            torch.cuda.set_device(device)
+        return device
+
+    def _make_mesh(self) -> Any:
+        dist.init_process_group(
+            BACKEND,
+            store=dist.HashStore(),
+            rank=self.position,
+            world_size=self.size,
+            timeout=timedelta(seconds=self.comm._worker.agent.config.timeout),
+            pg_options=self._roster.world,
+        )
+        axes = {name: n for name, n in (("fsdp", self._fsdp), ("tp", self._tp)) if n > 1}
+        axes = axes or {"fsdp": 1}
+        mesh = init_device_mesh(self.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        if self.device.type == "cuda":
+            # Made on demand, it would broadcast: in a joiner, but no longer in the joiner's peers.
+            _random._rng_tracker = _random.OffsetBasedRNGTracker(mesh, run_state_sync=False)
+        return mesh
+
+    def steps(
+        self,
+        model: Any,
+        optimizer: Any,
+        dataset: Any,
+        batch_size: int,
+        micro_batch_size: int | None = None,
+        epochs: int | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        start: int = 0,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        max_steps: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 300,
+        checkpoint_steps: int | None = None,
+        keep_checkpoints: int = 3,
+        **loader_options: Any,
+    ) -> Iterator[ReplicaStep]:
+        """Yields the steps that this worker takes part in, as `Elastic.steps` does. Call it once.
+
+        `state` and the checkpoint options are as those of `Elastic`. `start` is the first step
+        where there is no checkpoint to resume from.
+        """
+        if self._training or self._roster.is_enlisted:
+            raise RuntimeError("steps() can be called once; give it epochs= for more than one")
+        if not isinstance(model, torch.nn.Module) or not isinstance(
+            optimizer, torch.optim.Optimizer
+        ):
+            raise TypeError("steps() takes the model, its optimizer, and then the data set")
+        options = shuffle, seed, drop_last
+        schedule = Schedule(
+            length_of(dataset),
+            batch_size,
+            micro_batch_size,
+            epochs,
+            *options,
+            max_steps=max_steps,
+            seeds=self._roster.seeds,
+        )
+        if whole_number("start", start, 0) >= schedule.count:
+            raise ValueError(f"start={start} leaves none of the {schedule.count} steps to do")
+        check_options(loader_options)
+        state = {} if state is None else state
+        shard = Shard(position=self.position, count=self.size, mesh=[self._fsdp, self._tp])
+        shards = Shards(model, optimizer, state, self.mesh, shard)
+        checkpoints = Checkpoints.if_wanted(
+            checkpoint_dir, checkpoint_seconds, checkpoint_steps, keep_checkpoints
+        )
+        if checkpoints:
+            shards.sharding.require_chunks()
+        bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
+        bindings.watch(Caller.of_this_function())
+        trainer = Trainer(shards, checkpoints, self._roster.seeds, bindings)
+        place = self.position, self._fsdp, self._tp
+        context = Context(self._roster.world, shards, *place, self._roster.begin_update)
+        self._training = trainer, context
+        return self._loop(trainer, context, dataset, schedule, loader_options, start)
+
+    def _loop(
+        self,
+        trainer: Trainer,
+        context: Context,
+        dataset: Any,
+        schedule: Schedule,
+        loader_options: dict[str, Any],
+        start: int,
+    ) -> Iterator[ReplicaStep]:
+        roster, options = self._roster, (dataset, schedule, loader_options, self.device)
+        with (
+            contextlib.closing(roster),
+            trainer.loop(
+                self.comm, *options, is_founder=roster.is_founder, start=start
+            ) as progress,
+        ):
+            layout = {"the number of steps": str(schedule.count), **trainer.layout(progress)}
+            if trainer.checkpoints:
+                layout["checkpoint_dir"] = trainer.checkpoints.as_given
+            roster.enlist(context.shards, progress, trainer.bindings, layout)
+            yield from progress.follow(self._attempts(progress, context), roster.ending)
+            self._note_seat(roster.seat)
+
+    def _note_seat(self, seat: Seat | None) -> None:
+        if seat is not None:
+            self.index, self.count = seat.replica, len(seat.replicas)
+            self.comm._worker.agent.activity.holds_only_copy = self.count == 1
+
+    def _attempts(self, progress: Progress, context: Context) -> Generator[ReplicaStep, None, None]:
+        world = context.world
+
+        def end_update(*_: object) -> None:
+            world.updating = False
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._roster.close)
+            stack.callback(end_update)
+            stack.callback(context.shards.optimizer.register_step_post_hook(end_update).remove)
+            for step, seat in self._roster.seated_steps():
+                self._note_seat(seat)
+                yield ReplicaStep(step, progress, seat, context)
+                end_update()
+
+    def evaluate(self, metric: Metric, data: Any, batch_size: int, **loader_options: Any) -> Any:
+        """As `Elastic.evaluate`, for the model of `steps`: after a commit, or after the loop."""
+        if self._training is None or not self._roster.is_enlisted:
+            raise RuntimeError("evaluate() belongs in or after the loop over replicas.steps()")
+        (trainer, context), comm, world = self._training, self.comm, self._roster.world
+        arguments = metric, data, batch_size, loader_options, self.device
+        with trainer.evaluating(comm, *arguments) as evaluation:
+
+            def work(attempt: Attempt, seat: Seat | None, callers: Collectives) -> Any:
+                sums: Sums = {}
+                if seat is not None:
+                    with world.faults_first():
+                        sums = evaluation.compute(attempt, comm.async_error, *context.place(seat))
+                return combined(sums if context.speaks else {}, callers)
+
+            updating, world.updating = world.updating, False
+            try:
+                return self._roster.evaluate(work)
+            finally:
+                world.updating = updating
+                context.shards.undo_forward()
+                self._note_seat(self._roster.seat)
+
+    def close(self) -> None:
+        """Destroys the process groups, and closes the communicator unless it was passed in."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        tb: TracebackType | None,
+    ) -> None:
+        if getattr(dist.group.WORLD, "world", None) is self._roster.world:
+            dist.destroy_process_group()
+        try:
+            self._leave_comm(kind, error, tb)
+        finally:
+            self._roster.close()
+            self._training = None
+
+    def _leave_comm(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        tb: TracebackType | None,
+    ) -> None:
+        if self._owns_comm:
+            self.comm.__exit__(kind, error, tb)

@@ -1,0 +1,66 @@
+"""PyTorch's world as one replica, whose members change while its process groups stay."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+from elastic_comm.api.collectives import Collectives
+from elastic_comm.api.communicator import Communicator
+from elastic_comm.errors import CommError
+from elastic_comm.torch.backend.world import World
+
+
+class ReplicaWorld(World):
+    def __init__(self, comm: Communicator, members: tuple[int, ...] | None) -> None:
+        super().__init__(comm, ordered=True)  # FSDP2 and DTensor are written for NCCL.
+        self.members = members  # The communicator's rank for each of PyTorch's.
+        self.updating = False  # From a commit until the optimizer has applied it.
+
+    def move(self, members: tuple[int, ...] | None) -> None:
+        self.forget()
+        self.members = members
+
+    def group(self, name: str, ranks: tuple[int, ...] | None, *, on_gpu: bool) -> Collectives:
+        if self.updating:
+            raise RuntimeError(
+                "a collective between a step's commit and the end of optimizer.step() could fail "
+                "and leave the update half done: clip or unscale gradients inside `with step`, "
+                "after the loop over step.batches(), and make other collectives after the update"
+            )
+        if self.members is None:
+            return cast(Collectives, _NoPeers())
+        members = self.members if ranks is None else [self.members[rank] for rank in ranks]
+        return self.among(name, members, on_gpu=on_gpu)
+
+    @contextlib.contextmanager
+    def faults_first(self) -> Iterator[None]:
+        """PyTorch wraps some errors in its own. One that is the user's comes again in the redo."""
+        try:
+            yield
+        except Exception as error:
+            fault = self.comm.async_error()
+            if isinstance(fault, CommError) and not isinstance(error, CommError):
+                raise fault.with_traceback(None) from error
+            raise
+
+    def close(self) -> None:
+        """The communicator outlives PyTorch's groups."""
+
+
+class _NoPeers:
+    """Lets a worker build its model alone. The values do not matter, since it will be refilled."""
+
+    def barrier(self, **_: Any) -> None:
+        pass
+
+    def broadcast(self, x: Any, root: int, **_: Any) -> None:
+        pass
+
+    def scatter(self, x: Any, out: Any, root: int, **_: Any) -> None:
+        out.zero_()
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        raise RuntimeError(
+            f"this worker is not in a replica yet, so it has no peers for {name}: "
+            "before steps(), skip such calls where replicas.joined_late is true"
+        )
