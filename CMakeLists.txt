@@ -26,4 +26,4 @@ if(SANITIZE)
   target_link_options(_engine PRIVATE -fsanitize=${SANITIZE})
 endif()
 
-install(TARGETS _engine LIBRARY DESTINATION elastic_comm)
+install(TARGETS _engine LIBRARY DESTINATION elastic_comm/core)

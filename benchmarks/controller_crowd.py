@@ -49,7 +49,7 @@ class Member:
 async def until_all(members: list[Member], generation: int) -> None:
     async with asyncio.timeout(PATIENCE_S):
         while any(each.lifecycle.generation < generation for each in members):
-            assert not any(each.lifecycle.fate for each in members)
+            assert not any(each.lifecycle.exit_reason for each in members)
             await asyncio.sleep(0.05)
 
 

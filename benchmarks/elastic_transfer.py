@@ -60,7 +60,7 @@ def work(comm, layers):
             for x in step.batches():
                 model(x).sum().backward()
             if step.index and comm.size == 1:
-                until(comm._worker.protocol.joiners_wait, "a joiner")
+                until(comm._worker.voting.joiners_wait, "a joiner")
         if step.committed and not step.index:
             optimizer.step()
             tell()

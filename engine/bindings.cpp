@@ -1,4 +1,4 @@
-// The module elastic_comm._engine. Its types are described in elastic_comm/_engine.pyi.
+// The module elastic_comm.core._engine. Its types are described in elastic_comm/core/_engine.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -105,7 +105,7 @@ class Caller {
   }
 
   // True once the call has succeeded. False if it was not tried, or the generation has stopped.
-  bool quick(uint8_t collective, nb::handle x, nb::handle out, nb::handle op, nb::handle root) {
+  bool fast_call(uint8_t collective, nb::handle x, nb::handle out, nb::handle op, nb::handle root) {
     if (group_->generation->stopped() || engine_->inherited()) return false;
     auto request =
         parse_quick_call(*group_, Collective{collective}, x.ptr(), out.ptr(), op.ptr(), root.ptr());
@@ -230,7 +230,7 @@ void bind_generation(nb::module_& m) {
       .def_prop_ro("entered", &Generation::entered)
       .def("entered_by_lane", &Generation::entered_by_lane)
       .def("yet_to_enter", &Generation::yet_to_enter)
-      .def("trickles", &trickles)
+      .def("receive_stats", &receive_stats)
       .def(
           "revoke",
           [](Generation& g, Fault::Kind kind, int culprit, uint64_t id) {
@@ -304,8 +304,8 @@ void bind_calls(nb::module_& m) {
       .def("submit", &Caller::submit)
       .def("run", &Caller::run)
       .def("probe", &Caller::probe)
-      .def("quick", &Caller::quick, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(),
-           nb::arg().none());
+      .def("fast_call", &Caller::fast_call, nb::arg(), nb::arg().none(), nb::arg().none(),
+           nb::arg().none(), nb::arg().none());
   m.def("learn_numpy", &learn_numpy);
   m.def("learn_dtype", &learn_dtype);
 }

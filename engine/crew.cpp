@@ -8,12 +8,12 @@ constexpr std::chrono::milliseconds kNap{2};
 
 }  // namespace
 
-void Crew::submit(size_t strand, std::unique_ptr<Operation> operation) {
-  if (!hands_.at(strand)) hands_[strand] = std::make_unique<Hand>();
-  hands_[strand]->submit(std::move(operation));
+void Crew::submit(size_t stripe, std::unique_ptr<Operation> operation) {
+  if (!hands_.at(stripe)) hands_[stripe] = std::make_unique<Hand>();
+  hands_[stripe]->submit(std::move(operation));
 }
 
-Crew::Hand::Hand() : thread_(start_thread("ec-strand", [this] { work(); })) {}
+Crew::Hand::Hand() : thread_(start_thread("ec-stripe", [this] { work(); })) {}
 
 Crew::Hand::~Hand() {
   {
@@ -44,7 +44,7 @@ void Crew::Hand::work() {
     operation->memory = std::move(memory);
     try {
       run(*operation);
-      operation->leave_strand();
+      operation->leave_stripe();
     } catch (const std::bad_alloc&) {
       Generation& generation = operation->generation();
       generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation->call()});
@@ -53,12 +53,12 @@ void Crew::Hand::work() {
   }
 }
 
-// The first strand's deadline is the call's, and ends this by stopping the generation. These
+// The first stripe's deadline is the call's, and ends this by stopping the generation. These
 // threads do not spin: there are so many that it would take cores from those that have work.
 void Crew::Hand::run(Operation& operation) {
   std::vector<pollfd> fds;
   while (!operation.finished() && !operation.generation().stopped()) {
-    if (operation.advance_strand()) continue;
+    if (operation.advance_stripe()) continue;
     fds.clear();
     for (const Link* link : operation.links()) link->before_sleep(fds);
     const timespec nap{0, std::chrono::nanoseconds(operation.nap(Clock::now(), kNap)).count()};

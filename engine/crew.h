@@ -1,7 +1,7 @@
-// The threads that run the strands of fed calls, but for the first, which is the driver's.
+// The threads that run the stripes of fed calls, but for the first, which is the driver's.
 //
 // A TCP connection is as fast as the core that copies for it. So a large call is cut lengthwise
-// into strands, each with connections and a thread of its own, which all run the same plan.
+// into stripes, each with connections and a thread of its own, which all run the same plan.
 #pragma once
 
 #include <condition_variable>
@@ -14,8 +14,8 @@ namespace elastic {
 
 class Crew {
  public:
-  // Strands run in the order in which they come. They must all end by the time of the destructor.
-  void submit(size_t strand, std::unique_ptr<Operation> operation);
+  // Stripes run in the order in which they come. They must all end by the time of the destructor.
+  void submit(size_t stripe, std::unique_ptr<Operation> operation);
 
  private:
   class Hand {
@@ -35,7 +35,7 @@ class Crew {
     std::thread thread_;
   };
 
-  std::array<std::unique_ptr<Hand>, kStrandsMax> hands_;
+  std::array<std::unique_ptr<Hand>, kStripesMax> hands_;
 };
 
 }  // namespace elastic

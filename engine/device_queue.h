@@ -1,6 +1,7 @@
 // One rank's calls on the GPU, from queueing to their end: their numbers, their tickets, their
-// order across streams and the arrays that they hold. elastic_comm/cuda/intranode/kernel_launcher.py and ledger.py
-// build on it, and handle every failure. The GIL guards it.
+// order across streams and the arrays that they hold.
+// elastic_comm/cuda/intranode/kernel_launcher.py and ledger.py build on it, and handle every
+// failure. The GIL guards it.
 #pragma once
 
 #include <nanobind/nanobind.h>

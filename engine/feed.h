@@ -19,17 +19,17 @@
 
 namespace elastic {
 
-constexpr size_t kStrandsMax = 16;  // See crew.h.
+constexpr size_t kStripesMax = 16;  // See crew.h.
 
 // Pinned memory, laid out as in elastic_comm/cuda/boxes.py. Calls use it one after the other.
-struct Boxes {
+struct StagingBuffers {
   static constexpr size_t kReadyOffset = 0, kDoneOffset = 128, kFirstOffset = 4096;
 
   std::shared_ptr<Region> region;
   size_t depth, box_bytes;
   std::shared_ptr<const DeviceRegion> device{};  // Further outboxes, if there is GPUDirect.
-  // A strand's thread holds its own from finding the generation alive until it has moved its bytes.
-  mutable std::array<std::mutex, kStrandsMax> in_use{};
+  // A stripe's thread holds its own from finding the generation alive until it has moved its bytes.
+  mutable std::array<std::mutex, kStripesMax> in_use{};
 
   std::atomic_ref<uint64_t> word(size_t offset) const {
     return std::atomic_ref(*reinterpret_cast<uint64_t*>(region->memory.data() + offset));
@@ -54,7 +54,7 @@ struct Rounds {
   // each speaks for all, and after the last, so that none succeeds on the data of one that failed.
   std::shared_ptr<const Plan> meeting;
   uint64_t count;
-  size_t strands;
+  size_t stripes;
   std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
   std::vector<bool> on_device;  // By part: the input has it at the same offset of a device outbox.
   bool in_place = false;        // The output replaces the input in the outbox.
@@ -66,47 +66,47 @@ struct Rounds {
   }
 };
 
-// One call, as all its strands share it.
+// One call, as all its stripes share it.
 struct Feed {
-  struct Strand {
+  struct Stripe {
     std::atomic<uint64_t> rounds_done{0};
     std::atomic<int> awaited{-1};  // The rank that last held it up.
     Traffic traffic;
   };
 
-  const std::shared_ptr<const Boxes> boxes;
+  const std::shared_ptr<const StagingBuffers> boxes;
   const std::shared_ptr<const Rounds> rounds;
   const uint64_t first_ticket;
   uint64_t* const fault;  // If there is one: not 0 once a kernel that uses the boxes has failed.
   const bool overlapped;  // For the record: the caller's computing goes on beside it.
-  std::array<Strand, kStrandsMax> strands{};
+  std::array<Stripe, kStripesMax> stripes{};
 
   // With the round after the last, whether the stream has come to the end of the call.
   bool is_ready(uint64_t round) const {
     // A kernel tells of its failure before it ends, and so before the ticket.
-    return boxes->word(Boxes::kReadyOffset).load(std::memory_order_acquire) >=
+    return boxes->word(StagingBuffers::kReadyOffset).load(std::memory_order_acquire) >=
                first_ticket + round &&
            !(fault && std::atomic_ref(*fault).load(std::memory_order_acquire));
   }
 
-  void end_round(size_t strand) {
-    uint64_t done = ++strands[strand].rounds_done;
-    for (size_t i = 0; i < rounds->strands; ++i)
-      done = std::min<uint64_t>(done, strands[i].rounds_done);
+  void end_round(size_t stripe) {
+    uint64_t done = ++stripes[stripe].rounds_done;
+    for (size_t i = 0; i < rounds->stripes; ++i)
+      done = std::min<uint64_t>(done, stripes[i].rounds_done);
     if (done) release(done - 1);
   }
 
   // For when the call has succeeded, or its generation has stopped. The stream then goes on to
-  // overwrite the boxes, so first the strands of every call must have let go of them.
+  // overwrite the boxes, so first the stripes of every call must have let go of them.
   void end(bool failed) const {
-    for (size_t i = 1; failed && i < kStrandsMax; ++i) std::lock_guard lock(boxes->in_use[i]);
+    for (size_t i = 1; failed && i < kStripesMax; ++i) std::lock_guard lock(boxes->in_use[i]);
     release(rounds->count);
   }
 
  private:
   // Lets the stream go past that round. The calls of a failed generation end in any order.
   void release(uint64_t round) const {
-    const auto done = boxes->word(Boxes::kDoneOffset);
+    const auto done = boxes->word(StagingBuffers::kDoneOffset);
     uint64_t seen = done.load();
     while (seen < first_ticket + round && !done.compare_exchange_weak(seen, first_ticket + round)) {
     }

@@ -22,7 +22,7 @@ constexpr double kLetGoSeconds = 0.02;
 // Engine threads drop their pointers without the GIL, so Python holds these and does not own them.
 struct HeldBoxes {
   std::shared_ptr<Engine> engine;
-  std::shared_ptr<Boxes> boxes;
+  std::shared_ptr<StagingBuffers> boxes;
   std::shared_ptr<Crew> crew;
 
   ~HeldBoxes() { engine->unshare(boxes->region->id); }
@@ -33,13 +33,13 @@ struct HeldRounds {
   std::shared_ptr<const Rounds> rounds;
 };
 
-struct FedCall {
+struct ProxyCall {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Operation> operation;
   std::shared_ptr<Crew> crew;  // It can go only once this has ended.
 
   // The word that tells of a kernel's fault may go with this.
-  ~FedCall() {
+  ~ProxyCall() {
     if (operation->state != Operation::kPending || engine->inherited()) return;
     Generation& generation = operation->generation();
     generation.revoke({Fault::kRevoked, generation.rank, generation.rank, operation->call()});
@@ -48,7 +48,7 @@ struct FedCall {
   }
 };
 
-void require_room(const Boxes& boxes, const Rounds& rounds) {
+void require_room(const StagingBuffers& boxes, const Rounds& rounds) {
   for (const auto* parts : {&rounds.plan->input, &rounds.plan->output}) {
     size_t bytes = 0;
     for (const uint32_t part : *parts) {
@@ -61,15 +61,15 @@ void require_room(const Boxes& boxes, const Rounds& rounds) {
 
 HeldRounds make_rounds(Generation& generation, uint32_t id, int rank, std::vector<int> members,
                        nb::handle plan, size_t slice_bytes, nb::handle meeting, uint64_t count,
-                       size_t strands, std::vector<uint64_t> part_bytes,
+                       size_t stripes, std::vector<uint64_t> part_bytes,
                        std::vector<uint64_t> piece_bytes, const std::vector<uint32_t>& on_device,
                        bool in_place, uint32_t input_weight) {
   auto rounds =
       std::make_shared<Rounds>(to_plan(plan, slice_bytes, rank, members.size()),
-                               to_plan(meeting, slice_bytes, rank, members.size()), count, strands,
+                               to_plan(meeting, slice_bytes, rank, members.size()), count, stripes,
                                std::move(part_bytes), std::move(piece_bytes), std::vector<bool>());
   const size_t parts = rounds->plan->parts;
-  if (!count || !strands || strands > kStrandsMax || rounds->part_bytes.size() != parts ||
+  if (!count || !stripes || stripes > kStripesMax || rounds->part_bytes.size() != parts ||
       rounds->piece_bytes.size() != parts || rounds->meeting->parts) {
     throw std::invalid_argument("the rounds do not fit the plan");
   }
@@ -93,30 +93,30 @@ std::vector<int> peers_on_rails(const HeldRounds& held) {
 }
 
 HeldBoxes* make_boxes(Engine& engine, size_t depth, size_t box_bytes) {
-  auto region = engine.share(Boxes::kFirstOffset + 2 * depth * box_bytes);
+  auto region = engine.share(StagingBuffers::kFirstOffset + 2 * depth * box_bytes);
   // A forked child has none of the threads, and would wait for them for ever.
   const std::shared_ptr<Crew> crew(new Crew, [forks = forks_so_far()](Crew* crew) {
     if (forks == forks_so_far()) delete crew;
   });
   return new HeldBoxes{engine.shared_from_this(),
-                       std::make_shared<Boxes>(std::move(region), depth, box_bytes), crew};
+                       std::make_shared<StagingBuffers>(std::move(region), depth, box_bytes), crew};
 }
 
-FedCall* submit(HeldBoxes& held, HeldRounds& call, const SignatureFields& signature,
-                uint64_t first_ticket, uintptr_t fault, bool overlapped, double timeout) {
+ProxyCall* submit(HeldBoxes& held, HeldRounds& call, const SignatureFields& signature,
+                  uint64_t first_ticket, uintptr_t fault, bool overlapped, double timeout) {
   held.engine->require_own_process();
   require_room(*held.boxes, *call.rounds);
   auto operation = std::make_shared<Operation>();
   operation->prepare(call.group, to_signature(signature), timeout,
                      std::make_shared<Feed>(held.boxes, call.rounds, first_ticket,
                                             reinterpret_cast<uint64_t*>(fault), overlapped));
-  std::unique_ptr<FedCall> fed(new FedCall{held.engine, operation, held.crew});
+  std::unique_ptr<ProxyCall> fed(new ProxyCall{held.engine, operation, held.crew});
   held.engine->driver.submit(operation);
   held.engine->driver.start();
-  for (size_t strand = 1; strand < call.rounds->strands; ++strand) {
+  for (size_t stripe = 1; stripe < call.rounds->stripes; ++stripe) {
     auto further = std::make_unique<Operation>();
-    further->prepare(*operation, strand);
-    held.crew->submit(strand, std::move(further));
+    further->prepare(*operation, stripe);
+    held.crew->submit(stripe, std::move(further));
   }
   return fed.release();
 }
@@ -132,11 +132,11 @@ void bind_feeds(nb::module_& m) {
       .def(nb::new_(&make_rounds))
       .def("peers_on_rails", &peers_on_rails)
       .def_prop_ro("peers", [](HeldRounds& held) { return held.rounds->plan->peers; });
-  nb::class_<FedCall>(m, "FedCall")
-      .def_prop_ro("failed", [](FedCall& c) { return c.operation->state == Operation::kFailed; })
-      .def_prop_ro("call_id", [](FedCall& c) { return id_of(c.operation->call()); })
-      .def("done", [](FedCall& c) { return c.operation->state != Operation::kPending; })
-      .def("wait", [](FedCall& c, double seconds) {
+  nb::class_<ProxyCall>(m, "ProxyCall")
+      .def_prop_ro("failed", [](ProxyCall& c) { return c.operation->state == Operation::kFailed; })
+      .def_prop_ro("call_id", [](ProxyCall& c) { return id_of(c.operation->call()); })
+      .def("done", [](ProxyCall& c) { return c.operation->state != Operation::kPending; })
+      .def("wait", [](ProxyCall& c, double seconds) {
         c.engine->require_own_process();
         // Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
         PyThreadState* thread = PyEval_SaveThread();
@@ -144,7 +144,7 @@ void bind_feeds(nb::module_& m) {
         PyEval_RestoreThread(thread);
         return ended;
       });
-  nb::class_<HeldBoxes>(m, "Boxes")
+  nb::class_<HeldBoxes>(m, "StagingBuffers")
       .def(nb::new_(&make_boxes))
       .def_prop_ro("address",
                    [](HeldBoxes& held) {
@@ -153,13 +153,13 @@ void bind_feeds(nb::module_& m) {
       .def("add_device_outboxes",
            [](HeldBoxes& held, Held<DeviceRegion>& region) { held.boxes->device = region.it; })
       .def("submit", &submit);
-  m.def("has_strand", [](const Generation& generation, int rank, size_t number) {
+  m.def("has_stripe", [](const Generation& generation, int rank, size_t number) {
     const auto link = tcp_link(generation, rank);
-    return link && link->strand(number);
+    return link && link->stripe(number);
   });
-  m.def("attach_strand", [](const Generation& generation, int rank, size_t number, int fd) {
-    const auto link = number && number < kStrandsMax ? tcp_link(generation, rank) : nullptr;
-    if (link) link->add_strand(number, fd);
+  m.def("attach_stripe", [](const Generation& generation, int rank, size_t number, int fd) {
+    const auto link = number && number < kStripesMax ? tcp_link(generation, rank) : nullptr;
+    if (link) link->add_stripe(number, fd);
     return link != nullptr;
   });
 }

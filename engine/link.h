@@ -74,7 +74,7 @@ class Link {
   Health health;
   Traffic* traffic = nullptr;  // Set before the link is attached.
   // Payload that was asked of it, and how long frames that had begun to arrive took to end.
-  std::atomic<uint64_t> bytes_expected{0}, trickle_nanoseconds{0};
+  std::atomic<uint64_t> bytes_expected{0}, receive_nanoseconds{0};
 
   virtual const char* transport() const { return lends_memory() ? "shm" : "tcp"; }
   void tell(Notice notice, int attached_fd = -1);
@@ -82,7 +82,7 @@ class Link {
   // Whether the peer has written data that has not reached this host.
   virtual bool data_missing() const { return false; }
   // Whether a further connection has ended, or what it last sent is not getting through.
-  virtual bool strand_is_stuck() const { return false; }
+  virtual bool stripe_is_stuck() const { return false; }
   // Whether a payload may be in a GPU's memory. If that ends too soon, the generation is revoked.
   virtual bool has_rails() const { return false; }
   virtual int data_fd() const { return -1; }

@@ -173,7 +173,7 @@ void Monitor::beat(Generation& generation, Link& link, Watch& watch, int beats_m
   }
   const bool stuck =
       std::exchange(watch.received, link.received()) == link.received() && link.data_missing();
-  watch.stuck_beats = stuck || link.strand_is_stuck() ? watch.stuck_beats + 1 : 0;
+  watch.stuck_beats = stuck || link.stripe_is_stuck() ? watch.stuck_beats + 1 : 0;
   if (++watch.silent_beats > beats_max || watch.stuck_beats > beats_max) {
     generation.lose(link, Fault::kSilent);
   }

@@ -8,7 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
-#include "hatch.h"
+#include "dump_server.h"
 
 namespace nb = nanobind;
 
@@ -26,23 +26,23 @@ auto collectives(const Recorder& recorder) {
   return all;
 }
 
-// A forked child lacks the thread, so there the hatch is neither closed nor destroyed.
-struct OwnedHatch {
-  Hatch* const hatch;
+// A forked child lacks the thread, so there the dump server is neither closed nor destroyed.
+struct OwnedDumpServer {
+  DumpServer* const dump_server;
 
-  ~OwnedHatch() {
-    if (!hatch->inherited()) delete hatch;
+  ~OwnedDumpServer() {
+    if (!dump_server->inherited()) delete dump_server;
   }
 };
 
 }  // namespace
 
-std::vector<std::tuple<int, uint64_t, uint64_t>> trickles(const Generation& generation) {
+std::vector<std::tuple<int, uint64_t, uint64_t>> receive_stats(const Generation& generation) {
   std::vector<std::tuple<int, uint64_t, uint64_t>> all;
   for (const auto& link : generation.links()) {
     if (link->lends_memory()) continue;
     all.emplace_back(generation.rank_of(link->peer_id), link->bytes_expected,
-                     link->trickle_nanoseconds);
+                     link->receive_nanoseconds);
   }
   return all;
 }
@@ -75,14 +75,14 @@ void bind_observers(nb::module_& m) {
         const std::string entries = r.entries();
         return nb::bytes(entries.data(), entries.size());
       });
-  nb::class_<OwnedHatch>(m, "Hatch")
+  nb::class_<OwnedDumpServer>(m, "DumpServer")
       .def("__init__",
-           [](OwnedHatch* self, std::shared_ptr<Recorder> recorder, int listener,
+           [](OwnedDumpServer* self, std::shared_ptr<Recorder> recorder, int listener,
               const CipherKey& key, int stacks, int signal) {
-             new (self) OwnedHatch{new Hatch(recorder, listener, key, stacks, signal)};
+             new (self) OwnedDumpServer{new DumpServer(recorder, listener, key, stacks, signal)};
            })
-      .def("note_python_runs", [](OwnedHatch& h) { h.hatch->note_python_runs(); })
-      .def("close", [](OwnedHatch& h) { h.hatch->close(); });
+      .def("note_python_runs", [](OwnedDumpServer& h) { h.dump_server->note_python_runs(); })
+      .def("close", [](OwnedDumpServer& h) { h.dump_server->close(); });
 }
 
 }  // namespace elastic

@@ -9,7 +9,7 @@
 
 namespace elastic {
 
-std::vector<std::tuple<int, uint64_t, uint64_t>> trickles(const Generation& generation);
+std::vector<std::tuple<int, uint64_t, uint64_t>> receive_stats(const Generation& generation);
 void bind_observers(nanobind::module_& m);
 
 }  // namespace elastic

@@ -375,7 +375,7 @@ int Operation::laggard() const {
       if (link && !link->health.has_entered(generation().number, call_.number)) return rank;
     }
   }
-  if (awaits_stream()) return laggard_of_strands();
+  if (awaits_stream()) return laggard_of_stripes();
   auto waits_too = [this](const Link* link) {
     return link && link->health.waits_in == (uint64_t{call_.lane} << 32 | call_.number);
   };

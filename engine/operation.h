@@ -58,8 +58,8 @@ class Operation {
   // A collective whose data a stream brings and takes away. However it ends, the stream goes on.
   void prepare(std::shared_ptr<const Group> group, const Signature& signature, double timeout,
                std::shared_ptr<Feed> feed);
-  // A further strand of that, for a thread of the crew.
-  void prepare(const Operation& first, size_t strand);
+  // A further stripe of that, for a thread of the crew.
+  void prepare(const Operation& first, size_t stripe);
 
   std::atomic<State> state{kDone};
   std::atomic<bool> announce{false};  // Ring the control thread when it ends.
@@ -93,8 +93,8 @@ class Operation {
   std::span<Link* const> links() const { return links_; }
 
   // For the crew, instead of `advance` and `end`.
-  bool advance_strand();
-  void leave_strand();
+  bool advance_stripe();
+  void leave_stripe();
 
  private:
   struct Part {
@@ -121,12 +121,12 @@ class Operation {
   // Returns the bytes of the input and of the output.
   std::pair<size_t, size_t> lay_out_parts();
   bool awaits_stream() const { return awaits_stream_since_.has_value(); }
-  bool find_strand_links();
+  bool find_stripe_links();
   void begin_plan();
   void end_plan();
   void begin_round();
   void end_feed(bool failed);
-  int laggard_of_strands() const;
+  int laggard_of_stripes() const;
   bool find_links();
   void begin_tick();
   void add_sends(const Stage& stage, size_t slice);
@@ -134,7 +134,7 @@ class Operation {
   std::optional<Header> frame(const std::optional<Chunk>& chunk, size_t slice) const;
   std::byte* address(Chunk chunk, size_t slice) const;
   Link* link_to(int group_rank) const {
-    if (strand_) return strand_links_.at(group_rank).get();
+    if (stripe_) return stripe_links_.at(group_rank).get();
     return generation().link(group_->members[group_rank]);
   }
   void post_transfers();
@@ -159,8 +159,8 @@ class Operation {
   std::byte* scratch_;
 
   std::shared_ptr<Feed> feed_;
-  size_t strand_ = 0;
-  std::map<int, std::shared_ptr<Link>> strand_links_;  // By rank in the group.
+  size_t stripe_ = 0;
+  std::map<int, std::shared_ptr<Link>> stripe_links_;  // By rank in the group.
   uint64_t rounds_begun_ = 0;                          // The last meeting counts as one more.
   std::optional<Clock::time_point> awaits_stream_since_;
   Clock::time_point fed_at_;

@@ -22,11 +22,11 @@ void Operation::prepare(std::shared_ptr<const Group> group, const Signature& sig
   if (!ticks_) end_plan();
 }
 
-void Operation::prepare(const Operation& first, size_t strand) {
+void Operation::prepare(const Operation& first, size_t stripe) {
   group_ = first.group_;
   feed_ = first.feed_;
   call_ = first.call_;
-  strand_ = strand;
+  stripe_ = stripe;
   regions_[Chunk::kInput] = regions_[Chunk::kOutput] = nullptr;
   awaits_stream_since_ = Clock::now();
 }
@@ -35,9 +35,9 @@ void Operation::prepare(const Operation& first, size_t strand) {
 void Operation::end_plan() {
   const uint64_t count = feed_->rounds->count;
   if (rounds_begun_ > count) return;
-  if (rounds_begun_) feed_->end_round(strand_);
+  if (rounds_begun_) feed_->end_round(stripe_);
   links_.clear();
-  if (!strand_ || rounds_begun_ < count) awaits_stream_since_ = Clock::now();
+  if (!stripe_ || rounds_begun_ < count) awaits_stream_since_ = Clock::now();
 }
 
 void Operation::begin_round() {
@@ -55,8 +55,8 @@ void Operation::begin_round() {
   }
   lay_out_parts();
   for (Part& part : parts_) {
-    const size_t share = whole_lines(divide_up(part.bytes, rounds.strands));
-    const size_t start = std::min(strand_ * share, part.bytes);
+    const size_t share = whole_lines(divide_up(part.bytes, rounds.stripes));
+    const size_t start = std::min(stripe_ * share, part.bytes);
     part.bytes = std::min(share, part.bytes - start);
     part.input_offset += start;
     part.output_offset += start;
@@ -68,10 +68,10 @@ void Operation::begin_round() {
 void Operation::end_feed(bool failed) {
   feed_->end(failed);
   Recorder& recorder = *generation().recorder;
-  for (size_t i = 1; i < feed_->rounds->strands; ++i) {
+  for (size_t i = 1; i < feed_->rounds->stripes; ++i) {
     Traffic& total = recorder.traffic("tcp");
-    add_to(total.sent, feed_->strands[i].traffic.sent);
-    add_to(total.received, feed_->strands[i].traffic.received);
+    add_to(total.sent, feed_->stripes[i].traffic.sent);
+    add_to(total.received, feed_->stripes[i].traffic.received);
   }
   if (!failed) nanoseconds_ = nanoseconds_of(Clock::now()) - nanoseconds_of(fed_at_);
   recorder.end_on_device(slot_, nanoseconds_, failed, feed_->overlapped);
@@ -82,46 +82,46 @@ Clock::duration Operation::nap(Clock::time_point now, Clock::duration at_most) c
   return std::min({at_most, kStreamNapMax, (now - *awaits_stream_since_) / kStreamNapsPerWait});
 }
 
-// Where no other strand is behind this one, it is this rank's own stream that is late.
-int Operation::laggard_of_strands() const {
-  for (size_t i = 1; i < feed_->rounds->strands; ++i) {
-    const Feed::Strand& strand = feed_->strands[i];
-    if (strand.rounds_done < rounds_begun_ && strand.awaited >= 0) return strand.awaited;
+// Where no other stripe is behind this one, it is this rank's own stream that is late.
+int Operation::laggard_of_stripes() const {
+  for (size_t i = 1; i < feed_->rounds->stripes; ++i) {
+    const Feed::Stripe& stripe = feed_->stripes[i];
+    if (stripe.rounds_done < rounds_begun_ && stripe.awaited >= 0) return stripe.awaited;
   }
   return generation().rank;
 }
 
-bool Operation::advance_strand() {
-  std::lock_guard lock(feed_->boxes->in_use[strand_]);
-  if (generation().stopped() || !find_strand_links()) return false;
+bool Operation::advance_stripe() {
+  std::lock_guard lock(feed_->boxes->in_use[stripe_]);
+  if (generation().stopped() || !find_stripe_links()) return false;
   if (advance()) return true;
   const auto waiting = std::ranges::find_if(links_, &Link::waits);
-  if (waiting != links_.end()) feed_->strands[strand_].awaited = (*waiting)->peer_rank();
+  if (waiting != links_.end()) feed_->stripes[stripe_].awaited = (*waiting)->peer_rank();
   return false;
 }
 
 // They are dialled when a call first needs them.
-bool Operation::find_strand_links() {
+bool Operation::find_stripe_links() {
   const std::vector<int>& peers = feed_->rounds->plan->peers;
-  while (strand_links_.size() < peers.size()) {
-    const int peer = peers[strand_links_.size()], rank = group_->members[peer];
+  while (stripe_links_.size() < peers.size()) {
+    const int peer = peers[stripe_links_.size()], rank = group_->members[peer];
     const auto link = std::dynamic_pointer_cast<TcpLink>(generation().shared_link(rank));
-    const std::shared_ptr<Link> own = link ? link->strand(strand_) : nullptr;
+    const std::shared_ptr<Link> own = link ? link->stripe(stripe_) : nullptr;
     if (!own) {
-      feed_->strands[strand_].awaited = rank;
+      feed_->stripes[stripe_].awaited = rank;
       return false;
     }
     own->reset(&generation(), rank);
-    own->traffic = &feed_->strands[strand_].traffic;
-    strand_links_[peer] = own;
+    own->traffic = &feed_->stripes[stripe_].traffic;
+    stripe_links_[peer] = own;
   }
   return true;
 }
 
 // What is left of a frame is copied from a box that the stream may have overwritten. But it leaves
 // only in a later generation, when the peer skips it.
-void Operation::leave_strand() {
-  for (const auto& [peer, link] : strand_links_) link->reset(nullptr, -1);
+void Operation::leave_stripe() {
+  for (const auto& [peer, link] : stripe_links_) link->reset(nullptr, -1);
 }
 
 }  // namespace elastic

@@ -1,4 +1,4 @@
-// The short way in for a blocking call on plain NumPy arrays. It accepts only what is plainly
+// The fast path for a blocking call on plain NumPy arrays. It accepts only what is plainly
 // right, and leaves everything else, every error message included, to elastic_comm/prepare.py.
 #pragma once
 

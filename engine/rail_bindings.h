@@ -1,4 +1,4 @@
-// The RDMA part of elastic_comm._engine.
+// The RDMA part of elastic_comm.core._engine.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -43,7 +43,7 @@ void StreamLink::on_reset() {
   }
   cursor_ = nullptr;
   landing_ = nullptr;
-  trickles_since_ = 0;
+  receive_stats_since_ = 0;
   stashing_.reset();
 }
 
@@ -87,7 +87,7 @@ bool StreamLink::read_frames() {
     } else if (holds_header()) {
       if (!begin_frame()) break;
     } else if (!fill()) {
-      if (landing_ && !trickles_since_) trickles_since_ = nanoseconds_of(Clock::now());
+      if (landing_ && !receive_stats_since_) receive_stats_since_ = nanoseconds_of(Clock::now());
       break;
     }
     moved = true;
@@ -125,8 +125,8 @@ void StreamLink::end_frame() {
   if (Incoming* incoming = std::exchange(landing_, nullptr)) {
     incoming->data = incoming->landing;
     incoming->arrived = true;
-    if (const int64_t since = std::exchange(trickles_since_, 0))
-      add_to(trickle_nanoseconds, nanoseconds_of(Clock::now()) - since);
+    if (const int64_t since = std::exchange(receive_stats_since_, 0))
+      add_to(receive_nanoseconds, nanoseconds_of(Clock::now()) - since);
   } else if (stashing_) {
     stash(*std::exchange(stashing_, std::nullopt));
   }

@@ -53,7 +53,7 @@ class StreamLink : public Link {
   size_t remaining_ = 0;
   std::byte* cursor_ = nullptr;  // Null while a stale frame is being skipped.
   Incoming* landing_ = nullptr;
-  int64_t trickles_since_ = 0;  // When the rest of the landing frame was first missing.
+  int64_t receive_stats_since_ = 0;  // When the rest of the landing frame was first missing.
   std::optional<Early> stashing_;
 };
 

@@ -20,28 +20,28 @@ msghdr message_of(std::span<const iovec> spans) {
 
 }  // namespace
 
-// A strand tells nothing, so its one connection stands in for the side channel too.
-void TcpLink::add_strand(size_t number, int fd) {
-  std::lock_guard lock(strands_mutex_);
-  strands_.try_emplace(number, std::make_shared<TcpLink>(peer_id, fd, fd));
+// A stripe tells nothing, so its one connection stands in for the side channel too.
+void TcpLink::add_stripe(size_t number, int fd) {
+  std::lock_guard lock(stripes_mutex_);
+  stripes_.try_emplace(number, std::make_shared<TcpLink>(peer_id, fd, fd));
 }
 
-std::shared_ptr<TcpLink> TcpLink::strand(size_t number) const {
-  std::lock_guard lock(strands_mutex_);
-  const auto found = strands_.find(number);
-  return found == strands_.end() ? nullptr : found->second;
+std::shared_ptr<TcpLink> TcpLink::stripe(size_t number) const {
+  std::lock_guard lock(stripes_mutex_);
+  const auto found = stripes_.find(number);
+  return found == stripes_.end() ? nullptr : found->second;
 }
 
 void TcpLink::shut_down() {
   StreamLink::shut_down();
-  std::lock_guard lock(strands_mutex_);
-  for (const auto& [number, strand] : strands_) strand->shut_down();
+  std::lock_guard lock(stripes_mutex_);
+  for (const auto& [number, stripe] : stripes_) stripe->shut_down();
 }
 
 // A peer that merely does not read closes its window, which takes no retransmission.
-bool TcpLink::strand_is_stuck() const {
-  std::lock_guard lock(strands_mutex_);
-  return std::ranges::any_of(strands_, [](const auto& entry) {
+bool TcpLink::stripe_is_stuck() const {
+  std::lock_guard lock(stripes_mutex_);
+  return std::ranges::any_of(stripes_, [](const auto& entry) {
     tcp_info info{};
     socklen_t bytes = sizeof info;
     return getsockopt(entry.second->data_fd(), IPPROTO_TCP, TCP_INFO, &info, &bytes) == 0 &&

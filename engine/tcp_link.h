@@ -12,12 +12,12 @@ class TcpLink final : public StreamLink {
   using StreamLink::StreamLink;
 
   // Further connections, numbered from 1, that last as long as this. See crew.h. Any thread.
-  void add_strand(size_t number, int fd);
-  std::shared_ptr<TcpLink> strand(size_t number) const;
+  void add_stripe(size_t number, int fd);
+  std::shared_ptr<TcpLink> stripe(size_t number) const;
 
   void shut_down() override;
   bool data_missing() const override;
-  bool strand_is_stuck() const override;
+  bool stripe_is_stuck() const override;
   Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
 
  private:
@@ -25,8 +25,8 @@ class TcpLink final : public StreamLink {
   size_t read_some(std::span<const iovec> spans) override;
   size_t counted(ssize_t result, std::atomic<uint64_t>& total);
 
-  mutable std::mutex strands_mutex_;
-  std::map<size_t, std::shared_ptr<TcpLink>> strands_;
+  mutable std::mutex stripes_mutex_;
+  std::map<size_t, std::shared_ptr<TcpLink>> stripes_;
 };
 
 }  // namespace elastic

@@ -1,4 +1,4 @@
-"""Fetches the trace of a worker whose Python cannot answer. engine/hatch.h has the protocol."""
+"""Fetches the trace of a worker whose Python cannot answer, from engine/dump_server.h."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ _MAGIC = b"ec-dump2"
 
 
 async def fetch_trace(address: str, key: str) -> tpb.Trace | None:
-    """A worker chooses the address, so nothing is sent to whatever does not greet as a hatch."""
+    """A worker chooses the address, so nothing is sent until a dump server has greeted."""
     from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
     data = b""

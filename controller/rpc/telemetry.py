@@ -23,9 +23,9 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 
 HELLO_TIMEOUT_S = 60.0
 REVIEW_INTERVAL_S = 0.25
-TRACE_TIMEOUT_S, HATCH_TIMEOUT_S = 1.5, 1.5
+TRACE_TIMEOUT_S, DUMP_TIMEOUT_S = 1.5, 1.5
 DUMP_ENTRIES_MAX, TRACE_ENTRIES_MIN = 500_000, 16
-DUMPS_MAX, HATCHES_AT_ONCE_MAX = 2, 256
+DUMPS_MAX, DUMPS_AT_ONCE_MAX = 2, 256
 
 
 class _Watcher:
@@ -185,19 +185,22 @@ class TelemetryService:
             if self._dumps >= DUMPS_MAX:
                 raise Refusal(Code.ABORTED, "the controller is busy with other dumps; try again")
             entries = max(DUMP_ENTRIES_MAX // max(len(status.members), 1), TRACE_ENTRIES_MIN)
-            hatches = asyncio.Semaphore(HATCHES_AT_ONCE_MAX)
+            dump_servers = asyncio.Semaphore(DUMPS_AT_ONCE_MAX)
             health = self._health_of(request.job)  # As it is now: silent ranks take seconds.
             self._dumps += 1
             try:
                 traces = await asyncio.gather(
-                    *(self._trace(request.job, each, entries, hatches) for each in status.members)
+                    *(
+                        self._trace(request.job, each, entries, dump_servers)
+                        for each in status.members
+                    )
                 )
             finally:
                 self._dumps -= 1
             return tpb.DumpReply(members=traces, health=health)
 
     async def _trace(
-        self, job: str, status: pb.MemberStatus, entries: int, hatches: asyncio.Semaphore
+        self, job: str, status: pb.MemberStatus, entries: int, dump_servers: asyncio.Semaphore
     ) -> tpb.MemberTrace:
         member, rank = status.member, status.rank if status.HasField("rank") else None
         reply = tpb.MemberTrace(member=member.id, rank=rank, host=member.host, pid=member.pid)
@@ -208,7 +211,9 @@ class TelemetryService:
         watcher.tell(trace_number=number, trace_entries=entries)
         try:
             await asyncio.wait([answer], timeout=TRACE_TIMEOUT_S)
-            trace = None if answer.done() else await _through_hatch(watcher.hello, hatches)
+            trace = (
+                None if answer.done() else await _through_dump_server(watcher.hello, dump_servers)
+            )
         finally:
             del watcher.traces[number]
         if answer.done():
@@ -221,8 +226,8 @@ class TelemetryService:
         return reply
 
 
-async def _through_hatch(hello: tpb.Hello, turn: asyncio.Semaphore) -> tpb.Trace | None:
+async def _through_dump_server(hello: tpb.Hello, turn: asyncio.Semaphore) -> tpb.Trace | None:
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(HATCH_TIMEOUT_S), turn:
-            return await fetch_trace(hello.hatch_address, hello.hatch_key)
+        async with asyncio.timeout(DUMP_TIMEOUT_S), turn:
+            return await fetch_trace(hello.dump_address, hello.dump_key)
     return None

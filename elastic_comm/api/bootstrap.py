@@ -12,9 +12,9 @@ import threading
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from elastic_comm import _engine
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.config import PREFIX, Config, ConfigSource
+from elastic_comm.core import _engine
 from elastic_comm.core.gpu_probe import require_gpu
 from elastic_comm.errors import ConfigError
 from elastic_comm.membership import exit_report, launcher_note
@@ -71,7 +71,7 @@ def init(
 def _tell_launcher(settings: Config) -> Config:
     earlier = launcher_note.followed_job()
     members = [each.lifecycle for each in _open.copy().values()]
-    is_busy = any(each.member.supervised and each.fate is None for each in members)
+    is_busy = any(each.member.supervised and each.exit_reason is None for each in members)
     launcher_note.follow(settings, is_busy=is_busy)
     _release_earlier_jobs()
     is_next_job = earlier not in (None, settings.job) and not launcher_note.is_launchers_job(
@@ -95,7 +95,7 @@ def init_once(device: Any) -> Communicator:
     for worker in _open.copy().values():
         config = worker.agent.config
         same_job = (config.controller, config.job) == (settings.controller, settings.job)
-        if config.controller and same_job and worker.lifecycle.fate is None:
+        if config.controller and same_job and worker.lifecycle.exit_reason is None:
             raise ConfigError(
                 f"this process is in job {config.job!r} already; pass its communicator as comm=, "
                 "or close it first"

@@ -19,9 +19,9 @@ from elastic_comm.core.validate import Call, Counts
 from elastic_comm.dispatch.dispatcher import (
     IN_FLIGHT_MAX,
     Dispatcher,
+    FastCall,
+    FastStart,
     Held,
-    Quick,
-    QuickStart,
     decline,
 )
 
@@ -52,14 +52,14 @@ class Collectives(ABC):
     seconds, the generation is revoked. After an error its output is undefined. Arrays split and
     join along axis 0, and counts are in rows.
 
-    Each call first tries the short way in, which takes plain NumPy, CuPy and PyTorch arrays in a
+    Each call first tries the fast path, which takes plain NumPy, CuPy and PyTorch arrays in a
     call of a kind that it has seen before.
     """
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._quick: Quick = decline
-        self._start_quickly: QuickStart = decline
+        self._fast_call: FastCall = decline
+        self._fast_start: FastStart = decline
         self._rank = 0
         self._batches: dict[int, list[Held]] = {}
 
@@ -67,13 +67,13 @@ class Collectives(ABC):
     def _usable_group(self) -> Group:
         """Raises, with the reason, if this is no time for a call."""
 
-    def _take_long_way(self) -> None:
-        self._quick = self._start_quickly = decline
+    def _take_slow_path(self) -> None:
+        self._fast_call = self._fast_start = decline
 
-    def _allow_short_way(self, group: Group) -> None:
+    def _allow_fast_path(self, group: Group) -> None:
         if not self._batches:
             self._rank = group.rank
-            self._quick, self._start_quickly = self._dispatcher.short_way(group)
+            self._fast_call, self._fast_start = self._dispatcher.fast_path(group)
 
     def all_reduce(
         self,
@@ -85,9 +85,9 @@ class Collectives(ABC):
         timeout: float | None = None,
     ) -> Any:
         """Combines every rank's `x` by sum, prod, min, max or avg. All get the same bits."""
-        if blocking and timeout is None and self._quick(_ALL_REDUCE, x, out, op, 0):
+        if blocking and timeout is None and self._fast_call(_ALL_REDUCE, x, out, op, 0):
             return x if out is None else out
-        if not blocking and (work := self._start_quickly(_ALL_REDUCE, x, out, op, 0, timeout)):
+        if not blocking and (work := self._fast_start(_ALL_REDUCE, x, out, op, 0, timeout)):
             return work
         group = self._usable_group()
         call = validate.whole(Collective.ALL_REDUCE, group.place, x, out, op, 0)
@@ -104,7 +104,7 @@ class Collectives(ABC):
         timeout: float | None = None,
     ) -> Any:
         """As `all_reduce`, for the root alone. Elsewhere nothing is written; the result is None."""
-        if blocking and timeout is None and self._quick(_REDUCE, x, out, op, root):
+        if blocking and timeout is None and self._fast_call(_REDUCE, x, out, op, root):
             return None if root != self._rank else x if out is None else out
         group = self._usable_group()
         call = validate.whole(Collective.REDUCE, group.place, x, out, op, root)
@@ -120,9 +120,9 @@ class Collectives(ABC):
         timeout: float | None = None,
     ) -> Any:
         """Gives every rank the root's `x`."""
-        if blocking and timeout is None and self._quick(_BROADCAST, x, out, "sum", root):
+        if blocking and timeout is None and self._fast_call(_BROADCAST, x, out, "sum", root):
             return x if out is None else out
-        if not blocking and (work := self._start_quickly(_BROADCAST, x, out, "sum", root, timeout)):
+        if not blocking and (work := self._fast_start(_BROADCAST, x, out, "sum", root, timeout)):
             return work
         group = self._usable_group()
         call = validate.whole(Collective.BROADCAST, group.place, x, out, "sum", root)
@@ -142,13 +142,13 @@ class Collectives(ABC):
             blocking
             and timeout is None
             and counts is None
-            and self._quick(_ALL_GATHER, x, out, "sum", 0)
+            and self._fast_call(_ALL_GATHER, x, out, "sum", 0)
         ):
             return out
         if (
             not blocking
             and counts is None
-            and (work := self._start_quickly(_ALL_GATHER, x, out, "sum", 0, timeout))
+            and (work := self._fast_start(_ALL_GATHER, x, out, "sum", 0, timeout))
         ):
             return work
         group = self._usable_group()
@@ -170,7 +170,7 @@ class Collectives(ABC):
             blocking
             and timeout is None
             and counts is None
-            and self._quick(_GATHER, x, out, "sum", root)
+            and self._fast_call(_GATHER, x, out, "sum", root)
         ):
             return out if root == self._rank else None
         group = self._usable_group()
@@ -192,13 +192,13 @@ class Collectives(ABC):
             blocking
             and timeout is None
             and counts is None
-            and self._quick(_REDUCE_SCATTER, x, out, op, 0)
+            and self._fast_call(_REDUCE_SCATTER, x, out, op, 0)
         ):
             return out
         if (
             not blocking
             and counts is None
-            and (work := self._start_quickly(_REDUCE_SCATTER, x, out, op, 0, timeout))
+            and (work := self._fast_start(_REDUCE_SCATTER, x, out, op, 0, timeout))
         ):
             return work
         group = self._usable_group()
@@ -223,7 +223,7 @@ class Collectives(ABC):
             blocking
             and timeout is None
             and counts is None
-            and self._quick(_SCATTER, x, out, "sum", root)
+            and self._fast_call(_SCATTER, x, out, "sum", root)
         ):
             return out
         group = self._usable_group()
@@ -242,11 +242,9 @@ class Collectives(ABC):
     ) -> Any:
         """Sends block `r` of `x` to rank `r`, and joins the blocks that arrive in rank order."""
         if send_counts is None and recv_counts is None:
-            if blocking and timeout is None and self._quick(_ALL_TO_ALL, x, out, "sum", 0):
+            if blocking and timeout is None and self._fast_call(_ALL_TO_ALL, x, out, "sum", 0):
                 return out
-            if not blocking and (
-                work := self._start_quickly(_ALL_TO_ALL, x, out, "sum", 0, timeout)
-            ):
+            if not blocking and (work := self._fast_start(_ALL_TO_ALL, x, out, "sum", 0, timeout)):
                 return work
         group = self._usable_group()
         call = validate.all_to_all(group.place, x, out, send_counts, recv_counts)
@@ -254,21 +252,21 @@ class Collectives(ABC):
 
     def send(self, x: Any, dst: int, *, blocking: bool = True, timeout: float | None = None) -> Any:
         """Messages between two ranks keep their order. A large one waits for its `recv`."""
-        if blocking and timeout is None and self._quick(_SEND, x, None, "sum", dst):
+        if blocking and timeout is None and self._fast_call(_SEND, x, None, "sum", dst):
             return None
         group = self._usable_group()
         return self._run(group, validate.send(group.place, x, dst), blocking, timeout)
 
     def recv(self, x: Any, src: int, *, blocking: bool = True, timeout: float | None = None) -> Any:
         """Fills `x`, which must have the type and the number of elements of what was sent."""
-        if blocking and timeout is None and self._quick(_RECV, None, x, "sum", src):
+        if blocking and timeout is None and self._fast_call(_RECV, None, x, "sum", src):
             return x
         group = self._usable_group()
         return self._run(group, validate.recv(group.place, x, src), blocking, timeout)
 
     def barrier(self, *, blocking: bool = True, timeout: float | None = None) -> Any:
         """Returns once every rank has called it. It does not wait for the GPU."""
-        if blocking and timeout is None and self._quick(_BARRIER, None, None, "sum", 0):
+        if blocking and timeout is None and self._fast_call(_BARRIER, None, None, "sum", 0):
             return None
         return self._run(self._usable_group(), validate.barrier(), blocking, timeout)
 
@@ -299,7 +297,7 @@ class Collectives(ABC):
             yield
             return
         group = self._usable_group()
-        self._take_long_way()
+        self._take_slow_path()
         calls = self._batches[thread] = []
         try:
             yield
@@ -380,14 +378,14 @@ class Child(Collectives):
 
     def revoke(self) -> None:
         """Revokes the generation, for the parent and all its children."""
-        if self._group.agent.lifecycle.fate is None:
+        if self._group.agent.lifecycle.exit_reason is None:
             self._group.generation.revoke()
 
     def async_error(self) -> BaseException | None:
         return self._group.error(may_block=False) if self._group.generation.native.stopped else None
 
     def _usable_group(self) -> Group:
-        if error := self._group.agent.fate_error():
+        if error := self._group.agent.exit_error():
             raise error
-        self._allow_short_way(self._group)
+        self._allow_fast_path(self._group)
         return self._group

@@ -39,7 +39,7 @@ class Communicator(Collectives):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker.dispatcher)
         self._worker = worker
-        worker.on_doubt = self._take_long_way
+        worker.on_invalidate = self._take_slow_path
         worker.snapshots = Snapshots(worker.agent.config, worker.lifecycle, worker.dispatcher)
 
     def __repr__(self) -> str:
@@ -94,11 +94,11 @@ class Communicator(Collectives):
     @property
     def status(self) -> Status:
         worker = self._worker
-        fate, group = worker.lifecycle.fate, worker.group
-        if worker.skipped_loops and fate is not None and fate.end is End.FINISHED:
+        exit_reason, group = worker.lifecycle.exit_reason, worker.group
+        if worker.skipped_loops and exit_reason is not None and exit_reason.end is End.FINISHED:
             return Status.JOINING  # Scripts ask so whether their state has been filled.
-        if fate is not None and fate.end is not End.REMOVED:
-            return Status.CLOSED if fate.end in _GOOD_ENDS else Status.ABORTED
+        if exit_reason is not None and exit_reason.end is not End.REMOVED:
+            return Status.CLOSED if exit_reason.end in _GOOD_ENDS else Status.ABORTED
         if not worker.ready.done():
             return Status.INITIALIZING
         if group is None or worker.is_joining:
@@ -160,7 +160,7 @@ class Communicator(Collectives):
         In a step that has not committed, a fault that leaves it undecided raises instead.
         """
         worker = self._worker
-        return worker.protocol.agree(worker.usable_group(), bool(flag), in_step=worker.step_open)
+        return worker.voting.agree(worker.usable_group(), bool(flag), in_step=worker.step_open)
 
     def shrink(self, exclude: Iterable[int] = (), *, timeout: float | None = None) -> None:
         """Moves on to the next generation, without the lost ranks and anybody's excluded ones.
@@ -182,7 +182,7 @@ class Communicator(Collectives):
         """
         worker = self._outside_loop("grow")
         worker.rejoin_if_removed()
-        if worker.protocol.leaving:
+        if worker.voting.leaving:
             raise worker.depart()
         generation = worker.advance(pb.Report.GROW, (), timeout)
         # Members inside a loop have a state that only `steps` can give this worker.
@@ -193,7 +193,7 @@ class Communicator(Collectives):
 
     def revoke(self) -> None:
         """Fails this generation's work on all members, and keeps them in the job."""
-        if (group := self._worker.group) is not None and self._worker.lifecycle.fate is None:
+        if (group := self._worker.group) is not None and self._worker.lifecycle.exit_reason is None:
             group.generation.revoke()
 
     def leave(self) -> None:
@@ -201,8 +201,8 @@ class Communicator(Collectives):
 
         A worker that has not used `steps` leaves at its next call instead.
         """
-        self._worker.protocol.leaving = True
-        self._take_long_way()
+        self._worker.voting.leaving = True
+        self._take_slow_path()
 
     def abort(self) -> None:
         """Fails local work and leaves at once, with no peer's help."""
@@ -229,7 +229,9 @@ class Communicator(Collectives):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         worker = self._worker
-        ran_past_job = worker.skipped_loops and worker.lifecycle.fate is None and error is None
+        ran_past_job = (
+            worker.skipped_loops and worker.lifecycle.exit_reason is None and error is None
+        )
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             failure = worker.lifecycle.failure if worker.lifecycle.has_failed else None
             detail = failure.detail if failure else f"it raised {type(error).__name__}"
@@ -247,10 +249,10 @@ class Communicator(Collectives):
 
     def _usable_group(self) -> Group:
         group = self._worker.usable_group()
-        self._allow_short_way(group)
+        self._allow_fast_path(group)
         # A signal handler or another thread may have come in between.
-        if self._worker.protocol.leaving or self._worker.lifecycle.fate:
-            self._take_long_way()
+        if self._worker.voting.leaving or self._worker.lifecycle.exit_reason:
+            self._take_slow_path()
         return group
 
     def _outside_loop(self, name: str) -> Worker:

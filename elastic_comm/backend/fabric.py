@@ -4,8 +4,8 @@ import concurrent.futures
 import time
 from collections.abc import Sequence
 
-from elastic_comm._engine import FaultKind
 from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.core.calls import Purpose, Signature
 from elastic_comm.membership.control_thread import on_control_thread
 

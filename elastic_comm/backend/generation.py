@@ -5,9 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from elastic_comm import _engine
-from elastic_comm._engine import FaultKind
 from elastic_comm.backend.members import peer_id, same_domain
+from elastic_comm.core import _engine
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.core.calls import Signature
 from elastic_comm.errors import CommError, MismatchError, PeerLost, Revoked, Timeout
 from elastic_comm.proto import control_pb2 as pb

@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from elastic_comm import _engine
 from elastic_comm.algorithms.selection import Choice, Topology, choose, point_to_point
 from elastic_comm.algorithms.topology import Network
 from elastic_comm.backend.generation import Generation
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View
 from elastic_comm.core.calls import (
     REDUCTIONS,
@@ -68,18 +68,18 @@ class Group:
         self._caller = _engine.Caller(
             agent.engine, generation.native, group_id, self.rank, self.members, self._timeout
         )
-        self.quick = self._caller.quick
+        self.fast_call = self._caller.fast_call
         if members is not None:
             generation.note_child(group_id, members)
         # Three numbers that ride on the next vote. It leaves each one's maximum in their place.
-        self.riders: Sequence[float] = (0, 0, 0)
+        self.piggyback: Sequence[float] = (0, 0, 0)
         # It rides on the next vote too, which says whether all ranks had the same.
         self.checksum, self.checksums_differ = 0, False
         self._ballot = np.zeros(_BALLOT.size, np.uint8)
         self._ballot_span = span_of(self._ballot)
 
     def error(self, operation: object = None, *, may_block: bool = True) -> BaseException:
-        return self.agent.fate_error() or self.generation.error(operation, may_block=may_block)
+        return self.agent.exit_error() or self.generation.error(operation, may_block=may_block)
 
     def submit(self, call: Call, timeout: float | None) -> _engine.Operation:
         """Queues a call on contiguous host arrays. They must live until it has ended."""
@@ -150,9 +150,9 @@ class Group:
         """The OR of everybody's flags."""
         ballot = self._ballot.data
         high, low = divmod(self.checksum >> 64 - 2 * _CHECKSUM_BITS, 1 << _CHECKSUM_BITS)
-        _BALLOT.pack_into(ballot, 0, _BALLOTS[flags], high, -high, low, -low, *self.riders)
+        _BALLOT.pack_into(ballot, 0, _BALLOTS[flags], high, -high, low, -low, *self.piggyback)
         self._run(_VOTES[purpose], self._ballot_span, self._ballot_span)
-        combined, high, minus_high, low, minus_low, *self.riders = _BALLOT.unpack(ballot)
+        combined, high, minus_high, low, minus_low, *self.piggyback = _BALLOT.unpack(ballot)
         self.checksums_differ = high != -minus_high or low != -minus_low
         return _FLAGS[combined]
 

@@ -3,9 +3,9 @@
 import concurrent.futures
 import time
 
-from elastic_comm import _engine
 from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS
 from elastic_comm.backend.work import CallWork
+from elastic_comm.core import _engine
 
 IN_FLIGHT_MAX = 1024
 SWEEP_AT_MIN = 4

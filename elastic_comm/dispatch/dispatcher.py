@@ -14,13 +14,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from elastic_comm import _engine
 from elastic_comm.backend.fabric import GroupFabric
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.in_flight import IN_FLIGHT_MAX, InFlight
 from elastic_comm.backend.work import CallWork
 from elastic_comm.config import Config
-from elastic_comm.core import arrays
+from elastic_comm.core import _engine, arrays
 from elastic_comm.core.arrays import View, as_numpy, describe
 from elastic_comm.core.calls import Collective
 from elastic_comm.core.validate import Call
@@ -32,21 +31,21 @@ from elastic_comm.dispatch import negative_views
 if TYPE_CHECKING:
     from elastic_comm.cuda.internode.backend import Across, AcrossOperation
     from elastic_comm.cuda.intranode.backend import CudaOperation, CudaPath
-    from elastic_comm.cuda.intranode.fast_path import ShortWay
+    from elastic_comm.cuda.intranode.fast_path import FastPath
     from elastic_comm.cuda.intranode.window import Window
     from elastic_comm.cuda.nccl.backend import NcclPath
 
-__all__ = ["IN_FLIGHT_MAX", "Dispatcher", "Held", "Quick", "QuickStart", "decline"]
+__all__ = ["IN_FLIGHT_MAX", "Dispatcher", "FastCall", "FastStart", "Held", "decline"]
 
-SHORT_WAYS_KEPT = 256
+FAST_PATHS_KEPT = 256
 
-Quick = Callable[[int, Any, Any, Any, Any], bool | None]
-QuickStart = Callable[[int, Any, Any, Any, Any, float | None], CallWork | None]
+FastCall = Callable[[int, Any, Any, Any, Any], bool | None]
+FastStart = Callable[[int, Any, Any, Any, Any, float | None], CallWork | None]
 Held = tuple[CallWork, Call, float | None, bool]  # With its timeout, and whether it blocks.
 
 
 def decline(*call: object) -> None:
-    """The short way that knows no call."""
+    """The fast path that knows no call."""
 
 
 class Dispatcher:
@@ -54,7 +53,7 @@ class Dispatcher:
         self._engine, self._config, self.device = engine, config, device
         self._in_flight = InFlight()
         self._fabric: GroupFabric | None = None
-        self._short_ways: dict[Group, ShortWay] = {}
+        self._fast_paths: dict[Group, FastPath] = {}
         self._turns: weakref.WeakKeyDictionary[Group, Turns] = weakref.WeakKeyDictionary()
         self.cuda: CudaPath | None = None
         # Whether later work in the stream may overwrite what a send that does not block reads.
@@ -98,20 +97,20 @@ class Dispatcher:
             self._across = Across(cuda, group.agent)
         return self._across.submit(fabric, call, seconds, blocking)
 
-    def short_way(self, group: Group) -> tuple[Quick, QuickStart]:
-        """What blocking and other calls try first. A false answer means the long way."""
+    def fast_path(self, group: Group) -> tuple[FastCall, FastStart]:
+        """What blocking and other calls try first. A false answer means the slow path."""
         if self.nccl is not None and self.nccl.serves(group):
-            return group.quick, decline
+            return group.fast_call, decline
         is_direct = group.is_ordered and self._is_current(group) and not spans_islands(group)
         if self.cuda is None or not is_direct:
-            return group.quick, decline
-        if (way := self._short_ways.get(group)) is None:
-            from elastic_comm.cuda.intranode.fast_path import ShortWay
+            return group.fast_call, decline
+        if (way := self._fast_paths.get(group)) is None:
+            from elastic_comm.cuda.intranode.fast_path import FastPath
 
-            if len(self._short_ways) >= SHORT_WAYS_KEPT:
-                self._short_ways.clear()
-            way = ShortWay(self.cuda, group, self._fabric_of(group), self._config.timeout)
-            self._short_ways[group] = way
+            if len(self._fast_paths) >= FAST_PATHS_KEPT:
+                self._fast_paths.clear()
+            way = FastPath(self.cuda, group, self._fabric_of(group), self._config.timeout)
+            self._fast_paths[group] = way
         return way.run, way.start
 
     def _is_current(self, group: Group) -> bool:
@@ -149,7 +148,7 @@ class Dispatcher:
     def enter(self, group: Group) -> None:
         """For when the user's threads move to a new generation."""
         self._fabric = GroupFabric(group)
-        self._short_ways.clear()
+        self._fast_paths.clear()
         if self.cuda is not None:
             self.cuda.enter(self._fabric)
 

@@ -16,7 +16,6 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from elastic_comm import _engine
 from elastic_comm.backend.members import (
     may_use,
     memory_domain,
@@ -25,13 +24,14 @@ from elastic_comm.backend.members import (
     share_a_network,
 )
 from elastic_comm.config import Config, join_address
+from elastic_comm.core import _engine
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware import addresses
 from elastic_comm.hardware.rates import note_rates
 from elastic_comm.host.descriptors import Descriptors
 from elastic_comm.host.handshake import Connection, Refused, Strangers
 from elastic_comm.host.rdma.transport import Rdma
-from elastic_comm.host.remote import RemoteLinks
+from elastic_comm.host.remote import STRIPE_KIND, RemoteLinks
 from elastic_comm.proto import control_pb2 as pb
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ class Links:
         self._generation_changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._dials: dict[str, asyncio.Task[None]] = {}  # The latest to each member.
-        self._dialling_strands: set[tuple[str, int]] = set()
+        self._dialling_stripes: set[tuple[str, int]] = set()
         self._strangers = Strangers()
         self.descriptors = Descriptors()
         self.rdma = Rdma(config)
@@ -120,13 +120,13 @@ class Links:
         # Asks the task: its callbacks run a turn late, and a generation can begin in between.
         return member_id in self._dials and not self._dials[member_id].done()
 
-    def connect_strands(self, generation: "Generation", ranks: Iterable[int], count: int) -> None:
+    def connect_stripes(self, generation: "Generation", ranks: Iterable[int], count: int) -> None:
         """Adds to TCP links, which may be yet to come, until each has that many connections."""
         for rank, number in itertools.product(ranks, range(1, count)):
             key = generation.member_ids[rank], number
-            if rank < generation.rank and key not in self._dialling_strands:
-                self._dialling_strands.add(key)
-                self._spawn(self._keep_dialling_strand(generation.members[rank], number))
+            if rank < generation.rank and key not in self._dialling_stripes:
+                self._dialling_stripes.add(key)
+                self._spawn(self._keep_dialling_stripe(generation.members[rank], number))
 
     def note_departed(self, member_id: str) -> None:
         """Fails the calls that need this member, unless a link to it may yet bring its data."""
@@ -209,18 +209,18 @@ class Links:
             rank = self._generation.member_ids.index(peer.id)
             self._generation.revoke(_engine.FaultKind.SILENT, rank)
 
-    async def _keep_dialling_strand(self, peer: pb.Member, number: int) -> None:
+    async def _keep_dialling_stripe(self, peer: pb.Member, number: int) -> None:
         """It outlasts a generation, since the other end may have been attached already."""
         cause, deadline = "no answer", None
         try:
-            while (place := self._place_of(peer.id)) and not _engine.has_strand(*place, number):
+            while (place := self._place_of(peer.id)) and not _engine.has_stripe(*place, number):
                 assert self._generation is not None
                 if place[1] in place[0].linked():
                     deadline = deadline or time.monotonic() + self._generation.link_timeout
                     try:
                         async with asyncio.timeout(deadline - time.monotonic()):
-                            with closing(await self._remote.dial_strand(peer, number)) as data:
-                                if self._attach_strand(peer.id, number, data):
+                            with closing(await self._remote.dial_stripe(peer, number)) as data:
+                                if self._attach_stripe(peer.id, number, data):
                                     return
                     except OSError as problem:
                         self._note(problem)
@@ -230,7 +230,7 @@ class Links:
                         return self._generation.revoke(_engine.FaultKind.SILENT, place[1])
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
-            self._dialling_strands.discard((peer.id, number))
+            self._dialling_stripes.discard((peer.id, number))
 
     def _place_of(self, member_id: str) -> tuple[_engine.Generation, int] | None:
         generation = self._generation
@@ -239,9 +239,9 @@ class Links:
         ids = generation.member_ids
         return (generation.native, ids.index(member_id)) if member_id in ids else None
 
-    def _attach_strand(self, member_id: str, number: int, data: Connection) -> bool:
+    def _attach_stripe(self, member_id: str, number: int, data: Connection) -> bool:
         place = self._place_of(member_id)
-        return place is not None and _engine.attach_strand(*place, number, data.socket.fileno())
+        return place is not None and _engine.attach_stripe(*place, number, data.socket.fileno())
 
     async def _dial(self, peer: pb.Member) -> None:
         assert self._generation is not None
@@ -364,10 +364,10 @@ class Links:
             self._attach_shm(hello["from"], connection, own)
 
     async def _answer_tcp(self, connection: Connection, hello: dict[str, Any]) -> None:
-        if hello["kind"] == "strand":
+        if hello["kind"] == STRIPE_KIND:
             # The answer first, since the engine may write at once. The dialler has seen the link.
             connection.send({})
-            self._attach_strand(hello["from"], int(hello["number"]), connection)
+            self._attach_stripe(hello["from"], int(hello["number"]), connection)
             return
         assert self._generation is not None
         members, ids = self._generation.members, self._generation.member_ids

@@ -2,7 +2,7 @@
 
 Such a link has two TCP connections, for data and for notices. Where both ends have RDMA, they first
 lay rails, and the data connection is then only the last resort. Without RDMA, large calls on GPU
-arrays add further connections, the strands of engine/crew.h.
+arrays add further connections, the stripes of engine/crew.h.
 """
 
 import asyncio
@@ -12,12 +12,14 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from elastic_comm import _engine
 from elastic_comm.backend.members import may_use, peer_id, tcp_addresses, transports
+from elastic_comm.core import _engine
 from elastic_comm.host.handshake import Connection, Refused
 from elastic_comm.host.rdma.rails import Bundle
 from elastic_comm.host.rdma.transport import PATIENCE_SECONDS, Rdma
 from elastic_comm.proto import control_pb2 as pb
+
+STRIPE_KIND = "strand"  # As a hello names the connection of a stripe.
 
 HEAD_START_SECONDS = 0.1
 
@@ -44,8 +46,8 @@ class RemoteLinks:
                 link, bundle, peer.host, partial(self._open, address, peer, "mend", link)
             )
 
-    async def dial_strand(self, peer: pb.Member, number: int) -> Connection:
-        connection, _, _ = await self._reach(peer, "strand", number=str(number))
+    async def dial_stripe(self, peer: pb.Member, number: int) -> Connection:
+        connection, _, _ = await self._reach(peer, STRIPE_KIND, number=str(number))
         return connection
 
     async def answer(

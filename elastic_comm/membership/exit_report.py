@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import grpc
 
-from elastic_comm import _engine
 from elastic_comm.config import Config
+from elastic_comm.core import _engine
 from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb

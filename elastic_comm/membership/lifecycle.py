@@ -43,7 +43,7 @@ class End(Enum):
     ABORTED = auto()
 
 
-class Fate(NamedTuple):
+class ExitReason(NamedTuple):
     end: End
     detail: str
 
@@ -83,13 +83,13 @@ class Lifecycle:
         self.job, self.run_id, self.member, self.spec = job, run_id, member, spec
         self.view = pb.View()
         self.welcomed = False  # It is a member or a joiner of a running job.
-        self.fate: Fate | None = None
+        self.exit_reason: ExitReason | None = None
         self.generation = 0
         self.holder = self.in_steps = False
         self.on_probation = False  # It has joined, and its state has yet to prove right.
         self.restarted = False  # Its launcher has started all workers again.
         self.failure: Failure | None = None
-        self.parting: Fate | None = None  # What it ends with, once the controller lets it go.
+        self.parting: ExitReason | None = None  # What it ends with, once the controller lets it go.
         self.left_a_holder = False  # The run has gone on without it, after it parted.
         self.position = Position()
         self.loop_ended_in = 0  # The generation whose ranks the user had when the last loop ended.
@@ -110,11 +110,13 @@ class Lifecycle:
 
     @property
     def frozen(self) -> bool:
-        return self.fault is not None or self.intent != pb.Report.NONE or self.fate is not None
+        return (
+            self.fault is not None or self.intent != pb.Report.NONE or self.exit_reason is not None
+        )
 
     def on_view(self, view: pb.View) -> list[Action]:
         record = view.record
-        if self.fate is not None or (
+        if self.exit_reason is not None or (
             self.generation and record.generation < self.generation and record.outcome == pb.RUNNING
         ):
             return []
@@ -217,15 +219,15 @@ class Lifecycle:
         self.cast, self._votes_through_controller = self.decided, False
 
     def part(self, end: End, detail: str) -> None:
-        self.parting = Fate(end, detail)
+        self.parting = ExitReason(end, detail)
         self.ask(pb.Report.GROW)
 
     def end(self, end: End, detail: str) -> None:
-        if self.fate is None:
-            self.fate, self.parting = Fate(end, detail), None
+        if self.exit_reason is None:
+            self.exit_reason, self.parting = ExitReason(end, detail), None
             self._goodbye = self._goodbye_for(end)
-        elif self.fate.end is End.REMOVED and end in (End.CLOSED, End.LEFT, End.ABORTED):
-            self.fate = Fate(end, detail)
+        elif self.exit_reason.end is End.REMOVED and end in (End.CLOSED, End.LEFT, End.ABORTED):
+            self.exit_reason = ExitReason(end, detail)
 
     def _goodbye_for(self, end: End) -> "pb.Departure.Reason":
         if end in (End.ABORTED, End.REFUSED):
@@ -251,7 +253,7 @@ class Lifecycle:
 
     def rejoin(self, member_id: str) -> None:
         self.member.id = member_id
-        self.fate, self.holder = None, False
+        self.exit_reason, self.holder = None, False
         self.generation = self.recovers_by_itself = 0
         self.decided = self.cast = Vote()
         self._forget_generation()
@@ -274,9 +276,9 @@ class Lifecycle:
             parting=self._goodbye_for(self.parting.end) if self.parting else None,
             restarted=self.restarted and not self.generation,
         )
-        if (fate := self.fate if self.owes_goodbye else self.parting) is not None:
-            cut_short = fate.end is End.CLOSED and bool(self.shortfall)
-            report.goodbye_detail = self.shortfall if cut_short else fate.detail
+        if (exit_reason := self.exit_reason if self.owes_goodbye else self.parting) is not None:
+            cut_short = exit_reason.end is End.CLOSED and bool(self.shortfall)
+            report.goodbye_detail = self.shortfall if cut_short else exit_reason.detail
             if self.holder and (self.loop_ended_in or self.in_steps):
                 report.progress.position.CopyFrom(report.position)
                 report.progress.ended_in, report.progress.cut_short = self.loop_ended_in, cut_short

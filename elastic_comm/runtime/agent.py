@@ -11,17 +11,25 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from elastic_comm import _engine
-from elastic_comm._engine import FaultKind
 from elastic_comm.backend.generation import Generation
 from elastic_comm.backend.members import peer_id, require_paths
 from elastic_comm.config import Config
+from elastic_comm.core import _engine
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
 from elastic_comm.host.links import Links
 from elastic_comm.membership import hung_exit, launcher_note
 from elastic_comm.membership.channel import check_credentials
 from elastic_comm.membership.control_thread import control_loop, on_control_thread
-from elastic_comm.membership.lifecycle import Action, Adopt, End, Fate, Lifecycle, Probe, Revoke
+from elastic_comm.membership.lifecycle import (
+    Action,
+    Adopt,
+    End,
+    ExitReason,
+    Lifecycle,
+    Probe,
+    Revoke,
+)
 from elastic_comm.membership.session import Session, SoloSession
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import scripts
@@ -100,23 +108,25 @@ class Agent:
     def connect(self, generation: Generation, ranks: Iterable[int]) -> None:
         self._loop.call_soon_threadsafe(self.links.connect, generation, ranks)
 
-    def fate_error(self) -> BaseException | None:
-        fate = self.lifecycle.fate
-        if fate is None:
+    def exit_error(self) -> BaseException | None:
+        exit_reason = self.lifecycle.exit_reason
+        if exit_reason is None:
             return None
         place = self.generation.context() if self.generation else f"job {self.config.job!r}"
-        if fate.end is End.REFUSED and place in fate.detail:
-            return _ERRORS[fate.end](fate.detail)
-        removed = fate.end in (End.REMOVED, End.EXPELLED)
-        return _ERRORS[fate.end](f"{place}: {'this worker was removed: ' * removed}{fate.detail}")
+        if exit_reason.end is End.REFUSED and place in exit_reason.detail:
+            return _ERRORS[exit_reason.end](exit_reason.detail)
+        removed = exit_reason.end in (End.REMOVED, End.EXPELLED)
+        return _ERRORS[exit_reason.end](
+            f"{place}: {'this worker was removed: ' * removed}{exit_reason.detail}"
+        )
 
     def end(self, end: End, detail: str) -> None:
         """Any thread. The first end counts, and all but a removal shut the agent down."""
         with self.changed:
             self.lifecycle.end(end, detail)
-            generation, fate = self.generation, self.lifecycle.fate
+            generation, exit_reason = self.generation, self.lifecycle.exit_reason
             self.changed.notify_all()
-        if generation is not None and fate and fate.end not in (End.CLOSED, End.LEFT):
+        if generation is not None and exit_reason and exit_reason.end not in (End.CLOSED, End.LEFT):
             generation.revoke(FaultKind.ABORTED if self.lifecycle.owes_goodbye else FaultKind.TOLD)
         self._loop.call_soon_threadsafe(self._wake.set)
 
@@ -127,10 +137,13 @@ class Agent:
     def start_rejoining(self) -> concurrent.futures.Future[None] | None:
         """Any thread, any number of times. None unless this worker has been removed."""
         with self.changed:
-            if self.lifecycle.fate is None or self.lifecycle.fate.end is not End.REMOVED:
+            if (
+                self.lifecycle.exit_reason is None
+                or self.lifecycle.exit_reason.end is not End.REMOVED
+            ):
                 return None
             if self._rejoining is None or self._rejoining.done():
-                log.warning("%s; joining again", self.fate_error())
+                log.warning("%s; joining again", self.exit_error())
                 self._rejoining = self.call(self._rejoin())
             return self._rejoining
 
@@ -164,8 +177,14 @@ class Agent:
             lifecycle = self.lifecycle
             was_welcomed, before = lifecycle.welcomed, lifecycle.report()
             actions = lifecycle.on_view(view)
-            if self._shortage and (fate := lifecycle.fate) and fate.end is End.REMOVED:
-                lifecycle.fate = Fate(End.EXPELLED, fate.detail)  # A new process would do better.
+            if (
+                self._shortage
+                and (exit_reason := lifecycle.exit_reason)
+                and exit_reason.end is End.REMOVED
+            ):
+                lifecycle.exit_reason = ExitReason(
+                    End.EXPELLED, exit_reason.detail
+                )  # A new process would do better.
             self.joiners = lifecycle.view.record.joiners
             if lifecycle.welcomed and not was_welcomed:
                 try:
@@ -183,8 +202,8 @@ class Agent:
             if lifecycle.report() != before and not (routine and self.session.is_in_a_crowd):
                 self.session.send()
             self.changed.notify_all()
-        if lifecycle.fate is not None:
-            self.end(*lifecycle.fate)
+        if lifecycle.exit_reason is not None:
+            self.end(*lifecycle.exit_reason)
         self.on_event()
 
     def _tell_launcher_of(self, stalled: pb.Departure) -> None:
@@ -228,7 +247,7 @@ class Agent:
 
     def _probe(self, generation: Generation, pause: float) -> None:
         """A member that died before it dialled has no link that could close, but its port has."""
-        is_current = generation is self.generation and self.lifecycle.fate is None
+        is_current = generation is self.generation and self.lifecycle.exit_reason is None
         if is_current and (awaited := generation.awaited_diallers()):
             self.links.probe(awaited[:PROBES_MAX])
             self._loop.call_later(pause, self._probe, generation, 2 * pause)
@@ -270,7 +289,10 @@ class Agent:
     async def _rejoin(self) -> None:
         await self._stop_talking()
         with self.changed:
-            if self.lifecycle.fate is None or self.lifecycle.fate.end is not End.REMOVED:
+            if (
+                self.lifecycle.exit_reason is None
+                or self.lifecycle.exit_reason.end is not End.REMOVED
+            ):
                 return
             self._incarnation += 1
             self.lifecycle.rejoin(f"{self.member_id}.{self._incarnation}")
@@ -291,7 +313,9 @@ class Agent:
         self._loop.add_reader(self.engine.events_fd, self._on_engine_event)
         self._talking = asyncio.create_task(self._open_and_talk())
         try:
-            while (fate := self.lifecycle.fate) is None or fate.end is End.REMOVED:
+            while (
+                exit_reason := self.lifecycle.exit_reason
+            ) is None or exit_reason.end is End.REMOVED:
                 if self._talking.done() and not self._talking.cancelled():
                     self._talking.result()
                 self._wake.clear()

@@ -39,7 +39,7 @@ class OpenVote(NamedTuple):
     generation: int
 
 
-class Protocol:
+class Voting:
     def __init__(self, agent: Agent) -> None:
         self._agent, self._lifecycle = agent, agent.lifecycle
         self.leaving = False
@@ -93,7 +93,9 @@ class Protocol:
         # Among those who have asked for the next generation, a step's vote may still be open.
         lifecycle = self._lifecycle
         recovering = lifecycle.recovers_by_itself == lifecycle.generation
-        return not recovering and lifecycle.intent == pb.Report.NONE and lifecycle.fate is None
+        return (
+            not recovering and lifecycle.intent == pb.Report.NONE and lifecycle.exit_reason is None
+        )
 
     def _vote_on_links(
         self, group: Group, purpose: Purpose, flags: int, position: Position
@@ -158,14 +160,14 @@ class Protocol:
         """The generation after `current`, which may exist already. For a joiner, its first."""
         agent = self._agent
         with agent.changed:
-            if agent.generation is current and self._lifecycle.fate is None:
+            if agent.generation is current and self._lifecycle.exit_reason is None:
                 if current is not None:
                     current.native.pause(self._lifecycle.cast.number)
                 self._lifecycle.ask(intent, exclude)
                 agent.publish()
         what = "admission" if current is None else "the next generation"
         self._wait(
-            lambda: agent.generation is not current and self._lifecycle.fate is None,
+            lambda: agent.generation is not current and self._lifecycle.exit_reason is None,
             what,
             timeout,
             as_joiner=current is None,
@@ -180,11 +182,11 @@ class Protocol:
         """
         agent, lifecycle, began = self._agent, self._lifecycle, time.monotonic()
         with agent.changed:
-            if lifecycle.fate is not None or not agent.config.controller:
+            if lifecycle.exit_reason is not None or not agent.config.controller:
                 return None
             lifecycle.part(end, detail)
             agent.publish()
-            while lifecycle.fate is None and agent.session.away_since is None:
+            while lifecycle.exit_reason is None and agent.session.away_since is None:
                 if lifecycle.parting is None:
                     return agent.generation
                 if time.monotonic() > began + PARTING_SECONDS:
@@ -217,7 +219,7 @@ class Protocol:
                     agent.end(End.LEFT, "this worker has left")
                 if agent.session.forgotten:
                     agent.end(End.JOB_ENDED, "the controller has no record of this run")
-                if error := agent.fate_error():
+                if error := agent.exit_error():
                     raise error
                 deadline = self._deadline(began, as_joiner) if timeout is None else began + timeout
                 if now >= deadline:

@@ -22,10 +22,10 @@ from elastic_comm.core.validate import Place
 from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.errors import CommError, MismatchError, Released
 from elastic_comm.membership import launcher_note
-from elastic_comm.membership.lifecycle import End, Fate, Position
+from elastic_comm.membership.lifecycle import End, ExitReason, Position
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.runtime.agent import Agent
-from elastic_comm.runtime.voting import Protocol
+from elastic_comm.runtime.voting import Voting
 from elastic_comm.state.seeds import Seeds
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Worker:
     def __init__(self, config: Config, device: int | None) -> None:
         agent = self.agent = Agent(config)
         agent.links.gpu = device
-        self.lifecycle, self.protocol = agent.lifecycle, Protocol(agent)
+        self.lifecycle, self.voting = agent.lifecycle, Voting(agent)
         try:
             self.dispatcher = Dispatcher(agent.engine, config, device)
             if device is not None:
@@ -88,7 +88,7 @@ class Worker:
         self._unwelcome: set[str] = set()
         self._listeners: list[_Listener] = []
         # Called on any thread when `usable_group` may have another answer than before.
-        self.on_doubt: Callable[[], None] = lambda: None
+        self.on_invalidate: Callable[[], None] = lambda: None
         # Called once, if this worker closes as one that has finished.
         self.on_finish: Callable[[], None] = lambda: None
         self._announced: Generation | None = None
@@ -101,9 +101,9 @@ class Worker:
     def usable_group(self) -> Group:
         if self.group is None:
             self.ready.wait()
-        if error := self.agent.fate_error():
+        if error := self.agent.exit_error():
             raise error
-        if self.protocol.leaving and not self.loops_begun:
+        if self.voting.leaving and not self.loops_begun:
             raise self.depart()
         if self.group is None or self.is_joining:
             remedy = "steps()" if self.group or self.loops_begun else "steps() or grow()"
@@ -120,11 +120,11 @@ class Worker:
 
     def first_error(self) -> BaseException | None:
         self.dispatcher.poll()
-        group, fate = self.group, self.lifecycle.fate
+        group, exit_reason = self.group, self.lifecycle.exit_reason
         if self._first_error is None or self._first_error[0] is not group:
             error = None
-            if fate is not None and fate.end not in (End.CLOSED, End.LEFT):
-                error = self.agent.fate_error()
+            if exit_reason is not None and exit_reason.end not in (End.CLOSED, End.LEFT):
+                error = self.agent.exit_error()
             elif group is not None and group.generation.fault() is not None:
                 error = group.generation.error(may_block=False)
             self._first_error = None if error is None else (group, error)
@@ -137,13 +137,11 @@ class Worker:
         self._finish_work()
         current = self.group.generation if self.group else None
         exclude = {*exclude, *self._unwelcome.intersection(current.member_ids if current else ())}
-        return self.enter(
-            self.protocol.advance(current, intent, sorted(exclude), timeout)
-        ).generation
+        return self.enter(self.voting.advance(current, intent, sorted(exclude), timeout)).generation
 
     def enter(self, generation: Generation) -> Group:
         group = self._enter(generation)
-        self.protocol.await_links(generation)
+        self.voting.await_links(generation)
         return group
 
     def must_shrink(self, generation: Generation) -> bool:
@@ -180,7 +178,7 @@ class Worker:
     def stand_behind(self, group: Group) -> None:
         """No rank is 0 meanwhile, since rank 0 is where scripts save what they have."""
         self.is_behind, self.place = True, Place(group.size, group.size + 1)
-        self.on_doubt()
+        self.on_invalidate()
 
     def catch_up(self, group: Group) -> None:
         self.skipped_loops = self.is_behind = False
@@ -194,19 +192,21 @@ class Worker:
             launcher_note.forbid_restart(reason)
 
     def rejoin_if_removed(self) -> bool:
-        if (fate := self.lifecycle.fate) is None or fate.end is not End.REMOVED:
+        if (
+            exit_reason := self.lifecycle.exit_reason
+        ) is None or exit_reason.end is not End.REMOVED:
             return False
         self.agent.rejoin()
-        self.group = self.protocol.open_vote = None
+        self.group = self.voting.open_vote = None
         self._stand_as_joiner()
-        self.on_doubt()
+        self.on_invalidate()
         return True
 
     def set_holder(self, holder: bool) -> None:
         with self.agent.changed:
             changed, self.lifecycle.holder = self.lifecycle.holder != holder, holder
         if changed:
-            self.on_doubt()
+            self.on_invalidate()
             self.agent.publish()
 
     def listen(self, callback: Callable[[Change], object]) -> None:
@@ -258,7 +258,7 @@ class Worker:
         if self._disowned:
             return
         lifecycle = self.lifecycle
-        if was_open := lifecycle.fate is None:
+        if was_open := lifecycle.exit_reason is None:
             if end is End.CLOSED and lifecycle.in_steps:
                 self.end_loop(lifecycle.position, complete=False)
             if end is End.CLOSED and lifecycle.shortfall and self.agent.config.controller:
@@ -289,10 +289,10 @@ class Worker:
     def disown(self) -> None:
         """In a forked child, which has none of the threads and must not speak for its parent."""
         self._disowned, self.unsaved = True, None
-        self.lifecycle.fate = Fate(
+        self.lifecycle.exit_reason = ExitReason(
             End.CLOSED, "a forked child cannot use its parent's communicator"
         )
-        self.on_doubt()
+        self.on_invalidate()
 
     def _finish_work(self) -> None:
         if self.group is not None:
@@ -301,7 +301,7 @@ class Worker:
 
     def _end(self, end: End, detail: str) -> None:
         self.agent.end(end, detail)
-        self.on_doubt()
+        self.on_invalidate()
         self._check_init()
 
     def _stand_as_joiner(self) -> None:
@@ -311,7 +311,7 @@ class Worker:
     def _enter(self, generation: Generation) -> Group:
         self.group = group = Group(self.agent, generation)
         self.place, self.generation = group.place, generation.number
-        self.on_doubt()
+        self.on_invalidate()
         self.dispatcher.enter(group)
         return group
 
@@ -324,15 +324,15 @@ class Worker:
         with agent.changed:
             if self.ready.done():
                 return
-            if self.protocol.leaving:
+            if self.voting.leaving:
                 agent.end(End.LEFT, "this worker has left")
             elif not lifecycle.welcomed and time.monotonic() >= self._init_deadline:
                 agent.end(End.TIMED_OUT, _why_init_waits(agent))
             if agent.start_rejoining():
                 return  # A founder that fell silent comes back as a joiner.
-            if lifecycle.fate is not None:
-                self.ready.future.set_result(agent.fate_error())
-                agent.end(End.ABORTED, lifecycle.fate.detail)
+            if lifecycle.exit_reason is not None:
+                self.ready.future.set_result(agent.exit_error())
+                agent.end(End.ABORTED, lifecycle.exit_reason.detail)
             elif agent.generation is not None:
                 if agent.generation.is_linked():
                     self._enter(agent.generation)

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View, describe, name_of, supported_dtype
 from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.membership.lifecycle import Position

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import xxhash
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View, as_numpy, describe, is_array
 from elastic_comm.state.entries import State
 

@@ -171,7 +171,11 @@ class ActivityMonitor:
     def _learn(self, now: float) -> None:
         """A pause has ended by itself, so one like it is no hang."""
         pause = self._pause
-        if pause is None or now - pause.began < PAUSE_SECONDS_MIN or self._agent.lifecycle.fate:
+        if (
+            pause is None
+            or now - pause.began < PAUSE_SECONDS_MIN
+            or self._agent.lifecycle.exit_reason
+        ):
             return
         still = pause.longest_still if pause.has_worked else now - pause.began
         if pause.place == _Activity.IN_FIRST_STEP:

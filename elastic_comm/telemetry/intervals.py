@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from elastic_comm import _engine
 from elastic_comm.backend.generation import Generation
+from elastic_comm.core import _engine
 from elastic_comm.proto import telemetry_pb2 as tpb
-from elastic_comm.telemetry.meter import ClosedWindow, Trickles
+from elastic_comm.telemetry.meter import ClosedWindow, ReceiveStats
 
 SLOWEST_LINKS = 3
 LINK_BYTES_MIN = 16 << 10  # Less than this arrives in one piece, however slow the link is.
@@ -16,7 +16,7 @@ CALLS_IN_WINDOW_MIN = 10
 
 
 def summarise(closed: ClosedWindow, generation: Generation) -> tpb.Window:
-    compute, waiting, transfer, late, load, trickles = zip(*closed.steps, strict=True)
+    compute, waiting, transfer, late, load, receive_stats = zip(*closed.steps, strict=True)
     count = len(compute)
     window = tpb.Window(
         number=closed.number,
@@ -28,7 +28,7 @@ def summarise(closed: ClosedWindow, generation: Generation) -> tpb.Window:
         late_seconds=sum(late) / count,
         load=_lower_quartile(load),
     )
-    _add_links(window, trickles, generation)
+    _add_links(window, receive_stats, generation)
     return window
 
 
@@ -38,7 +38,7 @@ def _lower_quartile(values: Sequence[float]) -> float:
 
 
 def _add_links(
-    window: tpb.Window, totals: Sequence[Trickles], generation: Generation, scale: float = 1.0
+    window: tpb.Window, totals: Sequence[ReceiveStats], generation: Generation, scale: float = 1.0
 ) -> None:
     history = defaultdict(list)
     for rank, total, nanoseconds in itertools.chain.from_iterable(totals):
@@ -65,7 +65,7 @@ class LooseWindows:
         self._recorder = recorder
         self._generation = self._calls = 0
         self._began = self._blocked = 0.0
-        self._trickles: Trickles = []
+        self._receive_stats: ReceiveStats = []
 
     def forget(self) -> None:
         self._generation = 0
@@ -76,7 +76,7 @@ class LooseWindows:
         if goes_on and 0 <= calls - self._calls < CALLS_IN_WINDOW_MIN:
             return None
         now, blocked, _ = self._recorder.times()
-        trickles, window = generation.native.trickles(), None
+        receive_stats, window = generation.native.receive_stats(), None
         if goes_on:
             seconds = now - self._began
             share = min((blocked - self._blocked) / seconds, 1.0)
@@ -87,7 +87,7 @@ class LooseWindows:
                 transfer_seconds=share,
                 load=1,
             )
-            _add_links(window, [self._trickles, trickles], generation, 1 / seconds)
+            _add_links(window, [self._receive_stats, receive_stats], generation, 1 / seconds)
         self._generation, self._calls = generation.number, calls
-        self._began, self._blocked, self._trickles = now, blocked, trickles
+        self._began, self._blocked, self._receive_stats = now, blocked, receive_stats
         return window

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.core.call_record import SAMPLES_PER_SECOND_MAX
 
 if TYPE_CHECKING:
@@ -23,10 +23,10 @@ LONG_WINDOW_STEPS, LONG_WINDOW_SECONDS = 4, 2.0
 STEPS_KEPT_MAX = 128
 RECOVERY_PHASES = ("discarded", "regroup", "state")
 
-Trickles = list[tuple[int, int, int]]
+ReceiveStats = list[tuple[int, int, int]]
 # Compute, waiting, transfer, late, load, and the running totals as of the end of the step. A plain
 # tuple, since after a step's compute every call runs with cold caches.
-Measured = tuple[float, float, float, float, float, Trickles]
+Measured = tuple[float, float, float, float, float, ReceiveStats]
 
 
 class ClosedWindow(NamedTuple):
@@ -68,7 +68,7 @@ class StepMeter:
         self._own_clock = now - blocked
         age = now - self._window_began
         steps = WINDOW_STEPS if age < LONG_WINDOW_SECONDS else LONG_WINDOW_STEPS
-        group.riders = (
+        group.piggyback = (
             compute,
             -compute,
             len(self._steps) + 1 >= steps and age >= self._window_seconds,
@@ -77,7 +77,7 @@ class StepMeter:
     def after_commit(self, group: "Group", load: float) -> None:
         now, blocked, _ = self._recorder.times()
         in_calls, self._blocked = blocked - self._blocked, blocked
-        longest, minus_shortest, window_is_due = group.riders
+        longest, minus_shortest, window_is_due = group.piggyback
         compute = self._compute
         ahead, late = longest - compute, compute + minus_shortest
         waiting = 0.0 if ahead < 0 else in_calls if ahead > in_calls else ahead
@@ -87,8 +87,8 @@ class StepMeter:
         self.waiting += waiting
         self.transfer += in_calls - waiting
         self.late += late
-        trickles = group.generation.native.trickles()
-        self._steps.append((compute, waiting, in_calls - waiting, late, load, trickles))
+        receive_stats = group.generation.native.receive_stats()
+        self._steps.append((compute, waiting, in_calls - waiting, late, load, receive_stats))
         if window_is_due:
             self._windows += 1
             self.on_window(ClosedWindow(self._generation, self._windows, self._steps))

@@ -72,7 +72,7 @@ class WorkerMetrics:
         if isinstance(first, str) or not (first or config.controller):
             return ""
         if config.controller:
-            self.reporter.open_hatch(address)
+            self.reporter.start_dump_server(address)
         handler = MetricsHandler.factory(self.registry)
         published = None if first else self.reporter.metrics_published
         for port in _candidates(first):

@@ -19,7 +19,7 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 from elastic_comm.proto.telemetry_pb2_grpc import TelemetryStub
 from elastic_comm.telemetry.intervals import LooseWindows, summarise
 from elastic_comm.telemetry.meter import ClosedWindow
-from elastic_comm.telemetry.traces import Hatch, take_trace
+from elastic_comm.telemetry.traces import DumpServer, take_trace
 
 if TYPE_CHECKING:
     from elastic_comm.runtime.agent import Agent
@@ -40,28 +40,28 @@ class Reporter:
         self._changed = asyncio.Event()
         self._window: ClosedWindow | None = None
         self._order = tpb.Order()
-        self._hatch: Hatch | None = None
+        self._dump_server: DumpServer | None = None
         self._pulse: asyncio.TimerHandle | None = None
         self.metrics_published = threading.Event()  # The controller lists them for Prometheus.
         self.leave_in = 0  # The generation in which a spare waits to take this worker's place.
 
-    def open_hatch(self, address: str) -> None:
+    def start_dump_server(self, address: str) -> None:
         try:
-            self._hatch = Hatch(self._recorder, address)
+            self._dump_server = DumpServer(self._recorder, address)
         except OSError as problem:
             log.warning("dump will get nothing while the GIL is held: %s", problem)
         else:
             self._beat()
 
     def _beat(self) -> None:
-        assert self._hatch is not None
-        self._hatch.native.note_python_runs()
+        assert self._dump_server is not None
+        self._dump_server.native.note_python_runs()
         self._pulse = self._loop.call_later(PULSE_SECONDS, self._beat)
 
     def close(self) -> None:
-        if self._hatch is not None and self._pulse is not None:
+        if self._dump_server is not None and self._pulse is not None:
             self._pulse.cancel()
-            self._hatch.native.close()
+            self._dump_server.native.close()
 
     def offer(self, window: ClosedWindow) -> None:
         """Any thread. It takes the place of a window that is still unsent."""
@@ -120,13 +120,13 @@ class Reporter:
                 yield sample
 
     def _hello(self) -> tpb.Hello:
-        config, hatch = self._agent.config, self._hatch
+        config, dump_server = self._agent.config, self._dump_server
         return tpb.Hello(
             member=self._agent.lifecycle.member.id,
             straggler_threshold=config.straggler_threshold,
             swap_after_seconds=config.swap_stragglers_after,
-            hatch_address=hatch.address if hatch else "",
-            hatch_key=hatch.key if hatch else "",
+            dump_address=dump_server.address if dump_server else "",
+            dump_key=dump_server.key if dump_server else "",
         )
 
     def _sample(self, generation: Generation, interval: float) -> tpb.Sample:

@@ -12,9 +12,8 @@ import threading
 import time
 import traceback
 
-from elastic_comm import _engine
 from elastic_comm.config import join_address
-from elastic_comm.core import call_record
+from elastic_comm.core import _engine, call_record
 from elastic_comm.proto import telemetry_pb2 as tpb
 
 FRAMES_MAX = 64
@@ -53,7 +52,7 @@ def _stacks() -> str:
     return "\n".join(lines)
 
 
-class Hatch:
+class DumpServer:
     """A port on which a thread of the engine gives the trace, encrypted, to who proves the key."""
 
     def __init__(self, recorder: _engine.Recorder, address: str) -> None:
@@ -62,7 +61,7 @@ class Hatch:
         words = struct.unpack("<8I", bytes.fromhex(self.key))
         with socket.create_server((address, 0), family=family) as listener:
             self.address = join_address(address, listener.getsockname()[1])
-            self.native = _engine.Hatch(recorder, listener.fileno(), words, *_stack_writer())
+            self.native = _engine.DumpServer(recorder, listener.fileno(), words, *_stack_writer())
 
 
 @functools.cache

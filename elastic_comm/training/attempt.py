@@ -41,7 +41,7 @@ class Attempt:
         generation = self._group.generation
         if not isinstance(error, CommError):
             # This rank is probably on its way out, and should not be counted into the next group.
-            worker.protocol.stop_recovering(withdraw=False)
+            worker.voting.stop_recovering(withdraw=False)
         # A CommError need not have come from this generation: a wait that timed out is one too.
         generation.revoke_because(f"raised {type(error).__name__} in {what}")
         if isinstance(error, CommError | MismatchError | JobEnded):

@@ -59,7 +59,7 @@ class Loop:
             raise TypeError(f"count must be an integer, not {type(count).__name__}") from None
         if self._count < 0:
             raise ValueError(f"count must be 0 or more, not {count}")
-        self.worker, self._agent, self._protocol = worker, worker.agent, worker.protocol
+        self.worker, self._agent, self._voting = worker, worker.agent, worker.voting
         self._state, self.bindings = State(state), Bindings({})
         self._seeds, self._sets_generators = seeds or worker.seeds, seeds is None
         self._synchroniser = Synchroniser(worker, self._state, self._count, self._seeds)
@@ -120,7 +120,7 @@ class Loop:
             # After a discarded step, others may be waiting for the verdict on their vote.
             step = self._step
             quiet = step._committed or not step._entered if step else exhausted
-            self._protocol.stop_recovering(withdraw=quiet)
+            self._voting.stop_recovering(withdraw=quiet)
             self._step = self.last_error = None  # Each refers to this loop, and so to its state.
             self._snapshots.end_loop()
             if complete:
@@ -176,7 +176,7 @@ class Loop:
             if self._snapshots.wanted and not (self._sharded or self.in_doubt):
                 self._snapshots.take(self._position, self._check_bindings)
             if group.size > 1:
-                self._slices.begin(group.riders[0])
+                self._slices.begin(group.piggyback[0])
             # Anew for each attempt, since its very numbers may have been why the last one failed.
             self.seed(Use.BEFORE, step.index, attempts << 32 | group.rank)
             self._step, self.worker.step_open = step, True
@@ -237,7 +237,7 @@ class Loop:
         group.checksum = 0
         try:
             self.worker.dispatcher.drain(group)
-            if self._protocol.commit(group, flags, self._position) is not None:
+            if self._voting.commit(group, flags, self._position) is not None:
                 return True
         except Evicted:
             return False
@@ -297,7 +297,7 @@ class Loop:
             self.worker.note_newcomers(group.generation, [*(newcomers - proven), *others])
 
     def vote(self, group: Group, flags: int, load: float) -> bool:
-        protocol = self._protocol
+        voting = self._voting
         position = Position(self._position.loop, self._position.steps + self.stride)
         try:
             self.worker.dispatcher.drain(group)
@@ -305,16 +305,16 @@ class Loop:
             self.last_error = error
             return False
         self._snapshots.finish()
-        leaving, generation = protocol.leaving, group.generation
+        leaving, generation = voting.leaving, group.generation
         swapping = self._metrics.reporter.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
-        flags |= (_LEAVE if leaving or swapping else _STAY) | _JOIN * protocol.joiners_wait()
+        flags |= (_LEAVE if leaving or swapping else _STAY) | _JOIN * voting.joiners_wait()
         if self.wants_comparison() or self.in_doubt or self._synchroniser.received:
             flags |= _COMPARE
         flags |= _DEFER * self._snapshots.defers()
         group.checksum = self._slices.take()
         try:
-            combined = protocol.commit(group, flags, self._position if flags & _NO else position)
+            combined = voting.commit(group, flags, self._position if flags & _NO else position)
         except Evicted:
             return False
         if combined is None:
@@ -323,7 +323,7 @@ class Loop:
         # After a fault the spare may be needed for another rank's place.
         if swapping and generation.fault() is None:
             log.warning("%s: %s", generation.context(), _SWAPPED)
-            leaving = protocol.leaving = self._swapped = True
+            leaving = voting.leaving = self._swapped = True
         self._flags, self._said_leave = combined, leaving
         generation.change_is_due |= bool(combined & (_JOIN | _LEAVE))
         if combined & _HALT:
@@ -376,7 +376,7 @@ class Loop:
                     return group
             # One that has stopped the loop stays to tell the others.
             may_leave = (self._said_leave and not self._synchroniser.halting) or not settled
-            if self._protocol.leaving and may_leave and not self._is_over:
+            if self._voting.leaving and may_leave and not self._is_over:
                 self._depart(after_vote=sound and group is self._synchronised)
             if worker.is_joining and self._position.loop < self._furthest_loop():
                 return None
@@ -412,7 +412,7 @@ class Loop:
                 self.worker.advance(intent)
                 return
             except Timeout as waited:
-                if not self._protocol.awaits_replacements():
+                if not self._voting.awaits_replacements():
                     raise
                 log.warning("%s; keeping the state, and waiting on", waited)
             if not turn and self.worker.unfinished is not None:
@@ -431,11 +431,11 @@ class Loop:
         return max(self._agent.lifecycle.view.loop, self._agent.lifecycle.position.loop)
 
     def _change_needed(self, group: Group | None) -> pb.Report.Intent:
-        if error := self._agent.fate_error():
+        if error := self._agent.exit_error():
             raise error
         if group is None:
             return pb.Report.GROW
-        if self._protocol.open_vote is not None and group.generation.native.stopped:
+        if self._voting.open_vote is not None and group.generation.native.stopped:
             self._resolve_open_vote(group)
         generation = group.generation
         if self.worker.must_shrink(generation):
@@ -448,17 +448,17 @@ class Loop:
 
     def _resolve_open_vote(self, group: Group) -> None:
         """An exception cut a vote short. If that step committed, this rank has missed it."""
-        self._protocol.advance(group.generation, pb.Report.SHRINK)
-        assert self._protocol.open_vote is not None
-        was_step = self._protocol.open_vote.vote.position > self._position
-        combined = self._protocol.verdict()
+        self._voting.advance(group.generation, pb.Report.SHRINK)
+        assert self._voting.open_vote is not None
+        was_step = self._voting.open_vote.vote.position > self._position
+        combined = self._voting.verdict()
         if was_step and combined is not None and not combined & _NO:
             self._synchroniser.settled = False
             self.worker.set_holder(False)
 
     def _synchronise(self, group: Group) -> bool:
         """False if the job is past this loop."""
-        self._protocol.recover_by_itself(group.generation)
+        self._voting.recover_by_itself(group.generation)
         self._check_bindings()
         self._slices.restart()
         try:

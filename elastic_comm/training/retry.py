@@ -25,7 +25,7 @@ def retry(worker: Worker, work: Callable[[Attempt], Result]) -> Result:
         )
     if worker.in_retry:
         raise RuntimeError("retry() cannot be called inside another retry()")
-    lifecycle, protocol = worker.lifecycle, worker.protocol
+    lifecycle, voting = worker.lifecycle, worker.voting
     # So that no later number depends on how many the attempts have drawn.
     seeds, worker.in_retry, passed = draw_seeds(), True, False
     try:
@@ -37,13 +37,13 @@ def retry(worker: Worker, work: Callable[[Attempt], Result]) -> Result:
         worker.in_retry = False
         seed_generators(seeds, key_for(0, 0, Use.END, 0), torch_gpu())
         if not lifecycle.in_steps:
-            protocol.stop_recovering(withdraw=passed)
+            voting.stop_recovering(withdraw=passed)
 
 
 def _attempts(
     worker: Worker, work: Callable[[Attempt], Result], seeds: tuple[int, int, int]
 ) -> Result:
-    lifecycle, protocol = worker.lifecycle, worker.protocol
+    lifecycle, voting = worker.lifecycle, worker.voting
     discards, entered = Discards(worker), False
     # The group with which the script has run since its last loop.
     first = None if lifecycle.in_steps else lifecycle.loop_ended_in
@@ -64,7 +64,7 @@ def _attempts(
                 raise
             error = problem
         else:
-            flags = protocol.commit(group, Flag.ENTERED * entered, lifecycle.position)
+            flags = voting.commit(group, Flag.ENTERED * entered, lifecycle.position)
             if flags is not None:
                 # A member that was lost in here had done all that the script has before this call.
                 if flags & Flag.ENTERED:
@@ -87,5 +87,5 @@ def _sound_group(worker: Worker) -> Group:
         staying = [rank for rank, member in members if member in newcomers]
         worker.note_newcomers(group.generation, staying if len(staying) < group.size else ())
         refuse_to_fail_in_turn(worker)
-    worker.protocol.recover_by_itself(group.generation)
+    worker.voting.recover_by_itself(group.generation)
     return group

@@ -15,8 +15,8 @@ class _Handler:
 
     def __call__(self, *_: object) -> None:
         _restore()  # A second one ends the process at once.
-        self._worker.terminated = self._worker.protocol.leaving = True
-        self._worker.on_doubt()
+        self._worker.terminated = self._worker.voting.leaving = True
+        self._worker.on_invalidate()
 
 
 @contextlib.contextmanager

@@ -59,7 +59,9 @@ class Unfinished:
     def pass_on(self, end: End, detail: str) -> None:
         """It ends the worker, or leaves that to the caller."""
         worker, lifecycle = self._worker, self._worker.lifecycle
-        if not lifecycle.holder or (lifecycle.fate and lifecycle.fate.end in _NOT_LAST):
+        if not lifecycle.holder or (
+            lifecycle.exit_reason and lifecycle.exit_reason.end in _NOT_LAST
+        ):
             return
         worker.snapshots.release()
         try:
@@ -84,7 +86,7 @@ class Unfinished:
     def _hand_over(self, end: End, detail: str) -> bool:
         worker = self._worker
         for _ in range(HAND_OVERS_MAX):
-            if (generation := worker.protocol.part(end, detail)) is None:
+            if (generation := worker.voting.part(end, detail)) is None:
                 break
             if generation.size == 1 or not worker.hands_over or not (snapshot := self.newest()):
                 break

@@ -6,9 +6,9 @@ import sys
 import threading
 import time
 
-from elastic_comm import _engine
 from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.communicator import Communicator
+from elastic_comm.core import _engine
 from elastic_comm.membership import launcher_note
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.runtime.agent import Agent

@@ -45,7 +45,7 @@ def kill_all(comm):
 
 def fail_as_last_holder(comm):
     kill_others(comm)
-    while not comm._worker.protocol.joiners_wait():
+    while not comm._worker.voting.joiners_wait():
         time.sleep(0.01)
     fail(comm)
 

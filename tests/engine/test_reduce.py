@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.dtypes import DTYPE_CODES, DTYPES, NARROW_FLOATS
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.core.calls import Reduction
 
 UFUNCS = {

@@ -11,7 +11,7 @@ from ctypes import c_int, c_uint32, c_uint64
 import numpy as np
 import pytest
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.core.calls import Collective, Purpose, Reduction, Signature
 from elastic_comm.cuda.device import abi
 

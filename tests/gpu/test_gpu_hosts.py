@@ -38,7 +38,7 @@ def on_host(host, box_bytes, settings, function, *arguments):
 
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
-        mock.patch("elastic_comm.cuda.internode.schedules._STRAND_BYTES_MIN", 64 << 10),
+        mock.patch("elastic_comm.cuda.internode.schedules._STRIPE_BYTES_MIN", 64 << 10),
         mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", SMALL_BOX_BYTES),
         mock.patch.object(staging_buffers, "BOX_BYTES", box_bytes or staging_buffers.BOX_BYTES),
         ec.init(device=0, config={**settings, "host": host}) as comm,
@@ -367,7 +367,7 @@ def with_pretended_cards(comm):
     """No RDMA device is here. But the GPU's side of the probe is real, and the calls after it."""
     import cupy
 
-    from elastic_comm import _engine
+    from elastic_comm.core import _engine
 
     def probe(memory):
         memory.write(memory.nbytes - 4, b"mark")

@@ -200,7 +200,7 @@ def repeated_calls(comm):
 
     x, stream = cupy.asarray(np.ones((6, 4), np.int64)), cupy.cuda.get_current_stream()
     comm.all_reduce(x[:0])
-    with mock.patch.object(comm._dispatcher, "start", side_effect=AssertionError("the long way")):
+    with mock.patch.object(comm._dispatcher, "start", side_effect=AssertionError("the slow path")):
         for view in (x, x[:3], x[:, :1], x[:3]):
             assert comm.all_reduce(view) is view
         assert comm.all_reduce(x, blocking=False, timeout=CALL_SECONDS).wait() is x
@@ -224,7 +224,7 @@ def repeated_calls(comm):
     assert_equal(comm.all_reduce(x, blocking=False).wait().get(), 4 * expected)
 
 
-def test_the_short_way_tells_views_apart_and_ends_with_its_generation(pool):
+def test_the_fast_path_tells_views_apart_and_ends_with_its_generation(pool):
     pool.run(2, on_a_stream, repeated_calls)
 
 

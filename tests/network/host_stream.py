@@ -12,9 +12,9 @@ import time
 import numpy as np
 from support.workers import PATIENCE, until
 
-from elastic_comm import _engine
 from elastic_comm.api.collectives import Child
 from elastic_comm.backend.fabric import GroupFabric
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import as_numpy
 from elastic_comm.cuda.internode.group_state import Room, agree
 from elastic_comm.cuda.internode.schedules import Wish
@@ -78,7 +78,7 @@ class HostStream:
 
     def __init__(self, comm, box_bytes):
         self._box_bytes, self._group = box_bytes, comm._usable_group()
-        self._boxes = _engine.Boxes(self._group.agent.engine, DEPTH, box_bytes)
+        self._boxes = _engine.StagingBuffers(self._group.agent.engine, DEPTH, box_bytes)
         self._ready = Word(self._boxes.address + READY_OFFSET)
         self._done = Word(self._boxes.address + DONE_OFFSET)
         self._work, self._spill = np.zeros((2, 2 * box_bytes), np.uint8)
@@ -99,7 +99,7 @@ class HostStream:
         self._group, self._crossing = comm._usable_group(), None
         self.comm = Child(self, self._group)
 
-    def short_way(self, group):
+    def fast_path(self, group):
         return decline, decline
 
     def run(self, group, call, timeout):

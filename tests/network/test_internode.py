@@ -33,7 +33,7 @@ BOX_BYTES = 32 << 10
 def on_host(host, function, *arguments):
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
-        mock.patch("elastic_comm.cuda.internode.schedules._STRAND_BYTES_MIN", 4 << 10),
+        mock.patch("elastic_comm.cuda.internode.schedules._STRIPE_BYTES_MIN", 4 << 10),
         mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", BOX_BYTES),
         mock.patch("elastic_comm.backend.generation.MISMATCH_GATHER_SECONDS", PATIENCE),
         ec.init() as comm,
@@ -189,11 +189,11 @@ def revoked_midway(comm):
     meet(comm.size)
 
 
-def test_strands_outlive_a_generation_that_ends_in_the_middle_of_their_frames(plain_job):
+def test_stripes_outlive_a_generation_that_ends_in_the_middle_of_their_frames(plain_job):
     run(plain_job, "ab", revoked_midway)
 
 
-def loses_a_strand(comm):
+def loses_a_stripe(comm):
     stream, case = HostStream(comm, BOX_BYTES), Case("all_reduce", np.dtype("i4"), BOX_BYTES)
     comm.barrier()
     before = connections(comm)
@@ -201,9 +201,9 @@ def loses_a_strand(comm):
     run_case(stream.comm, case)
     meet(comm.size)
     if comm.rank == 0:
-        strands = [each for ends, each in connections(comm).items() if ends not in before]
-        with socket.socket(fileno=os.dup(max(strands))) as strand:
-            strand.shutdown(socket.SHUT_RDWR)
+        stripes = [each for ends, each in connections(comm).items() if ends not in before]
+        with socket.socket(fileno=os.dup(max(stripes))) as stripe:
+            stripe.shutdown(socket.SHUT_RDWR)
     with pytest.raises(ec.PeerLost, match="link"):
         run_case(stream.comm, case)
     comm.shrink()
@@ -213,12 +213,12 @@ def loses_a_strand(comm):
     return comm.size
 
 
-def test_a_strand_that_closes_is_a_broken_link_and_costs_no_member():
+def test_a_stripe_that_closes_is_a_broken_link_and_costs_no_member():
     with (
         ControllerProcess("--heartbeat-timeout", 1.5) as controller,
         Job(controller.address, **PATIENT | {"heartbeat_timeout": 1.5}) as job,
     ):
-        assert run(job, "ab", loses_a_strand) == [2, 2]
+        assert run(job, "ab", loses_a_stripe) == [2, 2]
 
 
 def test_gpudirect_cannot_be_required_without_rdma(plain_job):

@@ -8,7 +8,7 @@ import sys
 class SanitizedEngine:
     @staticmethod
     def find_spec(name, path=None, target=None):
-        if name == "elastic_comm._engine":
+        if name == "elastic_comm.core._engine":
             return importlib.util.spec_from_file_location(name, os.environ["SANITIZED_ENGINE"])
         return None
 

@@ -270,7 +270,7 @@ class EtcdClient:
                 process.call_later(world.network.delay(), settle, outcome)
 
         if method == "Txn" and request.success[0].request_put.key.startswith(etcd.PREFIX):
-            delay, heard = world.faults.fate_of_write(process, delay)
+            delay, heard = world.faults.outcome_of_write(process, delay)
         if not world.network.is_cut(process, world.etcd):
             world.etcd.call_later(delay, serve)
         patience = STORE_TIMEOUT_S if heard else world.random.uniform(0, STORE_TIMEOUT_S / 2)

@@ -10,7 +10,7 @@ import operator
 from collections import Counter
 from typing import NamedTuple
 
-from elastic_comm._engine import FaultKind
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.core.calls import Purpose
 from elastic_comm.core.validate import Place
 from elastic_comm.host import links
@@ -283,10 +283,10 @@ class Group:
         self.rank, self.size = self.members.index(generation.rank), len(self.members)
         self.place = Place(self.rank, self.size)
         self._others = [rank for rank in self.members if rank != generation.rank]
-        self.riders, self.checksum, self.checksums_differ = (0, 0, 0), 0, False
+        self.piggyback, self.checksum, self.checksums_differ = (0, 0, 0), 0, False
 
     def error(self, operation=None, *, may_block=True):
-        return self.agent.fate_error() or self.generation.error(operation, may_block=may_block)
+        return self.agent.exit_error() or self.generation.error(operation, may_block=may_block)
 
     def vote(self, purpose, flags):
         all_flags, checksums = zip(*self.exchange(purpose, (flags, self.checksum)), strict=True)

@@ -10,7 +10,7 @@ from simulation.scheduler import DEAD, FROZEN, HOLDS_GIL, RUNNING
 
 WORKER_POINTS = ("vote", "vote", "vote", "commit", "transfer", "transfer", "report", "adoption")
 CONTROLLER_POINTS = ("write", "write", "view")
-WRITE_FATES = ("a write is lost", "a write lands unseen", "a write lands late")
+WRITE_OUTCOMES = ("a write is lost", "a write lands unseen", "a write lands late")
 
 
 class Faults:
@@ -127,14 +127,14 @@ class Faults:
         sockets = self.network.sockets_of(victim)
         return [socket for socket in sockets if isinstance(socket.peer.process, kind)]
 
-    def fate_of_write(self, controller, delay):
+    def outcome_of_write(self, controller, delay):
         """How long it takes to reach the store, and whether its answer comes back."""
         self.passing("write", controller)
         if self.over or self.random.random() >= self.world.plan.bad_writes:
             return delay, True
-        fate = self.random.randrange(len(WRITE_FATES))
-        self.world.count(WRITE_FATES[fate], controller)
-        return (math.inf, delay, self.random.uniform(0, 2))[fate], False
+        outcome = self.random.randrange(len(WRITE_OUTCOMES))
+        self.world.count(WRITE_OUTCOMES[outcome], controller)
+        return (math.inf, delay, self.random.uniform(0, 2))[outcome], False
 
     def in_transit(self, trainer, data):
         """It damages the optimizer, or the hash, which is as long."""

@@ -73,7 +73,7 @@ class History:
             if place[0] == attempt.place[0] and place < attempt.place:
                 is_told = member in generation.member_ids or world.survival.left_in_peace(stopper)
                 self._require(not is_told, "stop", f"{attempt} committed after {stopper} stopped")
-        if attempt.saw_joiners and trainer.worker.protocol.joiners_wait():
+        if attempt.saw_joiners and trainer.worker.voting.joiners_wait():
             run.overlooked[generation.number].add(attempt.place)
             in_time = len(run.overlooked[generation.number]) <= OVERLOOKED_MAX
             self._require(in_time, "progress", f"joiners are still waiting after {attempt}")

@@ -36,7 +36,7 @@ class Memory:
     def goes_on_unaware(self, trainer):
         """For a worker whose generation was given up: it may, until it hears of a later term."""
         term = trainer.worker.agent.session._mirror.record.term
-        is_unaware = trainer.lifecycle.fate is not None or term == trainer.adopted[1]
+        is_unaware = trainer.lifecycle.exit_reason is not None or term == trainer.adopted[1]
         self._rules.require(is_unaware, "memory", f"{trainer} goes on as a second line")
 
     def is_in_the_past(self, member):
@@ -56,7 +56,7 @@ class Memory:
     def _can_tell(self, trainer):
         """Whether nothing has kept it from bringing its record."""
         hindered = trainer.harmed or self._world.faults.have_hit_controllers
-        return not hindered and trainer.lifecycle.fate is None
+        return not hindered and trainer.lifecycle.exit_reason is None
 
     def went_back(self, record):
         self.in_store, self.was_lost, self._lags = record, True, True
@@ -119,7 +119,7 @@ class Memory:
                 known = self._departures_seen.get(trainer, set()) - _departures(old)
                 known = [each for each in known if each[:2] == (old.run_id, old.generation)]
                 require(not known, "memory", f"{trainer} knew of the departures {sorted(known)}")
-            if trainer.adopted not in lost or trainer.lifecycle.fate is not None:
+            if trainer.adopted not in lost or trainer.lifecycle.exit_reason is not None:
                 continue
             world.count("a generation with live members is given up")
             problem = f"the controller went on without {trainer}, which has a later record"
@@ -155,7 +155,9 @@ class Memory:
         trainers = [each for each in trainers if each in self._world.live_trainers()]
         trainers = [each for each in trainers if each.adopted and not self.has_given_up(each)]
         seen = [
-            run.seen[last, each.lifecycle.member.id] for each in trainers if not each.lifecycle.fate
+            run.seen[last, each.lifecycle.member.id]
+            for each in trainers
+            if not each.lifecycle.exit_reason
         ]
         run.passed[last] = max(seen, default=0)
         for vote in [vote for vote in run.answers if vote > run.passed[last]]:

@@ -291,7 +291,7 @@ class Trainer(Process):
                     comm.grow()
                     joining = False
                 self._compute()
-                rows = self._try_exchange((done, self.worker.protocol.joiners_wait()))
+                rows = self._try_exchange((done, self.worker.voting.joiners_wait()))
                 if self._agree(rows is not None):
                     done = max(row[0] for row in rows) + 1
                     joining = any(row[1] for row in rows)
@@ -321,7 +321,7 @@ class Attempt:
         self.generation = trainer.worker.group.generation
         self.before = trainer.training_state
         self.line = trainer.world.rules.history.lines.get(self.before)
-        self.saw_joiners = trainer.worker.protocol.joiners_wait()
+        self.saw_joiners = trainer.worker.voting.joiners_wait()
         self.result, self.objected, self.stops = None, False, False
 
     def __str__(self):

@@ -21,7 +21,7 @@ from elastic_comm.launcher.restarts import Restarts
 from elastic_comm.membership.lifecycle import Lifecycle
 from elastic_comm.membership.session import Session
 from elastic_comm.runtime.agent import Agent
-from elastic_comm.runtime.voting import Protocol
+from elastic_comm.runtime.voting import Voting
 from elastic_comm.runtime.worker import Worker
 from elastic_comm.snapshots.slot_writer import SlotWriter
 from elastic_comm.training import attempt, comparison, retry, synchroniser
@@ -116,7 +116,7 @@ REMOVALS = {
     ),
     "a rank commits only once it knows that all voted": Removal(
         "commit transfer calls",
-        (Protocol, "commit", "return self.verdict()", "return self.verdict() or 0"),
+        (Voting, "commit", "return self.verdict()", "return self.verdict() or 0"),
         kinds=("a_worker_revokes",),
         overlaps=False,
     ),
@@ -159,7 +159,12 @@ REMOVALS = {
     ),
     "a removed member holds nothing": Removal(
         "holders",
-        (Lifecycle, "rejoin", "self.fate, self.holder = None, False", "self.fate = None"),
+        (
+            Lifecycle,
+            "rejoin",
+            "self.exit_reason, self.holder = None, False",
+            "self.exit_reason = None",
+        ),
         kinds=("a_worker_freezes",),
     ),
     "a generation needs a holder": Removal(
@@ -313,7 +318,7 @@ REMOVALS = {
         (
             retry,
             "_attempts",
-            "protocol.commit(group, Flag.ENTERED * entered, lifecycle.position)",
+            "voting.commit(group, Flag.ENTERED * entered, lifecycle.position)",
             "0",
         ),
         **_RETRIES,
@@ -322,7 +327,7 @@ REMOVALS = {
     ),
     "a retry recovers by itself": Removal(
         "progress innocence",
-        (retry, "_sound_group", "worker.protocol.recover_by_itself(group.generation)", "pass"),
+        (retry, "_sound_group", "worker.voting.recover_by_itself(group.generation)", "pass"),
         **_RETRIES,
         kinds=("a_link_is_reset", "a_worker_revokes"),
         size=4,

@@ -36,7 +36,7 @@ _FOR_A_FAULT = (pb.Departure.DIED, pb.Departure.SILENT, pb.Departure.STALLED)
 
 
 def _leaves(trainer):
-    return trainer.worker is not None and trainer.worker.protocol.leaving
+    return trainer.worker is not None and trainer.worker.voting.leaving
 
 
 class Run:
@@ -318,7 +318,7 @@ class Rules:
         if isinstance(error, ec.JobEnded) and "would fail alike" in str(error):
             self._world.count("a job stops after two failed workers")
             self.require(self._world.survival.has_failed_in_turn(run), "innocence", problem)
-        elif lifecycle.fate.end is End.FINISHED and isinstance(error, ec.Released):
+        elif lifecycle.exit_reason.end is End.FINISHED and isinstance(error, ec.Released):
             self._world.count("a joiner is released")
             self.require(run.has_trained, "finish", problem)
         elif isinstance(error, ec.JobEnded):
@@ -327,14 +327,14 @@ class Rules:
             self._mismatch(trainer, problem)
         elif isinstance(error, ec.CommError) and trainer.harmed and trainer.is_past_commit:
             self.require(
-                self._world.plan.bare_call == "uncaught" or lifecycle.fate, "calls", problem
+                self._world.plan.bare_call == "uncaught" or lifecycle.exit_reason, "calls", problem
             )
         elif isinstance(error, ec.Evicted):
             purpose = (pb.Departure.EXCLUDED, pb.Departure.UNREACHABLE)
             meant = run.departed.get(lifecycle.member.id) in purpose
             self.require(trainer.harmed or meant, "innocence", problem)
         elif isinstance(error, ec.Released | ec.Revoked | ec.ConfigError):
-            self.require(trainer.dismissed or trainer.worker.protocol.leaving, "calls", problem)
+            self.require(trainer.dismissed or trainer.worker.voting.leaving, "calls", problem)
         else:
             self._world.fail(
                 "progress" if isinstance(error, ec.Timeout) else "calls", problem, error

@@ -14,13 +14,13 @@ import uuid
 from types import SimpleNamespace
 from unittest import mock
 
-from elastic_comm import _engine
 from elastic_comm.backend import work
 from elastic_comm.backend.group import Group
 from elastic_comm.config import Config
 from elastic_comm.controller.machine import presence, proposer
 from elastic_comm.controller.rpc import leadership
 from elastic_comm.controller.store import lease
+from elastic_comm.core import _engine
 from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.host.links import Links
 from elastic_comm.launcher import client, supervisor, torchrun

@@ -172,7 +172,7 @@ class Survival:
         if any(t.harmed or t.dismissed or t.oddity for t in involved):
             return
         if not self.has_failed_in_turn(world.rules.runs[record.run_id]):
-            spares = [each for each in spares if not each.worker.protocol.leaving]
+            spares = [each for each in spares if not each.worker.voting.leaving]
             problem = (
                 f"{last} parted with the whole state, while {', '.join(map(str, spares))} waited"
             )

@@ -13,7 +13,7 @@ pytest.importorskip("aetcd")
 
 from elastic_comm.proto import control_pb2 as pb
 from simulation import stand_ins
-from simulation.faults import CONTROL_FAULTS, WORKER_FAULTS, WRITE_FATES
+from simulation.faults import CONTROL_FAULTS, WORKER_FAULTS, WRITE_OUTCOMES
 from simulation.programs import ODDITIES, WHIMS
 from simulation.removed_rules import REMOVALS, TWO_LINES, removed
 from simulation.world import Violation, simulate
@@ -81,7 +81,7 @@ POINTS = [
 ]
 EVERYTHING = {
     *RARE_BRANCHES,
-    *WRITE_FATES,
+    *WRITE_OUTCOMES,
     *(fault.__name__.replace("_", " ") for fault in WORKER_FAULTS | CONTROL_FAULTS),
     *(f"a user {whim}" for whim in WHIMS),
     *(f"a newcomer {oddity}" for oddity in ODDITIES),

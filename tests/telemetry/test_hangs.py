@@ -207,8 +207,8 @@ def train_and_count_log_lines(comm):
     logging.getLogger("elastic_comm").addHandler(handler)
     logging.getLogger("elastic_comm").setLevel(logging.INFO)
     agent = comm._worker.agent
-    hatch = agent.metrics.reporter._hatch
-    tell((agent.lifecycle.member.metrics_address, hatch.address, hatch.key))
+    dump_server = agent.metrics.reporter._dump_server
+    tell((agent.lifecycle.member.metrics_address, dump_server.address, dump_server.key))
     hear()
     for step in comm.steps(300):
         with step:
@@ -220,7 +220,7 @@ def train_and_count_log_lines(comm):
 
 def test_stalled_scrapers_and_wrong_keys_get_nothing_and_stop_nothing(controller, job):
     worker = job.start(train_and_count_log_lines, size=1)
-    metrics, hatch, key = worker.hear()
+    metrics, dump_server, key = worker.hear()
     with contextlib.ExitStack() as stack:
 
         def connect(address, words=b""):
@@ -230,20 +230,20 @@ def test_stalled_scrapers_and_wrong_keys_get_nothing_and_stop_nothing(controller
 
         for address, _ in itertools.product((metrics, controller.metrics_address), range(20)):
             connect(address, b"GET /metr")
-        connect(hatch)
+        connect(dump_server)
         worker.tell()
         assert worker.hear() == 0
         assert "elastic_comm_step_seconds_count" in http_get(f"http://{metrics}/metrics")
         assert metrics in http_get(f"http://{controller.metrics_address}/targets")
-        assert asyncio.run(fetch_trace(hatch, "0" * len(key))) is None
-        assert until(lambda: asyncio.run(fetch_trace(hatch, key))).entries
-        connect(hatch)
+        assert asyncio.run(fetch_trace(dump_server, "0" * len(key))) is None
+        assert until(lambda: asyncio.run(fetch_trace(dump_server, key))).entries
+        connect(dump_server)
         worker.tell()
         worker.result()
 
 
 async def test_the_network_sees_neither_key_nor_trace_and_a_proof_serves_once(job):
-    _, hatch, key = job.start(train_and_count_log_lines, size=1).hear()
+    _, dump_server, key = job.start(train_and_count_log_lines, size=1).hear()
     sent, received = bytearray(), bytearray()
 
     async def copy(source, sink, seen):
@@ -253,22 +253,22 @@ async def test_the_network_sees_neither_key_nor_trace_and_a_proof_serves_once(jo
                 sink.write(data)
 
     async def relay(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection(*split_address(hatch))
+        far_reader, far_writer = await asyncio.open_connection(*split_address(dump_server))
         await asyncio.gather(copy(reader, far_writer, sent), copy(far_reader, writer, received))
 
     async with await asyncio.start_server(relay, "127.0.0.1") as server, asyncio.timeout(PATIENCE):
-        # The hatch waits only half a second for a proof.
+        # The dump server waits only half a second for a proof.
         while not await fetch_trace(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", key):
             del sent[:], received[:]
     assert len(sent) == PROOF_BYTES and key.encode() not in sent and bytes.fromhex(key) not in sent
     assert len(received) > GREETING.size and b"ec-dump" not in received[GREETING.size :]
-    with socket.create_connection(split_address(hatch), PATIENCE) as again:
+    with socket.create_connection(split_address(dump_server), PATIENCE) as again:
         again.sendall(sent)
         assert again.recv(GREETING.size, socket.MSG_WAITALL) != received[: GREETING.size]
         assert again.recv(1) == b""
 
 
-async def test_the_controller_sends_nothing_to_an_address_that_is_no_hatch():
+async def test_the_controller_sends_nothing_to_an_address_that_is_no_dump_server():
     heard = asyncio.get_running_loop().create_future()
 
     async def greet(reader, writer):

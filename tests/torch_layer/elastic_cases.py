@@ -107,7 +107,7 @@ def mixed_precision(comm, device, exact, dies_at=None, checkpoint_dir=None, step
             scaler.update()
             sizes.add(comm.size)
             if step.index == 5 and comm.size == 2:
-                until(comm._worker.protocol.joiners_wait, "the joiner")
+                until(comm._worker.voting.joiners_wait, "the joiner")
         else:
             torch.testing.assert_close(model[1].state_dict(), before, rtol=0, atol=0)
     found = outcome(model, optimizer)

@@ -122,7 +122,7 @@ def _finetune(folder, device, dies=False, admits=False):
             die()
         if admits and len(sizes) == 4:
             tell()
-            until(comms[0]._worker.protocol.joiners_wait, "a joiner", 240)
+            until(comms[0]._worker.voting.joiners_wait, "a joiner", 240)
 
     register_optimizer_step_post_hook(after_update)
     _run_example(folder, device, "--batch-size", 8, "--epochs", 3, "--lr", 1e-4)

@@ -109,7 +109,7 @@ def terminate(_):
 
 def await_joiner(comm):
     tell()
-    until(comm._worker.protocol.joiners_wait, "a joiner")
+    until(comm._worker.voting.joiners_wait, "a joiner")
 
 
 def await_two_joiners(comm):
@@ -366,7 +366,7 @@ def _gpt(comm, gate):
     def may_go_on(done):
         if heard():
             hear()
-            until(comm._worker.protocol.joiners_wait, "a joiner")
+            until(comm._worker.voting.joiners_wait, "a joiner")
             tell()
         return gate is None or gate.stat().st_size >= done
 

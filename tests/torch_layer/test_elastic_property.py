@@ -125,7 +125,7 @@ def member(comm, case, directory, pauses):
                 die()
             update(case, step.index, model, optimizer, scheduler)
             if order == "admit":
-                until(comm._worker.protocol.joiners_wait, "a joiner")
+                until(comm._worker.voting.joiners_wait, "a joiner")
                 order = None
             if order == "leave":
                 comm.leave()

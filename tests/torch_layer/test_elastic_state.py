@@ -155,7 +155,7 @@ def test_a_rank_that_stays_in_evaluation_mode_is_found(warm_job):
 def _await_joiner_after(comm, step, index):
     if comm is not None and step.index == index:
         tell()
-        until(comm._worker.protocol.joiners_wait, "a joiner")
+        until(comm._worker.voting.joiners_wait, "a joiner")
 
 
 def _forget_the_scheduler(comm):

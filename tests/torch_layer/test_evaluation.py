@@ -171,7 +171,7 @@ def _epochs(comm):
                     step.backward(measure(model, batch)["loss"])
                 if (epoch, step.index, comm.size) == (1, 0, 1):
                     tell()
-                    until(comm._worker.protocol.joiners_wait, "the joiner")
+                    until(comm._worker.voting.joiners_wait, "the joiner")
             if step.committed:
                 optimizer.step()
         found.append(elastic.evaluate(lambda batch: measure(model, batch), padded(5), 2)["loss"])

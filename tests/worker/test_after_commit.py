@@ -97,7 +97,7 @@ def _epochs(comm):
         for step in comm.steps(1, {"w": w}):
             if epoch == 1 and not comm.joined_late:
                 tell()
-                until(comm._worker.protocol.joiners_wait, "a joiner")
+                until(comm._worker.voting.joiners_wait, "a joiner")
             with step:
                 comm.barrier()
             if step.committed:

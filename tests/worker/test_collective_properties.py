@@ -37,7 +37,7 @@ def start(job, hosts, function, *arguments, **settings):
 
 
 def run_twice(comm, drawn):
-    # The second time the plan is known, so the call takes the short way where it can.
+    # The second time the plan is known, so the call takes the fast path where it can.
     for case in drawn:
         try:
             run_case(comm, case)

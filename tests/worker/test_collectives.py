@@ -291,7 +291,7 @@ REFUSALS = [
 
 
 def refuse_all(comm):
-    for collective in COLLECTIVES:  # With the plans known, the short way must refuse too.
+    for collective in COLLECTIVES:  # With the plans known, the fast path must refuse too.
         for rows in (2, 4):
             run_case(comm, Case(collective, np.dtype(np.float32), rows))
     for kind, words, call in REFUSALS if comm.rank == 0 else ():

@@ -51,7 +51,7 @@ def test_once_reported_only_the_verdict_counts(member, passed):
 def test_a_late_view_changes_nothing(member):
     member.on_view(view(3, "a"))
     assert member.on_view(view(2, "b", fault=FAULT)) == []
-    assert (member.generation, member.fault, member.fate) == (3, None, None)
+    assert (member.generation, member.fault, member.exit_reason) == (3, None, None)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_a_late_view_changes_nothing(member):
 def test_only_a_removal_on_purpose_is_final(member, reason, end):
     departures = [pb.Departure(member=pb.Member(id="a"), reason=reason)] if reason else []
     member.on_view(view(2, "b", departures=departures))
-    assert member.fate.end is end
+    assert member.exit_reason.end is end
 
 
 def test_a_member_that_rejoins_holds_nothing(member):

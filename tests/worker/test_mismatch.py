@@ -6,8 +6,8 @@ from support.services import ControllerProcess
 from support.workers import PATIENCE, Job, hear, meet, results, tell
 
 import elastic_comm as ec
-from elastic_comm._engine import FaultKind
 from elastic_comm.backend import generation
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.proto import control_pb2 as pb
 
 LARGE = 1 << 20

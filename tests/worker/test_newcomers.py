@@ -37,7 +37,7 @@ def _train(comm, flaw=None):
                 notes.value = print if flaw == "unsendable" else None
                 tell()
                 hear()
-                until(comm._worker.protocol.joiners_wait, "a joiner")
+                until(comm._worker.voting.joiners_wait, "a joiner")
             if comm.rank == 0 and heard():
                 step.stop()
     return w[0] - last, comm.size

@@ -117,7 +117,7 @@ def _momentum_left_out(comm):
             w[-1] += momentum[0]
             if step.index == 2:
                 tell()
-                until(comm._worker.protocol.joiners_wait, "a joiner")
+                until(comm._worker.voting.joiners_wait, "a joiner")
             together += comm.size > 1
             assert together < 2, "only slices were compared after the join"
             if step.index == 9:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.cuda.device.abi import THREADS
 
 __all__ = [

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from prometheus_client import Counter
 
-from elastic_comm import _engine
 from elastic_comm.backend.fabric import GroupFabric
 from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import arrays, variants
@@ -25,7 +25,7 @@ from elastic_comm.cuda.internode.group_state import (
     spans_islands,
 )
 from elastic_comm.cuda.internode.schedules import Schedule, Wish
-from elastic_comm.cuda.internode.staging_buffers import Boxes, Copier
+from elastic_comm.cuda.internode.staging_buffers import Copier, StagingBuffers
 from elastic_comm.cuda.internode.stream_ops import Copy, Fill, Hand, Take
 from elastic_comm.cuda.intranode.backend import CudaPath
 from elastic_comm.runtime.agent import Agent
@@ -42,7 +42,12 @@ class AcrossOperation:
     """The engine's verdict is the call's. After a failure the stream still has the arrays."""
 
     def __init__(
-        self, path: "Across", native: _engine.FedCall, last_ticket: int, call: Call, timeout: float
+        self,
+        path: "Across",
+        native: _engine.ProxyCall,
+        last_ticket: int,
+        call: Call,
+        timeout: float,
     ) -> None:
         self._path, self.native, self.last_ticket = path, native, last_ticket
         self.arrays: Call | None = call
@@ -74,10 +79,10 @@ class Across:
     def __init__(self, cuda: CudaPath, agent: Agent) -> None:
         self.gpu = device_at(cuda.device)
         self._cuda = cuda
-        self._boxes: Boxes | None = None
+        self._boxes: StagingBuffers | None = None
         if "cuda" in agent.config.transports:
             with self.gpu.setting_up():
-                self._boxes = Boxes(self.gpu, agent.engine, agent.links.rdma.gpudirect)
+                self._boxes = StagingBuffers(self.gpu, agent.engine, agent.links.rdma.gpudirect)
         self._crossings: weakref.WeakKeyDictionary[Group, Crossing | None] = (
             weakref.WeakKeyDictionary()
         )
@@ -171,7 +176,7 @@ class Across:
             self._crossings.clear()
             self._whole = fabric.whole
 
-    def _follow_last_call(self, boxes: Boxes, stream: int) -> None:
+    def _follow_last_call(self, boxes: StagingBuffers, stream: int) -> None:
         stream_id = int(check(cu.cuStreamGetId(stream)))
         if stream_id != self._stream_id and not self.has_run(self._ticket):
             boxes.await_stream(stream, self._ticket)
@@ -179,7 +184,7 @@ class Across:
 
     def _begin(
         self,
-        boxes: Boxes,
+        boxes: StagingBuffers,
         crossing: Crossing,
         prepared: Prepared,
         call: Call,
@@ -200,7 +205,7 @@ class Across:
 
     def _queue(
         self,
-        boxes: Boxes,
+        boxes: StagingBuffers,
         island: IslandFabric | None,
         schedule: Schedule,
         call: Call,

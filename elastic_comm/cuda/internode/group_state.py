@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from elastic_comm import _engine
 from elastic_comm.backend.fabric import GroupFabric
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.members import transports
+from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device.abi import RANKS_MAX
 from elastic_comm.cuda.internode.phases import Islands
 from elastic_comm.cuda.internode.schedules import Schedule, Setting, Wish, schedule
 
 SCHEDULES_KEPT = 256
-STRANDS_USUAL_MAX = 8
+STRIPES_USUAL_MAX = 8
 _GREETING = struct.Struct("<?5Q")
 
 
@@ -83,7 +83,7 @@ class Crossing:
             leg.slice_bytes,
             written.meeting,
             written.rounds,
-            written.strands,
+            written.stripes,
             leg.part_bytes,
             leg.piece_bytes,
             list(leg.from_device),
@@ -93,12 +93,12 @@ class Crossing:
         peers = [self._members[rank] for rank in rounds.peers]
         if not generation.is_full_mesh:
             self._agent.connect(generation, peers)
-        if written.strands > 1:
-            self._agent.call(self._connect_strands(peers, written.strands))
+        if written.stripes > 1:
+            self._agent.call(self._connect_stripes(peers, written.stripes))
         return Prepared(written, rounds)
 
-    async def _connect_strands(self, peers: list[int], count: int) -> None:
-        self._agent.links.connect_strands(self._generation, peers, count)
+    async def _connect_stripes(self, peers: list[int], count: int) -> None:
+        self._agent.links.connect_stripes(self._generation, peers, count)
 
 
 def spans_islands(group: Group) -> bool:
@@ -126,10 +126,10 @@ def agree(
     `connect` sets an island's kernels up. If it cannot, each of its ranks is an island.
     """
     group, generation = fabric.group, fabric.group.generation
-    wishes = *(room or (0, 0, 0)), _strands_wanted(group)
+    wishes = *(room or (0, 0, 0)), _stripes_wanted(group)
     greeting = _GREETING.pack(room is not None, *wishes, generation.next_group_id)
     rows = fabric.exchange(signature, greeting)
-    enabled, *rooms, strands, ids = zip(*map(_GREETING.unpack, rows), strict=True)
+    enabled, *rooms, stripes, ids = zip(*map(_GREETING.unpack, rows), strict=True)
     if not all(enabled):
         return None
     # Islands have no rank in common, so one id serves them all.
@@ -144,21 +144,21 @@ def agree(
         rows = fabric.exchange(signature, bytes([island is not None]))
         alone = [(rank,) for rank, row in enumerate(rows) if not row[0]]
         hoped = sorted([ranks for ranks in hoped if rows[ranks[0]][0]] + alone)
-    # Islands of one domain talk through shared memory, which has no strands.
+    # Islands of one domain talk through shared memory, which has no stripes.
     is_all_tcp = len(hoped) == len(set(group.topology.domains))
-    strands_max, least = min(strands) if is_all_tcp else 1, Room(*map(min, rooms))
+    stripes_max, least = min(stripes) if is_all_tcp else 1, Room(*map(min, rooms))
     place = group.rank, Islands((*hoped,)), group.topology
-    return Crossing(group, Setting(*place, *least, strands_max, group.agent.config.algo), island)
+    return Crossing(group, Setting(*place, *least, stripes_max, group.agent.config.algo), island)
 
 
-def _strands_wanted(group: Group) -> int:
+def _stripes_wanted(group: Group) -> int:
     members = group.generation.members
     own = members[group.generation.rank]
     if "rdma" in transports(own):
         return 1
     neighbours = sum(member.host == own.host for member in members)
     cores = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // neighbours)
-    return group.agent.config.tcp_streams or min(max(cores // 2, 1), STRANDS_USUAL_MAX)
+    return group.agent.config.tcp_streams or min(max(cores // 2, 1), STRIPES_USUAL_MAX)
 
 
 def _by_domain(domains: Sequence[int]) -> list[tuple[int, ...]]:

@@ -33,7 +33,7 @@ _GRAIN_BYTES = 512
 _LINE_BYTES = 64
 _SLICE_BYTES_MIN, _SLICE_BYTES_MAX = 4 << 10, 256 << 10
 # A thread is not worth waking for less in a round.
-_STRAND_BYTES_MIN = 256 << 10
+_STRIPE_BYTES_MIN = 256 << 10
 # From here on, two ranks gain more by adding up half each than they lose by a second stage.
 _HALVED_BYTES_MIN = 2 << 20
 _WHOLE = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
@@ -52,7 +52,7 @@ class Setting(NamedTuple):
     box_bytes: int
     work_bytes: int
     spill_bytes: int
-    strands_max: int = 1
+    stripes_max: int = 1
     algo: str = "auto"
 
 
@@ -94,7 +94,7 @@ class Schedule(NamedTuple):
     leg: Leg
     meeting: Plan
     rounds: int
-    strands: int  # See engine/crew.h.
+    stripes: int  # See engine/crew.h.
     steps: tuple[Step, ...]
     weight: int  # How many ranks' inputs a reduction has combined when they reach the engine.
 
@@ -114,11 +114,11 @@ def schedule(setting: Setting, wish: Wish) -> Schedule:
     else:
         leg, rounds = writer.flat()
         island = (setting.rank,)
-    meeting, strands = (
+    meeting, stripes = (
         phases.meeting(setting.rank, island),
-        writer.strands if leg.plan.stages else 1,
+        writer.stripes if leg.plan.stages else 1,
     )
-    return Schedule(leg, meeting, len(rounds), strands, tuple(pipelined(rounds)), len(island))
+    return Schedule(leg, meeting, len(rounds), stripes, tuple(pipelined(rounds)), len(island))
 
 
 class _Writer:
@@ -130,11 +130,11 @@ class _Writer:
         self._collective, self._root = Collective(wish.signature.collective), wish.signature.root
         self._dtype = dtype_of(wish.signature.dtype)
         self._nbytes = wish.signature.elements * self._dtype.itemsize
-        self.strands = 1
+        self.stripes = 1
 
-    def _use_strands(self, nbytes: int) -> None:
+    def _use_stripes(self, nbytes: int) -> None:
         """`nbytes` is about what a rank has in a round, and the same on all that it talks to."""
-        self.strands = min(max(nbytes // _STRAND_BYTES_MIN, 1), self._setting.strands_max)
+        self.stripes = min(max(nbytes // _STRIPE_BYTES_MIN, 1), self._setting.stripes_max)
 
     def along_rails(self) -> tuple[Leg, list[_Round]]:
         setting, rails = self._setting, self._islands.rails
@@ -161,7 +161,7 @@ class _Writer:
         whole, index_of = self._setting.topology, self._islands.index_of
         domains, hosts = (tuple(of[rank] for rank in rail) for of in (whole.domains, whole.hosts))
         topology = Topology(domains, hosts, network=whole.network)
-        self._use_strands(usual[0])
+        self._use_stripes(usual[0])
         choice = self._choose(topology, index_of[self._rank], index_of[self._root], usual[0])
         plan, _ = phases.without_own_copies(phases.among(choice.plan, rail))
         pieces, ends = _parts(usual[self._place], plan.parts), _parts(last[self._place], plan.parts)
@@ -224,7 +224,7 @@ class _Writer:
         setting, blocks = self._setting, self._blocks(self._setting.topology.size)
         room = min(setting.work_bytes // len(blocks), setting.box_bytes // self._islands.held_max)
         cell, held = _whole_grains(room), self._islands.held(self._island)
-        self._use_strands(min(self._nbytes, cell) * (len(self._islands.ranks) - 1))
+        self._use_stripes(min(self._nbytes, cell) * (len(self._islands.ranks) - 1))
         is_gather = self._collective is Collective.ALL_GATHER
         pattern = phases.spreading if is_gather else phases.collecting
         plan = pattern(self._rank, self._islands, held[self._rank])
@@ -269,7 +269,7 @@ class _Writer:
         is_pairwise = uneven and self._collective is Collective.ALL_TO_ALL
         nbytes = min(UNEVEN_BYTES_GUESS if is_pairwise else self._nbytes, cell)
         if len(self._islands.ranks) == topology.size:
-            self._use_strands(nbytes * (topology.size - 1))
+            self._use_stripes(nbytes * (topology.size - 1))
         choice = self._choose(topology, self._rank, self._root, nbytes)
         plan, kept = phases.without_own_copies(choice.plan)
         blocks = self._blocks(plan.parts)
@@ -296,7 +296,7 @@ class _Writer:
             topology,
             rank,
             root=root,
-            nbytes=nbytes // self.strands,
+            nbytes=nbytes // self.stripes,
             narrow=is_narrow_float(self._dtype),
             shallow=self._wish.signature.averages_subnormals,
             forced=forced,

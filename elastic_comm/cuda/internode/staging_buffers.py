@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import cupy
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
@@ -46,12 +46,12 @@ class GpuMemory(NamedTuple):
         check(cu.cuStreamSynchronize(self.gpu.side_stream))
 
 
-class Boxes:
+class StagingBuffers:
     """All of it needs the device's context current."""
 
     def __init__(self, gpu: Device, engine: _engine.Engine, direct: GpuDirect) -> None:
         self.device = gpu.ordinal
-        self.native = _engine.Boxes(engine, DEPTH, BOX_BYTES)
+        self.native = _engine.StagingBuffers(engine, DEPTH, BOX_BYTES)
         self._pinned, pinned_bytes = self.native.address, FIRST_OFFSET + 2 * DEPTH * BOX_BYTES
         self._ready = ctypes.c_uint64.from_address(self._pinned + READY_OFFSET)
         with contextlib.ExitStack() as undo:
@@ -134,7 +134,9 @@ class Boxes:
 class Copier:
     """Queues one call's copies. It raises `ValueError` for an array that no kernel can walk."""
 
-    def __init__(self, boxes: Boxes, source: View | None, target: View | None, stream: int) -> None:
+    def __init__(
+        self, boxes: StagingBuffers, source: View | None, target: View | None, stream: int
+    ) -> None:
         self._boxes, self.stream = boxes, stream
         self._starts = {Area.WORK: boxes.work}
         self._scattered: dict[Area, abi.Array] = {}

@@ -121,7 +121,7 @@ class CudaPath:
             return bool(check(cu.cuStreamIsCapturing(arrays.current_stream(view))))
 
     def learn(self, fabric: Fabric, key: Hashable, call: Call) -> Job | None:
-        """Prepares the short way for a call, if its group is set up."""
+        """Prepares the fast path for a call, if its group is set up."""
         with self._lock, self._gpu:
             is_current = fabric.whole is self._ledger.fabric and not self._closed
             is_ready = is_current and isinstance(self._groups.find(fabric), Group)
@@ -133,7 +133,7 @@ class CudaPath:
     def repeat(
         self, fabric: Fabric, job: Job, held: object, stream: int, timeout: float, overlapped: bool
     ) -> CudaOperation | None:
-        """Queues a call that `learn` has prepared. None if it has to take the long way."""
+        """Queues a call that `learn` has prepared. None if it has to take the slow path."""
         with self._lock:
             if self._closed or not (fabric.whole is job.group.fabric.whole is self._ledger.fabric):
                 return None

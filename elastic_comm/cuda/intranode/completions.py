@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from elastic_comm._engine import DeviceCall, DeviceQueue
+from elastic_comm.core._engine import DeviceCall, DeviceQueue
 from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
 from elastic_comm.cuda.device.fabric import Fabric
 

@@ -4,7 +4,7 @@ from ctypes import Structure, c_uint64, sizeof
 from dataclasses import dataclass
 from typing import Any
 
-from elastic_comm._engine import Kernel
+from elastic_comm.core._engine import Kernel
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Arguments
 from elastic_comm.cuda.intranode import copy_engine

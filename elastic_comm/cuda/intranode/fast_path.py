@@ -1,4 +1,4 @@
-"""The short way to the GPU, for a call on the same arrays as an earlier one.
+"""The fast path to the GPU, for a call on the same arrays as an earlier one.
 
 A training step repeats its calls, and allocators hand out the same addresses again. So what a call
 needs is kept under its arrays' addresses and layouts, which saves checking and planning it.
@@ -33,7 +33,7 @@ def _cupy_layout(x: Any) -> Hashable:
 def _torch_layout(x: Any) -> Hashable:
     try:
         return x.is_cuda and not x.is_neg() and (x.data_ptr(), x.shape, x.stride(), x.dtype)
-    except RuntimeError:  # It is not dense, of which the long way tells.
+    except RuntimeError:  # It is not dense, of which the slow path tells.
         return None
 
 
@@ -49,16 +49,16 @@ class _Libraries(dict[type, tuple[_Layout, Callable[[Any], int]] | None]):
 _libraries = _Libraries()
 
 
-class ShortWay:
-    """Its answer is false for whatever has to take the long way."""
+class FastPath:
+    """Its answer is false for whatever has to take the slow path."""
 
     def __init__(self, path: "CudaPath", group: Group, fabric: Fabric, timeout: float) -> None:
         self.group = group
         self._path, self._fabric, self._timeout = path, fabric, timeout
-        self._on_host, self._lane = group.quick, group.lane
+        self._on_host, self._lane = group.fast_call, group.lane
 
     def run(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
-        """A blocking call. Like the engine's short way, to which it passes other arrays on."""
+        """A blocking call. Like the engine's fast path, to which it passes other arrays on."""
         if _libraries[type(x)] is None:
             return self._on_host(collective, x, out, op, root)
         return self._queue(collective, x, out, op, root, self._timeout, True) is not None

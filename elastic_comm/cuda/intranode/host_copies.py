@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from elastic_comm import _engine
+from elastic_comm.core import _engine
 from elastic_comm.core.calls import REDUCING, Collective, Signature, dtype_of
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import abi, arrays

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import cupy
 
-from elastic_comm._engine import Kernel
+from elastic_comm.core._engine import Kernel
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
 from elastic_comm.cuda.intranode import copy_engine

@@ -10,9 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
-from elastic_comm import _engine
 from elastic_comm.algorithms.selection import Choice
 from elastic_comm.backend.group import Group
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import describe
 from elastic_comm.core.calls import Collective, Purpose, Signature, code_of, dtype_of
 from elastic_comm.core.validate import Call

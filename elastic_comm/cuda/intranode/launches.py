@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from elastic_comm import _engine
-from elastic_comm.core import validate
+from elastic_comm.core import _engine, validate
 from elastic_comm.core.arrays import View, overlap
 from elastic_comm.core.calls import Collective, Signature
 from elastic_comm.cuda.device import abi, arrays

@@ -8,7 +8,7 @@ Gates lie in the host's memory, where a plain store releases them, and belong to
 import ctypes
 from typing import Any
 
-from elastic_comm._engine import HostMemory
+from elastic_comm.core._engine import HostMemory
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import check, cu
 from elastic_comm.cuda.device.memory import HostPage

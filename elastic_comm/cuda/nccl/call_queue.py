@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from elastic_comm import _engine
-from elastic_comm._engine import FaultKind
 from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.core import _engine
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.nccl.checks import Checks

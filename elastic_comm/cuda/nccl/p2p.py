@@ -14,10 +14,10 @@ import time
 
 import numpy as np
 
-from elastic_comm._engine import FaultKind
 from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
 from elastic_comm.backend.work import CallWork
 from elastic_comm.core import validate
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.core.calls import Purpose
 from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device.driver import Device, check, cu, is_ready

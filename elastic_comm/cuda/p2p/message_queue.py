@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from elastic_comm._engine import FaultKind
 from elastic_comm.backend.generation import Generation
+from elastic_comm.core._engine import FaultKind
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.device.fabric import Fabric

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from elastic_comm import _engine
 from elastic_comm.algorithms.selection import EAGER_BYTES_MAX
 from elastic_comm.backend.group import Group
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View, allocate, describe, library_of
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import abi, arrays

@@ -10,8 +10,8 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
-from elastic_comm import _engine
 from elastic_comm.config import Config
+from elastic_comm.core import _engine
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.rdma_choice import Outlet
 from elastic_comm.hardware.rdma_ports import INFINIBAND

@@ -11,8 +11,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from elastic_comm import _engine
 from elastic_comm.config import Config
+from elastic_comm.core import _engine
 from elastic_comm.hardware.rdma_choice import RAILS_MAX, Address, Outlet, pair_up
 from elastic_comm.hardware.rdma_ports import INFINIBAND
 from elastic_comm.host.handshake import Connection, Refused

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from elastic_comm import _engine
 from elastic_comm.config import Config
+from elastic_comm.core import _engine
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.rdma_choice import NoDevices, NoRdma, Outlet, choose_gid, choose_outlets
 from elastic_comm.host.handshake import Connection

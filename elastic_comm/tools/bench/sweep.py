@@ -13,7 +13,7 @@ from elastic_comm.tools.bench.timing import seconds_per_call
 from elastic_comm.tools.bench.workload import REDUCING, ROOTED, WORKS_IN_PLACE, Case, Workload
 
 if TYPE_CHECKING:
-    from elastic_comm import Communicator
+    from elastic_comm.api.communicator import Communicator
 
 Row = dict[str, Any]
 

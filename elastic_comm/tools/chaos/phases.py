@@ -77,7 +77,7 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
         "collective.before": Point(BEFORE, _ALL_REDUCE),
         "collective.inside": Point(INSIDE, _ALL_REDUCE),
         "collective.after": Point(AFTER, _ALL_REDUCE),
-        "vote.before": Point(BEFORE, "runtime.voting:Protocol.commit"),
+        "vote.before": Point(BEFORE, "runtime.voting:Voting.commit"),
         "vote.cast": Point(BEFORE, _VOTE),
         "vote.inside": Point(INSIDE, _VOTE),
         "vote.seen": Point(AFTER, _VOTE),
@@ -132,7 +132,7 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
         "restart.resumed": Point(AFTER, _RESUME),
     },
     (Cause.HAND_OVER, Role.MEMBER): {
-        "handover.parting": Point(BEFORE, "runtime.voting:Protocol.part"),
+        "handover.parting": Point(BEFORE, "runtime.voting:Voting.part"),
         "handover.entered": Point(BEFORE, "training.unfinished:hand_over"),
         "handover.holder_midway": _MIDWAY,
         "handover.holder_done": Point(AFTER, _DONATE),

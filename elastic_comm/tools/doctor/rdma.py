@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from elastic_comm import _engine
 from elastic_comm.backend.members import transports
 from elastic_comm.config import Config
+from elastic_comm.core import _engine
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.rdma_choice import choose_gid
 from elastic_comm.hardware.rdma_ports import Port

@@ -213,7 +213,7 @@ class _RankZero:
         readiness = self._progress.readiness(self._loop.position.steps + 1)
         # Alone it costs nothing, and the last save may yet end in time.
         is_due = Readiness.DUE in readiness if self._comm.size == 1 else readiness is Readiness.DUE
-        return is_due or self._comm._worker.protocol.leaving
+        return is_due or self._comm._worker.voting.leaving
 
     def on_equal(self) -> None:
         position, comm = self._loop.position, self._comm

@@ -52,7 +52,7 @@ class Keeper:
 def _save_shard(worker: Worker, save: Callable[[Snapshot], None], snapshot: Snapshot) -> None:
     """A peer that was cut off in its update has only the last snapshot, so that is saved too."""
     try:
-        if snapshot.checkpoint is None and not worker.protocol.leaving:
+        if snapshot.checkpoint is None and not worker.voting.leaving:
             last = next(worker.snapshots.sound(snapshot.part), None)
             if last is not None and last.position < snapshot.position:
                 save(last)

@@ -279,7 +279,7 @@ class Roster:
             elif self.seat is not None:
                 self._keeper.take_snapshot(self._loop.position)
         if self._slices is not None:
-            self._slices.begin(self._comm._usable_group().riders[0])
+            self._slices.begin(self._comm._usable_group().piggyback[0])
         return True
 
     def _resume(self, step: Step, rows: Rows) -> bool:
@@ -386,7 +386,7 @@ class Roster:
 
     def _end_without(self, lost: tuple[int, ...]) -> NoReturn:
         worker = self._comm._worker
-        if worker.protocol.leaving:
+        if worker.voting.leaving:
             raise worker.depart()
         detail = f"the model is lost: no worker holds position {', '.join(map(str, lost))} any more"
         if self._keeper is not None:

@@ -13,7 +13,7 @@ namespace elastic {
 // A visitor gets a Greeting, and proves that it has the key with the first block of ChaCha20's
 // stream for that nonce. The rest of the stream encrypts a Preamble, the record's entries, and then
 // the stacks. So the network sees neither the key nor the stacks, and no proof serves twice.
-class Hatch {
+class DumpServer {
  public:
   struct Greeting {
     char magic[8];
@@ -26,9 +26,9 @@ class Hatch {
   };
 
   // Python's faulthandler must write to `stacks_fd` on `signal`. With signal 0 there are no stacks.
-  Hatch(std::shared_ptr<Recorder> recorder, int listener_fd, const CipherKey& key, int stacks_fd,
-        int signal);
-  ~Hatch() { close(); }
+  DumpServer(std::shared_ptr<Recorder> recorder, int listener_fd, const CipherKey& key,
+             int stacks_fd, int signal);
+  ~DumpServer() { close(); }
 
   void note_python_runs() { python_ran_at_ = nanoseconds_of(Clock::now()); }
   void close();

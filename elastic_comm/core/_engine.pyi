@@ -57,7 +57,7 @@ class Generation:
     def entered(self) -> int: ...
     def entered_by_lane(self) -> dict[int, int]: ...
     def yet_to_enter(self, call_number: int, /) -> list[int]: ...
-    def trickles(self) -> list[tuple[int, int, int]]:
+    def receive_stats(self) -> list[tuple[int, int, int]]:
         """For each network link: its rank, the bytes asked of it, and their nanoseconds."""
 
     def share_mismatch(self) -> dict[int, _Signature]: ...
@@ -79,7 +79,7 @@ class Recorder:
     def oldest_pending(self, generation: int, /) -> bytes | None: ...
     def entries(self) -> bytes: ...
 
-class Hatch:
+class DumpServer:
     def __init__(
         self, recorder: Recorder, listener: int, key: tuple[int, ...], stacks: int, signal: int, /
     ) -> None: ...
@@ -161,7 +161,7 @@ class Caller:
     def probe(self) -> list[int]:
         """The ranks from which a message has begun to arrive that no recv has asked for."""
 
-    def quick(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool: ...
+    def fast_call(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool: ...
 
 class Kernel:
     def __init__(
@@ -334,7 +334,7 @@ class Rounds:
         slice_bytes: int,
         meeting: Plan,
         count: int,
-        strands: int,
+        stripes: int,
         part_bytes: Sequence[int],
         piece_bytes: Sequence[int],
         on_device: Sequence[int],
@@ -346,17 +346,17 @@ class Rounds:
     def peers(self) -> list[int]: ...
     def peers_on_rails(self) -> list[int]: ...
 
-def has_strand(generation: Generation, rank: int, number: int, /) -> bool: ...
-def attach_strand(generation: Generation, rank: int, number: int, data: int, /) -> bool:
+def has_stripe(generation: Generation, rank: int, number: int, /) -> bool: ...
+def attach_stripe(generation: Generation, rank: int, number: int, data: int, /) -> bool:
     """False unless that rank has a TCP link. See engine/crew.h."""
 
-class FedCall:
+class ProxyCall:
     call_id: int
     failed: bool
     def done(self) -> bool: ...
     def wait(self, seconds: float, /) -> bool: ...
 
-class Boxes:
+class StagingBuffers:
     address: int
     def __init__(self, engine: Engine, depth: int, box_bytes: int, /) -> None: ...
     def add_device_outboxes(self, region: DeviceRegion, /) -> None: ...
@@ -369,4 +369,4 @@ class Boxes:
         overlapped: bool,
         timeout: float,
         /,
-    ) -> FedCall: ...
+    ) -> ProxyCall: ...

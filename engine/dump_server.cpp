@@ -1,4 +1,4 @@
-#include "hatch.h"
+#include "dump_server.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -33,16 +33,16 @@ std::string bytes_of(const T& value) {
 
 }  // namespace
 
-Hatch::Hatch(std::shared_ptr<Recorder> recorder, int listener_fd, const CipherKey& key,
-             int stacks_fd, int signal)
+DumpServer::DumpServer(std::shared_ptr<Recorder> recorder, int listener_fd, const CipherKey& key,
+                       int stacks_fd, int signal)
     : recorder_(std::move(recorder)),
       listener_(listener_fd),
       key_(key),
       stacks_fd_(stacks_fd),
       signal_(signal),
-      thread_(start_thread("ec-hatch", [this] { run(); })) {}
+      thread_(start_thread("ec-dump_server", [this] { run(); })) {}
 
-void Hatch::close() {
+void DumpServer::close() {
   if (closing_.exchange(true)) return;
   listener_->shut_down();
   {
@@ -53,7 +53,7 @@ void Hatch::close() {
   listener_.reset();
 }
 
-void Hatch::run() {
+void DumpServer::run() {
   auto receive = [this](const Socket* visitor) {
     std::lock_guard lock(visitor_mutex_);
     visitor_ = visitor;
@@ -72,14 +72,14 @@ void Hatch::run() {
   }
 }
 
-bool Hatch::await(const Socket& socket, short events, Clock::time_point until) const {
+bool DumpServer::await(const Socket& socket, short events, Clock::time_point until) const {
   pollfd entry{socket.fd(), events, 0};
   const auto span = std::chrono::ceil<milliseconds>(until - Clock::now()).count();
   return !closing_ && span > 0 && poll(&entry, 1, static_cast<int>(span)) > 0;
 }
 
-void Hatch::answer(const Socket& visitor) {
-  ++visits_;  // The key is this hatch's alone, so a count makes each nonce unique.
+void DumpServer::answer(const Socket& visitor) {
+  ++visits_;  // The key is this dump server's alone, so a count makes each nonce unique.
   const Greeting greeting{
       {'e', 'c', '-', 'd', 'u', 'm', 'p', '2'},
       {static_cast<uint32_t>(visits_), static_cast<uint32_t>(visits_ >> 32), 0}};
@@ -101,7 +101,7 @@ void Hatch::answer(const Socket& visitor) {
   send_all(visitor, chacha20(key_, greeting.nonce, 1, bytes_of(preamble) + entries + stacks()));
 }
 
-bool Hatch::send_all(const Socket& visitor, const std::string& bytes) const {
+bool DumpServer::send_all(const Socket& visitor, const std::string& bytes) const {
   const auto until = after(kAnswerSeconds);
   for (size_t done = 0; done < bytes.size();) {
     if (!await(visitor, POLLOUT, until)) return false;
@@ -113,8 +113,8 @@ bool Hatch::send_all(const Socket& visitor, const std::string& bytes) const {
   return true;
 }
 
-std::string Hatch::stacks() const {
-  static std::mutex mutex;  // All hatches of a process share the file.
+std::string DumpServer::stacks() const {
+  static std::mutex mutex;  // All dump servers of a process share the file.
   struct sigaction action {};
   if (!signal_ || nanoseconds_of(Clock::now()) - python_ran_at_ < kStuckNanoseconds) return {};
   // Without a handler, the signal would end the process.
