@@ -11,8 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_comm import _engine, errors
+from elastic_comm import errors
 from elastic_comm.api.bootstrap import close_all
+from elastic_comm.core import _engine
 from elastic_comm.cuda.p2p.message import Message
 from elastic_comm.torch.backend.calls import Calls
 
