@@ -23,7 +23,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
 def test_files_and_make_targets_exist():
