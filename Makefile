@@ -1,4 +1,4 @@
-# Each target first installs what it needs into $(VENV). docs/development.md describes them.
+# Each target first installs what it needs into $(VENV). See docs/internals/development.md.
 
 PYTHON ?= python3
 VENV ?= .venv

@@ -1,6 +1,7 @@
-"""When members that keep all the others waiting count as hung. docs/diagnosis.md has the rules.
+"""When members that keep all the others waiting count as hung.
 
-Workers only report what their processes do. The times are all here.
+Workers only report what their processes do. The times are all here, and
+docs/operations/diagnosis.md has the rules.
 """
 
 import math

@@ -1,4 +1,5 @@
-# docs/diagnosis.md has more on each alert. The rules assume nothing of the scrape jobs' names.
+# docs/operations/diagnosis.md has more on each alert.
+# The rules assume nothing of the scrape jobs' names.
 groups:
   - name: elastic-comm-jobs
     rules:

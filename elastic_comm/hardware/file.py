@@ -1,4 +1,4 @@
-"""A host as a TOML file, which a person may also write. docs/topology.md has the format."""
+"""A host as a TOML file, which a person may also write: see docs/operations/topology.md."""
 
 import json
 import re

@@ -1,1 +1,1 @@
-"""Who may talk to a controller, and how both ends prove it. docs/security.md has the model."""
+"""Who may talk to a controller, and how both ends prove it: see docs/operations/security.md."""

@@ -36,7 +36,7 @@ def test_the_rules_pass_their_tests_and_each_has_a_runbook():
     checks = [
         check for test in load("alerts_test.yml")["tests"] for check in test["alert_rule_test"]
     ]
-    manual = (ROOT / "docs" / "diagnosis.md").read_text()
+    manual = (ROOT / "docs/operations/diagnosis.md").read_text()
     for rule in (rule for group in load("alerts.yml")["groups"] for rule in group["rules"]):
         outcomes = {"exp_alerts" in each for each in checks if each["alertname"] == rule["alert"]}
         assert outcomes == {False, True}
@@ -122,7 +122,7 @@ def test_prometheus_names_the_slow_rank_and_the_lost_one(tmp_path, dials):
         assert latest["metric"]["rank"] == "1"
         assert sorted(each["metric"]["host"] for each in answers["Who is at fault"]) == ["b", "d"]
 
-        manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+        manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
         worker = controller.status(job.name).members[0].member
         for address in (controller.metrics_address, worker.metrics_address):
             text = http_get(f"http://{address}/metrics")

@@ -1,1 +1,4 @@
-"""Runs the real controller and workers on a seeded clock, network and store: docs/testing.md."""
+"""Runs the real controller and workers on a seeded clock, network and store.
+
+docs/internals/testing.md describes the simulation.
+"""

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from elastic_comm.torch import Elastic, buckets, gradients
 
-TEXT = ROOT / "docs/api.md"
+TEXT = ROOT / "docs/reference/api.md"
 
 
 class Awkward(nn.Module):

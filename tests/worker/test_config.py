@@ -170,6 +170,8 @@ def test_the_variables_that_kubernetes_makes_for_a_service_are_no_settings(monke
 
 
 def test_the_table_lists_every_setting():
-    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    first_cells = re.findall(
+        r"^\| (`.*?) \|", (ROOT / "docs/reference/settings.md").read_text(), re.M
+    )
     listed = re.findall(r"`(\w+)`", " ".join(first_cells))
     assert sorted(listed) == sorted(setting.name for setting in dataclasses.fields(Config))

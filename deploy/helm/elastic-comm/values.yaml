@@ -8,7 +8,7 @@ imagePullSecrets: []
 # One leads, and the others stand by.
 replicas: 2
 
-# Any setting of docs/settings.md, such as {heartbeat_timeout: 5, retention: 3600}.
+# Any setting of docs/reference/settings.md, such as {heartbeat_timeout: 5, retention: 3600}.
 settings: {}
 
 token:
