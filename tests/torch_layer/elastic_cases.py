@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from elastic_comm.torch import Elastic
 from elastic_comm.torch.elastic import buckets, gradients
 
-TEXT = ROOT / "docs/api.md"
+TEXT = ROOT / "docs/reference/api.md"
 
 
 class Awkward(nn.Module):
