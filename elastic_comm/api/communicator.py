@@ -12,7 +12,6 @@ from elastic_comm.backend.work import Work
 from elastic_comm.membership.lifecycle import End
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.runtime.worker import Change, Worker
-from elastic_comm.snapshots.taker import Snapshots
 from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.loop import Loop
 from elastic_comm.training.rebinding import Bindings, Caller
@@ -40,7 +39,6 @@ class Communicator(Collectives):
         super().__init__(worker.dispatcher)
         self._worker = worker
         worker.on_invalidate = self._take_slow_path
-        worker.snapshots = Snapshots(worker.agent.config, worker.lifecycle, worker.dispatcher)
 
     def __repr__(self) -> str:
         rank, size = self._worker.place
@@ -188,7 +186,7 @@ class Communicator(Collectives):
         # Members inside a loop have a state that only `steps` can give this worker.
         if worker.lifecycle.holder or not (generation.formed_in_steps or worker.loops_begun):
             worker.set_holder(True)
-            worker.lifecycle.on_probation = False
+            worker.end_probation()
             worker.announce()
 
     def revoke(self) -> None:

@@ -79,7 +79,11 @@ Action = Adopt | Revoke | Probe
 
 
 class Lifecycle:
-    def __init__(self, job: str, run_id: str, member: pb.Member, spec: pb.JobSpec) -> None:
+    """Anybody may read its fields. Only its methods change them, under the owner's lock."""
+
+    def __init__(
+        self, job: str, run_id: str, member: pb.Member, spec: pb.JobSpec, *, restarted: bool = False
+    ) -> None:
         self.job, self.run_id, self.member, self.spec = job, run_id, member, spec
         self.view = pb.View()
         self.welcomed = False  # It is a member or a joiner of a running job.
@@ -87,7 +91,7 @@ class Lifecycle:
         self.generation = 0
         self.holder = self.in_steps = False
         self.on_probation = False  # It has joined, and its state has yet to prove right.
-        self.restarted = False  # Its launcher has started all workers again.
+        self.restarted = restarted  # Its launcher has started all workers again.
         self.failure: Failure | None = None
         self.parting: ExitReason | None = None  # What it ends with, once the controller lets it go.
         self.left_a_holder = False  # The run has gone on without it, after it parted.
@@ -184,6 +188,20 @@ class Lifecycle:
             if by_itself and (fault.kind != pb.Fault.MISMATCH or self.outlasts_mismatch):
                 self.ask(pb.Report.SHRINK)
 
+    def recover_by_itself(self, generation: int) -> bool:
+        """Returns whether a fault has come already, so that it has now asked for the next one."""
+        self.recovers_by_itself = generation
+        if has_fault := self.fault is not None and self.generation == generation:
+            self.ask(pb.Report.SHRINK)
+        return has_fault
+
+    def stop_recovering(self) -> None:
+        self.recovers_by_itself = 0
+
+    def set_outlasts_mismatch(self, generation: int, outlasts: bool) -> None:
+        if self.generation == generation:
+            self.outlasts_mismatch = outlasts
+
     def on_sighting(self, member_id: str, kind: pb.Sighting.Kind) -> None:
         if self._sightings.get(member_id) != pb.Sighting.DEAD:
             self._sightings[member_id] = kind
@@ -218,6 +236,40 @@ class Lifecycle:
         """For a vote through the controller that another survivor will never cast."""
         self.cast, self._votes_through_controller = self.decided, False
 
+    def set_member(self, member: pb.Member) -> None:
+        """Before the first report, once it is known how this worker can be reached."""
+        self.member.CopyFrom(member)
+
+    def set_holder(self, holder: bool) -> None:
+        self.holder = holder
+
+    def end_probation(self) -> None:
+        self.on_probation = False
+
+    def end_restart(self) -> None:
+        self.restarted = False
+
+    def enter_loop(self) -> None:
+        self.in_steps = True
+
+    def leave_loop(self) -> None:
+        self.in_steps = False
+
+    def set_position(self, position: Position) -> None:
+        self.position = position
+
+    def note_loop_end(self, generation: int) -> None:
+        self.loop_ended_in = generation
+
+    def note_failure(self, detail: str, *, is_a_newcomers: bool = False) -> None:
+        self.failure = Failure(self.position, detail, is_a_newcomers)
+
+    def fall_short(self, reason: str) -> bool:
+        """The first reason counts. Returns whether this is the first."""
+        if is_first := not self.shortfall:
+            self.shortfall = reason
+        return is_first
+
     def part(self, end: End, detail: str) -> None:
         self.parting = ExitReason(end, detail)
         self.ask(pb.Report.GROW)
@@ -228,6 +280,16 @@ class Lifecycle:
             self._goodbye = self._goodbye_for(end)
         elif self.exit_reason.end is End.REMOVED and end in (End.CLOSED, End.LEFT, End.ABORTED):
             self.exit_reason = ExitReason(end, detail)
+
+    def forbid_rejoining(self) -> None:
+        """Makes a removal final."""
+        if self.exit_reason is not None and self.exit_reason.end is End.REMOVED:
+            self.exit_reason = self.exit_reason._replace(end=End.EXPELLED)
+
+    def end_in_forked_child(self) -> None:
+        """Unlike `end`, it owes the controller no goodbye."""
+        detail = "a forked child cannot use its parent's communicator"
+        self.exit_reason = ExitReason(End.CLOSED, detail)
 
     def _goodbye_for(self, end: End) -> "pb.Departure.Reason":
         if end in (End.ABORTED, End.REFUSED):

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
 import logging
 import os
 import socket
@@ -25,7 +26,6 @@ from elastic_comm.membership.lifecycle import (
     Action,
     Adopt,
     End,
-    ExitReason,
     Lifecycle,
     Probe,
     Revoke,
@@ -33,6 +33,7 @@ from elastic_comm.membership.lifecycle import (
 from elastic_comm.membership.session import Session, SoloSession
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import scripts
+from elastic_comm.snapshots.slots import is_restart
 from elastic_comm.telemetry.activity import ActivityMonitor
 from elastic_comm.telemetry.metrics import WorkerMetrics
 from elastic_comm.version import __version__
@@ -64,7 +65,11 @@ _SIGHTINGS = {
 
 
 class Agent:
-    """`changed` guards `lifecycle` and `generation`, and is notified when either changes."""
+    """`changed` guards every change of `lifecycle` and `generation`.
+
+    A single field may be read without it. It is notified of each change that a thread may be
+    waiting for. It is re-entrant, since a signal handler may abort while its thread holds it.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -72,8 +77,9 @@ class Agent:
         self.member_id = uuid.uuid4().hex[:12]
         self._incarnation = 0
         self.changed = threading.Condition()
+        member = own_member(config, self.member_id)
         self.lifecycle = Lifecycle(
-            config.job, config.run_id or "", own_member(config, self.member_id), _spec(config)
+            config.job, config.run_id or "", member, _spec(config), restarted=is_restart()
         )
         self.generation: Generation | None = None
         self.joiners = 0  # Of the latest record, whose fields are too slow to read in each step.
@@ -130,6 +136,11 @@ class Agent:
             generation.revoke(FaultKind.ABORTED if self.lifecycle.owes_goodbye else FaultKind.TOLD)
         self._loop.call_soon_threadsafe(self._wake.set)
 
+    def end_in_forked_child(self) -> None:
+        self.changed = threading.Condition()  # A thread that the child lacks may hold the old one.
+        with self.changed:
+            self.lifecycle.end_in_forked_child()
+
     def rejoin(self) -> None:
         if rejoining := self.start_rejoining():
             rejoining.result(GOODBYE_SECONDS + self.config.timeout)
@@ -177,14 +188,8 @@ class Agent:
             lifecycle = self.lifecycle
             was_welcomed, before = lifecycle.welcomed, lifecycle.report()
             actions = lifecycle.on_view(view)
-            if (
-                self._shortage
-                and (exit_reason := lifecycle.exit_reason)
-                and exit_reason.end is End.REMOVED
-            ):
-                lifecycle.exit_reason = ExitReason(
-                    End.EXPELLED, exit_reason.detail
-                )  # A new process would do better.
+            if self._shortage:
+                lifecycle.forbid_rejoining()  # A new process would do better.
             self.joiners = lifecycle.view.record.joiners
             if lifecycle.welcomed and not was_welcomed:
                 try:
@@ -338,7 +343,7 @@ class Agent:
         if address is None:
             return
         try:
-            member = self.lifecycle.member
+            member = copy.deepcopy(self.lifecycle.member)
             if self.config.controller:
                 check_credentials(self.config)
                 self.links.listen(address, member)
@@ -347,6 +352,8 @@ class Agent:
             member.metrics_address = self.metrics.serve(address, self.config)
         except (ConfigError, OSError) as problem:
             return self.end(End.REFUSED, str(problem))
+        with self.changed:
+            self.lifecycle.set_member(member)
         await self.session.run()
 
     async def _shut_down(self) -> None:

@@ -52,17 +52,12 @@ class Voting:
     def recover_by_itself(self, generation: Generation) -> None:
         """From now on a fault in `generation` asks for the next, even while the user computes."""
         with self._agent.changed:
-            self._lifecycle.recovers_by_itself = generation.number
-            if (
-                self._lifecycle.fault is not None
-                and self._lifecycle.generation == generation.number
-            ):
-                self._lifecycle.ask(pb.Report.SHRINK)
+            if self._lifecycle.recover_by_itself(generation.number):
                 self._agent.publish()
 
     def stop_recovering(self, *, withdraw: bool) -> None:
         with self._agent.changed:
-            self._lifecycle.recovers_by_itself = 0
+            self._lifecycle.stop_recovering()
             if withdraw and self._lifecycle.generation:
                 self._lifecycle.withdraw()
         self._agent.publish()
@@ -146,7 +141,8 @@ class Voting:
     def _require_all_to_vote(self, generation: Generation, vote: Vote) -> None:
         if (rank := generation.native.paused_before(vote.number)) >= 0:
             self.open_vote = None
-            self._lifecycle.retract()
+            with self._agent.changed:
+                self._lifecycle.retract()
             place, culprit = generation.context("agree()"), generation.name(rank)
             raise Revoked(f"{place}: {culprit} has gone on to shrink or grow")
 

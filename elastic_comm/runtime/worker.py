@@ -22,14 +22,14 @@ from elastic_comm.core.validate import Place
 from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.errors import CommError, MismatchError, Released
 from elastic_comm.membership import launcher_note
-from elastic_comm.membership.lifecycle import End, ExitReason, Position
+from elastic_comm.membership.lifecycle import End, Position
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.runtime.agent import Agent
 from elastic_comm.runtime.voting import Voting
+from elastic_comm.snapshots.taker import Snapshots
 from elastic_comm.state.seeds import Seeds
 
 if TYPE_CHECKING:
-    from elastic_comm.snapshots.taker import Snapshots
     from elastic_comm.training.unfinished import Unfinished
 
 log = logging.getLogger("elastic_comm")
@@ -53,8 +53,6 @@ class _Listener:
 
 
 class Worker:
-    snapshots: "Snapshots"  # Its communicator makes them.
-
     def __init__(self, config: Config, device: int | None) -> None:
         agent = self.agent = Agent(config)
         agent.links.gpu = device
@@ -66,6 +64,7 @@ class Worker:
         except BaseException:
             agent.release()
             raise
+        self.snapshots = Snapshots(config, self.lifecycle, self.dispatcher, self._end_restart)
         self.ready = Readiness(config.job)
         self.group: Group | None = None
         self.place, self.generation = Place(0, 0), 0
@@ -163,8 +162,7 @@ class Worker:
     def note_newcomers(self, generation: Generation, ranks: Iterable[int]) -> None:
         generation.newcomers = frozenset(ranks)
         with self.agent.changed:
-            if self.lifecycle.generation == generation.number:
-                self.lifecycle.outlasts_mismatch = generation.outlasts_mismatch
+            self.lifecycle.set_outlasts_mismatch(generation.number, generation.outlasts_mismatch)
 
     def dismiss_newcomers(self, reason: str) -> None:
         """Excludes them from the next generation that this worker asks for."""
@@ -204,10 +202,27 @@ class Worker:
 
     def set_holder(self, holder: bool) -> None:
         with self.agent.changed:
-            changed, self.lifecycle.holder = self.lifecycle.holder != holder, holder
+            changed = self.lifecycle.holder != holder
+            self.lifecycle.set_holder(holder)
         if changed:
             self.on_invalidate()
             self.agent.publish()
+
+    def end_probation(self) -> None:
+        with self.agent.changed:
+            self.lifecycle.end_probation()
+
+    def set_position(self, position: Position) -> None:
+        with self.agent.changed:
+            self.lifecycle.set_position(position)
+
+    def note_failure(self, detail: str, *, is_a_newcomers: bool = False) -> None:
+        with self.agent.changed:
+            self.lifecycle.note_failure(detail, is_a_newcomers=is_a_newcomers)
+
+    def _end_restart(self) -> None:
+        with self.agent.changed:
+            self.lifecycle.end_restart()
 
     def listen(self, callback: Callable[[Change], object]) -> None:
         self._listeners.append(_Listener(callback, self._announced))
@@ -221,8 +236,27 @@ class Worker:
                 listener.callback(_change(listener.heard_of, new))
                 listener.heard_of = new
 
-    def end_loop(self, position: Position, *, complete: bool) -> None:
-        self.lifecycle.loop_ended_in = self.generation
+    def enter_loop(self, position: Position) -> None:
+        """A joiner has no position until it has the state."""
+        with self.agent.changed:
+            self.lifecycle.enter_loop()
+            if not self.is_joining:
+                self.lifecycle.set_position(position)
+                self.agent.publish()
+
+    def leave_loop(self, position: Position, *, complete: bool) -> None:
+        self._end_loop(position, complete=complete)
+        with self.agent.changed:
+            self.lifecycle.leave_loop()
+        self.step_open = False
+
+    def note_loop_end(self) -> None:
+        """The script has got past its last loop with this generation's members."""
+        with self.agent.changed:
+            self.lifecycle.note_loop_end(self.generation)
+
+    def _end_loop(self, position: Position, *, complete: bool) -> None:
+        self.note_loop_end()
         if not complete:
             self.fall_short(
                 f"loop {position.loop} was cut short after {position.steps} steps; "
@@ -231,8 +265,9 @@ class Worker:
 
     def fall_short(self, reason: str) -> None:
         """From now on, closing this worker does not say that the run has finished."""
-        if not self.lifecycle.shortfall and not self._disowned:
-            self.lifecycle.shortfall = reason
+        with self.agent.changed:
+            is_first = not self._disowned and self.lifecycle.fall_short(reason)
+        if is_first:
             launcher_note.write(reason)
 
     def abort(self, detail: str) -> None:
@@ -260,7 +295,7 @@ class Worker:
         lifecycle = self.lifecycle
         if was_open := lifecycle.exit_reason is None:
             if end is End.CLOSED and lifecycle.in_steps:
-                self.end_loop(lifecycle.position, complete=False)
+                self._end_loop(lifecycle.position, complete=False)
             if end is End.CLOSED and lifecycle.shortfall and self.agent.config.controller:
                 log.warning("job %r: not finishing: %s", lifecycle.job, lifecycle.shortfall)
             self._finish_work()
@@ -289,9 +324,7 @@ class Worker:
     def disown(self) -> None:
         """In a forked child, which has none of the threads and must not speak for its parent."""
         self._disowned, self.unsaved = True, None
-        self.lifecycle.exit_reason = ExitReason(
-            End.CLOSED, "a forked child cannot use its parent's communicator"
-        )
+        self.agent.end_in_forked_child()
         self.on_invalidate()
 
     def _finish_work(self) -> None:

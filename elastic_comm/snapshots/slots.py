@@ -171,3 +171,8 @@ def _close_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+def is_restart() -> bool:
+    """Whether the launcher has started this process as it started all workers again."""
+    return bool(os.environ.get(RESTART_VARIABLE))

@@ -6,7 +6,6 @@ writer votes to defer the next snapshot until its time allows one, so all hosts 
 
 import contextlib
 import logging
-import os
 import statistics
 import time
 import weakref
@@ -20,7 +19,7 @@ from elastic_comm.membership import launcher_note
 from elastic_comm.membership.lifecycle import Lifecycle, Position
 from elastic_comm.snapshots import snapshot
 from elastic_comm.snapshots.slot_writer import SlotWriter
-from elastic_comm.snapshots.slots import RESTART_VARIABLE, Pool, Slot, Slots
+from elastic_comm.snapshots.slots import Pool, Slot, Slots
 from elastic_comm.snapshots.snapshot import Snapshot
 from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Seeds
@@ -34,9 +33,15 @@ COSTS_KEPT = 5
 class Snapshots:
     """No failure here reaches the loop. It is logged once, and the next generation tries again."""
 
-    def __init__(self, config: Config, lifecycle: Lifecycle, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self,
+        config: Config,
+        lifecycle: Lifecycle,
+        dispatcher: Dispatcher,
+        end_restart: Callable[[], None],
+    ) -> None:
         self._config, self._lifecycle, self._dispatcher = config, lifecycle, dispatcher
-        lifecycle.restarted = bool(os.environ.get(RESTART_VARIABLE))
+        self._end_restart = end_restart  # Clears `lifecycle.restarted`.
         self.wanted = False  # By the last vote.
         self.pools: Sequence[int] = ()  # Each rank's `pool`.
         self._launchers: Slots | None = None
@@ -65,7 +70,8 @@ class Snapshots:
         if not self._has_begun:
             self._has_begun = True
             is_first = self._lifecycle.member.supervised and launcher_note.claim_snapshots()
-            self._lifecycle.restarted &= is_first
+            if not is_first:
+                self._end_restart()
             self._launchers = Slots.of_launcher() if is_first and self._config.snapshots else None
 
     def follow(
@@ -210,7 +216,7 @@ class Snapshots:
 
     def end_restart(self) -> None:
         """The members have agreed on where training goes on."""
-        self._lifecycle.restarted = False
+        self._end_restart()
         self.let_go()
 
     def sound(self, part: int | None = 0) -> Iterator[Snapshot]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from elastic_comm.backend.group import Group
 from elastic_comm.errors import CommError, JobEnded, MismatchError
-from elastic_comm.membership.lifecycle import Failure
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.runtime.worker import Worker
 
@@ -52,7 +51,7 @@ class Attempt:
             again = " on one worker after another" * bool(_earlier_failures(worker))
             detail = f"{what} failed{again}, by {said}{samples}"
             is_new = worker.lifecycle.on_probation and generation.rank in generation.newcomers
-            worker.lifecycle.failure = Failure(worker.lifecycle.position, detail, is_new)
+            worker.note_failure(detail, is_a_newcomers=is_new)
             error.add_note(
                 f"{what} failed{again}, here on {generation.name(generation.rank)}{samples}"
             )
@@ -86,7 +85,7 @@ def refuse_to_fail_in_turn(worker: Worker) -> None:
     if len(failures := _earlier_failures(worker)) > 1:
         latest, lifecycle = failures[max(failures)].detail, worker.lifecycle
         cause = latest.partition(" (")[2].removesuffix(")") or latest
-        lifecycle.failure = Failure(lifecycle.position, cause)
+        worker.note_failure(cause)
         worker.hands_over = False
         listed = "; ".join(each.detail for each in failures.values())
         raise JobEnded(

@@ -99,10 +99,8 @@ class Loop:
         if lifecycle.in_steps or worker.in_retry:
             raise RuntimeError("steps() cannot be called inside another steps() loop or a retry()")
         self._begin()
-        lifecycle.in_steps, exhausted, complete = True, False, False
-        if not worker.is_joining:
-            lifecycle.position = self._position
-            self._agent.publish()
+        worker.enter_loop(self._position)
+        exhausted = complete = False
         try:
             with deferring_sigterm(worker):
                 yield from self._steps()
@@ -115,8 +113,7 @@ class Loop:
             )
             raise
         finally:
-            worker.end_loop(self._position, complete=complete)
-            lifecycle.in_steps = worker.step_open = False
+            worker.leave_loop(self._position, complete=complete)
             # After a discarded step, others may be waiting for the verdict on their vote.
             step = self._step
             quiet = step._committed or not step._entered if step else exhausted
@@ -291,7 +288,8 @@ class Loop:
     def end_probation(self, group: Group, of_ranks: Iterable[int] | None = None) -> None:
         """For all members at once, when the states of these ranks or of all have proved equal."""
         proven = set(range(group.size) if of_ranks is None else of_ranks)
-        self._agent.lifecycle.on_probation &= group.rank not in proven
+        if group.rank in proven:
+            self.worker.end_probation()
         if newcomers := group.generation.newcomers:
             others = self._synchroniser.other_scripts if group is self._synchronised else newcomers
             self.worker.note_newcomers(group.generation, [*(newcomers - proven), *others])
@@ -336,7 +334,8 @@ class Loop:
         self._unfinished.whole_at, self._snapshots.wanted = None, not combined & _DEFER
         if combined & _STOP:
             self.stopped = self._synchroniser.halting = True
-        self._position = self._agent.lifecycle.position = position
+        self.worker.set_position(position)
+        self._position = position
         self._metrics.meter.after_commit(group, load)
         self.seed(Use.AFTER, position.steps - 1)
         return True
@@ -463,7 +462,7 @@ class Loop:
         self._slices.restart()
         try:
             outcome, position = self._synchroniser.run(group, self._position)
-            self._agent.lifecycle.position = position
+            self.worker.set_position(position)
             if outcome is Outcome.BEHIND:
                 return False
             self._stand_at(position)
@@ -486,5 +485,6 @@ class Loop:
         return True
 
     def _stand_at(self, position: Position) -> None:
-        self._position = self._agent.lifecycle.position = position
+        self.worker.set_position(position)
+        self._position = position
         self._unfinished.whole_at = None if self.in_doubt else position

@@ -68,7 +68,7 @@ def _attempts(
             if flags is not None:
                 # A member that was lost in here had done all that the script has before this call.
                 if flags & Flag.ENTERED:
-                    lifecycle.loop_ended_in = worker.generation
+                    worker.note_loop_end()
                 return result
         discards.add(group, _name(worker), error or group.error(may_block=False))
 

@@ -26,7 +26,7 @@ from elastic_comm.host.links import Links
 from elastic_comm.launcher import client, supervisor, torchrun
 from elastic_comm.membership import channel, control_thread, launcher_note
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
-from elastic_comm.snapshots import slot_writer, slots, snapshot, taker
+from elastic_comm.snapshots import slot_writer, slots, snapshot
 from elastic_comm.telemetry.metrics import WorkerMetrics
 from simulation import control_plane, data_plane, hosts
 from simulation.scheduler import Condition, Flag, Scheduler, Time
@@ -119,7 +119,7 @@ def installed():
         replace(proposer, "RESTART_PATIENCE_S", hosts.PATIENCE_S)
         replace(supervisor, "FOLLOWER_PATIENCE_SECONDS", hosts.PATIENCE_S)
         replace(Config, "__post_init__", lambda _: None)  # It takes longer than a worker's life.
-        for module in (launcher_note, slots, taker):
+        for module in (launcher_note, slots):
             replace(module, "os", _but(os, environ=hosts.Environment()))
         replace(slot_writer, "ctypes", hosts.slow_ctypes)
         replace(log, "handlers", [_Log()])

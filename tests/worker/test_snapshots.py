@@ -214,7 +214,7 @@ class CopyEngine:
 def test_snapshots_are_spaced_by_how_long_they_delay_a_step(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now, thread_time=float)
     monkeypatch.setattr(taker, "time", clock)
-    snapshots = taker.Snapshots(ec.Config(), SimpleNamespace(), None)
+    snapshots = taker.Snapshots(ec.Config(), None, None, None)
     snapshots.follow(State({"w": np.zeros(1)}), Seeds(), {})
     snapshots._writer, delays = CopyEngine(), 0.0
     for index in range(2000):
