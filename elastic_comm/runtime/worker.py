@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from elastic_comm.backend.generation import Generation
 from elastic_comm.backend.group import Group
@@ -28,9 +28,6 @@ from elastic_comm.runtime.agent import Agent
 from elastic_comm.runtime.voting import Voting
 from elastic_comm.snapshots.taker import Snapshots
 from elastic_comm.state.seeds import Seeds
-
-if TYPE_CHECKING:
-    from elastic_comm.training.unfinished import Unfinished
 
 log = logging.getLogger("elastic_comm")
 
@@ -50,6 +47,16 @@ class Change:
 class _Listener:
     callback: Callable[[Change], object]
     heard_of: Generation | None
+
+
+class UnfinishedLoop(Protocol):
+    """The state of a loop that is not complete, which must outlast this worker."""
+
+    def leave_loop(self) -> None: ...
+
+    def save_now(self) -> None: ...
+
+    def pass_on(self, end: End, detail: str) -> None: ...
 
 
 class Worker:
@@ -81,7 +88,7 @@ class Worker:
         self.missed_work = False  # The script has caught a failed call after a commit.
         self.skipped_loops = False
         self.is_behind = False  # It is on its way to the loop of a snapshot, as a joiner would be.
-        self.unfinished: Unfinished | None = None  # Of the latest loop, until that is complete.
+        self.unfinished: UnfinishedLoop | None = None  # The latest loop, until that is complete.
         self.hands_over = True  # To a spare, if it goes as the last holder.
         self.terminated = False  # By a SIGTERM that has yet to take effect.
         self._unwelcome: set[str] = set()

@@ -147,6 +147,9 @@ class Loop:
         """No further step commits."""
         self._synchroniser.halting = True
 
+    def note_error(self, error: BaseException) -> None:
+        self.last_error = error
+
     @property
     def _is_over(self) -> bool:
         return self._synchroniser.settled and (self.stopped or self._position.steps >= self._count)
@@ -169,7 +172,7 @@ class Loop:
             recorder.begin_step()
             if group is not committed_in:
                 meter.restart(group)
-            step = Step(self, group, self._position.steps)
+            step = Step(self, self.worker, group, self._position.steps)
             if self._snapshots.wanted and not (self._sharded or self.in_doubt):
                 self._snapshots.take(self._position, self._check_bindings)
             if group.size > 1:

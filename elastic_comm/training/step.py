@@ -2,26 +2,34 @@
 
 import math
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self
 
 from elastic_comm.backend.group import Group
 from elastic_comm.errors import CommError
 from elastic_comm.runtime.voting import Flag
+from elastic_comm.runtime.worker import Worker
 from elastic_comm.training.attempt import Attempt
-
-if TYPE_CHECKING:
-    from elastic_comm.training.loop import Loop
 
 # As plain integers, which cost a step less than enum arithmetic would.
 _STOP, _NO = int(Flag.STOP), int(Flag.NO)
 
 
+class StepOwner(Protocol):
+    """What a step needs from its loop."""
+
+    def vote(self, group: Group, flags: int, load: float) -> bool: ...
+
+    def halt(self) -> None: ...
+
+    def note_error(self, error: BaseException) -> None: ...
+
+
 class Step(Attempt):
     """One attempt at a step. Compute inside `with step`; apply the result if `step.committed`."""
 
-    def __init__(self, loop: "Loop", group: Group, index: int) -> None:
+    def __init__(self, loop: StepOwner, worker: Worker, group: Group, index: int) -> None:
         super().__init__(group)
-        self.index, self._loop = index, loop
+        self.index, self._loop, self._worker = index, loop, worker
         self._flags = 0
         self._load: float | None = None
         self._entered = self._ended = self._read = self._committed = False
@@ -79,11 +87,11 @@ class Step(Attempt):
         try:
             if error is None:
                 self._committed = self._loop.vote(self._group, self._flags, self.load)
-                self._loop.worker.step_open = not self._committed
+                self._worker.step_open = not self._committed
                 return False
         finally:
             if self._flags & _NO:
                 self._group.generation.native.set_discarding(False)
-        self._fail(self._loop.worker, f"step {self.index}", error)
-        self._loop.last_error = error
+        self._fail(self._worker, f"step {self.index}", error)
+        self._loop.note_error(error)
         return isinstance(error, CommError)

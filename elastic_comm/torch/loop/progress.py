@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.membership import launcher_note
@@ -20,15 +20,19 @@ from elastic_comm.torch.loop.training_state import TrainingState
 from elastic_comm.torch.loop.unlisted import Unlisted
 from elastic_comm.torch.model.hyperparameters import hyperparameters, report_overridden
 from elastic_comm.training.rebinding import Bindings
-
-if TYPE_CHECKING:
-    from elastic_comm.torch.loop.batch_step import BatchStep
+from elastic_comm.training.step import Step
 
 log = logging.getLogger("elastic_comm")
 
 _IDLE = Readiness(0)
 
-AnyStep = TypeVar("AnyStep", bound="BatchStep")
+
+class _WrappedStep(Protocol):
+    index: int
+    _step: Step
+
+
+AnyStep = TypeVar("AnyStep", bound=_WrappedStep)
 
 
 class Ending(NamedTuple):
