@@ -134,7 +134,7 @@ class Communicator(Collectives):
             raise ValueError(f"start must be 0 or more, not {start}")
         state = {} if state is None else state
         loop = Loop(self._worker, count, state, int(start))
-        loop.bindings = Bindings(state).watch(Caller.of_this_function())
+        loop.watch(Bindings(state).watch(Caller.of_this_function()))
         return iter(loop)
 
     def retry(self, work: Callable[[Attempt], Result]) -> Result | None:

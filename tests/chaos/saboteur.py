@@ -16,7 +16,7 @@ from elastic_comm.runtime.voting import POLL_SECONDS
 from elastic_comm.snapshots import taker
 from elastic_comm.tools.chaos import fork_server
 from elastic_comm.tools.chaos.workload import Workload
-from elastic_comm.training import loop, synchroniser, unfinished
+from elastic_comm.training import loop, loop_state, synchroniser, unfinished
 
 STEP = 40  # Well after the job has started.
 kept = []
@@ -41,7 +41,7 @@ def after_a_vote(misdeed, rank=None):
 
     @after(loop.Loop, "vote")
     def _(loop, group, *__):
-        if loop._position.steps == STEP and rank in (None, group.rank) and not kept:
+        if loop.position.steps == STEP and rank in (None, group.rank) and not kept:
             kept.append(True)
             misdeed(loop, group)
 
@@ -76,7 +76,7 @@ def snapshot_in_mid_update():
     @after(Workload, "update")
     def _(workload):
         if (loop := kept[-1]).position.steps % 3 == 0:
-            take(loop.worker.snapshots, loop.position)
+            take(loop._worker.snapshots, loop.position)
 
 
 def snapshot_not_resumed():
@@ -90,7 +90,7 @@ def restart_forbidden():
 def half_an_update_handed_over():
     @after(loop.Loop, "vote")
     def _(loop, *__):
-        loop._unfinished.whole_at = loop.position
+        loop._state.unfinished.whole_at = loop.position
 
 
 def nothing_handed_over():
@@ -99,7 +99,7 @@ def nothing_handed_over():
 
 def _move(by):
     def move(loop, _):
-        loop._position = loop._position._replace(steps=STEP + by)
+        loop._state.position = loop.position._replace(steps=STEP + by)
 
     after_a_vote(move)
 
@@ -163,7 +163,7 @@ def leaks():
     from elastic_comm.controller.machine.job import Job
 
     after(Job, "written")(lambda *_: _leak())
-    after(loop.Loop, "_synchronise")(lambda *_: _leak())
+    after(loop_state.LoopState, "synchronise")(lambda *_: _leak())
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ from elastic_comm.runtime.worker import Worker
 from elastic_comm.snapshots.slot_writer import SlotWriter
 from elastic_comm.training import attempt, comparison, retry, synchroniser
 from elastic_comm.training.loop import Loop
+from elastic_comm.training.loop_state import LoopState
+from elastic_comm.training.regrouping import Regrouper
 from elastic_comm.training.synchroniser import Synchroniser
 
 
@@ -112,7 +114,7 @@ REMOVALS = {
     ),
     "a rank votes only once its work has succeeded": Removal(
         "commit",
-        (Loop, "vote", "self.worker.dispatcher.drain(group)", "pass"),
+        (Loop, "vote", "self._worker.dispatcher.drain(group)", "pass"),
     ),
     "a rank commits only once it knows that all voted": Removal(
         "commit transfer calls",
@@ -175,7 +177,7 @@ REMOVALS = {
     ),
     "below min_size the job waits": Removal(
         "holders",
-        (Loop, "_change_needed", "generation.size < generation.min_size", "False"),
+        (Regrouper, "_change_needed", "generation.size < generation.min_size", "False"),
         kinds=("a_worker_is_killed",),
         size=3,
         min_size=3,
@@ -214,7 +216,12 @@ REMOVALS = {
     ),
     "a joiner is released when the job finishes": Removal(
         "finish",
-        (Loop, "_regroup", "except Evicted:", "except SystemExit: return\n        except Evicted:"),
+        (
+            Regrouper,
+            "regroup",
+            "except Evicted:",
+            "except SystemExit: return\n        except Evicted:",
+        ),
     ),
     "a member that is being filled asks for no generation by itself": Removal(
         "holders",
@@ -339,13 +346,13 @@ REMOVALS = {
     ),
     "a leaver stays to tell of its stop": Removal(
         "stop",
-        (Loop, "_regroup", " and not self._synchroniser.halting", ""),
+        (Regrouper, "regroup", " and not state.synchroniser.halting", ""),
         **_STOPS,
         kinds=("a_worker_leaves",),
     ),
     "a stop withdraws the snapshot that follows it": Removal(
         "stop",
-        (Loop, "_stop_before_step", "self._snapshots.withdraw(self._position)", "pass"),
+        (LoopState, "stop_before_step", "self._worker.snapshots.withdraw(self.position)", "pass"),
         **_STOPS,
         has_hosts=True,
         copy_seconds=1e-5,
@@ -438,7 +445,7 @@ REMOVALS = {
     ),
     "a state keeps its position through a fault after its transfer": Removal(
         "calls commit transfer",
-        (Loop, "_synchronise", "self._stand_at(filled_at)", "pass"),
+        (LoopState, "synchronise", "self._stand_at(filled_at)", "pass"),
         **_PARTING | {"max_size": 3, "size": 3, "faults": 8},
     ),
     "a job stops after two workers have failed in one step": Removal(

@@ -307,9 +307,9 @@ def test_a_joiner_skips_finished_loops(job, hint):
 
 
 def epochs_untold(comm):
-    from elastic_comm.training.loop import Loop
+    from elastic_comm.training.regrouping import Regrouper
 
-    Loop._furthest_loop = lambda loop: loop.worker.lifecycle.position.loop
+    Regrouper._furthest_loop = lambda self: self._worker.lifecycle.position.loop
     return epochs(comm)
 
 

@@ -121,7 +121,8 @@ class Elastic:
             self._terms.is_joiner = comm.joined_late
             entries = {"": self._terms, **self._state.entries}
             loop = Loop(comm._worker, schedule.count, entries, progress.start, seeds=trainer.seeds)
-            loop.bindings, loop.changing = trainer.bindings, self._state.changing
+            loop.watch(trainer.bindings)
+            loop.changing = self._state.changing
             loop.checkpoint, loop.save = progress.checkpoint, progress.save_unfinished
             if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
                 self._state.make_room()

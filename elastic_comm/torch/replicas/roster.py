@@ -167,7 +167,7 @@ class Roster:
             self._begin_loop(progress.start)
             self._hold(progress.start)
             progress.begin_interval(progress.start)
-        self._loop.bindings = bindings
+        self._loop.watch(bindings)
 
     @property
     def is_enlisted(self) -> bool:
