@@ -1,6 +1,5 @@
 """`init_all`: a whole group in one process."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import os
@@ -12,15 +11,13 @@ from typing import Any
 
 from elastic_comm.api.bootstrap import init
 from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.embedded_controller import start_controller
 from elastic_comm.config import Config, ConfigSource
 from elastic_comm.core.gpu_probe import require_gpu
 from elastic_comm.errors import ConfigError
-from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.security.tokens import new_token
 
-# The controller serves every such group, until the process ends.
-_serving = contextlib.AsyncExitStack()
-# It speaks no TLS, whatever the settings say. This keeps the host's other users out.
+# One controller serves every such group. It speaks no TLS, so this keeps other users out.
 _TOKEN = new_token()
 _address: str | None = None
 _lock = threading.Lock()
@@ -59,15 +56,10 @@ def init_all(
 
 
 def _controller(settings: Config) -> str:
-    from elastic_comm.controller.rpc.server import serve
-
     global _address
     with _lock:
         if _address is None:
-            starting = asyncio.run_coroutine_threadsafe(
-                _serving.enter_async_context(serve(config=Config(token=_TOKEN))), control_loop()
-            )
-            _address = starting.result(settings.connect_timeout).address
+            _address = start_controller(_TOKEN, settings.connect_timeout)
         return _address
 
 

@@ -161,6 +161,13 @@ class Worker:
         log.warning("%s; recovering", generation.error(may_block=False))
         return True
 
+    def require_no_open_step(self, call: str) -> None:
+        if self.step_open:
+            raise RuntimeError(
+                f"{call} cannot be part of a step, which one rank may attempt more often than "
+                "another; call it under `if step.committed`, or outside the loop"
+            )
+
     def note_caught_errors(self) -> None:
         """For where the script's own code after a commit gives way to the library's."""
         if self.lifecycle.in_steps and self.group is not None:

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from elastic_comm.backend.group import Group
@@ -28,11 +28,12 @@ _ODD = 0x9E3779B97F4A7C15  # A multiplier that spreads small numbers over all bi
 
 
 class Loop:
-    """Given `seeds`, it only keeps them alike on all members, and its caller sets generators.
+    """Iterate over it once. Its public attributes are hooks, to be set before that.
 
-    If `sharded`, most of the training state lies outside `state`. The caller then takes and resumes
-    snapshots, sets `worker.unfinished`, and ends a joiner's probation.
+    Given `seeds`, it only keeps them alike on all members, and its caller sets the generators.
     """
+
+    _SHARDED = False
 
     def __init__(
         self,
@@ -42,7 +43,6 @@ class Loop:
         start: int = 0,
         *,
         seeds: Seeds | None = None,
-        sharded: bool = False,
     ) -> None:
         try:
             count = operator.index(count)
@@ -52,7 +52,9 @@ class Loop:
             raise ValueError(f"count must be 0 or more, not {count}")
         self._worker, self._agent, self._voting = worker, worker.agent, worker.voting
         self._sets_generators = seeds is None
-        self._state = LoopState(worker, count, state, start, seeds or worker.seeds, sharded=sharded)
+        self._state = LoopState(
+            worker, count, state, start, seeds or worker.seeds, sharded=self._SHARDED
+        )
         self._regrouper = Regrouper(worker, self._state)
         # Asked at each vote: should the whole state be compared once this step is applied?
         self.wants_comparison: Callable[[], bool] = bool
@@ -80,9 +82,6 @@ class Loop:
     def watch(self, bindings: Bindings) -> None:
         """Has the loop notice when the script binds a variable of the state anew."""
         self._state.bindings = bindings
-
-    def end_probation(self, group: Group, of_ranks: Iterable[int]) -> None:
-        self._state.end_probation(group, of_ranks)
 
     def __iter__(self) -> Iterator[Step]:
         worker, lifecycle = self._worker, self._agent.lifecycle
@@ -112,10 +111,14 @@ class Loop:
             # Each refers to this loop, and so to its state.
             self._step = self._state.last_error = None
             self._snapshots.end_loop()
-            if complete:
+            if complete and not self._stays_unfinished(exhausted=exhausted):
                 worker.unfinished = None
-            elif worker.unfinished is not None:
+            elif not complete and worker.unfinished is not None:
                 worker.unfinished.leave_loop()
+
+    def _stays_unfinished(self, *, exhausted: bool) -> bool:
+        """Closed in its last step, which may have raised, it has had no last checkpoint."""
+        return not exhausted and self._state.unfinished.save is not None
 
     def _begin(self) -> None:
         worker, state = self._worker, self._state

@@ -18,11 +18,7 @@ Result = TypeVar("Result")
 def retry(worker: Worker, work: Callable[[Attempt], Result]) -> Result:
     if worker.why_no_retry:
         raise RuntimeError(worker.why_no_retry)
-    if worker.step_open:
-        raise RuntimeError(
-            "retry() cannot be part of a step, which one rank may attempt more often than another; "
-            "call it under `if step.committed`, or outside the loop"
-        )
+    worker.require_no_open_step("retry()")
     if worker.in_retry:
         raise RuntimeError("retry() cannot be called inside another retry()")
     lifecycle, voting = worker.lifecycle, worker.voting

@@ -18,7 +18,13 @@ from elastic_comm.snapshots.snapshot import Snapshot, script_digest
 from elastic_comm.state.checksum import Checksum, leaves_of
 from elastic_comm.state.entries import State, differences
 from elastic_comm.state.seeds import Seeds
-from elastic_comm.training.transfer import digest_of, donate, receive, spread_bytes
+from elastic_comm.training.transfer import (
+    digest_of,
+    dismissing_newcomers_on_error,
+    donate,
+    receive,
+    spread_bytes,
+)
 
 log = logging.getLogger("elastic_comm")
 
@@ -117,7 +123,7 @@ class Synchroniser:
             if group.rank == donor or not self.settled:
                 parties = Group(group.agent, group.generation, group_id, [donor, *needy])
                 if self.settled:
-                    self._donate(parties, target, needy)
+                    self._donate(parties, target)
                 else:
                     self._receive(parties, target)
         if any(row.parting for row in rows):
@@ -223,16 +229,9 @@ class Synchroniser:
             )
         return odd
 
-    def _donate(self, group: Group, position: Position, needy: list[int]) -> None:
-        try:
+    def _donate(self, group: Group, position: Position) -> None:
+        with dismissing_newcomers_on_error(self._worker, group):
             donate(self._worker, group, self._parting or self._state, position)
-        except CommError:
-            raise
-        except Exception as problem:
-            if not group.generation.newcomers.issuperset(needy):
-                raise
-            self._worker.dismiss_newcomers(f"cannot send its state: {problem!r}")
-            raise group.error("steps()") from problem
 
     def _receive(self, group: Group, position: Position) -> None:
         worker = self._worker

@@ -1,5 +1,6 @@
 """Sends a state from one member to others, a piece at a time, and checks it by hash."""
 
+import contextlib
 import struct
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from elastic_comm.backend.group import Group
 from elastic_comm.core.arrays import View, as_numpy
 from elastic_comm.core.calls import Purpose
+from elastic_comm.errors import CommError
 from elastic_comm.membership.lifecycle import Position
 from elastic_comm.runtime.worker import Worker
 from elastic_comm.snapshots.snapshot import Snapshot
@@ -35,6 +37,20 @@ def donate(worker: Worker, group: Group, state: State | Snapshot, position: Posi
     spread_bytes(group, flat.manifest, 0)
     digest = _spread_arrays(worker, group, flat.manifest, flat.arrays, position)
     spread_bytes(group, digest, 0)
+
+
+@contextlib.contextmanager
+def dismissing_newcomers_on_error(worker: Worker, group: Group) -> Iterator[None]:
+    """Around `donate`. A state that cannot be sent ends no job where only newcomers need it."""
+    try:
+        yield
+    except CommError:
+        raise
+    except Exception as problem:
+        if not group.generation.newcomers.issuperset(group.members[1:]):
+            raise
+        worker.dismiss_newcomers(f"cannot send its state: {problem!r}")
+        raise group.error("steps()") from problem
 
 
 def receive(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from elastic_comm.backend.group import Group
+from elastic_comm.api.integration import MessageProbe
 from elastic_comm.torch.backend.work import Finisher, Timeout, Work, for_torch, seconds_of
 
 NAP_SECONDS_MIN, NAP_SECONDS_MAX = 5e-5, 2e-3
@@ -19,15 +19,13 @@ class AnySourceWork(Work):
         self,
         result: Sequence[Any],
         finisher: Finisher,
-        group: Group,
+        probe: MessageProbe,
         claim: Callable[[], tuple[int, Work] | None],
         timeout: float,
     ) -> None:
         super().__init__(result, finisher)
-        self._group, self._claim, self._timeout = group, claim, timeout
+        self._probe, self._claim, self._timeout = probe, claim, timeout
         self._source, self._ended = -1, threading.Event()
-        if not group.generation.is_full_mesh:
-            group.agent.connect(group.generation, set(group.members) - {group.generation.rank})
         finisher.add(self._receive)
 
     def _receive(self) -> None:
@@ -40,12 +38,11 @@ class AnySourceWork(Work):
             self._ended.set()
 
     def _await_sender(self) -> tuple[int, Work]:
-        group, began, what = self._group, time.monotonic(), "recv() from any rank"
+        probe, began, what = self._probe, time.monotonic(), "recv() from any rank"
         while (found := self._claim()) is None:
-            if group.generation.native.stopped:
-                raise group.error(what)
+            probe.raise_if_revoked(what)
             if (waited := time.monotonic() - began) > self._timeout:
-                raise Timeout(f"{group.generation.context(what)}: none sent in {waited:.0f} s")
+                raise Timeout(f"{probe.context(what)}: none sent in {waited:.0f} s")
             time.sleep(min(NAP_SECONDS_MIN + waited / 16, NAP_SECONDS_MAX))
         return found
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from elastic_comm.api.collectives import Collectives
-from elastic_comm.backend.work import CallWork
+from elastic_comm.api.integration import CallWork
 
 Tensor = Any
 

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
+from elastic_comm.api.integration import Integration, MessageProbe
 from elastic_comm.errors import ConfigError
 from elastic_comm.torch import BACKEND
 from elastic_comm.torch.backend.any_source import AnySourceWork
@@ -50,7 +51,7 @@ def create_group(description: Any, options: Any) -> "ElasticGroup":
             comm = connect(description.store, rank, size, timeout, is_default=default is None)
         except FAILURES as error:
             raise for_torch(error) from None
-        comm._dispatcher.sends_may_change = False  # `isend` forbids that.
+        Integration(comm).promise_unchanged_sends()  # As `isend` demands.
         world, own_ranks = World(comm, **choices), None
     return ElasticGroup(world, description.group_id, own_ranks, rank, size, timeout)
 
@@ -289,7 +290,7 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         if is_watched():
             again = functools.partial(self.recv_anysource, tensors, tag)
             return cast(Work, run_watched(("recv_any_source_", tensors, self, tag), True, again))
-        group = self.world.for_messages(self._name, self._ranks, tag)._usable_group()
+        probe = MessageProbe(self.world.for_messages(self._name, self._ranks, tag))
         stream = torch.cuda.current_stream(tensors[0].device) if tensors[0].is_cuda else None
 
         def claim() -> tuple[int, Work] | None:
@@ -297,14 +298,14 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
                 torch.cuda.set_device(stream.device)
             on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
             with self._receiving, on_stream:
-                senders = group._caller.probe()
+                senders = probe.senders()
                 if not senders:
                     return None
                 # In turn, so that no sender starves.
                 self._last_sender = peer = min(senders, key=lambda r: (r <= self._last_sender, r))
                 return peer, self.recv(tensors, peer, tag)
 
-        return AnySourceWork(tensors, self._finishers["any", tag], group, claim, self._timeout)
+        return AnySourceWork(tensors, self._finishers["any", tag], probe, claim, self._timeout)
 
     def _start_coalescing(self, device: Any = None) -> None:
         self._coalesced = []

@@ -1,6 +1,5 @@
 """From PyTorch's store to a communicator whose ranks are PyTorch's."""
 
-import asyncio
 import contextlib
 import itertools
 import json
@@ -13,17 +12,15 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from elastic_comm.api.bootstrap import join
 from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.integration import Integration, join, start_controller
 from elastic_comm.config import NAME_LENGTH_MAX, SECONDS_MAX, Config, join_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import backend_job
-from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.security.sealing import Recipient, seal
 from elastic_comm.security.tokens import JOB_PREFIX, configured_tokens, new_token
 
 # A controller serves every group that this process leads, until the process ends.
-_serving = contextlib.AsyncExitStack()
 _controllers: dict[str, tuple[str, str]] = {}  # For each host to listen on: address and token.
 
 
@@ -45,7 +42,8 @@ def connect(store: Any, rank: int, size: int, timeout: float, *, is_default: boo
         return join(replace(config, controller=None))
     agreed = _agree(store, rank, size, config, is_default)
     comm = join(agreed)
-    comm._worker.agent.session.ends_with_a_peer = agreed.controller != config.controller
+    if agreed.controller != config.controller:
+        Integration(comm).expect_controller_to_end()
     return comm
 
 
@@ -156,17 +154,8 @@ def _listen_host(arrivals: list[Arrival], config: Config) -> str:
 
 
 def _controller(host: str, config: Config) -> tuple[str, str]:
-    from elastic_comm.controller.rpc.server import serve
-
     if host not in _controllers:
         token = new_token()
-        serving = serve(
-            join_address(host, 0),
-            heartbeat_timeout=config.heartbeat_timeout,
-            config=Config(token=token),
-        )
-        starting = asyncio.run_coroutine_threadsafe(
-            _serving.enter_async_context(serving), control_loop()
-        )
-        _controllers[host] = starting.result(config.timeout).address, token
+        options = {"listen": join_address(host, 0), "heartbeat_timeout": config.heartbeat_timeout}
+        _controllers[host] = start_controller(token, config.timeout, **options), token
     return _controllers[host]

@@ -1,16 +1,13 @@
 """Where PyTorch's ranks and process groups lie in a communicator."""
 
 import functools
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from elastic_comm.api.collectives import Child, Collectives
 from elastic_comm.api.communicator import Communicator
-from elastic_comm.backend.group import Group
+from elastic_comm.api.integration import Integration, ranks_of, subgroup_id
 
-# `split` counts its children's ids up from 1, and never gets this far.
-FIRST_GROUP_ID = 1 << 28
 TAGS_KEPT_MAX = 256
 
 
@@ -38,7 +35,7 @@ class World:
         group = self.group(name, ranks, on_gpu=False)
         if not tag:
             return group
-        members = group._group.members if isinstance(group, Child) else range(self.comm.size)
+        members = ranks_of(group) if isinstance(group, Child) else range(self.comm.size)
         return self._tagged(f"{name}#{tag}", tuple(members))
 
     def among(self, name: str, members: Sequence[int], *, on_gpu: bool = False) -> Collectives:
@@ -51,16 +48,14 @@ class World:
         """Unlike `split`, it needs no call from the other ranks, which PyTorch never makes."""
         key = name, tuple(members)
         if key not in self._children:
-            other = self._names.setdefault(_group_id(*key), name)
+            other = self._names.setdefault(subgroup_id(*key), name)
             if other != name:
                 raise RuntimeError(f"groups {other!r} and {name!r} have one id; make another")
             self._children[key] = self._make_child(*key)
         return self._children[key]
 
     def _make_child(self, name: str, members: tuple[int, ...]) -> Child:
-        whole, number = self.comm._usable_group(), _group_id(name, members)
-        group = Group(whole.agent, whole.generation, number, members, ordered=self._ordered)
-        return Child(self.comm._dispatcher, group)
+        return Integration(self.comm).subgroup(name, members, ordered=self._ordered)
 
     def forget(self, name: str | None = None) -> None:
         """Drops the children of one name, or all."""
@@ -70,7 +65,3 @@ class World:
 
     def close(self) -> None:
         self.comm.close()
-
-
-def _group_id(name: str, members: tuple[int, ...]) -> int:
-    return FIRST_GROUP_ID + zlib.crc32(repr((name, members)).encode()) % FIRST_GROUP_ID

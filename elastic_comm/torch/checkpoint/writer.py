@@ -22,9 +22,9 @@ from pathlib import Path
 import torch
 import xxhash
 
+from elastic_comm.api.integration import Loan
 from elastic_comm.core.arrays import describe
 from elastic_comm.snapshots.free_memory import free_bytes
-from elastic_comm.snapshots.taker import Loan
 from elastic_comm.state.entries import Flat
 from elastic_comm.torch.checkpoint.directory import (
     Listed,

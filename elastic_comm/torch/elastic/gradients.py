@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from elastic_comm.backend.work import Work
+from elastic_comm.api.integration import Work
 from elastic_comm.torch.elastic.buckets import ALIGNMENT, Bucket, plan_buckets, round_up, view_like
 from elastic_comm.torch.loss.weighting import Weighting
 

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from elastic_comm.api.integration import Step, has_committed, have_same_members
 from elastic_comm.torch.data.schedule import MicroBatch
 from elastic_comm.torch.elastic.gradients import Gradients, Ordered
 from elastic_comm.torch.loop.batch_step import BatchStep
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loss.weighting import Weighting, intercepting
-from elastic_comm.training.step import Step
 
 
 class ElasticStep(BatchStep):
@@ -22,10 +22,12 @@ class ElasticStep(BatchStep):
         self._place = comm.rank, comm.size
         super().__init__(step, progress, progress.schedule.share(step.index, *self._place))
         self._gradients, self._exact = gradients, isinstance(gradients, Ordered)
-        if last is not None and not last._step._committed and not self._exact:
+        if last is not None and not has_committed(last._step) and not self._exact:
             self._discards = last._discards + last._discarded  # The same numbers would fail again.
         # Only after a commit in this very group is it sure that all ranks know the same.
-        follows = last is not None and last._step._committed and last._step._group is step._group
+        follows = (
+            last is not None and has_committed(last._step) and have_same_members(last._step, step)
+        )
         estimate = (
             last._weighting.items_to_a_sample() if last and follows and comm.size > 1 else None
         )

@@ -9,8 +9,16 @@ from typing import Any, Self, cast
 
 import torch
 
-from elastic_comm.api.bootstrap import init_once
 from elastic_comm.api.communicator import Communicator, Status
+from elastic_comm.api.integration import (
+    Attempt,
+    Bindings,
+    Caller,
+    Integration,
+    Loop,
+    Step,
+    init_once,
+)
 from elastic_comm.errors import MismatchError
 from elastic_comm.state.seeds import Seeds, Use, seed_generators
 from elastic_comm.torch.checkpoint.writer import Checkpoints, Readiness
@@ -23,10 +31,6 @@ from elastic_comm.torch.loop.progress import Ending, Progress
 from elastic_comm.torch.loop.trainer import Trainer
 from elastic_comm.torch.loop.training_state import TrainingState
 from elastic_comm.torch.model.state import check_model, gpu_of
-from elastic_comm.training.attempt import Attempt
-from elastic_comm.training.loop import Loop
-from elastic_comm.training.rebinding import Bindings, Caller
-from elastic_comm.training.step import Step
 
 
 class Elastic:
@@ -120,10 +124,8 @@ class Elastic:
             self._terms.layout = layout | trainer.layout(progress)
             self._terms.is_joiner = comm.joined_late
             entries = {"": self._terms, **self._state.entries}
-            loop = Loop(comm._worker, schedule.count, entries, progress.start, seeds=trainer.seeds)
-            loop.watch(trainer.bindings)
-            loop.changing = self._state.changing
-            loop.checkpoint, loop.save = progress.checkpoint, progress.save_unfinished
+            loop = Integration(comm).loop(schedule.count, entries, progress.start, trainer.seeds)
+            progress.attach(loop)
             if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
                 self._state.make_room()
                 self._cleared_gradients().make_room()
@@ -203,10 +205,11 @@ class _RankZero:
 
     def __init__(self, comm: Communicator, loop: Loop, progress: Progress) -> None:
         self._comm, self._loop, self._progress = comm, loop, progress
+        self._job = Integration(comm)
 
     def ending(self) -> Ending | None:
         ending = Ending(self._loop.position.steps, self._comm.rank == 0, self._loop.stopped)
-        return None if self._comm._worker.is_joining else ending
+        return None if self._job.is_joining else ending
 
     def wants_comparison(self) -> bool:
         if self._comm.rank != 0:
@@ -214,7 +217,7 @@ class _RankZero:
         readiness = self._progress.readiness(self._loop.position.steps + 1)
         # Alone it costs nothing, and the last save may yet end in time.
         is_due = Readiness.DUE in readiness if self._comm.size == 1 else readiness is Readiness.DUE
-        return is_due or self._comm._worker.voting.leaving
+        return is_due or self._job.is_leaving
 
     def on_equal(self) -> None:
         position, comm = self._loop.position, self._comm
@@ -253,7 +256,7 @@ class _Terms:
 
 
 def _host_memory(comm: Communicator, length: int, dtype: Any) -> Any:
-    has_gpu = comm._worker.dispatcher.device is not None
+    has_gpu = Integration(comm).device is not None
     return torch.empty(length, dtype=dtype) if has_gpu else comm.empty(length, dtype)
 
 

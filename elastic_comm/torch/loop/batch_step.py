@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, Self
 
+from elastic_comm.api.integration import Step, has_committed, name_samples
 from elastic_comm.state.seeds import Use
 from elastic_comm.torch.data.loader import named
 from elastic_comm.torch.data.schedule import MicroBatch
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loss.weighting import Weighting
-from elastic_comm.training.step import Step
 
 
 class BatchStep(abc.ABC):
@@ -95,7 +95,7 @@ class BatchStep(abc.ABC):
         while self._inside and self._to_do:
             self._close_micro_batch()
             self._raise_fault()
-            self._step._name_samples = functools.partial(named, self._to_do[0].indices)
+            name_samples(self._step, functools.partial(named, self._to_do[0].indices))
             data = self._load(self._to_do[0])
             self._open = batch = self._to_do.popleft()
             self._progress.seed(Use.MICRO_BATCH, self.index, self._discards << 32 | batch.number)
@@ -125,7 +125,7 @@ class BatchStep(abc.ABC):
                 "unused; go through all of step.batches(), or call step.discard()"
             )
         self._close_micro_batch()
-        self._step._name_samples = None
+        name_samples(self._step, None)
         self._reduce()
         self._progress.seed(Use.AFTER, self.index)
         self._finished = True
@@ -169,7 +169,7 @@ class BatchStep(abc.ABC):
         finally:
             self._inside, self._open = False, None
             self._settle()
-            if began and not self._step._committed:
+            if began and not has_committed(self._step):
                 state.undo_step()
 
     def __enter__(self) -> Self:

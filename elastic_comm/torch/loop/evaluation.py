@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from elastic_comm.api.collectives import Collectives
+from elastic_comm.api.integration import Attempt, name_samples
 from elastic_comm.state.seeds import Seeds, Use
 from elastic_comm.torch.data.loader import Loader, length_of, named
 from elastic_comm.torch.data.schedule import MicroBatch, Schedule, whole_number
 from elastic_comm.torch.loss.counts import LossCounts, plain
 from elastic_comm.torch.loss.weighting import checked_count
-from elastic_comm.training.attempt import Attempt
 
 Metric = Callable[[Any], Any]
 # By a dict's key, or under None: pairs of a sum over some items and the number of those.
@@ -70,7 +70,7 @@ class Evaluation:
         for batch in self._schedule.turns(0, rank, size, rank if leader is None else leader):
             if error := check():
                 raise error.with_traceback(None)
-            attempt._name_samples = f"evaluation {named(batch.indices)}".__str__
+            name_samples(attempt, f"evaluation {named(batch.indices)}".__str__)
             data = self._loader.load_turn(batch, rank, size, data)
             for key, (value, items) in self._measure(batch, data).items():
                 if batch.weight:

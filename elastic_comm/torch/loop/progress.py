@@ -6,9 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from elastic_comm.api.communicator import Communicator
-from elastic_comm.membership import launcher_note
-from elastic_comm.membership.lifecycle import Position
-from elastic_comm.runtime.worker import Worker
+from elastic_comm.api.integration import Bindings, Integration, Loop, Position, Step, was_applied
 from elastic_comm.snapshots.snapshot import Snapshot
 from elastic_comm.state.seeds import Use
 from elastic_comm.torch.checkpoint.file import Place
@@ -19,8 +17,6 @@ from elastic_comm.torch.data.schedule import Schedule
 from elastic_comm.torch.loop.training_state import TrainingState
 from elastic_comm.torch.loop.unlisted import Unlisted
 from elastic_comm.torch.model.hyperparameters import hyperparameters, report_overridden
-from elastic_comm.training.rebinding import Bindings
-from elastic_comm.training.step import Step
 
 log = logging.getLogger("elastic_comm")
 
@@ -58,13 +54,17 @@ class Progress:
         bindings: Bindings,
     ) -> None:
         self.comm, self.state, self.schedule, self.loader = comm, state, schedule, loader
-        self.start, self._worker, self._device, self._saver = start, comm._worker, device, saver
+        self.start, self._device, self._saver = start, device, saver
+        self._job, self._bindings = Integration(comm), bindings
         self._can_restart, self._unlisted = True, Unlisted(state, bindings)
-        # These two are as a `Loop` takes them.
-        self.checkpoint = saver.terms if saver else None
-        self.save_unfinished = (
-            functools.partial(_save_unfinished, comm._worker, saver) if saver else None
-        )
+
+    def attach(self, loop: Loop) -> None:
+        """Tells the loop how to watch, snapshot and save the state."""
+        loop.watch(self._bindings)
+        loop.changing = self.state.changing
+        if self._saver:
+            loop.checkpoint = self._saver.terms
+            loop.save = functools.partial(_save_unfinished, self.comm, self._saver)
 
     def seed(self, use: Use, step: int = 0, number: int = 0) -> None:
         self.schedule.seed_generators(self._device, use, step, number)
@@ -72,19 +72,16 @@ class Progress:
     def follow(
         self, steps: Generator[AnyStep, None, None], ending: Callable[[], Ending | None]
     ) -> Iterator[AnyStep]:
-        worker = self._worker
         try:
             yield from self._checked(steps)
             self.end(ending())
         except GeneratorExit:
-            unfinished = worker.unfinished
             steps.close()
             if self._saver:
-                worker.unfinished = unfinished  # The last step's body may have raised, too.
-                worker.fall_short("it left its loop before the last checkpoint")
+                self._job.fall_short("it left its loop before the last checkpoint")
             raise
         except Exception as error:  # Also after the last step, and also if it is caught.
-            worker.fall_short(f"its loop raised {type(error).__name__}")
+            self._job.fall_short(f"its loop raised {type(error).__name__}")
             raise
         finally:
             steps.close()
@@ -99,12 +96,12 @@ class Progress:
             is_first = False
             self.seed(Use.BEFORE, step.index)
             yield step
-            if step._step._committed and step._step._read:
+            if was_applied(step._step):
                 try:
                     state.check_update()
                     self._check_schedulers()
                 except Exception:
-                    self._worker.distrust_state("its loop changed what no snapshot holds")
+                    self._job.distrust_state("its loop changed what no snapshot holds")
                     raise
                 if self._can_restart and (name := self._unlisted.find()):
                     self._rule_out_restart(f"`{name}` is not in `state`, and would begin anew")
@@ -119,15 +116,13 @@ class Progress:
 
     def _rule_out_restart(self, reason: str) -> None:
         self._can_restart = False
-        self._worker.snapshots.withdraw()
-        self._worker.snapshots.turn_off(reason)
-        launcher_note.forbid_restart(reason)
+        self._job.forbid_restart(reason)
 
     def _require_finite(self, steps: int) -> None:
         try:
             self.state.finite.require(steps)
         except FloatingPointError:
-            self._worker.distrust_state("training has diverged")
+            self._job.distrust_state("training has diverged")
             raise
 
     def readiness(self, steps: int) -> Readiness:
@@ -147,7 +142,7 @@ class Progress:
         self._require_finite(position.steps)
         if writes:
             description = self._saver.describe(position.steps, self.schedule.seeds.shared)
-            borrow = functools.partial(self._worker.snapshots.borrow, position)
+            borrow = functools.partial(self._job.borrow_snapshot, position)
             group = str(self.comm.generation)
             self._saver.checkpoints.save(description, group, self.state.state.flatten, borrow)
 
@@ -157,21 +152,21 @@ class Progress:
         self._require_finite(ending.steps)
         if self._saver is None:
             return
-        worker, checkpoints = self._worker, self._saver.checkpoints
-        patience, seeds = worker.agent.config.timeout, self.schedule.seeds.shared
+        checkpoints = self._saver.checkpoints
+        patience, seeds = self._job.config.timeout, self.schedule.seeds.shared
         if checkpoints.wait(patience) and ending.is_writer:
             description = self._saver.describe(ending.steps, seeds, stopped=ending.stopped)
             checkpoints.save(description, str(self.comm.generation), self.state.state.flatten)
-        _note(worker, checkpoints.problem_after(patience) if ending.is_writer else None)
+        _note(self._job, checkpoints.problem_after(patience) if ending.is_writer else None)
 
 
-def _save_unfinished(worker: Worker, saver: Saver, snapshot: Snapshot) -> None:
+def _save_unfinished(comm: Communicator, saver: Saver, snapshot: Snapshot) -> None:
     # Rank 0 may have died in this very save, so the others choose a writer among themselves.
-    group = f"{worker.generation} {worker.place.rank == 0} unfinished"
-    _note(worker, saver.save(snapshot, group, worker.agent.config.timeout))
+    job, group = Integration(comm), f"{comm.generation} {comm.rank == 0} unfinished"
+    _note(job, saver.save(snapshot, group, job.config.timeout))
 
 
-def _note(worker: Worker, problem: Exception | None) -> None:
-    worker.unsaved = problem
+def _note(job: Integration, problem: Exception | None) -> None:
+    job.set_checkpoint_error(problem)
     if problem is not None:
         log.error("%s", problem)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.integration import Bindings, Integration
 from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Seeds
 from elastic_comm.torch.checkpoint.file import Description
@@ -19,7 +20,6 @@ from elastic_comm.torch.loop.evaluation import Evaluation, Metric
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loop.training_state import TrainingState
 from elastic_comm.torch.model.hyperparameters import hyperparameters, report_overridden
-from elastic_comm.training.rebinding import Bindings
 
 log = logging.getLogger("elastic_comm")
 
@@ -104,11 +104,7 @@ class Trainer:
         loader_options: dict[str, Any],
         device: Any,
     ) -> Iterator[Evaluation]:
-        if comm._worker.step_open:
-            raise RuntimeError(
-                "evaluate() cannot be part of a step, which one rank may attempt more often than "
-                "another; call it under `if step.committed`, or outside the loop"
-            )
+        Integration(comm).require_no_open_step("evaluate()")
         options = _with_timeout(loader_options, comm)
         evaluation = Evaluation(metric, data, batch_size, options, self.seeds, device)
         with evaluation.in_evaluation_mode(self.state.models.values()):
@@ -185,7 +181,7 @@ class Trainer:
 
 
 def _with_timeout(options: dict[str, Any], comm: Communicator) -> dict[str, Any]:
-    timeout = comm._worker.agent.config.timeout
+    timeout = Integration(comm).config.timeout
     return {"timeout": timeout, **options} if options.get("num_workers") else options
 
 

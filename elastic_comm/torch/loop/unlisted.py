@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from elastic_comm.api.integration import Bindings
 from elastic_comm.state.checksum import leaves_of
 from elastic_comm.torch.loop.training_state import TrainingState
-from elastic_comm.training.rebinding import Bindings
 
 
 class Unlisted:

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.integration import Integration, Position, ShardedLoop
 from elastic_comm.errors import MismatchError
-from elastic_comm.membership.lifecycle import Position
 from elastic_comm.snapshots.slots import PARTS_MAX
 from elastic_comm.snapshots.snapshot import Snapshot
 from elastic_comm.state.entries import State, differences
 from elastic_comm.state.seeds import Seeds
 from elastic_comm.torch.replicas.world import ReplicaWorld
-from elastic_comm.training.transfer import donate, receive
 
 log = logging.getLogger("elastic_comm")
 
@@ -22,12 +21,12 @@ OFFERS_MAX = 2 * PARTS_MAX + 2
 
 
 class Restart:
-    """All members make it at once. `steps` is None unless there is a snapshot beyond `start`."""
+    """All members make it at once. `steps` is None unless there is a newer snapshot."""
 
     def __init__(
-        self, comm: Communicator, layout: dict[str, str], size: int, start: Position
+        self, comm: Communicator, loop: ShardedLoop, layout: dict[str, str], size: int
     ) -> None:
-        self._comm, self._loop = comm, start.loop
+        self._comm, self._job, self._loop, start = comm, Integration(comm), loop, loop.position
         offers = list(self._own_offers(layout, start))[:OFFERS_MAX]
         self._own = {(each.position.steps, each.part): each for each in offers}
         table = np.zeros((1, OFFERS_MAX, 5), np.uint64)
@@ -46,13 +45,12 @@ class Restart:
             log.warning("no whole snapshot is newer than step %d, so that comes next", start.steps)
 
     def _own_offers(self, layout: dict[str, str], start: Position) -> list[Snapshot]:
-        worker = self._comm._worker
-        found = () if worker.joined_late else worker.snapshots.to_resume(None)
+        found = self._loop.snapshots_to_resume()
         offers = [
             each for each in found if each.position.loop == start.loop and each.position > start
         ]
         if offers and (detail := differences(layout, offers[0].layout)):
-            worker.distrust_state("the script no longer fits its snapshot")
+            self._job.distrust_state("the script no longer fits its snapshot")
             raise MismatchError(f"this script differs from the one before the restart: {detail}")
         return offers
 
@@ -66,20 +64,23 @@ class Restart:
     ) -> None:
         """`columns` has the ranks that could take each position. At least one of each is filled."""
         assert self.steps is not None
-        worker, rank = self._comm._worker, self._comm.rank
-        position, seeds.shared = Position(self._loop, self.steps), self._seeds[self.steps]
+        job, rank = self._job, self._comm.rank
+        position, seeds.shared = (
+            self._loop.position._replace(steps=self.steps),
+            self._seeds[self.steps],
+        )
         for part, column in enumerate(columns):
             sources, snapshot = self._ranks[self.steps, part], self._own.get((self.steps, part))
             is_sent = bool(column) and not set(column) & set(sources)
             parties = (sources[0], column[0]) if is_sent else ()
             if snapshot is not None and rank in parties:
-                donate(worker, world.child("refill", parties)._group, snapshot, position)
+                job.send_state(world.child("refill", parties), snapshot, position)
             elif state is not None and rank in column and (snapshot or rank in parties):
                 hold(None)
                 if snapshot is None:
-                    receive(worker, world.child("refill", parties)._group, state, position)
+                    job.receive_state(world.child("refill", parties), state, position)
                 else:
-                    snapshot.fill(state, worker.dispatcher)
+                    self._loop.resume(snapshot, state)
                 hold(self.steps)
                 log.warning(
                     "resuming from the snapshot of position %d after %d steps", part, self.steps

@@ -16,28 +16,20 @@ from numpy.typing import NDArray
 
 from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.integration import Attempt, Integration, ShardedLoop, Step
 from elastic_comm.errors import CommError, ConfigError, JobEnded, MismatchError, Released
 from elastic_comm.state.checksum import Checksum, Slices
 from elastic_comm.state.entries import differences
 from elastic_comm.state.seeds import Seeds, Use, draw_seeds, key_for, seed_generators, torch_gpu
 from elastic_comm.torch.checkpoint.writer import Readiness
 from elastic_comm.torch.loop.progress import Ending, Progress
-from elastic_comm.torch.replicas.persistence import Keeper
 from elastic_comm.torch.replicas.plan import NOWHERE, Arrangement, Standing, arrange
 from elastic_comm.torch.replicas.restart import Restart
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.world import ReplicaWorld
-from elastic_comm.training.attempt import Attempt
-from elastic_comm.training.comparison import compare
-from elastic_comm.training.loop import Loop
-from elastic_comm.training.rebinding import Bindings
-from elastic_comm.training.step import Step
-from elastic_comm.training.transfer import donate, receive
 
 log = logging.getLogger("elastic_comm")
 
-# A spare does not know the number of steps, so the replicas end the loop with `stop`.
-ENDLESS = 1 << 62
 _DUE = int(Readiness.DUE)
 _NO_RETRY = (
     "comm.retry() needs every member, and until the loop of Replicas has ended some may be spares; "
@@ -87,12 +79,12 @@ class _Terms:
 class Roster:
     def __init__(self, comm: Communicator, size: int, layout: dict[str, str]) -> None:
         self._comm, self._size, self._layout = comm, size, layout
+        self._job = Integration(comm)
         self._terms, self._checked = _Terms(layout), False
-        self._loop: Loop
+        self._loop: ShardedLoop
         self._steps: Generator[Step, None, None] | None = None
         self._shards: Shards | None = None
         self._progress: Progress | None = None
-        self._keeper: Keeper | None = None
         self._holds: int | None = None  # The step that this worker's shards are good for.
         self._is_updating = False  # For that step, so they are not whole yet.
         self._evaluates = self._is_over = False
@@ -117,7 +109,7 @@ class Roster:
                 self._last_replica = first // size
         self.is_founder = members is not None
         self.world = ReplicaWorld(comm, members)
-        comm._worker.why_no_retry = _NO_RETRY
+        self._job.forbid_retry(_NO_RETRY)
 
     def await_position(self) -> None:
         """Returns once this worker is needed. A thread then votes for it while it builds."""
@@ -147,9 +139,7 @@ class Roster:
         self._comm.close()
         raise Released(f"job {self._comm.job!r} has finished with this worker in no replica")
 
-    def enlist(
-        self, shards: Shards, progress: Progress, bindings: Bindings, layout: dict[str, str]
-    ) -> None:
+    def enlist(self, shards: Shards, progress: Progress, layout: dict[str, str]) -> None:
         """From here on, this worker may be put in a replica."""
         self._checksum.prepare(shards.state)
         self._built.set()
@@ -159,32 +149,29 @@ class Roster:
             raise self._voters_error
         self._shards, self._layout, self._checked = shards, self._layout | layout, False
         self._progress = progress
-        self._keeper = Keeper(progress, self.seeds, self._layout, self.position)
         if self.is_founder:
             terms = self._terms
             terms.layout, terms.start = self._layout, progress.start
             terms.is_done = progress.start >= progress.schedule.count
             self._begin_loop(progress.start)
+        progress.attach(self._loop)
+        self._loop.hold_shard(shards.state, self.position, self._layout)
+        if self.is_founder:
             self._hold(progress.start)
             progress.begin_interval(progress.start)
-        self._loop.watch(bindings)
 
     @property
     def is_enlisted(self) -> bool:
         return self._shards is not None
 
     def _begin_loop(self, start: int) -> None:
-        worker, state = self._comm._worker, {"replicas": self._terms}
-        self._loop = Loop(worker, ENDLESS, state, start, seeds=self.seeds, sharded=True)
+        self._loop = self._job.sharded_loop({"replicas": self._terms}, start, self.seeds)
         self._loop.on_closing = self._close_loop
         self._steps = cast(Generator[Step, None, None], iter(self._loop))
 
     def _hold(self, steps: int | None) -> None:
         self._holds = steps
-        if self._keeper is not None:
-            whole_at = None if steps is None else self._loop.position._replace(steps=steps)
-            is_whole = not (self._is_updating or self._in_doubt)
-            self._keeper.unfinished.whole_at = whole_at if is_whole else None
+        self._loop.set_shard_steps(None if self._is_updating or self._in_doubt else steps)
 
     def begin_update(self) -> None:
         self._is_updating = True
@@ -205,7 +192,7 @@ class Roster:
             yield step, self.seat
             self._is_updating = False
             self._hold(self._holds)
-        self._comm._worker.unfinished = None
+        self._loop.release_shard()
         if self.seat is None:
             self._release()
 
@@ -221,8 +208,6 @@ class Roster:
                     result = self._work(work, step)
                 if step.committed:
                     return result
-            if self._is_updating and self._keeper is not None:
-                self._comm._worker.unfinished = self._keeper.unfinished  # Nothing is saved yet.
             return self._comm.retry(lambda attempt: self._work_after_the_loop(work, attempt))
         finally:
             self._evaluates = False
@@ -238,7 +223,7 @@ class Roster:
 
     def close(self) -> None:
         self._built.set()
-        self._comm._worker.why_no_retry = ""
+        self._job.allow_retry()
         if self._steps is not None and not (self._voter and self._voter.is_alive()):
             self._steps.close()
             self._loop.forget_callbacks()
@@ -252,7 +237,8 @@ class Roster:
                     return step
             except CommError:
                 self._comm.revoke()
-        self._is_over, self._comm._worker.why_no_retry = True, ""
+        self._is_over = True
+        self._job.allow_retry()
         return None
 
     def _prepare(self, step: Step) -> bool:
@@ -271,20 +257,20 @@ class Roster:
         self._loop.stride = 0 if self._terms.is_done else 1
         if self._terms.is_done:
             step.stop()
-        elif self._progress is not None and self._keeper is not None:
+        elif self._progress is not None:
             if saves:
                 self._progress.begin_interval(step.index)
             if saves and self.seat is not None:
                 self._progress.save_between_steps(self._loop.position, writes=not self.seat.replica)
             elif self.seat is not None:
-                self._keeper.take_snapshot(self._loop.position)
+                self._loop.take_snapshot()
         if self._slices is not None:
-            self._slices.begin(self._comm._usable_group().piggyback[0])
+            self._slices.begin(self._loop.step_seconds)
         return True
 
     def _resume(self, step: Step, rows: Rows) -> bool:
         """A commit then takes every member to the snapshot's step at once."""
-        restart = Restart(self._comm, self._terms.layout, self._size, self._loop.position)
+        restart = Restart(self._comm, self._loop, self._terms.layout, self._size)
         if restart.steps is not None:
             ready = np.where(rows[:, _Column.READY], rows[:, _Column.POSITION], NOWHERE)
             columns = [np.flatnonzero(ready == part).tolist() for part in range(self._size)]
@@ -294,7 +280,7 @@ class Roster:
             with step:
                 restart.fill(self.world, state, self.seeds, columns, self._hold)
         if restart.steps is None or step.committed:
-            self._comm._worker.snapshots.end_restart()
+            self._loop.end_restart()
         return restart.steps is not None
 
     def _close_loop(self) -> None:
@@ -303,20 +289,15 @@ class Roster:
 
     def _compare(self, rows: Rows) -> Rows:
         """Among the workers that hold the same shards. An odd one's are no longer current."""
-        comm, shards, group = self._comm, self._shards, self._comm._usable_group()
-        state = shards.state if shards is not None and rows[comm.rank, _Column.CURRENT] else None
-        difference = compare(comm._worker, group, state, self._checksum, self.position)
+        rank, shards, current = self._comm.rank, self._shards, rows[:, _Column.CURRENT]
+        state = shards.state if shards is not None and current[rank] else None
+        holders = np.flatnonzero(current).tolist()
+        odd = self._loop.compare_shards(state, self.position, self._checksum, holders)
         self._refilled_at, self._in_doubt = NOWHERE, False
         if self._slices is not None:
             self._slices.restart()
-        is_odd = difference is not None and comm.rank in difference.odd
-        self._hold(None if is_odd else self._holds)
-        if is_odd:
-            comm._worker.snapshots.withdraw()
-        if difference is not None:
-            return self._gather_rows()
-        self._loop.end_probation(group, np.flatnonzero(rows[:, _Column.CURRENT]).tolist())
-        return rows
+        self._hold(None if rank in odd else self._holds)
+        return self._gather_rows() if odd else rows
 
     def _check_terms(self) -> None:
         if self._checked:
@@ -328,7 +309,7 @@ class Roster:
             self._give_up(MismatchError, f"this worker differs from the others: {detail}")
 
     def _gather_rows(self) -> Rows:
-        worker, index = self._comm._worker, self._loop.position.steps
+        index = self._loop.position.steps
         is_current = self._holds == index
         # A refill would come in the midst of the script's update.
         is_ready = self._shards is not None and (is_current or not self._evaluates)
@@ -338,7 +319,7 @@ class Roster:
             0 if self._slices is None else self._slices.take() >> 1,
             self._progress.readiness(index) if self._progress and is_current else 0,
             self._evaluates and is_current,
-            worker.lifecycle.restarted and not worker.joined_late,
+            self._loop.is_restarted,
         )
         return np.asarray(self._comm.all_gather(np.array([row], np.int64)))
 
@@ -375,22 +356,20 @@ class Roster:
         self._arranged_for, self._arranged_in = situation, comm.generation
         if self._shards is not None and self.seat is not None and len(plan.replicas) > 1:
             self._slices = Slices(self._shards.state, self._checksum)
-        if self._keeper is not None and not self._is_over:
-            self._keeper.assign(comm.rank, plan.replicas)
+        if self._shards is not None and not self._is_over:
+            self._loop.assign_snapshots(comm.rank, plan.replicas)
 
     def _plan(self, standings: Rows) -> Arrangement:
-        members = self._comm._usable_group().generation.members
-        rows = zip(members, standings.tolist(), strict=True)
+        rows = zip(self._job.hosts, standings.tolist(), strict=True)
         is_first = self._loop.position.steps == self._terms.start and not self._callers
-        return arrange([Standing(m.host, *row) for m, row in rows], self._size, first_step=is_first)
+        return arrange(
+            [Standing(host, *row) for host, row in rows], self._size, first_step=is_first
+        )
 
     def _end_without(self, lost: tuple[int, ...]) -> NoReturn:
-        worker = self._comm._worker
-        if worker.voting.leaving:
-            raise worker.depart()
+        self._job.leave_if_asked()
         detail = f"the model is lost: no worker holds position {', '.join(map(str, lost))} any more"
-        if self._keeper is not None:
-            self._keeper.save_for_lost_peers(self._arranged_in, detail)
+        self._loop.save_for_lost_peers(self._arranged_in, detail)
         self._give_up(JobEnded, detail)
 
     def _follow(self, plan: Arrangement) -> None:
@@ -410,28 +389,19 @@ class Roster:
                 self.seat, self._last_replica = Seat(number, plan.replicas), number
 
     def _refill(self, shards: Shards, donor: int, receivers: tuple[int, ...]) -> None:
-        worker, position = self._comm._worker, self._loop.position
-        group = self.world.child("refill", (donor, *receivers))._group
-        if self._comm.rank != donor:
-            self._hold(None)
-            receive(worker, group, shards.state, position)
-            self._hold(position.steps)
-            self._refilled_at = position.steps
+        position, child = self._loop.position, self.world.child("refill", (donor, *receivers))
+        if self._comm.rank == donor:
+            self._job.send_state(child, shards.state, position)
             return
-        try:
-            donate(worker, group, shards.state, position)
-        except CommError:
-            raise
-        except Exception as problem:
-            if not group.generation.newcomers.issuperset(receivers):
-                raise
-            worker.dismiss_newcomers(f"cannot send its state: {problem!r}")
-            raise group.error("steps()") from problem
+        self._hold(None)
+        self._job.receive_state(child, shards.state, position)
+        self._hold(position.steps)
+        self._refilled_at = position.steps
 
     def _give_up(self, kind: type[Exception], detail: str) -> NoReturn:
         comm = self._comm
         message = f"job {comm.job!r}, generation {comm.generation}: {detail}"
-        comm._worker.abort(detail)
+        self._job.abort(detail)
         raise kind(message)
 
 

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from elastic_comm.api.integration import Step, has_committed
 from elastic_comm.torch.data.schedule import MicroBatch
 from elastic_comm.torch.loop.batch_step import BatchStep
 from elastic_comm.torch.loop.progress import Progress
@@ -11,7 +12,6 @@ from elastic_comm.torch.loss.weighting import Weighting
 from elastic_comm.torch.replicas.roster import Seat
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.world import ReplicaWorld
-from elastic_comm.training.step import Step
 
 
 class Context(NamedTuple):
@@ -85,6 +85,6 @@ class ReplicaStep(BatchStep):
             yield
 
     def _settle(self) -> None:
-        self._context.world.updating, self._data = self._step._committed, None
-        if self._step._committed:
+        self._context.world.updating, self._data = has_committed(self._step), None
+        if has_committed(self._step):
             self._context.on_commit()

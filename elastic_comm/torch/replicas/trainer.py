@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import _random
 
-from elastic_comm.api.bootstrap import init_once
 from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.integration import Attempt, Bindings, Caller, Integration, init_once
 from elastic_comm.torch import BACKEND
 from elastic_comm.torch.checkpoint.file import Shard
 from elastic_comm.torch.checkpoint.writer import Checkpoints
@@ -26,8 +26,6 @@ from elastic_comm.torch.loop.trainer import Trainer
 from elastic_comm.torch.replicas.roster import Roster, Seat
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.step import Context, ReplicaStep
-from elastic_comm.training.attempt import Attempt
-from elastic_comm.training.rebinding import Bindings, Caller
 
 
 class Replicas:
@@ -50,6 +48,7 @@ class Replicas:
         self._owns_comm = comm is None
         self._training: tuple[Trainer, Context] | None = None
         self.comm = init_once(device) if comm is None else comm
+        self._job = Integration(self.comm)
         self.size = self._fsdp * self._tp
         self.index: int | None = None  # Of this worker's replica, in its latest step.
         self.count = 0  # Of the replicas in that step.
@@ -74,7 +73,7 @@ class Replicas:
 
     def _use(self, device: Any) -> Any:
         if device.type == "cuda":
-            index = device.index if device.index is not None else self.comm._dispatcher.device
+            index = device.index if device.index is not None else self._job.device
             if index is None:
                 index = self.comm.local_rank % torch.cuda.device_count()
             device = torch.device("cuda", index)
@@ -88,7 +87,7 @@ class Replicas:
             store=dist.HashStore(),
             rank=self.position,
             world_size=self.size,
-            timeout=timedelta(seconds=self.comm._worker.agent.config.timeout),
+            timeout=timedelta(seconds=self._job.config.timeout),
             pg_options=self._roster.world,
         )
         axes = {name: n for name, n in (("fsdp", self._fsdp), ("tp", self._tp)) if n > 1}
@@ -179,14 +178,14 @@ class Replicas:
             layout = {"the number of steps": str(schedule.count), **trainer.layout(progress)}
             if trainer.checkpoints:
                 layout["checkpoint_dir"] = trainer.checkpoints.as_given
-            roster.enlist(context.shards, progress, trainer.bindings, layout)
+            roster.enlist(context.shards, progress, layout)
             yield from progress.follow(self._attempts(progress, context), roster.ending)
             self._note_seat(roster.seat)
 
     def _note_seat(self, seat: Seat | None) -> None:
         if seat is not None:
             self.index, self.count = seat.replica, len(seat.replicas)
-            self.comm._worker.agent.activity.holds_only_copy = self.count == 1
+            self._job.note_only_copy(self.count == 1)
 
     def _attempts(self, progress: Progress, context: Context) -> Generator[ReplicaStep, None, None]:
         world = context.world

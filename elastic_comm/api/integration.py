@@ -1,0 +1,250 @@
+"""What a framework's integration may use beyond the public API. `elastic_comm.torch` stands on it.
+
+An integration imports this module, the public handles, and the libraries that know of no job
+(`state`, `snapshots`, `core`). It goes through these stages:
+
+1. It joins with `init_once`, or takes the script's communicator, and makes an `Integration` of it.
+2. It describes its model and optimizer as entries of a state, as `Communicator.steps` takes them.
+3. It iterates over `Integration.loop`, or over `sharded_loop` where members hold different shards,
+   and wraps each `Step`. It computes inside `with step`, and updates if `step.committed`.
+4. It writes checkpoints from the loop's hooks: `on_equal` between steps, and `save` when the
+   worker goes early.
+5. It reports whatever keeps the run from counting as finished: `fall_short`, `distrust_state` and
+   `set_checkpoint_error`.
+
+A backend for a framework's own collectives needs only `join`, `subgroup` and `MessageProbe`.
+This interface is internal, and may change with any release.
+"""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from elastic_comm.api.bootstrap import close_all, init_once, join
+from elastic_comm.api.collectives import Child, Collectives
+from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.embedded_controller import start_controller
+from elastic_comm.backend.group import Group
+from elastic_comm.backend.work import CallWork, Work
+from elastic_comm.config import Config
+from elastic_comm.core import _engine
+from elastic_comm.cuda.p2p.message import Message
+from elastic_comm.membership import launcher_note
+from elastic_comm.membership.lifecycle import Position
+from elastic_comm.snapshots.snapshot import Snapshot
+from elastic_comm.snapshots.taker import Loan
+from elastic_comm.state.entries import State
+from elastic_comm.state.seeds import Seeds
+from elastic_comm.training import transfer
+from elastic_comm.training.attempt import Attempt
+from elastic_comm.training.loop import Loop
+from elastic_comm.training.rebinding import Bindings, Caller
+from elastic_comm.training.sharded_loop import ShardedLoop
+from elastic_comm.training.step import Step
+
+__all__ = [
+    "Attempt",
+    "Bindings",
+    "CallWork",
+    "Caller",
+    "Integration",
+    "Loan",
+    "Loop",
+    "MessageProbe",
+    "Position",
+    "ShardedLoop",
+    "Step",
+    "Work",
+    "close_all",
+    "has_committed",
+    "have_same_members",
+    "init_once",
+    "is_on_stream",
+    "join",
+    "name_samples",
+    "ranks_of",
+    "start_controller",
+    "subgroup_id",
+    "was_applied",
+]
+
+# `split` counts its children's ids up from 1, and never gets this far.
+FIRST_GROUP_ID = 1 << 28
+_OFF_STREAM = (_engine.Operation, Message)
+
+
+class Integration:
+    """One communicator, as a framework sees it. It has no state, so any number may be made."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm, self._worker = comm, comm._worker
+
+    # Settings, the device and this worker's standing.
+
+    @property
+    def config(self) -> Config:
+        return self._worker.agent.config
+
+    @property
+    def device(self) -> int | None:
+        """The ordinal of the communicator's GPU, once it has one."""
+        return self._worker.dispatcher.device
+
+    @property
+    def hosts(self) -> list[str]:
+        """The host of each rank."""
+        return [member.host for member in self._worker.usable_group().generation.members]
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether this worker has yet to get the job's state."""
+        return self._worker.is_joining
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether this worker has been asked to leave, as by SIGTERM."""
+        return self._worker.voting.leaving
+
+    def promise_unchanged_sends(self) -> None:
+        """No array will change until its send has finished, so none needs to be copied."""
+        self._worker.dispatcher.sends_may_change = False
+
+    def expect_controller_to_end(self) -> None:
+        """The controller is in a member's process, so no goodbye waits for it to come back."""
+        self._worker.agent.session.ends_with_a_peer = True
+
+    # Subgroups.
+
+    def subgroup(self, name: str, ranks: Sequence[int], *, ordered: bool = False) -> Child:
+        """A child of this generation that, unlike `split`, needs no call from any other rank.
+
+        Its members must pass the same arguments, and no two children in use may have one
+        `subgroup_id`. `ordered` is as in `split`.
+        """
+        whole, number = self._comm._usable_group(), subgroup_id(name, ranks)
+        group = Group(whole.agent, whole.generation, number, ranks, ordered=ordered)
+        return Child(self._worker.dispatcher, group)
+
+    # Loops.
+
+    def loop(self, count: int, state: Mapping[str, Any], start: int, seeds: Seeds) -> Loop:
+        """As `Communicator.steps`, but with hooks. The caller sets its generators from `seeds`."""
+        return Loop(self._worker, count, state, start, seeds=seeds)
+
+    def sharded_loop(self, state: Mapping[str, Any], start: int, seeds: Seeds) -> ShardedLoop:
+        """`state` is only what all members have alike."""
+        return ShardedLoop(self._worker, state, start, seeds)
+
+    def send_state(self, child: Child, state: State | Snapshot, position: Position) -> None:
+        """For the child's rank 0, while its other ranks call `receive_state`."""
+        with transfer.dismissing_newcomers_on_error(self._worker, child._group):
+            transfer.donate(self._worker, child._group, state, position)
+
+    def receive_state(self, child: Child, state: State, position: Position) -> None:
+        """Fills `state` in place. After an error it may be half filled."""
+        transfer.receive(self._worker, child._group, state, position)
+
+    def note_only_copy(self, is_only: bool) -> None:
+        """The controller waits longer for a worker that hangs if no other has its shard."""
+        self._worker.agent.activity.holds_only_copy = is_only
+
+    def require_no_open_step(self, call: str) -> None:
+        """Raises between the start of a step and its commit. `call` names the caller."""
+        self._worker.require_no_open_step(call)
+
+    def forbid_retry(self, message: str) -> None:
+        """Has `comm.retry` raise, for as long as some members do not run the script's code."""
+        self._worker.why_no_retry = message
+
+    def allow_retry(self) -> None:
+        self._worker.why_no_retry = ""
+
+    # Snapshots.
+
+    def borrow_snapshot(self, position: Position) -> Loan | None:
+        """Takes one now, for a checkpoint. None unless this worker writes snapshots and can."""
+        return self._worker.snapshots.borrow(position)
+
+    def forbid_restart(self, reason: str) -> None:
+        """For a state that lacks something. Its snapshots are dropped, and no more are taken."""
+        self._worker.snapshots.withdraw()
+        self._worker.snapshots.turn_off(reason)
+        launcher_note.forbid_restart(reason)
+
+    # Failing and finishing.
+
+    def distrust_state(self, reason: str) -> None:
+        """A check has failed. No spare, checkpoint or restart may go on from this state."""
+        self._worker.distrust_state(reason)
+
+    def fall_short(self, reason: str) -> None:
+        """From now on, closing the communicator does not say that the run has finished."""
+        self._worker.fall_short(reason)
+
+    def set_checkpoint_error(self, error: Exception | None) -> None:
+        """Why the last checkpoint is missing. `comm.close` raises it, unless it is cleared."""
+        self._worker.unsaved = error
+
+    def leave_if_asked(self) -> None:
+        """If `is_leaving`, it leaves now and raises `Released`."""
+        if self.is_leaving:
+            raise self._worker.depart()
+
+    def abort(self, detail: str) -> None:
+        """Leaves at once, and tells the controller why."""
+        self._worker.abort(detail)
+
+
+class MessageProbe:
+    """Finds the ranks of a group whose next message is arriving, for a receive from any rank."""
+
+    def __init__(self, comm: Collectives) -> None:
+        group = self._group = comm._usable_group()
+        if not group.generation.is_full_mesh:
+            group.agent.connect(group.generation, set(group.members) - {group.generation.rank})
+
+    def senders(self) -> list[int]:
+        return self._group._caller.probe()
+
+    def raise_if_revoked(self, call: str) -> None:
+        if self._group.generation.native.stopped:
+            raise self._group.error(call)
+
+    def context(self, call: str) -> str:
+        """How an error's message begins: with the job, the generation and the call."""
+        return self._group.generation.context(call)
+
+
+def subgroup_id(name: str, ranks: Sequence[int]) -> int:
+    """It is a hash, so two names may collide."""
+    return FIRST_GROUP_ID + zlib.crc32(repr((name, tuple(ranks))).encode()) % FIRST_GROUP_ID
+
+
+def ranks_of(child: Child) -> Sequence[int]:
+    """The communicator's rank for each of the child's."""
+    return child._group.members
+
+
+def is_on_stream(work: CallWork) -> bool:
+    """Whether a call on the GPU is ordered on the stream from which it was started."""
+    return not isinstance(work.operation, _OFF_STREAM)
+
+
+def has_committed(step: Step) -> bool:
+    """Unlike `step.committed`, it never raises, and does not count as the script's reading."""
+    return step._committed
+
+
+def was_applied(step: Step) -> bool:
+    """Whether the step has committed, and the script has asked about that."""
+    return step._committed and step._read
+
+
+def have_same_members(step: Step, other: Step) -> bool:
+    """Whether both steps are of one generation."""
+    return step._group is other._group
+
+
+def name_samples(attempt: Attempt, describe: Callable[[], str] | None) -> None:
+    """`describe` says what is being computed, for the message if that fails."""
+    attempt._name_samples = describe

@@ -1,0 +1,132 @@
+"""A loop whose members hold different shards of the training state."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from elastic_comm.membership.lifecycle import End
+from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.snapshots.snapshot import Snapshot
+from elastic_comm.state.checksum import Checksum
+from elastic_comm.state.entries import State
+from elastic_comm.state.seeds import Seeds
+from elastic_comm.training.comparison import compare
+from elastic_comm.training.loop import Loop
+from elastic_comm.training.unfinished import Unfinished
+
+# A spare does not know the number of steps, so the members end the loop with `stop`.
+ENDLESS = 1 << 62
+_WITH_TIME_TO_SAVE = (pb.Departure.LEFT, pb.Departure.ABORTED)
+
+
+class ShardedLoop(Loop):
+    """It keeps only `state` alike on all members, and runs until a step stops it.
+
+    Its caller decides who holds which shard, and when to compare, transfer, snapshot and resume
+    the shards. Shards are numbered, and those with one `part` number must be equal.
+    """
+
+    _SHARDED = True
+
+    def __init__(self, worker: Worker, state: Mapping[str, Any], start: int, seeds: Seeds) -> None:
+        super().__init__(worker, ENDLESS, state, start, seeds=seeds)
+        self._shard: Unfinished | None = None
+
+    def hold_shard(self, shard: State, part: int, layout: dict[str, str]) -> None:
+        """Keeps it beyond this worker's life. Set `checkpoint`, `changing` and `save` first."""
+        worker, seeds = self._worker, self._state.seeds
+        self._snapshots.claim()
+        self._snapshots.follow(
+            shard, seeds, layout, checkpoint=self.checkpoint, changing=self.changing
+        )
+        self._shard = worker.unfinished = Unfinished(worker, shard, seeds, None, part)
+        if self.save is not None:
+            self._shard.save = functools.partial(_save_shard, worker, self.save)
+
+    def set_shard_steps(self, steps: int | None) -> None:
+        """How many steps the shard has behind it. None while it must not be saved."""
+        if self._shard is not None:
+            self._shard.whole_at = None if steps is None else self.position._replace(steps=steps)
+
+    def release_shard(self) -> None:
+        """After the loop, once the last update is applied."""
+        self._worker.unfinished = None
+
+    def _stays_unfinished(self, *, exhausted: bool) -> bool:
+        """An evaluation may exhaust the loop before the script has finished its last update."""
+        return self._shard is not None and (exhausted or self._shard.save is not None)
+
+    @property
+    def step_seconds(self) -> float:
+        """The longest that a member has computed in the last step. All have the same number."""
+        return self._worker.usable_group().piggyback[0]
+
+    def compare_shards(
+        self, shard: State | None, part: int, checksum: Checksum, holders: Iterable[int]
+    ) -> list[int]:
+        """Collective. Returns the ranks whose shard differs from the majority's.
+
+        `holders` are the ranks that pass a shard. If none differs, their probation ends.
+        """
+        group = self._worker.usable_group()
+        difference = compare(self._worker, group, shard, checksum, part)
+        if difference is None:
+            self._state.end_probation(group, holders)
+            return []
+        if group.rank in difference.odd:
+            self._snapshots.withdraw()
+        return difference.odd
+
+    def assign_snapshots(self, rank: int, replicas: Sequence[Sequence[int]]) -> None:
+        """Each replica lists its ranks by part. On each host, a part's first holder writes it."""
+        assert self._shard is not None
+        snapshots, own = self._snapshots, self._shard.part
+        here = {
+            part
+            for members in replicas
+            for part, member in enumerate(members)
+            if snapshots.pools[member] == snapshots.pool
+        }
+        column = [members[own] for members in replicas]
+        snapshots.assign(rank, column if rank in column else (), own, max(len(here), 1))
+
+    def take_snapshot(self) -> None:
+        """If the last vote has asked for one. The shard must not change until the next vote."""
+        if self._snapshots.wanted:
+            self._snapshots.take(self.position)
+
+    @property
+    def is_restarted(self) -> bool:
+        """Whether this worker may have snapshots to offer, until `end_restart`."""
+        return self._worker.lifecycle.restarted and not self._worker.joined_late
+
+    def snapshots_to_resume(self) -> Iterator[Snapshot]:
+        """Of all parts on this host, the newest first."""
+        return iter(()) if self._worker.joined_late else self._snapshots.to_resume(None)
+
+    def resume(self, snapshot: Snapshot, shard: State) -> None:
+        snapshot.fill(shard, self._worker.dispatcher)
+
+    def end_restart(self) -> None:
+        """The members have agreed on where training goes on."""
+        self._snapshots.end_restart()
+
+    def save_for_lost_peers(self, since: int, detail: str) -> None:
+        """One that was killed in that generation or later has saved no shard to go with this."""
+        departures = self._worker.lifecycle.view.record.departures
+        have_saved = (d.generation >= since and d.reason in _WITH_TIME_TO_SAVE for d in departures)
+        if self._shard is not None and any(have_saved):
+            self._worker.pass_state_on(End.ABORTED, detail)
+
+
+def _save_shard(worker: Worker, save: Callable[[Snapshot], None], snapshot: Snapshot) -> None:
+    """A peer that was cut off in its update has only the last snapshot, so that is saved too."""
+    try:
+        if snapshot.checkpoint is None and not worker.voting.leaving:
+            last = next(worker.snapshots.sound(snapshot.part), None)
+            if last is not None and last.position < snapshot.position:
+                save(last)
+        save(snapshot)
+    finally:
+        worker.snapshots.let_go()
