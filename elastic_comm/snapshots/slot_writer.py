@@ -60,32 +60,36 @@ class SlotWriter:
         """What the last copy has cost the GPU's other work, which no clock here can see."""
         return self._gpu.hidden_seconds if self._gpu else 0.0
 
-    def is_ready(self, flat: Flat, nbytes: int, *, wait: float = 0.0) -> bool:
-        """Whether a copy that ends at `nbytes` can begin. If not, it sees to that."""
-        gpu = next((view.device for view in flat.arrays if view.device is not None), None)
+    def is_ready(self, flat: Flat, nbytes: int) -> bool:
+        """Whether a copy that ends at `nbytes` can begin."""
+        return self._preparing is None and not self.is_busy and self._fits(flat, nbytes)
+
+    def _fits(self, flat: Flat, nbytes: int) -> bool:
+        return nbytes <= self._capacity and (_gpu_of(flat) is None) == (self._gpu is None)
+
+    def prepare(self, flat: Flat, nbytes: int, *, wait: float = 0.0) -> None:
+        """Makes the slots fit such a copy. What takes longer than `wait` continues on a thread."""
         if self.is_busy and not wait:
-            return False
-        if self._preparing is None and (
-            nbytes > self._capacity or (gpu is None) is bool(self._gpu)
-        ):
+            return
+        if self._preparing is None and not self._fits(flat, nbytes):
             if self.lent is not None or not (self._pair or self._take_pair()):
-                return False
-            size = nbytes + SLACK_BYTES + nbytes // 1024
-            self._require_room(size)
-            if size <= PREPARED_AT_ONCE_BYTES and gpu is None:
-                self._prepare(size, gpu)
-            else:
-                thread = threading.Thread(target=self._prepare, args=(size, gpu), name="ec-slots")
-                thread.start()
-                self._preparing = thread
+                return
+            self._start_mapping(nbytes + SLACK_BYTES + nbytes // 1024, _gpu_of(flat))
         if self._preparing is not None:
             self._preparing.join(wait)
-        if self.is_busy:
-            return False
-        self._preparing = None
-        if self._problem is not None:
-            raise self._problem
-        return nbytes <= self._capacity
+        if not self.is_busy:
+            self._preparing = None
+            if self._problem is not None:
+                raise self._problem
+
+    def _start_mapping(self, size: int, gpu: int | None) -> None:
+        self._require_room(size)
+        if size <= PREPARED_AT_ONCE_BYTES and gpu is None:
+            self._map(size, gpu)
+        else:
+            thread = threading.Thread(target=self._map, args=(size, gpu), name="ec-slots")
+            thread.start()
+            self._preparing = thread
 
     def _take_pair(self) -> bool:
         """Those with this part's snapshots if it can, since their memory is there already."""
@@ -118,7 +122,7 @@ class SlotWriter:
                 f"{free / 1e6:,.0f} MB that are free"
             )
 
-    def _prepare(self, size: int, gpu: int | None) -> None:
+    def _map(self, size: int, gpu: int | None) -> None:
         self._capacity = 0
         try:
             self._unpin()
@@ -233,3 +237,7 @@ class SlotWriter:
             slot, self.lent = self.lent, None
             if slot is not None and self._is_closed:
                 slot.close()
+
+
+def _gpu_of(flat: Flat) -> int | None:
+    return next((view.device for view in flat.arrays if view.device is not None), None)

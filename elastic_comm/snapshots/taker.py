@@ -6,10 +6,7 @@ writer votes to defer the next snapshot until its time allows one, so all hosts 
 
 import contextlib
 import logging
-import statistics
-import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +15,7 @@ from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.membership import launcher_note
 from elastic_comm.membership.lifecycle import Lifecycle, Position
 from elastic_comm.snapshots import snapshot
+from elastic_comm.snapshots.pacing import Pacer
 from elastic_comm.snapshots.slot_writer import SlotWriter
 from elastic_comm.snapshots.slots import Pool, Slot, Slots
 from elastic_comm.snapshots.snapshot import Snapshot
@@ -25,9 +23,6 @@ from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Seeds
 
 log = logging.getLogger("elastic_comm")
-
-TIME_SHARE = 0.009  # Less than 1%, since a copy also leaves the step colder caches.
-COSTS_KEPT = 5
 
 
 class Snapshots:
@@ -51,9 +46,7 @@ class Snapshots:
         self._earlier: list[Callable[[], Any]] = []  # The entries of the loops before.
         self._writer: SlotWriter | None = None
         self._held: list[Slot] = []  # For reading.
-        self._costs: deque[float] = deque(maxlen=COSTS_KEPT)
-        self._intervals: deque[float] = deque(maxlen=COSTS_KEPT)  # Of steps without a snapshot.
-        self._due_at = self._spent = self._begun_at = self._voted_at = 0.0
+        self._pacer = Pacer()
         self._said = ""
 
     @property
@@ -123,41 +116,36 @@ class Snapshots:
 
     def defers(self) -> bool:
         """For each vote."""
-        if (writer := self._writer) is None:
-            return False
-        now = time.monotonic()
-        if self._begun_at < self._voted_at:
-            self._intervals.append(now - self._voted_at)
-        self._voted_at = now
-        return now < self._due_at or writer.is_busy
+        writer = self._writer
+        return writer is not None and (not self._pacer.note_vote() or writer.is_busy)
 
     def take(self, position: Position, check: Callable[[], None] = lambda: None) -> None:
         """The state must be whole, and stay so until `finish`. `check` may refuse that."""
         self.wanted = False
         if self._writer is not None:
-            began = time.thread_time()
+            self._pacer.begin_attempt()
             check()
             with self._surviving():
-                self._begin(position, began)
+                self._begin(position)
 
-    def _begin(self, position: Position, began: float, wait: float = 0.0) -> bool:
+    def _begin(self, position: Position, wait: float = 0.0) -> bool:
         writer, state = self._writer, self._state
         assert writer is not None and state is not None
         flat = state.flatten()
         offsets = snapshot.offsets_of(view.nbytes for view in flat.arrays)
         arrays = snapshot.describe_arrays(flat)
         description = snapshot.description_of(self._describe_loop(), arrays, flat.manifest)
-        # Not by the clock, or a copy that had to wait for a core would hold up the next for long.
-        self._spent = time.thread_time() - began
-        self._due_at = time.monotonic() + self._spent / TIME_SHARE
-        if not writer.is_ready(flat, offsets[-1] + len(description), wait=wait):
+        self._pacer.charge_attempt()
+        nbytes, savable = offsets[-1] + len(description), self._checkpoint is not None
+        writer.prepare(flat, nbytes, wait=wait)
+        if not writer.is_ready(flat, nbytes):
             return False
-        began, savable = time.thread_time(), self._checkpoint is not None
-        self._begun_at = time.monotonic()
-        writer.begin(position, flat, offsets, description, changing=self._changing, savable=savable)
-        self._spent += time.thread_time() - began
+        with self._pacer.copying():
+            writer.begin(
+                position, flat, offsets, description, changing=self._changing, savable=savable
+            )
         if not writer.is_copying:
-            self._plan_next()
+            self._pacer.plan_next()
         return True
 
     def _describe_loop(self) -> bytes:
@@ -169,20 +157,10 @@ class Snapshots:
     def finish(self) -> None:
         if (writer := self._writer) is not None and writer.is_copying:
             with self._surviving():
-                began = time.monotonic()
-                writer.finish()
-                self._spent += time.monotonic() - began + writer.gpu_seconds
-                self._spent = max(self._spent, self._delay())
-                self._plan_next()
-
-    def _delay(self) -> float:
-        """How much longer than usual this step is. It may have waited for the GPU's copy unseen."""
-        now, usual = time.monotonic(), statistics.median_low(self._intervals or [0.0])
-        return min(now - self._voted_at - usual, now - self._begun_at)
-
-    def _plan_next(self) -> None:
-        self._costs.append(self._spent)
-        self._due_at = time.monotonic() + statistics.median_low(self._costs) / TIME_SHARE
+                with self._pacer.waiting():
+                    writer.finish()
+                self._pacer.charge_gpu_copy(writer.gpu_seconds)
+                self._pacer.plan_next()
 
     def withdraw(self, position: Position | None = None) -> None:
         """So that no restart resumes the snapshot of that position, or any of this worker's."""
@@ -195,7 +173,8 @@ class Snapshots:
         self.finish()
         if (writer := self._writer) is not None and writer.lent is None:
             with self._surviving():
-                if self._begin(position, time.thread_time(), wait=self._config.timeout):
+                self._pacer.begin_attempt()
+                if self._begin(position, wait=self._config.timeout):
                     self.finish()
                     return Loan(writer) if self._writer is writer else None
         return None

@@ -16,7 +16,7 @@ from support.workers import die, freeze, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.membership.lifecycle import Position
-from elastic_comm.snapshots import slot_writer, slots, taker
+from elastic_comm.snapshots import pacing, slot_writer, slots, taker
 from elastic_comm.snapshots.free_memory import free_bytes
 from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Seeds
@@ -67,7 +67,7 @@ class History:
 
 
 def _train(comm, dies_at=None, loops=1, size=3, freezes_at=None):
-    taker.TIME_SHARE = 1e9  # At every step.
+    pacing.TIME_SHARE = 1e9  # At every step.
     np.random.seed(5 if dies_at or comm.job.endswith("undisturbed") else 6)
     w, history, first, between = np.zeros((size, 2))[:, 0], History(), None, []
     state = {"w": w, "b": np.ones(3, ml_dtypes.bfloat16), "none": np.zeros(0), "history": history}
@@ -142,7 +142,7 @@ def test_a_script_that_no_longer_fits_is_refused_and_the_snapshots_stay(hosts):
 
 
 def _lose_the_writer(comm, how):
-    taker.TIME_SHARE, slot_writer.PREDECESSOR_SECONDS = 1e9, 60 if how is die else 0
+    pacing.TIME_SHARE, slot_writer.PREDECESSOR_SECONDS = 1e9, 60 if how is die else 0
     for step in comm.steps(40, {"w": np.zeros(3)}):
         if (step.index, comm.rank, comm.generation) == (5, 0, 1):
             how()
@@ -162,7 +162,7 @@ def test_the_next_member_takes_over_from_a_writer_that_is_lost(wary_job, monkeyp
 
 
 def _large(comm, lacks):
-    taker.TIME_SHARE, said = 1e9, []
+    pacing.TIME_SHARE, said = 1e9, []
     logging.getLogger("elastic_comm").addFilter(lambda record: said.append(record.getMessage()))
     w = np.zeros(64 << 20, np.uint8)
     if lacks == "memory":
@@ -175,7 +175,7 @@ def _large(comm, lacks):
             time.sleep(0.002)
         if step.committed:
             w[0] += 1
-            if said or comm._worker.snapshots._costs:
+            if said or comm._worker.snapshots._pacer.costs:
                 step.stop()
     return said
 
@@ -201,6 +201,9 @@ class CopyEngine:
 
     is_busy, is_copying, gpu_seconds, part = False, False, 0.0, 0
 
+    def prepare(self, *_, **__):
+        pass
+
     def is_ready(self, *_, **__):
         return True
 
@@ -213,7 +216,7 @@ class CopyEngine:
 
 def test_snapshots_are_spaced_by_how_long_they_delay_a_step(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now, thread_time=float)
-    monkeypatch.setattr(taker, "time", clock)
+    monkeypatch.setattr(pacing, "time", clock)
     snapshots = taker.Snapshots(ec.Config(), None, None, None)
     snapshots.follow(State({"w": np.zeros(1)}), Seeds(), {})
     snapshots._writer, delays = CopyEngine(), 0.0
@@ -229,7 +232,7 @@ def test_snapshots_are_spaced_by_how_long_they_delay_a_step(monkeypatch):
 
 
 def _unsafe(comm, kind):
-    taker.TIME_SHARE = 1e9
+    pacing.TIME_SHARE = 1e9
     for loop in range(2):
         w = np.zeros(3)
         for step in comm.steps(4, {} if kind == "no state" else {"w": w}):

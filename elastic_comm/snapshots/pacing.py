@@ -1,0 +1,61 @@
+"""Spaces snapshots so that they take a fixed share of the training time."""
+
+import contextlib
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+
+TIME_SHARE = 0.009  # Less than 1%, since a copy also leaves the step colder caches.
+COSTS_KEPT = 5
+
+
+class Pacer:
+    """It adds up what one snapshot costs, and from the last few plans the next.
+
+    Work on this thread counts by its CPU time, or a copy that had to wait for a core would hold up
+    the next for long.
+    """
+
+    def __init__(self) -> None:
+        self.costs: deque[float] = deque(maxlen=COSTS_KEPT)
+        self._intervals: deque[float] = deque(maxlen=COSTS_KEPT)  # Of steps without a snapshot.
+        self._due_at = self._spent = self._begun_at = self._voted_at = self._cpu_at = 0.0
+
+    def note_vote(self) -> bool:
+        """Returns whether the next snapshot is due."""
+        now = time.monotonic()
+        if self._begun_at < self._voted_at:
+            self._intervals.append(now - self._voted_at)
+        self._voted_at = now
+        return now >= self._due_at
+
+    def begin_attempt(self) -> None:
+        self._cpu_at = time.thread_time()
+
+    def charge_attempt(self) -> None:
+        """An attempt that comes to no copy delays the next one too."""
+        self._spent = time.thread_time() - self._cpu_at
+        self._due_at = time.monotonic() + self._spent / TIME_SHARE
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        began, self._begun_at = time.thread_time(), time.monotonic()
+        yield
+        self._spent += time.thread_time() - began
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._spent += time.monotonic() - began
+
+    def charge_gpu_copy(self, seconds: float) -> None:
+        """A step that is longer than usual may have waited for the GPU's copy unseen."""
+        now, usual = time.monotonic(), statistics.median_low(self._intervals or [0.0])
+        delay = min(now - self._voted_at - usual, now - self._begun_at)
+        self._spent = max(self._spent + seconds, delay)
+
+    def plan_next(self) -> None:
+        self.costs.append(self._spent)
+        self._due_at = time.monotonic() + statistics.median_low(self.costs) / TIME_SHARE
