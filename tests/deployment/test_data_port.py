@@ -17,7 +17,6 @@ from support.services import ControllerProcess, http_get
 from support.workers import PATIENT, Job, hear, heard, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.api import bootstrap
 from elastic_comm.config import Config
 from elastic_comm.host.handshake import STRANGERS_MAX, Connection, Refused
 from elastic_comm.membership.finder import ask
@@ -30,7 +29,7 @@ TOKEN = new_token()
 def train_until_told(log):
     logging.basicConfig(filename=log, level=logging.DEBUG)
     with ec.init() as comm:
-        agent = bootstrap._open[comm].agent
+        agent = comm._worker.agent
         agent.links.offers["window"] = os.memfd_create("window")  # As the GPU path does.
         tell(agent.lifecycle.view.record.secret)
         for step in comm.steps(10**9):

@@ -11,9 +11,9 @@ import time
 from pathlib import Path
 
 import elastic_comm as ec
-from elastic_comm.snapshots import taker
+from elastic_comm.snapshots import pacing
 
-taker.TIME_SHARE = 1e9  # At every step.
+pacing.TIME_SHARE = 1e9  # At every step.
 library, *folder = sys.argv[1:]
 STEPS, DIES_AT = 30, 20
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import elastic_comm as ec
-from elastic_comm.snapshots import taker
+from elastic_comm.snapshots import pacing
 
-taker.TIME_SHARE = 1e9  # At every step.
+pacing.TIME_SHARE = 1e9  # At every step.
 folder, how = Path(sys.argv[1]), sys.argv[2]
 
 
