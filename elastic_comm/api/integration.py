@@ -20,10 +20,11 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from elastic_comm.api.bootstrap import close_all, init_once, join
+from elastic_comm.api.bootstrap import init_once, join
 from elastic_comm.api.collectives import Child, Collectives
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.embedded_controller import start_controller
+from elastic_comm.api.process import close_all
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.work import CallWork, Work
 from elastic_comm.config import Config
