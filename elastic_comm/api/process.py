@@ -1,6 +1,7 @@
 """What a process does for its communicators when it is told to end, forks or exits."""
 
 import atexit
+import contextlib
 import functools
 import logging
 import multiprocessing
@@ -111,8 +112,10 @@ def _uncaught_error() -> BaseException | None:
 
 
 def close_all() -> None:
-    for comm in _open.copy():
-        comm.__exit__(None, _uncaught_error(), None)
+    """In the order in which they were made, also after one of them has raised."""
+    with contextlib.ExitStack() as stack:
+        for comm in reversed(_open.copy()):
+            stack.callback(comm.__exit__, None, _uncaught_error(), None)
 
 
 def _close_at_exit() -> None:

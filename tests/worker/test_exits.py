@@ -46,3 +46,22 @@ def test_an_exit_handler_can_still_join_a_job(controller):
     environment = os.environ | {f"ELASTIC_COMM_{name}": value for name, value in settings.items()}
     ended = subprocess.run([sys.executable, "-c", LATE_INIT], env=environment, capture_output=True)
     assert (ended.returncode, ended.stdout) == (0, b"1\n")
+
+
+FAILED_CLOSE = """
+import atexit
+
+atexit.register(lambda: print(first.status, second.status))  # It runs after the package's own.
+
+import elastic_comm as ec
+from elastic_comm.api.integration import Integration
+
+first, second = ec.init(), ec.init()
+Integration(first).set_checkpoint_error(OSError("the disk is full"))
+"""
+
+
+def test_a_communicator_that_fails_to_close_at_exit_leaves_no_other_open():
+    ended = subprocess.run([sys.executable, "-c", FAILED_CLOSE], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "aborted closed\n")
+    assert "the disk is full" in ended.stderr
