@@ -133,7 +133,7 @@ class Progress:
 
     def begin_interval(self, steps: int) -> None:
         if self._saver is not None:
-            self._saver.checkpoints.begin_interval(Place(self.schedule.loop, steps))
+            self._saver.checkpoints.timer.begin_interval(Place(self.schedule.loop, steps))
 
     def save_between_steps(self, position: Position, *, writes: bool) -> None:
         """For all members, once their states have proved equal."""
