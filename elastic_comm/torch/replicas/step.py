@@ -9,7 +9,7 @@ from elastic_comm.torch.data.schedule import MicroBatch
 from elastic_comm.torch.loop.batch_step import BatchStep
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loss.weighting import Weighting
-from elastic_comm.torch.replicas.roster import Seat
+from elastic_comm.torch.replicas.seating import Seat
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.world import ReplicaWorld
 

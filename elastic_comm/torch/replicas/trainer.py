@@ -23,7 +23,8 @@ from elastic_comm.torch.data.schedule import Schedule, whole_number
 from elastic_comm.torch.loop.evaluation import Metric, Sums, combined
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loop.trainer import Trainer
-from elastic_comm.torch.replicas.roster import Roster, Seat
+from elastic_comm.torch.replicas.roster import Roster
+from elastic_comm.torch.replicas.seating import Seat
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.step import Context, ReplicaStep
 
@@ -57,6 +58,7 @@ class Replicas:
             self.device = self._use(device)
             layout = {"fsdp": str(fsdp), "tp": str(tp), "the device": device.type}
             self._roster = Roster(self.comm, self.size, layout)
+            self._seating = self._roster.seating
             self._roster.await_position()
             self.mesh = self._make_mesh()
             undo.pop_all()
@@ -64,12 +66,12 @@ class Replicas:
     @property
     def position(self) -> int:
         """This worker's rank within any replica that it is in, as `dist.get_rank()` gives it."""
-        return self._roster.position
+        return self._seating.position
 
     @property
     def joined_late(self) -> bool:
         """Whether it builds its model alone, and takes the values from another replica."""
-        return not self._roster.is_founder
+        return not self._seating.is_founder
 
     def _use(self, device: Any) -> Any:
         if device.type == "cuda":
@@ -88,7 +90,7 @@ class Replicas:
             rank=self.position,
             world_size=self.size,
             timeout=timedelta(seconds=self._job.config.timeout),
-            pg_options=self._roster.world,
+            pg_options=self._seating.world,
         )
         axes = {name: n for name, n in (("fsdp", self._fsdp), ("tp", self._tp)) if n > 1}
         axes = axes or {"fsdp": 1}
@@ -155,7 +157,7 @@ class Replicas:
         bindings.watch(Caller.of_this_function())
         trainer = Trainer(shards, checkpoints, self._roster.seeds, bindings)
         place = self.position, self._fsdp, self._tp
-        context = Context(self._roster.world, shards, *place, self._roster.begin_update)
+        context = Context(self._seating.world, shards, *place, self._seating.begin_update)
         self._training = trainer, context
         return self._loop(trainer, context, dataset, schedule, loader_options, start)
 
@@ -172,7 +174,7 @@ class Replicas:
         with (
             contextlib.closing(roster),
             trainer.loop(
-                self.comm, *options, is_founder=roster.is_founder, start=start
+                self.comm, *options, is_founder=self._seating.is_founder, start=start
             ) as progress,
         ):
             layout = {"the number of steps": str(schedule.count), **trainer.layout(progress)}
@@ -180,7 +182,7 @@ class Replicas:
                 layout["checkpoint_dir"] = trainer.checkpoints.as_given
             roster.enlist(context.shards, progress, layout)
             yield from progress.follow(self._attempts(progress, context), roster.ending)
-            self._note_seat(roster.seat)
+            self._note_seat(self._seating.seat)
 
     def _note_seat(self, seat: Seat | None) -> None:
         if seat is not None:
@@ -206,7 +208,7 @@ class Replicas:
         """As `Elastic.evaluate`, for the model of `steps`: after a commit, or after the loop."""
         if self._training is None or not self._roster.is_enlisted:
             raise RuntimeError("evaluate() belongs in or after the loop over replicas.steps()")
-        (trainer, context), comm, world = self._training, self.comm, self._roster.world
+        (trainer, context), comm, world = self._training, self.comm, self._seating.world
         arguments = metric, data, batch_size, loader_options, self.device
         with trainer.evaluating(comm, *arguments) as evaluation:
 
@@ -223,7 +225,7 @@ class Replicas:
             finally:
                 world.updating = updating
                 context.shards.undo_forward()
-                self._note_seat(self._roster.seat)
+                self._note_seat(self._seating.seat)
 
     def close(self) -> None:
         """Destroys the process groups, and closes the communicator unless it was passed in."""
@@ -238,7 +240,7 @@ class Replicas:
         error: BaseException | None,
         tb: TracebackType | None,
     ) -> None:
-        if getattr(dist.group.WORLD, "world", None) is self._roster.world:
+        if getattr(dist.group.WORLD, "world", None) is self._seating.world:
             dist.destroy_process_group()
         try:
             self._leave_comm(kind, error, tb)

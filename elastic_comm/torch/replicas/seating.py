@@ -1,0 +1,197 @@
+"""Which shards this worker holds, whether they are current, and in which replica it computes."""
+
+from enum import IntEnum
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.integration import Integration, ShardedLoop
+from elastic_comm.errors import ConfigError, JobEnded
+from elastic_comm.state.checksum import Checksum, Slices
+from elastic_comm.torch.replicas.plan import NOWHERE, Arrangement, Standing, arrange
+from elastic_comm.torch.replicas.shards import Shards
+from elastic_comm.torch.replicas.world import ReplicaWorld
+
+Rows = NDArray[np.int64]
+
+
+class Column(IntEnum):
+    """What each member tells the others before a step. The first four make a `Standing`."""
+
+    POSITION = 0
+    READY = 1
+    CURRENT = 2
+    REPLICA = 3
+    COMPARES = 4  # It asks for a comparison.
+    CHECKSUM = 5  # Of its last slice.
+    READINESS = 6  # For a checkpoint.
+    EVALUATES = 7
+    RESTARTED = 8
+
+
+class Seat(NamedTuple):
+    replica: int
+    replicas: tuple[tuple[int, ...], ...]
+
+
+class Seating:
+    """All members come to the same arrangement, from the rows that they gather before a step."""
+
+    loop: ShardedLoop  # Set before the first step.
+
+    def __init__(self, comm: Communicator, size: int) -> None:
+        self._comm, self._job, self._size = comm, Integration(comm), size
+        self.shards: Shards | None = None  # Once this worker has built its model.
+        self._holds: int | None = None  # The step that this worker's shards are good for.
+        self._is_updating = False  # For that step, so they are not whole yet.
+        self.callers: list[int] = []  # The ranks that evaluate in this turn.
+        self._arranged_for: tuple[int, bytes] | None = None
+        self._arranged_in = 0  # The last generation in which every position was held.
+        self.seat: Seat | None = None
+        self.checksum = Checksum()
+        self._slices: Slices | None = None  # While it is in a replica that has a twin.
+        self._refilled_at = NOWHERE  # The step, unless the states have been compared since.
+        self._in_doubt = False  # Slices have differed.
+        self.position, self._last_replica, members = NOWHERE, NOWHERE, None
+        if not comm.joined_late:
+            if comm.size < size:
+                raise ConfigError(f"a replica takes {size} workers, but the job has {comm.size}")
+            first = comm.rank - comm.rank % size
+            if first + size <= comm.size:
+                self.position, members = comm.rank - first, tuple(range(first, first + size))
+                self._last_replica = first // size
+        self.is_founder = members is not None
+        self.world = ReplicaWorld(comm, members)
+
+    @property
+    def is_current(self) -> bool:
+        """Whether this worker's shards are those of the coming step."""
+        return self._holds == self.loop.position.steps
+
+    def hold(self, steps: int | None) -> None:
+        self._holds = steps
+        self.loop.set_shard_steps(None if self._is_updating or self._in_doubt else steps)
+
+    def begin_update(self) -> None:
+        self._is_updating = True
+        self.hold(self.loop.position.steps)
+
+    def end_update(self) -> None:
+        self._is_updating = False
+        self.hold(self._holds)
+
+    def begin_slice(self) -> None:
+        """Of the checksum that the next row carries."""
+        if self._slices is not None:
+            self._slices.begin(self.loop.step_seconds)
+
+    def gather_rows(self, readiness: int, *, evaluates: bool) -> Rows:
+        """Collective. `readiness` is for a checkpoint."""
+        index, is_current = self.loop.position.steps, self.is_current
+        # A refill would come in the midst of the script's update.
+        is_ready = self.shards is not None and (is_current or not evaluates)
+        row = (
+            *(self.position, is_ready, is_current, self._last_replica),
+            self._in_doubt or NOWHERE < self._refilled_at < index,
+            0 if self._slices is None else self._slices.take() >> 1,
+            readiness,
+            evaluates and is_current,
+            self.loop.is_restarted,
+        )
+        return np.asarray(self._comm.all_gather(np.array([row], np.int64)))
+
+    def compare(self, rows: Rows) -> bool:
+        """Whether all that hold the same shards agree. An odd one's are no longer current."""
+        rank, shards, current = self._comm.rank, self.shards, rows[:, Column.CURRENT]
+        state = shards.state if shards is not None and current[rank] else None
+        holders = np.flatnonzero(current).tolist()
+        odd = self.loop.compare_shards(state, self.position, self.checksum, holders)
+        self._refilled_at, self._in_doubt = NOWHERE, False
+        if self._slices is not None:
+            self._slices.restart()
+        self.hold(None if rank in odd else self._holds)
+        return not odd
+
+    def must_compare(self, rows: Rows) -> bool:
+        # After a fault, some may have gone a slice further than others.
+        if self._arranged_for is not None and self._arranged_for[0] == self._comm.generation:
+            pairs = zip(
+                *(rows[:, c].tolist() for c in (Column.POSITION, Column.CHECKSUM)), strict=True
+            )
+            found = {pair for pair in pairs if pair[1]}
+            if len(found) > len(dict(found)):
+                self._in_doubt = True
+                self.hold(self._holds)
+        return self._in_doubt or bool(rows[:, Column.COMPARES].any())
+
+    def arrange(self, rows: Rows, first_step: int, *, takes_snapshots: bool) -> None:
+        """In an evaluation only its callers take seats, since no other worker has the metric."""
+        comm, standings = self._comm, rows[:, : Column.COMPARES].copy()
+        self.callers = np.flatnonzero(rows[:, Column.EVALUATES]).tolist()
+        if self.callers:
+            standings[:, Column.READY] = rows[:, Column.EVALUATES]
+        situation = comm.generation, standings[:, : Column.REPLICA].tobytes()
+        if situation == self._arranged_for:
+            return
+        self._arranged_for = self.seat = self._slices = None
+        plan = self._plan(standings, first_step)
+        everybody = rows[:, : Column.COMPARES]
+        if plan.lost and self.callers and not self._plan(everybody, first_step).lost:
+            if comm.rank in self.callers:
+                comm.revoke()
+                raise RuntimeError("every worker must call evaluate(), after the same step")
+        elif plan.lost:
+            self._end_without(plan.lost)
+        self._follow(plan)
+        self._arranged_for, self._arranged_in = situation, comm.generation
+        if self.shards is not None and self.seat is not None and len(plan.replicas) > 1:
+            self._slices = Slices(self.shards.state, self.checksum)
+        if self.shards is not None and takes_snapshots:
+            self.loop.assign_snapshots(comm.rank, plan.replicas)
+
+    def _plan(self, standings: Rows, first_step: int) -> Arrangement:
+        rows = zip(self._job.hosts, standings.tolist(), strict=True)
+        is_first = self.loop.position.steps == first_step and not self.callers
+        return arrange(
+            [Standing(host, *row) for host, row in rows], self._size, first_step=is_first
+        )
+
+    def _end_without(self, lost: tuple[int, ...]) -> NoReturn:
+        self._job.leave_if_asked()
+        detail = f"the model is lost: no worker holds position {', '.join(map(str, lost))} any more"
+        self.loop.save_for_lost_peers(self._arranged_in, detail)
+        give_up(self._comm, JobEnded, detail)
+
+    def _follow(self, plan: Arrangement) -> None:
+        rank = self._comm.rank
+        self.position = plan.positions[rank]
+        if self.shards is None:
+            return
+        self.world.move(None)
+        self.shards.undo_forward()
+        for donor, receivers in plan.refills:
+            if rank == donor or rank in receivers:
+                self._refill(self.shards, donor, receivers)
+        self._last_replica = NOWHERE
+        for number, members in enumerate(plan.replicas):
+            if rank in members:
+                self.world.move(members)
+                self.seat, self._last_replica = Seat(number, plan.replicas), number
+
+    def _refill(self, shards: Shards, donor: int, receivers: tuple[int, ...]) -> None:
+        position, child = self.loop.position, self.world.child("refill", (donor, *receivers))
+        if self._comm.rank == donor:
+            self._job.send_state(child, shards.state, position)
+            return
+        self.hold(None)
+        self._job.receive_state(child, shards.state, position)
+        self.hold(position.steps)
+        self._refilled_at = position.steps
+
+
+def give_up(comm: Communicator, kind: type[Exception], detail: str) -> NoReturn:
+    message = f"job {comm.job!r}, generation {comm.generation}: {detail}"
+    Integration(comm).abort(detail)
+    raise kind(message)
