@@ -14,7 +14,7 @@ from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.runtime.worker import Change, Worker
 from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.loop import Loop
-from elastic_comm.training.rebinding import Bindings, Caller
+from elastic_comm.training.rebinding import Bindings, CallerFrame
 from elastic_comm.training.retry import retry
 from elastic_comm.training.step import Step
 
@@ -134,7 +134,7 @@ class Communicator(Collectives):
             raise ValueError(f"start must be 0 or more, not {start}")
         state = {} if state is None else state
         loop = Loop(self._worker, count, state, int(start))
-        loop.watch(Bindings(state).watch(Caller.of_this_function()))
+        loop.watch(Bindings(state).watch(CallerFrame.of_this_function()))
         return iter(loop)
 
     def retry(self, work: Callable[[Attempt], Result]) -> Result | None:

@@ -9,8 +9,8 @@ An integration imports this module, the public handles, and the libraries that k
    and wraps each `Step`. It computes inside `with step`, and updates if `step.committed`.
 4. It writes checkpoints from the loop's hooks: `on_equal` between steps, and `save` when the
    worker goes early.
-5. It reports whatever keeps the run from counting as finished: `fall_short`, `distrust_state` and
-   `set_checkpoint_error`.
+5. It reports whatever keeps the run from counting as finished: `mark_incomplete`,
+   `invalidate_state` and `set_checkpoint_error`.
 
 A backend for a framework's own collectives needs only `join`, `subgroup` and `MessageProbe`.
 This interface is internal, and may change with any release.
@@ -33,13 +33,13 @@ from elastic_comm.cuda.p2p.message import Message
 from elastic_comm.membership import launcher_note
 from elastic_comm.membership.lifecycle import Position
 from elastic_comm.snapshots.snapshot import Snapshot
-from elastic_comm.snapshots.taker import Loan
+from elastic_comm.snapshots.taker import ReservedSnapshot
 from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Seeds
 from elastic_comm.training import transfer
 from elastic_comm.training.attempt import Attempt
 from elastic_comm.training.loop import Loop
-from elastic_comm.training.rebinding import Bindings, Caller
+from elastic_comm.training.rebinding import Bindings, CallerFrame
 from elastic_comm.training.sharded_loop import ShardedLoop
 from elastic_comm.training.step import Step
 
@@ -47,12 +47,12 @@ __all__ = [
     "Attempt",
     "Bindings",
     "CallWork",
-    "Caller",
+    "CallerFrame",
     "Integration",
-    "Loan",
     "Loop",
     "MessageProbe",
     "Position",
+    "ReservedSnapshot",
     "ShardedLoop",
     "Step",
     "Work",
@@ -162,9 +162,9 @@ class Integration:
 
     # Snapshots.
 
-    def borrow_snapshot(self, position: Position) -> Loan | None:
+    def reserve_snapshot(self, position: Position) -> ReservedSnapshot | None:
         """Takes one now, for a checkpoint. None unless this worker writes snapshots and can."""
-        return self._worker.snapshots.borrow(position)
+        return self._worker.snapshots.reserve(position)
 
     def forbid_restart(self, reason: str) -> None:
         """For a state that lacks something. Its snapshots are dropped, and no more are taken."""
@@ -174,13 +174,13 @@ class Integration:
 
     # Failing and finishing.
 
-    def distrust_state(self, reason: str) -> None:
+    def invalidate_state(self, reason: str) -> None:
         """A check has failed. No spare, checkpoint or restart may go on from this state."""
-        self._worker.distrust_state(reason)
+        self._worker.invalidate_state(reason)
 
-    def fall_short(self, reason: str) -> None:
+    def mark_incomplete(self, reason: str) -> None:
         """From now on, closing the communicator does not say that the run has finished."""
-        self._worker.fall_short(reason)
+        self._worker.mark_incomplete(reason)
 
     def set_checkpoint_error(self, error: Exception | None) -> None:
         """Why the last checkpoint is missing. `comm.close` raises it, unless it is cleared."""

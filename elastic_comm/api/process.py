@@ -149,9 +149,9 @@ def _close_and_exit(status: int) -> NoReturn:
         _exit_at_once(status)
 
 
-def _disown_all() -> None:
+def _detach_after_fork() -> None:
     for worker in _open.values():
-        worker.disown()
+        worker.detach_after_fork()
     _open.clear()
     _awaiting_exit.clear()
     _finished.clear()
@@ -162,4 +162,4 @@ def _disown_all() -> None:
 
 atexit.register(_report_exit)  # The last to be registered runs first.
 atexit.register(_close_at_exit)
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_detach_after_fork)

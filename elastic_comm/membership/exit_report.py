@@ -19,7 +19,7 @@ from elastic_comm.proto import control_pb2 as pb
 
 log = logging.getLogger("elastic_comm")
 
-PATIENCE_SECONDS = 10  # The exit waits for this.
+TIMEOUT_SECONDS = 10  # The exit waits for this.
 
 
 class Finished(NamedTuple):
@@ -42,8 +42,8 @@ def report_moving_on(config: Config) -> None:
 def _send(config: Config, request: pb.ExitRequest, or_else: str) -> None:
     try:
         loop = control_loop()
-        call = asyncio.wait_for(ask(config, "ReportExit", request), PATIENCE_SECONDS)
-        asyncio.run_coroutine_threadsafe(call, loop).result(2 * PATIENCE_SECONDS)
+        call = asyncio.wait_for(ask(config, "ReportExit", request), TIMEOUT_SECONDS)
+        asyncio.run_coroutine_threadsafe(call, loop).result(2 * TIMEOUT_SECONDS)
     except (OSError, ValueError, RuntimeError, grpc.RpcError) as problem:
         log.warning("job %r %s: %s", config.job, or_else, problem)
 
@@ -62,5 +62,5 @@ def report_status_later(members: Sequence[Finished]) -> None:
 
 
 def main() -> None:
-    signal.alarm(3 * PATIENCE_SECONDS)
+    signal.alarm(3 * TIMEOUT_SECONDS)
     report_failure(pickle.load(sys.stdin.buffer), f"exited with status {sys.argv[1]}")

@@ -82,21 +82,21 @@ class Finder:
             lookup.cancel()
         await self._close(*self._attempts)
 
-    async def connect(self, patience: float) -> grpc.aio.Channel:
+    async def connect(self, timeout: float) -> grpc.aio.Channel:
         """The likeliest replica that is up, or TimeoutError.
 
         Once all have refused it returns one of them, on which a call fails and says why.
         """
         began = time.monotonic()
         await self._look_up()
-        stale = [t for t, each in self._attempts.items() if began - each.began > patience]
+        stale = [t for t, each in self._attempts.items() if began - each.began > timeout]
         await self._close(*(target for target in stale if not self._attempts[target].ready))
         while True:
             self._changed.clear()
             if target := self._choose():
                 self.target = target
                 return self._attempts[target].channel
-            if time.monotonic() - began > patience:
+            if time.monotonic() - began > timeout:
                 raise TimeoutError
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEAD_START_SECONDS):

@@ -10,7 +10,7 @@ from elastic_comm.membership import launcher_note
 
 # To the worker: write the stacks of all threads to stderr, and die. That takes no GIL.
 DUMP_AND_DIE = signal.SIGRTMAX - 7
-# To its keeper: have the launcher ask the controller now. Any other parent ignores it.
+# To its reaper: have the launcher ask the controller now. Any other parent ignores it.
 NEWS = signal.SIGURG
 _STDERR = 2
 

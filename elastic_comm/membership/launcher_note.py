@@ -87,8 +87,8 @@ def _has_launchers_controller(config: Config) -> bool:
 def _is_the_worker() -> bool:
     """Its children inherit the variables, but the launcher does not see them exit."""
     with contextlib.suppress(OSError):
-        keeper = Path(f"/proc/{os.getppid()}/stat").read_bytes()
-        launcher = int(keeper.rpartition(b")")[2].split()[1])
+        reaper = Path(f"/proc/{os.getppid()}/stat").read_bytes()
+        launcher = int(reaper.rpartition(b")")[2].split()[1])
         return os.environ.get(VARIABLE, "").startswith(f"/proc/{launcher}/")
     return False
 

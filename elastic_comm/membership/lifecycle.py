@@ -93,11 +93,12 @@ class Lifecycle:
         self.on_probation = False  # It has joined, and its state has yet to prove right.
         self.restarted = restarted  # Its launcher has started all workers again.
         self.failure: Failure | None = None
-        self.parting: ExitReason | None = None  # What it ends with, once the controller lets it go.
-        self.left_a_holder = False  # The run has gone on without it, after it parted.
+        # What it ends with, once the controller lets it go.
+        self.pending_exit: ExitReason | None = None
+        self.left_a_holder = False  # The run has gone on without it, after it asked to exit.
         self.position = Position()
         self.loop_ended_in = 0  # The generation whose ranks the user had when the last loop ended.
-        self.shortfall = ""  # Why this worker cannot vouch that training is complete.
+        self.why_incomplete = ""  # Why this worker cannot vouch that training is complete.
         self.decided = self.cast = Vote()
         # The generation in which a fault asks for the next one at once, with no call to wait for.
         self.recovers_by_itself = 0
@@ -138,9 +139,9 @@ class Lifecycle:
             if view.HasField("fault") and self.fault is None:
                 self.on_fault(view.fault)
                 actions.append(Revoke(view.fault))
-        elif self.parting is not None:
+        elif self.pending_exit is not None:
             self.left_a_holder = True
-            self.end(*self.parting)
+            self.end(*self.pending_exit)
         elif departure is not None or self.generation:
             on_purpose = departure is not None and departure.reason in _ON_PURPOSE
             detail = departure.detail if departure else "the job went on without it"
@@ -150,9 +151,9 @@ class Lifecycle:
         return actions
 
     def _on_outcome(self, record: pb.Record) -> list[Action]:
-        if self.parting is not None:
+        if self.pending_exit is not None:
             self.left_a_holder = record.outcome != pb.ENDED
-            self.end(*self.parting)
+            self.end(*self.pending_exit)
         elif record.outcome in (pb.FINISHED, pb.FINISHING):
             self.end(End.FINISHED, "the job has finished without this worker")
         else:
@@ -174,8 +175,8 @@ class Lifecycle:
         self.cast = self.decided  # A vote that had not passed by now never will.
         self._forget_generation()
         if record.hand_over:
-            self.parting = None
-        elif self.parting is not None:
+            self.pending_exit = None
+        elif self.pending_exit is not None:
             self.ask(pb.Report.GROW)
         return [Adopt(record)]
 
@@ -264,19 +265,19 @@ class Lifecycle:
     def note_failure(self, detail: str, *, is_a_newcomers: bool = False) -> None:
         self.failure = Failure(self.position, detail, is_a_newcomers)
 
-    def fall_short(self, reason: str) -> bool:
+    def mark_incomplete(self, reason: str) -> bool:
         """The first reason counts. Returns whether this is the first."""
-        if is_first := not self.shortfall:
-            self.shortfall = reason
+        if is_first := not self.why_incomplete:
+            self.why_incomplete = reason
         return is_first
 
-    def part(self, end: End, detail: str) -> None:
-        self.parting = ExitReason(end, detail)
+    def request_exit(self, end: End, detail: str) -> None:
+        self.pending_exit = ExitReason(end, detail)
         self.ask(pb.Report.GROW)
 
     def end(self, end: End, detail: str) -> None:
         if self.exit_reason is None:
-            self.exit_reason, self.parting = ExitReason(end, detail), None
+            self.exit_reason, self.pending_exit = ExitReason(end, detail), None
             self._goodbye = self._goodbye_for(end)
         elif self.exit_reason.end is End.REMOVED and end in (End.CLOSED, End.LEFT, End.ABORTED):
             self.exit_reason = ExitReason(end, detail)
@@ -295,7 +296,7 @@ class Lifecycle:
         if end in (End.ABORTED, End.REFUSED):
             return pb.Departure.ABORTED
         # Whoever has no state has finished nothing.
-        if end is End.CLOSED and self.holder and not self.shortfall:
+        if end is End.CLOSED and self.holder and not self.why_incomplete:
             return pb.Departure.FINISHED
         polite = end in (End.CLOSED, End.LEFT)
         return pb.Departure.LEFT if polite else pb.Departure.REASON_UNSPECIFIED
@@ -335,12 +336,14 @@ class Lifecycle:
             in_steps=self.in_steps,
             position=_position(self.position),
             goodbye=self._goodbye,
-            parting=self._goodbye_for(self.parting.end) if self.parting else None,
+            parting=self._goodbye_for(self.pending_exit.end) if self.pending_exit else None,
             restarted=self.restarted and not self.generation,
         )
-        if (exit_reason := self.exit_reason if self.owes_goodbye else self.parting) is not None:
-            cut_short = exit_reason.end is End.CLOSED and bool(self.shortfall)
-            report.goodbye_detail = self.shortfall if cut_short else exit_reason.detail
+        if (
+            exit_reason := self.exit_reason if self.owes_goodbye else self.pending_exit
+        ) is not None:
+            cut_short = exit_reason.end is End.CLOSED and bool(self.why_incomplete)
+            report.goodbye_detail = self.why_incomplete if cut_short else exit_reason.detail
             if self.holder and (self.loop_ended_in or self.in_steps):
                 report.progress.position.CopyFrom(report.position)
                 report.progress.ended_in, report.progress.cut_short = self.loop_ended_in, cut_short

@@ -169,8 +169,8 @@ class Session:
 
     async def _attach(self, finder: Finder) -> None:
         config = self._config
-        patience = max(config.heartbeat_timeout if self.has_spoken else config.connect_timeout, 1.0)
-        channel = await finder.connect(patience)
+        timeout = max(config.heartbeat_timeout if self.has_spoken else config.connect_timeout, 1.0)
+        channel = await finder.connect(timeout)
         stub = ControllerStub(channel)  # type: ignore[no-untyped-call]
         stream = stub.Attach(self._messages(), metadata=call_metadata(config))
         companion = None

@@ -16,8 +16,8 @@ from elastic_comm.runtime.agent import Agent
 # A signal handler can only set a flag, so waits look at it this often.
 POLL_SECONDS = 0.1
 # A leaver sits a recovery out, and then leaves with no harm, unless the recovery takes longer.
-LEAVER_PATIENCE_SECONDS = 1.0
-PARTING_SECONDS = 3.0  # For the controller to say whether another member has the state.
+LEAVE_DELAY_SECONDS = 1.0
+EXIT_REQUEST_SECONDS = 3.0  # For the controller to say whether another member has the state.
 
 
 class Flag(IntFlag):
@@ -72,7 +72,7 @@ class Voting:
         flags = 0 if flag else Flag.NO
         lifecycle = self._lifecycle
         cast = self._vote_on_links(group, Purpose.AGREE, flags, lifecycle.position)
-        while (combined := self.verdict(patient=in_step) if cast else None) is None:
+        while (combined := self.verdict(always_waits=in_step) if cast else None) is None:
             if in_step:
                 # The others may never get here, and the step is lost in any case.
                 raise group.error("agree()")
@@ -112,27 +112,27 @@ class Voting:
             lifecycle.seen_by_all(vote, combined)
         return True
 
-    def verdict(self, *, patient: bool = True) -> int | None:
+    def verdict(self, *, always_waits: bool = True) -> int | None:
         """Everybody's flags if the open vote passed.
 
-        Unless `patient`, it raises once a member has asked for the next generation without voting,
-        since that generation would never come while this one waits.
+        Unless `always_waits`, it raises once a member has asked for the next generation without
+        voting, since that generation would never come while this one waits.
         """
         assert self.open_vote is not None
         (vote, number), lifecycle = self.open_vote, self._lifecycle
         if lifecycle.decided.number < vote.number:
-            self._await_verdict(vote, number, patient)
+            self._await_verdict(vote, number, always_waits)
         self.open_vote = None
         return lifecycle.decided.flags if lifecycle.decided.number >= vote.number else None
 
-    def _await_verdict(self, vote: Vote, number: int, patient: bool) -> None:
+    def _await_verdict(self, vote: Vote, number: int, always_waits: bool) -> None:
         lifecycle = self._lifecycle
 
         def settled() -> bool:
             if lifecycle.decided.number >= vote.number or lifecycle.generation != number:
                 return True
             generation = self._agent.generation
-            if generation and not patient and lifecycle.intent == pb.Report.NONE:
+            if generation and not always_waits and lifecycle.intent == pb.Report.NONE:
                 self._require_all_to_vote(generation, vote)
             return False
 
@@ -171,7 +171,7 @@ class Voting:
         assert agent.generation is not None
         return agent.generation
 
-    def part(self, end: End, detail: str) -> Generation | None:
+    def request_exit(self, end: End, detail: str) -> Generation | None:
         """Ends this worker, unless it is the last holder and another waits for the state.
 
         Returns the generation in which to pass it on. Without an answer in time, nothing has ended.
@@ -180,17 +180,17 @@ class Voting:
         with agent.changed:
             if lifecycle.exit_reason is not None or not agent.config.controller:
                 return None
-            lifecycle.part(end, detail)
+            lifecycle.request_exit(end, detail)
             agent.publish()
             while lifecycle.exit_reason is None and agent.session.away_since is None:
-                if lifecycle.parting is None:
+                if lifecycle.pending_exit is None:
                     return agent.generation
-                if time.monotonic() > began + PARTING_SECONDS:
+                if time.monotonic() > began + EXIT_REQUEST_SECONDS:
                     break
                 # Only now, so that peers hear of an ordinary departure as what it is.
                 is_late = not agent.changed.wait(POLL_SECONDS)
                 # The hand-over's generation may have come while this thread waited for the lock.
-                if is_late and lifecycle.parting is not None and agent.generation is not None:
+                if is_late and lifecycle.pending_exit is not None and agent.generation is not None:
                     agent.generation.native.pause(lifecycle.cast.number)
         return None
 
@@ -211,7 +211,7 @@ class Voting:
         with agent.changed, agent.activity.waiting():
             while not ready():
                 now = time.monotonic()
-                if self.leaving and (as_joiner or now - began > LEAVER_PATIENCE_SECONDS):
+                if self.leaving and (as_joiner or now - began > LEAVE_DELAY_SECONDS):
                     agent.end(End.LEFT, "this worker has left")
                 if agent.session.forgotten:
                     agent.end(End.JOB_ENDED, "the controller has no record of this run")

@@ -14,14 +14,14 @@ from elastic_comm.runtime.agent import own_member
 
 log = logging.getLogger("elastic_comm")
 
-PATIENCE_SECONDS = 3.0  # The caller's own error waits for this.
+TIMEOUT_SECONDS = 3.0  # The caller's own error waits for this.
 DETAIL_LENGTH_MAX = 1000  # A compiler's whole log could exceed the size of a message.
 
 
 def withdraw(config: Config, error: Exception) -> None:
     """Never raises. Where the news does not arrive, peers wait until their `timeout`."""
     may_be_awaited = config.controller and (config.size or 0) > 1
-    if not may_be_awaited or config.launch_id:  # A launcher will fill the seat again.
+    if not may_be_awaited or config.launch_id:  # A launcher will start a replacement.
         return
     detail = f"{type(error).__name__}: {error}"[:DETAIL_LENGTH_MAX]
     try:
@@ -33,7 +33,7 @@ def withdraw(config: Config, error: Exception) -> None:
             process_age=process_age(),
         )
         loop = control_loop()
-        call = asyncio.wait_for(ask(config, "Withdraw", request), PATIENCE_SECONDS)
-        asyncio.run_coroutine_threadsafe(call, loop).result(2 * PATIENCE_SECONDS)
+        call = asyncio.wait_for(ask(config, "Withdraw", request), TIMEOUT_SECONDS)
+        asyncio.run_coroutine_threadsafe(call, loop).result(2 * TIMEOUT_SECONDS)
     except (OSError, ValueError, RuntimeError, grpc.RpcError) as problem:
         log.debug("the controller was not told that init failed: %r", problem)

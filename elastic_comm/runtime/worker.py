@@ -91,7 +91,7 @@ class Worker:
         self.unfinished: UnfinishedLoop | None = None  # The latest loop, until that is complete.
         self.hands_over = True  # To a spare, if it goes as the last holder.
         self.terminated = False  # By a SIGTERM that has yet to take effect.
-        self._unwelcome: set[str] = set()
+        self._to_exclude: set[str] = set()
         self._listeners: list[_Listener] = []
         # Called on any thread when `usable_group` may have another answer than before.
         self.on_invalidate: Callable[[], None] = lambda: None
@@ -99,7 +99,7 @@ class Worker:
         self.on_finish: Callable[[], None] = lambda: None
         self._announced: Generation | None = None
         self._first_error: tuple[Group | None, BaseException] | None = None
-        self._disowned = False
+        self._in_forked_child = False
         self._freeing = threading.RLock()
         self._init_deadline = time.monotonic() + config.timeout
         agent.on_event, agent.on_stop = self._on_event, self.dispatcher.stop
@@ -142,7 +142,7 @@ class Worker:
         timeout = None if timeout is None else check_timeout(timeout)
         self._finish_work()
         current = self.group.generation if self.group else None
-        exclude = {*exclude, *self._unwelcome.intersection(current.member_ids if current else ())}
+        exclude = {*exclude, *self._to_exclude.intersection(current.member_ids if current else ())}
         return self.enter(self.voting.advance(current, intent, sorted(exclude), timeout)).generation
 
     def enter(self, generation: Generation) -> Group:
@@ -153,7 +153,7 @@ class Worker:
     def must_shrink(self, generation: Generation) -> bool:
         """Raises instead for a mismatch that would only happen again."""
         if not generation.native.stopped:
-            return not self._unwelcome.isdisjoint(generation.member_ids)
+            return not self._to_exclude.isdisjoint(generation.member_ids)
         fault = generation.fault()
         is_final = not (generation.mismatch_raised or generation.outlasts_mismatch)
         if fault and fault.kind == pb.Fault.MISMATCH and is_final:
@@ -182,7 +182,7 @@ class Worker:
         """Excludes them from the next generation that this worker asks for."""
         assert self.group is not None
         generation = self.group.generation
-        self._unwelcome = {generation.member_ids[rank] for rank in generation.newcomers}
+        self._to_exclude = {generation.member_ids[rank] for rank in generation.newcomers}
         names = ", ".join(map(generation.name, sorted(generation.newcomers)))
         log.error("%s: this worker %s; going on without %s", generation.context(), reason, names)
         generation.revoke_because(reason)
@@ -196,7 +196,7 @@ class Worker:
         self.skipped_loops = self.is_behind = False
         self.place = group.place
 
-    def distrust_state(self, reason: str) -> None:
+    def invalidate_state(self, reason: str) -> None:
         """A check has failed. No spare, checkpoint or restart may go on from this state."""
         self.unfinished = None
         if not self.lifecycle.on_probation:
@@ -272,20 +272,20 @@ class Worker:
     def _end_loop(self, position: Position, *, complete: bool) -> None:
         self.note_loop_end()
         if not complete:
-            self.fall_short(
+            self.mark_incomplete(
                 f"loop {position.loop} was cut short after {position.steps} steps; "
                 "to end a loop early, call step.stop() in place of break"
             )
 
-    def fall_short(self, reason: str) -> None:
+    def mark_incomplete(self, reason: str) -> None:
         """From now on, closing this worker does not say that the run has finished."""
         with self.agent.changed:
-            is_first = not self._disowned and self.lifecycle.fall_short(reason)
+            is_first = not self._in_forked_child and self.lifecycle.mark_incomplete(reason)
         if is_first:
             launcher_note.write(reason)
 
     def abort(self, detail: str) -> None:
-        if not self._disowned:
+        if not self._in_forked_child:
             self._end(End.ABORTED, detail)
             self.dispatcher.let_go()
 
@@ -294,7 +294,7 @@ class Worker:
 
         The control thread frees what is on the host by itself.
         """
-        if not self._disowned and self.dispatcher.cuda is not None:
+        if not self._in_forked_child and self.dispatcher.cuda is not None:
             with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter exits.
                 threading.Thread(target=self._free, name="ec-abort").start()
 
@@ -304,14 +304,14 @@ class Worker:
             self.dispatcher.close()
 
     def close(self, end: End, detail: str = "this communicator is closed") -> None:
-        if self._disowned:
+        if self._in_forked_child:
             return
         lifecycle = self.lifecycle
         if was_open := lifecycle.exit_reason is None:
             if end is End.CLOSED and lifecycle.in_steps:
                 self._end_loop(lifecycle.position, complete=False)
-            if end is End.CLOSED and lifecycle.shortfall and self.agent.config.controller:
-                log.warning("job %r: not finishing: %s", lifecycle.job, lifecycle.shortfall)
+            if end is End.CLOSED and lifecycle.why_incomplete and self.agent.config.controller:
+                log.warning("job %r: not finishing: %s", lifecycle.job, lifecycle.why_incomplete)
             self._finish_work()
         try:
             self.pass_state_on(end, detail)
@@ -328,16 +328,16 @@ class Worker:
 
     def pass_state_on(self, end: End, detail: str) -> None:
         unfinished, self.unfinished = self.unfinished, None
-        if unfinished is not None and not self._disowned:
+        if unfinished is not None and not self._in_forked_child:
             unfinished.pass_on(end, detail)
 
     def depart(self) -> Released:
         self.close(End.LEFT, "this worker has left")
         return Released(f"job {self.lifecycle.job!r}: this worker has left")
 
-    def disown(self) -> None:
+    def detach_after_fork(self) -> None:
         """In a forked child, which has none of the threads and must not speak for its parent."""
-        self._disowned, self.unsaved = True, None
+        self._in_forked_child, self.unsaved = True, None
         self.agent.end_in_forked_child()
         self.on_invalidate()
 
@@ -376,7 +376,7 @@ class Worker:
             elif not lifecycle.welcomed and time.monotonic() >= self._init_deadline:
                 agent.end(End.TIMED_OUT, _why_init_waits(agent))
             if agent.start_rejoining():
-                return  # A founder that fell silent comes back as a joiner.
+                return  # An initial member that fell silent comes back as a joiner.
             if lifecycle.exit_reason is not None:
                 self.ready.future.set_result(agent.exit_error())
                 agent.end(End.ABORTED, lifecycle.exit_reason.detail)

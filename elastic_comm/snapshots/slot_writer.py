@@ -43,13 +43,13 @@ class SlotWriter:
         self._problem: Exception | None = None
         self._gpu: SnapshotCopy | None = None
         self._open: tuple[Position, tuple[int, int], int, bool] | None = None
-        self.lent: Slot | None = None  # It is being read, and must stay as it is.
-        self._lending, self._is_closed = threading.Lock(), False
+        self.reserved: Slot | None = None  # It is being read, and must stay as it is.
+        self._reservation_lock, self._is_closed = threading.Lock(), False
 
     @property
     def is_busy(self) -> bool:
         preparing = self._preparing is not None and self._preparing.is_alive()
-        return preparing or (self.lent is not None and self.lent is self._pair[0])
+        return preparing or (self.reserved is not None and self.reserved is self._pair[0])
 
     @property
     def newest(self) -> Slot:
@@ -72,7 +72,7 @@ class SlotWriter:
         if self.is_busy and not wait:
             return
         if self._preparing is None and not self._fits(flat, nbytes):
-            if self.lent is not None or not (self._pair or self._take_pair()):
+            if self.reserved is not None or not (self._pair or self._take_pair()):
                 return
             self._start_mapping(nbytes + SLACK_BYTES + nbytes // 1024, _gpu_of(flat))
         if self._preparing is not None:
@@ -226,15 +226,15 @@ class SlotWriter:
         try:
             self._unpin()
         finally:
-            with self._lending:
+            with self._reservation_lock:
                 self._is_closed = True
                 for slot in self._pair:
-                    if slot is not self.lent:
+                    if slot is not self.reserved:
                         slot.close()
 
-    def take_back(self) -> None:
-        with self._lending:
-            slot, self.lent = self.lent, None
+    def end_reservation(self) -> None:
+        with self._reservation_lock:
+            slot, self.reserved = self.reserved, None
             if slot is not None and self._is_closed:
                 slot.close()
 

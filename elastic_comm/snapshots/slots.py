@@ -18,7 +18,8 @@ import xxhash
 from elastic_comm.membership.lifecycle import Position
 
 VARIABLE = "_ELASTIC_COMM_SLOTS"
-RESTART_VARIABLE = "_ELASTIC_COMM_RESTARTED"  # Set for the founders of a run that is to resume.
+# Set for the initial members of a run that is to resume.
+RESTART_VARIABLE = "_ELASTIC_COMM_RESTARTED"
 PAYLOAD_OFFSET = mmap.PAGESIZE
 PARTS_MAX = 16  # On one host.
 

@@ -168,15 +168,15 @@ class Snapshots:
             with self._surviving():
                 self._writer.withdraw(position)
 
-    def borrow(self, position: Position) -> "Loan | None":
+    def reserve(self, position: Position) -> "ReservedSnapshot | None":
         """Takes one now, for a checkpoint. None unless this worker writes snapshots and can."""
         self.finish()
-        if (writer := self._writer) is not None and writer.lent is None:
+        if (writer := self._writer) is not None and writer.reserved is None:
             with self._surviving():
                 self._pacer.begin_attempt()
                 if self._begin(position, wait=self._config.timeout):
                     self.finish()
-                    return Loan(writer) if self._writer is writer else None
+                    return ReservedSnapshot(writer) if self._writer is writer else None
         return None
 
     @contextlib.contextmanager
@@ -190,16 +190,16 @@ class Snapshots:
             self.release()
 
     def to_resume(self, part: int | None = 0) -> Iterator[Snapshot]:
-        """What a founder offers after a restart, the newest first."""
+        """What an initial member offers after a restart, the newest first."""
         return self.sound(part) if self._lifecycle.restarted and self._launchers else iter(())
 
     def end_restart(self) -> None:
         """The members have agreed on where training goes on."""
         self._end_restart()
-        self.let_go()
+        self.end_reading()
 
     def sound(self, part: int | None = 0) -> Iterator[Snapshot]:
-        """The newest first, of those that no other worker may write. They last until `let_go`."""
+        """The newest first, of those that no other worker may write. Valid until `end_reading`."""
         self.release()
         if self._slots is not None:
             try:
@@ -211,13 +211,13 @@ class Snapshots:
     def are_private(self) -> bool:
         return self._own is not None
 
-    def let_go(self) -> None:
+    def end_reading(self) -> None:
         while self._held:
             self._held.pop().close()
 
     def release(self) -> None:
         """Leaves the slots to whoever writes or reads them next."""
-        self.let_go()
+        self.end_reading()
         writer, self._writer = self._writer, None
         if writer is not None:
             with contextlib.suppress(Exception):
@@ -231,12 +231,12 @@ class Snapshots:
         self._own = self._state = None
 
 
-class Loan:
-    """Keeps a snapshot unchanged until the end of `with loan as snapshot`, on any thread."""
+class ReservedSnapshot:
+    """Keeps a snapshot unchanged until the end of `with reserved as snapshot`, on any thread."""
 
     def __init__(self, writer: SlotWriter) -> None:
         self._writer = writer
-        self._slot = writer.lent = writer.newest
+        self._slot = writer.reserved = writer.newest
         self._header = self._slot.header  # A stop may yet withdraw it from restarts.
 
     def __enter__(self) -> Snapshot:
@@ -248,7 +248,7 @@ class Loan:
             raise
 
     def __exit__(self, *_: object) -> None:
-        self._writer.take_back()
+        self._writer.end_reservation()
 
 
 def _weakly(entry: Any) -> Callable[[], Any]:

@@ -27,7 +27,7 @@ _CAUSES = (
 )
 
 
-class Row(NamedTuple):
+class ChecksumRow(NamedTuple):
     shard: int
     checksum: int
     was_refilled: bool
@@ -58,10 +58,12 @@ def compare(
 
     All raise `MismatchError` where there is no majority, or where a refill has not helped before.
     """
-    own = Row(NO_SHARD, 0, False)
+    own = ChecksumRow(NO_SHARD, 0, False)
     if state is not None:
-        own = Row(shard, checksum.of(leaves_of(state)), worker.was_refilled)
-    rows = [Row(*_ROW.unpack(row)) for row in group.exchange(Purpose.COMPARE, _ROW.pack(*own))]
+        own = ChecksumRow(shard, checksum.of(leaves_of(state)), worker.was_refilled)
+    rows = [
+        ChecksumRow(*_ROW.unpack(row)) for row in group.exchange(Purpose.COMPARE, _ROW.pack(*own))
+    ]
     odd, is_curable = _outvoted(rows)
     if not odd:
         return None
@@ -90,11 +92,11 @@ def compare(
     if strays:
         worker.abort(message)
     else:
-        worker.distrust_state("the members' states differed")
+        worker.invalidate_state("the members' states differed")
     raise error
 
 
-def _newcomers_that_differ(rows: list[Row], newcomers: frozenset[int]) -> dict[int, int]:
+def _newcomers_that_differ(rows: list[ChecksumRow], newcomers: frozenset[int]) -> dict[int, int]:
     """Each with a rank that it differs from. None unless all other members agree."""
     models: dict[int, int] = {}
     for rank, row in enumerate(rows):
@@ -107,7 +109,7 @@ def _newcomers_that_differ(rows: list[Row], newcomers: frozenset[int]) -> dict[i
     return {rank: model for rank, model in found if rows[rank].checksum != rows[model].checksum}
 
 
-def _outvoted(rows: list[Row]) -> tuple[dict[int, int], bool]:
+def _outvoted(rows: list[ChecksumRow]) -> tuple[dict[int, int], bool]:
     """For each odd rank one that has the most common state, and whether a refill is in order."""
     holders = defaultdict(list)
     for rank, row in enumerate(rows):

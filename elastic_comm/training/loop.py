@@ -164,7 +164,7 @@ class Loop:
             if group is not committed_in:
                 meter.restart(group)
             step = Step(self, self._worker, group, state.position.steps)
-            if self._snapshots.wanted and not (state.sharded or state.in_doubt):
+            if self._snapshots.wanted and not (state.sharded or state.may_differ):
                 self._snapshots.take(state.position, state.check_bindings)
             if group.size > 1:
                 state.slices.begin(group.piggyback[0])
@@ -253,7 +253,7 @@ class Loop:
         swapping = self._metrics.reporter.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
         flags |= (_LEAVE if leaving or swapping else _STAY) | _JOIN * voting.joiners_wait()
-        if self.wants_comparison() or state.in_doubt or state.synchroniser.received:
+        if self.wants_comparison() or state.may_differ or state.synchroniser.received:
             flags |= _COMPARE
         flags |= _DEFER * self._snapshots.defers()
         group.checksum = state.slices.take()
@@ -273,7 +273,7 @@ class Loop:
         if combined & _HALT:
             state.stop_before_step()
             return False
-        state.in_doubt |= group.checksums_differ
+        state.may_differ |= group.checksums_differ
         if combined & _NO:
             state.last_error = None
             return False

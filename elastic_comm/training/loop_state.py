@@ -41,7 +41,7 @@ class LoopState:
         self.slices = Slices(self.entries, self.checksum)
         self.position = Position(0, start)
         self.flags = 0  # Of the last vote that passed.
-        self.in_doubt = False  # States may differ, and have not been compared since.
+        self.may_differ = False  # States may differ, and have not been compared since.
         self.stopped = False  # All members know, or hear it in the next generation.
         self.discards = Discards(worker)
         self.last_error: BaseException | None = None
@@ -81,7 +81,7 @@ class LoopState:
     def _stand_at(self, position: Position) -> None:
         self._worker.set_position(position)
         self.position = position
-        self.unfinished.whole_at = None if self.in_doubt else position
+        self.unfinished.whole_at = None if self.may_differ else position
 
     def compare(self, group: Group, *, is_last: bool = False) -> bool:
         """Whether all members have the same state now. After a fault that is not known."""
@@ -90,19 +90,19 @@ class LoopState:
         try:
             if group.size > 1:
                 difference = compare(self._worker, group, self.entries, self.checksum)
-            self.in_doubt = self.synchroniser.received = False
+            self.may_differ = self.synchroniser.received = False
             if difference is not None:
-                self.in_doubt = group.rank in difference.odd
-                self.synchroniser.settled = not self.in_doubt
+                self.may_differ = group.rank in difference.odd
+                self.synchroniser.settled = not self.may_differ
                 self.synchroniser.run(group, self.position)
-                self.in_doubt = False
+                self.may_differ = False
             if not self.sharded:
                 self.end_probation(group)
         except CommError as error:
             self.note_fault(group, error)
-            self.in_doubt &= not isinstance(error, NewcomerDiffers)
-            if is_last and (difference is not None or self.in_doubt):
-                self._worker.distrust_state("the members' states differed")
+            self.may_differ &= not isinstance(error, NewcomerDiffers)
+            if is_last and (difference is not None or self.may_differ):
+                self._worker.invalidate_state("the members' states differed")
                 raise (difference or Difference.unnamed(error)).error() from error
             return False
         if difference is not None or group.checksums_differ:
@@ -122,7 +122,7 @@ class LoopState:
         try:
             self.bindings.check()
         except RuntimeError:
-            self._worker.distrust_state("its state was out of date")
+            self._worker.invalidate_state("its state was out of date")
             raise
 
     def stop_before_step(self) -> None:

@@ -21,14 +21,14 @@ ITEMS_MAX = 256  # That are looked at in one container.
 Route = tuple[Any, ...]  # A variable's name, and perhaps a key, an index or an attribute within it.
 
 
-class Caller(NamedTuple):
+class CallerFrame(NamedTuple):
     """A frame that is found again on the stack. To hold it would keep its variables alive."""
 
     frame_id: int
     code: object
 
     @classmethod
-    def of_this_function(cls) -> "Caller":
+    def of_this_function(cls) -> "CallerFrame":
         frame = sys._getframe(2)
         return cls(id(frame), frame.f_code)
 
@@ -75,12 +75,14 @@ class Bindings:
 
     def __init__(self, entries: Mapping[str, Any], copied: Mapping[str, Any] | None = None) -> None:
         self._entries, self._first, self._copied = entries, dict(entries), copied or {}
-        self._routes: dict[Caller, dict[Route, str]] = {}  # To the entry of that name.
-        self._fresh: set[tuple[Caller, Route]] = set()  # Those that held it at the last `watch`.
+        self._routes: dict[CallerFrame, dict[Route, str]] = {}  # To the entry of that name.
+        self._fresh: set[tuple[CallerFrame, Route]] = (
+            set()
+        )  # Those that held it at the last `watch`.
         self._seen: dict[Route, tuple[int, int]] = {}  # The entry's checksum, and the variable's.
         self._steps, self._next_check = 0, 1
 
-    def watch(self, caller: Caller) -> "Bindings":
+    def watch(self, caller: CallerFrame) -> "Bindings":
         """For the start of each loop. Variables that earlier calls have found stay watched."""
         self._routes = {k: v for k, v in self._routes.items() if k.variables() is not None}
         self._fresh, self._seen, self._steps, self._next_check = set(), {}, 0, 1

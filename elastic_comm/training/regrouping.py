@@ -33,7 +33,7 @@ class Regrouper:
         while True:
             settled = state.synchroniser.settled
             has_state = settled or (state.position.loop and not worker.is_joining)
-            is_sound = has_state and not (state.in_doubt or worker.missed_work)
+            is_sound = has_state and not (state.may_differ or worker.missed_work)
             state.unfinished.whole_at = state.position if is_sound else None
             group = worker.group
             sound = group is not None and not group.generation.native.stopped

@@ -129,4 +129,4 @@ def _save_shard(worker: Worker, save: Callable[[Snapshot], None], snapshot: Snap
                 save(last)
         save(snapshot)
     finally:
-        worker.snapshots.let_go()
+        worker.snapshots.end_reading()

@@ -31,7 +31,7 @@ log = logging.getLogger("elastic_comm")
 _ROW = struct.Struct("<7?6QI16s16s3Q")
 
 
-class Row(NamedTuple):
+class StateRow(NamedTuple):
     """What each member tells the others."""
 
     holder: bool
@@ -39,7 +39,7 @@ class Row(NamedTuple):
     joined_late: bool
     on_probation: bool
     halting: bool  # It has stopped after the last commit.
-    parting: bool  # It is here only to pass the state on.
+    hands_over: bool  # It is here only to pass the state on.
     missed_work: bool
     loop: int
     steps: int
@@ -82,7 +82,7 @@ class Synchroniser:
         self.resumes = True  # Whether the state is all that a snapshot has.
         self.other_scripts: list[int] = []  # Late joiners whose script's file has changed.
         self._offer: Snapshot | None = None
-        self._parting: Snapshot | None = None
+        self._handed_over: Snapshot | None = None
 
     def run(self, group: Group, position: Position) -> tuple[Outcome, Position]:
         """Returns where the job stands. A `CommError` means: again in the next generation."""
@@ -90,7 +90,8 @@ class Synchroniser:
         while True:
             own = self._own_row(group, position, offers=not has_resumed)
             rows = [
-                Row(*_ROW.unpack(row)) for row in group.exchange(Purpose.STATE, _ROW.pack(*own))
+                StateRow(*_ROW.unpack(row))
+                for row in group.exchange(Purpose.STATE, _ROW.pack(*own))
             ]
             donor = _choose_donor(group, rows)
             target, offer = (
@@ -126,17 +127,17 @@ class Synchroniser:
                     self._donate(parties, target)
                 else:
                     self._receive(parties, target)
-        if any(row.parting for row in rows):
+        if any(row.hands_over for row in rows):
             group.exchange(Purpose.STATE, b"")  # It may go once the others hold the state.
             group.generation.change_is_due = True
         return Outcome.SETTLED, target
 
     def layout(self) -> dict[str, str]:
-        if self._parting is not None:
-            return self._parting.layout
+        if self._handed_over is not None:
+            return self._handed_over.layout
         return {"the number of steps": str(self._count), **self._state.layout()}
 
-    def _own_row(self, group: Group, position: Position, *, offers: bool) -> Row:
+    def _own_row(self, group: Group, position: Position, *, offers: bool) -> StateRow:
         worker, content = self._worker, b""
         lifecycle = worker.lifecycle
         if self._offer is None and self.resumes and not worker.joined_late:
@@ -145,13 +146,13 @@ class Synchroniser:
         if lifecycle.holder and not self.settled and offer <= position:
             flat = self._state.flatten()  # Also alone, so that a bad state shows at once.
             content = digest_of(worker, flat, position) if group.size > 1 else b""
-        return Row(
+        return StateRow(
             lifecycle.holder,
             lifecycle.holder and self.settled,
             worker.joined_late,
             lifecycle.on_probation,
             self.halting,
-            self._parting is not None,
+            self._handed_over is not None,
             worker.missed_work and self.settled,
             *position,
             *offer,
@@ -167,7 +168,7 @@ class Synchroniser:
         worker, snapshot = self._worker, self._offer
         assert snapshot is not None
         if detail := differences(self.layout(), snapshot.layout):
-            worker.distrust_state("the script no longer fits its snapshot")
+            worker.invalidate_state("the script no longer fits its snapshot")
             raise MismatchError(f"this script differs from the one before the restart: {detail}")
         worker.set_holder(False)
         snapshot.fill(self._state, worker.dispatcher)
@@ -177,7 +178,7 @@ class Synchroniser:
         log.warning("resuming from the snapshot of loop %d after %d steps", *snapshot.position)
         return snapshot.position
 
-    def _note(self, group: Group, rows: list[Row]) -> None:
+    def _note(self, group: Group, rows: list[StateRow]) -> None:
         worker = self._worker
         if self.resumes:
             self._offer = None
@@ -196,26 +197,26 @@ class Synchroniser:
             log.warning("this worker's script has been edited since the job's others began")
         worker.note_newcomers(group.generation, [*new, *self.other_scripts] if oldest else ())
 
-    def _refuse_layouts(self, group: Group, rows: list[Row], donor: int) -> None:
-        """Among founders everybody gets the error; a newcomer only takes itself out."""
+    def _refuse_layouts(self, group: Group, rows: list[StateRow], donor: int) -> None:
+        """Among initial members everybody gets the error; a newcomer only takes itself out."""
         generation = group.generation
         odd = [rank for rank, row in enumerate(rows) if row.layout != rows[donor].layout]
         old = [rank for rank in odd if rows[rank].holder and rank not in generation.newcomers]
-        founders = [] if rows[donor].settled else old
-        culprit, own = (founders or odd)[0], json.dumps(self.layout()).encode()
+        initial = [] if rows[donor].settled else old
+        culprit, own = (initial or odd)[0], json.dumps(self.layout()).encode()
         expected, found = (json.loads(spread_bytes(group, own, rank)) for rank in (donor, culprit))
         detail = differences(found, expected)
         message = f"{generation.name(culprit)} differs from {generation.name(donor)}: {detail}"
         # Whoever has heard may leave and so fail this barrier, but only once all have heard.
         with contextlib.suppress(CommError):
             group.exchange(Purpose.STATE, b"")
-        if not founders and group.rank != culprit:
+        if not initial and group.rank != culprit:
             group.exchange(Purpose.STATE, b"")  # Fails as the joiner goes.
-        if not founders:
+        if not initial:
             self._worker.abort(message)
         raise MismatchError(f"{generation.context('steps()')}: {message}")
 
-    def _left_behind(self, group: Group, rows: list[Row], donor: int) -> list[int]:
+    def _left_behind(self, group: Group, rows: list[StateRow], donor: int) -> list[int]:
         """The members whose update has come out differently because a call in it failed."""
         own = Checksum().of(leaves_of(self._state)) if self.settled else 0
         sums = group.exchange(Purpose.COMPARE, own.to_bytes(8, "little"))
@@ -231,7 +232,7 @@ class Synchroniser:
 
     def _donate(self, group: Group, position: Position) -> None:
         with dismissing_newcomers_on_error(self._worker, group):
-            donate(self._worker, group, self._parting or self._state, position)
+            donate(self._worker, group, self._handed_over or self._state, position)
 
     def _receive(self, group: Group, position: Position) -> None:
         worker = self._worker
@@ -245,11 +246,11 @@ class Synchroniser:
 def hand_over(worker: Worker, group: Group, snapshot: Snapshot, seeds: Seeds) -> None:
     """For the last holder, whose loop is over, while the others run their synchronisers."""
     synchroniser = Synchroniser(worker, State({}), 0, seeds)
-    synchroniser._parting, synchroniser.settled, synchroniser.resumes = snapshot, True, False
+    synchroniser._handed_over, synchroniser.settled, synchroniser.resumes = snapshot, True, False
     synchroniser.run(group, snapshot.position)
 
 
-def _choose_donor(group: Group, rows: list[Row]) -> int:
+def _choose_donor(group: Group, rows: list[StateRow]) -> int:
     holders = [rank for rank, row in enumerate(rows) if row.holder]
     if not holders:
         group.agent.end(End.ABORTED, "it holds no state")
@@ -268,5 +269,5 @@ def _choose_donor(group: Group, rows: list[Row]) -> int:
     return donor
 
 
-def _has_state_of(row: Row, donor: Row) -> bool:
+def _has_state_of(row: StateRow, donor: StateRow) -> bool:
     return row.settled or (row.holder and not donor.settled and row.content == donor.content)

@@ -76,7 +76,7 @@ class Unfinished:
         except Exception as problem:
             log.error("job %r: the state was not passed on: %s", lifecycle.job, problem)
         finally:
-            worker.snapshots.let_go()
+            worker.snapshots.end_reading()
 
     def save_now(self) -> None:
         """For a long wait between two steps."""
@@ -86,7 +86,7 @@ class Unfinished:
     def _hand_over(self, end: End, detail: str) -> bool:
         worker = self._worker
         for _ in range(HAND_OVERS_MAX):
-            if (generation := worker.voting.part(end, detail)) is None:
+            if (generation := worker.voting.request_exit(end, detail)) is None:
                 break
             if generation.size == 1 or not worker.hands_over or not (snapshot := self.newest()):
                 break

@@ -23,9 +23,9 @@ from simulation.data_plane import Inert
 from simulation.network import END
 from simulation.scheduler import DEAD, Process, Scheduler
 
-LEASE_S = 1
-STORE_TIMEOUT_S = 0.8
-RECONNECT_S = 0.2
+LEASE_SECONDS = 1
+STORE_TIMEOUT_SECONDS = 0.8
+RECONNECT_SECONDS = 0.2
 _State, _Code = grpc.ChannelConnectivity, grpc.StatusCode
 _ATTACH = SimpleNamespace(method="/elastic_comm.v1.Controller/Attach")
 
@@ -40,7 +40,7 @@ class Controller(Process):
             lambda store: Jobs(
                 store, Inert(), self.heartbeat, has_predecessor=bool(world.etcd.backups)
             ),
-            Election(client, address, address, LEASE_S),
+            Election(client, address, address, LEASE_SECONDS),
             lambda fence: EtcdStore(client, fence),
         )
         self.service = Service(self.replica, CallRate(1000), Inert())
@@ -100,9 +100,11 @@ class Channel:
         return self._state
 
     async def wait_for_state_change(self, state):
-        await asyncio.sleep(self._network.delay() if state is _State.CONNECTING else RECONNECT_S)
+        await asyncio.sleep(
+            self._network.delay() if state is _State.CONNECTING else RECONNECT_SECONDS
+        )
         while not self._network.answers(self._network.listeners[self._address], self._process):
-            await asyncio.sleep(RECONNECT_S)
+            await asyncio.sleep(RECONNECT_SECONDS)
         dead = self._network.listeners[self._address].state == DEAD
         self._state = _State.TRANSIENT_FAILURE if dead else _State.READY
 
@@ -273,7 +275,9 @@ class EtcdClient:
             delay, heard = world.faults.outcome_of_write(process, delay)
         if not world.network.is_cut(process, world.etcd):
             world.etcd.call_later(delay, serve)
-        patience = STORE_TIMEOUT_S if heard else world.random.uniform(0, STORE_TIMEOUT_S / 2)
+        patience = (
+            STORE_TIMEOUT_SECONDS if heard else world.random.uniform(0, STORE_TIMEOUT_SECONDS / 2)
+        )
         process.call_later(patience, settle, StoreError("etcd does not answer"))
         if isinstance(outcome := await answer, StoreError):
             raise outcome

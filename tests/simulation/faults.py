@@ -4,7 +4,7 @@ import math
 
 from elastic_comm.controller.machine.presence import OVERSTAY_S
 from elastic_comm.proto import control_pb2 as pb
-from simulation.control_plane import LEASE_S, Controller
+from simulation.control_plane import LEASE_SECONDS, Controller
 from simulation.programs import WHIMS, Trainer
 from simulation.scheduler import DEAD, FROZEN, HOLDS_GIL, RUNNING
 
@@ -113,7 +113,7 @@ class Faults:
     def _excuse_captives(self):
         """A leader that cannot learn that its lease is revoked keeps its workers for too long."""
         world = self.world
-        if world.scheduler.now < self._revoked_at + LEASE_S + OVERSTAY_S:
+        if world.scheduler.now < self._revoked_at + LEASE_SECONDS + OVERSTAY_S:
             for trainer in world.live_trainers():
                 trainer.harmed |= any(self.network.is_cut(c, world.etcd) for c in world.leaders())
 
@@ -191,7 +191,7 @@ class Faults:
         self.all_workers_are_killed(None)
         self._armed.append(["restart", self.random.randrange(2), Faults.a_host_vanishes])
 
-    def all_holders_part_while_a_spare_waits(self, _):
+    def all_holders_exit_while_a_spare_waits(self, _):
         def part():
             way = self.random.choice(("raises", "raises in its update", "leaves"))
             for trainer in () if self.over else self.world.live_trainers():
@@ -386,7 +386,7 @@ WORKER_FAULTS = {
     Faults.all_workers_are_killed: 0.5,
     Faults.all_are_killed_and_a_host_is_gone: 0.5,
     Faults.all_workers_are_killed_and_then_a_host: 1,
-    Faults.all_holders_part_while_a_spare_waits: 3,
+    Faults.all_holders_exit_while_a_spare_waits: 3,
     Faults.a_worker_freezes: 4,
     Faults.a_worker_holds_the_GIL: 2,
     Faults.workers_are_partitioned: 3,

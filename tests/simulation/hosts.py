@@ -15,7 +15,7 @@ from simulation.scheduler import DEAD, FROZEN, Process, Scheduler, Time
 
 MAX_RESTARTS = 3
 PATIENCE_S = 3.0  # In place of the 30 s for which a restart waits for other hosts.
-CALL_TIMEOUT_S = 1.0
+CALL_TIMEOUT_SECONDS = 1.0
 
 
 class Host(Process):
@@ -120,7 +120,7 @@ async def ask(config, method, request):
         if leaders := [each for each in world.leaders() if world.network.answers(each, host)]:
             leader = world.random.choice(leaders)
             leader.create_task(serve(leader, answer))
-        await asyncio.wait([answer], timeout=CALL_TIMEOUT_S if leaders else 0.2)
+        await asyncio.wait([answer], timeout=CALL_TIMEOUT_SECONDS if leaders else 0.2)
         if answer.done():
             return answer.result()
     raise ConnectionError("no controller answers")

@@ -54,8 +54,8 @@ class Trainer(Process):
         self.has_failed = False  # In a step or a retry.
         self.is_past_commit = False  # The library cannot know whether its update is over.
         self.began_loop_at = math.inf
-        self.has_parted = False
-        self.spares = []  # Those that waited when it parted with a whole state.
+        self.has_asked_to_exit = False
+        self.spares = []  # Those that waited when it exited with a whole state.
         self.lines_held = set()
         # Two arrays, so that a transfer, a copy or an update can break off between them.
         self.weights = np.array([world.random.randrange(world.plan.first_states)], np.int64)

@@ -60,7 +60,7 @@ _RETRIES = _STEPS | {
 }
 _STOPS = _CALM | {"stops_after_commits": 0.3, "loops": (4, 4, 4), "size": 3}
 _RESTARTS = _CALM | {"has_hosts": True, "kinds": ("all_workers_are_killed",), "faults": 1}
-_PARTING = _CALM | {"kinds": ("all_holders_part_while_a_spare_waits",), "size": 1, "max_size": 1}
+_HAND_OVER = _CALM | {"kinds": ("all_holders_exit_while_a_spare_waits",), "size": 1, "max_size": 1}
 _NEWCOMERS = _CALM | {"faults": 0, "joiners": 2, "odd_joiners": 1, "max_size": None, "loops": (8,)}
 
 REMOVALS = {
@@ -407,7 +407,7 @@ REMOVALS = {
         **_RESTARTS,
         loops=(1,) * 8,
     ),
-    "a founder without the newest snapshot holds nothing": Removal(
+    "an initial member without the newest snapshot holds nothing": Removal(
         "holders",
         (Synchroniser, "run", "self._worker.set_holder(own.offer == offer)", "pass"),
         **_RESTARTS,
@@ -431,22 +431,22 @@ REMOVALS = {
     "an update may be half done until the loop goes on": Removal(
         "holders commit",
         (Loop, "vote", "= None, not combined & _DEFER", "= position, not combined & _DEFER"),
-        **_PARTING,
+        **_HAND_OVER,
     ),
     "the controller keeps the last holder for a spare": Removal(
-        "parting",
+        "hand-over",
         (Run, "_must_hand_over", "bool(others)", "False"),
-        **_PARTING,
+        **_HAND_OVER,
     ),
     "a hand-over has room beyond max_size": Removal(
-        "parting",
+        "hand-over",
         (Proposer, "_room", " + self._hands_over", ""),
-        **_PARTING,
+        **_HAND_OVER,
     ),
     "a state keeps its position through a fault after its transfer": Removal(
         "calls commit transfer",
         (LoopState, "synchronise", "self._stand_at(filled_at)", "pass"),
-        **_PARTING | {"max_size": 3, "size": 3, "faults": 8},
+        **_HAND_OVER | {"max_size": 3, "size": 3, "faults": 8},
     ),
     "a job stops after two workers have failed in one step": Removal(
         "innocence",
@@ -458,7 +458,7 @@ REMOVALS = {
     "a joiner's failure counts where no older member is left": Removal(
         "innocence",
         (attempt.Attempt, "_fail", " and generation.rank in generation.newcomers", ""),
-        **_PARTING | {"kinds": ("a_worker_joins",), "joiners": 2, "faults": 4},
+        **_HAND_OVER | {"kinds": ("a_worker_joins",), "joiners": 2, "faults": 4},
         bad_step=(0, 3),
         loops=(4,),
     ),

@@ -24,8 +24,8 @@ RULES = {
     "stop": "Nothing commits after a stop that was told, and no restart misses it.",
     "loop": "A loop ends in one group, all of whose members have its last state.",
     "snapshot": "A host that has a whole snapshot always keeps one, and offers no other kind.",
-    "restart": "A run that has lost its state starts again, from its founders' newest snapshot.",
-    "parting": "The state is not lost while a holder parts with all of it and a spare waits.",
+    "restart": "A run that has lost its state starts again, from its members' newest snapshot.",
+    "hand-over": "The state is not lost while a holder exits with all of it and a spare waits.",
     "newcomer": "No member ends because a newcomer differs.",
     "finish": "A worker ends well only with a trained state, and is told truly how its run ended.",
     "innocence": "No worker is removed for the faults of others.",
@@ -87,7 +87,7 @@ class Rules:
 
         def look():
             nonlocal last
-            if lifecycle.parting and not trainer.has_parted and _leaves(trainer):
+            if lifecycle.pending_exit and not trainer.has_asked_to_exit and _leaves(trainer):
                 self._world.survival.parts(trainer)
             now = (
                 lifecycle.generation,

@@ -22,7 +22,7 @@ class Survival:
         self._world, self._require = world, world.rules.require
         self.failures = defaultdict(list)  # By run and place: generations, with who raised.
         self._snapshots = {}  # By host and time of writing: the state's line, and its writer.
-        self._offers = defaultdict(dict)  # By run and founder: the line of its host's newest.
+        self._offers = defaultdict(dict)  # By run and member: the line of its host's newest.
         self._had_one = {}  # By writer: whether its host had a snapshot when the copy began.
 
     @property
@@ -74,20 +74,20 @@ class Survival:
     # Restarts
 
     def run_began(self, record, run):
-        founders = [self._world.trainers[member.launch_id] for member in record.members]
-        if restarted := [each for each in founders if each.restarted]:
+        initial_members = [self._world.trainers[member.launch_id] for member in record.members]
+        if restarted := [each for each in initial_members if each.restarted]:
             self._world.count("a run is a restart")
             run.resumes_in = 1
             self._offers[run] = {each: self._newest(self._host(each))[0] for each in restarted}
             if len(set(self._offers[run].values())) > 1:
-                self._world.count("founders offer different snapshots")
-        if len(founders) < self._world.plan.size:
+                self._world.count("initial members offer different snapshots")
+        if len(initial_members) < self._world.plan.size:
             self._world.count("a restart goes ahead without a host")
-            enough = restarted and len(founders) >= self._world.plan.min_size
-            self._require(enough, "restart", f"a run began with {len(founders)} founders")
+            enough = restarted and len(initial_members) >= self._world.plan.min_size
+            self._require(enough, "restart", f"a run began with {len(initial_members)} members")
 
     def skipped(self, trainer, loop):
-        """As a founder, on its way to the loop of a snapshot."""
+        """As a initial_member, on its way to the loop of a snapshot."""
         header = self._host(trainer).newest
         is_true = not trainer.lifecycle.holder or (header and header.loop > loop)
         self._require(is_true, "holders", f"{trainer} claims a state, but has skipped loop {loop}")
@@ -99,10 +99,10 @@ class Survival:
             self._world.count(
                 f"a restart resumes {'a later' if line[-1].place[0] else 'the first'} loop"
             )
-        for founder, offer in self._offers[run].items():
+        for trainer, offer in self._offers[run].items():
             # By its first id, since one that was removed and has rejoined offers nothing.
-            if founder.name in generation.member_ids and offer:
-                problem = f"the run resumed {_steps(line)} steps, but {founder} had {_steps(offer)}"
+            if trainer.name in generation.member_ids and offer:
+                problem = f"the run resumed {_steps(line)} steps, but {trainer} had {_steps(offer)}"
                 self._require(line and line[-1].place >= offer[-1].place, "restart", problem)
 
     def launcher_gave_up(self, host, failure):
@@ -152,7 +152,7 @@ class Survival:
 
     def parts(self, trainer):
         """It leaves, or its program has given up, before the last commit of a loop."""
-        world, trainer.has_parted = self._world, True
+        world, trainer.has_asked_to_exit = self._world, True
         is_whole = not trainer.is_past_commit or (world.hosts and self._has_own(trainer))
         if is_whole and trainer.has_trained and trainer.lifecycle.in_steps:
             trainer.spares = list(filter(_is_a_spare, world.live_trainers()))
@@ -174,9 +174,9 @@ class Survival:
         if not self.has_failed_in_turn(world.rules.runs[record.run_id]):
             spares = [each for each in spares if not each.worker.voting.leaving]
             problem = (
-                f"{last} parted with the whole state, while {', '.join(map(str, spares))} waited"
+                f"{last} exited with the whole state, while {', '.join(map(str, spares))} waited"
             )
-            self._require(not spares, "parting", problem)
+            self._require(not spares, "hand-over", problem)
 
 
 def _is_a_spare(trainer):

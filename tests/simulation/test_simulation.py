@@ -21,11 +21,11 @@ from simulation.world import Violation, simulate
 ROUNDS_MIN, ROUNDS_MAX = 8, 24
 _STEPS = {"uses_steps": True, "runs_twice": False, "loses_control_plane": False}
 _HOSTS = _STEPS | {"has_hosts": True}
-_PARTING = {"kinds": ("all_holders_part_while_a_spare_waits",), "size": 1, "max_size": 1}
+_HAND_OVER = {"kinds": ("all_holders_exit_while_a_spare_waits",), "size": 1, "max_size": 1}
 # The seeds of one round: most from the whole mix, and a few that aim at what it seldom reaches.
 ROUND = [
     *[{}] * 18,
-    _HOSTS | _PARTING | {"loops": (12,), "step_seconds": 0.15, "copy_seconds": 1e-5, "faults": 4},
+    _HOSTS | _HAND_OVER | {"loops": (12,), "step_seconds": 0.15, "copy_seconds": 1e-5, "faults": 4},
     _HOSTS | {"kinds": ("all_workers_are_killed_and_then_a_host",), "size": 3, "loops": (1, 2, 6)},
     _HOSTS | {"kinds": ("all_are_killed_and_a_host_is_gone",), "size": 3, "min_size": 1},
     _HOSTS | {"bad_step": (0, 2), "loops": (4,), "faults": 0},
@@ -69,7 +69,7 @@ RARE_BRANCHES = [
     "a snapshot is taken",
     "a snapshot is handed over",
     "a run is a restart",
-    "founders offer different snapshots",
+    "initial members offer different snapshots",
     "a restart resumes the first loop",
     "a restart resumes a later loop",
     "a restart goes ahead without a host",

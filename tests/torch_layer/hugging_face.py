@@ -8,7 +8,7 @@ from support.workers import die, results, tell, until
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elastic_comm as ec
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 
 LINES = 21
 _SENTENCE = "a worker may die , freeze or leave , and the others go on with the same batch "
@@ -134,7 +134,7 @@ def _finetune_plainly(folder, device):
     import transformers
 
     model, samples, pad = _loaded(folder, device)
-    before, schedule = _flat(model.parameters()), Schedule(len(samples), 8, epochs=3)
+    before, schedule = _flat(model.parameters()), BatchSchedule(len(samples), 8, epochs=3)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     scheduler = transformers.get_linear_schedule_with_warmup(optimizer, 0, schedule.count)
     for step in range(schedule.count):

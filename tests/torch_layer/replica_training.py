@@ -7,7 +7,7 @@ from backend_checks import network, shard, whole
 from support.workers import die, hear, heard, tell
 
 from elastic_comm.torch import Replicas
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 
 SAMPLES, BATCH, MICRO_BATCH = 23, 11, 2  # The last batch of an epoch has one sample.
 ENDLESS = 10**5
@@ -93,7 +93,7 @@ def undisturbed(steps, batch_size):
     model, data, losses = network("cpu"), samples(), {}
     optimizer, scheduler = adam_with_schedule(model)
     for step in range(steps):
-        [batch] = Schedule(SAMPLES, batch_size).share(step, 0, 1)
+        [batch] = BatchSchedule(SAMPLES, batch_size).share(step, 0, 1)
         x, y = data[batch.indices]
         optimizer.zero_grad()
         (loss := (model(x) - y).square().mean()).backward()

@@ -215,7 +215,7 @@ def test_a_directory_belongs_to_one_job_and_a_copy_to_any(directory, _):
 
 @in_worker
 def test_a_second_run_is_kept_out_while_the_first_lives(directory, _):
-    lock.PATIENCE_SECONDS = 0
+    lock.TIMEOUT_SECONDS = 0
 
     def start_another(*_):
         with pytest.raises(ValueError, match="in use by another run"):
@@ -444,11 +444,13 @@ def _six_steps(directory, _):
         train(directory, 4, loops=2, after=lambda step, elastic: step == 4 and elastic.comm.leave())
 
 
-def test_founders_that_see_different_checkpoints_take_the_furthest(warm_job, tmp_path):
+def test_initial_members_that_see_different_checkpoints_take_the_furthest(warm_job, tmp_path):
     _six_steps(warm_job, tmp_path / "second")
-    founders = [warm_job.start(_as_member, tmp_path / name, size=2) for name in ("first", "second")]
+    initial_members = [
+        warm_job.start(_as_member, tmp_path / name, size=2) for name in ("first", "second")
+    ]
     alone = warm_job.start(_as_member, None, controller=None)
     _, expected = alone.result()
-    for ran, state in results(founders):
+    for ran, state in results(initial_members):
         assert ran == [6, 7]
         assert_same(state, expected)

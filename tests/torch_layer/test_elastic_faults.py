@@ -33,7 +33,7 @@ from elastic_comm.backend.group import Group
 from elastic_comm.runtime import voting
 from elastic_comm.snapshots.taker import Snapshots
 from elastic_comm.torch import Elastic
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 from elastic_comm.torch.elastic import buckets
 from elastic_comm.torch.model.buffers import Buffers
 from elastic_comm.training import transfer
@@ -82,7 +82,7 @@ def train(comm, events=None, epochs=1, directory=None, **options):
 def check(workers, epochs=1, first_step=0):
     """Returns the sizes that the first worker saw, and how many steps it discarded."""
     (history, discards, state), *others = results(workers)
-    schedule = Schedule(SAMPLES, BATCH, epochs=epochs)
+    schedule = BatchSchedule(SAMPLES, BATCH, epochs=epochs)
     assert list(history) == list(range(first_step, schedule.count))
     batches = [schedule.share(step, 0, 1)[0].indices for step in range(first_step)]
     batches += [numbers for _, numbers in history.values()]
@@ -129,10 +129,10 @@ def test_sizes_3_2_and_4_within_one_epoch(warm_job, how):
 
 
 def test_a_join_at_step_20_gets_weights_moments_and_the_rate(warm_job):
-    founders = warm_job.start_all(2, train, {("after", 18): await_joiner}, 3)
-    founders[0].hear()
+    initial_members = warm_job.start_all(2, train, {("after", 18): await_joiner}, 3)
+    initial_members[0].hear()
     joiner = warm_job.start(_from_step_20)
-    assert check([*founders, joiner], epochs=3) == ([2, 3], 0)
+    assert check([*initial_members, joiner], epochs=3) == ([2, 3], 0)
 
 
 def _from_step_20(comm):
@@ -224,7 +224,7 @@ def test_when_every_holder_dies_the_end_is_loud_and_a_new_run_resumes(warm_job, 
 
 
 def _terminate_in_recovery(comm):
-    voting.LEAVER_PATIENCE_SECONDS = PATIENCE  # It would not sit a slow recovery out.
+    voting.LEAVE_DELAY_SECONDS = PATIENCE  # It would not sit a slow recovery out.
     tell()
     until(comm.async_error, "the death")
     terminate(comm)
@@ -306,7 +306,7 @@ def _revoke(comm):
 
 
 def _die_in_a_save(_):
-    pytest.MonkeyPatch().setattr(Snapshots, "borrow", lambda *_: (hear(), die()))
+    pytest.MonkeyPatch().setattr(Snapshots, "reserve", lambda *_: (hear(), die()))
 
 
 def _leave_after_the_death(comm):

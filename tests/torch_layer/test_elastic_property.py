@@ -16,7 +16,7 @@ from torch import nn
 import elastic_comm as ec
 from elastic_comm.state.seeds import Seeds, Use
 from elastic_comm.torch import Elastic
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 from elastic_comm.torch.elastic import buckets
 
 STEPS, PAUSES, WORDS, LENGTH = 16, (1, 4, 7, 10, 13), 11, 6
@@ -83,7 +83,7 @@ def plain_process(case):
     seeds = Seeds()
     if not case.exact:
         seeds.read_torch()
-    schedule = Schedule(len(data), case.batch, case.micro_batch, STEPS, seeds=seeds)
+    schedule = BatchSchedule(len(data), case.batch, case.micro_batch, STEPS, seeds=seeds)
     for step in range(STEPS):
         model.zero_grad()
         batches = schedule.share(step, 0, 1)

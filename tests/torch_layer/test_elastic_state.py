@@ -167,11 +167,11 @@ def _forget_the_scheduler(comm):
 
 
 def test_a_scheduler_that_is_left_out_of_the_state_shows_at_a_join(warm_job):
-    founder = warm_job.start(_forget_the_scheduler, size=1)
-    founder.hear()
+    initial_member = warm_job.start(_forget_the_scheduler, size=1)
+    initial_member.hear()
     with pytest.raises(ec.MismatchError, match=r"\['param_groups'\]\[0\]\['lr'\]"):
         warm_job.start(_forget_the_scheduler).result()
-    founder.result()
+    initial_member.result()
 
 
 class _Tunable(nn.Module):
@@ -226,9 +226,9 @@ def test_what_a_loop_changes_reaches_a_joiner_and_a_resumed_run(warm_job, tmp_pa
     def alone(*arguments):
         return warm_job.start(_change_everything, *arguments, controller=None).result()
 
-    founder = warm_job.start(_change_everything, None, 8, True, size=1)
-    founder.hear()
-    members, expected = [founder, warm_job.start(_change_everything)], alone()
+    initial_member = warm_job.start(_change_everything, None, 8, True, size=1)
+    initial_member.hear()
+    members, expected = [initial_member, warm_job.start(_change_everything)], alone()
     alone(tmp_path, 4)
     for found in (*results(members), alone(tmp_path)):
         assert_same(found, expected)
@@ -399,19 +399,19 @@ def _joiner(comm, options):
     ],
 )
 def test_a_joiner_that_would_save_differently_is_refused(warm_job, tmp_path, options, sentence):
-    founder = warm_job.start(_joiner, {"checkpoint_dir": tmp_path / "own"}, size=1)
-    founder.hear()
+    initial_member = warm_job.start(_joiner, {"checkpoint_dir": tmp_path / "own"}, size=1)
+    initial_member.hear()
     name = options.get("checkpoint_dir", "own")
     with pytest.raises(ec.MismatchError, match=sentence):
         warm_job.start(_joiner, options | {"checkpoint_dir": name and tmp_path / name}).result()
-    founder.result()
+    initial_member.result()
 
 
 def test_a_joiner_says_which_of_its_hyperparameters_give_way(warm_job):
-    founder = warm_job.start(_joiner, {}, size=1)
-    founder.hear()
+    initial_member = warm_job.start(_joiner, {}, size=1)
+    initial_member.hear()
     said = "the job overrides this script: lr of the optimizer's group 0 is 0.1, not 0.5"
-    assert results([founder, warm_job.start(_joiner, {"rate": 0.5})]) == [[], [said]]
+    assert results([initial_member, warm_job.start(_joiner, {"rate": 0.5})]) == [[], [said]]
 
 
 def _close_and_look(comm):

@@ -16,7 +16,7 @@ from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Use
 from elastic_comm.torch import Elastic
 from elastic_comm.torch.data.loader import Loader
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 from elastic_comm.torch.elastic import buckets
 from elastic_comm.torch.model.state import ModelState, OptimizerState
 
@@ -175,7 +175,7 @@ def test_a_discarded_step_leaves_no_trace_in_buffers_or_gradients(warm_job):
 @pytest.mark.parametrize("micro_batch_size", [None, 1, 4, 200])
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_a_schedule_uses_each_sample_once_an_epoch_at_any_sizes(micro_batch_size, drop_last):
-    schedule = Schedule(101, 10, micro_batch_size, epochs=2, drop_last=drop_last)
+    schedule = BatchSchedule(101, 10, micro_batch_size, epochs=2, drop_last=drop_last)
     epochs = [[], []]
     for step in range(schedule.count):
         size = 1 + 5 * step % 13
@@ -189,7 +189,7 @@ def test_a_schedule_uses_each_sample_once_an_epoch_at_any_sizes(micro_batch_size
 
 
 def test_the_order_and_the_seeds_are_those_that_checkpoints_rely_on():
-    schedule = Schedule(10, 5, 5, seed=7)
+    schedule = BatchSchedule(10, 5, 5, seed=7)
     assert schedule.share(0, 0, 1)[0].indices == [2, 7, 8, 3, 6]
     assert schedule.seed_for(Use.MICRO_BATCH, 3, 1) == 15969787351391176583
 
@@ -213,7 +213,7 @@ def _set_offset(_):
 
 def _load_through_resizes(directory):
     prepare_worker()
-    dataset, schedule = _Noisy(directory), Schedule(60, 6, 1, shuffle=False)
+    dataset, schedule = _Noisy(directory), BatchSchedule(60, 6, 1, shuffle=False)
     ahead = Loader(dataset, schedule, num_workers=2, worker_init_fn=_set_offset)
     here, pids = Loader(dataset, schedule), set()
     ahead.load(schedule.share(0, 0, 1)[0], 0, 1)

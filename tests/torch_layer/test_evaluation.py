@@ -179,9 +179,9 @@ def _epochs(comm):
 
 
 def test_a_joiner_gets_nan_for_the_loops_that_it_skips(warm_job):
-    founder = warm_job.start(_epochs, size=1, max_size=2)
-    founder.hear()
-    (skipped, last), (first, also_last) = warm_job.start(_epochs).result(), founder.result()
+    initial_member = warm_job.start(_epochs, size=1, max_size=2)
+    initial_member.hear()
+    (skipped, last), (first, also_last) = warm_job.start(_epochs).result(), initial_member.result()
     assert math.isnan(skipped) and math.isfinite(first) and last == also_last
 
 

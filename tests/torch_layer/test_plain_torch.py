@@ -114,8 +114,8 @@ def adam(comm):
 
 
 def test_a_joiner_receives_model_optimizer_and_schedule(warm_job):
-    (founder,) = warm_job.start_all(1, adam)
-    founder.hear()
-    first, second = results([founder, warm_job.start(adam)])
+    (initial_member,) = warm_job.start_all(1, adam)
+    initial_member.hear()
+    first, second = results([initial_member, warm_job.start(adam)])
     assert first == second
     assert first[1] == pytest.approx(0.001)

@@ -22,7 +22,7 @@ from support.workers import meet
 import elastic_comm as ec
 from elastic_comm.backend.generation import Generation
 from elastic_comm.torch import Replicas
-from elastic_comm.torch.replicas.plan import NOWHERE, Standing, arrange
+from elastic_comm.torch.replicas.plan import NOWHERE, ShardStatus, arrange
 
 
 @pytest.fixture
@@ -68,14 +68,14 @@ def test_the_job_ends_loudly_once_nobody_holds_a_shard(job):
 
 
 def test_a_joiner_that_differs_is_refused_and_the_job_goes_on(job):
-    founders = [start(job, {"fsdp": 2}, 3) for _ in range(3)]
-    assert founders[0].hear() == 1
+    initial_members = [start(job, {"fsdp": 2}, 3) for _ in range(3)]
+    assert initial_members[0].hear() == 1
     with pytest.raises(ec.MismatchError, match="fsdp is 1, not 2; tp is 2, not 1"):
         start(job, {"tp": 2}).result()
     with pytest.raises(ec.MismatchError, match=r"batch_size is 12, not 11.*is ReLU"):
         start(job, {"fsdp": 2}, batch=12, relu=True).result()
-    founders[0].tell("stop")
-    assert_as_undisturbed(founders[:2])
+    initial_members[0].tell("stop")
+    assert_as_undisturbed(initial_members[:2])
 
 
 def revoke_at_each_call(log, replicas):
@@ -138,7 +138,7 @@ def test_mistakes_get_an_error_that_says_what_to_do(job):
 
 
 _STANDINGS = st.builds(
-    lambda host, position, ready, current: Standing(
+    lambda host, position, ready, current: ShardStatus(
         host, position, ready and position != NOWHERE, current and ready and position != NOWHERE
     ),
     st.sampled_from("abc"),
@@ -150,27 +150,27 @@ _STANDINGS = st.builds(
 
 @settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(st.lists(_STANDINGS, max_size=16))
-def test_any_roster_gives_as_many_whole_and_current_replicas_as_it_can(roster):
-    plan = arrange(roster, 3, first_step=False)
-    held = {member.position for member in roster if member.current}
+def test_any_statuses_give_as_many_whole_and_current_replicas_as_it_can(statuses):
+    plan = arrange(statuses, 3, first_step=False)
+    held = {member.position for member in statuses if member.current}
     assert set(plan.lost) == {0, 1, 2} - held
-    assert all(m.position in (NOWHERE, p) for m, p in zip(roster, plan.positions, strict=True))
+    assert all(m.position in (NOWHERE, p) for m, p in zip(statuses, plan.positions, strict=True))
     if plan.lost:
         return
     seated = list(itertools.chain(*plan.replicas))
     assert len(set(seated)) == len(seated)
-    assert all([roster[rank].position for rank in each] == [0, 1, 2] for each in plan.replicas)
-    assert {m.position for r, m in enumerate(roster) if m.ready and r not in seated} != {0, 1, 2}
+    assert all([statuses[rank].position for rank in each] == [0, 1, 2] for each in plan.replicas)
+    assert {m.position for r, m in enumerate(statuses) if m.ready and r not in seated} != {0, 1, 2}
     refilled = [rank for _, receivers in plan.refills for rank in receivers]
-    assert sorted(refilled) == sorted(rank for rank in seated if not roster[rank].current)
+    assert sorted(refilled) == sorted(rank for rank in seated if not statuses[rank].current)
     for donor, receivers in plan.refills:
-        assert roster[donor].current
-        assert {roster[rank].position for rank in receivers} == {roster[donor].position}
+        assert statuses[donor].current
+        assert {statuses[rank].position for rank in receivers} == {statuses[donor].position}
 
 
 def test_replicas_and_spares_keep_to_their_hosts():
     places = [("a", 0), ("b", 1), ("b", 0), ("a", 1), ("c", 0), ("d", NOWHERE), ("c", NOWHERE)]
-    roster = [Standing(host, p, p != NOWHERE, p != NOWHERE) for host, p in places]
-    plan = arrange(roster, 2, first_step=False)
+    statuses = [ShardStatus(host, p, p != NOWHERE, p != NOWHERE) for host, p in places]
+    plan = arrange(statuses, 2, first_step=False)
     assert plan.replicas == ((0, 3), (2, 1))
     assert plan.positions[5:] == (NOWHERE, 1)

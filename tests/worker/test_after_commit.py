@@ -107,10 +107,10 @@ def _epochs(comm):
 
 
 def test_a_joiner_gets_into_loops_of_one_step_and_skips_the_work_between_them(job):
-    founder = job.start(_epochs, size=1)
-    founder.hear()
+    initial_member = job.start(_epochs, size=1)
+    initial_member.hear()
     assert job.start(_epochs).result() == ([None, None, 135, 180], 2)
-    assert founder.result() == ([45, 90, 135, 180], 2)
+    assert initial_member.result() == ([45, 90, 135, 180], 2)
 
 
 def _stop_after_commit(comm, stoppers, communicates):

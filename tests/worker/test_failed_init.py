@@ -38,7 +38,7 @@ def fall_back_to_the_cpu():
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-def test_founders_get_the_host_and_the_cause(job, controller, blocking):
+def test_initial_members_get_the_host_and_the_cause(job, controller, blocking):
     early, late = (job.start(join_when_told, init=False, size=3) for _ in range(2))
     early.hear()
     late.hear()
@@ -46,9 +46,9 @@ def test_founders_get_the_host_and_the_cause(job, controller, blocking):
     until(lambda: controller.status(job.name).members)
     pid, cause = job.start(fail, blocking, init=False, size=3, host="alpha").result()
     late.tell()
-    for founder in (early, late):
+    for initial_member in (early, late):
         with pytest.raises(ec.ConfigError, match=f"process {pid} on alpha failed") as refusal:
-            founder.result()
+            initial_member.result()
         assert cause in str(refusal.value) and job.name in str(refusal.value)
     assert job.run(3, size_of_group, init=False) == [3] * 3
 
@@ -71,7 +71,7 @@ def peer_under_a_launcher(job):
 
 
 @pytest.mark.parametrize("start", [second_try, replacement, peer_under_a_launcher])
-def test_a_founder_waits_on_where_no_seat_is_lost(job, controller, start):
+def test_an_initial_member_waits_on_where_no_other_has_failed(job, controller, start):
     first = start(job)
     until(lambda: controller.status(job.name).members)
     time.sleep(GRACE_S + 0.5)

@@ -208,10 +208,10 @@ def grow_to(comm, size):
 
 
 def test_grow_admits_joiners_last(job):
-    founders = job.start_all(2, grow_to, 3)
-    founders[0].hear()
+    initial_members = job.start_all(2, grow_to, 3)
+    initial_members[0].hear()
     joiner = job.start(grow_to, 3)
-    assert results([*founders, joiner]) == [(False, (0, 3)), (False, (1, 3)), (True, (2, 3))]
+    assert results([*initial_members, joiner]) == [(False, (0, 3)), (False, (1, 3)), (True, (2, 3))]
 
 
 def agree_through_death(comm):

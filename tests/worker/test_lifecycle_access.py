@@ -76,7 +76,7 @@ def test_the_package_changes_the_lifecycle_only_by_its_methods_and_under_the_loc
         "lifecycle.member.transports.append('tcp')",
         "worker.lifecycle.set_position(position)",
         "lifecycle.set_member(member)",
-        "lifecycle.part(end, detail)",
+        "lifecycle.request_exit(end, detail)",
         "with agent.changed: later = lambda: lifecycle.retract()",
     ],
 )

@@ -22,11 +22,11 @@ def grow_then_train(comm):
 
 
 def test_grow_alone_gives_a_joiner_no_state(job):
-    (founder,) = job.start_all(1, train)
-    reach(founder, 1)
+    (initial_member,) = job.start_all(1, train)
+    reach(initial_member, 1)
     joiner = job.start(grow_then_train)
     reach(joiner, 2)
-    finish([founder, joiner])
+    finish([initial_member, joiner])
 
 
 def two_loops(comm):
@@ -59,11 +59,11 @@ def warm_up_and_train(comm):
 
 
 def test_a_joiner_that_makes_fewer_loops_does_not_pass_for_trained(job):
-    (founder,) = job.start_all(1, warm_up_and_train)
-    reach(founder, 1)
+    (initial_member,) = job.start_all(1, warm_up_and_train)
+    reach(initial_member, 1)
     with pytest.raises(RuntimeError, match="never filled"):
         job.start(warm_up_and_train).result()
-    finish([founder])
+    finish([initial_member])
 
 
 def death_between_steps(comm):

@@ -56,13 +56,13 @@ def _train(comm, flaw=None):
     ],
 )
 def test_a_newcomer_harms_only_itself(job, members, theirs, own, error, words):
-    founders = job.start_all(members, _train, theirs, max_discards=4)
-    for founder in founders:
-        founder.hear()
+    initial_members = job.start_all(members, _train, theirs, max_discards=4)
+    for initial_member in initial_members:
+        initial_member.hear()
     newcomer = job.start(_train, own, max_discards=4)
-    for founder in founders:
-        founder.tell()
+    for initial_member in initial_members:
+        initial_member.tell()
     with pytest.raises(error, match=words):
         newcomer.result()
-    founders[0].tell()
-    assert results(founders) == [(1, members)] * members
+    initial_members[0].tell()
+    assert results(initial_members) == [(1, members)] * members

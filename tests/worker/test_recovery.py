@@ -70,11 +70,11 @@ def test_a_frozen_rank_is_removed_and_returns_as_a_new_member(wary_job, wary_con
 
 
 def test_a_worker_is_added(job, transport):
-    founders = job.start_all(2, train, transports=transport)
-    reach(founders[0], 2)
+    initial_members = job.start_all(2, train, transports=transport)
+    reach(initial_members[0], 2)
     joiner = job.start(train, transports=transport)
     joined_at = reach(joiner, 3)
-    outcomes = finish([*founders, joiner])
+    outcomes = finish([*initial_members, joiner])
     assert outcomes[2].rank == 2
     assert 0 < outcomes[2].applied[0] <= joined_at
     assert [o.discarded for o in outcomes] == [0, 0, 0]
@@ -310,11 +310,11 @@ def test_a_replacement_of_a_finished_run_is_released(job, controller):
 
 
 def test_a_joiner_that_is_never_admitted_is_released(job, controller):
-    (founder,) = job.start_all(1, train, max_size=1)
-    reach(founder, 1)
+    (initial_member,) = job.start_all(1, train, max_size=1)
+    reach(initial_member, 1)
     spare = job.start(train)
     until(lambda: len(controller.status(job.name).members) == 2)
-    finish([founder])
+    finish([initial_member])
     with pytest.raises(ec.Released):
         spare.result()
 

@@ -126,11 +126,11 @@ def _momentum_left_out(comm):
 
 
 def test_the_whole_state_is_compared_after_a_joiners_first_step(job):
-    founder = job.start(_momentum_left_out, size=1)
-    founder.hear()
+    initial_member = job.start(_momentum_left_out, size=1)
+    initial_member.hear()
     with pytest.raises(ec.MismatchError, match=r"in state\['w'\]"):
         job.start(_momentum_left_out).result()
-    assert founder.result() == sum(range(1, 11))
+    assert initial_member.result() == sum(range(1, 11))
 
 
 def _same_name(comm):

@@ -222,21 +222,21 @@ def carry_rich_state(comm):
 
 
 def test_a_joiner_receives_every_kind_of_value(job, transport):
-    (founder,) = job.start_all(1, carry_rich_state, transports=transport)
-    founder.hear()
+    (initial_member,) = job.start_all(1, carry_rich_state, transports=transport)
+    initial_member.hear()
     joiner = job.start(carry_rich_state, transports=transport)
-    assert results([founder, joiner]) == [(repr(rich_state()), True)] * 2
+    assert results([initial_member, joiner]) == [(repr(rich_state()), True)] * 2
 
 
 def test_a_joiner_with_another_state_is_refused_and_the_job_goes_on(job):
-    founders = job.start_all(2, train)
-    reach(founders[0], 2)
+    initial_members = job.start_all(2, train)
+    reach(initial_members[0], 2)
     with pytest.raises(ec.MismatchError, match=r"is int64\[7\], not int64\[1000\]"):
         job.start(train, 10**6, None, 7).result()
-    assert [outcome.discarded for outcome in finish(founders)] == [0, 0]
+    assert [outcome.discarded for outcome in finish(initial_members)] == [0, 0]
 
 
-def test_founders_with_different_loops_all_get_the_error(job):
+def test_initial_members_with_different_loops_all_get_the_error(job):
     for worker in [job.start(train, steps, size=3) for steps in (5, 5, 6)]:
         with pytest.raises(ec.MismatchError, match=r"rank 2 .* the number of steps is 6, not 5"):
             worker.result()
@@ -299,9 +299,11 @@ def epochs(comm):
 
 @pytest.mark.parametrize("hint", [True, False], ids=["told by the controller", "told by a member"])
 def test_a_joiner_skips_finished_loops(job, hint):
-    (founder,) = job.start_all(1, epochs)
-    founder.hear()
-    (total, ran), (same, joined) = results([founder, job.start(epochs if hint else epochs_untold)])
+    (initial_member,) = job.start_all(1, epochs)
+    initial_member.hear()
+    (total, ran), (same, joined) = results(
+        [initial_member, job.start(epochs if hint else epochs_untold)]
+    )
     assert total == same == sum(epoch + 1 for epoch in ran)
     assert joined == [2, 3, 3, 3]
 

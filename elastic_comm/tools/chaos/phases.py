@@ -132,7 +132,7 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
         "restart.resumed": Point(AFTER, _RESUME),
     },
     (Cause.HAND_OVER, Role.MEMBER): {
-        "handover.parting": Point(BEFORE, "runtime.voting:Voting.part"),
+        "handover.parting": Point(BEFORE, "runtime.voting:Voting.request_exit"),
         "handover.entered": Point(BEFORE, "training.unfinished:hand_over"),
         "handover.holder_midway": _MIDWAY,
         "handover.holder_done": Point(AFTER, _DONATE),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import xxhash
 
 from elastic_comm.state.entries import shortened
-from elastic_comm.torch.checkpoint.file import Damaged, Description, File, Place
+from elastic_comm.torch.checkpoint.file import CheckpointStep, Damaged, Description, File
 from elastic_comm.torch.checkpoint.reader import Checkpoint
 
 log = logging.getLogger("elastic_comm")
@@ -23,7 +23,7 @@ _PARTIAL = re.compile(_PLACE + r"\.[0-9a-f]+\.partial")
 class Listed(NamedTuple):
     """One checkpoint, as far as the names tell."""
 
-    place: Place
+    place: CheckpointStep
     shards: int
     paths: list[Path]  # Those that are there, by position.
 
@@ -34,13 +34,13 @@ class Listed(NamedTuple):
 
 def name_of(description: Description, run: str) -> str:
     """A shard's has its run, so that the shards of two runs never mix or replace each other."""
-    name = str(Place(description["loop"], description["steps"]))
+    name = str(CheckpointStep(description["loop"], description["steps"]))
     if shard := description.get("shard"):
         name += f".run-{_tag(run)}.shard-{shard['position']}-of-{shard['count']}"
     return f"{name}.safetensors"
 
 
-def partial_name(place: Place, run: str, writer: str) -> str:
+def partial_name(place: CheckpointStep, run: str, writer: str) -> str:
     return f"{place}.{_tag(run)}{xxhash.xxh3_64_hexdigest(writer.encode())}.partial"
 
 
@@ -58,11 +58,11 @@ def is_checkpoint_name(name: str) -> bool:
 
 def listed(directory: Path) -> list[Listed]:
     """Newest first."""
-    found: dict[tuple[Place, int, str], dict[int, Path]] = defaultdict(dict)
+    found: dict[tuple[CheckpointStep, int, str], dict[int, Path]] = defaultdict(dict)
     for path in directory.iterdir():
         if match := _WHOLE.fullmatch(path.name):
             loop, steps, run, position, count = match.groups()
-            key = Place(int(loop), int(steps)), int(count or 1), run or ""
+            key = CheckpointStep(int(loop), int(steps)), int(count or 1), run or ""
             found[key][int(position or 0)] = path
     return [
         Listed(place, count, [path for _, path in sorted(paths.items())])
@@ -70,10 +70,12 @@ def listed(directory: Path) -> list[Listed]:
     ]
 
 
-def partials(directory: Path) -> list[tuple[Place, Path]]:
+def partials(directory: Path) -> list[tuple[CheckpointStep, Path]]:
     """The folders in which files are written, until they get their names."""
     matches = ((_PARTIAL.fullmatch(path.name), path) for path in directory.iterdir())
-    return [(Place(int(match[1]), int(match[2])), path) for match, path in matches if match]
+    return [
+        (CheckpointStep(int(match[1]), int(match[2])), path) for match, path in matches if match
+    ]
 
 
 def newest_sound(

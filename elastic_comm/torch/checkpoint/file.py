@@ -24,7 +24,7 @@ _HEADER, _HEADER_HASH = "elastic_comm", "elastic_comm_xxh3"
 Tensor = Any
 
 
-class Place(NamedTuple):
+class CheckpointStep(NamedTuple):
     loop: int  # Counts the calls to `steps`.
     steps: int
 
@@ -84,7 +84,7 @@ class File:
                 f"checkpoint {path} has format {header['format']}, and this release of "
                 f"elastic-comm reads up to {SHARD_FORMAT}; upgrade it"
             )
-        self.place = Place(header["loop"], header["steps"])
+        self.place = CheckpointStep(header["loop"], header["steps"])
         self.origin = Origin(**header.get("origin", {}))
         self.paths = dict.fromkeys(header["tensors"])
 

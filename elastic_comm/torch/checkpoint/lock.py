@@ -13,7 +13,7 @@ from pathlib import Path
 
 import xxhash
 
-PATIENCE_SECONDS = 5.0  # For the workers of a run that has just ended.
+TIMEOUT_SECONDS = 5.0  # For the workers of a run that has just ended.
 _FLOCK = struct.Struct("hhqqi4x")
 
 _held: set["RunLock"] = set()
@@ -25,7 +25,7 @@ class RunLock:
         self._descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
         _held.add(self)
         byte = 1 + xxhash.xxh32_intdigest(run_id.encode())
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         try:
             while not self._take(byte):
                 if time.monotonic() > deadline:

@@ -21,10 +21,10 @@ from elastic_comm.torch.checkpoint.directory import (
     partials,
 )
 from elastic_comm.torch.checkpoint.file import (
+    CheckpointStep,
     Damaged,
     File,
     Origin,
-    Place,
 )
 from elastic_comm.torch.checkpoint.lock import RunLock
 
@@ -102,7 +102,7 @@ class Files:
                 "job a checkpoint_dir of its own"
             )
 
-    def has_run_reached(self, place: Place) -> bool:
+    def has_run_reached(self, place: CheckpointStep) -> bool:
         """Whether this run has saved that place or a later one."""
         with contextlib.suppress(*_UNREADABLE):
             later = (e for e in listed(self.directory) if e.place >= place and e.is_complete)

@@ -6,14 +6,14 @@ from typing import Any, TypedDict
 
 from elastic_comm.snapshots.snapshot import Snapshot
 from elastic_comm.state.entries import Flat, shortened
-from elastic_comm.torch.checkpoint.file import Description, Place, as_tensor
+from elastic_comm.torch.checkpoint.file import CheckpointStep, Description, as_tensor
 from elastic_comm.torch.checkpoint.finite import not_finite
 from elastic_comm.torch.checkpoint.writer import Checkpoints
 
 log = logging.getLogger("elastic_comm")
 
 
-class Terms(TypedDict):
+class SaveSpec(TypedDict):
     """All that it takes beside a snapshot. It is plain JSON, and each slot has a copy."""
 
     directory: str
@@ -26,12 +26,12 @@ class Terms(TypedDict):
 
 
 class Saver:
-    def __init__(self, terms: Terms, checkpoints: Checkpoints | None = None) -> None:
-        self.terms = terms
-        self.checkpoints = checkpoints or Checkpoints(terms["directory"], keep=terms["keep"])
+    def __init__(self, spec: SaveSpec, checkpoints: Checkpoints | None = None) -> None:
+        self.spec = spec
+        self.checkpoints = checkpoints or Checkpoints(spec["directory"], keep=spec["keep"])
 
     def describe(self, steps: int, seeds: Any, *, stopped: bool = False) -> Description:
-        description = self.terms["description"].copy()
+        description = self.spec["description"].copy()
         description["steps"], description["seeds"] = steps, list(seeds)
         description["stopped"] = stopped
         return description
@@ -39,9 +39,9 @@ class Saver:
     def save(self, snapshot: Snapshot, group: str, seconds: float) -> Exception | None:
         """Waits for it. Returns why the directory has none that is as new, if it has none."""
         checkpoints, steps = self.checkpoints, snapshot.position.steps
-        place = Place(self.terms["description"]["loop"], steps)
+        place = CheckpointStep(self.spec["description"]["loop"], steps)
         try:
-            with checkpoints.claimed(self.terms["job"], self.terms["run"]):
+            with checkpoints.claimed(self.spec["job"], self.spec["run"]):
                 if checkpoints.wait(seconds):
                     if not steps or checkpoints.has_reached(place):
                         return None
@@ -53,9 +53,9 @@ class Saver:
             return problem
 
     def _require_finite(self, flat: Flat, steps: int) -> None:
-        terms = self.terms
-        weights, beginnings = set(terms["weights"]), tuple(terms["without_nan"])
-        exempt = set(terms["description"]["began_not_finite"])
+        spec = self.spec
+        weights, beginnings = set(spec["weights"]), tuple(spec["without_nan"])
+        exempt = set(spec["description"]["began_not_finite"])
         found = not_finite(
             (path, as_tensor(view))
             for path, view in zip(flat.paths, flat.arrays, strict=True)

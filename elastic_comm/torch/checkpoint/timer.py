@@ -3,7 +3,7 @@
 import math
 import time
 
-from elastic_comm.torch.checkpoint.file import Place
+from elastic_comm.torch.checkpoint.file import CheckpointStep
 from elastic_comm.torch.data.schedule import whole_number
 
 
@@ -20,11 +20,11 @@ class Timer:
     def layout(self) -> dict[str, str]:
         return {"checkpoint_seconds": f"{self._seconds:g}", "checkpoint_steps": str(self._steps)}
 
-    def begin_interval(self, place: Place | None) -> None:
+    def begin_interval(self, place: CheckpointStep | None) -> None:
         """For when a checkpoint of that place has been begun, by this worker or by another."""
         self._since, self._since_place, self._owed = time.monotonic(), place, False
 
-    def is_due(self, place: Place) -> bool:
+    def is_due(self, place: CheckpointStep) -> bool:
         """Call it for each step. One stays due until it is saved, so a slow disk only delays it."""
         is_new = place.steps > 0 and place != self._since_place
         if self._steps is None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from elastic_comm.api.integration import Loan
+from elastic_comm.api.integration import ReservedSnapshot
 from elastic_comm.core.arrays import describe
 from elastic_comm.snapshots.free_memory import free_bytes
 from elastic_comm.state.entries import Flat
@@ -25,8 +25,8 @@ from elastic_comm.torch.checkpoint.directory import (
     partials,
 )
 from elastic_comm.torch.checkpoint.file import (
+    CheckpointStep,
     Description,
-    Place,
     as_tensor,
     write,
 )
@@ -39,12 +39,12 @@ from elastic_comm.torch.data.schedule import whole_number
 log = logging.getLogger("elastic_comm")
 
 
-class Readiness(enum.IntFlag):
+class SaveStatus(enum.IntFlag):
     DUE = 1
     WRITING = 2  # The last save is still running.
 
 
-_READINESS = [Readiness(number) for number in range(4)]  # Each step asks, and enums are slow.
+_SAVE_STATUS = [SaveStatus(number) for number in range(4)]  # Each step asks, and enums are slow.
 
 
 class Checkpoints:
@@ -67,8 +67,10 @@ class Checkpoints:
             raise ValueError(f"cannot write to checkpoint_dir {directory}: {problem}") from None
         self._files = Files(self.directory)
         self._writer: threading.Thread | None = None
-        self._saved: tuple[Place, bool] | None = None  # And whether as the end of a stopped loop.
-        self._failure: tuple[Place, str] | None = None  # Of the last save.
+        self._saved: tuple[CheckpointStep, bool] | None = (
+            None  # And whether as the end of a stopped loop.
+        )
+        self._failure: tuple[CheckpointStep, str] | None = None  # Of the last save.
         self._is_first = True  # It has neither resumed from a checkpoint nor had one due.
         self._reads_live_state = self._is_abandoned = False  # Of the last save.
 
@@ -105,14 +107,14 @@ class Checkpoints:
             )
         return checkpoint
 
-    def readiness(self, place: Place) -> Readiness:
+    def save_status(self, place: CheckpointStep) -> SaveStatus:
         """Call it for each step."""
-        return _READINESS[self.timer.is_due(place) + 2 * self._is_writing()]
+        return _SAVE_STATUS[self.timer.is_due(place) + 2 * self._is_writing()]
 
     def _is_writing(self) -> bool:
         return self._writer is not None and self._writer.is_alive()
 
-    def has_reached(self, place: Place) -> bool:
+    def has_reached(self, place: CheckpointStep) -> bool:
         """Whether it has resumed from that place or a later one, or this run has saved one."""
         is_own = self._saved is not None and self._saved[0] >= place
         return is_own or self._files.has_run_reached(place)
@@ -122,17 +124,17 @@ class Checkpoints:
         description: Description,
         group: str,
         flatten: Callable[[], Flat],
-        borrow: Callable[[], Loan | None] | None = None,
+        reserve: Callable[[], ReservedSnapshot | None] | None = None,
     ) -> None:
         """Of callers with one `group` and file, one writes.
 
-        With `borrow`, it returns once the state may change. Without, that takes `problem_after`.
+        With `reserve`, it returns once the state may change. Without, that takes `problem_after`.
         It raises only where another run writes here too. Any other failure is logged.
         """
-        place = Place(description["loop"], description["steps"])
+        place = CheckpointStep(description["loop"], description["steps"])
         self.timer.begin_interval(place)
-        self._failure, self._reads_live_state, self._is_abandoned = None, borrow is None, False
-        is_first, self._is_first = self._is_first, self._is_first and borrow is None
+        self._failure, self._reads_live_state, self._is_abandoned = None, reserve is None, False
+        is_first, self._is_first = self._is_first, self._is_first and reserve is None
         if (place, description["stopped"]) == self._saved:
             return
         run = self._files.origin.run
@@ -145,7 +147,7 @@ class Checkpoints:
             except FileExistsError:
                 return
             self._start(
-                functools.partial(self._write, partial, description, is_first), flatten, borrow
+                functools.partial(self._write, partial, description, is_first), flatten, reserve
             )
         except SecondWriter:
             raise
@@ -157,18 +159,18 @@ class Checkpoints:
         self,
         write: Callable[[AbstractContextManager[Flat]], None],
         flatten: Callable[[], Flat],
-        borrow: Callable[[], Loan | None] | None,
+        reserve: Callable[[], ReservedSnapshot | None] | None,
     ) -> None:
         """It writes a snapshot if it can, or else a copy, or else the state itself."""
-        loan = borrow() if borrow else None
-        source = _lent(loan) if loan else contextlib.nullcontext(flat := flatten())
+        reserved = reserve() if reserve else None
+        source = _flat_of(reserved) if reserved else contextlib.nullcontext(flat := flatten())
         try:
-            copy = contextlib.nullcontext(_copied(flat)) if borrow and not loan else source
+            copy = contextlib.nullcontext(_copied(flat)) if reserve and not reserved else source
             # No daemon, so that a process that ends normally finishes its checkpoint.
             writer = threading.Thread(target=write, args=(copy,), name="checkpoint")
             writer.start()
         except Exception as lack:  # Of memory or of threads.
-            if borrow:
+            if reserve:
                 log.warning("training waits while a checkpoint is written: %s", _in_words(lack))
         else:
             self._writer = writer
@@ -196,7 +198,7 @@ class Checkpoints:
             return None
         return OSError(f"the last checkpoint was not saved in {self.directory}: {problem}")
 
-    def _fail(self, place: Place, problem: Exception) -> None:
+    def _fail(self, place: CheckpointStep, problem: Exception) -> None:
         words = _in_words(problem)  # The error itself would keep the state's memory.
         log.error("checkpoint %s was not saved: %s", self.directory / str(place), words)
         self._failure = place, words
@@ -208,7 +210,7 @@ class Checkpoints:
         is_first: bool,
         source: AbstractContextManager[Flat],
     ) -> None:
-        place, draft = Place(description["loop"], description["steps"]), partial / "draft"
+        place, draft = CheckpointStep(description["loop"], description["steps"]), partial / "draft"
         path = self.directory / name_of(description, self._files.origin.run)
         try:
             with source as flat:
@@ -237,8 +239,8 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def _lent(loan: Loan) -> Iterator[Flat]:
-    with loan as snapshot:
+def _flat_of(reserved: ReservedSnapshot) -> Iterator[Flat]:
+    with reserved as snapshot:
         yield snapshot.flat
 
 

@@ -16,7 +16,7 @@ import xxhash
 from torch.utils.data import DataLoader, IterableDataset, Subset, default_collate, get_worker_info
 
 from elastic_comm.state.seeds import Use, seed_generators
-from elastic_comm.torch.data.schedule import MicroBatch, Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule, MicroBatch
 
 OPTIONS = (
     "num_workers",
@@ -84,7 +84,7 @@ class _Request(NamedTuple):
 class Loader:
     """A micro-batch is loaded with the same random state, whichever process loads it."""
 
-    def __init__(self, dataset: Any, schedule: Schedule, **options: Any) -> None:
+    def __init__(self, dataset: Any, schedule: BatchSchedule, **options: Any) -> None:
         check_options(options)
         self._schedule = schedule
         self.layout = _layout(dataset, options.get("collate_fn"))
@@ -120,7 +120,7 @@ class Loader:
                 return result
 
     def load_turn(self, batch: MicroBatch, rank: int, size: int, last: Any) -> Any:
-        """For one of `Schedule.turns`. `last` is what it gave for the turn before, or None."""
+        """For one of `BatchSchedule.turns`. `last` is what it gave for the turn before, or None."""
         if batch.weight:
             return self.load(batch, rank, size)
         return (

@@ -19,7 +19,7 @@ class MicroBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class BatchSchedule:
     """`loop` counts earlier schedules, so that a second call to `steps` shuffles anew."""
 
     length: int

@@ -13,7 +13,7 @@ from elastic_comm.api.communicator import Communicator, Status
 from elastic_comm.api.integration import (
     Attempt,
     Bindings,
-    Caller,
+    CallerFrame,
     Integration,
     Loop,
     Step,
@@ -21,9 +21,9 @@ from elastic_comm.api.integration import (
 )
 from elastic_comm.errors import MismatchError
 from elastic_comm.state.seeds import Seeds, Use, seed_generators
-from elastic_comm.torch.checkpoint.writer import Checkpoints, Readiness
+from elastic_comm.torch.checkpoint.writer import Checkpoints, SaveStatus
 from elastic_comm.torch.data.loader import length_of
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 from elastic_comm.torch.elastic.gradients import Gradients, Ordered, Overlapped
 from elastic_comm.torch.elastic.step import ElasticStep
 from elastic_comm.torch.loop.evaluation import Metric, combined
@@ -60,12 +60,12 @@ class Elastic:
         self.model, self.optimizer, self.exact = model, optimizer, bool(exact)
         self._state = TrainingState(model, optimizer, state)
         bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
-        bindings.watch(Caller.of_this_function())
+        bindings.watch(CallerFrame.of_this_function())
         self._checkpoints = Checkpoints.if_wanted(
             checkpoint_dir, checkpoint_seconds, checkpoint_steps, keep_checkpoints
         )
         self._trainer = Trainer(self._state, self._checkpoints, Seeds(), bindings, exact=self.exact)
-        self._terms = _Terms(self._checkpoints.as_given if self._checkpoints else None)
+        self._options = _CommonOptions(self._checkpoints.as_given if self._checkpoints else None)
         self._gradients: Gradients | None = None
         self._owns_comm = comm is None
         self.comm = init_once(gpu_of(model)) if comm is None else comm
@@ -99,7 +99,7 @@ class Elastic:
                 "exact=True needs micro_batch_size, or each size of group would cut a batch "
                 "differently"
             )
-        schedule = Schedule(
+        schedule = BatchSchedule(
             length_of(dataset),
             batch_size,
             micro_batch_size,
@@ -110,20 +110,20 @@ class Elastic:
             max_steps=max_steps,
             seeds=self._trainer.seeds,
         )
-        self._trainer.bindings.watch(Caller.of_this_function())
+        self._trainer.bindings.watch(CallerFrame.of_this_function())
         return self._loop(dataset, schedule, loader_options)
 
     def _loop(
-        self, dataset: Any, schedule: Schedule, loader_options: dict[str, Any]
+        self, dataset: Any, schedule: BatchSchedule, loader_options: dict[str, Any]
     ) -> Iterator[ElasticStep]:
         trainer, comm, gpu = self._trainer, self.comm, gpu_of(self.model)
         with trainer.loop(
-            comm, dataset, schedule, loader_options, gpu, is_founder=not comm.joined_late
+            comm, dataset, schedule, loader_options, gpu, is_initial_member=not comm.joined_late
         ) as progress:
             layout = {"exact": str(self.exact), "the device": "cpu" if gpu is None else "cuda"}
-            self._terms.layout = layout | trainer.layout(progress)
-            self._terms.is_joiner = comm.joined_late
-            entries = {"": self._terms, **self._state.entries}
+            self._options.layout = layout | trainer.layout(progress)
+            self._options.is_joiner = comm.joined_late
+            entries = {"": self._options, **self._state.entries}
             loop = Integration(comm).loop(schedule.count, entries, progress.start, trainer.seeds)
             progress.attach(loop)
             if comm.status is Status.JOINING:  # Does now what the others would otherwise wait for.
@@ -205,32 +205,34 @@ class _RankZero:
 
     def __init__(self, comm: Communicator, loop: Loop, progress: Progress) -> None:
         self._comm, self._loop, self._progress = comm, loop, progress
-        self._job = Integration(comm)
+        self._integration = Integration(comm)
 
     def ending(self) -> Ending | None:
         ending = Ending(self._loop.position.steps, self._comm.rank == 0, self._loop.stopped)
-        return None if self._job.is_joining else ending
+        return None if self._integration.is_joining else ending
 
     def wants_comparison(self) -> bool:
         if self._comm.rank != 0:
             return False
-        readiness = self._progress.readiness(self._loop.position.steps + 1)
+        save_status = self._progress.save_status(self._loop.position.steps + 1)
         # Alone it costs nothing, and the last save may yet end in time.
-        is_due = Readiness.DUE in readiness if self._comm.size == 1 else readiness is Readiness.DUE
-        return is_due or self._job.is_leaving
+        is_due = (
+            SaveStatus.DUE in save_status if self._comm.size == 1 else save_status is SaveStatus.DUE
+        )
+        return is_due or self._integration.is_leaving
 
     def on_equal(self) -> None:
         position, comm = self._loop.position, self._comm
-        writes = comm.rank == 0 and self._progress.readiness(position.steps) is Readiness.DUE
+        writes = comm.rank == 0 and self._progress.save_status(position.steps) is SaveStatus.DUE
         if writes or comm.size > 1:
             self._progress.save_between_steps(position, writes=writes)
 
 
-class _Terms:
+class _CommonOptions:
     """An entry of the state that has members refused which differ in an option.
 
-    Founders may have different directories, since a new run looks into each of them again. It
-    would not look into a joiner's.
+    Initial members may have different directories, since a new run looks into each of them again.
+    It would not look into a joiner's.
     """
 
     def __init__(self, directory: str | None) -> None:

@@ -15,7 +15,7 @@ from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.integration import Attempt, name_samples
 from elastic_comm.state.seeds import Seeds, Use
 from elastic_comm.torch.data.loader import Loader, length_of, named
-from elastic_comm.torch.data.schedule import MicroBatch, Schedule, whole_number
+from elastic_comm.torch.data.schedule import BatchSchedule, MicroBatch, whole_number
 from elastic_comm.torch.loss.counts import LossCounts, plain
 from elastic_comm.torch.loss.weighting import checked_count
 
@@ -41,7 +41,7 @@ class Evaluation:
         if not callable(metric):
             raise TypeError(f"metric must be a function of a batch, not {type(metric).__name__}")
         length, batch_size = length_of(data), whole_number("batch_size", batch_size, 1)
-        self._schedule = Schedule(
+        self._schedule = BatchSchedule(
             length, max(length, 1), batch_size, shuffle=False, loop=_LOOP, seeds=seeds
         )
         self._metric, self._device = metric, device

@@ -9,18 +9,18 @@ from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.integration import Bindings, Integration, Loop, Position, Step, was_applied
 from elastic_comm.snapshots.snapshot import Snapshot
 from elastic_comm.state.seeds import Use
-from elastic_comm.torch.checkpoint.file import Place
+from elastic_comm.torch.checkpoint.file import CheckpointStep
 from elastic_comm.torch.checkpoint.saver import Saver
-from elastic_comm.torch.checkpoint.writer import Readiness
+from elastic_comm.torch.checkpoint.writer import SaveStatus
 from elastic_comm.torch.data.loader import Loader
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 from elastic_comm.torch.loop.training_state import TrainingState
 from elastic_comm.torch.loop.unlisted import Unlisted
 from elastic_comm.torch.model.hyperparameters import hyperparameters, report_overridden
 
 log = logging.getLogger("elastic_comm")
 
-_IDLE = Readiness(0)
+_IDLE = SaveStatus(0)
 
 
 class _WrappedStep(Protocol):
@@ -46,7 +46,7 @@ class Progress:
         self,
         comm: Communicator,
         state: TrainingState,
-        schedule: Schedule,
+        schedule: BatchSchedule,
         loader: Loader,
         device: Any,
         saver: Saver | None,
@@ -55,7 +55,7 @@ class Progress:
     ) -> None:
         self.comm, self.state, self.schedule, self.loader = comm, state, schedule, loader
         self.start, self._device, self._saver = start, device, saver
-        self._job, self._bindings = Integration(comm), bindings
+        self._integration, self._bindings = Integration(comm), bindings
         self._can_restart, self._unlisted = True, Unlisted(state, bindings)
 
     def attach(self, loop: Loop) -> None:
@@ -63,7 +63,7 @@ class Progress:
         loop.watch(self._bindings)
         loop.changing = self.state.changing
         if self._saver:
-            loop.checkpoint = self._saver.terms
+            loop.checkpoint = self._saver.spec
             loop.save = functools.partial(_save_unfinished, self.comm, self._saver)
 
     def seed(self, use: Use, step: int = 0, number: int = 0) -> None:
@@ -78,10 +78,10 @@ class Progress:
         except GeneratorExit:
             steps.close()
             if self._saver:
-                self._job.fall_short("it left its loop before the last checkpoint")
+                self._integration.mark_incomplete("it left its loop before the last checkpoint")
             raise
         except Exception as error:  # Also after the last step, and also if it is caught.
-            self._job.fall_short(f"its loop raised {type(error).__name__}")
+            self._integration.mark_incomplete(f"its loop raised {type(error).__name__}")
             raise
         finally:
             steps.close()
@@ -101,7 +101,7 @@ class Progress:
                     state.check_update()
                     self._check_schedulers()
                 except Exception:
-                    self._job.distrust_state("its loop changed what no snapshot holds")
+                    self._integration.invalidate_state("its loop changed what no snapshot holds")
                     raise
                 if self._can_restart and (name := self._unlisted.find()):
                     self._rule_out_restart(f"`{name}` is not in `state`, and would begin anew")
@@ -116,24 +116,24 @@ class Progress:
 
     def _rule_out_restart(self, reason: str) -> None:
         self._can_restart = False
-        self._job.forbid_restart(reason)
+        self._integration.forbid_restart(reason)
 
     def _require_finite(self, steps: int) -> None:
         try:
             self.state.finite.require(steps)
         except FloatingPointError:
-            self._job.distrust_state("training has diverged")
+            self._integration.invalidate_state("training has diverged")
             raise
 
-    def readiness(self, steps: int) -> Readiness:
+    def save_status(self, steps: int) -> SaveStatus:
         """For a checkpoint after that many steps."""
         if self._saver is None:
             return _IDLE
-        return self._saver.checkpoints.readiness(Place(self.schedule.loop, steps))
+        return self._saver.checkpoints.save_status(CheckpointStep(self.schedule.loop, steps))
 
     def begin_interval(self, steps: int) -> None:
         if self._saver is not None:
-            self._saver.checkpoints.timer.begin_interval(Place(self.schedule.loop, steps))
+            self._saver.checkpoints.timer.begin_interval(CheckpointStep(self.schedule.loop, steps))
 
     def save_between_steps(self, position: Position, *, writes: bool) -> None:
         """For all members, once their states have proved equal."""
@@ -142,9 +142,9 @@ class Progress:
         self._require_finite(position.steps)
         if writes:
             description = self._saver.describe(position.steps, self.schedule.seeds.shared)
-            borrow = functools.partial(self._job.borrow_snapshot, position)
+            reserve = functools.partial(self._integration.reserve_snapshot, position)
             group = str(self.comm.generation)
-            self._saver.checkpoints.save(description, group, self.state.state.flatten, borrow)
+            self._saver.checkpoints.save(description, group, self.state.state.flatten, reserve)
 
     def end(self, ending: Ending | None) -> None:
         if ending is None or ending.steps <= self.start:
@@ -153,20 +153,20 @@ class Progress:
         if self._saver is None:
             return
         checkpoints = self._saver.checkpoints
-        patience, seeds = self._job.config.timeout, self.schedule.seeds.shared
-        if checkpoints.wait(patience) and ending.is_writer:
+        timeout, seeds = self._integration.config.timeout, self.schedule.seeds.shared
+        if checkpoints.wait(timeout) and ending.is_writer:
             description = self._saver.describe(ending.steps, seeds, stopped=ending.stopped)
             checkpoints.save(description, str(self.comm.generation), self.state.state.flatten)
-        _note(self._job, checkpoints.problem_after(patience) if ending.is_writer else None)
+        _note(self._integration, checkpoints.problem_after(timeout) if ending.is_writer else None)
 
 
 def _save_unfinished(comm: Communicator, saver: Saver, snapshot: Snapshot) -> None:
     # Rank 0 may have died in this very save, so the others choose a writer among themselves.
-    job, group = Integration(comm), f"{comm.generation} {comm.rank == 0} unfinished"
-    _note(job, saver.save(snapshot, group, job.config.timeout))
+    integration, group = Integration(comm), f"{comm.generation} {comm.rank == 0} unfinished"
+    _note(integration, saver.save(snapshot, group, integration.config.timeout))
 
 
-def _note(job: Integration, problem: Exception | None) -> None:
-    job.set_checkpoint_error(problem)
+def _note(integration: Integration, problem: Exception | None) -> None:
+    integration.set_checkpoint_error(problem)
     if problem is not None:
         log.error("%s", problem)

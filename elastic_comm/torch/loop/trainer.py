@@ -12,10 +12,10 @@ from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Seeds
 from elastic_comm.torch.checkpoint.file import Description
 from elastic_comm.torch.checkpoint.reader import Checkpoint
-from elastic_comm.torch.checkpoint.saver import Saver, Terms
+from elastic_comm.torch.checkpoint.saver import Saver, SaveSpec
 from elastic_comm.torch.checkpoint.writer import Checkpoints
 from elastic_comm.torch.data.loader import SUBSET, Loader
-from elastic_comm.torch.data.schedule import Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule
 from elastic_comm.torch.loop.evaluation import Evaluation, Metric
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loop.training_state import TrainingState
@@ -47,14 +47,14 @@ class Trainer:
         self,
         comm: Communicator,
         dataset: Any,
-        schedule: Schedule,
+        schedule: BatchSchedule,
         loader_options: dict[str, Any],
         device: Any,
         *,
-        is_founder: bool,
+        is_initial_member: bool,
         start: int = 0,
     ) -> Iterator[Progress]:
-        """Every founder resumes, since any of them may be the one to live.
+        """Every initial member resumes, since any of them may be the one to live.
 
         `start` is the first step where there is no checkpoint.
         """
@@ -73,18 +73,18 @@ class Trainer:
             if checkpoints:
                 stack.enter_context(checkpoints.claimed(comm.job, comm.run_id))
                 exempt = description["began_not_finite"] = state.paths_not_finite()
-                if is_founder and not schedule.loop:
+                if is_initial_member and not schedule.loop:
                     self._checkpoint = checkpoints.newest(lambda each: each.require_finite(exempt))
-                saver = Saver(self._terms(comm, checkpoints, description), checkpoints)
+                saver = Saver(self._save_spec(comm, checkpoints, description), checkpoints)
             resumed = self._resume(comm, schedule, description)
             self._fingerprints.append(description["fingerprint"])
             start = start if resumed is None else resumed
             yield Progress(comm, state, schedule, loader, device, saver, start, self.bindings)
 
-    def _terms(
+    def _save_spec(
         self, comm: Communicator, checkpoints: Checkpoints, description: Description
-    ) -> Terms:
-        return Terms(
+    ) -> SaveSpec:
+        return SaveSpec(
             directory=str(checkpoints.directory),
             keep=checkpoints.keep,
             job=comm.job,
@@ -116,7 +116,7 @@ class Trainer:
         layout["checkpoint_dir"] = "given" if self.checkpoints else "None"
         return layout | (self.checkpoints.layout() if self.checkpoints else {})
 
-    def _describe(self, schedule: Schedule, loader: Loader) -> Description:
+    def _describe(self, schedule: BatchSchedule, loader: Loader) -> Description:
         state = self.state
         fingerprint = schedule.fingerprint() | state.fingerprint()
         if self._fingerprints and self._fingerprints[-1] == fingerprint:
@@ -135,7 +135,7 @@ class Trainer:
             description["shard"] = state.shard
         return description
 
-    def _resume(self, comm: Communicator, schedule: Schedule, now: Description) -> int | None:
+    def _resume(self, comm: Communicator, schedule: BatchSchedule, now: Description) -> int | None:
         """The step to start at, if there is a checkpoint."""
         state, checkpoint, was_behind = self.state, self._checkpoint, self.is_behind
         self.is_behind = checkpoint is not None and checkpoint.place.loop > schedule.loop

@@ -22,13 +22,13 @@ import torch
 from numpy.typing import NDArray
 
 from elastic_comm.errors import MismatchError
-from elastic_comm.torch.data.schedule import MicroBatch, Schedule
+from elastic_comm.torch.data.schedule import BatchSchedule, MicroBatch
 from elastic_comm.torch.loss.terms import Term, silence, terms_of
 
 TERMS_MAX = 63
 
 
-class _Row(IntEnum):
+class _Statistic(IntEnum):
     """What the ranks tell each other of each micro-batch at the end of a step."""
 
     ITEMS = 0
@@ -49,19 +49,19 @@ class Weighting:
     def __init__(
         self,
         group: Any,
-        schedule: Schedule,
+        schedule: BatchSchedule,
         step: int,
         shares: int,
         *,
-        speaks: bool = True,
+        contributes: bool = True,
         ordered: bool = False,
         estimate: float | None = None,
     ) -> None:
-        self._group, self._speaks, self._ordered = group, speaks, ordered
+        self._group, self._contributes, self._ordered = group, contributes, ordered
         self._samples = len(schedule.samples(step))
         self.is_whole = schedule.micro_batch_size is None  # No rank has more than one.
         self._given = 1.0 if ordered else None if self.is_whole else estimate
-        self._table = np.zeros((len(_Row), schedule.micro_batches(step, shares)))
+        self._table = np.zeros((len(_Statistic), schedule.micro_batches(step, shares)))
         # Over all ranks' first micro-batches: the samples, and the items of each term.
         self._first: NDArray[np.float64] | None = None
         self._arrival: Any = None
@@ -79,14 +79,14 @@ class Weighting:
     def note_mode(self, training: bool) -> None:
         """The model's, at the end of the present micro-batch."""
         if self._batch is not None and self._group.size > 1:
-            self._table[_Row.MODE, self._batch.number] = 1 if training else -1
+            self._table[_Statistic.MODE, self._batch.number] = 1 if training else -1
 
     def announce(self, counts: list[float] | None = None) -> None:
         """Only the first call does anything. It must precede the step's other collectives."""
         if self._first is not None or self._given is not None:
             return
         self._first, self._counts = np.zeros(1 + TERMS_MAX), counts or []
-        if counts and self._batch is not None and self._speaks:
+        if counts and self._batch is not None and self._contributes:
             self._first[: 1 + len(counts)] = len(self._batch.indices), *counts
         if self._group.size > 1:
             self._arrival = self._group.all_reduce(self._first, blocking=bool(counts))
@@ -116,7 +116,7 @@ class Weighting:
         with self._weighted(loss, count) as (factor, items), intercepting(None):
             (loss if factor * scale == 1 else loss * (factor * scale)).backward()
         self._has_loss = True
-        if self._batch is not None and self._speaks and items:
+        if self._batch is not None and self._contributes and items:
             value = None if self._has_empty_term else loss.detach()
             self._losses.append((self._batch.number, value, items))
 
@@ -174,7 +174,7 @@ class Weighting:
             counts = [term.items for term in terms]
             count, self._has_empty_term = max(counts), not all(counts)
         self.announce(None if count is None else [count])
-        if self._ordered and count and not self._table[: _Row.LOSS, batch.number].any():
+        if self._ordered and count and not self._table[: _Statistic.LOSS, batch.number].any():
             self.density = count / len(batch.indices)
         factor = 1.0
         if count is not None:
@@ -185,13 +185,13 @@ class Weighting:
 
     def _note(self, batch: MicroBatch, count: float | None) -> None:
         if count is None:
-            self._table[_Row.SAMPLES, batch.number] = len(batch.indices)
+            self._table[_Statistic.SAMPLES, batch.number] = len(batch.indices)
         else:
-            self._table[_Row.ITEMS, batch.number] += count
+            self._table[_Statistic.ITEMS, batch.number] += count
 
     def _items(self, batch: MicroBatch) -> float:
         """Samples are negative, since how many items they stand for is not known yet."""
-        items, samples = self._table[: _Row.LOSS, batch.number]
+        items, samples = self._table[: _Statistic.LOSS, batch.number]
         return float(items or -samples)
 
     def finish(self) -> float:
@@ -201,10 +201,12 @@ class Weighting:
         if self._group.size > 1:
             self._enter_losses()
             # Each number comes from one rank, so the sums below have the same bits at any size.
-            sums = self._group.all_reduce(np.append(self._table * self._speaks, self._has_loss))
+            sums = self._group.all_reduce(
+                np.append(self._table * self._contributes, self._has_loss)
+            )
             self._table, self._has_loss = sums[:-1].reshape(self._table.shape), bool(sums[-1])
-            _require_one_mode(self._table[_Row.MODE])
-        counted = self._table[_Row.ITEMS].sum()
+            _require_one_mode(self._table[_Statistic.MODE])
+        counted = self._table[_Statistic.ITEMS].sum()
         if not counted or (self.is_whole and math.isclose(counted, self._announced()[1:].max())):
             return 1.0
         return estimate * self._samples / self._all_items()
@@ -214,7 +216,7 @@ class Weighting:
         return self._all_items() / self._samples or self._estimate()
 
     def _all_items(self) -> float:
-        counted, by_samples = self._table[: _Row.LOSS].sum(axis=1)
+        counted, by_samples = self._table[: _Statistic.LOSS].sum(axis=1)
         return float(counted + by_samples * self._estimate())
 
     def _enter_losses(self) -> None:
@@ -222,10 +224,10 @@ class Weighting:
         for number, loss, items in self._losses:
             items = items if items > 0 else -items * self._estimate()
             if loss is None:
-                self._table[_Row.LEFT_OUT, number] += items
+                self._table[_Statistic.LEFT_OUT, number] += items
             else:
                 whole = loss.full_tensor() if hasattr(loss, "full_tensor") else loss
-                self._table[_Row.LOSS, number] += float(whole) * items
+                self._table[_Statistic.LOSS, number] += float(whole) * items
         self._losses = []
 
     @property
@@ -234,8 +236,8 @@ class Weighting:
         if not self._has_loss:
             return None
         self._enter_losses()
-        items = self._all_items() - self._table[_Row.LEFT_OUT].sum()
-        return float(self._table[_Row.LOSS].sum() / items) if items > 0 else math.nan
+        items = self._all_items() - self._table[_Statistic.LEFT_OUT].sum()
+        return float(self._table[_Statistic.LOSS].sum() / items) if items > 0 else math.nan
 
 
 def _require_one_mode(modes: NDArray[np.float64]) -> None:

@@ -26,7 +26,12 @@ class Restart:
     def __init__(
         self, comm: Communicator, loop: ShardedLoop, layout: dict[str, str], size: int
     ) -> None:
-        self._comm, self._job, self._loop, start = comm, Integration(comm), loop, loop.position
+        self._comm, self._integration, self._loop, start = (
+            comm,
+            Integration(comm),
+            loop,
+            loop.position,
+        )
         offers = list(self._own_offers(layout, start))[:OFFERS_MAX]
         self._own = {(each.position.steps, each.part): each for each in offers}
         table = np.zeros((1, OFFERS_MAX, 5), np.uint64)
@@ -50,7 +55,7 @@ class Restart:
             each for each in found if each.position.loop == start.loop and each.position > start
         ]
         if offers and (detail := differences(layout, offers[0].layout)):
-            self._job.distrust_state("the script no longer fits its snapshot")
+            self._integration.invalidate_state("the script no longer fits its snapshot")
             raise MismatchError(f"this script differs from the one before the restart: {detail}")
         return offers
 
@@ -64,7 +69,7 @@ class Restart:
     ) -> None:
         """`columns` has the ranks that could take each position. At least one of each is filled."""
         assert self.steps is not None
-        job, rank = self._job, self._comm.rank
+        integration, rank = self._integration, self._comm.rank
         position, seeds.shared = (
             self._loop.position._replace(steps=self.steps),
             self._seeds[self.steps],
@@ -74,11 +79,11 @@ class Restart:
             is_sent = bool(column) and not set(column) & set(sources)
             parties = (sources[0], column[0]) if is_sent else ()
             if snapshot is not None and rank in parties:
-                job.send_state(world.child("refill", parties), snapshot, position)
+                integration.send_state(world.child("refill", parties), snapshot, position)
             elif state is not None and rank in column and (snapshot or rank in parties):
                 hold(None)
                 if snapshot is None:
-                    job.receive_state(world.child("refill", parties), state, position)
+                    integration.receive_state(world.child("refill", parties), state, position)
                 else:
                     self._loop.resume(snapshot, state)
                 hold(self.steps)

@@ -9,7 +9,7 @@ from elastic_comm.torch.data.schedule import MicroBatch
 from elastic_comm.torch.loop.batch_step import BatchStep
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loss.weighting import Weighting
-from elastic_comm.torch.replicas.seating import Seat
+from elastic_comm.torch.replicas.assigner import Assignment
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.world import ReplicaWorld
 
@@ -24,13 +24,13 @@ class Context(NamedTuple):
     tp: int
     on_commit: Callable[[], None]
 
-    def place(self, seat: Seat) -> tuple[int, int, int]:
+    def place(self, assignment: Assignment) -> tuple[int, int, int]:
         """Its rank among those that take samples, their number, and its replica's first rank."""
-        first = seat.replica * self.fsdp
-        return first + self.position // self.tp, len(seat.replicas) * self.fsdp, first
+        first = assignment.replica * self.fsdp
+        return first + self.position // self.tp, len(assignment.replicas) * self.fsdp, first
 
     @property
-    def speaks(self) -> bool:
+    def contributes(self) -> bool:
         """For the tensor-parallel workers, which all have the same samples."""
         return self.position % self.tp == 0
 
@@ -38,9 +38,11 @@ class Context(NamedTuple):
 class ReplicaStep(BatchStep):
     """Run `batches` and `backward` inside `with step`, and the optimizer if `step.committed`."""
 
-    def __init__(self, step: Step, progress: Progress, seat: Seat, context: Context) -> None:
-        self._seat, self._context = seat, context
-        rank, size, first = context.place(seat)
+    def __init__(
+        self, step: Step, progress: Progress, assignment: Assignment, context: Context
+    ) -> None:
+        self._assignment, self._context = assignment, context
+        rank, size, first = context.place(assignment)
         self._place = rank, size
         super().__init__(step, progress, progress.schedule.turns(step.index, rank, size, first))
         self._data: Any = None
@@ -66,7 +68,7 @@ class ReplicaStep(BatchStep):
 
     def _reduce(self) -> None:
         context, correction = self._context, self._weighting.finish()
-        column = [members[context.position] for members in self._seat.replicas]
+        column = [members[context.position] for members in self._assignment.replicas]
         context.shards.end_step(
             lambda on_gpu: context.world.among("column", column, on_gpu=on_gpu), correction
         )
@@ -77,9 +79,11 @@ class ReplicaStep(BatchStep):
         context.shards.clear_gradients()
         if self.index == schedule.count - 1:
             self._step.stop()
-        seated = context.world.child("seated", [r for each in self._seat.replicas for r in each])
+        assigned = context.world.child(
+            "seated", [r for each in self._assignment.replicas for r in each]
+        )
         self._weighting = Weighting(
-            seated, schedule, self.index, self._place[1], speaks=context.speaks
+            assigned, schedule, self.index, self._place[1], contributes=context.contributes
         )
         with context.world.faults_first():
             yield

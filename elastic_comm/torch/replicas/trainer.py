@@ -14,17 +14,17 @@ from torch.distributed.tensor import _random
 
 from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.communicator import Communicator
-from elastic_comm.api.integration import Attempt, Bindings, Caller, Integration, init_once
+from elastic_comm.api.integration import Attempt, Bindings, CallerFrame, Integration, init_once
 from elastic_comm.torch import BACKEND
 from elastic_comm.torch.checkpoint.file import Shard
 from elastic_comm.torch.checkpoint.writer import Checkpoints
 from elastic_comm.torch.data.loader import check_options, length_of
-from elastic_comm.torch.data.schedule import Schedule, whole_number
+from elastic_comm.torch.data.schedule import BatchSchedule, whole_number
 from elastic_comm.torch.loop.evaluation import Metric, Sums, combined
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loop.trainer import Trainer
-from elastic_comm.torch.replicas.roster import Roster
-from elastic_comm.torch.replicas.seating import Seat
+from elastic_comm.torch.replicas.assigner import Assignment
+from elastic_comm.torch.replicas.loop import ReplicaLoop
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.step import Context, ReplicaStep
 
@@ -49,7 +49,7 @@ class Replicas:
         self._owns_comm = comm is None
         self._training: tuple[Trainer, Context] | None = None
         self.comm = init_once(device) if comm is None else comm
-        self._job = Integration(self.comm)
+        self._integration = Integration(self.comm)
         self.size = self._fsdp * self._tp
         self.index: int | None = None  # Of this worker's replica, in its latest step.
         self.count = 0  # Of the replicas in that step.
@@ -57,25 +57,25 @@ class Replicas:
             undo.push(self._leave_comm)
             self.device = self._use(device)
             layout = {"fsdp": str(fsdp), "tp": str(tp), "the device": device.type}
-            self._roster = Roster(self.comm, self.size, layout)
-            self._seating = self._roster.seating
-            self._roster.await_position()
+            self._replica_loop = ReplicaLoop(self.comm, self.size, layout)
+            self._assigner = self._replica_loop.assigner
+            self._replica_loop.await_position()
             self.mesh = self._make_mesh()
             undo.pop_all()
 
     @property
     def position(self) -> int:
         """This worker's rank within any replica that it is in, as `dist.get_rank()` gives it."""
-        return self._seating.position
+        return self._assigner.position
 
     @property
     def joined_late(self) -> bool:
         """Whether it builds its model alone, and takes the values from another replica."""
-        return not self._seating.is_founder
+        return not self._assigner.is_initial_member
 
     def _use(self, device: Any) -> Any:
         if device.type == "cuda":
-            index = device.index if device.index is not None else self._job.device
+            index = device.index if device.index is not None else self._integration.device
             if index is None:
                 index = self.comm.local_rank % torch.cuda.device_count()
             device = torch.device("cuda", index)
@@ -89,8 +89,8 @@ class Replicas:
             store=dist.HashStore(),
             rank=self.position,
             world_size=self.size,
-            timeout=timedelta(seconds=self._job.config.timeout),
-            pg_options=self._seating.world,
+            timeout=timedelta(seconds=self._integration.config.timeout),
+            pg_options=self._assigner.world,
         )
         axes = {name: n for name, n in (("fsdp", self._fsdp), ("tp", self._tp)) if n > 1}
         axes = axes or {"fsdp": 1}
@@ -126,21 +126,21 @@ class Replicas:
         `state` and the checkpoint options are as those of `Elastic`. `start` is the first step
         where there is no checkpoint to resume from.
         """
-        if self._training or self._roster.is_enlisted:
+        if self._training or self._replica_loop.has_shards:
             raise RuntimeError("steps() can be called once; give it epochs= for more than one")
         if not isinstance(model, torch.nn.Module) or not isinstance(
             optimizer, torch.optim.Optimizer
         ):
             raise TypeError("steps() takes the model, its optimizer, and then the data set")
         options = shuffle, seed, drop_last
-        schedule = Schedule(
+        schedule = BatchSchedule(
             length_of(dataset),
             batch_size,
             micro_batch_size,
             epochs,
             *options,
             max_steps=max_steps,
-            seeds=self._roster.seeds,
+            seeds=self._replica_loop.seeds,
         )
         if whole_number("start", start, 0) >= schedule.count:
             raise ValueError(f"start={start} leaves none of the {schedule.count} steps to do")
@@ -154,10 +154,10 @@ class Replicas:
         if checkpoints:
             shards.sharding.require_chunks()
         bindings = Bindings({"model": model, "optimizer": optimizer, **state}, state)
-        bindings.watch(Caller.of_this_function())
-        trainer = Trainer(shards, checkpoints, self._roster.seeds, bindings)
+        bindings.watch(CallerFrame.of_this_function())
+        trainer = Trainer(shards, checkpoints, self._replica_loop.seeds, bindings)
         place = self.position, self._fsdp, self._tp
-        context = Context(self._seating.world, shards, *place, self._seating.begin_update)
+        context = Context(self._assigner.world, shards, *place, self._assigner.begin_update)
         self._training = trainer, context
         return self._loop(trainer, context, dataset, schedule, loader_options, start)
 
@@ -166,28 +166,28 @@ class Replicas:
         trainer: Trainer,
         context: Context,
         dataset: Any,
-        schedule: Schedule,
+        schedule: BatchSchedule,
         loader_options: dict[str, Any],
         start: int,
     ) -> Iterator[ReplicaStep]:
-        roster, options = self._roster, (dataset, schedule, loader_options, self.device)
+        loop, options = self._replica_loop, (dataset, schedule, loader_options, self.device)
         with (
-            contextlib.closing(roster),
+            contextlib.closing(loop),
             trainer.loop(
-                self.comm, *options, is_founder=self._seating.is_founder, start=start
+                self.comm, *options, is_initial_member=self._assigner.is_initial_member, start=start
             ) as progress,
         ):
             layout = {"the number of steps": str(schedule.count), **trainer.layout(progress)}
             if trainer.checkpoints:
                 layout["checkpoint_dir"] = trainer.checkpoints.as_given
-            roster.enlist(context.shards, progress, layout)
-            yield from progress.follow(self._attempts(progress, context), roster.ending)
-            self._note_seat(self._seating.seat)
+            loop.add_shards(context.shards, progress, layout)
+            yield from progress.follow(self._attempts(progress, context), loop.ending)
+            self._note_assignment(self._assigner.assignment)
 
-    def _note_seat(self, seat: Seat | None) -> None:
-        if seat is not None:
-            self.index, self.count = seat.replica, len(seat.replicas)
-            self._job.note_only_copy(self.count == 1)
+    def _note_assignment(self, assignment: Assignment | None) -> None:
+        if assignment is not None:
+            self.index, self.count = assignment.replica, len(assignment.replicas)
+            self._integration.note_only_copy(self.count == 1)
 
     def _attempts(self, progress: Progress, context: Context) -> Generator[ReplicaStep, None, None]:
         world = context.world
@@ -196,36 +196,38 @@ class Replicas:
             world.updating = False
 
         with contextlib.ExitStack() as stack:
-            stack.callback(self._roster.close)
+            stack.callback(self._replica_loop.close)
             stack.callback(end_update)
             stack.callback(context.shards.optimizer.register_step_post_hook(end_update).remove)
-            for step, seat in self._roster.seated_steps():
-                self._note_seat(seat)
-                yield ReplicaStep(step, progress, seat, context)
+            for step, assignment in self._replica_loop.assigned_steps():
+                self._note_assignment(assignment)
+                yield ReplicaStep(step, progress, assignment, context)
                 end_update()
 
     def evaluate(self, metric: Metric, data: Any, batch_size: int, **loader_options: Any) -> Any:
         """As `Elastic.evaluate`, for the model of `steps`: after a commit, or after the loop."""
-        if self._training is None or not self._roster.is_enlisted:
+        if self._training is None or not self._replica_loop.has_shards:
             raise RuntimeError("evaluate() belongs in or after the loop over replicas.steps()")
-        (trainer, context), comm, world = self._training, self.comm, self._seating.world
+        (trainer, context), comm, world = self._training, self.comm, self._assigner.world
         arguments = metric, data, batch_size, loader_options, self.device
         with trainer.evaluating(comm, *arguments) as evaluation:
 
-            def work(attempt: Attempt, seat: Seat | None, callers: Collectives) -> Any:
+            def work(attempt: Attempt, assignment: Assignment | None, callers: Collectives) -> Any:
                 sums: Sums = {}
-                if seat is not None:
+                if assignment is not None:
                     with world.faults_first():
-                        sums = evaluation.compute(attempt, comm.async_error, *context.place(seat))
-                return combined(sums if context.speaks else {}, callers)
+                        sums = evaluation.compute(
+                            attempt, comm.async_error, *context.place(assignment)
+                        )
+                return combined(sums if context.contributes else {}, callers)
 
             updating, world.updating = world.updating, False
             try:
-                return self._roster.evaluate(work)
+                return self._replica_loop.evaluate(work)
             finally:
                 world.updating = updating
                 context.shards.undo_forward()
-                self._note_seat(self._seating.seat)
+                self._note_assignment(self._assigner.assignment)
 
     def close(self) -> None:
         """Destroys the process groups, and closes the communicator unless it was passed in."""
@@ -240,12 +242,12 @@ class Replicas:
         error: BaseException | None,
         tb: TracebackType | None,
     ) -> None:
-        if getattr(dist.group.WORLD, "world", None) is self._seating.world:
+        if getattr(dist.group.WORLD, "world", None) is self._assigner.world:
             dist.destroy_process_group()
         try:
             self._leave_comm(kind, error, tb)
         finally:
-            self._roster.close()
+            self._replica_loop.close()
             self._training = None
 
     def _leave_comm(

@@ -10,7 +10,7 @@ from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.integration import Integration, ShardedLoop
 from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.state.checksum import Checksum, Slices
-from elastic_comm.torch.replicas.plan import NOWHERE, Arrangement, Standing, arrange
+from elastic_comm.torch.replicas.plan import NOWHERE, Arrangement, ShardStatus, arrange
 from elastic_comm.torch.replicas.shards import Shards
 from elastic_comm.torch.replicas.world import ReplicaWorld
 
@@ -18,7 +18,7 @@ Rows = NDArray[np.int64]
 
 
 class Column(IntEnum):
-    """What each member tells the others before a step. The first four make a `Standing`."""
+    """What each member tells the others before a step. The first four make a `ShardStatus`."""
 
     POSITION = 0
     READY = 1
@@ -26,34 +26,34 @@ class Column(IntEnum):
     REPLICA = 3
     COMPARES = 4  # It asks for a comparison.
     CHECKSUM = 5  # Of its last slice.
-    READINESS = 6  # For a checkpoint.
+    SAVE_STATUS = 6  # For a checkpoint.
     EVALUATES = 7
     RESTARTED = 8
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     replica: int
     replicas: tuple[tuple[int, ...], ...]
 
 
-class Seating:
+class Assigner:
     """All members come to the same arrangement, from the rows that they gather before a step."""
 
     loop: ShardedLoop  # Set before the first step.
 
     def __init__(self, comm: Communicator, size: int) -> None:
-        self._comm, self._job, self._size = comm, Integration(comm), size
+        self._comm, self._integration, self._size = comm, Integration(comm), size
         self.shards: Shards | None = None  # Once this worker has built its model.
         self._holds: int | None = None  # The step that this worker's shards are good for.
         self._is_updating = False  # For that step, so they are not whole yet.
         self.callers: list[int] = []  # The ranks that evaluate in this turn.
         self._arranged_for: tuple[int, bytes] | None = None
         self._arranged_in = 0  # The last generation in which every position was held.
-        self.seat: Seat | None = None
+        self.assignment: Assignment | None = None
         self.checksum = Checksum()
         self._slices: Slices | None = None  # While it is in a replica that has a twin.
         self._refilled_at = NOWHERE  # The step, unless the states have been compared since.
-        self._in_doubt = False  # Slices have differed.
+        self._may_differ = False  # Slices have differed.
         self.position, self._last_replica, members = NOWHERE, NOWHERE, None
         if not comm.joined_late:
             if comm.size < size:
@@ -62,7 +62,7 @@ class Seating:
             if first + size <= comm.size:
                 self.position, members = comm.rank - first, tuple(range(first, first + size))
                 self._last_replica = first // size
-        self.is_founder = members is not None
+        self.is_initial_member = members is not None
         self.world = ReplicaWorld(comm, members)
 
     @property
@@ -72,7 +72,7 @@ class Seating:
 
     def hold(self, steps: int | None) -> None:
         self._holds = steps
-        self.loop.set_shard_steps(None if self._is_updating or self._in_doubt else steps)
+        self.loop.set_shard_steps(None if self._is_updating or self._may_differ else steps)
 
     def begin_update(self) -> None:
         self._is_updating = True
@@ -87,16 +87,16 @@ class Seating:
         if self._slices is not None:
             self._slices.begin(self.loop.step_seconds)
 
-    def gather_rows(self, readiness: int, *, evaluates: bool) -> Rows:
-        """Collective. `readiness` is for a checkpoint."""
+    def gather_rows(self, save_status: int, *, evaluates: bool) -> Rows:
+        """Collective. `save_status` is for a checkpoint."""
         index, is_current = self.loop.position.steps, self.is_current
         # A refill would come in the midst of the script's update.
         is_ready = self.shards is not None and (is_current or not evaluates)
         row = (
             *(self.position, is_ready, is_current, self._last_replica),
-            self._in_doubt or NOWHERE < self._refilled_at < index,
+            self._may_differ or NOWHERE < self._refilled_at < index,
             0 if self._slices is None else self._slices.take() >> 1,
-            readiness,
+            save_status,
             evaluates and is_current,
             self.loop.is_restarted,
         )
@@ -108,7 +108,7 @@ class Seating:
         state = shards.state if shards is not None and current[rank] else None
         holders = np.flatnonzero(current).tolist()
         odd = self.loop.compare_shards(state, self.position, self.checksum, holders)
-        self._refilled_at, self._in_doubt = NOWHERE, False
+        self._refilled_at, self._may_differ = NOWHERE, False
         if self._slices is not None:
             self._slices.restart()
         self.hold(None if rank in odd else self._holds)
@@ -122,21 +122,21 @@ class Seating:
             )
             found = {pair for pair in pairs if pair[1]}
             if len(found) > len(dict(found)):
-                self._in_doubt = True
+                self._may_differ = True
                 self.hold(self._holds)
-        return self._in_doubt or bool(rows[:, Column.COMPARES].any())
+        return self._may_differ or bool(rows[:, Column.COMPARES].any())
 
     def arrange(self, rows: Rows, first_step: int, *, takes_snapshots: bool) -> None:
-        """In an evaluation only its callers take seats, since no other worker has the metric."""
-        comm, standings = self._comm, rows[:, : Column.COMPARES].copy()
+        """In an evaluation only its callers form replicas, since no other has the metric."""
+        comm, statuses = self._comm, rows[:, : Column.COMPARES].copy()
         self.callers = np.flatnonzero(rows[:, Column.EVALUATES]).tolist()
         if self.callers:
-            standings[:, Column.READY] = rows[:, Column.EVALUATES]
-        situation = comm.generation, standings[:, : Column.REPLICA].tobytes()
+            statuses[:, Column.READY] = rows[:, Column.EVALUATES]
+        situation = comm.generation, statuses[:, : Column.REPLICA].tobytes()
         if situation == self._arranged_for:
             return
-        self._arranged_for = self.seat = self._slices = None
-        plan = self._plan(standings, first_step)
+        self._arranged_for = self.assignment = self._slices = None
+        plan = self._plan(statuses, first_step)
         everybody = rows[:, : Column.COMPARES]
         if plan.lost and self.callers and not self._plan(everybody, first_step).lost:
             if comm.rank in self.callers:
@@ -146,20 +146,20 @@ class Seating:
             self._end_without(plan.lost)
         self._follow(plan)
         self._arranged_for, self._arranged_in = situation, comm.generation
-        if self.shards is not None and self.seat is not None and len(plan.replicas) > 1:
+        if self.shards is not None and self.assignment is not None and len(plan.replicas) > 1:
             self._slices = Slices(self.shards.state, self.checksum)
         if self.shards is not None and takes_snapshots:
             self.loop.assign_snapshots(comm.rank, plan.replicas)
 
-    def _plan(self, standings: Rows, first_step: int) -> Arrangement:
-        rows = zip(self._job.hosts, standings.tolist(), strict=True)
+    def _plan(self, statuses: Rows, first_step: int) -> Arrangement:
+        rows = zip(self._integration.hosts, statuses.tolist(), strict=True)
         is_first = self.loop.position.steps == first_step and not self.callers
         return arrange(
-            [Standing(host, *row) for host, row in rows], self._size, first_step=is_first
+            [ShardStatus(host, *row) for host, row in rows], self._size, first_step=is_first
         )
 
     def _end_without(self, lost: tuple[int, ...]) -> NoReturn:
-        self._job.leave_if_asked()
+        self._integration.leave_if_asked()
         detail = f"the model is lost: no worker holds position {', '.join(map(str, lost))} any more"
         self.loop.save_for_lost_peers(self._arranged_in, detail)
         give_up(self._comm, JobEnded, detail)
@@ -178,15 +178,15 @@ class Seating:
         for number, members in enumerate(plan.replicas):
             if rank in members:
                 self.world.move(members)
-                self.seat, self._last_replica = Seat(number, plan.replicas), number
+                self.assignment, self._last_replica = Assignment(number, plan.replicas), number
 
     def _refill(self, shards: Shards, donor: int, receivers: tuple[int, ...]) -> None:
         position, child = self.loop.position, self.world.child("refill", (donor, *receivers))
         if self._comm.rank == donor:
-            self._job.send_state(child, shards.state, position)
+            self._integration.send_state(child, shards.state, position)
             return
         self.hold(None)
-        self._job.receive_state(child, shards.state, position)
+        self._integration.receive_state(child, shards.state, position)
         self.hold(position.steps)
         self._refilled_at = position.steps
 
