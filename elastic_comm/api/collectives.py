@@ -10,38 +10,32 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from elastic_comm.backend.base import FastCall, FastStart, decline
 from elastic_comm.backend.group import Group
+from elastic_comm.backend.in_flight import IN_FLIGHT_MAX
 from elastic_comm.backend.work import CallWork
 from elastic_comm.config import check_timeout
 from elastic_comm.core import validate
 from elastic_comm.core.calls import Collective, Purpose
 from elastic_comm.core.validate import Call, Counts
-from elastic_comm.dispatch.dispatcher import (
-    IN_FLIGHT_MAX,
-    Dispatcher,
-    FastCall,
-    FastStart,
-    Held,
-    decline,
-)
+from elastic_comm.dispatch import memory
+from elastic_comm.dispatch.dispatcher import Dispatcher, Held
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.intranode.window import Window
 
 # As plain integers: looking up an enum member would be a tenth of a small call's time.
-(
-    _BARRIER,
-    _ALL_REDUCE,
-    _BROADCAST,
-    _REDUCE,
-    _ALL_GATHER,
-    _REDUCE_SCATTER,
-    _ALL_TO_ALL,
-    _GATHER,
-    _SCATTER,
-    _SEND,
-    _RECV,
-) = map(int, Collective)
+_BARRIER = int(Collective.BARRIER)
+_ALL_REDUCE = int(Collective.ALL_REDUCE)
+_BROADCAST = int(Collective.BROADCAST)
+_REDUCE = int(Collective.REDUCE)
+_ALL_GATHER = int(Collective.ALL_GATHER)
+_REDUCE_SCATTER = int(Collective.REDUCE_SCATTER)
+_ALL_TO_ALL = int(Collective.ALL_TO_ALL)
+_GATHER = int(Collective.GATHER)
+_SCATTER = int(Collective.SCATTER)
+_SEND = int(Collective.SEND)
+_RECV = int(Collective.RECV)
 _SPLIT_ROW = struct.Struct("<?qqI?")
 
 
@@ -278,7 +272,7 @@ class Collectives(ABC):
         work = CallWork(group, call.signature, call.result)
         if batch is None:
             self._dispatcher.start(work, call, timeout, False)
-            group.agent.engine.start()
+            group.executor.start()
         elif len(batch) < IN_FLIGHT_MAX:
             batch.append((work, call, timeout, blocking))
         else:
@@ -304,12 +298,9 @@ class Collectives(ABC):
         finally:
             del self._batches[thread]
         try:
-            self._dispatcher.start_all(calls)
-            for work, _, _, blocking in calls:
-                if blocking:
-                    self._dispatcher.finish(work)
+            self._dispatcher.run_batch(calls)
         finally:
-            group.agent.engine.start()
+            group.executor.start()
 
     def split(self, color: int | None, key: int = 0, *, ordered: bool = False) -> "Child | None":
         """Collective. Ranks of one colour form a child, ordered by `key` and then by rank.
@@ -319,25 +310,23 @@ class Collectives(ABC):
         in one order with those of their other groups, and these then wait for no peer's host.
         """
         group = self._usable_group()
-        generation = group.generation
+        ids = group.generation.group_ids
         try:
             own = color is not None, operator.index(color or 0), operator.index(key)
-            row = _SPLIT_ROW.pack(*own, generation.next_group_id, bool(ordered))
+            row = _SPLIT_ROW.pack(*own, ids.proposal, bool(ordered))
         except (TypeError, struct.error):
             raise TypeError(
                 "color must be None or a 64-bit integer, and key such an integer"
             ) from None
         rows = [_SPLIT_ROW.unpack(row) for row in group.exchange(Purpose.SPLIT, row)]
         colors = sorted({row[1] for row in rows if row[0]})
-        first_id = max(row[3] for row in rows)
-        generation.next_group_id = first_id + len(colors)
+        new_ids = ids.take((row[3] for row in rows), len(colors))
         if color is None:
             return None
         order = sorted((row[2], rank) for rank, row in enumerate(rows) if row[:2] == own[:2])
         members = [group.members[rank] for _, rank in order]
         ordered = all(rows[rank][4] for _, rank in order)
-        number = first_id + colors.index(color)
-        child = Group(group.agent, generation, number, members, ordered=ordered)
+        child = group.child(new_ids[colors.index(color)], members, ordered=ordered)
         self._dispatcher.adopt(child)
         return Child(self._dispatcher, child)
 
@@ -347,14 +336,14 @@ class Collectives(ABC):
         It is a PyTorch tensor if `dtype` is PyTorch's. It serves in every generation, and is freed
         like any other array. With `init(device=)` it is on that GPU.
         """
-        return self._dispatcher.empty(shape, dtype)
+        return memory.empty(self._dispatcher.backends, self._dispatcher.device, shape, dtype)
 
     def window(self, shape: int | Sequence[int], dtype: Any = np.float32) -> "Window":
         """Collective. A zeroed array on each rank's GPU, which all ranks may read and write.
 
         It belongs to this generation.
         """
-        return self._dispatcher.window(self._usable_group(), shape, dtype)
+        return memory.window(self._dispatcher.backends, self._usable_group(), shape, dtype)
 
 
 class Child(Collectives):
@@ -378,14 +367,14 @@ class Child(Collectives):
 
     def revoke(self) -> None:
         """Revokes the generation, for the parent and all its children."""
-        if self._group.agent.lifecycle.exit_reason is None:
+        if self._group.services.exit_error() is None:
             self._group.generation.revoke()
 
     def async_error(self) -> BaseException | None:
         return self._group.error(may_block=False) if self._group.generation.native.stopped else None
 
     def _usable_group(self) -> Group:
-        if error := self._group.agent.exit_error():
+        if error := self._group.services.exit_error():
             raise error
         self._allow_fast_path(self._group)
         return self._group

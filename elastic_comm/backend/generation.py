@@ -5,9 +5,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from elastic_comm.backend.group_ids import AgreedIds
 from elastic_comm.backend.members import peer_id, same_domain
 from elastic_comm.core import _engine
-from elastic_comm.core._engine import FaultKind
 from elastic_comm.core.calls import Signature
 from elastic_comm.errors import CommError, MismatchError, PeerLost, Revoked, Timeout
 from elastic_comm.proto import control_pb2 as pb
@@ -19,17 +19,29 @@ FULL_MESH_SIZE_MAX = 64
 MISMATCH_GATHER_SECONDS = 0.5
 CHILDREN_KEPT = 256
 
-_FAULTS: dict[FaultKind, tuple[pb.Fault.Kind, str]] = {
-    FaultKind.DIED: (pb.Fault.PEER_LOST, "{culprit} died"),
-    FaultKind.CLOSED: (pb.Fault.LINK_BROKEN, "{culprit} died, or its link to {witness} broke"),
-    FaultKind.SILENT: (pb.Fault.LINK_BROKEN, "{culprit} is silent on its link to {witness}"),
-    FaultKind.LEFT: (pb.Fault.PEER_LOST, "{culprit} has left"),
-    FaultKind.ABORTED: (pb.Fault.PEER_LOST, "{culprit} aborted"),
-    FaultKind.MOVED_ON: (pb.Fault.REVOKED, "{culprit} has gone on to shrink or grow"),
-    FaultKind.REVOKED: (pb.Fault.REVOKED, "{culprit} revoked this generation"),
-    FaultKind.OUT_OF_MEMORY: (pb.Fault.REVOKED, "{culprit} ran out of memory"),
-    FaultKind.TIMEOUT: (pb.Fault.TIMEOUT, "{witness} timed out waiting for {culprit} in {call}"),
-    FaultKind.MISMATCH: (pb.Fault.MISMATCH, "{witness} called {call}, but {culprit} did not"),
+_FAULTS: dict[_engine.FaultKind, tuple[pb.Fault.Kind, str]] = {
+    _engine.FaultKind.DIED: (pb.Fault.PEER_LOST, "{culprit} died"),
+    _engine.FaultKind.CLOSED: (
+        pb.Fault.LINK_BROKEN,
+        "{culprit} died, or its link to {witness} broke",
+    ),
+    _engine.FaultKind.SILENT: (
+        pb.Fault.LINK_BROKEN,
+        "{culprit} is silent on its link to {witness}",
+    ),
+    _engine.FaultKind.LEFT: (pb.Fault.PEER_LOST, "{culprit} has left"),
+    _engine.FaultKind.ABORTED: (pb.Fault.PEER_LOST, "{culprit} aborted"),
+    _engine.FaultKind.MOVED_ON: (pb.Fault.REVOKED, "{culprit} has gone on to shrink or grow"),
+    _engine.FaultKind.REVOKED: (pb.Fault.REVOKED, "{culprit} revoked this generation"),
+    _engine.FaultKind.OUT_OF_MEMORY: (pb.Fault.REVOKED, "{culprit} ran out of memory"),
+    _engine.FaultKind.TIMEOUT: (
+        pb.Fault.TIMEOUT,
+        "{witness} timed out waiting for {culprit} in {call}",
+    ),
+    _engine.FaultKind.MISMATCH: (
+        pb.Fault.MISMATCH,
+        "{witness} called {call}, but {culprit} did not",
+    ),
 }
 _ERRORS: dict[pb.Fault.Kind, type[CommError]] = {
     pb.Fault.PEER_LOST: PeerLost,
@@ -58,7 +70,7 @@ class Generation:
         self.links_due = time.monotonic() + 2 * self.link_timeout
         self._links_checked = False
         self.departed: set[str] = set()
-        self.next_group_id = 1
+        self.group_ids = AgreedIds()
         self.told: pb.Fault | None = None  # The cause, where the engine's would say less.
         self.mismatch_raised = False
         self.has_raised = False  # A call has failed, and not one that is done again.
@@ -132,7 +144,10 @@ class Generation:
         return f"rank {rank} on {self.members[rank].host}" if 0 <= rank < self.size else "a peer"
 
     def revoke(
-        self, kind: FaultKind = FaultKind.REVOKED, culprit: int | None = None, call_number: int = 0
+        self,
+        kind: _engine.FaultKind = _engine.FaultKind.REVOKED,
+        culprit: int | None = None,
+        call_number: int = 0,
     ) -> None:
         """Stops all work of this generation, here at once and soon on every member."""
         self.native.revoke(kind, self.rank if culprit is None else culprit, call_number)
@@ -149,15 +164,15 @@ class Generation:
     def fault(self) -> pb.Fault | None:
         """None while it runs, and after it has stopped without one."""
         fault = self.native.fault
-        if fault.kind is FaultKind.NONE:
+        if fault.kind is _engine.FaultKind.NONE:
             return None
-        kind, wording = _FAULTS.get(fault.kind, _FAULTS[FaultKind.REVOKED])
+        kind, wording = _FAULTS.get(fault.kind, _FAULTS[_engine.FaultKind.REVOKED])
         detail = wording.format(
             culprit=self.name(fault.culprit),
             witness=self.name(fault.witness),
             call=Signature(*fault.signature),
         )
-        if fault.kind is FaultKind.TIMEOUT:
+        if fault.kind is _engine.FaultKind.TIMEOUT:
             # Kept as first seen, since they may yet enter the call and fail there.
             if self._absentees is None:
                 self._absentees = self._name_absentees(fault)
@@ -165,7 +180,9 @@ class Generation:
         culprit = self.member_ids[fault.culprit] if 0 <= fault.culprit < self.size else ""
         # A notice has no room for words, so a rank's own reason comes through the controller.
         explained = self.told and (self.told.kind, self.told.culprit) == (pb.Fault.REVOKED, culprit)
-        if self.told and (fault.kind is FaultKind.TOLD or (explained and kind == pb.Fault.REVOKED)):
+        if self.told and (
+            fault.kind is _engine.FaultKind.TOLD or (explained and kind == pb.Fault.REVOKED)
+        ):
             return self.told
         return pb.Fault(kind=kind, culprit=culprit, detail=detail)
 

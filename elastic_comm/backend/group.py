@@ -1,157 +1,106 @@
-"""Some or all of a generation's ranks, and the plans that they run on the host."""
+"""Some or all of a generation's ranks. It is all that a backend knows of its worker."""
 
+import concurrent.futures
+import functools
 import struct
-import sys
+import time
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from elastic_comm.algorithms.selection import Choice, Topology, choose, point_to_point
-from elastic_comm.algorithms.topology import Network
+from elastic_comm.algorithms.topology import Network, Topology
+from elastic_comm.backend import group_ids
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS, Executor, span_of
 from elastic_comm.backend.generation import Generation
+from elastic_comm.backend.services import Services
 from elastic_comm.core import _engine
-from elastic_comm.core.arrays import View
-from elastic_comm.core.calls import (
-    REDUCTIONS,
-    Collective,
-    Purpose,
-    Reduction,
-    Signature,
-    code_of,
-    dtype_of,
-    is_narrow_float,
-)
-from elastic_comm.core.validate import Call, Place
-from elastic_comm.runtime.agent import Agent
+from elastic_comm.core.call_record import LANE_KINDS
+from elastic_comm.core.calls import Collective, Purpose, Reduction, Signature, code_of
+from elastic_comm.core.validate import Place
+from elastic_comm.membership.control_thread import on_control_thread
 
-# How long a wait goes without letting Python run its signal handlers.
-SIGNAL_CHECK_SECONDS = 0.02
-# No rank knows the largest block of an uneven all_to_all, and all must choose alike.
-UNEVEN_BYTES_GUESS = 1 << 20
 VOTE_BITS = 8
-LANE_KINDS = 3  # As in engine/wire.h.
 
-Span = tuple[int, int]
-_NOTHING = (0, 0)
 _UINT8, _FLOAT32 = code_of(np.dtype(np.uint8)), code_of(np.dtype(np.float32))
 _BALLOT = struct.Struct(f"<{4 * VOTE_BITS}s7f")
 _CHECKSUM_BITS = 24  # In each of two floats, which hold that many exactly.
-
-_engine.learn_numpy(np.ndarray, [sys.intern(n) for n in REDUCTIONS])
+_CALL_NUMBER = (1 << 32) - 1  # The bits above it hold the lane.
 
 
 class Group:
+    """Its blocking methods have deadlines, and raise the generation's error. Ranks are its own."""
+
     def __init__(
         self,
-        agent: Agent,
+        services: Services,
         generation: Generation,
-        group_id: int = 0,
+        group_id: int = group_ids.WHOLE,
         members: Sequence[int] | None = None,
         *,
+        whole: "Group | None" = None,
         ordered: bool = False,
     ) -> None:
-        self.agent, self.generation, self.id = agent, generation, group_id
+        self.services, self.generation, self.id = services, generation, group_id
         self.lane = group_id * LANE_KINDS  # That of its collectives.
-        self.is_whole = members is None
+        self._whole, self.is_whole = whole, whole is None
         self.members = range(generation.size) if members is None else members
         self.rank, self.size = self.members.index(generation.rank), len(self.members)
+        self.place = Place(self.rank, self.size)
         # Whether its calls on the GPU have the same place among other groups' on all its ranks.
         self.is_ordered = ordered or self.is_whole
-        self.place = Place(self.rank, self.size)
         people = [generation.members[rank] for rank in self.members]
         domains = _numbered(member.memory_domain or member.id for member in people)
-        crowded = not any(domains) and self.size > max(member.cores for member in people)
+        self.shares_memory = not any(domains)
+        crowded = self.shares_memory and self.size > max(member.cores for member in people)
         hosts = _numbered(member.host for member in people)
         self.topology = Topology(domains, hosts, crowded, Network.among(people))
-        self._timeout = agent.config.timeout
-        self._caller = _engine.Caller(
-            agent.engine, generation.native, group_id, self.rank, self.members, self._timeout
-        )
-        self.fast_call = self._caller.fast_call
-        if members is not None:
-            generation.note_child(group_id, members)
-        # Three numbers that ride on the next vote. It leaves each one's maximum in their place.
+        self.has_peer_access = True  # Until its GPUs have failed to map each other's memory.
+        self.executor = self.new_executor(group_id)
+        # Whose sequence numbers its kernels take: a generation, a lane, no peer, and the size.
+        self.numbering: tuple[_engine.Generation | None, int, int, int]
+        self.numbering = generation.native, self.lane, -1, self.size
+        # Three numbers that the next vote carries. It leaves each one's maximum in their place.
         self.piggyback: Sequence[float] = (0, 0, 0)
-        # It rides on the next vote too, which says whether all ranks had the same.
+        # The next vote carries it too, and says whether all ranks had the same.
         self.checksum, self.checksums_differ = 0, False
         self._ballot = np.zeros(_BALLOT.size, np.uint8)
         self._ballot_span = span_of(self._ballot)
 
-    def error(self, operation: object = None, *, may_block: bool = True) -> BaseException:
-        return self.agent.exit_error() or self.generation.error(operation, may_block=may_block)
+    @property
+    def whole(self) -> "Group":
+        """The group of all ranks of the generation."""
+        return self._whole or self
 
-    def submit(self, call: Call, timeout: float | None) -> _engine.Operation:
-        """Queues a call on contiguous host arrays. They must live until it has ended."""
-        self._learn(call.signature, call.peer)
-        spans = _span(call.input), _span(call.output)
-        return self._caller.submit(
-            call.signature, call.peer, *spans, call.lengths, timeout or self._timeout
-        )
+    @functools.cached_property
+    def member_ids(self) -> Sequence[str]:
+        """In rank order. An id names the same process in every generation."""
+        return [self.generation.member_ids[rank] for rank in self.members]
 
-    def run(self, call: Call, timeout: float | None) -> None:
-        spans = _span(call.input), _span(call.output)
-        self._run(call.signature, *spans, call.lengths, call.peer, timeout)
+    @functools.cached_property
+    def has_own_processes(self) -> bool:
+        """Whether no two ranks are threads of one process, as with `init_all`."""
+        people = (self.generation.members[rank] for rank in self.members)
+        return len({(member.host, member.pid) for member in people}) == self.size
 
-    def _run(
-        self,
-        signature: Signature,
-        source: Span,
-        target: Span,
-        lengths: Sequence[int] = (),
-        peer: int = 0,
-        timeout: float | None = None,
-    ) -> None:
-        self._learn(signature, peer)
-        if not self._caller.run(signature, peer, source, target, lengths, timeout or self._timeout):
-            raise self.error(signature)
+    def child(self, group_id: int, members: Sequence[int], *, ordered: bool = False) -> "Group":
+        """`members` are ranks of the generation, and the id comes from `group_ids`."""
+        services, generation = self.services, self.generation
+        return Group(services, generation, group_id, members, whole=self.whole, ordered=ordered)
 
-    def _learn(self, signature: Signature, peer: int) -> None:
-        if not self._caller.knows(signature, peer):
-            _engine.learn_dtype(dtype_of(signature.dtype).num, signature.dtype)
-            choice = self._choose(signature, peer)
-            peers = self._caller.learn(signature, peer, choice.plan, choice.slice_bytes)
-            if not self.generation.is_full_mesh:
-                self.agent.connect(self.generation, [self.members[rank] for rank in peers])
+    def new_executor(self, group_id: int, planned_as: Signature | None = None) -> Executor:
+        """For the same ranks. It does not keep this group alive."""
+        members, topology = self.members, self.topology
+        return Executor(self.services, self.generation, group_id, members, topology, planned_as)
 
-    def _choose(self, signature: Signature, peer: int) -> Choice:
-        collective, dtype = Collective(signature.collective), dtype_of(signature.dtype)
-        nbytes = signature.elements * dtype.itemsize
-        if collective in (Collective.SEND, Collective.RECV):
-            return point_to_point(collective is Collective.SEND, peer, nbytes)
-        uneven = signature.counts_digest != 0
-        return choose(
-            collective,
-            self.topology,
-            self.rank,
-            root=signature.root,
-            nbytes=UNEVEN_BYTES_GUESS if uneven and collective is Collective.ALL_TO_ALL else nbytes,
-            narrow=is_narrow_float(dtype),
-            shallow=signature.averages_subnormals,
-            forced=self.agent.config.algo,
-            uneven=uneven,
-        )
-
-    def finish(self, operation: _engine.Operation, description: object) -> None:
-        """Waits for an operation, and raises if it failed."""
-        try:
-            while not operation.wait(SIGNAL_CHECK_SECONDS):
-                pass
-        except BaseException:
-            # A half-done call cannot be taken back, and must let go of its arrays.
-            self.generation.revoke_because("was interrupted")
-            while not operation.wait(SIGNAL_CHECK_SECONDS):
-                pass
-            raise
-        if operation.failed:
-            raise self.error(description)
+    # The library's own collectives, on the host.
 
     def vote(self, purpose: Purpose, flags: int) -> int:
         """The OR of everybody's flags."""
         ballot = self._ballot.data
         high, low = divmod(self.checksum >> 64 - 2 * _CHECKSUM_BITS, 1 << _CHECKSUM_BITS)
         _BALLOT.pack_into(ballot, 0, _BALLOTS[flags], high, -high, low, -low, *self.piggyback)
-        self._run(_VOTES[purpose], self._ballot_span, self._ballot_span)
+        self.executor.run_spans(_VOTES[purpose], self._ballot_span, self._ballot_span)
         combined, high, minus_high, low, minus_low, *self.piggyback = _BALLOT.unpack(ballot)
         self.checksums_differ = high != -minus_high or low != -minus_low
         return _FLAGS[combined]
@@ -160,21 +109,73 @@ class Group:
         """Everybody's row. They must be equally long."""
         own, rows = np.frombuffer(row, np.uint8), np.empty((self.size, len(row)), np.uint8)
         signature = Signature(Collective.ALL_GATHER, _UINT8, 0, purpose, 0, len(row))
-        self._run(signature, span_of(own), span_of(rows))
+        self.executor.run_spans(signature, span_of(own), span_of(rows))
         return [row.tobytes() for row in rows]
+
+    def exchange_for(self, call: Signature, row: bytes) -> list[bytes]:
+        """The same, to set up a user's call on the GPU. A mismatch then names that call."""
+        self.note_call(call)
+        return self.exchange(Purpose.CUDA_SETUP, row)
 
     def spread(self, purpose: Purpose, data: NDArray[np.uint8], root: int) -> None:
         """Broadcasts contiguous bytes in place."""
         signature = Signature(Collective.BROADCAST, _UINT8, 0, purpose, root, data.nbytes)
-        self._run(signature, span_of(data), span_of(data))
+        self.executor.run_spans(signature, span_of(data), span_of(data))
 
+    # File descriptors that a rank on this host has passed to `services.offer`.
 
-def span_of(array: NDArray[np.uint8]) -> Span:
-    return array.ctypes.data, array.nbytes
+    def fetch(self, rank: int, name: str) -> int:
+        descriptor = self.try_fetch(rank, name)
+        if descriptor is None:
+            self.generation.revoke(_engine.FaultKind.CLOSED, self.members[rank])
+            raise self.error()
+        return descriptor
 
+    def try_fetch(self, rank: int, name: str) -> int | None:
+        """For where it is no fault if the offer or its rank has gone."""
+        fetching = self.services.fetch(self.generation, self.members[rank], name)
+        deadline = time.monotonic() + self.services.config.timeout
+        try:
+            while not concurrent.futures.wait([fetching], SIGNAL_CHECK_SECONDS / 4).done:
+                if time.monotonic() >= deadline:
+                    self.generation.revoke(_engine.FaultKind.SILENT, self.members[rank])
+                if error := self.poll_error():
+                    raise error
+            return fetching.result()
+        except ConnectionError:
+            return None
+        finally:
+            fetching.cancel()
 
-def _span(view: View | None) -> Span:
-    return _NOTHING if view is None else (view.address, view.nbytes)
+    # Failures. Each `report_` revokes the generation.
+
+    def note_call(self, signature: Signature) -> int:
+        """Numbers a call that the engine does not run, in one sequence with those that it does."""
+        return self.generation.native.enter(signature, False, self.lane)
+
+    def report_mismatch(self, call_number: int, rank: int) -> None:
+        self.generation.revoke(_engine.FaultKind.MISMATCH, self.members[rank], call_number)
+
+    def report_timeout(self, call_number: int, rank: int) -> None:
+        """A lane with the number 0 stands for its latest call."""
+        if not call_number & _CALL_NUMBER:
+            call_number |= self.generation.native.entered_by_lane().get(call_number >> 32, 0)
+        self.generation.revoke(_engine.FaultKind.TIMEOUT, self.members[rank], call_number)
+
+    def report_failure(self, detail: str) -> None:
+        self.generation.revoke_because(f"failed: {detail}")
+
+    def is_stopped(self) -> bool:
+        return self.generation.native.stopped
+
+    def error(self, operation: object = None, *, may_block: bool = True) -> BaseException:
+        """What a call raises once the generation has stopped."""
+        return self.executor.error(operation, may_block=may_block)
+
+    def poll_error(self) -> BaseException | None:
+        """None while the generation runs. It stops it if a member has left without its calls."""
+        self.generation.native.check_for_deserters()
+        return self.error(may_block=not on_control_thread()) if self.is_stopped() else None
 
 
 def _numbered(keys: Iterable[Hashable]) -> tuple[int, ...]:

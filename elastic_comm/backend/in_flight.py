@@ -3,7 +3,7 @@
 import concurrent.futures
 import time
 
-from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
 from elastic_comm.backend.work import CallWork
 from elastic_comm.core import _engine
 

@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any, Protocol
 
-from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
+from elastic_comm.backend.group import Group
 from elastic_comm.config import check_timeout
 from elastic_comm.errors import Timeout
 
@@ -86,6 +87,8 @@ class Operation(Protocol):
 
 class CallWork(Work):
     """A collective, send or recv. It has no operation while a batch holds it back."""
+
+    is_off_stream = False  # Its backend does not order it on the stream that it was started from.
 
     def __init__(self, group: Group, description: object, result: Any) -> None:
         self.group, self.description, self.result = group, description, result

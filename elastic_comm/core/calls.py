@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Collective(IntEnum):
-    """Numbered as in engine/call.h."""
+    """Numbered as in the engine's wire.h. Their order means nothing: ask `TRAITS`."""
 
     BARRIER = 0
     ALL_REDUCE = 1
@@ -57,8 +57,32 @@ TYPE_NAMES = (
 )
 REDUCTIONS = {reduction.name.lower(): reduction for reduction in Reduction}
 
-REDUCING = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.REDUCE_SCATTER})
-ROOTED = frozenset({Collective.BROADCAST, Collective.REDUCE, Collective.GATHER, Collective.SCATTER})
+
+class Traits(NamedTuple):
+    is_p2p: bool = False  # Between two ranks, and not a call of the whole group.
+    reduces: bool = False
+    has_root: bool = False
+    in_blocks: bool = False  # An array has a block for each rank, so `out` is not shaped as `x`.
+
+
+TRAITS = {
+    Collective.BARRIER: Traits(),
+    Collective.ALL_REDUCE: Traits(reduces=True),
+    Collective.BROADCAST: Traits(has_root=True),
+    Collective.REDUCE: Traits(reduces=True, has_root=True),
+    Collective.ALL_GATHER: Traits(in_blocks=True),
+    Collective.REDUCE_SCATTER: Traits(reduces=True, in_blocks=True),
+    Collective.ALL_TO_ALL: Traits(in_blocks=True),
+    Collective.GATHER: Traits(has_root=True, in_blocks=True),
+    Collective.SCATTER: Traits(has_root=True, in_blocks=True),
+    Collective.SEND: Traits(is_p2p=True),
+    Collective.RECV: Traits(is_p2p=True),
+}
+# The table's columns. A collective that has no row fails here.
+P2P = frozenset(each for each in Collective if TRAITS[each].is_p2p)
+REDUCING = frozenset(each for each in Collective if TRAITS[each].reduces)
+ROOTED = frozenset(each for each in Collective if TRAITS[each].has_root)
+IN_BLOCKS = frozenset(each for each in Collective if TRAITS[each].in_blocks)
 
 _LIBRARY_CALLS = {
     Purpose.COMMIT: "the end of a step",

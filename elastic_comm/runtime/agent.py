@@ -15,7 +15,6 @@ from elastic_comm.backend.generation import Generation
 from elastic_comm.backend.members import peer_id, require_paths
 from elastic_comm.config import Config
 from elastic_comm.core import _engine
-from elastic_comm.core._engine import FaultKind
 from elastic_comm.errors import ConfigError, Evicted, JobEnded, Released, Revoked, Timeout
 from elastic_comm.host.links import Links
 from elastic_comm.membership import hung_exit, launcher_note
@@ -57,9 +56,9 @@ _ERRORS: dict[End, type[BaseException]] = {
     End.ABORTED: Revoked,
 }
 _SIGHTINGS = {
-    FaultKind.DIED: pb.Sighting.DEAD,
-    FaultKind.CLOSED: pb.Sighting.CLOSED,
-    FaultKind.SILENT: pb.Sighting.SILENT,
+    _engine.FaultKind.DIED: pb.Sighting.DEAD,
+    _engine.FaultKind.CLOSED: pb.Sighting.CLOSED,
+    _engine.FaultKind.SILENT: pb.Sighting.SILENT,
 }
 
 
@@ -127,7 +126,9 @@ class Agent:
             generation, exit_reason = self.generation, self.lifecycle.exit_reason
             self.changed.notify_all()
         if generation is not None and exit_reason and exit_reason.end not in (End.CLOSED, End.LEFT):
-            generation.revoke(FaultKind.ABORTED if self.lifecycle.owes_goodbye else FaultKind.TOLD)
+            generation.revoke(
+                _engine.FaultKind.ABORTED if self.lifecycle.owes_goodbye else _engine.FaultKind.TOLD
+            )
         self._loop.call_soon_threadsafe(self._wake.set)
 
     def rejoin(self) -> None:
@@ -218,7 +219,7 @@ class Agent:
                 self._adopt(record)
             case Revoke(fault) if self.generation is not None:
                 self.generation.told = self.generation.told or fault
-                self.generation.revoke(FaultKind.TOLD)
+                self.generation.revoke(_engine.FaultKind.TOLD)
             case Probe(members):
                 self.links.probe(members)
 

@@ -25,6 +25,7 @@ from elastic_comm.membership import launcher_note
 from elastic_comm.membership.lifecycle import End, ExitReason, Position
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.runtime.agent import Agent
+from elastic_comm.runtime.services import AgentServices
 from elastic_comm.runtime.voting import Voting
 from elastic_comm.state.seeds import Seeds
 
@@ -57,12 +58,10 @@ class Worker:
 
     def __init__(self, config: Config, device: int | None) -> None:
         agent = self.agent = Agent(config)
-        agent.links.gpu = device
+        agent.links.gpu, self._services = device, AgentServices(agent)
         self.lifecycle, self.voting = agent.lifecycle, Voting(agent)
         try:
-            self.dispatcher = Dispatcher(agent.engine, config, device)
-            if device is not None:
-                self.dispatcher.use_gpu(device)
+            self.dispatcher = Dispatcher(self._services, device)
         except BaseException:
             agent.release()
             raise
@@ -245,7 +244,7 @@ class Worker:
 
         The control thread frees what is on the host by itself.
         """
-        if not self._disowned and self.dispatcher.cuda is not None:
+        if not self._disowned and self.dispatcher.has_gpu:
             with contextlib.suppress(RuntimeError):  # No thread starts once the interpreter exits.
                 threading.Thread(target=self._free, name="ec-abort").start()
 
@@ -309,7 +308,7 @@ class Worker:
         self.joined_late, self.place, self.generation = True, Place(members, members + 1), 0
 
     def _enter(self, generation: Generation) -> Group:
-        self.group = group = Group(self.agent, generation)
+        self.group = group = Group(self._services, generation)
         self.place, self.generation = group.place, generation.number
         self.on_invalidate()
         self.dispatcher.enter(group)

@@ -86,7 +86,7 @@ class Synchroniser:
             rows = [
                 Row(*_ROW.unpack(row)) for row in group.exchange(Purpose.STATE, _ROW.pack(*own))
             ]
-            donor = _choose_donor(group, rows)
+            donor = _choose_donor(self._worker, group, rows)
             target, offer = (
                 Position(rows[donor].loop, rows[donor].steps),
                 max(r.offer for r in rows),
@@ -112,10 +112,9 @@ class Synchroniser:
             needy = sorted({*needy, *self._left_behind(group, rows, donor)})
         self.settled, self._worker.missed_work = group.rank not in needy, False
         if needy:
-            group_id = max(row.next_group_id for row in rows)
-            group.generation.next_group_id = group_id + 1
+            (group_id,) = group.generation.group_ids.take(row.next_group_id for row in rows)
             if group.rank == donor or not self.settled:
-                parties = Group(group.agent, group.generation, group_id, [donor, *needy])
+                parties = group.child(group_id, [donor, *needy])
                 if self.settled:
                     self._donate(parties, target, needy)
                 else:
@@ -151,7 +150,7 @@ class Synchroniser:
             *offer,
             worker.snapshots.pool,
             script_digest(),
-            group.generation.next_group_id,
+            group.generation.group_ids.proposal,
             xxhash.xxh3_128_digest(json.dumps(self.layout(), sort_keys=True).encode()),
             content,
             *self._seeds.shared,
@@ -250,10 +249,10 @@ def hand_over(worker: Worker, group: Group, snapshot: Snapshot, seeds: Seeds) ->
     synchroniser.run(group, snapshot.position)
 
 
-def _choose_donor(group: Group, rows: list[Row]) -> int:
+def _choose_donor(worker: Worker, group: Group, rows: list[Row]) -> int:
     holders = [rank for rank, row in enumerate(rows) if row.holder]
     if not holders:
-        group.agent.end(End.ABORTED, "it holds no state")
+        worker.agent.end(End.ABORTED, "it holds no state")
         raise JobEnded(f"{group.generation.context()}: all state is lost; no member holds it")
     donor = min(holders, key=lambda rank: rows[rank].claim)
     for rank, row in enumerate(rows):

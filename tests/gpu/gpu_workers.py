@@ -20,16 +20,21 @@ import psutil
 
 import elastic_comm as ec
 from elastic_comm.core.calls import Collective, Reduction, code_of
+from elastic_comm.dispatch import backends
 
 RESULT_SECONDS = 90
 # Well within the above, so that a hang fails as a Timeout that names a rank.
 CALL_SECONDS = 30
 STREAM_SECONDS = 10
 
+_ENVIRONMENT = dict(os.environ)  # From before any test has run.
 _processes = multiprocessing.get_context("forkserver")
 
 
-def _serve(connection, has_many_ranks):
+def _serve(connection, environment, has_many_ranks):
+    # The fork server has the environment of whichever test happened to start it.
+    os.environ.clear()
+    os.environ.update(environment)
     if has_many_ranks:
         # By the time that a test calls init_all, the context exists. Others do without this, since
         # such a context is slow to make, and meanwhile holds up the driver in all processes.
@@ -41,7 +46,8 @@ def _serve(connection, has_many_ranks):
         except EOFError:
             return
         try:
-            connection.send((True, function(*arguments)))
+            with mock.patch.dict(os.environ):
+                connection.send((True, function(*arguments)))
         except BaseException:
             connection.send((False, traceback.format_exc()))
 
@@ -55,7 +61,8 @@ class Worker:
     def __init__(self, has_many_ranks=False):
         self.has_many_ranks = has_many_ranks
         self._connection, theirs = _processes.Pipe()
-        self.process = _processes.Process(target=_serve, args=(theirs, has_many_ranks), daemon=True)
+        arguments = theirs, _ENVIRONMENT, has_many_ranks
+        self.process = _processes.Process(target=_serve, args=arguments, daemon=True)
         self.process.start()
         theirs.close()
         self.busy = False
@@ -230,6 +237,10 @@ def assert_flat(usage):
         assert row[0] >= first[0] and all(map(operator.le, row[1:], first[1:])), usage
 
 
+def kernels_of(comm):
+    return comm._dispatcher.backends.find(backends.intranode)
+
+
 def never_through_the_host(comm):
     refusal = AssertionError("a GPU array went through the host")
-    return mock.patch.object(comm._dispatcher.cuda.staging, "_copy", side_effect=refusal)
+    return mock.patch.object(comm._dispatcher.backends.gpu.staging, "_copy", side_effect=refusal)

@@ -4,7 +4,7 @@ import gc
 import threading
 
 import pytest
-from gpu_workers import CALL_SECONDS
+from gpu_workers import CALL_SECONDS, kernels_of
 from support.leaks import held_by_the_library
 from support.workers import until
 
@@ -28,10 +28,10 @@ def end_and_keep(settings, ending):
         getattr(comm, ending)()
         until(lambda: not any(each.name == "ec-abort" for each in threading.enumerate()))
         until(lambda: held_by_the_library() == before, "memory and threads to go", CALL_SECONDS)
-        from elastic_comm.cuda.intranode.backend import _never_freed
+        from elastic_comm.cuda.device.context import never_freed
 
-        path = comm._dispatcher.cuda
-        assert path._closed and path not in _never_freed
+        path = kernels_of(comm)
+        assert path._closed and path not in never_freed
         return float((kept + 1).max())
     finally:
         gc.enable()

@@ -18,6 +18,7 @@ from gpu_workers import (
     descriptors,
     free_bytes,
     keep_stream_busy,
+    kernels_of,
     never_through_the_host,
     results,
     warnings_during,
@@ -127,13 +128,13 @@ def lending(comm):
         x.fill(comm.rank + 1)
         total = child.all_reduce(x, blocking=False).wait().get()
         assert_equal(total, np.full(100_000, (3, 7)[comm.rank // 2], np.float32))
-        regions = comm._dispatcher.cuda._regions
+        regions = kernels_of(comm)._regions
         mapped = regions.addresses(regions.find(x.data.ptr, x.nbytes), 1) is not None
         return child.all_reduce(np.array(mapped), op="min")
 
     until(is_lent, "the peer's mapping", CALL_SECONDS)
     is_lent()
-    assert any(list(comm._dispatcher.cuda.known_jobs.values())[-1].arguments._values[-1].input)
+    assert any(list(kernels_of(comm).known_jobs.values())[-1].arguments._values[-1].input)
 
 
 def test_a_child_reads_symmetric_memory_in_place(pool):
@@ -193,8 +194,8 @@ def captured_before_the_parents_first_call(comm):
             graph.launch(stream)
         for turn, x in enumerate(xs):
             assert_equal(x.get(), np.full(300_000, 2 * turn + 1, np.float32))
-    path = comm._dispatcher.cuda
-    address, home = path._scratches.own.address + context_slots.HOME_OFFSET, abi.Group()
+    path = kernels_of(comm)
+    address, home = path.scratches.own.address + context_slots.HOME_OFFSET, abi.Group()
     driver.check(
         driver.cu.cuMemcpyDtoHAsync(ctypes.addressof(home), address, ctypes.sizeof(home), 0)
     )

@@ -9,7 +9,14 @@ from unittest import mock
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import STREAM_SECONDS, Worker, keep_stream_busy, results, warnings_during
+from gpu_workers import (
+    STREAM_SECONDS,
+    Worker,
+    keep_stream_busy,
+    kernels_of,
+    results,
+    warnings_during,
+)
 from support.dtypes import DTYPES
 from support.workers import until
 
@@ -271,7 +278,7 @@ def sum_and_warnings(comm):
 
 def test_without_the_cuda_transport_arrays_go_through_the_host(pool):
     for (warning,) in pool.run(2, sum_and_warnings, transports="shm,tcp"):
-        assert "cuda is not among its transports" in warning
+        assert "cuda is not among the transports" in warning
 
 
 def on_pretended_gpus(comm, peer_access):
@@ -288,7 +295,7 @@ def on_pretended_gpus(comm, peer_access):
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", lambda *_: answer),
     ):
         warnings = sum_and_warnings(comm)
-    chosen = comm._dispatcher.cuda.connect(comm._dispatcher._fabric, None)
+    chosen = kernels_of(comm).connect(comm._worker.group, None)
     return warnings, None if isinstance(chosen, str) else (
         chosen.takes_turns,
         chosen.geometry.lanes_max,

@@ -141,7 +141,10 @@ def test_children_that_span_hosts(pool):
 
 
 def cut_into_islands(comm):
-    with mock.patch("elastic_comm.cuda.internode.group_state.RANKS_MAX", 2):
+    with (
+        mock.patch("elastic_comm.cuda.internode.group_state.RANKS_MAX", 2),
+        mock.patch("elastic_comm.dispatch.routing.RANKS_MAX", 2),
+    ):
         assert not warnings_during(every_collective, comm, None)
 
 

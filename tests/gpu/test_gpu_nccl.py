@@ -20,6 +20,7 @@ from elastic_comm.core.calls import REDUCTIONS, Collective, Signature, code_of
 from elastic_comm.cuda.nccl import library
 from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Communicator
 from elastic_comm.cuda.nccl.plans import is_native
+from elastic_comm.dispatch import backends
 
 pytestmark = pytest.mark.gpu
 
@@ -145,7 +146,7 @@ def large_messages(comm):
     assert_equal(comm.recv(first, left).get(), np.arange(length, 2 * length) + left)
     late.wait()
     assert_equal(second.get(), np.where(np.arange(2 * length) % 2, 0, np.arange(2 * length) + left))
-    assert len(comm._dispatcher.nccl._wires) == 2
+    assert len(comm._dispatcher.backends.find(backends.nccl_p2p)._wires) == 2
 
 
 def two_streams(comm):
@@ -387,7 +388,7 @@ def hand_on_garbage(comm):
     if comm.rank == 1:
         keep_stream_busy(0.3)
         comm.all_reduce(x)
-        [channel] = comm._dispatcher.nccl._channels.values()
+        [channel] = comm._dispatcher.backends.find(backends.nccl)._channels.values()
         channel.stop()
         until(comm.async_error, "the peer's timeout")
     else:

@@ -14,18 +14,17 @@ from support.dtypes import DTYPE_CODES
 from support.services import require_program
 
 from elastic_comm.config import CUDA_PROTOCOLS
-from elastic_comm.core.calls import REDUCING, Collective, Signature
+from elastic_comm.core.calls import P2P, REDUCING, Collective, Signature
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.intranode.plans import (
     COPY_SLOT_BYTES,
     Geometry,
     Protocol,
     geometry_for,
-    has_kernel,
     plan_for,
 )
 
-COLLECTIVES = [c for c in Collective if has_kernel(Signature(c))]
+COLLECTIVES = [c for c in Collective if c not in P2P and c is not Collective.BARRIER]
 SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_ALL)
 JOINING = (Collective.ALL_GATHER, Collective.GATHER)
 

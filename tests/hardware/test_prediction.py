@@ -14,7 +14,7 @@ from elastic_comm.hardware.discovery import read_machine
 from elastic_comm.hardware.rdma_choice import choose_outlets
 from elastic_comm.tools.topo.cluster import Cluster
 from elastic_comm.tools.topo.examples import EXAMPLES, with_rails
-from elastic_comm.tools.topo.prediction import predict, why_through_host
+from elastic_comm.tools.topo.prediction import predict, route_of
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ALL = ("cuda", "shm", "rdma", "tcp")
@@ -38,13 +38,21 @@ def test_the_algorithm_is_the_one_that_a_worker_chooses(collective, narrow):
         assert (predicted.path, predicted.algorithm) == ("host", chosen.algorithm)
 
 
-def test_the_kernels_run_only_where_the_gpu_path_takes_them(pcie):
+def test_the_path_is_the_one_that_the_dispatcher_takes(pcie):
+    def path(machine, size, transports=ALL):
+        return predict(Cluster(machine, size, transports), Collective.ALL_REDUCE, MIB).path
+
     without_peers = read_machine(pcie.sysfs)
-    assert why_through_host(Cluster(NVSWITCH, 8, ALL)) == ""
-    assert why_through_host(Cluster(without_peers, 4, ALL)) == ""
-    assert "peer access" in why_through_host(Cluster(without_peers, 5, ALL))
-    assert predict(Cluster(NVSWITCH, 9, ALL), Collective.ALL_REDUCE, MIB).path == "rails"
-    assert "transports" in why_through_host(Cluster(NVSWITCH, 8, ("shm", "tcp")))
+    without_peers = replace(
+        without_peers, gpus=tuple(replace(gpu, pcie_gbytes=32) for gpu in without_peers.gpus)
+    )
+    assert path(NVSWITCH, 8) == path(without_peers, 4) == "kernels"
+    assert path(NVSWITCH, 9) == path(without_peers, 5) == "rails"
+    assert path(NVSWITCH, 8, (*ALL, "nccl")) == "kernels"
+    assert path(NVSWITCH, 9, (*ALL, "nccl")) == path(NVSWITCH, 8, ("shm", "nccl")) == "nccl"
+    assert path(NVSWITCH, 8, ("shm", "tcp")) == "host"
+    without_cuda = route_of(Cluster(NVSWITCH, 8, ("shm", "tcp")), Collective.ALL_REDUCE)
+    assert "transports" in without_cuda.why_through_host
 
 
 @pytest.mark.parametrize("collective", [*ALGORITHMS][1:], ids=lambda c: c.name.lower())
@@ -52,7 +60,7 @@ def test_the_ring_order_keeps_gpus_with_partial_peer_access_in_the_kernels(colle
     first, second, third, fourth = PCIE.gpus[:4]
     machine = replace(PCIE, gpus=(replace(first, no_peer_access=("GPU1",)), second, third, fourth))
     assert predict(Cluster(machine, 4, ALL), collective, MIB)[1:3] == ("kernels", "ring")
-    assert predict(Cluster(machine, 3, ALL), collective, MIB).path == "host"
+    assert predict(Cluster(machine, 3, ALL), collective, MIB).path == "rails"
 
 
 @pytest.mark.parametrize(

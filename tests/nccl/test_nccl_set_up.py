@@ -143,7 +143,7 @@ def compare(comm):
         group = comm._usable_group()
         try:
             for operation, _ in Checks(group).compare(group, call, 10):
-                group.finish(operation, None)
+                group.executor.finish(operation, None)
             comm.barrier()
         except ec.MismatchError as error:
             comm.shrink()

@@ -13,13 +13,12 @@ import numpy as np
 from support.workers import PATIENCE, until
 
 from elastic_comm.api.collectives import Child
-from elastic_comm.backend.fabric import GroupFabric
+from elastic_comm.backend.base import decline
 from elastic_comm.core import _engine
 from elastic_comm.core.arrays import as_numpy
 from elastic_comm.cuda.internode.group_state import Room, agree
 from elastic_comm.cuda.internode.schedules import Wish
 from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, Copy, Fill, Hand, Take
-from elastic_comm.dispatch.dispatcher import decline
 
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 PROCESS = ctypes.CDLL(None)
@@ -78,7 +77,7 @@ class HostStream:
 
     def __init__(self, comm, box_bytes):
         self._box_bytes, self._group = box_bytes, comm._usable_group()
-        self._boxes = _engine.StagingBuffers(self._group.agent.engine, DEPTH, box_bytes)
+        self._boxes = _engine.StagingBuffers(self._group.services.engine, DEPTH, box_bytes)
         self._ready = Word(self._boxes.address + READY_OFFSET)
         self._done = Word(self._boxes.address + DONE_OFFSET)
         self._work, self._spill = np.zeros((2, 2 * box_bytes), np.uint8)
@@ -89,7 +88,7 @@ class HostStream:
     def use_gpudirect(self, memory=None):
         """Whether the probe has taken the memory."""
         self._memory = memory = memory or PretendedGpuMemory(DEPTH * self._box_bytes)
-        if region := self._group.agent.links.rdma.gpudirect.probe(memory):
+        if region := self._group.services.gpudirect.probe(memory):
             memory.hide()
             self._boxes.add_device_outboxes(region)
             self._on_device = memory.own_address
@@ -105,7 +104,7 @@ class HostStream:
     def run(self, group, call, timeout):
         if self._crossing is None:
             room = Room(self._box_bytes, self._work.nbytes, self._spill.nbytes)
-            self._crossing = agree(GroupFabric(group), call.signature, room, lambda island: True)
+            self._crossing = agree(group, call.signature, room, lambda island: True)
         schedule, rounds = self._crossing.prepare(Wish.of(call), bool(self._on_device))
         ticket, fault = self._ready.load() + 1, self.fault.address
         fed = self._boxes.submit(rounds, call.signature, ticket, fault, False, timeout or 30)
@@ -153,7 +152,7 @@ class HostStream:
                 starts[Area.INBOX] = outbox + DEPTH * self._box_bytes * (not schedule.leg.in_place)
             elif not self._group.generation.native.stopped:
                 island = self._crossing.island
-                island.group.run(step.as_call(call, island.rank, address), None)
+                island.executor.run(step.as_call(call, island.rank, address), None)
 
     def _await_engine(self, ticket):
         deadline = time.monotonic() + PATIENCE

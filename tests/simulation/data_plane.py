@@ -277,16 +277,19 @@ async def _accept(process, hello, socket):
 
 
 class Group:
-    def __init__(self, agent, generation, group_id=0, members=None):
-        self.agent, self.generation, self._id = agent, generation, group_id
+    def __init__(self, services, generation, group_id=0, members=None):
+        self.services, self.generation, self._id = services, generation, group_id
         self.members = range(generation.size) if members is None else members
         self.rank, self.size = self.members.index(generation.rank), len(self.members)
         self.place = Place(self.rank, self.size)
         self._others = [rank for rank in self.members if rank != generation.rank]
         self.piggyback, self.checksum, self.checksums_differ = (0, 0, 0), 0, False
 
+    def child(self, group_id, members):
+        return Group(self.services, self.generation, group_id, members)
+
     def error(self, operation=None, *, may_block=True):
-        return self.agent.exit_error() or self.generation.error(operation, may_block=may_block)
+        return self.services.exit_error() or self.generation.error(operation, may_block=may_block)
 
     def vote(self, purpose, flags):
         all_flags, checksums = zip(*self.exchange(purpose, (flags, self.checksum)), strict=True)
@@ -303,18 +306,18 @@ class Group:
             self._call((purpose, root), data.tobytes(), self._others, [])
             return
         (part,) = self._call((purpose, root), None, [], [self.members[root]])
-        process = self.agent.engine.process
+        process = self.services.engine.process
         data.data[:] = process.world.faults.in_transit(process, part)
         Time.sleep(process.world.network.delay())  # Copying and hashing take time.
         process.world.faults.passing("transfer", process)
 
     def _call(self, signature, part, targets, sources):
-        engine, native = self.agent.engine, self.generation.native
+        engine, native = self.services.engine, self.generation.native
         process, unsent = engine.process, list(targets)
         native.calls[self._id] += 1
         call = (native.number, self._id, native.calls[self._id])
         message = ("part", call, (signature, native.discarding, part))
-        deadline = process.time() + self.agent.config.timeout
+        deadline = process.time() + self.services.config.timeout
         if native.stopped:
             raise self.error()
         while True:
@@ -367,7 +370,7 @@ class Group:
 class Dispatcher(Inert):
     """Work in flight runs when it is drained."""
 
-    device = cuda = None
+    device, has_gpu = None, False
 
     def __init__(self, *_):
         self.in_flight = []

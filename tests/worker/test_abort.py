@@ -91,7 +91,7 @@ def wait_through_interludes(comm):
 
     def interrupt():
         while not ended:
-            group._caller.probe()
+            group.executor.senders()
             time.sleep(0.001)
 
     (interrupter := threading.Thread(target=interrupt)).start()

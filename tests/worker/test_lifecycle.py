@@ -462,7 +462,7 @@ def finish_behind_the_dead(comm):
     before = bytes_sent(comm)
     work = comm.all_reduce(np.ones(500), blocking=False)
     until(lambda: bytes_sent(comm) >= before + 4000, "its data to be queued")
-    comm._worker.group._caller.probe()  # Waits out the engine's pass, which also sends the data.
+    comm._worker.group.executor.senders()  # Waits out the engine's pass, which also sends the data.
     tell()
     until(comm.async_error)
     return work.wait().min()

@@ -18,10 +18,9 @@ def require_on(device: int, view: View) -> None:
 
 
 class Staging:
-    def __init__(self, device: int, bounce: int) -> None:
-        """Arrays that skip memory go through the device memory at `bounce`."""
+    def __init__(self, device: int) -> None:
         self._device = device
-        self._bounce: int | None = bounce
+        self.bounce: int | None = None  # Device memory for non-contiguous arrays, from its owner.
         self._lock = threading.RLock()
 
     def stage(self, view: View) -> NDArray[Any]:
@@ -38,9 +37,9 @@ class Staging:
         host = array.reshape(-1).view(np.uint8)
         if not view.contiguous:
             with self._lock:
-                if self._bounce is None:
+                if self.bounce is None:
                     raise RuntimeError("the communicator is closed")
-                arrays.copy_scattered(view, host, self._bounce, to_host=to_host)
+                arrays.copy_scattered(view, host, self.bounce, to_host=to_host)
         elif to_host:
             arrays.read_bytes(view, 0, host)
         else:
@@ -48,4 +47,4 @@ class Staging:
 
     def close(self) -> None:
         with self._lock:
-            self._bounce = None
+            self.bounce = None

@@ -9,41 +9,46 @@ from collections.abc import Callable
 
 from prometheus_client import Counter
 
-from elastic_comm.backend.fabric import GroupFabric
-from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.backend.base import Backend, Request
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
+from elastic_comm.backend.group import Group
+from elastic_comm.backend.work import CallWork
 from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
 from elastic_comm.core.validate import Call
-from elastic_comm.cuda.device import arrays, variants
-from elastic_comm.cuda.device.driver import DriverError, check, cu, device_at
-from elastic_comm.cuda.device.fabric import GRACE_SECONDS, give_up
+from elastic_comm.cuda.device import variants
+from elastic_comm.cuda.device.context import (
+    GRACE_SECONDS,
+    GpuContext,
+    closed_error,
+    give_up,
+    never_freed,
+)
+from elastic_comm.cuda.device.driver import DriverError, check, cu
 from elastic_comm.cuda.internode.group_state import (
     Crossing,
-    IslandFabric,
+    DomainGroup,
     Prepared,
     agree,
-    spans_islands,
 )
 from elastic_comm.cuda.internode.schedules import Schedule, Wish
 from elastic_comm.cuda.internode.staging_buffers import Copier, StagingBuffers
 from elastic_comm.cuda.internode.stream_ops import Copy, Fill, Hand, Take
-from elastic_comm.cuda.intranode.backend import CudaPath
-from elastic_comm.runtime.agent import Agent
+from elastic_comm.cuda.intranode.backend import IntranodeBackend
+from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 PENDING_MAX = 1024
 _NAP_SECONDS = 1e-4
 # The engine's deadline comes first. A kernel would blame a neighbour that waits for the network.
 _KERNEL_GRACE_SECONDS = 1.0
-# Closed paths whose copies may yet run, behind the user's own work.
-_never_freed: set["Across"] = set()
 
 
-class AcrossOperation:
+class InternodeOperation:
     """The engine's verdict is the call's. After a failure the stream still has the arrays."""
 
     def __init__(
         self,
-        path: "Across",
+        path: "InternodeBackend",
         native: _engine.ProxyCall,
         last_ticket: int,
         call: Call,
@@ -73,108 +78,95 @@ class AcrossOperation:
         return self.done()
 
 
-class Across:
+class InternodeBackend(Backend):
     """All groups of a rank share the boxes, so their calls run in the order in which they came."""
 
-    def __init__(self, cuda: CudaPath, agent: Agent) -> None:
-        self.gpu = device_at(cuda.device)
-        self._cuda = cuda
-        self._boxes: StagingBuffers | None = None
-        if "cuda" in agent.config.transports:
-            with self.gpu.setting_up():
-                self._boxes = StagingBuffers(self.gpu, agent.engine, agent.links.rdma.gpudirect)
-        self._crossings: weakref.WeakKeyDictionary[Group, Crossing | None] = (
-            weakref.WeakKeyDictionary()
-        )
-        self._whole: GroupFabric | None = None  # Of the generation that those belong to.
+    is_stream_ordered = True
+
+    def __init__(
+        self,
+        gpu: GpuContext,
+        kernels: IntranodeBackend,
+        engine: _engine.Engine,
+        gpudirect: GpuDirect,
+        fallbacks: Counter,
+    ) -> None:
+        self._context, self.gpu, self._kernels = gpu, gpu.device, kernels
+        self._fallbacks = fallbacks
+        with self.gpu.setting_up():
+            self._boxes: StagingBuffers | None = StagingBuffers(self.gpu, engine, gpudirect)
+        self._crossings: weakref.WeakKeyDictionary[Group, Crossing] = weakref.WeakKeyDictionary()
+        self._whole: Group | None = None  # Of the generation that those belong to.
         self._lock = threading.RLock()
-        self._pending: deque[AcrossOperation] = deque()
+        self._pending: deque[InternodeOperation] = deque()
         self._ticket = 0  # The last that was given out.
         self._stream_id: int | None = None
         self._closed = False
-        self._fallbacks = Counter(
-            "elastic_comm_gpu_island_fallbacks",
-            "Times that a group's ranks on one host could not share device memory.",
-            ("training_job", "member"),
-            registry=agent.metrics.registry,
-        ).labels(agent.config.job, agent.member_id)
 
-    def submit(
-        self, fabric: GroupFabric, call: Call, timeout: float, blocking: bool
-    ) -> AcrossOperation | None:
-        """Queues a collective. None, on all ranks alike, means that it goes through the host."""
-        view = call.input or call.output
-        assert view is not None
-        if view.device != self._cuda.device:
-            uses = f"this communicator uses GPU {self._cuda.device}"
-            raise ValueError(f"the array is on GPU {view.device}, but {uses}")
+    def submit(self, work: CallWork, request: Request) -> InternodeOperation | None:
+        with self._kernels.agree_on_order(work, request) as is_next:
+            return self._submit(work.group, request) if is_next else None
+
+    def _submit(self, group: Group, request: Request) -> InternodeOperation:
+        call, timeout, boxes = request.call, request.timeout, self._boxes
+        stream = self._context.require_uncaptured(call, "passes through the host's memory")
+        if boxes is None:
+            raise closed_error(group)
         with self.gpu:
-            stream = arrays.current_stream(view)
-            if check(cu.cuStreamIsCapturing(stream)):
-                raise ValueError(f"{call.signature} crosses hosts, so no graph can capture it")
-            boxes = self._boxes
-            copier = Copier(boxes, call.input, call.output, stream) if boxes else None
-            crossing = self._crossing_of(fabric, call.signature)
-            if crossing is None or boxes is None or copier is None:
-                return None
+            copier = Copier(boxes, call.input, call.output, stream)
+            crossing = self._crossing_of(group, call.signature, boxes)
             if crossing.island:
-                self._cuda.load(variants.variant_for(call.signature))
+                self._kernels.load(variants.variant_for(call.signature))
             prepared = crossing.prepare(Wish.of(call), boxes.is_direct)
             self._make_room()
             # A child that has won its turn holds the first lock until it has come here.
-            with self._cuda.order, self._lock:
+            with self._context.launch_lock, self._lock:
                 if self._closed:
-                    raise fabric.error() or RuntimeError("the communicator is closed")
+                    raise closed_error(group)
                 self._follow_last_call(boxes, stream)
                 try:
                     self._ticket += prepared.schedule.rounds + 1
-                    overlapped = not blocking and stream != 0
+                    overlapped = request.overlaps(stream)
                     operation = self._begin(boxes, crossing, prepared, call, timeout, overlapped)
                     self._queue(boxes, crossing.island, prepared.schedule, call, copier, timeout)
                 except BaseException as problem:
-                    fabric.report_failure(f"{call.signature} was only partly queued: {problem!r}")
+                    group.report_failure(f"{call.signature} was only partly queued: {problem!r}")
                     with contextlib.suppress(DriverError):
                         boxes.hand(stream, self._ticket)  # Or no call could follow this one.
                     raise
                 return operation
 
-    def _crossing_of(self, fabric: GroupFabric, signature: Signature) -> Crossing | None:
-        # Such a group is here because its kernels could not be set up, and has been told why.
-        is_fallback = not spans_islands(fabric.group)
-
-        def connect(island: IslandFabric) -> bool:
-            if is_fallback:
+    def _crossing_of(self, group: Group, signature: Signature, boxes: StagingBuffers) -> Crossing:
+        def connect(island: DomainGroup) -> bool:
+            # Such a group is here because its kernels could not be set up, and has been told why.
+            if not group.has_peer_access:
                 self._fallbacks.inc()
                 return False
-            group = self._cuda.connect(island, signature)
-            if isinstance(group, str):
+            refusal = self._kernels.connect(island, signature)
+            if isinstance(refusal, str):
                 self._fallbacks.inc()
-                self._cuda.warn_once(
-                    f"GPU arrays pass through pinned memory within this host: {group}"
+                self._context.warn_once(
+                    f"GPU arrays pass through pinned memory within this host: {refusal}"
                 )
-            return not isinstance(group, str)
+            return not isinstance(refusal, str)
 
-        if fabric.whole is not self._whole:
-            self._enter(fabric)
-        if fabric.group not in self._crossings:
-            room = self._boxes.room if self._boxes else None
-            self._crossings[fabric.group] = agree(fabric, signature, room, connect)
-        crossing = self._crossings[fabric.group]
-        if crossing is None and not is_fallback:
-            self._cuda.tell_once("cuda is not among the transports of every rank")
-        return crossing
+        if group.whole is not self._whole:
+            self._enter(group)
+        if group not in self._crossings:
+            self._crossings[group] = agree(group, signature, boxes.room, connect)
+        return self._crossings[group]
 
-    def _enter(self, fabric: GroupFabric) -> None:
+    def _enter(self, group: Group) -> None:
         """For a generation's first call. Only a drain that gave up leaves older ones pending."""
         with self._lock:
-            if fabric.whole is self._whole:
+            if group.whole is self._whole:
                 return
             # Their copies would yet overwrite arrays that this generation has begun to use.
             if not all(operation.done() for operation in self._pending):
-                raise give_up(fabric)
-            # An island's fabric refers to the whole group, whose entry thus never goes by itself.
+                raise give_up(group)
+            # An island's group refers to the whole group, whose entry thus never goes by itself.
             self._crossings.clear()
-            self._whole = fabric.whole
+            self._whole = group.whole
 
     def _follow_last_call(self, boxes: StagingBuffers, stream: int) -> None:
         stream_id = int(check(cu.cuStreamGetId(stream)))
@@ -190,14 +182,14 @@ class Across:
         call: Call,
         timeout: float,
         overlapped: bool,
-    ) -> AcrossOperation:
+    ) -> InternodeOperation:
         """The engine's part comes first, since a stream that is full blocks whoever adds to it."""
         first_ticket = self._ticket - prepared.schedule.rounds
-        fault = self._cuda.fault_address if crossing.island else 0
+        fault = self._kernels.fault_address if crossing.island else 0
         native = boxes.native.submit(
             prepared.rounds, call.signature, first_ticket, fault, overlapped, timeout
         )
-        operation = AcrossOperation(self, native, self._ticket, call, timeout)
+        operation = InternodeOperation(self, native, self._ticket, call, timeout)
         self._pending.append(operation)
         if crossing.island:
             crossing.island.outer_call = native.call_id
@@ -206,7 +198,7 @@ class Across:
     def _queue(
         self,
         boxes: StagingBuffers,
-        island: IslandFabric | None,
+        island: DomainGroup | None,
         schedule: Schedule,
         call: Call,
         copier: Copier,
@@ -226,7 +218,7 @@ class Across:
             else:
                 assert island is not None
                 inner = step.as_call(call, island.rank, copier.address)
-                self._cuda.submit(island, inner, timeout + _KERNEL_GRACE_SECONDS, True)
+                self._kernels.queue(island, Request(inner, timeout + _KERNEL_GRACE_SECONDS))
 
     def has_run(self, ticket: int) -> bool:
         return self._boxes is None or self._boxes.handed >= ticket
@@ -246,12 +238,11 @@ class Across:
             finally:
                 self._lock.release()
 
-    def drain(self, fabric: GroupFabric) -> None:
-        """Waits for every queued call. A failure shows in the generation."""
+    def drain(self, group: Group) -> None:
         if not self._settle(lambda operation: operation.deadline + GRACE_SECONDS):
-            raise give_up(fabric)
+            raise give_up(group)
 
-    def _settle(self, deadline_of: Callable[[AcrossOperation], float]) -> bool:
+    def _settle(self, deadline_of: Callable[[InternodeOperation], float]) -> bool:
         with self._lock:
             pending = list(self._pending)
         deadline = max(map(deadline_of, pending), default=0)
@@ -268,7 +259,7 @@ class Across:
             was_closed, self._closed = self._closed, True
         if was_closed or self._boxes is None:
             return
-        _never_freed.add(self)
+        never_freed.add(self)
         # Of a broken context nothing can be freed, and whoever used it has been told.
         with contextlib.suppress(DriverError):
             if self._settle(lambda _: time.monotonic() + GRACE_SECONDS):
@@ -276,4 +267,4 @@ class Across:
                     self._boxes.close()
                 self._boxes = self._whole = None
                 self._crossings.clear()
-                _never_freed.remove(self)
+                never_freed.remove(self)

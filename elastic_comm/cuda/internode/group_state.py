@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from elastic_comm.backend.fabric import GroupFabric
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.members import transports
 from elastic_comm.core import _engine
@@ -18,7 +17,7 @@ from elastic_comm.cuda.internode.schedules import Schedule, Setting, Wish, sched
 
 SCHEDULES_KEPT = 256
 STRIPES_USUAL_MAX = 8
-_GREETING = struct.Struct("<?5Q")
+_GREETING = struct.Struct("<?5Q")  # The flag says that the rank has the cuda transport.
 
 
 class Room(NamedTuple):
@@ -34,12 +33,12 @@ class Prepared(NamedTuple):
     rounds: _engine.Rounds
 
 
-class IslandFabric(GroupFabric):
+class DomainGroup(Group):
     """For the kernels inside a call. The engine follows that call, and tells its faults."""
 
-    def __init__(self, group: Group, outer: GroupFabric) -> None:
-        super().__init__(group, outer.whole)
-        self.numbering = None, outer.group.lane, -1, group.size  # type: ignore[assignment]
+    def __init__(self, outer: Group, group_id: int, members: Sequence[int]) -> None:
+        super().__init__(outer.services, outer.generation, group_id, members, whole=outer.whole)
+        self.numbering = None, outer.lane, -1, self.size
         self.outer_call = 0
 
     def note_call(self, signature: Signature) -> int:
@@ -50,9 +49,9 @@ class IslandFabric(GroupFabric):
 
 
 class Crossing:
-    def __init__(self, group: Group, setting: Setting, island: IslandFabric | None) -> None:
+    def __init__(self, group: Group, setting: Setting, island: DomainGroup | None) -> None:
         self._generation, self._id, self._members = group.generation, group.id, group.members
-        self._agent, self._setting = group.agent, setting
+        self._services, self._setting = group.services, setting
         self.island = island  # None for a rank that is alone on its own.
         self._prepared: dict[Wish, Prepared] = {}
 
@@ -92,63 +91,39 @@ class Crossing:
         )
         peers = [self._members[rank] for rank in rounds.peers]
         if not generation.is_full_mesh:
-            self._agent.connect(generation, peers)
+            self._services.connect(generation, peers)
         if written.stripes > 1:
-            self._agent.call(self._connect_stripes(peers, written.stripes))
+            self._services.connect_stripes(generation, peers, written.stripes)
         return Prepared(written, rounds)
-
-    async def _connect_stripes(self, peers: list[int], count: int) -> None:
-        self._agent.links.connect_stripes(self._generation, peers, count)
-
-
-def spans_islands(group: Group) -> bool:
-    """Whether its ranks are too far apart, or too many, for the kernels alone."""
-    return group.size > RANKS_MAX or any(group.topology.domains)
-
-
-def may_be_islands(group: Group) -> bool:
-    """Whether the ranks of a host can each be an island, for want of shared device memory.
-
-    Not where they share a process, whose one thread could not meet itself.
-    """
-    members = [group.generation.members[rank] for rank in group.members]
-    return len({(member.host, member.pid) for member in members}) == len(members)
 
 
 def agree(
-    fabric: GroupFabric,
-    signature: Signature,
-    room: Room | None,
-    connect: Callable[[IslandFabric], bool],
-) -> Crossing | None:
-    """Collective, on behalf of the call with that signature. None unless all ranks give a room.
+    group: Group, signature: Signature, room: Room, connect: Callable[[DomainGroup], bool]
+) -> Crossing:
+    """Collective, on behalf of the call with that signature.
 
     `connect` sets an island's kernels up. If it cannot, each of its ranks is an island.
     """
-    group, generation = fabric.group, fabric.group.generation
-    wishes = *(room or (0, 0, 0)), _stripes_wanted(group)
-    greeting = _GREETING.pack(room is not None, *wishes, generation.next_group_id)
-    rows = fabric.exchange(signature, greeting)
-    enabled, *rooms, stripes, ids = zip(*map(_GREETING.unpack, rows), strict=True)
-    if not all(enabled):
-        return None
-    # Islands have no rank in common, so one id serves them all.
-    generation.next_group_id = max(ids) + 1
+    ids = group.generation.group_ids
+    greeting = _GREETING.pack(True, *room, _stripes_wanted(group), ids.proposal)
+    rows = group.exchange_for(signature, greeting)
+    _, *rooms, stripes, proposals = zip(*map(_GREETING.unpack, rows), strict=True)
+    (island_id,) = ids.take(proposals)  # Islands have no rank in common, so one serves them all.
     hoped = _by_domain(group.topology.domains)
     own, island = next(ranks for ranks in hoped if group.rank in ranks), None
     if len(own) > 1:
         members = [group.members[rank] for rank in own]
-        island = IslandFabric(Group(group.agent, generation, max(ids), members), fabric)
+        island = DomainGroup(group, island_id, members)
         island = island if connect(island) else None
     if len(hoped) < group.size:
-        rows = fabric.exchange(signature, bytes([island is not None]))
+        rows = group.exchange_for(signature, bytes([island is not None]))
         alone = [(rank,) for rank, row in enumerate(rows) if not row[0]]
         hoped = sorted([ranks for ranks in hoped if rows[ranks[0]][0]] + alone)
     # Islands of one domain talk through shared memory, which has no stripes.
     is_all_tcp = len(hoped) == len(set(group.topology.domains))
     stripes_max, least = min(stripes) if is_all_tcp else 1, Room(*map(min, rooms))
     place = group.rank, Islands((*hoped,)), group.topology
-    return Crossing(group, Setting(*place, *least, stripes_max, group.agent.config.algo), island)
+    return Crossing(group, Setting(*place, *least, stripes_max, group.services.config.algo), island)
 
 
 def _stripes_wanted(group: Group) -> int:
@@ -158,7 +133,7 @@ def _stripes_wanted(group: Group) -> int:
         return 1
     neighbours = sum(member.host == own.host for member in members)
     cores = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // neighbours)
-    return group.agent.config.tcp_streams or min(max(cores // 2, 1), STRIPES_USUAL_MAX)
+    return group.services.config.tcp_streams or min(max(cores // 2, 1), STRIPES_USUAL_MAX)
 
 
 def _by_domain(domains: Sequence[int]) -> list[tuple[int, ...]]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from elastic_comm.algorithms.plan import TICK_BYTES_MAX, Plan
 from elastic_comm.algorithms.selection import Choice, Topology, choose
-from elastic_comm.backend.group import UNEVEN_BYTES_GUESS
+from elastic_comm.backend.executor import UNEVEN_BYTES_GUESS
 from elastic_comm.core.calls import Collective, Signature, dtype_of, is_narrow_float
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.internode import phases

@@ -6,17 +6,17 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from elastic_comm.core._engine import DeviceCall, DeviceQueue
+from elastic_comm.backend.group import Group
+from elastic_comm.core import _engine
 from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
-from elastic_comm.cuda.device.fabric import Fabric
 
 if TYPE_CHECKING:
-    from elastic_comm.cuda.intranode.device_group import Group
+    from elastic_comm.cuda.intranode.device_group import DeviceGroup
     from elastic_comm.cuda.intranode.launches import Job
 
-CudaOperation = DeviceCall
+CudaOperation = _engine.DeviceCall
 
-PENDING_MAX = DeviceQueue.PENDING_MAX
+PENDING_MAX = _engine.DeviceQueue.PENDING_MAX
 _SPIN_SECONDS = 200e-6
 _NAP_SECONDS_MAX = 1e-3
 _CHECK_SECONDS = 0.1
@@ -48,20 +48,22 @@ class Ledger:
     def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
         self._status = status
         self._check_context = check_context
-        self.calls = DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
+        self.calls = _engine.DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
         self._lock = threading.RLock()  # A signal handler may abort.
         self._gates: list[Gates] = []
         self._audit: Audit | None = None
         self._next_call_number = 1
         self._reported = False
-        self.fabric: Fabric | None = None  # Of the whole generation.
-        self.groups: dict[int, Group] = {}  # By lane, which is the upper half of a call's number.
+        self.fabric: Group | None = None  # Of the whole generation.
+        self.groups: dict[
+            int, DeviceGroup
+        ] = {}  # By lane, which is the upper half of a call's number.
 
     @property
     def failed(self) -> bool:
         return bool(self._status.fault)
 
-    def begin(self, fabric: Fabric) -> None:
+    def begin(self, fabric: Group) -> None:
         """Forgets the last generation, of which nothing may be pending."""
         with self._lock:
             status = self._status
@@ -102,7 +104,7 @@ class Ledger:
     def revoke(self, generation: int) -> None:
         """One that has not begun here needs nothing: its set-up will fail."""
         with self._lock:
-            if self.fabric is not None and self.fabric.number == generation:
+            if self.fabric is not None and self.fabric.generation.number == generation:
                 self.stop()
 
     def stop(self) -> None:
@@ -136,12 +138,12 @@ class Ledger:
             # A void call stays until the peer that gave up has said why.
             self.calls.retire(finished, first_failed, self._void_from(), bool(status.revoked))
         if self.calls and fabric is not None:
-            fabric.check_for_deserters()
+            fabric.generation.native.check_for_deserters()
 
     def _void_from(self) -> int:
         return self._audit.first_abandoned() if self._audit else 0
 
-    def _find_report(self, fabric: Fabric, finished: int) -> Callable[[], None] | None:
+    def _find_report(self, fabric: Group, finished: int) -> Callable[[], None] | None:
         status = self._status
         if fault := status.fault:
             if fault in _OWN_FAULTS:
@@ -166,7 +168,7 @@ class Ledger:
             return functools.partial(group.fabric.report_timeout, oldest.call_number, rank)
         return None
 
-    def _culprit(self, operation: CudaOperation, group: "Group") -> int | None:
+    def _culprit(self, operation: CudaOperation, group: "DeviceGroup") -> int | None:
         """None where no peer is awaited, so that it is this rank's own stream that is late."""
         if self._status.awaited_call == operation.serial:
             return int(self._status.awaited_rank)

@@ -4,7 +4,7 @@ from ctypes import Structure, c_uint64, sizeof
 from dataclasses import dataclass
 from typing import Any
 
-from elastic_comm.core._engine import Kernel
+from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Arguments
 from elastic_comm.cuda.intranode import copy_engine
@@ -56,7 +56,7 @@ class Switch:
         self.returns_home = False
         self.function: Any = None
         self._launch = abi.Launch(first_step=1, end_step=abi.ALL_STEPS)
-        self._kernels: dict[tuple[Seat, Seat], tuple[Arguments, Kernel]] = {}
+        self._kernels: dict[tuple[Seat, Seat], tuple[Arguments, _engine.Kernel]] = {}
 
     def move(self, seat: Seat, stream: int, timeout: float, ticket: int = 0) -> None:
         """Queues the change, on a stream that is ordered after the last call."""

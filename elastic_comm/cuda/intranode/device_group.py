@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from elastic_comm.backend.group import Group
 from elastic_comm.config import CUDA_PROTOCOLS, CUDA_WAITS, Config
 from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu, visible_devices
-from elastic_comm.cuda.device.fabric import Fabric
 from elastic_comm.cuda.device.memory import DeviceMemory
 from elastic_comm.cuda.intranode import plans
 from elastic_comm.cuda.intranode.context_slots import ALL_BYTES, SEATS_MAX, Seat
@@ -54,8 +54,8 @@ _GREETING = struct.Struct("<16s16sQQIIIIBB?")
 
 
 @dataclass(frozen=True)
-class Group:
-    fabric: Fabric
+class DeviceGroup:
+    fabric: Group
     seat: Seat
     geometry: plans.Geometry
     parameters: abi.Group
@@ -79,24 +79,24 @@ class Scratches:
             raise DriverError(f"cannot allocate {wish}: {problem}") from None
         self.own.clear(device)  # Or an earlier communicator's packets might pass for ours.
         self._descriptor = self.own.export()
-        self._offered_in: Fabric | None = None
+        self._offered_in: Group | None = None
         self._by_member: dict[str, DeviceMemory] = {}
         self.member_id = ""
         _in_process.add(self)
 
-    def offer(self, fabric: Fabric) -> None:
+    def offer(self, fabric: Group) -> None:
         self._offered_in = fabric
-        fabric.offer(_SCRATCH, self._descriptor)
+        fabric.services.offer(_SCRATCH, self._descriptor)
 
-    def connect(self, fabric: Fabric, signature: Signature, seat: Seat) -> Group:
+    def connect(self, fabric: Group, signature: Signature, seat: Seat) -> DeviceGroup:
         """Collective, on behalf of the call with that signature."""
-        if not fabric.shares_memory():
+        if not fabric.shares_memory:
             raise Unavailable("its ranks do not all share memory")
         if len(fabric.member_ids) > abi.RANKS_MAX:
             raise Unavailable(f"it has more than {abi.RANKS_MAX} ranks")
         self.offer(fabric)
         with _board_on_offer(fabric) as fetch_board, contextlib.ExitStack() as undo:
-            rows = fabric.exchange(signature, self._greet(fabric, seat))
+            rows = fabric.exchange_for(signature, self._greet(fabric, seat))
             ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
             reached, problem = self._map_all(fabric, ranks, seat)
             geometry, gates = _geometry(fabric.rank, ranks), None
@@ -120,7 +120,7 @@ class Scratches:
                 self._regions.drop(seat.index)
             elif any(greeting.has_regions for greeting in ranks):
                 self._regions.catch_up()
-                fabric.exchange(signature, b"mapped")
+                fabric.exchange_for(signature, b"mapped")
             undo.pop_all()
         rank, size = fabric.rank, len(ranks)
         before = ranks_before(ring or range(size), rank)
@@ -140,9 +140,9 @@ class Scratches:
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
         has_threads = len({(greeting.process, greeting.pid) for greeting in ranks}) < size
         traits = _takes_turns(ranks), shares_context, has_threads, is_connected
-        return Group(fabric, seat, geometry, parameters, board, gates, *traits)
+        return DeviceGroup(fabric, seat, geometry, parameters, board, gates, *traits)
 
-    def _greet(self, fabric: Fabric, seat: Seat) -> bytes:
+    def _greet(self, fabric: Group, seat: Seat) -> bytes:
         config, self.member_id = self._config, fabric.member_ids[fabric.rank]
         here = {other.member_id for other in _in_process.copy() if other._device is self._device}
         protocol = config.cuda_protocol
@@ -163,7 +163,7 @@ class Scratches:
         )
         return _GREETING.pack(*greeting)
 
-    def _map_all(self, fabric: Fabric, ranks: Sequence[_Greeting], seat: Seat) -> tuple[int, str]:
+    def _map_all(self, fabric: Group, ranks: Sequence[_Greeting], seat: Seat) -> tuple[int, str]:
         """A bit for each rank whose scratch is mapped, and a reason if any is not."""
         if "cuda" not in self._config.transports:
             return 0, _NOT_ENABLED
@@ -180,7 +180,7 @@ class Scratches:
                 problem = str(reason)
         return reached, problem
 
-    def map(self, fabric: Fabric, rank: int, gpu: bytes, nbytes: int) -> DeviceMemory:
+    def map(self, fabric: Group, rank: int, gpu: bytes, nbytes: int) -> DeviceMemory:
         """A new mapping of the scratch that `rank` has offered."""
         if "cuda" not in self._config.transports:
             raise Unavailable(_NOT_ENABLED)
@@ -199,7 +199,7 @@ class Scratches:
 
     def close(self) -> None:
         if self._offered_in is not None:
-            self._offered_in.withdraw(_SCRATCH)
+            self._offered_in.services.withdraw(_SCRATCH)
         os.close(self._descriptor)
         self.keep_only(())
         self.own.close()
@@ -214,26 +214,26 @@ def _closing(descriptor: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _board_on_offer(fabric: Fabric) -> Iterator[Callable[[], int]]:
+def _board_on_offer(fabric: Group) -> Iterator[Callable[[], int]]:
     """Gives a function that returns a descriptor, for use once rank 0 is known to be here."""
-    name = f"cuda-board-{fabric.number}"
+    name = f"cuda-board-{fabric.generation.number}"
     if fabric.rank != 0:
         yield lambda: fabric.fetch(0, name)
         return
     with _closing(os.memfd_create(name)) as descriptor:
         os.ftruncate(descriptor, ctypes.sizeof(Board))
-        fabric.offer(name, descriptor)
+        fabric.services.offer(name, descriptor)
         try:
             yield lambda: os.dup(descriptor)
         finally:
-            fabric.withdraw(name)
+            fabric.services.withdraw(name)
 
 
 def _agree(
-    fabric: Fabric, signature: Signature, device: Device, reached: int, problem: str
+    fabric: Group, signature: Signature, device: Device, reached: int, problem: str
 ) -> list[int] | None:
     """None if all ranks reach each other. Otherwise they at least form a ring, in that order."""
-    rows = fabric.exchange(signature, _OUTCOME.pack(reached, problem.encode()))
+    rows = fabric.exchange_for(signature, _OUTCOME.pack(reached, problem.encode()))
     bits, reasons = zip(*map(_OUTCOME.unpack, rows), strict=True)
     if min(bits) == (1 << len(rows)) - 1:
         return None

@@ -4,23 +4,23 @@ import ctypes
 from collections.abc import Hashable
 from dataclasses import replace
 
+from elastic_comm.backend.group import Group
 from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Device, check, cu
-from elastic_comm.cuda.device.fabric import Fabric
 from elastic_comm.cuda.intranode import copy_engine
 from elastic_comm.cuda.intranode.completions import Ledger
 from elastic_comm.cuda.intranode.context_slots import HOME_OFFSET, Seat, Switch
-from elastic_comm.cuda.intranode.device_group import Group, Scratches, Unavailable
+from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches, Unavailable
 
 
-class Groups:
+class DeviceGroups:
     """Children with the same ranks are set up once. The caller holds the path's lock."""
 
     def __init__(self, device: Device, scratches: Scratches, ledger: Ledger, status: int) -> None:
         self._device, self._scratches = device, scratches
         self._ledger, self._status = ledger, status
-        self._known: dict[Hashable, Group | str] = {}  # Or why there is none.
+        self._known: dict[Hashable, DeviceGroup | str] = {}  # Or why there is none.
         self._epoch = self._seats = 0
         self.switch = Switch(self._new_seat())
 
@@ -44,15 +44,15 @@ class Groups:
         check(cu.cuMemcpyHtoDAsync(target, source, nbytes, stream))
         check(cu.cuStreamSynchronize(stream))
 
-    def find(self, fabric: Fabric) -> Group | str | None:
+    def find(self, fabric: Group) -> DeviceGroup | str | None:
         """The group, why there is none, or None if its ranks have yet to meet."""
         group = self._known.get(_key(fabric))
-        if not isinstance(group, Group):
+        if not isinstance(group, DeviceGroup):
             return group
         self._ledger.groups[fabric.numbering[1]] = group
         return group if group.fabric is fabric else replace(group, fabric=fabric)
 
-    def connect(self, fabric: Fabric, signature: Signature) -> None:
+    def connect(self, fabric: Group, signature: Signature) -> None:
         """Collective, on behalf of the call with that signature."""
         seat = self.switch.home
         if not fabric.is_whole:
@@ -78,14 +78,14 @@ class Groups:
 
     def share_context(self) -> bool:
         """Whether any peer so far is a thread or stream of this process."""
-        return any(isinstance(g, Group) and g.shares_context for g in self._known.values())
+        return any(isinstance(g, DeviceGroup) and g.shares_context for g in self._known.values())
 
     def close(self) -> None:
         for group in self._known.values():
-            if isinstance(group, Group) and group.gates:
+            if isinstance(group, DeviceGroup) and group.gates:
                 group.gates.close()
         self._known.clear()
 
 
-def _key(fabric: Fabric) -> Hashable:
+def _key(fabric: Group) -> Hashable:
     return None if fabric.is_whole else (type(fabric), *fabric.member_ids)

@@ -6,7 +6,7 @@ needs is kept under its arrays' addresses and layouts, which saves checking and 
 
 import sys
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import cupy
 
@@ -14,16 +14,25 @@ from elastic_comm.backend.group import Group
 from elastic_comm.backend.work import CallWork
 from elastic_comm.config import check_timeout
 from elastic_comm.core import validate
-from elastic_comm.core.calls import Collective, Signature
+from elastic_comm.core.calls import IN_BLOCKS, P2P, Collective, Signature
 from elastic_comm.cuda.device.arrays import stream_finder
-from elastic_comm.cuda.device.fabric import Fabric
 from elastic_comm.cuda.intranode.completions import CudaOperation
-
-if TYPE_CHECKING:
-    from elastic_comm.cuda.intranode.backend import CudaPath
+from elastic_comm.cuda.intranode.launches import Job
 
 _Layout = Callable[[Any], Hashable]
-_ALLOCATING, _SEND = int(Collective.ALL_GATHER), int(Collective.SEND)
+
+
+class Kernels(Protocol):
+    """As `IntranodeBackend` has them."""
+
+    ordinal: int
+    known_jobs: dict[Hashable, Job]
+
+    def learn(self, group: Group, key: Hashable, call: validate.Call, /) -> Job | None: ...
+
+    def repeat(
+        self, group: Group, job: Job, held: object, stream: int, timeout: float, overlapped: bool, /
+    ) -> CudaOperation | None: ...
 
 
 def _cupy_layout(x: Any) -> Hashable:
@@ -52,10 +61,10 @@ _libraries = _Libraries()
 class FastPath:
     """Its answer is false for whatever has to take the slow path."""
 
-    def __init__(self, path: "CudaPath", group: Group, fabric: Fabric, timeout: float) -> None:
+    def __init__(self, kernels: Kernels, group: Group, timeout: float) -> None:
         self.group = group
-        self._path, self._fabric, self._timeout = path, fabric, timeout
-        self._on_host, self._lane = group.fast_call, group.lane
+        self._kernels, self._timeout = kernels, timeout
+        self._on_host, self._lane = group.executor.fast_call, group.lane
 
     def run(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
         """A blocking call. Like the engine's fast path, to which it passes other arrays on."""
@@ -79,26 +88,26 @@ class FastPath:
         self, collective: int, x: Any, out: Any, op: Any, root: Any, timeout: float, blocking: bool
     ) -> tuple[Signature, CudaOperation] | None:
         library = _libraries[type(x)]
-        if library is None or collective >= _SEND or type(op) is not str or type(root) is not int:
+        if library is None or collective in P2P or type(op) is not str or type(root) is not int:
             return None
         layout_of, stream_of = library
         if out is None:
-            target: Hashable = collective < _ALLOCATING
+            target: Hashable = collective not in IN_BLOCKS
         else:
             target = type(out) is type(x) and layout_of(out)
         source = layout_of(x)
         if not (source and target):
             return None
-        path, key = self._path, (self._lane, collective, op, root, source, target)
-        job = path.known_jobs.get(key)
+        kernels, key = self._kernels, (self._lane, collective, op, root, source, target)
+        job = kernels.known_jobs.get(key)
         if job is None:
             call = _prepare(Collective(collective), self.group.place, x, out, op, root)
-            job = path.learn(self._fabric, key, call)
+            job = kernels.learn(self.group, key, call)
             if job is None:
                 return None
-        stream = stream_of(path.device)
+        stream = stream_of(kernels.ordinal)
         overlapped = not blocking and stream != 0
-        operation = path.repeat(self._fabric, job, (x, out), stream, timeout, overlapped)
+        operation = kernels.repeat(self.group, job, (x, out), stream, timeout, overlapped)
         return None if operation is None else (job.signature, operation)
 
 

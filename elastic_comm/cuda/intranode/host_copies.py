@@ -15,7 +15,7 @@ from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import check, cu
 from elastic_comm.cuda.intranode.control_block import CELL_BYTES, cell_offset
-from elastic_comm.cuda.intranode.device_group import Group
+from elastic_comm.cuda.intranode.device_group import DeviceGroup
 
 # The driver makes a shorter copy to the device wait for its process's turn, like a kernel, unless
 # that copy has several rows.
@@ -25,7 +25,7 @@ _SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_A
 _Step = Callable[[int], object]
 
 
-def carries(group: Group, signature: Signature) -> bool:
+def carries(group: DeviceGroup, signature: Signature) -> bool:
     if group.gates is None or group.gates.cells is None:
         return False
     blocks = group.geometry.size if signature.collective in _SPLITTING else 1
@@ -38,7 +38,7 @@ def _stride(signature: Signature) -> int:
     return -(-nbytes // abi.PACK_BYTES) * abi.PACK_BYTES
 
 
-def plan(device: int, group: Group, call: Call, described: abi.Call) -> Callable[[int], None]:
+def plan(device: int, group: DeviceGroup, call: Call, described: abi.Call) -> Callable[[int], None]:
     """Returns what queues the call on a stream. `described` has a one-shot plan."""
     gates, rank, size = group.gates, group.geometry.rank, group.geometry.size
     assert gates is not None and gates.cells is not None

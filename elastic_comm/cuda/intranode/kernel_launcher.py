@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import cupy
 
-from elastic_comm.core._engine import Kernel
+from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
 from elastic_comm.cuda.intranode import copy_engine
@@ -146,7 +146,7 @@ class Launcher:
         lanes, threads = max(job.lanes for job in jobs), max(job.threads for job in jobs)
         self._calls.launch(arguments.kernel(jobs[0].kernels["batch"], lanes, threads), stream, True)
 
-    def _launch_steps(self, job: Job, kernel: Kernel, stream: int) -> None:
+    def _launch_steps(self, job: Job, kernel: _engine.Kernel, stream: int) -> None:
         """Where ranks take turns on the GPU, each step has a launch, and then a gate."""
         gates, launch, steps = job.group.gates, self.launch, job.gated_steps
         assert gates is not None

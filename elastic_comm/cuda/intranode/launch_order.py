@@ -10,7 +10,6 @@ from typing import Protocol
 
 import numpy as np
 
-from elastic_comm.algorithms.selection import Choice
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.core.arrays import describe
@@ -20,11 +19,11 @@ from elastic_comm.core.validate import Call
 _WORD = np.dtype(np.int64)
 _GATHERING = Signature(Collective.ALL_GATHER, code_of(_WORD), elements=1, counts_digest=1)
 _NO = -1
-# Another thread holds the order for as long as it takes to queue a call, or waits for a peer.
+# Another thread holds the lock for as long as it takes to queue a call, or waits for a peer.
 _PATIENCE_SECONDS = 0.005
 
 
-class Order(Protocol):
+class LaunchLock(Protocol):
     """Whoever holds it decides which call is next on the GPU."""
 
     def acquire(self, *, timeout: float) -> bool: ...
@@ -32,43 +31,42 @@ class Order(Protocol):
     def release(self) -> None: ...
 
 
-class Turns(Group):
+class LaunchOrder:
     """Votes in a child's own lane. Each carries its call's signature, and so compares it too."""
 
     def __init__(self, child: Group) -> None:
-        super().__init__(child.agent, child.generation, child.id, child.members)
-
-    def _choose(self, signature: Signature, peer: int) -> Choice:
-        return super()._choose(_GATHERING, 0)
+        self._executor, self._size = child.new_executor(child.id, _GATHERING), child.size
 
     def decline(self, call: Call, timeout: float) -> object:
         """For a call that cannot wait. What it returns must be kept until that call has ended."""
         return self._cast(call, _NO, timeout)
 
     @contextlib.contextmanager
-    def take(self, call: Call, order: Order, timeout: float) -> Iterator[bool]:
+    def take(self, call: Call, lock: LaunchLock, timeout: float) -> Iterator[bool]:
         """The same answer on all ranks. If it is true, the call must be queued inside the block."""
         if not self._agrees(call, 0, timeout):
             yield False
             return
         # Only now that all are here: until then, they may need another thread's call.
-        is_held = order.acquire(timeout=_PATIENCE_SECONDS)
+        is_held = lock.acquire(timeout=_PATIENCE_SECONDS)
         try:
             # The whole group's calls do not vote, so all must have made as many of those.
-            yield self._agrees(call, self.generation.native.entered if is_held else _NO, timeout)
+            yield self._agrees(
+                call, self._executor.generation.native.entered if is_held else _NO, timeout
+            )
         finally:
             if is_held:
-                order.release()
+                lock.release()
 
     def _agrees(self, call: Call, word: int, timeout: float) -> bool:
         operation, vote = self._cast(call, word, timeout)
-        self.finish(operation, call.signature)
+        self._executor.finish(operation, call.signature)
         assert vote.output is not None
-        return word != _NO and vote.output.source.tolist() == [word] * self.size
+        return word != _NO and vote.output.source.tolist() == [word] * self._size
 
     def _cast(self, call: Call, word: int, timeout: float) -> tuple[_engine.Operation, Call]:
         signature = call.signature._replace(purpose=Purpose.TURN)
-        own, words = np.array([word], _WORD), np.empty(self.size, _WORD)
-        lengths = (_WORD.itemsize // dtype_of(signature.dtype).itemsize,) * self.size
+        own, words = np.array([word], _WORD), np.empty(self._size, _WORD)
+        lengths = (_WORD.itemsize // dtype_of(signature.dtype).itemsize,) * self._size
         vote = Call(signature, describe(own, "x"), describe(words, "out"), lengths)
-        return self.submit(vote, timeout), vote
+        return self._executor.submit(vote, timeout), vote

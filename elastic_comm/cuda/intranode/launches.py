@@ -10,7 +10,7 @@ from elastic_comm.core.calls import Collective, Signature
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Arguments
 from elastic_comm.cuda.intranode import host_copies, plans
-from elastic_comm.cuda.intranode.device_group import Group
+from elastic_comm.cuda.intranode.device_group import DeviceGroup
 from elastic_comm.cuda.intranode.plans import Protocol
 from elastic_comm.cuda.intranode.symmetric_memory import Regions
 
@@ -19,7 +19,7 @@ Span = tuple[int, int]
 
 @dataclass(slots=True, eq=False)
 class Job:
-    group: Group
+    group: DeviceGroup
     signature: Signature
     protocol: Protocol
     digest: int
@@ -57,7 +57,7 @@ class Job:
 
 def build(
     device: int,
-    group: Group,
+    group: DeviceGroup,
     launch: abi.Launch,
     kernels: dict[str, Any],
     regions: Regions,
@@ -144,7 +144,7 @@ def _as_round(
 
 
 def _lend(
-    loans: abi.Loans, regions: Regions, call: validate.Call, plan: abi.Plan, group: Group
+    loans: abi.Loans, regions: Regions, call: validate.Call, plan: abi.Plan, group: DeviceGroup
 ) -> bool:
     """Lends what it can. False if that will be more later."""
     geometry = group.geometry
@@ -168,7 +168,9 @@ def _lend(
     return outputs is not None
 
 
-def _addresses(regions: Regions, group: Group, view: View, offsets: list[int]) -> list[int] | None:
+def _addresses(
+    regions: Regions, group: DeviceGroup, view: View, offsets: list[int]
+) -> list[int] | None:
     """Where each rank finds its offset. Empty if the array cannot be lent, and None if not yet."""
     region = regions.find(view.address, view.nbytes) if view.contiguous else None
     if region is None or any((view.address + offset) % abi.PACK_BYTES for offset in offsets):

@@ -11,7 +11,15 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from elastic_comm.core.calls import REDUCING, Collective, Purpose, Reduction, Signature, dtype_of
+from elastic_comm.core.calls import (
+    IN_BLOCKS,
+    REDUCING,
+    Collective,
+    Purpose,
+    Reduction,
+    Signature,
+    dtype_of,
+)
 from elastic_comm.cuda.device import abi
 
 # Enough loads in flight to fill a link, and most of the GPU is left to the model.
@@ -107,10 +115,6 @@ def geometry_for(
         is_ring=forced == "ring" and size > 1,
         uses_copy_engine=forced == "copy_engine",
     )
-
-
-def has_kernel(signature: Signature) -> bool:
-    return signature.collective not in (Collective.SEND, Collective.RECV, Collective.BARRIER)
 
 
 def is_pairwise(signature: Signature) -> bool:
@@ -223,7 +227,7 @@ def _blocks(
     """The offset and bytes of each rank's block of the array that is split or joined."""
     item_bytes = dtype_of(signature.dtype).itemsize
     nbytes = signature.elements * item_bytes
-    if signature.collective in (Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST):
+    if signature.collective not in IN_BLOCKS:
         return [(0, nbytes)] * geometry.size
     return _joined([length * item_bytes for length in lengths] or [nbytes] * geometry.size)
 

@@ -4,8 +4,8 @@ import functools
 import struct
 from collections.abc import Sequence
 
+from elastic_comm.backend.group import Group
 from elastic_comm.core.calls import Signature
-from elastic_comm.cuda.device.fabric import Fabric
 from elastic_comm.hardware.discovery import read_machine
 from elastic_comm.hardware.machine import Gpu, Machine, slowness
 from elastic_comm.hardware.nearest import cuda_bus_id
@@ -17,18 +17,18 @@ _this_host = functools.cache(read_machine)
 
 
 def agree_on_ring(
-    fabric: Fabric, signature: Signature, device: int, reached: Sequence[int]
+    fabric: Group, signature: Signature, device: int, reached: Sequence[int]
 ) -> list[int] | None:
     """Collective. `reached` has a bit for each rank that each rank reaches. None if no ring can."""
     if min(bits.bit_count() for bits in reached) < min(len(reached), 3):
         return None
-    rows = fabric.exchange(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
+    rows = fabric.exchange_for(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
     order = list(range(len(reached)))
     # One rank decides, since containers may show their ranks different parts of the host.
     if fabric.rank == 0:
         bus_ids = [row.rstrip(b"\0").decode(errors="replace") for row in rows]
         order = best_order(_this_host(), bus_ids, reached)
-    order = list(fabric.exchange(signature, bytes(order))[0])
+    order = list(fabric.exchange_for(signature, bytes(order))[0])
     return order if all(_are_linked(reached, *pair) for pair in neighbours(order)) else None
 
 

@@ -8,7 +8,7 @@ Gates lie in the host's memory, where a plain store releases them, and belong to
 import ctypes
 from typing import Any
 
-from elastic_comm.core._engine import HostMemory
+from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import check, cu
 from elastic_comm.cuda.device.memory import HostPage
@@ -29,7 +29,7 @@ class Gates:
 
     def __init__(self, descriptor: int, rank: int, size: int, with_cells: bool) -> None:
         # The cells follow the gates, so that one registration serves both.
-        self.cells = HostMemory(descriptor) if with_cells else None
+        self.cells = _engine.HostMemory(descriptor) if with_cells else None
         self._page = HostPage(descriptor, cell_offset(2 * size if with_cells else 0))
         self.address = self._page.address
         self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self._page.buffer))

@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from elastic_comm.backend.group import Group
 from elastic_comm.cuda.device import deferred_free
 from elastic_comm.cuda.device.driver import Device
-from elastic_comm.cuda.device.fabric import Fabric
 from elastic_comm.cuda.device.memory import GRANULE_BYTES, DeviceMemory
 from elastic_comm.cuda.intranode.control_block import REGIONS_MAX, Board
 
@@ -46,7 +46,7 @@ class Lease:
 
 
 class _Session(NamedTuple):
-    fabric: Fabric
+    fabric: Group
     board: Board
 
     def mapped_from(self, member: str) -> Any:
@@ -62,7 +62,7 @@ class Regions:
         self._own: dict[int, Region] = {}  # By slot.
         self._serials = itertools.count(1)
         self._sessions: dict[int, _Session] = {}  # By seat. It is replaced, never changed.
-        self._offered_in: Fabric | None = None
+        self._offered_in: Group | None = None
         self._borrowed: dict[tuple[str, int], tuple[int, DeviceMemory]] = {}  # By member and slot.
         self._mapping = threading.Lock()
         self._closed = False
@@ -120,14 +120,14 @@ class Regions:
             for session in self._sessions.values():
                 session.board.offered[session.fabric.rank][region.slot] = 0
             if self._offered_in:
-                self._offered_in.withdraw(_name(region.serial))
+                self._offered_in.services.withdraw(_name(region.serial))
             os.close(region.descriptor)
             region.memory.close()
         self._announce()
 
     def _post(self, region: Region) -> None:
         for fabric, board in self._sessions.values():
-            fabric.offer(_name(region.serial), region.descriptor)
+            fabric.services.offer(_name(region.serial), region.descriptor)
             board.offered[fabric.rank][region.slot] = region.memory.nbytes | region.serial
 
     def _announce(self) -> None:
@@ -143,7 +143,7 @@ class Regions:
     def _joined(self) -> list[_Session]:
         return list(self._sessions.values())
 
-    def join(self, seat: int, fabric: Fabric, board: Board) -> None:
+    def join(self, seat: int, fabric: Group, board: Board) -> None:
         self._sessions, self._offered_in = self._sessions | {seat: _Session(fabric, board)}, fabric
         for region in self._own.values():
             self._post(region)

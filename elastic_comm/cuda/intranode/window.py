@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from elastic_comm.backend.group import Group
 from elastic_comm.core.arrays import View, describe
 from elastic_comm.core.calls import TYPE_NAMES, Signature, dtype_of
 from elastic_comm.core.validate import Place
 from elastic_comm.cuda.device import abi, arrays, deferred_free
 from elastic_comm.cuda.device.driver import Arguments, Device, DriverError, check, cu
-from elastic_comm.cuda.device.fabric import Fabric
 from elastic_comm.cuda.device.memory import DeviceMemory
-from elastic_comm.cuda.intranode.device_group import Group
+from elastic_comm.cuda.intranode.device_group import DeviceGroup
 from elastic_comm.errors import Revoked
 
 # Type, elements, bytes allocated, and what went wrong.
@@ -35,7 +35,7 @@ _HANDLE = np.dtype([("words", np.uint64, ctypes.sizeof(abi.WindowHandle) // 8)])
 class Shared:
     """Every rank's memory, mapped here for as long as anything holds this."""
 
-    def __init__(self, device: Device, fabric: Fabric) -> None:
+    def __init__(self, device: Device, fabric: Group) -> None:
         self.device, self.fabric = device, fabric
         self.handle = abi.WindowHandle()
         self.memories: dict[int, DeviceMemory] = {}
@@ -52,12 +52,16 @@ def _unmap(device: Device, memories: dict[int, DeviceMemory], pid: int) -> None:
 
 
 def share(
-    device: Device, fabric: Fabric, signature: Signature, group: Group, timeout: float
+    device: Device, fabric: Group, signature: Signature, group: DeviceGroup, timeout: float
 ) -> Shared:
     """Collective. What fails on one rank raises on all, and leaves the generation usable."""
     deferred_free.sweep()
     shared, number = Shared(device, fabric), fabric.note_call(signature)
-    name, rank, size = f"cuda-window-{fabric.number}-{number}", fabric.rank, group.geometry.size
+    name, rank, size = (
+        f"cuda-window-{fabric.generation.number}-{number}",
+        fabric.rank,
+        group.geometry.size,
+    )
     memories, problem = shared.memories, ""
     with contextlib.ExitStack() as cleanup:
         try:
@@ -66,8 +70,8 @@ def share(
             memories[rank].clear(device)
             descriptor = memories[rank].export()
             cleanup.callback(os.close, descriptor)
-            fabric.offer(name, descriptor)
-            cleanup.callback(fabric.withdraw, name)
+            fabric.services.offer(name, descriptor)
+            cleanup.callback(fabric.services.withdraw, name)
         except DriverError as reason:
             problem = str(reason)
         sizes = _compare(fabric, signature, memories[rank].nbytes if memories else 0, problem)
@@ -93,9 +97,9 @@ def share(
     return shared
 
 
-def _compare(fabric: Fabric, signature: Signature, nbytes: int, problem: str) -> list[int]:
+def _compare(fabric: Group, signature: Signature, nbytes: int, problem: str) -> list[int]:
     own = _ROW.pack(signature.dtype, signature.elements, nbytes, problem.encode())
-    rows = [_ROW.unpack(row) for row in fabric.exchange(signature, own)]
+    rows = [_ROW.unpack(row) for row in fabric.exchange_for(signature, own)]
     wishes = [f"{TYPE_NAMES[dtype]}[{elements}]" for dtype, elements, _, _ in rows]
     if len(set(wishes)) > 1:
         raise ValueError(f"the ranks asked for different windows: {', '.join(wishes)}")
@@ -153,7 +157,7 @@ class Window:
     def _require_current(self) -> None:
         fabric = self._shared.fabric
         if fabric.is_stopped():
-            raise fabric.error() or Revoked("the window's generation is over")
+            raise fabric.poll_error() or Revoked("the window's generation is over")
 
     def _locate(self, view: View, rank: int, name: str, offset: int) -> int:
         rank, offset = self._place.other(rank, name), operator.index(offset)

@@ -1,4 +1,4 @@
-"""A communicator's way to NCCL: a channel for each group, from one generation to the next."""
+"""Runs collectives in NCCL, with a communicator for each group."""
 
 import contextlib
 import functools
@@ -6,27 +6,25 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from elastic_comm.backend.base import Backend, Request
 from elastic_comm.backend.generation import Generation
 from elastic_comm.backend.group import Group
+from elastic_comm.backend.work import CallWork
 from elastic_comm.config import Config
-from elastic_comm.core.calls import Collective, Purpose
+from elastic_comm.core.calls import Purpose
 from elastic_comm.core.validate import Call
-from elastic_comm.cuda.device import arrays
-from elastic_comm.cuda.device.driver import check, cu, device_at
-from elastic_comm.cuda.device.fabric import GRACE_SECONDS, STUCK
+from elastic_comm.cuda.device.context import GRACE_SECONDS, STUCK, GpuContext
 from elastic_comm.cuda.nccl import library, staging
 from elastic_comm.cuda.nccl.call_queue import Channel, NcclOperation
 from elastic_comm.cuda.nccl.communicator import Aborted, Communicator, Patience, await_aborts
 from elastic_comm.cuda.nccl.failures import blame
 from elastic_comm.cuda.nccl.library import ID_BYTES, NcclError, Result
-from elastic_comm.cuda.nccl.p2p import MESSAGE_BYTES_MIN, Wire, WireMessage
 from elastic_comm.cuda.nccl.reuse import Greeting, Way, choose_way, introduce
-from elastic_comm.cuda.p2p.message import Message
 from elastic_comm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -41,12 +39,15 @@ class _Heirloom(NamedTuple):
     generation: Generation
 
 
-class NcclPath:
-    """`submit`, `drain` and `close` belong to callers. `poll` and `revoke` never block."""
+class NcclBackend(Backend):
+    is_stream_ordered = True
 
-    def __init__(self, device: int, config: Config) -> None:
-        self._library = nccl = library.require(config.nccl_library)
-        self._gpu, self._config = device_at(device), config
+    def __init__(
+        self, gpu: GpuContext, config: Config, note_set_up: Callable[[str, float], None]
+    ) -> None:
+        self.library = nccl = library.require(config.nccl_library)
+        self._context, self._gpu, self._config = gpu, gpu.device, config
+        self._note_set_up = note_set_up
         self._greeting = introduce(
             self._gpu.uuid,
             nccl.version,
@@ -54,28 +55,22 @@ class NcclPath:
             can_grow=nccl.has("CommGrow") and nccl.has("CommRevoke"),
         )
         with self._gpu.setting_up():
-            staging.load_kernels(device)
-        self._lock, self._wires_lock = threading.RLock(), threading.RLock()
+            staging.load_kernels(gpu.ordinal)
+        self._lock = threading.RLock()
         self._channels: dict[weakref.ref[Group], Channel] = {}
-        self._wires: dict[tuple[Generation, int, bool], Wire] = {}
         self._heirloom: _Heirloom | None = None
         self._closed = False
 
-    def serves(self, group: Group) -> bool:
-        """Beside `cuda`, only the groups whose ranks do not all share memory."""
-        return "cuda" not in self._config.transports or any(group.topology.domains)
-
-    def takes(self, group: Group, call: Call) -> bool:
-        return call.signature.collective < Collective.SEND and self.serves(group)
-
-    def submit(self, group: Group, call: Call, timeout: float, blocking: bool) -> NcclOperation:
-        """Queues a call on the current stream."""
+    def submit(self, work: CallWork, request: Request) -> NcclOperation:
+        group, call, timeout = work.group, request.call, request.timeout
         with self._lock, self._gpu:
-            stream = self._stream_for(group, call)
+            if self._closed:
+                raise group.error()
+            stream = stream_for(self._context, call)
             with staging.staged(call, group.place, self._gpu.ordinal, stream) as queue:
                 channel = self._channel_for(group)
                 operation = NcclOperation(channel, call.signature, (group, call))
-                operation.timeout, operation.overlapped = timeout, not blocking and stream != 0
+                operation.timeout, operation.overlapped = timeout, request.overlaps(stream)
                 operation.comparisons = channel.checks.compare(group, call, timeout)
                 communicator = channel.communicator or self._connect(group, channel)
                 with _failing(group):
@@ -84,49 +79,6 @@ class NcclPath:
                     with channel.queueing(operation, stream):
                         _queue(channel, communicator, queue, stream)
         return operation
-
-    def message(
-        self, group: Group, call: Call, timeout: float, *, may_change: bool = True
-    ) -> Message | None:
-        """Starts a send or recv. None, at both ends alike, if it is to go another way.
-
-        With `may_change`, the array of a send may be overwritten before that is done.
-        """
-        view, domains = call.input or call.output, group.topology.domains
-        is_near = "cuda" in self._config.transports and domains[call.peer] == domains[group.rank]
-        if view is None or view.nbytes < MESSAGE_BYTES_MIN or is_near:
-            return None
-        # Not the other lock, which a collective may hold while it waits for its peers.
-        with self._wires_lock, self._gpu:
-            stream = self._stream_for(group, call)
-            staging.layout_of(view)  # It may refuse, and then no peer must wait.
-            if call.input is not None and may_change:
-                call = call._replace(input=staging.copy_of(view, stream))
-            _, peer, is_sending = key = group.generation, group.members[call.peer], not call.output
-            if (wire := self._wires.get(key)) is None:
-                wire = self._wires[key] = Wire(
-                    self._library, self._gpu, group, peer, is_sending=is_sending
-                )
-            wire.add(message := WireMessage(group, call, stream, timeout))
-        if group.generation.native.stopped:
-            self.revoke(group.generation.number)
-        return message
-
-    def _stream_for(self, group: Group, call: Call) -> int:
-        view, device = call.input or call.output, self._gpu.ordinal
-        assert view is not None
-        if view.device != device:
-            raise ValueError(
-                f"the array is on GPU {view.device}, but this communicator uses GPU {device}"
-            )
-        if self._closed:
-            raise group.error()
-        stream = arrays.current_stream(view)
-        if check(cu.cuStreamIsCapturing(stream)):
-            raise ValueError("no graph can capture a call through NCCL: nothing checks a replay")
-        if stream == _PER_THREAD_STREAM:
-            raise ValueError("NCCL launches on a thread of its own, so not on a per-thread stream")
-        return stream
 
     def _channel_for(self, group: Group) -> Channel:
         channel = self._channels.get(weakref.ref(group))
@@ -157,7 +109,7 @@ class NcclPath:
         """Collective."""
         if group.size == 1:
             # Its calls are copies. NCCL would set up, and later free, the most channels for them.
-            channel.communicator = Communicator(self._library, self._gpu.setting_up)
+            channel.communicator = Communicator(self.library, self._gpu.setting_up)
             return channel.communicator
         generation = group.generation
         greeting, parent = self._greet(group)
@@ -173,7 +125,7 @@ class NcclPath:
         if way is Way.KEEP and parent is not None:
             communicator = parent
         else:
-            communicator = Communicator(self._library, self._gpu.setting_up)
+            communicator = Communicator(self.library, self._gpu.setting_up)
             with contextlib.ExitStack() as undo:
                 undo.callback(communicator.abort)
                 try:
@@ -186,8 +138,8 @@ class NcclPath:
         if group.is_whole:
             self._heirloom = _Heirloom(communicator, generation)
         channel.communicator, seconds = communicator, time.monotonic() - started
-        group.agent.metrics.note_nccl_set_up(way, seconds)
-        logger.info("%s: %s, %s in %.3f s", generation.context(), self._library, way, seconds)
+        self._note_set_up(way, seconds)
+        logger.info("%s: %s, %s in %.3f s", generation.context(), self.library, way, seconds)
         return communicator
 
     def _greet(self, group: Group) -> tuple[Greeting, Communicator | None]:
@@ -225,13 +177,12 @@ class NcclPath:
             communicator.init(unique.tobytes(), group.rank, group.size, patience)
         except NcclError as problem:
             if problem.result in (Result.INVALID_ARGUMENT, Result.INVALID_USAGE):
-                raise ConfigError(f"{self._library} refuses this group: {problem}") from None
+                raise ConfigError(f"{self.library} refuses this group: {problem}") from None
             raise
 
-    def drain(self, group: Group) -> None:
-        """Waits for every queued call. A failure shows in the generation."""
+    def drain(self, whole: Group) -> None:
         for channel in list(self._channels.values()):
-            _settle(channel, group.generation)
+            _settle(channel, whole.generation)
             if channel.broken is not None:
                 raise channel.broken
 
@@ -243,24 +194,25 @@ class NcclPath:
         for channel in list(self._channels.values()):
             if channel.generation.number == generation:
                 channel.stop()
-        for key, wire in list(self._wires.items()):
-            if wire.generation.number == generation:
-                self._wires.pop(key, None)
-                wire.stop()
 
     def close(self) -> None:
         """Fails what is still queued."""
         for channel in list(self._channels.values()):
             channel.stop()
-        with self._lock, self._wires_lock:
+        with self._lock:
             self._closed = True
-            for wire in list(self._wires.values()):
-                wire.stop()
             for reference in list(self._channels):
                 self._end(reference)
             if self._heirloom is not None:
                 self._heirloom.communicator.abort()
         await_aborts()
+
+
+def stream_for(gpu: GpuContext, call: Call) -> int:
+    stream = gpu.require_uncaptured(call, "goes through NCCL, where nothing checks a replay")
+    if stream == _PER_THREAD_STREAM:
+        raise ValueError("NCCL launches on a thread of its own, so not on a per-thread stream")
+    return stream
 
 
 def _settle(channel: Channel, current: Generation) -> bool:

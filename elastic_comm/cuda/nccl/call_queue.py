@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
+from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
-from elastic_comm.core._engine import FaultKind
 from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.nccl.checks import Checks
@@ -147,7 +147,7 @@ class Channel:
         if self._error is not None and now > self._error[1]:
             self.generation.revoke_because(f"failed: {self._error[0]}")
         elif now > oldest.deadline and not oldest.is_with_hosts():
-            self.generation.revoke(FaultKind.TIMEOUT, SOME_PEER, oldest.call_number)
+            self.generation.revoke(_engine.FaultKind.TIMEOUT, SOME_PEER, oldest.call_number)
 
     def stop(self) -> None:
         """An idle communicator is left sound, so that the next generation can start from it."""

@@ -9,32 +9,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from elastic_comm.algorithms.selection import Choice
+from elastic_comm.backend import group_ids
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.core.arrays import describe
 from elastic_comm.core.calls import Collective, Purpose, Signature, dtype_of
 from elastic_comm.core.validate import Call
 
-# Added to a group's id, it gives a lane in which no later call can be ahead of a confirmation.
-CONFIRMING = 1 << 29
+_BARRIER = Signature(Collective.BARRIER)
 _COUNT_BYTES = 5
-
-
-class _Barriers(Group):
-    """Runs any call as a barrier, whose signals still carry the call's signature."""
-
-    def _choose(self, signature: Signature, peer: int) -> Choice:
-        return super()._choose(Signature(Collective.BARRIER), 0)
 
 
 class Checks:
     """It holds no reference to the group, so that one can tell when a child has been dropped."""
 
     def __init__(self, group: Group) -> None:
-        agent, generation, members = group.agent, group.generation, group.members
-        self._before = _Barriers(agent, generation, group.id, None if group.is_whole else members)
-        self._after = _Barriers(agent, generation, group.id + CONFIRMING, members)
+        self._before = group.new_executor(group.id, planned_as=_BARRIER)
+        self._after = group.new_executor(group_ids.companion(group.id), planned_as=_BARRIER)
 
     def compare(
         self, group: Group, call: Call, timeout: float
@@ -42,11 +33,11 @@ class Checks:
         """Starts that in the background. Each operation comes with the arrays that it uses."""
         signature = call.signature._replace(purpose=Purpose.NCCL)
         if signature.collective == Collective.ALL_TO_ALL and call.lengths:
-            runner, calls = group, _spell_out(signature, call.lengths)
+            runner, calls = group.executor, _spell_out(signature, call.lengths)
         else:
             runner, calls = self._before, [Call(signature, lengths=(0,))]
         started = [(runner.submit(each, timeout), each) for each in calls]
-        group.agent.engine.start()
+        runner.start()
         return started
 
     def confirm(self, signature: Signature, timeout: float) -> _engine.Operation:

@@ -14,22 +14,19 @@ import time
 
 import numpy as np
 
-from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS, Group
+from elastic_comm.backend import group_ids
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
+from elastic_comm.backend.group import Group
 from elastic_comm.backend.work import CallWork
-from elastic_comm.core import validate
-from elastic_comm.core._engine import FaultKind
+from elastic_comm.core import _engine, validate
 from elastic_comm.core.calls import Purpose
 from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device.driver import Device, check, cu, is_ready
 from elastic_comm.cuda.nccl import staging
-from elastic_comm.cuda.nccl.checks import CONFIRMING
 from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, Communicator, wait_until
 from elastic_comm.cuda.nccl.failures import blame
 from elastic_comm.cuda.nccl.library import ID_BYTES, Library
-from elastic_comm.cuda.p2p.message import Message
 
-# Below this, the hosts' part in a message costs more than copying it through them.
-MESSAGE_BYTES_MIN = 1 << 20
 _NOTICE = struct.Struct(f"<Q{ID_BYTES}s")  # The next message's group, and the wire's id.
 _SENDER, _RECEIVER = 0, 1
 _LOOK_SECONDS = 1e-3
@@ -37,14 +34,16 @@ _LOOK_SECONDS = 1e-3
 _NO_TIMEOUT = 1e6
 
 
-class WireMessage(Message):
+class WireMessage:
     """It is never on the caller's stream: when it is done, all of it is."""
 
     def __init__(self, group: Group, call: Call, stream: int, timeout: float) -> None:
         self.group_id, self.call, self.deadline = group.id, call, time.monotonic() + timeout
         self.may_begin = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         check(cu.cuEventRecord(self.may_begin, stream))
-        self.header = group.submit(call._replace(input=None, output=None, lengths=(0,)), timeout)
+        self.header = group.executor.submit(
+            call._replace(input=None, output=None, lengths=(0,)), timeout
+        )
         self.landing: staging.Landing | None = None
         self._ended, self._failed = threading.Event(), False
 
@@ -95,7 +94,9 @@ class Wire:
     ) -> None:
         self.generation = generation = group.generation
         self._gpu, self._peer, self._is_sending = gpu, peer, is_sending
-        self._hosts = Group(group.agent, generation, CONFIRMING, range(generation.size))
+        self._hosts = group.whole.child(
+            group_ids.companion(group_ids.WHOLE), range(generation.size)
+        )
         self._communicator, self._is_connected = Communicator(library, gpu.setting_up), False
         self._pending: list[WireMessage] = []
         self._news = threading.Condition()
@@ -149,7 +150,9 @@ class Wire:
         now = time.monotonic()
         for message in self._pending[:]:
             if message.header.done() and now > message.deadline:
-                self.generation.revoke(FaultKind.TIMEOUT, self._peer, message.header.call_id)
+                self.generation.revoke(
+                    _engine.FaultKind.TIMEOUT, self._peer, message.header.call_id
+                )
         if self._is_stopped or self.generation.native.stopped:
             raise Aborted
 
@@ -214,7 +217,7 @@ class Wire:
 
     def _tell(self, call: Call) -> None:
         call = call._replace(signature=call.signature._replace(purpose=Purpose.NCCL))
-        operation = self._hosts.submit(call, _NO_TIMEOUT)
+        operation = self._hosts.executor.submit(call, _NO_TIMEOUT)
         while not operation.wait(SIGNAL_CHECK_SECONDS):
             self._patience()
         if operation.failed:

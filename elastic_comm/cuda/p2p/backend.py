@@ -1,113 +1,108 @@
 """Starts the sends and receives of GPU arrays, in whichever generation is the current one."""
 
+import contextlib
 import threading
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from elastic_comm.backend.base import Backend, Request
 from elastic_comm.backend.group import Group
-from elastic_comm.core.validate import Call
-from elastic_comm.cuda.device import arrays
-from elastic_comm.cuda.device.driver import Device, check, cu
-from elastic_comm.cuda.device.fabric import Fabric
-from elastic_comm.cuda.device.staging import Staging, require_on
-from elastic_comm.cuda.intranode.device_group import Scratches
+from elastic_comm.backend.work import CallWork
+from elastic_comm.cuda.device.context import GRACE_SECONDS, GpuContext, closed_error, view_of
+from elastic_comm.cuda.device.driver import DriverError
+from elastic_comm.cuda.intranode.backend import IntranodeBackend
 from elastic_comm.cuda.p2p.error_propagation import Taint
 from elastic_comm.cuda.p2p.fifo import Outbox
 from elastic_comm.cuda.p2p.message import Message
-from elastic_comm.cuda.p2p.message_queue import GRACE_SECONDS, Messages
+from elastic_comm.cuda.p2p.message_queue import Messages
 from elastic_comm.cuda.p2p.transfers import Transfer
 
 
-class Post:
-    def __init__(
-        self,
-        device: Device,
-        scratches: Scratches,
-        staging: Staging,
-        taint: Taint,
-        tell_once: Callable[[str], None],
-    ) -> None:
-        self._device, self._scratches, self._staging = device, scratches, staging
-        self._taint, self._wait_until, self._tell_once = taint, taint.ledger.wait_until, tell_once
+class P2PBackend(Backend):
+    """It uses cells in the kernels' scratch, and shares their word of failure."""
+
+    def __init__(self, gpu: GpuContext, kernels: IntranodeBackend) -> None:
+        self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.ledger.wait_until
+        self._taint = Taint(kernels.ledger, kernels.status, kernels.scratches.own.address)
         self._outbox = Outbox()
         self._messages: Messages | None = None
         self._stuck: list[Messages] = []  # Whose copies may yet run.
         self._lock = threading.Lock()
         self._is_closed = False
+        kernels.on_copy_engine = self._vacate
 
-    def start(
-        self,
-        fabric: Fabric,
-        group: Group,
-        call: Call,
-        timeout: float,
-        *,
-        beside: bool,
-        may_change: bool,
-    ) -> Message | None:
-        """None, at both ends alike, means that it has to go through the host.
-
-        With `beside`, it begins after the current stream's work, and does not hold up what follows.
-        With `may_change`, that may overwrite the array of a send.
-        """
-        view = call.input or call.output
-        assert view is not None
-        require_on(self._device.ordinal, view)
-        with self._device:
-            stream = arrays.current_stream(view)
-            if check(cu.cuStreamIsCapturing(stream)):
-                raise ValueError(f"{call.signature} waits for its peer, so no graph can capture it")
-        if group.topology.domains[call.peer] != group.topology.domains[group.rank]:
-            self._tell_once("a message's two ranks do not share memory")
-            return None
-        transfer = Transfer(group, call, view, stream, timeout)
-        if may_change and transfer.is_send and not transfer.is_small:
-            with self._device:
+    def submit(self, work: CallWork, request: Request) -> Message:
+        group, call, gpu = work.group, request.call, self._gpu
+        view, stream = view_of(call), gpu.require_uncaptured(call, "waits for its peer")
+        self._kernels.catch_up(group.whole)
+        transfer = Transfer(group, call, view, stream, request.timeout)
+        if request.may_change and not transfer.is_small:
+            with gpu.device:
                 transfer.send_a_copy(view)
-        with self._lock:
-            if self._is_closed:
-                raise fabric.error() or RuntimeError("the communicator is closed")
-            messages = self._messages = self._messages or Messages(
-                self._device,
-                self._scratches,
-                self._outbox,
-                self._taint,
-                fabric,
-                group.generation,
-                self._tell_once,
-            )
+        messages = self._messages_of(group.whole)
         if transfer.is_send:
             messages.stage_small(transfer)
             if transfer.is_inline and view.nbytes:
-                transfer.inline[:] = self._staging.stage(view).reshape(-1).view(np.uint8)
-                self._taint.ledger.poll()  # If a kernel ahead of it has failed, it must not leave.
-        message = Message(messages, transfer, self._wait_until, self._staging)
-        messages.start(transfer, beside=beside)
+                transfer.inline[:] = gpu.stage(view).reshape(-1).view(np.uint8)
+                self._kernels.ledger.poll()  # If a kernel ahead has failed, it must not leave.
+        message = Message(messages, transfer, self._wait_until, gpu.staging)
+        # Beside the stream, it begins after that one's work and does not hold up what follows.
+        messages.start(transfer, beside=request.in_batch or not request.blocking)
+        work.deliver = message.deliver
         return message
 
-    def vacate(self, fabric: Fabric, timeout: float) -> None:
+    def _messages_of(self, whole: Group) -> Messages:
+        with self._lock:
+            if self._is_closed:
+                raise closed_error(whole)
+            self._messages = self._messages or Messages(
+                self._gpu.device,
+                self._kernels.scratches,
+                self._outbox,
+                self._taint,
+                whole,
+                whole.generation,
+                self._gpu.warn_through_host,
+            )
+            return self._messages
+
+    def finish(self, work: CallWork) -> Any:
+        assert isinstance(work.operation, Message)
+        work.operation.finish(work)
+        if work.put_back is not None:
+            work.wait()
+        # It stays in flight until the next sweep, and must not keep its array that long.
+        result, work.result = work.result, None
+        return result
+
+    def _vacate(self, group: Group, timeout: float) -> None:
         """For the rest of the generation, the copy engine's collectives have the cells."""
         self._outbox.is_open = False
-        if not self._wait_until(lambda: self._outbox.is_empty() or fabric.is_stopped(), timeout):
-            fabric.report_failure("a message was not received in time")
+        if not self._wait_until(lambda: self._outbox.is_empty() or group.is_stopped(), timeout):
+            group.report_failure("a message was not received in time")
 
-    def release_if_stopped(self) -> None:
-        """Any thread; never blocks."""
+    def poll(self) -> None:
         if messages := self._messages:
             messages.release_if_stopped()
 
-    def end_generation(self) -> None:
+    def revoke(self, generation: int) -> None:
+        self.poll()
+
+    def enter(self, whole: Group) -> None:
         self._end(reuses_cells=True)
         self._outbox = Outbox()
         self._outbox.is_open = not self._stuck
 
-    def close(self) -> bool:
-        """Whether the scratch may be freed."""
+    def close(self) -> None:
         with self._lock:
-            self._is_closed = True
-        self._end(reuses_cells=False)
-        return not self._stuck
+            was_closed, self._is_closed = self._is_closed, True
+        if not was_closed:
+            self._kernels.is_scratch_in_use = True
+            # Of a broken context nothing can be freed, and whoever used it has been told.
+            with contextlib.suppress(DriverError):
+                self._end(reuses_cells=False)
+                self._kernels.is_scratch_in_use = bool(self._stuck)
 
     def _end(self, *, reuses_cells: bool) -> None:
         if messages := self._messages:

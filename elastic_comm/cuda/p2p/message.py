@@ -1,15 +1,12 @@
-"""A send or recv on the GPU as its caller sees it. Importing this needs no GPU library."""
+"""A send or recv on the GPU as its caller sees it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from elastic_comm.backend.group import SIGNAL_CHECK_SECONDS
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
 from elastic_comm.backend.work import CallWork
-
-if TYPE_CHECKING:
-    from elastic_comm.cuda.device.staging import Staging
-    from elastic_comm.cuda.p2p.message_queue import Messages
-    from elastic_comm.cuda.p2p.transfers import Transfer
+from elastic_comm.cuda.device.staging import Staging
+from elastic_comm.cuda.p2p.message_queue import Messages
+from elastic_comm.cuda.p2p.transfers import Transfer
 
 WaitUntil = Callable[[Callable[[], bool], float], bool]
 
@@ -19,10 +16,10 @@ class Message:
 
     def __init__(
         self,
-        messages: "Messages",
-        transfer: "Transfer",
+        messages: Messages,
+        transfer: Transfer,
         wait_until: WaitUntil,
-        staging: "Staging",
+        staging: Staging,
     ) -> None:
         self._messages, self._transfer = messages, transfer
         self._wait_until, self._staging = wait_until, staging

@@ -14,17 +14,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from elastic_comm.backend.generation import Generation
-from elastic_comm.core._engine import FaultKind
+from elastic_comm.backend.group import Group
+from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.device.context import GRACE_SECONDS
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
-from elastic_comm.cuda.device.fabric import Fabric
 from elastic_comm.cuda.intranode.device_group import Scratches, Unavailable
 from elastic_comm.cuda.p2p.error_propagation import Taint
 from elastic_comm.cuda.p2p.fifo import SMALL_CELLS, Inlet, Outbox, Outlet, Reach
 from elastic_comm.cuda.p2p.transfers import Transfer, event_on
 
-# How long released copies get to end. They may be queued behind the user's own kernels.
-GRACE_SECONDS = 2.0
 _NAP_SECONDS_MIN, _NAP_SECONDS_MAX = 5e-5, 1e-3
 _CHECK_SECONDS = 0.02
 
@@ -38,7 +37,7 @@ class Messages:
         scratches: Scratches,
         outbox: Outbox,
         taint: Taint,
-        fabric: Fabric,
+        fabric: Group,
         generation: Generation,
         tell_once: Callable[[str], None],
     ) -> None:
@@ -96,8 +95,8 @@ class Messages:
             self._inlets[peer] = inlet = Inlet(self._device, self._scratches.own, self._taint)
             name = _pipe_name(self._fabric, peer)
             self._scratches.offer(self._fabric)
-            self._fabric.offer(name, inlet.descriptor)
-            inlet.cleanup.callback(self._fabric.withdraw, name)
+            self._fabric.services.offer(name, inlet.descriptor)
+            inlet.cleanup.callback(self._fabric.services.withdraw, name)
         return self._inlets[peer]
 
     def _stream_for(self, peer: int, purpose: str) -> int:
@@ -189,7 +188,7 @@ class Messages:
         if transfer.is_inline:
             transfer.seal()
         elif outlet is None:
-            self._generation.revoke(FaultKind.CLOSED, transfer.peer)
+            self._generation.revoke(_engine.FaultKind.CLOSED, transfer.peer)
         else:
             transfer.end = outlet
             if transfer.is_small:
@@ -255,7 +254,7 @@ class Messages:
         elif overdue > 0:
             # A buffered send waits for nothing but its own stream.
             culprit = None if transfer.is_send and transfer.is_small else transfer.peer
-            self._generation.revoke(FaultKind.TIMEOUT, culprit, transfer.header.call_id)
+            self._generation.revoke(_engine.FaultKind.TIMEOUT, culprit, transfer.header.call_id)
 
     def _give_up(self, transfers: list[Transfer]) -> None:
         self.release_if_stopped()
@@ -324,5 +323,5 @@ class Messages:
         return True
 
 
-def _pipe_name(fabric: Fabric, receiver: int) -> str:
-    return f"cuda-pipe-{fabric.number}-{receiver}"
+def _pipe_name(fabric: Group, receiver: int) -> str:
+    return f"cuda-pipe-{fabric.generation.number}-{receiver}"

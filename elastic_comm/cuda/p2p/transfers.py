@@ -86,7 +86,7 @@ class Transfer:
         view, elements = describe(self._bytes, "x"), self._bytes.size // self._item_bytes
         source, target = (view, None) if self.is_send else (None, view)
         call = self._call._replace(input=source, output=target, lengths=(elements,))
-        self.header = self._group.submit(call, self._timeout)
+        self.header = self._group.executor.submit(call, self._timeout)
 
     def read_header(self) -> bool:
         """Whether it may lie behind a collective that the sender makes only after this message."""

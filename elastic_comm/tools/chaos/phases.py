@@ -118,7 +118,7 @@ _TABLE: dict[tuple[Cause, Role], dict[str, Point]] = {
     (Cause.JOIN, Role.MEMBER): {
         "transfer.growing": Point(BEFORE, "runtime.worker:Worker.advance"),
         "transfer.comparing": Point(BEFORE, "training.synchroniser:Synchroniser.run"),
-        "collective.gpu_setup": Point(AFTER, "backend.fabric:GroupFabric.exchange"),
+        "collective.gpu_setup": Point(AFTER, "backend.group:Group.exchange_for"),
     },
     (Cause.JOIN, Role.DONOR): {
         "transfer.donor_ready": Point(BEFORE, _DONATE),

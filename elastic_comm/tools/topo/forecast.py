@@ -7,7 +7,7 @@ from elastic_comm.core.calls import Collective
 from elastic_comm.tools.bench.report import size_text
 from elastic_comm.tools.topo.cluster import Cluster
 from elastic_comm.tools.topo.matrix import columns, counted
-from elastic_comm.tools.topo.prediction import Prediction, why_through_host
+from elastic_comm.tools.topo.prediction import Prediction, route_of
 
 CAVEAT = """\
 Predicted by a model, not measured. It assumes a free core for each rank and a network that never
@@ -49,7 +49,7 @@ def as_text(
         if transport == "tcp":
             over = f"{nics[0].name} (if that is the workers' interface)"
         lines.append(f"Between hosts: {transport} over {over}, {gbits:g} Gbit/s a host.")
-    if on_gpu and collective is not Collective.BARRIER and (reason := why_through_host(cluster)):
+    if reason := route_of(cluster, collective, on_gpu=on_gpu).why_through_host:
         lines.append(f"GPU arrays are copied to the host and back, since {reason}.")
     rows = [
         (size_text(each.nbytes), each.path, each.algorithm, *_figures(each)) for each in predictions
@@ -61,7 +61,7 @@ def as_text(
 
 def _figures(prediction: Prediction) -> tuple[str, str]:
     if prediction.seconds is None:
-        return "refused", "-"
+        return "refused" if prediction.note else "-", "-"
     return _time_text(
         prediction.seconds
     ), f"{_rounded(prediction.nbytes / prediction.seconds / 1e9)} GB/s"

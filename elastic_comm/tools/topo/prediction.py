@@ -24,6 +24,8 @@ from elastic_comm.cuda.internode.sizes import (
     WORK_BYTES,
 )
 from elastic_comm.cuda.intranode import plans
+from elastic_comm.dispatch import backends
+from elastic_comm.dispatch.routing import Query, Route, route
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.machine import (
     NVSWITCH,
@@ -51,21 +53,16 @@ class Prediction(NamedTuple):
     nbytes: int  # Of the larger array, as in the bench.
     path: str
     algorithm: str
-    seconds: float | None  # None where the call is refused.
-    note: str = ""
+    seconds: float | None  # None where the call is refused, or is NCCL's.
+    note: str = ""  # Why it is refused.
 
 
-def why_through_host(cluster: Cluster) -> str:
-    """Empty where GPU arrays take the kernels."""
-    if "cuda" not in cluster.transports:
-        return "cuda is not among the transports"
-    if not _spans_islands(cluster) and not _have_a_ring(cluster.gpus):
-        return "no ring of the GPUs has peer access all round"
-    return ""
-
-
-def _spans_islands(cluster: Cluster) -> bool:
-    return cluster.size > abi.RANKS_MAX or any(cluster.topology.domains)
+def route_of(cluster: Cluster, collective: Collective, *, on_gpu: bool = True) -> Route:
+    """As the dispatcher's, once the group has learnt whether its GPUs have peer access."""
+    on_gpu &= collective is not Collective.BARRIER  # It has no array.
+    shares_memory = not any(cluster.topology.domains)
+    query = Query(collective, on_gpu, cluster.transports, cluster.size, shares_memory)
+    return route(query._replace(has_peer_access=_have_a_ring(cluster.gpus)))
 
 
 def _have_a_ring(gpus: Sequence[Gpu]) -> bool:
@@ -84,13 +81,15 @@ def predict(
     block = nbytes if collective in _WHOLE else max(nbytes // cluster.size, 1)
     if collective is Collective.BARRIER:
         nbytes, block, on_gpu = 0, 0, False
-    on_stream = on_gpu and not why_through_host(cluster)
-    if on_stream and not _spans_islands(cluster):
+    backend = route_of(cluster, collective, on_gpu=on_gpu).backend
+    if backend is backends.nccl:
+        return Prediction(nbytes, "nccl", "NCCL's choice", None)
+    if backend is backends.intranode:
         algorithm, nanoseconds = _in_kernel(cluster.gpus, collective, block, forced)
         return Prediction(nbytes, "kernels", algorithm, nanoseconds / 1e9)
-    path = "rails" if on_stream else "host"
+    path = "rails" if backend is backends.internode else "host"
     try:
-        if on_stream:
+        if backend is backends.internode:
             algorithm, nanoseconds = _across(cluster, collective, block, narrow, forced)
             return Prediction(nbytes, path, algorithm, nanoseconds / 1e9)
         offer = best_offer(collective, cluster.topology, nbytes=block, narrow=narrow, forced=forced)

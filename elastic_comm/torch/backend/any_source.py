@@ -27,7 +27,7 @@ class AnySourceWork(Work):
         self._group, self._claim, self._timeout = group, claim, timeout
         self._source, self._ended = -1, threading.Event()
         if not group.generation.is_full_mesh:
-            group.agent.connect(group.generation, set(group.members) - {group.generation.rank})
+            group.services.connect(group.generation, set(group.members) - {group.generation.rank})
         finisher.add(self._receive)
 
     def _receive(self) -> None:

@@ -297,7 +297,7 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
                 torch.cuda.set_device(stream.device)
             on_stream = contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
             with self._receiving, on_stream:
-                senders = group._caller.probe()
+                senders = group.executor.senders()
                 if not senders:
                     return None
                 # In turn, so that no sender starves.

@@ -11,15 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_comm import errors
+import elastic_comm.errors as errors
 from elastic_comm.api.bootstrap import close_all
-from elastic_comm.core import _engine
-from elastic_comm.cuda.p2p.message import Message
 from elastic_comm.torch.backend.calls import Calls
 
 EXIT_SECONDS = 2.0
-# Operations that are not ordered on the stream from which they were started.
-_OFF_STREAM = (_engine.Operation, Message)
 
 
 # Scripts written for other backends catch `RuntimeError` or `DistBackendError`.
@@ -220,7 +216,7 @@ class CudaWork(Work):
         def queue() -> Calls:
             with torch.cuda.stream(self._stream):
                 calls = make_calls()
-                if not any(isinstance(w.operation, _OFF_STREAM) for w in calls.works):
+                if not any(work.is_off_stream for work in calls.works):
                     Work._deliver(self, calls)
                     self._queued = self._stream.record_event()
             return calls

@@ -1,16 +1,13 @@
 """Where PyTorch's ranks and process groups lie in a communicator."""
 
 import functools
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from elastic_comm.api.collectives import Child, Collectives
 from elastic_comm.api.communicator import Communicator
-from elastic_comm.backend.group import Group
+from elastic_comm.backend import group_ids
 
-# `split` counts its children's ids up from 1, and never gets this far.
-FIRST_GROUP_ID = 1 << 28
 TAGS_KEPT_MAX = 256
 
 
@@ -51,15 +48,15 @@ class World:
         """Unlike `split`, it needs no call from the other ranks, which PyTorch never makes."""
         key = name, tuple(members)
         if key not in self._children:
-            other = self._names.setdefault(_group_id(*key), name)
+            other = self._names.setdefault(group_ids.named(*key), name)
             if other != name:
                 raise RuntimeError(f"groups {other!r} and {name!r} have one id; make another")
             self._children[key] = self._make_child(*key)
         return self._children[key]
 
     def _make_child(self, name: str, members: tuple[int, ...]) -> Child:
-        whole, number = self.comm._usable_group(), _group_id(name, members)
-        group = Group(whole.agent, whole.generation, number, members, ordered=self._ordered)
+        whole, number = self.comm._usable_group(), group_ids.named(name, members)
+        group = whole.child(number, members, ordered=self._ordered)
         return Child(self.comm._dispatcher, group)
 
     def forget(self, name: str | None = None) -> None:
@@ -70,7 +67,3 @@ class World:
 
     def close(self) -> None:
         self.comm.close()
-
-
-def _group_id(name: str, members: tuple[int, ...]) -> int:
-    return FIRST_GROUP_ID + zlib.crc32(repr((name, members)).encode()) % FIRST_GROUP_ID
