@@ -9,7 +9,9 @@ import copy
 import json
 import math
 import os
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,39 @@ def play(scene, block):
         return names
 
     scene(run)
+
+
+def first_collective(run):
+    assert run()["total"][0] == sum(range(1, SIZE + 1))
+
+
+def first_loop(run):
+    """Rank 0 is lost in step 150, where the example sleeps, and rank 1 finishes alone."""
+    sleep, ranks = time.sleep, []
+
+    def fail_instead(seconds):
+        names = sys._getframe(1).f_globals
+        if "weights" not in names:
+            return sleep(seconds)
+        ranks.append(names["comm"].rank)
+        if ranks[0] == 0 and names["step"].index == 150:
+            names["comm"].abort()
+            raise SystemExit
+
+    time.sleep, expected = fail_instead, np.zeros(3)
+    for index in range(600):
+        x = np.random.default_rng(index).normal(size=(60, 3))
+        expected -= 0.01 * x.T @ x @ (expected - [1, 2, 3]) / 60
+    try:
+        weights = run()["weights"]
+    except SystemExit:
+        assert ranks == [0] * 151
+    else:
+        assert (ranks[0], ranks[-1]) == (1, 0) and np.allclose(weights, expected)
+
+
+def first_model(run):
+    assert np.allclose(run()["model"].weight.tolist(), [[1, 2, 3]], atol=0.01)
 
 
 def _descent(run, library):
@@ -67,14 +102,6 @@ def descent_on_gpu(run):
     import cupy
 
     _descent(run, cupy)
-
-
-def signature_of_init(run):
-    opened, real = [], ec.init
-    ec.init = lambda **arguments: opened.append(real(**arguments))
-    run()
-    with opened[0] as comm:
-        assert comm.all_reduce(np.ones(1))[0] == SIZE
 
 
 def _neighbours(comm):

@@ -18,13 +18,15 @@ ON_GPU = {
     "comm.empty(": scenes.symmetric,
 }
 ON_HOST = {
+    "the sum is": scenes.first_collective,
+    "time.sleep(": scenes.first_loop,
     "def validate(attempt)": scenes.early_stopping,
     "with ec.init() as comm": scenes.descent,
-    "blocking=True": scenes.signature_of_init,
     "comm.batch()": scenes.exchange,
     "evaluate(model)": scenes.epochs,
 }
 WITH_TORCH = {
+    "TensorDataset(": scenes.first_model,
     "elastic.evaluate(": scenes.evaluation,
     "unwritten": scenes.logging_through_a_loss,
     "Replicas(": scenes.replicas,

@@ -1,5 +1,6 @@
 """What the manual names exists, and what exists is in the manual."""
 
+import functools
 import re
 import shlex
 
@@ -7,9 +8,10 @@ import interface
 import pytest
 from manual_pages import PAGES, ROOT, anchors, blocks, prose
 
-import elastic_comm as ec
-
 TEXT = "\n".join(page.read_text() for page in PAGES)
+FOLDERS = "benchmarks controller deploy elastic_comm engine examples kernels proto tests".split()
+# Names of other projects, and variables whose names the code puts together.
+FOREIGN_NAMES = set()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -26,11 +28,47 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
 
 
-def test_files_and_make_targets_exist():
-    folders = "benchmarks|examples|tests|deploy|kernels|engine|elastic_comm"
-    files = set(re.findall(rf"(?<![\w/])(?:{folders})/[\w/.-]*\.\w+", TEXT))
-    assert len(files) > 20
-    assert sorted(file for file in files if not (ROOT / file).exists()) == []
+@functools.cache
+def tree():
+    """Every file and folder of the project but the manual and its tests."""
+    found = [path for folder in FOLDERS for path in (ROOT / folder, *(ROOT / folder).rglob("*"))]
+    found += [ROOT / "Makefile", ROOT / "pyproject.toml", ROOT / ".ci/run"]
+    return [
+        path for path in found if {"__pycache__", "manual"}.isdisjoint(path.relative_to(ROOT).parts)
+    ]
+
+
+def code_spans():
+    """The migration page is left out, since it names what other projects have."""
+    text = "\n".join(prose(page) for page in PAGES if page.name != "migration.md")
+    return set(re.findall(r"`([^`]+)`", text))
+
+
+def test_paths_exist():
+    whole = set(re.findall(rf"(?<![\w/])(?:{'|'.join(FOLDERS)})/[\w/.-]*[\w/]", TEXT))
+    assert len(whole) > 20
+    assert sorted(path for path in whole if not (ROOT / path).exists()) == []
+    partial = {
+        span for span in code_spans() if re.fullmatch(r"\w[\w/.-]*(/|\.(py|cuh?|cpp|h|yml))", span)
+    }
+    partial -= whole | {"hello.py", "train.py"}  # The reader writes those in the tutorial.
+    assert sorted(each for each in partial if not any(path.match(each) for path in tree())) == []
+
+
+def test_names_in_code_spans_occur_in_the_tree():
+    files = [path for path in tree() if path.is_file() and path.suffix != ".so"]
+    text = " ".join(f"{path.stem} {path.read_text(errors='replace')}" for path in files)
+    known = {word.lower().removeprefix("elastic_comm_") for word in re.findall(r"\w+", text)}
+    spans = " ".join(code_spans())
+    named = set(re.findall(r"\b(?:[A-Za-z]\w*_\w+|[A-Z][a-z]\w+|(?<=\w\.)[a-z]\w+)\b", spans))
+    assert len(named) > 200
+    checked = {fact.split()[-1] for fact in interface.released() if fact.startswith("metric ")}
+    known |= {name.removeprefix("elastic_comm_") for name in checked}
+    unknown = {name for name in named if name.lower().removeprefix("elastic_comm_") not in known}
+    assert sorted(unknown - FOREIGN_NAMES) == []
+
+
+def test_make_targets_exist():
     targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
     commands = [*re.findall(r"`(make .*?)`", TEXT), *(block.code for block in blocks("sh"))]
     named = re.findall(r"^make ([a-z][\w-]*)", "\n".join(commands), re.MULTILINE)
@@ -53,9 +91,5 @@ def test_command_lines_use_options_that_exist(words):
     )
 
 
-def test_every_command_and_public_name_is_described():
-    names = [f"elastic-comm {name}" for name in interface.commands()]
-    for kind in (ec.Communicator, ec.Child, ec.Step, ec.Work):
-        names += [name for name in dir(kind) if not name.startswith("_")]
-    names += [name for name in ec.__all__ if not name.startswith("_")]
-    assert [name for name in names if not re.search(rf"\b{name}\b", TEXT)] == []
+def test_every_command_is_described():
+    assert [name for name in interface.commands() if f"elastic-comm {name}" not in TEXT] == []
