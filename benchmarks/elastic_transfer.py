@@ -60,7 +60,7 @@ def work(comm, layers):
             for x in step.batches():
                 model(x).sum().backward()
             if step.index and comm.size == 1:
-                until(comm._worker.protocol.joiners_wait, "a joiner")
+                until(comm._worker.voting.joiners_wait, "a joiner")
         if step.committed and not step.index:
             optimizer.step()
             tell()
@@ -103,7 +103,9 @@ def main():
     parser.add_argument("--trials", type=int, default=5)
     parser.add_argument("--transports", nargs="+", default=["shm", "tcp"])
     options = parser.parse_args()
-    torch.multiprocessing.set_forkserver_preload(["torch._dynamo", "elastic_comm.torch.elastic"])
+    torch.multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "elastic_comm.torch.elastic.trainer"]
+    )
     print(f"| State | Join, GB/s | Broadcast, GB/s | Ratio | Extra memory, MB | >= {TARGET} |")
     with ControllerProcess() as controller:
         for transport in options.transports:

@@ -4,11 +4,11 @@ import operator
 import time
 from collections.abc import Callable
 
+from elastic_comm.backend.group import Group
 from elastic_comm.errors import CommError, JobEnded, MismatchError
-from elastic_comm.host.group import Group
 from elastic_comm.membership.lifecycle import Failure
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.worker import Worker
+from elastic_comm.runtime.worker import Worker
 
 QUICK_RETRIES = 2
 ERROR_LENGTH_MAX = 120  # The controller keeps 300 characters of a goodbye.
@@ -41,7 +41,7 @@ class Attempt:
         generation = self._group.generation
         if not isinstance(error, CommError):
             # This rank is probably on its way out, and should not be counted into the next group.
-            worker.protocol.stop_recovering(withdraw=False)
+            worker.voting.stop_recovering(withdraw=False)
         # A CommError need not have come from this generation: a wait that timed out is one too.
         generation.revoke_because(f"raised {type(error).__name__} in {what}")
         if isinstance(error, CommError | MismatchError | JobEnded):

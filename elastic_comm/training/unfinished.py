@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from elastic_comm.errors import CommError
 from elastic_comm.membership.lifecycle import End, Position
-from elastic_comm.seeds import Seeds
-from elastic_comm.training.checksum import Checksum, leaves_of
-from elastic_comm.training.snapshot import Snapshot
-from elastic_comm.training.state import State
+from elastic_comm.runtime.worker import Worker
+from elastic_comm.snapshots.snapshot import Snapshot
+from elastic_comm.state.checksum import Checksum, leaves_of
+from elastic_comm.state.entries import State
+from elastic_comm.state.seeds import Seeds
 from elastic_comm.training.synchroniser import hand_over
-from elastic_comm.worker import Worker
 
 log = logging.getLogger("elastic_comm")
 
@@ -59,7 +59,9 @@ class Unfinished:
     def pass_on(self, end: End, detail: str) -> None:
         """It ends the worker, or leaves that to the caller."""
         worker, lifecycle = self._worker, self._worker.lifecycle
-        if not lifecycle.holder or (lifecycle.fate and lifecycle.fate.end in _NOT_LAST):
+        if not lifecycle.holder or (
+            lifecycle.exit_reason and lifecycle.exit_reason.end in _NOT_LAST
+        ):
             return
         worker.snapshots.release()
         try:
@@ -84,7 +86,7 @@ class Unfinished:
     def _hand_over(self, end: End, detail: str) -> bool:
         worker = self._worker
         for _ in range(HAND_OVERS_MAX):
-            if (generation := worker.protocol.part(end, detail)) is None:
+            if (generation := worker.voting.part(end, detail)) is None:
                 break
             if generation.size == 1 or not worker.hands_over or not (snapshot := self.newest()):
                 break

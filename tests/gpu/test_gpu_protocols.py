@@ -68,7 +68,8 @@ def test_a_ring_rounds_narrow_floats_once(pool, wait):
 
 def between_neighbours_only(comm):
     """Gives each rank's GPU a UUID of its own, and no access to the one opposite."""
-    from elastic_comm.cuda import driver, group
+    from elastic_comm.cuda.device import driver
+    from elastic_comm.cuda.intranode import device_group
 
     gpus = {bytes([rank]) * 16: rank for rank in range(comm.size)}
 
@@ -77,7 +78,7 @@ def between_neighbours_only(comm):
 
     with (
         mock.patch.object(driver.device_at(0), "uuid", list(gpus)[comm.rank]),
-        mock.patch.object(group, "visible_devices", lambda: gpus),
+        mock.patch.object(device_group, "visible_devices", lambda: gpus),
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", can_access),
     ):
         ones(comm, 100_000)
@@ -199,7 +200,7 @@ def repeated_calls(comm):
 
     x, stream = cupy.asarray(np.ones((6, 4), np.int64)), cupy.cuda.get_current_stream()
     comm.all_reduce(x[:0])
-    with mock.patch.object(comm._dispatcher, "start", side_effect=AssertionError("the long way")):
+    with mock.patch.object(comm._dispatcher, "start", side_effect=AssertionError("the slow path")):
         for view in (x, x[:3], x[:, :1], x[:3]):
             assert comm.all_reduce(view) is view
         assert comm.all_reduce(x, blocking=False, timeout=CALL_SECONDS).wait() is x
@@ -223,7 +224,7 @@ def repeated_calls(comm):
     assert_equal(comm.all_reduce(x, blocking=False).wait().get(), 4 * expected)
 
 
-def test_the_short_way_tells_views_apart_and_ends_with_its_generation(pool):
+def test_the_fast_path_tells_views_apart_and_ends_with_its_generation(pool):
     pool.run(2, on_a_stream, repeated_calls)
 
 
@@ -242,7 +243,7 @@ def copies_alone(comm):
 
 
 def no_kernels():
-    from elastic_comm.cuda.driver import Arguments
+    from elastic_comm.cuda.device.driver import Arguments
 
     return mock.patch.object(Arguments, "launch", side_effect=AssertionError("a kernel ran"))
 

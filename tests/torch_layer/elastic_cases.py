@@ -12,7 +12,8 @@ from support.workers import die, until
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from elastic_comm.torch import Elastic, buckets, gradients
+from elastic_comm.torch import Elastic
+from elastic_comm.torch.elastic import buckets, gradients
 
 TEXT = ROOT / "docs/reference/api.md"
 
@@ -106,7 +107,7 @@ def mixed_precision(comm, device, exact, dies_at=None, checkpoint_dir=None, step
             scaler.update()
             sizes.add(comm.size)
             if step.index == 5 and comm.size == 2:
-                until(comm._worker.protocol.joiners_wait, "the joiner")
+                until(comm._worker.voting.joiners_wait, "the joiner")
         else:
             torch.testing.assert_close(model[1].state_dict(), before, rtol=0, atol=0)
     found = outcome(model, optimizer)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from support.dtypes import DTYPES
 from support.workers import results
 
-from elastic_comm.calls import REDUCTIONS
 from elastic_comm.config import ALGORITHMS
+from elastic_comm.core.calls import REDUCTIONS
 
 # The host of each rank. Hosts share no memory, so "mixed" uses both transports.
 PLACEMENTS = {
@@ -37,7 +37,7 @@ def start(job, hosts, function, *arguments, **settings):
 
 
 def run_twice(comm, drawn):
-    # The second time the plan is known, so the call takes the short way where it can.
+    # The second time the plan is known, so the call takes the fast path where it can.
     for case in drawn:
         try:
             run_case(comm, case)

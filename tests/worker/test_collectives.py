@@ -291,7 +291,7 @@ REFUSALS = [
 
 
 def refuse_all(comm):
-    for collective in COLLECTIVES:  # With the plans known, the short way must refuse too.
+    for collective in COLLECTIVES:  # With the plans known, the fast path must refuse too.
         for rows in (2, 4):
             run_case(comm, Case(collective, np.dtype(np.float32), rows))
     for kind, words, call in REFUSALS if comm.rank == 0 else ():
@@ -317,7 +317,7 @@ def test_32_ranks_on_one_host(plain_job):
 
 
 def sparse_links():
-    from elastic_comm import generation
+    from elastic_comm.backend import generation
 
     generation.FULL_MESH_SIZE_MAX = 2
     with ec.init() as comm:

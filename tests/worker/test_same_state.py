@@ -13,8 +13,8 @@ import pytest
 from support.workers import die, hear, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.training.checksum import Checksum, Slices, leaves, leaves_of
-from elastic_comm.training.state import State
+from elastic_comm.state.checksum import Checksum, Slices, leaves, leaves_of
+from elastic_comm.state.entries import State
 
 
 class Holder:
@@ -117,7 +117,7 @@ def _momentum_left_out(comm):
             w[-1] += momentum[0]
             if step.index == 2:
                 tell()
-                until(comm._worker.protocol.joiners_wait, "a joiner")
+                until(comm._worker.voting.joiners_wait, "a joiner")
             together += comm.size > 1
             assert together < 2, "only slices were compared after the join"
             if step.index == 9:

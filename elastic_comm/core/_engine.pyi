@@ -1,0 +1,372 @@
+"""The C++ engine. engine/bindings.cpp defines it."""
+
+from collections.abc import Callable, Sequence
+from ctypes import Structure
+from enum import Enum
+from typing import Any, ClassVar
+
+from elastic_comm.algorithms.plan import Plan
+
+_Signature = tuple[int, int, int, int, int, int, int]
+_Span = tuple[int, int]  # Address and bytes.
+
+PROTOCOL_VERSION: int
+
+class FaultKind(Enum):
+    NONE = 0
+    DIED = 1
+    CLOSED = 2
+    SILENT = 3
+    LEFT = 4
+    MOVED_ON = 5
+    TIMEOUT = 6
+    REVOKED = 7
+    ABORTED = 8
+    MISMATCH = 9
+    OUT_OF_MEMORY = 10
+    TOLD = 11
+
+class Fault:
+    kind: FaultKind
+    culprit: int
+    witness: int
+    signature: _Signature
+    in_whole_group: bool
+    call_number: int
+
+class Generation:
+    stopped: bool
+    fault: Fault
+    def set_discarding(self, on: bool, /) -> None: ...
+    def pause(self, votes: int, /) -> None: ...
+    def paused_before(self, vote: int, /) -> int: ...
+    def revoke(self, kind: FaultKind, culprit: int, call_number: int = 0) -> None: ...
+    def mark_absent(self, rank: int, /) -> None: ...
+    def check_for_deserters(self) -> None: ...
+    def linked(self) -> dict[int, bool]:
+        """For each rank that has a link, whether that link is shared memory."""
+
+    def enter(self, signature: _Signature, on_device: bool = False, lane: int = 0) -> int:
+        """Numbers a collective that runs elsewhere. `on_device` records it, until `leave`.
+
+        The number has the lane in its upper half, and so has that for `leave` and `revoke`.
+        """
+
+    def leave(self, number: int, nanoseconds: int, failed: bool, overlapped: bool, /) -> None: ...
+    @property
+    def entered(self) -> int: ...
+    def entered_by_lane(self) -> dict[int, int]: ...
+    def yet_to_enter(self, call_number: int, /) -> list[int]: ...
+    def receive_stats(self) -> list[tuple[int, int, int]]:
+        """For each network link: its rank, the bytes asked of it, and their nanoseconds."""
+
+    def share_mismatch(self) -> dict[int, _Signature]: ...
+
+class Recorder:
+    enabled: bool
+    def begin_step(self) -> None: ...
+    def end_step(self, generation: int, index: int, committed: bool, /) -> float: ...
+    def times(self) -> tuple[float, float, float]:
+        """The monotonic clock, and the seconds so far of blocking and of hidden calls."""
+
+    def settle(self) -> None: ...
+    def collectives(self) -> dict[tuple[str, str], tuple[int, float, int, float]]:
+        """Calls, seconds, bytes and bus bytes, by collective and device."""
+
+    def traffic(self) -> dict[str, list[int]]:
+        """Bytes sent, bytes received and links lost, by transport."""
+
+    def oldest_pending(self, generation: int, /) -> bytes | None: ...
+    def entries(self) -> bytes: ...
+
+class DumpServer:
+    def __init__(
+        self, recorder: Recorder, listener: int, key: tuple[int, ...], stacks: int, signal: int, /
+    ) -> None: ...
+    def note_python_runs(self) -> None: ...
+    def close(self) -> None: ...
+
+class SharedMemory:
+    address: int
+
+class Engine:
+    segment_fd: int
+    doorbell_fd: int
+    events_fd: int
+    recorder: Recorder
+    def take_sightings(self) -> list[tuple[int, FaultKind]]: ...
+    def begin(
+        self, number: int, rank: int, peer_ids: Sequence[int], crowded: bool, link_timeout: float, /
+    ) -> Generation: ...
+    def attach_shm(
+        self, peer_id: int, side: int, own_ring: int, ring: int, segment: int, doorbell: int, /
+    ) -> bool: ...
+    def attach_tcp(self, peer_id: int, side: int, data: int, /) -> bool: ...
+    def start(self) -> None:
+        """Lets submitted operations run in the background."""
+
+    def share(self, nbytes: int, /) -> SharedMemory: ...
+    def forget(self) -> None: ...
+    def close(self) -> None: ...
+    def release(self) -> None:
+        """Closes, and frees descriptors and memory. Nobody may poll `events_fd` any more."""
+
+def fail_at_exit() -> None: ...
+def run_after_failure(command: Sequence[str], input_fd: int, /) -> None:
+    """Runs `command STATUS` at the very end, if this process exits with a status other than 0."""
+
+class Operation:
+    call_id: int
+    failed: bool
+    def done(self) -> bool: ...
+    def wait(self, seconds: float, /) -> bool: ...
+    def announce(self) -> None:
+        """Makes `events_fd` readable when the operation ends."""
+
+class Caller:
+    def __init__(
+        self,
+        engine: Engine,
+        generation: Generation,
+        group_id: int,
+        rank: int,
+        members: Sequence[int],
+        timeout: float,
+        /,
+    ) -> None: ...
+    def knows(self, signature: _Signature, peer: int, /) -> bool: ...
+    def learn(self, signature: _Signature, peer: int, plan: Plan, slice_bytes: int, /) -> list[int]:
+        """Returns the ranks that the plan needs links to."""
+
+    def submit(
+        self,
+        signature: _Signature,
+        peer: int,
+        input: _Span,
+        output: _Span,
+        lengths: Sequence[int],
+        timeout: float,
+        /,
+    ) -> Operation: ...
+    def run(
+        self,
+        signature: _Signature,
+        peer: int,
+        input: _Span,
+        output: _Span,
+        lengths: Sequence[int],
+        timeout: float,
+        /,
+    ) -> bool: ...
+    def probe(self) -> list[int]:
+        """The ranks from which a message has begun to arrive that no recv has asked for."""
+
+    def fast_call(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool: ...
+
+class Kernel:
+    def __init__(
+        self, function: int, blocks: int, threads: int, shared_bytes: int, parameters: int, /
+    ) -> None: ...
+    def launch(self, stream: int, /) -> None: ...
+
+class DeviceJob:
+    def __init__(
+        self,
+        signature: _Signature,
+        kernel: Kernel | None,
+        generation: Generation | None,
+        lane: int,
+        peer: int,
+        group_size: int,
+        /,
+    ) -> None: ...
+    @property
+    def kernel(self) -> Kernel | None: ...
+
+class DeviceCall:
+    """A call that is queued on the GPU. `failed` means something once it is done."""
+
+    overlapped: bool
+    failed: bool
+    entry: int
+    is_copy: bool
+    call_number: int
+    serial: int
+    ticket: int
+    deadline: float
+    def __init__(self, ledger: object, arrays: object, /) -> None: ...
+    def done(self) -> bool: ...
+    def wait(self, seconds: float, /) -> bool: ...
+
+class DeviceQueue:
+    """engine/device_queue.h explains it."""
+
+    PENDING_MAX: ClassVar[int]
+    ticket: int
+    def __init__(self, status: Structure, durations_offset: int, durations: int, /) -> None: ...
+    def __len__(self) -> int: ...
+    def open(
+        self, launch: Structure, context: int, finished_address: int, starts_early: bool, /
+    ) -> None: ...
+    def close(self) -> None: ...
+    def repeat(
+        self,
+        job: DeviceJob,
+        ledger: object,
+        arrays: object,
+        stream: int,
+        timeout: float,
+        overlapped: bool,
+        /,
+    ) -> DeviceCall | None: ...
+    @staticmethod
+    def id_of(stream: int, /) -> int: ...
+    def is_taken(self, job: DeviceJob, stream_id: int, /) -> bool: ...
+    def enter(self, call: DeviceCall, job: DeviceJob, timeout: float, outer: int, /) -> None: ...
+    def follow_last_call(self, stream: int, stream_id: int, /) -> None: ...
+    def launch(self, kernel: Kernel, stream: int, is_whole_call: bool, /) -> None: ...
+    def set_terms(self, call_number: int, timeout: float, /) -> None: ...
+    def seal(self) -> None: ...
+    def capture(self, job: DeviceJob, stream: int, timeout: float, outer: int, /) -> None: ...
+    def retire(
+        self, finished: int, first_failed: int, void_from: int, ends_void: bool, /
+    ) -> None: ...
+    def retire_successes(self) -> bool: ...
+    def oldest(self) -> DeviceCall | None: ...
+    def pending(self) -> list[DeviceCall]: ...
+
+class HostMemory:
+    def __init__(self, descriptor: int, /) -> None: ...
+
+class HostReduction:
+    """As `reduce`, with offsets into the memory."""
+
+    def __init__(
+        self,
+        memory: HostMemory,
+        target: int,
+        sources: Sequence[int],
+        elements: int,
+        dtype: int,
+        reduction: int,
+        divisor: int,
+        /,
+    ) -> None: ...
+    def queue(self, stream: int, /) -> None: ...
+
+def use_cuda_driver(find: Callable[[str], int], fail: Callable[[int], object], /) -> None: ...
+def create_ring() -> int: ...
+def learn_numpy(array_type: type, reductions: Sequence[str], /) -> None: ...
+def learn_dtype(type_number: int, code: int, /) -> None: ...
+def instruction_set() -> str: ...
+def use_instruction_set(name: str, /) -> bool: ...
+def reduce(
+    target: int, sources: Sequence[int], elements: int, dtype: int, reduction: int, divisor: int, /
+) -> None: ...
+def checksum(address: int, nbytes: int, first_index: int, /) -> int: ...
+def average(
+    target: int,
+    sources: Sequence[int],
+    weights: Sequence[int],
+    elements: int,
+    dtype: int,
+    is_final: bool,
+    /,
+) -> None: ...
+
+class RdmaDevice:
+    @staticmethod
+    def open(name: str, /) -> RdmaDevice: ...
+
+class DeviceRegion:
+    bytes_sent: int
+    def __init__(self, address: int, nbytes: int, /) -> None: ...
+    def register(self, device: RdmaDevice, dma_buf: int, /) -> None:
+        """As peer memory, with -1 for the descriptor."""
+
+    def deregister(self) -> None: ...
+
+class Rail:
+    @property
+    def endpoint(self) -> tuple[int, ...]: ...
+    @property
+    def failure(self) -> str: ...
+    @property
+    def bytes_sent(self) -> int: ...
+    def connect(self, peer: Sequence[int], gid: Sequence[int], same_subnet: bool, /) -> None: ...
+    def begin_proof(self) -> None: ...
+    def begin_trial(self, region: DeviceRegion, offset: int, /) -> None: ...
+    def proof_has_ended(self) -> bool: ...
+
+class Yard:
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def tcp_bytes_sent(self) -> int: ...
+    @property
+    def last_proof(self) -> bytes: ...
+    def lay(
+        self,
+        device: RdmaDevice,
+        id: int,
+        port: int,
+        gid_index: int,
+        service_level: int,
+        traffic_class: int,
+        timeout: int,
+        /,
+    ) -> Rail: ...
+    def hand_over(self, rail: Rail, /) -> None: ...
+    def attach(
+        self, engine: Engine, peer_id: int, side_fd: int, data_fd: int, may_use_tcp: bool, /
+    ) -> bool: ...
+
+class Rounds:
+    """The engine's share of a call that a stream feeds. See engine/feed.h."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        group_id: int,
+        rank: int,
+        members: Sequence[int],
+        plan: Plan,
+        slice_bytes: int,
+        meeting: Plan,
+        count: int,
+        stripes: int,
+        part_bytes: Sequence[int],
+        piece_bytes: Sequence[int],
+        on_device: Sequence[int],
+        in_place: bool,
+        input_weight: int,
+        /,
+    ) -> None: ...
+    @property
+    def peers(self) -> list[int]: ...
+    def peers_on_rails(self) -> list[int]: ...
+
+def has_stripe(generation: Generation, rank: int, number: int, /) -> bool: ...
+def attach_stripe(generation: Generation, rank: int, number: int, data: int, /) -> bool:
+    """False unless that rank has a TCP link. See engine/crew.h."""
+
+class ProxyCall:
+    call_id: int
+    failed: bool
+    def done(self) -> bool: ...
+    def wait(self, seconds: float, /) -> bool: ...
+
+class StagingBuffers:
+    address: int
+    def __init__(self, engine: Engine, depth: int, box_bytes: int, /) -> None: ...
+    def add_device_outboxes(self, region: DeviceRegion, /) -> None: ...
+    def submit(
+        self,
+        rounds: Rounds,
+        signature: _Signature,
+        first_ticket: int,
+        fault_address: int,
+        overlapped: bool,
+        timeout: float,
+        /,
+    ) -> ProxyCall: ...
