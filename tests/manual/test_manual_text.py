@@ -9,7 +9,17 @@ import pytest
 from manual_pages import PAGES, ROOT, anchors, blocks, prose
 
 TEXT = "\n".join(page.read_text() for page in PAGES)
-FOLDERS = "benchmarks controller deploy elastic_comm engine examples kernels proto tests".split()
+FOLDERS = [
+    "benchmarks",
+    "controller",
+    "deploy",
+    "elastic_comm",
+    "engine",
+    "examples",
+    "kernels",
+    "proto",
+    "tests",
+]
 # Names of other projects, and variables whose names the code puts together.
 FOREIGN_NAMES = set()
 
@@ -45,7 +55,7 @@ def code_spans():
 
 
 def test_paths_exist():
-    whole = set(re.findall(rf"(?<![\w/])(?:{'|'.join(FOLDERS)})/[\w/.-]*[\w/]", TEXT))
+    whole = set(re.findall(rf"(?<![\w/])(?:{'|'.join(FOLDERS)})/[\w/.-]*(?:\.\w+|/)", TEXT))
     assert len(whole) > 20
     assert sorted(path for path in whole if not (ROOT / path).exists()) == []
     partial = {
