@@ -21,7 +21,19 @@ FOLDERS = [
     "tests",
 ]
 # Names of other projects, and variables whose names the code puts together.
-FOREIGN_NAMES = set()
+FOREIGN_NAMES = {
+    "DeviceMesh",
+    "DistNetworkError",
+    "NCCL_NSOCKS_PERTHREAD",
+    "NCCL_SOCKET_NTHREADS",
+    "PET_MASTER_PORT",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD",
+    "all_gather_into_tensor_out",
+    "init_method",
+    "monitored_barrier",
+    "shrink_group",
+    "split_group",
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -40,12 +52,10 @@ def test_the_readme_lists_every_page():
 
 @functools.cache
 def tree():
-    """Every file and folder of the project but the manual and its tests."""
+    """The files and folders of the project, without the manual."""
     found = [path for folder in FOLDERS for path in (ROOT / folder, *(ROOT / folder).rglob("*"))]
     found += [ROOT / "Makefile", ROOT / "pyproject.toml", ROOT / ".ci/run"]
-    return [
-        path for path in found if {"__pycache__", "manual"}.isdisjoint(path.relative_to(ROOT).parts)
-    ]
+    return [path for path in found if "__pycache__" not in path.parts]
 
 
 def code_spans():
@@ -61,19 +71,24 @@ def test_paths_exist():
     partial = {
         span for span in code_spans() if re.fullmatch(r"\w[\w/.-]*(/|\.(py|cuh?|cpp|h|yml))", span)
     }
-    partial -= whole | {"hello.py", "train.py"}  # The reader writes those in the tutorial.
+    generated = {each for each in partial if each.startswith("build/")}
+    partial -= whole | generated | {"hello.py", "train.py"}  # The tutorial's reader writes those.
     assert sorted(each for each in partial if not any(path.match(each) for path in tree())) == []
 
 
 def test_names_in_code_spans_occur_in_the_tree():
     files = [path for path in tree() if path.is_file() and path.suffix != ".so"]
-    text = " ".join(f"{path.stem} {path.read_text(errors='replace')}" for path in files)
+    # This folder lists the manual's names, so only the names of its files count.
+    texts = [
+        path.read_text(errors="replace") for path in files if path.parent != ROOT / "tests/manual"
+    ]
+    text = " ".join([*texts, *(path.stem for path in files)])
     known = {word.lower().removeprefix("elastic_comm_") for word in re.findall(r"\w+", text)}
     spans = " ".join(code_spans())
     named = set(re.findall(r"\b(?:[A-Za-z]\w*_\w+|[A-Z][a-z]\w+|(?<=\w\.)[a-z]\w+)\b", spans))
     assert len(named) > 200
-    checked = {fact.split()[-1] for fact in interface.released() if fact.startswith("metric ")}
-    known |= {name.removeprefix("elastic_comm_") for name in checked}
+    # The code puts metrics' names together, and test_released_interface.py checks those.
+    known |= {fact.removeprefix("metric elastic_comm_") for fact in interface.released()}
     unknown = {name for name in named if name.lower().removeprefix("elastic_comm_") not in known}
     assert sorted(unknown - FOREIGN_NAMES) == []
 
