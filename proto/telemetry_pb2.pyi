@@ -6,18 +6,18 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Hello(_message.Message):
-    __slots__ = ("member", "straggler_threshold", "swap_after_seconds", "dump_address", "dump_key")
+    __slots__ = ("member", "straggler_threshold", "swap_after_seconds", "hatch_address", "hatch_key")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     STRAGGLER_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     SWAP_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    DUMP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    DUMP_KEY_FIELD_NUMBER: _ClassVar[int]
+    HATCH_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    HATCH_KEY_FIELD_NUMBER: _ClassVar[int]
     member: str
     straggler_threshold: float
     swap_after_seconds: float
-    dump_address: str
-    dump_key: str
-    def __init__(self, member: _Optional[str] = ..., straggler_threshold: _Optional[float] = ..., swap_after_seconds: _Optional[float] = ..., dump_address: _Optional[str] = ..., dump_key: _Optional[str] = ...) -> None: ...
+    hatch_address: str
+    hatch_key: str
+    def __init__(self, member: _Optional[str] = ..., straggler_threshold: _Optional[float] = ..., swap_after_seconds: _Optional[float] = ..., hatch_address: _Optional[str] = ..., hatch_key: _Optional[str] = ...) -> None: ...
 
 class LinkSample(_message.Message):
     __slots__ = ("rank", "bytes", "seconds")

@@ -229,5 +229,5 @@ class TelemetryService:
 async def _through_dump_server(hello: tpb.Hello, turn: asyncio.Semaphore) -> tpb.Trace | None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(DUMP_TIMEOUT_S), turn:
-            return await fetch_trace(hello.dump_address, hello.dump_key)
+            return await fetch_trace(hello.hatch_address, hello.hatch_key)
     return None

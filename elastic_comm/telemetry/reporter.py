@@ -125,8 +125,8 @@ class Reporter:
             member=self._agent.lifecycle.member.id,
             straggler_threshold=config.straggler_threshold,
             swap_after_seconds=config.swap_stragglers_after,
-            dump_address=dump_server.address if dump_server else "",
-            dump_key=dump_server.key if dump_server else "",
+            hatch_address=dump_server.address if dump_server else "",
+            hatch_key=dump_server.key if dump_server else "",
         )
 
     def _sample(self, generation: Generation, interval: float) -> tpb.Sample:
