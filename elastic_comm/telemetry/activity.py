@@ -16,16 +16,15 @@ import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from elastic_comm.core import call_record
 from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.telemetry.meter import StepMeter
+from elastic_comm.telemetry.source import Source
 from elastic_comm.telemetry.traces import is_the_users
 from elastic_comm.util.process_usage import Probe, Stillness, Usage, any_on_disk, waits_on_futex
-
-if TYPE_CHECKING:
-    from elastic_comm.runtime.agent import Agent
 
 LOOK_SECONDS = 0.25
 PAUSE_SECONDS_MIN = 1.0
@@ -62,8 +61,8 @@ class _Pause:
 class ActivityMonitor:
     """It runs on the control thread, but for `follow`, `waiting` and `report`."""
 
-    def __init__(self, agent: "Agent") -> None:
-        self._agent, self._loop = agent, control_loop()
+    def __init__(self, source: Source, meter: StepMeter) -> None:
+        self._source, self._meter, self._loop = source, meter, control_loop()
         self._timer: asyncio.TimerHandle | None = None
         self.holds_only_copy = False  # Of its shard, where the state is sharded.
         self._waits = 0
@@ -84,7 +83,7 @@ class ActivityMonitor:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around a user's thread's wait for the controller, with `agent.changed` held."""
+        """Around a user's thread's wait for the controller, with the worker's lock held."""
         self._waits += 1
         try:
             yield
@@ -102,11 +101,11 @@ class ActivityMonitor:
 
     @property
     def _commits(self) -> int:
-        return self._agent.metrics.meter.commits
+        return self._meter.commits
 
     @property
     def _is_joining(self) -> bool:
-        lifecycle = self._agent.lifecycle
+        lifecycle = self._source.lifecycle
         has_committed = self._commits != self._commits_before_joining
         # Before its admission too, since a held GIL may keep it from reporting afterwards.
         is_new = not lifecycle.generation or (lifecycle.on_probation and not has_committed)
@@ -125,16 +124,16 @@ class ActivityMonitor:
 
     def _tick(self) -> None:
         self.start()
-        if self._look() and not self._agent.session.is_in_a_crowd:
-            self._agent.session.send()
+        if self._look() and not self._source.session.is_in_a_crowd:
+            self._source.session.send()
 
     def _look(self) -> bool:
         """Returns whether the controller should hear of it now."""
-        thread, generation, now = self._thread, self._agent.generation, time.monotonic()
+        thread, generation, now = self._thread, self._source.generation, time.monotonic()
         if thread is None or generation is None:
             self._marks, self._pause, self._activity = None, None, _Activity()
             return False
-        recorder = self._agent.engine.recorder
+        recorder = self._source.engine.recorder
         place, waiting_since = self._place(generation.number)
         calls = sum(total[0] for total in recorder.collectives().values())
         marks = place, calls, self._commits
@@ -150,8 +149,8 @@ class ActivityMonitor:
     def _place(self, generation: int) -> tuple["pb.Activity.Place", float | None]:
         """With the start of the call in which it waits, if it does."""
         assert self._trainer is not None
-        if self._agent.lifecycle.in_steps or self._trainer.in_retry:
-            if data := self._agent.engine.recorder.oldest_pending(generation):
+        if self._source.lifecycle.in_steps or self._trainer.in_retry:
+            if data := self._source.engine.recorder.oldest_pending(generation):
                 return _Activity.WAITING, call_record.decode(data)[0].began * 1e-9
             if self._waits:
                 return _Activity.WAITING, None
@@ -174,7 +173,7 @@ class ActivityMonitor:
         if (
             pause is None
             or now - pause.began < PAUSE_SECONDS_MIN
-            or self._agent.lifecycle.exit_reason
+            or self._source.lifecycle.exit_reason
         ):
             return
         still = pause.longest_still if pause.has_worked else now - pause.began

@@ -3,16 +3,14 @@
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from elastic_comm.telemetry.meter import StepMeter
-
-if TYPE_CHECKING:
-    from elastic_comm.runtime.agent import Agent
+from elastic_comm.telemetry.source import Source
 
 RECENT_SECONDS = 30.0  # Ratios cover between one and two of these, however often they are read.
 
@@ -29,8 +27,8 @@ class _Totals(NamedTuple):
 
 
 class WorkerCollector(Collector):
-    def __init__(self, agent: "Agent", meter: StepMeter) -> None:
-        self._agent, self._meter, self._recorder = agent, meter, agent.engine.recorder
+    def __init__(self, source: Source, meter: StepMeter) -> None:
+        self._source, self._meter, self._recorder = source, meter, source.engine.recorder
         self._lock = threading.Lock()
         self._older = self._newer = _Totals(time.monotonic(), 0, 0, 0, 0, {})
         self._hidden = 0.0
@@ -54,12 +52,12 @@ class WorkerCollector(Collector):
         kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
         family = kind(f"elastic_comm_{name}", meaning, labels=["training_job", "member", *labels])
         for values, value in rows.items():
-            family.add_metric([self._agent.config.job, self._agent.member_id, *values], value)
+            family.add_metric([self._source.config.job, self._source.member_id, *values], value)
         return family
 
     def _place(self) -> Iterator[Metric]:
-        generation = self._agent.generation
-        place = str(generation.rank) if generation else "", self._agent.lifecycle.member.host
+        generation = self._source.generation
+        place = str(generation.rank) if generation else "", self._source.lifecycle.member.host
         yield self._family("member_info", "Where the member stands.", {place: 1}, ("rank", "host"))
 
     def _steps(self, totals: _Totals, older: _Totals) -> Iterator[Metric]:

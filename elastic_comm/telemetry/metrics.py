@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler, Summary
@@ -12,10 +11,8 @@ from elastic_comm.telemetry.collector import WorkerCollector
 from elastic_comm.telemetry.meter import StepMeter
 from elastic_comm.telemetry.rdma_metrics import RailCollector
 from elastic_comm.telemetry.reporter import Reporter
+from elastic_comm.telemetry.source import Source
 from elastic_comm.util.http import MetricsServer
-
-if TYPE_CHECKING:
-    from elastic_comm.runtime.agent import Agent
 
 log = logging.getLogger("elastic_comm")
 
@@ -55,19 +52,18 @@ class WorkerMetrics:
             )
         self._nccl_set_ups.labels(*self._labels, way).observe(seconds)
 
-    def watch(self, agent: "Agent") -> None:
+    def watch(self, source: Source) -> None:
         """Must come before any other use."""
-        self._agent = agent
-        self.meter, self.reporter = StepMeter(agent.engine.recorder), Reporter(agent)
-        if agent.config.controller:
+        self.meter, self.reporter = StepMeter(source.engine.recorder), Reporter(source)
+        if source.config.controller:
             self.meter.on_window = self.reporter.offer
-        self.registry.register(WorkerCollector(agent, self.meter))
-        self.registry.register(RailCollector(agent.links.rdma, agent.config.job, agent.member_id))
+        self.registry.register(WorkerCollector(source, self.meter))
+        self.registry.register(
+            RailCollector(source.links.rdma, source.config.job, source.member_id)
+        )
 
     def serve(self, address: str, config: Config) -> str:
         """Returns where the metrics are served, if anywhere. A port in use never stops training."""
-        if config.controller:
-            self._agent.activity.start()
         first = config.metrics_port
         if isinstance(first, str) or not (first or config.controller):
             return ""

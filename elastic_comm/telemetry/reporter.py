@@ -6,7 +6,6 @@ import logging
 import threading
 import time
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 import grpc
 
@@ -19,10 +18,8 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 from elastic_comm.proto.telemetry_pb2_grpc import TelemetryStub
 from elastic_comm.telemetry.intervals import LooseWindows, summarise
 from elastic_comm.telemetry.meter import ClosedWindow
+from elastic_comm.telemetry.source import Source
 from elastic_comm.telemetry.traces import DumpServer, take_trace
-
-if TYPE_CHECKING:
-    from elastic_comm.runtime.agent import Agent
 
 log = logging.getLogger("elastic_comm")
 
@@ -33,8 +30,8 @@ LANES_MAX = 64
 
 
 class Reporter:
-    def __init__(self, agent: "Agent") -> None:
-        self._agent, self._recorder = agent, agent.engine.recorder
+    def __init__(self, source: Source) -> None:
+        self._source, self._recorder = source, source.engine.recorder
         self._loop = control_loop()
         self._loose = LooseWindows(self._recorder)
         self._changed = asyncio.Event()
@@ -73,7 +70,7 @@ class Reporter:
         stub = TelemetryStub(channel)  # type: ignore[no-untyped-call]
         while True:
             self._order = tpb.Order()
-            call = stub.Watch(self._samples(), metadata=call_metadata(self._agent.config))
+            call = stub.Watch(self._samples(), metadata=call_metadata(self._source.config))
             try:
                 async for order in call:
                     self._obey(order)
@@ -91,7 +88,7 @@ class Reporter:
             self._changed.set()
         if order.publish_metrics:
             self.metrics_published.set()
-        self._order, generation = order, self._agent.generation
+        self._order, generation = order, self._source.generation
         current = generation is not None and generation.number == order.generation
         self.leave_in = order.generation if order.leave else 0
         if generation is not None and current:
@@ -100,10 +97,10 @@ class Reporter:
     async def _samples(self) -> AsyncIterator[tpb.Sample]:
         # An event of its own, so that a dead stream's sender cannot use up a change.
         changed = self._changed = asyncio.Event()
-        yield tpb.Sample(job=self._agent.config.job, hello=self._hello())
+        yield tpb.Sample(job=self._source.config.job, hello=self._hello())
         answered = 0
         while True:
-            generation = self._agent.generation
+            generation = self._source.generation
             interval = max(
                 SAMPLE_SECONDS, (generation.size if generation else 0) / SAMPLES_PER_SECOND_MAX
             )
@@ -111,7 +108,7 @@ class Reporter:
                 async with asyncio.timeout(interval):
                     await changed.wait()
             changed.clear()
-            generation = self._agent.generation
+            generation = self._source.generation
             sample = self._sample(generation, interval) if generation else tpb.Sample()
             if self._order.trace_number != answered:
                 answered = self._order.trace_number
@@ -120,9 +117,9 @@ class Reporter:
                 yield sample
 
     def _hello(self) -> tpb.Hello:
-        config, dump_server = self._agent.config, self._dump_server
+        config, dump_server = self._source.config, self._dump_server
         return tpb.Hello(
-            member=self._agent.lifecycle.member.id,
+            member=self._source.lifecycle.member.id,
             straggler_threshold=config.straggler_threshold,
             swap_after_seconds=config.swap_stragglers_after,
             dump_address=dump_server.address if dump_server else "",
@@ -135,7 +132,7 @@ class Reporter:
             entered = {lane: entered.get(lane, 0) for lane in [0, *list(entered)[-LANES_MAX:]]}
         closed, self._window = self._window, None
         window = None
-        if not self._agent.lifecycle.in_steps:
+        if not self._source.lifecycle.in_steps:
             window = self._loose.close(generation, entered.get(0, 0))
         else:
             self._loose.forget()
