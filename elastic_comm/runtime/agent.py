@@ -81,7 +81,6 @@ class Agent:
         self.links = Links(self.engine, config, self._on_sighting)
         self.session = (Session if config.controller else SoloSession)(config, self)
         self.metrics = WorkerMetrics(config.job, self.member_id)
-        self.activity = ActivityMonitor(self)
         self._shortage = ""
         # Called on the control thread: after any event, and a few times a second.
         self.on_event: Callable[[], None] = lambda: None
@@ -91,6 +90,7 @@ class Agent:
         self._running: concurrent.futures.Future[None] | None = None
         self._rejoining: concurrent.futures.Future[None] | None = None
         self.metrics.watch(self)
+        self.activity = ActivityMonitor(self, self.metrics.meter)
 
     def start(self) -> concurrent.futures.Future[None]:
         """The future ends once the agent has shut down."""
@@ -342,6 +342,7 @@ class Agent:
             if self.config.controller:
                 check_credentials(self.config)
                 self.links.listen(address, member)
+                self.activity.start()
             else:
                 member.memory_domain = self.member_id
             member.metrics_address = self.metrics.serve(address, self.config)

@@ -27,6 +27,7 @@ from elastic_comm.launcher import client, supervisor, torchrun
 from elastic_comm.membership import channel, control_thread, launcher_note
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 from elastic_comm.snapshots import slot_writer, slots, snapshot, taker
+from elastic_comm.telemetry.activity import ActivityMonitor
 from elastic_comm.telemetry.metrics import WorkerMetrics
 from simulation import control_plane, data_plane, hosts
 from simulation.scheduler import Condition, Flag, Scheduler, Time
@@ -118,6 +119,7 @@ def installed():
         replace(presence, "MISSING_HEARTBEATS", 6)  # Longer than any but the lasting cuts.
         replace(proposer, "RESTART_PATIENCE_S", hosts.PATIENCE_S)
         replace(supervisor, "FOLLOWER_PATIENCE_SECONDS", hosts.PATIENCE_S)
+        replace(ActivityMonitor, "start", lambda _: None)  # It inspects real threads.
         replace(Config, "__post_init__", lambda _: None)  # It takes longer than a worker's life.
         for module in (launcher_note, slots, taker):
             replace(module, "os", _but(os, environ=hosts.Environment()))
