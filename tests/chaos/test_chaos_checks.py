@@ -15,7 +15,8 @@ from elastic_comm.config import Config
 from elastic_comm.launcher.worker import Worker
 from elastic_comm.tools.chaos.audit import Account, Audit
 from elastic_comm.tools.chaos.body import lines_of
-from elastic_comm.tools.chaos.director import LAST_WORDS_SECONDS, Director, Stopped
+from elastic_comm.tools.chaos.director import Director
+from elastic_comm.tools.chaos.harness import LAST_WORDS_SECONDS, Stopped
 from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.phases import phases_on
 from elastic_comm.tools.chaos.resources import ALLOWANCES, Resources

@@ -1,129 +1,28 @@
-"""Runs a job, injects episodes of faults into it, and waits for it to settle after each."""
+"""Runs a job, injects episodes of faults into it, and checks that it settles after each."""
 
 import asyncio
-import dataclasses
 import math
 import signal
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack, suppress
-from functools import partial
-from typing import Any, Self
+from collections.abc import Sequence
 
-import grpc
-
-from elastic_comm.config import Config
 from elastic_comm.controller.machine.backoff import FREE_REMOVALS
-from elastic_comm.errors import ConfigError
-from elastic_comm.launcher import client, policy
-from elastic_comm.launcher.worker import describe_status, module_command
-from elastic_comm.membership.finder import ask
-from elastic_comm.membership.hung_exit import DUMP_AND_DIE
-from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.tools.chaos.audit import Audit
+from elastic_comm.launcher import policy
+from elastic_comm.tools.chaos.harness import Harness
 from elastic_comm.tools.chaos.losses import Loss
-from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.phases import PHASES, Cause, Role
-from elastic_comm.tools.chaos.processes import Processes
-from elastic_comm.tools.chaos.resources import Resources, usage_of
+from elastic_comm.tools.chaos.resources import usage_of
 from elastic_comm.tools.chaos.schedule import LENGTHS, Episode, Fault, Played
-from elastic_comm.tools.chaos.stand_in import StandIn
-from elastic_comm.tools.chaos.worker_pool import Crew, Hand
+from elastic_comm.tools.chaos.worker_pool import Hand
 
-SETTLE_STEPS = 2
 # In heartbeat timeouts: a freeze that was shorter must cost nobody's place, and by the end of the
 # longer time after a freeze began, the controller has made up its mind.
 HARMLESS_FREEZE, VERDICT_IS_IN = 0.65, 1.3
-TIMEOUTS_IN_A_WAIT, TIMEOUTS_IN_A_HANG = 4, 2
-LAST_WORDS_SECONDS = 0.5
-ABORT_SECONDS = 2.0
+TIMEOUTS_IN_A_HANG = 2
 
 
-class Stopped(Exception):
-    """There is a finding, so the run ends."""
-
-
-class Director:
-    """`config` names the job, and the controller unless the run is to have its own."""
-
-    def __init__(
-        self, config: Config, options: Options, gpus: int = 0, nursery: Sequence[str] = ()
-    ) -> None:
-        self.config, self.options = config, options
-        self.audit, self.resources = Audit(), Resources()
-        self.played: list[Played] = []
-        modules = ["elastic_comm.tools.chaos.trainee", "numpy.random"]
-        modules += ["elastic_comm.tools.chaos.own_controller"] * (config.controller is None)
-        modules += ["elastic_comm.tools.chaos.gpu", "elastic_comm.cuda.intranode.backend"] * (
-            gpus > 0
-        )
-        command = nursery or module_command("elastic_comm.tools.chaos.fork_server")
-        self.processes = Processes([*command, *modules])
-        self.stand_in = StandIn(options, self.processes.note)
-        self.crew = Crew(options, gpus, self.processes, self.audit, self.resources, self.stand_in)
-        self._controller_pid = options.controller_pid
-        self.patience = options.patience + TIMEOUTS_IN_A_WAIT * config.heartbeat_timeout
-        self.patience += SETTLE_STEPS * options.step_seconds
-        self._settings: dict[str, Any] = {
-            "job": config.job,
-            "controller": config.controller,
-            "size": options.workers * options.hosts,
-            "heartbeat_timeout": config.heartbeat_timeout,
-            "progress_timeout": config.progress_timeout,
-            "snapshots": config.snapshots,
-            "connect_timeout": max(config.connect_timeout, self.patience),
-            "transports": config.transports,
-            "leave_on_sigterm": True,
-            **dict.fromkeys(["min_size", "max_size", "run_id", "swap_stragglers_after"]),
-        }
-        self.elder: Hand | None = None  # It is not killed, so that its growth shows.
-        self._hung: list[Hand] = []  # Out of the job, and yet to be ended.
-        self._owes_abort = False
-        self._stack = AsyncExitStack()
-
-    async def __aenter__(self) -> Self:
-        async with AsyncExitStack() as stack:
-            await stack.enter_async_context(self.processes)
-            if self.config.controller is None:
-                await self._start_controller()
-            elif policy.is_live(job := await client.job_status(self.config)):
-                if job.record.generation or self.options.hosts == 1:
-                    raise ConfigError(f"job {self.config.job} is running; give another --name")
-            else:
-                self._owes_abort = self.options.hosts == 1
-            self.stand_in.open(self.config)
-            stack.push_async_callback(self.stand_in.close)
-            self._stack = stack.pop_all()
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        await self._stack.aclose()
-        if self._owes_abort:  # Or the user's controller would list it as running.
-            request = pb.AbortRequest(job=self.config.job, detail="the chaos run was cut short")
-            with suppress(OSError, grpc.aio.AioRpcError):
-                await asyncio.wait_for(ask(self.config, "Abort", request), ABORT_SECONDS)
-        return kind is Stopped
-
-    async def _start_controller(self) -> None:
-        function = "elastic_comm.tools.chaos.own_controller:main"
-        process = self.processes.start("controller", function, self.config.heartbeat_timeout)
-
-        def on_event(_: object) -> None:
-            if process.status is not None:
-                self.audit.find("crash", f"the controller {describe_status(process.status)}")
-
-        process.on_event = on_event
-        await self.processes.until(
-            lambda: process.status is not None or (process.said and process.pid),
-            self.config.timeout,
-        )
-        if not process.said:
-            raise ConnectionError(f"no controller started: {' '.join(self.processes.log)[-300:]}")
-        self._controller_pid = process.pid
-        self._settings |= {"controller": process.said["listening"]["address"], "tls": False}
-        self.config = dataclasses.replace(
-            self.config, controller=self._settings["controller"], tls=False
-        )
+class Director(Harness):
+    """Plays episodes. Those in which every member is lost are in `losses`."""
 
     async def found(self, episode: Episode | None = None) -> None:
         """Starts the job. An episode strikes a founder, at a phase of init."""
@@ -143,29 +42,6 @@ class Director:
         await self.settle([], "the job to start", seconds)
         self.follow_run(self.elder.process.said["initialised"]["run_id"])
         self._forgive()
-
-    async def recruit(self, count: int) -> list[Hand]:
-        hands = [self.crew.recruit() for _ in range(count)]
-        await self.until_all_said("ready", hands, self.config.timeout)
-        return hands
-
-    def send_in(self, hands: list[Hand]) -> None:
-        for hand in hands:
-            self.crew.send_in(hand, self._settings)
-            hand.process.order("go")
-
-    def dismiss(self, hands: Sequence[Hand]) -> None:
-        """For those that have ended, or hang."""
-        self._hung += hands
-        self.crew.dismiss(hands)
-        self.stand_in.forget(hand.process for hand in self._hung if hand.has_ended)
-        self._hung = [hand for hand in self._hung if not hand.has_ended]
-
-    def follow_run(self, run_id: str | None) -> None:
-        """With None, the next workers found a run."""
-        self._settings["run_id"] = run_id
-        if run_id:
-            self.stand_in.follow(run_id)
 
     async def play(self, episode: Episode) -> Played | None:
         """None if this host has no victim for it."""
@@ -213,11 +89,6 @@ class Director:
     def _patience_with_hangs(self) -> float:
         return self.patience + TIMEOUTS_IN_A_HANG * self.config.progress_timeout
 
-    async def await_end_of_hung(self) -> None:
-        """The job goes on meanwhile, and so do other episodes."""
-        for hand in self._hung:
-            await self.until(partial(getattr, hand, "has_ended"), f"{hand} to be ended as hung")
-
     async def finish(self, episode: Episode | None = None) -> None:
         """Trains on until every host is done, and judges the end and what has grown.
 
@@ -247,11 +118,6 @@ class Director:
             if trend.grew:
                 change = f"from {trend.show(trend.early)} to {trend.show(trend.late)}"
                 self.audit.find("growth", f"{trend.gauge} of the {trend.process} went {change}")
-
-    async def await_outcome(self) -> None:
-        await self.until_controller(
-            lambda _: self.stand_in.run.outcome in (pb.FINISHED, pb.ENDED), "the run's outcome"
-        )
 
     async def _cast(self, episode: Episode) -> tuple[Hand | None, Hand | None, Hand | None] | None:
         """The victim, the first victim and the joiner. Some member is always left alone."""
@@ -314,15 +180,6 @@ class Director:
             joiner.process.order("go")
         self.crew.clear_streaks()
 
-    async def arm(self, victim: Hand, episode: Episode, when: str = "now") -> None:
-        assert episode.fault
-        for kind in ("armed", "set", "disarmed", "fired"):
-            victim.process.said.pop(kind, None)
-        victim.expect(episode.fault)
-        place = {"phase": episode.phase, "line": episode.line}
-        victim.process.order("arm", fault=episode.fault, when=when, **place)
-        await self.until_all_said("armed", [victim])
-
     async def _fires(self, victim: Hand, episode: Episode, gone: list[Hand]) -> bool:
         """A recovery or a join may pass a phase by, and a large state has few snapshots."""
         steps = math.inf
@@ -341,11 +198,6 @@ class Director:
         if not victim.has_fired:
             victim.account.last_status = None
         return victim.has_fired
-
-    @property
-    def steps_to_a_snapshot(self) -> float:
-        """For how many steps a fault waits for one."""
-        return self.patience / TIMEOUTS_IN_A_WAIT / max(self.audit.usual_step, 1e-3)
 
     async def _follow(
         self,
@@ -375,18 +227,6 @@ class Director:
         if victim.account.excused and not (fault is Fault.FREEZE and until_removed):
             await self._sleep_until(process.frozen_at + VERDICT_IS_IN * timeout)
 
-    async def settle(self, gone: list[Hand], what: str, seconds: float | None = None) -> None:
-        self.crew.clear_streaks()
-        ending = [hand for hand in gone if hand.account.last_status != -DUMP_AND_DIE]
-        await self.until(
-            lambda: (
-                all(hand.has_ended for hand in ending)
-                and self.crew.train_without(gone, SETTLE_STEPS)
-            ),
-            what,
-            seconds,
-        )
-
     def _forgive(self) -> None:
         self.audit.accused.clear()
         for hand in self.crew.working:
@@ -404,47 +244,6 @@ class Director:
 
     async def _sleep_until(self, moment: float) -> None:
         await self.processes.until(lambda: self.audit.findings, moment - time.monotonic())
-
-    async def until_all_said(
-        self, kind: str, hands: list[Hand], seconds: float | None = None
-    ) -> None:
-        what = f"{', '.join(map(str, hands))} to say '{kind}'"
-        await self.until(lambda: all(kind in hand.process.said for hand in hands), what, seconds)
-
-    async def until_hosts(self, condition: Callable[[], object], what: str) -> None:
-        """Other hosts may have many faults to go, so with them only a standstill is a hang."""
-        while not condition():
-            steps = self.audit.position if self.options.hosts > 1 else None
-            await self.until(
-                lambda steps=steps: (  # type: ignore[misc]
-                    condition() or steps not in (None, self.audit.position)
-                ),
-                what,
-            )
-
-    async def until_controller(
-        self, condition: Callable[[pb.JobStatus], object], what: str
-    ) -> None:
-        try:
-            await asyncio.wait_for(self.stand_in.until(condition), self.patience)
-        except TimeoutError:
-            self.audit.find("hang", f"waited {self.patience:.0f} s for {what}")
-        await self.stop_at_findings()
-
-    async def until(
-        self, condition: Callable[[], object], what: str, seconds: float | None = None
-    ) -> None:
-        seconds, findings = seconds or self.patience, self.audit.findings
-        if not await self.processes.until(lambda: findings or condition(), seconds):
-            self.audit.find("hang", f"waited {seconds:.0f} s for {what}")
-            for hand in self.crew.working:
-                hand.process.signal(signal.SIGQUIT)  # It logs its stacks.
-        await self.stop_at_findings()
-
-    async def stop_at_findings(self) -> None:
-        if self.audit.findings:
-            await asyncio.sleep(LAST_WORDS_SECONDS)  # The cause may show later than its effect.
-            raise Stopped
 
 
 def _rank(hand: Hand) -> int:

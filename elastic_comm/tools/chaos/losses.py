@@ -3,17 +3,14 @@
 import signal
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from elastic_comm.errors import JobEnded
 from elastic_comm.launcher.policy import Exit
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.tools.chaos.harness import Harness
 from elastic_comm.tools.chaos.phases import PHASES, Role
 from elastic_comm.tools.chaos.schedule import Episode, Fault, Played, Target
 from elastic_comm.tools.chaos.worker_pool import Hand
-
-if TYPE_CHECKING:
-    from elastic_comm.tools.chaos.director import Director
 
 STRAGGLER_SECONDS = 0.05  # Beyond a step, for the others to reach the line at which one stands.
 
@@ -21,19 +18,19 @@ STRAGGLER_SECONDS = 0.05  # Beyond a step, for the others to reach the line at w
 class Loss:
     """A worker that is to be killed with all the others hangs at its line or phase until then."""
 
-    def __init__(self, director: "Director", episode: Episode) -> None:
-        self._director, self._episode = director, episode
-        self._crew, self._audit, self._stand_in = director.crew, director.audit, director.stand_in
+    def __init__(self, harness: Harness, episode: Episode) -> None:
+        self._harness, self._episode = harness, episode
+        self._crew, self._audit, self._stand_in = harness.crew, harness.audit, harness.stand_in
         self._exits: list[Exit] = []
         self._fired, self._restarts, self._second_kills = True, 0, 0
         self._snapshot_steps = 0
 
     async def play(self) -> Played:
-        director, episode = self._director, self._episode
-        director.elder = None
-        await director.await_end_of_hung()
+        harness, episode = self._harness, self._episode
+        harness.elder = None
+        await harness.await_end_of_hung()
         await self._await_snapshot()
-        director.processes.note(f"-- {episode}")
+        harness.processes.note(f"-- {episode}")
         known = len(self._audit.resumptions)
         if episode.target is Target.LAST_HOLDER:
             await self._fail_last_holder()
@@ -45,10 +42,10 @@ class Loss:
             await self._restart()
         # Or the next loss could come at the same step, after which a launcher gives up.
         steps = self._audit.steps
-        await director.until_hosts(self._passes(steps + 1), f"step {steps} after: {episode}")
-        if missing := director.options.workers - len(self._crew.working):
-            director.send_in(await director.recruit(missing))
-        await director.settle([], f"the job to settle after: {episode}")
+        await harness.until_hosts(self._passes(steps + 1), f"step {steps} after: {episode}")
+        if missing := harness.options.workers - len(self._crew.working):
+            harness.send_in(await harness.recruit(missing))
+        await harness.settle([], f"the job to settle after: {episode}")
         resumptions = self._audit.resumptions[known:]
         return Played(
             episode,
@@ -63,7 +60,7 @@ class Loss:
         return lambda: self._audit.position >= steps
 
     async def _await_snapshot(self) -> None:
-        await self._director.until(
+        await self._harness.until(
             lambda: self._stand_in.snapshot_steps is not None, "the first snapshot"
         )
         self._note_snapshot()
@@ -74,20 +71,20 @@ class Loss:
         return self._snapshot_steps
 
     async def _strike_all(self) -> None:
-        director, episode, hands = self._director, self._episode, list(self._crew.working)
+        harness, episode, hands = self._harness, self._episode, list(self._crew.working)
         if not episode.place:
-            await self._pause(lambda: False, episode.chance * director.options.step_seconds)
+            await self._pause(lambda: False, episode.chance * harness.options.step_seconds)
             return await self._kill(hands)
         raises = episode.fault is Fault.RAISE
         for hand in hands:
-            await director.arm(hand, episode if raises else _hanging(episode), "all are armed")
+            await harness.arm(hand, episode if raises else _hanging(episode), "all are armed")
             # Once two have failed in turn, the rest stop without trying.
             hand.account.last_errors += (JobEnded.__name__,) * raises
-        await director.until_hosts(lambda: any("set" in h.process.said for h in hands), "all hosts")
+        await harness.until_hosts(lambda: any("set" in h.process.said for h in hands), "all hosts")
         if raises:
             return await self._bury(hands)
-        passed = self._passes(self._audit.position + director.steps_to_a_snapshot)
-        await director.until(
+        passed = self._passes(self._audit.position + harness.steps_to_a_snapshot)
+        await harness.until(
             lambda: any(hand.has_fired for hand in hands) or bool(episode.phase and passed()),
             f"a worker to reach {episode.place}",
         )
@@ -99,18 +96,18 @@ class Loss:
     async def _kill_in_the_closing_vote(self) -> None:
         """It may have been the one to save the model, so a launcher ends the job once more."""
         hands = list(self._crew.working)
-        await self._director.arm(victim := self._pick(hands), self._episode)
+        await self._harness.arm(victim := self._pick(hands), self._episode)
         for hand in hands:
             hand.process.order("finish")
         await self._bury(hands)
         self._fired, self._snapshot_steps = victim.has_fired, 0  # A stop withdraws the last one.
 
     async def _await_stragglers(self, hands: list[Hand]) -> None:
-        seconds = self._director.options.step_seconds + STRAGGLER_SECONDS
+        seconds = self._harness.options.step_seconds + STRAGGLER_SECONDS
         await self._pause(lambda: all(hand.has_fired for hand in hands), seconds)
 
     async def _pause(self, is_over: Callable[[], bool], seconds: float) -> None:
-        await self._director.processes.until(is_over, seconds)
+        await self._harness.processes.until(is_over, seconds)
 
     async def _kill(self, hands: list[Hand]) -> None:
         for hand in hands:
@@ -123,35 +120,35 @@ class Loss:
         left = list(hands)
         while left:
             names = ", ".join(map(str, left))
-            await self._director.until(lambda: any(h.has_ended for h in left), f"{names} to end")
+            await self._harness.until(lambda: any(h.has_ended for h in left), f"{names} to end")
             for hand in [hand for hand in left if hand.has_ended]:
                 self._exits.append(await self._stand_in.report(hand.process))
                 left.remove(hand)
-        self._director.dismiss(hands)
+        self._harness.dismiss(hands)
 
     async def _restart(self, phase: str | None = None) -> None:
         """With a phase, one founder or all are killed there."""
-        director = self._director
-        await director.await_outcome()
+        harness = self._harness
+        await harness.await_outcome()
         if not self._stand_in.restart(self._exits):
             detail = self._stand_in.run.outcome_detail
             self._audit.find("no restart", f"the launcher would give up after: {detail}")
-            await director.stop_at_findings()
+            await harness.stop_at_findings()
         self._exits, self._restarts = [], self._restarts + 1
         self._audit.begin_run()
         self._audit.expect_resumption(self._note_snapshot())
-        director.follow_run(None)
-        founders = await director.recruit(director.options.workers)
+        harness.follow_run(None)
+        founders = await harness.recruit(harness.options.workers)
         kills_all = self._episode.then_all
         victims = founders if kills_all else [self._pick(founders)]
         for hand in victims if phase else ():
-            await director.arm(hand, Episode(Fault.HANG if kills_all else Fault.KILL, phase))
-        director.send_in(founders)
-        seconds = director.config.timeout if director.options.hosts > 1 else None
-        await director.until_all_said("initialised", founders[:1], seconds)
-        director.follow_run(founders[0].process.said["initialised"]["run_id"])
+            await harness.arm(hand, Episode(Fault.HANG if kills_all else Fault.KILL, phase))
+        harness.send_in(founders)
+        seconds = harness.config.timeout if harness.options.hosts > 1 else None
+        await harness.until_all_said("initialised", founders[:1], seconds)
+        harness.follow_run(founders[0].process.said["initialised"]["run_id"])
         if phase:
-            await director.until(lambda: any(h.has_fired for h in victims), f"a founder at {phase}")
+            await harness.until(lambda: any(h.has_fired for h in victims), f"a founder at {phase}")
             await self._await_stragglers(victims)
             await self._kill(victims)
             self._second_kills += 1
@@ -163,28 +160,28 @@ class Loss:
 
     async def _fail_last_holder(self) -> None:
         """It stands at its line while the others die and a spare arrives, and then it raises."""
-        director, episode = self._director, self._episode
+        harness, episode = self._harness, self._episode
         holder = self._pick(self._crew.working)
         others = [hand for hand in self._crew.working if hand is not holder]
         kills_spare = episode.then is not None and PHASES[episode.then].role is Role.JOINER
-        spares = await director.recruit(2 if kills_spare and not episode.then_all else 1)
-        await director.arm(holder, _hanging(episode))
-        await director.until_all_said("fired", [holder])
+        spares = await harness.recruit(2 if kills_spare and not episode.then_all else 1)
+        await harness.arm(holder, _hanging(episode))
+        await harness.until_all_said("fired", [holder])
         whole_at = holder.process.said["fired"].get("steps", 0)
         await self._kill(others)
         holder.expect(Fault.RAISE)
         heir, victim = spares[-1], spares[0] if kills_spare else holder
         if episode.then:
-            await director.arm(victim, Episode(Fault.KILL, episode.then))
+            await harness.arm(victim, Episode(Fault.KILL, episode.then))
             heir.account.last_errors = (JobEnded.__name__,) * (victim is holder)
-        director.send_in(spares)
-        await director.until_controller(
+        harness.send_in(spares)
+        await harness.until_controller(
             lambda job: all(_waits(job, spare) for spare in spares), "the spares to be ready"
         )
         self._audit.expect_resumption(max(self._note_snapshot(), whole_at))
         holder.process.order("raise")
         await self._bury([holder, *spares[:-1]])
-        await director.until(
+        await harness.until(
             lambda: heir.has_ended or heir.account.streak, f"{heir} to take the state over"
         )
         self._second_kills += bool(episode.then and victim.has_fired)
