@@ -16,7 +16,6 @@ A backend for a framework's own collectives needs only `join`, `subgroup` and `M
 This interface is internal, and may change with any release.
 """
 
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,11 +24,9 @@ from elastic_comm.api.collectives import Child, Collectives
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.embedded_controller import start_controller
 from elastic_comm.api.process import close_all
-from elastic_comm.backend.group import Group
+from elastic_comm.backend import group_ids
 from elastic_comm.backend.work import CallWork, Work
 from elastic_comm.config import Config
-from elastic_comm.core import _engine
-from elastic_comm.cuda.p2p.message import Message
 from elastic_comm.membership import launcher_note
 from elastic_comm.membership.lifecycle import Position
 from elastic_comm.snapshots.snapshot import Snapshot
@@ -60,7 +57,6 @@ __all__ = [
     "has_committed",
     "have_same_members",
     "init_once",
-    "is_on_stream",
     "join",
     "name_samples",
     "ranks_of",
@@ -68,10 +64,6 @@ __all__ = [
     "subgroup_id",
     "was_applied",
 ]
-
-# `split` counts its children's ids up from 1, and never gets this far.
-FIRST_GROUP_ID = 1 << 28
-_OFF_STREAM = (_engine.Operation, Message)
 
 
 class Integration:
@@ -122,8 +114,8 @@ class Integration:
         Its members must pass the same arguments, and no two children in use may have one
         `subgroup_id`. `ordered` is as in `split`.
         """
-        whole, number = self._comm._usable_group(), subgroup_id(name, ranks)
-        group = Group(whole.agent, whole.generation, number, ranks, ordered=ordered)
+        number = subgroup_id(name, ranks)
+        group = self._comm._usable_group().child(number, ranks, ordered=ordered)
         return Child(self._worker.dispatcher, group)
 
     # Loops.
@@ -202,10 +194,10 @@ class MessageProbe:
     def __init__(self, comm: Collectives) -> None:
         group = self._group = comm._usable_group()
         if not group.generation.is_full_mesh:
-            group.agent.connect(group.generation, set(group.members) - {group.generation.rank})
+            group.services.connect(group.generation, set(group.members) - {group.generation.rank})
 
     def senders(self) -> list[int]:
-        return self._group._caller.probe()
+        return self._group.executor.senders()
 
     def raise_if_revoked(self, call: str) -> None:
         if self._group.generation.native.stopped:
@@ -218,17 +210,12 @@ class MessageProbe:
 
 def subgroup_id(name: str, ranks: Sequence[int]) -> int:
     """It is a hash, so two names may collide."""
-    return FIRST_GROUP_ID + zlib.crc32(repr((name, tuple(ranks))).encode()) % FIRST_GROUP_ID
+    return group_ids.named(name, tuple(ranks))
 
 
 def ranks_of(child: Child) -> Sequence[int]:
     """The communicator's rank for each of the child's."""
     return child._group.members
-
-
-def is_on_stream(work: CallWork) -> bool:
-    """Whether a call on the GPU is ordered on the stream from which it was started."""
-    return not isinstance(work.operation, _OFF_STREAM)
 
 
 def has_committed(step: Step) -> bool:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from elastic_comm import errors
-from elastic_comm.api.integration import close_all, is_on_stream
+import elastic_comm.errors as errors
+from elastic_comm.api.integration import close_all
 from elastic_comm.torch.backend.calls import Calls
 
 EXIT_SECONDS = 2.0
@@ -216,7 +216,7 @@ class CudaWork(Work):
         def queue() -> Calls:
             with torch.cuda.stream(self._stream):
                 calls = make_calls()
-                if all(map(is_on_stream, calls.works)):
+                if not any(work.is_off_stream for work in calls.works):
                     Work._deliver(self, calls)
                     self._queued = self._stream.record_event()
             return calls
