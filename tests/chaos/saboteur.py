@@ -124,8 +124,8 @@ def needless_removal():
     """The others are told of a death that never was."""
 
     def denounce(loop, group):
-        loop.worker.agent._loop.call_soon_threadsafe(
-            loop.worker.agent._on_sighting, group.generation.member_ids[1], pb.Sighting.DEAD
+        loop._worker.agent._loop.call_soon_threadsafe(
+            loop._worker.agent._on_sighting, group.generation.member_ids[1], pb.Sighting.DEAD
         )
         group.generation.revoke()
 
