@@ -1,7 +1,7 @@
 """A worker's measurements, and the two ways out for them: Prometheus and the controller."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler, Summary
@@ -83,9 +83,9 @@ class WorkerMetrics:
         log.warning("cannot serve metrics on %s: %s", address, cause)
         return ""
 
-    async def talk(self, channel: grpc.aio.Channel) -> None:
+    async def talk(self, channel: grpc.aio.Channel, order_to_leave: Callable[[int], None]) -> None:
         """Runs for as long as the channel leads to the controller."""
-        await self.reporter.talk(channel)
+        await self.reporter.talk(channel, order_to_leave)
 
     def close(self) -> None:
         self.reporter.close()

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import grpc
 
@@ -40,7 +40,6 @@ class Reporter:
         self._dump_server: DumpServer | None = None
         self._pulse: asyncio.TimerHandle | None = None
         self.metrics_published = threading.Event()  # The controller lists them for Prometheus.
-        self.leave_in = 0  # The generation in which a spare waits to take this worker's place.
 
     def start_dump_server(self, address: str) -> None:
         try:
@@ -65,8 +64,11 @@ class Reporter:
         self._window = window
         self._loop.call_soon_threadsafe(self._changed.set)
 
-    async def talk(self, channel: grpc.aio.Channel) -> None:
-        """Runs until it is cancelled, or finds a controller without this service."""
+    async def talk(self, channel: grpc.aio.Channel, order_to_leave: Callable[[int], None]) -> None:
+        """Runs until it is cancelled, or finds a controller without this service.
+
+        `order_to_leave` gets the generation in which a spare waits to replace this worker, or 0.
+        """
         stub = TelemetryStub(channel)  # type: ignore[no-untyped-call]
         while True:
             self._order = tpb.Order()
@@ -74,13 +76,14 @@ class Reporter:
             try:
                 async for order in call:
                     self._obey(order)
+                    order_to_leave(order.generation if order.leave else 0)
             except grpc.aio.AioRpcError as error:
                 log.debug("the stream of samples ended: %s", error.details())
                 if error.code() is grpc.StatusCode.UNIMPLEMENTED:
                     return
             finally:
                 call.cancel()
-                self.leave_in = 0
+                order_to_leave(0)
             await asyncio.sleep(RETRY_SECONDS)
 
     def _obey(self, order: tpb.Order) -> None:
@@ -90,7 +93,6 @@ class Reporter:
             self.metrics_published.set()
         self._order, generation = order, self._source.generation
         current = generation is not None and generation.number == order.generation
-        self.leave_in = order.generation if order.leave else 0
         if generation is not None and current:
             generation.stall = order.stall
 

@@ -386,12 +386,12 @@ class Dispatcher(Inert):
 
 class Metrics(Inert):
     def __init__(self, *_):
-        self.meter, self.reporter = Inert(), Inert()
+        self.meter = Inert()
         self.step_seconds = self.discarded_steps = Inert()
-        self.meter.lost, self.meter.committed, self.reporter.leave_in = Counter(), 0, 0
+        self.meter.lost, self.meter.committed = Counter(), 0
 
     def serve(self, *_):
         return ""
 
-    async def talk(self, channel):
+    async def talk(self, channel, order_to_leave):
         pass

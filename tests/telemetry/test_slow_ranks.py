@@ -127,7 +127,7 @@ def told_to_leave_as_its_peer_dies(comm, in_the_vote):
             if comm.generation == 1 and comm.rank == 1:
                 time.sleep(0.3)
                 die()
-            comm._worker.agent.metrics.reporter.leave_in = 1
+            comm._worker.agent.order_to_leave(1)
             if not in_the_vote:
                 comm.barrier()
         if step.committed:
