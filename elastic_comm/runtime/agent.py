@@ -82,6 +82,7 @@ class Agent:
         )
         self.generation: Generation | None = None
         self.joiners = 0  # Of the latest record, whose fields are too slow to read in each step.
+        self.leave_in = 0  # The generation in which a spare waits to take this worker's place.
         self.engine = _engine.Engine()
         self.links = Links(self.engine, config, self._on_sighting)
         self.session = (Session if config.controller else SoloSession)(config, self)
@@ -182,7 +183,11 @@ class Agent:
         return report
 
     async def accompany(self, channel: Any) -> None:
-        await self.metrics.talk(channel)
+        await self.metrics.talk(channel, self.order_to_leave)
+
+    def order_to_leave(self, generation: int) -> None:
+        """The controller has found this worker a straggler. 0 takes the order back."""
+        self.leave_in = generation
 
     def on_view(self, view: pb.View) -> None:
         with self.changed:

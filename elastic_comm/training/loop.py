@@ -250,7 +250,7 @@ class Loop:
             return False
         self._snapshots.finish()
         leaving, generation = voting.leaving, group.generation
-        swapping = self._metrics.reporter.leave_in == generation.number and not leaving
+        swapping = self._agent.leave_in == generation.number and not leaving
         self._metrics.meter.before_vote(group)
         flags |= (_LEAVE if leaving or swapping else _STAY) | _JOIN * voting.joiners_wait()
         if self.wants_comparison() or state.may_differ or state.synchroniser.received:

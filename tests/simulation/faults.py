@@ -304,7 +304,7 @@ class Faults:
 
     def a_straggler_is_swapped(self, victim):
         if victim.comm:
-            victim.worker.agent.metrics.reporter.leave_in = victim.comm.generation
+            victim.worker.agent.order_to_leave(victim.comm.generation)
 
     def a_user_has_a_whim(self, victim):
         victim.whim = self.random.choice(WHIMS)
