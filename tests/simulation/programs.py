@@ -165,7 +165,7 @@ class Trainer(Process):
                 else:
                     history.discarded(self, attempt)
         except (Bug, ec.CommError):
-            if self.has_trained and not (self.is_past_commit and step._loop._is_over):
+            if self.has_trained and not (self.is_past_commit and step._loop._state.is_over):
                 world.survival.parts(self)
             raise
         finally:
