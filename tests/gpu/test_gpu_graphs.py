@@ -82,6 +82,8 @@ def replay_through_a_kill(comm):
             time.sleep(0.1)
             os.kill(os.getpid(), signal.SIGKILL)
         with step:
+            if comm.generation == 2:
+                comm.barrier()  # Or a slow rank might never be given this attempt.
             graph.launch()
         history.append(out.get()[0] if step.committed else None)
     return history

@@ -269,8 +269,8 @@ def own_kernel_waits(comm):
     import cupy
 
     meet = cupy.RawKernel(header() + WAITING_KERNEL, "meet", options=("--std=c++17",))
+    outcome = cupy.asarray(np.zeros(1, np.int32))  # First, since compiling needs a context.
     meet.compile()
-    outcome = cupy.asarray(np.zeros(1, np.int32))
 
     def run(handle):
         meet((1,), (32,), (handle, outcome))
