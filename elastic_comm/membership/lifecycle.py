@@ -226,7 +226,7 @@ class Lifecycle:
     def seen_by_all(self, vote: Vote, flags: int) -> None:
         # Once reported, the controller's verdict counts: it may lack a dead member's flags.
         if not self.frozen and self.cast is vote:
-            self.decided = vote._replace(flags=flags)
+            self.decided = Vote(vote.number, flags, vote.position)  # Faster than `_replace`.
 
     def cast_through_controller(self, flags: int) -> Vote:
         self.cast = Vote(self.decided.number + 1, flags, self.position)

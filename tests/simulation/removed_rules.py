@@ -124,7 +124,7 @@ REMOVALS = {
     ),
     "a vote carries everybody's flags": Removal(
         "commit",
-        (Lifecycle, "seen_by_all", "vote._replace(flags=flags)", "vote"),
+        (Lifecycle, "seen_by_all", "Vote(vote.number, flags, vote.position)", "vote"),
         agrees_between_loops=True,
         joiners=0,
         faults=0,
