@@ -64,7 +64,9 @@ class Loop:
         self.on_closing: Callable[[], None] = lambda: None
         # Writes a checkpoint and waits for it, when no other worker may have the state.
         self.save: Callable[[Snapshot], None] | None = None
-        self.checkpoint: Any = None  # These two are as `Snapshots.follow` takes them.
+        # Plain JSON that each snapshot carries, so that a process with no script can save it.
+        self.checkpoint: Any = None
+        # The addresses of the state's arrays that a step itself writes, such as buffers.
         self.changing: Callable[[], frozenset[int]] = frozenset
         self.stride = 1  # The steps that a commit stands for. All members must set the same.
         self._metrics, self._snapshots = self._agent.metrics, worker.snapshots
