@@ -39,8 +39,6 @@ LAUNCH_IDS_KEPT_MAX = 4096
 LAST_WORDS_SECONDS = 2.0
 # A short grace period must not cost the last lines of workers that have ended.
 DRAIN_SECONDS_MIN = 2.0
-# For a launcher with the newest snapshot to say that it restarts.
-FOLLOWER_PATIENCE_SECONDS = 30.0
 
 
 class Launcher:
@@ -112,7 +110,7 @@ class Launcher:
         self._is_only_launcher = self.embedded or self.config.size == self._count
         self._rendezvous = torchrun.Rendezvous(self._nodes, self._count)
         self._stack.callback(self._rendezvous.close)
-        self._restarts = Restarts(self._count, self._max_restarts)
+        self._restarts = Restarts(self._count, self._max_restarts, self._backoff)
         self._stack.callback(self._restarts.close)
         return self
 
@@ -124,14 +122,17 @@ class Launcher:
     async def run(self) -> None:
         """Returns once all workers have gone. Raises `JobEnded` unless the run finished well."""
         jobs, answers = await self._run_once()
-        while len(jobs) == 1 and await self._prepare_restart(*next(iter(jobs.items()))):
+        while len(jobs) == 1 and await self._start_over(*next(iter(jobs.items()))):
             jobs, answers = await self._run_once()
         await self._drain_output()
         failure = next(filter(None, map(self._why_failed, jobs, jobs.values(), answers)), None)
         if self._stop_reason and any(self._run(job).outcome != pb.FINISHED for job in jobs):
             failure = self._stop_reason
         if failure:
-            await self._rescue([exit for exits in jobs.values() for exit in exits])
+            exits = itertools.chain.from_iterable(jobs.values())
+            wanted = self._restarts.needs_rescue(map(self._run, jobs), exits, self._started)
+            if wanted and not self._killed.is_set():
+                await self._restarts.rescue(self._environment(0), self.config.timeout)
             raise JobEnded(failure)
 
     async def _run_once(self) -> tuple[dict[str, list[policy.Exit]], list[bool]]:
@@ -145,25 +146,17 @@ class Launcher:
         }
         return jobs, await asyncio.gather(*itertools.starmap(self._await_outcome, jobs.items()))
 
-    async def _prepare_restart(self, job: str, last_exits: list[policy.Exit]) -> bool:
-        """For a run that has lost its state: waits until it is time to start all workers again."""
-        run, restarts, is_shared = self._run(job), self._restarts, self._shares_job(job)
-        if self._stopped.is_set() or not restarts.is_wanted(
-            run, last_exits, is_alone=not is_shared
+    async def _start_over(self, job: str, last_exits: list[policy.Exit]) -> bool:
+        """Prepares the job's next run, if the last one is to be restarted."""
+        run = self._run(job)
+        if not await self._restarts.wait_to_restart(
+            self._config_of(job),
+            run,
+            last_exits,
+            own_launch_ids=self._started,
+            is_alone=not self._shares_job(job),
+            stopped=self._stopped,
         ):
-            return False
-        # The first workers to arrive found the run, so those with the newest snapshot must be them.
-        was_last = any(member.launch_id in self._started for member in run.members)
-        follows = is_shared and not (was_last and restarts.source) and await self._await_next(run)
-        if not (follows or restarts.source):
-            return False
-        delay = self._backoff(restarts.count)
-        restarts.begin()
-        source = "another host's state" if follows else restarts.source
-        logger.warning("job %s ended: %s", job, run.outcome_detail)
-        counts = restarts.count, self._max_restarts, delay
-        logger.warning("all workers start again from %s: restart %d of %d in %g s", source, *counts)
-        if await is_set_within(self._stopped, delay):
             return False
         if job == self.config.job:
             self.config = dataclasses.replace(
@@ -178,30 +171,6 @@ class Launcher:
         self._failures.clear()
         self._no_more_workers.clear()
         return True
-
-    async def _await_next(self, run: pb.Record) -> bool:
-        """Whether another launcher starts the job again."""
-        # One with an older snapshot goes ahead in time for those with none to follow.
-        patience = FOLLOWER_PATIENCE_SECONDS / (2 if self._restarts.source else 1)
-        deadline = time.monotonic() + patience
-        latest = deadline + self.config.timeout
-        while time.monotonic() < deadline:
-            with suppress(ConnectionError):
-                job = await client.job_status(self._config_of(run.job))
-                if job.members and job.record.run_id != run.run_id:
-                    return True
-                if job.restarting:  # Its workers may take minutes to reach `init`.
-                    deadline = min(time.monotonic() + FOLLOWER_PATIENCE_SECONDS, latest)
-            if await is_set_within(self._stopped, REPORT_RETRY_SECONDS):
-                break
-        return False
-
-    async def _rescue(self, last_exits: list[policy.Exit]) -> None:
-        """The snapshots end with this process. Workers that were killed have saved none of them."""
-        is_unsaved = self._restarts.has_restarted or any(exit.status < 0 for exit in last_exits)
-        goes_on = any(policy.goes_on(self._run(exit.job), self._started) for exit in last_exits)
-        if is_unsaved and not goes_on and not self._killed.is_set():
-            await self._restarts.rescue(self._environment(0), self.config.timeout)
 
     def _why_failed(self, job: str, last_exits: list[policy.Exit], answered: bool) -> str | None:
         run = self._run(job)
