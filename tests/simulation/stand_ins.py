@@ -23,7 +23,7 @@ from elastic_comm.controller.store import lease
 from elastic_comm.core import _engine
 from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.host.links import Links
-from elastic_comm.launcher import client, supervisor, torchrun
+from elastic_comm.launcher import client, restarts, supervisor, torchrun
 from elastic_comm.membership import channel, control_thread, launcher_note
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 from elastic_comm.snapshots import slot_writer, slots, snapshot, taker
@@ -118,7 +118,7 @@ def installed():
         replace(leadership, "LOOK_EVERY_S", 0.25)
         replace(presence, "MISSING_HEARTBEATS", 6)  # Longer than any but the lasting cuts.
         replace(proposer, "RESTART_PATIENCE_S", hosts.PATIENCE_S)
-        replace(supervisor, "FOLLOWER_PATIENCE_SECONDS", hosts.PATIENCE_S)
+        replace(restarts, "FOLLOWER_TIMEOUT_SECONDS", hosts.PATIENCE_S)
         replace(ActivityMonitor, "start", lambda _: None)  # It inspects real threads.
         replace(Config, "__post_init__", lambda _: None)  # It takes longer than a worker's life.
         for module in (launcher_note, slots, taker):
