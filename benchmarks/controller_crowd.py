@@ -27,7 +27,7 @@ from elastic_comm.proto import control_pb2 as pb
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from support.services import ControllerProcess, Etcd
 
-PATIENCE_S = 60
+WAIT_SECONDS = 60
 
 
 class Member:
@@ -47,7 +47,7 @@ class Member:
 
 
 async def until_all(members: list[Member], generation: int) -> None:
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(WAIT_SECONDS):
         while any(each.lifecycle.generation < generation for each in members):
             assert not any(each.lifecycle.exit_reason for each in members)
             await asyncio.sleep(0.05)
@@ -72,7 +72,7 @@ async def measure(config: Config, leader: ControllerProcess, standby: Controller
     for each in members:
         each.end(End.CLOSED, "")
         each.session.send()
-    await asyncio.wait_for(asyncio.gather(*(each.task for each in members)), PATIENCE_S)
+    await asyncio.wait_for(asyncio.gather(*(each.task for each in members)), WAIT_SECONDS)
     print(f"all goodbyes were stored in {time.perf_counter() - began:.1f} s")
     assert standby.status(config.job).record.outcome == pb.FINISHED
 
@@ -93,7 +93,7 @@ def main() -> None:
                 controller=f"{leader.address},{standby.address}",
                 size=options.members,
                 heartbeat_timeout=options.heartbeat_timeout,
-                connect_timeout=PATIENCE_S,
+                connect_timeout=WAIT_SECONDS,
             )
             uvloop.run(measure(config, leader, standby))
 

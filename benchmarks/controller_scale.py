@@ -36,7 +36,7 @@ from elastic_comm.proto import control_pb2 as pb
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from support.services import ControllerProcess, Etcd
 
-PATIENCE_S = 40
+WAIT_SECONDS = 40
 CONNECTING_AT_ONCE = 256
 
 
@@ -145,7 +145,7 @@ class Crowd:
         await asyncio.gather(*(client.close() for client in self.clients))
 
     async def until_formed(self) -> None:
-        await asyncio.wait_for(self.formed.wait(), PATIENCE_S)
+        await asyncio.wait_for(self.formed.wait(), WAIT_SECONDS)
         self.formed.clear()
 
     async def rest(self) -> None:

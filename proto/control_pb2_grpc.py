@@ -80,7 +80,7 @@ class ControllerServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Withdraw(self, request, context):
-        """A worker failed before it could attach, so founders need not wait for it.
+        """A worker failed before it could attach, so the initial members need not wait for it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -10,11 +10,11 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 EVENTS_MAX = 64
 EVENTS_PER_CHANGE_MAX = 8
 LOSSES_MAX = 8
-LOSS_MEMORY_S = 600.0
+LOSS_MEMORY_SECONDS = 600.0
 FAILING_HOSTS_MAX = 16
 
 
-class Loss(NamedTuple):
+class LostMember(NamedTuple):
     rank: str
     host: str
     cause: str
@@ -23,7 +23,7 @@ class Loss(NamedTuple):
 class History:
     def __init__(self) -> None:
         self.events: deque[tpb.Event] = deque(maxlen=EVENTS_MAX)
-        self.losses: dict[Loss, float] = {}  # With their times, oldest first.
+        self.losses: dict[LostMember, float] = {}  # With their times, oldest first.
         # By cause and host. The count of a host that has not failed for longest moves to host "".
         self.failures: Counter[tuple[str, str]] = Counter()
         self._hosts: dict[str, None] = {}
@@ -65,7 +65,7 @@ class History:
         ranks = {member.id: str(rank) for rank, member in enumerate(old.members)} if lost else {}
         for departure in lost:
             member = departure.member
-            loss = Loss(ranks.get(member.id, ""), member.host, _reason_of(departure))
+            loss = LostMember(ranks.get(member.id, ""), member.host, _reason_of(departure))
             self._count(loss.cause, loss.host)
             self.losses.pop(loss, None)
             self.losses[loss] = now

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from elastic_comm.config import Config
 from elastic_comm.controller.diagnosis.history import History
 from elastic_comm.controller.diagnosis.stalls import find_stalls
-from elastic_comm.controller.diagnosis.stragglers import Links, RankVerdict, weigh_ranks
+from elastic_comm.controller.diagnosis.stragglers import LinkVerdicts, RankVerdict, weigh_ranks
 from elastic_comm.controller.machine import records
 from elastic_comm.core.call_record import SAMPLES_PER_SECOND_MAX
 from elastic_comm.proto import control_pb2 as pb
@@ -19,7 +19,7 @@ OPEN_WINDOWS_MAX = 3
 SAMPLES_MISSED_MAX = 3
 
 
-class Health:
+class HealthTracker:
     def __init__(self, record: pb.Record, now: float) -> None:
         self.record = record
         self.history = History()
@@ -34,7 +34,7 @@ class Health:
         self._thresholds: dict[str, float] = {}
         self._heard_at: dict[str, float] = {}
         self._open: dict[int, dict[str, tpb.Window]] = {}  # By number, and then by member.
-        self._links = Links()
+        self._links = LinkVerdicts()
         self.history.stored(None, record, now)
         self._adopt(record)
 

@@ -11,14 +11,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from elastic_comm.config import join_address
-from elastic_comm.controller.diagnosis.history import LOSS_MEMORY_S
-from elastic_comm.controller.diagnosis.job_health import Health
+from elastic_comm.controller.diagnosis.history import LOSS_MEMORY_SECONDS
+from elastic_comm.controller.diagnosis.job_health import HealthTracker
 from elastic_comm.controller.machine import records
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.util.http import MetricsServer
 
-RECOVERY_BUCKETS_S = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 600)
-STORE_BUCKETS_S = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+RECOVERY_BUCKETS_SECONDS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60, 600)
+STORE_BUCKETS_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 PHASES = ("agree", "store")
 CULPRITS_MAX = 16
 
@@ -36,7 +36,7 @@ class Metrics:
         self._recovery = Histogram(
             "elastic_comm_recovery_seconds",
             "Time from the first news of a fault until the next generation is stored.",
-            buckets=RECOVERY_BUCKETS_S,
+            buckets=RECOVERY_BUCKETS_SECONDS,
             **labelled,
         )
         self._phases = Counter(
@@ -48,7 +48,7 @@ class Metrics:
         self._store = Histogram(
             "elastic_comm_store_seconds",
             "Duration of a write to the store.",
-            buckets=STORE_BUCKETS_S,
+            buckets=STORE_BUCKETS_SECONDS,
             **labelled,
         )
         self._leader = Gauge(
@@ -60,9 +60,9 @@ class Metrics:
         self._refusals = Counter(
             "elastic_comm_controller_refusals", "Refused calls.", ["code"], registry=registry
         )
-        self._is_replica = False
-        self._last_write_s = 0.0
-        self.healths: dict[str, Health] = {}
+        self._has_leader_series = False
+        self._last_write_seconds = 0.0
+        self.healths: dict[str, HealthTracker] = {}
         registry.register(_JobCollector(self.healths))
 
     def stored(self, job: str, record: pb.Record | None) -> None:
@@ -76,7 +76,7 @@ class Metrics:
         elif job in self.healths:
             self.healths[job].stored(record, time.time())
         else:
-            self.healths[job] = Health(record, time.time())
+            self.healths[job] = HealthTracker(record, time.time())
             # From zero, so that rate() sees the first recovery.
             self._recovery.labels(job)
             self._store.labels(job)
@@ -90,12 +90,12 @@ class Metrics:
     def recovered(self, job: str, seconds: float) -> None:
         """Follows the `wrote` that stored the new generation."""
         self._recovery.labels(job).observe(seconds)
-        storing = min(self._last_write_s, seconds)
+        storing = min(self._last_write_seconds, seconds)
         self._phases.labels(job, "agree").inc(seconds - storing)
         self._phases.labels(job, "store").inc(storing)
 
     def wrote(self, job: str, seconds: float) -> None:
-        self._last_write_s = seconds
+        self._last_write_seconds = seconds
         self._store.labels(job).observe(seconds)
 
     def store_failed(self) -> None:
@@ -106,8 +106,8 @@ class Metrics:
 
     def leading(self, leads: bool) -> None:
         self._leader.set(leads)
-        if not self._is_replica:
-            self._is_replica = True
+        if not self._has_leader_series:
+            self._has_leader_series = True
             self.registry.register(self._leader)
             self.registry.register(self._store_errors)
 
@@ -149,7 +149,7 @@ _FAMILIES = {
 class _JobCollector(Collector):
     """Reads each series from the present state, so that none outlives its member."""
 
-    def __init__(self, healths: dict[str, Health]) -> None:
+    def __init__(self, healths: dict[str, HealthTracker]) -> None:
         self._healths = healths
 
     def collect(self) -> Iterator[Metric]:
@@ -163,7 +163,7 @@ class _JobCollector(Collector):
         return iter(families.values())
 
 
-def _rows(health: Health) -> Iterator[tuple[str, tuple[object, ...], float]]:
+def _rows(health: HealthTracker) -> Iterator[tuple[str, tuple[object, ...], float]]:
     record, places, history = health.record, health.places, health.history
     yield "generation", (), record.generation
     yield "size", (), len(places)
@@ -183,7 +183,7 @@ def _rows(health: Health) -> Iterator[tuple[str, tuple[object, ...], float]]:
         if not culprits:
             yield "stall_seconds", ("", ""), stalls[0].seconds
     for loss, at in history.losses.copy().items():
-        if time.time() - at < LOSS_MEMORY_S:
+        if time.time() - at < LOSS_MEMORY_SECONDS:
             yield "member_lost_timestamp_seconds", loss, at
     for key, count in ({("died", ""): 0} | dict(history.failures)).items():
         yield "failures_total", key, count

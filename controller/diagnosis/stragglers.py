@@ -95,7 +95,7 @@ def weigh_ranks(
         )
 
 
-class Links:
+class LinkVerdicts:
     """Verdicts on links, each named by its source's and its target's member."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ class NotLeading(Refusal):
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class PendingView:
     """A pb.View whose parts are shared with other workers' views until it is sent."""
 
     record: pb.Record
@@ -49,11 +49,11 @@ class View:
 
 
 @dataclass(frozen=True, slots=True)
-class Send:
+class SendView:
     """Send this view, in place of any that is still unsent."""
 
     stream: int
-    view: View
+    view: PendingView
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class Announce:
     """Send this view to all these members, each with the local rank that it was last sent."""
 
     streams: list[int]
-    view: View
+    view: PendingView
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +86,7 @@ class Recovered:
     seconds: float
 
 
-Action = Send | Announce | Close | Write | Recovered
+Action = SendView | Announce | Close | Write | Recovered
 
 
 class Moment:

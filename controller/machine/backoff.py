@@ -9,7 +9,7 @@ FIRST_PAUSE, LONGEST_PAUSE, CALM = 5, 150, 300
 WORKERS_REMEMBERED_MAX = 4096
 
 
-class _History(NamedTuple):
+class _Removals(NamedTuple):
     member: str  # Its latest incarnation.
     removals: int
     admissible_at: float
@@ -18,7 +18,7 @@ class _History(NamedTuple):
 class Backoff:
     def __init__(self, heartbeat_timeout: float) -> None:
         self._unit = heartbeat_timeout
-        self._histories: OrderedDict[str, _History] = OrderedDict()
+        self._histories: OrderedDict[str, _Removals] = OrderedDict()
 
     def admissible_at(self, member: str, now: float) -> float:
         """A worker that rejoins adds its incarnation to its id, and each new one is counted."""
@@ -30,7 +30,7 @@ class Backoff:
             removals = 1
             if history is not None and now < history.admissible_at + CALM * self._unit:
                 removals += history.removals
-            history = _History(member, removals, now + _pause(removals) * self._unit)
+            history = _Removals(member, removals, now + _pause(removals) * self._unit)
             self._histories[worker] = history
             self._histories.move_to_end(worker)
             if len(self._histories) > WORKERS_REMEMBERED_MAX:

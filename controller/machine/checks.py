@@ -14,7 +14,7 @@ LIST_LENGTH_MAX = 8  # Of a member's addresses, and of its transports.
 PEERS_NAMED_MAX = 1 << 16
 # These are stored with any fields that this version does not know.
 MEMBER_BYTES_MAX, SPEC_BYTES_MAX, VOTE_BYTES_MAX = 32 << 10, 128 << 10, 256
-TIMEOUT_MIN_S = 0.001
+TIMEOUT_MIN_SECONDS = 0.001
 COUNT_MAX = 1 << 62  # Of a term or a generation, so that neither can overflow.
 _SIZES = ("size", "min_size", "max_size")
 _REASONS = frozenset(pb.Departure.Reason.values())
@@ -108,8 +108,10 @@ def check_spec(spec: pb.JobSpec) -> None:
             raise _invalid(f"{name} ({getattr(spec, name)}) is above the limit of {MEMBERS_MAX}")
     for name in ("heartbeat_timeout", "progress_timeout"):
         seconds = getattr(spec, name)
-        if seconds and not TIMEOUT_MIN_S <= seconds <= SECONDS_MAX:
-            raise _invalid(f"{name} must be from {TIMEOUT_MIN_S} to {SECONDS_MAX:.0f} seconds")
+        if seconds and not TIMEOUT_MIN_SECONDS <= seconds <= SECONDS_MAX:
+            raise _invalid(
+                f"{name} must be from {TIMEOUT_MIN_SECONDS} to {SECONDS_MAX:.0f} seconds"
+            )
     if len(spec.shared_settings) > SHARED_SETTINGS_MAX:
         raise _invalid(f"a job can have at most {SHARED_SETTINGS_MAX} shared settings")
     for name, value in spec.shared_settings.items():
@@ -119,7 +121,7 @@ def check_spec(spec: pb.JobSpec) -> None:
     _check_order(spec, Code.INVALID_ARGUMENT)
 
 
-def founding_spec(job: str, wanted: pb.JobSpec, heartbeat_timeout: float) -> pb.JobSpec:
+def initial_spec(job: str, wanted: pb.JobSpec, heartbeat_timeout: float) -> pb.JobSpec:
     """The spec of a run that this worker starts."""
     if not wanted.size:
         raise Refusal(

@@ -8,17 +8,17 @@ import math
 from collections.abc import Mapping, Set
 
 from elastic_comm.controller.machine.actions import Moment
-from elastic_comm.controller.machine.workers import Worker, report_seconds
+from elastic_comm.controller.machine.workers import WorkerInfo, report_seconds
 from elastic_comm.proto import control_pb2 as pb
 
-IDLE_S = 30.0
-SHARE_OF_PROGRESS_TIMEOUT = 1 / 20  # With a longer timeout, IDLE_S grows in proportion.
+IDLE_SECONDS = 30.0
+SHARE_OF_PROGRESS_TIMEOUT = 1 / 20  # With a longer timeout, IDLE_SECONDS grows in proportion.
 PROBATION_HEARTBEAT_TIMEOUTS = 2.5
 LOCKED_FACTOR, SPINNING_FACTOR = 2, 3
 KNOWN_PAUSE_FACTOR = 3
 REPORTS_MISSED_MAX = 3
 REVIEWS_PER_REPORT = 4
-WAIT_REPORTED_AFTER_S = 1.0
+WAIT_REPORTED_AFTER_SECONDS = 1.0
 
 _Activity = pb.Activity
 _IN_A_STEP = (_Activity.IN_STEP, _Activity.IN_FIRST_STEP)
@@ -29,7 +29,7 @@ class Hangs:
 
     def __init__(self, spec: pb.JobSpec) -> None:
         timeout = spec.progress_timeout
-        self._idle = max(IDLE_S, SHARE_OF_PROGRESS_TIMEOUT * timeout)
+        self._idle = max(IDLE_SECONDS, SHARE_OF_PROGRESS_TIMEOUT * timeout)
         self._probation = PROBATION_HEARTBEAT_TIMEOUTS * spec.heartbeat_timeout
         # A pause of just the progress timeout still fits.
         self._limit = (1 + SHARE_OF_PROGRESS_TIMEOUT) * timeout
@@ -46,7 +46,7 @@ class Hangs:
             if not activity.pause or activity.pause != self._pauses[member]:
                 self.drop(member)
 
-    def hear_echoes(self, workers: list[Worker], activity: pb.Activity, now: float) -> None:
+    def hear_duplicates(self, workers: list[WorkerInfo], activity: pb.Activity, now: float) -> None:
         for worker in workers if self._awaited_since else ():
             self.hear(worker.id, activity, now)
 
@@ -61,21 +61,25 @@ class Hangs:
         self._awaited_since, self._pauses, self._seen_idle = {}, {}, {}
 
     def overdue(
-        self, members: Mapping[str, Worker], connected: Set[str], holders: Set[str], moment: Moment
+        self,
+        members: Mapping[str, WorkerInfo],
+        connected: Set[str],
+        holders: Set[str],
+        moment: Moment,
     ) -> dict[str, str]:
         """The members to remove now, each with the cause."""
         if not moment.reached(self._review_at):
             return {}
         now, interval = moment.now, report_seconds(len(members))
         silent_since = now - REPORTS_MISSED_MAX * interval
-        waiting: list[Worker] = []
-        awaited: list[Worker] = []
+        waiting: list[WorkerInfo] = []
+        awaited: list[WorkerInfo] = []
         for worker in members.values():
             waits = _activity(worker).place == _Activity.WAITING
             (waiting if waits and worker.reported_at >= silent_since else awaited).append(worker)
         self._review_at = now + interval / REVIEWS_PER_REPORT if waiting else math.inf
         moment.reached(self._review_at)
-        # The absent are left to the rules for silence, which know about doubt.
+        # The absent are left to the rules for silence, which may be suspended.
         if any(each.id not in connected for each in awaited):
             self.forget()
             return {}
@@ -92,18 +96,18 @@ class Hangs:
         # An idle one may be waiting for one that works, as for the lock on a compiler's cache.
         return causes if all(causes.values()) else {}
 
-    def _note_awaited(self, awaited: list[Worker], silent_since: float, now: float) -> None:
+    def _note_awaited(self, awaited: list[WorkerInfo], silent_since: float, now: float) -> None:
         paused = [
             each
             for each in awaited
             if _activity(each).pause or (_has_a_loop(each) and each.reported_at < silent_since)
         ]
-        began = now - WAIT_REPORTED_AFTER_S
+        began = now - WAIT_REPORTED_AFTER_SECONDS
         self._awaited_since = {each.id: self._awaited_since.get(each.id, began) for each in paused}
         self._pauses = {each.id: _activity(each).pause for each in paused}
         self._seen_idle = {k: v for k, v in self._seen_idle.items() if k in self._pauses}
 
-    def _cause(self, worker: Worker, pace: pb.Activity, silent_since: float, now: float) -> str:
+    def _cause(self, worker: WorkerInfo, pace: pb.Activity, silent_since: float, now: float) -> str:
         """Empty while it may still be at work."""
         if worker.id not in self._awaited_since:
             return ""
@@ -118,8 +122,8 @@ class Hangs:
         who = "a joiner that " * activity.joining
         sentence = f"{who}kept the others waiting for {waited:.0f} s"
         # A mistake about the only copy of a shard would cost all workers, so no sign is enough.
-        for seconds, patience, finding in () if activity.only_copy else findings:
-            if min(seconds, waited) >= max(patience, KNOWN_PAUSE_FACTOR * known):
+        for seconds, timeout, finding in () if activity.only_copy else findings:
+            if min(seconds, waited) >= max(timeout, KNOWN_PAUSE_FACTOR * known):
                 return f"{sentence}, {finding}"
         return sentence if waited >= self._limit else ""
 
@@ -129,11 +133,11 @@ class Hangs:
         where = "in its step" if in_step else "outside its steps"
         idle, spinning = activity.idle_seconds, activity.spinning_seconds
         if activity.joining:
-            patience = SPINNING_FACTOR * (self._idle if in_step else self._probation)
+            timeout = SPINNING_FACTOR * (self._idle if in_step else self._probation)
             where = "in its first step" if in_step else "before its first step"
             return [
                 (max(idle, activity.blocked_seconds), self._probation, f"idle {where}"),
-                (spinning, patience, f"spinning {where}"),
+                (spinning, timeout, f"spinning {where}"),
             ]
         if activity.place == _Activity.IN_STEP:
             return [
@@ -143,7 +147,7 @@ class Hangs:
         return [(activity.locked_seconds, LOCKED_FACTOR * self._idle, "blocked on a lock")]
 
     def _findings_without_gil(
-        self, worker: Worker, silence: float
+        self, worker: WorkerInfo, silence: float
     ) -> list[tuple[float, float, str]]:
         idle, finding = self._seen_idle.get(worker.id, 0.0), "in a call that holds the GIL"
         if not _activity(worker).joining:
@@ -152,15 +156,15 @@ class Hangs:
         return [(idle, self._probation, f"idle {finding}"), (unobserved, self._idle, finding)]
 
 
-def _activity(worker: Worker) -> pb.Activity:
+def _activity(worker: WorkerInfo) -> pb.Activity:
     return worker.report.activity if worker.report else _Activity()
 
 
-def _has_a_loop(worker: Worker) -> bool:
+def _has_a_loop(worker: WorkerInfo) -> bool:
     return worker.report is not None and worker.report.HasField("activity")
 
 
-def _longest_pauses(members: Mapping[str, Worker]) -> pb.Activity:
+def _longest_pauses(members: Mapping[str, WorkerInfo]) -> pb.Activity:
     activities = list(map(_activity, members.values()))
     return _Activity(
         longest_pause=max(each.longest_pause for each in activities),

@@ -23,21 +23,21 @@ from elastic_comm.controller.machine.checks import (
     check_news,
     check_report,
     check_spec,
-    founding_spec,
+    initial_spec,
     is_brief,
     one_line,
 )
-from elastic_comm.controller.machine.failed_starts import Dropouts
+from elastic_comm.controller.machine.failed_starts import FailedStarts
 from elastic_comm.controller.machine.outbox import take_messages
-from elastic_comm.controller.machine.outcomes import LAUNCHER_PATIENCE_S, Exits
+from elastic_comm.controller.machine.outcomes import LAUNCHER_TIMEOUT_SECONDS, Exits
 from elastic_comm.controller.machine.presence import Heartbeat
 from elastic_comm.controller.machine.restoration import Restoration, is_ahead, is_given_up
 from elastic_comm.controller.machine.run import Run
-from elastic_comm.controller.machine.workers import Streams, Worker, detached
+from elastic_comm.controller.machine.workers import Streams, WorkerInfo, detached
 from elastic_comm.proto import control_pb2 as pb
 
-RETENTION_S = 24 * 3600.0
-EXIT_MEMORY_S = 60.0  # How long a name without a record waits for those who ask again.
+RETENTION_SECONDS = 24 * 3600.0
+EXIT_MEMORY_SECONDS = 60.0  # How long a name without a record waits for those who ask again.
 PROCESSES_REMEMBERED_MAX = 4096
 
 
@@ -50,7 +50,7 @@ class Job:
         new_run_id: Callable[[], str],
         now: float,
         new_secret: Callable[[], bytes] = bytes,
-        retention: float = RETENTION_S,
+        retention: float = RETENTION_SECONDS,
         started_at: float = -math.inf,
     ) -> None:
         self.name = name
@@ -60,7 +60,7 @@ class Job:
         self._heartbeat, self._retention = heartbeat, retention
         self._new_run_id, self._new_secret = new_run_id, new_secret
         self._streams = Streams()
-        self._dropouts = Dropouts()
+        self._failed_starts = FailedStarts()
         self._exits = Exits()
         self._restarting_until = -math.inf
         self._restoration = Restoration(name, heartbeat.timeout, started_at)
@@ -70,7 +70,7 @@ class Job:
         self._run: Run | None = None  # Gathering or running.
         self._write: Write | None = None  # In flight.
         self._actions: list[Action] = []
-        self._processes: OrderedDict[str, Worker] = OrderedDict()  # By launch id.
+        self._processes: OrderedDict[str, WorkerInfo] = OrderedDict()  # By launch id.
         self._attended_at = now
         if stored is not None:
             self._resume(stored, now)
@@ -78,9 +78,9 @@ class Job:
     def _resume(self, stored: pb.Record, now: float) -> None:
         self._exits.resume(stored)
         for member in stored.members:
-            self._remember(Worker(detached(member), stored.run_id))
+            self._remember(WorkerInfo(detached(member), stored.run_id))
         for each in stored.departures:
-            self._remember(Worker(detached(each.member), stored.run_id, reason=each.reason))
+            self._remember(WorkerInfo(detached(each.member), stored.run_id, reason=each.reason))
         if stored.outcome == pb.RUNNING:
             self._run = Run(stored, self._heartbeat, self._streams)
             self._run.resume(now)
@@ -115,14 +115,14 @@ class Job:
             worker = self._streams.by_member.get(report.member.id)
             if worker is None:
                 worker = self._run.find(report.member.id) if self._run else None
-                worker = worker or Worker(detached(report.member))
+                worker = worker or WorkerInfo(detached(report.member))
                 self._place(worker, report, now)
         except Refusal as refusal:
             self._actions.append(Close(stream, refusal))
             return
         self._streams.close(worker, Refusal(Code.ABORTED, "a newer stream took this one's place"))
         self._streams.open(worker, stream)
-        self._dropouts.arrived(report.member, report.process_age, now)
+        self._failed_starts.arrived(report.member, report.process_age, now)
         self._remember(worker)
         self._reported_exits.pop(worker.launch_id, None)  # Its process had only moved on.
         if (run := self._run_of(worker)) and is_given_up(report, run.record):
@@ -174,7 +174,7 @@ class Job:
         self.report(first.stream, report, now)
         if first.stream is None:  # It was refused, and so will the others be.
             return streams
-        group.hear_echoes(holders, report, now)
+        group.hear_duplicates(holders, report, now)
         rest = [each for each in workers if not each.holder or each.group is not group]
         return [each.stream for each in rest if each.stream is not None]
 
@@ -184,9 +184,9 @@ class Job:
             self._lose_stream(worker, now)
 
     def withdraw(self, request: pb.WithdrawRequest, now: float) -> None:
-        self._dropouts.add(request, now)
+        self._failed_starts.add(request, now)
 
-    def _place(self, worker: Worker, report: pb.Report, now: float) -> None:
+    def _place(self, worker: WorkerInfo, report: pb.Report, now: float) -> None:
         run_id = report.run_id or self._run_listing(worker.id)
         if run_id and not (self._run and self._run.record.run_id == run_id):
             is_replacement = not (report.generation or report.holds.generation)
@@ -202,7 +202,7 @@ class Job:
             record = pb.Record(
                 format_version=records.FORMAT_VERSION,
                 job=self.name,
-                spec=founding_spec(self.name, report.spec, self._heartbeat.timeout),
+                spec=initial_spec(self.name, report.spec, self._heartbeat.timeout),
                 run_id=self._new_run_id(),
                 secret=self._new_secret(),
                 past_runs=records.past_runs_after(self.stored),
@@ -212,7 +212,7 @@ class Job:
         self._run.arrive(worker, report, now)
 
     def _run_listing(self, member: str) -> str:
-        """A founder that was cut off may not know the id of its run, even once that is over."""
+        """An initial member that was cut off may not know its run's id, even once that is over."""
         stored = self.stored
         if stored is None or stored.outcome == pb.RUNNING:
             return ""
@@ -221,11 +221,11 @@ class Job:
         listed = [*stored.members, *(each.member for each in stored.departures)]
         return stored.run_id if any(each.id == member for each in listed) else ""
 
-    def _run_of(self, worker: Worker) -> Run | None:
+    def _run_of(self, worker: WorkerInfo) -> Run | None:
         """None once the worker's run is over."""
         return self._run if self._run and self._run.has(worker) else None
 
-    def _hear(self, worker: Worker, report: pb.Report, now: float) -> None:
+    def _hear(self, worker: WorkerInfo, report: pb.Report, now: float) -> None:
         worker.report, worker.reported_at = report, now
         self._attended_at = now
         if run := self._run_of(worker):
@@ -234,14 +234,14 @@ class Job:
             worker.mark_out(report.goodbye)
             self._streams.close(worker)
 
-    def _lose_stream(self, worker: Worker, now: float) -> None:
+    def _lose_stream(self, worker: WorkerInfo, now: float) -> None:
         self._attended_at = now
         if worker.launch_id not in self._processes:
             self._remember(worker)
         if run := self._run_of(worker):
             run.disconnect(worker, now)
 
-    def _remember(self, worker: Worker) -> None:
+    def _remember(self, worker: WorkerInfo) -> None:
         if launch_id := worker.launch_id:
             self._processes[launch_id] = worker
             self._processes.move_to_end(launch_id)
@@ -255,7 +255,7 @@ class Job:
 
     def launcher_restarts(self, now: float) -> None:
         if self._run is None:
-            self._restarting_until = now + LAUNCHER_PATIENCE_S
+            self._restarting_until = now + LAUNCHER_TIMEOUT_SECONDS
 
     def processes_idle(self, idle_seconds: Mapping[str, float]) -> None:
         if self._run is not None and idle_seconds:
@@ -396,7 +396,7 @@ class Job:
 
     def advance(self, now: float) -> list[Action]:
         moment = Moment(now)
-        self._dropouts.watch(self._run, moment)
+        self._failed_starts.watch(self._run, moment)
         if self._run is not None and self._run.abandoned:
             self._run = None
         if self._run is not None:
@@ -413,8 +413,8 @@ class Job:
         self._actions = []
         empty = not (self.stored or self._run or self._write) and not self._streams.by_number
         remembered = self._processes or self._reported_exits or self._streams.dismissed
-        memory = EXIT_MEMORY_S if remembered else 0.0
-        is_idle = empty and not self._dropouts and self._restoration.is_idle(moment)
+        memory = EXIT_MEMORY_SECONDS if remembered else 0.0
+        is_idle = empty and not self._failed_starts and self._restoration.is_idle(moment)
         self.expired = is_idle and moment.reached(self._attended_at + memory)
         self.deadline = moment.next_deadline
         return actions

@@ -10,18 +10,18 @@ from elastic_comm.controller.machine.hangs import Hangs
 from elastic_comm.controller.machine.links import BrokenLinks, ends_to_remove
 from elastic_comm.controller.machine.presence import Heartbeat, Presence
 from elastic_comm.controller.machine.tally import Tally
-from elastic_comm.controller.machine.workers import LocalRanks, Worker
+from elastic_comm.controller.machine.workers import LocalRanks, WorkerInfo
 from elastic_comm.proto import control_pb2 as pb
 
 
-class Group:
+class Members:
     """It acts on a departure at once; `departing` keeps it until the store has it too."""
 
     def __init__(self, spec: pb.JobSpec, heartbeat: Heartbeat, local_ranks: LocalRanks) -> None:
         self.generation = 0
         self.ranks: dict[str, int] = {}
-        self.members: dict[str, Worker] = {}  # Without departure, in rank order.
-        self.departing: dict[str, Worker] = {}
+        self.members: dict[str, WorkerInfo] = {}  # Without departure, in rank order.
+        self.departing: dict[str, WorkerInfo] = {}
         self.departure_is_urgent = False
         self.holders: set[str] = set()  # With those who may be, since they have not reported.
         self.tally = Tally(0, {}, pb.Vote())
@@ -39,7 +39,7 @@ class Group:
         self._demand: int | None = None
         self._demanded_at = 0.0
 
-    def begin(self, record: pb.Record, joiners: list[Worker], now: float) -> None:
+    def begin(self, record: pb.Record, joiners: list[WorkerInfo], now: float) -> None:
         """Takes up a generation. What befell its members while it was being stored carries over."""
         # From the last generation's ids, which is far quicker than reading the record's.
         ids = list(self.ranks)
@@ -76,7 +76,7 @@ class Group:
         rank = self.ranks[member]
         return f"rank {rank} on {self._listed[rank].host}"
 
-    def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
+    def hear(self, worker: WorkerInfo, report: pb.Report, now: float) -> None:
         self._note_holder(worker, now)
         self._hangs.hear(worker.id, report.activity, now)
         if report.shortage:
@@ -100,12 +100,12 @@ class Group:
             detail = one_line(report.fault.detail, FAULT_LENGTH_MAX)
             self._revoke(pb.Fault(kind=kind, culprit=culprit, detail=detail), now)
 
-    def hear_echoes(self, holders: list[Worker], report: pb.Report, now: float) -> None:
+    def hear_duplicates(self, holders: list[WorkerInfo], report: pb.Report, now: float) -> None:
         """More holders have sent a report that `hear` has dealt with, and which names nobody."""
         for worker in holders:
             worker.report = report
             worker.reported_at = now
-        self._hangs.hear_echoes(holders, report.activity, now)
+        self._hangs.hear_duplicates(holders, report.activity, now)
         if report.shortage:
             self._shortages |= {each.id: one_line(report.shortage) for each in holders}
         if holders and report.generation == self.generation:
@@ -124,9 +124,9 @@ class Group:
             if gone and sighting.member in self.members:
                 self.presence.link_closed(sighting.member)
 
-    def _note_holder(self, worker: Worker, now: float) -> None:
+    def _note_holder(self, worker: WorkerInfo, now: float) -> None:
         report = worker.report
-        # A founder holds the state from the start, before it has heard that there is a start.
+        # An initial member holds the state even before it has heard that the run has begun.
         holds = report is None or report.holder or (self.generation, report.generation) == (1, 0)
         worker.holder = holds
         if holds:
@@ -136,7 +136,9 @@ class Group:
         if worker.stream is not None:
             self.presence.here(worker.id, holds, now)
 
-    def remove(self, worker: Worker, reason: "pb.Departure.Reason", cause: str, now: float) -> None:
+    def remove(
+        self, worker: WorkerInfo, reason: "pb.Departure.Reason", cause: str, now: float
+    ) -> None:
         if worker.id in self.tally.excluded and reason == pb.Departure.SILENT:
             reason, cause = pb.Departure.EXCLUDED, ""  # SILENT would invite it back.
         self._take_out(worker, reason, cause, now)
@@ -144,7 +146,7 @@ class Group:
             self._revoke_for(self._departure(worker), now)
 
     def _take_out(
-        self, worker: Worker, reason: "pb.Departure.Reason", cause: str, now: float
+        self, worker: WorkerInfo, reason: "pb.Departure.Reason", cause: str, now: float
     ) -> None:
         worker.mark_out(reason, cause)
         worker.group = None
@@ -161,7 +163,7 @@ class Group:
         """Those that are not stored yet."""
         return [self._departure(worker) for worker in self.departing.values()]
 
-    def _departure(self, worker: Worker) -> pb.Departure:
+    def _departure(self, worker: WorkerInfo) -> pb.Departure:
         report = worker.report
         return pb.Departure(
             member=worker.member,
@@ -171,7 +173,7 @@ class Group:
             progress=report.progress if report and report.HasField("progress") else None,
         )
 
-    def stored(self, record: pb.Record) -> list[Worker]:
+    def stored(self, record: pb.Record) -> list[WorkerInfo]:
         """Returns the workers whose departures `record` has made durable."""
         self.tally.stored(record.decided)
         listed = (departure.member.id for departure in record.departures)
@@ -246,7 +248,7 @@ class Group:
         if demand is None or not moment.reached(self._demanded_at + timeout):
             return False
         self._demanded_at = moment.now
-        # Those without a stream are left to the rules for silence, which know about doubt.
+        # Those without a stream are left to the rules for silence, which may be suspended.
         for member in self.tally.laggards():
             is_last_holder = self.holders == {member} and self.tally.any_in_steps
             if member in self.presence.connected and not is_last_holder:

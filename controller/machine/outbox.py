@@ -1,9 +1,9 @@
 """Turns what a job's streams are owed into views and endings."""
 
 from elastic_comm.controller.machine import records
-from elastic_comm.controller.machine.actions import Action, Announce, Send, View
+from elastic_comm.controller.machine.actions import Action, Announce, PendingView, SendView
 from elastic_comm.controller.machine.run import Run
-from elastic_comm.controller.machine.workers import Streams, Worker
+from elastic_comm.controller.machine.workers import Streams, WorkerInfo
 from elastic_comm.proto import control_pb2 as pb
 
 
@@ -12,21 +12,21 @@ def take_messages(
 ) -> list[Action]:
     """Afterwards the streams are owed nothing."""
 
-    def view_of(worker: Worker) -> View | None:
+    def view_of(worker: WorkerInfo) -> PendingView | None:
         if run and run.has(worker):
             return run.view(worker)
         record = records.past_record(stored, worker.run_id)
-        return None if record is None else View(record, local_rank=worker.local_rank)
+        return None if record is None else PendingView(record, local_rank=worker.local_rank)
 
     announcements = _announcements(streams, run) if streams.outdated_runs else []
     messages: list[Action] = [
-        Send(worker.stream, view_of(worker) or _view_of_unknown_run(job, worker))
+        SendView(worker.stream, view_of(worker) or _view_of_unknown_run(job, worker))
         for worker in streams.outdated
         if worker.stream is not None
     ]
     for worker, close in streams.closed:
         if close.refusal is None and (view := view_of(worker)):
-            messages.append(Send(close.stream, view))
+            messages.append(SendView(close.stream, view))
         messages.append(close)
     streams.outdated, streams.closed = {}, []
     return messages + announcements
@@ -47,7 +47,7 @@ def _announcements(streams: Streams, run: Run | None) -> list[Action]:
     return [Announce(list(members), run.view())]
 
 
-def _view_of_unknown_run(job: str, worker: Worker) -> View:
+def _view_of_unknown_run(job: str, worker: WorkerInfo) -> PendingView:
     detail = "the controller has no record of this run"
     unknown = pb.PastRun(run_id=worker.run_id, outcome=pb.ENDED, detail=detail)
-    return View(records.outcome_only(job, unknown), local_rank=worker.local_rank)
+    return PendingView(records.outcome_only(job, unknown), local_rank=worker.local_rank)

@@ -13,7 +13,7 @@ from elastic_comm.proto import control_pb2 as pb
 
 # Launchers go by how a run's detail begins.
 STATE_LOST, TOO_LATE = "all state lost", "training finished, but then"
-LAUNCHER_PATIENCE_S = 45.0  # Three times the longest pause between a launcher's questions.
+LAUNCHER_TIMEOUT_SECONDS = 45.0  # Three times the longest pause between a launcher's questions.
 
 
 def natural_end(record: pb.Record) -> tuple["pb.Outcome", str]:
@@ -81,7 +81,7 @@ class Exits:
     def note_running(self, processes: Iterable[str], now: float) -> None:
         for process in processes:
             if process in self._deadlines:
-                self._deadlines[process] = now + LAUNCHER_PATIENCE_S
+                self._deadlines[process] = now + LAUNCHER_TIMEOUT_SECONDS
                 self._deadlines.move_to_end(process)
 
     def note_exit(self, record: pb.Record, process: str, failure: str | None) -> None:
@@ -135,7 +135,7 @@ class Exits:
         self._processes = set(self._finishers)
         for process, member in self._finishers.items():
             if member.supervised and process not in self._exited:
-                self._deadlines[process] = now + LAUNCHER_PATIENCE_S
+                self._deadlines[process] = now + LAUNCHER_TIMEOUT_SECONDS
 
     def _outcome(self, moment: Moment) -> tuple["pb.Outcome", str]:
         for process, failure in self._failures.items():

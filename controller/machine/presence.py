@@ -1,7 +1,8 @@
 """Which members are connected, and when an absence becomes a loss.
 
-An absence counts only while the controller can be sure that the fault is the member's. It is in
-doubt after it started or was frozen, while its store fails, and while no holder is connected.
+An absence counts only while the controller can be sure that the fault is the member's. Failure
+detection is therefore suspended after the controller started or was frozen, while its store fails,
+and while no holder is connected.
 """
 
 import math
@@ -10,15 +11,15 @@ from dataclasses import dataclass
 
 from elastic_comm.controller.machine.actions import Moment
 
-RETRY_S = 0.25  # Workers try to connect at least this often.
-RECONNECT_S = 2 * RETRY_S
+RETRY_SECONDS = 0.25  # Workers try to connect at least this often.
+RECONNECT_SECONDS = 2 * RETRY_SECONDS
 # Past its lease a leader is harmless, being fenced, but it keeps workers from its successor. It
 # stays this long, to ride out an election within etcd, and so the successor waits longer.
-OVERSTAY_S = 1.0
+OVERSTAY_SECONDS = 1.0
 MISSING_HEARTBEATS = 30
 
 
-def patience_with_the_missing(heartbeat_timeout: float) -> float:
+def missing_member_timeout(heartbeat_timeout: float) -> float:
     """How long to wait for members that may be training on, out of the controller's reach."""
     return MISSING_HEARTBEATS * heartbeat_timeout
 
@@ -41,7 +42,7 @@ class Heartbeat:
         """How long a member may be without a stream.
 
         Members that are cut off together lose their streams up to one ping interval apart. The
-        grace outlasts that, so the controller is in doubt before it removes the first of them.
+        grace outlasts that, so detection is suspended before the first of them is removed.
         """
         return max(job_timeout - self.ping_interval - self.ping_timeout, 1.25 * self.ping_interval)
 
@@ -51,7 +52,7 @@ class Presence:
         self.connected: set[str] = set()
         self._connected_holders: set[str] = set()
         self._grace = heartbeat.grace(job_timeout)
-        self._grace_after_doubt = max(job_timeout, self._grace) + RETRY_S
+        self._grace_after_suspension = max(job_timeout, self._grace) + RETRY_SECONDS
         # Each absent member is in one of these, with the time since when, earliest first.
         self._absent: OrderedDict[str, float] = OrderedDict()
         self._excused: OrderedDict[str, float] = OrderedDict()
@@ -61,8 +62,8 @@ class Presence:
         # Workers leave a frozen leader when a ping of theirs fails, and they ping this far apart.
         self._leaving_spread = max(job_timeout, 1.0) / 2
         self._store_failing = False
-        self._doubted_at = self._reconnected_by = self._released_by = -math.inf
-        self._patience = patience_with_the_missing(job_timeout)
+        self._timeouts_restarted_at = self._reconnected_by = self._released_by = -math.inf
+        self._missing_timeout = missing_member_timeout(job_timeout)
         self._unheard_stay_until: float | None = None
 
     @property
@@ -72,17 +73,17 @@ class Presence:
     @property
     def without_holder_since(self) -> float:
         """While it has none. Time in which the controller or its store was away does not count."""
-        return math.inf if self._store_failing else self._doubted_at
+        return math.inf if self._store_failing else self._timeouts_restarted_at
 
     @property
-    def _in_doubt(self) -> bool:
+    def _is_suspended(self) -> bool:
         return self._store_failing or not self._connected_holders
 
     def here(self, member: str, holder: bool, now: float) -> None:
         if member in self._unheard:
             # While members keep coming back, the rest may be queueing behind them.
-            self._doubted_at = now
-            self._reconnected_by = now + RECONNECT_S + self._leaving_spread
+            self._timeouts_restarted_at = now
+            self._reconnected_by = now + RECONNECT_SECONDS + self._leaving_spread
         if member not in self.connected:
             self.forget(member, now)
             self.connected.add(member)
@@ -91,7 +92,7 @@ class Presence:
     def away(self, member: str, now: float) -> None:
         self.connected.discard(member)
         self._set_holder(member, False, now)
-        excused = self._in_doubt or now < self._reconnected_by
+        excused = self._is_suspended or now < self._reconnected_by
         (self._excused if excused else self._absent)[member] = now
         if member in self._closed:
             self._closed_and_absent[member] = None
@@ -118,22 +119,22 @@ class Presence:
         self._closed = set(self._closed_and_absent)
 
     def controller_was_away(self, now: float) -> None:
-        self._reconnected_by = max(self._reconnected_by, now + RECONNECT_S)
-        self._doubt(now)
+        self._reconnected_by = max(self._reconnected_by, now + RECONNECT_SECONDS)
+        self._restart_timeouts(now)
 
     def took_over(self) -> None:
         """Those who are away may still be attached to the last leader."""
         self._unheard = set(self._excused)
-        self._released_by = self._doubted_at + OVERSTAY_S + RECONNECT_S
+        self._released_by = self._timeouts_restarted_at + OVERSTAY_SECONDS + RECONNECT_SECONDS
 
     def was_restored(self, at: float) -> None:
         """Follows `took_over`. The record may be stale, and who is away may have a later one."""
-        self._unheard_stay_until = at + self._patience
+        self._unheard_stay_until = at + self._missing_timeout
 
     def store_is_failing(self, failing: bool, now: float) -> None:
         if failing != self._store_failing:
             self._store_failing = failing
-            self._doubt(now)
+            self._restart_timeouts(now)
 
     def next_dead(self, moment: Moment) -> str | None:
         """A member that has lost both a data link and its stream."""
@@ -146,7 +147,7 @@ class Presence:
         until = self._unheard_stay_until
         if until and (not self._unheard or moment.reached(until)):
             self._unheard_stay_until = None
-        if self._in_doubt:
+        if self._is_suspended:
             return None
         if self._absent:
             member, since = next(iter(self._absent.items()))
@@ -154,7 +155,7 @@ class Presence:
                 return member
         if self._excused and missed and not self._unheard_stay_until:
             member, since = next(iter(self._excused.items()))
-            deadline = max(since, self._doubted_at) + self._grace_after_doubt
+            deadline = max(since, self._timeouts_restarted_at) + self._grace_after_suspension
             if moment.reached(max(deadline, self._released_by)):
                 return member
         return None
@@ -166,10 +167,10 @@ class Presence:
         else:
             self._connected_holders.discard(member)
         if had_holder != bool(self._connected_holders):
-            self._doubt(now)
+            self._restart_timeouts(now)
 
-    def _doubt(self, now: float) -> None:
-        """Called when doubt begins and when it ends: all who are away get a fresh timeout."""
-        self._doubted_at = now
+    def _restart_timeouts(self, now: float) -> None:
+        """Called when a suspension begins and ends: all who are away get a fresh timeout."""
+        self._timeouts_restarted_at = now
         self._excused.update(dict.fromkeys(self._absent, now))
         self._absent.clear()

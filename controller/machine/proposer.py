@@ -6,25 +6,25 @@ import math
 from elastic_comm.config import MEMBERS_MAX
 from elastic_comm.controller.machine import outcomes, records
 from elastic_comm.controller.machine.actions import Moment
-from elastic_comm.controller.machine.members import Group
-from elastic_comm.controller.machine.workers import Lobby, Worker, in_rank_order
+from elastic_comm.controller.machine.members import Members
+from elastic_comm.controller.machine.workers import WaitList, WorkerInfo, in_rank_order
 from elastic_comm.proto import control_pb2 as pb
 
 # News that nobody waits for, such as a death, is held this long in the hope of sharing the next
 # generation's write. Written at once, it would be in flight just when that write is due.
-WRITE_DELAY_S = 0.05
-# After a restart, founders wait this long for the next of them. Its host may be gone.
-RESTART_PATIENCE_S = 30.0
+WRITE_DELAY_SECONDS = 0.05
+# After a restart, initial members wait this long for the next of them. Its host may be gone.
+RESTART_TIMEOUT_SECONDS = 30.0
 
 
 class Proposer:
-    def __init__(self, group: Group, lobby: Lobby) -> None:
-        self.admitting: dict[str, Worker] = {}  # Listed in the write that is in flight.
-        self._group, self._lobby = group, lobby
+    def __init__(self, group: Members, wait_list: WaitList) -> None:
+        self.admitting: dict[str, WorkerInfo] = {}  # Listed in the write that is in flight.
+        self._group, self._wait_list = group, wait_list
         self._record = pb.Record()  # The one that the latest proposal was to replace.
         self._abort_detail: str | None = None
         self._unstored_since = self._no_holder_since = math.inf
-        self._founders, self._founder_arrived_at = 0, 0.0
+        self._arrivals, self._last_arrival_at = 0, 0.0
         self._has_term = False
 
     @property
@@ -35,7 +35,7 @@ class Proposer:
         if self._abort_detail is None:
             self._abort_detail = detail
 
-    def stored(self) -> list[Worker]:
+    def stored(self) -> list[WorkerInfo]:
         """The last proposal is stored. Returns the workers that it admitted."""
         admitted, self.admitting, self._unstored_since = self.admitting, {}, math.inf
         return list(admitted.values())
@@ -48,7 +48,7 @@ class Proposer:
         if not record.generation:
             if not self._has_gathered(moment):
                 return None
-            return self._next_generation(self._lobby.workers, record.spec.size, moment)
+            return self._next_generation(self._wait_list.workers, record.spec.size, moment)
         if self._group.tally.all_intend:
             self._group.close(moment.now)
         if self._state_is_lost(moment):
@@ -57,20 +57,20 @@ class Proposer:
             if not self._group.tally.all_grow:
                 return self._next_generation({}, 0, moment)
             if self._can_grow(moment):
-                return self._next_generation(self._lobby.admissible, self._room, moment)
+                return self._next_generation(self._wait_list.admissible, self._room, moment)
         return self._amendment(moment)
 
     def _has_gathered(self, moment: Moment) -> bool:
-        founders, spec = self._lobby.workers, self._record.spec
-        if len(founders) > self._founders:
-            self._founder_arrived_at = moment.now
-        self._founders = len(founders)
-        if len(founders) >= spec.size:
+        initial_members, spec = self._wait_list.workers, self._record.spec
+        if len(initial_members) > self._arrivals:
+            self._last_arrival_at = moment.now
+        self._arrivals = len(initial_members)
+        if len(initial_members) >= spec.size:
             return True
-        first = next(iter(founders.values()), None)
+        first = next(iter(initial_members.values()), None)
         restarted = first is not None and first.report is not None and first.report.restarted
-        enough = restarted and len(founders) >= spec.min_size
-        return enough and moment.reached(self._founder_arrived_at + RESTART_PATIENCE_S)
+        enough = restarted and len(initial_members) >= spec.min_size
+        return enough and moment.reached(self._last_arrival_at + RESTART_TIMEOUT_SECONDS)
 
     def _state_is_lost(self, moment: Moment) -> bool:
         if self._group.holders:
@@ -78,8 +78,8 @@ class Proposer:
             return False
         # Until a joiner has stopped, the news that it now holds the state may be on its way.
         self._no_holder_since = min(self._no_holder_since, moment.now)
-        patience = self._record.spec.heartbeat_timeout
-        return self._group.tally.all_intend or moment.reached(self._no_holder_since + patience)
+        timeout = self._record.spec.heartbeat_timeout
+        return self._group.tally.all_intend or moment.reached(self._no_holder_since + timeout)
 
     @property
     def _size(self) -> int:
@@ -101,12 +101,16 @@ class Proposer:
         missing = self._record.spec.min_size - self._size
         if missing <= 0 or self._hands_over:
             return True
-        enough = len(self._lobby.admissible) >= missing
-        return enough and moment.reached(self._lobby.batch_complete_at)
+        enough = len(self._wait_list.admissible) >= missing
+        return enough and moment.reached(self._wait_list.batch_complete_at)
 
     def _joiners(self, moment: Moment) -> int:
-        count = min(len(self._lobby.admissible) - len(self.admitting), self._room)
-        if count and not self._record.joiners and not moment.reached(self._lobby.batch_complete_at):
+        count = min(len(self._wait_list.admissible) - len(self.admitting), self._room)
+        if (
+            count
+            and not self._record.joiners
+            and not moment.reached(self._wait_list.batch_complete_at)
+        ):
             return 0
         return count
 
@@ -119,7 +123,7 @@ class Proposer:
         return draft
 
     def _next_generation(
-        self, candidates: dict[str, Worker], count: int, moment: Moment
+        self, candidates: dict[str, WorkerInfo], count: int, moment: Moment
     ) -> pb.Record:
         admitted = in_rank_order(itertools.islice(candidates.values(), count))
         self.admitting = {worker.id: worker for worker in admitted}
@@ -156,7 +160,7 @@ class Proposer:
             self._unstored_since = math.inf
             return None
         self._unstored_since = min(self._unstored_since, moment.now)
-        if not (urgent or moment.reached(self._unstored_since + WRITE_DELAY_S)):
+        if not (urgent or moment.reached(self._unstored_since + WRITE_DELAY_SECONDS)):
             return None
         draft = self._draft()
         draft.joiners = joiners

@@ -14,13 +14,13 @@ from elastic_comm.controller.machine import records
 from elastic_comm.controller.machine.actions import Code, Moment, NotLeading, Refusal
 from elastic_comm.controller.machine.checks import check_record
 from elastic_comm.controller.machine.outcomes import STATE_LOST
-from elastic_comm.controller.machine.presence import RETRY_S, patience_with_the_missing
+from elastic_comm.controller.machine.presence import RETRY_SECONDS, missing_member_timeout
 from elastic_comm.controller.machine.run import Run
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto.holdings import checksum, holding_of
 
-RETURN_S = 4 * RETRY_S  # Workers that can reach a new controller have tried by then.
-UPLOAD_S = 1.0  # How long one worker has to bring its record before the next is asked.
+RETURN_SECONDS = 4 * RETRY_SECONDS  # Workers that can reach a new controller have tried by then.
+UPLOAD_SECONDS = 1.0  # How long one worker has to bring its record before the next is asked.
 RECORD_BYTES_MAX = 64 << 20
 
 _NOTHING = (0, 0, 0)
@@ -32,14 +32,14 @@ class Restoration:
     def __init__(self, job: str, heartbeat_timeout: float, started_at: float) -> None:
         self._job = job
         self._started_at = self._listening_since = started_at
-        self._gives_up_at = started_at + patience_with_the_missing(heartbeat_timeout)
+        self._gives_up_at = started_at + missing_member_timeout(heartbeat_timeout)
         self._upload: pb.Record | None = None  # It has yet to be stored.
         self._asked_for, self._asked_at = _NOTHING, -math.inf
         self._outdated_at = -math.inf
         self._named_run = ""  # A replacement waits for it.
 
     def is_idle(self, moment: Moment) -> bool:
-        return not self._named_run and moment.reached(self._outdated_at + 2 * UPLOAD_S)
+        return not self._named_run and moment.reached(self._outdated_at + 2 * UPLOAD_SECONDS)
 
     def hear(self, report: pb.Report, stored: pb.Record | None, now: float) -> None:
         """A stream's first report. Raises Refusal while its worker knows more than the store."""
@@ -55,7 +55,7 @@ class Restoration:
                 self._upload = upload
         self._outdated_at, order = now, _order(report.holds)
         # One worker at a time, since a large job's record is large and all have the same.
-        is_coming = order <= self._asked_for and now < self._asked_at + UPLOAD_S
+        is_coming = order <= self._asked_for and now < self._asked_at + UPLOAD_SECONDS
         if is_coming or (self._upload is not None and order <= _order(holding_of(self._upload))):
             raise self.please_wait()
         self._asked_for, self._asked_at = order, now
@@ -68,15 +68,15 @@ class Restoration:
 
     def await_run(self, run_id: str, now: float) -> None:
         """For a replacement whose run is unknown. Raises Refusal while members may bring it."""
-        if now < max(self._gives_up_at, self._outdated_at + 2 * UPLOAD_S):
+        if now < max(self._gives_up_at, self._outdated_at + 2 * UPLOAD_SECONDS):
             self._named_run = run_id
             raise self.please_wait()
 
     def lets_decide(self, run: Run, moment: Moment) -> bool:
         """Whether the run may store anything, or a worker may be about to bring a later record."""
-        if not moment.reached(self._outdated_at + 2 * UPLOAD_S):
+        if not moment.reached(self._outdated_at + 2 * UPLOAD_SECONDS):
             return False
-        return run.most_are_back or moment.reached(self._listening_since + RETURN_S)
+        return run.most_are_back or moment.reached(self._listening_since + RETURN_SECONDS)
 
     def controller_was_away(self, now: float) -> None:
         self._listening_since = now

@@ -6,38 +6,42 @@ from collections.abc import Iterator
 
 from elastic_comm.config import MEMBERS_MAX
 from elastic_comm.controller.machine import records
-from elastic_comm.controller.machine.actions import Code, Moment, Refusal, View
+from elastic_comm.controller.machine.actions import Code, Moment, PendingView, Refusal
 from elastic_comm.controller.machine.checks import agreed_spec, one_line
-from elastic_comm.controller.machine.members import Group
+from elastic_comm.controller.machine.lost_holders import LostHolders
+from elastic_comm.controller.machine.members import Members
 from elastic_comm.controller.machine.presence import Heartbeat
 from elastic_comm.controller.machine.proposer import Proposer
-from elastic_comm.controller.machine.vanishing import Vanishing
 from elastic_comm.controller.machine.workers import (
-    Lobby,
     LocalRanks,
     Streams,
-    Worker,
+    WaitList,
+    WorkerInfo,
     detached,
     report_seconds,
 )
 from elastic_comm.proto import control_pb2 as pb
 
-ARRIVALS_DELAY_S = 0.05  # While gathering, the list of arrivals is sent at most this often.
+ARRIVALS_DELAY_SECONDS = 0.05  # While gathering, the list of arrivals is sent at most this often.
 ARRIVALS_LISTED_MAX = 64
-ARRIVAL_LISTS_PER_S = 100  # In a large job, lists of arrivals slow down so as to stay below this.
+ARRIVAL_LISTS_PER_SECOND = (
+    100  # In a large job, lists of arrivals slow down so as to stay below this.
+)
 STALLED_AFTER_REPORTS = 3
 
 
 class Run:
     def __init__(self, record: pb.Record, heartbeat: Heartbeat, streams: Streams) -> None:
         self.record = record  # As stored, or of generation 0.
-        self.lobby = Lobby(record.spec.heartbeat_timeout)
-        self.undecided: dict[str, Worker] = {}  # They join this run if it turns out to be alive.
+        self.wait_list = WaitList(record.spec.heartbeat_timeout)
+        self.undecided: dict[
+            str, WorkerInfo
+        ] = {}  # They join this run if it turns out to be alive.
         self._local_ranks = LocalRanks()
-        self.group = Group(record.spec, heartbeat, self._local_ranks)
+        self.group = Members(record.spec, heartbeat, self._local_ranks)
         self._streams = streams
-        self._proposer = Proposer(self.group, self.lobby)
-        self._vanishing = Vanishing(self.group, record.spec.heartbeat_timeout)
+        self._proposer = Proposer(self.group, self.wait_list)
+        self._lost_holders = LostHolders(self.group, record.spec.heartbeat_timeout)
         self._departed = {each.member.id: each for each in record.departures}
         self._loop = record.decided.position.loop
         self._others: tuple[pb.Member, ...] | None = None
@@ -51,7 +55,7 @@ class Run:
     def resume(self, now: float) -> None:
         """Picks up a stored run, none of whose members is connected yet."""
         remaining = records.remaining(self.record)
-        workers = [Worker(detached(member), self.record.run_id) for _, member in remaining]
+        workers = [WorkerInfo(detached(member), self.record.run_id) for _, member in remaining]
         self._resumed_with = len(workers)
         self.group.controller_was_away(now)
         self.group.begin(self.record, workers, now)
@@ -66,12 +70,12 @@ class Run:
         return self.record.generation == 0
 
     @property
-    def _admitting(self) -> dict[str, Worker]:
+    def _admitting(self) -> dict[str, WorkerInfo]:
         return self._proposer.admitting
 
     @property
-    def _waiting(self) -> list[Worker]:
-        return [*self.lobby.workers.values(), *self.undecided.values()]
+    def _waiting(self) -> list[WorkerInfo]:
+        return [*self.wait_list.workers.values(), *self.undecided.values()]
 
     @property
     def _deserted(self) -> bool:
@@ -92,16 +96,16 @@ class Run:
         return self._proposer.aborting
 
     @property
-    def free_seats(self) -> int:
-        """How many founders it still waits for."""
+    def members_missing(self) -> int:
+        """How many initial members it still waits for."""
         if not self._gathering or self._admitting:
             return 0
-        return max(self.record.spec.size - len(self.lobby.workers), 0)
+        return max(self.record.spec.size - len(self.wait_list.workers), 0)
 
     @property
     def abandoned(self) -> bool:
         """Everybody left before it began."""
-        return self._gathering and not (self.lobby.workers or self._admitting or self.unstored)
+        return self._gathering and not (self.wait_list.workers or self._admitting or self.unstored)
 
     @property
     def unstored(self) -> bool:
@@ -110,20 +114,20 @@ class Run:
 
     # Events
 
-    def find(self, member: str) -> Worker | None:
+    def find(self, member: str) -> WorkerInfo | None:
         """The worker with this id, if the run still has a use for it."""
-        places = (self.group.members, self.group.departing, self.lobby.workers, self._admitting)
+        places = (self.group.members, self.group.departing, self.wait_list.workers, self._admitting)
         return next((place[member] for place in places if member in place), None)
 
-    def has(self, worker: Worker) -> bool:
+    def has(self, worker: WorkerInfo) -> bool:
         """Whether the worker belongs to this run, or may."""
         return worker.run_id in (self.record.run_id, "")
 
-    def workers(self) -> Iterator[Worker]:
+    def workers(self) -> Iterator[WorkerInfo]:
         yield from self.group.members.values()
-        yield from (self._admitting | self.lobby.workers | self.undecided).values()
+        yield from (self._admitting | self.wait_list.workers | self.undecided).values()
 
-    def arrive(self, worker: Worker, report: pb.Report, now: float) -> None:
+    def arrive(self, worker: WorkerInfo, report: pb.Report, now: float) -> None:
         """Finds a place for a worker that has just connected, or raises Refusal."""
         if worker.id in self.group.members or worker.reason:
             return
@@ -135,10 +139,10 @@ class Run:
         elif self._deserted and not (report.run_id or worker.run_id):
             self.undecided[worker.id] = worker
         else:
-            self._enter_lobby(worker, report, now)
+            self._enter_wait_list(worker, report, now)
 
-    def _enter_lobby(self, worker: Worker, report: pb.Report, now: float) -> None:
-        if len(self.lobby.workers) + len(self.group.members) >= MEMBERS_MAX:
+    def _enter_wait_list(self, worker: WorkerInfo, report: pb.Report, now: float) -> None:
+        if len(self.wait_list.workers) + len(self.group.members) >= MEMBERS_MAX:
             sentence = f"job {self.record.job!r} has {MEMBERS_MAX} workers, which is the limit"
             raise Refusal(Code.FAILED_PRECONDITION, sentence)
         spec = agreed_spec(self.record, report.spec)
@@ -147,25 +151,25 @@ class Run:
             self.record.spec.CopyFrom(spec)
         worker.run_id = self.record.run_id
         self._local_ranks.take(worker)
-        self.lobby.workers[worker.id] = worker
-        self.lobby.update(worker, report.intent == pb.Report.GROW, now)
+        self.wait_list.workers[worker.id] = worker
+        self.wait_list.update(worker, report.intent == pb.Report.GROW, now)
         self._note_arrivals(now)
 
     def _note_arrivals(self, now: float) -> None:
         if self._gathering:
             self._arrivals_changed_at = min(self._arrivals_changed_at, now)
 
-    def hear(self, worker: Worker, report: pb.Report, now: float) -> None:
-        self._vanishing.hear(report, now)
+    def hear(self, worker: WorkerInfo, report: pb.Report, now: float) -> None:
+        self._lost_holders.hear(report, now)
         if worker.id in self.group.members:
             if len(self._returned) < self._resumed_with:
                 self._returned.add(worker.id)
             self.group.hear(worker, report, now)
             if report.position.loop > self._loop:
                 self._loop = report.position.loop
-                self._streams.refresh(self.lobby.workers.values())
-        elif worker.id in self.lobby.workers:
-            self.lobby.update(worker, report.intent == pb.Report.GROW, now)
+                self._streams.refresh(self.wait_list.workers.values())
+        elif worker.id in self.wait_list.workers:
+            self.wait_list.update(worker, report.intent == pb.Report.GROW, now)
             self.group.hear_probe(report)
         elif worker.id in self.undecided:
             self.group.hear_probe(report)
@@ -179,33 +183,37 @@ class Run:
         elif report.parting and not self._must_hand_over(worker):
             self.remove(worker, report.parting, one_line(report.goodbye_detail), now)
 
-    def _must_hand_over(self, worker: Worker) -> bool:
+    def _must_hand_over(self, worker: WorkerInfo) -> bool:
         """Whether it is the last holder, and another worker could take the state over."""
-        others = len(self.group.members) > 1 or self.lobby.admissible or self.lobby.backing_off
+        others = (
+            len(self.group.members) > 1 or self.wait_list.admissible or self.wait_list.backing_off
+        )
         return self.group.holders == {worker.id} and bool(others)
 
-    def disconnect(self, worker: Worker, now: float) -> None:
+    def disconnect(self, worker: WorkerInfo, now: float) -> None:
         if worker.id in self.group.members:
             self.group.presence.away(worker.id, now)
         else:
             self._turn_away(worker, now)
 
-    def remove(self, worker: Worker, reason: "pb.Departure.Reason", cause: str, now: float) -> None:
+    def remove(
+        self, worker: WorkerInfo, reason: "pb.Departure.Reason", cause: str, now: float
+    ) -> None:
         if worker.id in self.group.members:
             self.group.remove(worker, reason, cause, now)
         else:
             worker.mark_out(reason, cause)
             self._turn_away(worker, now)
 
-    def _turn_away(self, worker: Worker, now: float) -> None:
+    def _turn_away(self, worker: WorkerInfo, now: float) -> None:
         self.undecided.pop(worker.id, None)
-        if worker.id in self.lobby.workers:
-            self.lobby.remove(worker)
+        if worker.id in self.wait_list.workers:
+            self.wait_list.remove(worker)
             self._local_ranks.free(worker)
             self._note_arrivals(now)
 
-    def refuse_founders(self, refusal: Refusal, now: float) -> None:
-        for worker in list(self.lobby.workers.values()):
+    def refuse_initial_members(self, refusal: Refusal, now: float) -> None:
+        for worker in list(self.wait_list.workers.values()):
             self.remove(worker, pb.Departure.ABORTED, str(refusal), now)
             self._streams.dismiss(worker, refusal)
 
@@ -244,7 +252,7 @@ class Run:
                 self._streams.close(worker)
         if record.generation != self.group.generation:
             for worker in joiners:
-                self.lobby.remove(worker)
+                self.wait_list.remove(worker)
             self.group.begin(record, joiners, now)
 
     # Decisions
@@ -252,9 +260,9 @@ class Run:
     def watch(self, moment: Moment) -> None:
         """Does what must not wait for the store."""
         self.group.remove_overdue(moment)
-        waiting = self.lobby.workers or self.undecided or self.group.presence.connected
-        self._vanishing.watch(bool(waiting), moment)
-        self.lobby.end_pauses(self.group.workers_needed, moment)
+        waiting = self.wait_list.workers or self.undecided or self.group.presence.connected
+        self._lost_holders.watch(bool(waiting), moment)
+        self.wait_list.end_pauses(self.group.workers_needed, moment)
         if self.group.fault is not self._fault_announced:
             self._fault_announced = self.group.fault
             self._streams.refresh_run(self.record.run_id)
@@ -266,14 +274,14 @@ class Run:
             self._probe_again(moment)
         else:
             self._take_in_undecided(moment.now)
-        delay = max(ARRIVALS_DELAY_S, len(self.lobby.workers) / ARRIVAL_LISTS_PER_S)
+        delay = max(ARRIVALS_DELAY_SECONDS, len(self.wait_list.workers) / ARRIVAL_LISTS_PER_SECOND)
         if self._gathering and moment.reached(self._arrivals_changed_at + delay):
             self._arrivals_changed_at, self._others = math.inf, None
-            self._streams.refresh(self.lobby.workers.values())
+            self._streams.refresh(self.wait_list.workers.values())
 
     def _probe_again(self, moment: Moment) -> None:
         """Members may end after a probe found them. A view makes a worker probe, one in turn."""
-        anybody = self.lobby.workers or self.undecided
+        anybody = self.wait_list.workers or self.undecided
         if anybody and moment.reached(self._probed_at + self._report_seconds):
             waiting, self._probed_at = self._waiting, moment.now
             self._streams.refresh([waiting[next(self._probes) % len(waiting)]])
@@ -284,7 +292,7 @@ class Run:
         for worker in undecided.values():
             assert worker.report is not None
             try:
-                self._enter_lobby(worker, worker.report, now)
+                self._enter_wait_list(worker, worker.report, now)
             except Refusal as refusal:
                 self._streams.close(worker, refusal)
 
@@ -298,24 +306,24 @@ class Run:
     def _report_seconds(self) -> float:
         return report_seconds(len(self.record.members) or self.record.spec.size)
 
-    def view(self, worker: Worker | None = None) -> View:
+    def view(self, worker: WorkerInfo | None = None) -> PendingView:
         """By default, what all members see."""
         undecided = worker is not None and worker.id in self.undecided
-        waiting = worker is not None and worker.id in self.lobby.workers
+        waiting = worker is not None and worker.id in self.wait_list.workers
         others: tuple[pb.Member, ...] = ()
         if undecided or (waiting and (self._gathering or self._deserted)):
             if self._others is None:
-                first = itertools.islice(self.lobby.workers.values(), ARRIVALS_LISTED_MAX)
+                first = itertools.islice(self.wait_list.workers.values(), ARRIVALS_LISTED_MAX)
                 listed = first if self._gathering else self.group.members.values()
                 self._others = tuple(each.member for each in listed)
             others = self._others
-        return View(
+        return PendingView(
             self.record,
             self.group.fault,
             local_rank=None if undecided or worker is None else worker.member.local_rank,
             others=others,
             loop=self._loop,
-            arrived=len(self.lobby.workers) if self._gathering else 0,
+            arrived=len(self.wait_list.workers) if self._gathering else 0,
             report_seconds=self._report_seconds,
         )
 
@@ -332,14 +340,14 @@ class Run:
         ]
         return pb.JobStatus(record=self.record, fault=self.group.fault, members=members)
 
-    def _state(self, worker: Worker, now: float) -> "pb.MemberStatus.State":
+    def _state(self, worker: WorkerInfo, now: float) -> "pb.MemberStatus.State":
         if worker.id not in self.group.members:
-            ready = self._gathering or worker.id in self.lobby.admissible
+            ready = self._gathering or worker.id in self.wait_list.admissible
             return pb.MemberStatus.WAITING if ready else pb.MemberStatus.STARTING
         if worker.stream is None:
             return pb.MemberStatus.SILENT
-        patience = max(
+        timeout = max(
             self.record.spec.heartbeat_timeout, STALLED_AFTER_REPORTS * self._report_seconds
         )
-        stalled = now - worker.reported_at > patience
+        stalled = now - worker.reported_at > timeout
         return pb.MemberStatus.STALLED if stalled else pb.MemberStatus.ACTIVE

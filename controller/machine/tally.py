@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
-from elastic_comm.controller.machine.workers import NO_BALLOT, Ballot, Worker
+from elastic_comm.controller.machine.workers import NO_BALLOT, Ballot, WorkerInfo
 from elastic_comm.proto import control_pb2 as pb
 
 Key = TypeVar("Key")
@@ -15,7 +15,7 @@ Key = TypeVar("Key")
 class Tally:
     """Counting a report costs the same at any group size."""
 
-    def __init__(self, generation: int, members: dict[str, Worker], decided: pb.Vote) -> None:
+    def __init__(self, generation: int, members: dict[str, WorkerInfo], decided: pb.Vote) -> None:
         self.survivors = members.copy()  # Neither departed nor excluded, in rank order.
         self.excluded: dict[str, str] = {}  # By whom.
         self._generation, self._decided = generation, decided
@@ -27,7 +27,7 @@ class Tally:
         self._awaited: Counter[int] = Counter()
         self._in_steps = 0
 
-    def count(self, members: Sequence[Worker], report: pb.Report) -> None:
+    def count(self, members: Sequence[WorkerInfo], report: pb.Report) -> None:
         """Each of them, and there is at least one, has sent this report."""
         cast, number = report.cast if report.HasField("cast") else None, report.cast.number
         decided = report.decided
@@ -56,7 +56,7 @@ class Tally:
         if worker := self.survivors.pop(member, None):
             self._weigh(self._ballot_of(worker), -1)
 
-    def _ballot_of(self, worker: Worker) -> Ballot:
+    def _ballot_of(self, worker: WorkerInfo) -> Ballot:
         return worker.ballot if worker.ballot.generation == self._generation else NO_BALLOT
 
     def stored(self, decided: pb.Vote) -> None:

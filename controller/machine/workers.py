@@ -1,4 +1,4 @@
-"""Workers, their streams, and the lobby where those wait who are not members yet."""
+"""Workers, their streams, and the wait list where those wait who are not members yet."""
 
 import itertools
 from collections import OrderedDict
@@ -9,14 +9,16 @@ from elastic_comm.controller.machine.actions import Close, Moment, Refusal
 from elastic_comm.controller.machine.backoff import Backoff
 from elastic_comm.proto import control_pb2 as pb
 
-BATCH_QUIET_S = 0.1
-BATCH_WAIT_MAX_S = 2.0
+BATCH_QUIET_SECONDS = 0.1
+BATCH_WAIT_MAX_SECONDS = 2.0
 DISMISSALS_REMEMBERED_MAX = 4096
-ROUTINE_REPORTS_PER_S = 250  # In a large job, routine reports slow down so as to stay below this.
+ROUTINE_REPORTS_PER_SECOND = (
+    250  # In a large job, routine reports slow down so as to stay below this.
+)
 
 
 def report_seconds(size: int) -> float:
-    return max(1.0, size / ROUTINE_REPORTS_PER_S)
+    return max(1.0, size / ROUTINE_REPORTS_PER_SECOND)
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +37,7 @@ NO_BALLOT = Ballot()
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
+class WorkerInfo:
     """One member id, over any number of streams."""
 
     member: pb.Member
@@ -46,7 +48,7 @@ class Worker:
     reason: "pb.Departure.Reason" = pb.Departure.REASON_UNSPECIFIED  # Why it is out, once it is.
     cause: str = ""
     # These are here, and not in tables, so that a member's report touches little memory.
-    group: object = None  # The Group that it is a member of, until it departs.
+    group: object = None  # The `Members` that it is among, until it departs.
     holder: bool = False
     ballot: Ballot = NO_BALLOT
     # Copied out of `member`, whose fields are too slow to read for a whole group.
@@ -77,7 +79,7 @@ def detached(member: pb.Member) -> pb.Member:
     return duplicate
 
 
-def in_rank_order(arrivals: Iterable[Worker]) -> list[Worker]:
+def in_rank_order(arrivals: Iterable[WorkerInfo]) -> list[WorkerInfo]:
     return sorted(arrivals, key=lambda worker: (worker.member.host, worker.member.local_rank))
 
 
@@ -85,36 +87,36 @@ class Streams:
     """Who is connected, and what they are owed."""
 
     def __init__(self) -> None:
-        self.by_number: dict[int, Worker] = {}
-        self.by_member: dict[str, Worker] = {}
-        self.outdated: dict[Worker, None] = {}  # Sets are dicts here, for a repeatable order.
+        self.by_number: dict[int, WorkerInfo] = {}
+        self.by_member: dict[str, WorkerInfo] = {}
+        self.outdated: dict[WorkerInfo, None] = {}  # Sets are dicts here, for a repeatable order.
         self.outdated_runs: set[str] = set()  # Each of their workers is outdated.
-        self.closed: list[tuple[Worker, Close]] = []
+        self.closed: list[tuple[WorkerInfo, Close]] = []
         self.dismissed: OrderedDict[str, Refusal] = OrderedDict()  # By member id.
 
-    def open(self, worker: Worker, stream: int) -> None:
+    def open(self, worker: WorkerInfo, stream: int) -> None:
         worker.stream = stream
         self.by_number[stream] = self.by_member[worker.id] = worker
         self.outdated[worker] = None
 
-    def forget(self, worker: Worker) -> None:
+    def forget(self, worker: WorkerInfo) -> None:
         if worker.stream is not None:
             del self.by_number[worker.stream], self.by_member[worker.id]
             worker.stream = None
 
-    def close(self, worker: Worker, refusal: Refusal | None = None) -> None:
+    def close(self, worker: WorkerInfo, refusal: Refusal | None = None) -> None:
         if worker.stream is not None:
             self.closed.append((worker, Close(worker.stream, refusal)))
             self.forget(worker)
 
-    def dismiss(self, worker: Worker, refusal: Refusal) -> None:
+    def dismiss(self, worker: WorkerInfo, refusal: Refusal) -> None:
         """Closes for good. gRPC hides the status from a client that is writing, which returns."""
         self.dismissed[worker.id] = refusal
         if len(self.dismissed) > DISMISSALS_REMEMBERED_MAX:
             self.dismissed.popitem(last=False)
         self.close(worker, refusal)
 
-    def refresh(self, workers: Iterable[Worker]) -> None:
+    def refresh(self, workers: Iterable[WorkerInfo]) -> None:
         self.outdated.update(dict.fromkeys(workers))
 
     def refresh_run(self, run_id: str) -> None:
@@ -127,31 +129,31 @@ class LocalRanks:
     def __init__(self) -> None:
         self._hosts: dict[str, dict[str, int]] = {}
 
-    def take(self, worker: Worker) -> None:
+    def take(self, worker: WorkerInfo) -> None:
         neighbours = self._hosts.setdefault(worker.member.host, {})
         if worker.local_rank is None:
             taken = set(neighbours.values())
             worker.member.local_rank = next(n for n in itertools.count() if n not in taken)
         neighbours[worker.id] = worker.member.local_rank
 
-    def free(self, worker: Worker) -> None:
+    def free(self, worker: WorkerInfo) -> None:
         neighbours = self._hosts.get(worker.member.host, {})
         neighbours.pop(worker.id, None)
         if not neighbours:
             self._hosts.pop(worker.member.host, None)
 
 
-class Lobby:
+class WaitList:
     """Connected workers that are not members, in order of arrival."""
 
     def __init__(self, heartbeat_timeout: float) -> None:
-        self.workers: dict[str, Worker] = {}
-        self.admissible: dict[str, Worker] = {}
+        self.workers: dict[str, WorkerInfo] = {}
+        self.admissible: dict[str, WorkerInfo] = {}
         self.backing_off: dict[str, float] = {}  # They are ready, but only from then on.
         self._backoff = Backoff(heartbeat_timeout)
         self._first_admissible_at = self._last_admissible_at = 0.0
 
-    def update(self, worker: Worker, admissible: bool, now: float) -> None:
+    def update(self, worker: WorkerInfo, admissible: bool, now: float) -> None:
         if not admissible:
             self.admissible.pop(worker.id, None)
             self.backing_off.pop(worker.id, None)
@@ -173,7 +175,7 @@ class Lobby:
         self.admissible[member] = self.workers[member]
         del self.backing_off[member]
 
-    def remove(self, worker: Worker) -> None:
+    def remove(self, worker: WorkerInfo) -> None:
         self.workers.pop(worker.id, None)
         self.backing_off.pop(worker.id, None)
         self.admissible.pop(worker.id, None)
@@ -181,7 +183,7 @@ class Lobby:
     @property
     def batch_complete_at(self) -> float:
         """When to stop waiting for more joiners, so that a crowd costs one generation."""
-        latest = self._first_admissible_at + BATCH_WAIT_MAX_S
+        latest = self._first_admissible_at + BATCH_WAIT_MAX_SECONDS
         if len(self.admissible) + len(self.backing_off) < len(self.workers):
             return latest
-        return min(latest, self._last_admissible_at + BATCH_QUIET_S)
+        return min(latest, self._last_admissible_at + BATCH_QUIET_SECONDS)

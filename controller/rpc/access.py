@@ -35,7 +35,7 @@ SECRET_METHODS = frozenset({"Controller/Attach"})
 # Not even `insecure` opens these to a caller who has proved nothing.
 PRIVATE_METHODS = frozenset({"Telemetry/Dump"})
 OPEN_SERVICE = "/grpc.health.v1.Health/"
-LOG_INTERVAL_S = 1.0
+LOG_INTERVAL_SECONDS = 1.0
 
 _PACKAGE = f"/{pb.DESCRIPTOR.package}."
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
@@ -111,7 +111,7 @@ class Guard(grpc.aio.ServerInterceptor):
     async def _refuse(self, context: Any, code: grpc.StatusCode, sentence: str) -> NoReturn:
         self._on_refusal(code.name)
         if time.monotonic() >= self._next_log_at:
-            self._next_log_at = time.monotonic() + LOG_INTERVAL_S
+            self._next_log_at = time.monotonic() + LOG_INTERVAL_SECONDS
             log.warning("refused %s: %s", context.peer(), sentence)
         await context.abort(code, sentence)
         raise AssertionError("abort has returned")

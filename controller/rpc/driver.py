@@ -17,24 +17,24 @@ from elastic_comm.controller.machine.actions import (
     NotLeading,
     Recovered,
     Refusal,
-    Send,
+    SendView,
     Write,
 )
 from elastic_comm.controller.machine.checks import check_name
-from elastic_comm.controller.machine.job import RETENTION_S, Job, no_such_job
-from elastic_comm.controller.machine.presence import Heartbeat, patience_with_the_missing
-from elastic_comm.controller.rpc.view_stream import Outlet
-from elastic_comm.controller.rpc.wire import Encoder
-from elastic_comm.controller.store.base import ABSENT, Entry, Store, StoreError
+from elastic_comm.controller.machine.job import RETENTION_SECONDS, Job, no_such_job
+from elastic_comm.controller.machine.presence import Heartbeat, missing_member_timeout
+from elastic_comm.controller.rpc.view_stream import ViewStream
+from elastic_comm.controller.rpc.wire import ViewEncoder
+from elastic_comm.controller.store.base import ABSENT, Store, StoreEntry, StoreError
 from elastic_comm.proto import control_pb2 as pb
 
 JOBS_MAX = 10_000
 # Each host's launcher asks for the status, which in a large job is too costly to make for each.
 STATUS_SHARED_FROM_WORKERS = 256
-STATUS_SHARED_S = 1.0
-RETRY_FIRST_S = 0.02
-RETRY_MAX_S = 0.5
-TIMER_RESOLUTION_S = 0.001  # uvloop rounds delays to milliseconds, and could fire early.
+STATUS_SHARED_SECONDS = 1.0
+RETRY_FIRST_SECONDS = 0.02
+RETRY_MAX_SECONDS = 0.5
+TIMER_RESOLUTION_SECONDS = 0.001  # uvloop rounds delays to milliseconds, and could fire early.
 
 log = logging.getLogger("elastic_comm.controller")
 
@@ -44,8 +44,8 @@ class Driver:
 
     def __init__(self, jobs: "Jobs", job: Job, revision: int) -> None:
         self.job = job
-        self.outlets: dict[int, Outlet] = {}
-        self.encoder = Encoder()
+        self.view_streams: dict[int, ViewStream] = {}
+        self.encoder = ViewEncoder()
         self._jobs = jobs
         self._reports: dict[int, pb.Report] = {}
         self._fault: pb.Fault | None = None
@@ -90,7 +90,7 @@ class Driver:
         if (status := self.job.status(now)) is not None:
             status.record.ClearField("secret")
             if len(status.members) >= STATUS_SHARED_FROM_WORKERS:
-                self._status, self._status_until = status, now + STATUS_SHARED_S
+                self._status, self._status_until = status, now + STATUS_SHARED_SECONDS
         return status
 
     async def settled(self, timeout: float) -> bool:
@@ -110,18 +110,18 @@ class Driver:
             self._timer.cancel()
         if self._writer is not None and self._writer is not asyncio.current_task():
             self._writer.cancel()
-        for outlet in self.outlets.values():
-            outlet.refuse(why)
+        for view_stream in self.view_streams.values():
+            view_stream.refuse(why)
 
     def _advance(self, now: float) -> None:
         for action in self.job.advance(now):
             match action:
-                case Send() | Close():
-                    if outlet := self.outlets.get(action.stream):
-                        outlet.put(action)
+                case SendView() | Close():
+                    if view_stream := self.view_streams.get(action.stream):
+                        view_stream.put(action)
                 case Announce(streams, view):
-                    for outlet in filter(None, map(self.outlets.get, streams)):
-                        outlet.announce(view)
+                    for view_stream in filter(None, map(self.view_streams.get, streams)):
+                        view_stream.announce(view)
                 case Write(record):
                     self._writer = asyncio.create_task(self._write(record))
                 case Recovered(seconds):
@@ -140,7 +140,7 @@ class Driver:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_at = self.job.deadline
-            delay = self._timer_at - now + TIMER_RESOLUTION_S
+            delay = self._timer_at - now + TIMER_RESOLUTION_SECONDS
             self._timer = asyncio.get_running_loop().call_later(delay, self.tick)
 
     def tick(self) -> None:
@@ -168,22 +168,22 @@ class Driver:
         elif line := records.describe_change(previous, record):
             log.info("%s", line)
 
-    async def _swap(self, value: bytes | None) -> Entry:
+    async def _swap(self, value: bytes | None) -> StoreEntry:
         """Repeats the very same swap, since an earlier attempt may still land at any time."""
-        delay = RETRY_FIRST_S
+        delay = RETRY_FIRST_SECONDS
         while True:
             try:
                 entry = await self._jobs.store.swap(self.job.name, self._revision, value)
             except StoreError as error:
-                if delay == RETRY_FIRST_S:
+                if delay == RETRY_FIRST_SECONDS:
                     log.warning("job %r waits for the store: %s", self.job.name, error)
                 self._jobs.metrics.store_failed()
                 with self.event() as now:
                     self.job.write_failed(now)
                 await asyncio.sleep(delay)
-                delay = min(2 * delay, RETRY_MAX_S)
+                delay = min(2 * delay, RETRY_MAX_SECONDS)
             else:
-                if delay != RETRY_FIRST_S:
+                if delay != RETRY_FIRST_SECONDS:
                     log.info("job %r: the store is back", self.job.name)
                 return entry
 
@@ -200,7 +200,7 @@ class Jobs:
         store: Store,
         metrics: Metrics,
         heartbeat: Heartbeat,
-        retention: float = RETENTION_S,
+        retention: float = RETENTION_SECONDS,
         *,
         has_predecessor: bool = False,
     ) -> None:
@@ -233,7 +233,7 @@ class Jobs:
         loop = asyncio.get_running_loop()
         self._pulse = loop.call_later(self._heartbeat.ping_interval, self._beat)
 
-    def load(self, name: str, entry: Entry) -> None:
+    def load(self, name: str, entry: StoreEntry) -> None:
         if entry.value is None:
             return
         try:
@@ -247,7 +247,7 @@ class Jobs:
             driver.job.took_over()
             driver.tick()
 
-    def reload(self, name: str, entry: Entry) -> None:
+    def reload(self, name: str, entry: StoreEntry) -> None:
         """The store may have lost writes, to this job and to others."""
         self._started_at = self.now()
         self.drop(name, "the controller is loading the job again")
@@ -276,7 +276,7 @@ class Jobs:
     @property
     def awaits_records(self) -> bool:
         """Whether a job that is unknown now may yet come back with its workers."""
-        return self.now() < self._started_at + patience_with_the_missing(self._heartbeat.timeout)
+        return self.now() < self._started_at + missing_member_timeout(self._heartbeat.timeout)
 
     def get(self, name: str) -> Driver:
         if driver := self.find(name):

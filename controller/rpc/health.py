@@ -5,22 +5,22 @@ from typing import Any
 
 import grpc
 
-from elastic_comm.controller.rpc.leadership import Replica
+from elastic_comm.controller.rpc.leadership import Leadership
 from elastic_comm.errors import ConfigError
 
-WATCH_EVERY_S = 0.1
+WATCH_EVERY_SECONDS = 0.1
 WATCHERS_MAX = 64  # They need no token, and each wakes the event loop.
 
 
-class Health:
+class HealthService:
     """Raises ConfigError without the package that has the service's messages."""
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, leadership: Leadership) -> None:
         try:
             from grpc_health.v1 import health_pb2
         except ImportError:
             raise ConfigError("health checks need: pip install grpcio-health-checking") from None
-        self._replica, self._watchers = replica, 0
+        self._leadership, self._watchers = leadership, 0
         self._reply: Any = health_pb2.HealthCheckResponse
         self._request: Any = health_pb2.HealthCheckRequest
 
@@ -35,8 +35,13 @@ class Health:
         server.add_generic_rpc_handlers([service])
 
     def _status(self, service: str) -> str:
-        replica = self._replica
-        healthy = {"": True, "liveness": True, "readiness": replica.ready, "leader": replica.leads}
+        leadership = self._leadership
+        healthy = {
+            "": True,
+            "liveness": True,
+            "readiness": leadership.ready,
+            "leader": leadership.leads,
+        }
         if service not in healthy:
             return "SERVICE_UNKNOWN"
         return "SERVING" if healthy[service] else "NOT_SERVING"
@@ -58,6 +63,6 @@ class Health:
                 if (status := self._status(request.service)) != sent:
                     sent = status
                     await context.write(self._reply(status=status))
-                await asyncio.sleep(WATCH_EVERY_S)
+                await asyncio.sleep(WATCH_EVERY_SECONDS)
         finally:
             self._watchers -= 1

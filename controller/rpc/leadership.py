@@ -7,19 +7,19 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from elastic_comm.controller.machine.actions import NotLeading
-from elastic_comm.controller.machine.presence import OVERSTAY_S
+from elastic_comm.controller.machine.presence import OVERSTAY_SECONDS
 from elastic_comm.controller.rpc.driver import Jobs
 from elastic_comm.controller.store.base import Store, StoreError
 from elastic_comm.controller.store.election import Election
 from elastic_comm.controller.store.etcd import Fence
 
-LOOK_EVERY_S = 0.1
-RESIGN_TIMEOUT_S = 1.0
+LOOK_EVERY_SECONDS = 0.1
+RESIGN_TIMEOUT_SECONDS = 1.0
 
 log = logging.getLogger("elastic_comm.controller")
 
 
-class Replica:
+class Leadership:
     def __init__(self, new_jobs: Callable[[Store], Jobs]) -> None:
         self._new_jobs = new_jobs
         self._jobs: Jobs | None = None
@@ -56,7 +56,7 @@ class Replica:
             jobs.stop(why, leader)
 
 
-class ElectedReplica(Replica):
+class ElectedLeadership(Leadership):
     def __init__(
         self,
         new_jobs: Callable[[Store], Jobs],
@@ -76,16 +76,16 @@ class ElectedReplica(Replica):
     @property
     def _lease_is_overdue(self) -> bool:
         lease = self._election.lease
-        return time.monotonic() > lease.renewed_at + lease.seconds + OVERSTAY_S
+        return time.monotonic() > lease.renewed_at + lease.seconds + OVERSTAY_SECONDS
 
     async def confirm(self) -> None:
         fence = self._fence
         try:
-            standing = await self._election.look()
+            state = await self._election.look()
         except StoreError as error:
             raise NotLeading(str(error)) from None
-        if fence is None or standing.fence != fence:
-            raise NotLeading("this controller no longer leads", standing.leader)
+        if fence is None or state.fence != fence:
+            raise NotLeading("this controller no longer leads", state.leader)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -103,19 +103,19 @@ class ElectedReplica(Replica):
             self.stand_by("the controller is stopping")
             await asyncio.wait(tasks)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._election.resign(), RESIGN_TIMEOUT_S)
+                await asyncio.wait_for(self._election.resign(), RESIGN_TIMEOUT_SECONDS)
 
     async def _keep_time(self) -> None:
         """A controller that has always been alone stays, since it still spreads news of faults."""
         while True:
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(LOOK_EVERY_SECONDS)
             self._election.lease.still_wanted()
             if self.leads and self._has_had_rivals and self._lease_is_overdue:
                 self._step_down("this controller could not renew its lease in etcd")
 
     async def _keep_following(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_EVERY_S)
+            await asyncio.sleep(LOOK_EVERY_SECONDS)
             problem = ""
             try:
                 await self._follow_election()
@@ -131,23 +131,23 @@ class ElectedReplica(Replica):
                 self._problem = problem
 
     async def _follow_election(self) -> None:
-        standing = await self._election.look()
-        self._has_had_rivals |= standing.rivals > 0
-        if self.leads and standing.fence != self._fence:
-            self._step_down("this controller has lost its lease", standing.leader)
+        state = await self._election.look()
+        self._has_had_rivals |= state.rivals > 0
+        if self.leads and state.fence != self._fence:
+            self._step_down("this controller has lost its lease", state.leader)
         # A fence serves one term, or a late request of the last would pass in the next.
-        spent = not self.leads and standing.fence is not None and standing.fence == self._fence
-        if spent or not standing.entered:
+        spent = not self.leads and state.fence is not None and state.fence == self._fence
+        if spent or not state.entered:
             await self._election.enter()
-            standing = await self._election.look()
-        if standing.fence is None:
-            if standing.leader != self._leader and standing.leader:
-                log.info("standing by for the leader at %s", standing.leader)
-            self.stand_by("this controller is a standby", standing.leader)
+            state = await self._election.look()
+        if state.fence is None:
+            if state.leader != self._leader and state.leader:
+                log.info("standing by for the leader at %s", state.leader)
+            self.stand_by("this controller is a standby", state.leader)
         elif not (self.leads or self._lease_is_overdue):
             self.stand_by("this controller is taking over")
-            self._fence = standing.fence
-            await self.lead(self._new_store(standing.fence))
+            self._fence = state.fence
+            await self.lead(self._new_store(state.fence))
             log.info("leading, with %d jobs", len(self.jobs.drivers))
 
     def _step_down(self, why: str, leader: str = "") -> None:

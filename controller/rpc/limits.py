@@ -1,4 +1,4 @@
-"""What keeps one client, or a crowd of them, from using up the controller."""
+"""What keeps one client, or many of them, from using up the controller."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ BURST_SECONDS = 20  # A whole job may start at once behind one address.
 ADDRESSES_REMEMBERED_MAX = 1 << 16
 LARGE_VIEW_BYTES = 32 << 10
 LARGE_VIEWS_AT_ONCE = 32
-TURN_SECONDS_MAX = 0.25
+PERMIT_SECONDS_MAX = 0.25
 
 
 class CallRate:
@@ -35,15 +35,15 @@ class CallRate:
             self._full_at.popitem(last=False)
 
 
-class Turns:
+class ViewLimiter:
     """gRPC copies each message, so a large view goes to a few workers at a time."""
 
     def __init__(self) -> None:
         self._free = asyncio.Semaphore(LARGE_VIEWS_AT_ONCE)
 
     @contextlib.asynccontextmanager
-    async def take(self) -> AsyncIterator[None]:
-        """A worker that is slow to read goes on after its turn has passed to the next."""
+    async def permit(self) -> AsyncIterator[None]:
+        """A worker that is slow to read goes on after its permit has passed to the next."""
         await self._free.acquire()
         held = True
 
@@ -53,7 +53,7 @@ class Turns:
                 held = False
                 self._free.release()
 
-        timer = asyncio.get_running_loop().call_later(TURN_SECONDS_MAX, release)
+        timer = asyncio.get_running_loop().call_later(PERMIT_SECONDS_MAX, release)
         try:
             yield
         finally:

@@ -16,8 +16,8 @@ from elastic_comm.controller.diagnosis.metrics import Metrics, serve_metrics
 from elastic_comm.controller.machine.presence import Heartbeat
 from elastic_comm.controller.rpc.access import Guard
 from elastic_comm.controller.rpc.driver import Jobs
-from elastic_comm.controller.rpc.health import Health
-from elastic_comm.controller.rpc.leadership import ElectedReplica, Replica
+from elastic_comm.controller.rpc.health import HealthService
+from elastic_comm.controller.rpc.leadership import ElectedLeadership, Leadership
 from elastic_comm.controller.rpc.limits import CallRate
 from elastic_comm.controller.rpc.service import Service
 from elastic_comm.controller.rpc.telemetry import TelemetryService
@@ -30,10 +30,10 @@ from elastic_comm.errors import ConfigError
 from elastic_comm.proto.telemetry_pb2_grpc import add_TelemetryServicer_to_server
 
 MESSAGE_BYTES_MAX = 4 << 20
-HEARTBEAT_TIMEOUT_MIN_S = 0.05
-STOP_GRACE_S = 0.2
-HANDSHAKE_TIMEOUT_S = 10.0
-IDLE_TIMEOUT_S = 30.0
+HEARTBEAT_TIMEOUT_MIN_SECONDS = 0.05
+STOP_GRACE_SECONDS = 0.2
+HANDSHAKE_TIMEOUT_SECONDS = 10.0
+IDLE_TIMEOUT_SECONDS = 30.0
 CALLS_PER_CONNECTION_MAX = 64
 CALLS_QUEUED_MAX = 1 << 17
 HEALTH_CONNECTIONS_MAX = 1024
@@ -63,8 +63,10 @@ async def serve(
     """
     config = config or Config()
     host, port = split_address(listen, lowest_port=0)
-    if not heartbeat_timeout >= HEARTBEAT_TIMEOUT_MIN_S:
-        raise ConfigError(f"the heartbeat timeout must be at least {HEARTBEAT_TIMEOUT_MIN_S} s")
+    if not heartbeat_timeout >= HEARTBEAT_TIMEOUT_MIN_SECONDS:
+        raise ConfigError(
+            f"the heartbeat timeout must be at least {HEARTBEAT_TIMEOUT_MIN_SECONDS} s"
+        )
     if etcd and data_dir is not None:
         raise ConfigError("membership lives in etcd or in a data directory, so give only one")
     heartbeat, metrics = Heartbeat(heartbeat_timeout), Metrics()
@@ -84,41 +86,41 @@ async def serve(
         if metrics_port is not None:
             metrics_address = stack.enter_context(serve_metrics(metrics, host, metrics_port))
         if etcd:
-            replica, running = _elected(etcd, config, host, port, new_jobs)
+            leadership, running = _elected(etcd, config, host, port, new_jobs)
         else:
-            replica = Replica(new_jobs)
-            running = _alone(replica, None if data_dir is None else Path(data_dir))
-        service = Service(replica, CallRate(config.connection_rate), metrics)
+            leadership = Leadership(new_jobs)
+            running = _alone(leadership, None if data_dir is None else Path(data_dir))
+        service = Service(leadership, CallRate(config.connection_rate), metrics)
         server.add_generic_rpc_handlers([service])
         telemetry = TelemetryService(
             metrics.healths, service, lists_targets=metrics_port is not None
         )
         add_TelemetryServicer_to_server(telemetry, server)  # type: ignore[no-untyped-call]
         with contextlib.suppress(ConfigError):  # An embedded controller can do without.
-            Health(replica).add_to(server)
+            HealthService(leadership).add_to(server)
         health_address = None
         if health_port is not None:
-            health_address = await stack.enter_async_context(_probes(replica, host, health_port))
-        stack.push_async_callback(server.stop, STOP_GRACE_S)
+            health_address = await stack.enter_async_context(_probes(leadership, host, health_port))
+        stack.push_async_callback(server.stop, STOP_GRACE_SECONDS)
         await server.start()
         await stack.enter_async_context(running)
         yield Server(join_address(host, port), metrics_address, health_address)
 
 
 @contextlib.asynccontextmanager
-async def _alone(replica: Replica, directory: Path | None) -> AsyncIterator[None]:
+async def _alone(leadership: Leadership, directory: Path | None) -> AsyncIterator[None]:
     store = SqliteStore(directory)
     try:
-        await replica.lead(store)
+        await leadership.lead(store)
         yield
     finally:
-        replica.stand_by("the controller is stopping")
+        leadership.stand_by("the controller is stopping")
         await store.close()
 
 
 def _elected(
     urls: Sequence[str], config: Config, host: str, port: int, new_jobs: Callable[[Store], Jobs]
-) -> tuple[Replica, contextlib.AbstractAsyncContextManager[None]]:
+) -> tuple[Leadership, contextlib.AbstractAsyncContextManager[None]]:
     access = EtcdAccess(
         config.etcd_ca,
         config.etcd_cert,
@@ -129,17 +131,17 @@ def _elected(
     client = EtcdClient(urls, access)
     place = place_of(join_address(host, port))
     election = Election(client, _advertised(config.advertise, host, port), place, config.lease)
-    replica = ElectedReplica(new_jobs, election, lambda fence: EtcdStore(client, fence))
+    leadership = ElectedLeadership(new_jobs, election, lambda fence: EtcdStore(client, fence))
 
     @contextlib.asynccontextmanager
     async def running() -> AsyncIterator[None]:
         try:
-            async with replica.running():
+            async with leadership.running():
                 yield
         finally:
             await client.close()
 
-    return replica, running()
+    return leadership, running()
 
 
 def _advertised(advertise: str | None, host: str, port: int) -> str:
@@ -151,9 +153,9 @@ def _advertised(advertise: str | None, host: str, port: int) -> str:
 
 
 @contextlib.asynccontextmanager
-async def _probes(replica: Replica, host: str, port: int) -> AsyncIterator[str]:
+async def _probes(leadership: Leadership, host: str, port: int) -> AsyncIterator[str]:
     """The health service alone, in the clear, since Kubernetes's probes know no TLS."""
-    health = Health(replica)
+    health = HealthService(leadership)
     _check_can_listen(host, port)
     server = grpc.aio.server(options=_limits(HEALTH_CONNECTIONS_MAX))
     health.add_to(server)
@@ -197,8 +199,8 @@ def _limits(connections: int) -> list[tuple[str, int]]:
         ("grpc.max_receive_message_length", MESSAGE_BYTES_MAX),
         ("grpc.max_allowed_incoming_connections", connections),
         ("grpc.max_concurrent_streams", CALLS_PER_CONNECTION_MAX),
-        ("grpc.server_handshake_timeout_ms", round(1000 * HANDSHAKE_TIMEOUT_S)),
-        ("grpc.max_connection_idle_ms", round(1000 * IDLE_TIMEOUT_S)),
+        ("grpc.server_handshake_timeout_ms", round(1000 * HANDSHAKE_TIMEOUT_SECONDS)),
+        ("grpc.max_connection_idle_ms", round(1000 * IDLE_TIMEOUT_SECONDS)),
     ]
 
 

@@ -14,16 +14,16 @@ from elastic_comm.controller.machine.actions import Code, NotLeading, Refusal
 from elastic_comm.controller.machine.checks import check_name
 from elastic_comm.controller.machine.job import no_such_job
 from elastic_comm.controller.rpc.driver import Driver
-from elastic_comm.controller.rpc.leadership import Replica
-from elastic_comm.controller.rpc.limits import LARGE_VIEW_BYTES, CallRate, Turns
-from elastic_comm.controller.rpc.view_stream import Outlet
+from elastic_comm.controller.rpc.leadership import Leadership
+from elastic_comm.controller.rpc.limits import LARGE_VIEW_BYTES, CallRate, ViewLimiter
+from elastic_comm.controller.rpc.view_stream import ViewStream
 from elastic_comm.controller.rpc.wire import holding_in, parse_shared
 from elastic_comm.proto import LEADER_KEY
 from elastic_comm.proto import control_pb2 as pb
 
-FIRST_REPORT_TIMEOUT_S = 60.0
-EXIT_STORE_TIMEOUT_S = 1.0
-OPERATOR_STORE_TIMEOUT_S = 3.0
+FIRST_REPORT_TIMEOUT_SECONDS = 60.0
+EXIT_STORE_TIMEOUT_SECONDS = 1.0
+OPERATOR_STORE_TIMEOUT_SECONDS = 3.0
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Controller"]
 
@@ -43,9 +43,9 @@ async def refusals_as_status(context: Context) -> AsyncIterator[None]:
 class Service(grpc.GenericRpcHandler):
     """It has handlers of its own, since generated ones would encode each view for each stream."""
 
-    def __init__(self, replica: Replica, rate: CallRate, metrics: Metrics) -> None:
-        self._replica, self._rate, self._metrics = replica, rate, metrics
-        self._turns = Turns()
+    def __init__(self, leadership: Leadership, rate: CallRate, metrics: Metrics) -> None:
+        self._leadership, self._rate, self._metrics = leadership, rate, metrics
+        self._view_limiter = ViewLimiter()
         self._unary = {
             f"/{_SERVICE.full_name}/{method.name}": self._unary_handler(method)
             for method in _SERVICE.methods
@@ -90,104 +90,108 @@ class Service(grpc.GenericRpcHandler):
     async def Attach(self, reports: AsyncIterator[pb.Report], context: Context) -> None:
         async with self.admitted(context):
             try:
-                async with asyncio.timeout(FIRST_REPORT_TIMEOUT_S):
+                async with asyncio.timeout(FIRST_REPORT_TIMEOUT_SECONDS):
                     first = await anext(reports)
             except (TimeoutError, StopAsyncIteration):
                 raise Refusal(Code.ABORTED, "the stream carried no report") from None
             except DecodeError:
                 raise _garbled() from None
-            known = self._replica.jobs.find(first.job)
+            known = self._leadership.jobs.find(first.job)
             if first.run_id and not (known and known.job.knows_as_much(first)):
-                await self._replica.confirm()  # A deposed leader must not declare a run dead.
-            driver = self._replica.jobs.get_or_add(first.job)
-            outlet = Outlet(driver.encoder, holding_in(first))
-            driver.outlets[outlet.number] = outlet
-            reader = asyncio.create_task(self._read(driver, outlet, first, reports))
+                await self._leadership.confirm()  # A deposed leader must not declare a run dead.
+            driver = self._leadership.jobs.get_or_add(first.job)
+            view_stream = ViewStream(driver.encoder, holding_in(first))
+            driver.view_streams[view_stream.number] = view_stream
+            reader = asyncio.create_task(self._read(driver, view_stream, first, reports))
             try:
                 with driver.event() as now:
-                    driver.job.attach(outlet.number, first, now)
-                while await self._send_next_view(outlet, context):
+                    driver.job.attach(view_stream.number, first, now)
+                while await self._send_next_view(view_stream, context):
                     pass
             except grpc.aio.InternalError:
                 raise Refusal(Code.ABORTED, "the stream broke") from None
             finally:
                 reader.cancel()
-                del driver.outlets[outlet.number]
+                del driver.view_streams[view_stream.number]
                 with driver.event() as now:
-                    driver.job.disconnect(outlet.number, now)
-            if outlet.closed and outlet.closed.refusal:
-                raise outlet.closed.refusal
+                    driver.job.disconnect(view_stream.number, now)
+            if view_stream.closed and view_stream.closed.refusal:
+                raise view_stream.closed.refusal
 
-    async def _send_next_view(self, outlet: Outlet, context: Context) -> bool:
-        if (parts := await outlet.next_view()) is None:
+    async def _send_next_view(self, view_stream: ViewStream, context: Context) -> bool:
+        if (parts := await view_stream.next_view()) is None:
             return False
         if sum(map(len, parts)) < LARGE_VIEW_BYTES:
             await context.write(b"".join(parts))
         else:
-            async with self._turns.take():
+            async with self._view_limiter.permit():
                 await context.write(b"".join(parts))
         return True
 
     async def _read(
-        self, driver: Driver, outlet: Outlet, report: pb.Report, reports: AsyncIterator[pb.Report]
+        self,
+        driver: Driver,
+        view_stream: ViewStream,
+        report: pb.Report,
+        reports: AsyncIterator[pb.Report],
     ) -> None:
         try:
             async for report in reports:
                 if report.goodbye:
-                    outlet.heard_goodbye()
-                driver.report(outlet.number, report)
+                    view_stream.heard_goodbye()
+                driver.report(view_stream.number, report)
         except DecodeError:
-            outlet.refuse(_garbled())
+            view_stream.refuse(_garbled())
         finally:
             # After a goodbye the worker may close its half and still wait for the OK.
             if not report.goodbye:
-                outlet.refuse(Refusal(Code.ABORTED, "the reports ended without a goodbye"))
+                view_stream.refuse(Refusal(Code.ABORTED, "the reports ended without a goodbye"))
 
     async def Withdraw(self, request: pb.WithdrawRequest) -> pb.WithdrawReply:
-        driver = self._replica.jobs.get_or_add(request.job)
+        driver = self._leadership.jobs.get_or_add(request.job)
         with driver.event() as now:
             driver.job.withdraw(request, now)
         return pb.WithdrawReply()
 
     async def ReportExit(self, request: pb.ExitRequest) -> pb.ExitReply:
         check_name("a launch id", request.launch_id)
-        jobs = self._replica.jobs
+        jobs = self._leadership.jobs
         if (driver := (jobs.get_or_add if jobs.awaits_records else jobs.find)(request.job)) is None:
             return pb.ExitReply()
         with driver.event() as now:
             driver.job.process_exited(
                 request.launch_id, request.detail, request.failed, now, request.finished
             )
-        await driver.settled(EXIT_STORE_TIMEOUT_S)
+        await driver.settled(EXIT_STORE_TIMEOUT_SECONDS)
         return driver.job.exit_reply(request.launch_id)
 
     async def Status(self, request: pb.StatusRequest) -> pb.StatusReply:
-        if request.running and (driver := self._replica.jobs.find(request.job)):
+        if request.running and (driver := self._leadership.jobs.find(request.job)):
             with driver.event() as now:
                 driver.job.processes_run(request.running, now)
                 driver.job.processes_idle(request.idle_seconds)
                 if request.restarting:
                     driver.job.launcher_restarts(now)
-        names = [request.job] if request.job else sorted(self._replica.jobs.drivers)
+        names = [request.job] if request.job else sorted(self._leadership.jobs.drivers)
         statuses = [self.status_of(name) for name in names]
         if request.job and statuses[0] is None:
             raise no_such_job(request.job)
         return pb.StatusReply(jobs=[status for status in statuses if status is not None])
 
     def status_of(self, name: str) -> pb.JobStatus | None:
-        driver = self._replica.jobs.find(name)
+        driver = self._leadership.jobs.find(name)
         return driver.status() if driver else None
 
     async def Evict(self, request: pb.EvictRequest) -> pb.EvictReply:
         check_name("a member id", request.member)
-        driver = self._replica.jobs.get(request.job)
+        driver = self._leadership.jobs.get(request.job)
         with driver.event() as now:
             driver.job.evict(request.member, now)
         await _stored(driver, "eviction")
         return pb.EvictReply()
 
     async def Abort(self, request: pb.AbortRequest) -> pb.AbortReply:
-        driver = self._replica.jobs.get(request.job)
+        driver = self._leadership.jobs.get(request.job)
         with driver.event():
             driver.job.abort(request.detail)
         await _stored(driver, "abort")
@@ -211,7 +215,7 @@ def _garbled() -> Refusal:
 
 
 async def _stored(driver: Driver, what: str) -> None:
-    if not await driver.settled(OPERATOR_STORE_TIMEOUT_S):
+    if not await driver.settled(OPERATOR_STORE_TIMEOUT_SECONDS):
         sentence = (
             f"the controller cannot reach its store, and will complete the {what} once it can, "
             "unless another replica takes over first"

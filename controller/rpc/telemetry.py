@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from elastic_comm.config import Config
 from elastic_comm.controller.diagnosis.dump_client import fetch_trace
-from elastic_comm.controller.diagnosis.job_health import Health
+from elastic_comm.controller.diagnosis.job_health import HealthTracker
 from elastic_comm.controller.machine.actions import Code, Refusal
 from elastic_comm.controller.machine.checks import check_name
 from elastic_comm.controller.machine.job import no_such_job
@@ -21,9 +21,9 @@ from elastic_comm.core import call_record
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto import telemetry_pb2 as tpb
 
-HELLO_TIMEOUT_S = 60.0
-REVIEW_INTERVAL_S = 0.25
-TRACE_TIMEOUT_S, DUMP_TIMEOUT_S = 1.5, 1.5
+HELLO_TIMEOUT_SECONDS = 60.0
+REVIEW_INTERVAL_SECONDS = 0.25
+TRACE_TIMEOUT_SECONDS, DUMP_TIMEOUT_SECONDS = 1.5, 1.5
 DUMP_ENTRIES_MAX, TRACE_ENTRIES_MIN = 500_000, 16
 DUMPS_MAX, DUMPS_AT_ONCE_MAX = 2, 256
 
@@ -59,7 +59,7 @@ class _Watchers(dict[str, _Watcher]):
 
 class TelemetryService:
     def __init__(
-        self, healths: Mapping[str, Health], service: Service, *, lists_targets: bool
+        self, healths: Mapping[str, HealthTracker], service: Service, *, lists_targets: bool
     ) -> None:
         self._lists_targets = lists_targets
         self._healths, self._status_of = healths, service.status_of
@@ -71,7 +71,7 @@ class TelemetryService:
     async def Watch(self, samples: AsyncIterator[tpb.Sample], context: Context) -> None:
         async with refusals_as_status(context):
             try:
-                async with asyncio.timeout(HELLO_TIMEOUT_S):
+                async with asyncio.timeout(HELLO_TIMEOUT_SECONDS):
                     first = await anext(samples)
             except (TimeoutError, StopAsyncIteration, DecodeError):
                 raise Refusal(Code.INVALID_ARGUMENT, "the stream carried no hello") from None
@@ -117,8 +117,8 @@ class TelemetryService:
             watcher.ended = True
             watcher.changed.set()
 
-    def _review(self, health: Health, watchers: _Watchers) -> None:
-        if time.monotonic() < watchers.reviewed_at + REVIEW_INTERVAL_S:
+    def _review(self, health: HealthTracker, watchers: _Watchers) -> None:
+        if time.monotonic() < watchers.reviewed_at + REVIEW_INTERVAL_SECONDS:
             return
         watchers.reviewed_at, now = time.monotonic(), time.time()
         was_stalled = bool(health.stalls)
@@ -131,7 +131,7 @@ class TelemetryService:
         with contextlib.suppress(Refusal):
             self._swap(health, watchers, now)
 
-    def _swap(self, health: Health, watchers: _Watchers, now: float) -> None:
+    def _swap(self, health: HealthTracker, watchers: _Watchers, now: float) -> None:
         """Asks one straggler at a time to leave, and takes that back if the spare goes first."""
         due = [
             member
@@ -152,7 +152,7 @@ class TelemetryService:
         if leaver:
             watchers[leaver].tell(generation=health.record.generation, leave=True)
 
-    def _has_spare(self, health: Health) -> bool:
+    def _has_spare(self, health: HealthTracker) -> bool:
         """A spare that fills a gap anyway, or one for a group that is changing, does not count."""
         status, record = self._status_of(health.record.job), health.record
         if status is None or status.HasField("fault") or record.joiners:
@@ -210,7 +210,7 @@ class TelemetryService:
         answer = watcher.traces[number] = asyncio.get_running_loop().create_future()
         watcher.tell(trace_number=number, trace_entries=entries)
         try:
-            await asyncio.wait([answer], timeout=TRACE_TIMEOUT_S)
+            await asyncio.wait([answer], timeout=TRACE_TIMEOUT_SECONDS)
             trace = (
                 None if answer.done() else await _through_dump_server(watcher.hello, dump_servers)
             )
@@ -226,8 +226,8 @@ class TelemetryService:
         return reply
 
 
-async def _through_dump_server(hello: tpb.Hello, turn: asyncio.Semaphore) -> tpb.Trace | None:
+async def _through_dump_server(hello: tpb.Hello, limiter: asyncio.Semaphore) -> tpb.Trace | None:
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(DUMP_TIMEOUT_S), turn:
+        async with asyncio.timeout(DUMP_TIMEOUT_SECONDS), limiter:
             return await fetch_trace(hello.dump_address, hello.dump_key)
     return None

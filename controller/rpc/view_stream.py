@@ -1,34 +1,34 @@
-"""The way from the state machine to one worker."""
+"""The stream of views from the state machine to one worker."""
 
 import asyncio
 import itertools
 
-from elastic_comm.controller.machine.actions import Close, Refusal, Send, View
-from elastic_comm.controller.rpc.wire import Encoder, Holding
+from elastic_comm.controller.machine.actions import Close, PendingView, Refusal, SendView
+from elastic_comm.controller.rpc.wire import Holding, ViewEncoder
 
 
-class Outlet:
+class ViewStream:
     """It holds only the latest view, so a slow reader costs nothing."""
 
     _numbers = itertools.count()
 
-    def __init__(self, encoder: Encoder, held: Holding | None) -> None:
+    def __init__(self, encoder: ViewEncoder, held: Holding | None) -> None:
         self.number = next(self._numbers)
         self.closed: Close | None = None
         self._encoder, self._held = encoder, held
-        self._view: View | None = None
+        self._view: PendingView | None = None
         self._local_rank: int | None = None
         self._changed = asyncio.Event()
         self._muted = False
 
-    def put(self, action: Send | Close) -> None:
-        if isinstance(action, Send):
+    def put(self, action: SendView | Close) -> None:
+        if isinstance(action, SendView):
             self._view, self._local_rank = action.view, action.view.local_rank
         else:
             self.closed = self.closed or action
         self._changed.set()
 
-    def announce(self, view: View) -> None:
+    def announce(self, view: PendingView) -> None:
         self._view = view
         self._changed.set()
 

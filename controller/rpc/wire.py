@@ -5,7 +5,7 @@ import zlib
 from typing import NamedTuple
 
 from elastic_comm.controller.machine import records
-from elastic_comm.controller.machine.actions import View
+from elastic_comm.controller.machine.actions import PendingView
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto.holdings import checksum
 
@@ -44,7 +44,7 @@ def parse_shared(data: bytes) -> pb.Report:
 _shared = functools.lru_cache(SHARED_REPORTS_MAX)(pb.Report.FromString)
 
 
-class _Edition:
+class _EncodedRecord:
     """The forms of one record, each encoded once as a View and shared by all streams."""
 
     def __init__(self, record: pb.Record) -> None:
@@ -94,23 +94,23 @@ class _Edition:
         return pb.View(record=pb.Record(**fields), change=change)
 
 
-class Encoder:
+class ViewEncoder:
     """Serves all streams of one job."""
 
     def __init__(self) -> None:
-        self._edition = _Edition(pb.Record())
+        self._encoded = _EncodedRecord(pb.Record())
         self._others: tuple[pb.Member, ...] = ()
         self._others_encoded = b""
 
     def encode(
-        self, view: View, local_rank: int | None, held: Holding | None
+        self, view: PendingView, local_rank: int | None, held: Holding | None
     ) -> tuple[list[bytes], Holding | None]:
         """The parts that, joined, are a pb.View, and what the worker holds once it has read it."""
-        edition = self._edition
-        if edition.record is not view.record:
-            edition = _Edition(view.record)
+        encoded = self._encoded
+        if encoded.record is not view.record:
+            encoded = _EncodedRecord(view.record)
             if view.record.members:  # The others are small, and must not push a large one out.
-                self._edition = edition
+                self._encoded = encoded
         if view.others and view.others is not self._others:
             self._others = view.others
             self._others_encoded = pb.View(others=view.others).SerializeToString()
@@ -123,5 +123,5 @@ class Encoder:
         )
         parts = [rest.SerializeToString(), self._others_encoded if view.others else b""]
         if held is None:
-            return [edition.whole, *parts], None
-        return [edition.after(held), *parts], edition.holding
+            return [encoded.whole, *parts], None
+        return [encoded.after(held), *parts], encoded.holding

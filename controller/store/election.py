@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 from elastic_comm.controller.store.base import StoreError
 from elastic_comm.controller.store.etcd import Fence, prefix_end
 from elastic_comm.controller.store.etcd_client import EtcdClient
-from elastic_comm.controller.store.lease import Lease
+from elastic_comm.controller.store.lease import EtcdLease
 
 PREFIX = b"/elastic-comm/replicas/"
 
 
-class Standing(NamedTuple):
+class ElectionState(NamedTuple):
     fence: Fence | None  # Present for the leader.
     leader: str  # Its address, if it has given one.
     entered: bool
@@ -31,7 +31,7 @@ class Election:
     """`place` is where this controller listens, such that no other can while it runs."""
 
     def __init__(self, client: EtcdClient, address: str, place: str, lease_seconds: int) -> None:
-        self.lease = Lease(client, lease_seconds)
+        self.lease = EtcdLease(client, lease_seconds)
         self._client, self._rpc = client, client.rpc
         self._place = place
         fields = {"address": address, "place": place, "process": uuid.uuid4().hex}
@@ -52,17 +52,17 @@ class Election:
         put = rpc.PutRequest(key=PREFIX + b"%x" % lease, value=self._value, lease=lease)
         await self._client.call("Txn", rpc.TxnRequest(success=[rpc.RequestOp(request_put=put)]))
 
-    async def look(self) -> Standing:
+    async def look(self) -> ElectionState:
         candidates = await self._candidates()
         rivals = sum(pair.value != self._value for pair in candidates)
         entered = any(pair.lease == self.lease.id for pair in candidates)
         if not candidates:
-            return Standing(None, "", entered, rivals)
+            return ElectionState(None, "", entered, rivals)
         first = min(candidates, key=lambda pair: pair.create_revision)
         if first.lease == self.lease.id:
-            return Standing(Fence(first.key, first.create_revision), "", entered, rivals)
+            return ElectionState(Fence(first.key, first.create_revision), "", entered, rivals)
         address = _field(first.value, "address")
-        return Standing(None, address if address.isascii() else "", entered, rivals)
+        return ElectionState(None, address if address.isascii() else "", entered, rivals)
 
     async def resign(self) -> None:
         self.lease.stop()

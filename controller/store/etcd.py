@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from elastic_comm.controller.machine.records import PAGED_FORMAT_VERSION
 from elastic_comm.controller.store import pages
-from elastic_comm.controller.store.base import ABSENT, Entry, StoreError
+from elastic_comm.controller.store.base import ABSENT, StoreEntry, StoreError
 from elastic_comm.controller.store.etcd_client import EtcdClient
 from elastic_comm.proto import control_pb2 as pb
 
@@ -48,7 +48,7 @@ class EtcdStore:
         self._client, self._rpc, self._fence = client, client.rpc, fence
         self._paged: dict[str, _Stored] = {}
 
-    async def load(self) -> dict[str, Entry]:
+    async def load(self) -> dict[str, StoreEntry]:
         entries, understood = {}, set()
         async for pair in self._scan(PREFIX):
             job = pair.key.removeprefix(PREFIX).decode(errors="replace")
@@ -59,7 +59,7 @@ class EtcdStore:
             await self._sweep(entries.keys() - understood)
         return entries
 
-    async def swap(self, job: str, revision: int, value: bytes | None) -> Entry:
+    async def swap(self, job: str, revision: int, value: bytes | None) -> StoreEntry:
         key, known = PREFIX + job.encode(), self._paged.get(job)
         old = known.pages if known and known.revision == revision else []
         new: list[tuple[str, bytes]] = []
@@ -80,13 +80,13 @@ class EtcdStore:
             reply = await self._transact(operations, key, revision)
             if not reply.succeeded:
                 pairs = reply.responses[1].response_range.kvs
-                return await self._entry(job, pairs[0]) if pairs else Entry(None, ABSENT)
+                return await self._entry(job, pairs[0]) if pairs else StoreEntry(None, ABSENT)
         self._paged.pop(job, None)
         if new:
             self._paged[job] = _Stored(reply.header.revision, new)
         with contextlib.suppress(StoreError):  # The next leader sweeps up what is left.
             await self._delete_all(unused[PAGES_AT_ONCE:])
-        return Entry(value, ABSENT if value is None else reply.header.revision)
+        return StoreEntry(value, ABSENT if value is None else reply.header.revision)
 
     async def close(self) -> None:
         await self._client.close()
@@ -102,18 +102,18 @@ class EtcdStore:
             for page in pages.cut(value, (page for _, page in old))
         ]
 
-    async def _entry(self, job: str, pair: Any) -> Entry:
+    async def _entry(self, job: str, pair: Any) -> StoreEntry:
         """With a page missing or spoilt the value is the index, which is no valid record."""
         self._paged.pop(job, None)
         index = _index(pair.value)
         if index.format_version != PAGED_FORMAT_VERSION:
-            return Entry(pair.value, pair.mod_revision)
+            return StoreEntry(pair.value, pair.mod_revision)
         found = {each.key: each.value async for each in self._scan(_folder(job))}
         listed = [(name, found.get(_page_key(job, name), b"")) for name in index.pages]
         if not listed or not all(name.endswith(_digest(page)) for name, page in listed):
-            return Entry(pair.value, pair.mod_revision)
+            return StoreEntry(pair.value, pair.mod_revision)
         self._paged[job] = _Stored(pair.mod_revision, listed)
-        return Entry(b"".join(page for _, page in listed), pair.mod_revision)
+        return StoreEntry(b"".join(page for _, page in listed), pair.mod_revision)
 
     async def _sweep(self, spared: Iterable[str]) -> None:
         """Deletes the pages of swaps that a leader before this one did not finish."""

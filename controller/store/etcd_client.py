@@ -17,9 +17,9 @@ from elastic_comm.controller.store.base import StoreError
 from elastic_comm.errors import ConfigError
 from elastic_comm.security.certificates import read_certificates
 
-CALL_TIMEOUT_S = 2.0
-HEAD_START_S = 0.25  # How long a member has before the next one is asked too.
-REREAD_EVERY_S = 1.0
+CALL_TIMEOUT_SECONDS = 2.0
+HEAD_START_SECONDS = 0.25  # How long a member has before the next one is asked too.
+REREAD_EVERY_SECONDS = 1.0
 _CHANNEL_OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
@@ -163,8 +163,8 @@ class EtcdClient:
                 if waiting:
                     index = waiting.pop(0)
                     asked[asyncio.create_task(self._ask(index, method, request, token))] = index
-                patience = HEAD_START_S if waiting else None
-                done, _ = await asyncio.wait(asked, timeout=patience, return_when="FIRST_COMPLETED")
+                timeout = HEAD_START_SECONDS if waiting else None
+                done, _ = await asyncio.wait(asked, timeout=timeout, return_when="FIRST_COMPLETED")
                 for task in done:
                     index = asked.pop(task)
                     if task.cancelled():  # Its channel was replaced.
@@ -184,12 +184,12 @@ class EtcdClient:
         """The reply or the error."""
         call = getattr(self._stubs[index][_SERVICES.get(method, "Lease")], method)
         try:
-            return await call(request, timeout=CALL_TIMEOUT_S, metadata=self.metadata(token))
+            return await call(request, timeout=CALL_TIMEOUT_SECONDS, metadata=self.metadata(token))
         except grpc.aio.AioRpcError as error:
             return error
 
     async def _renew_certificates(self) -> None:
-        if time.monotonic() < self._read_at + REREAD_EVERY_S:
+        if time.monotonic() < self._read_at + REREAD_EVERY_SECONDS:
             return
         self._read_at = time.monotonic()
         with contextlib.suppress(ConfigError):  # The old ones stay while files are half replaced.

@@ -12,14 +12,14 @@ from typing import Any
 
 import grpc
 
-from elastic_comm.controller.store.etcd_client import CALL_TIMEOUT_S, EtcdClient
+from elastic_comm.controller.store.etcd_client import CALL_TIMEOUT_SECONDS, EtcdClient
 
 RENEWALS_PER_LEASE = 4
-LOOP_HUNG_AFTER_S = 30.0
+LOOP_HUNG_AFTER_SECONDS = 30.0
 _METHOD = "/etcdserverpb.Lease/LeaseKeepAlive"
 
 
-class Lease:
+class EtcdLease:
     """Each renewal goes to every member, so none that is frozen or cut off can delay it."""
 
     def __init__(self, client: EtcdClient, seconds: int) -> None:
@@ -45,14 +45,14 @@ class Lease:
     def stop(self) -> None:
         self._stopped.set()
         if self._thread.ident is not None:
-            self._thread.join(CALL_TIMEOUT_S)
+            self._thread.join(CALL_TIMEOUT_SECONDS)
 
     def _keep(self) -> None:
         while not self._stopped.is_set():
             certificates = self._client.certificates
             channels = self._client.open_channels(grpc)
             while certificates is self._client.certificates and not self._stopped.is_set():
-                if time.monotonic() < self._wanted_at + LOOP_HUNG_AFTER_S:
+                if time.monotonic() < self._wanted_at + LOOP_HUNG_AFTER_SECONDS:
                     self._renew(channels)
                 self._stopped.wait(self.seconds / RENEWALS_PER_LEASE)
             for channel in channels:
@@ -64,7 +64,9 @@ class Lease:
             # On the wire, a stream of one message each way is a unary call.
             call: Any = channel.unary_unary(_METHOD)
             answered = functools.partial(self._answered, time.monotonic())
-            future = call.future(request, timeout=CALL_TIMEOUT_S, metadata=self._client.metadata())
+            future = call.future(
+                request, timeout=CALL_TIMEOUT_SECONDS, metadata=self._client.metadata()
+            )
             future.add_done_callback(answered)
 
     def _answered(self, sent_at: float, future: Any) -> None:

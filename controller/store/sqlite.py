@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from elastic_comm.controller.store.base import ABSENT, Entry, StoreError
+from elastic_comm.controller.store.base import ABSENT, StoreEntry, StoreError
 
 FILE_NAME = "controller.sqlite"
-LOCK_TIMEOUT_S = 2.0
+LOCK_TIMEOUT_SECONDS = 2.0
 # The exclusive lock, taken by the first transaction and kept, shuts out a second controller.
 _SETUP = """
     PRAGMA locking_mode = EXCLUSIVE;
@@ -40,27 +40,27 @@ class SqliteStore:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="elastic-comm-store")
         self._database: sqlite3.Connection | None = None
 
-    async def load(self) -> dict[str, Entry]:
-        def read(database: sqlite3.Connection) -> dict[str, Entry]:
+    async def load(self) -> dict[str, StoreEntry]:
+        def read(database: sqlite3.Connection) -> dict[str, StoreEntry]:
             rows = database.execute("SELECT name, record, revision FROM jobs")
-            return {name: Entry(value, revision) for name, value, revision in rows}
+            return {name: StoreEntry(value, revision) for name, value, revision in rows}
 
         return await self._transact(read)
 
-    async def swap(self, job: str, revision: int, value: bytes | None) -> Entry:
-        def write(database: sqlite3.Connection) -> Entry:
+    async def swap(self, job: str, revision: int, value: bytes | None) -> StoreEntry:
+        def write(database: sqlite3.Connection) -> StoreEntry:
             query = "SELECT record, revision FROM jobs WHERE name = ?"
-            current = Entry(*(database.execute(query, [job]).fetchone() or (None, ABSENT)))
+            current = StoreEntry(*(database.execute(query, [job]).fetchone() or (None, ABSENT)))
             if current.revision != revision:
                 return current
             if value is None:
                 database.execute("DELETE FROM jobs WHERE name = ?", [job])
-                return Entry(None, ABSENT)
+                return StoreEntry(None, ABSENT)
             cursor = database.execute(
                 "REPLACE INTO jobs (name, record) VALUES (?, ?)", [job, value]
             )
             assert cursor.lastrowid is not None
-            return Entry(value, cursor.lastrowid)
+            return StoreEntry(value, cursor.lastrowid)
 
         return await self._transact(write)
 
@@ -93,7 +93,7 @@ class SqliteStore:
     def _connect(self) -> sqlite3.Connection:
         if self._directory is not None:
             _keep_private(self._directory)
-        database = sqlite3.connect(self._path, timeout=LOCK_TIMEOUT_S)
+        database = sqlite3.connect(self._path, timeout=LOCK_TIMEOUT_SECONDS)
         try:
             database.executescript(_SETUP)
         except sqlite3.Error:

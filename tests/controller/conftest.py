@@ -1,5 +1,5 @@
 import pytest
-from light_worker import PATIENCE_S, LightWorker
+from light_worker import WAIT_SECONDS, LightWorker
 from support.services import Etcd
 
 from elastic_comm.controller.rpc import leadership
@@ -9,8 +9,8 @@ from elastic_comm.controller.store import etcd_client
 @pytest.fixture(autouse=True)
 def patient_with_etcd(monkeypatch):
     """In this process, a call to an etcd that only waits for a core or the disk does not fail."""
-    monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_S", PATIENCE_S)
-    monkeypatch.setattr(leadership, "RESIGN_TIMEOUT_S", PATIENCE_S)
+    monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_SECONDS", WAIT_SECONDS)
+    monkeypatch.setattr(leadership, "RESIGN_TIMEOUT_SECONDS", WAIT_SECONDS)
 
 
 @pytest.fixture
@@ -35,10 +35,10 @@ async def attach():
 
 
 @pytest.fixture
-def found(attach):
+def start_job(attach):
     """Starts a job whose members have adopted generation 1, in the order of their names."""
 
-    async def found(address, names, **keywords):
+    async def start_job(address, names, **keywords):
         workers = []
         for name in names:
             workers.append(await attach(address, name, len(names), **keywords))
@@ -47,4 +47,4 @@ def found(attach):
             await worker.adopt(1)
         return workers
 
-    return found
+    return start_job

@@ -16,7 +16,7 @@ from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 
 JOB = "job"
-PATIENCE_S = 20
+WAIT_SECONDS = 20
 OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # A connection of its own, as in a process of its own.
@@ -43,7 +43,7 @@ class LightWorker:
 
     async def until(self, condition):
         """Reads views until one satisfies the condition."""
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(WAIT_SECONDS):
             while self.view is None or not condition(self.view):
                 self.view = await self.call.read()
                 assert self.view is not grpc.aio.EOF
@@ -63,7 +63,7 @@ class LightWorker:
 
     async def ending(self):
         """Reads to the end of the stream, and returns its status code and details."""
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(WAIT_SECONDS):
             with contextlib.suppress(grpc.aio.AioRpcError):
                 while (view := await self.call.read()) is not grpc.aio.EOF:
                     self.view = view
@@ -79,7 +79,7 @@ def main(address, name, size):
         for line in sys.stdin:
             ctypes.PyDLL(None).sleep(int(line))  # PyDLL keeps the GIL during the call.
             print("awake", flush=True)
-        time.sleep(PATIENCE_S)
+        time.sleep(WAIT_SECONDS)
 
     with grpc.insecure_channel(address, OPTIONS) as channel:
         for _ in ControllerStub(channel).Attach(reports()):

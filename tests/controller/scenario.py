@@ -4,10 +4,17 @@ import itertools
 import math
 from collections import defaultdict
 
-from elastic_comm.controller.machine.actions import Announce, Close, Code, Recovered, Send, Write
+from elastic_comm.controller.machine.actions import (
+    Announce,
+    Close,
+    Code,
+    Recovered,
+    SendView,
+    Write,
+)
 from elastic_comm.controller.machine.job import Job
 from elastic_comm.controller.machine.presence import Heartbeat
-from elastic_comm.controller.rpc.wire import Encoder, holding_in, parse_shared
+from elastic_comm.controller.rpc.wire import ViewEncoder, holding_in, parse_shared
 from elastic_comm.membership.mirror import Mirror
 from elastic_comm.proto import control_pb2 as pb
 
@@ -61,7 +68,7 @@ class Scenario:
     def restart(self, started_at=-math.inf):
         self.in_flight = None
         self.streams.clear()
-        self._encoder = Encoder()
+        self._encoder = ViewEncoder()
         heartbeat = Heartbeat(HEARTBEAT_TIMEOUT)
         self.job = Job(JOB, self.stored, heartbeat, self._run_id, self.now, started_at=started_at)
         self.advance()
@@ -72,7 +79,7 @@ class Scenario:
     def advance(self):
         for action in self.job.advance(self.now):
             match action:
-                case Send(stream, view):
+                case SendView(stream, view):
                     self._local_ranks[stream] = view.local_rank
                     self.deliver(stream, view)
                 case Announce(streams, view):
@@ -184,7 +191,7 @@ class Scenario:
                 [name], generation=record.generation, run_id=record.run_id, holder=holder, **blank
             )
 
-    def found(self, names, **spec):
+    def start_job(self, names, **spec):
         for name in names:
             self.arrive(name, size=len(names), **spec)
         self.adopt(names)

@@ -34,13 +34,13 @@ def complaint(*arguments):
     return sentence
 
 
-async def test_status_evict_and_abort(cli, found, attach):
+async def test_status_evict_and_abort(cli, start_job, attach):
     name = "[red]:smile:"
     # Light workers send no routine reports, and would soon be shown as stalled.
     async with serve(heartbeat_timeout=60) as server:
         where = ("--controller", f"127.0.0.1:{free_port()},{server.address}", "--job", name)
         assert await cli("status", *where[:2]) == (0, "no jobs\n", "")
-        a, b = await found(server.address, ["first", "[/b]"], job=name)
+        a, b = await start_job(server.address, ["first", "[/b]"], job=name)
         await (await attach(server.address, "late", job=name)).until(lambda view: True)
 
         _, text, _ = await cli("status", *where)
@@ -116,9 +116,9 @@ def test_what_another_controller_uses_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-async def test_a_signal_stops_it_cleanly_and_costs_no_member(number, found, tmp_path):
+async def test_a_signal_stops_it_cleanly_and_costs_no_member(number, start_job, tmp_path):
     with ControllerProcess("--data-dir", tmp_path, "--metrics-port", 0) as controller:
-        a, _ = await found(controller.address, "ab")
+        a, _ = await start_job(controller.address, "ab")
         await a.send(sightings=[pb.Sighting(member="b", kind=pb.Sighting.CLOSED)])
         controller.process.send_signal(number)
         assert await asyncio.to_thread(controller.process.wait, 30) == 0

@@ -9,17 +9,17 @@ import sys
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from light_worker import JOB, OPTIONS, PATIENCE_S
+from light_worker import JOB, OPTIONS, WAIT_SECONDS
 from scenario import SHRINK, Scenario, saw, vote
 from support.services import free_port
 
 from elastic_comm.config import Config
 from elastic_comm.controller.machine import checks, run
-from elastic_comm.controller.machine.actions import Refusal, View
+from elastic_comm.controller.machine.actions import PendingView, Refusal
 from elastic_comm.controller.rpc import driver, limits
 from elastic_comm.controller.rpc import server as server_module
 from elastic_comm.controller.rpc.server import serve
-from elastic_comm.controller.rpc.wire import Encoder, Holding
+from elastic_comm.controller.rpc.wire import Holding, ViewEncoder
 from elastic_comm.errors import ConfigError
 from elastic_comm.membership import finder
 from elastic_comm.membership.mirror import Mirror, OutOfStep
@@ -32,7 +32,7 @@ Status = grpc.StatusCode
 
 
 def group_of(size):
-    return Scenario().found([f"worker-{index:04}" for index in range(size)])
+    return Scenario().start_job([f"worker-{index:04}" for index in range(size)])
 
 
 def lose_last(job):
@@ -73,7 +73,7 @@ def test_a_worker_that_missed_generations_gets_the_whole_record():
 def test_a_change_that_does_not_fit_empties_the_mirror():
     record = group_of(3).stored
     held = Holding(record.run_id, 1, 3, 0)
-    change = pb.View.FromString(b"".join(Encoder().encode(View(record), 0, held)[0]))
+    change = pb.View.FromString(b"".join(ViewEncoder().encode(PendingView(record), 0, held)[0]))
     mirror = Mirror()
     mirror.complete(pb.View(record=pb.Record(run_id=record.run_id, generation=1)))
     with pytest.raises(OutOfStep):
@@ -107,7 +107,7 @@ def test_a_new_leader_waits_while_members_keep_coming_back():
 
 def test_a_job_takes_no_more_workers_than_the_limit(monkeypatch):
     monkeypatch.setattr(run, "MEMBERS_MAX", 3)
-    job = Scenario().found("ab")
+    job = Scenario().start_job("ab")
     for name in "cd":
         job.arrive(name)
     assert {name: str(why) for name, why in job.endings.items()} == {
@@ -116,7 +116,7 @@ def test_a_job_takes_no_more_workers_than_the_limit(monkeypatch):
 
 
 def test_a_bad_report_that_many_send_refuses_each_of_them():
-    job = Scenario().found("abc")
+    job = Scenario().start_job("abc")
     report = pb.Report(generation=1, holder=True, intent=7)
     job.job.reports({job.streams[name]: report for name in "ab"}, job.now)
     job.advance()
@@ -127,7 +127,7 @@ def test_a_bad_report_that_many_send_refuses_each_of_them():
 
 @pytest.mark.parametrize("field", ["member", "spec", "cast", "decided"])
 def test_unknown_fields_cannot_swell_a_record(field):
-    job = Scenario().found("a")
+    job = Scenario().start_job("a")
     job.disconnect("a")
     padding = pb.PageIndex(pages=["x" * 200_000]).SerializeToString()
     getattr(job.reports["a"], field).MergeFromString(padding)
@@ -153,9 +153,9 @@ def test_each_address_has_a_rate_of_its_own():
     ],
     ids=["Status", "Inspect", "Dump"],
 )
-async def test_a_flood_of_calls_is_refused_and_members_go_on(found, stub, method, request_):
+async def test_a_flood_of_calls_is_refused_and_members_go_on(start_job, stub, method, request_):
     async with serve(config=Config(connection_rate=1)) as server:
-        (a,) = await found(server.address, "a")
+        (a,) = await start_job(server.address, "a")
         with pytest.raises(grpc.aio.AioRpcError) as refused:
             for _ in range(200):
                 await getattr(stub(a.channel), method)(request_)
@@ -174,41 +174,43 @@ async def test_a_malformed_request_is_named(method, caplog):
     assert not [entry for entry in caplog.records if entry.exc_info]
 
 
-async def test_silent_and_babbling_connections_are_closed_and_hold_up_nobody(found, monkeypatch):
-    monkeypatch.setattr(server_module, "HANDSHAKE_TIMEOUT_S", 1)
+async def test_silent_and_babbling_connections_are_closed_and_hold_up_nobody(
+    start_job, monkeypatch
+):
+    monkeypatch.setattr(server_module, "HANDSHAKE_TIMEOUT_SECONDS", 1)
     async with serve(heartbeat_timeout=600) as server:
         host, _, port = server.address.rpartition(":")
         strangers = [await asyncio.open_connection(host, port) for _ in range(100)]
         for _, writer in strangers[::2]:
             writer.write(b"GET / HTTP/1.0\r\n\r\n")
-        await found(server.address, "ab")
-        async with asyncio.timeout(PATIENCE_S):
+        await start_job(server.address, "ab")
+        async with asyncio.timeout(WAIT_SECONDS):
             for reader, writer in strangers:
                 with contextlib.suppress(ConnectionError):
                     await reader.read()
                 writer.close()
 
 
-async def test_connections_are_limited_and_idle_ones_make_room(found, monkeypatch):
+async def test_connections_are_limited_and_idle_ones_make_room(start_job, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (4, 4))
-    monkeypatch.setattr(server_module, "IDLE_TIMEOUT_S", 1.5)
+    monkeypatch.setattr(server_module, "IDLE_TIMEOUT_SECONDS", 1.5)
     async with serve() as server, contextlib.AsyncExitStack() as stack:
-        (a,) = await found(server.address, "a")
+        (a,) = await start_job(server.address, "a")
         channels = [grpc.aio.insecure_channel(server.address, OPTIONS) for _ in range(2)]
         idle, extra = [ControllerStub(await stack.enter_async_context(each)) for each in channels]
         await idle.Status(pb.StatusRequest())
         with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
             await extra.Status(pb.StatusRequest())
-        await extra.Status(pb.StatusRequest(), wait_for_ready=True, timeout=PATIENCE_S)
+        await extra.Status(pb.StatusRequest(), wait_for_ready=True, timeout=WAIT_SECONDS)
         await a.shrink()
         await a.adopt(2)
 
 
-async def test_a_large_job_shares_its_status_until_the_record_changes(found, monkeypatch):
+async def test_a_large_job_shares_its_status_until_the_record_changes(start_job, monkeypatch):
     monkeypatch.setattr(driver, "STATUS_SHARED_FROM_WORKERS", 2)
-    monkeypatch.setattr(driver, "STATUS_SHARED_S", 600)
+    monkeypatch.setattr(driver, "STATUS_SHARED_SECONDS", 600)
     async with serve() as server:
-        a, b = await found(server.address, "ab")
+        a, b = await start_job(server.address, "ab")
 
         async def status():
             return (await ControllerStub(a.channel).Status(pb.StatusRequest())).jobs[0]
@@ -222,32 +224,36 @@ async def test_a_large_job_shares_its_status_until_the_record_changes(found, mon
         assert (latest.record.generation, latest.members[0].position.steps) == (2, 5)
 
 
-async def test_a_job_beyond_the_limit_is_refused(found, attach, monkeypatch):
+async def test_a_job_beyond_the_limit_is_refused(start_job, attach, monkeypatch):
     monkeypatch.setattr(driver, "JOBS_MAX", 1)
     async with serve() as server:
-        await found(server.address, "a")
+        await start_job(server.address, "a")
         code, details = await (await attach(server.address, "b", 1, job="other")).ending()
     assert code == Status.FAILED_PRECONDITION
     assert "already has 1 jobs" in details
 
 
-async def test_an_embedded_controller_needs_neither_aetcd_nor_health_checking(found, monkeypatch):
+async def test_an_embedded_controller_needs_neither_aetcd_nor_health_checking(
+    start_job, monkeypatch
+):
     for package in ("aetcd", "grpc_health.v1"):
         monkeypatch.setitem(sys.modules, package, None)
     async with serve() as server:
-        await found(server.address, "a")
+        await start_job(server.address, "a")
     for keywords in ({"health_port": 0}, {"etcd": [f"127.0.0.1:{free_port()}"]}):
         with pytest.raises(ConfigError, match="pip install"):
             async with serve(**keywords):
                 pass
 
 
-async def test_workers_that_do_not_read_a_large_view_lose_their_turn(found, attach, monkeypatch):
+async def test_workers_that_do_not_read_a_large_view_lose_their_permit(
+    start_job, attach, monkeypatch
+):
     monkeypatch.setattr(limits, "LARGE_VIEWS_AT_ONCE", 1)
     settings = {f"setting-{index}": "語" * 300 for index in range(64)}
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with serve(heartbeat_timeout=60) as server:
-        (a,) = await found(server.address, "a", shared_settings=settings)
+        (a,) = await start_job(server.address, "a", shared_settings=settings)
         assert a.view.ByteSize() > limits.LARGE_VIEW_BYTES
         for name in "bc":
             await attach(server.address, name, shared_settings=settings, options=small_window)
@@ -269,7 +275,7 @@ async def test_one_name_leads_to_the_leader_past_dead_frozen_and_standing_by(etc
             serve(f"127.0.0.5:{port}", [etcd.url], config=silent_about_itself),
             serve(f"127.0.0.4:{port}", [etcd.url]),
         ):
-            client = Config(controller=f"localhost:{port}", connect_timeout=PATIENCE_S)
+            client = Config(controller=f"localhost:{port}", connect_timeout=WAIT_SECONDS)
             assert await finder.ask(client, "Status", pb.StatusRequest()) == pb.StatusReply()
 
 
@@ -293,7 +299,7 @@ async def test_health_follows_the_lead(etcd, monkeypatch):
                 await health.Check(request("leadr"))
             with pytest.raises(grpc.aio.AioRpcError, match="UNIMPLEMENTED"):
                 await ControllerStub(channel).Status(pb.StatusRequest())
-            leads = health.Watch(request("leader"), timeout=PATIENCE_S)
+            leads = health.Watch(request("leader"), timeout=WAIT_SECONDS)
             assert (await leads.read()).status == states.NOT_SERVING
             with pytest.raises(grpc.aio.AioRpcError, match="RESOURCE_EXHAUSTED"):
                 await health.Watch(request("leader")).read()

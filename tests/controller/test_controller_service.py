@@ -11,7 +11,7 @@ import sys
 import grpc
 import light_worker
 import pytest
-from light_worker import JOB, OPTIONS, PATIENCE_S
+from light_worker import JOB, OPTIONS, WAIT_SECONDS
 from prometheus_client.parser import text_string_to_metric_families
 from support.services import ControllerProcess, http_get
 
@@ -52,11 +52,11 @@ async def opened(store):
 
 async def call(address, method, request):
     async with grpc.aio.insecure_channel(address, OPTIONS) as channel:
-        return await getattr(ControllerStub(channel), method)(request, timeout=PATIENCE_S)
+        return await getattr(ControllerStub(channel), method)(request, timeout=WAIT_SECONDS)
 
 
 async def eventually(condition):
-    async with asyncio.timeout(PATIENCE_S):
+    async with asyncio.timeout(WAIT_SECONDS):
         while not await asyncio.to_thread(condition):
             await asyncio.sleep(0.05)
 
@@ -79,9 +79,9 @@ def samples(address):
     }
 
 
-async def test_a_job_lives_through_a_death_and_a_join_and_finishes(store, found, attach):
+async def test_a_job_lives_through_a_death_and_a_join_and_finishes(store, start_job, attach):
     async with serve(**store) as server:
-        a, b, c = await found(server.address, "abc")
+        a, b, c = await start_job(server.address, "abc")
         request = pb.ExitRequest(job=JOB, launch_id="launch-a", detail="was killed by SIGKILL")
         reply = await call(server.address, "ReportExit", request)
         assert reply == pb.ExitReply(run_id=a.report.run_id, reason=pb.Departure.DIED)
@@ -112,10 +112,10 @@ async def test_a_job_lives_through_a_death_and_a_join_and_finishes(store, found,
     assert (record.outcome, record.decided.number) == (pb.FINISHED, 20)
 
 
-async def test_a_killed_controller_picks_up_its_jobs(store, found, attach):
+async def test_a_killed_controller_picks_up_its_jobs(store, start_job, attach):
     with ControllerProcess(*as_options(store)) as controller:
-        a, b, c = await found(controller.address, "abc")
-        (other,) = await found(controller.address, "z", job="other")
+        a, b, c = await start_job(controller.address, "abc")
+        (other,) = await start_job(controller.address, "z", job="other")
         controller.kill()
         await c.channel.close()
         controller.start()
@@ -134,7 +134,7 @@ async def test_a_killed_controller_picks_up_its_jobs(store, found, attach):
         await eventually(lambda: "generation 2, size 2" in controller.log)
 
 
-async def test_a_newer_format_is_refused_and_kept(store, found, attach):
+async def test_a_newer_format_is_refused_and_kept(store, start_job, attach):
     newer = pb.Record(format_version=3, job=JOB).SerializeToString()
     async with opened(store) as direct:
         entry = await direct.swap(JOB, ABSENT, newer)
@@ -142,14 +142,14 @@ async def test_a_newer_format_is_refused_and_kept(store, found, attach):
         code, details = await (await attach(server.address, "a", 1)).ending()
         assert code == Status.FAILED_PRECONDITION
         assert "stored in format 3" in details
-        await found(server.address, "b", job="other")
+        await start_job(server.address, "b", job="other")
     async with opened(store) as direct:
         assert (await direct.load())[JOB] == entry
 
 
-async def test_an_ended_job_goes_with_its_metrics(store, found):
+async def test_an_ended_job_goes_with_its_metrics(store, start_job):
     async with serve(**store, metrics_port=0, config=Config(retention=0.1)) as server:
-        await found(server.address, "a")
+        await start_job(server.address, "a")
         assert await asyncio.to_thread(samples, server.metrics_address)
         await call(server.address, "Abort", pb.AbortRequest(job=JOB))
         await eventually(lambda: not samples(server.metrics_address))
@@ -157,9 +157,9 @@ async def test_an_ended_job_goes_with_its_metrics(store, found):
         assert await direct.load() == {}
 
 
-async def test_while_etcd_is_away_faults_spread_and_the_generation_waits(etcd, found):
+async def test_while_etcd_is_away_faults_spread_and_the_generation_waits(etcd, start_job):
     with ControllerProcess("--etcd", etcd.url, "--lease", 60) as controller:
-        a, b, _ = await found(controller.address, "abc")
+        a, b, _ = await start_job(controller.address, "abc")
         etcd.kill()
         await a.shrink(sightings=[pb.Sighting(member="c", kind=pb.Sighting.DEAD)])
         assert (await b.until(lambda view: view.HasField("fault"))).fault.culprit == "c"
@@ -171,9 +171,9 @@ async def test_while_etcd_is_away_faults_spread_and_the_generation_waits(etcd, f
         assert ids(await a.adopt(2)) == "ab"
 
 
-async def test_a_write_that_timed_out_counts_once_when_it_lands(etcd, found):
+async def test_a_write_that_timed_out_counts_once_when_it_lands(etcd, start_job):
     with ControllerProcess("--etcd", etcd.url, "--lease", 60) as controller:
-        (a,) = await found(controller.address, "a")
+        (a,) = await start_job(controller.address, "a")
         etcd.freeze()
         await a.shrink(cast=4)
         await eventually(lambda: "waits for the store" in controller.log)
@@ -183,10 +183,10 @@ async def test_a_write_that_timed_out_counts_once_when_it_lands(etcd, found):
         assert "somebody else" not in controller.log
 
 
-async def test_a_record_changed_by_another_hand_is_loaded_and_not_overwritten(etcd, found):
+async def test_a_record_changed_by_another_hand_is_loaded_and_not_overwritten(etcd, start_job):
     store = {"etcd": [etcd.url]}
     async with serve(**store) as server, opened(store) as direct:
-        (a,) = await found(server.address, "a")
+        (a,) = await start_job(server.address, "a")
         ended = a.view.record
         ended.outcome, ended.outcome_detail, ended.ended_at = pb.ENDED, "elsewhere", 4e9
         await direct.swap(JOB, (await direct.load())[JOB].revision, ended.SerializeToString())
@@ -216,9 +216,9 @@ async def test_a_worker_that_holds_the_gil_stays_and_a_frozen_one_goes(attach):
                 b.kill()
 
 
-async def test_a_frozen_controller_blames_nobody(found, attach):
+async def test_a_frozen_controller_blames_nobody(start_job, attach):
     with ControllerProcess("--heartbeat-timeout", 1.6) as controller:
-        a, b = await found(controller.address, "ab")
+        a, b = await start_job(controller.address, "ab")
         controller.freeze()
         await b.channel.close()
         await asyncio.sleep(1.7)
@@ -231,20 +231,20 @@ async def test_a_frozen_controller_blames_nobody(found, attach):
         assert not status.HasField("fault")
 
 
-async def test_a_worker_may_ping_often(found):
+async def test_a_worker_may_ping_often(start_job):
     options = [("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)]
     async with serve(heartbeat_timeout=60) as server:
-        (a,) = await found(server.address, "a", options=options)
+        (a,) = await start_job(server.address, "a", options=options)
         await asyncio.sleep(1)
         await a.shrink()
         assert (await a.adopt(2)).generation == 2
 
 
-async def test_a_worker_that_reads_nothing_holds_up_nobody_and_gets_the_latest(found, attach):
+async def test_a_worker_that_reads_nothing_holds_up_nobody_and_gets_the_latest(start_job, attach):
     settings = {f"setting-{index}": "x" * 300 for index in range(64)}  # Views of 20 kB.
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with serve(heartbeat_timeout=60) as server:
-        (a,) = await found(server.address, "a", shared_settings=settings)
+        (a,) = await start_job(server.address, "a", shared_settings=settings)
         slow = await attach(server.address, "b", shared_settings=settings, options=small_window)
         await slow.until(lambda view: True)
         for generation in range(2, 101):
@@ -255,9 +255,9 @@ async def test_a_worker_that_reads_nothing_holds_up_nobody_and_gets_the_latest(f
         assert len(seen) < 50
 
 
-async def test_a_new_stream_supersedes_the_old(found, attach):
+async def test_a_new_stream_supersedes_the_old(start_job, attach):
     async with serve() as server:
-        (old,) = await found(server.address, "a")
+        (old,) = await start_job(server.address, "a")
         new = await attach(server.address, "a", run_id=old.report.run_id)
         assert (await old.ending())[0] == Status.ABORTED
         await new.adopt(1)
@@ -278,9 +278,11 @@ async def test_a_new_stream_supersedes_the_old(found, attach):
         ({"heartbeat_timeout": math.nan}, Status.INVALID_ARGUMENT, "heartbeat_timeout must be"),
     ],
 )
-async def test_a_refusal_names_its_cause_and_harms_nothing(found, attach, keywords, code, sentence):
+async def test_a_refusal_names_its_cause_and_harms_nothing(
+    start_job, attach, keywords, code, sentence
+):
     async with serve() as server:
-        (a,) = await found(server.address, "a")
+        (a,) = await start_job(server.address, "a")
         ending = await (await attach(server.address, "b", **keywords)).ending()
         assert ending[0] == code
         assert sentence in ending[1]
@@ -290,18 +292,18 @@ async def test_a_refusal_names_its_cause_and_harms_nothing(found, attach, keywor
         assert (status.record, len(status.members)) == (a.view.record, 1)
 
 
-async def test_a_stream_ends_with_ok_only_after_a_goodbye(found):
+async def test_a_stream_ends_with_ok_only_after_a_goodbye(start_job):
     async with serve() as server:
-        (a,) = await found(server.address, "a")
+        (a,) = await start_job(server.address, "a")
         await a.call.done_writing()
         assert (await a.ending())[0] == Status.ABORTED
 
 
 @pytest.mark.parametrize("payload", [b"\xff\xff\xff", b"x" * (5 << 20)], ids=["garbled", "huge"])
 @pytest.mark.parametrize("first", [True, False])
-async def test_a_malformed_message_ends_only_its_own_stream(found, payload, first, caplog):
+async def test_a_malformed_message_ends_only_its_own_stream(start_job, payload, first, caplog):
     async with serve() as server:
-        (a,) = await found(server.address, "a")
+        (a,) = await start_job(server.address, "a")
         raw = a.channel.stream_stream("/elastic_comm.v1.Controller/Attach")
         report = pb.Report(job=JOB, member=pb.Member(id="b")).SerializeToString()
         with pytest.raises(grpc.aio.AioRpcError) as refused:

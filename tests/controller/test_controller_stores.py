@@ -11,7 +11,7 @@ from scenario import SHRINK, Scenario, reasons
 from support.services import free_port
 
 from elastic_comm.controller.machine import records
-from elastic_comm.controller.store.base import ABSENT, Entry, StoreError
+from elastic_comm.controller.store.base import ABSENT, StoreEntry, StoreError
 from elastic_comm.controller.store.etcd import KEYS_READ_AT_ONCE, EtcdStore
 from elastic_comm.controller.store.etcd_client import EtcdClient
 from elastic_comm.controller.store.sqlite import SqliteStore
@@ -42,13 +42,13 @@ async def test_a_swap_needs_the_current_revision_and_tells_what_is_there(store):
     second = await store.swap("job", first.revision, b"two")
     assert await store.swap("job", first.revision, b"stale") == second
     assert await store.swap("job", first.revision, None) == second
-    assert await store.load() == {"job": Entry(b"two", second.revision)}
+    assert await store.load() == {"job": StoreEntry(b"two", second.revision)}
 
 
 async def test_a_revision_is_dead_after_a_deletion(store):
     old = await store.swap("job", ABSENT, b"old")
-    assert await store.swap("job", old.revision, None) == Entry(None, ABSENT)
-    assert await store.swap("job", old.revision, b"late") == Entry(None, ABSENT)
+    assert await store.swap("job", old.revision, None) == StoreEntry(None, ABSENT)
+    assert await store.swap("job", old.revision, b"late") == StoreEntry(None, ABSENT)
     new = await store.swap("job", ABSENT, b"new")
     assert await store.swap("job", old.revision, b"late") == new
 

@@ -13,7 +13,7 @@ import pytest
 import trustme
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from light_worker import JOB, PATIENCE_S
+from light_worker import JOB, WAIT_SECONDS
 from support.relay import Relay
 from support.services import ControllerProcess, Etcd, free_port
 
@@ -21,7 +21,7 @@ from elastic_comm.config import Config
 from elastic_comm.controller.machine import records
 from elastic_comm.controller.rpc.server import serve
 from elastic_comm.controller.store import etcd_client, lease, pages
-from elastic_comm.controller.store.base import ABSENT, Entry, StoreError
+from elastic_comm.controller.store.base import ABSENT, StoreEntry, StoreError
 from elastic_comm.controller.store.election import Election
 from elastic_comm.controller.store.etcd import PAGES_PREFIX, PREFIX, EtcdStore, prefix_end
 from elastic_comm.controller.store.etcd_client import EtcdAccess, EtcdClient
@@ -92,7 +92,7 @@ async def test_a_busy_leader_keeps_its_lease_and_a_hung_one_loses_it(
     election, _ = await elected(connect(etcd.url), "busy", seconds=2)
     time.sleep(3)  # Holds up the event loop.
     assert (await election.look()).fence
-    monkeypatch.setattr(lease, "LOOP_HUNG_AFTER_S", 1)
+    monkeypatch.setattr(lease, "LOOP_HUNG_AFTER_SECONDS", 1)
     while (await election.look()).fence:
         await asyncio.sleep(0.1)
 
@@ -136,7 +136,9 @@ async def test_a_record_beyond_etcds_limits_is_stored_and_a_change_writes_little
         new = sum(len(each.value) for each in stored if each.mod_revision > before.revision)
         assert new < len(entry.value) / 20
     assert await store.swap(JOB, before.revision, entry.value) == entry  # After a lost answer.
-    assert await EtcdStore(client).load() == {JOB: Entry(records.encode(record), entry.revision)}
+    assert await EtcdStore(client).load() == {
+        JOB: StoreEntry(records.encode(record), entry.revision)
+    }
     (index,) = await pairs(client, PREFIX)
     assert pb.Record.FromString(index.value).format_version == 2  # Older controllers refuse it.
 
@@ -186,7 +188,7 @@ def test_pages_always_join_to_the_value(edits, repetitive):
 
 
 async def test_a_frozen_endpoint_is_passed_over_before_its_call_ends(etcd, connect, monkeypatch):
-    monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_S", 600)
+    monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_SECONDS", 600)
     with Relay(etcd.url.removeprefix("http://")) as relay:
         store = EtcdStore(connect(relay.address, etcd.url))
         entry = await store.swap(JOB, ABSENT, b"one")
@@ -198,7 +200,7 @@ async def test_a_frozen_endpoint_is_passed_over_before_its_call_ends(etcd, conne
 
 
 async def test_tls_and_a_replaced_client_certificate(tmp_path, connect, elected, monkeypatch):
-    monkeypatch.setattr(etcd_client, "REREAD_EVERY_S", 0)
+    monkeypatch.setattr(etcd_client, "REREAD_EVERY_SECONDS", 0)
     authority = trustme.CA()
     files = {name: tmp_path / f"{name}.pem" for name in ("ca", "server", "client")}
     authority.cert_pem.write_to_path(files["ca"])
@@ -230,12 +232,12 @@ async def test_tls_and_a_replaced_client_certificate(tmp_path, connect, elected,
         issue()
         assert (await store.swap(JOB, ABSENT, b"one")).value == b"one"
         replaced_at = time.monotonic()
-        async with asyncio.timeout(PATIENCE_S):
+        async with asyncio.timeout(WAIT_SECONDS):
             while election.lease.renewed_at < replaced_at:
                 await asyncio.sleep(0.05)
 
 
-async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, connect, found):
+async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, connect, start_job):
     (secret := tmp_path / "jwt").write_text(secrets.token_hex())
     (password := tmp_path / "password").write_bytes(b"\xef\xbb\xbffirst\r\n")
     # etcd rounds the expiry down to a whole second, so a token of 1 s may be void at once.
@@ -254,7 +256,7 @@ async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, c
 
         config = Config(etcd_user="controller", etcd_password_file=password)
         async with serve(etcd=[etcd.url], config=config) as server:
-            (a,) = await found(server.address, "a")
+            (a,) = await start_job(server.address, "a")
             root = connect(etcd.url, user="root", password_file=password)
             change = root.rpc.AuthUserChangePasswordRequest(name="controller", password="second")
             await root._stubs[0]["Auth"].UserChangePassword(
@@ -271,12 +273,12 @@ async def test_an_expired_token_is_renewed_with_the_current_password(tmp_path, c
         assert "wrong" not in str(refusal.value)
 
 
-async def test_jobs_come_and_go_on_a_small_quota(tmp_path, connect, found):
+async def test_jobs_come_and_go_on_a_small_quota(tmp_path, connect, start_job):
     with Etcd(tmp_path, f"--quota-backend-bytes={1 << 20}") as etcd:
         client = connect(etcd.url)
         async with serve(etcd=[etcd.url], config=Config(retention=0.2, lease=3600)) as server:
             for number in range(20):
-                (a,) = await found(server.address, "a", job=f"job-{number}")
+                (a,) = await start_job(server.address, "a", job=f"job-{number}")
                 for step in range(20):
                     await a.send(position=pb.Position(steps=step))
                 await a.send(goodbye=pb.Departure.FINISHED)
@@ -289,7 +291,7 @@ async def test_jobs_come_and_go_on_a_small_quota(tmp_path, connect, found):
 
 
 async def test_a_leader_cut_off_from_etcd_gives_way_and_declares_no_run_dead(
-    etcd, found, attach, monkeypatch
+    etcd, start_job, attach, monkeypatch
 ):
     look, leader_saw_its_standby = Election.look, asyncio.Event()
 
@@ -300,7 +302,7 @@ async def test_a_leader_cut_off_from_etcd_gives_way_and_declares_no_run_dead(
         return standing
 
     async def status_through(server):
-        client = Config(controller=server.address, connect_timeout=PATIENCE_S)
+        client = Config(controller=server.address, connect_timeout=WAIT_SECONDS)
         return await ask(client, "Status", pb.StatusRequest())
 
     monkeypatch.setattr(Election, "look", watched_look)
@@ -309,9 +311,9 @@ async def test_a_leader_cut_off_from_etcd_gives_way_and_declares_no_run_dead(
             serve(etcd=[relay.address]) as old,
             serve(etcd=[etcd.url], config=Config(lease=3600)) as new,
         ):
-            (a,) = await found(old.address, "a")
-            await asyncio.wait_for(leader_saw_its_standby.wait(), PATIENCE_S)
-            monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_S", 2)
+            (a,) = await start_job(old.address, "a")
+            await asyncio.wait_for(leader_saw_its_standby.wait(), WAIT_SECONDS)
+            monkeypatch.setattr(etcd_client, "CALL_TIMEOUT_SECONDS", 2)
             relay.pause()
             stranger = await attach(old.address, "b", job="newer", run_id="started-elsewhere")
             await a.shrink()
@@ -322,7 +324,7 @@ async def test_a_leader_cut_off_from_etcd_gives_way_and_declares_no_run_dead(
             # A client that knows only the old leader is sent on.
             reply = await status_through(old)
             assert [job.record.generation for job in reply.jobs] == [1]
-            await found(new.address, "b", job="newer")
+            await start_job(new.address, "b", job="newer")
 
 
 def test_a_controller_that_restarts_in_place_does_not_wait_for_its_own_lease(etcd):

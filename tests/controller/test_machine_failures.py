@@ -3,8 +3,8 @@
 import pytest
 from scenario import GROW, HEARTBEAT_TIMEOUT, SHRINK, Scenario, ids, saw, vote
 
-from elastic_comm.controller.machine.job import RETENTION_S
-from elastic_comm.controller.machine.presence import OVERSTAY_S, Heartbeat
+from elastic_comm.controller.machine.job import RETENTION_SECONDS
+from elastic_comm.controller.machine.presence import OVERSTAY_SECONDS, Heartbeat
 from elastic_comm.proto import control_pb2 as pb
 
 CLOSED, SILENT = pb.Sighting.CLOSED, pb.Sighting.SILENT
@@ -18,7 +18,7 @@ def job():
 
 @pytest.mark.parametrize("timeout", [2, 10])
 def test_pings_and_grace_add_up_to_the_jobs_timeout(job, timeout):
-    job.found("ab", heartbeat_timeout=timeout)
+    job.start_job("ab", heartbeat_timeout=timeout)
     heartbeat = Heartbeat(HEARTBEAT_TIMEOUT)
     job.wait(heartbeat.ping_interval + heartbeat.ping_timeout)
     job.disconnect("b")
@@ -29,7 +29,7 @@ def test_pings_and_grace_add_up_to_the_jobs_timeout(job, timeout):
 
 
 def test_a_reset_connection_can_come_back(job):
-    job.found("ab")
+    job.start_job("ab")
     job.disconnect("b")
     job.wait(0.5)
     job.connect("b")
@@ -38,7 +38,7 @@ def test_a_reset_connection_can_come_back(job):
 
 
 def test_a_removed_member_that_returns_changes_nothing(job):
-    job.found("abc")
+    job.start_job("abc")
     job.disconnect("c")
     job.wait(1)
     job.connect("c")
@@ -50,7 +50,7 @@ def test_a_removed_member_that_returns_changes_nothing(job):
 
 @pytest.mark.parametrize("link_first", [True, False])
 def test_a_closed_link_and_a_lost_stream_mean_death(job, link_first):
-    job.found("ab")
+    job.start_job("ab")
     events = [lambda: job.disconnect("b"), lambda: job.report("a", sightings=saw(CLOSED, "b"))]
     events.pop(link_first)()
     assert not job.views["a"].HasField("fault")
@@ -59,7 +59,7 @@ def test_a_closed_link_and_a_lost_stream_mean_death(job, link_first):
 
 
 def test_a_link_that_closed_in_an_earlier_generation_is_forgotten(job):
-    job.found("ab")
+    job.start_job("ab")
     job.report("a", sightings=saw(CLOSED, "b"))
     job.report("ab", intent=SHRINK)
     job.disconnect("b")
@@ -69,7 +69,7 @@ def test_a_link_that_closed_in_an_earlier_generation_is_forgotten(job):
 
 
 def test_a_stalled_member_stays_until_it_keeps_the_others_waiting(job):
-    job.found("abc", progress_timeout=60)
+    job.start_job("abc", progress_timeout=60)
     job.wait(1000)
     job.report("ab")
     assert job.states == {"a": "ACTIVE", "b": "ACTIVE", "c": "STALLED"}
@@ -82,7 +82,7 @@ def test_a_stalled_member_stays_until_it_keeps_the_others_waiting(job):
 
 
 def test_each_vote_through_the_controller_gets_a_whole_progress_timeout(job):
-    job.found("ab", progress_timeout=60)
+    job.start_job("ab", progress_timeout=60)
     job.report("a", cast=vote(1), decided=vote(0))
     job.wait(59)
     job.report("b", cast=vote(1), decided=vote(0))
@@ -130,21 +130,21 @@ def lose_everybody(job):
     job.connect("ab")
 
 
-DOUBTS = [restart, freeze, thaw_and_lose_a_stream, lose_the_store, lose_everybody]
+SUSPENSIONS = [restart, freeze, thaw_and_lose_a_stream, lose_the_store, lose_everybody]
 
 
-@pytest.mark.parametrize("doubt", DOUBTS)
-def test_after_doubt_silence_alone_removes_nobody(job, doubt):
-    doubt(job.found("abc"))
+@pytest.mark.parametrize("suspend", SUSPENSIONS)
+def test_after_a_suspension_silence_alone_removes_nobody(job, suspend):
+    suspend(job.start_job("abc"))
     job.wait(10_000)
     assert (job.reasons, job.states["c"]) == ({}, "SILENT")
     job.report("a", fault=BROKEN)
     assert job.reasons == {"c": "SILENT"}
 
 
-@pytest.mark.parametrize("doubt", DOUBTS)
-def test_after_doubt_the_missing_get_a_fresh_timeout(job, doubt):
-    doubt(job.found("abc"))
+@pytest.mark.parametrize("suspend", SUSPENSIONS)
+def test_after_a_suspension_the_missing_get_a_fresh_timeout(job, suspend):
+    suspend(job.start_job("abc"))
     job.report("ab", intent=SHRINK)
     job.wait(HEARTBEAT_TIMEOUT + 0.2)
     assert job.reasons == {}
@@ -152,8 +152,8 @@ def test_after_doubt_the_missing_get_a_fresh_timeout(job, doubt):
     assert (job.group, job.reasons) == ((2, "ab"), {"c": "SILENT"})
 
 
-def test_after_doubt_a_member_that_never_linked_is_missed_unless_it_is_connected(job):
-    job.found("abc").restart()
+def test_after_a_suspension_a_member_that_never_linked_is_missed_unless_it_is_connected(job):
+    job.start_job("abc").restart()
     job.connect("ab")
     job.report("a", sightings=saw(SILENT, "b"))
     job.wait(100)
@@ -163,18 +163,18 @@ def test_after_doubt_a_member_that_never_linked_is_missed_unless_it_is_connected
 
 
 def test_a_new_leader_outwaits_the_last_however_short_the_timeout(job):
-    job.found("ab", heartbeat_timeout=0.1).restart()
+    job.start_job("ab", heartbeat_timeout=0.1).restart()
     job.job.took_over()
     job.connect("a")
     job.report("a", intent=SHRINK)
-    job.wait(OVERSTAY_S + 0.4)
+    job.wait(OVERSTAY_SECONDS + 0.4)
     assert job.reasons == {}
     job.wait(0.2)
     assert job.reasons == {"b": "SILENT"}
 
 
 def test_those_who_wait_for_a_deserted_run_take_turns_to_probe_it(job):
-    job.found("ab").disconnect("ab")
+    job.start_job("ab").disconnect("ab")
     job.arrive("c", size=2)
     job.arrive("d", size=2)
     job.views.clear()
@@ -185,7 +185,7 @@ def test_those_who_wait_for_a_deserted_run_take_turns_to_probe_it(job):
 
 
 def test_after_a_restart_a_closed_link_leaves_time_to_reconnect(job):
-    job.found("abc").restart()
+    job.start_job("abc").restart()
     job.connect("a")
     job.report("a", sightings=saw(CLOSED, "bc"), fault=BROKEN)
     job.wait(0.3)
@@ -195,7 +195,7 @@ def test_after_a_restart_a_closed_link_leaves_time_to_reconnect(job):
 
 
 def test_a_restart_keeps_a_stored_loss_revoked(job):
-    job.found("ab").exit("b")
+    job.start_job("ab").exit("b")
     job.restart()
     job.connect("a")
     assert job.views["a"].fault.detail == "rank 1 on host-a died (was killed by SIGKILL)"
@@ -203,7 +203,7 @@ def test_a_restart_keeps_a_stored_loss_revoked(job):
 
 
 def test_the_only_holder_is_not_given_up_for_silence(job):
-    job.found("a", progress_timeout=10)
+    job.start_job("a", progress_timeout=10)
     job.arrive("b", intent=GROW)
     job.report("a", intent=GROW)
     job.adopt("b", holder=False)
@@ -214,15 +214,15 @@ def test_the_only_holder_is_not_given_up_for_silence(job):
 
 
 def test_a_deserted_run_is_kept_until_the_retention_ends(job):
-    job.found("ab").disconnect("ab")
-    job.wait(RETENTION_S - 1)
+    job.start_job("ab").disconnect("ab")
+    job.wait(RETENTION_SECONDS - 1)
     assert (job.stored.outcome, job.reasons) == (pb.RUNNING, {})
     job.wait(2)
     assert job.stored is None
 
 
 def test_a_newcomer_that_finds_everybody_dead_starts_a_new_run(job):
-    job.found("ab").arrive("j")
+    job.start_job("ab").arrive("j")
     job.disconnect("ab")
     job.arrive("c", size=1)
     assert not job.views["c"].HasField("local_rank")
@@ -235,7 +235,7 @@ def test_a_newcomer_that_finds_everybody_dead_starts_a_new_run(job):
 
 
 def test_a_newcomer_becomes_a_joiner_when_a_member_returns(job):
-    job.found("ab").disconnect("ab")
+    job.start_job("ab").disconnect("ab")
     job.arrive("c", size=2, intent=GROW)
     job.arrive("d", size=3)
     assert job.endings == {}
@@ -268,7 +268,7 @@ def fail_generation(job, links, seconds, cast=0, holders=None):
     ids=["the higher rank", "the most broken links", "a non-holder", "never the last holder"],
 )
 def test_one_end_of_a_lasting_broken_link_goes(job, links, holders, removed):
-    job.found("abcd")
+    job.start_job("abcd")
     for _ in range(3):
         assert job.reasons == {}
         fail_generation(job, links, 1.5, holders=holders)
@@ -282,7 +282,7 @@ def test_one_end_of_a_lasting_broken_link_goes(job, links, holders, removed):
     ids=["votes pass", "too brief", "too far apart", "not in a row"],
 )
 def test_a_link_that_only_flickers_costs_no_member(job, seconds, progress, every):
-    job.found("ab")
+    job.start_job("ab")
     for index in range(8):
         fail_generation(job, {} if index % every else {"a": "b"}, seconds, cast=progress * index)
     assert job.group == (9, "ab")

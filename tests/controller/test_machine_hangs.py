@@ -75,7 +75,7 @@ def admit(job, members, joiner, holder=False):
     ],
 )
 def test_how_long_the_others_wait_for_a_member(job, what, place, seconds):
-    job.found("abc")
+    job.start_job("abc")
     assert seconds_until_a_removal(job, "ac", {"b": doing(what, place)}) == about(seconds)
     assert job.reasons == {"b": "STALLED"}
     assert job.views["a"].fault.detail.startswith("rank 1 on host-a stalled (kept the others wait")
@@ -93,7 +93,7 @@ def test_how_long_the_others_wait_for_a_member(job, what, place, seconds):
     ],
 )
 def test_how_long_a_member_waits_for_its_joiners(job, what, place, seconds):
-    job.found("a")
+    job.start_job("a")
     admit(job, "a", "b")
     admit(job, "ab", "c")
     job.report("b", holder=False)
@@ -104,13 +104,13 @@ def test_how_long_a_member_waits_for_its_joiners(job, what, place, seconds):
 
 
 def test_a_pause_that_anybody_has_seen_end_is_waited_out(job):
-    job.found("ab")
+    job.start_job("ab")
     waiting, others = A(place=A.WAITING, longest_pause=40), {"b": doing("sleeps", A.IN_STEP)}
     assert seconds_until_a_removal(job, "a", others, waiting=waiting) == about(120)
 
 
-def test_a_joiners_first_step_may_be_as_slow_as_the_founders(job):
-    job.found("a")
+def test_a_joiners_first_step_may_be_as_slow_as_the_initial_members(job):
+    job.start_job("a")
     admit(job, "a", "b", holder=True)
     waiting = A(place=A.WAITING, first_pause=8)
     others = {"b": doing("sleeps", A.IN_FIRST_STEP, joining=True)}
@@ -129,19 +129,19 @@ def test_a_joiners_first_step_may_be_as_slow_as_the_founders(job):
     ids=["all are slow", "most are slow", "another works", "it goes on", "it makes calls"],
 )
 def test_nobody_is_removed_unless_all_wait_for_the_hung(job, waiters, others):
-    job.found("abcd")
+    job.start_job("abcd")
     assert seconds_until_a_removal(job, waiters, others, limit=200) is None
 
 
 def test_the_last_holder_stays_however_long_it_hangs(job):
-    job.found("a")
+    job.start_job("a")
     admit(job, "a", "b")
     job.report("b", intent=SHRINK, in_steps=True)
     assert seconds_until_a_removal(job, "b", {"a": doing("is locked", A.OUTSIDE_STEP)}) is None
 
 
 def test_the_only_copy_of_a_shard_has_the_whole_progress_timeout(job):
-    job.found("ab")
+    job.start_job("ab")
     others = {"b": doing("sleeps", A.IN_STEP, only_copy=True)}
     assert seconds_until_a_removal(job, "a", others) == about(630)
 
@@ -154,7 +154,7 @@ def test_the_wait_is_counted_across_generations(job):
             job.report("ac", activity=A())
             job.wait(0.5)
 
-    job.found("abc")
+    job.start_job("abc")
     others = {"b": doing("works", A.OUTSIDE_STEP)}
     assert seconds_until_a_removal(job, "ac", others, each_second=regroup) == about(630)
     assert job.stored.generation == 2
@@ -165,7 +165,7 @@ def test_time_in_which_the_controller_was_away_does_not_count(job):
         if second == 20:
             job.job.controller_was_away(job.now)
 
-    job.found("ab")
+    job.start_job("ab")
     others = {"b": doing("sleeps", A.IN_STEP)}
     assert seconds_until_a_removal(job, "a", others, each_second=freeze) == about(49)
 
@@ -186,14 +186,14 @@ def test_a_member_that_holds_the_gil(job, joining, launcher_sees, seconds):
         if launcher_sees:
             job.job.processes_idle({"launch-b": second * (launcher_sees == "idle")})
 
-    job.found("ab")
+    job.start_job("ab")
     job.report("b", activity=A(place=A.WAITING, joining=joining))  # Its last word, soon untrue.
     assert seconds_until_a_removal(job, "a", {}, each_second=tell) == about(seconds)
     assert job.reasons == {"b": "STALLED"}
 
 
 def test_a_member_that_has_begun_no_loop_is_left_alone(job):
-    job.found("ab")
+    job.start_job("ab")
     assert seconds_until_a_removal(job, "a", {}, limit=700) is None
 
 
@@ -215,7 +215,7 @@ def seconds_to_rejoin(job, number):
 
 
 def test_a_worker_that_keeps_being_removed_backs_off_until_it_is_forgiven(job):
-    job.found("abc")
+    job.start_job("abc")
     pauses = [seconds_to_rejoin(job, number) for number in range(1, 10)]
     assert pauses == [0, 0, 10, 20, 40, 80, 160, 300, 300]
     job.wait(600)
@@ -223,7 +223,7 @@ def test_a_worker_that_keeps_being_removed_backs_off_until_it_is_forgiven(job):
 
 
 def test_a_worker_that_is_needed_for_min_size_does_not_back_off(job):
-    job.found("abc", min_size=3)
+    job.start_job("abc", min_size=3)
     assert [seconds_to_rejoin(job, number) for number in range(1, 6)] == [0] * 5
 
 
@@ -235,7 +235,7 @@ def back_off(job, name):
 
 
 def test_a_worker_that_backs_off_delays_no_other_and_takes_the_last_state(job):
-    job.found("a")
+    job.start_job("a")
     back_off(job, "c")
     job.arrive("d", intent=GROW)
     job.wait(0.2)
@@ -246,14 +246,14 @@ def test_a_worker_that_backs_off_delays_no_other_and_takes_the_last_state(job):
 
 
 def test_a_member_without_descriptors_is_named_and_goes(job):
-    job.found("abc")
+    job.start_job("abc")
     job.report("a", shortage=NO_FILES)
     assert job.reasons == {"a": "ABORTED"}
     assert NO_FILES in job.views["b"].fault.detail and job.views["b"].fault.culprit == "a"
 
 
 def test_the_last_holder_without_descriptors_goes_once_a_joiner_has_trained(job):
-    job.found("a")
+    job.start_job("a")
     job.report("a", shortage=NO_FILES)
     admit(job, "a", "b")
     job.report("b", holder=True)
@@ -263,7 +263,7 @@ def test_the_last_holder_without_descriptors_goes_once_a_joiner_has_trained(job)
 
 
 def test_a_joiner_that_the_last_holder_cannot_link_to_may_come_again(job):
-    job.found("a")
+    job.start_job("a")
     job.report("a", shortage=NO_FILES)
     admit(job, "a", "b")
     while ids(job.stored.members) == "ab":

@@ -5,7 +5,7 @@ from scenario import GROW, SHRINK, Scenario, ids, saw, vote
 
 from elastic_comm.controller.machine import records
 from elastic_comm.controller.machine.actions import Code, Refusal
-from elastic_comm.controller.machine.job import RETENTION_S
+from elastic_comm.controller.machine.job import RETENTION_SECONDS
 from elastic_comm.proto import control_pb2 as pb
 
 FINISHED, LEFT = pb.Departure.FINISHED, pb.Departure.LEFT
@@ -17,7 +17,7 @@ def job():
     return Scenario()
 
 
-def test_founders_are_ranked_by_host_then_local_rank(job):
+def test_initial_members_are_ranked_by_host_then_local_rank(job):
     job.arrive("a", host="y", size=4)
     job.arrive("b", host="x", local_rank=1)
     job.arrive("c", host="y")
@@ -63,7 +63,7 @@ def test_a_name_that_never_started_expires(job):
     ],
 )
 def test_a_conflicting_worker_is_refused(job, spec, sentence):
-    job.found("ab", shared_settings={"v": "1"})
+    job.start_job("ab", shared_settings={"v": "1"})
     job.arrive("c", **{"shared_settings": {"v": "1"}} | spec)
     assert (job.endings["c"].code, str(job.endings["c"])) == (Code.FAILED_PRECONDITION, sentence)
     assert (job.writes, list(job.states)) == (1, ["a", "b"])
@@ -78,7 +78,7 @@ def test_limits_do_not_depend_on_who_arrives_first(job):
 
 
 def test_steady_reports_cost_no_write_and_no_view(job):
-    job.found("abc")
+    job.start_job("abc")
     before = job.writes, job.sent
     for steps in range(100):
         job.report("abc", position=pb.Position(steps=steps))
@@ -87,7 +87,7 @@ def test_steady_reports_cost_no_write_and_no_view(job):
 
 
 def test_the_first_fault_spreads_without_the_store(job):
-    job.found("abc")
+    job.start_job("abc")
     job.store_is_quick = False
     job.report("a", fault=REVOKED)
     job.report("b", sightings=saw(pb.Sighting.DEAD, "c"))
@@ -95,7 +95,7 @@ def test_the_first_fault_spreads_without_the_store(job):
 
 
 def test_a_quick_recovery_is_one_write(job):
-    job.found("abc")
+    job.start_job("abc")
     job.report("a", sightings=saw(pb.Sighting.DEAD, "b"), intent=SHRINK, cast=vote(5))
     assert job.views["c"].fault == pb.Fault(
         kind=pb.Fault.PEER_LOST, culprit="b", detail="rank 1 on host-a died"
@@ -117,7 +117,7 @@ def test_a_quick_recovery_is_one_write(job):
     ids=["all cast it", "one did not cast it", "one saw the flags of the dead"],
 )
 def test_the_verdict(job, a, b, verdict):
-    job.found("abc")
+    job.start_job("abc")
     job.exit("c")
     for name, (cast, decided) in zip("ab", (a, b), strict=True):
         job.report(name, intent=SHRINK, cast=cast, decided=decided)
@@ -125,7 +125,7 @@ def test_the_verdict(job, a, b, verdict):
 
 
 def test_what_a_leaver_saw_pass_counts(job):
-    job.found("abc")
+    job.start_job("abc")
     job.report("c", goodbye=LEFT, cast=vote(5, 4), decided=vote(5, 6))
     assert (job.endings, job.stored.decided) == ({"c": "OK"}, vote(5, 6))
     assert not job.views["a"].HasField("fault")
@@ -134,7 +134,7 @@ def test_what_a_leaver_saw_pass_counts(job):
 
 
 def test_a_revoked_generation_can_vote_again_and_again(job):
-    job.found("abc")
+    job.start_job("abc")
     job.exit("c")
     for number in (1, 2, 3):
         job.report("a", cast=vote(number, 1), decided=job.stored.decided)
@@ -145,7 +145,7 @@ def test_a_revoked_generation_can_vote_again_and_again(job):
 
 
 def test_a_report_of_an_older_generation_decides_nothing(job):
-    job.found("ab")
+    job.start_job("ab")
     job.report("ab", intent=SHRINK, cast=vote(1))
     job.adopt("a")
     job.report("a", intent=SHRINK, cast=vote(2))
@@ -155,7 +155,7 @@ def test_a_report_of_an_older_generation_decides_nothing(job):
 
 
 def test_exclusions_add_up_and_the_excluded_are_not_awaited(job):
-    job.found("abcd")
+    job.start_job("abcd")
     job.report("a", intent=SHRINK, exclude=["c"])
     assert not job.views["b"].HasField("fault")
     job.report("b", intent=SHRINK, exclude=["d"])
@@ -164,7 +164,7 @@ def test_exclusions_add_up_and_the_excluded_are_not_awaited(job):
 
 
 def test_what_happens_during_a_write_carries_into_its_generation(job):
-    job.found("ab")
+    job.start_job("ab")
     for name in "cd":
         job.arrive(name, intent=GROW)
     job.store_is_quick = False
@@ -183,7 +183,7 @@ def test_what_happens_during_a_write_carries_into_its_generation(job):
 
 
 def test_a_goodbye_is_answered_once_stored(job):
-    job.found("ab")
+    job.start_job("ab")
     job.store_is_quick = False
     job.report("ab", goodbye=FINISHED, decided=vote(9))
     assert job.endings == {}
@@ -195,7 +195,7 @@ def test_a_goodbye_is_answered_once_stored(job):
 
 
 def test_joiners_are_announced_in_a_batch_and_come_last(job):
-    job.found("ab")
+    job.start_job("ab")
     job.arrive("c", host="a-host", intent=GROW)
     job.arrive("d")
     job.wait(1.5)
@@ -208,7 +208,7 @@ def test_joiners_are_announced_in_a_batch_and_come_last(job):
 
 
 def test_a_slow_starter_delays_the_others_two_seconds_at_most(job):
-    job.found("a")
+    job.start_job("a")
     job.arrive("b")
     job.arrive("c", intent=GROW)
     job.wait(2.01)
@@ -218,14 +218,14 @@ def test_a_slow_starter_delays_the_others_two_seconds_at_most(job):
 
 
 def test_joiners_follow_the_loop(job):
-    job.found("ab")
+    job.start_job("ab")
     job.arrive("c")
     job.report("b", position=pb.Position(loop=3))
     assert job.views["c"].loop == 3
 
 
 def test_a_spare_waits_and_steps_in(job):
-    job.found("ab", max_size=2)
+    job.start_job("ab", max_size=2)
     job.arrive("c", intent=GROW)
     job.wait(5)
     assert job.stored.joiners == 0
@@ -238,7 +238,7 @@ def test_a_spare_waits_and_steps_in(job):
 
 
 def test_below_min_size_the_verdict_is_given_and_the_job_waits(job):
-    job.found("abc", min_size=3, progress_timeout=10)
+    job.start_job("abc", min_size=3, progress_timeout=10)
     job.report("a", sightings=saw(pb.Sighting.DEAD, "bc"), intent=GROW, cast=vote(4))
     job.wait(100)
     assert (job.stored.generation, job.stored.decided) == (1, vote(4))
@@ -258,7 +258,7 @@ def test_below_min_size_the_verdict_is_given_and_the_job_waits(job):
     ],
 )
 def test_the_end_of_a_run_reaches_its_joiners(job, goodbyes, outcome, detail):
-    job.found("ab")
+    job.start_job("ab")
     job.arrive("c")
     for name, goodbye in zip("ab", goodbyes, strict=True):
         job.report(name, goodbye=goodbye, goodbye_detail="x\ny")
@@ -269,7 +269,7 @@ def test_the_end_of_a_run_reaches_its_joiners(job, goodbyes, outcome, detail):
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_joiner_carries_on_only_if_it_got_the_state(job, whole):
-    job.found("a")
+    job.start_job("a")
     job.arrive("b", intent=GROW)
     job.report("a", intent=GROW)
     job.adopt("b", holder=False)
@@ -279,7 +279,7 @@ def test_a_joiner_carries_on_only_if_it_got_the_state(job, whole):
 
 
 def test_a_name_is_used_again_and_latecomers_get_their_own_answer(job):
-    first = job.found("a").stored.run_id
+    first = job.start_job("a").stored.run_id
     job.report("a", goodbye=FINISHED)
     job.arrive("b", run_id=first)
     assert job.views["b"].record == job.stored
@@ -297,7 +297,7 @@ def test_a_name_is_used_again_and_latecomers_get_their_own_answer(job):
     assert list(job.states) == ["c", "d"]
 
 
-def test_a_founder_that_missed_the_whole_run_does_not_start_another(job):
+def test_an_initial_member_that_missed_the_whole_run_does_not_start_another(job):
     job.arrive("a", size=1)
     job.disconnect("a")
     job.job.abort("")
@@ -322,7 +322,7 @@ def test_abort_reaches_gatherers(job):
 
 
 def test_evict(job):
-    job.found("ab")
+    job.start_job("ab")
     job.arrive("c")
     for name in "bc":
         job.job.evict(name, job.now)
@@ -335,7 +335,7 @@ def test_evict(job):
 
 
 def test_history_is_bounded_and_the_long_departed_stay_out(job):
-    job.found("a")
+    job.start_job("a")
     for index in range(200):
         job.arrive(name := f"w{index}", intent=GROW)
         job.report("a", intent=GROW)
@@ -350,8 +350,8 @@ def test_history_is_bounded_and_the_long_departed_stay_out(job):
 
 
 def test_retention_counts_from_the_end_across_restarts(job):
-    job.found("a").report("a", goodbye=FINISHED)
-    job.wait(RETENTION_S - 10)
+    job.start_job("a").report("a", goodbye=FINISHED)
+    job.wait(RETENTION_SECONDS - 10)
     job.restart()
     assert job.stored is not None
     job.wait(11)
@@ -361,7 +361,7 @@ def test_retention_counts_from_the_end_across_restarts(job):
 
 
 def test_each_membership_change_has_one_log_line(job):
-    first = job.found("ab").stored
+    first = job.start_job("ab").stored
     job.arrive("c", host="host-c", intent=GROW)
     job.wait(1)
     assert records.describe_change(first, job.stored) is None
@@ -373,7 +373,7 @@ def test_each_membership_change_has_one_log_line(job):
 
 
 def test_the_last_holder_hands_over_to_a_member_that_asks_only_to_shrink(job):
-    job.found("a").arrive("j", intent=GROW)
+    job.start_job("a").arrive("j", intent=GROW)
     job.wait(1)
     job.report("a", intent=GROW)
     job.adopt("a")

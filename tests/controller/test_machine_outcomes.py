@@ -3,7 +3,7 @@
 import pytest
 from scenario import SHRINK, Scenario
 
-from elastic_comm.controller.machine.outcomes import LAUNCHER_PATIENCE_S
+from elastic_comm.controller.machine.outcomes import LAUNCHER_TIMEOUT_SECONDS
 from elastic_comm.proto import control_pb2 as pb
 
 FINISHED, LEFT, ABORTED = pb.Departure.FINISHED, pb.Departure.LEFT, pb.Departure.ABORTED
@@ -26,7 +26,7 @@ def job():
 def closed(job):
     """Two members that a launcher started have finished, and their processes still run."""
     job.supervised = True
-    job.found("ab").report("ab", goodbye=FINISHED, progress=progress())
+    job.start_job("ab").report("ab", goodbye=FINISHED, progress=progress())
     assert job.stored.outcome == pb.FINISHING
     return job
 
@@ -34,7 +34,7 @@ def closed(job):
 @pytest.mark.parametrize("order", ["ab", "ba"])
 @pytest.mark.parametrize("goodbye", [LEFT, ABORTED, None])
 def test_every_member_of_the_last_group_must_finish(job, goodbye, order):
-    job.found("ab")
+    job.start_job("ab")
     for name in order:
         if name == "b":
             job.report("b", goodbye=FINISHED, progress=progress())
@@ -47,14 +47,14 @@ def test_every_member_of_the_last_group_must_finish(job, goodbye, order):
 
 
 def test_a_member_may_leave_a_job_that_has_no_loop(job):
-    job.found("ab").report("a", goodbye=LEFT)
+    job.start_job("ab").report("a", goodbye=LEFT)
     job.report("b", goodbye=FINISHED)
     assert job.stored.outcome == pb.FINISHED
 
 
 @pytest.mark.parametrize(("ended_in", "outcome"), [(1, pb.ENDED), (2, pb.FINISHED)])
 def test_a_death_is_made_up_for_only_if_the_loop_ended_without_it(job, ended_in, outcome):
-    job.found("ab").exit("a")
+    job.start_job("ab").exit("a")
     job.report("b", intent=SHRINK)
     job.adopt("b")
     job.report("b", goodbye=FINISHED, progress=progress(ended_in=ended_in))
@@ -63,7 +63,7 @@ def test_a_death_is_made_up_for_only_if_the_loop_ended_without_it(job, ended_in,
 
 @pytest.mark.parametrize(("steps", "outcome"), [(10, pb.ENDED), (9, pb.FINISHED)])
 def test_an_exception_after_the_last_step_is_never_made_up_for(job, steps, outcome):
-    job.found("ab").report("a", goodbye=ABORTED, progress=progress(steps))
+    job.start_job("ab").report("a", goodbye=ABORTED, progress=progress(steps))
     job.report("b", intent=SHRINK)
     job.adopt("b")
     job.report("b", goodbye=FINISHED, progress=progress(ended_in=2))
@@ -79,7 +79,7 @@ def test_the_finish_waits_for_every_exit(closed):
 @pytest.mark.parametrize(("failed", "outcome"), [(False, pb.FINISHED), (True, pb.ENDED)])
 def test_an_exit_counts_before_the_others_have_closed(job, failed, outcome):
     job.supervised = True
-    job.found("ab").report("a", goodbye=FINISHED)
+    job.start_job("ab").report("a", goodbye=FINISHED)
     job.exit("a", failed=failed)
     job.report("b", goodbye=FINISHED)
     assert exit_well(job, "b").outcome == outcome
@@ -88,11 +88,11 @@ def test_an_exit_counts_before_the_others_have_closed(job, failed, outcome):
 def test_a_save_may_take_any_time_but_its_launcher_must_be_heard(closed):
     exit_well(closed, "b")
     for _ in range(10):
-        closed.wait(0.9 * LAUNCHER_PATIENCE_S)
+        closed.wait(0.9 * LAUNCHER_TIMEOUT_SECONDS)
         closed.job.processes_run(["launch-a", "unknown"], closed.now)
         closed.advance()
     assert closed.stored.outcome == pb.FINISHING
-    closed.wait(1.1 * LAUNCHER_PATIENCE_S)
+    closed.wait(1.1 * LAUNCHER_TIMEOUT_SECONDS)
     assert closed.stored.outcome == pb.ENDED
     assert closed.stored.outcome_detail.endswith("on host-a fell silent")
     assert exit_well(closed, "a").outcome == pb.ENDED
@@ -105,12 +105,12 @@ def test_a_restarted_controller_asks_for_exits_again_but_keeps_a_finish(closed):
     for name in "ab":
         exit_well(closed, name)
     closed.restart()
-    closed.wait(2 * LAUNCHER_PATIENCE_S)
+    closed.wait(2 * LAUNCHER_TIMEOUT_SECONDS)
     assert closed.stored.outcome == pb.FINISHED
 
 
 def test_a_member_without_a_launcher_can_take_a_finish_back(job):
-    job.found("ab").report("ab", goodbye=FINISHED)
+    job.start_job("ab").report("ab", goodbye=FINISHED)
     job.restart()
     for process, outcome in (("a stranger", pb.FINISHED), ("a", pb.ENDED)):
         job.job.process_exited(process, "raised OSError", True, job.now)

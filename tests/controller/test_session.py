@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from light_worker import JOB, PATIENCE_S
+from light_worker import JOB, WAIT_SECONDS
 from support.relay import Relay
 
 from elastic_comm.config import Config
@@ -12,7 +12,7 @@ from elastic_comm.membership.session import Session
 from elastic_comm.proto import control_pb2 as pb
 
 
-class Founder:
+class InitialMember:
     def __init__(self):
         self.attachments = asyncio.Semaphore(0)
 
@@ -31,13 +31,15 @@ class Founder:
 
 
 async def test_it_attaches_again_although_its_telemetry_swallows_a_cancellation():
-    async with serve(listen="127.0.0.1:0") as server, asyncio.timeout(PATIENCE_S):
+    async with serve(listen="127.0.0.1:0") as server, asyncio.timeout(WAIT_SECONDS):
         with Relay(server.address) as relay:
-            founder = Founder()
-            talking = asyncio.create_task(Session(Config(controller=relay.address), founder).run())
-            await founder.attachments.acquire()
+            initial_member = InitialMember()
+            talking = asyncio.create_task(
+                Session(Config(controller=relay.address), initial_member).run()
+            )
+            await initial_member.attachments.acquire()
             relay.reset()
-            await founder.attachments.acquire()
+            await initial_member.attachments.acquire()
             talking.cancel()
             await asyncio.wait([talking])
     assert talking.cancelled()

@@ -83,7 +83,7 @@ class Member:
                 await asyncio.sleep(0.01)
 
 
-async def found(connect, job, hosts):
+async def start_job(connect, job, hosts):
     members = [Member(connect(), job, f"m{n}", host, len(hosts)) for n, host in enumerate(hosts)]
     for member in members:
         await member.arrive()

@@ -11,7 +11,7 @@ import struct
 import termios
 
 import pytest
-from crowd import Member, connections, found, train
+from crowd import Member, connections, start_job, train
 from rich.cells import cell_len
 from rich.console import Console
 from support.commands import Command
@@ -27,7 +27,7 @@ AWKWARD = '[bold]"x"\\n{{.}} :smile: 長い名前'
 
 
 async def slow_job(connect, controller, name, hosts, factors):
-    members = await found(connect, name, hosts)
+    members = await start_job(connect, name, hosts)
     await train(members, factors)
     await asyncio.to_thread(
         until, lambda: len(seen(controller, name)["stragglers"]) == len(factors)
@@ -60,7 +60,7 @@ async def test_top_runs_in_a_terminal_and_gives_it_back(controller):
     asyncio.get_running_loop().add_reader(screen, lambda: shown.extend(os.read(screen, 1 << 16)))
     arguments = "top", "--controller", controller.address, "--job", "live", "--interval", 0.1
     async with connections(controller.address) as connect:
-        members = await found(connect, "live", ["a", "b", "c"])
+        members = await start_job(connect, "live", ["a", "b", "c"])
         with Command(*arguments, env={"TERM": "xterm"}, stdin=terminal, stdout=terminal) as top:
             await asyncio.to_thread(until, lambda: b"q quits" in shown)
             assert b"straggler" not in shown
@@ -81,7 +81,7 @@ async def test_200_members_come_and_go_and_their_series_go_with_them(controller)
         return [each for each in samples if each.labels.get("training_job") == "churn"]
 
     async with connections(controller.address) as connect:
-        (stayer,) = await found(connect, "churn", ["home"])
+        (stayer,) = await start_job(connect, "churn", ["home"])
         baseline = len(series())
         for wave in range(10):
             guests = [Member(connect(), "churn", f"g{wave}-{n}", f"h{wave}-{n}") for n in range(20)]

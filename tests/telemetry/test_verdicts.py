@@ -6,7 +6,7 @@ import random
 import pytest
 
 from elastic_comm.controller.diagnosis import history
-from elastic_comm.controller.diagnosis.job_health import Health
+from elastic_comm.controller.diagnosis.job_health import HealthTracker
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto import telemetry_pb2 as tpb
 
@@ -20,7 +20,7 @@ def record_of(ids, generation=1, **fields):
 
 class Group:
     def __init__(self, size):
-        self.health, self.size, self._windows = Health(record_of(range(size)), 0), size, 0
+        self.health, self.size, self._windows = HealthTracker(record_of(range(size)), 0), size, 0
 
     def say(self, rank, **fields):
         sample = tpb.Sample(generation=self.health.record.generation, **fields)
@@ -187,7 +187,7 @@ def test_a_call_that_all_have_entered_stalls_only_while_all_wait():
 
 
 def test_failures_are_counted_once_and_their_hosts_are_bounded():
-    health = Health(record_of([0, 1]), 0)
+    health = HealthTracker(record_of([0, 1]), 0)
     for n in range(1, 101):
         old = health.record
         health.history.revoked(pb.Fault(kind=pb.Fault.LINK_BROKEN, culprit=str(n)), n)
@@ -204,7 +204,7 @@ def test_failures_are_counted_once_and_their_hosts_are_bounded():
 
 
 def test_a_wait_that_its_rank_could_not_take_back_hides_no_later_hang():
-    health = Health(record_of([0, 1]), 0)
+    health = HealthTracker(record_of([0, 1]), 0)
     for rank, number, now in ((1, 5, 0), (0, 6, 10)):
         waiting = tpb.Waiting(number=number, call="barrier()", seconds=3, collective=True)
         sample = tpb.Sample(
@@ -217,7 +217,7 @@ def test_a_wait_that_its_rank_could_not_take_back_hides_no_later_hang():
 
 
 def test_time_outside_steps_does_not_count_towards_a_swap():
-    health = Health(record_of([0, 1]), 0)
+    health = HealthTracker(record_of([0, 1]), 0)
     for now in range(10):
         for rank, seconds in enumerate((0.1, 0.01)):
             window = tpb.Window(

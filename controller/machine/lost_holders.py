@@ -3,17 +3,17 @@
 import math
 
 from elastic_comm.controller.machine.actions import Moment
-from elastic_comm.controller.machine.members import Group
-from elastic_comm.controller.machine.presence import patience_with_the_missing
+from elastic_comm.controller.machine.members import Members
+from elastic_comm.controller.machine.presence import missing_member_timeout
 from elastic_comm.proto import control_pb2 as pb
 
 
-class Vanishing:
+class LostHolders:
     """It takes another worker's word, so a group that is only cut from the controller trains on."""
 
-    def __init__(self, group: Group, heartbeat_timeout: float) -> None:
+    def __init__(self, group: Members, heartbeat_timeout: float) -> None:
         self._group = group
-        self._patience = patience_with_the_missing(heartbeat_timeout)
+        self._missing_timeout = missing_member_timeout(heartbeat_timeout)
         self._silent: set[str] = set()
         self._answered_at = -math.inf
 
@@ -37,9 +37,9 @@ class Vanishing:
         elif (
             self._silent
             and self._silent >= group.holders
-            and moment.reached(max(since, self._answered_at) + self._patience)
+            and moment.reached(max(since, self._answered_at) + self._missing_timeout)
         ):
-            cause = f"no sign of it for {self._patience:g} s"
+            cause = f"no sign of it for {self._missing_timeout:g} s"
             for worker in [each for each in group.members.values() if each.id in group.holders]:
                 group.remove(worker, pb.Departure.SILENT, cause, moment.now)
             self._silent.clear()

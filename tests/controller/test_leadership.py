@@ -277,8 +277,8 @@ def test_each_half_of_six_is_cut_from_the_controllers_in_turn(plane, job):
 
 
 def test_a_frozen_rank_and_a_frozen_leader_return_after_the_others_moved_on(plane, job):
-    sleeper, founder = running(job, 2)
-    others = [founder, job.start(trains, heartbeat_timeout=600)]  # The run's timeout counts.
+    sleeper, initial_member = running(job, 2)
+    others = [initial_member, job.start(trains, heartbeat_timeout=600)]  # The run's timeout counts.
     reach(others[1], 3)
     leader, standby = plane.roles()
     leader.freeze()
