@@ -11,7 +11,7 @@ from aetcd import rpc
 
 from elastic_comm.controller.machine.presence import Heartbeat
 from elastic_comm.controller.rpc.driver import Jobs
-from elastic_comm.controller.rpc.leadership import ElectedReplica
+from elastic_comm.controller.rpc.leadership import ElectedLeadership
 from elastic_comm.controller.rpc.limits import CallRate
 from elastic_comm.controller.rpc.service import Service
 from elastic_comm.controller.store import etcd
@@ -36,7 +36,7 @@ class Controller(Process):
         self.world, self.address = world, address
         self.heartbeat = Heartbeat(world.plan.heartbeat_timeout)
         client = EtcdClient(self)
-        self.replica = ElectedReplica(
+        self.replica = ElectedLeadership(
             lambda store: Jobs(
                 store, Inert(), self.heartbeat, has_predecessor=bool(world.etcd.backups)
             ),

@@ -2,7 +2,7 @@
 
 import math
 
-from elastic_comm.controller.machine.presence import OVERSTAY_S
+from elastic_comm.controller.machine.presence import OVERSTAY_SECONDS
 from elastic_comm.proto import control_pb2 as pb
 from simulation.control_plane import LEASE_S, Controller
 from simulation.programs import WHIMS, Trainer
@@ -113,7 +113,7 @@ class Faults:
     def _excuse_captives(self):
         """A leader that cannot learn that its lease is revoked keeps its workers for too long."""
         world = self.world
-        if world.scheduler.now < self._revoked_at + LEASE_S + OVERSTAY_S:
+        if world.scheduler.now < self._revoked_at + LEASE_S + OVERSTAY_SECONDS:
             for trainer in world.live_trainers():
                 trainer.harmed |= any(self.network.is_cut(c, world.etcd) for c in world.leaders())
 

@@ -113,7 +113,7 @@ class Memory:
         world, require = self._world, self._rules.require
         is_aborted = new.outcome_detail == "aborted"
         departed = {each.member.id: each.reason for each in new.departures}
-        patience = presence.patience_with_the_missing(world.plan.heartbeat_timeout)
+        patience = presence.missing_member_timeout(world.plan.heartbeat_timeout)
         for trainer in () if is_aborted else world.live_trainers():
             if old and trainer.adopted == _key(old) and self._can_tell(trainer):
                 known = self._departures_seen.get(trainer, set()) - _departures(old)

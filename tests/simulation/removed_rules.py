@@ -8,13 +8,13 @@ from unittest import mock
 from elastic_comm.backend.generation import Generation
 from elastic_comm.controller.machine import outcomes, restoration
 from elastic_comm.controller.machine.job import Job
-from elastic_comm.controller.machine.members import Group
+from elastic_comm.controller.machine.lost_holders import LostHolders
+from elastic_comm.controller.machine.members import Members
 from elastic_comm.controller.machine.presence import Presence
 from elastic_comm.controller.machine.proposer import Proposer
 from elastic_comm.controller.machine.restoration import Restoration
 from elastic_comm.controller.machine.run import Run
 from elastic_comm.controller.machine.tally import Tally
-from elastic_comm.controller.machine.vanishing import Vanishing
 from elastic_comm.controller.rpc.service import Service
 from elastic_comm.controller.store.etcd import EtcdStore
 from elastic_comm.launcher.restarts import Restarts
@@ -74,7 +74,7 @@ REMOVALS = {
     ),
     "a deposed leader declares no run dead": Removal(
         "finish",
-        (Service, "Attach", "await self._replica.confirm()", "pass"),
+        (Service, "Attach", "await self._leadership.confirm()", "pass"),
         (Job, "attach", "self._restoration.hear(report, self.stored, now)", "pass"),
         (Job, "_place", "self._restoration.await_run(run_id, now)", "pass"),
         **_TWO_LEADERS,
@@ -84,7 +84,7 @@ REMOVALS = {
     ),
     "a report of another generation does not count": Removal(
         "verdict holders",
-        (Group, "hear", "report.generation == self.generation", "True"),
+        (Members, "hear", "report.generation == self.generation", "True"),
         kinds=("a_worker_is_killed", "a_worker_revokes", "a_stream_is_reset"),
         points=("write",),
         faults=8,
@@ -226,7 +226,7 @@ REMOVALS = {
     ),
     "a member that never makes its links is missed": Removal(
         "progress",
-        (Group, "_misses_the_absent", "or any(", "or False and any("),
+        (Members, "_misses_the_absent", "or any(", "or False and any("),
         kinds=("a_worker_and_the_leader_are_killed",),
         points=("adoption",),
         size=2,
@@ -288,7 +288,7 @@ REMOVALS = {
     ),
     "a restored record's missing members get more time": Removal(
         "memory",
-        (Presence, "was_restored", "at + self._patience", "None"),
+        (Presence, "was_restored", "at + self._missing_timeout", "None"),
         **_STALE_FIRST,
     ),
     "a later term counts for more than a later generation": Removal(
@@ -303,14 +303,14 @@ REMOVALS = {
     ),
     "holders that have vanished are given up": Removal(
         "progress",
-        (Vanishing, "hear", "self._silent.add(sighting.member)", "pass"),
+        (LostHolders, "hear", "self._silent.add(sighting.member)", "pass"),
         kinds=("a_host_vanishes",),
         size=1,
         joiners=2,
     ),
     "a holder whose port answers is not given up": Removal(
         "holders",
-        (Vanishing, "hear", "sighting.kind == pb.Sighting.LISTENS", "False"),
+        (LostHolders, "hear", "sighting.kind == pb.Sighting.LISTENS", "False"),
         **_CUT_OFF,
     ),
     "a retry ends with a vote": Removal(
@@ -411,7 +411,7 @@ REMOVALS = {
     ),
     "a restart goes ahead without a host that is gone": Removal(
         "progress",
-        (Proposer, "_has_gathered", "restarted and len(founders) >= spec.min_size", "False"),
+        (Proposer, "_has_gathered", "restarted and len(initial_members) >= spec.min_size", "False"),
         **_RESTARTS | {"kinds": ("all_are_killed_and_a_host_is_gone",)},
         size=3,
         joiners=0,

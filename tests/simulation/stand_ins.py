@@ -63,7 +63,7 @@ def _replacements():
         (launcher_note.is_followed, lambda _: Scheduler.current.world.plan.has_launcher),
         (channel.open_channel, control_plane.Channel),
         (ControllerStub, lambda channel: channel),
-        (lease.Lease, control_plane.Lease),
+        (lease.EtcdLease, control_plane.Lease),
         (_engine, _but(_engine, Engine=data_plane.Engine)),
         (Links, data_plane.Links),
         (Group, data_plane.Group),
@@ -115,9 +115,9 @@ def installed():
                     replace(module, name, stand_ins[id(value)])
         # Polls that would take much of the time, and decide nothing.
         replace(work, "SIGNAL_CHECK_SECONDS", 5.0)
-        replace(leadership, "LOOK_EVERY_S", 0.25)
+        replace(leadership, "LOOK_EVERY_SECONDS", 0.25)
         replace(presence, "MISSING_HEARTBEATS", 6)  # Longer than any but the lasting cuts.
-        replace(proposer, "RESTART_PATIENCE_S", hosts.PATIENCE_S)
+        replace(proposer, "RESTART_TIMEOUT_SECONDS", hosts.PATIENCE_S)
         replace(restarts, "FOLLOWER_TIMEOUT_SECONDS", hosts.PATIENCE_S)
         replace(ActivityMonitor, "start", lambda _: None)  # It inspects real threads.
         replace(Config, "__post_init__", lambda _: None)  # It takes longer than a worker's life.

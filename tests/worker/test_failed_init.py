@@ -8,7 +8,7 @@ import pytest
 from support.workers import hear, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.controller.machine.failed_starts import GRACE_S
+from elastic_comm.controller.machine.failed_starts import GRACE_SECONDS
 
 NO_SUCH_GPU = 9999
 
@@ -74,7 +74,7 @@ def peer_under_a_launcher(job):
 def test_a_founder_waits_on_where_no_seat_is_lost(job, controller, start):
     first = start(job)
     until(lambda: controller.status(job.name).members)
-    time.sleep(GRACE_S + 0.5)
+    time.sleep(GRACE_SECONDS + 0.5)
     assert controller.status(job.name).members
     assert results([first, job.start(size_of_group, init=False, size=2)]) == [2, 2]
 
