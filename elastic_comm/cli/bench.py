@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from elastic_comm.cli.demo import Device
+from elastic_comm.cli.demo import DeviceKind
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.launcher.torchrun import WORKERS_MAX
@@ -40,7 +40,9 @@ def bench(
     ops: Annotated[str, _option("-o --op", "OPS", "sum, prod, min, max, avg, or all.")] = "sum",
     root: Annotated[int, _option("-r --root", "RANK", "Of a rooted collective.", min=0)] = 0,
     algo: Annotated[str | None, _option("--algo", "NAME", "Default: ELASTIC_COMM_ALGO.")] = None,
-    device: Annotated[Device, typer.Option(help="NumPy arrays, or CuPy arrays.")] = Device.cpu,
+    device: Annotated[
+        DeviceKind, typer.Option(help="NumPy arrays, or CuPy arrays.")
+    ] = DeviceKind.cpu,
     symmetric: Annotated[bool, _option("--symmetric", None, "Arrays from comm.empty.")] = False,
     seconds: Annotated[float, _option("--seconds", "S", "Spent on each figure.")] = 0.1,
     iters: Annotated[
@@ -62,7 +64,7 @@ def bench(
     if plot:
         options.check_plot(plot, name)
     algo = Config.load(algo=algo).algo
-    if device is Device.cuda:
+    if device is DeviceKind.cuda:
         from elastic_comm.core.gpu_probe import require_gpu
 
         require_gpu()

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from elastic_comm.cli.demo import Device, treat_sigterm_as_interrupt
+from elastic_comm.cli.demo import DeviceKind, treat_sigterm_as_interrupt
 from elastic_comm.config import SECONDS_MAX, Config
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import WORKERS_MAX
@@ -26,7 +26,7 @@ def chaos(
     ] = Options.workers,
     faults: Annotated[int, _option("N", "How many to inject on this host.", min=1)] = 100,
     seed: Annotated[int | None, _option("N", "Picks the faults. Default: a new one.")] = None,
-    device: Annotated[Device, typer.Option(help="Where the arrays are.")] = Device.cpu,
+    device: Annotated[DeviceKind, typer.Option(help="Where the arrays are.")] = DeviceKind.cpu,
     shared_gpu: Annotated[
         bool, typer.Option("--shared-gpu", help="Other programs use the GPU's memory too.")
     ] = False,

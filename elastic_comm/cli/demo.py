@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 
-class Device(enum.StrEnum):
+class DeviceKind(enum.StrEnum):
     cpu = "cpu"
     cuda = "cuda"
 
@@ -20,7 +20,9 @@ def treat_sigterm_as_interrupt() -> None:
 
 
 def demo(
-    device: Annotated[Device, typer.Option(help="Train with NumPy, or with CuPy.")] = Device.cpu,
+    device: Annotated[
+        DeviceKind, typer.Option(help="Train with NumPy, or with CuPy.")
+    ] = DeviceKind.cpu,
     text: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="What to learn from. Default: Python's own help."),
@@ -34,7 +36,7 @@ def demo(
     from elastic_comm.tools.demo.director import read_text, run_demo
 
     data = read_text(text)
-    if device is Device.cuda:
+    if device is DeviceKind.cuda:
         from elastic_comm.core.gpu_probe import require_gpu
 
         require_gpu()

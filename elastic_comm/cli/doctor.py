@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from elastic_comm.cli.demo import Device
+from elastic_comm.cli.demo import DeviceKind
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError
 
@@ -26,8 +26,8 @@ def doctor(
         float, typer.Option(metavar="S", help="How long to wait for the other ranks.")
     ] = WAIT_SECONDS,
     device: Annotated[
-        Device, typer.Option(help="With cuda, each rank takes the rails nearest to its GPU.")
-    ] = Device.cpu,
+        DeviceKind, typer.Option(help="With cuda, each rank takes the rails nearest to its GPU.")
+    ] = DeviceKind.cpu,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> int:
     """Find what usually goes wrong on this host or, under `run`, between ranks."""

@@ -12,9 +12,9 @@ from elastic_comm.errors import ConfigError, JobEnded
 
 if TYPE_CHECKING:
     from elastic_comm.launcher.supervisor import Launcher
-    from elastic_comm.launcher.worker import Worker
+    from elastic_comm.launcher.worker import WorkerProcess
 
-LAST_WORDS_SECONDS = 5.0
+FINAL_OUTPUT_SECONDS = 5.0
 
 
 class RunCommand(TyperCommand):
@@ -153,7 +153,7 @@ def run(
     for sentence in torchrun_options.explain_ignored_variables():
         logging.getLogger(__name__).warning("%s", sentence)
 
-    def show(worker: "Worker", stream: int, lines: list[bytes]) -> None:
+    def show(worker: "WorkerProcess", stream: int, lines: list[bytes]) -> None:
         prefix = b"[%d] " % worker.local_rank
         terminal.write(stream, prefix + prefix.join(lines))
 
@@ -171,7 +171,7 @@ def run(
     try:
         status = uvloop.run(_supervise(launcher, once))
     finally:
-        terminal.drain(LAST_WORDS_SECONDS)
+        terminal.drain(FINAL_OUTPUT_SECONDS)
     raise typer.Exit(status)
 
 

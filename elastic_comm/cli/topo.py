@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from elastic_comm.cli.demo import Device
+from elastic_comm.cli.demo import DeviceKind
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError
 
@@ -44,7 +44,7 @@ def topo(
     sizes: Annotated[str | None, _option("--sizes", "SIZES", f"Default: {SIZES}.")] = None,
     dtype: Annotated[str | None, _option("--datatype", "TYPE", "Default: float32.")] = None,
     device: Annotated[
-        Device | None, typer.Option(help="Where the arrays are. Default: cuda.")
+        DeviceKind | None, typer.Option(help="Where the arrays are. Default: cuda.")
     ] = None,
     as_json: Annotated[bool, _option("--json", None, "Print JSON.")] = False,
 ) -> None:
@@ -62,7 +62,7 @@ def topo(
             _collective(collective or "all_reduce"),
             SIZES if sizes is None else sizes,
             dtype or "float32",
-            device is not Device.cpu,
+            device is not DeviceKind.cpu,
         )
         text += f"\n\n{forecast}"
     if save:

@@ -7,9 +7,9 @@ import math
 import time
 from collections.abc import Iterable
 
-from elastic_comm.launcher.worker import Worker
+from elastic_comm.launcher.worker import WorkerProcess
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.util.process_usage import Probe, Stillness
+from elastic_comm.util.process_usage import Stillness, UsageProbe
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class HungWorkers:
         watched = self._watched.items()
         return {name: each.stillness.idle_seconds for name, each in watched if each.stillness}
 
-    async def review(self, job: pb.JobStatus, workers: Iterable[Worker]) -> None:
+    async def review(self, job: pb.JobStatus, workers: Iterable[WorkerProcess]) -> None:
         run = job.record
         present = {each.member.launch_id: each for each in job.members}
         departures = {each.member.launch_id: each for each in run.departures}
@@ -63,13 +63,15 @@ class HungWorkers:
             if is_left_alone or not departure or departure.member.id == watched.outlived:
                 watched.end_at = math.inf
                 continue
-            watched.end_at = min(watched.end_at, time.monotonic() + _patience(run, departure))
+            watched.end_at = min(
+                watched.end_at, time.monotonic() + _seconds_to_rejoin(run, departure)
+            )
             if time.monotonic() >= watched.end_at:
                 logger.warning("%s hangs: %s; its stacks follow", worker, departure.detail)
                 worker.end_as_hung(departure.member.pid)
 
 
-def _patience(run: pb.Record, departure: pb.Departure) -> float:
+def _seconds_to_rejoin(run: pb.Record, departure: pb.Departure) -> float:
     """Only a training loop rejoins by itself. Any other program decides for itself."""
     if run.in_steps and departure.reason == pb.Departure.STALLED:
         return REJOIN_SECONDS
@@ -78,10 +80,12 @@ def _patience(run: pb.Record, departure: pb.Departure) -> float:
     return math.inf
 
 
-async def _measure(watched: _Watched, worker: Worker, stalled: pb.MemberStatus | None) -> None:
+async def _measure(
+    watched: _Watched, worker: WorkerProcess, stalled: pb.MemberStatus | None
+) -> None:
     usage = None
     if stalled and worker.find(stalled.member.pid):
-        usage = await asyncio.to_thread(Probe(stalled.member.pid).read)
+        usage = await asyncio.to_thread(UsageProbe(stalled.member.pid).read)
     if usage is None or watched.stillness is None:
         watched.stillness = usage and Stillness(usage)
     else:

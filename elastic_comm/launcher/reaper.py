@@ -1,4 +1,4 @@
-"""The parent of one worker. It sees to it that nothing the worker started outlives the worker.
+"""The parent of one worker. It ensures that nothing the worker started outlives the worker.
 
 As a subreaper it adopts every orphan below it, even one that made a session of its own. It is a
 process apart from the launcher so that it can still clean up after the launcher is killed.
@@ -9,7 +9,7 @@ It runs as a script, without site-packages, and talks in lines over the socket t
     to the launcher     `started PID`, any number of `frozen 1`, `frozen 0` and `news 1`, and
                         `exited STATUS`
 
-The end of the launcher's input kills the worker. The end of the keeper's says that all is gone.
+The end of the launcher's input kills the worker. The end of the reaper's says that all is gone.
 """
 
 import ctypes
@@ -106,7 +106,7 @@ def _children() -> set[int]:
 
 
 def _end_orphans(number: int, seconds: float) -> None:
-    """Signals each child once. Their children come next, as the keeper adopts them."""
+    """Signals each child once. Their children come next, as the reaper adopts them."""
     deadline = time.monotonic() + seconds
     signalled: set[int] = set()
     while _has_children() and time.monotonic() < deadline:

@@ -20,7 +20,7 @@ from elastic_comm.launcher.hangs import HungWorkers
 from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.launcher.restarts import Restarts
 from elastic_comm.launcher.waits import all_done, is_set_within, track
-from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
+from elastic_comm.launcher.worker import OutputHandler, WorkerProcess, describe_status
 from elastic_comm.membership.launcher_note import FINISHED, Note
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import scripts
@@ -29,14 +29,14 @@ logger = logging.getLogger(__name__)
 
 # The controller is asked often after something happened, and ever more rarely after that.
 POLL_FIRST_SECONDS = 0.1
-POLL_MAX_SECONDS = 15.0  # Well within the controller's patience with a silent launcher.
+POLL_MAX_SECONDS = 15.0  # Well within the controller's timeout for a silent launcher.
 OUTCOME_POLL_MAX_SECONDS = 2.0
-LEFTOVER_PATIENCE_SECONDS = 2.0
+LEFTOVER_GRACE_SECONDS = 2.0
 REPORT_RETRY_SECONDS = 1.0
 FAILURES_KEPT_MAX = 1024
 LAUNCH_IDS_KEPT_MAX = 4096
 # For the other ranks of a broken process group to raise, and say which peer they lost.
-LAST_WORDS_SECONDS = 2.0
+FINAL_OUTPUT_SECONDS = 2.0
 # A short grace period must not cost the last lines of workers that have ended.
 DRAIN_SECONDS_MIN = 2.0
 
@@ -68,7 +68,7 @@ class Launcher:
         self.config = config
         self.embedded = config.controller is None
         self.metrics_address: str | None = None
-        self.workers: dict[int, Worker] = {}  # The newest of each local rank.
+        self.workers: dict[int, WorkerProcess] = {}  # The newest of each local rank.
         self.failure_count = 0
         self.had_finished = False  # The job's last run before this launch.
         self._command = command
@@ -188,7 +188,7 @@ class Launcher:
         pause, heard_at, is_away = POLL_FIRST_SECONDS, time.monotonic(), False
         for attempt in itertools.count():
             job, run = await self._refresh(name), self._run(name)
-            patience = self.config.connect_timeout
+            timeout = self.config.connect_timeout
             if run.outcome in (pb.FINISHED, pb.ENDED):
                 return True
             if job is not None:
@@ -202,16 +202,16 @@ class Launcher:
                     logger.info("training is over; waiting for the job's other workers to end")
             elif run.generation and any(exit.finished or not exit.status for exit in last_exits):
                 # Without this launcher's word of their exits, a good run would count as failed.
-                patience = self.config.timeout
+                timeout = self.config.timeout
                 if not (is_away or self._stopped.is_set()):
                     logger.warning(
                         "the controller is away; waiting up to %g s to settle the run's outcome",
-                        patience,
+                        timeout,
                     )
                 is_away = self._met_outage = True
             elif not self._shares_job(name):
                 return False
-            if time.monotonic() >= heard_at + patience or await is_set_within(self._stopped, pause):
+            if time.monotonic() >= heard_at + timeout or await is_set_within(self._stopped, pause):
                 break
             pause = min(2 * pause, OUTCOME_POLL_MAX_SECONDS)
         return job is not None
@@ -332,10 +332,12 @@ class Launcher:
         restarts = self._group_restarts, self._max_restarts
         return environment | self._rendezvous.local_variables(local_rank, config.job, *restarts)
 
-    def _start_worker(self, local_rank: int, note: Note) -> Worker:
+    def _start_worker(self, local_rank: int, note: Note) -> WorkerProcess:
         environment = self._environment(local_rank) | note.environment
         environment |= self._restarts.environment()
-        worker = Worker(self._command, environment, local_rank, self._on_output, self._news.set)
+        worker = WorkerProcess(
+            self._command, environment, local_rank, self._on_output, self._news.set
+        )
         self.workers[local_rank] = worker
         self._started.append(worker.launch_id)
         track(self._cleanups, worker.gone)
@@ -384,7 +386,7 @@ class Launcher:
             self._hung.pop(job, None)
             self._over_since.pop(job, None)
 
-    async def _report(self, worker: Worker, status: int, note: str) -> policy.Exit:
+    async def _report(self, worker: WorkerProcess, status: int, note: str) -> policy.Exit:
         job, detail = self._jobs[worker.local_rank], describe_status(status)
         finished, shortfall = note == FINISHED, "" if note == FINISHED else note
         config, reply = self._config_of(job), pb.ExitReply()
@@ -410,7 +412,9 @@ class Launcher:
         self._news.set()
         return exit
 
-    async def _prepare_replacement(self, worker: Worker, exit: policy.Exit, restarts: int) -> bool:
+    async def _prepare_replacement(
+        self, worker: WorkerProcess, exit: policy.Exit, restarts: int
+    ) -> bool:
         """Waits until it is time to replace a failed worker. False if that time never comes."""
         if worker.terminating or self._no_more_workers.is_set():
             logger.info("%s", exit.sentence)
@@ -427,7 +431,7 @@ class Launcher:
         await asyncio.gather(is_set_within(self._no_more_workers, delay), all_done([worker.gone]))
         return not self._no_more_workers.is_set() and self._run(exit.job).outcome == pb.RUNNING
 
-    async def _was_in_fixed_group(self, worker: Worker, exit: policy.Exit) -> bool:
+    async def _was_in_fixed_group(self, worker: WorkerProcess, exit: policy.Exit) -> bool:
         """Whether it had no part in an elastic job, but needs all other ranks to start again."""
         is_elastic = exit.reason or self._run(exit.job).generation
         if is_elastic or worker.terminating or self._killed.is_set():
@@ -448,7 +452,7 @@ class Launcher:
             self._no_more_workers.set()
             loop = asyncio.get_running_loop()
             for worker in self.workers.values():
-                loop.call_later(LAST_WORDS_SECONDS, worker.terminate, self._grace)
+                loop.call_later(FINAL_OUTPUT_SECONDS, worker.terminate, self._grace)
 
     async def _prepare_group_restart(self) -> bool:
         if self._stop_reason or self._killed.is_set() or self._group_restarts >= self._max_restarts:
@@ -525,7 +529,7 @@ class Launcher:
         if not policy.is_over(run):
             self._over_since.pop(job, None)
             return
-        if now - self._over_since.setdefault(job, now) < LEFTOVER_PATIENCE_SECONDS:
+        if now - self._over_since.setdefault(job, now) < LEFTOVER_GRACE_SECONDS:
             return
         self._read_notes()
         for worker in self.workers.values():

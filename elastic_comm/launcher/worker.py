@@ -1,4 +1,4 @@
-"""One worker process, as the launcher sees it through the worker's keeper."""
+"""One worker process, as the launcher sees it through the worker's reaper."""
 
 import asyncio
 import json
@@ -20,11 +20,11 @@ from elastic_comm.config import PREFIX
 from elastic_comm.launcher.output import STDERR, STDOUT, pump
 from elastic_comm.membership.hung_exit import DUMP_AND_DIE
 
-KEEPER = Path(__file__).with_name("reaper.py")
+REAPER = Path(__file__).with_name("reaper.py")
 DUMP_SECONDS = 2.0
 
 # Gets a worker, STDOUT or STDERR, and some whole lines. It runs on a thread and may block.
-OutputHandler = Callable[["Worker", int, list[bytes]], None]
+OutputHandler = Callable[["WorkerProcess", int, list[bytes]], None]
 
 
 def module_command(module: str) -> list[str]:
@@ -44,7 +44,7 @@ def describe_status(status: int) -> str:
         return f"was killed by signal {-status}"
 
 
-class Worker:
+class WorkerProcess:
     """A process with all that it starts. Its methods belong to the event loop's thread."""
 
     def __init__(
@@ -64,23 +64,23 @@ class Worker:
         self.hung = False  # It is being ended for that, and its place is to be filled again.
         self._on_news = on_news
         self._exited = asyncio.Event()
-        self._socket, keepers_end = socket.socketpair()
+        self._socket, reapers_end = socket.socketpair()
         identity = {f"{PREFIX}LOCAL_RANK": str(local_rank), f"{PREFIX}LAUNCH_ID": self.launch_id}
-        with keepers_end:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-S", "-P", str(KEEPER)],
+        with reapers_end:
+            self._reaper = subprocess.Popen(
+                [sys.executable, "-S", "-P", str(REAPER)],
                 env={**environment, **identity},
-                stdin=keepers_end.fileno(),
+                stdin=reapers_end.fileno(),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 # Ctrl-C is for the launcher, which asks workers to leave. A session of its own
                 # would be a scheduling group too, and ranks could not yield a core to each other.
                 process_group=0,
             )
-        assert self._keeper.stdout and self._keeper.stderr
+        assert self._reaper.stdout and self._reaper.stderr
         self.drained = asyncio.gather(
-            self._start_pump(self._keeper.stdout, STDOUT, on_output),
-            self._start_pump(self._keeper.stderr, STDERR, on_output),
+            self._start_pump(self._reaper.stdout, STDOUT, on_output),
+            self._start_pump(self._reaper.stderr, STDERR, on_output),
         )
         self._send(json.dumps(list(command)))
         self.gone = asyncio.create_task(self._follow())  # Done once its descendants are gone too.
@@ -121,7 +121,7 @@ class Worker:
         asyncio.get_running_loop().call_later(DUMP_SECONDS, self.send_signal, signal.SIGKILL)
 
     def _send(self, line: str) -> None:
-        with suppress(OSError):  # The keeper has gone, which `_follow` notices.
+        with suppress(OSError):  # The reaper has gone, which `_follow` notices.
             self._socket.sendall(f"{line}\n".encode())
 
     def _start_pump(
@@ -150,13 +150,13 @@ class Worker:
         finally:
             writer.close()
             self._socket.close()
-        keepers_status = await asyncio.to_thread(self._keeper.wait)
+        reapers_status = await asyncio.to_thread(self._reaper.wait)
         if self.status is None:
-            # Somebody killed the keeper, and the kernel then killed the worker, but not its group.
+            # Somebody killed the reaper, and the kernel then killed the worker, but not its group.
             if self.pid:
                 with suppress(OSError):
                     os.killpg(self.pid, signal.SIGKILL)
-            self._note("exited", keepers_status or 1)
+            self._note("exited", reapers_status or 1)
 
     def _note(self, event: str, value: int) -> None:
         if event == "started":

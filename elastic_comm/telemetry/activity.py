@@ -24,7 +24,13 @@ from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.telemetry.meter import StepMeter
 from elastic_comm.telemetry.source import Source
 from elastic_comm.telemetry.traces import is_the_users
-from elastic_comm.util.process_usage import Probe, Stillness, Usage, any_on_disk, waits_on_futex
+from elastic_comm.util.process_usage import (
+    Stillness,
+    Usage,
+    UsageProbe,
+    any_on_disk,
+    waits_on_futex,
+)
 
 LOOK_SECONDS = 0.25
 PAUSE_SECONDS_MIN = 1.0
@@ -48,7 +54,7 @@ class _Pause:
     number: int
     place: "pb.Activity.Place"
     began: float
-    probe: Probe
+    probe: UsageProbe
     probe_at: float
     stillness: Stillness | None = None
     stacks: set[int] = dataclasses.field(default_factory=set)
@@ -164,7 +170,7 @@ class ActivityMonitor:
     ) -> _Pause:
         is_new = place == _Activity.IN_FIRST_STEP or self._is_joining
         probe_at = began + (PAUSE_SECONDS_MIN if is_new else MEMBER_PROBED_AFTER_SECONDS)
-        probe = Probe(os.getpid(), thread.native_id)
+        probe = UsageProbe(os.getpid(), thread.native_id)
         return _Pause(next(self._numbers), place, began, probe, probe_at)
 
     def _learn(self, now: float) -> None:

@@ -27,7 +27,7 @@ class Usage(NamedTuple):
     on_disk: bool
 
 
-class Probe:
+class UsageProbe:
     """Reads one process's usage, less what the reading itself has used. It may take a while."""
 
     def __init__(self, pid: int, thread: int | None = None) -> None:

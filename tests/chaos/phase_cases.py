@@ -32,7 +32,7 @@ class Case(NamedTuple):
     transport: str
     fault: Fault
     phase: str
-    twist: str = ""  # "joiner": one arrives meanwhile. "founder": the job is yet to start.
+    twist: str = ""  # "joiner": one arrives meanwhile. "initial": the job is yet to start.
 
     def __str__(self):
         return "-".join(filter(None, [self.transport, self.fault.name, self.phase, self.twist]))
@@ -48,7 +48,7 @@ def cases(transport, faults):
             if phase.cause is Cause.LOSS and fault is Fault.KILL:
                 found.append(Case(transport, fault, phase.name, "joiner"))
             if phase.stage == "init" and phase.name != "init.announced":
-                found.append(Case(transport, fault, phase.name, "founder"))
+                found.append(Case(transport, fault, phase.name, "initial"))
     return found
 
 
@@ -58,7 +58,7 @@ def run_cases(chosen, *, jobs, config, options=None, leftovers=lambda director: 
 
     async def work_off(share):
         # So that as many as possible share a job.
-        share = sorted(share, key=lambda case: (case.twist == "founder", _cause(case) in ENDINGS))
+        share = sorted(share, key=lambda case: (case.twist == "initial", _cause(case) in ENDINGS))
         while share:
             await _run_job(share, problems, config, options or Options(), leftovers)
 
@@ -78,13 +78,13 @@ def _cause(case):
 
 
 def _needs_another_job(case, director):
-    if case.twist == "founder" or _cause(case) is Cause.END:
+    if case.twist == "initial" or _cause(case) is Cause.END:
         return True
-    if director.elder is None:
+    if director.long_lived is None:
         return _cause(case) not in LOSSES
     # The long-lived worker makes way by a removal, and others must bear one too.
     is_removed = PHASES[case.phase].role in (Role.DONOR, Role.WRITER) or not case.fault.is_final
-    return is_removed and any(h.account.removals >= FREE_REMOVALS for h in director.crew.working)
+    return is_removed and any(w.account.removals >= FREE_REMOVALS for w in director.pool.working)
 
 
 async def _run_job(share, problems, config, options, leftovers):
@@ -101,15 +101,15 @@ async def _run_job(share, problems, config, options, leftovers):
     director, found = Director(config, options, gpus=int(on_gpu)), []
     last = None
     async with director:
-        if case.twist == "founder":
-            await director.found(Episode(case.fault, case.phase))
+        if case.twist == "initial":
+            await director.start_job(Episode(case.fault, case.phase))
         elif _cause(case) is Cause.END:
-            await director.found()
+            await director.start_job()
             last = Episode(case.fault, case.phase, chance=_chance(case))
         else:
-            await director.found()
+            await director.start_job()
             await director.processes.until(lambda: director.audit.steps >= WARM_UP_STEPS, 120)
-            baseline = usage_of(director.elder.process.pid)
+            baseline = usage_of(director.long_lived.process.pid)
             while not (found := await _play(director, case, baseline, leftovers)):
                 if not share or _needs_another_job(share[0], director):
                     break
@@ -143,17 +143,17 @@ async def _play(director, case, baseline, leftovers):
     harmless = case.fault is Fault.LEAVE or not played.excused
     if harmless and PHASES[case.phase].cause is Cause.STEP:
         found += [f"{played.discarded} steps were redone"] * (played.discarded != 0)
-    while (size := len(director.crew.working)) != director.options.workers:
+    while (size := len(director.pool.working)) != director.options.workers:
         too_few = size < director.options.workers
         await director.play(Episode(joiner=True) if too_few else Episode(Fault.LEAVE, chance=0))
 
     # The writer of snapshots has two slots open and mapped.
-    writes, options = director.crew.situation_of(director.elder)[1], director.options
+    writes, options = director.pool.situation_of(director.long_lived)[1], director.options
     memory = 2 * (options.state_bytes + options.message_bytes)
     slots = Counter(descriptors=4, memory=memory) if writes else Counter()
 
     def excess():
-        now = usage_of(director.elder.process.pid)
+        now = usage_of(director.long_lived.process.pid)
         over = [name for name in now if now[name] > baseline[name] + LEEWAY[name] + slots[name]]
         return [f"{name}: {baseline[name]} to {now[name]}" for name in over] + leftovers(director)
 

@@ -10,7 +10,7 @@ from phase_cases import cases, config_for, run_cases
 from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.schedule import Fault
 
-RDMA = [case for case in cases("rdma", [Fault.KILL, Fault.FREEZE]) if case.twist != "founder"]
+RDMA = [case for case in cases("rdma", [Fault.KILL, Fault.FREEZE]) if case.twist != "initial"]
 RESULTS = "problems.json"
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A nursery whose workers run a library with a bug: `saboteur.py BUG MODULE...`."""
+"""A fork server whose workers run a library with a bug: `saboteur.py BUG MODULE...`."""
 
 import os
 import signal

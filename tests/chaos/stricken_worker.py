@@ -12,11 +12,11 @@ from pathlib import Path
 
 import elastic_comm as ec
 from elastic_comm.tools.chaos.body import lines_of
-from elastic_comm.tools.chaos.line import tell
+from elastic_comm.tools.chaos.messages import tell
 from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.phases import PHASES
 from elastic_comm.tools.chaos.schedule import InjectedError
-from elastic_comm.tools.chaos.trainee import Trainee
+from elastic_comm.tools.chaos.training_worker import TrainingWorker
 from elastic_comm.tools.chaos.traps import LineTrap, Trap
 
 WORKERS, CALM_STEPS = 3, 12
@@ -80,12 +80,12 @@ def arm(comm, folder, name):
 
 
 def main(folder):
-    trainee = Trainee(Options(step_seconds=0.005, state_bytes=64 << 10), None)
-    workload, generation = trainee._workload, None
+    trainer = TrainingWorker(Options(step_seconds=0.005, state_bytes=64 << 10), None)
+    workload, generation = trainer._workload, None
     with ec.init() as comm:
         if not comm.joined_late and next_fault(folder) == "all killed in the restart":
             arm(comm, folder, "all killed in the restart")
-        for step in comm.steps(1 << 40, workload.make_state(founder=not comm.joined_late)):
+        for step in comm.steps(1 << 40, workload.make_state(is_initial=not comm.joined_late)):
             if generation is None:
                 tell(
                     "began",
@@ -101,7 +101,7 @@ def main(folder):
             is_due = step.index == due and comm.size == WORKERS
             if is_due and fault:
                 arm(comm, folder, fault)
-            trainee.body(comm, step, lambda *_, **__: None)
+            trainer.body(comm, step, lambda *_, **__: None)
             if is_due and not fault:
                 step.stop()
         tell("finished", problems=[*workload.check_state(step.index + step.committed, whole=True)])

@@ -12,16 +12,16 @@ import uvloop
 from support.workers import PATIENCE
 
 from elastic_comm.config import Config
-from elastic_comm.launcher.worker import Worker
-from elastic_comm.tools.chaos.audit import Account, Audit
+from elastic_comm.launcher.worker import WorkerProcess
+from elastic_comm.tools.chaos.audit import Account, Auditor
 from elastic_comm.tools.chaos.body import lines_of
 from elastic_comm.tools.chaos.director import Director
-from elastic_comm.tools.chaos.harness import LAST_WORDS_SECONDS, Stopped
+from elastic_comm.tools.chaos.harness import FINAL_OUTPUT_SECONDS, Stopped
 from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.phases import phases_on
 from elastic_comm.tools.chaos.resources import ALLOWANCES, Resources
 from elastic_comm.tools.chaos.run import describe, percentile, run
-from elastic_comm.tools.chaos.schedule import Episode, Fault, Schedule, Target
+from elastic_comm.tools.chaos.schedule import Episode, Fault, FaultSchedule, Target
 
 
 def slow(*values):
@@ -29,9 +29,9 @@ def slow(*values):
 
 
 def sabotaged(bug, **options):
-    nursery = [sys.executable, str(Path(__file__).with_name("saboteur.py")), bug]
+    fork_server = [sys.executable, str(Path(__file__).with_name("saboteur.py")), bug]
     options = Options(workers=2, step_seconds=0.005, state_bytes=4096, **options)
-    return Director(Config(job="sabotaged"), options, nursery=nursery)
+    return Director(Config(job="sabotaged"), options, fork_server=fork_server)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_bug_is_found(bug, check, words):
         async with director:
             # The bug may strike before the director has seen the job start, with another finding.
             with contextlib.suppress(Stopped):
-                await director.found()
+                await director.start_job()
                 if bug == "wrong_transfer":
                     await director.play(Episode(joiner=True))
             await director.processes.until(lambda: details(), 30)
@@ -83,7 +83,7 @@ LAST_HOLDER = Episode(Fault.RAISE, line=lines_of("the update")[-1], target=Targe
 def test_a_bug_in_the_recovery_from_a_loss_is_found(bug, episode, check, words):
     async def play(director):
         async with director:
-            await director.found()
+            await director.start_job()
             await director.play(episode)
 
     uvloop.run(play(director := sabotaged(bug)))
@@ -101,7 +101,7 @@ def test_a_bug_in_the_recovery_from_a_loss_is_found(bug, episode, check, words):
     ],
 )
 def test_only_the_injected_exception_excuses_an_exit(error, status, is_crash):
-    audit = Audit()
+    audit = Auditor()
     audit.exited(Account("a", last_errors=("InjectedError",), error=error), status)
     assert [finding.check for finding in audit.findings] == ["crash"] * is_crash
 
@@ -110,12 +110,12 @@ def test_only_the_injected_exception_excuses_an_exit(error, status, is_crash):
 def test_a_hung_worker_that_outlives_its_removal_is_found(monkeypatch):
     async def play(director):
         async with director:
-            await director.found()
+            await director.start_job()
             await director.play(Episode(Fault.HANG, line=lines_of("the update")[0]))
-            director.patience = 1
+            director.wait_timeout = 1
             await director.finish()
 
-    monkeypatch.setattr(Worker, "end_as_hung", lambda *_: None)
+    monkeypatch.setattr(WorkerProcess, "end_as_hung", lambda *_: None)
     director = Director(Config(job="unended", progress_timeout=4), Options(workers=2))
     uvloop.run(play(director))
     assert [each.check for each in director.audit.findings] == ["hang"]
@@ -124,25 +124,25 @@ def test_a_hung_worker_that_outlives_its_removal_is_found(monkeypatch):
 
 def test_a_hang_is_reported_with_each_workers_stack(monkeypatch):
     director = sabotaged("hang")
-    found, sleep = director.found, asyncio.sleep
+    start_job, sleep = director.start_job, asyncio.sleep
 
     def has_stack(log):
         return any("saboteur.py" in line and "worker 1" in line for line in log)
 
     async def sleep_through_last_words(seconds):
         """On a busy host the stacks take longer than the director would wait for them."""
-        if seconds != LAST_WORDS_SECONDS:
+        if seconds != FINAL_OUTPUT_SECONDS:
             return await sleep(seconds)
         deadline = time.monotonic() + PATIENCE
         while not has_stack(director.processes.log) and time.monotonic() < deadline:
             await sleep(0.01)
 
-    async def found_and_lose_patience():
-        await found()
+    async def start_and_shorten_timeout():
+        await start_job()
         assert await director.processes.until(lambda: director.audit.steps == 39, 60)
-        director.patience = 1
+        director.wait_timeout = 1
 
-    director.found = found_and_lose_patience
+    director.start_job = start_and_shorten_timeout
     monkeypatch.setattr(asyncio, "sleep", sleep_through_last_words)
     report = uvloop.run(run(director, seed=5, faults=1000, on_episode=lambda _: None))
     assert not report["passed"]
@@ -154,7 +154,7 @@ def test_a_hang_is_reported_with_each_workers_stack(monkeypatch):
 def test_growth_is_found_in_a_worker_and_in_the_controller():
     async def play(director):
         async with director:
-            await director.found()
+            await director.start_job()
             for _ in range(10):
                 await director.play(Episode(joiner=True))
                 await director.play(Episode(Fault.KILL))
@@ -183,7 +183,7 @@ def test_growth_is_told_from_warming_up_and_from_peaks(gauge):
 
 
 def test_one_step_committed_by_two_groups_is_a_divergence():
-    audit = Audit()
+    audit = Auditor()
     for name in "ab":
         account, group = Account(name), {"number": 2, "members": [name], "links": []}
         audit.hear(account, {"kind": "generation", "member": name, **group})
@@ -192,7 +192,7 @@ def test_one_step_committed_by_two_groups_is_a_divergence():
 
 
 def draw(seed, workers, count):
-    schedule, size, episodes = Schedule(seed, workers, "cuda"), workers, []
+    schedule, size, episodes = FaultSchedule(seed, workers, "cuda"), workers, []
     for _ in range(count):
         episodes.append(episode := schedule.next(size, with_losses=True))
         if episode.is_loss:
@@ -223,7 +223,7 @@ def test_the_schedule_has_every_fault_and_phase_and_each_line():
 
 
 def test_without_snapshots_no_fault_needs_one():
-    schedule = Schedule(1, 4, "cpu", snapshots=False)
+    schedule = FaultSchedule(1, 4, "cpu", snapshots=False)
     episodes = [schedule.next(4, with_losses=True) for _ in range(1000)]
     assert not any(each.is_loss or "snapshot" in str(each) for each in episodes)
     assert not schedule.losses_of_all_hosts()

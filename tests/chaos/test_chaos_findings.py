@@ -18,11 +18,11 @@ from elastic_comm.tools.chaos.schedule import Episode, Fault, Target
 def test_a_joiner_that_dies_before_it_dials_is_not_left_to_the_heartbeat(transport):
     config = Config(job="undialled", transports=(transport,), heartbeat_timeout=600)
     director = Director(config, Options(workers=2, state_bytes=4096))
-    director.patience = 30
+    director.wait_timeout = 30
 
     async def play():
         async with director:
-            await director.found()
+            await director.start_job()
             await director.play(Episode.at(PHASES["init.admitted"], Fault.KILL))
 
     uvloop.run(play())
@@ -31,13 +31,19 @@ def test_a_joiner_that_dies_before_it_dials_is_not_left_to_the_heartbeat(transpo
 
 
 def play(episode, slowness=None, workers=2):
-    nursery = slowness and [sys.executable, str(Path(__file__).with_name("saboteur.py")), slowness]
+    fork_server = slowness and [
+        sys.executable,
+        str(Path(__file__).with_name("saboteur.py")),
+        slowness,
+    ]
     config = Config(job="findings", heartbeat_timeout=60)
-    director = Director(config, Options(workers=workers, state_bytes=4096), nursery=nursery or ())
+    director = Director(
+        config, Options(workers=workers, state_bytes=4096), fork_server=fork_server or ()
+    )
 
     async def found_and_play():
         async with director:
-            await director.found()
+            await director.start_job()
             await director.play(episode)
 
     uvloop.run(found_and_play())

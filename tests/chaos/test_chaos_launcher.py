@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from stricken_worker import PLAN, WORKERS
 
-from elastic_comm.tools.chaos.line import EVENT_MARK
+from elastic_comm.tools.chaos.messages import EVENT_MARK
 
 
 @pytest.mark.slow
@@ -30,7 +30,9 @@ def test_the_launcher_brings_a_job_through_every_kind_of_loss(tmp_path):
     events = [json.loads(line) for line in lines if line]
     assert [each for each in events if each["kind"] == "wrong" or each["problems"]] == []
     assert sum(each["kind"] == "finished" for each in events) == WORKERS
-    assert sum(each.get("steps") == 0 for each in events) == WORKERS, "only the first founders"
+    assert sum(each.get("steps") == 0 for each in events) == WORKERS, (
+        "only the first initial members"
+    )
     assert log.count("all workers start again from the snapshot") == 4, log
     assert log.count("hung and was ended") == 1, log
     assert log.count("passed the state of") >= 1, log

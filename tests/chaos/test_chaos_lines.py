@@ -23,13 +23,13 @@ def play(episodes, settings):
 
     async def play_all():
         async with director:
-            await director.found()
-            director.elder = None
+            await director.start_job()
+            director.long_lived = None
             for number, episode in enumerate(episodes):
                 played.append(
                     await director.play(dataclasses.replace(episode, chance=number * 0.37 % 1))
                 )
-                if len(director.crew.working) < options.workers:
+                if len(director.pool.working) < options.workers:
                     await director.play(Episode(joiner=True))
             await director.finish()
 

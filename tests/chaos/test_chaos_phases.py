@@ -18,14 +18,14 @@ from elastic_comm.tools.chaos.schedule import SIGNALS, Fault
 from elastic_comm.tools.chaos.traps import owner_of
 
 ALL = [case for transport in ("shm", "tcp") for case in cases(transport, SIGNALS)]
-# Each of a founder's cases costs a job of its own.
+# Each of an initial member's cases costs a job of its own.
 QUICK = [
-    *(case for case in ALL if case.fault in (Fault.KILL, Fault.FREEZE) and case.twist != "founder"),
-    Case("shm", Fault.FREEZE, "init.admitted", "founder"),
-    Case("tcp", Fault.KILL, "init.linking", "founder"),
+    *(case for case in ALL if case.fault in (Fault.KILL, Fault.FREEZE) and case.twist != "initial"),
+    Case("shm", Fault.FREEZE, "init.admitted", "initial"),
+    Case("tcp", Fault.KILL, "init.linking", "initial"),
 ]
 REST = [case for case in ALL if case not in QUICK]
-# On a busy host snapshots are far apart, and the wait for one goes by the patience.
+# On a busy host snapshots are far apart, and the wait for one goes by `--patience`.
 OPTIONS = Options(step_seconds=0.04, state_bytes=3 << 20, message_bytes=128 << 10, patience=120)
 
 
@@ -33,7 +33,7 @@ def run_on_etcd(chosen, folder):
     with Etcd(folder) as etcd, ControllerProcess("--etcd", etcd.url, "--metrics-port", 0) as leader:
 
         def leftovers(director):
-            job, now = director.config.job, [hand.account for hand in director.crew.working]
+            job, now = director.config.job, [worker.account for worker in director.pool.working]
             living = {account.member.partition(".")[0] for account in now}
             series = [
                 line
@@ -86,7 +86,7 @@ def test_a_kill_or_a_long_freeze(quick, case):
 @pytest.mark.soak
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("case", REST, ids=str)
-def test_the_other_faults_and_founders(rest, case):
+def test_the_other_faults_and_initial_members(rest, case):
     require_passed(rest, case)
 
 

@@ -258,15 +258,15 @@ def test_a_running_job_outlasts_a_controller_that_refuses_its_token(tmp_path):
         ControllerProcess("--token-file", own, "--data-dir", tmp_path) as controller,
         Job(controller.address, job="job", token_file=workers, **PATIENT) as job,
     ):
-        founder = job.start(grow_when_told, size=1)
-        founder.hear()
+        initial_member = job.start(grow_when_told, size=1)
+        initial_member.hear()
         own.write_text(new := new_token())
         controller.kill()
         controller.start()
         until(lambda: "does not accept this token" in controller.log)
         workers.write_text(job_token(new, "job"))
-        founder.tell()
-        assert founder.result() == 2
+        initial_member.tell()
+        assert initial_member.result() == 2
 
 
 def test_the_launchers_own_controller_demands_the_token_and_ignores_tls(authority, tmp_path):

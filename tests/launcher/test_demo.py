@@ -79,22 +79,22 @@ def test_cuda_without_a_gpu_gets_one_sentence():
 
 
 def test_totals_do_not_depend_on_the_shares():
-    trainee = model.Model(np, TEXT)
-    whole = trainee.totals(3, slice(None))
+    network = model.Model(np, TEXT)
+    whole = network.totals(3, slice(None))
     for cuts in ([0, 3, 6], [0, 1, 1, 5, 6]):
-        parts = [trainee.totals(3, slice(*ends)) for ends in itertools.pairwise(cuts)]
+        parts = [network.totals(3, slice(*ends)) for ends in itertools.pairwise(cuts)]
         assert np.array_equal(sum(parts), whole)
 
 
 def test_the_gradient_is_that_of_the_loss():
-    trainee = model.Model(np, TEXT)
-    weights = trainee.state["weights"] = trainee.state["weights"].astype(np.float64)
-    gradient = trainee.totals(0, slice(1))[:-1]
+    network = model.Model(np, TEXT)
+    weights = network.state["weights"] = network.state["weights"].astype(np.float64)
+    gradient = network.totals(0, slice(1))[:-1]
     direction = np.random.default_rng(0).normal(size=weights.shape) * 1e-7
     weights += direction
-    above = trainee.totals(0, slice(1))[-1]
+    above = network.totals(0, slice(1))[-1]
     weights -= 2 * direction
-    below = trainee.totals(0, slice(1))[-1]
+    below = network.totals(0, slice(1))[-1]
     assert (above - below) / 2 == pytest.approx(gradient @ direction, rel=1e-3)
 
 

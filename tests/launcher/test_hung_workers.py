@@ -49,9 +49,9 @@ def await_new_member(run, size, known):
 )
 def test_a_hung_worker_is_dumped_ended_and_replaced(finish, where, how, settings, finding):
     with Command("run", "-n", 2, WORKER, finish, where, how, env=settings) as run:
-        founders = run.expect(r"pid (\d+) is one of 2$", 2)[:2]
+        initial_members = run.expect(r"pid (\d+) is one of 2$", 2)[:2]
         [hung] = run.expect(rf"pid (\d+) {how}$")
-        await_new_member(run, 2, [*founders, hung])
+        await_new_member(run, 2, [*initial_members, hung])
         assert not is_running(hung)
         finish.touch()
         assert run.wait() == 0
@@ -70,9 +70,9 @@ def test_a_worker_whose_data_set_hangs_is_replaced(finish, layer, size):
     pytest.importorskip("torch")
     script, settings = WORKER.with_name("hanging_torch_worker.py"), {"CUDA_VISIBLE_DEVICES": ""}
     with Command("run", "-n", size, script, finish, layer, env=settings) as run:
-        founders = run.expect(rf"pid (\d+) is one of {size}$", size)[:size]
+        initial_members = run.expect(rf"pid (\d+) is one of {size}$", size)[:size]
         [hung] = run.expect(r"pid (\d+) hangs$")
-        await_new_member(run, size, founders)
+        await_new_member(run, size, initial_members)
         finish.touch()
         assert run.wait() == 0
     assert run.find(r"\(pid (\d+)\) hangs: .*idle in its step") == [hung]
@@ -129,10 +129,11 @@ def test_a_member_without_descriptors_goes_and_the_state_stays(finish, size, tra
     """Of two, it is the last holder once the other has been killed."""
     arguments, settings = ("step of rank 0", "leaks"), {"ELASTIC_COMM_TRANSPORTS": transports}
     with Command("run", "-n", size, WORKER, finish, *arguments, env=settings) as run:
-        founders = run.expect(rf"pid (\d+) is one of {size}$", size)[:size]
+        initial_members = run.expect(rf"pid (\d+) is one of {size}$", size)[:size]
         run.expect(r"^\[0\] .*rank 0 on \S+ aborted \(it cannot make links: Too many open files\)")
         wait_until(
-            lambda: set(run.find(rf"^\[0\] pid (\d+) is one of {size}$")) - {*founders}, "another"
+            lambda: set(run.find(rf"^\[0\] pid (\d+) is one of {size}$")) - {*initial_members},
+            "another",
         )
         finish.touch()
         assert run.wait() == 0

@@ -59,13 +59,13 @@ def test_a_host_of_spares_lets_the_hosts_with_snapshots_go_first(tmp_path):
     with ControllerProcess("--heartbeat-timeout", 20) as controller:
         flags = "run", "--controller", controller.address, "--job", name, "-n", "1"
         script = WORKER, tmp_path, "with a spare"
-        founding = *flags, "--size", "2", "--max-size", "2", *script
-        with Command(*founding) as first, Command(*founding) as second:
+        initial = *flags, "--size", "2", "--max-size", "2", *script
+        with Command(*initial) as first, Command(*initial) as second:
             first.expect("starts at 0")
             with Command(*flags, *script) as spare:
                 states = lambda: [each.state for each in controller.status(name).members]  # noqa: E731
                 wait_until(lambda: pb.MemberStatus.WAITING in states(), "the spare")
-                # So the spare has to take its place among the founders.
+                # So the spare has to take its place among the initial members.
                 second.process.send_signal(signal.SIGSTOP)
                 (tmp_path / "go").touch()
                 spare.expect("start again from another host's state")

@@ -5,7 +5,7 @@
 
 The function must stand at the top level of its module. It can talk to the test with `tell` and
 `hear`, and wait for the other workers with `meet`. The n-th worker that a job starts has local rank
-n, so the founders' ranks are known.
+n, so the initial members' ranks are known.
 """
 
 import contextlib

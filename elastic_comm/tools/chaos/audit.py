@@ -12,7 +12,7 @@ GAPS_KEPT = 4096
 FINDINGS_MAX = 20
 
 
-class Finding(NamedTuple):
+class Violation(NamedTuple):
     check: str
     detail: str
 
@@ -50,9 +50,9 @@ class Account:
         return int(self.member.partition(".")[2] or 0)
 
 
-class Audit:
+class Auditor:
     def __init__(self) -> None:
-        self.findings: list[Finding] = []
+        self.findings: list[Violation] = []
         self.accounts: dict[str, Account] = {}  # By launch id.
         self.gaps: deque[float] = deque(maxlen=GAPS_KEPT)
         self.steps = self.discarded = 0
@@ -85,7 +85,7 @@ class Audit:
 
     def find(self, check: str, detail: str) -> None:
         if len(self.findings) < FINDINGS_MAX:
-            self.findings.append(Finding(check, detail))
+            self.findings.append(Violation(check, detail))
 
     def hear(self, account: Account, event: dict[str, Any]) -> None:
         match event["kind"]:

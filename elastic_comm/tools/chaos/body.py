@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 # Each line of these runs on every rank within a few steps, so a fault that waits there will come.
 _PARTS = {
-    "trainee:Trainee.body": "the loop's body",
+    "training_worker:TrainingWorker.body": "the loop's body",
     "workload:Workload.run": "a step",
     "workload:Workload.update": "the update",
     "workload:Workload.validate": "a validation",

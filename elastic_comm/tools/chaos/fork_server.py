@@ -4,7 +4,7 @@ It signals only children that it has not reaped, whose ids cannot have gone to a
 kills them when its input ends, and the kernel does so if it dies itself. Neither gRPC nor CUDA
 starts here, since they do not survive a fork.
 
-It runs as `nursery MODULE...`, and talks in packets of JSON over the socket that is its stdin:
+It runs as `fork_server MODULE...`, and talks in packets of JSON over the socket that is its stdin:
 
     from the director   [NAME, FUNCTION, ARGUMENTS] with a socket, or [NAME, SIGNAL]
     to the director     [NAME, "started" | "frozen" | "exited", VALUE, TIME]
@@ -28,7 +28,7 @@ from elastic_comm.launcher.reaper import PR_SET_PDEATHSIG, prctl
 PACKET_BYTES_MAX = 1 << 16
 
 
-class Nursery:
+class ForkServer:
     def __init__(self) -> None:
         self._director = socket.socket(fileno=0)
         self._children: dict[int, str] = {}
@@ -39,7 +39,7 @@ class Nursery:
     def serve(self) -> None:
         try:
             with suppress(ConnectionError):
-                while self._obey():
+                while self._serve_one():
                     self._reap()
         finally:
             for pid in self._children:
@@ -47,7 +47,7 @@ class Nursery:
             for pid in self._children:
                 os.waitpid(pid, 0)
 
-    def _obey(self) -> bool:
+    def _serve_one(self) -> bool:
         ready, _, _ = select.select([self._director.fileno(), self._wakeups[0]], [], [])
         if self._wakeups[0] in ready:
             os.read(self._wakeups[0], 4096)
@@ -63,15 +63,17 @@ class Nursery:
                 os.kill(pid, order[0])
         return True
 
-    def _fork(self, name: str, line: int, function: str, arguments: list[Any]) -> None:
+    def _fork(self, name: str, connection: int, function: str, arguments: list[Any]) -> None:
         parent = os.getpid()
         if (pid := os.fork()) == 0:
-            self._live(parent, line, function, arguments)
+            self._run_child(parent, connection, function, arguments)
         self._children[pid] = name
-        os.close(line)
+        os.close(connection)
         self._tell(name, "started", pid)
 
-    def _live(self, parent: int, line: int, function: str, arguments: list[Any]) -> NoReturn:
+    def _run_child(
+        self, parent: int, connection: int, function: str, arguments: list[Any]
+    ) -> NoReturn:
         status = 1
         try:
             prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -80,8 +82,8 @@ class Nursery:
                 for number in (signal.SIGCHLD, signal.SIGTERM):
                     signal.signal(number, signal.SIG_DFL)
                 for standard in (0, 1, 2):
-                    os.dup2(line, standard)
-                for descriptor in (line, *self._wakeups):
+                    os.dup2(connection, standard)
+                for descriptor in (connection, *self._wakeups):
                     os.close(descriptor)
                 pkgutil.resolve_name(function)(*arguments)
                 status = 0
@@ -109,7 +111,7 @@ class Nursery:
 def main() -> None:
     for module in sys.argv[1:]:
         importlib.import_module(module)
-    Nursery().serve()
+    ForkServer().serve()
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import cupy
 from elastic_comm.cuda.device.driver import cu
 
 
-class Gpu:
+class GpuMemory:
     def __init__(self, ordinal: int, shared: bool) -> None:
         self.cupy, self._shared = cupy, shared
         cupy.cuda.Device(ordinal).use()

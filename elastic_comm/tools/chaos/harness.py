@@ -17,17 +17,17 @@ from elastic_comm.launcher.worker import describe_status, module_command
 from elastic_comm.membership.finder import ask
 from elastic_comm.membership.hung_exit import DUMP_AND_DIE
 from elastic_comm.proto import control_pb2 as pb
-from elastic_comm.tools.chaos.audit import Audit
+from elastic_comm.tools.chaos.audit import Auditor
+from elastic_comm.tools.chaos.launcher_shim import LauncherShim
 from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.processes import Processes
 from elastic_comm.tools.chaos.resources import Resources
 from elastic_comm.tools.chaos.schedule import Episode, Played
-from elastic_comm.tools.chaos.stand_in import StandIn
-from elastic_comm.tools.chaos.worker_pool import Crew, Hand
+from elastic_comm.tools.chaos.worker_pool import PoolWorker, WorkerPool
 
 SETTLE_STEPS = 2
 TIMEOUTS_IN_A_WAIT = 4
-LAST_WORDS_SECONDS = 0.5
+FINAL_OUTPUT_SECONDS = 0.5
 ABORT_SECONDS = 2.0
 
 
@@ -39,23 +39,25 @@ class Harness:
     """`config` names the job, and the controller unless the run is to have its own."""
 
     def __init__(
-        self, config: Config, options: Options, gpus: int = 0, nursery: Sequence[str] = ()
+        self, config: Config, options: Options, gpus: int = 0, fork_server: Sequence[str] = ()
     ) -> None:
         self.config, self.options = config, options
-        self.audit, self.resources = Audit(), Resources()
+        self.audit, self.resources = Auditor(), Resources()
         self.played: list[Played] = []
-        modules = ["elastic_comm.tools.chaos.trainee", "numpy.random"]
+        modules = ["elastic_comm.tools.chaos.training_worker", "numpy.random"]
         modules += ["elastic_comm.tools.chaos.own_controller"] * (config.controller is None)
         modules += ["elastic_comm.tools.chaos.gpu", "elastic_comm.cuda.intranode.backend"] * (
             gpus > 0
         )
-        command = nursery or module_command("elastic_comm.tools.chaos.fork_server")
+        command = fork_server or module_command("elastic_comm.tools.chaos.fork_server")
         self.processes = Processes([*command, *modules])
-        self.stand_in = StandIn(options, self.processes.note)
-        self.crew = Crew(options, gpus, self.processes, self.audit, self.resources, self.stand_in)
+        self.launcher = LauncherShim(options, self.processes.note)
+        self.pool = WorkerPool(
+            options, gpus, self.processes, self.audit, self.resources, self.launcher
+        )
         self._controller_pid = options.controller_pid
-        self.patience = options.patience + TIMEOUTS_IN_A_WAIT * config.heartbeat_timeout
-        self.patience += SETTLE_STEPS * options.step_seconds
+        self.wait_timeout = options.patience + TIMEOUTS_IN_A_WAIT * config.heartbeat_timeout
+        self.wait_timeout += SETTLE_STEPS * options.step_seconds
         self._settings: dict[str, Any] = {
             "job": config.job,
             "controller": config.controller,
@@ -63,13 +65,13 @@ class Harness:
             "heartbeat_timeout": config.heartbeat_timeout,
             "progress_timeout": config.progress_timeout,
             "snapshots": config.snapshots,
-            "connect_timeout": max(config.connect_timeout, self.patience),
+            "connect_timeout": max(config.connect_timeout, self.wait_timeout),
             "transports": config.transports,
             "leave_on_sigterm": True,
             **dict.fromkeys(["min_size", "max_size", "run_id", "swap_stragglers_after"]),
         }
-        self.elder: Hand | None = None  # It is not killed, so that its growth shows.
-        self._hung: list[Hand] = []  # Out of the job, and yet to be ended.
+        self.long_lived: PoolWorker | None = None  # It is never killed, so that leaks show.
+        self._hung: list[PoolWorker] = []  # Out of the job, and yet to be ended.
         self._owes_abort = False
         self._stack = AsyncExitStack()
 
@@ -83,8 +85,8 @@ class Harness:
                     raise ConfigError(f"job {self.config.job} is running; give another --name")
             else:
                 self._owes_abort = self.options.hosts == 1
-            self.stand_in.open(self.config)
-            stack.push_async_callback(self.stand_in.close)
+            self.launcher.open(self.config)
+            stack.push_async_callback(self.launcher.close)
             self._stack = stack.pop_all()
         return self
 
@@ -117,40 +119,40 @@ class Harness:
             self.config, controller=self._settings["controller"], tls=False
         )
 
-    async def recruit(self, count: int) -> list[Hand]:
-        hands = [self.crew.recruit() for _ in range(count)]
-        await self.until_all_said("ready", hands, self.config.timeout)
-        return hands
+    async def acquire(self, count: int) -> list[PoolWorker]:
+        workers = [self.pool.acquire() for _ in range(count)]
+        await self.until_all_said("ready", workers, self.config.timeout)
+        return workers
 
-    def send_in(self, hands: list[Hand]) -> None:
-        for hand in hands:
-            self.crew.send_in(hand, self._settings)
-            hand.process.order("go")
+    def join(self, workers: list[PoolWorker]) -> None:
+        for worker in workers:
+            self.pool.join(worker, self._settings)
+            worker.process.order("go")
 
-    def dismiss(self, hands: Sequence[Hand]) -> None:
+    def release(self, workers: Sequence[PoolWorker]) -> None:
         """For those that have ended, or hang."""
-        self._hung += hands
-        self.crew.dismiss(hands)
-        self.stand_in.forget(hand.process for hand in self._hung if hand.has_ended)
-        self._hung = [hand for hand in self._hung if not hand.has_ended]
+        self._hung += workers
+        self.pool.release(workers)
+        self.launcher.forget(worker.process for worker in self._hung if worker.has_ended)
+        self._hung = [worker for worker in self._hung if not worker.has_ended]
 
     def follow_run(self, run_id: str | None) -> None:
-        """With None, the next workers found a run."""
+        """With None, the next workers start a new run."""
         self._settings["run_id"] = run_id
         if run_id:
-            self.stand_in.follow(run_id)
+            self.launcher.follow(run_id)
 
     async def await_end_of_hung(self) -> None:
         """The job goes on meanwhile, and so do other episodes."""
-        for hand in self._hung:
-            await self.until(partial(getattr, hand, "has_ended"), f"{hand} to be ended as hung")
+        for worker in self._hung:
+            await self.until(partial(getattr, worker, "has_ended"), f"{worker} to be ended as hung")
 
     async def await_outcome(self) -> None:
         await self.until_controller(
-            lambda _: self.stand_in.run.outcome in (pb.FINISHED, pb.ENDED), "the run's outcome"
+            lambda _: self.launcher.run.outcome in (pb.FINISHED, pb.ENDED), "the run's outcome"
         )
 
-    async def arm(self, victim: Hand, episode: Episode, when: str = "now") -> None:
+    async def arm(self, victim: PoolWorker, episode: Episode, when: str = "now") -> None:
         assert episode.fault
         for kind in ("armed", "set", "disarmed", "fired"):
             victim.process.said.pop(kind, None)
@@ -162,25 +164,27 @@ class Harness:
     @property
     def steps_to_a_snapshot(self) -> float:
         """For how many steps a fault waits for one."""
-        return self.patience / TIMEOUTS_IN_A_WAIT / max(self.audit.usual_step, 1e-3)
+        return self.wait_timeout / TIMEOUTS_IN_A_WAIT / max(self.audit.usual_step, 1e-3)
 
-    async def settle(self, gone: list[Hand], what: str, seconds: float | None = None) -> None:
-        self.crew.clear_streaks()
-        ending = [hand for hand in gone if hand.account.last_status != -DUMP_AND_DIE]
+    async def settle(self, gone: list[PoolWorker], what: str, seconds: float | None = None) -> None:
+        self.pool.clear_streaks()
+        ending = [worker for worker in gone if worker.account.last_status != -DUMP_AND_DIE]
         await self.until(
             lambda: (
-                all(hand.has_ended for hand in ending)
-                and self.crew.train_without(gone, SETTLE_STEPS)
+                all(worker.has_ended for worker in ending)
+                and self.pool.train_without(gone, SETTLE_STEPS)
             ),
             what,
             seconds,
         )
 
     async def until_all_said(
-        self, kind: str, hands: list[Hand], seconds: float | None = None
+        self, kind: str, workers: list[PoolWorker], seconds: float | None = None
     ) -> None:
-        what = f"{', '.join(map(str, hands))} to say '{kind}'"
-        await self.until(lambda: all(kind in hand.process.said for hand in hands), what, seconds)
+        what = f"{', '.join(map(str, workers))} to say '{kind}'"
+        await self.until(
+            lambda: all(kind in worker.process.said for worker in workers), what, seconds
+        )
 
     async def until_hosts(self, condition: Callable[[], object], what: str) -> None:
         """Other hosts may have many faults to go, so with them only a standstill is a hang."""
@@ -197,22 +201,22 @@ class Harness:
         self, condition: Callable[[pb.JobStatus], object], what: str
     ) -> None:
         try:
-            await asyncio.wait_for(self.stand_in.until(condition), self.patience)
+            await asyncio.wait_for(self.launcher.until(condition), self.wait_timeout)
         except TimeoutError:
-            self.audit.find("hang", f"waited {self.patience:.0f} s for {what}")
+            self.audit.find("hang", f"waited {self.wait_timeout:.0f} s for {what}")
         await self.stop_at_findings()
 
     async def until(
         self, condition: Callable[[], object], what: str, seconds: float | None = None
     ) -> None:
-        seconds, findings = seconds or self.patience, self.audit.findings
+        seconds, findings = seconds or self.wait_timeout, self.audit.findings
         if not await self.processes.until(lambda: findings or condition(), seconds):
             self.audit.find("hang", f"waited {seconds:.0f} s for {what}")
-            for hand in self.crew.working:
-                hand.process.signal(signal.SIGQUIT)  # It logs its stacks.
+            for worker in self.pool.working:
+                worker.process.signal(signal.SIGQUIT)  # It logs its stacks.
         await self.stop_at_findings()
 
     async def stop_at_findings(self) -> None:
         if self.audit.findings:
-            await asyncio.sleep(LAST_WORDS_SECONDS)  # The cause may show later than its effect.
+            await asyncio.sleep(FINAL_OUTPUT_SECONDS)  # The cause may show later than its effect.
             raise Stopped

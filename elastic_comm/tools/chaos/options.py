@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-PATIENCE_SECONDS = 30.0
+SLACK_SECONDS = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,5 +15,5 @@ class Options:
     message_bytes: int = 256 << 10
     state_bytes: int = 4 << 20
     step_seconds: float = 0.02
-    patience: float = PATIENCE_SECONDS  # Beyond what timeouts explain, until a wait is a hang.
+    patience: float = SLACK_SECONDS  # Beyond what timeouts explain, until a wait is a hang.
     controller_pid: int | None = None  # Only ever read about, in /proc.

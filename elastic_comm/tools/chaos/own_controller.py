@@ -7,7 +7,7 @@ import uvloop
 
 from elastic_comm.config import Config
 from elastic_comm.controller.rpc.server import serve
-from elastic_comm.tools.chaos.line import tell
+from elastic_comm.tools.chaos.messages import tell
 
 
 def main(heartbeat_timeout: float) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from elastic_comm.tools.chaos.body import lines_of
 from elastic_comm.tools.chaos.director import Director
 from elastic_comm.tools.chaos.resources import SAMPLES_MIN, Trend
-from elastic_comm.tools.chaos.schedule import Played, Schedule
+from elastic_comm.tools.chaos.schedule import FaultSchedule, Played
 
 Report = dict[str, Any]
 
@@ -24,7 +24,7 @@ async def run(
 ) -> Report:
     """Ends after at least `faults`, or at the first finding."""
     options, audit = director.options, director.audit
-    plan = partial(Schedule, workers=options.workers, device=options.device)
+    plan = partial(FaultSchedule, workers=options.workers, device=options.device)
     schedule = plan(seed, snapshots=director.config.snapshots)
     seconds, steps, told = 0.0, 0, 0
 
@@ -36,13 +36,13 @@ async def run(
         return sum(played.faults for played in director.played)
 
     async with director:
-        await director.found()
+        await director.start_job()
         began, first_step = time.monotonic(), audit.steps
         while (count := tell()) < faults:
             if count >= GROWTH_SHARE * faults:
-                director.elder = None
-            with_losses = director.elder is None and options.hosts == 1
-            await director.play(schedule.next(len(director.crew.working), with_losses=with_losses))
+                director.long_lived = None
+            with_losses = director.long_lived is None and options.hosts == 1
+            await director.play(schedule.next(len(director.pool.working), with_losses=with_losses))
             seconds, steps = time.monotonic() - began, audit.steps - first_step
         if options.hosts > 1:  # The name is all that hosts have in common.
             name = director.config.job.encode()

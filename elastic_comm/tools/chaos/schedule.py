@@ -18,7 +18,9 @@ class Fault(StrEnum):
     KILL = "kill"
     LEAVE = "leave"
     PAUSE = "short freeze"  # It must stay a member.
-    BRINK = "borderline freeze"  # It wakes about when it is removed. Either outcome is right.
+    BORDERLINE_FREEZE = (
+        "borderline freeze"  # It wakes about when it is removed. Either outcome is right.
+    )
     FREEZE = "long freeze"  # It must be removed, and join again when it wakes.
     RAISE = "exception"
     HANG = "hang"  # Its loop stands still, and its other threads go on.
@@ -40,7 +42,7 @@ class Target(StrEnum):
 
 
 # The least and the most time for which a worker is frozen, in heartbeat timeouts.
-LENGTHS = {Fault.PAUSE: (0.02, 0.55), Fault.BRINK: (0.7, 1.2), Fault.FREEZE: (1.0, 1.1)}
+LENGTHS = {Fault.PAUSE: (0.02, 0.55), Fault.BORDERLINE_FREEZE: (0.7, 1.2), Fault.FREEZE: (1.0, 1.1)}
 # The other faults strike only at a line of the loop's body.
 SIGNALS: dict[Fault, int] = {
     Fault.KILL: signal.SIGKILL,
@@ -48,7 +50,13 @@ SIGNALS: dict[Fault, int] = {
     **dict.fromkeys(LENGTHS, signal.SIGSTOP),
 }
 # Freezes and hangs are rare, since each costs a timeout.
-_ODDS = {Fault.KILL: 63, Fault.LEAVE: 20, Fault.PAUSE: 8, Fault.BRINK: 3, Fault.FREEZE: 6}
+_ODDS = {
+    Fault.KILL: 63,
+    Fault.LEAVE: 20,
+    Fault.PAUSE: 8,
+    Fault.BORDERLINE_FREEZE: 3,
+    Fault.FREEZE: 6,
+}
 _ODDS_AT_A_LINE = {Fault.KILL: 38, Fault.RAISE: 44, Fault.HANG: 11, Fault.LEAVE: 5, Fault.FREEZE: 2}
 _ODDS_OF_A_LINE, _ODDS_OF_A_LOSS = 0.45, 0.2
 # Members hear of a joiner after 0.1 s, so a fault up to this much later may meet its admission.
@@ -71,7 +79,8 @@ class Episode:
     target: Target = Target.MEMBER
     # After a loss: the phase of the restart or hand-over at which a kill follows.
     then: str | None = None
-    then_all: bool = False  # That kill is of all founders, or of the only spare and not one of two.
+    # That kill is of all initial members, or of the only spare and not one of two.
+    then_all: bool = False
 
     @classmethod
     def at(cls, phase: Phase, fault: Fault) -> "Episode":
@@ -144,7 +153,7 @@ _STAGES = {
 }
 
 
-class Schedule:
+class FaultSchedule:
     """Keeps this host's workers between two fewer and one more than `workers`, and at least one."""
 
     def __init__(self, seed: int, workers: int, device: str, *, snapshots: bool = True) -> None:

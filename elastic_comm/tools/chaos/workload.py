@@ -37,8 +37,8 @@ Outcome = tuple[Any, Floats]
 _SAMPLE_WEIGHTS = np.random.default_rng(1).integers(1, 32, SHIFTS + SAMPLES)
 
 
-class Odometer:
-    """State that is no array."""
+class StepCounter:
+    """State that is not an array."""
 
     def __init__(self, steps: int, score: int) -> None:
         self.steps, self.score = steps, score
@@ -53,8 +53,8 @@ class Odometer:
 class Workload:
     def __init__(self, xp: ModuleType, options: Options) -> None:
         self._xp, self._seconds = xp, options.step_seconds
-        self._length, self._ballast = options.message_bytes // 4, options.state_bytes // 4
-        longest = max(self._length, self._ballast, *ROW_LENGTHS) + SHIFTS
+        self._length, self._constants_length = options.message_bytes // 4, options.state_bytes // 4
+        longest = max(self._length, self._constants_length, *ROW_LENGTHS) + SHIFTS
         table = np.random.default_rng(2).integers(1, 1024, longest, np.int16)
         self._table = table.astype(np.float32)
         self._others: tuple[Callable[[Communicator, int], Outcome], ...] = (
@@ -65,13 +65,13 @@ class Workload:
         self.done = self.all_are_done = False  # Its host has no more faults to inject.
         self.armed = self.all_are_armed = False  # For a fault that strikes all workers.
 
-    def make_state(self, *, founder: bool) -> dict[str, Any]:
+    def make_state(self, *, is_initial: bool) -> dict[str, Any]:
         """A joiner's is wrong everywhere, until it has been filled."""
-        sign = 1 if founder else -1
+        sign = 1 if is_initial else -1
         self._weights = self._xp.asarray(sign * self._target(0))
-        self._constants = self._xp.asarray(sign * self._table[: self._ballast])
-        self._odometer = Odometer(0 if founder else -1, sign * self._known_score(0))
-        return {"weights": self._weights, "constants": self._constants, "odometer": self._odometer}
+        self._constants = self._xp.asarray(sign * self._table[: self._constants_length])
+        self._counter = StepCounter(0 if is_initial else -1, sign * self._known_score(0))
+        return {"weights": self._weights, "constants": self._constants, "counter": self._counter}
 
     def run(self, comm: Communicator, step: Step) -> None:
         index, share = step.index, step.share(SAMPLES)
@@ -106,14 +106,14 @@ class Workload:
         """In several statements, so that a fault can leave half of it."""
         gradient, half = self._total[:-2], self._length // 2
         self._weights[:half] += gradient[:half]
-        self._odometer.steps += 1
+        self._counter.steps += 1
         self._weights[half:] += gradient[half:]
 
     def validate(self, comm: Communicator, steps: int) -> list[str]:
         """Returns what was wrong with it."""
         score = comm.retry(lambda attempt: self.score(comm, attempt))
-        self._odometer.score += score or 0
-        self._odometer.score -= self._known_score(steps - VALIDATION_STEPS)
+        self._counter.score += score or 0
+        self._counter.score -= self._known_score(steps - VALIDATION_STEPS)
         known = self._known_score(steps)
         return [f"validation after {steps} steps: {score}, not {known}"] * (score != known)
 
@@ -129,13 +129,15 @@ class Workload:
         return int((weights[:SAMPLES] % SCORE_MODULUS).sum())
 
     def check_state(self, steps: int, *, whole: bool = False) -> Iterator[str]:
-        if self._odometer.steps != steps:
-            yield f"the state has {self._odometer.steps} steps behind it, not {steps}"
-        if self._odometer.score != (known := self._known_score(steps)):
-            yield f"the state after {steps} steps has the score {self._odometer.score}, not {known}"
+        if self._counter.steps != steps:
+            yield f"the state has {self._counter.steps} steps behind it, not {steps}"
+        if self._counter.score != (known := self._known_score(steps)):
+            yield f"the state after {steps} steps has the score {self._counter.score}, not {known}"
         yield from self._compare(f"weights after {steps} steps", self._weights, self._target(steps))
         if whole:
-            yield from self._compare("constants", self._constants, self._table[: self._ballast])
+            yield from self._compare(
+                "constants", self._constants, self._table[: self._constants_length]
+            )
 
     def _target(self, steps: int, share: slice = slice(None)) -> Floats:
         shift = steps * 40503 % SHIFTS

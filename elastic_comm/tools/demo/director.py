@@ -19,7 +19,7 @@ from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, JobEnded
 from elastic_comm.launcher.output import STDOUT
 from elastic_comm.launcher.supervisor import Launcher
-from elastic_comm.launcher.worker import Worker, module_command
+from elastic_comm.launcher.worker import WorkerProcess, module_command
 from elastic_comm.tools.demo import model
 from elastic_comm.tools.demo.display import Display, printable
 from elastic_comm.tools.demo.worker import STEPS
@@ -41,7 +41,7 @@ REPRODUCIBLE_BLAS = {
 }
 
 
-class Step(NamedTuple):
+class StepReport(NamedTuple):
     """A committed step, as one worker reports it."""
 
     number: int  # From 1.
@@ -87,8 +87,8 @@ class Demo:
             max_size=None,
             run_id=None,
         )
-        self._latest: dict[Worker, Step] = {}
-        self._victim: Worker | None = None
+        self._latest: dict[WorkerProcess, StepReport] = {}
+        self._victim: WorkerProcess | None = None
         self.steps = 0
         self.losses: list[float] = []
         self.gaps: list[float] = []
@@ -99,19 +99,19 @@ class Demo:
             return await self._launch(self._command, WORKERS, self._on_elastic_step)
 
     async def train_undisturbed(self) -> model.Array:
-        def on_step(_: Worker, step: Step) -> None:
+        def on_step(_: WorkerProcess, step: StepReport) -> None:
             self._display.advance(step.number, f"loss {step.loss:.2f}, 1 process")
 
         with self._display.bar("undisturbed run", self.steps):
             return (await self._launch([*self._command, str(self.steps)], 1, on_step))[0]
 
     async def _launch(
-        self, command: list[str], workers: int, on_step: Callable[[Worker, Step], None]
+        self, command: list[str], workers: int, on_step: Callable[[WorkerProcess, StepReport], None]
     ) -> list[model.Array]:
         loop = asyncio.get_running_loop()
         errors: deque[bytes] = deque(maxlen=ERROR_LINES_MAX)
 
-        def on_output(worker: Worker, stream: int, lines: list[bytes]) -> None:
+        def on_output(worker: WorkerProcess, stream: int, lines: list[bytes]) -> None:
             for line in lines:
                 if stream == STDOUT and line.startswith(b"{"):
                     loop.call_soon_threadsafe(on_step, worker, _parse_step(line))
@@ -141,7 +141,7 @@ class Demo:
                 launcher.stop("a worker failed that the demo had not killed")
         launcher.stop(f"the demo did not finish in {RUN_SECONDS_MAX} s")
 
-    def _on_elastic_step(self, worker: Worker, step: Step) -> None:
+    def _on_elastic_step(self, worker: WorkerProcess, step: StepReport) -> None:
         previous, self._latest[worker] = self._latest.get(worker), step
         if previous and step.number > self.steps:
             gap = step.time - previous.time
@@ -157,15 +157,15 @@ class Demo:
             worker.send_signal(signal.SIGKILL)
             self._display.event(self.steps, f"killed rank 0 (pid {worker.pid}) with SIGKILL", "red")
 
-    def _announce_change(self, previous: Step, step: Step, gap: float) -> None:
+    def _announce_change(self, previous: StepReport, step: StepReport, gap: float) -> None:
         what = "a new worker joined" if step.size > previous.size else "recovered"
         text = f"{what}: {step.size} workers, {gap * 1e3:.0f} ms from one step to the next"
         self._display.event(step.number, text, "green")
 
 
-def _parse_step(line: bytes) -> Step:
+def _parse_step(line: bytes) -> StepReport:
     fields = json.loads(line)
-    return Step(number=fields.pop("index") + 1, **fields)
+    return StepReport(number=fields.pop("index") + 1, **fields)
 
 
 async def run_demo(device: str, text: bytes) -> None:

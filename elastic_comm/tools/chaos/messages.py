@@ -1,4 +1,4 @@
-"""A child's end of its line to the director: events out, among its log, and orders in."""
+"""A child's end of its connection to the director. Events go out among its log; orders come in."""
 
 import json
 import os

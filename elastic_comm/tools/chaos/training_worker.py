@@ -20,7 +20,7 @@ from elastic_comm.config import Config
 from elastic_comm.errors import Evicted
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.tools.chaos.body import Line
-from elastic_comm.tools.chaos.line import next_order, pending_orders, tell
+from elastic_comm.tools.chaos.messages import next_order, pending_orders, tell
 from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.phases import PHASES
 from elastic_comm.tools.chaos.schedule import Fault, InjectedError
@@ -30,11 +30,11 @@ from elastic_comm.training.attempt import _earlier_failures
 from elastic_comm.training.step import Step
 
 STEPS_MAX = 1 << 62
-REHEARSAL_STEPS = 7
+WARM_UP_STEPS = 7
 _ACCUSATIONS = (pb.Fault.PEER_LOST, pb.Fault.LINK_BROKEN, pb.Fault.TIMEOUT)
 
 
-class Trainee:
+class TrainingWorker:
     def __init__(self, options: Options, gpu: int | None) -> None:
         self._gpu = gpu
         self._trap: Trap | LineTrap | None = None
@@ -44,22 +44,22 @@ class Trainee:
         self._member = ""
         xp: ModuleType = np
         if gpu is not None:
-            from elastic_comm.tools.chaos.gpu import Gpu
+            from elastic_comm.tools.chaos.gpu import GpuMemory
 
-            self._device = Gpu(gpu, options.shared_gpu)
+            self._device = GpuMemory(gpu, options.shared_gpu)
             xp = self._device.cupy
         self._workload = Workload(xp, options)
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Alone, so that a group never waits for the compiler."""
         with join(Config(), self._gpu) as comm:
-            for step in comm.steps(REHEARSAL_STEPS, self._workload.make_state(founder=True)):
+            for step in comm.steps(WARM_UP_STEPS, self._workload.make_state(is_initial=True)):
                 self.body(comm, step, lambda *_, **__: None)
 
     def train(self, config: Config) -> None:
         with join(config, self._gpu) as comm:
             self._comm = comm
-            state = self._workload.make_state(founder=not comm.joined_late)
+            state = self._workload.make_state(is_initial=not comm.joined_late)
             tell("initialised", run_id=comm.run_id)
             self.obey_until("go")
             for step in comm.steps(STEPS_MAX, state):
@@ -192,14 +192,14 @@ def main(options: dict[str, Any], gpu: int | None) -> None:
     faulthandler.register(signal.SIGQUIT)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("elastic_comm").setLevel(logging.INFO)
-    trainee = Trainee(Options(**options), gpu)
+    trainer = TrainingWorker(Options(**options), gpu)
     if gpu is not None:
-        trainee.rehearse()
+        trainer.warm_up()
     tell("ready")
-    order = trainee.obey_until("join")
+    order = trainer.obey_until("join")
     os.environ.update(order["environment"])
     try:
-        trainee.train(dataclasses.replace(Config.load(), **order["settings"]))
+        trainer.train(dataclasses.replace(Config.load(), **order["settings"]))
     except Exception as error:
         tell("failed", error=type(error).__name__)
         raise

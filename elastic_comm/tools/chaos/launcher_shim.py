@@ -15,7 +15,7 @@ from elastic_comm.launcher import client, policy
 from elastic_comm.launcher.hangs import POLL_SECONDS, HungWorkers
 from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.launcher.restarts import Restarts
-from elastic_comm.launcher.worker import Worker, describe_status
+from elastic_comm.launcher.worker import WorkerProcess, describe_status
 from elastic_comm.membership.launcher_note import FINISHED, Note
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.tools.chaos.options import Options
@@ -25,8 +25,8 @@ ASK_AGAIN_SECONDS = 0.02
 _LOGGER = logging.getLogger("elastic_comm.launcher")
 
 
-class _Fork(Worker):
-    """A worker that has the nursery in place of a keeper."""
+class _Fork(WorkerProcess):
+    """A worker whose parent is the fork server, and not a reaper."""
 
     def __init__(self, process: Process, local_rank: int) -> None:
         self.process, self.note = process, Note()
@@ -51,7 +51,7 @@ class _Handler(logging.Handler):
         self._log(f"launcher: {record.getMessage()}")
 
 
-class StandIn:
+class LauncherShim:
     def __init__(self, options: Options, log: Callable[[str], None]) -> None:
         self._options, self._log, self._handler = options, log, _Handler(log)
         self._forks: dict[Process, _Fork] = {}
@@ -70,7 +70,7 @@ class StandIn:
         with suppress(asyncio.CancelledError):
             await self._watching
 
-    def take_on(self, process: Process, local_rank: int) -> dict[str, str]:
+    def adopt(self, process: Process, local_rank: int) -> dict[str, str]:
         """Returns what a launcher would add to its environment."""
         fork = self._forks[process] = _Fork(process, local_rank)
         place = {"CONTROLLER": str(self._config.controller), "JOB": self._config.job}
