@@ -56,7 +56,7 @@ class Host(Process):
 
 
 class WorkerProcess:
-    """In place of the launcher's `Worker`."""
+    """In place of the launcher's class of that name."""
 
     def __init__(self, command, environment, local_rank, on_output, on_news):
         host = self._host = Scheduler.current.process

@@ -69,7 +69,7 @@ def _replacements():
         (Group, data_plane.Group),
         (Dispatcher, data_plane.Dispatcher),
         (WorkerMetrics, data_plane.Metrics),
-        (supervisor.Worker, hosts.WorkerProcess),
+        (supervisor.WorkerProcess, hosts.WorkerProcess),
         (supervisor.HungWorkers, hosts.HungWorkers),
         (supervisor.common_environment, lambda config, *_, **__: {"config": config}),
         (torchrun.Rendezvous, hosts.Rendezvous),
