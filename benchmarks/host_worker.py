@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from elastic_comm.tools.bench.timing import seconds_per_call
-from elastic_comm.tools.bench.workload import Case, Workload
+from elastic_comm.tools.bench.workload import BenchWorkload, Case
 
 IN_PLACE = ("all_reduce", "reduce", "broadcast")
 
@@ -101,7 +101,7 @@ LIBRARIES = {"elastic-comm": ElasticComm, "mpi": OpenMpi, "gloo": Gloo}
 
 def measure(library, collective, nbytes, seconds):
     case = Case.of_size(collective, library.size, nbytes, np.dtype(np.float32), "sum", 0)
-    workload = Workload(case, library.rank, in_place=collective in IN_PLACE)
+    workload = BenchWorkload(case, library.rank, in_place=collective in IN_PLACE)
     call = library.bind(workload)
     wrong = workload.wrong_elements(call)  # It also warms up, and touches every page.
     return seconds_per_call(call, library.slowest, seconds=seconds), wrong

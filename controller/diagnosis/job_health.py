@@ -15,7 +15,7 @@ from elastic_comm.proto import telemetry_pb2 as tpb
 
 log = logging.getLogger("elastic_comm.controller")
 
-OPEN_WINDOWS_MAX = 3
+OPEN_INTERVALS_MAX = 3
 SAMPLES_MISSED_MAX = 3
 
 
@@ -84,30 +84,32 @@ class HealthTracker:
         if sample.HasField("window") and _is_sound(sample.window):
             threshold = hello.straggler_threshold
             self._thresholds[member] = threshold if threshold > 1 else Config.straggler_threshold
-            self._add_window(member, sample.window, now)
+            self._add_interval(member, sample.window, now)
 
     def lose_touch(self, member: str) -> None:
         self.waiting.pop(member, None)
 
-    def _add_window(self, member: str, window: tpb.Window, now: float) -> None:
-        if window.number:
-            self._latest[member] = window
-        windows = self._open.setdefault(window.number, {})
-        windows[member] = window
-        if len(windows) >= len(self.places):
-            self._judge(self._open.pop(window.number), now)
-        elif len(self._open) > OPEN_WINDOWS_MAX:
+    def _add_interval(self, member: str, interval: tpb.Window, now: float) -> None:
+        if interval.number:
+            self._latest[member] = interval
+        intervals = self._open.setdefault(interval.number, {})
+        intervals[member] = interval
+        if len(intervals) >= len(self.places):
+            self._judge(self._open.pop(interval.number), now)
+        elif len(self._open) > OPEN_INTERVALS_MAX:
             # A member that sends nothing must not shield the others.
-            windows = self._open.pop(min(self._open))
-            if 2 * len(windows) > len(self.places):
-                self._judge(windows, now)
+            intervals = self._open.pop(min(self._open))
+            if 2 * len(intervals) > len(self.places):
+                self._judge(intervals, now)
 
-    def _judge(self, windows: dict[str, tpb.Window], now: float) -> None:
-        windows = {member: window for member, window in windows.items() if member in self.places}
-        if not windows:
+    def _judge(self, intervals: dict[str, tpb.Window], now: float) -> None:
+        intervals = {
+            member: interval for member, interval in intervals.items() if member in self.places
+        }
+        if not intervals:
             return
-        weigh_ranks(windows, self.verdicts, self._thresholds)
-        for member in windows:
+        weigh_ranks(intervals, self.verdicts, self._thresholds)
+        for member in intervals:
             verdict = self.verdicts[member]
             if verdict.slow and member not in self.straggling_since:
                 self.straggling_since[member] = now
@@ -115,13 +117,13 @@ class HealthTracker:
                 self.warn("straggler", detail, now)
             elif not verdict.slow and self.straggling_since.pop(member, None) is not None:
                 self.history.note("recovered", f"{self.name(member)} keeps up again", now)
-            if verdict.slow and not windows[member].number:
+            if verdict.slow and not intervals[member].number:
                 # Outside steps ranks may have unequal work, which must not count towards a swap.
                 self.straggling_since[member] = now
         before = self._links.slow()
         hosts = {place.host for place in self.places.values()}
         members = {place.rank: member for member, place in self.places.items()}
-        self._links.weigh(windows, members, 2 in (len(hosts), len(self.places)))
+        self._links.weigh(intervals, members, 2 in (len(hosts), len(self.places)))
         self._list_slow_links()
         for key, link in zip(self._links.slow(), self.slow_links, strict=True):
             if key not in before:
@@ -190,9 +192,9 @@ def describe_link(link: tpb.SlowLink) -> str:
     return f"the link {ends} is slow: {link.bytes_per_second / 1e6:.3g} MB/s"
 
 
-def _is_sound(window: tpb.Window) -> bool:
-    links = [*window.slowest_links, *[window.usual_link] * window.HasField("usual_link")]
-    times = (value for _, value in window.ListFields() if isinstance(value, float))
+def _is_sound(interval: tpb.Window) -> bool:
+    links = [*interval.slowest_links, *[interval.usual_link] * interval.HasField("usual_link")]
+    times = (value for _, value in interval.ListFields() if isinstance(value, float))
     return all(0 <= value < math.inf for value in times) and all(
         0 < link.bytes < math.inf and 0 <= link.seconds < math.inf for link in links
     )

@@ -1,4 +1,4 @@
-"""Finds slow ranks and slow links in the members' windows. It reads no clock, and compares none.
+"""Finds slow ranks and slow links in the members' intervals. It reads no clock, and compares none.
 
 A rank is judged by the time that it computes, which waiting for others does not lengthen. A link is
 judged by how long a frame takes to arrive once it has begun to, which a late sender does not.
@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from elastic_comm.proto import telemetry_pb2 as tpb
 
-# Windows in a row that change a verdict. One slow step moves a mean, so means need more.
-WINDOWS, WINDOWS_OF_MEANS = 4, 32
-SCORE_WEIGHT = 0.4  # Of the newest window.
+# Intervals in a row that change a verdict. One slow step moves a mean, so means need more.
+INTERVALS, INTERVALS_OF_MEANS = 4, 32
+SCORE_WEIGHT = 0.4  # Of the newest interval.
 # A rank that delays the step by less than this is not worth a name.
 DELAY_SECONDS_MIN, DELAY_SHARE_MIN = 0.0005, 0.02
 LINK_FACTOR = 4.0  # How many times slower than the others a slow link is.
 LINK_STEP_SHARE_MIN, LINK_TRANSFER_SHARE_MIN = 0.1, 0.25
 LINKS_MAX = 64
 
-Windows = Mapping[str, tpb.Window]  # By member.
+Intervals = Mapping[str, tpb.Window]  # By member.
 
 
 class Expectation(NamedTuple):
@@ -47,14 +47,14 @@ class Expectation(NamedTuple):
 
 @dataclass
 class Verdict:
-    """Changes only after several windows in a row that speak against it."""
+    """Changes only after several intervals in a row that speak against it."""
 
     slow: bool = False
     _contrary: int = 0
 
-    def weigh(self, slow: bool, windows: int = WINDOWS) -> None:
+    def weigh(self, slow: bool, intervals: int = INTERVALS) -> None:
         self._contrary = self._contrary + 1 if slow != self.slow else 0
-        if self._contrary >= (WINDOWS if self.slow else windows):
+        if self._contrary >= (INTERVALS if self.slow else intervals):
             self.slow, self._contrary = slow, 0
 
     @property
@@ -75,22 +75,22 @@ class RankVerdict:
         # A straggler is cleared only well below the threshold, so that it does not flap.
         limit = (1 + threshold) / 2 if self.slow else threshold
         self._steady.weigh(of_quartiles > limit)
-        self._fitful.weigh(of_means > limit, WINDOWS_OF_MEANS)
+        self._fitful.weigh(of_means > limit, INTERVALS_OF_MEANS)
         ratio = max(of_quartiles, of_means) if self._fitful.slow else of_quartiles
         self.score += SCORE_WEIGHT * (ratio - self.score)
 
 
 def weigh_ranks(
-    windows: Windows, verdicts: dict[str, RankVerdict], thresholds: Mapping[str, float]
+    intervals: Intervals, verdicts: dict[str, RankVerdict], thresholds: Mapping[str, float]
 ) -> None:
-    quartiles = Expectation.of([(each.compute_seconds, each.load) for each in windows.values()])
-    means = Expectation.of([(each.mean_compute_seconds, each.load) for each in windows.values()])
-    for member, window in windows.items():
+    quartiles = Expectation.of([(each.compute_seconds, each.load) for each in intervals.values()])
+    means = Expectation.of([(each.mean_compute_seconds, each.load) for each in intervals.values()])
+    for member, interval in intervals.items():
         if member not in verdicts:
             verdicts[member] = RankVerdict()
         verdicts[member].weigh(
-            quartiles.ratio(window.compute_seconds, window.load, window.step_seconds),
-            means.ratio(window.mean_compute_seconds, window.load, window.step_seconds),
+            quartiles.ratio(interval.compute_seconds, interval.load, interval.step_seconds),
+            means.ratio(interval.mean_compute_seconds, interval.load, interval.step_seconds),
             thresholds[member],
         )
 
@@ -103,16 +103,16 @@ class LinkVerdicts:
         self.samples: dict[tuple[str, str], tpb.LinkSample] = {}
         self._best_pace = float("inf")
 
-    def weigh(self, windows: Windows, members: Mapping[int, str], has_one_path: bool) -> None:
+    def weigh(self, intervals: Intervals, members: Mapping[int, str], has_one_path: bool) -> None:
         """`members` is by rank. A lone path is compared with its own best time."""
-        paces = sorted(_pace(w.usual_link) for w in windows.values() if w.usual_link.bytes)
+        paces = sorted(_pace(w.usual_link) for w in intervals.values() if w.usual_link.bytes)
         usual = paces[(len(paces) - 1) // 4] if paces else float("inf")
         self._best_pace = min(self._best_pace, usual) if has_one_path else usual
         found = {
             (members[link.rank], target): link
-            for target, window in windows.items()
-            for link in window.slowest_links
-            if link.rank in members and _holds_up(link, window, self._best_pace)
+            for target, interval in intervals.items()
+            for link in interval.slowest_links
+            if link.rank in members and _holds_up(link, interval, self._best_pace)
         }
         for key in sorted(found, key=lambda key: -found[key].seconds):
             if key in self.verdicts or len(self.verdicts) < LINKS_MAX:
@@ -136,11 +136,11 @@ def _pace(link: tpb.LinkSample) -> float:
     return link.seconds / link.bytes
 
 
-def _holds_up(link: tpb.LinkSample, window: tpb.Window, usual_pace: float) -> bool:
+def _holds_up(link: tpb.LinkSample, interval: tpb.Window, usual_pace: float) -> bool:
     """A link whose time is hidden under compute holds nothing up."""
-    floor = max(LINK_STEP_SHARE_MIN * window.step_seconds, DELAY_SECONDS_MIN)
+    floor = max(LINK_STEP_SHARE_MIN * interval.step_seconds, DELAY_SECONDS_MIN)
     return (
-        min(link.seconds, window.transfer_seconds) >= floor
-        and link.seconds >= LINK_TRANSFER_SHARE_MIN * window.transfer_seconds
+        min(link.seconds, interval.transfer_seconds) >= floor
+        and link.seconds >= LINK_TRANSFER_SHARE_MIN * interval.transfer_seconds
         and _pace(link) > LINK_FACTOR * usual_pace
     )

@@ -11,17 +11,17 @@ from elastic_comm.algorithms.routes import (
     Flat,
     Hierarchical,
     HierarchicalBlocks,
-    Leg,
     Relayed,
     Route,
+    Tier,
 )
 from elastic_comm.algorithms.topology import Topology
 from elastic_comm.core.calls import Collective
 
-LANES_MAX = 8  # More hubs than that on a host add transfers, but no bandwidth.
+CHANNELS_MAX = 8  # More hubs than that on a host add transfers, but no bandwidth.
 
 Walk = Callable[[Route, int, Topology, int], Plan]
-Phases = Callable[[list[Leg]], Iterator[Phase]]
+Phases = Callable[[list[Tier]], Iterator[Phase]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,56 +43,58 @@ class Algorithm:
         return self.walk(self.route, rank, topology, root)
 
     def estimate(self, topology: Topology) -> Estimate:
-        return Estimate(self.phases(self.route.legs(topology)), topology.network)
+        return Estimate(self.phases(self.route.tiers(topology)), topology.network)
 
 
-def _phase(leg: Leg, sends: int, sent: int, received: int, reductions: int, scratch: int) -> Phase:
-    load = leg.load
-    counts = (sends, sent, received, reductions, leg.crossing, scratch)
-    return Phase(leg.link, load.levels, load.serial, load.peers, *counts, load.paced)
+def _phase(
+    tier: Tier, sends: int, sent: int, received: int, reductions: int, scratch: int
+) -> Phase:
+    load = tier.load
+    counts = (sends, sent, received, reductions, tier.network_chunks, scratch)
+    return Phase(tier.link, load.levels, load.serial, load.peers, *counts, load.paced)
 
 
-def _reducing(legs: list[Leg]) -> Iterator[Phase]:
-    for leg in legs:
-        load = leg.load
+def _reducing(tiers: list[Tier]) -> Iterator[Phase]:
+    for tier in tiers:
+        load = tier.load
         sends = load.fans if load.exchange else load.up
-        yield _phase(leg, sends, load.up, load.down, load.fans, load.scratch)
+        yield _phase(tier, sends, load.up, load.down, load.fans, load.scratch)
 
 
-def _spreading(legs: list[Leg]) -> Iterator[Phase]:
-    for leg in legs:
-        if not leg.load.exchange:
-            yield _phase(leg, leg.load.fans, leg.load.down, leg.load.up, 0, 0)
+def _spreading(tiers: list[Tier]) -> Iterator[Phase]:
+    for tier in tiers:
+        if not tier.load.exchange:
+            yield _phase(tier, tier.load.fans, tier.load.down, tier.load.up, 0, 0)
 
 
-def _reducing_and_spreading(legs: list[Leg]) -> Iterator[Phase]:
-    yield from (phase._replace(scratch=0) for phase in _reducing(legs))  # The output has room.
-    yield from _spreading(legs)
+def _reducing_and_spreading(tiers: list[Tier]) -> Iterator[Phase]:
+    yield from (phase._replace(scratch=0) for phase in _reducing(tiers))  # The output has room.
+    yield from _spreading(tiers)
 
 
-def _gathering(legs: list[Leg]) -> Iterator[Phase]:
-    for leg in legs:
-        yield _phase(leg, leg.load.up, leg.load.up, leg.load.down, 0, leg.load.scratch)
+def _gathering(tiers: list[Tier]) -> Iterator[Phase]:
+    for tier in tiers:
+        yield _phase(tier, tier.load.up, tier.load.up, tier.load.down, 0, tier.load.scratch)
 
 
-def _scattering(legs: list[Leg]) -> Iterator[Phase]:
-    for leg in legs:
-        yield _phase(leg, leg.load.down, leg.load.down, leg.load.up, 0, leg.load.scratch)
+def _scattering(tiers: list[Tier]) -> Iterator[Phase]:
+    for tier in tiers:
+        yield _phase(tier, tier.load.down, tier.load.down, tier.load.up, 0, tier.load.scratch)
 
 
-def _reducing_and_gathering(legs: list[Leg]) -> Iterator[Phase]:
-    yield from _reducing(legs)
-    yield from (_phase(leg, 1, 1, leg.load.down, 0, 0) for leg in legs)
+def _reducing_and_gathering(tiers: list[Tier]) -> Iterator[Phase]:
+    yield from _reducing(tiers)
+    yield from (_phase(tier, 1, 1, tier.load.down, 0, 0) for tier in tiers)
 
 
-def _shifting(legs: list[Leg]) -> Iterator[Phase]:
-    for leg in legs:
-        yield _phase(leg, leg.load.down, leg.load.down, leg.load.down, 0, 0)
+def _shifting(tiers: list[Tier]) -> Iterator[Phase]:
+    for tier in tiers:
+        yield _phase(tier, tier.load.down, tier.load.down, tier.load.down, 0, 0)
 
 
-def _disseminating(legs: list[Leg]) -> Iterator[Phase]:
-    for leg in legs:
-        yield _phase(leg, leg.load.levels, leg.load.levels, leg.load.levels, 0, 0)
+def _disseminating(tiers: list[Tier]) -> Iterator[Phase]:
+    for tier in tiers:
+        yield _phase(tier, tier.load.levels, tier.load.levels, tier.load.levels, 0, 0)
 
 
 def _along(walk: Walk, phases: Phases, *routes: tuple[str, Route]) -> tuple[Algorithm, ...]:
@@ -114,8 +116,8 @@ _ALL_REDUCE_ROUTES = (
     ("halving_doubling", Flat(patterns.HALVING)),
     ("halving_doubling", Flat(patterns.DOUBLING)),
     ("hierarchical", Hierarchical(patterns.DOUBLING)),
-    ("hierarchical", Hierarchical(patterns.STARS, LANES_MAX)),
-    ("hierarchical", Hierarchical(patterns.DOUBLE_TREE, LANES_MAX)),
+    ("hierarchical", Hierarchical(patterns.STARS, CHANNELS_MAX)),
+    ("hierarchical", Hierarchical(patterns.DOUBLE_TREE, CHANNELS_MAX)),
 )
 _ROOTED_ROUTES = (
     ("one_shot", Flat(patterns.STAR)),

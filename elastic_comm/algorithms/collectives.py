@@ -20,11 +20,13 @@ def _hops(route: Route, rank: int, topology: Topology, root: int) -> list[Hop]:
 
 
 def _levels(route: Route, topology: Topology) -> int:
-    return sum(leg.load.levels for leg in route.legs(topology))
+    return sum(tier.load.levels for tier in route.tiers(topology))
 
 
 def _levels_in_and_out(route: Route, topology: Topology) -> int:
-    return sum(leg.load.levels * (1 if leg.load.exchange else 2) for leg in route.legs(topology))
+    return sum(
+        tier.load.levels * (1 if tier.load.exchange else 2) for tier in route.tiers(topology)
+    )
 
 
 def barrier(route: Route, rank: int, topology: Topology, root: int) -> Plan:

@@ -61,7 +61,7 @@ class Phase(NamedTuple):
     sent: int  # and here once for each.
     received: int
     reductions: int  # With none, what is received is copied.
-    crossing: int
+    network_chunks: int
     scratch: int
     paced: bool  # A stage has at most one transfer in each direction.
 
@@ -72,9 +72,9 @@ class Quote(NamedTuple):
 
 
 def _on_the_wire(phase: Phase, network: Network) -> float:
-    """For each byte of a chunk. A rank cannot use the rails of its neighbours, even idle ones."""
-    own = min(max(phase.sent, phase.received), phase.crossing)
-    return 8 * max(phase.crossing / network.host_gbits, own / network.rank_gbits)
+    """For each byte of a chunk. A rank cannot use the NICs of its neighbours, even idle ones."""
+    own = min(max(phase.sent, phase.received), phase.network_chunks)
+    return 8 * max(phase.network_chunks / network.host_gbits, own / network.rank_gbits)
 
 
 class Estimate:

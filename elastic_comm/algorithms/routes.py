@@ -1,4 +1,4 @@
-"""Routes: patterns laid over the ranks of a topology."""
+"""Routes: patterns mapped onto the ranks of a topology."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ class Link(Enum):
     NETWORK = auto()
 
 
-class Leg(NamedTuple):
+class Tier(NamedTuple):
+    """Consecutive levels of a route that use one kind of link."""
+
     load: Load
     link: Link
-    crossing: int = 0  # Chunks that enter, or leave, the busiest host.
+    network_chunks: int = 0  # Chunks that enter, or leave, the busiest host.
 
 
 class Route(Protocol):
@@ -29,7 +31,7 @@ class Route(Protocol):
 
     def hops(self, rank: int, topology: Topology, root: int) -> Iterable[Hop]: ...
 
-    def legs(self, topology: Topology) -> list[Leg]:
+    def tiers(self, topology: Topology) -> list[Tier]:
         """All levels, from 0 up, in closed form."""
 
 
@@ -37,12 +39,12 @@ def local_link(topology: Topology) -> Link:
     return Link.SHARED_MEMORY if topology.hosts_share_memory else Link.LOOPBACK
 
 
-def flat_leg(load: Load, topology: Topology) -> Leg:
+def flat_tier(load: Load, topology: Topology) -> Tier:
     """Levels that take no notice of hosts are as slow as their slowest link."""
     if len(topology.by_host) == 1:
-        return Leg(load, local_link(topology))
+        return Tier(load, local_link(topology))
     senders = 1 if load.neighbourly else max(topology.host_sizes)
-    return Leg(load, Link.NETWORK, max(senders * load.up, load.down))
+    return Tier(load, Link.NETWORK, max(senders * load.up, load.down))
 
 
 def _among(ranks: Sequence[int], hop: Hop, part: int, first_level: int = 0) -> Hop:
@@ -84,50 +86,50 @@ class Flat:
         for hop in self.pattern.hops(ranks.index(rank), len(ranks)):
             yield _among(ranks, hop, ranks[hop.part] if self.blocks else hop.part)
 
-    def legs(self, topology: Topology) -> list[Leg]:
-        return [flat_leg(load, topology) for load in self.pattern.loads(topology.size)]
+    def tiers(self, topology: Topology) -> list[Tier]:
+        return [flat_tier(load, topology) for load in self.pattern.loads(topology.size)]
 
 
 @dataclass(frozen=True)
 class Hierarchical:
-    """A star within each host, and a pattern `across` the stars' hubs.
+    """A star within each host, and the pattern `inter_host` among the stars' hubs.
 
-    The message is cut into lanes, which have different hubs where a host has the ranks for it.
+    The message is cut into channels, which have different hubs where a host has the ranks for it.
     """
 
-    across: Pattern
-    lanes_max: int = 1
+    inter_host: Pattern
+    channels_max: int = 1
 
-    def _lanes(self, topology: Topology) -> int:
-        return min(self.lanes_max, max(topology.host_sizes))
+    def _channels(self, topology: Topology) -> int:
+        return min(self.channels_max, max(topology.host_sizes))
 
-    def _parts_per_lane(self, topology: Topology) -> int:
-        return self.across.parts(len(topology.by_host)) if len(topology.by_host) > 1 else 1
+    def _parts_per_channel(self, topology: Topology) -> int:
+        return self.inter_host.parts(len(topology.by_host)) if len(topology.by_host) > 1 else 1
 
     def parts(self, topology: Topology) -> int:
-        return self._lanes(topology) * self._parts_per_lane(topology)
+        return self._channels(topology) * self._parts_per_channel(topology)
 
     def hops(self, rank: int, topology: Topology, root: int) -> Iterator[Hop]:
         hosts = topology.by_host_from(root)
-        home, per_lane = _home(rank, hosts), self._parts_per_lane(topology)
+        home, per_channel = _home(rank, hosts), self._parts_per_channel(topology)
         local_levels = int(len(hosts) < topology.size)
-        for lane in range(self._lanes(topology)):
-            hubs = [ranks[lane % len(ranks)] for ranks in hosts]
-            for part in range(per_lane):
-                yield from _local_star(rank, hosts[home], hubs[home], lane * per_lane + part)
+        for channel in range(self._channels(topology)):
+            hubs = [ranks[channel % len(ranks)] for ranks in hosts]
+            for part in range(per_channel):
+                yield from _local_star(rank, hosts[home], hubs[home], channel * per_channel + part)
             if rank == hubs[home] and len(hosts) > 1:
-                for hop in self.across.hops(home, len(hosts)):
-                    yield _among(hubs, hop, lane * per_lane + hop.part, local_levels)
+                for hop in self.inter_host.hops(home, len(hosts)):
+                    yield _among(hubs, hop, channel * per_channel + hop.part, local_levels)
 
-    def legs(self, topology: Topology) -> list[Leg]:
-        hosts, lanes = len(topology.by_host), self._lanes(topology)
-        across = self.across.loads(hosts) if hosts > 1 else ()
-        most = -(-lanes // min(topology.host_sizes))  # Lanes of one hub.
-        legs = [
-            Leg(_times(load, most), Link.NETWORK, lanes * max(load.up, load.down))
-            for load in across
+    def tiers(self, topology: Topology) -> list[Tier]:
+        hosts, channels = len(topology.by_host), self._channels(topology)
+        inter_host = self.inter_host.loads(hosts) if hosts > 1 else ()
+        most = -(-channels // min(topology.host_sizes))  # Channels of one hub.
+        tiers = [
+            Tier(_times(load, most), Link.NETWORK, channels * max(load.up, load.down))
+            for load in inter_host
         ]
-        return _local_legs(topology, lanes, self._parts_per_lane(topology), legs) + legs
+        return _local_tiers(topology, channels, self._parts_per_channel(topology), tiers) + tiers
 
 
 @dataclass(frozen=True)
@@ -149,13 +151,13 @@ class HierarchicalBlocks:
             elif rank == hub != owner:
                 yield Hop(local_levels, owner, parents=(owner,))
 
-    def legs(self, topology: Topology) -> list[Leg]:
+    def tiers(self, topology: Topology) -> list[Tier]:
         size, hosts, smallest = topology.size, len(topology.by_host), min(topology.host_sizes)
         foreign = -(-size // smallest) - 1  # Parts of other hosts for which one rank is the hub.
         load = Load(1, foreign, hosts - 1, 1, max(foreign, hosts - 1))
-        crossing = max(size - smallest, max(topology.host_sizes) * (hosts - 1))
-        legs = [Leg(load, Link.NETWORK, crossing)] if hosts > 1 else []
-        return _local_legs(topology, size, 1, legs) + legs
+        network_chunks = max(size - smallest, max(topology.host_sizes) * (hosts - 1))
+        tiers = [Tier(load, Link.NETWORK, network_chunks)] if hosts > 1 else []
+        return _local_tiers(topology, size, 1, tiers) + tiers
 
 
 def _times(load: Load, count: int) -> Load:
@@ -165,7 +167,7 @@ def _times(load: Load, count: int) -> Load:
     return load._replace(**scaled, paced=False)
 
 
-def _local_legs(topology: Topology, stars: int, parts_each: int, later: list[Leg]) -> list[Leg]:
+def _local_tiers(topology: Topology, stars: int, parts_each: int, later: list[Tier]) -> list[Tier]:
     """Each host's ranks take turns as the hub of `stars` stars."""
     sizes = [size for size in topology.host_sizes if size > 1]
     if not sizes:
@@ -173,8 +175,8 @@ def _local_legs(topology: Topology, stars: int, parts_each: int, later: list[Leg
     up = (stars - stars // max(sizes)) * parts_each
     down = max(-(-stars // size) * (size - 1) for size in sizes) * parts_each
     fans = -(-stars // min(sizes)) * parts_each
-    scratch = fans * (1 + sum(leg.load.levels for leg in later))
-    return [Leg(Load(1, up, down, fans, max(sizes) - 1, scratch=scratch), local_link(topology))]
+    scratch = fans * (1 + sum(tier.load.levels for tier in later))
+    return [Tier(Load(1, up, down, fans, max(sizes) - 1, scratch=scratch), local_link(topology))]
 
 
 @dataclass(frozen=True)
@@ -194,10 +196,10 @@ class Direct:
             elif part != root:
                 yield Hop(level, part, children=(part,))
 
-    def legs(self, topology: Topology) -> list[Leg]:
+    def tiers(self, topology: Topology) -> list[Tier]:
         others = topology.size - 1
         load = Load(others if self.paced else 1, 1, others, others, others, paced=self.paced)
-        return [flat_leg(load, topology)]
+        return [flat_tier(load, topology)]
 
 
 @dataclass(frozen=True)
@@ -216,8 +218,8 @@ class Relayed:
                 if relay != root and rank in (relay, root):
                     yield Hop(1, part, (root,), ()) if rank == relay else Hop(1, part, (), (relay,))
 
-    def legs(self, topology: Topology) -> list[Leg]:
+    def tiers(self, topology: Topology) -> list[Tier]:
         largest, foreign = max(topology.host_sizes), topology.size - min(topology.host_sizes)
         local = Load(1, 1, largest - 1, largest - 1, largest - 1, scratch=2 * largest)
-        across = Load(1, largest, foreign, foreign, len(topology.by_host) - 1)
-        return [Leg(local, local_link(topology)), Leg(across, Link.NETWORK, foreign)]
+        inter_host = Load(1, largest, foreign, foreign, len(topology.by_host) - 1)
+        return [Tier(local, local_link(topology)), Tier(inter_host, Link.NETWORK, foreign)]

@@ -27,7 +27,7 @@ class Network(NamedTuple):
 
     @classmethod
     def among(cls, members: Sequence[Linked]) -> Self:
-        """A host's ranks share one interface, or have rails that they may share."""
+        """A host's ranks share one interface, or have RDMA ports that they may share."""
         if not all(member.rdma_mbits for member in members):
             gbits = min(member.tcp_mbits / 1000 or UNKNOWN_GBITS for member in members)
             return cls(False, gbits, gbits)

@@ -26,7 +26,7 @@ def doctor(
         float, typer.Option(metavar="S", help="How long to wait for the other ranks.")
     ] = WAIT_SECONDS,
     device: Annotated[
-        DeviceKind, typer.Option(help="With cuda, each rank takes the rails nearest to its GPU.")
+        DeviceKind, typer.Option(help="With cuda, each rank takes the NICs nearest to its GPU.")
     ] = DeviceKind.cpu,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> int:

@@ -95,11 +95,11 @@ def _machine(load: str | None, like: str | None) -> "Machine":
 
 
 def _with_network(machine: "Machine", rails: int | None, gbits: int | None) -> "Machine":
-    from elastic_comm.tools.topo.examples import RAIL_GBITS, with_rails
+    from elastic_comm.tools.topo.examples import NIC_GBITS, with_infiniband
 
     if rails:
         rates = [nic.gbits for nic in machine.nics if nic.rdma and nic.gbits]
-        machine = with_rails(machine, rails, max(rates, default=RAIL_GBITS))
+        machine = with_infiniband(machine, rails, max(rates, default=NIC_GBITS))
     if gbits:
         machine = replace(machine, nics=tuple(replace(nic, gbits=gbits) for nic in machine.nics))
     return machine

@@ -149,7 +149,7 @@ class Config:
 
     @classmethod
     def load(cls, config: "ConfigSource | None" = None, **arguments: Any) -> Self:
-        """Lays `arguments` that are not None over `config`, the environment and the file, in turn.
+        """`arguments` that are not None override `config`, then the environment, then the file.
 
         Of a `Config`, the fields that differ from their defaults count. A path names the file.
         """
@@ -167,7 +167,7 @@ class Config:
             raise TypeError(f"config must be a Config, a mapping or a path, not {kind}")
         values: dict[str, Any] = {}
         for layer in (_from_file(path) if path else {}, _from_environment(), config, arguments):
-            _lay_over(values, layer or {})
+            _override(values, layer or {})
         return cls(**values)
 
 
@@ -178,7 +178,7 @@ _SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
 _ALTERNATIVES = (("token", "token_file"), ("etcd", "data_dir"))
 
 
-def _lay_over(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+def _override(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
     for name in layer:
         if name not in _SETTINGS:
             raise ConfigError(_unknown(str(name), _SETTINGS))

@@ -27,7 +27,7 @@ class Survey(NamedTuple):
 def survey(sysfs: Path = SYSFS) -> Survey:
     try:
         answers, without_nvml = nvml.read_gpus(sysfs), ""
-    except nvml.Unavailable as reason:
+    except nvml.NvmlUnavailable as reason:
         answers = nvml.Answers(tuple(_gpus_on_bus(sysfs)))
         without_nvml = str(reason) if answers.gpus else ""
     machine = Machine(socket.gethostname(), answers.gpus, tuple(_nics(sysfs)))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from elastic_comm.hardware.pci import Distance, Place
+from elastic_comm.hardware.pci import Distance, PciPlace
 from elastic_comm.hardware.ring import ring_order
 
 NVSWITCH = "NVSwitch"
@@ -18,7 +18,7 @@ class Gpu:
 
     name: str
     model: str = ""
-    place: Place = field(default_factory=Place)
+    place: PciPlace = field(default_factory=PciPlace)
     pcie_gbytes: float | None = None
     nvlinks: Mapping[str, int] = field(default_factory=dict)  # By GPU name, or NVSWITCH.
     nvlink_gbytes: float | None = None  # Of each link.
@@ -31,7 +31,7 @@ class Nic:
 
     name: str
     kind: str = "ethernet"
-    place: Place = field(default_factory=Place)
+    place: PciPlace = field(default_factory=PciPlace)
     gbits: float | None = None
     up: bool = True
 

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from elastic_comm.hardware.machine import NVSWITCH, Gpu
-from elastic_comm.hardware.pci import Place, link_gbytes, pci_folder, place_of_bus_id, plain_bus_id
+from elastic_comm.hardware.pci import (
+    PciPlace,
+    link_gbytes,
+    pci_folder,
+    place_of_bus_id,
+    plain_bus_id,
+)
 from elastic_comm.hardware.sysfs import text_at
 
 # nvidia-ml-py's NVML_P2P_CAPS_INDEX_READ is a tuple by mistake, which its own call refuses.
@@ -18,7 +24,7 @@ _NVSWITCH_CLASS = "0x068000"
 _NVLINK_GBYTES = {1: 20.0, 2: 25.0, 3: 25.0, 4: 25.0, 5: 25.0, 6: 25.0, 7: 50.0}
 
 
-class Unavailable(Exception):
+class NvmlUnavailable(Exception):
     """NVML cannot be asked. The message says why."""
 
 
@@ -54,7 +60,7 @@ def _library() -> Iterator[Any]:
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:
-        raise Unavailable("nvidia-ml-py is not installed (pip install nvidia-ml-py)") from None
+        raise NvmlUnavailable("nvidia-ml-py is not installed (pip install nvidia-ml-py)") from None
     try:
         nvml.nvmlInit()
         try:
@@ -62,7 +68,7 @@ def _library() -> Iterator[Any]:
         finally:
             nvml.nvmlShutdown()  # Counted, so other users in this process are not disturbed.
     except nvml.NVMLError as error:
-        raise Unavailable(f"NVML says: {error}") from None
+        raise NvmlUnavailable(f"NVML says: {error}") from None
 
 
 def _ask(nvml: Any, function: Callable[..., Any], *arguments: object) -> Any:
@@ -94,7 +100,7 @@ def _gpu(
     nvml: Any, sysfs: Path, name: str, handles: dict[str, Any], bus_ids: dict[str, str]
 ) -> Gpu:
     handle = handles[name]
-    place = place_of_bus_id(sysfs, bus_ids[name]) if bus_ids[name] else Place()
+    place = place_of_bus_id(sysfs, bus_ids[name]) if bus_ids[name] else PciPlace()
     active = [
         link
         for link in range(nvml.NVML_NVLINK_MAX_LINKS)

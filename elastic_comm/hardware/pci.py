@@ -24,7 +24,7 @@ class Distance(IntEnum):
     UNKNOWN = 6
 
 
-class Place(NamedTuple):
+class PciPlace(NamedTuple):
     """`path` runs from the host bridge down to the device. Virtual machines may show no bridge."""
 
     path: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Place(NamedTuple):
     def bus_id(self) -> str:
         return self.path[-1] if self.path else ""
 
-    def distance(self, other: "Place") -> Distance:
+    def distance(self, other: "PciPlace") -> Distance:
         known_nodes = {self.numa, other.numa} - {None}
         if len(known_nodes) == 2:
             return Distance.SYS
@@ -59,21 +59,21 @@ def pci_folder(sysfs: Path, bus_id: str) -> Path:
     return sysfs / "bus/pci/devices" / bus_id
 
 
-def place_of_bus_id(sysfs: Path, bus_id: str) -> Place:
+def place_of_bus_id(sysfs: Path, bus_id: str) -> PciPlace:
     bus_id = plain_bus_id(bus_id)
     found = place_of(sysfs, pci_folder(sysfs, bus_id))
-    return found if found.path else Place((bus_id,))
+    return found if found.path else PciPlace((bus_id,))
 
 
-def place_of(sysfs: Path, entry: Path) -> Place:
+def place_of(sysfs: Path, entry: Path) -> PciPlace:
     """Of the PCI device above an entry such as `class/net/eth0`. Empty for a virtual device."""
     parts = Path(os.path.realpath(entry)).parts if entry.exists() else ()
     path = tuple(part for part in parts if BUS_ID.fullmatch(part) or HOST_BRIDGE.fullmatch(part))
     node = number_at(pci_folder(sysfs, path[-1]) / "numa_node") if path else None
-    return Place(path, None if node is None else int(node))
+    return PciPlace(path, None if node is None else int(node))
 
 
-def link_gbytes(sysfs: Path, place: Place) -> float | None:
+def link_gbytes(sysfs: Path, place: PciPlace) -> float | None:
     """GB/s in each direction of the narrowest link above a device, once it is busy.
 
     An idle GPU lowers the speed of its link, so this takes each port's highest.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from elastic_comm.config import Config, split_address
 from elastic_comm.hardware.addresses import interfaces
-from elastic_comm.hardware.rdma_choice import NoRdma, choose_outlets
+from elastic_comm.hardware.rdma_choice import NoRdma, choose_endpoints
 from elastic_comm.hardware.rdma_ports import list_ports
 from elastic_comm.hardware.sysfs import SYSFS, number_at
 from elastic_comm.proto import control_pb2 as pb
@@ -16,7 +16,7 @@ def note_rates(member: pb.Member, config: Config, gpu: int | None, sysfs: Path =
         member.tcp_mbits = _interface_mbits(split_address(member.tcp_address)[0], sysfs)
     if "rdma" in member.transports:
         try:
-            own = [outlet.port for outlet in choose_outlets(config, gpu, sysfs)]
+            own = [endpoint.port for endpoint in choose_endpoints(config, gpu, sysfs)]
         except NoRdma:  # Its ports have only just gone down.
             return
         member.rdma_mbits, member.host_rdma_mbits = (

@@ -29,7 +29,7 @@ class Address(NamedTuple):
 
 
 @dataclass
-class Outlet:
+class RdmaEndpoint:
     port: Port
     gid: Gid
 
@@ -38,22 +38,26 @@ class Outlet:
         return Address(self.port.link_layer, int(self.gid.address))
 
 
-def choose_outlets(config: Config, gpu: int | None = None, sysfs: Path = SYSFS) -> list[Outlet]:
+def choose_endpoints(
+    config: Config, gpu: int | None = None, sysfs: Path = SYSFS
+) -> list[RdmaEndpoint]:
     ports = _named(config, list_ports(sysfs))
     active = [port for port in ports if port.active]
     if not active:
         raise NoRdma(f"no port is active among {_names(ports)}")
-    outlets = [Outlet(port, gid) for port in active if (gid := choose_gid(config, port))]
-    if not outlets:
+    endpoints = [RdmaEndpoint(port, gid) for port in active if (gid := choose_gid(config, port))]
+    if not endpoints:
         index = _gid_index(config)
         lack = "an address" if index is None else f"a GID at index {index}"
         raise NoRdma(f"none of {_names(active)} has {lack}")
-    devices = list(dict.fromkeys(outlet.port.device for outlet in outlets))
+    devices = list(dict.fromkeys(endpoint.port.device for endpoint in endpoints))
     nearest = nearest_rdma_devices(devices, gpu, sysfs)
-    outlets = [outlet for outlet in outlets if outlet.port.device in nearest]
+    endpoints = [endpoint for endpoint in endpoints if endpoint.port.device in nearest]
     # Workers of one host take different ports, where there are more than each can use.
-    first = RAILS_MAX * (config.local_rank or 0) % len(outlets) if len(outlets) > RAILS_MAX else 0
-    return (outlets[first:] + outlets[:first])[:RAILS_MAX]
+    first = (
+        RAILS_MAX * (config.local_rank or 0) % len(endpoints) if len(endpoints) > RAILS_MAX else 0
+    )
+    return (endpoints[first:] + endpoints[:first])[:RAILS_MAX]
 
 
 def choose_gid(config: Config, port: Port) -> Gid | None:

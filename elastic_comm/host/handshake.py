@@ -30,7 +30,7 @@ MESSAGE_BYTES = 512
 DESCRIPTORS_MAX = 3
 NONCE_BYTES = 16
 # Well below the usual limit of 1,024 open files.
-STRANGERS_MAX = 256
+UNAUTHENTICATED_MAX = 256
 
 
 class Refused(ConnectionError):
@@ -141,7 +141,7 @@ class Connection:
             os.close(self.descriptors.pop())
 
 
-class Strangers:
+class Unauthenticated:
     """Connections that have proved nothing yet. However many come, a member still gets in."""
 
     def __init__(self) -> None:
@@ -156,7 +156,7 @@ class Strangers:
     def add(self, connection: Connection, host: str, drop: Callable[[], object]) -> None:
         """Past the limit, it drops the oldest of the host that has the most."""
         self._waiting[connection] = host, drop
-        if len(self._waiting) > STRANGERS_MAX:
+        if len(self._waiting) > UNAUTHENTICATED_MAX:
             [(busiest, _)] = Counter(host for host, _ in self._waiting.values()).most_common(1)
             oldest = next(each for each, (host, _) in self._waiting.items() if host == busiest)
             self._waiting.pop(oldest)[1]()

@@ -29,7 +29,7 @@ from elastic_comm.errors import ConfigError
 from elastic_comm.hardware import addresses
 from elastic_comm.hardware.rates import note_rates
 from elastic_comm.host.descriptors import Descriptors
-from elastic_comm.host.handshake import Connection, Refused, Strangers
+from elastic_comm.host.handshake import Connection, Refused, Unauthenticated
 from elastic_comm.host.rdma.transport import Rdma
 from elastic_comm.host.remote import STRIPE_KIND, RemoteLinks
 from elastic_comm.proto import control_pb2 as pb
@@ -58,7 +58,7 @@ class Links:
         self._tasks: set[asyncio.Task[None]] = set()
         self._dials: dict[str, asyncio.Task[None]] = {}  # The latest to each member.
         self._dialling_stripes: set[tuple[str, int]] = set()
-        self._strangers = Strangers()
+        self._unauthenticated = Unauthenticated()
         self.descriptors = Descriptors()
         self.rdma = Rdma(config)
         self.gpu: int | None = None  # Set before `listen`, it takes the RDMA ports nearest to it.
@@ -306,11 +306,11 @@ class Links:
             task = self._spawn(self._answer(connection))
             task.add_done_callback(lambda _: self._end(connection))
             if sock.family != socket.AF_UNIX:
-                self._strangers.add(connection, origin[0], task.cancel)
+                self._unauthenticated.add(connection, origin[0], task.cancel)
         except (BlockingIOError, ConnectionError):
             pass
         except OSError as problem:
-            if not self._strangers:  # Or they could have a member removed.
+            if not self._unauthenticated:  # Or they could have a member removed.
                 self._note(problem)
             # The connection stays in the backlog, and would keep this thread spinning.
             asyncio.get_running_loop().remove_reader(listener.fileno())
@@ -322,7 +322,7 @@ class Links:
             self.descriptors.check()
 
     def _end(self, connection: Connection) -> None:
-        self._strangers.discard(connection)
+        self._unauthenticated.discard(connection)
         connection.close()
 
     async def _answer(self, connection: Connection) -> None:
@@ -334,11 +334,11 @@ class Links:
                 hello = await connection.receive()
                 await self._verify(hello)
                 await connection.challenge(hello, self._secret)
-                self._strangers.discard(connection)
+                self._unauthenticated.discard(connection)
                 await self._verify(hello)  # It may have been removed meanwhile.
                 await (self._answer_unix if local else self._answer_tcp)(connection, hello)
         except (OSError, LookupError, TypeError, ValueError) as problem:
-            if connection not in self._strangers:
+            if connection not in self._unauthenticated:
                 self._note(problem)
             with contextlib.suppress(OSError):
                 connection.send({"error": (str(problem) or "no answer in time")[:60]})

@@ -1,8 +1,8 @@
 """Makes the links to members with which no memory is shared. Runs on the control thread.
 
 Such a link has two TCP connections, for data and for notices. Where both ends have RDMA, they first
-lay rails, and the data connection is then only the last resort. Without RDMA, large calls on GPU
-arrays add further connections, the stripes of engine/crew.h.
+connect rails, and the data connection is then only the last resort. Without RDMA, large calls on
+GPU arrays add further connections, the stripes of engine/crew.h.
 """
 
 import asyncio
@@ -15,12 +15,13 @@ from typing import Any
 from elastic_comm.backend.members import may_use, peer_id, tcp_addresses, transports
 from elastic_comm.core import _engine
 from elastic_comm.host.handshake import Connection, Refused
-from elastic_comm.host.rdma.rails import Bundle
-from elastic_comm.host.rdma.transport import PATIENCE_SECONDS, Rdma
+from elastic_comm.host.rdma.rails import RailSet
+from elastic_comm.host.rdma.transport import CONNECT_TIMEOUT_SECONDS, Rdma
 from elastic_comm.proto import control_pb2 as pb
 
 STRIPE_KIND = "strand"  # As a hello names the connection of a stripe.
 
+REPAIR_KIND = "mend"  # Likewise, one on which failed rails are replaced.
 HEAD_START_SECONDS = 0.1
 
 # Takes a connection, the peer, the connection's kind, and details as keywords.
@@ -30,20 +31,20 @@ Introduce = Callable[..., Awaitable[None]]
 class RemoteLinks:
     def __init__(self, engine: _engine.Engine, rdma: Rdma, introduce: Introduce) -> None:
         self._engine, self._rdma, self._introduce = engine, rdma, introduce
-        self._halves: dict[str, tuple[Connection, Bundle | None, asyncio.Event]] = {}
+        self._halves: dict[str, tuple[Connection, RailSet | None, asyncio.Event]] = {}
 
     async def dial(self, own: pb.Member, peer: pb.Member, link_timeout: float) -> None:
         data, address, link = await self._reach(peer, "data")
         with closing(data):
-            if bundle := self._bundle(own, peer):
+            if rail_set := self._rail_set(own, peer):
                 # Three such waits must leave time to go on without rails.
-                await bundle.dial(data, min(link_timeout / 6, PATIENCE_SECONDS))
-                bundle = self._if_usable(bundle, own, peer)
+                await rail_set.dial(data, min(link_timeout / 6, CONNECT_TIMEOUT_SECONDS))
+                rail_set = self._if_usable(rail_set, own, peer)
             with closing(await self._open(address, peer, "side", link)) as side:
-                self._attach(own, peer, side, data, bundle)
-        if bundle:
-            self._rdma.keep(
-                link, bundle, peer.host, partial(self._open, address, peer, "mend", link)
+                self._attach(own, peer, side, data, rail_set)
+        if rail_set:
+            self._rdma.watch(
+                link, rail_set, peer.host, partial(self._open, address, peer, REPAIR_KIND, link)
             )
 
     async def dial_stripe(self, peer: pb.Member, number: int) -> Connection:
@@ -54,41 +55,41 @@ class RemoteLinks:
         self, connection: Connection, hello: dict[str, Any], own: pb.Member, peer: pb.Member
     ) -> None:
         link = hello["pair"]
-        if hello["kind"] == "mend":
+        if hello["kind"] == REPAIR_KIND:
             connection.send({})
-            return await self._rdma.answer_mending(link, connection)
+            return await self._rdma.answer_repair(link, connection)
         if hello["kind"] == "side":
-            data, bundle, taken = self._halves.pop(link)
+            data, rail_set, taken = self._halves.pop(link)
             connection.send({})
-            self._attach(own, peer, connection, data, bundle)
-            if bundle:
-                self._rdma.keep(link, bundle, peer.host)
+            self._attach(own, peer, connection, data, rail_set)
+            if rail_set:
+                self._rdma.watch(link, rail_set, peer.host)
             return taken.set()
         connection.send({})
-        if bundle := self._bundle(own, peer):
-            await bundle.answer(connection)
-            bundle = self._if_usable(bundle, own, peer)
+        if rail_set := self._rail_set(own, peer):
+            await rail_set.answer(connection)
+            rail_set = self._if_usable(rail_set, own, peer)
         taken = asyncio.Event()
-        self._halves[link] = connection, bundle, taken
+        self._halves[link] = connection, rail_set, taken
         try:
             await taken.wait()
         finally:
             self._halves.pop(link, None)
 
-    def _bundle(self, own: pb.Member, peer: pb.Member) -> Bundle | None:
+    def _rail_set(self, own: pb.Member, peer: pb.Member) -> RailSet | None:
         if may_use("rdma", own, peer):
-            return self._rdma.new_bundle()
+            return self._rdma.new_rail_set()
         if "rdma" in transports(own):
             self._rdma.note_fallback(peer.host, "the peer has none to use")
         return None
 
-    def _if_usable(self, bundle: Bundle, own: pb.Member, peer: pb.Member) -> Bundle | None:
-        if bundle.rails:
-            return bundle
+    def _if_usable(self, rail_set: RailSet, own: pb.Member, peer: pb.Member) -> RailSet | None:
+        if rail_set.rails:
+            return rail_set
         if not may_use("tcp", own, peer):
-            raise Refused(f"RDMA does not work, and TCP is not allowed: {bundle.problem}")
-        self._rdma.note_fallback(peer.host, bundle.problem)
-        return bundle if bundle.places else None  # Its rails may yet come.
+            raise Refused(f"RDMA does not work, and TCP is not allowed: {rail_set.problem}")
+        self._rdma.note_fallback(peer.host, rail_set.problem)
+        return rail_set if rail_set.places else None  # Its rails may yet come.
 
     def _attach(
         self,
@@ -96,11 +97,11 @@ class RemoteLinks:
         peer: pb.Member,
         side: Connection,
         data: Connection,
-        bundle: Bundle | None,
+        rail_set: RailSet | None,
     ) -> None:
         ends = peer_id(peer.id), side.socket.fileno(), data.socket.fileno()
-        if bundle:
-            bundle.yard.attach(self._engine, *ends, may_use("tcp", own, peer))
+        if rail_set:
+            rail_set.yard.attach(self._engine, *ends, may_use("tcp", own, peer))
         else:
             self._engine.attach_tcp(*ends)
 
@@ -129,8 +130,8 @@ class RemoteLinks:
                     attempts[opening] = address, link
                 if not (running := [attempt for attempt in attempts if not attempt.done()]):
                     raise _most_telling([attempt.exception() for attempt in attempts])
-                patience = HEAD_START_SECONDS if waiting else None
-                await asyncio.wait(running, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                timeout = HEAD_START_SECONDS if waiting else None
+                await asyncio.wait(running, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
                 winner = next((a for a in attempts if a.done() and not a.exception()), None)
             return winner.result(), *attempts[winner]
         finally:

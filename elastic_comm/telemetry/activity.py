@@ -42,7 +42,7 @@ STACKS_OF_A_SPIN_MAX = 16  # A compiler shows a new stack at almost every look.
 _Activity = pb.Activity
 
 
-class Trainer(Protocol):
+class LoopState(Protocol):
     step_open: bool
     in_retry: bool
 
@@ -73,7 +73,7 @@ class ActivityMonitor:
         self.holds_only_copy = False  # Of its shard, where the state is sharded.
         self._waits = 0
         self._thread: threading.Thread | None = None
-        self._trainer: Trainer | None = None
+        self._loop_state: LoopState | None = None
         self._commits_before_loop = self._commits_before_joining = 0
         self._numbers = itertools.count(1)
         self._marks: object = None
@@ -82,10 +82,10 @@ class ActivityMonitor:
         self._longest_pause = self._first_pause = 0.0
         self._activity = _Activity()
 
-    def follow(self, trainer: Trainer) -> None:
+    def follow(self, loop_state: LoopState) -> None:
         """A loop begins."""
         self._commits_before_loop = self._commits
-        self._trainer, self._thread = trainer, threading.current_thread()
+        self._loop_state, self._thread = loop_state, threading.current_thread()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -101,7 +101,7 @@ class ActivityMonitor:
         self._longest_pause = self._first_pause = 0.0  # One of them may be why it was removed.
 
     def close(self) -> None:
-        self._thread = self._trainer = None
+        self._thread = self._loop_state = None
         if self._timer is not None:
             self._timer.cancel()
 
@@ -154,13 +154,13 @@ class ActivityMonitor:
 
     def _place(self, generation: int) -> tuple["pb.Activity.Place", float | None]:
         """With the start of the call in which it waits, if it does."""
-        assert self._trainer is not None
-        if self._source.lifecycle.in_steps or self._trainer.in_retry:
+        assert self._loop_state is not None
+        if self._source.lifecycle.in_steps or self._loop_state.in_retry:
             if data := self._source.engine.recorder.oldest_pending(generation):
                 return _Activity.WAITING, call_record.decode(data)[0].began * 1e-9
             if self._waits:
                 return _Activity.WAITING, None
-        if not self._trainer.step_open:
+        if not self._loop_state.step_open:
             return _Activity.OUTSIDE_STEP, None
         is_first = self._commits == self._commits_before_loop or self._is_joining
         return _Activity.IN_FIRST_STEP if is_first else _Activity.IN_STEP, None

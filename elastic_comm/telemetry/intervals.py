@@ -8,17 +8,17 @@ from statistics import median
 from elastic_comm.backend.generation import Generation
 from elastic_comm.core import _engine
 from elastic_comm.proto import telemetry_pb2 as tpb
-from elastic_comm.telemetry.meter import ClosedWindow, ReceiveStats
+from elastic_comm.telemetry.meter import ClosedInterval, ReceiveStats
 
 SLOWEST_LINKS = 3
 LINK_BYTES_MIN = 16 << 10  # Less than this arrives in one piece, however slow the link is.
-CALLS_IN_WINDOW_MIN = 10
+CALLS_IN_INTERVAL_MIN = 10
 
 
-def summarise(closed: ClosedWindow, generation: Generation) -> tpb.Window:
+def summarise(closed: ClosedInterval, generation: Generation) -> tpb.Window:
     compute, waiting, transfer, late, load, receive_stats = zip(*closed.steps, strict=True)
     count = len(compute)
-    window = tpb.Window(
+    interval = tpb.Window(
         number=closed.number,
         step_seconds=(sum(compute) + sum(waiting) + sum(transfer)) / count,
         compute_seconds=_lower_quartile(compute),
@@ -28,8 +28,8 @@ def summarise(closed: ClosedWindow, generation: Generation) -> tpb.Window:
         late_seconds=sum(late) / count,
         load=_lower_quartile(load),
     )
-    _add_links(window, receive_stats, generation)
-    return window
+    _add_links(interval, receive_stats, generation)
+    return interval
 
 
 def _lower_quartile(values: Sequence[float]) -> float:
@@ -38,7 +38,7 @@ def _lower_quartile(values: Sequence[float]) -> float:
 
 
 def _add_links(
-    window: tpb.Window, totals: Sequence[ReceiveStats], generation: Generation, scale: float = 1.0
+    interval: tpb.Window, totals: Sequence[ReceiveStats], generation: Generation, scale: float = 1.0
 ) -> None:
     history = defaultdict(list)
     for rank, total, nanoseconds in itertools.chain.from_iterable(totals):
@@ -54,11 +54,11 @@ def _add_links(
     links = [link for link in links if generation.members[link.rank].host != host] or links
     if links:
         links.sort(key=lambda link: link.seconds / link.bytes, reverse=True)
-        window.slowest_links.extend(links[:SLOWEST_LINKS])
-        window.usual_link.CopyFrom(links[len(links) // 2])
+        interval.slowest_links.extend(links[:SLOWEST_LINKS])
+        interval.usual_link.CopyFrom(links[len(links) // 2])
 
 
-class LooseWindows:
+class IntervalsOutsideSteps:
     """For a worker that makes collectives outside `steps`: the share of time that it computes."""
 
     def __init__(self, recorder: _engine.Recorder) -> None:
@@ -73,21 +73,21 @@ class LooseWindows:
     def close(self, generation: Generation, calls: int) -> tpb.Window | None:
         """`calls` counts the collectives of the whole group in this generation."""
         goes_on = generation.number == self._generation
-        if goes_on and 0 <= calls - self._calls < CALLS_IN_WINDOW_MIN:
+        if goes_on and 0 <= calls - self._calls < CALLS_IN_INTERVAL_MIN:
             return None
         now, blocked, _ = self._recorder.times()
-        receive_stats, window = generation.native.receive_stats(), None
+        receive_stats, interval = generation.native.receive_stats(), None
         if goes_on:
             seconds = now - self._began
             share = min((blocked - self._blocked) / seconds, 1.0)
-            window = tpb.Window(
+            interval = tpb.Window(
                 step_seconds=1,
                 compute_seconds=1 - share,
                 mean_compute_seconds=1 - share,
                 transfer_seconds=share,
                 load=1,
             )
-            _add_links(window, [self._receive_stats, receive_stats], generation, 1 / seconds)
+            _add_links(interval, [self._receive_stats, receive_stats], generation, 1 / seconds)
         self._generation, self._calls = generation.number, calls
         self._began, self._blocked, self._receive_stats = now, blocked, receive_stats
-        return window
+        return interval

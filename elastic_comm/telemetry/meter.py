@@ -16,10 +16,10 @@ from elastic_comm.core.call_record import SAMPLES_PER_SECOND_MAX
 if TYPE_CHECKING:
     from elastic_comm.backend.group import Group
 
-WINDOW_STEPS = 9
-WINDOW_SECONDS_MIN = 0.1
-# Slow steps vary little, so fewer of them make a window.
-LONG_WINDOW_STEPS, LONG_WINDOW_SECONDS = 4, 2.0
+INTERVAL_STEPS = 9
+INTERVAL_SECONDS_MIN = 0.1
+# Slow steps vary little, so fewer of them make an interval.
+LONG_INTERVAL_STEPS, LONG_INTERVAL_SECONDS = 4, 2.0
 STEPS_KEPT_MAX = 128
 RECOVERY_PHASES = ("discarded", "regroup", "state")
 
@@ -29,7 +29,7 @@ ReceiveStats = list[tuple[int, int, int]]
 Measured = tuple[float, float, float, float, float, ReceiveStats]
 
 
-class ClosedWindow(NamedTuple):
+class ClosedInterval(NamedTuple):
     generation: int
     number: int
     steps: "deque[Measured]"
@@ -43,10 +43,10 @@ class StepMeter:
         self.compute = self.waiting = self.transfer = self.late = self.committed = 0.0
         self.commits = 0
         self.lost = dict.fromkeys(RECOVERY_PHASES, 0.0)
-        self.on_window: Callable[[ClosedWindow], None] = lambda window: None
+        self.on_interval: Callable[[ClosedInterval], None] = lambda interval: None
         self._steps: deque[Measured] = deque(maxlen=STEPS_KEPT_MAX)
-        self._generation = self._windows = 0
-        self._window_began = self._window_seconds = 0.0
+        self._generation = self._intervals = 0
+        self._interval_began = self._interval_seconds = 0.0
         self._own_clock = self._blocked = self._compute = 0.0
 
     def restart(self, group: "Group") -> None:
@@ -55,9 +55,9 @@ class StepMeter:
         now, self._blocked, _ = self._recorder.times()
         self._own_clock = now - self._blocked
         if group.generation.number != self._generation:
-            self._generation, self._windows = group.generation.number, 0
-            self._window_seconds = max(WINDOW_SECONDS_MIN, group.size / SAMPLES_PER_SECOND_MAX)
-            self._window_began = now
+            self._generation, self._intervals = group.generation.number, 0
+            self._interval_seconds = max(INTERVAL_SECONDS_MIN, group.size / SAMPLES_PER_SECOND_MAX)
+            self._interval_began = now
             self._steps = deque(maxlen=STEPS_KEPT_MAX)
 
     def before_vote(self, group: "Group") -> None:
@@ -66,18 +66,18 @@ class StepMeter:
         elapsed = now - blocked - self._own_clock
         self._compute = compute = elapsed if elapsed > 0 else 0.0
         self._own_clock = now - blocked
-        age = now - self._window_began
-        steps = WINDOW_STEPS if age < LONG_WINDOW_SECONDS else LONG_WINDOW_STEPS
+        age = now - self._interval_began
+        steps = INTERVAL_STEPS if age < LONG_INTERVAL_SECONDS else LONG_INTERVAL_STEPS
         group.piggyback = (
             compute,
             -compute,
-            len(self._steps) + 1 >= steps and age >= self._window_seconds,
+            len(self._steps) + 1 >= steps and age >= self._interval_seconds,
         )
 
     def after_commit(self, group: "Group", load: float) -> None:
         now, blocked, _ = self._recorder.times()
         in_calls, self._blocked = blocked - self._blocked, blocked
-        longest, minus_shortest, window_is_due = group.piggyback
+        longest, minus_shortest, interval_is_due = group.piggyback
         compute = self._compute
         ahead, late = longest - compute, compute + minus_shortest
         waiting = 0.0 if ahead < 0 else in_calls if ahead > in_calls else ahead
@@ -89,7 +89,7 @@ class StepMeter:
         self.late += late
         receive_stats = group.generation.native.receive_stats()
         self._steps.append((compute, waiting, in_calls - waiting, late, load, receive_stats))
-        if window_is_due:
-            self._windows += 1
-            self.on_window(ClosedWindow(self._generation, self._windows, self._steps))
-            self._steps, self._window_began = deque(maxlen=STEPS_KEPT_MAX), now
+        if interval_is_due:
+            self._intervals += 1
+            self.on_interval(ClosedInterval(self._generation, self._intervals, self._steps))
+            self._steps, self._interval_began = deque(maxlen=STEPS_KEPT_MAX), now

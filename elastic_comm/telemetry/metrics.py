@@ -56,7 +56,7 @@ class WorkerMetrics:
         """Must come before any other use."""
         self.meter, self.reporter = StepMeter(source.engine.recorder), Reporter(source)
         if source.config.controller:
-            self.meter.on_window = self.reporter.offer
+            self.meter.on_interval = self.reporter.offer
         self.registry.register(WorkerCollector(source, self.meter))
         self.registry.register(
             RailCollector(source.links.rdma, source.config.job, source.member_id)

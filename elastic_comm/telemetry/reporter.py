@@ -16,15 +16,15 @@ from elastic_comm.membership.channel import call_metadata
 from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.proto import telemetry_pb2 as tpb
 from elastic_comm.proto.telemetry_pb2_grpc import TelemetryStub
-from elastic_comm.telemetry.intervals import LooseWindows, summarise
-from elastic_comm.telemetry.meter import ClosedWindow
+from elastic_comm.telemetry.intervals import IntervalsOutsideSteps, summarise
+from elastic_comm.telemetry.meter import ClosedInterval
 from elastic_comm.telemetry.source import Source
 from elastic_comm.telemetry.traces import DumpServer, take_trace
 
 log = logging.getLogger("elastic_comm")
 
 SAMPLE_SECONDS = 1.0
-PULSE_SECONDS = 0.25
+LIVENESS_SECONDS = 0.25
 RETRY_SECONDS = 5.0
 LANES_MAX = 64
 
@@ -33,12 +33,12 @@ class Reporter:
     def __init__(self, source: Source) -> None:
         self._source, self._recorder = source, source.engine.recorder
         self._loop = control_loop()
-        self._loose = LooseWindows(self._recorder)
+        self._outside_steps = IntervalsOutsideSteps(self._recorder)
         self._changed = asyncio.Event()
-        self._window: ClosedWindow | None = None
+        self._interval: ClosedInterval | None = None
         self._order = tpb.Order()
         self._dump_server: DumpServer | None = None
-        self._pulse: asyncio.TimerHandle | None = None
+        self._liveness_timer: asyncio.TimerHandle | None = None
         self.metrics_published = threading.Event()  # The controller lists them for Prometheus.
         self.leave_in = 0  # The generation in which a spare waits to take this worker's place.
 
@@ -48,21 +48,21 @@ class Reporter:
         except OSError as problem:
             log.warning("dump will get nothing while the GIL is held: %s", problem)
         else:
-            self._beat()
+            self._note_liveness()
 
-    def _beat(self) -> None:
+    def _note_liveness(self) -> None:
         assert self._dump_server is not None
         self._dump_server.native.note_python_runs()
-        self._pulse = self._loop.call_later(PULSE_SECONDS, self._beat)
+        self._liveness_timer = self._loop.call_later(LIVENESS_SECONDS, self._note_liveness)
 
     def close(self) -> None:
-        if self._dump_server is not None and self._pulse is not None:
-            self._pulse.cancel()
+        if self._dump_server is not None and self._liveness_timer is not None:
+            self._liveness_timer.cancel()
             self._dump_server.native.close()
 
-    def offer(self, window: ClosedWindow) -> None:
-        """Any thread. It takes the place of a window that is still unsent."""
-        self._window = window
+    def offer(self, interval: ClosedInterval) -> None:
+        """Any thread. It takes the place of an interval that is still unsent."""
+        self._interval = interval
         self._loop.call_soon_threadsafe(self._changed.set)
 
     async def talk(self, channel: grpc.aio.Channel) -> None:
@@ -101,15 +101,15 @@ class Reporter:
         answered = 0
         while True:
             generation = self._source.generation
-            interval = max(
+            period = max(
                 SAMPLE_SECONDS, (generation.size if generation else 0) / SAMPLES_PER_SECOND_MAX
             )
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(interval):
+                async with asyncio.timeout(period):
                     await changed.wait()
             changed.clear()
             generation = self._source.generation
-            sample = self._sample(generation, interval) if generation else tpb.Sample()
+            sample = self._sample(generation, period) if generation else tpb.Sample()
             if self._order.trace_number != answered:
                 answered = self._order.trace_number
                 sample.trace.CopyFrom(take_trace(self._recorder, self._order))
@@ -126,22 +126,22 @@ class Reporter:
             dump_key=dump_server.key if dump_server else "",
         )
 
-    def _sample(self, generation: Generation, interval: float) -> tpb.Sample:
+    def _sample(self, generation: Generation, period: float) -> tpb.Sample:
         entered = generation.native.entered_by_lane()
         if len(entered) > LANES_MAX:
             entered = {lane: entered.get(lane, 0) for lane in [0, *list(entered)[-LANES_MAX:]]}
-        closed, self._window = self._window, None
-        window = None
+        closed, self._interval = self._interval, None
+        interval = None
         if not self._source.lifecycle.in_steps:
-            window = self._loose.close(generation, entered.get(0, 0))
+            interval = self._outside_steps.close(generation, entered.get(0, 0))
         else:
-            self._loose.forget()
+            self._outside_steps.forget()
         if closed is not None and closed.generation == generation.number:
-            window = summarise(closed, generation)
+            interval = summarise(closed, generation)
         # By then every member has sent a sample since the call began.
-        waiting = self._waiting(generation, 2 * interval)
+        waiting = self._waiting(generation, 2 * period)
         return tpb.Sample(
-            generation=generation.number, window=window, waiting=waiting, entered=entered
+            generation=generation.number, window=interval, waiting=waiting, entered=entered
         )
 
     def _waiting(self, generation: Generation, seconds_min: float) -> tpb.Waiting | None:

@@ -19,7 +19,7 @@ from support.workers import PATIENT, Job, hear, heard, results, tell, until
 import elastic_comm as ec
 from elastic_comm.api import bootstrap
 from elastic_comm.config import Config
-from elastic_comm.host.handshake import STRANGERS_MAX, Connection, Refused
+from elastic_comm.host.handshake import UNAUTHENTICATED_MAX, Connection, Refused
 from elastic_comm.membership.finder import ask
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security.tokens import job_token, new_token
@@ -156,7 +156,7 @@ def test_silent_connections_keep_no_joiner_out(running):
     with contextlib.ExitStack() as stack:
         silent = [
             stack.enter_context(socket.create_connection((host, port), timeout=20))
-            for _ in range(STRANGERS_MAX + 50)
+            for _ in range(UNAUTHENTICATED_MAX + 50)
         ]
         assert silent[0].recv(1) == b""
         running.workers.append(running.add(transports="cuda,tcp"))

@@ -13,7 +13,7 @@ from support import hardware
 from elastic_comm.hardware.discovery import read_machine, survey
 from elastic_comm.hardware.machine import Gpu, Machine, nvlinks, slowness, transport
 from elastic_comm.hardware.nearest import cuda_bus_id, nearest_rdma_devices
-from elastic_comm.hardware.pci import Distance, Place, plain_bus_id
+from elastic_comm.hardware.pci import Distance, PciPlace, plain_bus_id
 
 RAILS = [f"mlx5_{number}" for number in (0, 3, 4, 5, 6, 9, 10, 11)]
 ALL_DEVICES = [f"mlx5_{number}" for number in range(12)]
@@ -116,7 +116,7 @@ def test_a_sandbox_without_sysfs_still_shows_gpus_and_nvlink(dgx):
     shutil.rmtree(dgx.sysfs)
     machine = read_machine(dgx.sysfs)
     one, other = machine.gpus[:2]
-    assert (one.place, one.pcie_gbytes, machine.nics) == (Place(("0000:1b:00.0",)), None, ())
+    assert (one.place, one.pcie_gbytes, machine.nics) == (PciPlace(("0000:1b:00.0",)), None, ())
     assert (one.place.distance(other.place), nvlinks(one, other)) == (Distance.UNKNOWN, 18)
 
 

@@ -63,7 +63,7 @@ class Member:
 
     async def measure(self, number, compute, slowest):
         compute *= random.uniform(0.99, 1.01)
-        window = tpb.Window(
+        interval = tpb.Window(
             number=number,
             step_seconds=slowest + 0.012,
             compute_seconds=compute,
@@ -72,9 +72,9 @@ class Member:
             transfer_seconds=0.012,
             load=1,
         )
-        await self._watch.write(tpb.Sample(generation=self.report.generation, window=window))
+        await self._watch.write(tpb.Sample(generation=self.report.generation, window=interval))
 
-    async def await_everybodys_window(self, number):
+    async def await_everybodys_interval(self, number):
         async with asyncio.timeout(PATIENCE):
             while True:
                 reply = await self._telemetry.Inspect(tpb.InspectRequest(job=self.report.job))
@@ -91,12 +91,14 @@ async def start_job(connect, job, hosts):
     return members
 
 
-async def train(members, factors, windows=8):
+async def train(members, factors, intervals=8):
     """`factors` says by rank who is slow."""
     slowest = 0.08 * max([1, *factors.values()])
-    for number in range(1, windows + 1):
+    for number in range(1, intervals + 1):
         for rank, member in enumerate(members):
             await member.measure(number, 0.08 * factors.get(rank, 1), slowest)
-        # The controller judges without a member whose stream is a few windows behind.
-        await members[0].await_everybodys_window(number)
-    await asyncio.gather(*(each.say(position=pb.Position(steps=10 * windows)) for each in members))
+        # The controller judges without a member whose stream is a few intervals behind.
+        await members[0].await_everybodys_interval(number)
+    await asyncio.gather(
+        *(each.say(position=pb.Position(steps=10 * intervals)) for each in members)
+    )

@@ -12,7 +12,7 @@ from elastic_comm import cli
 from elastic_comm.core.calls import REDUCTIONS
 from elastic_comm.tools.bench import options, timing
 from elastic_comm.tools.bench.report import wrong_elements
-from elastic_comm.tools.bench.workload import COLLECTIVES, PERIOD, Case, Workload, contribution
+from elastic_comm.tools.bench.workload import COLLECTIVES, PERIOD, BenchWorkload, Case, contribution
 
 FLOAT32 = np.dtype(np.float32)
 QUICK = ("--iters", 1)
@@ -188,7 +188,7 @@ def test_no_order_of_reduction_rounds_and_every_rank_matters(dtype, ranks):
     ufuncs = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
     for op, ufunc in ufuncs.items():
         inputs = np.stack([contribution(dtype, op, rank, ranks) for rank in range(ranks)])
-        workload = Workload(Case("all_reduce", ranks, PERIOD, dtype, op), 0, in_place=False)
+        workload = BenchWorkload(Case("all_reduce", ranks, PERIOD, dtype, op), 0, in_place=False)
 
         def wrong(rows, ufunc=ufunc, workload=workload):
             result = ufunc.accumulate(rows, dtype=dtype)[-1]  # It rounds at every rank.
@@ -200,7 +200,7 @@ def test_no_order_of_reduction_rounds_and_every_rank_matters(dtype, ranks):
 
 def test_a_stale_misplaced_or_stray_write_is_wrong():
     count = 300 * PERIOD + 5
-    workload = Workload(Case("broadcast", 1, count, FLOAT32), 0, in_place=False)
+    workload = BenchWorkload(Case("broadcast", 1, count, FLOAT32), 0, in_place=False)
     x, out = workload.input, workload.output
 
     def spoil(array):

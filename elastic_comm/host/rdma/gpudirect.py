@@ -13,9 +13,9 @@ from typing import Protocol
 from elastic_comm.config import Config
 from elastic_comm.core import _engine
 from elastic_comm.errors import ConfigError
-from elastic_comm.hardware.rdma_choice import Outlet
+from elastic_comm.hardware.rdma_choice import RdmaEndpoint
 from elastic_comm.hardware.rdma_ports import INFINIBAND
-from elastic_comm.host.rdma.rails import PROOF_POLL_SECONDS, lay
+from elastic_comm.host.rdma.rails import PROOF_POLL_SECONDS, create_rail
 
 log = logging.getLogger("elastic_comm")
 
@@ -40,15 +40,18 @@ class Memory(Protocol):
 
 class GpuDirect:
     def __init__(
-        self, config: Config, outlets: Sequence[Outlet], devices: dict[str, _engine.RdmaDevice]
+        self,
+        config: Config,
+        endpoints: Sequence[RdmaEndpoint],
+        devices: dict[str, _engine.RdmaDevice],
     ) -> None:
-        self._config, self._outlets, self._devices = config, outlets, devices
+        self._config, self._endpoints, self._devices = config, endpoints, devices
         self._region: _engine.DeviceRegion | None = None
         self.fallbacks = 0
 
     @property
     def is_wanted(self) -> bool:
-        return bool(self._outlets) and self._config.gpudirect != "off"
+        return bool(self._endpoints) and self._config.gpudirect != "off"
 
     @property
     def bytes_sent(self) -> int:
@@ -61,8 +64,8 @@ class GpuDirect:
             region = _engine.DeviceRegion(memory.address, memory.nbytes)
             try:
                 register(region, memory)
-                for outlet in self._outlets:
-                    self._try_out(outlet, region, memory)
+                for endpoint in self._endpoints:
+                    self._try_out(endpoint, region, memory)
             except OSError as problem:
                 region.deregister()
                 causes.append(f"as {name}, {problem.strerror or problem}")
@@ -94,10 +97,14 @@ class GpuDirect:
             except OSError as problem:
                 raise OSError(f"{name} refuses it ({problem.strerror})") from None
 
-    def _try_out(self, outlet: Outlet, region: _engine.DeviceRegion, memory: Memory) -> None:
-        yard, device = _engine.Yard(), self._devices[outlet.port.device]
-        sender, receiver = (lay(yard, device, outlet, end, self._config) for end in (0, 1))
-        route = list(outlet.address.gid.to_bytes(16)), outlet.address.link_layer == INFINIBAND
+    def _try_out(
+        self, endpoint: RdmaEndpoint, region: _engine.DeviceRegion, memory: Memory
+    ) -> None:
+        yard, device = _engine.Yard(), self._devices[endpoint.port.device]
+        sender, receiver = (
+            create_rail(yard, device, endpoint, end, self._config) for end in (0, 1)
+        )
+        route = list(endpoint.address.gid.to_bytes(16)), endpoint.address.link_layer == INFINIBAND
         sender.connect(receiver.endpoint, *route)
         receiver.connect(sender.endpoint, *route)
         nbytes, deadline = len(yard.last_proof), time.monotonic() + TRIAL_SECONDS
@@ -108,9 +115,9 @@ class GpuDirect:
                 time.sleep(PROOF_POLL_SECONDS)
             if sender.failure or not ended:
                 cause = sender.failure or "no answer"
-                raise OSError(f"a trial write on {outlet.port.name} failed ({cause})")
+                raise OSError(f"a trial write on {endpoint.port.name} failed ({cause})")
             # The sender's completion may come a moment before the processor sees the bytes.
             while yard.last_proof != pattern:
                 if time.monotonic() >= deadline:
-                    raise OSError(f"a trial write on {outlet.port.name} brought other bytes")
+                    raise OSError(f"a trial write on {endpoint.port.name} brought other bytes")
                 time.sleep(PROOF_POLL_SECONDS)

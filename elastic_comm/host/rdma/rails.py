@@ -1,4 +1,4 @@
-"""Lays the RDMA rails of one link, over a connection on which both ends have proved the secret.
+"""Connects the RDMA rails of one link, over a connection on which both ends have proved the secret.
 
 1. The listener sends the addresses of its ports.
 2. The dialler sends its end of a queue pair for each pair of ports, and the listener its own.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from elastic_comm.config import Config
 from elastic_comm.core import _engine
-from elastic_comm.hardware.rdma_choice import RAILS_MAX, Address, Outlet, pair_up
+from elastic_comm.hardware.rdma_choice import RAILS_MAX, Address, RdmaEndpoint, pair_up
 from elastic_comm.hardware.rdma_ports import INFINIBAND
 from elastic_comm.host.handshake import Connection, Refused
 
@@ -27,24 +27,31 @@ class Rail:
     native: _engine.Rail
 
 
-# A rail with its port, and the GID and the endpoint of its other end.
-_Ends = tuple[Rail, Outlet, int, Sequence[int]]
+# A rail with its own endpoint, and the GID and the queue pair of its other end.
+_Ends = tuple[Rail, RdmaEndpoint, int, Sequence[int]]
 
 
-def lay(
-    yard: _engine.Yard, device: _engine.RdmaDevice, outlet: Outlet, rail_id: int, config: Config
+def create_rail(
+    yard: _engine.Yard,
+    device: _engine.RdmaDevice,
+    endpoint: RdmaEndpoint,
+    rail_id: int,
+    config: Config,
 ) -> _engine.Rail:
     settings = config.ib_service_level, config.ib_traffic_class, config.ib_timeout
-    return yard.lay(device, rail_id, outlet.port.number, outlet.gid.index, *settings)
+    return yard.lay(device, rail_id, endpoint.port.number, endpoint.gid.index, *settings)
 
 
-class Bundle:
-    """The rails to one peer, by their place among the pairs of ports."""
+class RailSet:
+    """The rails to one peer, by their index among the pairs of ports."""
 
     def __init__(
-        self, config: Config, outlets: Sequence[Outlet], devices: dict[str, _engine.RdmaDevice]
+        self,
+        config: Config,
+        endpoints: Sequence[RdmaEndpoint],
+        devices: dict[str, _engine.RdmaDevice],
     ) -> None:
-        self._config, self._outlets, self._devices = config, outlets, devices
+        self._config, self._endpoints, self._devices = config, endpoints, devices
         self.yard = _engine.Yard()
         self.rails: dict[int, Rail] = {}
         self.replaced: list[Rail] = []
@@ -52,41 +59,41 @@ class Bundle:
         self._ids = itertools.count()
         self.problem = "no two ports have the same link layer"
 
-    async def dial(self, connection: Connection, patience: float) -> list[Rail]:
-        """Returns the rails that it has added. Each end connects within `patience`, if at all."""
+    async def dial(self, connection: Connection, timeout: float) -> list[Rail]:
+        """Returns the rails that it has added. Each end connects within `timeout`, if at all."""
         theirs = [Address(*entry) for entry in (await connection.receive())["ports"]]
-        pairs = pair_up([outlet.address for outlet in self._outlets], theirs[:RAILS_MAX])
+        pairs = pair_up([endpoint.address for endpoint in self._endpoints], theirs[:RAILS_MAX])
         self.places, offered = len(pairs), {}
         for place, (own, other) in enumerate(pairs):
-            outlet = self._outlets[own]
-            if place not in self.rails and (rail := await self._lay(outlet, next(self._ids))):
-                offered[place] = rail, outlet, theirs[other].gid
-                offer = {"place": place, "id": rail.id, "port": other, "gid": outlet.address.gid}
+            endpoint = self._endpoints[own]
+            if place not in self.rails and (rail := await self._create(endpoint, next(self._ids))):
+                offered[place] = rail, endpoint, theirs[other].gid
+                offer = {"place": place, "id": rail.id, "port": other, "gid": endpoint.address.gid}
                 connection.send(offer | {"endpoint": rail.native.endpoint})
-        connection.send({"places": self.places, "patience": patience})
+        connection.send({"places": self.places, "patience": timeout})
         answered = {}
-        for place, (rail, outlet, gid) in offered.items():
-            if endpoint := (answer := await connection.receive()).get("endpoint"):
-                answered[place] = rail, outlet, gid, endpoint
+        for place, (rail, endpoint, gid) in offered.items():
+            if queue_pair := (answer := await connection.receive()).get("endpoint"):
+                answered[place] = rail, endpoint, gid, queue_pair
             else:
                 self.problem = f"the peer's {answer['problem']}"
-        proved = await self._prove(await self._connect(answered, patience), patience)
+        proved = await self._prove(await self._connect(answered, timeout), timeout)
         connection.send({"keep": list(proved), "problem": self.problem[:200]})
         await connection.receive()
         return self._adopt(proved)
 
     async def answer(self, connection: Connection) -> list[Rail]:
-        connection.send({"ports": [outlet.address for outlet in self._outlets]})
-        places, laid = [], {}
+        connection.send({"ports": [endpoint.address for endpoint in self._endpoints]})
+        places, created = [], {}
         while "place" in (offer := await connection.receive()):
             places.append(offer["place"])
             if len(places) > RAILS_MAX:
                 raise Refused("there are too many rails")
-            outlet = self._outlets[offer["port"]]
-            if rail := await self._lay(outlet, offer["id"]):
-                laid[offer["place"]] = rail, outlet, offer["gid"], offer["endpoint"]
+            endpoint = self._endpoints[offer["port"]]
+            if rail := await self._create(endpoint, offer["id"]):
+                created[offer["place"]] = rail, endpoint, offer["gid"], offer["endpoint"]
         self.places = offer["places"]
-        connected = await self._connect(laid, offer["patience"])
+        connected = await self._connect(created, offer["patience"])
         for place in places:
             if place in connected:
                 connection.send({"endpoint": connected[place].native.endpoint})
@@ -98,26 +105,28 @@ class Bundle:
         connection.send({})
         return added
 
-    async def _lay(self, outlet: Outlet, rail_id: int) -> Rail | None:
-        port = outlet.port
-        where = self.yard, self._devices[port.device], outlet, rail_id
+    async def _create(self, endpoint: RdmaEndpoint, rail_id: int) -> Rail | None:
+        port = endpoint.port
+        where = self.yard, self._devices[port.device], endpoint, rail_id
         try:
-            return Rail(rail_id, port.name, await asyncio.to_thread(lay, *where, self._config))
+            return Rail(
+                rail_id, port.name, await asyncio.to_thread(create_rail, *where, self._config)
+            )
         except OSError as problem:
             self.problem = f"{port.name}: {problem.strerror}"
             return None
 
-    async def _connect(self, ends: dict[int, _Ends], patience: float) -> dict[int, Rail]:
+    async def _connect(self, ends: dict[int, _Ends], timeout: float) -> dict[int, Rail]:
         """All at once, since on RoCE each waits up to a second for the peer's hardware address."""
         connected = {}
 
         async def connect(place: int) -> None:
-            rail, outlet, gid, endpoint = ends[place]
-            own = outlet.address
+            rail, endpoint, gid, queue_pair = ends[place]
+            own = endpoint.address
             same_subnet = own.link_layer == INFINIBAND and own.gid >> 64 == gid >> 64
-            route = tuple(endpoint), list(gid.to_bytes(16)), same_subnet
+            route = tuple(queue_pair), list(gid.to_bytes(16)), same_subnet
             try:
-                await asyncio.wait_for(asyncio.to_thread(rail.native.connect, *route), patience)
+                await asyncio.wait_for(asyncio.to_thread(rail.native.connect, *route), timeout)
                 connected[place] = rail
             except OSError as problem:
                 self.problem = f"{rail.port}: {problem.strerror or 'found no route to the peer'}"
@@ -125,11 +134,11 @@ class Bundle:
         await asyncio.gather(*map(connect, ends))
         return connected
 
-    async def _prove(self, laid: dict[int, Rail], patience: float) -> dict[int, Rail]:
-        for rail in laid.values():
+    async def _prove(self, created: dict[int, Rail], timeout: float) -> dict[int, Rail]:
+        for rail in created.values():
             rail.native.begin_proof()
-        deadline, proved = time.monotonic() + patience, {}
-        for place, rail in laid.items():
+        deadline, proved = time.monotonic() + timeout, {}
+        for place, rail in created.items():
             while not (ended := rail.native.proof_has_ended()) and time.monotonic() < deadline:
                 await asyncio.sleep(PROOF_POLL_SECONDS)
             if ended and not rail.native.failure:

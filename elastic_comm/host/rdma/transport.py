@@ -1,4 +1,4 @@
-"""A worker's RDMA ports, and the upkeep of the rails on them. Runs on the control thread."""
+"""A worker's RDMA ports, and the repair of the rails on them. Runs on the control thread."""
 
 import asyncio
 import contextlib
@@ -11,21 +11,27 @@ from dataclasses import dataclass, field
 from elastic_comm.config import Config
 from elastic_comm.core import _engine
 from elastic_comm.errors import ConfigError
-from elastic_comm.hardware.rdma_choice import NoDevices, NoRdma, Outlet, choose_gid, choose_outlets
+from elastic_comm.hardware.rdma_choice import (
+    NoDevices,
+    NoRdma,
+    RdmaEndpoint,
+    choose_endpoints,
+    choose_gid,
+)
 from elastic_comm.host.handshake import Connection
 from elastic_comm.host.rdma.gpudirect import GpuDirect
-from elastic_comm.host.rdma.rails import Bundle, Rail
+from elastic_comm.host.rdma.rails import Rail, RailSet
 
 log = logging.getLogger("elastic_comm")
 
-UPKEEP_SECONDS = 1.0
-MEND_PAUSE_SECONDS_MIN, MEND_PAUSE_SECONDS_MAX = 1.0, 60.0
-MEND_SECONDS = 30.0
-PATIENCE_SECONDS = 3.0
+CHECK_SECONDS = 1.0
+REPAIR_PAUSE_SECONDS_MIN, REPAIR_PAUSE_SECONDS_MAX = 1.0, 60.0
+REPAIR_SECONDS = 30.0
+CONNECT_TIMEOUT_SECONDS = 3.0
 
 
 @dataclass
-class Totals:
+class RdmaTotals:
     """By port. What links without a rail have sent over TCP is under `tcp`."""
 
     sent_bytes: Counter[str] = field(default_factory=Counter)
@@ -35,16 +41,16 @@ class Totals:
 
 
 @dataclass
-class _Kept:
-    bundle: Bundle
+class _WatchedLink:
+    rail_set: RailSet
     host: str
-    reach: Callable[[], Awaitable[Connection]] | None  # The dialler's, since it mends.
+    reach: Callable[[], Awaitable[Connection]] | None  # Only the dialler repairs.
     # By the rail's place: the last pause between tries, and when it ends.
     pauses: dict[int, tuple[float, float]] = field(default_factory=dict)
-    mending: asyncio.Task[None] | None = None
+    repair: asyncio.Task[None] | None = None
 
     def due(self) -> list[int]:
-        missing = set(range(self.bundle.places)) - set(self.bundle.rails)
+        missing = set(range(self.rail_set.places)) - set(self.rail_set.rails)
         now = time.monotonic()
         return [place for place in missing if now >= self.pauses.get(place, (0, 0))[1]]
 
@@ -52,45 +58,45 @@ class _Kept:
 class Rdma:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._outlets: list[Outlet] = []
+        self._endpoints: list[RdmaEndpoint] = []
         self._devices: dict[str, _engine.RdmaDevice] = {}
-        self._kept: dict[str, _Kept] = {}
-        self._past = Totals()
-        self.latest = Totals()  # For other threads.
-        self._upkeep: asyncio.TimerHandle | None = None
+        self._watched: dict[str, _WatchedLink] = {}
+        self._past = RdmaTotals()
+        self.latest = RdmaTotals()  # For other threads.
+        self._timer: asyncio.TimerHandle | None = None
         self._reasons_told: set[str] = set()
         self.why_unused = "rdma is not among the transports"
-        self.gpudirect = GpuDirect(config, self._outlets, self._devices)
+        self.gpudirect = GpuDirect(config, self._endpoints, self._devices)
 
     def open(self, gpu: int | None) -> bool:
         """False where RDMA was only preferred, and cannot be had."""
         try:
-            self._open(choose_outlets(self._config, gpu))
+            self._open(choose_endpoints(self._config, gpu))
         except NoRdma as problem:
             if "tcp" not in self._config.transports:
                 raise ConfigError(f"rdma is among the transports, but {problem}") from None
             self.why_unused = str(problem)
             if not isinstance(problem, NoDevices):
                 self.note_fallback("other hosts", str(problem))
-        return bool(self._outlets)
+        return bool(self._endpoints)
 
-    def _open(self, outlets: list[Outlet]) -> None:
+    def _open(self, endpoints: list[RdmaEndpoint]) -> None:
         causes = []
-        for outlet in outlets:
-            name = outlet.port.device
+        for endpoint in endpoints:
+            name = endpoint.port.device
             try:
                 if name not in self._devices:
                     self._devices[name] = _engine.RdmaDevice.open(name)
-                self._outlets.append(outlet)
+                self._endpoints.append(endpoint)
             except OSError as problem:
                 causes.append(f"{name} cannot be used: {problem.strerror}")
-        if not self._outlets:
+        if not self._endpoints:
             raise NoRdma(causes[0])
         for cause in causes:
             log.warning("%s", cause)
 
-    def new_bundle(self) -> Bundle:
-        return Bundle(self._config, self._outlets, self._devices)
+    def new_rail_set(self) -> RailSet:
+        return RailSet(self._config, self._endpoints, self._devices)
 
     def note_fallback(self, whom: str, reason: str) -> None:
         self._past.fallbacks += 1
@@ -99,96 +105,100 @@ class Rdma:
             self._reasons_told.add(reason)
             log.warning("using TCP to %s, not RDMA: %s", whom, reason)
 
-    def keep(
+    def watch(
         self,
         link: str,
-        bundle: Bundle,
+        rail_set: RailSet,
         host: str,
         reach: Callable[[], Awaitable[Connection]] | None = None,
     ) -> None:
         """Watches a link's rails until it closes, and with `reach` replaces those that fail."""
-        self._kept[link] = _Kept(bundle, host, reach)
-        if self._upkeep is None:
-            self._upkeep = asyncio.get_running_loop().call_later(UPKEEP_SECONDS, self._look)
+        self._watched[link] = _WatchedLink(rail_set, host, reach)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(CHECK_SECONDS, self._look)
 
-    async def answer_mending(self, link: str, connection: Connection) -> None:
-        kept = self._kept[link]
+    async def answer_repair(self, link: str, connection: Connection) -> None:
+        watched = self._watched[link]
         self._refresh_gids()
-        self._note_mended(kept, await kept.bundle.answer(connection))
+        self._note_repaired(watched, await watched.rail_set.answer(connection))
 
-    def totals(self) -> Totals:
+    def totals(self) -> RdmaTotals:
         past = self._past
-        totals = Totals(past.sent_bytes.copy(), past.failures.copy(), fallbacks=past.fallbacks)
-        for kept in self._kept.values():
-            totals.sent_bytes["tcp"] += kept.bundle.yard.tcp_bytes_sent
-            for rail in (*kept.bundle.rails.values(), *kept.bundle.replaced):
+        totals = RdmaTotals(past.sent_bytes.copy(), past.failures.copy(), fallbacks=past.fallbacks)
+        for watched in self._watched.values():
+            totals.sent_bytes["tcp"] += watched.rail_set.yard.tcp_bytes_sent
+            for rail in (*watched.rail_set.rails.values(), *watched.rail_set.replaced):
                 totals.sent_bytes[rail.port] += rail.native.bytes_sent
-            for rail in kept.bundle.rails.values():
-                totals.rails[rail.port] += not (rail.native.failure or kept.bundle.yard.closed)
+            for rail in watched.rail_set.rails.values():
+                totals.rails[rail.port] += not (rail.native.failure or watched.rail_set.yard.closed)
         return totals
 
     def close(self) -> None:
-        if self._upkeep is not None:
-            self._upkeep.cancel()
-        for link in list(self._kept):
+        if self._timer is not None:
+            self._timer.cancel()
+        for link in list(self._watched):
             self._drop(link)
         self._devices.clear()
 
     def _look(self) -> None:
-        for link, kept in list(self._kept.items()):
-            if kept.bundle.yard.closed:
+        for link, watched in list(self._watched.items()):
+            if watched.rail_set.yard.closed:
                 self._drop(link)
                 continue
-            self._retire_failed(kept)
-            if kept.reach and kept.due() and (kept.mending is None or kept.mending.done()):
-                kept.mending = asyncio.create_task(self._mend(kept))
+            self._retire_failed(watched)
+            if (
+                watched.reach
+                and watched.due()
+                and (watched.repair is None or watched.repair.done())
+            ):
+                watched.repair = asyncio.create_task(self._repair(watched))
         self.latest = self.totals()
         loop = asyncio.get_running_loop()
-        self._upkeep = loop.call_later(UPKEEP_SECONDS, self._look) if self._kept else None
+        self._timer = loop.call_later(CHECK_SECONDS, self._look) if self._watched else None
 
-    def _retire_failed(self, kept: _Kept) -> None:
-        bundle = kept.bundle
-        for place, rail in list(bundle.rails.items()):
+    def _retire_failed(self, watched: _WatchedLink) -> None:
+        rail_set = watched.rail_set
+        for place, rail in list(rail_set.rails.items()):
             if rail.native.failure:
-                bundle.replaced.append(bundle.rails.pop(place))
+                rail_set.replaced.append(rail_set.rails.pop(place))
                 self._past.failures[rail.port] += 1
-                rest = ", ".join(each.port for each in bundle.rails.values()) or "no rail"
+                rest = ", ".join(each.port for each in rail_set.rails.values()) or "no rail"
                 message = "the rail from %s to %s failed (%s), which leaves %s"
-                log.warning(message, rail.port, kept.host, rail.native.failure, rest)
-        for rail in [rail for rail in bundle.replaced if rail.native.failure]:
-            bundle.replaced.remove(rail)
+                log.warning(message, rail.port, watched.host, rail.native.failure, rest)
+        for rail in [rail for rail in rail_set.replaced if rail.native.failure]:
+            rail_set.replaced.remove(rail)
             self._past.sent_bytes[rail.port] += rail.native.bytes_sent
 
-    async def _mend(self, kept: _Kept) -> None:
-        assert kept.reach is not None
+    async def _repair(self, watched: _WatchedLink) -> None:
+        assert watched.reach is not None
         added: list[Rail] = []
-        due = kept.due()
+        due = watched.due()
         with contextlib.suppress(OSError, KeyError, TypeError):
-            async with asyncio.timeout(MEND_SECONDS):
-                with contextlib.closing(await kept.reach()) as connection:
+            async with asyncio.timeout(REPAIR_SECONDS):
+                with contextlib.closing(await watched.reach()) as connection:
                     self._refresh_gids()
-                    added = await kept.bundle.dial(connection, PATIENCE_SECONDS)
-        self._note_mended(kept, added)
+                    added = await watched.rail_set.dial(connection, CONNECT_TIMEOUT_SECONDS)
+        self._note_repaired(watched, added)
         # It stays long after a success too, since a rail that flaps stalls the link each time.
         for place in due:
-            last, _ = kept.pauses.get(place, (MEND_PAUSE_SECONDS_MIN / 2, 0))
-            pause = min(2 * last, MEND_PAUSE_SECONDS_MAX)
-            kept.pauses[place] = pause, time.monotonic() + pause
+            last, _ = watched.pauses.get(place, (REPAIR_PAUSE_SECONDS_MIN / 2, 0))
+            pause = min(2 * last, REPAIR_PAUSE_SECONDS_MAX)
+            watched.pauses[place] = pause, time.monotonic() + pause
 
-    def _note_mended(self, kept: _Kept, added: list[Rail]) -> None:
+    def _note_repaired(self, watched: _WatchedLink, added: list[Rail]) -> None:
         for rail in added:
-            log.info("the rail from %s to %s works now", rail.port, kept.host)
+            log.info("the rail from %s to %s works now", rail.port, watched.host)
 
     def _refresh_gids(self) -> None:
         """An address that went and came back may have another index."""
-        for outlet in self._outlets:
-            if outlet.port.gid(outlet.gid.index) != outlet.gid:
-                outlet.gid = choose_gid(self._config, outlet.port) or outlet.gid
+        for endpoint in self._endpoints:
+            if endpoint.port.gid(endpoint.gid.index) != endpoint.gid:
+                endpoint.gid = choose_gid(self._config, endpoint.port) or endpoint.gid
 
     def _drop(self, link: str) -> None:
-        kept = self._kept.pop(link)
-        if kept.mending is not None:
-            kept.mending.cancel()
-        self._past.sent_bytes["tcp"] += kept.bundle.yard.tcp_bytes_sent
-        for rail in (*kept.bundle.rails.values(), *kept.bundle.replaced):
+        watched = self._watched.pop(link)
+        if watched.repair is not None:
+            watched.repair.cancel()
+        self._past.sent_bytes["tcp"] += watched.rail_set.yard.tcp_bytes_sent
+        for rail in (*watched.rail_set.rails.values(), *watched.rail_set.replaced):
             self._past.sent_bytes[rail.port] += rail.native.bytes_sent

@@ -10,7 +10,7 @@ import numpy as np
 from elastic_comm.core.calls import TYPE_NAMES, dtype_of
 from elastic_comm.errors import ConfigError
 from elastic_comm.tools.bench.timing import seconds_per_call
-from elastic_comm.tools.bench.workload import REDUCING, ROOTED, WORKS_IN_PLACE, Case, Workload
+from elastic_comm.tools.bench.workload import REDUCING, ROOTED, WORKS_IN_PLACE, BenchWorkload, Case
 
 if TYPE_CHECKING:
     from elastic_comm.api.communicator import Communicator
@@ -54,7 +54,7 @@ class Sweep:
         return list(dict.fromkeys(cases))  # Small sizes may round to the same count.
 
 
-def bind(comm: "Communicator", workload: Workload) -> Callable[[], object]:
+def bind(comm: "Communicator", workload: BenchWorkload) -> Callable[[], object]:
     """The workload's call, with nothing left to look up while it is timed."""
     case, x, out = workload.case, workload.input, workload.output
     if case.collective == "barrier":
@@ -115,7 +115,7 @@ class Bench:
 
     def _measure(self, case: Case, in_place: bool) -> Row:
         comm, sweep = self._comm, self._sweep
-        workload = Workload(
+        workload = BenchWorkload(
             case, comm.rank, in_place=in_place, library=self._library, empty=self._empty
         )
         call = bind(comm, workload)

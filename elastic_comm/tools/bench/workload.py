@@ -118,7 +118,7 @@ def _bits(array: Any) -> Any:
     return array.view(f"u{array.dtype.itemsize}")
 
 
-class Workload:
+class BenchWorkload:
     """`library` is NumPy or CuPy, and `empty` allocates arrays of it from (elements, dtype)."""
 
     def __init__(

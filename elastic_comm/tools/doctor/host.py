@@ -19,11 +19,11 @@ class HostCheck:
         self._config, self._sysfs = config, sysfs
         self._errors_before = ports.count_errors(sysfs)
         self._survey = survey(sysfs)
-        knocks = network.knock(config.controller.split(",") if config.controller else ())
-        routed = next((each.own_address for each in knocks if each.own_address), None)
+        probes = network.probe_ports(config.controller.split(",") if config.controller else ())
+        routed = next((each.own_address for each in probes if each.own_address), None)
         # Before this process takes a port of the range for itself.
         self.prerequisites = [
-            *network.check_controller(knocks),
+            *network.check_controller(probes),
             *network.check_interface(config, self._survey.machine, routed),
         ]
         self.versions = software.installed_versions() | self._device_versions()

@@ -29,7 +29,7 @@ from elastic_comm.tools.doctor.host import HostCheck
 from elastic_comm.tools.doctor.network import Answer
 from elastic_comm.tools.doctor.speed import check_speeds
 
-KNOCKS_MAX = 64  # By each rank.
+PROBES_MAX = 64  # By each rank.
 POLL_SECONDS = 0.02
 
 
@@ -50,13 +50,13 @@ def check_job(config: Config, device: str) -> list[Finding] | None:
             return found if explained else [*found, _not_joined(error)]
         if generation is None:
             raise ConfigError(f"job {config.job!r} is running; give the doctor a --job of its own")
-        others_have_knocked = time.monotonic() + network.KNOCK_SECONDS
+        others_have_probed = time.monotonic() + network.PROBE_SECONDS
         reach = _check_reach(generation)
         try:
             return _check_together(comm, generation.members, host, reach)
         except (CommError, JobEnded) as error:
-            # A closed port would mislead those who are still knocking.
-            time.sleep(max(others_have_knocked - time.monotonic(), 0))
+            # A closed port would mislead those who are still probing.
+            time.sleep(max(others_have_probed - time.monotonic(), 0))
             fix = "The ranks could not pool their findings: see the output on each host."
             return [*host.findings(), *reach, problem("job", str(error), fix)]
 
@@ -137,7 +137,7 @@ def _check_reach(generation: Generation) -> list[Finding]:
     members, own = generation.members, generation.members[generation.rank]
     others = [*members[generation.rank + 1 :], *members[: generation.rank]]
     peers = [peer for peer in others if peer.tcp_address and not same_domain(own, peer)]
-    peers = peers[:: -(-len(peers) // KNOCKS_MAX) or 1]
+    peers = peers[:: -(-len(peers) // PROBES_MAX) or 1]
     offers = [tcp_addresses(peer) for peer in peers]
     # Another host's loopback address would lead to this host, unless one machine poses as both.
     local_job = bool(own.tcp_address) and _on_loopback(own.tcp_address)
@@ -147,7 +147,7 @@ def _check_reach(generation: Generation) -> list[Finding]:
         for address in offered
         if local_job or peer.host == own.host or not _on_loopback(address)
     ]
-    answers = {each.address: each.answer for each in network.knock(targets)}
+    answers = {each.address: each.answer for each in network.probe_ports(targets)}
     failed: defaultdict[Answer, list[str]] = defaultdict(list)
     for peer, offered in zip(peers, offers, strict=True):
         got = {answers.get(address, Answer.NO_ROUTE): address for address in reversed(offered)}

@@ -47,7 +47,7 @@ def check_nccl(config: Config) -> list[Finding]:
     try:
         require_gpu()
     except ConfigError as error:
-        findings.append(problem("nccl", f"{nccl} loads, but {error}", f"Mend that. {_OTHERWISE}"))
+        findings.append(problem("nccl", f"{nccl} loads, but {error}", f"Fix that. {_OTHERWISE}"))
     lacks = [name for name in ("Shrink", "Grow") if not nccl.has(f"Comm{name}")]
     extent = (
         f"cannot {' or '.join(lacks).lower()}, and so starts anew"

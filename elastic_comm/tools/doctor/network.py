@@ -14,7 +14,7 @@ from elastic_comm.hardware import addresses
 from elastic_comm.hardware.machine import Machine
 from elastic_comm.tools.doctor.findings import Finding, listed, or_ok, problem, warning
 
-KNOCK_SECONDS = 2.5  # Long enough for TCP to repeat a lost first packet.
+PROBE_SECONDS = 2.5  # Long enough for TCP to repeat a lost first packet.
 FASTER_FACTOR = 4
 CHOOSE_INTERFACE = "ELASTIC_COMM_INTERFACE or NCCL_SOCKET_IFNAME"
 # Container and VM runtimes give these the same private addresses on every host.
@@ -30,17 +30,17 @@ class Answer(Enum):
     UNKNOWN_NAME = "has a name that cannot be looked up"
 
 
-class Knock(NamedTuple):
+class PortProbe(NamedTuple):
     address: str
     answer: Answer
     own_address: str = ""  # Of this end, where it was open.
 
 
-def knock(targets: Sequence[str]) -> list[Knock]:
+def probe_ports(targets: Sequence[str]) -> list[PortProbe]:
     """Opens and closes a TCP connection to each `host:port`, all at once."""
 
-    async def all_at_once() -> list[Knock]:
-        return await asyncio.gather(*map(_knock, targets))
+    async def all_at_once() -> list[PortProbe]:
+        return await asyncio.gather(*map(_probe, targets))
 
     # Unlike asyncio.run, this does not wait for a name look-up that hangs.
     loop = asyncio.new_event_loop()
@@ -50,19 +50,19 @@ def knock(targets: Sequence[str]) -> list[Knock]:
         loop.close()
 
 
-async def _knock(address: str) -> Knock:
+async def _probe(address: str) -> PortProbe:
     try:
-        async with asyncio.timeout(KNOCK_SECONDS):
+        async with asyncio.timeout(PROBE_SECONDS):
             _, writer = await asyncio.open_connection(*split_address(address))
     except TimeoutError:
-        return Knock(address, Answer.SILENT)
+        return PortProbe(address, Answer.SILENT)
     except (socket.gaierror, UnicodeError):
-        return Knock(address, Answer.UNKNOWN_NAME)
+        return PortProbe(address, Answer.UNKNOWN_NAME)
     except OSError as error:
-        return Knock(address, Answer.NO_ROUTE if error.errno in _NO_ROUTE else Answer.REFUSED)
+        return PortProbe(address, Answer.NO_ROUTE if error.errno in _NO_ROUTE else Answer.REFUSED)
     own = writer.get_extra_info("sockname")[0]
     writer.transport.abort()
-    return Knock(address, Answer.OPEN, own)
+    return PortProbe(address, Answer.OPEN, own)
 
 
 def is_loopback(host: str) -> bool:
@@ -72,20 +72,20 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def check_controller(knocks: Sequence[Knock]) -> list[Finding]:
+def check_controller(probes: Sequence[PortProbe]) -> list[Finding]:
     fixes = {
         Answer.SILENT: "Open that TCP port in the firewalls, and see that its host is up.",
         Answer.REFUSED: "Start `elastic-comm controller` there, with --listen on that address.",
         Answer.NO_ROUTE: "Name the controller by an address on a network that this host is on.",
         Answer.UNKNOWN_NAME: "Correct ELASTIC_COMM_CONTROLLER, or this host's DNS.",
     }
-    reached = [each.address for each in knocks if each.answer is Answer.OPEN]
+    reached = [each.address for each in probes if each.answer is Answer.OPEN]
     failures = (
         (warning if reached else problem)("controller", f"{address} {answer.value}", fixes[answer])
-        for address, answer, _ in knocks
+        for address, answer, _ in probes
         if answer is not Answer.OPEN
     )
-    return or_ok(failures, "controller", f"{listed(reached)} accepts connections") if knocks else []
+    return or_ok(failures, "controller", f"{listed(reached)} accepts connections") if probes else []
 
 
 def check_interface(config: Config, machine: Machine, routed: str | None) -> list[Finding]:

@@ -52,7 +52,7 @@ def summarise(job: pb.JobStatus, health: tpb.JobHealth) -> Summary:
 
 def _member(status: pb.MemberStatus, health: tpb.MemberHealth | None) -> Summary:
     health = health or tpb.MemberHealth()
-    window = health.window if health.HasField("window") else None
+    interval = health.window if health.HasField("window") else None
     return {
         "id": status.member.id,
         "rank": status.rank if status.HasField("rank") else None,
@@ -64,7 +64,7 @@ def _member(status: pb.MemberStatus, health: tpb.MemberHealth | None) -> Summary
         "loop": status.position.loop,
         "steps": status.position.steps,
         **{
-            name: round(getattr(window, field), 6) if window else None
+            name: round(getattr(interval, field), 6) if interval else None
             for name, field in _TIMES.items()
         },
         "score": round(health.score, 3) if health.HasField("score") else None,

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from elastic_comm.algorithms.topology import Network as Rates
-from elastic_comm.algorithms.topology import Topology
+from elastic_comm.algorithms.topology import Network, Topology
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.machine import Gpu, Machine, Nic
 from elastic_comm.hardware.rdma_choice import RAILS_MAX
@@ -13,7 +12,7 @@ from elastic_comm.hardware.rdma_choice import RAILS_MAX
 GPUS_MAX = 32_768
 
 
-class Network(NamedTuple):
+class ClusterNetwork(NamedTuple):
     transport: str
     nics: tuple[Nic, ...]  # Those that a host's ranks use.
     host_gbits: float
@@ -50,10 +49,10 @@ class Cluster:
         if self.hosts == 1:
             return Topology(domains, hosts)
         transport, _, *rates = self.network
-        return Topology(domains, hosts, network=Rates(transport == "rdma", *rates))
+        return Topology(domains, hosts, network=Network(transport == "rdma", *rates))
 
     @cached_property
-    def network(self) -> Network:
+    def network(self) -> ClusterNetwork:
         """Over RDMA each rank uses its nearest devices. Over TCP all use one interface."""
         usable = self.machine.usable_nics()
         over_rdma = any(nic.rdma for nic in usable) and "rdma" in self.transports
@@ -61,7 +60,7 @@ class Cluster:
             lack = "tcp is not among the transports" if usable else "it has no NIC that is up"
             raise ConfigError(f"hosts like {self.machine.host} cannot be joined: {lack}")
         fastest = max((nic for nic in self.machine.nics if nic.up), key=lambda nic: nic.gbits or 0)
-        nearest = [self.rails(local_rank) for local_rank in range(len(self.gpus))]
+        nearest = [self.nics_of(local_rank) for local_rank in range(len(self.gpus))]
         by_rank = nearest if over_rdma else [[fastest]]
         nics = tuple(dict.fromkeys(nic for each in by_rank for nic in each))
         if unknown := [nic.name for nic in nics if not nic.gbits]:
@@ -69,10 +68,10 @@ class Cluster:
                 f"the rate of {', '.join(unknown)} is not known; give it with --gbits"
             )
         rates = [sum(nic.gbits or 0 for nic in each) for each in (nics, *by_rank)]
-        return Network("rdma" if over_rdma else "tcp", nics, rates[0], min(rates))
+        return ClusterNetwork("rdma" if over_rdma else "tcp", nics, rates[0], min(rates))
 
-    def rails(self, local_rank: int) -> list[Nic]:
-        """As `choose_outlets` deals them out."""
+    def nics_of(self, local_rank: int) -> list[Nic]:
+        """As `choose_endpoints` deals them out."""
         nearest = self.machine.nearest_nics(self.gpus[local_rank])
         first = RAILS_MAX * local_rank % len(nearest)
         return (nearest[first:] + nearest[:first])[:RAILS_MAX]

@@ -9,7 +9,7 @@ from typing import Any
 from elastic_comm.config import read_text
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.machine import NIC_KINDS, NVSWITCH, Gpu, Machine, Nic
-from elastic_comm.hardware.pci import BUS_ID, HOST_BRIDGE, Place, plain_bus_id
+from elastic_comm.hardware.pci import BUS_ID, HOST_BRIDGE, PciPlace, plain_bus_id
 
 FORMAT = 1
 DEVICES_MAX = 128  # Of each kind.
@@ -168,7 +168,7 @@ def _devices(
         if not (isinstance(values, dict) and name and name.isprintable() and name != NVSWITCH):
             raise _Wrong((kind, name), f"expected a table with a name, such as [{kind}.{kind}0]")
         found = _parsed((kind, name), values, {"pci": _path, "numa": _whole(0), **parsers_of(name)})
-        place = Place(found.pop("pci", ()), found.pop("numa", None))
+        place = PciPlace(found.pop("pci", ()), found.pop("numa", None))
         yield found | {"name": name, "place": place}
 
 

@@ -20,19 +20,19 @@ def record_of(ids, generation=1, **fields):
 
 class Group:
     def __init__(self, size):
-        self.health, self.size, self._windows = HealthTracker(record_of(range(size)), 0), size, 0
+        self.health, self.size, self._intervals = HealthTracker(record_of(range(size)), 0), size, 0
 
     def say(self, rank, **fields):
         sample = tpb.Sample(generation=self.health.record.generation, **fields)
         self.health.hear(tpb.Hello(member=str(rank)), sample, 0)
 
-    def run(self, milliseconds, windows=4, loads=None, means=None, links=None, transfer=1):
+    def run(self, milliseconds, intervals=4, loads=None, means=None, links=None, transfer=1):
         """`links` gives the milliseconds of a megabyte from one rank to another."""
-        for _ in range(windows):
-            self._windows += 1
+        for _ in range(intervals):
+            self._intervals += 1
             for rank, compute in enumerate(milliseconds):
-                window = tpb.Window(
-                    number=self._windows,
+                interval = tpb.Window(
+                    number=self._intervals,
                     step_seconds=(max(milliseconds) + transfer) / 1e3,
                     compute_seconds=compute / 1e3,
                     mean_compute_seconds=(means or milliseconds)[rank] / 1e3,
@@ -46,9 +46,9 @@ class Group:
                         if peer != rank
                     ]
                     incoming.sort(key=lambda link: -link.seconds)
-                    window.slowest_links.extend(incoming[:3])
-                    window.usual_link.CopyFrom(incoming[len(incoming) // 2])
-                self.say(rank, window=window)
+                    interval.slowest_links.extend(incoming[:3])
+                    interval.usual_link.CopyFrom(incoming[len(incoming) // 2])
+                self.say(rank, window=interval)
         return sorted(map(int, self.health.straggling_since))
 
     @property
@@ -82,7 +82,7 @@ def test_who_is_named(milliseconds, loads, named):
     assert Group(len(milliseconds)).run(milliseconds, 40, loads) == named
 
 
-def test_a_verdict_needs_four_windows_in_a_row_and_does_not_flap():
+def test_a_verdict_needs_four_intervals_in_a_row_and_does_not_flap():
     group = Group(3)
     assert group.run([20, 20, 90], 3) == group.run([20, 20, 20], 1) == []
     assert group.run([20, 20, 24], 3) == []
@@ -220,9 +220,9 @@ def test_time_outside_steps_does_not_count_towards_a_swap():
     health = HealthTracker(record_of([0, 1]), 0)
     for now in range(10):
         for rank, seconds in enumerate((0.1, 0.01)):
-            window = tpb.Window(
+            interval = tpb.Window(
                 step_seconds=0.101, compute_seconds=seconds, mean_compute_seconds=seconds, load=1
             )
-            sample = tpb.Sample(generation=health.record.generation, window=window)
+            sample = tpb.Sample(generation=health.record.generation, window=interval)
             health.hear(tpb.Hello(member=str(rank)), sample, now)
     assert health.straggling_since == {"0": 9}

@@ -6,7 +6,7 @@ import pytest
 
 import elastic_comm as ec
 from elastic_comm.config.name_filter import NameFilter
-from elastic_comm.hardware.rdma_choice import Address, NoRdma, choose_outlets, pair_up
+from elastic_comm.hardware.rdma_choice import Address, NoRdma, choose_endpoints, pair_up
 
 ROCE_GIDS = [
     ("fe80::1", "IB/RoCE v1"),
@@ -31,20 +31,22 @@ def add_port(sysfs, name, gids=ROCE_GIDS, layer="Ethernet", state="4: ACTIVE"):
 
 
 def chosen(sysfs, **settings):
-    return [outlet.port.name for outlet in choose_outlets(ec.Config(**settings), sysfs=sysfs)]
+    return [endpoint.port.name for endpoint in choose_endpoints(ec.Config(**settings), sysfs=sysfs)]
 
 
 @pytest.mark.parametrize(("entries", "best"), [(6, 5), (5, 4), (4, 1), (1, 0)])
 def test_the_most_routable_gid_is_found(tmp_path, entries, best):
     add_port(tmp_path, "mlx5_0", ROCE_GIDS[:entries])
-    assert choose_outlets(ec.Config(), sysfs=tmp_path)[0].gid.index == best
+    assert choose_endpoints(ec.Config(), sysfs=tmp_path)[0].gid.index == best
 
 
 def test_a_gid_index_can_be_set(tmp_path, monkeypatch):
     add_port(tmp_path, "mlx5_0")
     monkeypatch.setenv("NCCL_IB_GID_INDEX", "3")
     for setting, index in ((None, 3), (0, 0)):
-        assert choose_outlets(ec.Config(ib_gid_index=setting), sysfs=tmp_path)[0].gid.index == index
+        assert (
+            choose_endpoints(ec.Config(ib_gid_index=setting), sysfs=tmp_path)[0].gid.index == index
+        )
     with pytest.raises(NoRdma, match="none of mlx5_0:1 has a GID at index 2"):
         chosen(tmp_path, ib_gid_index=2)
     monkeypatch.setenv("NCCL_IB_GID_INDEX", "three")

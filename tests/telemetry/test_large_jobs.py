@@ -90,7 +90,7 @@ async def test_200_members_come_and_go_and_their_series_go_with_them(controller)
             await asyncio.to_thread(until, lambda: len(controller.status("churn").members) == 21)
             await stayer.say(intent=pb.Report.GROW)
             await asyncio.gather(*(each.adopt() for each in (stayer, *guests)))
-            await train([stayer, *guests], {5: 2}, windows=4)
+            await train([stayer, *guests], {5: 2}, intervals=4)
             assert len(values(series(), "straggler", "host")) == 21
             reason = pb.Departure.ABORTED if wave % 2 else pb.Departure.LEFT
             await asyncio.gather(*(guest.depart(reason) for guest in guests))

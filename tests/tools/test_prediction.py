@@ -11,9 +11,9 @@ from elastic_comm.config import Config
 from elastic_comm.core.calls import Collective
 from elastic_comm.hardware import nearest
 from elastic_comm.hardware.discovery import read_machine
-from elastic_comm.hardware.rdma_choice import choose_outlets
+from elastic_comm.hardware.rdma_choice import choose_endpoints
 from elastic_comm.tools.topo.cluster import Cluster
-from elastic_comm.tools.topo.examples import EXAMPLES, with_rails
+from elastic_comm.tools.topo.examples import EXAMPLES, with_infiniband
 from elastic_comm.tools.topo.prediction import predict, why_through_host
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -72,11 +72,11 @@ def test_on_one_host_the_busiest_link_sets_the_time(machine, size, busiest_bytes
 
 @pytest.mark.parametrize("size", [16, 20, 1024, 32768])
 @pytest.mark.parametrize("rails", [1, 8])
-def test_no_all_reduce_beats_the_network(size, rails):
+def test_no_all_reduce_beats_the_network(size, nics):
     hosts, gbits = -(-size // 8), 10
-    floor = 2 * (hosts - 1) / hosts * GIB * 8 / (rails * gbits * 1e9)
+    floor = 2 * (hosts - 1) / hosts * GIB * 8 / (nics * gbits * 1e9)
     for forced in ("auto", "ring", "tree", "hierarchical"):
-        machine = with_rails(NVSWITCH, rails, gbits)
+        machine = with_infiniband(NVSWITCH, nics, gbits)
         for on_gpu in (False, True):
             assert seconds(machine, size, on_gpu=on_gpu, forced=forced) > floor
 
@@ -87,8 +87,8 @@ def test_across_hosts_the_stream_beats_copying_the_whole_array(collective):
     assert 0 < next(times) < next(times)
 
 
-def test_rails_help_where_several_ranks_of_a_host_send():
-    one, eight = (with_rails(NVSWITCH, rails, 10) for rails in (1, 8))
+def test_more_nics_help_where_several_ranks_of_a_host_send():
+    one, eight = (with_infiniband(NVSWITCH, nics, 10) for nics in (1, 8))
     how = {"on_gpu": False, "forced": "hierarchical"}
     assert seconds(eight, 64, **how) < seconds(one, 64, **how) / 3
     how["forced"] = "ring"
@@ -103,18 +103,20 @@ def test_tcp_uses_one_interface_and_takes_longer():
         assert seconds(NVSWITCH, 16, nbytes, over_tcp.transports) > seconds(NVSWITCH, 16, nbytes)
 
 
-def test_a_dgx_uses_its_eight_rails_and_not_its_storage_network(dgx):
+def test_a_dgx_uses_its_eight_nics_and_not_its_storage_network(dgx):
     network = Cluster(read_machine(dgx.sysfs), 16, ALL).network
     assert ({nic.kind for nic in network.nics}, network.host_gbits) == ({"infiniband"}, 3200)
 
 
-def test_the_rails_are_those_that_workers_take(dgx, monkeypatch):
+def test_the_nics_are_those_that_workers_take(dgx, monkeypatch):
     dgx.unplug("mlx5_3")  # Five others are then equally near to GPU1.
     cluster = Cluster(read_machine(dgx.sysfs), 16, ALL)
     monkeypatch.setattr(nearest, "cuda_bus_id", lambda ordinal: dgx.gpus[ordinal].bus_id)
     for rank in range(8):
-        outlets = choose_outlets(Config(local_rank=rank), rank, dgx.sysfs)
-        assert {each.port.device for each in outlets} == {nic.name for nic in cluster.rails(rank)}
+        endpoints = choose_endpoints(Config(local_rank=rank), rank, dgx.sysfs)
+        assert {each.port.device for each in endpoints} == {
+            nic.name for nic in cluster.nics_of(rank)
+        }
 
 
 def test_a_call_that_the_engine_would_refuse_gets_no_time():
