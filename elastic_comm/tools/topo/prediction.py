@@ -137,9 +137,9 @@ def _across(
     piece = -(-share // rounds)
     if has_islands and collective not in _WHOLE:
         algorithm = next(a for a in ALGORITHMS[collective] if a.name == "hierarchical")
-        legs = [leg for leg in algorithm.route.legs(topology) if leg.link is Link.NETWORK]
+        tiers = [tier for tier in algorithm.route.tiers(topology) if tier.link is Link.NETWORK]
         name = algorithm.name
-        wire = Estimate(algorithm.phases(legs), topology.network).nanoseconds(piece, max(piece, 1))
+        wire = Estimate(algorithm.phases(tiers), topology.network).nanoseconds(piece, max(piece, 1))
     else:
         offer = best_offer(collective, chosen_on, nbytes=piece, narrow=narrow, forced=forced)
         name, wire = offer.algorithm.name, _on_host(priced_on, collective, offer, piece)
