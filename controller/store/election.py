@@ -9,13 +9,13 @@ import contextlib
 import json
 import os
 import uuid
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from elastic_comm.controller.store.base import StoreError
 from elastic_comm.controller.store.etcd import Fence, prefix_end
 from elastic_comm.controller.store.etcd_client import EtcdClient
 from elastic_comm.controller.store.lease import EtcdLease
+from elastic_comm.util.boot import boot_id
 
 PREFIX = b"/elastic-comm/replicas/"
 
@@ -82,8 +82,7 @@ class Election:
 def place_of(listen: str) -> str:
     """Host names may repeat, so it goes by the running kernel and the network namespace."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.stat('/proc/self/ns/net').st_ino} {listen}"
+        return f"{boot_id()} {os.stat('/proc/self/ns/net').st_ino} {listen}"
     except OSError:
         return uuid.uuid4().hex
 
