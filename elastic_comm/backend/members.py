@@ -4,10 +4,10 @@ import hashlib
 import os
 import socket
 from collections.abc import Iterable
-from pathlib import Path
 
 from elastic_comm.errors import ConfigError
 from elastic_comm.proto import control_pb2 as pb
+from elastic_comm.util.boot import boot_id
 
 
 def peer_id(member_id: str) -> int:
@@ -18,7 +18,7 @@ def peer_id(member_id: str) -> int:
 def memory_domain() -> str:
     """Equal for processes that can reach each other's abstract Unix sockets, and may."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot = boot_id()
         network = os.stat("/proc/thread-self/ns/net").st_ino
     except OSError:
         boot, network = socket.gethostname(), 0

@@ -7,11 +7,11 @@ import struct
 import uuid
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from pathlib import Path
 from typing import NamedTuple, Self
 
 from elastic_comm.cuda.nccl.library import version_name
 from elastic_comm.errors import ConfigError
+from elastic_comm.util.boot import boot_id
 
 SHARING_FROM = 23000
 _PROCESS = uuid.uuid4().bytes
@@ -47,8 +47,7 @@ class Greeting(NamedTuple):
 
 def introduce(gpu: bytes, version: int, *, can_shrink: bool, can_grow: bool) -> Greeting:
     """`gpu` is a UUID. As for NCCL, it is another GPU if the process poses as another host."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + boot
+    host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + boot_id()
     may_share = version >= SHARING_FROM and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     process = _digest(_PROCESS + str(os.getpid()).encode())
     place = _digest(os.fsencode(host) + gpu)

@@ -8,7 +8,6 @@ import os
 import socket
 import uuid
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -21,6 +20,7 @@ from elastic_comm.launcher.torchrun import backend_job
 from elastic_comm.membership.control_thread import control_loop
 from elastic_comm.security.sealing import Recipient, seal
 from elastic_comm.security.tokens import JOB_PREFIX, configured_tokens, new_token
+from elastic_comm.util.boot import boot_id
 
 # A controller serves every group that this process leads, until the process ends.
 _serving = contextlib.AsyncExitStack()
@@ -126,8 +126,7 @@ def number_nodes(hosts: list[str]) -> list[tuple[int, str]]:
 
 
 def _network() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return f"{boot_id()}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def _store_address(store: Any) -> str | None:
