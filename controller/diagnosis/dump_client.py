@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import struct
 
-from elastic_comm.config import split_address
+from elastic_comm.config.parsers import split_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.proto import telemetry_pb2 as tpb
 

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metr
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from elastic_comm.config import join_address
+from elastic_comm.config.parsers import join_address
 from elastic_comm.controller.diagnosis.history import LOSS_MEMORY_SECONDS
 from elastic_comm.controller.diagnosis.job_health import HealthTracker
 from elastic_comm.controller.machine import records

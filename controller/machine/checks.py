@@ -1,6 +1,7 @@
 """Limits on what workers and operators send, and the agreement of a worker with its job."""
 
-from elastic_comm.config import MEMBERS_MAX, NAME_LENGTH_MAX, SECONDS_MAX, Config
+from elastic_comm.config import Config
+from elastic_comm.config.limits import MEMBERS_MAX, NAME_LENGTH_MAX, SECONDS_MAX
 from elastic_comm.controller.machine.actions import Code, Refusal
 from elastic_comm.controller.machine.records import PAST_RUNS_MAX
 from elastic_comm.proto import SCRIPT_KEY

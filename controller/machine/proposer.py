@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from elastic_comm.config import MEMBERS_MAX
+from elastic_comm.config.limits import MEMBERS_MAX
 from elastic_comm.controller.machine import outcomes, records
 from elastic_comm.controller.machine.actions import Moment
 from elastic_comm.controller.machine.members import Members

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from elastic_comm.config import MEMBERS_MAX
+from elastic_comm.config.limits import MEMBERS_MAX
 from elastic_comm.controller.machine import records
 from elastic_comm.controller.machine.actions import Code, Moment, PendingView, Refusal
 from elastic_comm.controller.machine.checks import agreed_spec, one_line

@@ -15,7 +15,8 @@ import grpc
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from elastic_comm.config import Config, split_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import split_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import tokens

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import grpc
 
-from elastic_comm.config import Config, join_address, split_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import join_address, split_address
 from elastic_comm.controller.diagnosis.metrics import Metrics, serve_metrics
 from elastic_comm.controller.machine.presence import Heartbeat
 from elastic_comm.controller.rpc.access import Guard

@@ -12,7 +12,8 @@ from typing import Any
 
 import grpc
 
-from elastic_comm.config import Config, join_address, read_text, split_address
+from elastic_comm.config import Config, read_text
+from elastic_comm.config.parsers import join_address, split_address
 from elastic_comm.controller.store.base import StoreError
 from elastic_comm.errors import ConfigError
 from elastic_comm.security.certificates import read_certificates

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from elastic_comm.cli.demo import DeviceKind, treat_sigterm_as_interrupt
-from elastic_comm.config import SECONDS_MAX, Config
+from elastic_comm.config import Config
+from elastic_comm.config.limits import SECONDS_MAX
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import WORKERS_MAX
 from elastic_comm.tools.chaos.options import Options

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from elastic_comm.config import SECONDS_MAX, Config
+from elastic_comm.config import Config
+from elastic_comm.config.limits import SECONDS_MAX
 from elastic_comm.errors import ConfigError, JobEnded
 
 if TYPE_CHECKING:

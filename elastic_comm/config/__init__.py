@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from elastic_comm.config import parsers
-from elastic_comm.config.parsers import NAME_LENGTH_MAX as NAME_LENGTH_MAX
-from elastic_comm.config.parsers import join_address as join_address
-from elastic_comm.config.parsers import split_address as split_address
+from elastic_comm.config.limits import MEMBERS_MAX, SECONDS_MAX
 from elastic_comm.errors import ConfigError
 
 PREFIX = "ELASTIC_COMM_"
@@ -25,8 +23,6 @@ TRANSPORTS = ("cuda", *HOST_TRANSPORTS)  # Those in use by default.
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
 CUDA_WAITS = ("auto", "kernel", "stream")
 CUDA_PROTOCOLS = ("auto", "packets", "one_shot", "two_shot", "ring", "copy_engine")
-MEMBERS_MAX = 1 << 20
-SECONDS_MAX = 1e6
 FILE_BYTES_MAX = 1 << 20
 
 # Kubernetes describes each Service to every pod in such variables. For a Service whose name starts

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from elastic_comm.config.limits import NAME_LENGTH_MAX
 from elastic_comm.config.name_filter import NameFilter
 from elastic_comm.errors import ConfigError
 
-NAME_LENGTH_MAX = 128
 TOKEN_LENGTH_MIN, TOKEN_LENGTH_MAX = 16, 1024
 
 

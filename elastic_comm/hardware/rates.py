@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from elastic_comm.config import Config, split_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import split_address
 from elastic_comm.hardware.addresses import interfaces
 from elastic_comm.hardware.rdma_choice import NoRdma, choose_endpoints
 from elastic_comm.hardware.rdma_ports import list_ports

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from elastic_comm.hardware.sysfs import SYSFS, number_at, text_at
 
-INFINIBAND, ETHERNET = "InfiniBand", "Ethernet"
+INFINIBAND = "InfiniBand"
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from elastic_comm.config import split_address
+from elastic_comm.config.parsers import split_address
 
 # A fixed size, so that a reader never takes bytes that belong to the engine.
 MESSAGE_BYTES = 512

@@ -23,7 +23,8 @@ from elastic_comm.backend.members import (
     same_domain,
     share_a_network,
 )
-from elastic_comm.config import Config, join_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import join_address
 from elastic_comm.core import _engine
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware import addresses

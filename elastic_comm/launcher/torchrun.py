@@ -4,7 +4,7 @@ import socket
 from contextlib import suppress
 from dataclasses import dataclass
 
-from elastic_comm.config import NAME_LENGTH_MAX
+from elastic_comm.config.limits import NAME_LENGTH_MAX
 from elastic_comm.errors import ConfigError
 
 DEFAULT_MASTER_PORT = 29500

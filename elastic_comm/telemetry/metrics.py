@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler, Summary
 
-from elastic_comm.config import Config, join_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import join_address
 from elastic_comm.telemetry.collector import WorkerCollector
 from elastic_comm.telemetry.meter import StepMeter
 from elastic_comm.telemetry.rdma_metrics import RailCollector

@@ -12,7 +12,7 @@ import threading
 import time
 import traceback
 
-from elastic_comm.config import join_address
+from elastic_comm.config.parsers import join_address
 from elastic_comm.core import _engine, call_record
 from elastic_comm.proto import telemetry_pb2 as tpb
 

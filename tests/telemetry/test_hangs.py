@@ -19,7 +19,7 @@ from support.workers import PATIENCE, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.backend import generation
-from elastic_comm.config import split_address
+from elastic_comm.config.parsers import split_address
 from elastic_comm.controller.diagnosis.dump_client import GREETING, PROOF_BYTES, fetch_trace
 from elastic_comm.core import call_record
 from elastic_comm.core.calls import Collective, Purpose, Signature

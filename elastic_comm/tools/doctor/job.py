@@ -12,7 +12,8 @@ from elastic_comm.api.bootstrap import init
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.backend.generation import Generation
 from elastic_comm.backend.members import same_domain, tcp_addresses
-from elastic_comm.config import Config, split_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import split_address
 from elastic_comm.errors import CommError, ConfigError, JobEnded
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.tools.doctor import network, rdma, software

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
 
-from elastic_comm.config import Config, split_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import split_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware import addresses
 from elastic_comm.hardware.machine import Machine
