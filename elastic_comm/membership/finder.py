@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar
 
 import grpc
 
-from elastic_comm.config import DEFAULT_CONTROLLER, Config, join_address, split_address
+from elastic_comm.config import DEFAULT_CONTROLLER, Config
+from elastic_comm.config.parsers import join_address, split_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.membership.channel import (
     Options,

@@ -15,7 +15,8 @@ from typing import Protocol
 
 import grpc
 
-from elastic_comm.config import Config, split_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import split_address
 from elastic_comm.membership.channel import call_metadata, explain_failure
 from elastic_comm.membership.finder import Finder, leader_named_in
 from elastic_comm.membership.lifecycle import End

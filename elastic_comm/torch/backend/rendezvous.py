@@ -14,7 +14,9 @@ import torch.distributed as dist
 
 from elastic_comm.api.bootstrap import join
 from elastic_comm.api.communicator import Communicator
-from elastic_comm.config import NAME_LENGTH_MAX, SECONDS_MAX, Config, join_address
+from elastic_comm.config import Config
+from elastic_comm.config.limits import NAME_LENGTH_MAX, SECONDS_MAX
+from elastic_comm.config.parsers import join_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import backend_job
 from elastic_comm.membership.control_thread import control_loop
