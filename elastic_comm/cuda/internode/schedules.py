@@ -27,6 +27,7 @@ from elastic_comm.cuda.internode.stream_ops import (
     merged,
     pipelined,
 )
+from elastic_comm.util.integers import ceil_div
 
 # Kernels are fastest on pieces that start on whole accesses of a warp.
 _GRAIN_BYTES = 512
@@ -138,7 +139,7 @@ class _Writer:
 
     def along_rails(self) -> tuple[Leg, list[_Round]]:
         setting, rails = self._setting, self._islands.rails
-        wanted = max(_ceil(self._nbytes, rails * ROUNDS_WANTED) + _GRAIN_BYTES, SHARE_BYTES_MIN)
+        wanted = max(ceil_div(self._nbytes, rails * ROUNDS_WANTED) + _GRAIN_BYTES, SHARE_BYTES_MIN)
         room = min(setting.box_bytes, setting.work_bytes, setting.spill_bytes // rails)
         round_bytes = rails * _whole_grains(min(wanted, room))
         starts = range(0, max(self._nbytes, 1), round_bytes)
@@ -151,7 +152,7 @@ class _Writer:
         return leg, rounds
 
     def _shares(self, nbytes: int) -> tuple[int, ...]:
-        share = _ceil(nbytes, self._islands.rails * _GRAIN_BYTES) * _GRAIN_BYTES
+        share = ceil_div(nbytes, self._islands.rails * _GRAIN_BYTES) * _GRAIN_BYTES
         return tuple(_piece(nbytes, share, place) for place in range(len(self._island)))
 
     def _rail_leg(self, rounds: int, usual: Sequence[int], last: Sequence[int]) -> Leg:
@@ -350,7 +351,7 @@ def _parts(nbytes: int, count: int) -> list[int]:
 
 
 def _turns(blocks: Sequence[int], cell: int) -> range:
-    return range(max(_ceil(max(blocks), cell), 1))
+    return range(max(ceil_div(max(blocks), cell), 1))
 
 
 def _piece(nbytes: int, piece_bytes: int, index: int) -> int:
@@ -360,7 +361,3 @@ def _piece(nbytes: int, piece_bytes: int, index: int) -> int:
 def _whole_grains(nbytes: int) -> int:
     grain = _GRAIN_BYTES if nbytes >= _GRAIN_BYTES else _LINE_BYTES
     return nbytes // grain * grain
-
-
-def _ceil(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

@@ -14,7 +14,7 @@ from elastic_comm.cuda.intranode.device_group import DeviceGroup
 from elastic_comm.cuda.intranode.plans import Protocol
 from elastic_comm.cuda.intranode.symmetric_memory import Regions
 
-Span = tuple[int, int]
+AddressRange = tuple[int, int]  # The lowest address, and the one past the highest.
 
 
 @dataclass(slots=True, eq=False)
@@ -30,8 +30,8 @@ class Job:
     lanes: int
     threads: int
     gated_steps: int  # 0 where one launch runs them all.
-    reads: Span
-    writes: Span
+    reads: AddressRange
+    writes: AddressRange
     is_final: bool  # Otherwise it stages an array that it could lend once all peers have mapped it.
     shared_bytes: int = 0
     # With no function: puts the call on the given stream, in place of the copy engine.

@@ -21,6 +21,7 @@ from elastic_comm.core.calls import (
     dtype_of,
 )
 from elastic_comm.cuda.device import abi
+from elastic_comm.util.integers import ceil_div
 
 # Enough loads in flight to fill a link, and most of the GPU is left to the model.
 LANES_ACROSS_GPUS = 32
@@ -187,7 +188,7 @@ def _choose(
             min(abi.LANE_PACKETS // cells, abi.THREADS),
         )
         lanes = min(
-            _ceil(words, min(_LANE_WORDS_MIN, cell_max // _WARP * _WARP)), geometry.lanes_max
+            ceil_div(words, min(_LANE_WORDS_MIN, cell_max // _WARP * _WARP)), geometry.lanes_max
         )
         if (tiles := _spread(words, lanes, cell_max)).rounds == 1:
             return Protocol.PACKETS, route, tiles
@@ -207,7 +208,7 @@ def _pairwise(
     everybody = (geometry.rank + 1) % size, size
     route = _Route(_joined(sizes[:size]), _joined(sizes[size:]), everybody, everybody, True)
     cell = geometry.slot_packs // size // _WARP * _WARP
-    rounds = _ceil(_longest(route, abi.PACK_BYTES), geometry.lanes_max * cell)
+    rounds = ceil_div(_longest(route, abi.PACK_BYTES), geometry.lanes_max * cell)
     return route, _Tiles(geometry.lanes_max, rounds, cell)
 
 
@@ -217,7 +218,7 @@ def _joined(sizes: Sequence[int]) -> list[tuple[int, int]]:
 
 def _shares(geometry: Geometry, nbytes: int) -> list[tuple[int, int]]:
     step = _WARP * abi.PACK_BYTES
-    share = _ceil(nbytes, geometry.size * step) * step
+    share = ceil_div(nbytes, geometry.size * step) * step
     return _joined([max(min(share, nbytes - rank * share), 0) for rank in range(geometry.size)])
 
 
@@ -280,20 +281,16 @@ def _cells(geometry: Geometry, route: _Route) -> int:
 
 
 def _longest(route: _Route, unit_bytes: int) -> int:
-    return max(_ceil(max(nbytes for _, nbytes in (*route.sent, *route.received)), unit_bytes), 1)
+    return max(ceil_div(max(nbytes for _, nbytes in (*route.sent, *route.received)), unit_bytes), 1)
 
 
 def _tile(geometry: Geometry, route: _Route, cell_max: int = abi.SLOT_PACKS) -> _Tiles:
     packs, cells = _longest(route, abi.PACK_BYTES), _cells(geometry, route)
-    lanes = min(_ceil(packs * cells, _LANE_PACKS_MIN), geometry.lanes_max)
+    lanes = min(ceil_div(packs * cells, _LANE_PACKS_MIN), geometry.lanes_max)
     return _spread(packs, lanes, min(geometry.slot_packs // cells, cell_max))
 
 
 def _spread(units: int, lanes: int, cell_max: int) -> _Tiles:
     """Such that the last round is as full as the others."""
-    rounds = _ceil(units, lanes * (cell_max // _WARP * _WARP))
-    return _Tiles(lanes, rounds, _ceil(units, lanes * rounds * _WARP) * _WARP)
-
-
-def _ceil(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    rounds = ceil_div(units, lanes * (cell_max // _WARP * _WARP))
+    return _Tiles(lanes, rounds, ceil_div(units, lanes * rounds * _WARP) * _WARP)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from elastic_comm.backend.executor import Span
 from elastic_comm.core.calls import REDUCING, TYPE_NAMES, Collective, Reduction, Signature, dtype_of
 from elastic_comm.core.validate import Place
 
@@ -27,7 +28,6 @@ _FLOAT32, _FLOAT32_BYTES = TYPE_NAMES.index("float32"), 4
 
 # A function's name, and its arguments but for the communicator and the stream.
 Operation = tuple[str, tuple[int, ...]]
-Span = tuple[int, int]  # Address and bytes.
 
 
 class Fold(NamedTuple):

@@ -1,0 +1,5 @@
+"""Integer arithmetic."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
