@@ -131,7 +131,7 @@ REMOVALS = {
         "verdict",
         (Lifecycle, "cast_on_links", "if self.frozen:", "if False:"),
         (Lifecycle, "seen_by_all", "not self.frozen and", ""),
-        (Agent, "_act", "self.generation.revoke(FaultKind.TOLD)", "pass"),
+        (Agent, "_act", "self.generation.revoke(_engine.FaultKind.TOLD)", "pass"),
         kinds=("an_operator_evicts", "workers_are_cut_from_the_controllers"),
         uses_steps=True,
     ),
