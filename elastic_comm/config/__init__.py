@@ -1,9 +1,7 @@
 """Settings: arguments first, then `ELASTIC_COMM_*` variables, then a TOML file, then defaults."""
 
-import codecs
 import dataclasses
 import difflib
-import io
 import numbers
 import os
 import re
@@ -217,17 +215,12 @@ def _from_environment() -> dict[str, Any]:
     return values
 
 
-def read_text(path: str, what: str, *, secret: bool = False, utf16: bool = False) -> str:
-    """A small file in UTF-8, with or without a byte order mark, and with any line ends.
-
-    With `utf16`, a file that starts with the byte order mark of UTF-16 is read as that.
-    """
+def read_text(path: str, what: str, *, secret: bool = False) -> str:
+    """A small file in UTF-8, with or without a byte order mark, and with any line ends."""
     advice = "is not UTF-8; save it as that"
     try:
-        with open(path, "rb") as raw:
-            is_utf16 = utf16 and raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            with io.TextIOWrapper(raw, "utf-16" if is_utf16 else "utf-8-sig") as file:
-                text = file.read(FILE_BYTES_MAX + 1)
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(FILE_BYTES_MAX + 1)
     except OSError as problem:
         # What names no file may be the secret itself, given in place of its path.
         name = "(whose name is not shown)" if secret and not os.path.lexists(path) else path
@@ -242,7 +235,7 @@ def read_text(path: str, what: str, *, secret: bool = False, utf16: bool = False
 
 
 def _from_file(path: str) -> dict[str, Any]:
-    text = read_text(path, "settings file", utf16=True)  # Windows PowerShell writes that.
+    text = read_text(path, "settings file")
     values: dict[str, Any] = {}
     try:
         for key, value in tomllib.loads(text).items():

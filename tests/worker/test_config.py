@@ -83,7 +83,7 @@ def test_a_file_comes_after_arguments_and_the_environment(monkeypatch, tmp_path)
     assert by_argument == Config.load(size=6) == Config(size=6, min_size=2, max_size=9)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding, newline):
     (path := tmp_path / "a.toml").write_text(SETTINGS, encoding, newline=newline)
@@ -105,7 +105,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding, newline):
         (b"min_size = 1\nmin-size = 2", "min_size is set twice"),
         (b"[controller]\nlisten = 'a:1'", r"not under \[controller\]"),
         ("job = 'größe'".encode("cp1252"), "not UTF-8"),
-        ("size = 2".encode("utf-16")[:-1], "not UTF-8"),
+        ("size = 2".encode("utf-16"), "not UTF-8"),
         ("size = 2".encode("utf-16-le"), "not UTF-8"),
         pytest.param(b"#" * (2 << 20), "larger than", id="huge"),
         (None, "No such file"),
