@@ -30,8 +30,7 @@ class BackendServices(Services, Protocol):
     @property
     def gpudirect(self) -> GpuDirect: ...
 
-    def counter(self, name: str, description: str) -> Counter:
-        """A new Prometheus counter with this worker's labels."""
+    def domain_fallbacks(self) -> Counter: ...
 
     def note_nccl_set_up(self, way: str, seconds: float) -> None: ...
 
@@ -102,10 +101,7 @@ def internode(backends: Backends) -> Backend:
     from elastic_comm.cuda.internode.backend import InternodeBackend
 
     services, kernels = backends.services, backends.get(intranode)
-    fallbacks = services.counter(
-        "elastic_comm_gpu_island_fallbacks",
-        "Times that a group's ranks on one host could not share device memory.",
-    )
+    fallbacks = services.domain_fallbacks()
     return InternodeBackend(backends.gpu, kernels, services.engine, services.gpudirect, fallbacks)
 
 

@@ -42,10 +42,8 @@ class AgentServices:
     def gpudirect(self) -> GpuDirect:
         return self._agent.links.rdma.gpudirect
 
-    def counter(self, name: str, description: str) -> Counter:
-        labels = {"training_job": self.config.job, "member": self._agent.member_id}
-        registry = self._agent.metrics.registry
-        return Counter(name, description, tuple(labels), registry=registry).labels(**labels)
+    def domain_fallbacks(self) -> Counter:
+        return self._agent.metrics.domain_fallbacks
 
     def note_nccl_set_up(self, way: str, seconds: float) -> None:
         self._agent.metrics.note_nccl_set_up(way, seconds)

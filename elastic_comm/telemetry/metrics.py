@@ -1,5 +1,6 @@
 """A worker's measurements, and the two ways out for them: Prometheus and the controller."""
 
+import functools
 import logging
 from collections.abc import Iterator
 
@@ -42,6 +43,16 @@ class WorkerMetrics:
         ).labels(*values)
         self._labels = values
         self._nccl_set_ups: Summary | None = None
+
+    @functools.cached_property
+    def domain_fallbacks(self) -> Counter:
+        """Registered at its first use, so that only workers with internode calls have it."""
+        return Counter(
+            "elastic_comm_gpu_island_fallbacks",
+            "Times that a group's ranks on one host could not share device memory.",
+            ("training_job", "member"),
+            registry=self.registry,
+        ).labels(*self._labels)
 
     def note_nccl_set_up(self, way: str, seconds: float) -> None:
         if self._nccl_set_ups is None:
