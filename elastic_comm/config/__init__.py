@@ -12,9 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from elastic_comm.config import parsers
-from elastic_comm.config.parsers import NAME_LENGTH_MAX as NAME_LENGTH_MAX
-from elastic_comm.config.parsers import join_address as join_address
-from elastic_comm.config.parsers import split_address as split_address
+from elastic_comm.config.limits import MEMBERS_MAX, SECONDS_MAX
 from elastic_comm.errors import ConfigError
 
 PREFIX = "ELASTIC_COMM_"
@@ -25,8 +23,6 @@ TRANSPORTS = ("cuda", *HOST_TRANSPORTS)  # Those in use by default.
 ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "tree", "halving_doubling", "hierarchical")
 CUDA_WAITS = ("auto", "kernel", "stream")
 CUDA_PROTOCOLS = ("auto", "packets", "one_shot", "two_shot", "ring", "copy_engine")
-MEMBERS_MAX = 1 << 20
-SECONDS_MAX = 1e6
 FILE_BYTES_MAX = 1 << 20
 
 # Kubernetes describes each Service to every pod in such variables. For a Service whose name starts
@@ -149,7 +145,7 @@ class Config:
 
     @classmethod
     def load(cls, config: "ConfigSource | None" = None, **arguments: Any) -> Self:
-        """Lays `arguments` that are not None over `config`, the environment and the file, in turn.
+        """`arguments` that are not None override `config`, then the environment, then the file.
 
         Of a `Config`, the fields that differ from their defaults count. A path names the file.
         """
@@ -167,7 +163,7 @@ class Config:
             raise TypeError(f"config must be a Config, a mapping or a path, not {kind}")
         values: dict[str, Any] = {}
         for layer in (_from_file(path) if path else {}, _from_environment(), config, arguments):
-            _lay_over(values, layer or {})
+            _override(values, layer or {})
         return cls(**values)
 
 
@@ -178,7 +174,7 @@ _SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
 _ALTERNATIVES = (("token", "token_file"), ("etcd", "data_dir"))
 
 
-def _lay_over(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
+def _override(values: dict[str, Any], layer: Mapping[str, Any]) -> None:
     for name in layer:
         if name not in _SETTINGS:
             raise ConfigError(_unknown(str(name), _SETTINGS))

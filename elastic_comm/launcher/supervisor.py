@@ -20,7 +20,7 @@ from elastic_comm.launcher.hangs import HungWorkers
 from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.launcher.restarts import Restarts
 from elastic_comm.launcher.waits import all_done, is_set_within, track
-from elastic_comm.launcher.worker import OutputHandler, Worker, describe_status
+from elastic_comm.launcher.worker import OutputHandler, WorkerProcess, describe_status
 from elastic_comm.membership.launcher_note import FINISHED, Note
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import scripts
@@ -29,18 +29,16 @@ logger = logging.getLogger(__name__)
 
 # The controller is asked often after something happened, and ever more rarely after that.
 POLL_FIRST_SECONDS = 0.1
-POLL_MAX_SECONDS = 15.0  # Well within the controller's patience with a silent launcher.
+POLL_MAX_SECONDS = 15.0  # Well within the controller's timeout for a silent launcher.
 OUTCOME_POLL_MAX_SECONDS = 2.0
-LEFTOVER_PATIENCE_SECONDS = 2.0
+LEFTOVER_GRACE_SECONDS = 2.0
 REPORT_RETRY_SECONDS = 1.0
 FAILURES_KEPT_MAX = 1024
 LAUNCH_IDS_KEPT_MAX = 4096
 # For the other ranks of a broken process group to raise, and say which peer they lost.
-LAST_WORDS_SECONDS = 2.0
+FINAL_OUTPUT_SECONDS = 2.0
 # A short grace period must not cost the last lines of workers that have ended.
 DRAIN_SECONDS_MIN = 2.0
-# For a launcher with the newest snapshot to say that it restarts.
-FOLLOWER_PATIENCE_SECONDS = 30.0
 
 
 class Launcher:
@@ -70,7 +68,7 @@ class Launcher:
         self.config = config
         self.embedded = config.controller is None
         self.metrics_address: str | None = None
-        self.workers: dict[int, Worker] = {}  # The newest of each local rank.
+        self.workers: dict[int, WorkerProcess] = {}  # The newest of each local rank.
         self.failure_count = 0
         self.had_finished = False  # The job's last run before this launch.
         self._command = command
@@ -112,7 +110,7 @@ class Launcher:
         self._is_only_launcher = self.embedded or self.config.size == self._count
         self._rendezvous = torchrun.Rendezvous(self._nodes, self._count)
         self._stack.callback(self._rendezvous.close)
-        self._restarts = Restarts(self._count, self._max_restarts)
+        self._restarts = Restarts(self._count, self._max_restarts, self._backoff)
         self._stack.callback(self._restarts.close)
         return self
 
@@ -124,14 +122,17 @@ class Launcher:
     async def run(self) -> None:
         """Returns once all workers have gone. Raises `JobEnded` unless the run finished well."""
         jobs, answers = await self._run_once()
-        while len(jobs) == 1 and await self._prepare_restart(*next(iter(jobs.items()))):
+        while len(jobs) == 1 and await self._start_over(*next(iter(jobs.items()))):
             jobs, answers = await self._run_once()
         await self._drain_output()
         failure = next(filter(None, map(self._why_failed, jobs, jobs.values(), answers)), None)
         if self._stop_reason and any(self._run(job).outcome != pb.FINISHED for job in jobs):
             failure = self._stop_reason
         if failure:
-            await self._rescue([exit for exits in jobs.values() for exit in exits])
+            exits = itertools.chain.from_iterable(jobs.values())
+            wanted = self._restarts.needs_rescue(map(self._run, jobs), exits, self._started)
+            if wanted and not self._killed.is_set():
+                await self._restarts.rescue(self._environment(0), self.config.timeout)
             raise JobEnded(failure)
 
     async def _run_once(self) -> tuple[dict[str, list[policy.Exit]], list[bool]]:
@@ -145,25 +146,17 @@ class Launcher:
         }
         return jobs, await asyncio.gather(*itertools.starmap(self._await_outcome, jobs.items()))
 
-    async def _prepare_restart(self, job: str, last_exits: list[policy.Exit]) -> bool:
-        """For a run that has lost its state: waits until it is time to start all workers again."""
-        run, restarts, is_shared = self._run(job), self._restarts, self._shares_job(job)
-        if self._stopped.is_set() or not restarts.is_wanted(
-            run, last_exits, is_alone=not is_shared
+    async def _start_over(self, job: str, last_exits: list[policy.Exit]) -> bool:
+        """Prepares the job's next run, if the last one is to be restarted."""
+        run = self._run(job)
+        if not await self._restarts.wait_to_restart(
+            self._config_of(job),
+            run,
+            last_exits,
+            own_launch_ids=self._started,
+            is_alone=not self._shares_job(job),
+            stopped=self._stopped,
         ):
-            return False
-        # The first workers to arrive found the run, so those with the newest snapshot must be them.
-        was_last = any(member.launch_id in self._started for member in run.members)
-        follows = is_shared and not (was_last and restarts.source) and await self._await_next(run)
-        if not (follows or restarts.source):
-            return False
-        delay = self._backoff(restarts.count)
-        restarts.begin()
-        source = "another host's state" if follows else restarts.source
-        logger.warning("job %s ended: %s", job, run.outcome_detail)
-        counts = restarts.count, self._max_restarts, delay
-        logger.warning("all workers start again from %s: restart %d of %d in %g s", source, *counts)
-        if await is_set_within(self._stopped, delay):
             return False
         if job == self.config.job:
             self.config = dataclasses.replace(
@@ -178,30 +171,6 @@ class Launcher:
         self._failures.clear()
         self._no_more_workers.clear()
         return True
-
-    async def _await_next(self, run: pb.Record) -> bool:
-        """Whether another launcher starts the job again."""
-        # One with an older snapshot goes ahead in time for those with none to follow.
-        patience = FOLLOWER_PATIENCE_SECONDS / (2 if self._restarts.source else 1)
-        deadline = time.monotonic() + patience
-        latest = deadline + self.config.timeout
-        while time.monotonic() < deadline:
-            with suppress(ConnectionError):
-                job = await client.job_status(self._config_of(run.job))
-                if job.members and job.record.run_id != run.run_id:
-                    return True
-                if job.restarting:  # Its workers may take minutes to reach `init`.
-                    deadline = min(time.monotonic() + FOLLOWER_PATIENCE_SECONDS, latest)
-            if await is_set_within(self._stopped, REPORT_RETRY_SECONDS):
-                break
-        return False
-
-    async def _rescue(self, last_exits: list[policy.Exit]) -> None:
-        """The snapshots end with this process. Workers that were killed have saved none of them."""
-        is_unsaved = self._restarts.has_restarted or any(exit.status < 0 for exit in last_exits)
-        goes_on = any(policy.goes_on(self._run(exit.job), self._started) for exit in last_exits)
-        if is_unsaved and not goes_on and not self._killed.is_set():
-            await self._restarts.rescue(self._environment(0), self.config.timeout)
 
     def _why_failed(self, job: str, last_exits: list[policy.Exit], answered: bool) -> str | None:
         run = self._run(job)
@@ -219,7 +188,7 @@ class Launcher:
         pause, heard_at, is_away = POLL_FIRST_SECONDS, time.monotonic(), False
         for attempt in itertools.count():
             job, run = await self._refresh(name), self._run(name)
-            patience = self.config.connect_timeout
+            timeout = self.config.connect_timeout
             if run.outcome in (pb.FINISHED, pb.ENDED):
                 return True
             if job is not None:
@@ -233,16 +202,16 @@ class Launcher:
                     logger.info("training is over; waiting for the job's other workers to end")
             elif run.generation and any(exit.finished or not exit.status for exit in last_exits):
                 # Without this launcher's word of their exits, a good run would count as failed.
-                patience = self.config.timeout
+                timeout = self.config.timeout
                 if not (is_away or self._stopped.is_set()):
                     logger.warning(
                         "the controller is away; waiting up to %g s to settle the run's outcome",
-                        patience,
+                        timeout,
                     )
                 is_away = self._met_outage = True
             elif not self._shares_job(name):
                 return False
-            if time.monotonic() >= heard_at + patience or await is_set_within(self._stopped, pause):
+            if time.monotonic() >= heard_at + timeout or await is_set_within(self._stopped, pause):
                 break
             pause = min(2 * pause, OUTCOME_POLL_MAX_SECONDS)
         return job is not None
@@ -363,10 +332,12 @@ class Launcher:
         restarts = self._group_restarts, self._max_restarts
         return environment | self._rendezvous.local_variables(local_rank, config.job, *restarts)
 
-    def _start_worker(self, local_rank: int, note: Note) -> Worker:
+    def _start_worker(self, local_rank: int, note: Note) -> WorkerProcess:
         environment = self._environment(local_rank) | note.environment
         environment |= self._restarts.environment()
-        worker = Worker(self._command, environment, local_rank, self._on_output, self._news.set)
+        worker = WorkerProcess(
+            self._command, environment, local_rank, self._on_output, self._news.set
+        )
         self.workers[local_rank] = worker
         self._started.append(worker.launch_id)
         track(self._cleanups, worker.gone)
@@ -415,7 +386,7 @@ class Launcher:
             self._hung.pop(job, None)
             self._over_since.pop(job, None)
 
-    async def _report(self, worker: Worker, status: int, note: str) -> policy.Exit:
+    async def _report(self, worker: WorkerProcess, status: int, note: str) -> policy.Exit:
         job, detail = self._jobs[worker.local_rank], describe_status(status)
         finished, shortfall = note == FINISHED, "" if note == FINISHED else note
         config, reply = self._config_of(job), pb.ExitReply()
@@ -441,7 +412,9 @@ class Launcher:
         self._news.set()
         return exit
 
-    async def _prepare_replacement(self, worker: Worker, exit: policy.Exit, restarts: int) -> bool:
+    async def _prepare_replacement(
+        self, worker: WorkerProcess, exit: policy.Exit, restarts: int
+    ) -> bool:
         """Waits until it is time to replace a failed worker. False if that time never comes."""
         if worker.terminating or self._no_more_workers.is_set():
             logger.info("%s", exit.sentence)
@@ -458,7 +431,7 @@ class Launcher:
         await asyncio.gather(is_set_within(self._no_more_workers, delay), all_done([worker.gone]))
         return not self._no_more_workers.is_set() and self._run(exit.job).outcome == pb.RUNNING
 
-    async def _was_in_fixed_group(self, worker: Worker, exit: policy.Exit) -> bool:
+    async def _was_in_fixed_group(self, worker: WorkerProcess, exit: policy.Exit) -> bool:
         """Whether it had no part in an elastic job, but needs all other ranks to start again."""
         is_elastic = exit.reason or self._run(exit.job).generation
         if is_elastic or worker.terminating or self._killed.is_set():
@@ -479,7 +452,7 @@ class Launcher:
             self._no_more_workers.set()
             loop = asyncio.get_running_loop()
             for worker in self.workers.values():
-                loop.call_later(LAST_WORDS_SECONDS, worker.terminate, self._grace)
+                loop.call_later(FINAL_OUTPUT_SECONDS, worker.terminate, self._grace)
 
     async def _prepare_group_restart(self) -> bool:
         if self._stop_reason or self._killed.is_set() or self._group_restarts >= self._max_restarts:
@@ -556,7 +529,7 @@ class Launcher:
         if not policy.is_over(run):
             self._over_since.pop(job, None)
             return
-        if now - self._over_since.setdefault(job, now) < LEFTOVER_PATIENCE_SECONDS:
+        if now - self._over_since.setdefault(job, now) < LEFTOVER_GRACE_SECONDS:
             return
         self._read_notes()
         for worker in self.workers.values():

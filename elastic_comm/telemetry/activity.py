@@ -24,7 +24,13 @@ from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.telemetry.meter import StepMeter
 from elastic_comm.telemetry.source import Source
 from elastic_comm.telemetry.traces import is_the_users
-from elastic_comm.util.process_usage import Probe, Stillness, Usage, any_on_disk, waits_on_futex
+from elastic_comm.util.process_usage import (
+    Stillness,
+    Usage,
+    UsageProbe,
+    any_on_disk,
+    waits_on_futex,
+)
 
 LOOK_SECONDS = 0.25
 PAUSE_SECONDS_MIN = 1.0
@@ -36,7 +42,7 @@ STACKS_OF_A_SPIN_MAX = 16  # A compiler shows a new stack at almost every look.
 _Activity = pb.Activity
 
 
-class Trainer(Protocol):
+class LoopState(Protocol):
     step_open: bool
     in_retry: bool
 
@@ -48,7 +54,7 @@ class _Pause:
     number: int
     place: "pb.Activity.Place"
     began: float
-    probe: Probe
+    probe: UsageProbe
     probe_at: float
     stillness: Stillness | None = None
     stacks: set[int] = dataclasses.field(default_factory=set)
@@ -67,7 +73,7 @@ class ActivityMonitor:
         self.holds_only_copy = False  # Of its shard, where the state is sharded.
         self._waits = 0
         self._thread: threading.Thread | None = None
-        self._trainer: Trainer | None = None
+        self._loop_state: LoopState | None = None
         self._commits_before_loop = self._commits_before_joining = 0
         self._numbers = itertools.count(1)
         self._marks: object = None
@@ -76,10 +82,10 @@ class ActivityMonitor:
         self._longest_pause = self._first_pause = 0.0
         self._activity = _Activity()
 
-    def follow(self, trainer: Trainer) -> None:
+    def follow(self, loop_state: LoopState) -> None:
         """A loop begins."""
         self._commits_before_loop = self._commits
-        self._trainer, self._thread = trainer, threading.current_thread()
+        self._loop_state, self._thread = loop_state, threading.current_thread()
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -95,7 +101,7 @@ class ActivityMonitor:
         self._longest_pause = self._first_pause = 0.0  # One of them may be why it was removed.
 
     def close(self) -> None:
-        self._thread = self._trainer = None
+        self._thread = self._loop_state = None
         if self._timer is not None:
             self._timer.cancel()
 
@@ -148,13 +154,13 @@ class ActivityMonitor:
 
     def _place(self, generation: int) -> tuple["pb.Activity.Place", float | None]:
         """With the start of the call in which it waits, if it does."""
-        assert self._trainer is not None
-        if self._source.lifecycle.in_steps or self._trainer.in_retry:
+        assert self._loop_state is not None
+        if self._source.lifecycle.in_steps or self._loop_state.in_retry:
             if data := self._source.engine.recorder.oldest_pending(generation):
                 return _Activity.WAITING, call_record.decode(data)[0].began * 1e-9
             if self._waits:
                 return _Activity.WAITING, None
-        if not self._trainer.step_open:
+        if not self._loop_state.step_open:
             return _Activity.OUTSIDE_STEP, None
         is_first = self._commits == self._commits_before_loop or self._is_joining
         return _Activity.IN_FIRST_STEP if is_first else _Activity.IN_STEP, None
@@ -164,7 +170,7 @@ class ActivityMonitor:
     ) -> _Pause:
         is_new = place == _Activity.IN_FIRST_STEP or self._is_joining
         probe_at = began + (PAUSE_SECONDS_MIN if is_new else MEMBER_PROBED_AFTER_SECONDS)
-        probe = Probe(os.getpid(), thread.native_id)
+        probe = UsageProbe(os.getpid(), thread.native_id)
         return _Pause(next(self._numbers), place, began, probe, probe_at)
 
     def _learn(self, now: float) -> None:

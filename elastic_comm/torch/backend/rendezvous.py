@@ -7,18 +7,20 @@ import os
 import socket
 import uuid
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.integration import Integration, join, start_controller
-from elastic_comm.config import NAME_LENGTH_MAX, SECONDS_MAX, Config, join_address
+from elastic_comm.config import Config
+from elastic_comm.config.limits import NAME_LENGTH_MAX, SECONDS_MAX
+from elastic_comm.config.parsers import join_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.launcher.torchrun import backend_job
 from elastic_comm.security.sealing import Recipient, seal
 from elastic_comm.security.tokens import JOB_PREFIX, configured_tokens, new_token
+from elastic_comm.util.boot import boot_id
 
 # A controller serves every group that this process leads, until the process ends.
 _controllers: dict[str, tuple[str, str]] = {}  # For each host to listen on: address and token.
@@ -124,8 +126,7 @@ def number_nodes(hosts: list[str]) -> list[tuple[int, str]]:
 
 
 def _network() -> str:
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return f"{boot_id()}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def _store_address(store: Any) -> str | None:
