@@ -1,6 +1,9 @@
+"""Controllers, and jobs of real workers on them. A folder's conftest.py imports what it uses."""
+
 import contextlib
 
 import pytest
+
 from support.services import ControllerProcess, Etcd
 from support.workers import PATIENT, Job
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from integer_training import reach, train
+from support.integer_training import reach, train
 from support.leaks import held_by_the_library
 from support.services import ControllerProcess, Etcd
 from support.watched import scrape

@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from integer_training import finish, reach, train
+from support.integer_training import finish, reach, train
 from support.workers import die, freeze, hear, meet, results, tell, until
 
 import elastic_comm as ec

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
+
 from support.dtypes import NARROW_FLOATS
 
 COLLECTIVES = (

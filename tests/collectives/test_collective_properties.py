@@ -3,9 +3,9 @@
 import itertools
 
 import pytest
-from collective_cases import COLLECTIVES, LAYOUTS, REDUCING, Case, run_case
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from support.collective_cases import COLLECTIVES, LAYOUTS, REDUCING, Case, run_case
 from support.dtypes import DTYPES
 from support.workers import results
 

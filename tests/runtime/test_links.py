@@ -6,7 +6,7 @@ import logging
 import socket
 
 import pytest
-from integer_training import finish, reach, train
+from support.integer_training import finish, reach, train
 from support.relay import Relay
 from support.workers import hear, tell, until
 

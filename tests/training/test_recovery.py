@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from integer_training import dies, finish, freezes, reach, train
+from support.integer_training import dies, finish, freezes, reach, train
 from support.services import ControllerProcess, Etcd
 from support.workers import PATIENT, Job, die, meet, until
 

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 import numpy as np
+
 from support.workers import die, freeze, hear, heard, tell
 
 BATCH = 13

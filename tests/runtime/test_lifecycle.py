@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from collective_cases import COLLECTIVES
+from support.collective_cases import COLLECTIVES
 from support.services import free_port
 from support.workers import die, freeze, hear, meet, once_blocked, results, tell, until
 

@@ -6,8 +6,8 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-from integer_training import finish, reach, train
 from prometheus_client.parser import text_string_to_metric_families
+from support.integer_training import finish, reach, train
 from support.services import free_port, http_get
 from support.workers import die, meet, results, tell, until
 

@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
-from collective_cases import COLLECTIVES, Case, run_case
+from support.collective_cases import COLLECTIVES, Case, run_case
 from support.workers import die, hear, meet, results, tell, until
 
 import elastic_comm as ec
