@@ -8,9 +8,9 @@ import urllib.error
 import pytest
 from support.commands import Command
 from support.control_plane import ControlPlane
+from support.integer_training import LONG, finish, reach, train
 from support.relay import Relay
 from support.workers import PATIENCE, PATIENT, Job, die, hear, tell, until
-from worker.integer_training import LONG, finish, reach, train
 
 from elastic_comm.membership.lifecycle import Lifecycle
 from elastic_comm.proto import control_pb2 as pb

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 from support.commands import Command
+from support.integer_training import finish, reach, train
 from support.relay import Relay
 from support.services import ControllerProcess, Etcd
 from support.workers import PATIENT, Job, until
-from worker.integer_training import finish, reach, train
 
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security.tokens import job_token, new_token

@@ -1,3 +1,3 @@
-from worker.conftest import plain_controller, plain_job
+from support.job_fixtures import plain_controller, plain_job
 
 __all__ = ["plain_controller", "plain_job"]

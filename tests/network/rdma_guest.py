@@ -8,7 +8,6 @@ import multiprocessing
 import re
 import resource
 import subprocess
-import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -17,15 +16,13 @@ import numpy as np
 import pytest
 from host_stream import HostStream, PretendedGpuMemory
 from support import workers as harness
+from support.collective_cases import COLLECTIVES, Case, run_case
+from support.integer_training import finish, reach, train
 from support.services import ControllerProcess
 from support.workers import Job, die, hear, heard, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.cuda.internode.stream_ops import DEPTH
-
-sys.path.append(str(Path(__file__).parents[1] / "worker"))
-from collective_cases import COLLECTIVES, Case, run_case
-from integer_training import finish, reach, train
 
 MIB = 1 << 20
 # The emulator is slow. A rail counts as lost after half a second.

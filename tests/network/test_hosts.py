@@ -12,17 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.collective_cases import COLLECTIVES, Case, run_case
 from support.commands import Command
 from support.hosts import SWITCH_IPV4, SWITCH_IPV6, Cluster, enter, on
+from support.integer_training import finish, reach, train
 from support.services import ControllerProcess
 from support.workers import PATIENT, Job, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
-
-sys.path.append(str(Path(__file__).parents[1] / "worker"))
-from collective_cases import COLLECTIVES, Case, run_case
-from integer_training import finish, reach, train
 
 HEARTBEAT_TIMEOUT = 1.5
 

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import socket
-import sys
 import time
 from pathlib import Path
 from unittest import mock
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 from host_stream import HostStream
 from support.averages import check_averages
+from support.collective_cases import COLLECTIVES, Case, run_case
 from support.services import ControllerProcess
 from support.workers import PATIENCE, PATIENT, Job, meet, results, until
 
@@ -23,9 +23,6 @@ from elastic_comm.core.calls import Collective, Signature
 from elastic_comm.cuda.internode.phases import Islands
 from elastic_comm.cuda.internode.schedules import Setting, Wish, schedule
 from elastic_comm.cuda.internode.stream_ops import Copy, Fill, Hand
-
-sys.path.append(str(Path(__file__).parents[1] / "worker"))
-from collective_cases import COLLECTIVES, Case, run_case
 
 BOX_BYTES = 32 << 10
 

@@ -21,11 +21,12 @@ KINDS = {"address": ("address,undefined", "libasan.so"), "thread": ("thread", "l
 FLAGS = "-O1 -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=undefined"
 COMPILER = os.environ.get("CXX", "g++")
 ENGINE_TESTS = [
-    *("tests/engine/test_reduce.py", "tests/worker", "tests/network/test_hosts.py"),
+    *("tests/engine/test_reduce.py", "tests/collectives", "tests/runtime", "tests/training"),
+    "tests/network/test_hosts.py",
     *("tests/network/test_internode.py", "tests/telemetry/test_hangs.py"),
 ]
 # These go through types and lengths, and not through what threads do.
-VALUE_TESTS = ["tests/engine/test_reduce.py", "tests/worker/test_collective_properties.py"]
+VALUE_TESTS = ["tests/engine/test_reduce.py", "tests/collectives/test_collective_properties.py"]
 
 
 def build(folder, sanitizers):
