@@ -15,8 +15,9 @@ list(GET found 0 nanobind_ROOT)
 list(GET found 1 numpy_include)
 find_package(nanobind CONFIG REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS engine/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS engine/*.cpp)
 nanobind_add_module(_engine NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
+target_include_directories(_engine PRIVATE engine)
 target_include_directories(_engine SYSTEM PRIVATE "${numpy_include}")
 # Fused multiply-adds would round differently from one CPU to the next.
 target_compile_options(_engine PRIVATE -Wall -Wextra -ffp-contract=off)

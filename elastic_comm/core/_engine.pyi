@@ -1,4 +1,4 @@
-"""The C++ engine. engine/bindings.cpp defines it."""
+"""The C++ engine. engine/python/module.cpp defines it."""
 
 from collections.abc import Callable, Sequence
 from ctypes import Structure
@@ -199,7 +199,7 @@ class DeviceCall:
     def wait(self, seconds: float, /) -> bool: ...
 
 class DeviceQueue:
-    """engine/device_queue.h explains it."""
+    """engine/cuda/device_queue.h explains it."""
 
     PENDING_MAX: ClassVar[int]
     ticket: int
@@ -322,7 +322,7 @@ class Yard:
     ) -> bool: ...
 
 class Rounds:
-    """The engine's share of a call that a stream feeds. See engine/feed.h."""
+    """The engine's share of a call that a stream feeds. See engine/core/proxy.h."""
 
     def __init__(
         self,
@@ -348,7 +348,7 @@ class Rounds:
 
 def has_stripe(generation: Generation, rank: int, number: int, /) -> bool: ...
 def attach_stripe(generation: Generation, rank: int, number: int, data: int, /) -> bool:
-    """False unless that rank has a TCP link. See engine/crew.h."""
+    """False unless that rank has a TCP link. See engine/core/stripe_pool.h."""
 
 class ProxyCall:
     call_id: int

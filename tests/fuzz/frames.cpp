@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "engine.h"
+#include "core/engine.h"
 #include "peers.h"
 
 namespace elastic {

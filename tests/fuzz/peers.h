@@ -5,9 +5,9 @@
 
 #include <cstring>
 
-#include "rail_link.h"
-#include "shm_link.h"
-#include "tcp_link.h"
+#include "transport/rdma/rdma_link.h"
+#include "transport/shm_link.h"
+#include "transport/tcp_link.h"
 
 namespace elastic::fuzz {
 

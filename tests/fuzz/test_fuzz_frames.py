@@ -28,11 +28,11 @@ def needed_files():
     """Found by following the harness's includes."""
     found, unread = set(), [HERE / "frames.cpp"]
     while unread:
-        for name in re.findall(r'#include "(\w+)\.h"', unread.pop().read_text()):
+        for name in re.findall(r'#include "([\w/]+)\.h"', unread.pop().read_text()):
             parts = {HERE / f"{name}.h", ENGINE / f"{name}.h", ENGINE / f"{name}.cpp"}
             # A source without a header of its own continues the one that it is named after.
             parts |= {p for p in ENGINE.glob(f"{name}_*.cpp") if not p.with_suffix(".h").exists()}
-            parts -= set(ENGINE.glob("reduce*.cpp"))
+            parts -= set(ENGINE.glob("reduce/*.cpp"))
             unread += [part for part in parts - found if part.exists()]
             found.update(unread)
     return sorted(found)

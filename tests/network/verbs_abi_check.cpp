@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "verbs_abi.h"
+#include "transport/rdma/verbs_abi.h"
 
 using namespace elastic::verbs;
 

@@ -1,0 +1,311 @@
+#include "core/driver.h"
+
+#include <sched.h>
+
+#include <algorithm>
+
+namespace elastic {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr milliseconds kNap{20};
+constexpr milliseconds kLastChance{2};
+// Small calls end within these, and so never pay for a look at the clock.
+constexpr unsigned kHastyPasses = 16;
+constexpr size_t kWaitingMax = 16;
+constexpr size_t kSpareMemoryMax = 4;
+
+}  // namespace
+
+Driver::Driver(std::shared_ptr<Segment> segment, std::shared_ptr<Events> events)
+    : segment_(std::move(segment)),
+      events_(std::move(events)),
+      thread_(start_thread("ec-driver", [this] { work_in_background(); })) {}
+
+Driver::~Driver() { stop(); }
+
+void Driver::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  work_.notify_all();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Driver::submit(std::shared_ptr<Operation> operation) {
+  std::lock_guard lock(mutex_);
+  if (stopping_) return operation->end(Operation::kFailed);
+  submitted_.push_back(std::move(operation));
+  has_submitted_.store(true, std::memory_order_relaxed);
+  if (driving_) segment_->doorbell().ring();
+}
+
+void Driver::start() { work_.notify_one(); }
+
+bool Driver::wait(const Operation& operation, Clock::time_point until) {
+  auto ended = [&] { return operation.state != Operation::kPending; };
+  std::unique_lock lock(mutex_);
+  // An interlude takes the turn away, which must not cut the wait short.
+  do {
+    if (driving_ || wanted_) {
+      ++waiters_;
+      turn_.wait_until(lock, until, [&] { return ended() || !(driving_ || wanted_); });
+      --waiters_;
+    }
+    if (!ended() && !driving_) drive_unlocked(lock, &operation, until);
+  } while (!ended() && Clock::now() < until);
+  return ended();
+}
+
+class Driver::Interlude {
+ public:
+  explicit Interlude(Driver& driver) : driver_(driver) {
+    std::unique_lock lock(driver.mutex_);
+    ++driver.waiters_;
+    ++driver.wanted_;
+    driver.segment_->doorbell().ring();
+    // The driving thread looks at `wanted_` after each pass, and no pass blocks.
+    driver.turn_.wait(lock, [&] { return !driver.driving_; });
+    --driver.wanted_;
+    --driver.waiters_;
+    driver.driving_ = true;
+  }
+
+  ~Interlude() {
+    std::lock_guard lock(driver_.mutex_);
+    driver_.driving_ = false;
+    driver_.waiting_.clear();
+    driver_.turn_.notify_all();
+    driver_.work_.notify_one();
+  }
+
+ private:
+  Driver& driver_;
+};
+
+void Driver::wind_up(Generation& generation, bool reuse_arena) {
+  const Interlude interlude(*this);
+  admit();
+  fail_stopped();
+  for (const auto& link : generation.links()) link->reset(nullptr, -1);
+  generation.detach_links();
+  segment_->retire_arrays(generation.number);
+  if (reuse_arena) segment_->retire_arena(generation.number);
+}
+
+void Driver::release() {
+  const Interlude interlude(*this);
+  spare_memory_.clear();
+  segment_->release();
+}
+
+std::vector<int> Driver::probe(const Group& group) {
+  const Interlude interlude(*this);
+  Generation& generation = *group.generation;
+  std::vector<int> senders;
+  for (int peer = 0; peer < std::ssize(group.members) && !generation.stopped(); ++peer) {
+    const int peer_rank = group.members[peer];
+    const uint32_t lane = group.id * kLaneKinds + (peer < group.rank ? kUpwards : kDownwards);
+    Link* link = generation.link(peer_rank);
+    if (link && link->has_early_frame(lane, generation.next_number(lane, peer_rank))) {
+      senders.push_back(peer);
+    }
+  }
+  return senders;
+}
+
+std::vector<Driver::Waiting> Driver::waiting() const {
+  std::lock_guard lock(mutex_);
+  return driving_ ? waiting_ : std::vector<Waiting>{};
+}
+
+void Driver::work_in_background() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    if (!driving_ && !wanted_ && (busy_lanes_ || !submitted_.empty())) {
+      drive_unlocked(lock, nullptr, Clock::time_point::max());
+    } else if (stopping_) {
+      return;
+    } else {
+      work_.wait(lock);
+    }
+  }
+}
+
+void Driver::drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation* awaited,
+                            Clock::time_point until) {
+  driving_ = true;
+  lock.unlock();
+  drive(awaited, until);
+  lock.lock();
+  driving_ = false;
+  if (!busy_lanes_) waiting_.clear();
+  if (waiters_) turn_.notify_all();
+  if (busy_lanes_ || !submitted_.empty()) work_.notify_one();
+}
+
+void Driver::drive(const Operation* awaited, Clock::time_point until) {
+  patience_.on_progress();
+  for (unsigned passes = 1; !wanted_.load(std::memory_order_relaxed); ++passes) {
+    if (has_submitted_.load(std::memory_order_relaxed)) admit();
+    const bool moved = pass();
+    if (!busy_lanes_ || (awaited && awaited->state != Operation::kPending)) return;
+    if (moved) patience_.on_progress();
+    if (passes < kHastyPasses && (moved || !lanes_[0].front()->generation().crowded)) continue;
+    const auto now = Clock::now();
+    if (now >= until) return;
+    if (!moved && !patience_.wait(now, rivalry()) && sleep(std::min(until, now + kNap))) {
+      patience_.on_progress();
+    }
+  }
+}
+
+Patience::Rivalry Driver::rivalry() {
+  const Operation& operation = *lanes_[0].front();
+  const int core = sched_getcpu();
+  std::atomic<int>& published = segment_->bulletin().core;
+  if (published.load(std::memory_order_relaxed) != core)
+    published.store(core, std::memory_order_relaxed);
+  const bool crowded = operation.generation().crowded;
+  auto rivalry = crowded || operation.links().empty() ? Patience::kUnknown : Patience::kNone;
+  for (const Link* link : operation.links()) {
+    const std::optional<int> theirs = link->peer_core();
+    if ((theirs ? *theirs == core : crowded) && link->waits()) return Patience::kCertain;
+    if (!theirs || theirs == core) rivalry = Patience::kUnknown;
+  }
+  return rivalry;
+}
+
+void Driver::admit() {
+  std::lock_guard lock(mutex_);
+  for (auto& operation : submitted_) {
+    size_t i = 0;
+    while (i < busy_lanes_ && !lanes_[i].front()->shares_lane(*operation)) ++i;
+    if (i == busy_lanes_ && busy_lanes_++ == lanes_.size()) lanes_.emplace_back();
+    lanes_[i].push_back(std::move(operation));
+  }
+  submitted_.clear();
+  has_submitted_.store(false, std::memory_order_relaxed);
+}
+
+bool Driver::pass() {
+  bool moved = false;
+  for (size_t i = 0; i < busy_lanes_; ++i) {
+    Operation& operation = *lanes_[i].front();
+    if (operation.generation().stopped()) {
+      fail_stopped();
+      return true;
+    }
+    moved |= advance(operation);
+    if (operation.finished()) {
+      finish_first(lanes_[i], Operation::kDone);
+      moved = true;
+    }
+  }
+  return moved;
+}
+
+bool Driver::advance(Operation& operation) {
+  try {
+    if (!operation.memory) {
+      if (spare_memory_.empty()) spare_memory_.push_back(std::make_unique<Operation::Memory>());
+      operation.memory = std::move(spare_memory_.back());
+      spare_memory_.pop_back();
+    }
+    return operation.advance();
+  } catch (const std::bad_alloc&) {
+    operation.spoil();
+    Generation& generation = operation.generation();
+    generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation.call()});
+    return false;
+  }
+}
+
+void Driver::finish_first(Lane& lane, Operation::State state) {
+  const std::shared_ptr<Operation> operation = std::move(lane.front());
+  lane.pop_front();
+  if (lane.empty() && &lane != &lanes_[--busy_lanes_]) lane.swap(lanes_[busy_lanes_]);
+  if (auto memory = std::move(operation->memory);
+      memory && spare_memory_.size() < kSpareMemoryMax) {
+    spare_memory_.push_back(std::move(memory));
+  }
+  operation->end(state);
+  if (operation->announce) events_->doorbell.ring();
+  if (waiters_) {
+    std::lock_guard lock(mutex_);
+    turn_.notify_all();
+  }
+}
+
+// A peer may have finished a call before it failed. Its last slices are here, so that call can
+// still end well, as it would have on a rank that was a moment faster.
+void Driver::finish_what_can() {
+  const auto until = Clock::now() + kLastChance;
+  for (size_t i = 0; i < busy_lanes_;) {
+    Operation& operation = *lanes_[i].front();
+    if (operation.generation().stopped() && operation.begun()) {
+      while (advance(operation) && Clock::now() < until) {
+      }
+      if (operation.finished()) {
+        finish_first(lanes_[i], Operation::kDone);
+        continue;
+      }
+    }
+    ++i;
+  }
+}
+
+void Driver::fail_stopped() {
+  finish_what_can();
+  for (size_t i = 0; i < busy_lanes_;) {
+    Generation& generation = lanes_[i].front()->generation();
+    if (!generation.stopped()) {
+      ++i;
+      continue;
+    }
+    // After a pause, peers might still be reading this operation's arrays.
+    if (lanes_[i].front()->begun()) segment_->retire_arrays(generation.number);
+    for (const auto& link : generation.links()) {
+      if (link->serves(&generation)) link->reset(nullptr, -1);
+    }
+    finish_first(lanes_[i], Operation::kFailed);
+  }
+}
+
+bool Driver::sleep(Clock::time_point until) {
+  const auto now = Clock::now();
+  std::vector<Waiting> waiting;
+  auto how = Bulletin::kUntilData;
+  poll_fds_.assign({{segment_->doorbell().fd(), POLLIN, 0}});
+  for (size_t i = 0; i < busy_lanes_; ++i) {
+    Operation& operation = *lanes_[i].front();
+    if (operation.generation().stopped()) return false;
+    auto deadline = Clock::time_point::max();
+    for (const auto& queued : lanes_[i]) deadline = std::min(deadline, queued->deadline());
+    operation.check(now >= deadline);
+    until = now + operation.nap(now, until - now);
+    if (busy_lanes_ > 1) operation.give_back_cells();
+    for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
+    if (waiting.size() < kWaitingMax)
+      waiting.push_back({operation.group(), operation.call(), operation.peer()});
+  }
+  {
+    std::lock_guard lock(mutex_);
+    waiting_.swap(waiting);
+  }
+  std::atomic<uint32_t>& announcement = segment_->bulletin().sleep;
+  announcement = ++naps_ * Bulletin::kSleepKinds + how;
+  // A peer writes and then reads the announcement; this side announces and then looks once more.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  const bool moved = pass();
+  if (!moved) {
+    const timespec span{0, std::max(std::chrono::nanoseconds(until - now), {}).count()};
+    if (ppoll(poll_fds_.data(), poll_fds_.size(), &span, nullptr) > 0) segment_->doorbell().clear();
+  }
+  announcement = Bulletin::kAwake;
+  return moved;
+}
+
+}  // namespace elastic

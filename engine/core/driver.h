@@ -1,0 +1,92 @@
+// Runs operations. One thread at a time drives them all: a caller who waits, or else a thread of
+// the driver's own.
+#pragma once
+
+#include <algorithm>
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "base/backoff.h"
+#include "core/operation.h"
+
+namespace elastic {
+
+class Driver {
+ public:
+  Driver(std::shared_ptr<Segment> segment, std::shared_ptr<Events> events);
+  ~Driver();
+
+  // Queues an operation. Nothing runs it until `wait` or `start` is called.
+  void submit(std::shared_ptr<Operation> operation);
+  void start();
+  // Says whether the operation ended by then. If not, it goes on in the background.
+  bool wait(const Operation& operation, Clock::time_point until);
+  // Returns once no operation of a stopped generation runs, and its links can serve the next one.
+  // Unless the arena is reused, peers can still take the last slices from it.
+  void wind_up(Generation& generation, bool reuse_arena);
+  // The ranks of the group from which a message has begun to arrive that no recv has asked for.
+  std::vector<int> probe(const Group& group);
+  void stop();
+  // After `stop`, frees the segment and the operations' scratch memory.
+  void release();
+
+  struct Waiting {
+    std::shared_ptr<const Group> group;
+    Call call;
+    int peer;
+
+    bool involves(const Generation& generation, int rank) const {
+      if (group->generation.get() != &generation) return false;
+      return peer < 0 ? std::ranges::count(group->members, rank) > 0 : peer == rank;
+    }
+  };
+  // The calls that held the driver up when it last slept.
+  std::vector<Waiting> waiting() const;
+
+ private:
+  // Its first operation runs, and the others wait their turn.
+  using Lane = std::deque<std::shared_ptr<Operation>>;
+
+  // Has the driving thread step aside, and takes its place for as long as it lives.
+  class Interlude;
+
+  void work_in_background();
+  void drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation* awaited,
+                      Clock::time_point until);
+  void drive(const Operation* awaited, Clock::time_point until);
+  void admit();
+  bool pass();
+  bool advance(Operation& operation);
+  void finish_first(Lane& lane, Operation::State state);
+  void finish_what_can();
+  void fail_stopped();
+  Patience::Rivalry rivalry();
+  // Says whether anything moved, in which case it did not sleep after all.
+  bool sleep(Clock::time_point until);
+
+  const std::shared_ptr<Segment> segment_;
+  const std::shared_ptr<Events> events_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable turn_, work_;
+  std::vector<std::shared_ptr<Operation>> submitted_;
+  std::atomic<bool> has_submitted_{false};
+  std::atomic<int> waiters_{0};
+  std::atomic<int> wanted_{0};  // How many wait for the driving thread to step aside.
+  bool driving_ = false;
+  bool stopping_ = false;
+  std::vector<Waiting> waiting_;
+
+  // For the driving thread only. Lanes beyond `busy_lanes_` are empty, and kept for their memory.
+  std::deque<Lane> lanes_;
+  size_t busy_lanes_ = 0;
+  std::vector<std::unique_ptr<Operation::Memory>> spare_memory_;
+  std::vector<pollfd> poll_fds_;
+  Patience patience_;
+  uint32_t naps_ = 0;
+
+  std::thread thread_;
+};
+
+}  // namespace elastic

@@ -1,0 +1,127 @@
+// One membership: its links, the calls made in it, and the fault that ended it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "transport/link.h"
+
+namespace elastic {
+
+// What the engine has to tell Python's control thread.
+class Events {
+ public:
+  struct Sighting {
+    uint64_t peer_id;
+    Fault::Kind kind;
+  };
+
+  Doorbell doorbell;
+
+  void add(Sighting sighting);
+  std::vector<Sighting> take();
+
+ private:
+  std::mutex mutex_;
+  std::vector<Sighting> sightings_;
+};
+
+// Shared from this, so that no copy of the pointer is tied to a Python object and needs the GIL.
+class Generation : public std::enable_shared_from_this<Generation> {
+ public:
+  Generation(uint32_t number, int rank, std::vector<uint64_t> peer_ids, bool crowded,
+             std::shared_ptr<Segment> segment, std::shared_ptr<Events> events,
+             std::shared_ptr<Recorder> recorder);
+
+  const uint32_t number;
+  const int rank;
+  const std::vector<uint64_t> peer_ids;
+  const bool crowded;  // The host has more ranks than cores.
+  const std::shared_ptr<Recorder> recorder;
+  std::atomic<bool> discarding{false};
+
+  int rank_of(uint64_t peer_id) const;
+  // False if that peer is no member, or has a link already.
+  bool attach(const std::shared_ptr<Link>& link);
+  std::vector<std::shared_ptr<Link>> links() const;
+  // Any thread: null until the link is made.
+  std::shared_ptr<Link> shared_link(int peer_rank) const;
+  // Lets go of the links. No operation may be running.
+  void detach_links();
+  // For the driving thread: null until the link is made.
+  Link* link(int peer_rank);
+  void collect_arena();
+
+  // For a member that closed before it had a link.
+  void mark_absent(int peer_rank);
+  bool absent(int peer_rank) const { return peers_[peer_rank].absent; }
+
+  // Revokes if this rank has entered a collective that a peer, having stopped, never will.
+  void check_for_deserters();
+
+  // Numbers a call and remembers it. `peer_rank` is -1 for a collective.
+  Call enter(uint32_t lane, int peer_rank, Signature signature);
+  std::optional<Call> recall(uint32_t lane, uint32_t call_number, int peer_rank) const;
+  void forget_calls();
+  uint32_t next_number(uint32_t lane, int peer_rank) const;
+  uint32_t entered() const { return entered_; }
+  // How many collectives this rank has entered in each group's lane.
+  std::map<uint32_t, uint32_t> entered_by_lane() const;
+  // The linked ranks that had not entered that collective of the whole group at their last beat.
+  std::vector<int> yet_to_enter(uint32_t call_number) const;
+
+  bool stopped() const { return stopped_.load(std::memory_order_acquire); }
+  Fault fault() const;
+  // The first fault counts. It stops all work here, and then at the peers.
+  void revoke(Fault fault);
+  // Stops without a fault: peers fail only if they still need this rank.
+  void pause(Notice::Kind notice, uint64_t votes = UINT64_MAX);
+  // A rank that has paused without casting that vote, or -1.
+  int paused_before(uint64_t vote) const;
+  void lose(Link& link, Fault::Kind how);
+
+  void report_mismatch(const Call& own, int peer_rank, const std::optional<Call>& theirs);
+  void note_call_of(int peer_rank, const Call& call);
+  // Tells the peers what this rank called where the mismatch was, and returns what all are known
+  // to have called.
+  std::map<int, Signature> share_mismatch();
+
+ private:
+  static constexpr size_t kCallsKept = 4096;
+  struct Peer {
+    std::atomic<Link*> link{nullptr};
+    std::atomic<bool> absent{false};
+  };
+  struct Entry {
+    Call call;
+    int peer_rank;
+  };
+
+  void tell_all(const Notice& notice) const;
+
+  const std::shared_ptr<Segment> segment_;
+  const std::shared_ptr<Events> events_;
+  std::map<uint64_t, int> ranks_;
+  std::vector<Peer> peers_;
+  std::atomic<bool> stopped_{false};
+
+  mutable std::mutex mutex_;
+  std::vector<std::shared_ptr<Link>> links_;
+  Fault fault_;
+  std::optional<Notice> last_word_;
+  std::map<int, Call> peers_calls_;
+  bool shared_mismatch_ = false;
+
+  mutable std::mutex calls_mutex_;
+  std::map<std::pair<uint32_t, int>, uint32_t> call_counts_;
+  std::vector<Entry> calls_;
+  uint64_t calls_made_ = 0;
+  std::atomic<uint32_t> entered_{0};
+};
+
+}  // namespace elastic

@@ -1,0 +1,182 @@
+#include "core/monitor.h"
+
+#include <cmath>
+
+#include "transport/shm_link.h"
+
+namespace elastic {
+namespace {
+
+using std::chrono::milliseconds;
+
+constexpr double kBeatSecondsMax = 0.25;
+constexpr int kBeatsPerTimeoutMin = 12;
+// A goodbye and the end of the data connection travel apart, and either may come first.
+constexpr milliseconds kGoodbyeGrace{50};
+constexpr int kNoticesPerTurn = 1024;
+
+}  // namespace
+
+Monitor::Monitor(std::shared_ptr<Segment> segment, const Driver& driver)
+    : segment_(std::move(segment)),
+      driver_(driver),
+      thread_(start_thread("ec-monitor", [this] { run(); })) {}
+
+Monitor::~Monitor() { stop(); }
+
+void Monitor::watch(std::shared_ptr<Generation> generation, double link_timeout) {
+  std::lock_guard lock(mutex_);
+  generation_ = std::move(generation);
+  link_timeout_ = link_timeout;
+  doorbell_->ring();
+}
+
+void Monitor::unwatch() {
+  std::lock_guard lock(mutex_);
+  generation_.reset();
+  doorbell_->ring();
+}
+
+void Monitor::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  doorbell_->ring();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Monitor::run() {
+  const Beacon beacon(segment_->bulletin().beacon);
+  auto next_beat = Clock::now();
+  std::vector<pollfd> fds;
+  while (true) {
+    doorbell_->clear();
+    // Held for the whole turn, so that nothing seen on a link is charged to a past generation.
+    std::unique_lock lock(mutex_);
+    if (stopping_) return;
+    const double beat_seconds = std::min(link_timeout_ / kBeatsPerTimeoutMin, kBeatSecondsMax);
+    const int beats_max = static_cast<int>(std::ceil(link_timeout_ / beat_seconds));
+    const bool beating = Clock::now() >= next_beat;
+    if (beating) next_beat = after(beat_seconds);
+    const auto waiting = beating ? driver_.waiting() : std::vector<Driver::Waiting>{};
+    const auto links = generation_ ? generation_->links() : std::vector<std::shared_ptr<Link>>{};
+
+    auto wake_at = next_beat;
+    fds.assign({{doorbell_->fd(), POLLIN, 0}});
+    std::erase_if(watches_, [](const auto& entry) { return entry.second.link.expired(); });
+    for (const auto& link : links) {
+      Watch& watch = watches_[link.get()];
+      watch.link = link;
+      inspect(*generation_, *link, watch);
+      if (watch.ended || link->health.broken) continue;
+      if (beating) beat(*generation_, *link, watch, beats_max, waiting);
+      fds.push_back({link->side.socket().fd(), POLLIN, 0});
+      if (!watch.data_ended_at) {
+        fds.push_back({link->data_fd(), POLLRDHUP, 0});
+      } else if (!link->health.closed) {
+        wake_at = std::min(wake_at, *watch.data_ended_at + kGoodbyeGrace);
+      }
+    }
+    lock.unlock();
+    const auto span = std::chrono::ceil<milliseconds>(wake_at - Clock::now());
+    poll(fds.data(), fds.size(), std::max(static_cast<int>(span.count()), 0));
+  }
+}
+
+void Monitor::inspect(Generation& generation, Link& link, Watch& watch) {
+  const auto* shm = dynamic_cast<ShmLink*>(&link);
+  // Read before the notices, so that whatever the peer said before it died is heard first.
+  const bool died = shm && shm->peer_died();
+  if (!watch.ended) read_notices(generation, link, watch);
+  std::erase_if(watch.early, [&](const auto& entry) {
+    const bool due = entry.second.generation <= generation.number;
+    if (due) on_notice(generation, link, entry.second);
+    return due;
+  });
+  pollfd data{link.data_fd(), POLLRDHUP, 0};
+  if (!watch.data_ended_at && data.fd >= 0 && poll(&data, 1, 0) > 0)
+    watch.data_ended_at = Clock::now();
+  if (link.health.closed) return;
+  if (died && !std::exchange(watch.death_told, true)) generation.lose(link, Fault::kDied);
+  if (watch.ended ||
+      (watch.data_ended_at && Clock::now() >= *watch.data_ended_at + kGoodbyeGrace)) {
+    generation.lose(link, Fault::kClosed);
+  }
+}
+
+void Monitor::read_notices(Generation& generation, Link& link, Watch& watch) {
+  for (int i = 0; i < kNoticesPerTurn; ++i) {
+    Notice notice;
+    Descriptor attached;
+    const auto received = link.side.receive(notice, attached);
+    watch.ended = received == SideChannel::Received::kEnd;
+    if (received != SideChannel::Received::kNotice) return;
+    watch.silent_beats = 0;
+    if (notice.sent > link.health.peer_sent) link.health.peer_sent = notice.sent;
+    if (notice.kind >= Notice::kRegionOffered) {
+      if (auto* shm = dynamic_cast<ShmLink*>(&link)) shm->on_region_notice(notice, attached);
+    } else if (notice.generation > generation.number &&
+               (notice.kind == Notice::kRevoke || notice.kind == Notice::kMyCall)) {
+      watch.early[notice.kind] = notice;
+    } else {
+      on_notice(generation, link, notice);
+    }
+  }
+}
+
+void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice) {
+  // First, and even for a later generation: whoever sees the peer stopped must know how far it got.
+  if (notice.kind == Notice::kHeartbeat || notice.kind == Notice::kClose ||
+      notice.kind == Notice::kPause) {
+    link.health.entered = uint64_t{notice.generation} << 32 | notice.entered;
+  }
+  if (notice.kind == Notice::kHeartbeat) link.health.waits_in = 0;
+  if (notice.kind == Notice::kClose) link.health.closed = true;
+  if (notice.kind == Notice::kPause) {
+    link.health.votes = notice.votes;
+    link.health.paused = notice.generation;
+  }
+  if (notice.kind == Notice::kClose || notice.kind == Notice::kPause) segment_->doorbell().ring();
+  if (notice.generation != generation.number) return;
+
+  const int peer_rank = generation.rank_of(link.peer_id);
+  if (notice.kind == Notice::kRevoke) {
+    generation.revoke(notice.fault);
+  } else if (notice.kind == Notice::kMyCall) {
+    generation.note_call_of(peer_rank, notice.call);
+  } else if (notice.kind == Notice::kWaiting) {
+    link.health.waits_in = uint64_t{notice.call.lane} << 32 | notice.call.number;
+    const auto own = generation.recall(notice.call.lane, notice.call.number, peer_rank);
+    // Once one call has failed, the next differs from the peers' through no fault of the user's.
+    if (generation.stopped()) return;
+    if (own && !own->signature.pairs_with(notice.call.signature)) {
+      generation.report_mismatch(*own, peer_rank, notice.call);
+    } else if (!own && generation.discarding) {
+      // This rank may have skipped the call, on a lane that its vote does not use.
+      generation.revoke({Fault::kRevoked, generation.rank, generation.rank, {}});
+    }
+  }
+}
+
+void Monitor::beat(Generation& generation, Link& link, Watch& watch, int beats_max,
+                   const std::vector<Driver::Waiting>& waiting) {
+  if (link.health.closed) return;
+  Notice notice{.generation = generation.number, .entered = generation.entered()};
+  link.tell(notice);
+  notice.kind = Notice::kWaiting;
+  const int peer_rank = generation.rank_of(link.peer_id);
+  for (const Driver::Waiting& call : waiting) {
+    if (!call.involves(generation, peer_rank)) continue;
+    notice.call = call.call;
+    link.tell(notice);
+  }
+  const bool stuck =
+      std::exchange(watch.received, link.received()) == link.received() && link.data_missing();
+  watch.stuck_beats = stuck || link.stripe_is_stuck() ? watch.stuck_beats + 1 : 0;
+  if (++watch.silent_beats > beats_max || watch.stuck_beats > beats_max) {
+    generation.lose(link, Fault::kSilent);
+  }
+}
+
+}  // namespace elastic

@@ -1,0 +1,398 @@
+#include "core/operation.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+
+#include "base/copy.h"
+
+namespace elastic {
+namespace {
+
+// Below this, copying a slice costs less than waiting for its readers.
+constexpr size_t kInPlaceBytesMin = 16 << 10;
+constexpr size_t kStreamBytesMin = 8 << 20;
+
+bool comes_in_blocks(Collective collective) {
+  return collective >= Collective::kAllGather && collective <= Collective::kScatter;
+}
+
+}  // namespace
+
+std::byte* Workspace::reserve(size_t bytes) {
+  if (bytes > bytes_) {
+    memory_ = std::make_unique_for_overwrite<std::byte[]>(bytes + kLineBytes);
+    bytes_ = bytes;
+  }
+  return memory_.get() + (-reinterpret_cast<uintptr_t>(memory_.get()) % kLineBytes);
+}
+
+void Operation::prepare(std::shared_ptr<const Group> group, const Request& request,
+                        const Segment& segment) {
+  group_ = std::move(group);
+  plan_ = request.plan;
+  input_ = request.input.data();
+  output_ = request.output.data();
+  regions_[Chunk::kInput] = segment.region_of(input_);
+  regions_[Chunk::kOutput] = segment.region_of(output_);
+  measure_parts(request);
+  // An all-reduce in place has only just read what it overwrites, so that is in the cache.
+  const bool overwrites =
+      request.signature.collective == Collective::kAllReduce && input_ == output_;
+  streams_ = request.output.size() >= kStreamBytesMin && !overwrites;
+
+  LaneKind kind = kCollectives;
+  peer_ = -1;
+  if (const Collective collective = request.signature.collective; collective >= Collective::kSend) {
+    peer_ = group_->members.at(request.peer);
+    const bool sending = collective == Collective::kSend;
+    kind = sending == (request.peer > group_->rank) ? kUpwards : kDownwards;
+  }
+  // Of a message on the GPU, only a header comes this way.
+  bytes_ = peer_ >= 0 ? request.signature.elements * item_bytes(request.signature.dtype)
+                      : std::max(request.input.size(), request.output.size());
+  enter(group_->id * kLaneKinds + kind, request.signature, request.timeout);
+  begin_plan();
+}
+
+void Operation::enter(uint32_t lane, const Signature& signature, double timeout) {
+  call_ = generation().enter(lane, peer_, signature);
+  const auto now = Clock::now();
+  deadline_ = after(timeout, now);
+  slot_ = generation().recorder->begin(
+      generation().number, call_, peer_, group_->members.size(),
+      feed_ ? Recorder::Entry::kOnDevice : Recorder::Entry::kOnHost, now);
+  spoilt_ = false;
+  state.store(kPending, std::memory_order_relaxed);
+}
+
+void Operation::end(State outcome) {
+  const bool failed = outcome == kFailed;
+  if (feed_) {
+    end_feed(failed);
+  } else {
+    nanoseconds_ = generation().recorder->end(slot_, failed, bytes_);
+    // Its caller keeps it for the next call, which may never come.
+    for (Incoming& incoming : incoming_) incoming.stashed = std::vector<std::byte>();
+  }
+  state = outcome;
+}
+
+void Operation::begin_plan() {
+  size_t longest = 0;
+  for (const Part& part : parts_) longest = std::max(longest, part.bytes);
+  slices_ = std::max<size_t>(divide_up(longest, plan_->slice_bytes), 1);
+  slot_bytes_ = whole_lines(std::min(longest, plan_->slice_bytes));
+  ticks_ = plan_->stages.empty() ? 0 : slices_ + plan_->stages.size() - 1;
+  tick_ = 0;
+  tick_begun_ = false;
+  links_.clear();
+}
+
+void Operation::measure_parts(const Request& request) {
+  const size_t item = item_bytes(request.signature.dtype);
+  const size_t bytes = request.signature.elements * item;
+  if (!request.lengths.empty() && request.lengths.size() != plan_->parts) {
+    throw std::invalid_argument("the lengths do not fit the plan");
+  }
+  const size_t share = whole_lines(divide_up(bytes, std::max(plan_->parts, 1u)));
+  parts_.resize(plan_->parts);
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    parts_[i].bytes = !request.lengths.empty() ? request.lengths[i] * item
+                      : comes_in_blocks(request.signature.collective)
+                          ? bytes
+                          : std::min(share, bytes - std::min(bytes, i * share));
+    parts_[i].whole_bytes = parts_[i].bytes;
+  }
+  const auto [input_bytes, output_bytes] = lay_out_parts();
+  if ((plan_->reads_input && input_bytes != request.input.size()) ||
+      (plan_->writes_output && output_bytes != request.output.size())) {
+    throw std::invalid_argument("the arrays do not fit the plan");
+  }
+}
+
+std::pair<size_t, size_t> Operation::lay_out_parts() {
+  size_t input_bytes = 0, output_bytes = 0;
+  for (uint32_t i : plan_->input)
+    parts_[i].input_offset = std::exchange(input_bytes, input_bytes + parts_[i].bytes);
+  for (uint32_t i : plan_->output)
+    parts_[i].output_offset = std::exchange(output_bytes, output_bytes + parts_[i].bytes);
+  return {input_bytes, output_bytes};
+}
+
+bool Operation::advance() {
+  if (awaits_stream()) {
+    // Once the generation has stopped, what has arrived may be a stand-in for a GPU's bytes.
+    if (!feed_->is_ready(rounds_begun_) || generation().stopped()) return false;
+    begin_round();
+    return true;
+  }
+  if (tick_ == ticks_ || spoilt_) return false;
+  bool moved = false;
+  if (!tick_begun_) {
+    if (tick_ == 0 && !find_links()) return false;
+    begin_tick();
+    moved = true;
+  }
+  for (Link* link : links_) moved |= link->progress();
+  // Only now, since a peer that wakes may take this thread's core.
+  if (moved) std::ranges::for_each(links_, &Link::wake_peer);
+  const size_t first_task = next_task_;
+  for (; !spoilt_ && next_task_ < tasks_.size() && ready(tasks_[next_task_]); ++next_task_) {
+    run(tasks_[next_task_]);
+    moved = true;
+  }
+  if (next_task_ > first_task) std::ranges::for_each(links_, &Link::wake_peer);
+  if (next_task_ == tasks_.size() && std::ranges::none_of(payloads_, &Payload::holders)) {
+    ++tick_;
+    tick_begun_ = false;
+    moved = true;
+    if (feed_ && finished()) end_plan();
+  }
+  return moved;
+}
+
+bool Operation::find_links() {
+  links_.clear();
+  // Starting after this rank spreads the first transfers over all receivers.
+  const auto& peers = plan_->peers;
+  const size_t start = std::ranges::upper_bound(peers, group_->rank) - peers.begin();
+  for (size_t i = start; i < start + peers.size(); ++i) {
+    Link* link = link_to(peers[i < peers.size() ? i : i - peers.size()]);
+    if (!link) return false;
+    links_.push_back(link);
+  }
+  scratch_ = memory->scratch.reserve(plan_->scratch_slots * slot_bytes_);
+  return true;
+}
+
+void Operation::begin_tick() {
+  payloads_.clear();
+  outgoing_.clear();
+  incoming_.clear();
+  sources_.clear();
+  rivals_.clear();
+  tasks_.clear();
+  next_task_ = 0;
+  // Later stages first: their slices are older, still in the cache, and awaited by others.
+  const size_t earliest = tick_ < slices_ ? 0 : tick_ - slices_ + 1;
+  for (size_t k = std::min(tick_ + 1, plan_->stages.size()); k-- > earliest;) {
+    const size_t first_payload = payloads_.size();
+    add_sends(plan_->stages[k], tick_ - k);
+    add_combines(plan_->stages[k], tick_ - k, first_payload);
+  }
+  post_transfers();
+  tick_begun_ = true;
+}
+
+std::optional<Header> Operation::frame(const std::optional<Chunk>& chunk, size_t slice) const {
+  const size_t chunk_bytes = chunk ? parts_[chunk->part].bytes : 0;
+  const size_t offset = slice * plan_->slice_bytes;
+  // A signal, or an empty chunk, travels once: only the first round's may be awaited by everybody.
+  const bool is_first = slice == 0 && (rounds_begun_ <= 1 || plan_ == feed_->rounds->meeting);
+  if (!is_first && offset >= chunk_bytes) return std::nullopt;
+  const auto bytes = static_cast<uint32_t>(std::min(plan_->slice_bytes, chunk_bytes - offset));
+  if (!chunk) return Header{generation().number, bytes, 0, 0, call_};
+  return Header{generation().number, bytes, parts_[chunk->part].whole_bytes, weight_of(*chunk),
+                call_};
+}
+
+std::byte* Operation::address(Chunk chunk, size_t slice) const {
+  const size_t offset = slice * plan_->slice_bytes;
+  if (chunk.buffer == Chunk::kOutput) return output_ + parts_[chunk.part].output_offset + offset;
+  if (chunk.buffer == Chunk::kInput) {
+    return const_cast<std::byte*>(input_) + parts_[chunk.part].input_offset + offset;
+  }
+  const Plan::Slots slots = plan_->scratch[chunk.part];
+  return scratch_ + (slots.first + slice % slots.count) * slot_bytes_;
+}
+
+void Operation::add_sends(const Stage& stage, size_t slice) {
+  for (const Send& send : stage.sends) {
+    Payload& payload = payloads_.emplace_back();
+    const auto header = frame(send.chunk, slice);
+    if (!header) continue;
+    if (send.chunk) payload.data = address(*send.chunk, slice);
+    if (feed_ && send.chunk && send.chunk->buffer == Chunk::kInput &&
+        feed_->rounds->on_device[send.chunk->part]) {
+      payload.data = feed_->boxes->device_outbox(rounds_begun_ - 1) + (payload.data - input_);
+      payload.device = feed_->boxes->device.get();
+    } else if (header->bytes >= kInPlaceBytesMin && send.chunk->buffer != Chunk::kScratch) {
+      payload.region = regions_[send.chunk->buffer];
+    }
+    for (int rank : send.ranks) {
+      outgoing_.emplace_back(Outgoing{*header, nullptr, link_to(rank)}, payloads_.size() - 1);
+    }
+  }
+}
+
+void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payload) {
+  for (const Combine& combine : stage.combines) {
+    const auto header = frame(combine.target, slice);
+    if (!header) continue;
+    Task task{.target = combine.target ? address(*combine.target, slice) : nullptr,
+              .bytes = header->bytes,
+              .first_source = static_cast<uint32_t>(sources_.size()),
+              .sources = static_cast<uint32_t>(combine.sources.size()),
+              .first_rival = static_cast<uint32_t>(rivals_.size()),
+              .rivals = 0,
+              .combine = &combine,
+              .is_first_slice = slice == 0,
+              .streams = streams_ && combine.last_touch};
+    for (const auto& source : combine.sources) {
+      if (const Chunk* chunk = std::get_if<Chunk>(&source)) {
+        sources_.push_back({address(*chunk, slice), -1});
+        continue;
+      }
+      sources_.push_back({nullptr, static_cast<int>(incoming_.size())});
+      incoming_.push_back({.expected = *header,
+                           .link = link_to(std::get<int>(source)),
+                           .landing = task.sources == 1 ? task.target : nullptr});
+    }
+    for (uint32_t send : combine.rivals) {
+      Payload& payload = payloads_[first_payload + send];
+      if (payload.data != task.target ||
+          (task.sources == 1 && sources_.back().local == task.target && !combine.final))
+        continue;
+      // Read in place, it would keep both sides waiting for the other to finish first.
+      payload.region = nullptr;
+      rivals_.push_back(first_payload + send);
+      ++task.rivals;
+    }
+    tasks_.push_back(task);
+  }
+}
+
+// The tick's vectors no longer move, so links may now point into them.
+void Operation::post_transfers() {
+  auto room_for = [](const Incoming& incoming) {
+    const bool has_place = incoming.landing || incoming.link->lends_memory();
+    return has_place ? 0 : whole_lines(incoming.expected.bytes);
+  };
+  size_t bytes = 0;
+  for (const Incoming& incoming : incoming_) bytes += room_for(incoming);
+  std::byte* landing = memory->landing.reserve(bytes);
+  for (Incoming& incoming : incoming_) {
+    if (const size_t room = room_for(incoming))
+      incoming.landing = std::exchange(landing, landing + room);
+    incoming.link->expect(incoming);
+  }
+  for (auto& [outgoing, payload] : outgoing_) {
+    outgoing.payload = &payloads_[payload];
+    outgoing.link->send(outgoing);
+  }
+}
+
+bool Operation::ready(const Task& task) const {
+  for (const Source& source : std::span(sources_).subspan(task.first_source, task.sources)) {
+    if (source.incoming >= 0 && !incoming_[source.incoming].arrived) return false;
+  }
+  return std::ranges::none_of(std::span(rivals_).subspan(task.first_rival, task.rivals),
+                              [this](size_t payload) { return payloads_[payload].holders > 0; });
+}
+
+uint32_t Operation::weight_of(Chunk chunk) const {
+  if (chunk.buffer != Chunk::kInput) return parts_[chunk.part].weight;
+  return feed_ ? feed_->rounds->input_weight : 1;
+}
+
+// How many ranks have contributed to each source. The first slice finds that out for all others.
+std::span<const uint32_t> Operation::weigh(const Task& task) {
+  weights_.resize(plan_->operands);
+  const auto weights = std::span(weights_).subspan(task.combine->first_operand, task.sources);
+  if (!task.is_first_slice) return weights;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    const Chunk* local = std::get_if<Chunk>(&task.combine->sources[i]);
+    weights[i] =
+        local ? weight_of(*local) : incoming_[sources_[task.first_source + i].incoming].weight;
+  }
+  parts_[task.combine->target->part].weight = std::reduce(weights.begin(), weights.end());
+  return weights;
+}
+
+void Operation::run(const Task& task) {
+  const auto sources = std::span(sources_).subspan(task.first_source, task.sources);
+  if (task.bytes) {
+    operands_.clear();
+    for (const Source& source : sources) {
+      operands_.push_back(source.incoming < 0 ? source.local : incoming_[source.incoming].data);
+    }
+    const Signature& signature = call_.signature;
+    const size_t elements = task.bytes / item_bytes(signature.dtype);
+    const bool averages = signature.reduction == Reduction::kAvg;
+    const bool divides = averages && task.combine->final && signature.purpose != kPartialPurpose;
+    const bool is_weighted = averages && is_narrow_float(signature.dtype);
+    const auto weights = is_weighted ? weigh(task) : std::span<const uint32_t>();
+    if (operands_.size() > 1 || divides) {
+      if (is_weighted) {
+        average(task.target, operands_, weights, elements, signature.dtype, divides);
+      } else {
+        reduce(task.target, operands_, elements, signature.dtype, signature.reduction,
+               divides ? static_cast<uint32_t>(group_->members.size()) : 1);
+      }
+    } else if (operands_[0] != task.target) {
+      (task.streams ? stream_bytes : copy_bytes)(task.target, operands_[0], task.bytes);
+    }
+  }
+  for (const Source& source : sources) {
+    if (source.incoming < 0) continue;
+    // A spoilt operation waits for the notice that says why the peer gave up.
+    Incoming& incoming = incoming_[source.incoming];
+    spoilt_ |= !incoming.link->release(incoming);
+  }
+}
+
+void Operation::give_back_cells() {
+  if (!tick_begun_) return;
+  for (Incoming& incoming : incoming_) {
+    if (!incoming.cell) continue;
+    incoming.stashed.assign(incoming.data, incoming.data + incoming.expected.bytes);
+    incoming.data = incoming.stashed.data();
+    spoilt_ |= !incoming.link->release(incoming);
+    incoming.link->wake_peer();
+  }
+}
+
+void Operation::check(bool overdue) {
+  auto fail = [this](Fault::Kind kind, int culprit) {
+    generation().revoke({kind, culprit, generation().rank, call_});
+  };
+  for (int peer : awaits_stream() ? std::span<const int>() : plan_->peers) {
+    const int rank = group_->members[peer];
+    Link* link = generation().link(rank);
+    if (!link && generation().absent(rank)) return fail(Fault::kLeft, rank);
+    if (link && (spoilt_ ? link->peer_stopped() : link->stranded()))
+      return fail(link->health.closed ? Fault::kLeft : Fault::kMovedOn, rank);
+  }
+  if (overdue) fail(Fault::kTimeout, laggard());
+}
+
+// Prefers a rank that has not entered the call to one that may only be waiting for that rank.
+int Operation::laggard() const {
+  if (call_.lane == kCollectives) {
+    for (int rank : group_->members) {
+      const Link* link = generation().link(rank);
+      if (link && !link->health.has_entered(generation().number, call_.number)) return rank;
+    }
+  }
+  if (awaits_stream()) return laggard_of_stripes();
+  auto waits_too = [this](const Link* link) {
+    return link && link->health.waits_in == (uint64_t{call_.lane} << 32 | call_.number);
+  };
+  int awaited = -1;
+  for (int peer : plan_->peers) {
+    const Link* link = link_to(peer);
+    if (link && !link->waits()) continue;
+    if (!waits_too(link)) return group_->members[peer];
+    if (awaited < 0) awaited = group_->members[peer];
+  }
+  if (call_.is_collective() && call_.lane != kCollectives) {
+    for (int rank : group_->members) {
+      const Link* link = generation().link(rank);
+      if (link && !waits_too(link)) return rank;
+    }
+  }
+  return awaited;
+}
+
+}  // namespace elastic

@@ -1,0 +1,184 @@
+// One call in flight: it runs a plan over the caller's arrays, tick by tick.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/generation.h"
+#include "core/plan.h"
+#include "core/proxy.h"
+
+namespace elastic {
+
+constexpr size_t kLineBytes = 64;
+
+inline size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
+inline size_t whole_lines(size_t bytes) { return divide_up(bytes, kLineBytes) * kLineBytes; }
+
+// Some or all of a generation's ranks, with lanes of their own.
+struct Group {
+  std::shared_ptr<Generation> generation;
+  uint32_t id;
+  int rank;
+  std::vector<int> members;  // Their ranks in the generation.
+};
+
+struct Request {
+  Signature signature;
+  std::shared_ptr<const Plan> plan;
+  std::span<const std::byte> input;
+  std::span<std::byte> output;
+  std::span<const uint64_t> lengths;  // Elements in each part, where they are uneven.
+  int peer;                           // Of a send or recv.
+  double timeout;
+};
+
+// Memory that grows to the largest size asked for, and is never cleared.
+class Workspace {
+ public:
+  std::byte* reserve(size_t bytes);
+
+ private:
+  std::unique_ptr<std::byte[]> memory_;
+  size_t bytes_ = 0;
+};
+
+class Operation {
+ public:
+  enum State : uint8_t { kPending, kDone, kFailed };
+  // Lent by the engine while the operation runs, so that queued ones take no memory.
+  struct Memory {
+    Workspace scratch, landing;
+  };
+
+  // Throws std::invalid_argument if the plan does not fit the arrays. An object can be used again.
+  void prepare(std::shared_ptr<const Group> group, const Request& request, const Segment& segment);
+  // A collective whose data a stream brings and takes away. However it ends, the stream goes on.
+  void prepare(std::shared_ptr<const Group> group, const Signature& signature, double timeout,
+               std::shared_ptr<Feed> feed);
+  // A further stripe of that, for a thread of the crew.
+  void prepare(const Operation& first, size_t stripe);
+
+  std::atomic<State> state{kDone};
+  std::atomic<bool> announce{false};  // Ring the control thread when it ends.
+
+  Generation& generation() const { return *group_->generation; }
+  const std::shared_ptr<const Group>& group() const { return group_; }
+  const Call& call() const { return call_; }
+  int peer() const { return peer_; }
+  int64_t nanoseconds() const { return nanoseconds_; }  // Once it has ended.
+  bool shares_lane(const Operation& other) const {
+    return call_.lane == other.call_.lane && peer_ == other.peer_ &&
+           &generation() == &other.generation();
+  }
+
+  // The rest is for the driving thread only.
+  std::unique_ptr<Memory> memory;
+
+  void end(State outcome);
+  // Moves what it can without blocking, and says whether anything moved.
+  bool advance();
+  bool begun() const { return tick_ > 0 || tick_begun_; }
+  void spoil() { spoilt_ = true; }
+  bool finished() const { return tick_ == ticks_ && !spoilt_ && !awaits_stream(); }
+  // How long its thread may sleep. Nothing wakes it when a stream has come far enough.
+  Clock::duration nap(Clock::time_point now, Clock::duration at_most) const;
+  // Revokes the generation if this operation can no longer finish.
+  void check(bool overdue);
+  // Copies the slices that wait for others, since they hold up the sender's other lanes.
+  void give_back_cells();
+  Clock::time_point deadline() const { return deadline_; }
+  std::span<Link* const> links() const { return links_; }
+
+  // For the crew, instead of `advance` and `end`.
+  bool advance_stripe();
+  void leave_stripe();
+
+ private:
+  struct Part {
+    size_t bytes, input_offset, output_offset;
+    size_t whole_bytes;  // Of all rounds.
+    uint32_t weight;     // How many ranks have contributed to its first slice so far.
+  };
+  struct Source {
+    const std::byte* local;
+    int incoming;  // -1 for a local chunk.
+  };
+  // A combine, for one slice.
+  struct Task {
+    std::byte* target;
+    size_t bytes;
+    uint32_t first_source, sources;
+    uint32_t first_rival, rivals;
+    const Combine* combine;
+    bool is_first_slice, streams;
+  };
+
+  void enter(uint32_t lane, const Signature& signature, double timeout);
+  void measure_parts(const Request& request);
+  // Returns the bytes of the input and of the output.
+  std::pair<size_t, size_t> lay_out_parts();
+  bool awaits_stream() const { return awaits_stream_since_.has_value(); }
+  bool find_stripe_links();
+  void begin_plan();
+  void end_plan();
+  void begin_round();
+  void end_feed(bool failed);
+  int laggard_of_stripes() const;
+  bool find_links();
+  void begin_tick();
+  void add_sends(const Stage& stage, size_t slice);
+  void add_combines(const Stage& stage, size_t slice, size_t first_payload);
+  std::optional<Header> frame(const std::optional<Chunk>& chunk, size_t slice) const;
+  std::byte* address(Chunk chunk, size_t slice) const;
+  Link* link_to(int group_rank) const {
+    if (stripe_) return stripe_links_.at(group_rank).get();
+    return generation().link(group_->members[group_rank]);
+  }
+  void post_transfers();
+  bool ready(const Task& task) const;
+  uint32_t weight_of(Chunk chunk) const;
+  std::span<const uint32_t> weigh(const Task& task);
+  void run(const Task& task);
+  int laggard() const;
+
+  std::shared_ptr<const Group> group_;
+  std::shared_ptr<const Plan> plan_;
+  Call call_;
+  int peer_ = -1;
+  Clock::time_point deadline_;
+  size_t slot_ = Recorder::kNoSlot, bytes_ = 0;
+  int64_t nanoseconds_ = 0;
+  const std::byte* input_;
+  std::byte* output_;
+  const Region* regions_[2];
+  std::vector<Part> parts_;
+  size_t slices_ = 0, slot_bytes_ = 0;
+  std::byte* scratch_;
+
+  std::shared_ptr<Feed> feed_;
+  size_t stripe_ = 0;
+  std::map<int, std::shared_ptr<Link>> stripe_links_;  // By rank in the group.
+  uint64_t rounds_begun_ = 0;                          // The last meeting counts as one more.
+  std::optional<Clock::time_point> awaits_stream_since_;
+  Clock::time_point fed_at_;
+
+  std::vector<Link*> links_;
+  size_t tick_ = 0, ticks_ = 0;
+  bool tick_begun_ = false;
+  bool spoilt_ = false;
+  bool streams_ = false;
+  std::vector<Payload> payloads_;
+  std::vector<std::pair<Outgoing, size_t>> outgoing_;  // With the index of its payload.
+  std::vector<Incoming> incoming_;
+  std::vector<Source> sources_;
+  std::vector<size_t> rivals_;
+  std::vector<Task> tasks_;
+  size_t next_task_ = 0;
+  std::vector<const std::byte*> operands_;
+  std::vector<uint32_t> weights_;  // Of the plan's operands, in an average of narrow floats.
+};
+
+}  // namespace elastic

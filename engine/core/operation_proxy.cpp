@@ -1,0 +1,127 @@
+// What an operation does beyond its plan where a stream feeds it. See core/proxy.h.
+#include "core/operation.h"
+#include "transport/tcp_link.h"
+
+namespace elastic {
+namespace {
+
+// A stream is looked at so often that the naps add only a small share to the wait for it.
+constexpr Clock::duration kStreamNapMax = std::chrono::microseconds(250);
+constexpr int kStreamNapsPerWait = 64;
+
+}  // namespace
+
+void Operation::prepare(std::shared_ptr<const Group> group, const Signature& signature,
+                        double timeout, std::shared_ptr<Feed> feed) {
+  group_ = std::move(group);
+  feed_ = std::move(feed);
+  plan_ = feed_->rounds->meeting;
+  regions_[Chunk::kInput] = regions_[Chunk::kOutput] = feed_->boxes->region.get();
+  enter(group_->id * kLaneKinds + kCollectives, signature, timeout);
+  begin_plan();
+  if (!ticks_) end_plan();
+}
+
+void Operation::prepare(const Operation& first, size_t stripe) {
+  group_ = first.group_;
+  feed_ = first.feed_;
+  call_ = first.call_;
+  stripe_ = stripe;
+  regions_[Chunk::kInput] = regions_[Chunk::kOutput] = nullptr;
+  awaits_stream_since_ = Clock::now();
+}
+
+// What follows the first meeting, or a round, waits for the stream.
+void Operation::end_plan() {
+  const uint64_t count = feed_->rounds->count;
+  if (rounds_begun_ > count) return;
+  if (rounds_begun_) feed_->end_round(stripe_);
+  links_.clear();
+  if (!stripe_ || rounds_begun_ < count) awaits_stream_since_ = Clock::now();
+}
+
+void Operation::begin_round() {
+  const Rounds& rounds = *feed_->rounds;
+  const uint64_t round = rounds_begun_++;
+  if (round == 0) fed_at_ = Clock::now();
+  awaits_stream_since_.reset();
+  plan_ = round < rounds.count ? rounds.plan : rounds.meeting;
+  input_ = feed_->boxes->outbox(round);
+  output_ = rounds.in_place ? feed_->boxes->outbox(round) : feed_->boxes->inbox(round);
+  parts_.resize(plan_->parts);
+  for (size_t i = 0; i < parts_.size(); ++i) {
+    parts_[i].bytes = rounds.bytes_of(i, round);
+    parts_[i].whole_bytes = rounds.part_bytes[i];
+  }
+  lay_out_parts();
+  for (Part& part : parts_) {
+    const size_t share = whole_lines(divide_up(part.bytes, rounds.stripes));
+    const size_t start = std::min(stripe_ * share, part.bytes);
+    part.bytes = std::min(share, part.bytes - start);
+    part.input_offset += start;
+    part.output_offset += start;
+  }
+  begin_plan();
+  if (!ticks_) end_plan();
+}
+
+void Operation::end_feed(bool failed) {
+  feed_->end(failed);
+  Recorder& recorder = *generation().recorder;
+  for (size_t i = 1; i < feed_->rounds->stripes; ++i) {
+    Traffic& total = recorder.traffic("tcp");
+    add_to(total.sent, feed_->stripes[i].traffic.sent);
+    add_to(total.received, feed_->stripes[i].traffic.received);
+  }
+  if (!failed) nanoseconds_ = nanoseconds_of(Clock::now()) - nanoseconds_of(fed_at_);
+  recorder.end_on_device(slot_, nanoseconds_, failed, feed_->overlapped);
+}
+
+Clock::duration Operation::nap(Clock::time_point now, Clock::duration at_most) const {
+  if (!awaits_stream()) return at_most;
+  return std::min({at_most, kStreamNapMax, (now - *awaits_stream_since_) / kStreamNapsPerWait});
+}
+
+// Where no other stripe is behind this one, it is this rank's own stream that is late.
+int Operation::laggard_of_stripes() const {
+  for (size_t i = 1; i < feed_->rounds->stripes; ++i) {
+    const Feed::Stripe& stripe = feed_->stripes[i];
+    if (stripe.rounds_done < rounds_begun_ && stripe.awaited >= 0) return stripe.awaited;
+  }
+  return generation().rank;
+}
+
+bool Operation::advance_stripe() {
+  std::lock_guard lock(feed_->boxes->in_use[stripe_]);
+  if (generation().stopped() || !find_stripe_links()) return false;
+  if (advance()) return true;
+  const auto waiting = std::ranges::find_if(links_, &Link::waits);
+  if (waiting != links_.end()) feed_->stripes[stripe_].awaited = (*waiting)->peer_rank();
+  return false;
+}
+
+// They are dialled when a call first needs them.
+bool Operation::find_stripe_links() {
+  const std::vector<int>& peers = feed_->rounds->plan->peers;
+  while (stripe_links_.size() < peers.size()) {
+    const int peer = peers[stripe_links_.size()], rank = group_->members[peer];
+    const auto link = std::dynamic_pointer_cast<TcpLink>(generation().shared_link(rank));
+    const std::shared_ptr<Link> own = link ? link->stripe(stripe_) : nullptr;
+    if (!own) {
+      feed_->stripes[stripe_].awaited = rank;
+      return false;
+    }
+    own->reset(&generation(), rank);
+    own->traffic = &feed_->stripes[stripe_].traffic;
+    stripe_links_[peer] = own;
+  }
+  return true;
+}
+
+// What is left of a frame is copied from a box that the stream may have overwritten. But it leaves
+// only in a later generation, when the peer skips it.
+void Operation::leave_stripe() {
+  for (const auto& [peer, link] : stripe_links_) link->reset(nullptr, -1);
+}
+
+}  // namespace elastic

@@ -1,0 +1,116 @@
+// How a GPU's stream and the engine hand data to each other, with no help from Python.
+//
+// A call goes in rounds. The stream fills an outbox and raises `ready`. The engine runs the plan
+// from that outbox into an inbox and raises `done`, for which the stream waits before it empties
+// the inbox. Both words count tickets: one for each round, and one for the end of the call.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/plan.h"
+#include "telemetry/recorder.h"
+#include "transport/rdma/device_region.h"
+#include "transport/segment.h"
+
+namespace elastic {
+
+constexpr size_t kStripesMax = 16;  // See core/stripe_pool.h.
+
+// Pinned memory, laid out as in elastic_comm/cuda/boxes.py. Calls use it one after the other.
+struct StagingBuffers {
+  static constexpr size_t kReadyOffset = 0, kDoneOffset = 128, kFirstOffset = 4096;
+
+  std::shared_ptr<Region> region;
+  size_t depth, box_bytes;
+  std::shared_ptr<const DeviceRegion> device{};  // Further outboxes, if there is GPUDirect.
+  // A stripe's thread holds its own from finding the generation alive until it has moved its bytes.
+  mutable std::array<std::mutex, kStripesMax> in_use{};
+
+  std::atomic_ref<uint64_t> word(size_t offset) const {
+    return std::atomic_ref(*reinterpret_cast<uint64_t*>(region->memory.data() + offset));
+  }
+  std::byte* outbox(uint64_t round) const { return box(round % depth); }
+  std::byte* inbox(uint64_t round) const { return box(depth + round % depth); }
+  size_t device_box_bytes() const { return device ? device->bytes / depth : 0; }
+  std::byte* device_outbox(uint64_t round) const {
+    return device->data + round % depth * device_box_bytes();
+  }
+
+ private:
+  std::byte* box(size_t index) const {
+    return region->memory.data() + kFirstOffset + index * box_bytes;
+  }
+};
+
+// The engine's share of a call. A box holds one round's pieces of its parts, without gaps.
+struct Rounds {
+  std::shared_ptr<const Plan> plan;
+  // Signals among the ranks whose kernels work together. They meet before the first round, so that
+  // each speaks for all, and after the last, so that none succeeds on the data of one that failed.
+  std::shared_ptr<const Plan> meeting;
+  uint64_t count;
+  size_t stripes;
+  std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
+  std::vector<bool> on_device;  // By part: the input has it at the same offset of a device outbox.
+  bool in_place = false;        // The output replaces the input in the outbox.
+  uint32_t input_weight = 1;    // How many ranks' inputs the kernels have reduced into this one's.
+
+  size_t bytes_of(size_t part, uint64_t round) const {
+    const uint64_t before = std::min(round * piece_bytes[part], part_bytes[part]);
+    return std::min(part_bytes[part] - before, piece_bytes[part]);
+  }
+};
+
+// One call, as all its stripes share it.
+struct Feed {
+  struct Stripe {
+    std::atomic<uint64_t> rounds_done{0};
+    std::atomic<int> awaited{-1};  // The rank that last held it up.
+    Traffic traffic;
+  };
+
+  const std::shared_ptr<const StagingBuffers> boxes;
+  const std::shared_ptr<const Rounds> rounds;
+  const uint64_t first_ticket;
+  uint64_t* const fault;  // If there is one: not 0 once a kernel that uses the boxes has failed.
+  const bool overlapped;  // For the record: the caller's computing goes on beside it.
+  std::array<Stripe, kStripesMax> stripes{};
+
+  // With the round after the last, whether the stream has come to the end of the call.
+  bool is_ready(uint64_t round) const {
+    // A kernel tells of its failure before it ends, and so before the ticket.
+    return boxes->word(StagingBuffers::kReadyOffset).load(std::memory_order_acquire) >=
+               first_ticket + round &&
+           !(fault && std::atomic_ref(*fault).load(std::memory_order_acquire));
+  }
+
+  void end_round(size_t stripe) {
+    uint64_t done = ++stripes[stripe].rounds_done;
+    for (size_t i = 0; i < rounds->stripes; ++i)
+      done = std::min<uint64_t>(done, stripes[i].rounds_done);
+    if (done) release(done - 1);
+  }
+
+  // For when the call has succeeded, or its generation has stopped. The stream then goes on to
+  // overwrite the boxes, so first the stripes of every call must have let go of them.
+  void end(bool failed) const {
+    for (size_t i = 1; failed && i < kStripesMax; ++i) std::lock_guard lock(boxes->in_use[i]);
+    release(rounds->count);
+  }
+
+ private:
+  // Lets the stream go past that round. The calls of a failed generation end in any order.
+  void release(uint64_t round) const {
+    const auto done = boxes->word(StagingBuffers::kDoneOffset);
+    uint64_t seen = done.load();
+    while (seen < first_ticket + round && !done.compare_exchange_weak(seen, first_ticket + round)) {
+    }
+  }
+};
+
+}  // namespace elastic

@@ -1,0 +1,69 @@
+#include "core/stripe_pool.h"
+
+namespace elastic {
+namespace {
+
+// Nothing rings for these threads, so this is how soon they see that a generation has stopped.
+constexpr std::chrono::milliseconds kNap{2};
+
+}  // namespace
+
+void Crew::submit(size_t stripe, std::unique_ptr<Operation> operation) {
+  if (!hands_.at(stripe)) hands_[stripe] = std::make_unique<Hand>();
+  hands_[stripe]->submit(std::move(operation));
+}
+
+Crew::Hand::Hand() : thread_(start_thread("ec-stripe", [this] { work(); })) {}
+
+Crew::Hand::~Hand() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  news_.notify_one();
+  thread_.join();
+}
+
+void Crew::Hand::submit(std::unique_ptr<Operation> operation) {
+  {
+    std::lock_guard lock(mutex_);
+    queue_.push_back(std::move(operation));
+  }
+  news_.notify_one();
+}
+
+void Crew::Hand::work() {
+  auto memory = std::make_unique<Operation::Memory>();
+  while (true) {
+    std::unique_lock lock(mutex_);
+    news_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
+    if (queue_.empty()) return;
+    const std::unique_ptr<Operation> operation = std::move(queue_.front());
+    queue_.pop_front();
+    lock.unlock();
+    operation->memory = std::move(memory);
+    try {
+      run(*operation);
+      operation->leave_stripe();
+    } catch (const std::bad_alloc&) {
+      Generation& generation = operation->generation();
+      generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation->call()});
+    }
+    memory = std::move(operation->memory);
+  }
+}
+
+// The first stripe's deadline is the call's, and ends this by stopping the generation. These
+// threads do not spin: there are so many that it would take cores from those that have work.
+void Crew::Hand::run(Operation& operation) {
+  std::vector<pollfd> fds;
+  while (!operation.finished() && !operation.generation().stopped()) {
+    if (operation.advance_stripe()) continue;
+    fds.clear();
+    for (const Link* link : operation.links()) link->before_sleep(fds);
+    const timespec nap{0, std::chrono::nanoseconds(operation.nap(Clock::now(), kNap)).count()};
+    ppoll(fds.data(), fds.size(), &nap, nullptr);
+  }
+}
+
+}  // namespace elastic

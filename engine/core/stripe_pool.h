@@ -1,0 +1,41 @@
+// The threads that run the stripes of fed calls, but for the first, which is the driver's.
+//
+// A TCP connection is as fast as the core that copies for it. So a large call is cut lengthwise
+// into stripes, each with connections and a thread of its own, which all run the same plan.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <thread>
+
+#include "core/operation.h"
+
+namespace elastic {
+
+class Crew {
+ public:
+  // Stripes run in the order in which they come. They must all end by the time of the destructor.
+  void submit(size_t stripe, std::unique_ptr<Operation> operation);
+
+ private:
+  class Hand {
+   public:
+    Hand();
+    ~Hand();
+    void submit(std::unique_ptr<Operation> operation);
+
+   private:
+    void work();
+    void run(Operation& operation);
+
+    std::mutex mutex_;
+    std::condition_variable news_;
+    std::deque<std::unique_ptr<Operation>> queue_;
+    bool stopping_ = false;
+    std::thread thread_;
+  };
+
+  std::array<std::unique_ptr<Hand>, kStripesMax> hands_;
+};
+
+}  // namespace elastic

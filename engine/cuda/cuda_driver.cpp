@@ -1,0 +1,103 @@
+#include "cuda/cuda_driver.h"
+
+#include <stdexcept>
+
+namespace nb = nanobind;
+
+namespace elastic::cuda {
+namespace {
+
+// These mirror cuda.h.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+struct LaunchConfig {
+  uint32_t grid[3], block[3], shared_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  uint32_t attribute_count;
+};
+constexpr LaunchAttribute kProgrammaticStreamSerialization{6, {1}};
+constexpr unsigned kWaitAtLeast = 0;
+
+struct Driver {
+  int (*cuCtxGetCurrent)(Context*);
+  int (*cuStreamIsCapturing)(Stream, int*);
+  int (*cuStreamGetId)(Stream, uint64_t*);
+  int (*cuLaunchKernelEx)(const LaunchConfig*, uintptr_t, uintptr_t, void**);
+  int (*cuStreamWaitValue64)(Stream, uintptr_t, uint64_t, unsigned);
+  int (*cuLaunchHostFunc)(Stream, void (*)(void*), void*);
+  nb::handle fail;
+} g_driver{};
+
+const Driver& driver() {
+  if (!g_driver.fail) throw std::logic_error("CUDA's driver has not been looked up");
+  return g_driver;
+}
+
+void check(int status) {
+  if (status) driver().fail(status);
+}
+
+// Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
+template <class Function, class... Arguments>
+void call_without_gil(Function function, Arguments... arguments) {
+  PyThreadState* thread = PyEval_SaveThread();
+  const int status = function(arguments...);
+  PyEval_RestoreThread(thread);
+  check(status);
+}
+
+}  // namespace
+
+void use_driver(nb::callable find, nb::callable fail) {
+  Driver found{};
+  const auto look_up = [&]<class Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(nb::cast<uintptr_t>(find(name)));
+  };
+  look_up(found.cuCtxGetCurrent, "cuCtxGetCurrent");
+  look_up(found.cuStreamIsCapturing, "cuStreamIsCapturing");
+  look_up(found.cuStreamGetId, "cuStreamGetId");
+  look_up(found.cuLaunchKernelEx, "cuLaunchKernelEx");
+  look_up(found.cuStreamWaitValue64, "cuStreamWaitValue64");
+  look_up(found.cuLaunchHostFunc, "cuLaunchHostFunc");
+  found.fail = fail.release();
+  std::exchange(g_driver, found).fail.dec_ref();
+}
+
+Context current_context() {
+  Context context = 0;
+  return driver().cuCtxGetCurrent(&context) ? 0 : context;
+}
+
+bool may_be_capturing(Stream stream) {
+  int capture = 0;
+  return driver().cuStreamIsCapturing(stream, &capture) || capture;
+}
+
+uint64_t id_of(Stream stream) {
+  uint64_t id = 0;
+  check(driver().cuStreamGetId(stream, &id));
+  return id;
+}
+
+void launch(const Kernel& kernel, Stream stream, bool starts_early) {
+  const LaunchConfig config{.grid = {kernel.blocks, 1, 1},
+                            .block = {kernel.threads, 1, 1},
+                            .shared_bytes = kernel.shared_bytes,
+                            .stream = stream,
+                            .attributes = &kProgrammaticStreamSerialization,
+                            .attribute_count = starts_early};
+  call_without_gil(driver().cuLaunchKernelEx, &config, kernel.function, kernel.parameters, nullptr);
+}
+
+void wait_until_at_least(Stream stream, uintptr_t address, uint64_t value) {
+  call_without_gil(driver().cuStreamWaitValue64, stream, address, value, kWaitAtLeast);
+}
+
+void call_on_host(Stream stream, void (*function)(void*), void* argument) {
+  call_without_gil(driver().cuLaunchHostFunc, stream, function, argument);
+}
+
+}  // namespace elastic::cuda

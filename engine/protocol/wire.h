@@ -1,0 +1,123 @@
+// What travels between workers. A change here, or to Ring or Bulletin, needs a new
+// kProtocolVersion.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+#include "reduce/reduce.h"
+
+namespace elastic {
+
+static_assert(std::endian::native == std::endian::little, "structures travel as they lie");
+
+constexpr uint32_t kProtocolVersion = 4;
+constexpr uint32_t kSliceBytesMax = 1 << 20;
+constexpr uint32_t kTickBytesMax = 4 << 20;
+
+// Numbered as in elastic_comm/calls.py.
+enum class Collective : uint8_t {
+  kBarrier,
+  kAllReduce,
+  kBroadcast,
+  kReduce,
+  kAllGather,
+  kReduceScatter,
+  kAllToAll,
+  kGather,
+  kScatter,
+  kSend,
+  kRecv,
+};
+
+// Purpose.PARTIAL in elastic_comm/calls.py.
+constexpr uint8_t kPartialPurpose = 16;
+
+struct Signature {
+  Collective collective{};
+  DType dtype{};
+  Reduction reduction{};
+  uint8_t purpose = 0;
+  uint32_t root = 0;
+  uint64_t elements = 0;
+  uint32_t counts_digest = 0;
+  // Its rank has discarded the step and may have skipped calls, so a difference is no user error.
+  uint32_t discarding = 0;
+
+  bool pairs_with(const Signature& other) const {
+    auto family = [](Collective c) { return c == Collective::kRecv ? Collective::kSend : c; };
+    return family(collective) == family(other.collective) && dtype == other.dtype &&
+           reduction == other.reduction && purpose == other.purpose && root == other.root &&
+           elements == other.elements && counts_digest == other.counts_digest;
+  }
+};
+
+// Calls in one lane run in order, and lanes run side by side. A group has one lane for its
+// collectives, and for each pair of ranks one in each direction.
+enum LaneKind : uint32_t { kCollectives, kUpwards, kDownwards, kLaneKinds };
+
+struct Call {
+  uint32_t lane = 0;    // The group's id * kLaneKinds + the kind.
+  uint32_t number = 0;  // From 1 in each lane and generation. It wraps.
+  Signature signature;
+
+  bool is_collective() const { return lane % kLaneKinds == kCollectives; }
+};
+
+// Precedes each slice on a data channel.
+struct Header {
+  uint32_t generation = 0;
+  uint32_t bytes = 0;
+  uint64_t chunk_bytes : 43 = 0;
+  uint64_t weight : 21 = 0;  // In a chunk's first slice: how many ranks have contributed to it.
+  Call call;
+};
+static_assert(sizeof(Header) == 48);
+
+// Why a generation stopped.
+struct Fault {
+  enum Kind : uint32_t {
+    kNone,
+    kDied,
+    kClosed,
+    kSilent,
+    kLeft,     // The culprit closed while a call still needed it.
+    kMovedOn,  // The culprit asked for the next generation while a call still needed it.
+    kTimeout,
+    kRevoked,
+    kAborted,
+    kMismatch,
+    kOutOfMemory,
+    kTold,  // By the controller, which tells everybody itself.
+  };
+  Kind kind = kNone;
+  int32_t culprit = -1;
+  int32_t witness = -1;
+  Call call;  // Of a mismatch or a timeout, as the witness made it.
+};
+
+// Travels on a link's side channel, which data never holds up.
+struct Notice {
+  enum Kind : uint32_t {
+    kHeartbeat,
+    kWaiting,  // In `call`. Ranks whose plans never meet would not see a mismatch otherwise.
+    kRevoke,
+    kMyCall,  // What the sender called where there was a mismatch.
+    kPause,   // The sender makes no more calls in this generation.
+    kClose,
+    kRegionOffered,  // With the descriptor of symmetric memory.
+    kRegionMapped,
+    kRegionFreed,
+    kRegionUnmapped,
+  };
+  Kind kind = kHeartbeat;
+  uint32_t generation = 0;
+  uint64_t sent = 0;     // How far the sender has written its data channel.
+  uint32_t entered = 0;  // The sender's latest collective in the whole group.
+  uint32_t region = 0;
+  uint64_t votes = 0;  // Of a pause: the number of the last vote that the sender cast.
+  Call call{};
+  Fault fault{};
+};
+
+}  // namespace elastic

@@ -1,0 +1,21 @@
+// The fast path for a blocking call on plain NumPy arrays. It accepts only what is plainly
+// right, and leaves everything else, every error message included, to elastic_comm/prepare.py.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+
+#include "core/operation.h"
+
+namespace elastic {
+
+// `reductions` lists interned names in the order of Reduction.
+void learn_numpy(nanobind::handle array_type, const std::vector<nanobind::handle>& reductions);
+void learn_dtype(int type_number, uint8_t code);
+
+// Fills in all but the plan and the timeout. `root` is the peer of a send or recv.
+std::optional<Request> parse_quick_call(const Group& group, Collective collective, PyObject* x,
+                                        PyObject* out, PyObject* op, PyObject* root);
+
+}  // namespace elastic

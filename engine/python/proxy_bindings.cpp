@@ -1,0 +1,167 @@
+#include "python/proxy_bindings.h"
+
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <set>
+
+#include "core/engine.h"
+#include "core/stripe_pool.h"
+#include "python/conversions.h"
+#include "python/rdma_bindings.h"
+#include "transport/tcp_link.h"
+
+namespace elastic {
+namespace {
+
+namespace nb = nanobind;
+
+constexpr double kLetGoSeconds = 0.02;
+
+// Engine threads drop their pointers without the GIL, so Python holds these and does not own them.
+struct HeldBoxes {
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<StagingBuffers> boxes;
+  std::shared_ptr<Crew> crew;
+
+  ~HeldBoxes() { engine->unshare(boxes->region->id); }
+};
+
+struct HeldRounds {
+  std::shared_ptr<const Group> group;
+  std::shared_ptr<const Rounds> rounds;
+};
+
+struct ProxyCall {
+  std::shared_ptr<Engine> engine;
+  std::shared_ptr<Operation> operation;
+  std::shared_ptr<Crew> crew;  // It can go only once this has ended.
+
+  // The word that tells of a kernel's fault may go with this.
+  ~ProxyCall() {
+    if (operation->state != Operation::kPending || engine->inherited()) return;
+    Generation& generation = operation->generation();
+    generation.revoke({Fault::kRevoked, generation.rank, generation.rank, operation->call()});
+    while (!engine->driver.wait(*operation, after(kLetGoSeconds))) {
+    }
+  }
+};
+
+void require_room(const StagingBuffers& boxes, const Rounds& rounds) {
+  for (const auto* parts : {&rounds.plan->input, &rounds.plan->output}) {
+    size_t bytes = 0;
+    for (const uint32_t part : *parts) {
+      bytes += rounds.bytes_of(part, 0);
+      if (bytes > (rounds.on_device[part] ? boxes.device_box_bytes() : boxes.box_bytes))
+        throw std::invalid_argument("a round does not fit a box");
+    }
+  }
+}
+
+HeldRounds make_rounds(Generation& generation, uint32_t id, int rank, std::vector<int> members,
+                       nb::handle plan, size_t slice_bytes, nb::handle meeting, uint64_t count,
+                       size_t stripes, std::vector<uint64_t> part_bytes,
+                       std::vector<uint64_t> piece_bytes, const std::vector<uint32_t>& on_device,
+                       bool in_place, uint32_t input_weight) {
+  auto rounds =
+      std::make_shared<Rounds>(to_plan(plan, slice_bytes, rank, members.size()),
+                               to_plan(meeting, slice_bytes, rank, members.size()), count, stripes,
+                               std::move(part_bytes), std::move(piece_bytes), std::vector<bool>());
+  const size_t parts = rounds->plan->parts;
+  if (!count || !stripes || stripes > kStripesMax || rounds->part_bytes.size() != parts ||
+      rounds->piece_bytes.size() != parts || rounds->meeting->parts) {
+    throw std::invalid_argument("the rounds do not fit the plan");
+  }
+  rounds->in_place = in_place;
+  rounds->input_weight = input_weight;
+  rounds->on_device.resize(parts);
+  for (const uint32_t part : on_device) rounds->on_device.at(part) = true;
+  return {std::make_shared<Group>(generation.shared_from_this(), id, rank, std::move(members)),
+          std::move(rounds)};
+}
+
+std::vector<int> peers_on_rails(const HeldRounds& held) {
+  const Generation& generation = *held.group->generation;
+  std::set<int> ranks;
+  for (const auto& link : generation.links()) {
+    if (link->has_rails()) ranks.insert(generation.rank_of(link->peer_id));
+  }
+  std::vector<int> peers = held.rounds->plan->peers;
+  std::erase_if(peers, [&](int peer) { return !ranks.contains(held.group->members[peer]); });
+  return peers;
+}
+
+HeldBoxes* make_boxes(Engine& engine, size_t depth, size_t box_bytes) {
+  auto region = engine.share(StagingBuffers::kFirstOffset + 2 * depth * box_bytes);
+  // A forked child has none of the threads, and would wait for them for ever.
+  const std::shared_ptr<Crew> crew(new Crew, [forks = forks_so_far()](Crew* crew) {
+    if (forks == forks_so_far()) delete crew;
+  });
+  return new HeldBoxes{engine.shared_from_this(),
+                       std::make_shared<StagingBuffers>(std::move(region), depth, box_bytes), crew};
+}
+
+ProxyCall* submit(HeldBoxes& held, HeldRounds& call, const SignatureFields& signature,
+                  uint64_t first_ticket, uintptr_t fault, bool overlapped, double timeout) {
+  held.engine->require_own_process();
+  require_room(*held.boxes, *call.rounds);
+  auto operation = std::make_shared<Operation>();
+  operation->prepare(call.group, to_signature(signature), timeout,
+                     std::make_shared<Feed>(held.boxes, call.rounds, first_ticket,
+                                            reinterpret_cast<uint64_t*>(fault), overlapped));
+  std::unique_ptr<ProxyCall> fed(new ProxyCall{held.engine, operation, held.crew});
+  held.engine->driver.submit(operation);
+  held.engine->driver.start();
+  for (size_t stripe = 1; stripe < call.rounds->stripes; ++stripe) {
+    auto further = std::make_unique<Operation>();
+    further->prepare(*operation, stripe);
+    held.crew->submit(stripe, std::move(further));
+  }
+  return fed.release();
+}
+
+std::shared_ptr<TcpLink> tcp_link(const Generation& generation, int rank) {
+  return std::dynamic_pointer_cast<TcpLink>(generation.shared_link(rank));
+}
+
+}  // namespace
+
+void bind_feeds(nb::module_& m) {
+  nb::class_<HeldRounds>(m, "Rounds")
+      .def(nb::new_(&make_rounds))
+      .def("peers_on_rails", &peers_on_rails)
+      .def_prop_ro("peers", [](HeldRounds& held) { return held.rounds->plan->peers; });
+  nb::class_<ProxyCall>(m, "ProxyCall")
+      .def_prop_ro("failed", [](ProxyCall& c) { return c.operation->state == Operation::kFailed; })
+      .def_prop_ro("call_id", [](ProxyCall& c) { return id_of(c.operation->call()); })
+      .def("done", [](ProxyCall& c) { return c.operation->state != Operation::kPending; })
+      .def("wait", [](ProxyCall& c, double seconds) {
+        c.engine->require_own_process();
+        // Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
+        PyThreadState* thread = PyEval_SaveThread();
+        const bool ended = c.engine->driver.wait(*c.operation, after(seconds));
+        PyEval_RestoreThread(thread);
+        return ended;
+      });
+  nb::class_<HeldBoxes>(m, "StagingBuffers")
+      .def(nb::new_(&make_boxes))
+      .def_prop_ro("address",
+                   [](HeldBoxes& held) {
+                     return reinterpret_cast<uintptr_t>(held.boxes->region->memory.data());
+                   })
+      .def("add_device_outboxes",
+           [](HeldBoxes& held, Held<DeviceRegion>& region) { held.boxes->device = region.it; })
+      .def("submit", &submit);
+  m.def("has_stripe", [](const Generation& generation, int rank, size_t number) {
+    const auto link = tcp_link(generation, rank);
+    return link && link->stripe(number);
+  });
+  m.def("attach_stripe", [](const Generation& generation, int rank, size_t number, int fd) {
+    const auto link = number && number < kStripesMax ? tcp_link(generation, rank) : nullptr;
+    if (link) link->add_stripe(number, fd);
+    return link != nullptr;
+  });
+}
+
+}  // namespace elastic

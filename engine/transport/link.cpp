@@ -1,0 +1,129 @@
+#include "transport/link.h"
+
+#include <algorithm>
+
+#include "core/generation.h"
+
+namespace elastic {
+namespace {
+
+constexpr size_t kStashBytesMax = 4 * kTickBytesMax;
+
+}  // namespace
+
+void Link::tell(Notice notice, int attached_fd) {
+  notice.sent = sent_.load(std::memory_order_relaxed);
+  side.send(notice, attached_fd);
+}
+
+void Link::reset(Generation* generation, int peer_rank) {
+  on_reset();
+  generation_ = generation;
+  peer_rank_ = peer_rank;
+  outbox_.clear();
+  expected_.clear();
+  stash_.clear();
+  stash_bytes_ = 0;
+}
+
+void Link::send(Outgoing& outgoing) {
+  ++outgoing.payload->holders;
+  add_to(traffic->sent, outgoing.header.bytes);
+  on_send(outgoing);
+  outbox_.push_back(&outgoing);
+}
+
+void Link::expect(Incoming& incoming) {
+  add_to(traffic->received, incoming.expected.bytes);
+  add_to(bytes_expected, incoming.expected.bytes);
+  const auto lane = stash_.find(incoming.expected.call.lane);
+  if (lane == stash_.end()) return expected_.push_back(&incoming);
+  Early frame = std::move(lane->second.front());
+  lane->second.pop_front();
+  if (lane->second.empty()) stash_.erase(lane);
+  stash_bytes_ -= sizeof(Early) + frame.data.size();
+  deliver(std::move(frame), incoming);
+}
+
+bool Link::has_early_frame(uint32_t lane, uint32_t call_number) {
+  // A link reads only while something is expected. No frame has this lane, so all are stashed.
+  Incoming decoy{.expected = {}, .link = this};
+  decoy.expected.call.lane = UINT32_MAX;
+  expected_.push_back(&decoy);
+  try {
+    if (progress()) wake_peer();
+  } catch (...) {
+    std::erase(expected_, &decoy);
+    throw;
+  }
+  std::erase(expected_, &decoy);
+  const auto found = stash_.find(lane);
+  return found != stash_.end() && std::ranges::any_of(found->second, [&](const Early& frame) {
+           return frame.header.call.number == call_number;
+         });
+}
+
+bool Link::peer_stopped() const { return health.closed || health.paused >= generation_->number; }
+
+bool Link::stranded() {
+  if (!peer_stopped()) return false;
+  // All that the peer did before its notice is visible by now, unless it is still on the wire.
+  const bool moved = progress();
+  wake_peer();
+  if (moved || !waits()) return false;
+  return !wants_unread_data() || received() >= health.peer_sent || health.data_ended;
+}
+
+Link::Arrival Link::classify(const Header& header, Incoming*& incoming) {
+  if (header.bytes > kSliceBytesMax) {
+    report_garbage();
+    return Arrival::kNotYet;
+  }
+  if (header.generation < generation_->number) return Arrival::kStale;
+  if (header.generation > generation_->number) return Arrival::kNotYet;
+  if ((incoming = take_expected(header.call.lane))) {
+    return accept(header, *incoming) ? Arrival::kExpected : Arrival::kNotYet;
+  }
+  // Another lane needs what lies behind this frame.
+  return stash_bytes_ < kStashBytesMax ? Arrival::kStash : Arrival::kNotYet;
+}
+
+void Link::stash(Early frame) {
+  if (Incoming* incoming = take_expected(frame.header.call.lane)) {
+    return deliver(std::move(frame), *incoming);
+  }
+  stash_bytes_ += sizeof(Early) + frame.data.size();
+  stash_[frame.header.call.lane].push_back(std::move(frame));
+}
+
+void Link::report_garbage() { generation_->lose(*this, Fault::kClosed); }
+
+Incoming* Link::take_expected(uint32_t lane) {
+  const auto found = std::ranges::find_if(
+      expected_, [lane](const Incoming* incoming) { return incoming->expected.call.lane == lane; });
+  if (found == expected_.end()) return nullptr;
+  Incoming* incoming = *found;
+  expected_.erase(found);
+  return incoming;
+}
+
+bool Link::accept(const Header& header, Incoming& incoming) {
+  const Header& expected = incoming.expected;
+  if (header.call.number == expected.call.number && header.bytes == expected.bytes &&
+      header.chunk_bytes == expected.chunk_bytes &&
+      header.call.signature.pairs_with(expected.call.signature)) {
+    incoming.weight = header.weight;
+    return true;
+  }
+  generation_->report_mismatch(expected.call, peer_rank_, header.call);
+  return false;
+}
+
+void Link::deliver(Early frame, Incoming& incoming) {
+  if (!accept(frame.header, incoming)) return;
+  incoming.stashed = std::move(frame.data);
+  incoming.data = incoming.stashed.data();
+  incoming.arrived = true;
+}
+
+}  // namespace elastic

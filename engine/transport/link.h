@@ -1,0 +1,150 @@
+// The connection to one peer. It outlives generations, and carries frames of all lanes in order.
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "protocol/wire.h"
+#include "telemetry/recorder.h"
+#include "transport/segment.h"
+#include "transport/side_channel.h"
+
+namespace elastic {
+
+class Generation;
+struct DeviceRegion;
+
+// One slice on its way to one or more peers.
+struct Payload {
+  const std::byte* data = nullptr;
+  const Region* region = nullptr;        // Set where peers may read `data` in place.
+  const DeviceRegion* device = nullptr;  // Set where `data` is a GPU's.
+  uint32_t holders = 0;                  // Links that still need `data`.
+  uint32_t arena_readers = 0;            // Links that will take it from the arena.
+  std::optional<uint64_t> staged;
+};
+
+struct Outgoing {
+  Header header;
+  Payload* payload;
+  class Link* link;
+  uint32_t place = 0;  // For the link to fill in.
+};
+
+struct Incoming {
+  Header expected;
+  class Link* link;
+  std::byte* landing = nullptr;     // Where a link that cannot lend its memory puts the bytes.
+  const std::byte* data = nullptr;  // Valid from `arrived` until it is released.
+  bool arrived = false;
+  uint32_t weight = 0;  // From the header that arrived.
+  std::optional<uint64_t> cell{};
+  std::vector<std::byte> stashed{};
+};
+
+// Shared by the threads that move data and watch links.
+struct Health {
+  std::atomic<bool> broken{false};
+  std::atomic<bool> closed{false};     // The peer said goodbye.
+  std::atomic<uint32_t> paused{0};     // The last generation in which it stopped making calls.
+  std::atomic<uint64_t> peer_sent{0};  // As of its latest notice.
+  std::atomic<uint64_t> entered{0};    // generation << 32 | its latest collective.
+  std::atomic<uint64_t> votes{0};      // When it paused.
+  std::atomic<uint64_t> waits_in{0};  // lane << 32 | number, if it has said so since its last beat.
+  std::atomic<bool> data_ended{false};
+
+  bool has_entered(uint32_t generation, uint32_t call_number) const {
+    const uint64_t latest = entered;
+    return latest >> 32 == generation && static_cast<int32_t>(latest - call_number) >= 0;
+  }
+};
+
+class Link {
+ public:
+  Link(uint64_t peer_id, int side_fd) : peer_id(peer_id), side(side_fd) {}
+  virtual ~Link() = default;
+
+  const uint64_t peer_id;
+  SideChannel side;
+  Health health;
+  Traffic* traffic = nullptr;  // Set before the link is attached.
+  // Payload that was asked of it, and how long frames that had begun to arrive took to end.
+  std::atomic<uint64_t> bytes_expected{0}, receive_nanoseconds{0};
+
+  virtual const char* transport() const { return lends_memory() ? "shm" : "tcp"; }
+  void tell(Notice notice, int attached_fd = -1);
+  virtual void shut_down() { side.socket().shut_down(); }
+  // Whether the peer has written data that has not reached this host.
+  virtual bool data_missing() const { return false; }
+  // Whether a further connection has ended, or what it last sent is not getting through.
+  virtual bool stripe_is_stuck() const { return false; }
+  // Whether a payload may be in a GPU's memory. If that ends too soon, the generation is revoked.
+  virtual bool has_rails() const { return false; }
+  virtual int data_fd() const { return -1; }
+  uint64_t received() const { return received_.load(std::memory_order_relaxed); }
+
+  // The rest is for the driving thread only.
+
+  // Forgets all transfers, and never touches their memory again.
+  void reset(Generation* generation, int peer_rank);
+  void send(Outgoing& outgoing);
+  void expect(Incoming& incoming);
+  // Reads what has arrived, and says whether a frame of that call waits for its receiver.
+  bool has_early_frame(uint32_t lane, uint32_t call_number);
+  // Moves what it can without blocking, and says whether anything moved.
+  virtual bool progress() = 0;
+  // False if the peer had given up the generation by then, so that the data may be garbage.
+  virtual bool release(Incoming&) { return true; }
+  // Wakes the peer if it sleeps until what `progress` and `release` have done since the last time.
+  virtual void wake_peer() {}
+  virtual bool lends_memory() const = 0;
+  virtual std::optional<int> peer_core() const { return std::nullopt; }
+  // Takes back the memory that the peer has finished reading.
+  virtual bool collect_loans() { return false; }
+  // Says what to poll, or returns how a peer on this host should wake the sleeper.
+  virtual Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const = 0;
+
+  bool serves(const Generation* generation) const { return generation_ == generation; }
+  int peer_rank() const { return peer_rank_; }
+  virtual bool waits() const { return !outbox_.empty() || !expected_.empty(); }
+  bool peer_stopped() const;
+  // Whether transfers are pending that the peer, having stopped, will never complete.
+  bool stranded();
+
+ protected:
+  enum class Arrival { kExpected, kStale, kStash, kNotYet };
+  struct Early {
+    Header header;
+    std::vector<std::byte> data;
+  };
+
+  // Decides what becomes of the next frame; for kExpected, it sets `incoming`.
+  Arrival classify(const Header& header, Incoming*& incoming);
+  void stash(Early frame);
+  void report_garbage();
+  virtual void on_send(Outgoing&) {}
+  virtual void on_reset() = 0;
+  virtual bool wants_unread_data() const { return !expected_.empty(); }
+
+  Generation* generation_ = nullptr;
+  std::deque<Outgoing*> outbox_;
+  std::vector<Incoming*> expected_;
+  std::atomic<uint64_t> sent_{0};
+  std::atomic<uint64_t> received_{0};
+
+ private:
+  Incoming* take_expected(uint32_t lane);
+  bool accept(const Header& header, Incoming& incoming);
+  void deliver(Early frame, Incoming& incoming);
+
+  int peer_rank_ = -1;
+  std::map<uint32_t, std::deque<Early>> stash_;
+  size_t stash_bytes_ = 0;
+};
+
+}  // namespace elastic

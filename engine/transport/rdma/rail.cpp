@@ -1,0 +1,255 @@
+#include "transport/rdma/rail.h"
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+
+#include <algorithm>
+#include <random>
+#include <system_error>
+
+#include "telemetry/recorder.h"
+
+namespace elastic {
+namespace {
+
+constexpr int kCompletionsPerPoll = 32;
+// The id of a piece's write is its position.
+constexpr uint64_t kReceiveId = ~uint64_t{0}, kUntrackedId = kReceiveId - 1;
+// With 7, Soft-RoCE would retry for ever.
+constexpr uint8_t kRetries = 6;
+constexpr uint8_t kRetryForEver = 7, kNotReady640Microseconds = 12;
+constexpr std::chrono::milliseconds kDrain{100};
+// Symmetric memory is pinned one window at a time, so that no call stalls on a large array.
+constexpr size_t kPinnedWindowBytes = 8 << 20;
+
+const VerbsLibrary& ibv() { return VerbsLibrary::get(); }
+
+}  // namespace
+
+// Destroyed from the last member to the first, so that the rings outlive the device's access.
+struct VerbsRail::Queues {
+  Queues(std::shared_ptr<VerbsDevice> opened, std::shared_ptr<Rings> shared)
+      : device(std::move(opened)),
+        rings(std::move(shared)),
+        out(device, rings->out(), Rings::kHalfBytes, false),
+        in(device, rings->in(), Rings::kHalfBytes, true),
+        channel(owned(ibv().create_comp_channel(device->context()), ibv().destroy_comp_channel,
+                      "cannot make a completion channel")),
+        completions(owned(
+            ibv().create_cq(device->context(), kSendsMax + kReceives, nullptr, channel.get(), 0),
+            ibv().destroy_cq, "cannot make a completion queue")),
+        pair(make_pair()) {
+    checked(fcntl(channel->fd, F_SETFL, O_NONBLOCK), "fcntl");
+  }
+
+  VerbsOwner<verbs::QueuePair> make_pair() {
+    verbs::QueuePairShape shape{};
+    shape.send_completions = shape.receive_completions = completions.get();
+    shape.capacity = {kSendsMax, kReceives, 1, 1, 0};
+    shape.type = verbs::kReliableConnection;
+    return owned(ibv().create_qp(device->domain(), &shape), ibv().destroy_qp,
+                 "cannot make a queue pair");
+  }
+
+  const std::shared_ptr<VerbsDevice> device;
+  const std::shared_ptr<Rings> rings;
+  const Registration out, in;
+  const VerbsOwner<verbs::Channel> channel;
+  const VerbsOwner<verbs::CompletionQueue> completions;
+  const VerbsOwner<verbs::QueuePair> pair;
+};
+
+VerbsRail::VerbsRail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings,
+                     Options options)
+    : options_(options), queues_(std::make_shared<Queues>(device, rings)) {
+  verbs::PortAttributes port{};
+  check_verb(ibv().query_port(device->context(), options.port, &port), "cannot query the port");
+  // A random start keeps out packets that were meant for an earlier pair of the same number.
+  own_ = {queues_->pair->number,
+          std::random_device()() & 0xffffff,
+          port.lid,
+          port.mtu,
+          reinterpret_cast<uint64_t>(rings->in()),
+          queues_->in.remote_key(),
+          (port.flags & verbs::kPortNeedsGid) != 0};
+  verbs::Attributes attributes{};
+  attributes.state = verbs::kInit;
+  attributes.port = options.port;
+  attributes.access = verbs::kRemoteWrite;
+  modify(attributes, verbs::kPartition | verbs::kPort | verbs::kAccess, "cannot use the port");
+  for (uint32_t i = 0; i < kReceives; i += kCompletionsPerPoll) post_receives(kCompletionsPerPoll);
+}
+
+void VerbsRail::modify(verbs::Attributes attributes, int mask, const char* what) {
+  check_verb(ibv().modify_qp(queues_->pair.get(), &attributes, mask | verbs::kState), what);
+}
+
+void VerbsRail::connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid,
+                        bool same_subnet) {
+  peer_ = peer;
+  verbs::Attributes attributes{};
+  attributes.state = verbs::kReadyToReceive;
+  attributes.mtu = std::min(own_.mtu, peer.mtu);
+  attributes.peer_number = peer.number;
+  attributes.receive_sequence = peer.sequence;
+  attributes.reads_in = attributes.reads_out = 1;
+  attributes.not_ready_timer = kNotReady640Microseconds;
+  attributes.route.port = options_.port;
+  attributes.route.peer_lid = peer.lid;
+  attributes.route.service_level = options_.service_level;
+  if (!same_subnet || own_.needs_gid || peer.needs_gid) {
+    attributes.route.is_global = 1;
+    attributes.route.global = {peer_gid, 0, options_.gid_index, 255, options_.traffic_class};
+  }
+  modify(attributes,
+         verbs::kRoute | verbs::kMtu | verbs::kPeerNumber | verbs::kReceiveSequence |
+             verbs::kReadsIn | verbs::kNotReadyTimer,
+         "cannot find a route to the peer");
+  attributes.state = verbs::kReadyToSend;
+  attributes.send_sequence = own_.sequence;
+  attributes.timeout = options_.timeout;
+  attributes.retries = kRetries;
+  attributes.not_ready_retries = kRetryForEver;
+  modify(attributes,
+         verbs::kSendSequence | verbs::kReadsOut | verbs::kRetries | verbs::kNotReadyRetries |
+             verbs::kTimeout,
+         "cannot connect a queue pair");
+}
+
+void VerbsRail::begin_proof() {
+  const auto source = reinterpret_cast<uint64_t>(queues_->rings->out() + Rings::kBytes);
+  write(kUntrackedId, {source, Rings::kProofBytes, queues_->out.local_key()}, Rings::kBytes, {});
+}
+
+void VerbsRail::begin_trial(const DeviceRegion& region, size_t offset) {
+  const auto source = reinterpret_cast<uint64_t>(region.data + offset);
+  const uint32_t key = region.key_for(*queues_->device);
+  write(kUntrackedId, {source, Rings::kProofBytes, key}, Rings::kBytes, {});
+}
+
+// The peer sends nothing until it hears the outcome, so any completion is that of the proof.
+bool VerbsRail::proof_has_ended() {
+  verbs::Completion done;
+  if (failure || !sends_) return true;
+  const int count = queues_->device->context()->poll(queues_->completions.get(), 1, &done);
+  if (count < 0) fail("the completion queue broke");
+  if (count > 0) {
+    --sends_;
+    if (done.status) fail(ibv().wc_status_str(done.status));
+  }
+  return failure || !sends_;
+}
+
+void VerbsRail::post(Piece& piece) {
+  const Tag tag = Tag::of(Tag::kData, piece.position);
+  const std::optional<uint32_t> key = piece.borrowed ? key_in_place(piece) : std::nullopt;
+  if (!key) piece.stage(*queues_->rings);
+  const std::byte* source = key ? piece.borrowed : queues_->rings->out() + tag.offset();
+  write(piece.position,
+        {reinterpret_cast<uint64_t>(source), piece.bytes, key.value_or(queues_->out.local_key())},
+        tag.offset(), tag);
+  add_to(bytes_sent, piece.bytes);
+  if (piece.device) add_to(piece.device->bytes_sent, piece.bytes);
+}
+
+std::optional<uint32_t> VerbsRail::key_in_place(const Piece& piece) {
+  if (piece.device) return piece.device->key_for(*queues_->device);
+  const Mapping& memory = piece.region->memory;
+  const size_t start = (piece.borrowed - memory.data()) / kPinnedWindowBytes * kPinnedWindowBytes;
+  const auto [entry, is_new] = piece.region->pinned.try_emplace({queues_->device.get(), start});
+  if (is_new) {
+    try {
+      // Windows overlap by one piece, so that any piece lies within the window of its first byte.
+      const size_t bytes =
+          std::min(kPinnedWindowBytes + Rings::kPieceBytesMax, memory.size() - start);
+      entry->second =
+          std::make_shared<Registration>(queues_->device, memory.data() + start, bytes, false);
+    } catch (const std::system_error&) {
+      // The limit on locked memory is reached. The ring serves as well, for the price of a copy.
+    }
+  }
+  return entry->second ? std::optional(entry->second->local_key()) : std::nullopt;
+}
+
+void VerbsRail::post_notice(Tag tag) { write(kUntrackedId, {}, 0, tag); }
+
+void VerbsRail::write(uint64_t id, verbs::Span source, size_t offset, std::optional<Tag> tag) {
+  verbs::SendRequest request{}, *refused;
+  request.id = id;
+  request.spans = &source;
+  request.span_count = source.bytes ? 1 : 0;
+  request.opcode = tag ? verbs::kWriteWithImmediate : verbs::kWrite;
+  request.flags = verbs::kSignalled;
+  request.immediate = tag ? htonl(tag->bits) : 0;
+  request.remote_address = peer_.ring_address + offset;
+  request.remote_key = peer_.ring_key;
+  if (queues_->device->context()->post_send(queues_->pair.get(), &request, &refused)) {
+    return fail("the device refused a write");
+  }
+  ++sends_;
+}
+
+void VerbsRail::post_receives(size_t count) {
+  verbs::ReceiveRequest requests[kCompletionsPerPoll], *refused;
+  for (size_t i = 0; i < count; ++i) {
+    requests[i] = {kReceiveId, i + 1 < count ? &requests[i + 1] : nullptr, nullptr, 0};
+  }
+  if (queues_->device->context()->post_receive(queues_->pair.get(), requests, &refused)) {
+    fail("the device refused a receive");
+  }
+}
+
+bool VerbsRail::poll(Listener& listener) {
+  verbs::Completion completions[kCompletionsPerPoll];
+  const int count = queues_->device->context()->poll(queues_->completions.get(),
+                                                     kCompletionsPerPoll, completions);
+  if (count < 0) fail("the completion queue broke");
+  size_t receives = 0;
+  for (int i = 0; i < count; ++i) {
+    // Of a failed request only the id and the status are valid.
+    const verbs::Completion& done = completions[i];
+    if (done.id != kReceiveId) --sends_;
+    if (done.status) {
+      fail(ibv().wc_status_str(done.status));
+    } else if (done.id == kReceiveId) {
+      ++receives;
+      listener.on_arrived({ntohl(done.immediate)}, done.bytes);
+    } else if (done.id != kUntrackedId) {
+      listener.on_confirmed(*this, done.id);
+    }
+  }
+  if (receives && !failure) post_receives(receives);
+  return count > 0;
+}
+
+void VerbsRail::before_sleep(std::vector<pollfd>& fds) {
+  verbs::CompletionQueue* queue;
+  void* unused;
+  while (ibv().get_cq_event(queues_->channel.get(), &queue, &unused) == 0) {
+    ibv().ack_cq_events(queue, 1);
+  }
+  // Only later completions raise an event. The driver polls once more before it sleeps.
+  if (queues_->device->context()->request_event(queues_->completions.get(), 0))
+    fail("the device refused to raise events");
+  fds.push_back({queues_->channel->fd, POLLIN, 0});
+}
+
+void VerbsRail::fail(const char* cause) {
+  if (failure) return;
+  failure = cause;
+  drained_at_ = Clock::now() + kDrain;
+  verbs::Attributes attributes{};
+  attributes.state = verbs::kError;
+  ibv().modify_qp(queues_->pair.get(), &attributes, verbs::kState);
+}
+
+void VerbsRail::close() {
+  if (!queues_) return;
+  if (queues_->device->inherited()) {
+    static_cast<void>(new std::shared_ptr(std::move(queues_)));
+  } else {
+    dispose(std::move(queues_));
+  }
+}
+
+}  // namespace elastic

@@ -1,0 +1,73 @@
+// A rail over InfiniBand or RoCE: one reliable connection that carries RDMA writes.
+#pragma once
+
+#include <optional>
+
+#include "transport/rdma/ring_connection.h"
+#include "transport/rdma/verbs.h"
+
+namespace elastic {
+
+// The control thread connects and proves it. Once a link has adopted it, others only read the
+// atomics.
+class VerbsRail final : public Rail {
+ public:
+  static constexpr uint32_t kSendsMax = 128;
+  static constexpr uint32_t kReceives = 1024;  // Each write takes one.
+
+  struct Options {
+    uint32_t id;  // The same at both ends, and new to the link.
+    uint8_t port, gid_index, service_level, traffic_class, timeout;
+  };
+  // What the other end needs to know.
+  struct Endpoint {
+    uint32_t number, sequence;
+    uint16_t lid;
+    int mtu;
+    uint64_t ring_address;
+    uint32_t ring_key;
+    bool needs_gid;  // As a virtual function's port may.
+  };
+
+  VerbsRail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings, Options options);
+  ~VerbsRail() override { close(); }
+
+  const Endpoint& endpoint() const { return own_; }
+  uint32_t id() const { return options_.id; }
+  // Within one InfiniBand subnet, packets can go by LID alone.
+  void connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid, bool same_subnet);
+  void begin_proof();
+  // A proof whose bytes are a GPU's.
+  void begin_trial(const DeviceRegion& region, size_t offset);
+  bool proof_has_ended();
+
+  void post(Piece& piece) override;
+  void post_notice(Tag tag) override;
+  bool poll(Listener& listener) override;
+  void before_sleep(std::vector<pollfd>& fds) override;
+
+  // Stops the device from sending or reading any more. What has arrived can still be polled.
+  void fail(const char* cause);
+  bool sending() const { return sends_ > 0; }
+  bool drained() const { return failure && Clock::now() >= drained_at_; }
+  void close();
+
+  std::atomic<const char*> failure{nullptr};
+  std::atomic<uint64_t> bytes_sent{0};
+
+ private:
+  struct Queues;
+
+  void modify(verbs::Attributes attributes, int mask, const char* what);
+  void write(uint64_t id, verbs::Span source, size_t offset, std::optional<Tag> tag);
+  void post_receives(size_t count);
+  std::optional<uint32_t> key_in_place(const Piece& piece);
+
+  const Options options_;
+  std::shared_ptr<Queues> queues_;
+  Endpoint own_{}, peer_{};
+  uint32_t sends_ = 0;
+  Clock::time_point drained_at_;
+};
+
+}  // namespace elastic

@@ -1,0 +1,332 @@
+#include "transport/rdma/rdma_link.h"
+
+#include <algorithm>
+
+#include "core/generation.h"
+
+namespace elastic {
+namespace {
+
+// The rest of a send queue is for notices.
+constexpr size_t kPiecesMax = 48;
+static_assert(kPiecesMax <= VerbsRail::kSendsMax / 2);
+// Twice as many as can be alive at once.
+constexpr size_t kDeadAnnounced = 8;
+constexpr size_t kCreditBytes = Rings::kBytes / 4;
+// Small pieces run out of receives before they fill the ring. The rest is for notices and repeats.
+constexpr size_t kUncreditedMax = VerbsRail::kReceives * 3 / 4, kCreditPieces = kUncreditedMax / 4;
+// Below this, a copy costs less than a write of its own.
+constexpr size_t kInPlaceBytesMin = 16 << 10;
+constexpr std::chrono::milliseconds kLoanGrace{4}, kFlushMax{20}, kLookedLately{100};
+
+void drop_before(std::deque<uint64_t>& positions, uint64_t end) {
+  while (!positions.empty() && positions.front() < end) positions.pop_front();
+}
+
+}  // namespace
+
+void Yard::hand_over(std::shared_ptr<VerbsRail> rail) {
+  std::lock_guard lock(mutex);
+  waiting.push_back(std::move(rail));
+  any_waiting = true;
+}
+
+RailLink::RailLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<Yard> yard,
+                   std::shared_ptr<Segment> segment, bool may_use_tcp)
+    : StreamLink(peer_id, side_fd, data_fd),
+      yard_(std::move(yard)),
+      segment_(std::move(segment)),
+      may_use_tcp_(may_use_tcp),
+      socket_(data_.fd(), *yard_->rings) {}
+
+RailLink::~RailLink() {
+  if (!yard_->closed.exchange(true) && !abandoned_ && !health.closed) socket_.linger();
+  adopt_rails();
+  for (const auto& rail : rails_) rail->close();
+  for (const auto& rail : failed_) rail->close();
+}
+
+void RailLink::shut_down() {
+  yard_->closed = true;
+  StreamLink::shut_down();
+}
+
+// Only the driving thread can tell what has arrived, so this holds only while that thread looks.
+bool RailLink::data_missing() const {
+  return received() < health.peer_sent && Clock::now() - starved_at_.load() < kLookedLately;
+}
+
+bool RailLink::progress() {
+  abandoned_ = false;
+  if (yard_->any_waiting) adopt_rails();
+  bool moved = poll_rails();
+  if (!to_fail_.empty()) {
+    fail_those_dead_there();
+    poll_rails();
+  }
+  moved |= StreamLink::progress();
+  moved |= post_pieces();
+  moved |= post_notices();
+  // They must leave now: the call may end with this pass.
+  if (moved && rails_.empty()) socket_.poll(*this);
+  moved |= release_payloads();
+  if (socket_.ended()) health.data_ended = true;
+  if (garbled_) report_garbage();
+  if (rails_.empty() && !may_use_tcp_ && !health.closed) generation_->lose(*this, Fault::kSilent);
+  return moved;
+}
+
+Bulletin::Sleep RailLink::before_sleep(std::vector<pollfd>& fds) const {
+  for (const auto& rail : rails_) rail->before_sleep(fds);
+  socket_.before_sleep(fds);
+  return Bulletin::kAwake;
+}
+
+void RailLink::adopt_rails() {
+  std::lock_guard lock(yard_->mutex);
+  for (auto& rail : std::exchange(yard_->waiting, {})) rails_.push_back(std::move(rail));
+  has_rails_ = !rails_.empty();
+  yard_->any_waiting = false;
+}
+
+bool RailLink::poll_rails() {
+  bool moved = socket_.poll(*this);
+  std::erase_if(failed_, [&](const auto& rail) {
+    // The device may have acknowledged a piece whose completion comes after the error's.
+    const bool active = rail->poll(*this);
+    moved |= active;
+    if (active || !rail->drained()) return false;
+    rail->close();
+    return true;
+  });
+  std::erase_if(rails_, [&](const auto& rail) {
+    moved |= rail->poll(*this);
+    if (!rail->failure) return false;
+    on_rail_failed(*rail);
+    failed_.push_back(rail);
+    moved = true;
+    return true;
+  });
+  has_rails_.store(!rails_.empty(), std::memory_order_relaxed);
+  return moved;
+}
+
+void RailLink::on_rail_failed(const VerbsRail& rail) {
+  for (Piece& piece : pieces_) {
+    if (piece.rail != &rail || piece.confirmed) continue;
+    piece.rail = nullptr;
+    if (!dead_there_.contains(rail.id())) unfenced_.try_emplace(rail.id(), piece.position);
+  }
+  note_dead_here(rail.id());
+}
+
+void RailLink::note_dead_here(uint32_t id) {
+  if (dead_here_.insert(id).second) lately_dead_.push_back(id);
+  if (lately_dead_.size() > kDeadAnnounced) lately_dead_.pop_front();
+  notices_due_ = true;
+}
+
+void RailLink::on_peers_end_dead(uint32_t id) {
+  dead_there_.insert(id);
+  unfenced_.erase(id);
+  // Not now, since the rails are being polled.
+  if (!dead_here_.contains(id)) to_fail_.push_back(id);
+}
+
+void RailLink::fail_those_dead_there() {
+  adopt_rails();
+  for (const uint32_t id : std::exchange(to_fail_, {})) {
+    for (const auto& rail : rails_) {
+      if (rail->id() == id) rail->fail("its other end failed");
+    }
+    note_dead_here(id);
+  }
+}
+
+Rail* RailLink::next_rail() {
+  if (rails_.empty()) return may_use_tcp_ ? &socket_ : nullptr;
+  return rails_[turn_++ % rails_.size()].get();
+}
+
+bool RailLink::post_pieces() {
+  bool moved = false;
+  for (Piece& piece : pieces_) {
+    if (piece.rail || piece.confirmed) continue;
+    if (piece.device && rails_.empty() && may_use_tcp_) {
+      // Copying it out could queue behind the stream that waits for this call.
+      generation_->revoke({Fault::kRevoked, generation_->rank, generation_->rank, {}});
+      break;
+    }
+    if (!(piece.rail = next_rail())) continue;
+    piece.open = false;
+    piece.rail->post(piece);
+    if (piece.rail == &socket_) yard_->tcp_bytes_sent += piece.bytes;
+    moved = true;
+  }
+  return moved;
+}
+
+bool RailLink::post_notices() {
+  const bool many_read = owed_.size() > kCreditPieces && owed_[kCreditPieces] < received();
+  if (!notices_due_ && !many_read && received() - credited_ < kCreditBytes) return false;
+  Rail* rail = next_rail();
+  if (!rail) return false;
+  rail->post_notice(Tag::of(Tag::kCredit, credited_ = received()));
+  drop_before(owed_, credited_);
+  if (std::exchange(notices_due_, false)) {
+    for (const uint32_t id : lately_dead_) rail->post_notice(Tag::of(Tag::kDead, id));
+  }
+  return true;
+}
+
+void RailLink::on_send(Outgoing& outgoing) {
+  const DeviceRegion* device = outgoing.payload->device;
+  if (device && device != device_.get()) device_ = device->shared_from_this();
+}
+
+size_t RailLink::write_some(std::span<const iovec> spans) {
+  const uint64_t start = written_;
+  for (const iovec& span : spans) {
+    const auto* data = static_cast<const std::byte*>(span.iov_base);
+    const Region* region = span.iov_len >= kInPlaceBytesMin ? segment_->region_of(data) : nullptr;
+    const DeviceRegion* device = device_ && device_->contains(data) ? device_.get() : nullptr;
+    for (size_t done = 0; done < span.iov_len;) {
+      const size_t taken = append(data + done, span.iov_len - done, region, device);
+      if (!taken) return written_ - start;
+      done += taken;
+      // The device works on a full piece while the next one is copied.
+      if (pieces_.back().bytes == Rings::kPieceBytesMax) post_pieces();
+    }
+  }
+  return written_ - start;
+}
+
+// Adds to the last piece if that is still open, or else begins one.
+size_t RailLink::append(const std::byte* data, size_t bytes, const Region* region,
+                        const DeviceRegion* device) {
+  const bool in_place = region || device;
+  uint64_t free_from = std::min(peer_has_read_, sent_.load(std::memory_order_relaxed));
+  for (const auto& [id, position] : unfenced_) free_from = std::min(free_from, position);
+  const size_t offset = written_ % Rings::kBytes;
+  const Piece* last = pieces_.empty() ? nullptr : &pieces_.back();
+  const bool extends =
+      last && !in_place && offset && last->open && last->bytes < Rings::kPieceBytesMax;
+  bytes = std::min({bytes, Rings::kBytes - offset, free_from + Rings::kBytes - written_,
+                    Rings::kPieceBytesMax - (extends ? last->bytes : 0)});
+  if (!bytes) return 0;
+  if (!extends) {
+    if (pieces_.size() == kPiecesMax || uncredited_.size() == kUncreditedMax) return 0;
+    uncredited_.push_back(written_);
+    pieces_.push_back({.position = written_,
+                       .borrowed = in_place ? data : nullptr,
+                       .region = region,
+                       .device = device,
+                       .open = !in_place});
+  }
+  if (!in_place) copy_bytes(yard_->rings->out() + offset, data, bytes);
+  pieces_.back().bytes += static_cast<uint32_t>(bytes);
+  written_ += bytes;
+  return bytes;
+}
+
+void RailLink::on_confirmed(const Rail& rail, uint64_t position) {
+  const auto piece = std::ranges::find(pieces_, position, &Piece::position);
+  // Once a piece has been posted again, only that rail's word counts: it may still be reading.
+  if (piece != pieces_.end() && piece->rail == &rail) piece->confirmed = true;
+}
+
+// A call ends only when its bytes have arrived, since nobody would resend them while Python runs.
+bool RailLink::release_payloads() {
+  for (; !pieces_.empty() && pieces_.front().confirmed; pieces_.pop_front()) {
+    sent_.store(pieces_.front().position + pieces_.front().bytes, std::memory_order_relaxed);
+  }
+  if (unconfirmed_.empty()) return false;
+  // A peer that has stopped has all that it needs, and may never acknowledge it.
+  const bool peer_is_done = peer_stopped();
+  if (peer_is_done) end_loans();
+  const size_t before = unconfirmed_.size();
+  while (!unconfirmed_.empty() && (peer_is_done || unconfirmed_.front().first <= sent_)) {
+    --unconfirmed_.front().second->holders;
+    unconfirmed_.pop_front();
+  }
+  return unconfirmed_.size() < before;
+}
+
+void RailLink::on_arrived(Tag tag, uint32_t bytes) {
+  if (tag.kind() == Tag::kDead) return on_peers_end_dead(tag.number());
+  if (tag.kind() == Tag::kCredit) {
+    peer_has_read_ += std::max(tag.distance_from(peer_has_read_), 0);
+    garbled_ |= peer_has_read_ > written_;
+    drop_before(uncredited_, peer_has_read_);
+    return;
+  }
+  if (has_arrived(tag)) return;
+  const uint64_t position = arrived_ + tag.distance_from(arrived_);
+  if (!bytes || position + bytes > received() + Rings::kBytes) {
+    garbled_ = true;
+    return;
+  }
+  if (position > arrived_) return void(beyond_gap_.emplace(position, bytes));
+  owed_.push_back(std::exchange(arrived_, arrived_ + bytes));
+  while (!beyond_gap_.empty() && beyond_gap_.begin()->first == arrived_) {
+    owed_.push_back(arrived_);
+    arrived_ += beyond_gap_.extract(beyond_gap_.begin()).mapped();
+  }
+}
+
+size_t RailLink::read_some(std::span<const iovec> spans) {
+  const uint64_t start = received();
+  uint64_t position = start;
+  for (const iovec& span : spans) {
+    for (size_t done = 0; done < span.iov_len && position < arrived_;) {
+      const size_t offset = position % Rings::kBytes;
+      const size_t bytes =
+          std::min({span.iov_len - done, arrived_ - position, Rings::kBytes - offset});
+      copy_bytes(static_cast<std::byte*>(span.iov_base) + done, yard_->rings->in() + offset, bytes);
+      done += bytes;
+      position += bytes;
+    }
+  }
+  received_.store(position, std::memory_order_relaxed);
+  starved_at_.store(position == start ? Clock::now() : Clock::time_point{},
+                    std::memory_order_relaxed);
+  return position - start;
+}
+
+void RailLink::on_reset() {
+  abandoned_ |= waits() || !unconfirmed_.empty();
+  end_loans();
+  unconfirmed_.clear();
+  device_.reset();
+  // Better to be dialled anew than to fail the next generation too.
+  if (!may_use_tcp_ && rails_.empty() && !failed_.empty()) {
+    health.broken = true;
+    shut_down();
+  }
+  StreamLink::on_reset();
+}
+
+// Returns once no device reads the caller's arrays, which could otherwise change on their way.
+void RailLink::end_loans() {
+  auto reads_array = [](const Piece& piece) {
+    return piece.borrowed && piece.rail && !piece.confirmed;
+  };
+  auto poll_while = [this](auto&& condition, Clock::duration at_most) {
+    for (const auto until = Clock::now() + at_most; condition() && Clock::now() < until;) {
+      poll_rails();
+    }
+  };
+  poll_while([&] { return std::ranges::any_of(pieces_, reads_array); }, kLoanGrace);
+  for (Piece& piece : pieces_) {
+    if (reads_array(piece)) static_cast<VerbsRail*>(piece.rail)->fail("a write was cut short");
+    if (!piece.confirmed) piece.stage(*yard_->rings);
+  }
+  auto flushing = [](const auto& rail) { return rail->failure && rail->sending(); };
+  poll_while(
+      [&] {
+        return std::ranges::any_of(rails_, flushing) || std::ranges::any_of(failed_, flushing);
+      },
+      kFlushMax);
+}
+
+}  // namespace elastic

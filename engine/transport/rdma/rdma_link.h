@@ -1,0 +1,96 @@
+// A link whose stream is spread over RDMA rails. It keeps each piece until a rail has confirmed it,
+// so when one fails the stream goes on over the others, and at last over TCP, without a gap.
+#pragma once
+
+#include <mutex>
+#include <set>
+
+#include "transport/rdma/rail.h"
+#include "transport/rdma/tcp_fallback.h"
+#include "transport/stream_link.h"
+
+namespace elastic {
+
+// What a link shares with the control thread, which makes its rails and replaces failed ones.
+struct Yard {
+  void hand_over(std::shared_ptr<VerbsRail> rail);
+
+  const std::shared_ptr<Rings> rings = std::make_shared<Rings>();
+  std::atomic<uint64_t> tcp_bytes_sent{0};
+  std::atomic<bool> closed{false};
+
+  std::mutex mutex;
+  std::vector<std::shared_ptr<VerbsRail>> waiting;
+  std::atomic<bool> any_waiting{false};
+};
+
+class RailLink final : public StreamLink, private Rail::Listener {
+ public:
+  RailLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<Yard> yard,
+           std::shared_ptr<Segment> segment, bool may_use_tcp);
+  ~RailLink() override;
+
+  const char* transport() const override { return "rdma"; }
+  void shut_down() override;
+  bool data_missing() const override;
+  bool has_rails() const override { return has_rails_ || yard_->any_waiting; }
+  bool progress() override;
+  Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
+
+ private:
+  size_t write_some(std::span<const iovec> spans) override;
+  size_t read_some(std::span<const iovec> spans) override;
+  void on_written(Payload& payload) override { unconfirmed_.emplace_back(written_, &payload); }
+  void on_send(Outgoing& outgoing) override;
+  void on_reset() override;
+
+  void on_confirmed(const Rail& rail, uint64_t position) override;
+  void on_arrived(Tag tag, uint32_t bytes) override;
+  bool has_arrived(Tag tag) const override { return tag.distance_from(arrived_) < 0; }
+
+  size_t append(const std::byte* data, size_t bytes, const Region* region,
+                const DeviceRegion* device);
+  void adopt_rails();
+  bool poll_rails();
+  bool post_pieces();
+  bool post_notices();
+  Rail* next_rail();
+  void on_rail_failed(const VerbsRail& rail);
+  void on_peers_end_dead(uint32_t id);
+  void fail_those_dead_there();
+  void note_dead_here(uint32_t id);
+  bool release_payloads();
+  void end_loans();
+
+  const std::shared_ptr<Yard> yard_;
+  const std::shared_ptr<Segment> segment_;
+  const bool may_use_tcp_;
+  std::vector<std::shared_ptr<VerbsRail>> rails_, failed_;
+  std::atomic<bool> has_rails_{false};
+  std::shared_ptr<const DeviceRegion> device_;  // Of this generation's payloads.
+  mutable SocketRail socket_;
+  size_t turn_ = 0;
+  bool garbled_ = false;
+  bool abandoned_ = false;  // The last call failed, so nobody needs what is still on its way.
+
+  // A failed rail's writes may yet arrive, until its other end is dead too. So the stream must not
+  // come round to where they would land: this has the first such position, by the rail's id.
+  std::map<uint32_t, uint64_t> unfenced_;
+  std::set<uint32_t> dead_here_, dead_there_;
+  std::deque<uint32_t> lately_dead_, to_fail_;
+  bool notices_due_ = false;  // Also set where some may have been lost with a rail.
+
+  // Positions in the outgoing stream. `sent_` says how far it is confirmed.
+  uint64_t written_ = 0, peer_has_read_ = 0;
+  std::deque<Piece> pieces_;
+  std::deque<uint64_t> uncredited_;  // Where the pieces begin that the peer may not have read.
+  std::deque<std::pair<uint64_t, Payload*>> unconfirmed_;
+
+  // Positions in the incoming stream. `received_` says how far it has been read.
+  uint64_t arrived_ = 0, credited_ = 0;
+  std::map<uint64_t, uint32_t> beyond_gap_;
+  std::deque<uint64_t> owed_;  // Where the pieces begin for which no credit has been given.
+  std::atomic<Clock::time_point> starved_at_{};  // When a read last found nothing.
+};
+
+}  // namespace elastic

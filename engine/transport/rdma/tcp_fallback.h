@@ -1,0 +1,52 @@
+// The rail of last resort: the link's TCP connection, with the same pieces as RDMA would carry.
+#pragma once
+
+#include <deque>
+
+#include "transport/rdma/ring_connection.h"
+
+namespace elastic {
+
+class SocketRail final : public Rail {
+ public:
+  SocketRail(int fd, const Rings& rings) : fd_(fd), rings_(rings) {}
+
+  void post(Piece& piece) override;
+  void post_notice(Tag tag) override;
+  bool poll(Listener& listener) override;
+  void before_sleep(std::vector<pollfd>& fds) override;
+
+  // Waits a while until the peer's host has all that was written. A notice that came after the
+  // close would reset the connection, and lose the rest.
+  void linger() const;
+
+  // The connection has closed, or has carried something that is no piece.
+  bool ended() const { return ended_; }
+
+ private:
+  struct Preamble {
+    Tag tag;
+    uint32_t bytes;
+  };
+  struct Unsent {
+    Preamble preamble;
+    uint64_t position;
+  };
+
+  bool write(Listener& listener);
+  bool read(Listener& listener);
+  size_t counted(ssize_t result);
+
+  const int fd_;
+  const Rings& rings_;
+  bool ended_ = false;
+  unsigned polls_to_skip_ = 0;
+  Clock::time_point busy_until_{};
+
+  std::deque<Unsent> unsent_;
+  size_t written_ = 0;
+  Preamble incoming_{};
+  size_t read_ = 0;  // Of the preamble and its piece together.
+};
+
+}  // namespace elastic

@@ -1,0 +1,146 @@
+#include "transport/rdma/verbs.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cerrno>
+#include <deque>
+#include <mutex>
+#include <system_error>
+
+#include "transport/rdma/device_region.h"
+
+namespace elastic {
+namespace {
+
+[[noreturn]] void fail(int error, const std::string& what) {
+  throw std::system_error(error, std::generic_category(), what);
+}
+
+VerbsLibrary load() {
+  void* handle = dlopen("libibverbs.so.1", RTLD_NOW);
+  if (!handle) fail(ENOENT, "cannot load libibverbs.so.1 (install ibverbs-providers or rdma-core)");
+  auto find = [handle]<typename Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(handle, name));
+    if (!function) fail(ENOSYS, std::string("libibverbs lacks ") + name);
+  };
+  VerbsLibrary library;
+  find(library.fork_init, "ibv_fork_init");
+  find(library.get_device_list, "ibv_get_device_list");
+  find(library.free_device_list, "ibv_free_device_list");
+  find(library.get_device_name, "ibv_get_device_name");
+  find(library.open_device, "ibv_open_device");
+  find(library.close_device, "ibv_close_device");
+  find(library.query_port, "ibv_query_port");
+  find(library.alloc_pd, "ibv_alloc_pd");
+  find(library.dealloc_pd, "ibv_dealloc_pd");
+  find(library.reg_mr, "ibv_reg_mr");
+  find(library.dereg_mr, "ibv_dereg_mr");
+  find(library.create_comp_channel, "ibv_create_comp_channel");
+  find(library.destroy_comp_channel, "ibv_destroy_comp_channel");
+  find(library.create_cq, "ibv_create_cq");
+  find(library.destroy_cq, "ibv_destroy_cq");
+  find(library.get_cq_event, "ibv_get_cq_event");
+  find(library.ack_cq_events, "ibv_ack_cq_events");
+  find(library.create_qp, "ibv_create_qp");
+  find(library.modify_qp, "ibv_modify_qp");
+  find(library.destroy_qp, "ibv_destroy_qp");
+  find(library.wc_status_str, "ibv_wc_status_str");
+  library.reg_dmabuf_mr =
+      reinterpret_cast<decltype(library.reg_dmabuf_mr)>(dlsym(handle, "ibv_reg_dmabuf_mr"));
+  // Older kernels need it for data loaders that fork. It fails if another library was first.
+  library.fork_init();
+  return library;
+}
+
+VerbsOwner<verbs::Context> open_named(const std::string& name) {
+  const VerbsLibrary& ibv = VerbsLibrary::get();
+  int count = 0;
+  const std::unique_ptr<verbs::Device*[], void (*)(verbs::Device**)> devices(
+      ibv.get_device_list(&count), ibv.free_device_list);
+  if (!devices) check_verb(-1, "cannot list RDMA devices");
+  for (int i = 0; i < count; ++i) {
+    if (name == ibv.get_device_name(devices[i])) {
+      return owned(ibv.open_device(devices[i]), ibv.close_device, "cannot open the device");
+    }
+  }
+  fail(ENODEV, "libibverbs has no driver for it, or /dev/infiniband is missing");
+}
+
+// No access flag is needed for the device to read it.
+VerbsOwner<verbs::Memory> register_gpu(verbs::Domain* domain, const DeviceRegion& region,
+                                       int dma_buf) {
+  const VerbsLibrary& ibv = VerbsLibrary::get();
+  if (dma_buf < 0)
+    return owned(ibv.reg_mr(domain, region.data, region.bytes, 0), ibv.dereg_mr, "ibv_reg_mr");
+  if (!ibv.reg_dmabuf_mr) fail(ENOSYS, "libibverbs lacks ibv_reg_dmabuf_mr");
+  const auto address = reinterpret_cast<uint64_t>(region.data);
+  return owned(ibv.reg_dmabuf_mr(domain, 0, region.bytes, address, dma_buf, 0), ibv.dereg_mr,
+               "ibv_reg_dmabuf_mr");
+}
+
+}  // namespace
+
+const VerbsLibrary& VerbsLibrary::get() {
+  static const VerbsLibrary library = load();
+  return library;
+}
+
+void check_verb(int error, const char* what) {
+  if (error) fail(error > 0 ? error : errno, what);
+}
+
+VerbsDevice::VerbsDevice(const std::string& name)
+    : context_(open_named(name)),
+      domain_(owned(VerbsLibrary::get().alloc_pd(context()), VerbsLibrary::get().dealloc_pd,
+                    "cannot make a protection domain")) {}
+
+VerbsDevice::~VerbsDevice() {
+  if (!inherited()) return;
+  static_cast<void>(domain_.release());
+  static_cast<void>(context_.release());
+}
+
+Registration::Registration(std::shared_ptr<VerbsDevice> device, std::byte* data, size_t bytes,
+                           bool remote_writes)
+    : device_(std::move(device)),
+      memory_(owned(
+          VerbsLibrary::get().reg_mr(device_->domain(), data, bytes,
+                                     remote_writes ? verbs::kLocalWrite | verbs::kRemoteWrite : 0),
+          VerbsLibrary::get().dereg_mr, "cannot pin memory (is `ulimit -l` too low?)")) {}
+
+Registration::Registration(std::shared_ptr<VerbsDevice> device, const DeviceRegion& region,
+                           int dma_buf)
+    : device_(std::move(device)), memory_(register_gpu(device_->domain(), region, dma_buf)) {}
+
+Registration::~Registration() {
+  if (device_->inherited()) static_cast<void>(memory_.release());
+}
+
+void dispose(std::shared_ptr<void> resource) {
+  struct Bin {
+    std::mutex mutex;
+    std::deque<std::shared_ptr<void>> resources;
+    bool emptying = false;
+    const unsigned forks = forks_so_far();
+  };
+  // Never destroyed, since its thread may outlive the process's statics.
+  static std::atomic<Bin*> current{new Bin};
+  Bin* bin = current;
+  if (bin->forks != forks_so_far()) current = bin = new Bin;
+
+  std::lock_guard lock(bin->mutex);
+  bin->resources.push_back(std::move(resource));
+  if (std::exchange(bin->emptying, true)) return;
+  start_thread("ec-dispose", [bin] {
+    while (true) {
+      std::shared_ptr<void> next;
+      std::lock_guard lock(bin->mutex);
+      if (!(bin->emptying = !bin->resources.empty())) return;
+      next = std::move(bin->resources.front());
+      bin->resources.pop_front();
+    }
+  }).detach();
+}
+
+}  // namespace elastic

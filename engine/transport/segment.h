@@ -1,0 +1,93 @@
+// The memory that a worker shows to the others on its host. Only its owner ever writes to it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "base/copy.h"
+#include "base/os.h"
+
+namespace elastic {
+
+class Registration;
+
+struct Bulletin {
+  enum Sleep : uint32_t { kAwake, kUntilData, kUntilDataOrRoom, kSleepKinds = 4 };
+
+  // A robust futex: the kernel marks it the moment its holder dies, long before sockets close.
+  alignas(128) std::atomic<uint32_t> beacon;
+  // In generations up to these, what readers find in the owner's arrays or arena may be garbage.
+  alignas(128) std::atomic<uint32_t> arrays_retired;
+  std::atomic<uint32_t> arena_retired;
+  std::atomic<int> core;  // Where the owner last waited.
+  // Naps taken * kSleepKinds + Sleep. The count lets a peer ring only once for each nap.
+  alignas(128) std::atomic<uint32_t> sleep;
+};
+
+// Symmetric memory: an array that peers read in place.
+struct Region {
+  Region(uint32_t id, size_t bytes)
+      : id(id),
+        file(Descriptor::shared_memory("elastic-comm-array", bytes)),
+        memory(file.fd(), Mapping::kWritable, bytes) {}
+
+  const uint32_t id;
+  Descriptor file;  // Closed once no peer can ask for it.
+  const Mapping memory;
+  // By RDMA device and offset. For the driving thread only.
+  mutable std::map<std::pair<const void*, size_t>, std::shared_ptr<Registration>> pinned;
+};
+
+class Segment {
+ public:
+  static constexpr size_t kGranuleBytes = 4096;
+  static constexpr size_t kArenaOffset = kGranuleBytes;
+  // Untouched pages cost nothing, and first fit keeps the touched ones few.
+  static constexpr size_t kArenaBytes = 32 << 20;
+  static constexpr size_t kBytes = kArenaOffset + kArenaBytes;
+  static constexpr uint32_t kFirstRegion = 2;
+
+  Segment();
+
+  int fd() const { return file_.fd(); }
+  Bulletin& bulletin() const { return *reinterpret_cast<Bulletin*>(memory_.data()); }
+  const Doorbell& doorbell() const { return doorbell_; }
+  void retire_arrays(uint32_t generation);
+  // For the driving thread, once the links are gone. Regions stay mapped for their users.
+  void release();
+
+  // The arena holds slices until their readers have taken them. For the driving thread only.
+  std::optional<uint64_t> stage(const std::byte* data, size_t bytes, uint32_t readers);
+  void unstage(uint64_t offset);
+  void retire_arena(uint32_t generation);
+
+  std::shared_ptr<Region> add_region(size_t bytes);
+  void remove_region(uint32_t id);
+  std::vector<std::shared_ptr<Region>> regions() const;
+  const Region* region_of(const std::byte* address) const;
+
+ private:
+  static constexpr size_t kGranules = kArenaBytes / kGranuleBytes;
+  // Kept at the first granule of each block.
+  struct Block {
+    uint32_t granules = 0;
+    uint32_t readers = 0;
+  };
+
+  Descriptor file_;
+  Mapping memory_;
+  Doorbell doorbell_;
+  std::vector<Block> blocks_{kGranules};
+  Handover handover_;
+
+  mutable std::mutex regions_mutex_;
+  std::vector<std::shared_ptr<Region>> regions_;
+  std::atomic<uint32_t> next_region_{kFirstRegion};
+};
+
+}  // namespace elastic

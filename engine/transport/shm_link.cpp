@@ -1,0 +1,230 @@
+#include "transport/shm_link.h"
+
+#include <cstring>
+#include <system_error>
+
+#include "core/generation.h"
+
+namespace elastic {
+namespace {
+
+// Reading the peer's counter costs a cache miss, so small slices leave it until this much is out.
+constexpr size_t kUncollectedBytesMax = 64 << 10;
+
+}  // namespace
+
+ShmLink::ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> segment,
+                 std::function<void()> on_death)
+    : Link(peer_id, files.side),
+      segment_(std::move(segment)),
+      own_ring_(files.own_ring, Mapping::kWritable, sizeof(Ring)),
+      peer_ring_(files.peer_ring, Mapping::kReadOnly, sizeof(Ring)),
+      peer_segment_(files.peer_segment, Mapping::kReadOnly, Segment::kBytes),
+      peer_doorbell_(files.peer_doorbell),
+      watcher_(peer_bulletin().beacon, std::move(on_death)) {}
+
+void ShmLink::on_region_notice(const Notice& notice, const Descriptor& attached) {
+  std::lock_guard lock(regions_mutex_);
+  if (notice.kind == Notice::kRegionOffered) {
+    try {
+      peer_regions_[notice.region] =
+          std::make_shared<Mapping>(attached.fd(), Mapping::kReadOnly, 1);
+      tell({.kind = Notice::kRegionMapped, .region = notice.region});
+    } catch (const std::system_error&) {
+      // Without an answer, the owner goes on staging that array.
+    }
+  } else if (notice.kind == Notice::kRegionMapped) {
+    mapped_by_peer_.insert(notice.region);
+  } else if (notice.kind == Notice::kRegionUnmapped) {
+    mapped_by_peer_.erase(notice.region);
+  } else if (peer_regions_.erase(notice.region)) {
+    tell({.kind = Notice::kRegionUnmapped, .region = notice.region});
+  }
+}
+
+bool ShmLink::progress() {
+  bool moved = false;
+  if (lent_ || !outbox_.empty()) {
+    const bool crowded = sent_.load(std::memory_order_relaxed) - collected_ >= Ring::kCells / 2;
+    if (lent_ || crowded || arena_bytes_ >= kUncollectedBytesMax) moved |= collect_loans();
+    moved |= write_cells();
+  }
+  return read_cells() || moved;
+}
+
+Bulletin::Sleep ShmLink::before_sleep(std::vector<pollfd>&) const {
+  return lent_ || !outbox_.empty() ? Bulletin::kUntilDataOrRoom : Bulletin::kUntilData;
+}
+
+void ShmLink::on_send(Outgoing& outgoing) {
+  Payload& payload = *outgoing.payload;
+  const uint32_t bytes = outgoing.header.bytes;
+  outgoing.place = bytes <= Cell::kInlineBytes ? Cell::kInline : Cell::kArena;
+  if (payload.region) {
+    std::lock_guard lock(regions_mutex_);
+    if (mapped_by_peer_.contains(payload.region->id)) outgoing.place = payload.region->id;
+  }
+  payload.arena_readers += outgoing.place == Cell::kArena;
+}
+
+void ShmLink::on_reset() {
+  // The arena is cleared as a whole; the retired generation tells late readers.
+  loans_.fill({});
+  arena_bytes_ = lent_ = 0;
+  for (uint64_t position = consumed_; position < received(); ++position) {
+    if (position >= consumed_) consume(position);
+  }
+}
+
+bool ShmLink::collect_loans() {
+  const uint64_t consumed = std::min(theirs().consumed.load(std::memory_order_acquire),
+                                     sent_.load(std::memory_order_relaxed));
+  if (consumed <= collected_) return false;
+  for (; collected_ < consumed; ++collected_) {
+    const Loan loan = std::exchange(loans_[collected_ % Ring::kCells], {});
+    if (loan.arena_bytes) segment_->unstage(loan.arena_offset);
+    arena_bytes_ -= loan.arena_bytes;
+    if (loan.in_place) --loan.in_place->holders, --lent_;
+  }
+  return true;
+}
+
+bool ShmLink::write_cells() {
+  bool wrote = false;
+  while (!outbox_.empty() && !health.closed && write_cell(*outbox_.front())) {
+    outbox_.pop_front();
+    wrote = wrote_ = true;
+  }
+  return wrote;
+}
+
+bool ShmLink::write_cell(const Outgoing& outgoing) {
+  const uint64_t position = sent_.load(std::memory_order_relaxed);
+  if (position - collected_ == Ring::kCells) return false;
+  Cell& cell = own().cells[position % Ring::kCells];
+  Loan& loan = loans_[position % Ring::kCells];
+  Payload& payload = *outgoing.payload;
+  const uint32_t bytes = outgoing.header.bytes;
+
+  if (outgoing.place == Cell::kInline) {
+    if (bytes) std::memcpy(cell.bytes, payload.data, bytes);
+  } else if (outgoing.place != Cell::kArena) {
+    cell.offset = static_cast<uint64_t>(payload.data - payload.region->memory.data());
+    loan.in_place = &payload;
+    ++lent_;
+  } else {
+    if (arena_bytes_ + bytes > kTickBytesMax) return false;
+    if (!payload.staged)
+      payload.staged = segment_->stage(payload.data, bytes, payload.arena_readers);
+    if (!payload.staged) {
+      generation_->collect_arena();
+      return false;
+    }
+    cell.offset = *payload.staged;
+    loan = {.arena_offset = *payload.staged, .arena_bytes = bytes};
+    arena_bytes_ += bytes;
+  }
+  if (!loan.in_place) --payload.holders;
+  cell.place = outgoing.place;
+  cell.header = outgoing.header;
+  cell.stamp.store(static_cast<uint32_t>(position + 1), std::memory_order_release);
+  sent_.store(position + 1, std::memory_order_relaxed);
+  return true;
+}
+
+bool ShmLink::read_cells() {
+  bool read = false;
+  while (!expected_.empty()) {
+    const uint64_t position = received();
+    const Cell& cell = theirs().cells[position % Ring::kCells];
+    if (cell.stamp.load(std::memory_order_acquire) != static_cast<uint32_t>(position + 1)) break;
+    const Header header = cell.header;
+    Incoming* incoming = nullptr;
+    const Arrival arrival = classify(header, incoming);
+    if (arrival == Arrival::kNotYet) break;
+    if (arrival != Arrival::kStale && !take(cell, header, incoming)) {
+      // The monitor is about to say why.
+      if (incoming) expected_.insert(expected_.begin(), incoming);
+      break;
+    }
+    received_.store(position + 1, std::memory_order_relaxed);
+    if (!incoming) consume(position);
+    read = true;
+  }
+  return read;
+}
+
+// Hands the frame to `incoming`, or without one to the stash. False if its data is gone.
+bool ShmLink::take(const Cell& cell, const Header& header, Incoming* incoming) {
+  const std::byte* data = locate(cell, header);
+  if (!data) return false;
+  if (incoming) {
+    incoming->data = data;
+    incoming->cell = received();
+    incoming->arrived = true;
+    return true;
+  }
+  Early frame{header, {data, data + header.bytes}};
+  if (retired(cell.place)) return false;
+  stash(std::move(frame));
+  return true;
+}
+
+const std::byte* ShmLink::locate(const Cell& cell, const Header& header) {
+  const uint32_t place = cell.place;
+  if (place == Cell::kInline && header.bytes <= Cell::kInlineBytes) return cell.bytes;
+  const Mapping* memory = place == Cell::kArena ? &peer_segment_ : nullptr;
+  if (place >= Segment::kFirstRegion) {
+    std::lock_guard lock(regions_mutex_);
+    if (const auto region = peer_regions_.find(place); region != peer_regions_.end()) {
+      memory = (borrowed_[received() % Ring::kCells] = region->second).get();
+    }
+  }
+  const uint64_t offset = cell.offset;
+  if (memory && memory->contains(offset, header.bytes)) return memory->data() + offset;
+  // A peer that has given up the generation may well have freed the array.
+  if (!retired(place)) report_garbage();
+  return nullptr;
+}
+
+bool ShmLink::release(Incoming& incoming) {
+  if (!incoming.cell) return true;
+  const bool sound = !retired(theirs().cells[*incoming.cell % Ring::kCells].place);
+  consume(*std::exchange(incoming.cell, std::nullopt));
+  return sound;
+}
+
+void ShmLink::consume(uint64_t position) {
+  borrowed_[position % Ring::kCells].reset();
+  released_.set(position % Ring::kCells);
+  for (; released_.test(consumed_ % Ring::kCells); ++consumed_) {
+    released_.reset(consumed_ % Ring::kCells);
+  }
+  own().consumed.store(consumed_, std::memory_order_release);
+  consumed_any_ = true;
+}
+
+bool ShmLink::retired(uint32_t place) const {
+  // A cell itself stays as it is until it is consumed, whatever becomes of the generation.
+  if (place == Cell::kInline) return false;
+  // The owner retires memory before it reuses it, so this must be read after the data.
+  std::atomic_thread_fence(std::memory_order_acquire);
+  const Bulletin& bulletin = peer_bulletin();
+  const auto& retired = place == Cell::kArena ? bulletin.arena_retired : bulletin.arrays_retired;
+  return retired.load(std::memory_order_relaxed) >= generation_->number;
+}
+
+void ShmLink::wake_peer() {
+  if (!wrote_ && !consumed_any_) return;
+  const auto at_least = wrote_ ? Bulletin::kUntilData : Bulletin::kUntilDataOrRoom;
+  wrote_ = consumed_any_ = false;
+  // The sleeper announces its nap and then looks once more; this side writes and then looks.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  const uint32_t nap = peer_bulletin().sleep.load(std::memory_order_relaxed);
+  if (nap % Bulletin::kSleepKinds >= at_least && nap != last_nap_) {
+    last_nap_ = nap;
+    peer_doorbell_.ring();
+  }
+}
+
+}  // namespace elastic

@@ -1,0 +1,105 @@
+// A link within a host. Each side writes a ring of cells that the other maps read-only. A cell
+// holds a small slice itself, or points into the sender's arena or symmetric memory.
+#pragma once
+
+#include <bitset>
+#include <functional>
+#include <set>
+
+#include "base/liveness.h"
+#include "transport/link.h"
+
+namespace elastic {
+
+struct alignas(128) Cell {
+  enum Place : uint32_t { kInline, kArena };  // Larger values name regions.
+  static constexpr size_t kInlineBytes = 72;
+
+  std::atomic<uint32_t> stamp;  // Its position in the stream plus one, written last.
+  uint32_t place;
+  Header header;
+  union {
+    uint64_t offset;
+    std::byte bytes[kInlineBytes];
+  };
+};
+static_assert(sizeof(Cell) == 128);
+
+struct Ring {
+  static constexpr size_t kCells = 256;
+
+  alignas(128) std::atomic<uint64_t> consumed;  // Of the other side's cells.
+  Cell cells[kCells];
+};
+
+class ShmLink final : public Link {
+ public:
+  struct Files {
+    int side, own_ring, peer_ring, peer_segment, peer_doorbell;
+  };
+
+  ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> segment,
+          std::function<void()> on_death);
+
+  bool peer_died() const { return peer_bulletin().beacon & FUTEX_OWNER_DIED; }
+  void on_region_notice(const Notice& notice, const Descriptor& attached);
+
+  bool progress() override;
+  bool release(Incoming& incoming) override;
+  void wake_peer() override;
+  bool lends_memory() const override { return true; }
+  std::optional<int> peer_core() const override {
+    return peer_bulletin().core.load(std::memory_order_relaxed);
+  }
+  bool collect_loans() override;
+  Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
+  bool waits() const override { return Link::waits() || lent_ > 0; }
+
+ private:
+  // What a cell keeps busy until the peer has consumed it.
+  struct Loan {
+    uint64_t arena_offset = 0;
+    uint32_t arena_bytes = 0;
+    Payload* in_place = nullptr;
+  };
+
+  void on_send(Outgoing& outgoing) override;
+  void on_reset() override;
+  bool write_cells();
+  bool write_cell(const Outgoing& outgoing);
+  bool read_cells();
+  bool take(const Cell& cell, const Header& header, Incoming* incoming);
+  const std::byte* locate(const Cell& cell, const Header& header);
+  void consume(uint64_t position);
+  bool retired(uint32_t place) const;
+
+  Ring& own() const { return *reinterpret_cast<Ring*>(own_ring_.data()); }
+  const Ring& theirs() const { return *reinterpret_cast<const Ring*>(peer_ring_.data()); }
+  const Bulletin& peer_bulletin() const {
+    return *reinterpret_cast<const Bulletin*>(peer_segment_.data());
+  }
+
+  const std::shared_ptr<Segment> segment_;
+  const Mapping own_ring_, peer_ring_, peer_segment_;
+  const Doorbell peer_doorbell_;
+  uint32_t last_nap_ = 0;
+  bool wrote_ = false, consumed_any_ = false;
+
+  std::array<Loan, Ring::kCells> loans_{};
+  uint64_t collected_ = 0;
+  size_t arena_bytes_ = 0;
+  size_t lent_ = 0;
+
+  uint64_t consumed_ = 0;
+  std::bitset<Ring::kCells> released_;
+  // Keeps a region mapped while a cell that points into it is being read.
+  std::array<std::shared_ptr<Mapping>, Ring::kCells> borrowed_;
+
+  std::mutex regions_mutex_;
+  std::set<uint32_t> mapped_by_peer_;
+  std::map<uint32_t, std::shared_ptr<Mapping>> peer_regions_;
+
+  BeaconWatcher watcher_;  // Last, so that it stops before the segment is unmapped.
+};
+
+}  // namespace elastic

@@ -1,0 +1,147 @@
+#include "transport/stream_link.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace elastic {
+namespace {
+
+constexpr size_t kSpansMax = 64;
+
+// The parts of a frame that are not among its first `skip` bytes.
+std::array<iovec, 2> spans_of(const Outgoing& outgoing, size_t skip) {
+  const size_t of_header = std::min(skip, sizeof(Header));
+  auto* header = reinterpret_cast<std::byte*>(const_cast<Header*>(&outgoing.header));
+  auto* data = const_cast<std::byte*>(outgoing.payload->data);
+  return {{{header + of_header, sizeof(Header) - of_header},
+           {data + (skip - of_header), outgoing.header.bytes - (skip - of_header)}}};
+}
+
+}  // namespace
+
+void StreamLink::shut_down() {
+  Link::shut_down();
+  data_.shut_down();
+}
+
+bool StreamLink::progress() {
+  const bool wrote = write_frames();
+  return read_frames() || wrote;
+}
+
+void StreamLink::on_reset() {
+  if (front_written_) {
+    const auto keep = [this](const iovec& span) {
+      const auto* first = static_cast<const std::byte*>(span.iov_base);
+      leftover_.insert(leftover_.end(), first, first + span.iov_len);
+    };
+    const auto [header, data] = spans_of(*outbox_.front(), std::exchange(front_written_, 0));
+    keep(header);
+    // Zeros stand in for a GPU's bytes. They leave in a later generation, when the peer skips them.
+    outbox_.front()->payload->device ? leftover_.resize(leftover_.size() + data.iov_len)
+                                     : keep(data);
+  }
+  cursor_ = nullptr;
+  landing_ = nullptr;
+  receive_stats_since_ = 0;
+  stashing_.reset();
+}
+
+bool StreamLink::write_frames() {
+  if (outbox_.empty() || health.closed) return false;
+  iovec spans[kSpansMax];
+  size_t count = 0;
+  if (!leftover_.empty()) spans[count++] = {leftover_.data(), leftover_.size()};
+  for (size_t i = 0; i < outbox_.size() && count + 2 <= kSpansMax; ++i) {
+    for (const iovec& span : spans_of(*outbox_[i], i == 0 ? front_written_ : 0)) {
+      if (span.iov_len) spans[count++] = span;
+    }
+  }
+  const size_t written = write_some({spans, count});
+  advance_outbox(written);
+  return written > 0;
+}
+
+void StreamLink::advance_outbox(size_t written) {
+  const size_t of_leftover = std::min(written, leftover_.size());
+  leftover_.erase(leftover_.begin(), leftover_.begin() + static_cast<ptrdiff_t>(of_leftover));
+  front_written_ += written - of_leftover;
+  while (!outbox_.empty() && front_written_ >= sizeof(Header) + outbox_.front()->header.bytes) {
+    front_written_ -= sizeof(Header) + outbox_.front()->header.bytes;
+    on_written(*outbox_.front()->payload);
+    outbox_.pop_front();
+  }
+}
+
+bool StreamLink::read_frames() {
+  bool moved = false;
+  while (wants_unread_data()) {
+    const size_t buffered = buffer_end_ - buffer_begin_;
+    if (in_frame_ && remaining_ == 0) {
+      end_frame();
+    } else if (in_frame_ && buffered) {
+      const size_t bytes = std::min(buffered, remaining_);
+      if (cursor_) cursor_ = std::copy_n(buffer_.data() + buffer_begin_, bytes, cursor_);
+      buffer_begin_ += bytes;
+      remaining_ -= bytes;
+    } else if (holds_header()) {
+      if (!begin_frame()) break;
+    } else if (!fill()) {
+      if (landing_ && !receive_stats_since_) receive_stats_since_ = nanoseconds_of(Clock::now());
+      break;
+    }
+    moved = true;
+  }
+  return moved;
+}
+
+bool StreamLink::begin_frame() {
+  Header header;
+  std::memcpy(&header, buffer_.data() + buffer_begin_, sizeof header);
+  Incoming* incoming = nullptr;
+  switch (classify(header, incoming)) {
+    case Arrival::kNotYet:
+      return false;
+    case Arrival::kExpected:
+      landing_ = incoming;
+      cursor_ = incoming->landing;
+      break;
+    case Arrival::kStash:
+      stashing_ = Early{header, std::vector<std::byte>(header.bytes)};
+      cursor_ = stashing_->data.data();
+      break;
+    case Arrival::kStale:
+      cursor_ = nullptr;
+  }
+  buffer_begin_ += sizeof header;
+  remaining_ = header.bytes;
+  in_frame_ = true;
+  return true;
+}
+
+void StreamLink::end_frame() {
+  in_frame_ = false;
+  cursor_ = nullptr;
+  if (Incoming* incoming = std::exchange(landing_, nullptr)) {
+    incoming->data = incoming->landing;
+    incoming->arrived = true;
+    if (const int64_t since = std::exchange(receive_stats_since_, 0))
+      add_to(receive_nanoseconds, nanoseconds_of(Clock::now()) - since);
+  } else if (stashing_) {
+    stash(*std::exchange(stashing_, std::nullopt));
+  }
+}
+
+bool StreamLink::fill() {
+  buffer_end_ -= buffer_begin_;
+  std::memmove(buffer_.data(), buffer_.data() + std::exchange(buffer_begin_, 0), buffer_end_);
+  const size_t direct = cursor_ ? remaining_ : 0;
+  iovec spans[] = {{cursor_, direct}, {buffer_.data() + buffer_end_, kBufferBytes - buffer_end_}};
+  const size_t got = read_some(std::span(spans).subspan(direct ? 0 : 1));
+  const size_t landed = std::min(got, direct);
+  if (landed) cursor_ += landed, remaining_ -= landed;
+  buffer_end_ += got - landed;
+  return got > 0;
+}
+
+}  // namespace elastic
