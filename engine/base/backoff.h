@@ -9,9 +9,9 @@
 
 namespace elastic {
 
-class Patience {
+class Backoff {
  public:
-  enum Rivalry {
+  enum Contention {
     kNone,     // No peer needs this core.
     kUnknown,  // A peer might.
     kCertain,
@@ -19,21 +19,21 @@ class Patience {
 
   void on_progress() {
     idle_since_ = {};
-    vain_yields_ = 0;
+    idle_yields_ = 0;
   }
 
   // Waits a moment, or returns false if it is time to sleep.
-  bool wait(Clock::time_point now, Rivalry rivalry) {
+  bool wait(Clock::time_point now, Contention contention) {
     if (idle_since_ == Clock::time_point{}) idle_since_ = now;
     const auto idle = now - idle_since_;
     if (idle >= kAwakeMax) return false;
-    if (rivalry == kNone || (rivalry == kUnknown && idle < kSpinInDoubt)) {
+    if (contention == kNone || (contention == kUnknown && idle < kSpinIfUnknown)) {
       relax();
       return true;
     }
     if (now < no_yield_until_) return false;
     // The scheduler may keep passing over the peer that is needed, but not while this one sleeps.
-    if (rivalry == kCertain && ++vain_yields_ > kVainYieldsMax) return false;
+    if (contention == kCertain && ++idle_yields_ > kIdleYieldsMax) return false;
     sched_yield();
     // A peer that waits gives the core back at once. Other work keeps it for a whole time slice,
     // where a sleeper would have been woken sooner. One slow yield may be chance.
@@ -48,12 +48,12 @@ class Patience {
   }
 
  private:
-  static constexpr std::chrono::microseconds kSpinInDoubt{10};
+  static constexpr std::chrono::microseconds kSpinIfUnknown{10};
   // Waking a sleeper takes tens of microseconds, which is little after a wait as long as this.
   static constexpr std::chrono::microseconds kAwakeMax{1000};
   static constexpr std::chrono::microseconds kSlowYield{700};
   static constexpr std::chrono::milliseconds kYieldPause{20};
-  static constexpr int kVainYieldsMax = 16;
+  static constexpr int kIdleYieldsMax = 16;
   static constexpr int kSlowYieldWeight = 16, kSlowYieldsMax = 48;
 
   static void relax() {
@@ -65,7 +65,7 @@ class Patience {
   }
 
   Clock::time_point idle_since_{}, no_yield_until_{};
-  int slow_yields_ = 0, vain_yields_ = 0;
+  int slow_yields_ = 0, idle_yields_ = 0;
 };
 
 }  // namespace elastic

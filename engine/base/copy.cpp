@@ -16,14 +16,14 @@ constexpr size_t kTimedBytesMin = 8 << 10;
 // A prime, so that trials meet all the sends of a tick in turn.
 constexpr unsigned kCopiesPerTrial = 31;
 // Streaming also costs the reader, who must go to main memory.
-constexpr float kStreamingHandicap = 1.5;
+constexpr float kNonTemporalHandicap = 1.5;
 
 #ifdef __x86_64__
 constexpr size_t kLineBytes = 64;
 constexpr size_t kOwnLoopBytesMin = 2048;
 constexpr size_t kPrefetchBytes = 2048;
 
-template <bool kStreaming>
+template <bool kNonTemporal>
 __attribute__((target("avx2,prfchw"))) void copy_lines(std::byte* target, const std::byte* source,
                                                        size_t bytes) {
   size_t done = -reinterpret_cast<uintptr_t>(target) % kLineBytes;
@@ -32,7 +32,7 @@ __attribute__((target("avx2,prfchw"))) void copy_lines(std::byte* target, const 
     const auto* from = reinterpret_cast<const __m256i_u*>(source + done);
     auto* to = reinterpret_cast<__m256i*>(target + done);
     const __m256i low = _mm256_loadu_si256(from), high = _mm256_loadu_si256(from + 1);
-    if constexpr (kStreaming) {
+    if constexpr (kNonTemporal) {
       _mm256_stream_si256(to, low);
       _mm256_stream_si256(to + 1, high);
     } else {
@@ -43,15 +43,15 @@ __attribute__((target("avx2,prfchw"))) void copy_lines(std::byte* target, const 
   }
   std::memcpy(target + done, source + done, bytes - done);
   // Streaming stores are not ordered before later ones, such as the one that ends the operation.
-  if constexpr (kStreaming) _mm_sfence();
+  if constexpr (kNonTemporal) _mm_sfence();
 }
 #endif
 
-template <bool kStreaming>
+template <bool kNonTemporal>
 void copy(std::byte* target, const std::byte* source, size_t bytes) {
 #ifdef __x86_64__
   if (bytes >= kOwnLoopBytesMin && __builtin_cpu_supports("avx2")) {
-    return copy_lines<kStreaming>(target, source, bytes);
+    return copy_lines<kNonTemporal>(target, source, bytes);
   }
 #endif
   std::memcpy(target, source, bytes);
@@ -63,23 +63,23 @@ void copy_bytes(std::byte* target, const std::byte* source, size_t bytes) {
   copy<false>(target, source, bytes);
 }
 
-void stream_bytes(std::byte* target, const std::byte* source, size_t bytes) {
+void copy_non_temporal(std::byte* target, const std::byte* source, size_t bytes) {
   copy<true>(target, source, bytes);
 }
 
-float Handover::Timings::typical() const {
+float AdaptiveCopier::Timings::typical() const {
   return std::clamp(latest[0], std::min(latest[1], latest[2]), std::max(latest[1], latest[2]));
 }
 
-void Handover::copy(std::byte* target, const std::byte* source, size_t bytes) {
+void AdaptiveCopier::copy(std::byte* target, const std::byte* source, size_t bytes) {
   if (bytes < kTimedBytesMin) return copy_bytes(target, source, bytes);
-  const bool streaming_wins =
-      streamed_.count >= 2 && cached_.typical() > kStreamingHandicap * streamed_.typical();
-  const bool streams = streaming_wins != (++copies_ % kCopiesPerTrial == 0);
+  const bool non_temporal_wins = non_temporal_.count >= 2 &&
+                                 cached_.typical() > kNonTemporalHandicap * non_temporal_.typical();
+  const bool non_temporal = non_temporal_wins != (++copies_ % kCopiesPerTrial == 0);
   const auto start = std::chrono::steady_clock::now();
-  (streams ? stream_bytes : copy_bytes)(target, source, bytes);
+  (non_temporal ? copy_non_temporal : copy_bytes)(target, source, bytes);
   const std::chrono::duration<float> took = std::chrono::steady_clock::now() - start;
-  Timings& timings = streams ? streamed_ : cached_;
+  Timings& timings = non_temporal ? non_temporal_ : cached_;
   timings.latest[timings.count++ % timings.latest.size()] =
       took.count() / static_cast<float>(bytes);
 }

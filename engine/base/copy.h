@@ -10,14 +10,14 @@ namespace elastic {
 void copy_bytes(std::byte* target, const std::byte* source, size_t bytes);
 
 // Writes past the cache, which saves reading `target` first. For results too large to stay there.
-void stream_bytes(std::byte* target, const std::byte* source, size_t bytes);
+void copy_non_temporal(std::byte* target, const std::byte* source, size_t bytes);
 
 // Copies slices into memory that other cores have read, and will read again.
 //
 // Cores that share a cache hand data over fastest through it. Between cores that do not, taking
 // each line back from its reader costs several times more than going through main memory. Which
 // holds changes as threads and virtual CPUs move, so now and then the other way is timed too.
-class Handover {
+class AdaptiveCopier {
  public:
   void copy(std::byte* target, const std::byte* source, size_t bytes);
 
@@ -29,7 +29,7 @@ class Handover {
     float typical() const;
   };
 
-  Timings cached_, streamed_;
+  Timings cached_, non_temporal_;
   unsigned copies_ = 0;
 };
 

@@ -16,7 +16,7 @@ void wake_all(const std::atomic<uint32_t>& word) {
 
 }  // namespace
 
-Beacon::Beacon(std::atomic<uint32_t>& word) : word_(word) {
+LivenessFutex::LivenessFutex(std::atomic<uint32_t>& word) : word_(word) {
   head_.list.next = &entry_;
   entry_.next = &head_.list;
   head_.futex_offset = reinterpret_cast<intptr_t>(&word) - reinterpret_cast<intptr_t>(&entry_);
@@ -28,15 +28,15 @@ Beacon::Beacon(std::atomic<uint32_t>& word) : word_(word) {
   word_ = static_cast<uint32_t>(syscall(SYS_gettid)) | FUTEX_WAITERS;
 }
 
-Beacon::~Beacon() {
+LivenessFutex::~LivenessFutex() {
   word_ = 0;
   syscall(SYS_set_robust_list, previous_, sizeof head_);
 }
 
-BeaconWatcher::BeaconWatcher(const std::atomic<uint32_t>& word, std::function<void()> on_death)
+LivenessWatcher::LivenessWatcher(const std::atomic<uint32_t>& word, std::function<void()> on_death)
     : word_(word), thread_(start_thread("ec-watcher", [this, on_death] { watch(on_death); })) {}
 
-BeaconWatcher::~BeaconWatcher() {
+LivenessWatcher::~LivenessWatcher() {
   stopping_ = true;
   // The word is not ours to change, so a single wake could come just before the wait.
   while (!stopped_) {
@@ -46,9 +46,9 @@ BeaconWatcher::~BeaconWatcher() {
   thread_.join();
 }
 
-void BeaconWatcher::watch(const std::function<void()>& on_death) {
+void LivenessWatcher::watch(const std::function<void()>& on_death) {
   // The kernel wakes one watcher, which may be frozen or dying too: hence the short naps.
-  constexpr timespec kNap{0, 250'000'000};
+  constexpr timespec kSleepMax{0, 250'000'000};
   while (!stopping_) {
     const uint32_t seen = word_.load();
     if (seen & FUTEX_OWNER_DIED) {
@@ -56,7 +56,7 @@ void BeaconWatcher::watch(const std::function<void()>& on_death) {
       on_death();
       break;
     }
-    syscall(SYS_futex, &word_, FUTEX_WAIT, seen, &kNap, nullptr, 0);
+    syscall(SYS_futex, &word_, FUTEX_WAIT, seen, &kSleepMax, nullptr, 0);
   }
   stopped_ = true;
 }

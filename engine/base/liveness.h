@@ -15,11 +15,11 @@
 namespace elastic {
 
 // Holds `word` for the calling thread, which must use no robust mutex meanwhile.
-class Beacon {
+class LivenessFutex {
  public:
-  explicit Beacon(std::atomic<uint32_t>& word);
-  Beacon(const Beacon&) = delete;
-  ~Beacon();
+  explicit LivenessFutex(std::atomic<uint32_t>& word);
+  LivenessFutex(const LivenessFutex&) = delete;
+  ~LivenessFutex();
 
  private:
   std::atomic<uint32_t>& word_;
@@ -29,10 +29,10 @@ class Beacon {
 };
 
 // Calls `on_death`, on a thread of its own, if the holder of `word` dies.
-class BeaconWatcher {
+class LivenessWatcher {
  public:
-  BeaconWatcher(const std::atomic<uint32_t>& word, std::function<void()> on_death);
-  ~BeaconWatcher();
+  LivenessWatcher(const std::atomic<uint32_t>& word, std::function<void()> on_death);
+  ~LivenessWatcher();
 
  private:
   void watch(const std::function<void()>& on_death);

@@ -9,10 +9,10 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr milliseconds kNap{20};
-constexpr milliseconds kLastChance{2};
+constexpr milliseconds kSleepMax{20};
+constexpr milliseconds kFinishMax{2};
 // Small calls end within these, and so never pay for a look at the clock.
-constexpr unsigned kHastyPasses = 16;
+constexpr unsigned kPassesWithoutClock = 16;
 constexpr size_t kWaitingMax = 16;
 constexpr size_t kSpareMemoryMax = 4;
 
@@ -59,9 +59,9 @@ bool Driver::wait(const Operation& operation, Clock::time_point until) {
   return ended();
 }
 
-class Driver::Interlude {
+class Driver::ExclusiveAccess {
  public:
-  explicit Interlude(Driver& driver) : driver_(driver) {
+  explicit ExclusiveAccess(Driver& driver) : driver_(driver) {
     std::unique_lock lock(driver.mutex_);
     ++driver.waiters_;
     ++driver.wanted_;
@@ -73,7 +73,7 @@ class Driver::Interlude {
     driver.driving_ = true;
   }
 
-  ~Interlude() {
+  ~ExclusiveAccess() {
     std::lock_guard lock(driver_.mutex_);
     driver_.driving_ = false;
     driver_.waiting_.clear();
@@ -85,8 +85,8 @@ class Driver::Interlude {
   Driver& driver_;
 };
 
-void Driver::wind_up(Generation& generation, bool reuse_arena) {
-  const Interlude interlude(*this);
+void Driver::end_generation(Generation& generation, bool reuse_arena) {
+  const ExclusiveAccess exclusive(*this);
   admit();
   fail_stopped();
   for (const auto& link : generation.links()) link->reset(nullptr, -1);
@@ -96,13 +96,13 @@ void Driver::wind_up(Generation& generation, bool reuse_arena) {
 }
 
 void Driver::release() {
-  const Interlude interlude(*this);
+  const ExclusiveAccess exclusive(*this);
   spare_memory_.clear();
   segment_->release();
 }
 
-std::vector<int> Driver::probe(const Group& group) {
-  const Interlude interlude(*this);
+std::vector<int> Driver::probe(const RankGroup& group) {
+  const ExclusiveAccess exclusive(*this);
   Generation& generation = *group.generation;
   std::vector<int> senders;
   for (int peer = 0; peer < std::ssize(group.members) && !generation.stopped(); ++peer) {
@@ -147,35 +147,37 @@ void Driver::drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation*
 }
 
 void Driver::drive(const Operation* awaited, Clock::time_point until) {
-  patience_.on_progress();
+  backoff_.on_progress();
   for (unsigned passes = 1; !wanted_.load(std::memory_order_relaxed); ++passes) {
     if (has_submitted_.load(std::memory_order_relaxed)) admit();
     const bool moved = pass();
     if (!busy_lanes_ || (awaited && awaited->state != Operation::kPending)) return;
-    if (moved) patience_.on_progress();
-    if (passes < kHastyPasses && (moved || !lanes_[0].front()->generation().crowded)) continue;
+    if (moved) backoff_.on_progress();
+    if (passes < kPassesWithoutClock && (moved || !lanes_[0].front()->generation().oversubscribed))
+      continue;
     const auto now = Clock::now();
     if (now >= until) return;
-    if (!moved && !patience_.wait(now, rivalry()) && sleep(std::min(until, now + kNap))) {
-      patience_.on_progress();
+    if (!moved && !backoff_.wait(now, contention()) && sleep(std::min(until, now + kSleepMax))) {
+      backoff_.on_progress();
     }
   }
 }
 
-Patience::Rivalry Driver::rivalry() {
+Backoff::Contention Driver::contention() {
   const Operation& operation = *lanes_[0].front();
   const int core = sched_getcpu();
-  std::atomic<int>& published = segment_->bulletin().core;
+  std::atomic<int>& published = segment_->control_block().core;
   if (published.load(std::memory_order_relaxed) != core)
     published.store(core, std::memory_order_relaxed);
-  const bool crowded = operation.generation().crowded;
-  auto rivalry = crowded || operation.links().empty() ? Patience::kUnknown : Patience::kNone;
+  const bool oversubscribed = operation.generation().oversubscribed;
+  auto contention =
+      oversubscribed || operation.links().empty() ? Backoff::kUnknown : Backoff::kNone;
   for (const Link* link : operation.links()) {
     const std::optional<int> theirs = link->peer_core();
-    if ((theirs ? *theirs == core : crowded) && link->waits()) return Patience::kCertain;
-    if (!theirs || theirs == core) rivalry = Patience::kUnknown;
+    if ((theirs ? *theirs == core : oversubscribed) && link->waits()) return Backoff::kCertain;
+    if (!theirs || theirs == core) contention = Backoff::kUnknown;
   }
-  return rivalry;
+  return contention;
 }
 
 void Driver::admit() {
@@ -216,7 +218,7 @@ bool Driver::advance(Operation& operation) {
     }
     return operation.advance();
   } catch (const std::bad_alloc&) {
-    operation.spoil();
+    operation.invalidate();
     Generation& generation = operation.generation();
     generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation.call()});
     return false;
@@ -241,8 +243,8 @@ void Driver::finish_first(Lane& lane, Operation::State state) {
 
 // A peer may have finished a call before it failed. Its last slices are here, so that call can
 // still end well, as it would have on a rank that was a moment faster.
-void Driver::finish_what_can() {
-  const auto until = Clock::now() + kLastChance;
+void Driver::finish_received() {
+  const auto until = Clock::now() + kFinishMax;
   for (size_t i = 0; i < busy_lanes_;) {
     Operation& operation = *lanes_[i].front();
     if (operation.generation().stopped() && operation.begun()) {
@@ -258,7 +260,7 @@ void Driver::finish_what_can() {
 }
 
 void Driver::fail_stopped() {
-  finish_what_can();
+  finish_received();
   for (size_t i = 0; i < busy_lanes_;) {
     Generation& generation = lanes_[i].front()->generation();
     if (!generation.stopped()) {
@@ -277,7 +279,7 @@ void Driver::fail_stopped() {
 bool Driver::sleep(Clock::time_point until) {
   const auto now = Clock::now();
   std::vector<Waiting> waiting;
-  auto how = Bulletin::kUntilData;
+  auto how = ControlBlock::kUntilData;
   poll_fds_.assign({{segment_->doorbell().fd(), POLLIN, 0}});
   for (size_t i = 0; i < busy_lanes_; ++i) {
     Operation& operation = *lanes_[i].front();
@@ -285,8 +287,8 @@ bool Driver::sleep(Clock::time_point until) {
     auto deadline = Clock::time_point::max();
     for (const auto& queued : lanes_[i]) deadline = std::min(deadline, queued->deadline());
     operation.check(now >= deadline);
-    until = now + operation.nap(now, until - now);
-    if (busy_lanes_ > 1) operation.give_back_cells();
+    until = now + operation.sleep_time(now, until - now);
+    if (busy_lanes_ > 1) operation.release_cells();
     for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
     if (waiting.size() < kWaitingMax)
       waiting.push_back({operation.group(), operation.call(), operation.peer()});
@@ -295,8 +297,8 @@ bool Driver::sleep(Clock::time_point until) {
     std::lock_guard lock(mutex_);
     waiting_.swap(waiting);
   }
-  std::atomic<uint32_t>& announcement = segment_->bulletin().sleep;
-  announcement = ++naps_ * Bulletin::kSleepKinds + how;
+  std::atomic<uint32_t>& announcement = segment_->control_block().sleep;
+  announcement = ++sleeps_ * ControlBlock::kSleepKinds + how;
   // A peer writes and then reads the announcement; this side announces and then looks once more.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const bool moved = pass();
@@ -304,7 +306,7 @@ bool Driver::sleep(Clock::time_point until) {
     const timespec span{0, std::max(std::chrono::nanoseconds(until - now), {}).count()};
     if (ppoll(poll_fds_.data(), poll_fds_.size(), &span, nullptr) > 0) segment_->doorbell().clear();
   }
-  announcement = Bulletin::kAwake;
+  announcement = ControlBlock::kAwake;
   return moved;
 }
 

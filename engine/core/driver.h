@@ -24,15 +24,15 @@ class Driver {
   bool wait(const Operation& operation, Clock::time_point until);
   // Returns once no operation of a stopped generation runs, and its links can serve the next one.
   // Unless the arena is reused, peers can still take the last slices from it.
-  void wind_up(Generation& generation, bool reuse_arena);
+  void end_generation(Generation& generation, bool reuse_arena);
   // The ranks of the group from which a message has begun to arrive that no recv has asked for.
-  std::vector<int> probe(const Group& group);
+  std::vector<int> probe(const RankGroup& group);
   void stop();
   // After `stop`, frees the segment and the operations' scratch memory.
   void release();
 
   struct Waiting {
-    std::shared_ptr<const Group> group;
+    std::shared_ptr<const RankGroup> group;
     Call call;
     int peer;
 
@@ -49,7 +49,7 @@ class Driver {
   using Lane = std::deque<std::shared_ptr<Operation>>;
 
   // Has the driving thread step aside, and takes its place for as long as it lives.
-  class Interlude;
+  class ExclusiveAccess;
 
   void work_in_background();
   void drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation* awaited,
@@ -59,9 +59,9 @@ class Driver {
   bool pass();
   bool advance(Operation& operation);
   void finish_first(Lane& lane, Operation::State state);
-  void finish_what_can();
+  void finish_received();
   void fail_stopped();
-  Patience::Rivalry rivalry();
+  Backoff::Contention contention();
   // Says whether anything moved, in which case it did not sleep after all.
   bool sleep(Clock::time_point until);
 
@@ -83,8 +83,8 @@ class Driver {
   size_t busy_lanes_ = 0;
   std::vector<std::unique_ptr<Operation::Memory>> spare_memory_;
   std::vector<pollfd> poll_fds_;
-  Patience patience_;
-  uint32_t naps_ = 0;
+  Backoff backoff_;
+  uint32_t sleeps_ = 0;
 
   std::thread thread_;
 };

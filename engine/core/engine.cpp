@@ -5,8 +5,8 @@
 namespace elastic {
 namespace {
 
-void offer(const Region& region, Link& link) {
-  link.tell({.kind = Notice::kRegionOffered, .region = region.id}, region.file.fd());
+void offer_region(const Region& region, Link& link) {
+  link.notify({.kind = Notice::kRegionOffered, .region = region.id}, region.file.fd());
 }
 
 }  // namespace
@@ -21,21 +21,21 @@ void Engine::require_own_process() const {
   if (inherited()) throw std::runtime_error("a forked child cannot use its parent's communicator");
 }
 
-std::vector<std::shared_ptr<Link>> Engine::wind_up(bool for_good) {
+std::vector<std::shared_ptr<Link>> Engine::end_generation(bool for_good) {
   if (!generation_) return {};
   monitor_.unwatch();
   if (!generation_->stopped()) generation_->pause(Notice::kPause);
   auto links = generation_->links();
-  driver.wind_up(*generation_, !for_good);
+  driver.end_generation(*generation_, !for_good);
   return links;
 }
 
 std::shared_ptr<Generation> Engine::begin(uint32_t number, int rank, std::vector<uint64_t> peer_ids,
-                                          bool crowded, double link_timeout) {
+                                          bool oversubscribed, double link_timeout) {
   std::lock_guard lock(mutex_);
-  const auto links = wind_up(false);
-  generation_ = std::make_shared<Generation>(number, rank, std::move(peer_ids), crowded, segment,
-                                             events, recorder);
+  const auto links = end_generation(false);
+  generation_ = std::make_shared<Generation>(number, rank, std::move(peer_ids), oversubscribed,
+                                             segment, events, recorder);
   for (const auto& link : links) {
     if (link->health.broken || !generation_->attach(link)) link->shut_down();
   }
@@ -52,8 +52,8 @@ bool Engine::attach(const std::shared_ptr<Link>& link) {
     if (old->peer_id == link->peer_id) generation_->lose(*old, Fault::kClosed);
   }
   if (!generation_->attach(link)) return false;
-  if (link->lends_memory()) {
-    for (const auto& region : segment->regions()) offer(*region, *link);
+  if (link->is_shared_memory()) {
+    for (const auto& region : segment->regions()) offer_region(*region, *link);
   }
   monitor_.doorbell()->ring();
   events->doorbell.ring();
@@ -71,14 +71,14 @@ bool Engine::attach_tcp(uint64_t peer_id, int side_fd, int data_fd) {
 
 void Engine::forget() {
   std::lock_guard lock(mutex_);
-  for (const auto& link : wind_up(false)) link->shut_down();
+  for (const auto& link : end_generation(false)) link->shut_down();
   generation_.reset();
 }
 
 void Engine::close() {
   std::lock_guard lock(mutex_);
   if (generation_) generation_->pause(Notice::kClose);
-  wind_up(true);
+  end_generation(true);
   if (generation_) generation_->forget_calls();
   generation_.reset();
   monitor_.stop();
@@ -97,7 +97,7 @@ void Engine::release() {
 
 std::vector<std::shared_ptr<Link>> Engine::local_links() const {
   auto links = generation_ ? generation_->links() : std::vector<std::shared_ptr<Link>>{};
-  std::erase_if(links, [](const auto& link) { return !link->lends_memory(); });
+  std::erase_if(links, [](const auto& link) { return !link->is_shared_memory(); });
   return links;
 }
 
@@ -105,7 +105,7 @@ std::shared_ptr<Region> Engine::share(size_t bytes) {
   require_own_process();
   std::lock_guard lock(mutex_);
   auto region = segment->add_region(bytes);
-  for (const auto& link : local_links()) offer(*region, *link);
+  for (const auto& link : local_links()) offer_region(*region, *link);
   if (released_) region->file = Descriptor();
   return region;
 }
@@ -115,7 +115,7 @@ void Engine::unshare(uint32_t region) {
   std::lock_guard lock(mutex_);
   segment->remove_region(region);
   for (const auto& link : local_links())
-    link->tell({.kind = Notice::kRegionFreed, .region = region});
+    link->notify({.kind = Notice::kRegionFreed, .region = region});
 }
 
 }  // namespace elastic

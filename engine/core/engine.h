@@ -22,7 +22,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Ends the current generation, and keeps its sound links to those who stay.
   std::shared_ptr<Generation> begin(uint32_t number, int rank, std::vector<uint64_t> peer_ids,
-                                    bool crowded, double link_timeout);
+                                    bool oversubscribed, double link_timeout);
   // False if that peer is no member, or has a link already.
   bool attach(const std::shared_ptr<Link>& link);
   bool attach_shm(uint64_t peer_id, const ShmLink::Files& files);
@@ -42,7 +42,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   Engine() : driver(segment, events), monitor_(segment, driver) {}
 
-  std::vector<std::shared_ptr<Link>> wind_up(bool for_good);
+  std::vector<std::shared_ptr<Link>> end_generation(bool for_good);
   std::vector<std::shared_ptr<Link>> local_links() const;
 
   const unsigned forks_ = forks_so_far();

@@ -4,24 +4,24 @@
 
 namespace elastic {
 
-void Events::add(Sighting sighting) {
+void Events::add(LinkFailure failure) {
   std::lock_guard lock(mutex_);
-  sightings_.push_back(sighting);
+  failures_.push_back(failure);
 }
 
-std::vector<Events::Sighting> Events::take() {
+std::vector<Events::LinkFailure> Events::take() {
   doorbell.clear();
   std::lock_guard lock(mutex_);
-  return std::exchange(sightings_, {});
+  return std::exchange(failures_, {});
 }
 
-Generation::Generation(uint32_t number, int rank, std::vector<uint64_t> ids, bool crowded,
+Generation::Generation(uint32_t number, int rank, std::vector<uint64_t> ids, bool oversubscribed,
                        std::shared_ptr<Segment> segment, std::shared_ptr<Events> events,
                        std::shared_ptr<Recorder> recorder)
     : number(number),
       rank(rank),
       peer_ids(std::move(ids)),
-      crowded(crowded),
+      oversubscribed(oversubscribed),
       recorder(std::move(recorder)),
       segment_(std::move(segment)),
       events_(std::move(events)),
@@ -40,7 +40,7 @@ bool Generation::attach(const std::shared_ptr<Link>& link) {
   if (peer_rank < 0 || peers_[peer_rank].link) return false;
   links_.push_back(link);
   peers_[peer_rank].link = link.get();
-  if (last_word_) link->tell(*last_word_);
+  if (final_notice_) link->notify(*final_notice_);
   segment_->doorbell().ring();
   return true;
 }
@@ -70,8 +70,8 @@ Link* Generation::link(int peer_rank) {
   return link;
 }
 
-void Generation::collect_arena() {
-  for (const auto& link : links()) link->collect_loans();
+void Generation::reclaim_arena() {
+  for (const auto& link : links()) link->reclaim_buffers();
 }
 
 void Generation::mark_absent(int peer_rank) {
@@ -79,7 +79,7 @@ void Generation::mark_absent(int peer_rank) {
   segment_->doorbell().ring();
 }
 
-void Generation::check_for_deserters() {
+void Generation::check_for_departed_peers() {
   if (stopped() || !entered()) return;
   std::vector<bool> linked(peers_.size());
   for (const auto& link : links()) {
@@ -159,12 +159,12 @@ void Generation::revoke(Fault fault) {
     const bool explains = fault_.kind == Fault::kTold && fault.kind == Fault::kMismatch;
     if (fault_.kind != Fault::kNone && !explains) return;
     fault_ = fault;
-    if (fault.kind != Fault::kTold) last_word_ = notice;
+    if (fault.kind != Fault::kTold) final_notice_ = notice;
   }
   // Before any call returns and its arrays change, so that a peer still reading them finds out.
   segment_->retire_arrays(number);
   // Before any call returns and the process exits, so that peers learn the true cause first.
-  if (fault.kind != Fault::kTold) tell_all(notice);
+  if (fault.kind != Fault::kTold) notify_all_peers(notice);
   stopped_ = true;
   segment_->doorbell().ring();
   events_->doorbell.ring();
@@ -181,9 +181,9 @@ void Generation::pause(Notice::Kind kind, uint64_t votes) {
   const Notice notice{.kind = kind, .generation = number, .entered = entered(), .votes = votes};
   {
     std::lock_guard lock(mutex_);
-    if (!last_word_) last_word_ = notice;
+    if (!final_notice_) final_notice_ = notice;
   }
-  tell_all(notice);
+  notify_all_peers(notice);
   stopped_ = true;
   segment_->doorbell().ring();
 }
@@ -240,12 +240,12 @@ std::map<int, Signature> Generation::share_mismatch() {
     first_time = own && !std::exchange(shared_mismatch_, true);
   }
   if (own) calls[rank] = own->signature;
-  if (first_time) tell_all({.kind = Notice::kMyCall, .generation = number, .call = *own});
+  if (first_time) notify_all_peers({.kind = Notice::kMyCall, .generation = number, .call = *own});
   return calls;
 }
 
-void Generation::tell_all(const Notice& notice) const {
-  for (const auto& link : links()) link->tell(notice);
+void Generation::notify_all_peers(const Notice& notice) const {
+  for (const auto& link : links()) link->notify(notice);
 }
 
 }  // namespace elastic

@@ -16,32 +16,32 @@ namespace elastic {
 // What the engine has to tell Python's control thread.
 class Events {
  public:
-  struct Sighting {
+  struct LinkFailure {
     uint64_t peer_id;
     Fault::Kind kind;
   };
 
   Doorbell doorbell;
 
-  void add(Sighting sighting);
-  std::vector<Sighting> take();
+  void add(LinkFailure failure);
+  std::vector<LinkFailure> take();
 
  private:
   std::mutex mutex_;
-  std::vector<Sighting> sightings_;
+  std::vector<LinkFailure> failures_;
 };
 
 // Shared from this, so that no copy of the pointer is tied to a Python object and needs the GIL.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
-  Generation(uint32_t number, int rank, std::vector<uint64_t> peer_ids, bool crowded,
+  Generation(uint32_t number, int rank, std::vector<uint64_t> peer_ids, bool oversubscribed,
              std::shared_ptr<Segment> segment, std::shared_ptr<Events> events,
              std::shared_ptr<Recorder> recorder);
 
   const uint32_t number;
   const int rank;
   const std::vector<uint64_t> peer_ids;
-  const bool crowded;  // The host has more ranks than cores.
+  const bool oversubscribed;  // The host has more ranks than cores.
   const std::shared_ptr<Recorder> recorder;
   std::atomic<bool> discarding{false};
 
@@ -55,14 +55,14 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void detach_links();
   // For the driving thread: null until the link is made.
   Link* link(int peer_rank);
-  void collect_arena();
+  void reclaim_arena();
 
   // For a member that closed before it had a link.
   void mark_absent(int peer_rank);
   bool absent(int peer_rank) const { return peers_[peer_rank].absent; }
 
   // Revokes if this rank has entered a collective that a peer, having stopped, never will.
-  void check_for_deserters();
+  void check_for_departed_peers();
 
   // Numbers a call and remembers it. `peer_rank` is -1 for a collective.
   Call enter(uint32_t lane, int peer_rank, Signature signature);
@@ -102,7 +102,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     int peer_rank;
   };
 
-  void tell_all(const Notice& notice) const;
+  void notify_all_peers(const Notice& notice) const;
 
   const std::shared_ptr<Segment> segment_;
   const std::shared_ptr<Events> events_;
@@ -113,7 +113,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;
   Fault fault_;
-  std::optional<Notice> last_word_;
+  std::optional<Notice> final_notice_;
   std::map<int, Call> peers_calls_;
   bool shared_mismatch_ = false;
 

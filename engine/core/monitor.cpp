@@ -47,7 +47,7 @@ void Monitor::stop() {
 }
 
 void Monitor::run() {
-  const Beacon beacon(segment_->bulletin().beacon);
+  const LivenessFutex liveness(segment_->control_block().liveness);
   auto next_beat = Clock::now();
   std::vector<pollfd> fds;
   while (true) {
@@ -98,7 +98,7 @@ void Monitor::inspect(Generation& generation, Link& link, Watch& watch) {
   if (!watch.data_ended_at && data.fd >= 0 && poll(&data, 1, 0) > 0)
     watch.data_ended_at = Clock::now();
   if (link.health.closed) return;
-  if (died && !std::exchange(watch.death_told, true)) generation.lose(link, Fault::kDied);
+  if (died && !std::exchange(watch.death_reported, true)) generation.lose(link, Fault::kDied);
   if (watch.ended ||
       (watch.data_ended_at && Clock::now() >= *watch.data_ended_at + kGoodbyeGrace)) {
     generation.lose(link, Fault::kClosed);
@@ -163,13 +163,13 @@ void Monitor::beat(Generation& generation, Link& link, Watch& watch, int beats_m
                    const std::vector<Driver::Waiting>& waiting) {
   if (link.health.closed) return;
   Notice notice{.generation = generation.number, .entered = generation.entered()};
-  link.tell(notice);
+  link.notify(notice);
   notice.kind = Notice::kWaiting;
   const int peer_rank = generation.rank_of(link.peer_id);
   for (const Driver::Waiting& call : waiting) {
     if (!call.involves(generation, peer_rank)) continue;
     notice.call = call.call;
-    link.tell(notice);
+    link.notify(notice);
   }
   const bool stuck =
       std::exchange(watch.received, link.received()) == link.received() && link.data_missing();

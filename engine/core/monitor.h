@@ -22,7 +22,7 @@ class Monitor {
  private:
   struct Watch {
     std::weak_ptr<Link> link;
-    bool ended = false, death_told = false;
+    bool ended = false, death_reported = false;
     // Silence is counted in this thread's own beats, so a pause of the whole host breaks nothing.
     int silent_beats = 0, stuck_beats = 0;
     uint64_t received = 0;

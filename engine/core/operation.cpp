@@ -10,8 +10,8 @@ namespace elastic {
 namespace {
 
 // Below this, copying a slice costs less than waiting for its readers.
-constexpr size_t kInPlaceBytesMin = 16 << 10;
-constexpr size_t kStreamBytesMin = 8 << 20;
+constexpr size_t kZeroCopyBytesMin = 16 << 10;
+constexpr size_t kNonTemporalBytesMin = 8 << 20;
 
 bool comes_in_blocks(Collective collective) {
   return collective >= Collective::kAllGather && collective <= Collective::kScatter;
@@ -27,7 +27,7 @@ std::byte* Workspace::reserve(size_t bytes) {
   return memory_.get() + (-reinterpret_cast<uintptr_t>(memory_.get()) % kLineBytes);
 }
 
-void Operation::prepare(std::shared_ptr<const Group> group, const Request& request,
+void Operation::prepare(std::shared_ptr<const RankGroup> group, const Request& request,
                         const Segment& segment) {
   group_ = std::move(group);
   plan_ = request.plan;
@@ -39,7 +39,7 @@ void Operation::prepare(std::shared_ptr<const Group> group, const Request& reque
   // An all-reduce in place has only just read what it overwrites, so that is in the cache.
   const bool overwrites =
       request.signature.collective == Collective::kAllReduce && input_ == output_;
-  streams_ = request.output.size() >= kStreamBytesMin && !overwrites;
+  non_temporal_ = request.output.size() >= kNonTemporalBytesMin && !overwrites;
 
   LaneKind kind = kCollectives;
   peer_ = -1;
@@ -61,15 +61,15 @@ void Operation::enter(uint32_t lane, const Signature& signature, double timeout)
   deadline_ = after(timeout, now);
   slot_ = generation().recorder->begin(
       generation().number, call_, peer_, group_->members.size(),
-      feed_ ? Recorder::Entry::kOnDevice : Recorder::Entry::kOnHost, now);
-  spoilt_ = false;
+      proxy_ ? Recorder::Entry::kOnDevice : Recorder::Entry::kOnHost, now);
+  invalid_ = false;
   state.store(kPending, std::memory_order_relaxed);
 }
 
 void Operation::end(State outcome) {
   const bool failed = outcome == kFailed;
-  if (feed_) {
-    end_feed(failed);
+  if (proxy_) {
+    end_proxy(failed);
   } else {
     nanoseconds_ = generation().recorder->end(slot_, failed, bytes_);
     // Its caller keeps it for the next call, which may never come.
@@ -123,11 +123,11 @@ std::pair<size_t, size_t> Operation::lay_out_parts() {
 bool Operation::advance() {
   if (awaits_stream()) {
     // Once the generation has stopped, what has arrived may be a stand-in for a GPU's bytes.
-    if (!feed_->is_ready(rounds_begun_) || generation().stopped()) return false;
+    if (!proxy_->is_ready(rounds_begun_) || generation().stopped()) return false;
     begin_round();
     return true;
   }
-  if (tick_ == ticks_ || spoilt_) return false;
+  if (tick_ == ticks_ || invalid_) return false;
   bool moved = false;
   if (!tick_begun_) {
     if (tick_ == 0 && !find_links()) return false;
@@ -138,7 +138,7 @@ bool Operation::advance() {
   // Only now, since a peer that wakes may take this thread's core.
   if (moved) std::ranges::for_each(links_, &Link::wake_peer);
   const size_t first_task = next_task_;
-  for (; !spoilt_ && next_task_ < tasks_.size() && ready(tasks_[next_task_]); ++next_task_) {
+  for (; !invalid_ && next_task_ < tasks_.size() && ready(tasks_[next_task_]); ++next_task_) {
     run(tasks_[next_task_]);
     moved = true;
   }
@@ -147,7 +147,7 @@ bool Operation::advance() {
     ++tick_;
     tick_begun_ = false;
     moved = true;
-    if (feed_ && finished()) end_plan();
+    if (proxy_ && finished()) end_plan();
   }
   return moved;
 }
@@ -171,7 +171,7 @@ void Operation::begin_tick() {
   outgoing_.clear();
   incoming_.clear();
   sources_.clear();
-  rivals_.clear();
+  hazards_.clear();
   tasks_.clear();
   next_task_ = 0;
   // Later stages first: their slices are older, still in the cache, and awaited by others.
@@ -189,7 +189,7 @@ std::optional<Header> Operation::frame(const std::optional<Chunk>& chunk, size_t
   const size_t chunk_bytes = chunk ? parts_[chunk->part].bytes : 0;
   const size_t offset = slice * plan_->slice_bytes;
   // A signal, or an empty chunk, travels once: only the first round's may be awaited by everybody.
-  const bool is_first = slice == 0 && (rounds_begun_ <= 1 || plan_ == feed_->rounds->meeting);
+  const bool is_first = slice == 0 && (rounds_begun_ <= 1 || plan_ == proxy_->rounds->barrier);
   if (!is_first && offset >= chunk_bytes) return std::nullopt;
   const auto bytes = static_cast<uint32_t>(std::min(plan_->slice_bytes, chunk_bytes - offset));
   if (!chunk) return Header{generation().number, bytes, 0, 0, call_};
@@ -213,11 +213,12 @@ void Operation::add_sends(const Stage& stage, size_t slice) {
     const auto header = frame(send.chunk, slice);
     if (!header) continue;
     if (send.chunk) payload.data = address(*send.chunk, slice);
-    if (feed_ && send.chunk && send.chunk->buffer == Chunk::kInput &&
-        feed_->rounds->on_device[send.chunk->part]) {
-      payload.data = feed_->boxes->device_outbox(rounds_begun_ - 1) + (payload.data - input_);
-      payload.device = feed_->boxes->device.get();
-    } else if (header->bytes >= kInPlaceBytesMin && send.chunk->buffer != Chunk::kScratch) {
+    if (proxy_ && send.chunk && send.chunk->buffer == Chunk::kInput &&
+        proxy_->rounds->on_device[send.chunk->part]) {
+      payload.data =
+          proxy_->staging->device_send_buffer(rounds_begun_ - 1) + (payload.data - input_);
+      payload.device = proxy_->staging->device.get();
+    } else if (header->bytes >= kZeroCopyBytesMin && send.chunk->buffer != Chunk::kScratch) {
       payload.region = regions_[send.chunk->buffer];
     }
     for (int rank : send.ranks) {
@@ -234,11 +235,11 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
               .bytes = header->bytes,
               .first_source = static_cast<uint32_t>(sources_.size()),
               .sources = static_cast<uint32_t>(combine.sources.size()),
-              .first_rival = static_cast<uint32_t>(rivals_.size()),
-              .rivals = 0,
+              .first_hazard = static_cast<uint32_t>(hazards_.size()),
+              .hazards = 0,
               .combine = &combine,
               .is_first_slice = slice == 0,
-              .streams = streams_ && combine.last_touch};
+              .non_temporal = non_temporal_ && combine.last_touch};
     for (const auto& source : combine.sources) {
       if (const Chunk* chunk = std::get_if<Chunk>(&source)) {
         sources_.push_back({address(*chunk, slice), -1});
@@ -247,17 +248,17 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
       sources_.push_back({nullptr, static_cast<int>(incoming_.size())});
       incoming_.push_back({.expected = *header,
                            .link = link_to(std::get<int>(source)),
-                           .landing = task.sources == 1 ? task.target : nullptr});
+                           .destination = task.sources == 1 ? task.target : nullptr});
     }
-    for (uint32_t send : combine.rivals) {
+    for (uint32_t send : combine.hazards) {
       Payload& payload = payloads_[first_payload + send];
       if (payload.data != task.target ||
           (task.sources == 1 && sources_.back().local == task.target && !combine.final))
         continue;
       // Read in place, it would keep both sides waiting for the other to finish first.
       payload.region = nullptr;
-      rivals_.push_back(first_payload + send);
-      ++task.rivals;
+      hazards_.push_back(first_payload + send);
+      ++task.hazards;
     }
     tasks_.push_back(task);
   }
@@ -266,15 +267,15 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
 // The tick's vectors no longer move, so links may now point into them.
 void Operation::post_transfers() {
   auto room_for = [](const Incoming& incoming) {
-    const bool has_place = incoming.landing || incoming.link->lends_memory();
+    const bool has_place = incoming.destination || incoming.link->is_shared_memory();
     return has_place ? 0 : whole_lines(incoming.expected.bytes);
   };
   size_t bytes = 0;
   for (const Incoming& incoming : incoming_) bytes += room_for(incoming);
-  std::byte* landing = memory->landing.reserve(bytes);
+  std::byte* destination = memory->receive.reserve(bytes);
   for (Incoming& incoming : incoming_) {
     if (const size_t room = room_for(incoming))
-      incoming.landing = std::exchange(landing, landing + room);
+      incoming.destination = std::exchange(destination, destination + room);
     incoming.link->expect(incoming);
   }
   for (auto& [outgoing, payload] : outgoing_) {
@@ -287,13 +288,13 @@ bool Operation::ready(const Task& task) const {
   for (const Source& source : std::span(sources_).subspan(task.first_source, task.sources)) {
     if (source.incoming >= 0 && !incoming_[source.incoming].arrived) return false;
   }
-  return std::ranges::none_of(std::span(rivals_).subspan(task.first_rival, task.rivals),
+  return std::ranges::none_of(std::span(hazards_).subspan(task.first_hazard, task.hazards),
                               [this](size_t payload) { return payloads_[payload].holders > 0; });
 }
 
 uint32_t Operation::weight_of(Chunk chunk) const {
   if (chunk.buffer != Chunk::kInput) return parts_[chunk.part].weight;
-  return feed_ ? feed_->rounds->input_weight : 1;
+  return proxy_ ? proxy_->rounds->input_weight : 1;
 }
 
 // How many ranks have contributed to each source. The first slice finds that out for all others.
@@ -331,24 +332,24 @@ void Operation::run(const Task& task) {
                divides ? static_cast<uint32_t>(group_->members.size()) : 1);
       }
     } else if (operands_[0] != task.target) {
-      (task.streams ? stream_bytes : copy_bytes)(task.target, operands_[0], task.bytes);
+      (task.non_temporal ? copy_non_temporal : copy_bytes)(task.target, operands_[0], task.bytes);
     }
   }
   for (const Source& source : sources) {
     if (source.incoming < 0) continue;
     // A spoilt operation waits for the notice that says why the peer gave up.
     Incoming& incoming = incoming_[source.incoming];
-    spoilt_ |= !incoming.link->release(incoming);
+    invalid_ |= !incoming.link->release(incoming);
   }
 }
 
-void Operation::give_back_cells() {
+void Operation::release_cells() {
   if (!tick_begun_) return;
   for (Incoming& incoming : incoming_) {
     if (!incoming.cell) continue;
     incoming.stashed.assign(incoming.data, incoming.data + incoming.expected.bytes);
     incoming.data = incoming.stashed.data();
-    spoilt_ |= !incoming.link->release(incoming);
+    invalid_ |= !incoming.link->release(incoming);
     incoming.link->wake_peer();
   }
 }
@@ -361,21 +362,21 @@ void Operation::check(bool overdue) {
     const int rank = group_->members[peer];
     Link* link = generation().link(rank);
     if (!link && generation().absent(rank)) return fail(Fault::kLeft, rank);
-    if (link && (spoilt_ ? link->peer_stopped() : link->stranded()))
+    if (link && (invalid_ ? link->peer_stopped() : link->waits_for_stopped_peer()))
       return fail(link->health.closed ? Fault::kLeft : Fault::kMovedOn, rank);
   }
-  if (overdue) fail(Fault::kTimeout, laggard());
+  if (overdue) fail(Fault::kTimeout, straggler());
 }
 
 // Prefers a rank that has not entered the call to one that may only be waiting for that rank.
-int Operation::laggard() const {
+int Operation::straggler() const {
   if (call_.lane == kCollectives) {
     for (int rank : group_->members) {
       const Link* link = generation().link(rank);
       if (link && !link->health.has_entered(generation().number, call_.number)) return rank;
     }
   }
-  if (awaits_stream()) return laggard_of_stripes();
+  if (awaits_stream()) return straggler_of_stripes();
   auto waits_too = [this](const Link* link) {
     return link && link->health.waits_in == (uint64_t{call_.lane} << 32 | call_.number);
   };

@@ -18,7 +18,7 @@ inline size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) /
 inline size_t whole_lines(size_t bytes) { return divide_up(bytes, kLineBytes) * kLineBytes; }
 
 // Some or all of a generation's ranks, with lanes of their own.
-struct Group {
+struct RankGroup {
   std::shared_ptr<Generation> generation;
   uint32_t id;
   int rank;
@@ -50,14 +50,15 @@ class Operation {
   enum State : uint8_t { kPending, kDone, kFailed };
   // Lent by the engine while the operation runs, so that queued ones take no memory.
   struct Memory {
-    Workspace scratch, landing;
+    Workspace scratch, receive;
   };
 
   // Throws std::invalid_argument if the plan does not fit the arrays. An object can be used again.
-  void prepare(std::shared_ptr<const Group> group, const Request& request, const Segment& segment);
+  void prepare(std::shared_ptr<const RankGroup> group, const Request& request,
+               const Segment& segment);
   // A collective whose data a stream brings and takes away. However it ends, the stream goes on.
-  void prepare(std::shared_ptr<const Group> group, const Signature& signature, double timeout,
-               std::shared_ptr<Feed> feed);
+  void prepare(std::shared_ptr<const RankGroup> group, const Signature& signature, double timeout,
+               std::shared_ptr<ProxyOp> proxy);
   // A further stripe of that, for a thread of the crew.
   void prepare(const Operation& first, size_t stripe);
 
@@ -65,7 +66,7 @@ class Operation {
   std::atomic<bool> announce{false};  // Ring the control thread when it ends.
 
   Generation& generation() const { return *group_->generation; }
-  const std::shared_ptr<const Group>& group() const { return group_; }
+  const std::shared_ptr<const RankGroup>& group() const { return group_; }
   const Call& call() const { return call_; }
   int peer() const { return peer_; }
   int64_t nanoseconds() const { return nanoseconds_; }  // Once it has ended.
@@ -81,14 +82,14 @@ class Operation {
   // Moves what it can without blocking, and says whether anything moved.
   bool advance();
   bool begun() const { return tick_ > 0 || tick_begun_; }
-  void spoil() { spoilt_ = true; }
-  bool finished() const { return tick_ == ticks_ && !spoilt_ && !awaits_stream(); }
+  void invalidate() { invalid_ = true; }
+  bool finished() const { return tick_ == ticks_ && !invalid_ && !awaits_stream(); }
   // How long its thread may sleep. Nothing wakes it when a stream has come far enough.
-  Clock::duration nap(Clock::time_point now, Clock::duration at_most) const;
+  Clock::duration sleep_time(Clock::time_point now, Clock::duration at_most) const;
   // Revokes the generation if this operation can no longer finish.
   void check(bool overdue);
   // Copies the slices that wait for others, since they hold up the sender's other lanes.
-  void give_back_cells();
+  void release_cells();
   Clock::time_point deadline() const { return deadline_; }
   std::span<Link* const> links() const { return links_; }
 
@@ -111,9 +112,9 @@ class Operation {
     std::byte* target;
     size_t bytes;
     uint32_t first_source, sources;
-    uint32_t first_rival, rivals;
+    uint32_t first_hazard, hazards;
     const Combine* combine;
-    bool is_first_slice, streams;
+    bool is_first_slice, non_temporal;
   };
 
   void enter(uint32_t lane, const Signature& signature, double timeout);
@@ -125,8 +126,8 @@ class Operation {
   void begin_plan();
   void end_plan();
   void begin_round();
-  void end_feed(bool failed);
-  int laggard_of_stripes() const;
+  void end_proxy(bool failed);
+  int straggler_of_stripes() const;
   bool find_links();
   void begin_tick();
   void add_sends(const Stage& stage, size_t slice);
@@ -142,9 +143,9 @@ class Operation {
   uint32_t weight_of(Chunk chunk) const;
   std::span<const uint32_t> weigh(const Task& task);
   void run(const Task& task);
-  int laggard() const;
+  int straggler() const;
 
-  std::shared_ptr<const Group> group_;
+  std::shared_ptr<const RankGroup> group_;
   std::shared_ptr<const Plan> plan_;
   Call call_;
   int peer_ = -1;
@@ -158,23 +159,23 @@ class Operation {
   size_t slices_ = 0, slot_bytes_ = 0;
   std::byte* scratch_;
 
-  std::shared_ptr<Feed> feed_;
+  std::shared_ptr<ProxyOp> proxy_;
   size_t stripe_ = 0;
   std::map<int, std::shared_ptr<Link>> stripe_links_;  // By rank in the group.
   uint64_t rounds_begun_ = 0;                          // The last meeting counts as one more.
   std::optional<Clock::time_point> awaits_stream_since_;
-  Clock::time_point fed_at_;
+  Clock::time_point first_round_at_;
 
   std::vector<Link*> links_;
   size_t tick_ = 0, ticks_ = 0;
   bool tick_begun_ = false;
-  bool spoilt_ = false;
-  bool streams_ = false;
+  bool invalid_ = false;
+  bool non_temporal_ = false;
   std::vector<Payload> payloads_;
   std::vector<std::pair<Outgoing, size_t>> outgoing_;  // With the index of its payload.
   std::vector<Incoming> incoming_;
   std::vector<Source> sources_;
-  std::vector<size_t> rivals_;
+  std::vector<size_t> hazards_;
   std::vector<Task> tasks_;
   size_t next_task_ = 0;
   std::vector<const std::byte*> operands_;

@@ -34,13 +34,13 @@ void visit(const Stage& stage, auto on_chunk, auto on_rank) {
   }
 }
 
-void find_rivals(Stage& stage) {
+void find_hazards(Stage& stage) {
   for (Combine& combine : stage.combines) {
     if (!combine.target) continue;
     require(combine.target->buffer != Chunk::kInput, "a combine writes to the input");
     for (uint32_t i = 0; i < stage.sends.size(); ++i) {
       const auto& chunk = stage.sends[i].chunk;
-      if (chunk && chunk->part == combine.target->part) combine.rivals.push_back(i);
+      if (chunk && chunk->part == combine.target->part) combine.hazards.push_back(i);
     }
   }
 }
@@ -78,7 +78,7 @@ Plan::Plan(uint32_t parts, std::vector<uint32_t> input_parts, std::vector<uint32
       require(peer >= 0 && peer < size && peer != rank, "a transfer names no other rank");
       ranks.insert(peer);
     });
-    find_rivals(stages[k]);
+    find_hazards(stages[k]);
   }
   for (uint32_t k = 0; k < stages.size(); ++k) {
     for (Combine& combine : stages[k].combines) {

@@ -26,7 +26,7 @@ struct StagingBuffers {
   static constexpr size_t kReadyOffset = 0, kDoneOffset = 128, kFirstOffset = 4096;
 
   std::shared_ptr<Region> region;
-  size_t depth, box_bytes;
+  size_t depth, buffer_bytes;
   std::shared_ptr<const DeviceRegion> device{};  // Further outboxes, if there is GPUDirect.
   // A stripe's thread holds its own from finding the generation alive until it has moved its bytes.
   mutable std::array<std::mutex, kStripesMax> in_use{};
@@ -34,16 +34,16 @@ struct StagingBuffers {
   std::atomic_ref<uint64_t> word(size_t offset) const {
     return std::atomic_ref(*reinterpret_cast<uint64_t*>(region->memory.data() + offset));
   }
-  std::byte* outbox(uint64_t round) const { return box(round % depth); }
-  std::byte* inbox(uint64_t round) const { return box(depth + round % depth); }
-  size_t device_box_bytes() const { return device ? device->bytes / depth : 0; }
-  std::byte* device_outbox(uint64_t round) const {
-    return device->data + round % depth * device_box_bytes();
+  std::byte* send_buffer(uint64_t round) const { return buffer(round % depth); }
+  std::byte* recv_buffer(uint64_t round) const { return buffer(depth + round % depth); }
+  size_t device_buffer_bytes() const { return device ? device->bytes / depth : 0; }
+  std::byte* device_send_buffer(uint64_t round) const {
+    return device->data + round % depth * device_buffer_bytes();
   }
 
  private:
-  std::byte* box(size_t index) const {
-    return region->memory.data() + kFirstOffset + index * box_bytes;
+  std::byte* buffer(size_t index) const {
+    return region->memory.data() + kFirstOffset + index * buffer_bytes;
   }
 };
 
@@ -52,7 +52,7 @@ struct Rounds {
   std::shared_ptr<const Plan> plan;
   // Signals among the ranks whose kernels work together. They meet before the first round, so that
   // each speaks for all, and after the last, so that none succeeds on the data of one that failed.
-  std::shared_ptr<const Plan> meeting;
+  std::shared_ptr<const Plan> barrier;
   uint64_t count;
   size_t stripes;
   std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
@@ -67,14 +67,14 @@ struct Rounds {
 };
 
 // One call, as all its stripes share it.
-struct Feed {
+struct ProxyOp {
   struct Stripe {
     std::atomic<uint64_t> rounds_done{0};
     std::atomic<int> awaited{-1};  // The rank that last held it up.
     Traffic traffic;
   };
 
-  const std::shared_ptr<const StagingBuffers> boxes;
+  const std::shared_ptr<const StagingBuffers> staging;
   const std::shared_ptr<const Rounds> rounds;
   const uint64_t first_ticket;
   uint64_t* const fault;  // If there is one: not 0 once a kernel that uses the boxes has failed.
@@ -84,7 +84,7 @@ struct Feed {
   // With the round after the last, whether the stream has come to the end of the call.
   bool is_ready(uint64_t round) const {
     // A kernel tells of its failure before it ends, and so before the ticket.
-    return boxes->word(StagingBuffers::kReadyOffset).load(std::memory_order_acquire) >=
+    return staging->word(StagingBuffers::kReadyOffset).load(std::memory_order_acquire) >=
                first_ticket + round &&
            !(fault && std::atomic_ref(*fault).load(std::memory_order_acquire));
   }
@@ -99,14 +99,14 @@ struct Feed {
   // For when the call has succeeded, or its generation has stopped. The stream then goes on to
   // overwrite the boxes, so first the stripes of every call must have let go of them.
   void end(bool failed) const {
-    for (size_t i = 1; failed && i < kStripesMax; ++i) std::lock_guard lock(boxes->in_use[i]);
+    for (size_t i = 1; failed && i < kStripesMax; ++i) std::lock_guard lock(staging->in_use[i]);
     release(rounds->count);
   }
 
  private:
   // Lets the stream go past that round. The calls of a failed generation end in any order.
   void release(uint64_t round) const {
-    const auto done = boxes->word(StagingBuffers::kDoneOffset);
+    const auto done = staging->word(StagingBuffers::kDoneOffset);
     uint64_t seen = done.load();
     while (seen < first_ticket + round && !done.compare_exchange_weak(seen, first_ticket + round)) {
     }

@@ -4,39 +4,39 @@ namespace elastic {
 namespace {
 
 // Nothing rings for these threads, so this is how soon they see that a generation has stopped.
-constexpr std::chrono::milliseconds kNap{2};
+constexpr std::chrono::milliseconds kSleepMax{2};
 
 }  // namespace
 
-void Crew::submit(size_t stripe, std::unique_ptr<Operation> operation) {
-  if (!hands_.at(stripe)) hands_[stripe] = std::make_unique<Hand>();
-  hands_[stripe]->submit(std::move(operation));
+void StripePool::submit(size_t stripe, std::unique_ptr<Operation> operation) {
+  if (!threads_.at(stripe)) threads_[stripe] = std::make_unique<StripeThread>();
+  threads_[stripe]->submit(std::move(operation));
 }
 
-Crew::Hand::Hand() : thread_(start_thread("ec-stripe", [this] { work(); })) {}
+StripePool::StripeThread::StripeThread() : thread_(start_thread("ec-stripe", [this] { work(); })) {}
 
-Crew::Hand::~Hand() {
+StripePool::StripeThread::~StripeThread() {
   {
     std::lock_guard lock(mutex_);
     stopping_ = true;
   }
-  news_.notify_one();
+  has_work_.notify_one();
   thread_.join();
 }
 
-void Crew::Hand::submit(std::unique_ptr<Operation> operation) {
+void StripePool::StripeThread::submit(std::unique_ptr<Operation> operation) {
   {
     std::lock_guard lock(mutex_);
     queue_.push_back(std::move(operation));
   }
-  news_.notify_one();
+  has_work_.notify_one();
 }
 
-void Crew::Hand::work() {
+void StripePool::StripeThread::work() {
   auto memory = std::make_unique<Operation::Memory>();
   while (true) {
     std::unique_lock lock(mutex_);
-    news_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
+    has_work_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
     if (queue_.empty()) return;
     const std::unique_ptr<Operation> operation = std::move(queue_.front());
     queue_.pop_front();
@@ -55,14 +55,15 @@ void Crew::Hand::work() {
 
 // The first stripe's deadline is the call's, and ends this by stopping the generation. These
 // threads do not spin: there are so many that it would take cores from those that have work.
-void Crew::Hand::run(Operation& operation) {
+void StripePool::StripeThread::run(Operation& operation) {
   std::vector<pollfd> fds;
   while (!operation.finished() && !operation.generation().stopped()) {
     if (operation.advance_stripe()) continue;
     fds.clear();
     for (const Link* link : operation.links()) link->before_sleep(fds);
-    const timespec nap{0, std::chrono::nanoseconds(operation.nap(Clock::now(), kNap)).count()};
-    ppoll(fds.data(), fds.size(), &nap, nullptr);
+    const timespec sleep_time{
+        0, std::chrono::nanoseconds(operation.sleep_time(Clock::now(), kSleepMax)).count()};
+    ppoll(fds.data(), fds.size(), &sleep_time, nullptr);
   }
 }
 

@@ -12,16 +12,16 @@
 
 namespace elastic {
 
-class Crew {
+class StripePool {
  public:
   // Stripes run in the order in which they come. They must all end by the time of the destructor.
   void submit(size_t stripe, std::unique_ptr<Operation> operation);
 
  private:
-  class Hand {
+  class StripeThread {
    public:
-    Hand();
-    ~Hand();
+    StripeThread();
+    ~StripeThread();
     void submit(std::unique_ptr<Operation> operation);
 
    private:
@@ -29,13 +29,13 @@ class Crew {
     void run(Operation& operation);
 
     std::mutex mutex_;
-    std::condition_variable news_;
+    std::condition_variable has_work_;
     std::deque<std::unique_ptr<Operation>> queue_;
     bool stopping_ = false;
     std::thread thread_;
   };
 
-  std::array<std::unique_ptr<Hand>, kStripesMax> hands_;
+  std::array<std::unique_ptr<StripeThread>, kStripesMax> threads_;
 };
 
 }  // namespace elastic

@@ -32,14 +32,14 @@ void DeviceQueue::open(cuda::Context context, DeviceLaunch* launch, uintptr_t fi
 
 void DeviceQueue::close() { std::erase(open_queues(), this); }
 
-nb::object DeviceQueue::repeat(const DeviceJob& job, nb::handle ledger, nb::handle arrays,
+nb::object DeviceQueue::repeat(const DeviceJob& job, nb::handle tracker, nb::handle arrays,
                                cuda::Stream stream, double timeout, bool overlapped) {
   if (!job.kernel || !job.generation || job.generation->stopped()) return {};
   if (!retire_successes() || pending_.size() >= kPendingMax) return {};
   if (cuda::current_context() != context_ || cuda::may_be_capturing(stream)) return {};
   const uint64_t stream_id = cuda::id_of(stream);
   if (is_taken(job, stream_id)) return {};
-  nb::object call = nb::cast(DeviceCall{nb::borrow(ledger), nb::borrow(arrays), overlapped});
+  nb::object call = nb::cast(DeviceCall{nb::borrow(tracker), nb::borrow(arrays), overlapped});
   enter(call, job, timeout, 0);
   try {
     follow_last_call(stream, stream_id);

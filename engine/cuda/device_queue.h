@@ -39,7 +39,7 @@ struct DeviceJob {
 struct DeviceCall {
   static constexpr uint64_t kUnqueued = UINT64_MAX;
 
-  nanobind::object ledger;
+  nanobind::object tracker;
   nanobind::object arrays;  // Kept alive while the GPU uses them, and None afterwards.
   bool overlapped = false, failed = false, is_copy = false;
   uint64_t call_number = 0;  // With its lane, as id_of gives it.
@@ -64,7 +64,7 @@ class DeviceQueue {
   void close();
 
   // All the steps below, for a call that is one launch. Null, with nothing done, if it needs more.
-  nanobind::object repeat(const DeviceJob& job, nanobind::handle ledger, nanobind::handle arrays,
+  nanobind::object repeat(const DeviceJob& job, nanobind::handle tracker, nanobind::handle arrays,
                           cuda::Stream stream, double timeout, bool overlapped);
 
   // Whether another rank of the group has a call on that stream, which this one's would never pass.

@@ -1,4 +1,4 @@
-// What travels between workers. A change here, or to Ring or Bulletin, needs a new
+// What travels between workers. A change here, or to Ring or ControlBlock, needs a new
 // kProtocolVersion.
 #pragma once
 

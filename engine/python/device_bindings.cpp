@@ -40,8 +40,8 @@ void bind_call(nb::module_& m) {
   nb::class_<DeviceCall>(m, "DeviceCall")
       .def(
           "__init__",
-          [](DeviceCall* call, nb::object ledger, nb::object arrays) {
-            new (call) DeviceCall{std::move(ledger), std::move(arrays)};
+          [](DeviceCall* call, nb::object tracker, nb::object arrays) {
+            new (call) DeviceCall{std::move(tracker), std::move(arrays)};
           },
           nb::arg(), nb::arg().none())
       .def_rw("overlapped", &DeviceCall::overlapped)
@@ -54,11 +54,11 @@ void bind_call(nb::module_& m) {
       .def_ro("deadline", &DeviceCall::deadline)
       .def("done",
            [](DeviceCall& call) {
-             if (!call.arrays.is_none()) call.ledger.attr("poll")();
+             if (!call.arrays.is_none()) call.tracker.attr("poll")();
              return call.arrays.is_none();
            })
       .def("wait", [](nb::pointer_and_handle<DeviceCall> self, double seconds) {
-        return self.p->ledger.attr("wait_until")(self.h.attr("done"), seconds);
+        return self.p->tracker.attr("wait_until")(self.h.attr("done"), seconds);
       });
 }
 
@@ -84,9 +84,9 @@ void bind_queue(nb::module_& m) {
           nb::keep_alive<1, 2>())
       .def("close", &DeviceQueue::close)
       .def("repeat",
-           [](DeviceQueue& queue, const DeviceJob& job, nb::handle ledger, nb::handle arrays,
+           [](DeviceQueue& queue, const DeviceJob& job, nb::handle tracker, nb::handle arrays,
               cuda::Stream stream, double timeout, bool overlapped) {
-             nb::object call = queue.repeat(job, ledger, arrays, stream, timeout, overlapped);
+             nb::object call = queue.repeat(job, tracker, arrays, stream, timeout, overlapped);
              return call ? std::move(call) : nb::none();
            })
       .def_static("id_of", &cuda::id_of)

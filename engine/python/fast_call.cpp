@@ -83,8 +83,8 @@ void learn_dtype(int type_number, uint8_t code) {
   g_dtypes[code] = type_number;
 }
 
-std::optional<Request> parse_quick_call(const Group& group, Collective collective, PyObject* x,
-                                        PyObject* out, PyObject* op, PyObject* root_object) {
+std::optional<Request> parse_fast_call(const RankGroup& group, Collective collective, PyObject* x,
+                                       PyObject* out, PyObject* op, PyObject* root_object) {
   Request request{};
   request.signature.collective = collective;
   if (collective == Collective::kBarrier) return request;

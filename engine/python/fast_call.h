@@ -15,7 +15,7 @@ void learn_numpy(nanobind::handle array_type, const std::vector<nanobind::handle
 void learn_dtype(int type_number, uint8_t code);
 
 // Fills in all but the plan and the timeout. `root` is the peer of a send or recv.
-std::optional<Request> parse_quick_call(const Group& group, Collective collective, PyObject* x,
-                                        PyObject* out, PyObject* op, PyObject* root);
+std::optional<Request> parse_fast_call(const RankGroup& group, Collective collective, PyObject* x,
+                                       PyObject* out, PyObject* op, PyObject* root);
 
 }  // namespace elastic

@@ -68,7 +68,8 @@ class Caller {
   Caller(std::shared_ptr<Engine> engine, std::shared_ptr<Generation> generation, uint32_t id,
          int rank, std::vector<int> members, double timeout)
       : engine_(std::move(engine)),
-        group_(std::make_shared<Group>(Group{std::move(generation), id, rank, std::move(members)})),
+        group_(std::make_shared<RankGroup>(
+            RankGroup{std::move(generation), id, rank, std::move(members)})),
         timeout_(timeout) {}
 
   bool knows(const SignatureFields& signature, int peer) const {
@@ -108,7 +109,7 @@ class Caller {
   bool fast_call(uint8_t collective, nb::handle x, nb::handle out, nb::handle op, nb::handle root) {
     if (group_->generation->stopped() || engine_->inherited()) return false;
     auto request =
-        parse_quick_call(*group_, Collective{collective}, x.ptr(), out.ptr(), op.ptr(), root.ptr());
+        parse_fast_call(*group_, Collective{collective}, x.ptr(), out.ptr(), op.ptr(), root.ptr());
     const auto plan = request ? plans_.find(key(request->signature, request->peer)) : plans_.end();
     if (plan == plans_.end()) return false;
     request->plan = plan->second;
@@ -159,7 +160,7 @@ class Caller {
   }
 
   const std::shared_ptr<Engine> engine_;
-  const std::shared_ptr<const Group> group_;
+  const std::shared_ptr<const RankGroup> group_;
   const double timeout_;
   std::unordered_map<uint64_t, std::shared_ptr<const Plan>> plans_;
   std::shared_ptr<Operation> spare_;
@@ -208,10 +209,10 @@ void bind_generation(nb::module_& m) {
            [](Generation& g) {
              std::map<int, bool> shares_memory;
              for (const auto& link : g.links())
-               shares_memory[g.rank_of(link->peer_id)] = link->lends_memory();
+               shares_memory[g.rank_of(link->peer_id)] = link->is_shared_memory();
              return shares_memory;
            })
-      .def("check_for_deserters", &Generation::check_for_deserters)
+      .def("check_for_deserters", &Generation::check_for_departed_peers)
       .def(
           "enter",
           [](Generation& g, const SignatureFields& fields, bool on_device, uint32_t lane) {
@@ -260,10 +261,10 @@ void bind_engine(nb::module_& m) {
       .def_prop_ro("recorder", [](Engine& e) { return e.recorder; })
       .def("take_sightings",
            [](Engine& e) {
-             std::vector<std::pair<uint64_t, Fault::Kind>> sightings;
+             std::vector<std::pair<uint64_t, Fault::Kind>> failures;
              for (const auto& [peer_id, kind] : e.events->take())
-               sightings.emplace_back(peer_id, kind);
-             return sightings;
+               failures.emplace_back(peer_id, kind);
+             return failures;
            })
       .def("begin", &Engine::begin, Released())
       .def("attach_shm",
@@ -361,11 +362,11 @@ NB_MODULE(_engine, m) {
   m.def("fail_at_exit", &fail_at_exit);
   bind_faults(m);
   bind_generation(m);
-  bind_observers(m);
+  bind_telemetry(m);
   bind_engine(m);
   bind_calls(m);
   bind_reductions(m);
-  bind_rails(m);
+  bind_rdma(m);
   bind_device_queue(m);
-  bind_feeds(m);
+  bind_proxy(m);
 }

@@ -5,6 +5,6 @@
 
 namespace elastic {
 
-void bind_feeds(nanobind::module_& m);
+void bind_proxy(nanobind::module_& m);
 
 }  // namespace elastic

@@ -16,7 +16,7 @@ using EndpointFields = std::tuple<uint32_t, uint32_t, uint16_t, int, uint64_t, u
 
 }  // namespace
 
-void bind_rails(nb::module_& m) {
+void bind_rdma(nb::module_& m) {
   nb::class_<Held<VerbsDevice>>(m, "RdmaDevice")
       .def_static(
           "open",
@@ -40,52 +40,52 @@ void bind_rails(nb::module_& m) {
           Released())
       .def(
           "deregister", [](Held<DeviceRegion>& region) { region->registered.clear(); }, Released());
-  nb::class_<Held<VerbsRail>>(m, "Rail")
+  nb::class_<Held<Rail>>(m, "Rail")
       .def_prop_ro("endpoint",
-                   [](Held<VerbsRail>& rail) {
+                   [](Held<Rail>& rail) {
                      const auto& [number, sequence, lid, mtu, address, key, needs_gid] =
                          rail->endpoint();
                      return EndpointFields{number, sequence, lid, mtu, address, key, needs_gid};
                    })
       .def_prop_ro("failure",
-                   [](Held<VerbsRail>& rail) {
+                   [](Held<Rail>& rail) {
                      const char* cause = rail->failure;
                      return cause ? cause : "";
                    })
-      .def_prop_ro("bytes_sent", [](Held<VerbsRail>& rail) { return rail->bytes_sent.load(); })
+      .def_prop_ro("bytes_sent", [](Held<Rail>& rail) { return rail->bytes_sent.load(); })
       .def(
           "connect",
-          [](Held<VerbsRail>& rail, EndpointFields peer, std::array<uint8_t, 16> gid,
-             bool same_subnet) {
+          [](Held<Rail>& rail, EndpointFields peer, std::array<uint8_t, 16> gid, bool same_subnet) {
             const auto& [number, sequence, lid, mtu, address, key, needs_gid] = peer;
             rail->connect({number, sequence, lid, mtu, address, key, needs_gid}, gid, same_subnet);
           },
           Released())
-      .def("begin_proof", [](Held<VerbsRail>& rail) { rail->begin_proof(); })
-      .def("begin_trial", [](Held<VerbsRail>& rail, Held<DeviceRegion>& region,
+      .def("begin_proof", [](Held<Rail>& rail) { rail->begin_proof(); })
+      .def("begin_trial", [](Held<Rail>& rail, Held<DeviceRegion>& region,
                              size_t offset) { rail->begin_trial(*region.it, offset); })
-      .def("proof_has_ended", [](Held<VerbsRail>& rail) { return rail->proof_has_ended(); });
-  nb::class_<Held<Yard>>(m, "Yard")
-      .def(nb::new_([] { return Held<Yard>{std::make_shared<Yard>()}; }))
-      .def_prop_ro("closed", [](Held<Yard>& yard) { return yard->closed.load(); })
-      .def_prop_ro("tcp_bytes_sent", [](Held<Yard>& yard) { return yard->tcp_bytes_sent.load(); })
+      .def("proof_has_ended", [](Held<Rail>& rail) { return rail->proof_has_ended(); });
+  nb::class_<Held<RailSet>>(m, "Yard")
+      .def(nb::new_([] { return Held<RailSet>{std::make_shared<RailSet>()}; }))
+      .def_prop_ro("closed", [](Held<RailSet>& rail_set) { return rail_set->closed.load(); })
+      .def_prop_ro("tcp_bytes_sent",
+                   [](Held<RailSet>& rail_set) { return rail_set->tcp_bytes_sent.load(); })
       .def_prop_ro("last_proof",
-                   [](Held<Yard>& yard) {
-                     return nb::bytes(yard->rings->in() + Rings::kBytes, Rings::kProofBytes);
+                   [](Held<RailSet>& rail_set) {
+                     return nb::bytes(rail_set->rings->in() + Rings::kBytes, Rings::kProofBytes);
                    })
       .def(
           "lay",
-          [](Held<Yard>& yard, Held<VerbsDevice>& device, uint32_t id, uint8_t port,
+          [](Held<RailSet>& rail_set, Held<VerbsDevice>& device, uint32_t id, uint8_t port,
              uint8_t gid_index, uint8_t service_level, uint8_t traffic_class, uint8_t timeout) {
-            const VerbsRail::Options options{id,     port, gid_index, service_level, traffic_class,
-                                             timeout};
-            return Held<VerbsRail>{std::make_shared<VerbsRail>(device.it, yard->rings, options)};
+            const Rail::Options options{id, port, gid_index, service_level, traffic_class, timeout};
+            return Held<Rail>{std::make_shared<Rail>(device.it, rail_set->rings, options)};
           },
           Released())
-      .def("hand_over", [](Held<Yard>& yard, Held<VerbsRail>& rail) { yard->hand_over(rail.it); })
-      .def("attach", [](Held<Yard>& yard, Engine& engine, uint64_t peer_id, int side_fd,
+      .def("hand_over",
+           [](Held<RailSet>& rail_set, Held<Rail>& rail) { rail_set->hand_over(rail.it); })
+      .def("attach", [](Held<RailSet>& rail_set, Engine& engine, uint64_t peer_id, int side_fd,
                         int data_fd, bool may_use_tcp) {
-        return engine.attach(std::make_shared<RailLink>(peer_id, side_fd, data_fd, yard.it,
+        return engine.attach(std::make_shared<RdmaLink>(peer_id, side_fd, data_fd, rail_set.it,
                                                         engine.segment, may_use_tcp));
       });
 }

@@ -14,6 +14,6 @@ struct Held {
   T* operator->() const { return it.get(); }
 };
 
-void bind_rails(nanobind::module_& m);
+void bind_rdma(nanobind::module_& m);
 
 }  // namespace elastic

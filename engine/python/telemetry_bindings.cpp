@@ -40,14 +40,14 @@ struct OwnedDumpServer {
 std::vector<std::tuple<int, uint64_t, uint64_t>> receive_stats(const Generation& generation) {
   std::vector<std::tuple<int, uint64_t, uint64_t>> all;
   for (const auto& link : generation.links()) {
-    if (link->lends_memory()) continue;
+    if (link->is_shared_memory()) continue;
     all.emplace_back(generation.rank_of(link->peer_id), link->bytes_expected,
                      link->receive_nanoseconds);
   }
   return all;
 }
 
-void bind_observers(nb::module_& m) {
+void bind_telemetry(nb::module_& m) {
   nb::class_<Recorder>(m, "Recorder")
       .def_prop_rw(
           "enabled", [](Recorder& r) { return r.enabled.load(); },

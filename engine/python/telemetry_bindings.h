@@ -10,6 +10,6 @@
 namespace elastic {
 
 std::vector<std::tuple<int, uint64_t, uint64_t>> receive_stats(const Generation& generation);
-void bind_observers(nanobind::module_& m);
+void bind_telemetry(nanobind::module_& m);
 
 }  // namespace elastic

@@ -12,12 +12,12 @@
 namespace elastic::simd {
 namespace {
 
-template <class T, size_t kLanes>
+template <class T, size_t kWidth>
 struct VectorOf {
-  typedef T Type __attribute__((vector_size(sizeof(T) * kLanes)));
+  typedef T Type __attribute__((vector_size(sizeof(T) * kWidth)));
 };
-template <class T, size_t kLanes>
-using Vector = typename VectorOf<T, kLanes>::Type;
+template <class T, size_t kWidth>
+using Vector = typename VectorOf<T, kWidth>::Type;
 
 template <class V>
 ELASTIC_INLINE V load_unaligned(const std::byte* from) {
@@ -37,16 +37,16 @@ template <size_t kVectorBytes>
 struct Portable {
   static constexpr size_t kBytes = kVectorBytes;
   static constexpr bool kConvertsHalves = false;
-  static constexpr size_t kWordLanes = kBytes ? kBytes / 4 : 1;
-  using Words = Vector<int32_t, kWordLanes>;
+  static constexpr size_t kWordWidth = kBytes ? kBytes / 4 : 1;
+  using Words = Vector<int32_t, kWordWidth>;
 
   template <class Item>
   ELASTIC_INLINE static Words load_items(const std::byte* from) {
-    return __builtin_convertvector(load_unaligned<Vector<Item, kWordLanes>>(from), Words);
+    return __builtin_convertvector(load_unaligned<Vector<Item, kWordWidth>>(from), Words);
   }
   template <class Item>
   ELASTIC_INLINE static void store_items(std::byte* to, Words words) {
-    store_unaligned(to, __builtin_convertvector(words, Vector<Item, kWordLanes>));
+    store_unaligned(to, __builtin_convertvector(words, Vector<Item, kWordWidth>));
   }
 };
 
@@ -56,9 +56,9 @@ struct Portable {
 template <class Isa, class T>
 struct Integer {
   static constexpr size_t kItemBytes = sizeof(T);
-  static constexpr size_t kLanes = Isa::kBytes ? Isa::kBytes / sizeof(T) : 1;
-  using Value = Vector<T, kLanes>;
-  using Wrapping = Vector<std::make_unsigned_t<T>, kLanes>;
+  static constexpr size_t kWidth = Isa::kBytes ? Isa::kBytes / sizeof(T) : 1;
+  using Value = Vector<T, kWidth>;
+  using Wrapping = Vector<std::make_unsigned_t<T>, kWidth>;
 
   ELASTIC_INLINE static Value load(const std::byte* from) { return load_unaligned<Value>(from); }
   ELASTIC_INLINE static void store(std::byte* to, Value value) { store_unaligned(to, value); }
@@ -74,11 +74,11 @@ struct Integer {
   // Not inlined: no instruction set divides vectors of integers, so this is long.
   [[gnu::noinline]] static Value divide(Value value, uint32_t divisor) {
     using Wide = std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>;
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      const Wide dividend = value[lane];
+    for (size_t i = 0; i < kWidth; ++i) {
+      const Wide dividend = value[i];
       Wide quotient = dividend / Wide{divisor};
       if constexpr (std::is_signed_v<T>) quotient -= dividend % Wide{divisor} < 0;
-      value[lane] = static_cast<T>(quotient);
+      value[i] = static_cast<T>(quotient);
     }
     return value;
   }
@@ -105,9 +105,9 @@ struct Boolean : Integer<Isa, uint8_t> {
 template <class Isa, class T>
 struct Float {
   static constexpr size_t kItemBytes = sizeof(T);
-  static constexpr size_t kLanes = Isa::kBytes ? Isa::kBytes / sizeof(T) : 1;
-  using Value = Vector<T, kLanes>;
-  using Bits = Vector<std::conditional_t<sizeof(T) == 4, int32_t, int64_t>, kLanes>;
+  static constexpr size_t kWidth = Isa::kBytes ? Isa::kBytes / sizeof(T) : 1;
+  using Value = Vector<T, kWidth>;
+  using Bits = Vector<std::conditional_t<sizeof(T) == 4, int32_t, int64_t>, kWidth>;
 
   // Which NaN an operation yields depends on the CPU, and on how the compiler orders operands.
   ELASTIC_INLINE static Value with_one_nan(Value value) {
@@ -157,7 +157,7 @@ struct Bfloat16 : Float<Isa, float> {
   static constexpr size_t kItemBytes = 2;
   using Base = Float<Isa, float>;
   using Value = typename Base::Value;
-  using Unsigned = Vector<uint32_t, Base::kLanes>;
+  using Unsigned = Vector<uint32_t, Base::kWidth>;
   static constexpr float kLargest = 0x1.fep127f;
 
   ELASTIC_INLINE static Value load(const std::byte* from) {
@@ -232,8 +232,8 @@ struct HardwareHalf : Float<Isa, float> {
 // all sources before it is written, so the target may be one of them.
 template <class Format, Reduction kReduction, size_t kVectors>
 ELASTIC_INLINE size_t reduce_blocks(const Operands operands, size_t first) {
-  constexpr size_t kBlock = kVectors * Format::kLanes;
-  constexpr size_t kStride = Format::kLanes * Format::kItemBytes;
+  constexpr size_t kBlock = kVectors * Format::kWidth;
+  constexpr size_t kStride = Format::kWidth * Format::kItemBytes;
   constexpr bool kAverages = kReduction == Reduction::kAvg;
   constexpr Reduction kOperation = kAverages ? Reduction::kSum : kReduction;
   const std::byte* const leftmost = operands.sources[0];
@@ -275,7 +275,7 @@ ELASTIC_INLINE size_t reduce_blocks(const Operands operands, size_t first) {
 
 template <class Format, Reduction kReduction>
 size_t kernel(const Operands& operands, size_t first) {
-  if constexpr (Format::kLanes > 1) first = reduce_blocks<Format, kReduction, 4>(operands, first);
+  if constexpr (Format::kWidth > 1) first = reduce_blocks<Format, kReduction, 4>(operands, first);
   return reduce_blocks<Format, kReduction, 1>(operands, first);
 }
 

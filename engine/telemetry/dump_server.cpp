@@ -46,29 +46,29 @@ void DumpServer::close() {
   if (closing_.exchange(true)) return;
   listener_->shut_down();
   {
-    std::lock_guard lock(visitor_mutex_);
-    if (visitor_) visitor_->shut_down();
+    std::lock_guard lock(client_mutex_);
+    if (client_) client_->shut_down();
   }
   thread_.join();
   listener_.reset();
 }
 
 void DumpServer::run() {
-  auto receive = [this](const Socket* visitor) {
-    std::lock_guard lock(visitor_mutex_);
-    visitor_ = visitor;
+  auto set_client = [this](const Socket* client) {
+    std::lock_guard lock(client_mutex_);
+    client_ = client;
   };
   while (!closing_) {
-    std::optional<Socket> visitor;
+    std::optional<Socket> client;
     try {
       const Descriptor accepted(
           checked(accept4(listener_->fd(), nullptr, nullptr, SOCK_CLOEXEC), "accepting"));
-      receive(&visitor.emplace(accepted.fd()));
-      answer(*visitor);
+      set_client(&client.emplace(accepted.fd()));
+      answer(*client);
     } catch (const std::exception&) {
       if (!closing_) std::this_thread::sleep_for(kRetryPause);
     }
-    receive(nullptr);
+    set_client(nullptr);
   }
 }
 
@@ -78,18 +78,18 @@ bool DumpServer::await(const Socket& socket, short events, Clock::time_point unt
   return !closing_ && span > 0 && poll(&entry, 1, static_cast<int>(span)) > 0;
 }
 
-void DumpServer::answer(const Socket& visitor) {
-  ++visits_;  // The key is this dump server's alone, so a count makes each nonce unique.
+void DumpServer::answer(const Socket& client) {
+  ++connections_;  // The key is this dump server's alone, so a count makes each nonce unique.
   const Greeting greeting{
       {'e', 'c', '-', 'd', 'u', 'm', 'p', '2'},
-      {static_cast<uint32_t>(visits_), static_cast<uint32_t>(visits_ >> 32), 0}};
-  if (!send_all(visitor, bytes_of(greeting))) return;
+      {static_cast<uint32_t>(connections_), static_cast<uint32_t>(connections_ >> 32), 0}};
+  if (!send_all(client, bytes_of(greeting))) return;
   std::string proof(kProofBytes, '\0');
   const std::string expected = chacha20(key_, greeting.nonce, 0, proof);
   const auto until = after(kProofSeconds);
   for (size_t done = 0; done < proof.size();) {
-    if (!await(visitor, POLLIN, until)) return;
-    const ssize_t got = recv(visitor.fd(), proof.data() + done, proof.size() - done, MSG_DONTWAIT);
+    if (!await(client, POLLIN, until)) return;
+    const ssize_t got = recv(client.fd(), proof.data() + done, proof.size() - done, MSG_DONTWAIT);
     if (got <= 0) return;
     done += static_cast<size_t>(got);
   }
@@ -98,15 +98,15 @@ void DumpServer::answer(const Socket& visitor) {
   const std::string entries = recorder_->entries();
   const Preamble preamble{
       {'e', 'c', '-', 'd', 'u', 'm', 'p', '2'}, nanoseconds_of(Clock::now()), entries.size()};
-  send_all(visitor, chacha20(key_, greeting.nonce, 1, bytes_of(preamble) + entries + stacks()));
+  send_all(client, chacha20(key_, greeting.nonce, 1, bytes_of(preamble) + entries + stacks()));
 }
 
-bool DumpServer::send_all(const Socket& visitor, const std::string& bytes) const {
+bool DumpServer::send_all(const Socket& client, const std::string& bytes) const {
   const auto until = after(kAnswerSeconds);
   for (size_t done = 0; done < bytes.size();) {
-    if (!await(visitor, POLLOUT, until)) return false;
+    if (!await(client, POLLOUT, until)) return false;
     const ssize_t written =
-        send(visitor.fd(), bytes.data() + done, bytes.size() - done, MSG_DONTWAIT | MSG_NOSIGNAL);
+        send(client.fd(), bytes.data() + done, bytes.size() - done, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (written < 0 && errno != EAGAIN) return false;
     done += static_cast<size_t>(std::max<ssize_t>(written, 0));
   }

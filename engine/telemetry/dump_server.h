@@ -36,9 +36,9 @@ class DumpServer {
 
  private:
   void run();
-  void answer(const Socket& visitor);
+  void answer(const Socket& client);
   bool await(const Socket& socket, short events, Clock::time_point until) const;
-  bool send_all(const Socket& visitor, const std::string& bytes) const;
+  bool send_all(const Socket& client, const std::string& bytes) const;
   std::string stacks() const;
 
   const std::shared_ptr<Recorder> recorder_;
@@ -46,11 +46,11 @@ class DumpServer {
   const CipherKey key_;
   const int stacks_fd_, signal_;
   const unsigned forks_ = forks_so_far();
-  uint64_t visits_ = 0;
+  uint64_t connections_ = 0;
   std::atomic<int64_t> python_ran_at_{nanoseconds_of(Clock::now())};
   std::atomic<bool> closing_{false};
-  std::mutex visitor_mutex_;
-  const Socket* visitor_ = nullptr;
+  std::mutex client_mutex_;
+  const Socket* client_ = nullptr;
   std::thread thread_;
 };
 

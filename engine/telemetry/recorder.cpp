@@ -117,7 +117,7 @@ void Recorder::close(Entry& entry, bool failed, uint64_t bytes, int64_t now) {
 }
 
 void Recorder::begin_step() {
-  computer_ = pthread_self();
+  compute_thread_ = pthread_self();
   step_began_ = nanoseconds_of(Clock::now());
 }
 

@@ -83,7 +83,7 @@ class Recorder {
   // Returns the step's length in nanoseconds.
   int64_t end_step(uint32_t generation, uint64_t index, bool committed);
   void note_wait(int64_t nanoseconds) {
-    if (pthread_equal(computer_, pthread_self())) add_to(blocked_, nanoseconds);
+    if (pthread_equal(compute_thread_, pthread_self())) add_to(blocked_, nanoseconds);
   }
   // For the computing thread, once all its calls have ended.
   void settle();
@@ -117,7 +117,7 @@ class Recorder {
   int64_t last_end_ = 0;
   uint32_t last_lane_ = 0;
   int64_t device_blocked_ = 0, device_hidden_ = 0, device_tail_ = 0;
-  std::atomic<pthread_t> computer_{pthread_self()};
+  std::atomic<pthread_t> compute_thread_{pthread_self()};
   std::atomic<uint64_t> blocked_{0};
 };
 

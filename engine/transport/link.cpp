@@ -11,7 +11,7 @@ constexpr size_t kStashBytesMax = 4 * kTickBytesMax;
 
 }  // namespace
 
-void Link::tell(Notice notice, int attached_fd) {
+void Link::notify(Notice notice, int attached_fd) {
   notice.sent = sent_.load(std::memory_order_relaxed);
   side.send(notice, attached_fd);
 }
@@ -20,7 +20,7 @@ void Link::reset(Generation* generation, int peer_rank) {
   on_reset();
   generation_ = generation;
   peer_rank_ = peer_rank;
-  outbox_.clear();
+  send_queue_.clear();
   expected_.clear();
   stash_.clear();
   stash_bytes_ = 0;
@@ -30,7 +30,7 @@ void Link::send(Outgoing& outgoing) {
   ++outgoing.payload->holders;
   add_to(traffic->sent, outgoing.header.bytes);
   on_send(outgoing);
-  outbox_.push_back(&outgoing);
+  send_queue_.push_back(&outgoing);
 }
 
 void Link::expect(Incoming& incoming) {
@@ -47,16 +47,16 @@ void Link::expect(Incoming& incoming) {
 
 bool Link::has_early_frame(uint32_t lane, uint32_t call_number) {
   // A link reads only while something is expected. No frame has this lane, so all are stashed.
-  Incoming decoy{.expected = {}, .link = this};
-  decoy.expected.call.lane = UINT32_MAX;
-  expected_.push_back(&decoy);
+  Incoming placeholder{.expected = {}, .link = this};
+  placeholder.expected.call.lane = UINT32_MAX;
+  expected_.push_back(&placeholder);
   try {
     if (progress()) wake_peer();
   } catch (...) {
-    std::erase(expected_, &decoy);
+    std::erase(expected_, &placeholder);
     throw;
   }
-  std::erase(expected_, &decoy);
+  std::erase(expected_, &placeholder);
   const auto found = stash_.find(lane);
   return found != stash_.end() && std::ranges::any_of(found->second, [&](const Early& frame) {
            return frame.header.call.number == call_number;
@@ -65,7 +65,7 @@ bool Link::has_early_frame(uint32_t lane, uint32_t call_number) {
 
 bool Link::peer_stopped() const { return health.closed || health.paused >= generation_->number; }
 
-bool Link::stranded() {
+bool Link::waits_for_stopped_peer() {
   if (!peer_stopped()) return false;
   // All that the peer did before its notice is visible by now, unless it is still on the wire.
   const bool moved = progress();

@@ -39,8 +39,8 @@ struct Outgoing {
 struct Incoming {
   Header expected;
   class Link* link;
-  std::byte* landing = nullptr;     // Where a link that cannot lend its memory puts the bytes.
-  const std::byte* data = nullptr;  // Valid from `arrived` until it is released.
+  std::byte* destination = nullptr;  // Where a link that cannot lend its memory puts the bytes.
+  const std::byte* data = nullptr;   // Valid from `arrived` until it is released.
   bool arrived = false;
   uint32_t weight = 0;  // From the header that arrived.
   std::optional<uint64_t> cell{};
@@ -76,8 +76,8 @@ class Link {
   // Payload that was asked of it, and how long frames that had begun to arrive took to end.
   std::atomic<uint64_t> bytes_expected{0}, receive_nanoseconds{0};
 
-  virtual const char* transport() const { return lends_memory() ? "shm" : "tcp"; }
-  void tell(Notice notice, int attached_fd = -1);
+  virtual const char* transport() const { return is_shared_memory() ? "shm" : "tcp"; }
+  void notify(Notice notice, int attached_fd = -1);
   virtual void shut_down() { side.socket().shut_down(); }
   // Whether the peer has written data that has not reached this host.
   virtual bool data_missing() const { return false; }
@@ -102,19 +102,19 @@ class Link {
   virtual bool release(Incoming&) { return true; }
   // Wakes the peer if it sleeps until what `progress` and `release` have done since the last time.
   virtual void wake_peer() {}
-  virtual bool lends_memory() const = 0;
+  virtual bool is_shared_memory() const = 0;
   virtual std::optional<int> peer_core() const { return std::nullopt; }
   // Takes back the memory that the peer has finished reading.
-  virtual bool collect_loans() { return false; }
+  virtual bool reclaim_buffers() { return false; }
   // Says what to poll, or returns how a peer on this host should wake the sleeper.
-  virtual Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const = 0;
+  virtual ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const = 0;
 
   bool serves(const Generation* generation) const { return generation_ == generation; }
   int peer_rank() const { return peer_rank_; }
-  virtual bool waits() const { return !outbox_.empty() || !expected_.empty(); }
+  virtual bool waits() const { return !send_queue_.empty() || !expected_.empty(); }
   bool peer_stopped() const;
   // Whether transfers are pending that the peer, having stopped, will never complete.
-  bool stranded();
+  bool waits_for_stopped_peer();
 
  protected:
   enum class Arrival { kExpected, kStale, kStash, kNotYet };
@@ -132,7 +132,7 @@ class Link {
   virtual bool wants_unread_data() const { return !expected_.empty(); }
 
   Generation* generation_ = nullptr;
-  std::deque<Outgoing*> outbox_;
+  std::deque<Outgoing*> send_queue_;
   std::vector<Incoming*> expected_;
   std::atomic<uint64_t> sent_{0};
   std::atomic<uint64_t> received_{0};

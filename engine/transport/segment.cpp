@@ -9,8 +9,9 @@ Segment::Segment()
       memory_(file_.fd(), Mapping::kWritable, kBytes) {}
 
 void Segment::retire_arrays(uint32_t generation) {
-  uint32_t seen = bulletin().arrays_retired.load();
-  while (seen < generation && !bulletin().arrays_retired.compare_exchange_weak(seen, generation)) {
+  uint32_t seen = control_block().arrays_retired.load();
+  while (seen < generation &&
+         !control_block().arrays_retired.compare_exchange_weak(seen, generation)) {
   }
 }
 
@@ -38,7 +39,7 @@ std::optional<uint64_t> Segment::stage(const std::byte* data, size_t bytes, uint
   }
   blocks_[first] = {static_cast<uint32_t>(needed), readers};
   const uint64_t offset = kArenaOffset + first * kGranuleBytes;
-  handover_.copy(memory_.data() + offset, data, bytes);
+  copier_.copy(memory_.data() + offset, data, bytes);
   return offset;
 }
 
@@ -47,7 +48,7 @@ void Segment::unstage(uint64_t offset) {
 }
 
 void Segment::retire_arena(uint32_t generation) {
-  bulletin().arena_retired = generation;
+  control_block().arena_retired = generation;
   std::ranges::fill(blocks_, Block{});
 }
 

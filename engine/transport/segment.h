@@ -16,11 +16,11 @@ namespace elastic {
 
 class Registration;
 
-struct Bulletin {
+struct ControlBlock {
   enum Sleep : uint32_t { kAwake, kUntilData, kUntilDataOrRoom, kSleepKinds = 4 };
 
   // A robust futex: the kernel marks it the moment its holder dies, long before sockets close.
-  alignas(128) std::atomic<uint32_t> beacon;
+  alignas(128) std::atomic<uint32_t> liveness;
   // In generations up to these, what readers find in the owner's arrays or arena may be garbage.
   alignas(128) std::atomic<uint32_t> arrays_retired;
   std::atomic<uint32_t> arena_retired;
@@ -55,7 +55,7 @@ class Segment {
   Segment();
 
   int fd() const { return file_.fd(); }
-  Bulletin& bulletin() const { return *reinterpret_cast<Bulletin*>(memory_.data()); }
+  ControlBlock& control_block() const { return *reinterpret_cast<ControlBlock*>(memory_.data()); }
   const Doorbell& doorbell() const { return doorbell_; }
   void retire_arrays(uint32_t generation);
   // For the driving thread, once the links are gone. Regions stay mapped for their users.
@@ -83,7 +83,7 @@ class Segment {
   Mapping memory_;
   Doorbell doorbell_;
   std::vector<Block> blocks_{kGranules};
-  Handover handover_;
+  AdaptiveCopier copier_;
 
   mutable std::mutex regions_mutex_;
   std::vector<std::shared_ptr<Region>> regions_;

@@ -9,7 +9,7 @@ namespace elastic {
 namespace {
 
 // Reading the peer's counter costs a cache miss, so small slices leave it until this much is out.
-constexpr size_t kUncollectedBytesMax = 64 << 10;
+constexpr size_t kUnreclaimedBytesMax = 64 << 10;
 
 }  // namespace
 
@@ -21,7 +21,7 @@ ShmLink::ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> 
       peer_ring_(files.peer_ring, Mapping::kReadOnly, sizeof(Ring)),
       peer_segment_(files.peer_segment, Mapping::kReadOnly, Segment::kBytes),
       peer_doorbell_(files.peer_doorbell),
-      watcher_(peer_bulletin().beacon, std::move(on_death)) {}
+      watcher_(peer_control_block().liveness, std::move(on_death)) {}
 
 void ShmLink::on_region_notice(const Notice& notice, const Descriptor& attached) {
   std::lock_guard lock(regions_mutex_);
@@ -29,7 +29,7 @@ void ShmLink::on_region_notice(const Notice& notice, const Descriptor& attached)
     try {
       peer_regions_[notice.region] =
           std::make_shared<Mapping>(attached.fd(), Mapping::kReadOnly, 1);
-      tell({.kind = Notice::kRegionMapped, .region = notice.region});
+      notify({.kind = Notice::kRegionMapped, .region = notice.region});
     } catch (const std::system_error&) {
       // Without an answer, the owner goes on staging that array.
     }
@@ -38,22 +38,24 @@ void ShmLink::on_region_notice(const Notice& notice, const Descriptor& attached)
   } else if (notice.kind == Notice::kRegionUnmapped) {
     mapped_by_peer_.erase(notice.region);
   } else if (peer_regions_.erase(notice.region)) {
-    tell({.kind = Notice::kRegionUnmapped, .region = notice.region});
+    notify({.kind = Notice::kRegionUnmapped, .region = notice.region});
   }
 }
 
 bool ShmLink::progress() {
   bool moved = false;
-  if (lent_ || !outbox_.empty()) {
-    const bool crowded = sent_.load(std::memory_order_relaxed) - collected_ >= Ring::kCells / 2;
-    if (lent_ || crowded || arena_bytes_ >= kUncollectedBytesMax) moved |= collect_loans();
+  if (zero_copy_sends_ || !send_queue_.empty()) {
+    const bool half_full = sent_.load(std::memory_order_relaxed) - reclaimed_ >= Ring::kCells / 2;
+    if (zero_copy_sends_ || half_full || arena_bytes_ >= kUnreclaimedBytesMax)
+      moved |= reclaim_buffers();
     moved |= write_cells();
   }
   return read_cells() || moved;
 }
 
-Bulletin::Sleep ShmLink::before_sleep(std::vector<pollfd>&) const {
-  return lent_ || !outbox_.empty() ? Bulletin::kUntilDataOrRoom : Bulletin::kUntilData;
+ControlBlock::Sleep ShmLink::before_sleep(std::vector<pollfd>&) const {
+  return zero_copy_sends_ || !send_queue_.empty() ? ControlBlock::kUntilDataOrRoom
+                                                  : ControlBlock::kUntilData;
 }
 
 void ShmLink::on_send(Outgoing& outgoing) {
@@ -69,30 +71,30 @@ void ShmLink::on_send(Outgoing& outgoing) {
 
 void ShmLink::on_reset() {
   // The arena is cleared as a whole; the retired generation tells late readers.
-  loans_.fill({});
-  arena_bytes_ = lent_ = 0;
+  held_.fill({});
+  arena_bytes_ = zero_copy_sends_ = 0;
   for (uint64_t position = consumed_; position < received(); ++position) {
     if (position >= consumed_) consume(position);
   }
 }
 
-bool ShmLink::collect_loans() {
+bool ShmLink::reclaim_buffers() {
   const uint64_t consumed = std::min(theirs().consumed.load(std::memory_order_acquire),
                                      sent_.load(std::memory_order_relaxed));
-  if (consumed <= collected_) return false;
-  for (; collected_ < consumed; ++collected_) {
-    const Loan loan = std::exchange(loans_[collected_ % Ring::kCells], {});
-    if (loan.arena_bytes) segment_->unstage(loan.arena_offset);
-    arena_bytes_ -= loan.arena_bytes;
-    if (loan.in_place) --loan.in_place->holders, --lent_;
+  if (consumed <= reclaimed_) return false;
+  for (; reclaimed_ < consumed; ++reclaimed_) {
+    const HeldBuffer held = std::exchange(held_[reclaimed_ % Ring::kCells], {});
+    if (held.arena_bytes) segment_->unstage(held.arena_offset);
+    arena_bytes_ -= held.arena_bytes;
+    if (held.zero_copy) --held.zero_copy->holders, --zero_copy_sends_;
   }
   return true;
 }
 
 bool ShmLink::write_cells() {
   bool wrote = false;
-  while (!outbox_.empty() && !health.closed && write_cell(*outbox_.front())) {
-    outbox_.pop_front();
+  while (!send_queue_.empty() && !health.closed && write_cell(*send_queue_.front())) {
+    send_queue_.pop_front();
     wrote = wrote_ = true;
   }
   return wrote;
@@ -100,9 +102,9 @@ bool ShmLink::write_cells() {
 
 bool ShmLink::write_cell(const Outgoing& outgoing) {
   const uint64_t position = sent_.load(std::memory_order_relaxed);
-  if (position - collected_ == Ring::kCells) return false;
+  if (position - reclaimed_ == Ring::kCells) return false;
   Cell& cell = own().cells[position % Ring::kCells];
-  Loan& loan = loans_[position % Ring::kCells];
+  HeldBuffer& held = held_[position % Ring::kCells];
   Payload& payload = *outgoing.payload;
   const uint32_t bytes = outgoing.header.bytes;
 
@@ -110,21 +112,21 @@ bool ShmLink::write_cell(const Outgoing& outgoing) {
     if (bytes) std::memcpy(cell.bytes, payload.data, bytes);
   } else if (outgoing.place != Cell::kArena) {
     cell.offset = static_cast<uint64_t>(payload.data - payload.region->memory.data());
-    loan.in_place = &payload;
-    ++lent_;
+    held.zero_copy = &payload;
+    ++zero_copy_sends_;
   } else {
     if (arena_bytes_ + bytes > kTickBytesMax) return false;
     if (!payload.staged)
       payload.staged = segment_->stage(payload.data, bytes, payload.arena_readers);
     if (!payload.staged) {
-      generation_->collect_arena();
+      generation_->reclaim_arena();
       return false;
     }
     cell.offset = *payload.staged;
-    loan = {.arena_offset = *payload.staged, .arena_bytes = bytes};
+    held = {.arena_offset = *payload.staged, .arena_bytes = bytes};
     arena_bytes_ += bytes;
   }
-  if (!loan.in_place) --payload.holders;
+  if (!held.zero_copy) --payload.holders;
   cell.place = outgoing.place;
   cell.header = outgoing.header;
   cell.stamp.store(static_cast<uint32_t>(position + 1), std::memory_order_release);
@@ -177,7 +179,7 @@ const std::byte* ShmLink::locate(const Cell& cell, const Header& header) {
   if (place >= Segment::kFirstRegion) {
     std::lock_guard lock(regions_mutex_);
     if (const auto region = peer_regions_.find(place); region != peer_regions_.end()) {
-      memory = (borrowed_[received() % Ring::kCells] = region->second).get();
+      memory = (regions_in_use_[received() % Ring::kCells] = region->second).get();
     }
   }
   const uint64_t offset = cell.offset;
@@ -195,7 +197,7 @@ bool ShmLink::release(Incoming& incoming) {
 }
 
 void ShmLink::consume(uint64_t position) {
-  borrowed_[position % Ring::kCells].reset();
+  regions_in_use_[position % Ring::kCells].reset();
   released_.set(position % Ring::kCells);
   for (; released_.test(consumed_ % Ring::kCells); ++consumed_) {
     released_.reset(consumed_ % Ring::kCells);
@@ -209,20 +211,21 @@ bool ShmLink::retired(uint32_t place) const {
   if (place == Cell::kInline) return false;
   // The owner retires memory before it reuses it, so this must be read after the data.
   std::atomic_thread_fence(std::memory_order_acquire);
-  const Bulletin& bulletin = peer_bulletin();
-  const auto& retired = place == Cell::kArena ? bulletin.arena_retired : bulletin.arrays_retired;
+  const ControlBlock& control_block = peer_control_block();
+  const auto& retired =
+      place == Cell::kArena ? control_block.arena_retired : control_block.arrays_retired;
   return retired.load(std::memory_order_relaxed) >= generation_->number;
 }
 
 void ShmLink::wake_peer() {
   if (!wrote_ && !consumed_any_) return;
-  const auto at_least = wrote_ ? Bulletin::kUntilData : Bulletin::kUntilDataOrRoom;
+  const auto at_least = wrote_ ? ControlBlock::kUntilData : ControlBlock::kUntilDataOrRoom;
   wrote_ = consumed_any_ = false;
   // The sleeper announces its nap and then looks once more; this side writes and then looks.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  const uint32_t nap = peer_bulletin().sleep.load(std::memory_order_relaxed);
-  if (nap % Bulletin::kSleepKinds >= at_least && nap != last_nap_) {
-    last_nap_ = nap;
+  const uint32_t announced = peer_control_block().sleep.load(std::memory_order_relaxed);
+  if (announced % ControlBlock::kSleepKinds >= at_least && announced != last_sleep_) {
+    last_sleep_ = announced;
     peer_doorbell_.ring();
   }
 }

@@ -41,26 +41,26 @@ class ShmLink final : public Link {
   ShmLink(uint64_t peer_id, const Files& files, std::shared_ptr<Segment> segment,
           std::function<void()> on_death);
 
-  bool peer_died() const { return peer_bulletin().beacon & FUTEX_OWNER_DIED; }
+  bool peer_died() const { return peer_control_block().liveness & FUTEX_OWNER_DIED; }
   void on_region_notice(const Notice& notice, const Descriptor& attached);
 
   bool progress() override;
   bool release(Incoming& incoming) override;
   void wake_peer() override;
-  bool lends_memory() const override { return true; }
+  bool is_shared_memory() const override { return true; }
   std::optional<int> peer_core() const override {
-    return peer_bulletin().core.load(std::memory_order_relaxed);
+    return peer_control_block().core.load(std::memory_order_relaxed);
   }
-  bool collect_loans() override;
-  Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
-  bool waits() const override { return Link::waits() || lent_ > 0; }
+  bool reclaim_buffers() override;
+  ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const override;
+  bool waits() const override { return Link::waits() || zero_copy_sends_ > 0; }
 
  private:
   // What a cell keeps busy until the peer has consumed it.
-  struct Loan {
+  struct HeldBuffer {
     uint64_t arena_offset = 0;
     uint32_t arena_bytes = 0;
-    Payload* in_place = nullptr;
+    Payload* zero_copy = nullptr;
   };
 
   void on_send(Outgoing& outgoing) override;
@@ -75,31 +75,31 @@ class ShmLink final : public Link {
 
   Ring& own() const { return *reinterpret_cast<Ring*>(own_ring_.data()); }
   const Ring& theirs() const { return *reinterpret_cast<const Ring*>(peer_ring_.data()); }
-  const Bulletin& peer_bulletin() const {
-    return *reinterpret_cast<const Bulletin*>(peer_segment_.data());
+  const ControlBlock& peer_control_block() const {
+    return *reinterpret_cast<const ControlBlock*>(peer_segment_.data());
   }
 
   const std::shared_ptr<Segment> segment_;
   const Mapping own_ring_, peer_ring_, peer_segment_;
   const Doorbell peer_doorbell_;
-  uint32_t last_nap_ = 0;
+  uint32_t last_sleep_ = 0;
   bool wrote_ = false, consumed_any_ = false;
 
-  std::array<Loan, Ring::kCells> loans_{};
-  uint64_t collected_ = 0;
+  std::array<HeldBuffer, Ring::kCells> held_{};
+  uint64_t reclaimed_ = 0;
   size_t arena_bytes_ = 0;
-  size_t lent_ = 0;
+  size_t zero_copy_sends_ = 0;
 
   uint64_t consumed_ = 0;
   std::bitset<Ring::kCells> released_;
   // Keeps a region mapped while a cell that points into it is being read.
-  std::array<std::shared_ptr<Mapping>, Ring::kCells> borrowed_;
+  std::array<std::shared_ptr<Mapping>, Ring::kCells> regions_in_use_;
 
   std::mutex regions_mutex_;
   std::set<uint32_t> mapped_by_peer_;
   std::map<uint32_t, std::shared_ptr<Mapping>> peer_regions_;
 
-  BeaconWatcher watcher_;  // Last, so that it stops before the segment is unmapped.
+  LivenessWatcher watcher_;  // Last, so that it stops before the segment is unmapped.
 };
 
 }  // namespace elastic

@@ -35,41 +35,42 @@ void StreamLink::on_reset() {
       const auto* first = static_cast<const std::byte*>(span.iov_base);
       leftover_.insert(leftover_.end(), first, first + span.iov_len);
     };
-    const auto [header, data] = spans_of(*outbox_.front(), std::exchange(front_written_, 0));
+    const auto [header, data] = spans_of(*send_queue_.front(), std::exchange(front_written_, 0));
     keep(header);
     // Zeros stand in for a GPU's bytes. They leave in a later generation, when the peer skips them.
-    outbox_.front()->payload->device ? leftover_.resize(leftover_.size() + data.iov_len)
-                                     : keep(data);
+    send_queue_.front()->payload->device ? leftover_.resize(leftover_.size() + data.iov_len)
+                                         : keep(data);
   }
   cursor_ = nullptr;
-  landing_ = nullptr;
-  receive_stats_since_ = 0;
+  receiving_ = nullptr;
+  stalled_since_ = 0;
   stashing_.reset();
 }
 
 bool StreamLink::write_frames() {
-  if (outbox_.empty() || health.closed) return false;
+  if (send_queue_.empty() || health.closed) return false;
   iovec spans[kSpansMax];
   size_t count = 0;
   if (!leftover_.empty()) spans[count++] = {leftover_.data(), leftover_.size()};
-  for (size_t i = 0; i < outbox_.size() && count + 2 <= kSpansMax; ++i) {
-    for (const iovec& span : spans_of(*outbox_[i], i == 0 ? front_written_ : 0)) {
+  for (size_t i = 0; i < send_queue_.size() && count + 2 <= kSpansMax; ++i) {
+    for (const iovec& span : spans_of(*send_queue_[i], i == 0 ? front_written_ : 0)) {
       if (span.iov_len) spans[count++] = span;
     }
   }
   const size_t written = write_some({spans, count});
-  advance_outbox(written);
+  advance_send_queue(written);
   return written > 0;
 }
 
-void StreamLink::advance_outbox(size_t written) {
+void StreamLink::advance_send_queue(size_t written) {
   const size_t of_leftover = std::min(written, leftover_.size());
   leftover_.erase(leftover_.begin(), leftover_.begin() + static_cast<ptrdiff_t>(of_leftover));
   front_written_ += written - of_leftover;
-  while (!outbox_.empty() && front_written_ >= sizeof(Header) + outbox_.front()->header.bytes) {
-    front_written_ -= sizeof(Header) + outbox_.front()->header.bytes;
-    on_written(*outbox_.front()->payload);
-    outbox_.pop_front();
+  while (!send_queue_.empty() &&
+         front_written_ >= sizeof(Header) + send_queue_.front()->header.bytes) {
+    front_written_ -= sizeof(Header) + send_queue_.front()->header.bytes;
+    on_written(*send_queue_.front()->payload);
+    send_queue_.pop_front();
   }
 }
 
@@ -87,7 +88,7 @@ bool StreamLink::read_frames() {
     } else if (holds_header()) {
       if (!begin_frame()) break;
     } else if (!fill()) {
-      if (landing_ && !receive_stats_since_) receive_stats_since_ = nanoseconds_of(Clock::now());
+      if (receiving_ && !stalled_since_) stalled_since_ = nanoseconds_of(Clock::now());
       break;
     }
     moved = true;
@@ -103,8 +104,8 @@ bool StreamLink::begin_frame() {
     case Arrival::kNotYet:
       return false;
     case Arrival::kExpected:
-      landing_ = incoming;
-      cursor_ = incoming->landing;
+      receiving_ = incoming;
+      cursor_ = incoming->destination;
       break;
     case Arrival::kStash:
       stashing_ = Early{header, std::vector<std::byte>(header.bytes)};
@@ -122,10 +123,10 @@ bool StreamLink::begin_frame() {
 void StreamLink::end_frame() {
   in_frame_ = false;
   cursor_ = nullptr;
-  if (Incoming* incoming = std::exchange(landing_, nullptr)) {
-    incoming->data = incoming->landing;
+  if (Incoming* incoming = std::exchange(receiving_, nullptr)) {
+    incoming->data = incoming->destination;
     incoming->arrived = true;
-    if (const int64_t since = std::exchange(receive_stats_since_, 0))
+    if (const int64_t since = std::exchange(stalled_since_, 0))
       add_to(receive_nanoseconds, nanoseconds_of(Clock::now()) - since);
   } else if (stashing_) {
     stash(*std::exchange(stashing_, std::nullopt));
@@ -138,9 +139,9 @@ bool StreamLink::fill() {
   const size_t direct = cursor_ ? remaining_ : 0;
   iovec spans[] = {{cursor_, direct}, {buffer_.data() + buffer_end_, kBufferBytes - buffer_end_}};
   const size_t got = read_some(std::span(spans).subspan(direct ? 0 : 1));
-  const size_t landed = std::min(got, direct);
-  if (landed) cursor_ += landed, remaining_ -= landed;
-  buffer_end_ += got - landed;
+  const size_t placed = std::min(got, direct);
+  if (placed) cursor_ += placed, remaining_ -= placed;
+  buffer_end_ += got - placed;
   return got > 0;
 }
 

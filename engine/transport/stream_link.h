@@ -17,8 +17,8 @@ class StreamLink : public Link {
   int data_fd() const override { return data_.fd(); }
 
   bool progress() override;
-  bool lends_memory() const override { return false; }
-  bool waits() const override { return Link::waits() || landing_; }
+  bool is_shared_memory() const override { return false; }
+  bool waits() const override { return Link::waits() || receiving_; }
 
  protected:
   // Both move what they can without blocking, and return how many bytes that was.
@@ -27,7 +27,7 @@ class StreamLink : public Link {
   // The stream has taken the last byte of this payload.
   virtual void on_written(Payload& payload) { --payload.holders; }
   void on_reset() override;
-  bool wants_unread_data() const override { return !expected_.empty() || landing_; }
+  bool wants_unread_data() const override { return !expected_.empty() || receiving_; }
   bool holds_header() const { return !in_frame_ && buffer_end_ - buffer_begin_ >= sizeof(Header); }
 
   Socket data_;
@@ -37,7 +37,7 @@ class StreamLink : public Link {
   static constexpr size_t kBufferBytes = 8 << 10;
 
   bool write_frames();
-  void advance_outbox(size_t written);
+  void advance_send_queue(size_t written);
   bool read_frames();
   bool begin_frame();
   void end_frame();
@@ -52,8 +52,8 @@ class StreamLink : public Link {
   bool in_frame_ = false;
   size_t remaining_ = 0;
   std::byte* cursor_ = nullptr;  // Null while a stale frame is being skipped.
-  Incoming* landing_ = nullptr;
-  int64_t receive_stats_since_ = 0;  // When the rest of the landing frame was first missing.
+  Incoming* receiving_ = nullptr;
+  int64_t stalled_since_ = 0;  // When the rest of the landing frame was first missing.
   std::optional<Early> stashing_;
 };
 

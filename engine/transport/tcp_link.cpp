@@ -55,12 +55,12 @@ bool TcpLink::data_missing() const {
   return readable == 0 && received() < health.peer_sent;
 }
 
-Bulletin::Sleep TcpLink::before_sleep(std::vector<pollfd>& fds) const {
+ControlBlock::Sleep TcpLink::before_sleep(std::vector<pollfd>& fds) const {
   // A header that waits in the buffer is one that cannot be taken yet: more data would not help.
   const bool reads = wants_unread_data() && !holds_header();
-  const int events = (outbox_.empty() ? 0 : POLLOUT) | (reads ? POLLIN : 0);
+  const int events = (send_queue_.empty() ? 0 : POLLOUT) | (reads ? POLLIN : 0);
   if (events && !health.data_ended) fds.push_back({data_.fd(), static_cast<short>(events), 0});
-  return Bulletin::kAwake;
+  return ControlBlock::kAwake;
 }
 
 size_t TcpLink::write_some(std::span<const iovec> spans) {

@@ -19,7 +19,7 @@ class TcpLink final : public StreamLink {
   void shut_down() override;
   bool data_missing() const override;
   bool stripe_is_stuck() const override;
-  Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
+  ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const override;
 
  private:
   size_t write_some(std::span<const iovec> spans) override;

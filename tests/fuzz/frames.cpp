@@ -29,10 +29,10 @@ namespace {
 using namespace fuzz;
 
 struct Totals {
-  size_t tcp = 0, rail = 0, shm = 0, refused = 0, notices = 0;
+  size_t tcp = 0, rdma = 0, shm = 0, refused = 0, notices = 0;
   ~Totals() {
-    std::printf("tcp_slices %zu\nrail_slices %zu\nshm_slices %zu\nrefused %zu\nnotices %zu\n", tcp,
-                rail, shm, refused, notices);
+    std::printf("tcp_slices %zu\nrdma_slices %zu\nshm_slices %zu\nrefused %zu\nnotices %zu\n", tcp,
+                rdma, shm, refused, notices);
   }
 } g_totals;
 
@@ -110,7 +110,7 @@ class Receiver {
     receive.place_in_lane = posted_[lane];
     const Header header = next_header(lane, posted_[lane], script);
     receive.memory = std::make_unique_for_overwrite<std::byte[]>(header.bytes);
-    receive.incoming = {.expected = header, .link = &link(), .landing = receive.memory.get()};
+    receive.incoming = {.expected = header, .link = &link(), .destination = receive.memory.get()};
     link().expect(receive.incoming);
   }
 
@@ -120,7 +120,7 @@ class Receiver {
       header.generation += choice % 2 ? 1 : -1;
       --sent_[lane];
     }
-    script.sometimes_spoil(header);
+    script.sometimes_corrupt(header);
     peer_.send(header, script);
   }
 
@@ -187,13 +187,13 @@ void play_notices(Script& script) {
     notice.generation = kFirstGeneration - 1 + script.byte() % 3;
     notice.fault.kind = static_cast<Fault::Kind>(script.byte() % 16);
     notice.call.number = notice.fault.call.number = 1;
-    script.sometimes_spoil(notice);
+    script.sometimes_corrupt(notice);
     send(side.peer.fd(), &notice, sizeof notice - (script.byte() == 255), MSG_NOSIGNAL);
   }
   shutdown(side.peer.fd(), SHUT_WR);
   while (!link->health.broken && !link->health.closed) usleep(20);
   generation->share_mismatch();
-  generation->check_for_deserters();
+  generation->check_for_departed_peers();
   engine->forget();
 }
 
@@ -206,7 +206,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (const uint8_t choice = script.byte() % 8; choice < 3) {
     Receiver<TcpPeer>(g_totals.tcp).play(script);
   } else if (choice < 5) {
-    Receiver<RailPeer>(g_totals.rail).play(script);
+    Receiver<RdmaPeer>(g_totals.rdma).play(script);
   } else if (choice < 7) {
     Receiver<ShmPeer>(g_totals.shm).play(script);
   } else {

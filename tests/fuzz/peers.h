@@ -32,7 +32,7 @@ class Script {
     return choice < 192 ? choice % 4 * 24 : kEdges[choice % 4] + choice / 4 % 3 - 1;
   }
 
-  void sometimes_spoil(auto& value) {
+  void sometimes_corrupt(auto& value) {
     for (uint8_t choice = byte(); choice >= 224; choice = byte()) {
       const size_t at = byte() % sizeof value;
       reinterpret_cast<uint8_t*>(&value)[at] = byte();
@@ -122,11 +122,11 @@ class TcpPeer : public StreamPeer {
 };
 
 // Cuts the stream into the pieces that RDMA carries, and sends those over the link's socket.
-class RailPeer : public StreamPeer {
+class RdmaPeer : public StreamPeer {
  public:
-  explicit RailPeer(const std::shared_ptr<Segment>& own) {
-    link = std::make_shared<RailLink>(kPeerId, side_.own.fd(), data_.own.fd(),
-                                      std::make_shared<Yard>(), own, true);
+  explicit RdmaPeer(const std::shared_ptr<Segment>& own) {
+    link = std::make_shared<RdmaLink>(kPeerId, side_.own.fd(), data_.own.fd(),
+                                      std::make_shared<RailSet>(), own, true);
   }
 
   void let_through(size_t bytes, Script& script) {
@@ -146,7 +146,7 @@ class RailPeer : public StreamPeer {
     const std::array<uint32_t, 2> honest{Tag::of(Tag::kData, position).bits,
                                          static_cast<uint32_t>(bytes)};
     auto preamble = honest;
-    script.sometimes_spoil(preamble);
+    script.sometimes_corrupt(preamble);
     faithful &= preamble == honest;
     const auto front = std::as_bytes(std::span(preamble));
     unsent_.insert(unsent_.end(), front.begin(), front.end());
@@ -171,27 +171,27 @@ class ShmPeer {
     const uint8_t choice = script.byte();
     cell.header = header;
     cell.place = choice % 3;
-    script.sometimes_spoil(cell.place);
+    script.sometimes_corrupt(cell.place);
     std::span<const std::byte> memory;
     if (cell.place == Cell::kInline) {
       std::memcpy(cell.bytes, noise().data() + choice, sizeof cell.bytes);
       memory = cell.bytes;
     } else {
       if (cell.place == Cell::kArena)
-        memory = {reinterpret_cast<std::byte*>(&segment().bulletin()), Segment::kBytes};
+        memory = {reinterpret_cast<std::byte*>(&segment().control_block()), Segment::kBytes};
       if (cell.place == kRegion) memory = {region().memory.data(), kRegionBytes};
       const uint64_t at_the_end = memory.size() - header.bytes + choice / 3 % 3 - 1;
       cell.offset = choice < 128 ? Segment::kArenaOffset + choice : at_the_end;
-      script.sometimes_spoil(cell.offset);
+      script.sometimes_corrupt(cell.offset);
       memory = memory.subspan(std::min(cell.offset, memory.size()));
     }
     frames_.push_back({header, memory.first(memory.size() < header.bytes ? 0 : header.bytes)});
   }
   void meddle(Script& script) {
     uint64_t consumed = script.byte();
-    script.sometimes_spoil(consumed);
+    script.sometimes_corrupt(consumed);
     ring().consumed = consumed;
-    link->collect_loans();
+    link->reclaim_buffers();
     const auto kind = static_cast<Notice::Kind>(Notice::kRegionOffered + script.byte() % 5);
     link->on_region_notice({.kind = kind, .region = kRegion}, Descriptor());
   }
@@ -208,7 +208,7 @@ class ShmPeer {
   static Segment& segment() {
     static Segment shared;
     static const bool filled =
-        std::memcpy(reinterpret_cast<std::byte*>(&shared.bulletin()) + Segment::kArenaOffset,
+        std::memcpy(reinterpret_cast<std::byte*>(&shared.control_block()) + Segment::kArenaOffset,
                     noise().data(), noise().size());
     return (void)filled, shared;
   }

@@ -70,5 +70,5 @@ def test_no_bytes_from_a_peer_corrupt_memory_or_arrive_in_the_wrong_place():
     assert run.returncode == 0, f"{run.stderr}\nTo see it again: {fuzzer} {crash}"
     print(run.stdout)
     totals = dict(line.split() for line in run.stdout.splitlines())
-    for reached in ("tcp_slices", "rail_slices", "shm_slices", "refused", "notices"):
+    for reached in ("tcp_slices", "rdma_slices", "shm_slices", "refused", "notices"):
         assert int(totals[reached]) > 0, f"the fuzzer never got as far as {reached}"

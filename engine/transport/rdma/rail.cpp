@@ -27,7 +27,7 @@ const VerbsLibrary& ibv() { return VerbsLibrary::get(); }
 }  // namespace
 
 // Destroyed from the last member to the first, so that the rings outlive the device's access.
-struct VerbsRail::Queues {
+struct Rail::Queues {
   Queues(std::shared_ptr<VerbsDevice> opened, std::shared_ptr<Rings> shared)
       : device(std::move(opened)),
         rings(std::move(shared)),
@@ -59,8 +59,7 @@ struct VerbsRail::Queues {
   const VerbsOwner<verbs::QueuePair> pair;
 };
 
-VerbsRail::VerbsRail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings,
-                     Options options)
+Rail::Rail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings, Options options)
     : options_(options), queues_(std::make_shared<Queues>(device, rings)) {
   verbs::PortAttributes port{};
   check_verb(ibv().query_port(device->context(), options.port, &port), "cannot query the port");
@@ -80,12 +79,12 @@ VerbsRail::VerbsRail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings>
   for (uint32_t i = 0; i < kReceives; i += kCompletionsPerPoll) post_receives(kCompletionsPerPoll);
 }
 
-void VerbsRail::modify(verbs::Attributes attributes, int mask, const char* what) {
+void Rail::modify(verbs::Attributes attributes, int mask, const char* what) {
   check_verb(ibv().modify_qp(queues_->pair.get(), &attributes, mask | verbs::kState), what);
 }
 
-void VerbsRail::connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid,
-                        bool same_subnet) {
+void Rail::connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid,
+                   bool same_subnet) {
   peer_ = peer;
   verbs::Attributes attributes{};
   attributes.state = verbs::kReadyToReceive;
@@ -116,19 +115,19 @@ void VerbsRail::connect(const Endpoint& peer, const std::array<uint8_t, 16>& pee
          "cannot connect a queue pair");
 }
 
-void VerbsRail::begin_proof() {
+void Rail::begin_proof() {
   const auto source = reinterpret_cast<uint64_t>(queues_->rings->out() + Rings::kBytes);
   write(kUntrackedId, {source, Rings::kProofBytes, queues_->out.local_key()}, Rings::kBytes, {});
 }
 
-void VerbsRail::begin_trial(const DeviceRegion& region, size_t offset) {
+void Rail::begin_trial(const DeviceRegion& region, size_t offset) {
   const auto source = reinterpret_cast<uint64_t>(region.data + offset);
   const uint32_t key = region.key_for(*queues_->device);
   write(kUntrackedId, {source, Rings::kProofBytes, key}, Rings::kBytes, {});
 }
 
 // The peer sends nothing until it hears the outcome, so any completion is that of the proof.
-bool VerbsRail::proof_has_ended() {
+bool Rail::proof_has_ended() {
   verbs::Completion done;
   if (failure || !sends_) return true;
   const int count = queues_->device->context()->poll(queues_->completions.get(), 1, &done);
@@ -140,11 +139,11 @@ bool VerbsRail::proof_has_ended() {
   return failure || !sends_;
 }
 
-void VerbsRail::post(Piece& piece) {
+void Rail::post(Piece& piece) {
   const Tag tag = Tag::of(Tag::kData, piece.position);
-  const std::optional<uint32_t> key = piece.borrowed ? key_in_place(piece) : std::nullopt;
+  const std::optional<uint32_t> key = piece.zero_copy_source ? zero_copy_key(piece) : std::nullopt;
   if (!key) piece.stage(*queues_->rings);
-  const std::byte* source = key ? piece.borrowed : queues_->rings->out() + tag.offset();
+  const std::byte* source = key ? piece.zero_copy_source : queues_->rings->out() + tag.offset();
   write(piece.position,
         {reinterpret_cast<uint64_t>(source), piece.bytes, key.value_or(queues_->out.local_key())},
         tag.offset(), tag);
@@ -152,10 +151,11 @@ void VerbsRail::post(Piece& piece) {
   if (piece.device) add_to(piece.device->bytes_sent, piece.bytes);
 }
 
-std::optional<uint32_t> VerbsRail::key_in_place(const Piece& piece) {
+std::optional<uint32_t> Rail::zero_copy_key(const Piece& piece) {
   if (piece.device) return piece.device->key_for(*queues_->device);
   const Mapping& memory = piece.region->memory;
-  const size_t start = (piece.borrowed - memory.data()) / kPinnedWindowBytes * kPinnedWindowBytes;
+  const size_t start =
+      (piece.zero_copy_source - memory.data()) / kPinnedWindowBytes * kPinnedWindowBytes;
   const auto [entry, is_new] = piece.region->pinned.try_emplace({queues_->device.get(), start});
   if (is_new) {
     try {
@@ -171,9 +171,9 @@ std::optional<uint32_t> VerbsRail::key_in_place(const Piece& piece) {
   return entry->second ? std::optional(entry->second->local_key()) : std::nullopt;
 }
 
-void VerbsRail::post_notice(Tag tag) { write(kUntrackedId, {}, 0, tag); }
+void Rail::post_notice(Tag tag) { write(kUntrackedId, {}, 0, tag); }
 
-void VerbsRail::write(uint64_t id, verbs::Span source, size_t offset, std::optional<Tag> tag) {
+void Rail::write(uint64_t id, verbs::Span source, size_t offset, std::optional<Tag> tag) {
   verbs::SendRequest request{}, *refused;
   request.id = id;
   request.spans = &source;
@@ -189,7 +189,7 @@ void VerbsRail::write(uint64_t id, verbs::Span source, size_t offset, std::optio
   ++sends_;
 }
 
-void VerbsRail::post_receives(size_t count) {
+void Rail::post_receives(size_t count) {
   verbs::ReceiveRequest requests[kCompletionsPerPoll], *refused;
   for (size_t i = 0; i < count; ++i) {
     requests[i] = {kReceiveId, i + 1 < count ? &requests[i + 1] : nullptr, nullptr, 0};
@@ -199,7 +199,7 @@ void VerbsRail::post_receives(size_t count) {
   }
 }
 
-bool VerbsRail::poll(Listener& listener) {
+bool Rail::poll(Listener& listener) {
   verbs::Completion completions[kCompletionsPerPoll];
   const int count = queues_->device->context()->poll(queues_->completions.get(),
                                                      kCompletionsPerPoll, completions);
@@ -222,7 +222,7 @@ bool VerbsRail::poll(Listener& listener) {
   return count > 0;
 }
 
-void VerbsRail::before_sleep(std::vector<pollfd>& fds) {
+void Rail::before_sleep(std::vector<pollfd>& fds) {
   verbs::CompletionQueue* queue;
   void* unused;
   while (ibv().get_cq_event(queues_->channel.get(), &queue, &unused) == 0) {
@@ -234,7 +234,7 @@ void VerbsRail::before_sleep(std::vector<pollfd>& fds) {
   fds.push_back({queues_->channel->fd, POLLIN, 0});
 }
 
-void VerbsRail::fail(const char* cause) {
+void Rail::fail(const char* cause) {
   if (failure) return;
   failure = cause;
   drained_at_ = Clock::now() + kDrain;
@@ -243,7 +243,7 @@ void VerbsRail::fail(const char* cause) {
   ibv().modify_qp(queues_->pair.get(), &attributes, verbs::kState);
 }
 
-void VerbsRail::close() {
+void Rail::close() {
   if (!queues_) return;
   if (queues_->device->inherited()) {
     static_cast<void>(new std::shared_ptr(std::move(queues_)));

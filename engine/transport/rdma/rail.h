@@ -10,7 +10,7 @@ namespace elastic {
 
 // The control thread connects and proves it. Once a link has adopted it, others only read the
 // atomics.
-class VerbsRail final : public Rail {
+class Rail final : public RingConnection {
  public:
   static constexpr uint32_t kSendsMax = 128;
   static constexpr uint32_t kReceives = 1024;  // Each write takes one.
@@ -29,8 +29,8 @@ class VerbsRail final : public Rail {
     bool needs_gid;  // As a virtual function's port may.
   };
 
-  VerbsRail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings, Options options);
-  ~VerbsRail() override { close(); }
+  Rail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings, Options options);
+  ~Rail() override { close(); }
 
   const Endpoint& endpoint() const { return own_; }
   uint32_t id() const { return options_.id; }
@@ -61,7 +61,7 @@ class VerbsRail final : public Rail {
   void modify(verbs::Attributes attributes, int mask, const char* what);
   void write(uint64_t id, verbs::Span source, size_t offset, std::optional<Tag> tag);
   void post_receives(size_t count);
-  std::optional<uint32_t> key_in_place(const Piece& piece);
+  std::optional<uint32_t> zero_copy_key(const Piece& piece);
 
   const Options options_;
   std::shared_ptr<Queues> queues_;

@@ -9,15 +9,15 @@ namespace {
 
 // The rest of a send queue is for notices.
 constexpr size_t kPiecesMax = 48;
-static_assert(kPiecesMax <= VerbsRail::kSendsMax / 2);
+static_assert(kPiecesMax <= Rail::kSendsMax / 2);
 // Twice as many as can be alive at once.
 constexpr size_t kDeadAnnounced = 8;
 constexpr size_t kCreditBytes = Rings::kBytes / 4;
 // Small pieces run out of receives before they fill the ring. The rest is for notices and repeats.
-constexpr size_t kUncreditedMax = VerbsRail::kReceives * 3 / 4, kCreditPieces = kUncreditedMax / 4;
+constexpr size_t kUncreditedMax = Rail::kReceives * 3 / 4, kCreditPieces = kUncreditedMax / 4;
 // Below this, a copy costs less than a write of its own.
-constexpr size_t kInPlaceBytesMin = 16 << 10;
-constexpr std::chrono::milliseconds kLoanGrace{4}, kFlushMax{20}, kLookedLately{100};
+constexpr size_t kZeroCopyBytesMin = 16 << 10;
+constexpr std::chrono::milliseconds kZeroCopyGrace{4}, kFlushMax{20}, kRecentPoll{100};
 
 void drop_before(std::deque<uint64_t>& positions, uint64_t end) {
   while (!positions.empty() && positions.front() < end) positions.pop_front();
@@ -25,40 +25,40 @@ void drop_before(std::deque<uint64_t>& positions, uint64_t end) {
 
 }  // namespace
 
-void Yard::hand_over(std::shared_ptr<VerbsRail> rail) {
+void RailSet::hand_over(std::shared_ptr<Rail> rail) {
   std::lock_guard lock(mutex);
   waiting.push_back(std::move(rail));
   any_waiting = true;
 }
 
-RailLink::RailLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<Yard> yard,
+RdmaLink::RdmaLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<RailSet> rail_set,
                    std::shared_ptr<Segment> segment, bool may_use_tcp)
     : StreamLink(peer_id, side_fd, data_fd),
-      yard_(std::move(yard)),
+      rail_set_(std::move(rail_set)),
       segment_(std::move(segment)),
       may_use_tcp_(may_use_tcp),
-      socket_(data_.fd(), *yard_->rings) {}
+      socket_(data_.fd(), *rail_set_->rings) {}
 
-RailLink::~RailLink() {
-  if (!yard_->closed.exchange(true) && !abandoned_ && !health.closed) socket_.linger();
+RdmaLink::~RdmaLink() {
+  if (!rail_set_->closed.exchange(true) && !abandoned_ && !health.closed) socket_.linger();
   adopt_rails();
   for (const auto& rail : rails_) rail->close();
   for (const auto& rail : failed_) rail->close();
 }
 
-void RailLink::shut_down() {
-  yard_->closed = true;
+void RdmaLink::shut_down() {
+  rail_set_->closed = true;
   StreamLink::shut_down();
 }
 
 // Only the driving thread can tell what has arrived, so this holds only while that thread looks.
-bool RailLink::data_missing() const {
-  return received() < health.peer_sent && Clock::now() - starved_at_.load() < kLookedLately;
+bool RdmaLink::data_missing() const {
+  return received() < health.peer_sent && Clock::now() - starved_at_.load() < kRecentPoll;
 }
 
-bool RailLink::progress() {
+bool RdmaLink::progress() {
   abandoned_ = false;
-  if (yard_->any_waiting) adopt_rails();
+  if (rail_set_->any_waiting) adopt_rails();
   bool moved = poll_rails();
   if (!to_fail_.empty()) {
     fail_those_dead_there();
@@ -76,20 +76,20 @@ bool RailLink::progress() {
   return moved;
 }
 
-Bulletin::Sleep RailLink::before_sleep(std::vector<pollfd>& fds) const {
+ControlBlock::Sleep RdmaLink::before_sleep(std::vector<pollfd>& fds) const {
   for (const auto& rail : rails_) rail->before_sleep(fds);
   socket_.before_sleep(fds);
-  return Bulletin::kAwake;
+  return ControlBlock::kAwake;
 }
 
-void RailLink::adopt_rails() {
-  std::lock_guard lock(yard_->mutex);
-  for (auto& rail : std::exchange(yard_->waiting, {})) rails_.push_back(std::move(rail));
+void RdmaLink::adopt_rails() {
+  std::lock_guard lock(rail_set_->mutex);
+  for (auto& rail : std::exchange(rail_set_->waiting, {})) rails_.push_back(std::move(rail));
   has_rails_ = !rails_.empty();
-  yard_->any_waiting = false;
+  rail_set_->any_waiting = false;
 }
 
-bool RailLink::poll_rails() {
+bool RdmaLink::poll_rails() {
   bool moved = socket_.poll(*this);
   std::erase_if(failed_, [&](const auto& rail) {
     // The device may have acknowledged a piece whose completion comes after the error's.
@@ -111,29 +111,29 @@ bool RailLink::poll_rails() {
   return moved;
 }
 
-void RailLink::on_rail_failed(const VerbsRail& rail) {
+void RdmaLink::on_rail_failed(const Rail& rail) {
   for (Piece& piece : pieces_) {
-    if (piece.rail != &rail || piece.confirmed) continue;
-    piece.rail = nullptr;
+    if (piece.connection != &rail || piece.confirmed) continue;
+    piece.connection = nullptr;
     if (!dead_there_.contains(rail.id())) unfenced_.try_emplace(rail.id(), piece.position);
   }
   note_dead_here(rail.id());
 }
 
-void RailLink::note_dead_here(uint32_t id) {
+void RdmaLink::note_dead_here(uint32_t id) {
   if (dead_here_.insert(id).second) lately_dead_.push_back(id);
   if (lately_dead_.size() > kDeadAnnounced) lately_dead_.pop_front();
   notices_due_ = true;
 }
 
-void RailLink::on_peers_end_dead(uint32_t id) {
+void RdmaLink::on_peers_end_dead(uint32_t id) {
   dead_there_.insert(id);
   unfenced_.erase(id);
   // Not now, since the rails are being polled.
   if (!dead_here_.contains(id)) to_fail_.push_back(id);
 }
 
-void RailLink::fail_those_dead_there() {
+void RdmaLink::fail_those_dead_there() {
   adopt_rails();
   for (const uint32_t id : std::exchange(to_fail_, {})) {
     for (const auto& rail : rails_) {
@@ -143,52 +143,52 @@ void RailLink::fail_those_dead_there() {
   }
 }
 
-Rail* RailLink::next_rail() {
+RingConnection* RdmaLink::next_connection() {
   if (rails_.empty()) return may_use_tcp_ ? &socket_ : nullptr;
   return rails_[turn_++ % rails_.size()].get();
 }
 
-bool RailLink::post_pieces() {
+bool RdmaLink::post_pieces() {
   bool moved = false;
   for (Piece& piece : pieces_) {
-    if (piece.rail || piece.confirmed) continue;
+    if (piece.connection || piece.confirmed) continue;
     if (piece.device && rails_.empty() && may_use_tcp_) {
       // Copying it out could queue behind the stream that waits for this call.
       generation_->revoke({Fault::kRevoked, generation_->rank, generation_->rank, {}});
       break;
     }
-    if (!(piece.rail = next_rail())) continue;
+    if (!(piece.connection = next_connection())) continue;
     piece.open = false;
-    piece.rail->post(piece);
-    if (piece.rail == &socket_) yard_->tcp_bytes_sent += piece.bytes;
+    piece.connection->post(piece);
+    if (piece.connection == &socket_) rail_set_->tcp_bytes_sent += piece.bytes;
     moved = true;
   }
   return moved;
 }
 
-bool RailLink::post_notices() {
+bool RdmaLink::post_notices() {
   const bool many_read = owed_.size() > kCreditPieces && owed_[kCreditPieces] < received();
   if (!notices_due_ && !many_read && received() - credited_ < kCreditBytes) return false;
-  Rail* rail = next_rail();
-  if (!rail) return false;
-  rail->post_notice(Tag::of(Tag::kCredit, credited_ = received()));
+  RingConnection* connection = next_connection();
+  if (!connection) return false;
+  connection->post_notice(Tag::of(Tag::kCredit, credited_ = received()));
   drop_before(owed_, credited_);
   if (std::exchange(notices_due_, false)) {
-    for (const uint32_t id : lately_dead_) rail->post_notice(Tag::of(Tag::kDead, id));
+    for (const uint32_t id : lately_dead_) connection->post_notice(Tag::of(Tag::kDead, id));
   }
   return true;
 }
 
-void RailLink::on_send(Outgoing& outgoing) {
+void RdmaLink::on_send(Outgoing& outgoing) {
   const DeviceRegion* device = outgoing.payload->device;
   if (device && device != device_.get()) device_ = device->shared_from_this();
 }
 
-size_t RailLink::write_some(std::span<const iovec> spans) {
+size_t RdmaLink::write_some(std::span<const iovec> spans) {
   const uint64_t start = written_;
   for (const iovec& span : spans) {
     const auto* data = static_cast<const std::byte*>(span.iov_base);
-    const Region* region = span.iov_len >= kInPlaceBytesMin ? segment_->region_of(data) : nullptr;
+    const Region* region = span.iov_len >= kZeroCopyBytesMin ? segment_->region_of(data) : nullptr;
     const DeviceRegion* device = device_ && device_->contains(data) ? device_.get() : nullptr;
     for (size_t done = 0; done < span.iov_len;) {
       const size_t taken = append(data + done, span.iov_len - done, region, device);
@@ -202,15 +202,15 @@ size_t RailLink::write_some(std::span<const iovec> spans) {
 }
 
 // Adds to the last piece if that is still open, or else begins one.
-size_t RailLink::append(const std::byte* data, size_t bytes, const Region* region,
+size_t RdmaLink::append(const std::byte* data, size_t bytes, const Region* region,
                         const DeviceRegion* device) {
-  const bool in_place = region || device;
+  const bool zero_copy = region || device;
   uint64_t free_from = std::min(peer_has_read_, sent_.load(std::memory_order_relaxed));
   for (const auto& [id, position] : unfenced_) free_from = std::min(free_from, position);
   const size_t offset = written_ % Rings::kBytes;
   const Piece* last = pieces_.empty() ? nullptr : &pieces_.back();
   const bool extends =
-      last && !in_place && offset && last->open && last->bytes < Rings::kPieceBytesMax;
+      last && !zero_copy && offset && last->open && last->bytes < Rings::kPieceBytesMax;
   bytes = std::min({bytes, Rings::kBytes - offset, free_from + Rings::kBytes - written_,
                     Rings::kPieceBytesMax - (extends ? last->bytes : 0)});
   if (!bytes) return 0;
@@ -218,32 +218,32 @@ size_t RailLink::append(const std::byte* data, size_t bytes, const Region* regio
     if (pieces_.size() == kPiecesMax || uncredited_.size() == kUncreditedMax) return 0;
     uncredited_.push_back(written_);
     pieces_.push_back({.position = written_,
-                       .borrowed = in_place ? data : nullptr,
+                       .zero_copy_source = zero_copy ? data : nullptr,
                        .region = region,
                        .device = device,
-                       .open = !in_place});
+                       .open = !zero_copy});
   }
-  if (!in_place) copy_bytes(yard_->rings->out() + offset, data, bytes);
+  if (!zero_copy) copy_bytes(rail_set_->rings->out() + offset, data, bytes);
   pieces_.back().bytes += static_cast<uint32_t>(bytes);
   written_ += bytes;
   return bytes;
 }
 
-void RailLink::on_confirmed(const Rail& rail, uint64_t position) {
+void RdmaLink::on_confirmed(const RingConnection& connection, uint64_t position) {
   const auto piece = std::ranges::find(pieces_, position, &Piece::position);
   // Once a piece has been posted again, only that rail's word counts: it may still be reading.
-  if (piece != pieces_.end() && piece->rail == &rail) piece->confirmed = true;
+  if (piece != pieces_.end() && piece->connection == &connection) piece->confirmed = true;
 }
 
 // A call ends only when its bytes have arrived, since nobody would resend them while Python runs.
-bool RailLink::release_payloads() {
+bool RdmaLink::release_payloads() {
   for (; !pieces_.empty() && pieces_.front().confirmed; pieces_.pop_front()) {
     sent_.store(pieces_.front().position + pieces_.front().bytes, std::memory_order_relaxed);
   }
   if (unconfirmed_.empty()) return false;
   // A peer that has stopped has all that it needs, and may never acknowledge it.
   const bool peer_is_done = peer_stopped();
-  if (peer_is_done) end_loans();
+  if (peer_is_done) end_zero_copy();
   const size_t before = unconfirmed_.size();
   while (!unconfirmed_.empty() && (peer_is_done || unconfirmed_.front().first <= sent_)) {
     --unconfirmed_.front().second->holders;
@@ -252,7 +252,7 @@ bool RailLink::release_payloads() {
   return unconfirmed_.size() < before;
 }
 
-void RailLink::on_arrived(Tag tag, uint32_t bytes) {
+void RdmaLink::on_arrived(Tag tag, uint32_t bytes) {
   if (tag.kind() == Tag::kDead) return on_peers_end_dead(tag.number());
   if (tag.kind() == Tag::kCredit) {
     peer_has_read_ += std::max(tag.distance_from(peer_has_read_), 0);
@@ -274,7 +274,7 @@ void RailLink::on_arrived(Tag tag, uint32_t bytes) {
   }
 }
 
-size_t RailLink::read_some(std::span<const iovec> spans) {
+size_t RdmaLink::read_some(std::span<const iovec> spans) {
   const uint64_t start = received();
   uint64_t position = start;
   for (const iovec& span : spans) {
@@ -282,7 +282,8 @@ size_t RailLink::read_some(std::span<const iovec> spans) {
       const size_t offset = position % Rings::kBytes;
       const size_t bytes =
           std::min({span.iov_len - done, arrived_ - position, Rings::kBytes - offset});
-      copy_bytes(static_cast<std::byte*>(span.iov_base) + done, yard_->rings->in() + offset, bytes);
+      copy_bytes(static_cast<std::byte*>(span.iov_base) + done, rail_set_->rings->in() + offset,
+                 bytes);
       done += bytes;
       position += bytes;
     }
@@ -293,9 +294,9 @@ size_t RailLink::read_some(std::span<const iovec> spans) {
   return position - start;
 }
 
-void RailLink::on_reset() {
+void RdmaLink::on_reset() {
   abandoned_ |= waits() || !unconfirmed_.empty();
-  end_loans();
+  end_zero_copy();
   unconfirmed_.clear();
   device_.reset();
   // Better to be dialled anew than to fail the next generation too.
@@ -307,19 +308,19 @@ void RailLink::on_reset() {
 }
 
 // Returns once no device reads the caller's arrays, which could otherwise change on their way.
-void RailLink::end_loans() {
+void RdmaLink::end_zero_copy() {
   auto reads_array = [](const Piece& piece) {
-    return piece.borrowed && piece.rail && !piece.confirmed;
+    return piece.zero_copy_source && piece.connection && !piece.confirmed;
   };
   auto poll_while = [this](auto&& condition, Clock::duration at_most) {
     for (const auto until = Clock::now() + at_most; condition() && Clock::now() < until;) {
       poll_rails();
     }
   };
-  poll_while([&] { return std::ranges::any_of(pieces_, reads_array); }, kLoanGrace);
+  poll_while([&] { return std::ranges::any_of(pieces_, reads_array); }, kZeroCopyGrace);
   for (Piece& piece : pieces_) {
-    if (reads_array(piece)) static_cast<VerbsRail*>(piece.rail)->fail("a write was cut short");
-    if (!piece.confirmed) piece.stage(*yard_->rings);
+    if (reads_array(piece)) static_cast<Rail*>(piece.connection)->fail("a write was cut short");
+    if (!piece.confirmed) piece.stage(*rail_set_->rings);
   }
   auto flushing = [](const auto& rail) { return rail->failure && rail->sending(); };
   poll_while(

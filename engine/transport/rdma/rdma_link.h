@@ -12,30 +12,30 @@
 namespace elastic {
 
 // What a link shares with the control thread, which makes its rails and replaces failed ones.
-struct Yard {
-  void hand_over(std::shared_ptr<VerbsRail> rail);
+struct RailSet {
+  void hand_over(std::shared_ptr<Rail> rail);
 
   const std::shared_ptr<Rings> rings = std::make_shared<Rings>();
   std::atomic<uint64_t> tcp_bytes_sent{0};
   std::atomic<bool> closed{false};
 
   std::mutex mutex;
-  std::vector<std::shared_ptr<VerbsRail>> waiting;
+  std::vector<std::shared_ptr<Rail>> waiting;
   std::atomic<bool> any_waiting{false};
 };
 
-class RailLink final : public StreamLink, private Rail::Listener {
+class RdmaLink final : public StreamLink, private RingConnection::Listener {
  public:
-  RailLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<Yard> yard,
+  RdmaLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<RailSet> rail_set,
            std::shared_ptr<Segment> segment, bool may_use_tcp);
-  ~RailLink() override;
+  ~RdmaLink() override;
 
   const char* transport() const override { return "rdma"; }
   void shut_down() override;
   bool data_missing() const override;
-  bool has_rails() const override { return has_rails_ || yard_->any_waiting; }
+  bool has_rails() const override { return has_rails_ || rail_set_->any_waiting; }
   bool progress() override;
-  Bulletin::Sleep before_sleep(std::vector<pollfd>& fds) const override;
+  ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const override;
 
  private:
   size_t write_some(std::span<const iovec> spans) override;
@@ -44,7 +44,7 @@ class RailLink final : public StreamLink, private Rail::Listener {
   void on_send(Outgoing& outgoing) override;
   void on_reset() override;
 
-  void on_confirmed(const Rail& rail, uint64_t position) override;
+  void on_confirmed(const RingConnection& connection, uint64_t position) override;
   void on_arrived(Tag tag, uint32_t bytes) override;
   bool has_arrived(Tag tag) const override { return tag.distance_from(arrived_) < 0; }
 
@@ -54,21 +54,21 @@ class RailLink final : public StreamLink, private Rail::Listener {
   bool poll_rails();
   bool post_pieces();
   bool post_notices();
-  Rail* next_rail();
-  void on_rail_failed(const VerbsRail& rail);
+  RingConnection* next_connection();
+  void on_rail_failed(const Rail& rail);
   void on_peers_end_dead(uint32_t id);
   void fail_those_dead_there();
   void note_dead_here(uint32_t id);
   bool release_payloads();
-  void end_loans();
+  void end_zero_copy();
 
-  const std::shared_ptr<Yard> yard_;
+  const std::shared_ptr<RailSet> rail_set_;
   const std::shared_ptr<Segment> segment_;
   const bool may_use_tcp_;
-  std::vector<std::shared_ptr<VerbsRail>> rails_, failed_;
+  std::vector<std::shared_ptr<Rail>> rails_, failed_;
   std::atomic<bool> has_rails_{false};
   std::shared_ptr<const DeviceRegion> device_;  // Of this generation's payloads.
-  mutable SocketRail socket_;
+  mutable TcpFallback socket_;
   size_t turn_ = 0;
   bool garbled_ = false;
   bool abandoned_ = false;  // The last call failed, so nobody needs what is still on its way.

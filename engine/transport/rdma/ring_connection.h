@@ -56,26 +56,27 @@ struct Piece {
   uint64_t position;
   uint32_t bytes = 0;
   // Set while its bytes are in symmetric or a GPU's memory only, and not in the ring.
-  const std::byte* borrowed = nullptr;
+  const std::byte* zero_copy_source = nullptr;
   const Region* region = nullptr;
   const DeviceRegion* device = nullptr;
-  class Rail* rail = nullptr;  // Null until it is posted, and again if that rail fails.
-  bool open = false;           // It may still grow.
+  class RingConnection* connection =
+      nullptr;        // Null until it is posted, and again if that rail fails.
+  bool open = false;  // It may still grow.
   bool confirmed = false;
 
   // A GPU's bytes are lost by this, so it is only for those of a call that has ended.
   void stage(const Rings& rings) {
-    const std::byte* source = std::exchange(borrowed, nullptr);
+    const std::byte* source = std::exchange(zero_copy_source, nullptr);
     if (std::exchange(device, nullptr) || !source) return;
     copy_bytes(rings.out() + position % Rings::kBytes, source, bytes);
   }
 };
 
 // For the driving thread only.
-class Rail {
+class RingConnection {
  public:
   struct Listener {
-    virtual void on_confirmed(const Rail& rail, uint64_t position) = 0;
+    virtual void on_confirmed(const RingConnection& connection, uint64_t position) = 0;
     virtual void on_arrived(Tag tag, uint32_t bytes) = 0;
     virtual bool has_arrived(Tag tag) const = 0;
 
@@ -83,7 +84,7 @@ class Rail {
     ~Listener() = default;
   };
 
-  virtual ~Rail() = default;
+  virtual ~RingConnection() = default;
 
   virtual void post(Piece& piece) = 0;
   virtual void post_notice(Tag tag) = 0;

@@ -16,14 +16,14 @@ constexpr std::chrono::milliseconds kBusy{10}, kLingerMax{1000};
 
 }  // namespace
 
-void SocketRail::post(Piece& piece) {
+void TcpFallback::post(Piece& piece) {
   piece.stage(rings_);
   unsent_.push_back({{Tag::of(Tag::kData, piece.position), piece.bytes}, piece.position});
 }
 
-void SocketRail::post_notice(Tag tag) { unsent_.push_back({{tag, 0}, 0}); }
+void TcpFallback::post_notice(Tag tag) { unsent_.push_back({{tag, 0}, 0}); }
 
-bool SocketRail::poll(Listener& listener) {
+bool TcpFallback::poll(Listener& listener) {
   if (ended_) return false;
   bool moved = false;
   while (!unsent_.empty() && write(listener)) moved = true;
@@ -38,13 +38,13 @@ bool SocketRail::poll(Listener& listener) {
   return moved;
 }
 
-void SocketRail::before_sleep(std::vector<pollfd>& fds) {
+void TcpFallback::before_sleep(std::vector<pollfd>& fds) {
   polls_to_skip_ = 0;
   const int events = POLLIN | (unsent_.empty() ? 0 : POLLOUT);
   if (!ended_) fds.push_back({fd_, static_cast<short>(events), 0});
 }
 
-void SocketRail::linger() const {
+void TcpFallback::linger() const {
   const auto until = Clock::now() + kLingerMax;
   pollfd broken{fd_, POLLRDHUP, 0};
   for (int bytes = 0; ioctl(fd_, SIOCOUTQ, &bytes) == 0 && bytes && Clock::now() < until;) {
@@ -52,7 +52,7 @@ void SocketRail::linger() const {
   }
 }
 
-bool SocketRail::write(Listener& listener) {
+bool TcpFallback::write(Listener& listener) {
   auto& [preamble, position] = unsent_.front();
   const size_t of_preamble = std::min(written_, sizeof preamble), of_piece = written_ - of_preamble;
   iovec spans[] = {
@@ -70,7 +70,7 @@ bool SocketRail::write(Listener& listener) {
   return true;
 }
 
-bool SocketRail::read(Listener& listener) {
+bool TcpFallback::read(Listener& listener) {
   size_t got;
   if (read_ < sizeof incoming_) {
     got = counted(recv(fd_, reinterpret_cast<std::byte*>(&incoming_) + read_,
@@ -93,7 +93,7 @@ bool SocketRail::read(Listener& listener) {
   return got > 0;
 }
 
-size_t SocketRail::counted(ssize_t result) {
+size_t TcpFallback::counted(ssize_t result) {
   if (result > 0) return static_cast<size_t>(result);
   if (result == 0 || (errno != EAGAIN && errno != EINTR)) ended_ = true;
   return 0;

@@ -7,9 +7,9 @@
 
 namespace elastic {
 
-class SocketRail final : public Rail {
+class TcpFallback final : public RingConnection {
  public:
-  SocketRail(int fd, const Rings& rings) : fd_(fd), rings_(rings) {}
+  TcpFallback(int fd, const Rings& rings) : fd_(fd), rings_(rings) {}
 
   void post(Piece& piece) override;
   void post_notice(Tag tag) override;

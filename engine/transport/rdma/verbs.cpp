@@ -118,27 +118,27 @@ Registration::~Registration() {
 }
 
 void dispose(std::shared_ptr<void> resource) {
-  struct Bin {
+  struct DisposalQueue {
     std::mutex mutex;
     std::deque<std::shared_ptr<void>> resources;
     bool emptying = false;
     const unsigned forks = forks_so_far();
   };
   // Never destroyed, since its thread may outlive the process's statics.
-  static std::atomic<Bin*> current{new Bin};
-  Bin* bin = current;
-  if (bin->forks != forks_so_far()) current = bin = new Bin;
+  static std::atomic<DisposalQueue*> current{new DisposalQueue};
+  DisposalQueue* queue = current;
+  if (queue->forks != forks_so_far()) current = queue = new DisposalQueue;
 
-  std::lock_guard lock(bin->mutex);
-  bin->resources.push_back(std::move(resource));
-  if (std::exchange(bin->emptying, true)) return;
-  start_thread("ec-dispose", [bin] {
+  std::lock_guard lock(queue->mutex);
+  queue->resources.push_back(std::move(resource));
+  if (std::exchange(queue->emptying, true)) return;
+  start_thread("ec-dispose", [queue] {
     while (true) {
       std::shared_ptr<void> next;
-      std::lock_guard lock(bin->mutex);
-      if (!(bin->emptying = !bin->resources.empty())) return;
-      next = std::move(bin->resources.front());
-      bin->resources.pop_front();
+      std::lock_guard lock(queue->mutex);
+      if (!(queue->emptying = !queue->resources.empty())) return;
+      next = std::move(queue->resources.front());
+      queue->resources.pop_front();
     }
   }).detach();
 }
