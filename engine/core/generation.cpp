@@ -18,8 +18,7 @@ std::vector<Events::LinkFailure> Events::take() {
 Generation::Generation(uint32_t number, int rank, std::vector<uint64_t> ids, bool oversubscribed,
                        std::shared_ptr<Segment> segment, std::shared_ptr<Events> events,
                        std::shared_ptr<Recorder> recorder)
-    : number(number),
-      rank(rank),
+    : LinkOwner(number, rank),
       peer_ids(std::move(ids)),
       oversubscribed(oversubscribed),
       recorder(std::move(recorder)),

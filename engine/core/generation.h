@@ -32,14 +32,12 @@ class Events {
 };
 
 // Shared from this, so that no copy of the pointer is tied to a Python object and needs the GIL.
-class Generation : public std::enable_shared_from_this<Generation> {
+class Generation final : public LinkOwner, public std::enable_shared_from_this<Generation> {
  public:
   Generation(uint32_t number, int rank, std::vector<uint64_t> peer_ids, bool oversubscribed,
              std::shared_ptr<Segment> segment, std::shared_ptr<Events> events,
              std::shared_ptr<Recorder> recorder);
 
-  const uint32_t number;
-  const int rank;
   const std::vector<uint64_t> peer_ids;
   const bool oversubscribed;  // The host has more ranks than cores.
   const std::shared_ptr<Recorder> recorder;
@@ -55,7 +53,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void detach_links();
   // For the driving thread: null until the link is made.
   Link* link(int peer_rank);
-  void reclaim_arena();
+  void reclaim_arena() override;
 
   // For a member that closed before it had a link.
   void mark_absent(int peer_rank);
@@ -77,15 +75,14 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   bool stopped() const { return stopped_.load(std::memory_order_acquire); }
   Fault fault() const;
-  // The first fault counts. It stops all work here, and then at the peers.
-  void revoke(Fault fault);
+  void revoke(Fault fault) override;
   // Stops without a fault: peers fail only if they still need this rank.
   void pause(Notice::Kind notice, uint64_t votes = UINT64_MAX);
   // A rank that has paused without casting that vote, or -1.
   int paused_before(uint64_t vote) const;
-  void lose(Link& link, Fault::Kind how);
+  void lose(Link& link, Fault::Kind how) override;
 
-  void report_mismatch(const Call& own, int peer_rank, const std::optional<Call>& theirs);
+  void report_mismatch(const Call& own, int peer_rank, const std::optional<Call>& theirs) override;
   void note_call_of(int peer_rank, const Call& call);
   // Tells the peers what this rank called where the mismatch was, and returns what all are known
   // to have called.

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/generation.h"
-
 namespace elastic {
 namespace {
 
@@ -16,7 +14,7 @@ void Link::notify(Notice notice, int attached_fd) {
   side.send(notice, attached_fd);
 }
 
-void Link::reset(Generation* generation, int peer_rank) {
+void Link::reset(LinkOwner* generation, int peer_rank) {
   on_reset();
   generation_ = generation;
   peer_rank_ = peer_rank;

@@ -16,8 +16,29 @@
 
 namespace elastic {
 
-class Generation;
+class Link;
 struct DeviceRegion;
+
+// What a link needs of the generation that it serves. core/generation.h implements it.
+class LinkOwner {
+ public:
+  LinkOwner(uint32_t number, int rank) : number(number), rank(rank) {}
+
+  const uint32_t number;  // Of the generation.
+  const int rank;         // This worker's.
+
+  // Stops all work here, and then at the peers. Only the first fault counts.
+  virtual void revoke(Fault fault) = 0;
+  // Marks the link as broken, reports that to the control thread, and revokes the generation.
+  virtual void lose(Link& link, Fault::Kind how) = 0;
+  virtual void report_mismatch(const Call& own, int peer_rank,
+                               const std::optional<Call>& theirs) = 0;
+  // For the driving thread: has every link free the arena blocks that its peer has read.
+  virtual void reclaim_arena() = 0;
+
+ protected:
+  ~LinkOwner() = default;
+};
 
 // One slice on its way to one or more peers.
 struct Payload {
@@ -32,13 +53,13 @@ struct Payload {
 struct Outgoing {
   Header header;
   Payload* payload;
-  class Link* link;
+  Link* link;
   uint32_t place = 0;  // For the link to fill in.
 };
 
 struct Incoming {
   Header expected;
-  class Link* link;
+  Link* link;
   std::byte* destination = nullptr;  // Where a link that cannot lend its memory puts the bytes.
   const std::byte* data = nullptr;   // Valid from `arrived` until it is released.
   bool arrived = false;
@@ -91,7 +112,7 @@ class Link {
   // The rest is for the driving thread only.
 
   // Forgets all transfers, and never touches their memory again.
-  void reset(Generation* generation, int peer_rank);
+  void reset(LinkOwner* generation, int peer_rank);
   void send(Outgoing& outgoing);
   void expect(Incoming& incoming);
   // Reads what has arrived, and says whether a frame of that call waits for its receiver.
@@ -109,7 +130,7 @@ class Link {
   // Says what to poll, or returns how a peer on this host should wake the sleeper.
   virtual ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const = 0;
 
-  bool serves(const Generation* generation) const { return generation_ == generation; }
+  bool serves(const LinkOwner* generation) const { return generation_ == generation; }
   int peer_rank() const { return peer_rank_; }
   virtual bool waits() const { return !send_queue_.empty() || !expected_.empty(); }
   bool peer_stopped() const;
@@ -131,7 +152,7 @@ class Link {
   virtual void on_reset() = 0;
   virtual bool wants_unread_data() const { return !expected_.empty(); }
 
-  Generation* generation_ = nullptr;
+  LinkOwner* generation_ = nullptr;
   std::deque<Outgoing*> send_queue_;
   std::vector<Incoming*> expected_;
   std::atomic<uint64_t> sent_{0};

@@ -3,8 +3,6 @@
 #include <cstring>
 #include <system_error>
 
-#include "core/generation.h"
-
 namespace elastic {
 namespace {
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/generation.h"
-
 namespace elastic {
 namespace {
 
