@@ -13,10 +13,6 @@ namespace {
 constexpr size_t kZeroCopyBytesMin = 16 << 10;
 constexpr size_t kNonTemporalBytesMin = 8 << 20;
 
-bool comes_in_blocks(Collective collective) {
-  return collective >= Collective::kAllGather && collective <= Collective::kScatter;
-}
-
 }  // namespace
 
 std::byte* Workspace::reserve(size_t bytes) {
@@ -43,9 +39,9 @@ void Operation::prepare(std::shared_ptr<const RankGroup> group, const Request& r
 
   LaneKind kind = kCollectives;
   peer_ = -1;
-  if (const Collective collective = request.signature.collective; collective >= Collective::kSend) {
+  if (traits_of(request.signature.collective).is_point_to_point) {
     peer_ = group_->members.at(request.peer);
-    const bool sending = collective == Collective::kSend;
+    const bool sending = request.signature.collective == Collective::kSend;
     kind = sending == (request.peer > group_->rank) ? kUpwards : kDownwards;
   }
   // Of a message on the GPU, only a header comes this way.
@@ -96,12 +92,12 @@ void Operation::measure_parts(const Request& request) {
     throw std::invalid_argument("the lengths do not fit the plan");
   }
   const size_t share = whole_lines(divide_up(bytes, std::max(plan_->parts, 1u)));
+  const bool in_blocks = traits_of(request.signature.collective).works_in_blocks();
   parts_.resize(plan_->parts);
   for (size_t i = 0; i < parts_.size(); ++i) {
     parts_[i].bytes = !request.lengths.empty() ? request.lengths[i] * item
-                      : comes_in_blocks(request.signature.collective)
-                          ? bytes
-                          : std::min(share, bytes - std::min(bytes, i * share));
+                      : in_blocks              ? bytes
+                                  : std::min(share, bytes - std::min(bytes, i * share));
     parts_[i].whole_bytes = parts_[i].bytes;
   }
   const auto [input_bytes, output_bytes] = lay_out_parts();

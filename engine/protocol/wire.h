@@ -2,6 +2,8 @@
 // kProtocolVersion.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 
@@ -15,7 +17,8 @@ constexpr uint32_t kProtocolVersion = 4;
 constexpr uint32_t kSliceBytesMax = 1 << 20;
 constexpr uint32_t kTickBytesMax = 4 << 20;
 
-// Numbered as in elastic_comm/calls.py.
+// Numbered as in elastic_comm/core/calls.py. The numbers go on the wire, so append a new one before
+// kCount, and give it a row in kCollectiveTraits. Nothing else depends on their order.
 enum class Collective : uint8_t {
   kBarrier,
   kAllReduce,
@@ -28,7 +31,74 @@ enum class Collective : uint8_t {
   kScatter,
   kSend,
   kRecv,
+  kCount,
 };
+constexpr size_t kCollectiveCount = static_cast<size_t>(Collective::kCount);
+
+struct CollectiveTraits {
+  // How the input and the output relate. A block is as long as the signature says.
+  enum Layout : uint8_t {
+    kNoData,
+    kOneArray,   // A rank has only an input or only an output.
+    kSameShape,  // The two have one shape, and may be the same array.
+    kGathers,    // The input is one block, and the output has a block for each rank.
+    kScatters,   // The input has a block for each rank, and the output is one block.
+    kExchanges,  // Both have a block for each rank.
+  };
+
+  Collective collective;
+  const char* name;  // As in metrics.
+  Layout layout;
+  bool has_root = false;
+  bool is_point_to_point = false;
+  // The bus bandwidth of nccl-tests counts (n - 1) / n of the bytes this many times. With 0, it
+  // counts all bytes once.
+  uint8_t bus_passes = 0;
+
+  constexpr bool works_in_blocks() const {
+    return layout == kGathers || layout == kScatters || layout == kExchanges;
+  }
+};
+
+inline constexpr auto kCollectiveTraits = [] {
+  using enum Collective;
+  using enum CollectiveTraits::Layout;
+  return std::to_array<CollectiveTraits>({
+      {.collective = kBarrier, .name = "barrier", .layout = kNoData},
+      {.collective = kAllReduce, .name = "all_reduce", .layout = kSameShape, .bus_passes = 2},
+      {.collective = kBroadcast, .name = "broadcast", .layout = kSameShape, .has_root = true},
+      {.collective = kReduce, .name = "reduce", .layout = kSameShape, .has_root = true},
+      {.collective = kAllGather, .name = "all_gather", .layout = kGathers, .bus_passes = 1},
+      {.collective = kReduceScatter,
+       .name = "reduce_scatter",
+       .layout = kScatters,
+       .bus_passes = 1},
+      {.collective = kAllToAll, .name = "all_to_all", .layout = kExchanges, .bus_passes = 1},
+      {.collective = kGather,
+       .name = "gather",
+       .layout = kGathers,
+       .has_root = true,
+       .bus_passes = 1},
+      {.collective = kScatter,
+       .name = "scatter",
+       .layout = kScatters,
+       .has_root = true,
+       .bus_passes = 1},
+      {.collective = kSend, .name = "send", .layout = kOneArray, .is_point_to_point = true},
+      {.collective = kRecv, .name = "recv", .layout = kOneArray, .is_point_to_point = true},
+  });
+}();
+
+constexpr const CollectiveTraits& traits_of(Collective collective) {
+  return kCollectiveTraits[static_cast<size_t>(collective)];
+}
+
+static_assert(kCollectiveTraits.size() == kCollectiveCount, "each collective needs a row");
+static_assert(std::ranges::all_of(kCollectiveTraits,
+                                  [](const CollectiveTraits& row) {
+                                    return &traits_of(row.collective) == &row;
+                                  }),
+              "the rows must be in the order of the collectives");
 
 // Purpose.PARTIAL in elastic_comm/calls.py.
 constexpr uint8_t kPartialPurpose = 16;

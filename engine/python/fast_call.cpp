@@ -9,6 +9,8 @@
 namespace elastic {
 namespace {
 
+using Layout = CollectiveTraits::Layout;
+
 const PyTypeObject* g_array_type = nullptr;
 std::vector<int> g_dtypes;  // NumPy's type numbers, in the order of DType.
 std::vector<PyObject*> g_reductions;
@@ -50,23 +52,23 @@ std::optional<Array> plain_array(PyObject* object) {
 }
 
 // Returns the array whose length the signature gives, or null if the two do not fit the call.
-const Array* measure(Collective collective, const Array& input, const Array& output, size_t size) {
-  switch (collective) {
-    case Collective::kAllGather:
-    case Collective::kGather:
+const Array* measure(Layout layout, const Array& input, const Array& output, size_t size) {
+  switch (layout) {
+    case Layout::kGathers:
       return output.joins(input, size) && !input.overlaps(output) ? &input : nullptr;
-    case Collective::kReduceScatter:
-    case Collective::kScatter:
+    case Layout::kScatters:
       return input.joins(output, size) && !input.overlaps(output) ? &output : nullptr;
-    case Collective::kAllToAll:
+    case Layout::kExchanges:
       return output.joins(input, 1) && input.shape[0] % size == 0 && !input.overlaps(output)
                  ? &input
                  : nullptr;
-    default:
+    case Layout::kSameShape:
       return input.dtype == output.dtype && std::ranges::equal(input.shape, output.shape) &&
                      (input.memory.data() == output.memory.data() || !input.overlaps(output))
                  ? &input
                  : nullptr;
+    default:
+      return nullptr;
   }
 }
 
@@ -87,7 +89,8 @@ std::optional<Request> parse_fast_call(const RankGroup& group, Collective collec
                                        PyObject* out, PyObject* op, PyObject* root_object) {
   Request request{};
   request.signature.collective = collective;
-  if (collective == Collective::kBarrier) return request;
+  const CollectiveTraits& traits = traits_of(collective);
+  if (traits.layout == Layout::kNoData) return request;
 
   const size_t size = group.members.size();
   int overflow;
@@ -96,19 +99,19 @@ std::optional<Request> parse_fast_call(const RankGroup& group, Collective collec
   const auto reduction = std::ranges::find(g_reductions, op);
   if (root < 0 || static_cast<size_t>(root) >= size || reduction == g_reductions.end())
     return std::nullopt;
-  const bool at_root = root == group.rank;
+  const bool is_leaf = traits.has_root && root != group.rank;
   const bool only_sends =
-      collective == Collective::kSend || (collective == Collective::kGather && !at_root);
+      collective == Collective::kSend || (is_leaf && traits.layout == Layout::kGathers);
   const bool only_receives =
-      collective == Collective::kRecv || (collective == Collective::kScatter && !at_root);
+      collective == Collective::kRecv || (is_leaf && traits.layout == Layout::kScatters);
   if ((only_sends && out != Py_None) || (only_receives && x != Py_None)) return std::nullopt;
 
   const auto input = plain_array(only_receives ? out : x);
-  const bool in_place = out == Py_None && collective < Collective::kAllGather;
+  const bool in_place = out == Py_None && traits.layout == Layout::kSameShape;
   const auto output = in_place || only_sends || only_receives ? input : plain_array(out);
   if (!input || !output || !(output->writable || only_sends)) return std::nullopt;
   const Array* unit =
-      only_sends || only_receives ? &*input : measure(collective, *input, *output, size);
+      only_sends || only_receives ? &*input : measure(traits.layout, *input, *output, size);
   if (!unit) return std::nullopt;
 
   Signature& signature = request.signature;
@@ -117,8 +120,8 @@ std::optional<Request> parse_fast_call(const RankGroup& group, Collective collec
   if (signature.dtype == DType::kBool && signature.reduction == Reduction::kAvg)
     return std::nullopt;
   signature.elements = unit->memory.size() / item_bytes(unit->dtype);
-  if (collective == Collective::kAllToAll) signature.elements /= size;
-  if (collective >= Collective::kSend) {
+  if (traits.layout == Layout::kExchanges) signature.elements /= size;
+  if (traits.is_point_to_point) {
     request.peer = static_cast<int>(root);
   } else {
     signature.root = static_cast<uint32_t>(root);

@@ -144,6 +144,7 @@ class Caller {
 
   // All calls with one key have the same plan.
   static uint64_t key(const Signature& signature, int peer) {
+    static_assert(kCollectiveCount <= 64, "the key has six bits for the collective");
     const uint64_t bytes = signature.elements * item_bytes(signature.dtype);
     return uint64_t{signature.root + static_cast<uint32_t>(peer)} << 32 |
            std::bit_width(bytes) << 16 | static_cast<unsigned>(signature.dtype) << 8 |

@@ -7,18 +7,11 @@ namespace {
 
 // Purposes, numbered as in elastic_comm/calls.py.
 constexpr uint8_t kCommit = 2, kAgree = 3;
-constexpr const char* kNames[] = {
-    "barrier", "all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all",
-    "gather",  "scatter",    "send",      "recv",   "vote",       "internal"};
-
-bool comes_in_blocks(Collective collective) {
-  return collective >= Collective::kAllGather && collective <= Collective::kScatter;
-}
 
 // The part of a call's bytes that crosses a rank's link, as nccl-tests defines it.
 double bus_factor(Collective collective, uint32_t size) {
-  if (collective != Collective::kAllReduce && !comes_in_blocks(collective)) return size > 1;
-  return (collective == Collective::kAllReduce ? 2.0 : 1.0) * (size - 1) / size;
+  const double passes = traits_of(collective).bus_passes;
+  return passes ? passes * (size - 1) / size : size > 1;
 }
 
 }  // namespace
@@ -87,7 +80,7 @@ void Recorder::end_on_device(size_t slot, uint64_t nanoseconds, bool failed, boo
 
 void Recorder::close_on_device(Entry& entry, uint64_t nanoseconds, bool failed, bool overlapped) {
   entry.device_nanoseconds = nanoseconds;
-  const uint64_t blocks = comes_in_blocks(entry.collective) ? entry.group_size : 1;
+  const uint64_t blocks = traits_of(entry.collective).works_in_blocks() ? entry.group_size : 1;
   const uint64_t bytes = blocks * entry.elements * item_bytes(entry.dtype);
   close(entry, failed, bytes, nanoseconds_of(Clock::now()));
   device_hidden_ += std::exchange(device_tail_, 0);
@@ -159,13 +152,16 @@ std::map<std::string, std::array<uint64_t, 3>> Recorder::traffic() const {
 }
 
 std::map<std::pair<std::string, bool>, Recorder::Total> Recorder::totals() const {
-  static_assert(std::size(kNames) == kKinds);
+  const auto name_of = [](size_t kind) {
+    if (kind < kCollectiveCount) return kCollectiveTraits[kind].name;
+    return kind == kVotes ? "vote" : "internal";
+  };
   std::map<std::pair<std::string, bool>, Total> named;
   std::lock_guard lock(mutex_);
   for (const bool on_device : {false, true}) {
     for (size_t kind = 0; kind < kKinds; ++kind) {
       const Total& total = totals_[on_device][kind];
-      if (total.calls) named[{kNames[kind], on_device}] = total;
+      if (total.calls) named[{name_of(kind), on_device}] = total;
     }
   }
   return named;

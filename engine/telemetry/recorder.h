@@ -102,7 +102,7 @@ class Recorder {
 
  private:
   // The collectives, and then the library's own calls: votes, and all others.
-  static constexpr size_t kVotes = static_cast<size_t>(Collective::kRecv) + 1, kKinds = kVotes + 2;
+  static constexpr size_t kVotes = kCollectiveCount, kKinds = kVotes + 2;
 
   size_t free_slot();
   void close(Entry& entry, bool failed, uint64_t bytes, int64_t now);
