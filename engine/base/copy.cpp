@@ -19,7 +19,6 @@ constexpr unsigned kCopiesPerTrial = 31;
 constexpr float kNonTemporalHandicap = 1.5;
 
 #ifdef __x86_64__
-constexpr size_t kLineBytes = 64;
 constexpr size_t kOwnLoopBytesMin = 2048;
 constexpr size_t kPrefetchBytes = 2048;
 

@@ -7,6 +7,8 @@
 
 namespace elastic {
 
+constexpr size_t kLineBytes = 64;  // A cache line.
+
 void copy_bytes(std::byte* target, const std::byte* source, size_t bytes);
 
 // Writes past the cache, which saves reading `target` first. For results too large to stay there.

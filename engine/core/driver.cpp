@@ -107,7 +107,7 @@ std::vector<int> Driver::probe(const RankGroup& group) {
   std::vector<int> senders;
   for (int peer = 0; peer < std::ssize(group.members) && !generation.stopped(); ++peer) {
     const int peer_rank = group.members[peer];
-    const uint32_t lane = group.id * kLaneKinds + (peer < group.rank ? kUpwards : kDownwards);
+    const uint32_t lane = group.message_lane(peer, group.rank);
     Link* link = generation.link(peer_rank);
     if (link && link->has_early_frame(lane, generation.next_number(lane, peer_rank))) {
       senders.push_back(peer);
@@ -219,8 +219,7 @@ bool Driver::advance(Operation& operation) {
     return operation.advance();
   } catch (const std::bad_alloc&) {
     operation.invalidate();
-    Generation& generation = operation.generation();
-    generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation.call()});
+    operation.generation().revoke_as_culprit(Fault::kOutOfMemory, operation.call());
     return false;
   }
 }

@@ -146,7 +146,7 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
   } else if (notice.kind == Notice::kMyCall) {
     generation.note_call_of(peer_rank, notice.call);
   } else if (notice.kind == Notice::kWaiting) {
-    link.health.waits_in = uint64_t{notice.call.lane} << 32 | notice.call.number;
+    link.health.waits_in = id_of(notice.call);
     const auto own = generation.recall(notice.call.lane, notice.call.number, peer_rank);
     // Once one call has failed, the next differs from the peers' through no fault of the user's.
     if (generation.stopped()) return;
@@ -154,7 +154,7 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
       generation.report_mismatch(*own, peer_rank, notice.call);
     } else if (!own && generation.discarding) {
       // This rank may have skipped the call, on a lane that its vote does not use.
-      generation.revoke({Fault::kRevoked, generation.rank, generation.rank, {}});
+      generation.revoke_as_culprit(Fault::kRevoked);
     }
   }
 }

@@ -37,17 +37,18 @@ void Operation::prepare(std::shared_ptr<const RankGroup> group, const Request& r
       request.signature.collective == Collective::kAllReduce && input_ == output_;
   non_temporal_ = request.output.size() >= kNonTemporalBytesMin && !overwrites;
 
-  LaneKind kind = kCollectives;
+  uint32_t lane = group_->collective_lane();
   peer_ = -1;
   if (traits_of(request.signature.collective).is_point_to_point) {
     peer_ = group_->members.at(request.peer);
     const bool sending = request.signature.collective == Collective::kSend;
-    kind = sending == (request.peer > group_->rank) ? kUpwards : kDownwards;
+    lane = sending ? group_->message_lane(group_->rank, request.peer)
+                   : group_->message_lane(request.peer, group_->rank);
   }
   // Of a message on the GPU, only a header comes this way.
   bytes_ = peer_ >= 0 ? request.signature.elements * item_bytes(request.signature.dtype)
                       : std::max(request.input.size(), request.output.size());
-  enter(group_->id * kLaneKinds + kind, request.signature, request.timeout);
+  enter(lane, request.signature, request.timeout);
   begin_plan();
 }
 
@@ -374,7 +375,7 @@ int Operation::straggler() const {
   }
   if (awaits_stream()) return straggler_of_stripes();
   auto waits_too = [this](const Link* link) {
-    return link && link->health.waits_in == (uint64_t{call_.lane} << 32 | call_.number);
+    return link && link->health.waits_in == id_of(call_);
   };
   int awaited = -1;
   for (int peer : plan_->peers) {

@@ -6,13 +6,12 @@
 #include <span>
 #include <vector>
 
+#include "base/copy.h"
 #include "core/generation.h"
 #include "core/plan.h"
 #include "core/proxy.h"
 
 namespace elastic {
-
-constexpr size_t kLineBytes = 64;
 
 inline size_t divide_up(size_t value, size_t unit) { return (value + unit - 1) / unit; }
 inline size_t whole_lines(size_t bytes) { return divide_up(bytes, kLineBytes) * kLineBytes; }
@@ -23,6 +22,11 @@ struct RankGroup {
   uint32_t id;
   int rank;
   std::vector<int> members;  // Their ranks in the generation.
+
+  uint32_t collective_lane() const { return id * kLaneKinds + kCollectives; }
+  uint32_t message_lane(int sender, int receiver) const {
+    return id * kLaneKinds + (sender < receiver ? kUpwards : kDownwards);
+  }
 };
 
 struct Request {

@@ -17,7 +17,7 @@ void Operation::prepare(std::shared_ptr<const RankGroup> group, const Signature&
   proxy_ = std::move(proxy);
   plan_ = proxy_->rounds->barrier;
   regions_[Chunk::kInput] = regions_[Chunk::kOutput] = proxy_->staging->region.get();
-  enter(group_->id * kLaneKinds + kCollectives, signature, timeout);
+  enter(group_->collective_lane(), signature, timeout);
   begin_plan();
   if (!ticks_) end_plan();
 }

@@ -46,8 +46,7 @@ void StripePool::StripeThread::work() {
       run(*operation);
       operation->leave_stripe();
     } catch (const std::bad_alloc&) {
-      Generation& generation = operation->generation();
-      generation.revoke({Fault::kOutOfMemory, generation.rank, generation.rank, operation->call()});
+      operation->generation().revoke_as_culprit(Fault::kOutOfMemory, operation->call());
     }
     memory = std::move(operation->memory);
   }

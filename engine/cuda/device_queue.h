@@ -110,6 +110,4 @@ class DeviceQueue {
   std::optional<uint64_t> stream_id_;
 };
 
-void bind_device_queue(nanobind::module_& m);
-
 }  // namespace elastic

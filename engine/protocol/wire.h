@@ -100,8 +100,8 @@ static_assert(std::ranges::all_of(kCollectiveTraits,
                                   }),
               "the rows must be in the order of the collectives");
 
-// Purpose.PARTIAL in elastic_comm/calls.py.
-constexpr uint8_t kPartialPurpose = 16;
+// The values of Purpose in elastic_comm/core/calls.py that the engine needs.
+constexpr uint8_t kCommitPurpose = 2, kAgreePurpose = 3, kPartialPurpose = 16;
 
 struct Signature {
   Collective collective{};

@@ -1,9 +1,11 @@
+// The bindings of cuda/.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 
 #include "cuda/device_queue.h"
 #include "cuda/host_reduction.h"
+#include "python/bindings.h"
 #include "python/conversions.h"
 
 namespace nb = nanobind;

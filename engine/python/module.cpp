@@ -14,12 +14,9 @@
 
 #include "base/after_exit.h"
 #include "core/engine.h"
-#include "cuda/device_queue.h"
+#include "python/bindings.h"
 #include "python/conversions.h"
 #include "python/fast_call.h"
-#include "python/proxy_bindings.h"
-#include "python/rdma_bindings.h"
-#include "python/telemetry_bindings.h"
 #include "reduce/checksum.h"
 
 namespace nb = nanobind;
@@ -27,39 +24,15 @@ using namespace elastic;
 
 namespace {
 
-using Released = nb::call_guard<nb::gil_scoped_release>;
 using Span = std::pair<uintptr_t, size_t>;
 
-// How long a blocking call goes without letting Python run its signal handlers.
-constexpr double kSignalCheckSeconds = 0.02;
 constexpr size_t kPlansMax = 4096;
-
-bool wait_for(Engine& engine, const Operation& operation, double seconds) {
-  engine.require_own_process();
-  // Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
-  PyThreadState* thread = PyEval_SaveThread();
-  const bool ended = engine.driver.wait(operation, after(seconds));
-  PyEval_RestoreThread(thread);
-  return ended;
-}
-
-// A half-done call cannot be taken back, and must let go of its arrays before they are freed.
-void give_up(Engine& engine, const Operation& operation) {
-  Generation& generation = operation.generation();
-  generation.revoke({Fault::kRevoked, generation.rank, generation.rank, operation.call()});
-  while (!engine.driver.wait(operation, after(kSignalCheckSeconds))) {
-  }
-}
 
 struct Handle {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Operation> operation;
 
-  // An interrupt can come between any two lines of Python, and so drop a running operation.
-  ~Handle() {
-    if (operation->state == Operation::kPending && !engine->inherited())
-      give_up(*engine, *operation);
-  }
+  ~Handle() { cancel_if_pending(*engine, *operation); }
 };
 
 // A group with the plans that it has used. The GIL guards it, and orders its calls.
@@ -155,7 +128,7 @@ class Caller {
   void wait(const Operation& operation) {
     while (!wait_for(*engine_, operation, kSignalCheckSeconds)) {
       if (PyErr_CheckSignals() == 0) continue;
-      give_up(*engine_, operation);
+      cancel(*engine_, operation);
       throw nb::python_error();
     }
   }
@@ -287,10 +260,7 @@ void bind_engine(nb::module_& m) {
 }
 
 void bind_calls(nb::module_& m) {
-  nb::class_<Handle>(m, "Operation")
-      .def_prop_ro("failed", [](Handle& h) { return h.operation->state == Operation::kFailed; })
-      .def_prop_ro("call_id", [](Handle& h) { return id_of(h.operation->call()); })
-      .def("done", [](Handle& h) { return h.operation->state != Operation::kPending; })
+  bind_handle<Handle>(m, "Operation")
       .def("announce", [](Handle& h) { h.operation->announce = true; })
       .def("wait", [](Handle& h, double seconds) {
         const auto began = Clock::now();

@@ -1,23 +1,19 @@
-#include "python/proxy_bindings.h"
-
+// The bindings of proxy calls. See core/proxy.h.
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <set>
 
-#include "core/engine.h"
 #include "core/stripe_pool.h"
+#include "python/bindings.h"
 #include "python/conversions.h"
-#include "python/rdma_bindings.h"
 #include "transport/tcp_link.h"
 
 namespace elastic {
 namespace {
 
 namespace nb = nanobind;
-
-constexpr double kLetGoSeconds = 0.02;
 
 // Engine threads drop their pointers without the GIL, so Python holds these and does not own them.
 struct HeldStaging {
@@ -39,13 +35,7 @@ struct ProxyCall {
   std::shared_ptr<StripePool> pool;  // It can go only once this has ended.
 
   // The word that tells of a kernel's fault may go with this.
-  ~ProxyCall() {
-    if (operation->state != Operation::kPending || engine->inherited()) return;
-    Generation& generation = operation->generation();
-    generation.revoke({Fault::kRevoked, generation.rank, generation.rank, operation->call()});
-    while (!engine->driver.wait(*operation, after(kLetGoSeconds))) {
-    }
-  }
+  ~ProxyCall() { cancel_if_pending(*engine, *operation); }
 };
 
 void require_room(const StagingBuffers& staging, const Rounds& rounds) {
@@ -134,18 +124,9 @@ void bind_proxy(nb::module_& m) {
       .def(nb::new_(&make_rounds))
       .def("peers_on_rails", &peers_on_rails)
       .def_prop_ro("peers", [](HeldRounds& held) { return held.rounds->plan->peers; });
-  nb::class_<ProxyCall>(m, "ProxyCall")
-      .def_prop_ro("failed", [](ProxyCall& c) { return c.operation->state == Operation::kFailed; })
-      .def_prop_ro("call_id", [](ProxyCall& c) { return id_of(c.operation->call()); })
-      .def("done", [](ProxyCall& c) { return c.operation->state != Operation::kPending; })
-      .def("wait", [](ProxyCall& c, double seconds) {
-        c.engine->require_own_process();
-        // Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
-        PyThreadState* thread = PyEval_SaveThread();
-        const bool ended = c.engine->driver.wait(*c.operation, after(seconds));
-        PyEval_RestoreThread(thread);
-        return ended;
-      });
+  bind_handle<ProxyCall>(m, "ProxyCall").def("wait", [](ProxyCall& call, double seconds) {
+    return wait_for(*call.engine, *call.operation, seconds);
+  });
   nb::class_<HeldStaging>(m, "StagingBuffers")
       .def(nb::new_(&make_staging))
       .def_prop_ro("address",

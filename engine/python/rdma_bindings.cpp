@@ -1,17 +1,16 @@
-#include "python/rdma_bindings.h"
-
+// The bindings of transport/rdma/.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
-#include "core/engine.h"
+#include "python/bindings.h"
 #include "transport/rdma/rdma_link.h"
 
 namespace elastic {
 namespace {
 
 namespace nb = nanobind;
-using Released = nb::call_guard<nb::gil_scoped_release>;
+
 using EndpointFields = std::tuple<uint32_t, uint32_t, uint16_t, int, uint64_t, uint32_t, bool>;
 
 }  // namespace

@@ -1,5 +1,4 @@
-#include "python/telemetry_bindings.h"
-
+// The bindings that elastic_comm/telemetry reads.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -8,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 
+#include "python/bindings.h"
 #include "telemetry/dump_server.h"
 
 namespace nb = nanobind;

@@ -5,9 +5,6 @@
 namespace elastic {
 namespace {
 
-// Purposes, numbered as in elastic_comm/calls.py.
-constexpr uint8_t kCommit = 2, kAgree = 3;
-
 // The part of a call's bytes that crosses a rank's link, as nccl-tests defines it.
 double bus_factor(Collective collective, uint32_t size) {
   const double passes = traits_of(collective).bus_passes;
@@ -92,9 +89,9 @@ void Recorder::close(Entry& entry, bool failed, uint64_t bytes, int64_t now) {
   entry.state = failed ? Entry::kFailed : Entry::kDone;
   --pending_;
   if (failed) return;
-  const size_t kind = entry.purpose < kCommit   ? static_cast<size_t>(entry.collective)
-                      : entry.purpose <= kAgree ? kVotes
-                                                : kVotes + 1;
+  const size_t kind = entry.purpose < kCommitPurpose   ? static_cast<size_t>(entry.collective)
+                      : entry.purpose <= kAgreePurpose ? kVotes
+                                                       : kVotes + 1;
   Total& total = totals_[entry.kind][kind];
   ++total.calls;
   total.bytes += bytes;

@@ -29,6 +29,9 @@ class LinkOwner {
 
   // Stops all work here, and then at the peers. Only the first fault counts.
   virtual void revoke(Fault fault) = 0;
+  void revoke_as_culprit(Fault::Kind kind, const Call& call = {}) {
+    revoke({kind, rank, rank, call});
+  }
   // Marks the link as broken, reports that to the control thread, and revokes the generation.
   virtual void lose(Link& link, Fault::Kind how) = 0;
   virtual void report_mismatch(const Call& own, int peer_rank,

@@ -78,7 +78,7 @@ size_t TcpLink::read_some(std::span<const iovec> spans) {
 
 size_t TcpLink::counted(ssize_t result, std::atomic<uint64_t>& total) {
   if (result > 0) {
-    total.store(total.load(std::memory_order_relaxed) + result, std::memory_order_relaxed);
+    add_to(total, result);
     return static_cast<size_t>(result);
   }
   // The monitor decides whether this is a fault or a goodbye.

@@ -152,7 +152,7 @@ bool RdmaLink::post_pieces() {
     if (piece.connection || piece.confirmed) continue;
     if (piece.device && rails_.empty() && may_use_tcp_) {
       // Copying it out could queue behind the stream that waits for this call.
-      generation_->revoke({Fault::kRevoked, generation_->rank, generation_->rank, {}});
+      generation_->revoke_as_culprit(Fault::kRevoked);
       break;
     }
     if (!(piece.connection = next_connection())) continue;
