@@ -1,4 +1,5 @@
-// Python tells its exit handlers of no `sys.exit`, so only C's learn the status.
+// Exit handlers that depend on the exit status. Python's own handlers are not told the status of
+// `sys.exit`, but C's are.
 #pragma once
 
 #include <string>

@@ -1,4 +1,4 @@
-// How a thread waits for its peers: it spins, yields its core, or sleeps.
+// Decides whether a thread that waits for its peers spins, yields its core, or sleeps.
 #pragma once
 
 #include <sched.h>

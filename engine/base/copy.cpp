@@ -15,7 +15,7 @@ namespace {
 constexpr size_t kTimedBytesMin = 8 << 10;
 // A prime, so that trials meet all the sends of a tick in turn.
 constexpr unsigned kCopiesPerTrial = 31;
-// Streaming also costs the reader, who must go to main memory.
+// Non-temporal stores also slow the reader, which must go to main memory.
 constexpr float kNonTemporalHandicap = 1.5;
 
 #ifdef __x86_64__
@@ -41,7 +41,7 @@ __attribute__((target("avx2,prfchw"))) void copy_lines(std::byte* target, const 
     }
   }
   std::memcpy(target + done, source + done, bytes - done);
-  // Streaming stores are not ordered before later ones, such as the one that ends the operation.
+  // Non-temporal stores are not ordered before later ones, such as the one that ends the operation.
   if constexpr (kNonTemporal) _mm_sfence();
 }
 #endif

@@ -11,14 +11,16 @@ constexpr size_t kLineBytes = 64;  // A cache line.
 
 void copy_bytes(std::byte* target, const std::byte* source, size_t bytes);
 
-// Writes past the cache, which saves reading `target` first. For results too large to stay there.
+// Uses non-temporal stores, which bypass the cache and save reading `target` first. It suits
+// results that are too large for the cache.
 void copy_non_temporal(std::byte* target, const std::byte* source, size_t bytes);
 
 // Copies slices into memory that other cores have read, and will read again.
 //
 // Cores that share a cache hand data over fastest through it. Between cores that do not, taking
 // each line back from its reader costs several times more than going through main memory. Which
-// holds changes as threads and virtual CPUs move, so now and then the other way is timed too.
+// case applies changes as threads and virtual CPUs move, so the slower method is timed again now
+// and then.
 class AdaptiveCopier {
  public:
   void copy(std::byte* target, const std::byte* source, size_t bytes);

@@ -47,7 +47,7 @@ LivenessWatcher::~LivenessWatcher() {
 }
 
 void LivenessWatcher::watch(const std::function<void()>& on_death) {
-  // The kernel wakes one watcher, which may be frozen or dying too: hence the short naps.
+  // The kernel wakes one watcher, which may be frozen or dying too, so each wait is short.
   constexpr timespec kSleepMax{0, 250'000'000};
   while (!stopping_) {
     const uint32_t seen = word_.load();

@@ -1,4 +1,4 @@
-// Death, reported by the kernel.
+// Detects the death of a process on this host through a robust futex.
 //
 // A killed process closes its sockets only after its memory is torn down, which takes hundreds of
 // milliseconds for a large one. Its robust futexes are marked first. This is the mechanism beneath

@@ -70,7 +70,7 @@ class Mapping {
   bool contains(size_t offset, size_t bytes) const {
     return offset <= size_ && bytes <= size_ - offset;
   }
-  // Lets go of the file. The first page stays valid for threads that are late, and holds zeros.
+  // Unmaps the file. The first page stays valid for threads that are late, and holds zeros.
   void release();
 
  private:
@@ -78,7 +78,7 @@ class Mapping {
   size_t size_;
 };
 
-// Wakes whoever polls it.
+// An eventfd that wakes the thread that polls it.
 class Doorbell {
  public:
   Doorbell();
@@ -91,7 +91,7 @@ class Doorbell {
   void release();
 
  private:
-  mutable std::shared_mutex mutex_;  // Or a ring could go to whichever file has the number next.
+  mutable std::shared_mutex mutex_;  // Keeps a late `ring` off a reused descriptor number.
   Descriptor descriptor_;
 };
 

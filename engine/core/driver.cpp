@@ -11,7 +11,7 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds kSleepMax{20};
 constexpr milliseconds kFinishMax{2};
-// Small calls end within these, and so never pay for a look at the clock.
+// Small calls end within these, and so never pay for reading the clock.
 constexpr unsigned kPassesWithoutClock = 16;
 constexpr size_t kWaitingMax = 16;
 constexpr size_t kSpareMemoryMax = 4;
@@ -47,7 +47,7 @@ void Driver::start() { work_.notify_one(); }
 bool Driver::wait(const Operation& operation, Clock::time_point until) {
   auto ended = [&] { return operation.state != Operation::kPending; };
   std::unique_lock lock(mutex_);
-  // An interlude takes the turn away, which must not cut the wait short.
+  // An ExclusiveAccess interrupts the driving, which must not cut the wait short.
   do {
     if (driving_ || wanted_) {
       ++waiters_;
@@ -241,7 +241,7 @@ void Driver::finish_first(Lane& lane, Operation::State state) {
 }
 
 // A peer may have finished a call before it failed. Its last slices are here, so that call can
-// still end well, as it would have on a rank that was a moment faster.
+// still succeed, as it would have on a rank that was a moment faster.
 void Driver::finish_received() {
   const auto until = Clock::now() + kFinishMax;
   for (size_t i = 0; i < busy_lanes_;) {
@@ -298,7 +298,7 @@ bool Driver::sleep(Clock::time_point until) {
   }
   std::atomic<uint32_t>& announcement = segment_->control_block().sleep;
   announcement = ++sleeps_ * ControlBlock::kSleepKinds + how;
-  // A peer writes and then reads the announcement; this side announces and then looks once more.
+  // A peer writes and then reads the announcement. This side announces and then polls once more.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const bool moved = pass();
   if (!moved) {

@@ -1,5 +1,5 @@
-// Runs operations. One thread at a time drives them all: a caller who waits, or else a thread of
-// the driver's own.
+// Runs operations. This is the progress engine. One thread at a time, the driving thread, advances
+// all operations: a caller that waits, or else the driver's own thread.
 #pragma once
 
 #include <algorithm>
@@ -41,14 +41,14 @@ class Driver {
       return peer < 0 ? std::ranges::count(group->members, rank) > 0 : peer == rank;
     }
   };
-  // The calls that held the driver up when it last slept.
+  // The calls that were blocked when the driver last slept.
   std::vector<Waiting> waiting() const;
 
  private:
   // Its first operation runs, and the others wait their turn.
   using Lane = std::deque<std::shared_ptr<Operation>>;
 
-  // Has the driving thread step aside, and takes its place for as long as it lives.
+  // Interrupts the driving thread, and makes the calling thread the driving one for its lifetime.
   class ExclusiveAccess;
 
   void work_in_background();
@@ -73,7 +73,7 @@ class Driver {
   std::vector<std::shared_ptr<Operation>> submitted_;
   std::atomic<bool> has_submitted_{false};
   std::atomic<int> waiters_{0};
-  std::atomic<int> wanted_{0};  // How many wait for the driving thread to step aside.
+  std::atomic<int> wanted_{0};  // How many threads wait for an ExclusiveAccess.
   bool driving_ = false;
   bool stopping_ = false;
   std::vector<Waiting> waiting_;

@@ -48,7 +48,7 @@ bool Engine::attach(const std::shared_ptr<Link>& link) {
   if (!generation_) return false;
   link->traffic = &recorder->traffic(link->transport());
   for (const auto& old : generation_->links()) {
-    // The peer has given up a link that still looks sound from here.
+    // The peer has given up a link that still seems to work at this end.
     if (old->peer_id == link->peer_id) generation_->lose(*old, Fault::kClosed);
   }
   if (!generation_->attach(link)) return false;

@@ -20,16 +20,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
   Driver driver;
 
-  // Ends the current generation, and keeps its sound links to those who stay.
+  // Ends the current generation, and keeps its working links to the members that stay.
   std::shared_ptr<Generation> begin(uint32_t number, int rank, std::vector<uint64_t> peer_ids,
                                     bool oversubscribed, double link_timeout);
   // False if that peer is no member, or has a link already.
   bool attach(const std::shared_ptr<Link>& link);
   bool attach_shm(uint64_t peer_id, const ShmLink::Files& files);
   bool attach_tcp(uint64_t peer_id, int side_fd, int data_fd);
-  // Ends the current generation and drops every link, without a goodbye.
+  // Ends the current generation and drops every link, without sending kClose.
   void forget();
-  // Says goodbye on every link, and stops the threads.
+  // Sends kClose on every link, and stops the threads.
   void close();
   // Closes, and frees descriptors and memory now, whoever still refers to the engine. Nobody may
   // poll `events` any more.

@@ -154,7 +154,7 @@ void Generation::revoke(Fault fault) {
   const Notice notice{.kind = Notice::kRevoke, .generation = number, .fault = fault};
   {
     std::lock_guard lock(mutex_);
-    // The controller's word of a mismatch lacks the call, which a peer's notice brings.
+    // The controller's report of a mismatch lacks the call, which a peer's notice brings.
     const bool explains = fault_.kind == Fault::kTold && fault.kind == Fault::kMismatch;
     if (fault_.kind != Fault::kNone && !explains) return;
     fault_ = fault;
@@ -188,7 +188,8 @@ void Generation::pause(Notice::Kind kind, uint64_t votes) {
 }
 
 void Generation::lose(Link& link, Fault::Kind how) {
-  // A death is news even after the link broke: it spares the controller its grace period.
+  // A death is reported even after the link broke, so that the controller can skip its grace
+  // period.
   const bool known = link.health.broken.exchange(true);
   if (known && how != Fault::kDied) return;
   if (!known) ++link.traffic->errors;

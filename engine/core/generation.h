@@ -13,7 +13,7 @@
 
 namespace elastic {
 
-// What the engine has to tell Python's control thread.
+// What the engine reports to Python's control thread.
 class Events {
  public:
   struct LinkFailure {
@@ -47,9 +47,9 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
   // False if that peer is no member, or has a link already.
   bool attach(const std::shared_ptr<Link>& link);
   std::vector<std::shared_ptr<Link>> links() const;
-  // Any thread: null until the link is made.
+  // For any thread. It is null until the link is made.
   std::shared_ptr<Link> shared_link(int peer_rank) const;
-  // Lets go of the links. No operation may be running.
+  // Drops the links. No operation may be running.
   void detach_links();
   // For the driving thread: null until the link is made.
   Link* link(int peer_rank);
@@ -70,7 +70,8 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
   uint32_t entered() const { return entered_; }
   // How many collectives this rank has entered in each group's lane.
   std::map<uint32_t, uint32_t> entered_by_lane() const;
-  // The linked ranks that had not entered that collective of the whole group at their last beat.
+  // The linked ranks that had not entered that collective of the whole group at their last
+  // heartbeat.
   std::vector<int> yet_to_enter(uint32_t call_number) const;
 
   bool stopped() const { return stopped_.load(std::memory_order_acquire); }

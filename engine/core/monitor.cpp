@@ -11,8 +11,9 @@ using std::chrono::milliseconds;
 
 constexpr double kBeatSecondsMax = 0.25;
 constexpr int kBeatsPerTimeoutMin = 12;
-// A goodbye and the end of the data connection travel apart, and either may come first.
-constexpr milliseconds kGoodbyeGrace{50};
+// A kClose notice and the end of the data stream use different connections, so either may come
+// first.
+constexpr milliseconds kCloseGrace{50};
 constexpr int kNoticesPerTurn = 1024;
 
 }  // namespace
@@ -52,7 +53,7 @@ void Monitor::run() {
   std::vector<pollfd> fds;
   while (true) {
     doorbell_->clear();
-    // Held for the whole turn, so that nothing seen on a link is charged to a past generation.
+    // Held for the whole turn, so that nothing seen on a link is blamed on a past generation.
     std::unique_lock lock(mutex_);
     if (stopping_) return;
     const double beat_seconds = std::min(link_timeout_ / kBeatsPerTimeoutMin, kBeatSecondsMax);
@@ -75,7 +76,7 @@ void Monitor::run() {
       if (!watch.data_ended_at) {
         fds.push_back({link->data_fd(), POLLRDHUP, 0});
       } else if (!link->health.closed) {
-        wake_at = std::min(wake_at, *watch.data_ended_at + kGoodbyeGrace);
+        wake_at = std::min(wake_at, *watch.data_ended_at + kCloseGrace);
       }
     }
     lock.unlock();
@@ -86,7 +87,7 @@ void Monitor::run() {
 
 void Monitor::inspect(Generation& generation, Link& link, Watch& watch) {
   const auto* shm = dynamic_cast<ShmLink*>(&link);
-  // Read before the notices, so that whatever the peer said before it died is heard first.
+  // Read before the notices, so that whatever the peer sent before it died is handled first.
   const bool died = shm && shm->peer_died();
   if (!watch.ended) read_notices(generation, link, watch);
   std::erase_if(watch.early, [&](const auto& entry) {
@@ -99,8 +100,7 @@ void Monitor::inspect(Generation& generation, Link& link, Watch& watch) {
     watch.data_ended_at = Clock::now();
   if (link.health.closed) return;
   if (died && !std::exchange(watch.death_reported, true)) generation.lose(link, Fault::kDied);
-  if (watch.ended ||
-      (watch.data_ended_at && Clock::now() >= *watch.data_ended_at + kGoodbyeGrace)) {
+  if (watch.ended || (watch.data_ended_at && Clock::now() >= *watch.data_ended_at + kCloseGrace)) {
     generation.lose(link, Fault::kClosed);
   }
 }

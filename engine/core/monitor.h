@@ -23,7 +23,8 @@ class Monitor {
   struct Watch {
     std::weak_ptr<Link> link;
     bool ended = false, death_reported = false;
-    // Silence is counted in this thread's own beats, so a pause of the whole host breaks nothing.
+    // Silence is counted in this thread's own heartbeats, so a pause of the whole host breaks
+    // nothing.
     int silent_beats = 0, stuck_beats = 0;
     uint64_t received = 0;
     std::optional<Clock::time_point> data_ended_at;

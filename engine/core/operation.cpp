@@ -45,7 +45,7 @@ void Operation::prepare(std::shared_ptr<const RankGroup> group, const Request& r
     lane = sending ? group_->message_lane(group_->rank, request.peer)
                    : group_->message_lane(request.peer, group_->rank);
   }
-  // Of a message on the GPU, only a header comes this way.
+  // For a message on the GPU, the engine carries only a header.
   bytes_ = peer_ >= 0 ? request.signature.elements * item_bytes(request.signature.dtype)
                       : std::max(request.input.size(), request.output.size());
   enter(lane, request.signature, request.timeout);
@@ -119,7 +119,7 @@ std::pair<size_t, size_t> Operation::lay_out_parts() {
 
 bool Operation::advance() {
   if (awaits_stream()) {
-    // Once the generation has stopped, what has arrived may be a stand-in for a GPU's bytes.
+    // Once the generation has stopped, what has arrived may be zeros in place of GPU data.
     if (!proxy_->is_ready(rounds_begun_) || generation().stopped()) return false;
     begin_round();
     return true;
@@ -252,7 +252,7 @@ void Operation::add_combines(const Stage& stage, size_t slice, size_t first_payl
       if (payload.data != task.target ||
           (task.sources == 1 && sources_.back().local == task.target && !combine.final))
         continue;
-      // Read in place, it would keep both sides waiting for the other to finish first.
+      // A zero-copy send would keep both sides waiting for the other to finish first.
       payload.region = nullptr;
       hazards_.push_back(first_payload + send);
       ++task.hazards;
@@ -334,7 +334,7 @@ void Operation::run(const Task& task) {
   }
   for (const Source& source : sources) {
     if (source.incoming < 0) continue;
-    // A spoilt operation waits for the notice that says why the peer gave up.
+    // An invalid operation waits for the notice that says why the peer gave up.
     Incoming& incoming = incoming_[source.incoming];
     invalid_ |= !incoming.link->release(incoming);
   }

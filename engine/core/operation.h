@@ -1,4 +1,7 @@
-// One call in flight: it runs a plan over the caller's arrays, tick by tick.
+// One call in flight: it runs a plan over the caller's arrays.
+//
+// The arrays are cut into slices, which are pipelined through the plan's stages. In one tick, each
+// stage works on one slice.
 #pragma once
 
 #include <atomic>
@@ -52,7 +55,7 @@ class Workspace {
 class Operation {
  public:
   enum State : uint8_t { kPending, kDone, kFailed };
-  // Lent by the engine while the operation runs, so that queued ones take no memory.
+  // The driver assigns this only while the operation runs, so that queued ones take no memory.
   struct Memory {
     Workspace scratch, receive;
   };
@@ -60,10 +63,11 @@ class Operation {
   // Throws std::invalid_argument if the plan does not fit the arrays. An object can be used again.
   void prepare(std::shared_ptr<const RankGroup> group, const Request& request,
                const Segment& segment);
-  // A collective whose data a stream brings and takes away. However it ends, the stream goes on.
+  // A proxy call, whose data a GPU's stream copies in and out. The stream continues however the
+  // call ends.
   void prepare(std::shared_ptr<const RankGroup> group, const Signature& signature, double timeout,
                std::shared_ptr<ProxyOp> proxy);
-  // A further stripe of that, for a thread of the crew.
+  // A further stripe of a proxy call, for a thread of the stripe pool.
   void prepare(const Operation& first, size_t stripe);
 
   std::atomic<State> state{kDone};
@@ -92,12 +96,13 @@ class Operation {
   Clock::duration sleep_time(Clock::time_point now, Clock::duration at_most) const;
   // Revokes the generation if this operation can no longer finish.
   void check(bool overdue);
-  // Copies the slices that wait for others, since they hold up the sender's other lanes.
+  // Copies received slices that cannot be combined yet out of shared memory, since their cells hold
+  // up the sender's other lanes.
   void release_cells();
   Clock::time_point deadline() const { return deadline_; }
   std::span<Link* const> links() const { return links_; }
 
-  // For the crew, instead of `advance` and `end`.
+  // The stripe pool calls these instead of `advance` and `end`.
   bool advance_stripe();
   void leave_stripe();
 
@@ -166,7 +171,7 @@ class Operation {
   std::shared_ptr<ProxyOp> proxy_;
   size_t stripe_ = 0;
   std::map<int, std::shared_ptr<Link>> stripe_links_;  // By rank in the group.
-  uint64_t rounds_begun_ = 0;                          // The last meeting counts as one more.
+  uint64_t rounds_begun_ = 0;                          // The last barrier counts as one more.
   std::optional<Clock::time_point> awaits_stream_since_;
   Clock::time_point first_round_at_;
 

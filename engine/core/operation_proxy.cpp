@@ -1,11 +1,11 @@
-// What an operation does beyond its plan where a stream feeds it. See core/proxy.h.
+// The methods of Operation that only proxy calls use. See core/proxy.h.
 #include "core/operation.h"
 #include "transport/tcp_link.h"
 
 namespace elastic {
 namespace {
 
-// A stream is looked at so often that the naps add only a small share to the wait for it.
+// A stream is polled so often that the sleeps add only a small share to the wait for it.
 constexpr Clock::duration kStreamPollMax = std::chrono::microseconds(250);
 constexpr int kStreamPollsPerWait = 64;
 
@@ -31,7 +31,7 @@ void Operation::prepare(const Operation& first, size_t stripe) {
   awaits_stream_since_ = Clock::now();
 }
 
-// What follows the first meeting, or a round, waits for the stream.
+// After the first barrier and after each round, the operation waits for the stream.
 void Operation::end_plan() {
   const uint64_t count = proxy_->rounds->count;
   if (rounds_begun_ > count) return;
@@ -101,7 +101,7 @@ bool Operation::advance_stripe() {
   return false;
 }
 
-// They are dialled when a call first needs them.
+// A stripe's connections are made when a call first needs them.
 bool Operation::find_stripe_links() {
   const std::vector<int>& peers = proxy_->rounds->plan->peers;
   while (stripe_links_.size() < peers.size()) {
@@ -119,8 +119,8 @@ bool Operation::find_stripe_links() {
   return true;
 }
 
-// What is left of a frame is copied from a box that the stream may have overwritten. But it leaves
-// only in a later generation, when the peer skips it.
+// What is left of a frame is copied from a staging buffer that the stream may have overwritten.
+// That is harmless, since it is sent only in a later generation, when the peer skips it.
 void Operation::leave_stripe() {
   for (const auto& [peer, link] : stripe_links_) link->reset(nullptr, -1);
 }

@@ -23,9 +23,9 @@ struct Combine {
   std::optional<Chunk> target;
   std::vector<std::variant<Chunk, int>> sources;
   bool final;
-  std::vector<uint32_t> hazards{};  // The stage's sends that may read the target's memory.
+  std::vector<uint32_t> hazards{};  // The stage's sends that may read the target.
   bool last_touch = false;          // It writes output that no later stage uses.
-  uint32_t first_operand = 0;       // The sources of all combines are numbered in one row.
+  uint32_t first_operand = 0;       // The sources of all combines are numbered consecutively.
 };
 
 struct Stage {

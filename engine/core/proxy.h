@@ -1,8 +1,10 @@
-// How a GPU's stream and the engine hand data to each other, with no help from Python.
+// Proxy calls. As NCCL's proxy does, the engine moves a GPU's data over the network, with no help
+// from Python.
 //
-// A call goes in rounds. The stream fills an outbox and raises `ready`. The engine runs the plan
-// from that outbox into an inbox and raises `done`, for which the stream waits before it empties
-// the inbox. Both words count tickets: one for each round, and one for the end of the call.
+// A call runs in rounds. The stream fills a send buffer and advances the counter `ready`. The
+// engine runs the plan from that buffer into a receive buffer and advances `done`, for which the
+// stream waits before it copies the result out. Both count tickets: one for each round, and one for
+// the end of the call.
 #pragma once
 
 #include <algorithm>
@@ -21,14 +23,16 @@ namespace elastic {
 
 constexpr size_t kStripesMax = 16;  // See core/stripe_pool.h.
 
-// Pinned memory, laid out as in elastic_comm/cuda/boxes.py. Calls use it one after the other.
+// Pinned memory, laid out as in elastic_comm/cuda/internode/staging_buffers.py. Calls use it one
+// after the other.
 struct StagingBuffers {
   static constexpr size_t kReadyOffset = 0, kDoneOffset = 128, kFirstOffset = 4096;
 
   std::shared_ptr<Region> region;
   size_t depth, buffer_bytes;
-  std::shared_ptr<const DeviceRegion> device{};  // Further outboxes, if there is GPUDirect.
-  // A stripe's thread holds its own from finding the generation alive until it has moved its bytes.
+  std::shared_ptr<const DeviceRegion> device{};  // Send buffers on the GPU, for GPUDirect.
+  // A stripe's thread holds its mutex while it checks that the generation runs and then moves
+  // bytes.
   mutable std::array<std::mutex, kStripesMax> in_use{};
 
   std::atomic_ref<uint64_t> word(size_t offset) const {
@@ -47,17 +51,19 @@ struct StagingBuffers {
   }
 };
 
-// The engine's share of a call. A box holds one round's pieces of its parts, without gaps.
+// The engine's part of a proxy call. A staging buffer holds one round's pieces of its parts,
+// without gaps.
 struct Rounds {
   std::shared_ptr<const Plan> plan;
-  // Signals among the ranks whose kernels work together. They meet before the first round, so that
-  // each speaks for all, and after the last, so that none succeeds on the data of one that failed.
+  // A barrier among the ranks whose kernels work together. It runs before the first round, so that
+  // each of them can act for all, and after the last, so that none succeeds with the data of one
+  // that failed.
   std::shared_ptr<const Plan> barrier;
   uint64_t count;
   size_t stripes;
   std::vector<uint64_t> part_bytes, piece_bytes;  // By part. The last pieces may be shorter.
-  std::vector<bool> on_device;  // By part: the input has it at the same offset of a device outbox.
-  bool in_place = false;        // The output replaces the input in the outbox.
+  std::vector<bool> on_device;  // By part: its input is at the same offset of a GPU send buffer.
+  bool in_place = false;        // The output replaces the input in the send buffer.
   uint32_t input_weight = 1;    // How many ranks' inputs the kernels have reduced into this one's.
 
   size_t bytes_of(size_t part, uint64_t round) const {
@@ -66,7 +72,7 @@ struct Rounds {
   }
 };
 
-// One call, as all its stripes share it.
+// The state of one proxy call, which all its stripes share.
 struct ProxyOp {
   struct Stripe {
     std::atomic<uint64_t> rounds_done{0};
@@ -77,13 +83,15 @@ struct ProxyOp {
   const std::shared_ptr<const StagingBuffers> staging;
   const std::shared_ptr<const Rounds> rounds;
   const uint64_t first_ticket;
-  uint64_t* const fault;  // If there is one: not 0 once a kernel that uses the boxes has failed.
-  const bool overlapped;  // For the record: the caller's computing goes on beside it.
+  uint64_t* const
+      fault;  // May be null. It is not 0 once a kernel that uses the buffers has failed.
+  const bool overlapped;  // For the recorder: the caller's computation overlaps the call.
   std::array<Stripe, kStripesMax> stripes{};
 
-  // With the round after the last, whether the stream has come to the end of the call.
+  // Whether the stream has filled that round's send buffer. For the round after the last, whether
+  // it has reached the end of the call.
   bool is_ready(uint64_t round) const {
-    // A kernel tells of its failure before it ends, and so before the ticket.
+    // A kernel reports its failure before it ends, and so before the ticket.
     return staging->word(StagingBuffers::kReadyOffset).load(std::memory_order_acquire) >=
                first_ticket + round &&
            !(fault && std::atomic_ref(*fault).load(std::memory_order_acquire));
@@ -97,7 +105,7 @@ struct ProxyOp {
   }
 
   // For when the call has succeeded, or its generation has stopped. The stream then goes on to
-  // overwrite the boxes, so first the stripes of every call must have let go of them.
+  // overwrite the staging buffers, so first the stripes of every call must have stopped using them.
   void end(bool failed) const {
     for (size_t i = 1; failed && i < kStripesMax; ++i) std::lock_guard lock(staging->in_use[i]);
     release(rounds->count);

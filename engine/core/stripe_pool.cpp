@@ -3,7 +3,7 @@
 namespace elastic {
 namespace {
 
-// Nothing rings for these threads, so this is how soon they see that a generation has stopped.
+// No doorbell wakes these threads, so this is how soon they see that a generation has stopped.
 constexpr std::chrono::milliseconds kSleepMax{2};
 
 }  // namespace

@@ -1,7 +1,7 @@
-// The threads that run the stripes of fed calls, but for the first, which is the driver's.
+// The thread pool that runs the stripes of proxy calls. The driver runs the first stripe itself.
 //
-// A TCP connection is as fast as the core that copies for it. So a large call is cut lengthwise
-// into stripes, each with connections and a thread of its own, which all run the same plan.
+// A TCP connection is as fast as the core that copies for it. So a large call is split into
+// stripes, each with connections and a thread of its own, which all run the same plan.
 #pragma once
 
 #include <condition_variable>

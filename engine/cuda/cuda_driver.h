@@ -21,12 +21,12 @@ struct Kernel {
 void use_driver(nanobind::callable find, nanobind::callable fail);
 
 Context current_context();
-// Also where the stream cannot say, since some other one's capture forbids its use.
+// Also true if the query fails, as it does when another stream's capture forbids this one's use.
 bool may_be_capturing(Stream stream);
 // Unlike its handle, this never names another stream later.
 uint64_t id_of(Stream stream);
 
-// The rest may wait for room in the stream, and let go of the GIL meanwhile.
+// The rest may wait for room in the stream, and release the GIL meanwhile.
 
 // With `starts_early`, the kernel itself waits for the one before it, which hides its launch.
 void launch(const Kernel& kernel, Stream stream, bool starts_early);

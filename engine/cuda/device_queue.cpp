@@ -149,7 +149,7 @@ void DeviceQueue::retire(uint64_t finished, uint64_t first_failed, uint64_t void
 }
 
 bool DeviceQueue::retire_successes() {
-  // A failure is told before the ticket.
+  // A kernel reports its failure before it writes the ticket.
   const uint64_t finished = status_->finished.load(std::memory_order_acquire);
   if (status_->fault.load(std::memory_order_acquire)) return false;
   retire(finished, 0, 1, false);

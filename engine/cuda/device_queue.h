@@ -1,6 +1,6 @@
 // One rank's calls on the GPU, from queueing to their end: their numbers, their tickets, their
 // order across streams and the arrays that they hold.
-// elastic_comm/cuda/intranode/kernel_launcher.py and ledger.py build on it, and handle every
+// elastic_comm/cuda/intranode/kernel_launcher.py and completions.py build on it, and handle every
 // failure. The GIL guards it.
 #pragma once
 
@@ -63,14 +63,15 @@ class DeviceQueue {
             bool starts_early);
   void close();
 
-  // All the steps below, for a call that is one launch. Null, with nothing done, if it needs more.
+  // All the steps below, for a call that is one launch. If the call needs more than that, it does
+  // nothing and returns null.
   nanobind::object repeat(const DeviceJob& job, nanobind::handle tracker, nanobind::handle arrays,
                           cuda::Stream stream, double timeout, bool overlapped);
 
   // Whether another rank of the group has a call on that stream, which this one's would never pass.
   bool is_taken(const DeviceJob& job, uint64_t stream_id) const;
   // Numbers and records a call, or takes `outer_call` as the number of a part. The first since
-  // `seal` gives the launches that follow their terms.
+  // `seal` sets the call number and timeout of the launches that follow.
   void enter(nanobind::handle call, const DeviceJob& job, double timeout, uint64_t outer_call);
   // Calls share the scratch, so one on another stream waits for the one before.
   void follow_last_call(cuda::Stream stream, uint64_t stream_id);
@@ -80,13 +81,14 @@ class DeviceQueue {
   // Gives the calls that have entered the last ticket.
   void seal();
 
-  // Launches into a graph, which nobody follows.
+  // Launches into a CUDA graph. Its completion is not tracked.
   void capture(const DeviceJob& job, cuda::Stream stream, double timeout, uint64_t outer_call);
 
   // Ends the calls up to that ticket. Copies from call number `void_from` on, unless that is 0,
   // have failed, and are left pending unless `ends_void`.
   void retire(uint64_t finished, uint64_t first_failed, uint64_t void_from, bool ends_void);
-  // False if there has been a failure. That is left to the ledger, which also judges all copies.
+  // False if there has been a failure. That is left to the completion tracker, which also decides
+  // the outcome of all copies.
   bool retire_successes();
 
   const std::deque<nanobind::object>& pending() const { return pending_; }

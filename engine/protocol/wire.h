@@ -1,5 +1,5 @@
-// What travels between workers. A change here, or to Ring or ControlBlock, needs a new
-// kProtocolVersion.
+// The structures that workers send to each other. A change here, or to Ring or ControlBlock, needs
+// a new kProtocolVersion.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 
 namespace elastic {
 
-static_assert(std::endian::native == std::endian::little, "structures travel as they lie");
+static_assert(std::endian::native == std::endian::little, "structures are sent as raw bytes");
 
 constexpr uint32_t kProtocolVersion = 4;
 constexpr uint32_t kSliceBytesMax = 1 << 20;
@@ -134,7 +134,7 @@ struct Call {
   bool is_collective() const { return lane % kLaneKinds == kCollectives; }
 };
 
-// Precedes each slice on a data channel.
+// Precedes each slice on a link.
 struct Header {
   uint32_t generation = 0;
   uint32_t bytes = 0;
@@ -182,7 +182,7 @@ struct Notice {
   };
   Kind kind = kHeartbeat;
   uint32_t generation = 0;
-  uint64_t sent = 0;     // How far the sender has written its data channel.
+  uint64_t sent = 0;     // How far the sender has written its data stream.
   uint32_t entered = 0;  // The sender's latest collective in the whole group.
   uint32_t region = 0;
   uint64_t votes = 0;  // Of a pause: the number of the last vote that the sender cast.

@@ -1,5 +1,5 @@
-// The fast path for a blocking call on plain NumPy arrays. It accepts only what is plainly
-// right, and leaves everything else, every error message included, to elastic_comm/prepare.py.
+// The fast path for a blocking call on plain NumPy arrays. It accepts only what is clearly valid,
+// and leaves everything else, every error message included, to elastic_comm/core/validate.py.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -140,7 +140,7 @@ class Caller {
   std::shared_ptr<Operation> spare_;
 };
 
-// Symmetric memory, which peers unmap once Python lets go of it.
+// Symmetric memory, which peers unmap once Python drops it.
 struct SharedMemory {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Region> region;

@@ -32,9 +32,9 @@ struct HeldRounds {
 struct ProxyCall {
   std::shared_ptr<Engine> engine;
   std::shared_ptr<Operation> operation;
-  std::shared_ptr<StripePool> pool;  // It can go only once this has ended.
+  std::shared_ptr<StripePool> pool;  // It must outlive the operation.
 
-  // The word that tells of a kernel's fault may go with this.
+  // The memory of the kernel's fault flag may be freed along with this object.
   ~ProxyCall() { cancel_if_pending(*engine, *operation); }
 };
 
@@ -44,7 +44,7 @@ void require_room(const StagingBuffers& staging, const Rounds& rounds) {
     for (const uint32_t part : *parts) {
       bytes += rounds.bytes_of(part, 0);
       if (bytes > (rounds.on_device[part] ? staging.device_buffer_bytes() : staging.buffer_bytes))
-        throw std::invalid_argument("a round does not fit a box");
+        throw std::invalid_argument("a round does not fit a staging buffer");
     }
   }
 }

@@ -8,7 +8,7 @@
 
 namespace elastic {
 
-// Numbered as in elastic_comm/calls.py.
+// Numbered as in elastic_comm/core/calls.py.
 enum class DType : uint8_t {
   kBool,
   kInt8,

@@ -32,7 +32,7 @@ ELASTIC_INLINE void store_unaligned(std::byte* to, V value) {
 }
 
 // An instruction set says how wide its vectors are, and moves 8- and 16-bit items into and out of
-// 32-bit lanes. This one leaves the latter to the compiler. kBytes = 0 means a single lane.
+// 32-bit elements. This one leaves the latter to the compiler. kBytes = 0 means a single element.
 template <size_t kVectorBytes>
 struct Portable {
   static constexpr size_t kBytes = kVectorBytes;
@@ -50,7 +50,7 @@ struct Portable {
   }
 };
 
-// An element type's format loads items into the lanes of an accumulator (`Value`), combines and
+// An element type's format loads items into the elements of an accumulator (`Value`), combines and
 // divides accumulators, and stores them as items again.
 
 template <class Isa, class T>

@@ -15,7 +15,7 @@ using std::chrono::milliseconds;
 
 constexpr double kProofSeconds = 0.5, kAnswerSeconds = 5;
 constexpr size_t kProofBytes = 64;
-// Frames may be read without the GIL only while they stand still.
+// Python's frames are safe to read without the GIL only once it has not run for this long.
 constexpr int64_t kStuckNanoseconds = 750'000'000;
 constexpr size_t kStackBytesMax = 256 << 10;
 constexpr milliseconds kRetryPause{100};

@@ -1,5 +1,5 @@
-// Hands out the record and Python's stacks without the GIL, for when a thread will not let go of
-// it.
+// Serves the flight record and Python's stacks without the GIL, so that a worker can be diagnosed
+// while one of its threads is stuck holding the GIL.
 #pragma once
 
 #include <memory>
@@ -10,9 +10,9 @@
 
 namespace elastic {
 
-// A visitor gets a Greeting, and proves that it has the key with the first block of ChaCha20's
+// A client gets a Greeting, and proves that it has the key with the first block of ChaCha20's
 // stream for that nonce. The rest of the stream encrypts a Preamble, the record's entries, and then
-// the stacks. So the network sees neither the key nor the stacks, and no proof serves twice.
+// the stacks. So the network sees neither the key nor the stacks, and a proof cannot be replayed.
 class DumpServer {
  public:
   struct Greeting {

@@ -124,7 +124,7 @@ int64_t Recorder::end_step(uint32_t generation, uint64_t index, bool committed) 
   return now - step_began_;
 }
 
-// Nothing is left to hide the last call on a side stream behind.
+// No computation overlaps the last call on a side stream, so its time counts as blocked.
 void Recorder::settle() {
   std::lock_guard lock(mutex_);
   device_blocked_ += std::exchange(device_tail_, 0);

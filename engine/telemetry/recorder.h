@@ -1,4 +1,5 @@
-// The recent calls of one communicator, and its running totals. Any thread may use it.
+// The flight recorder: the recent calls of one communicator, and its running totals. Any thread may
+// use it.
 #pragma once
 
 #include <pthread.h>
@@ -28,14 +29,14 @@ inline void add_to(std::atomic<uint64_t>& counter, uint64_t amount) {
   counter.store(counter.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
 }
 
-// Of all links of one transport.
+// The totals of all links of one transport.
 struct Traffic {
   std::atomic<uint64_t> sent{0}, received{0}, errors{0};
 };
 
 class Recorder {
  public:
-  // A call or a step. elastic_comm/core/call_record.py reads these as they lie.
+  // A call or a step. elastic_comm/core/call_record.py reads these as raw bytes.
   struct Entry {
     enum State : uint8_t { kPending, kDone, kFailed };
     enum Kind : uint8_t { kOnHost, kOnDevice, kStep };

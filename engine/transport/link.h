@@ -1,4 +1,5 @@
-// The connection to one peer. It outlives generations, and carries frames of all lanes in order.
+// The interface of a transport: the connection to one peer. It outlives generations, and carries
+// frames of all lanes in order.
 #pragma once
 
 #include <poll.h>
@@ -46,8 +47,8 @@ class LinkOwner {
 // One slice on its way to one or more peers.
 struct Payload {
   const std::byte* data = nullptr;
-  const Region* region = nullptr;        // Set where peers may read `data` in place.
-  const DeviceRegion* device = nullptr;  // Set where `data` is a GPU's.
+  const Region* region = nullptr;        // Set if peers may read `data` zero-copy.
+  const DeviceRegion* device = nullptr;  // Set if `data` is in GPU memory.
   uint32_t holders = 0;                  // Links that still need `data`.
   uint32_t arena_readers = 0;            // Links that will take it from the arena.
   std::optional<uint64_t> staged;
@@ -63,7 +64,7 @@ struct Outgoing {
 struct Incoming {
   Header expected;
   Link* link;
-  std::byte* destination = nullptr;  // Where a link that cannot lend its memory puts the bytes.
+  std::byte* destination = nullptr;  // Where a network link puts the bytes.
   const std::byte* data = nullptr;   // Valid from `arrived` until it is released.
   bool arrived = false;
   uint32_t weight = 0;  // From the header that arrived.
@@ -74,7 +75,7 @@ struct Incoming {
 // Shared by the threads that move data and watch links.
 struct Health {
   std::atomic<bool> broken{false};
-  std::atomic<bool> closed{false};     // The peer said goodbye.
+  std::atomic<bool> closed{false};     // The peer has sent kClose.
   std::atomic<uint32_t> paused{0};     // The last generation in which it stopped making calls.
   std::atomic<uint64_t> peer_sent{0};  // As of its latest notice.
   std::atomic<uint64_t> entered{0};    // generation << 32 | its latest collective.
@@ -97,7 +98,8 @@ class Link {
   SideChannel side;
   Health health;
   Traffic* traffic = nullptr;  // Set before the link is attached.
-  // Payload that was asked of it, and how long frames that had begun to arrive took to end.
+  // The payload bytes expected so far, and the time spent waiting for the rest of partly received
+  // frames.
   std::atomic<uint64_t> bytes_expected{0}, receive_nanoseconds{0};
 
   virtual const char* transport() const { return is_shared_memory() ? "shm" : "tcp"; }
@@ -105,9 +107,10 @@ class Link {
   virtual void shut_down() { side.socket().shut_down(); }
   // Whether the peer has written data that has not reached this host.
   virtual bool data_missing() const { return false; }
-  // Whether a further connection has ended, or what it last sent is not getting through.
+  // Whether the connection of a stripe has ended, or what it last sent is not getting through.
   virtual bool stripe_is_stuck() const { return false; }
-  // Whether a payload may be in a GPU's memory. If that ends too soon, the generation is revoked.
+  // Whether a payload may be in a GPU's memory. If the last rail fails during such a send, the
+  // generation is revoked.
   virtual bool has_rails() const { return false; }
   virtual int data_fd() const { return -1; }
   uint64_t received() const { return received_.load(std::memory_order_relaxed); }
@@ -124,13 +127,15 @@ class Link {
   virtual bool progress() = 0;
   // False if the peer had given up the generation by then, so that the data may be garbage.
   virtual bool release(Incoming&) { return true; }
-  // Wakes the peer if it sleeps until what `progress` and `release` have done since the last time.
+  // Wakes the peer if it is waiting for something that `progress` or `release` has done since the
+  // last call.
   virtual void wake_peer() {}
+  // If so, received slices are read in the peer's memory, and need no `destination`.
   virtual bool is_shared_memory() const = 0;
   virtual std::optional<int> peer_core() const { return std::nullopt; }
-  // Takes back the memory that the peer has finished reading.
+  // Frees the send buffers that the peer has finished reading.
   virtual bool reclaim_buffers() { return false; }
-  // Says what to poll, or returns how a peer on this host should wake the sleeper.
+  // Adds the descriptors to poll, or returns when a peer on this host should wake this thread.
   virtual ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const = 0;
 
   bool serves(const LinkOwner* generation) const { return generation_ == generation; }

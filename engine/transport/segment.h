@@ -1,4 +1,4 @@
-// The memory that a worker shows to the others on its host. Only its owner ever writes to it.
+// The memory that a worker shares with the others on its host. Only its owner ever writes to it.
 #pragma once
 
 #include <atomic>
@@ -16,6 +16,7 @@ namespace elastic {
 
 class Registration;
 
+// The first page of a segment, which the peers read.
 struct ControlBlock {
   enum Sleep : uint32_t { kAwake, kUntilData, kUntilDataOrRoom, kSleepKinds = 4 };
 
@@ -25,7 +26,7 @@ struct ControlBlock {
   alignas(128) std::atomic<uint32_t> arrays_retired;
   std::atomic<uint32_t> arena_retired;
   std::atomic<int> core;  // Where the owner last waited.
-  // Naps taken * kSleepKinds + Sleep. The count lets a peer ring only once for each nap.
+  // The count of sleeps * kSleepKinds + Sleep. It lets a peer ring only once for each sleep.
   alignas(128) std::atomic<uint32_t> sleep;
 };
 

@@ -6,7 +6,7 @@
 namespace elastic {
 namespace {
 
-// Reading the peer's counter costs a cache miss, so small slices leave it until this much is out.
+// Reading the peer's counter costs a cache miss, so small slices skip it until this much is in use.
 constexpr size_t kUnreclaimedBytesMax = 64 << 10;
 
 }  // namespace
@@ -143,7 +143,7 @@ bool ShmLink::read_cells() {
     const Arrival arrival = classify(header, incoming);
     if (arrival == Arrival::kNotYet) break;
     if (arrival != Arrival::kStale && !take(cell, header, incoming)) {
-      // The monitor is about to say why.
+      // The monitor is about to report the cause.
       if (incoming) expected_.insert(expected_.begin(), incoming);
       break;
     }
@@ -219,7 +219,8 @@ void ShmLink::wake_peer() {
   if (!wrote_ && !consumed_any_) return;
   const auto at_least = wrote_ ? ControlBlock::kUntilData : ControlBlock::kUntilDataOrRoom;
   wrote_ = consumed_any_ = false;
-  // The sleeper announces its nap and then looks once more; this side writes and then looks.
+  // The sleeper announces its sleep and then polls once more. This side writes and then reads the
+  // announcement.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const uint32_t announced = peer_control_block().sleep.load(std::memory_order_relaxed);
   if (announced % ControlBlock::kSleepKinds >= at_least && announced != last_sleep_) {

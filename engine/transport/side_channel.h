@@ -17,11 +17,11 @@ class SideChannel {
 
   const Socket& socket() const { return socket_; }
 
-  // Never blocks; any thread. For a peer that does not read, heartbeats are dropped and other
-  // notices are kept, up to a bound.
+  // Never blocks, and any thread may call it. For a peer that does not read, heartbeats are dropped
+  // and other notices are kept, up to a bound.
   void send(const Notice& notice, int attached_fd = -1);
 
-  // Never blocks; one thread.
+  // Never blocks. Only one thread may call it.
   Received receive(Notice& notice, Descriptor& attached);
 
  private:

@@ -37,7 +37,8 @@ void StreamLink::on_reset() {
     };
     const auto [header, data] = spans_of(*send_queue_.front(), std::exchange(front_written_, 0));
     keep(header);
-    // Zeros stand in for a GPU's bytes. They leave in a later generation, when the peer skips them.
+    // Zeros replace bytes in GPU memory. They are sent in a later generation, when the peer skips
+    // them.
     send_queue_.front()->payload->device ? leftover_.resize(leftover_.size() + data.iov_len)
                                          : keep(data);
   }

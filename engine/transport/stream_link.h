@@ -44,7 +44,8 @@ class StreamLink : public Link {
   bool fill();
 
   size_t front_written_ = 0;
-  // The rest of a frame whose call was given up. The stream needs it to stay in step.
+  // The rest of a frame whose call was given up. It is still sent, or the peer would lose the frame
+  // boundaries.
   std::vector<std::byte> leftover_;
 
   std::array<std::byte, kBufferBytes> buffer_;
@@ -53,7 +54,7 @@ class StreamLink : public Link {
   size_t remaining_ = 0;
   std::byte* cursor_ = nullptr;  // Null while a stale frame is being skipped.
   Incoming* receiving_ = nullptr;
-  int64_t stalled_since_ = 0;  // When the rest of the landing frame was first missing.
+  int64_t stalled_since_ = 0;  // When the current frame first ran out of data.
   std::optional<Early> stashing_;
 };
 

@@ -20,7 +20,7 @@ msghdr message_of(std::span<const iovec> spans) {
 
 }  // namespace
 
-// A stripe tells nothing, so its one connection stands in for the side channel too.
+// A stripe sends no notices, so its one connection is passed as the side channel too.
 void TcpLink::add_stripe(size_t number, int fd) {
   std::lock_guard lock(stripes_mutex_);
   stripes_.try_emplace(number, std::make_shared<TcpLink>(peer_id, fd, fd));
@@ -81,7 +81,7 @@ size_t TcpLink::counted(ssize_t result, std::atomic<uint64_t>& total) {
     add_to(total, result);
     return static_cast<size_t>(result);
   }
-  // The monitor decides whether this is a fault or a goodbye.
+  // The monitor decides whether this is a fault or an orderly close.
   if (result == 0 || (errno != EAGAIN && errno != EINTR)) health.data_ended = true;
   return 0;
 }

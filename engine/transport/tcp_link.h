@@ -11,8 +11,8 @@ class TcpLink final : public StreamLink {
  public:
   using StreamLink::StreamLink;
 
-  // Further connections, numbered from 1, that last as long as this. See core/stripe_pool.h. Any
-  // thread.
+  // Stripes are further connections, numbered from 1, that last as long as this link. Any thread
+  // may use these two methods. See core/stripe_pool.h.
   void add_stripe(size_t number, int fd);
   std::shared_ptr<TcpLink> stripe(size_t number) const;
 

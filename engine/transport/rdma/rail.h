@@ -8,8 +8,8 @@
 
 namespace elastic {
 
-// The control thread connects and proves it. Once a link has adopted it, others only read the
-// atomics.
+// The control thread connects it, and tests it with a write that is called the proof. Once a link
+// has adopted it, others only read the atomics.
 class Rail final : public RingConnection {
  public:
   static constexpr uint32_t kSendsMax = 128;
@@ -37,7 +37,7 @@ class Rail final : public RingConnection {
   // Within one InfiniBand subnet, packets can go by LID alone.
   void connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid, bool same_subnet);
   void begin_proof();
-  // A proof whose bytes are a GPU's.
+  // A proof that is read from GPU memory, which tests GPUDirect.
   void begin_trial(const DeviceRegion& region, size_t offset);
   bool proof_has_ended();
 

@@ -49,7 +49,7 @@ void RdmaLink::shut_down() {
   StreamLink::shut_down();
 }
 
-// Only the driving thread can tell what has arrived, so this holds only while that thread looks.
+// Only the driving thread can tell what has arrived, so this is true only while that thread polls.
 bool RdmaLink::data_missing() const {
   return received() < health.peer_sent && Clock::now() - starved_at_.load() < kRecentPoll;
 }
@@ -65,7 +65,7 @@ bool RdmaLink::progress() {
   moved |= StreamLink::progress();
   moved |= post_pieces();
   moved |= post_notices();
-  // They must leave now: the call may end with this pass.
+  // They must be sent now: the call may end with this pass.
   if (moved && rails_.empty()) socket_.poll(*this);
   moved |= release_payloads();
   if (socket_.ended()) health.data_ended = true;
@@ -229,7 +229,8 @@ size_t RdmaLink::append(const std::byte* data, size_t bytes, const Region* regio
 
 void RdmaLink::on_confirmed(const RingConnection& connection, uint64_t position) {
   const auto piece = std::ranges::find(pieces_, position, &Piece::position);
-  // Once a piece has been posted again, only that rail's word counts: it may still be reading.
+  // Once a piece has been posted again, only the new connection may confirm it: it may still be
+  // reading.
   if (piece != pieces_.end() && piece->connection == &connection) piece->confirmed = true;
 }
 
@@ -297,7 +298,7 @@ void RdmaLink::on_reset() {
   end_zero_copy();
   unconfirmed_.clear();
   device_.reset();
-  // Better to be dialled anew than to fail the next generation too.
+  // Closing the link makes the next generation reconnect, where it would otherwise fail too.
   if (!may_use_tcp_ && rails_.empty() && !failed_.empty()) {
     health.broken = true;
     shut_down();

@@ -1,4 +1,5 @@
-// A rail is one way to a peer. It writes pieces of a stream into that peer's ring.
+// A connection that writes pieces of a stream into a peer's ring: an RDMA rail, or the TCP
+// fallback.
 #pragma once
 
 #include <poll.h>
@@ -12,12 +13,13 @@
 namespace elastic {
 
 // Byte `p` of a stream passes through offset `p % kBytes` of the sender's `out` and the
-// receiver's `in`, so a piece lands in the same place whichever rail brings it.
+// receiver's `in`, so a piece lands in the same place whichever connection brings it.
 class Rings {
  public:
   static constexpr size_t kBytes = 1 << 20;
   static constexpr size_t kPieceBytesMax = 64 << 10;
-  // Follows each ring. It is larger than any MTU, so that a proof also finds a path that is narrow.
+  // Each ring is followed by room for a proof, a test write. It is larger than any MTU, so that it
+  // also fails on a path whose MTU is too small.
   static constexpr size_t kProofBytes = 8 << 10;
   static constexpr size_t kHalfBytes = kBytes + kProofBytes;
 
@@ -59,12 +61,12 @@ struct Piece {
   const std::byte* zero_copy_source = nullptr;
   const Region* region = nullptr;
   const DeviceRegion* device = nullptr;
-  class RingConnection* connection =
-      nullptr;        // Null until it is posted, and again if that rail fails.
-  bool open = false;  // It may still grow.
+  class RingConnection* connection = nullptr;  // Null until it is posted, or if its rail fails.
+  bool open = false;                           // It may still grow.
   bool confirmed = false;
 
-  // A GPU's bytes are lost by this, so it is only for those of a call that has ended.
+  // Copies the piece into the ring. Bytes in GPU memory are dropped instead, which is safe only
+  // once their call has ended.
   void stage(const Rings& rings) {
     const std::byte* source = std::exchange(zero_copy_source, nullptr);
     if (std::exchange(device, nullptr) || !source) return;

@@ -1,4 +1,4 @@
-// The rail of last resort: the link's TCP connection, with the same pieces as RDMA would carry.
+// The link's TCP connection, which carries the same pieces as RDMA would once no rail is left.
 #pragma once
 
 #include <deque>

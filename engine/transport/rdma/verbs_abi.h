@@ -1,5 +1,5 @@
 // The binary interface of libibverbs, as far as it is used here, so that the engine builds without
-// its headers. tests/network/verbs_abi_check.cpp holds every field against the real ones.
+// its headers. tests/network/verbs_abi_check.cpp compares every field with the real ones.
 #pragma once
 
 #include <array>
