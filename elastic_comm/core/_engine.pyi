@@ -96,7 +96,13 @@ class Engine:
     recorder: Recorder
     def take_sightings(self) -> list[tuple[int, FaultKind]]: ...
     def begin(
-        self, number: int, rank: int, peer_ids: Sequence[int], crowded: bool, link_timeout: float, /
+        self,
+        number: int,
+        rank: int,
+        peer_ids: Sequence[int],
+        oversubscribed: bool,
+        link_timeout: float,
+        /,
     ) -> Generation: ...
     def attach_shm(
         self, peer_id: int, side: int, own_ring: int, ring: int, segment: int, doorbell: int, /
@@ -194,7 +200,7 @@ class DeviceCall:
     serial: int
     ticket: int
     deadline: float
-    def __init__(self, ledger: object, arrays: object, /) -> None: ...
+    def __init__(self, tracker: object, arrays: object, /) -> None: ...
     def done(self) -> bool: ...
     def wait(self, seconds: float, /) -> bool: ...
 
@@ -212,7 +218,7 @@ class DeviceQueue:
     def repeat(
         self,
         job: DeviceJob,
-        ledger: object,
+        tracker: object,
         arrays: object,
         stream: int,
         timeout: float,
@@ -322,7 +328,7 @@ class Yard:
     ) -> bool: ...
 
 class Rounds:
-    """The engine's share of a call that a stream feeds. See engine/core/proxy.h."""
+    """The engine's part of a proxy call. See engine/core/proxy.h."""
 
     def __init__(
         self,
@@ -332,7 +338,7 @@ class Rounds:
         members: Sequence[int],
         plan: Plan,
         slice_bytes: int,
-        meeting: Plan,
+        barrier: Plan,
         count: int,
         stripes: int,
         part_bytes: Sequence[int],
@@ -358,7 +364,7 @@ class ProxyCall:
 
 class StagingBuffers:
     address: int
-    def __init__(self, engine: Engine, depth: int, box_bytes: int, /) -> None: ...
+    def __init__(self, engine: Engine, depth: int, buffer_bytes: int, /) -> None: ...
     def add_device_outboxes(self, region: DeviceRegion, /) -> None: ...
     def submit(
         self,
