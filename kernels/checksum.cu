@@ -1,4 +1,4 @@
-// The checksum of engine/checksum.h, over memory of this GPU.
+// The checksum of engine/reduce/checksum.h, over memory of this GPU.
 
 #include "memory.cuh"
 

@@ -1,4 +1,4 @@
-// Element types and reductions, with the same results as engine/reduce.h.
+// Element types and reductions, with the same results as engine/reduce/reduce.h.
 //
 // A format turns a stored `Item` into the `Value` that accumulates, and back.
 #pragma once

@@ -1,4 +1,4 @@
-"""Fetches the trace of a worker whose Python cannot answer, from engine/dump_server.h."""
+"""Fetches the trace of a worker whose Python cannot answer, from engine/telemetry/dump_server.h."""
 
 import asyncio
 import contextlib

@@ -44,7 +44,7 @@ class Combine(NamedTuple):
 
     A source is a local chunk, or a rank whose next transfer is meant. Without a target it waits for
     those ranks' signals. Narrow floats add up in fp32 and are rounded once for each combine.
-    In an average of them the engine scales each result so that it fits: see engine/reduce.h.
+    In an average of them the engine scales each result so that it fits: see engine/reduce/reduce.h.
 
     A combine with a single remote source may land in its target at any time in the stage, so
     nothing else in that stage may read or write the target. Any other combine may overwrite a

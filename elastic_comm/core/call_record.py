@@ -7,8 +7,8 @@ from typing import NamedTuple
 from elastic_comm.core.calls import Signature
 
 SAMPLES_PER_SECOND_MAX = 250  # From all of a job's members together.
-LANE_KINDS = 3  # As in engine/wire.h.
-_ENTRY = struct.Struct("<qqQQIIIiIIBBBBBBxx")  # Recorder::Entry in engine/recorder.h.
+LANE_KINDS = 3  # As in engine/protocol/wire.h.
+_ENTRY = struct.Struct("<qqQQIIIiIIBBBBBBxx")  # Recorder::Entry in engine/telemetry/recorder.h.
 ENTRY_BYTES = _ENTRY.size
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class Collective(IntEnum):
-    """Numbered as in the engine's wire.h. Their order means nothing: ask `TRAITS`."""
+    """Numbered as in engine/protocol/wire.h. Their order means nothing: ask `TRAITS`."""
 
     BARRIER = 0
     ALL_REDUCE = 1
@@ -24,7 +24,7 @@ class Collective(IntEnum):
 
 
 class Reduction(IntEnum):
-    """Numbered as in engine/reduce.h."""
+    """Numbered as in engine/reduce/reduce.h."""
 
     SUM = 0
     PROD = 1
@@ -47,10 +47,10 @@ class Purpose(IntEnum):
     COMPARE = 8
     TURN = 14
     NCCL = 15
-    PARTIAL = 16  # An island's share of an average of narrow floats. See engine/reduce.h.
+    PARTIAL = 16  # An island's share of an average of narrow floats. See engine/reduce/reduce.h.
 
 
-# An element type's code is its index here, as in engine/reduce.h.
+# An element type's code is its index here, as in engine/reduce/reduce.h.
 TYPE_NAMES = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),

@@ -2,7 +2,7 @@
 
 Such a link has two TCP connections, for data and for notices. Where both ends have RDMA, they first
 lay rails, and the data connection is then only the last resort. Without RDMA, large calls on GPU
-arrays add further connections, the stripes of engine/crew.h.
+arrays add further connections, the stripes of engine/core/stripe_pool.h.
 """
 
 import asyncio

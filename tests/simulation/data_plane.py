@@ -1,7 +1,7 @@
 """Models of what moves a worker's bytes: the C++ engine, the links' handshake and the collectives.
 
-They follow engine/generation.cpp and engine/monitor.cpp. In a collective each rank sends its part
-straight to all the others, so any subset of the ranks may get to see it finish.
+They follow engine/core/generation.cpp and engine/core/monitor.cpp. In a collective each rank sends
+its part straight to all the others, so any subset of the ranks may get to see it finish.
 """
 
 import asyncio

@@ -22,7 +22,7 @@ __all__ = [
     "visible_devices",
 ]
 
-# Whose functions engine/cuda_driver.cpp declares.
+# Whose functions engine/cuda/cuda_driver.cpp declares.
 _API_VERSION = 12000
 
 

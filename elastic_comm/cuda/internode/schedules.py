@@ -94,7 +94,7 @@ class Schedule(NamedTuple):
     leg: Leg
     meeting: Plan
     rounds: int
-    stripes: int  # See engine/crew.h.
+    stripes: int  # See engine/core/stripe_pool.h.
     steps: tuple[Step, ...]
     weight: int  # How many ranks' inputs a reduction has combined when they reach the engine.
 

@@ -22,7 +22,7 @@ from elastic_comm.cuda.internode.sizes import (
 from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, At, Copy
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
-# As in engine/feed.h.
+# As in engine/core/proxy.h.
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 
