@@ -15,7 +15,8 @@ import grpc
 from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 
-from elastic_comm.config import Config, split_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import split_address
 from elastic_comm.errors import ConfigError
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security import tokens
@@ -35,7 +36,7 @@ SECRET_METHODS = frozenset({"Controller/Attach"})
 # Not even `insecure` opens these to a caller who has proved nothing.
 PRIVATE_METHODS = frozenset({"Telemetry/Dump"})
 OPEN_SERVICE = "/grpc.health.v1.Health/"
-LOG_INTERVAL_S = 1.0
+LOG_INTERVAL_SECONDS = 1.0
 
 _PACKAGE = f"/{pb.DESCRIPTOR.package}."
 _KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
@@ -111,7 +112,7 @@ class Guard(grpc.aio.ServerInterceptor):
     async def _refuse(self, context: Any, code: grpc.StatusCode, sentence: str) -> NoReturn:
         self._on_refusal(code.name)
         if time.monotonic() >= self._next_log_at:
-            self._next_log_at = time.monotonic() + LOG_INTERVAL_S
+            self._next_log_at = time.monotonic() + LOG_INTERVAL_SECONDS
             log.warning("refused %s: %s", context.peer(), sentence)
         await context.abort(code, sentence)
         raise AssertionError("abort has returned")

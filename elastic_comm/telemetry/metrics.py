@@ -1,12 +1,14 @@
 """A worker's measurements, and the two ways out for them: Prometheus and the controller."""
 
+import functools
 import logging
 from collections.abc import Iterator
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Histogram, MetricsHandler, Summary
 
-from elastic_comm.config import Config, join_address
+from elastic_comm.config import Config
+from elastic_comm.config.parsers import join_address
 from elastic_comm.telemetry.collector import WorkerCollector
 from elastic_comm.telemetry.meter import StepMeter
 from elastic_comm.telemetry.rdma_metrics import RailCollector
@@ -42,6 +44,16 @@ class WorkerMetrics:
         self._labels = values
         self._nccl_set_ups: Summary | None = None
 
+    @functools.cached_property
+    def domain_fallbacks(self) -> Counter:
+        """Registered at its first use, so that only workers with internode calls have it."""
+        return Counter(
+            "elastic_comm_gpu_island_fallbacks",
+            "Times that a group's ranks on one host could not share device memory.",
+            ("training_job", "member"),
+            registry=self.registry,
+        ).labels(*self._labels)
+
     def note_nccl_set_up(self, way: str, seconds: float) -> None:
         if self._nccl_set_ups is None:
             self._nccl_set_ups = Summary(
@@ -56,7 +68,7 @@ class WorkerMetrics:
         """Must come before any other use."""
         self.meter, self.reporter = StepMeter(source.engine.recorder), Reporter(source)
         if source.config.controller:
-            self.meter.on_window = self.reporter.offer
+            self.meter.on_interval = self.reporter.offer
         self.registry.register(WorkerCollector(source, self.meter))
         self.registry.register(
             RailCollector(source.links.rdma, source.config.job, source.member_id)
