@@ -174,7 +174,7 @@ class Group:
 
     def poll_error(self) -> BaseException | None:
         """None while the generation runs. It stops it if a member has left without its calls."""
-        self.generation.native.check_for_deserters()
+        self.generation.native.check_for_departed_peers()
         return self.error(may_block=not on_control_thread()) if self.is_stopped() else None
 
 

@@ -101,7 +101,7 @@ class RemoteLinks:
     ) -> None:
         ends = peer_id(peer.id), side.socket.fileno(), data.socket.fileno()
         if rail_set:
-            rail_set.yard.attach(self._engine, *ends, may_use("tcp", own, peer))
+            rail_set.native.attach(self._engine, *ends, may_use("tcp", own, peer))
         else:
             self._engine.attach_tcp(*ends)
 

@@ -266,7 +266,7 @@ class Agent:
             self.session.send()
 
     def _on_engine_event(self) -> None:
-        sightings = self.engine.take_sightings()
+        sightings = self.engine.take_link_failures()
         with self.changed:
             generation = self.generation
             fault = generation.fault() if generation else None

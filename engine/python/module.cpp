@@ -186,7 +186,7 @@ void bind_generation(nb::module_& m) {
                shares_memory[g.rank_of(link->peer_id)] = link->is_shared_memory();
              return shares_memory;
            })
-      .def("check_for_deserters", &Generation::check_for_departed_peers)
+      .def("check_for_departed_peers", &Generation::check_for_departed_peers)
       .def(
           "enter",
           [](Generation& g, const SignatureFields& fields, bool on_device, uint32_t lane) {
@@ -233,7 +233,7 @@ void bind_engine(nb::module_& m) {
       .def_prop_ro("doorbell_fd", [](Engine& e) { return e.segment->doorbell().fd(); })
       .def_prop_ro("events_fd", [](Engine& e) { return e.events->doorbell.fd(); })
       .def_prop_ro("recorder", [](Engine& e) { return e.recorder; })
-      .def("take_sightings",
+      .def("take_link_failures",
            [](Engine& e) {
              std::vector<std::pair<uint64_t, Fault::Kind>> failures;
              for (const auto& [peer_id, kind] : e.events->take())

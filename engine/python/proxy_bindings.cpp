@@ -133,7 +133,7 @@ void bind_proxy(nb::module_& m) {
                    [](HeldStaging& held) {
                      return reinterpret_cast<uintptr_t>(held.staging->region->memory.data());
                    })
-      .def("add_device_outboxes",
+      .def("add_device_send_buffers",
            [](HeldStaging& held, Held<DeviceRegion>& region) { held.staging->device = region.it; })
       .def("submit", &submit);
   m.def("has_stripe", [](const Generation& generation, int rank, size_t number) {

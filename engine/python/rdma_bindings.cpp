@@ -63,28 +63,30 @@ void bind_rdma(nb::module_& m) {
       .def("begin_trial", [](Held<Rail>& rail, Held<DeviceRegion>& region,
                              size_t offset) { rail->begin_trial(*region.it, offset); })
       .def("proof_has_ended", [](Held<Rail>& rail) { return rail->proof_has_ended(); });
-  nb::class_<Held<RailSet>>(m, "Yard")
-      .def(nb::new_([] { return Held<RailSet>{std::make_shared<RailSet>()}; }))
-      .def_prop_ro("closed", [](Held<RailSet>& rail_set) { return rail_set->closed.load(); })
-      .def_prop_ro("tcp_bytes_sent",
-                   [](Held<RailSet>& rail_set) { return rail_set->tcp_bytes_sent.load(); })
+  nb::class_<Held<RdmaLinkState>>(m, "RdmaLinkState")
+      .def(nb::new_([] { return Held<RdmaLinkState>{std::make_shared<RdmaLinkState>()}; }))
+      .def_prop_ro("closed",
+                   [](Held<RdmaLinkState>& link_state) { return link_state->closed.load(); })
+      .def_prop_ro(
+          "tcp_bytes_sent",
+          [](Held<RdmaLinkState>& link_state) { return link_state->tcp_bytes_sent.load(); })
       .def_prop_ro("last_proof",
-                   [](Held<RailSet>& rail_set) {
-                     return nb::bytes(rail_set->rings->in() + Rings::kBytes, Rings::kProofBytes);
+                   [](Held<RdmaLinkState>& link_state) {
+                     return nb::bytes(link_state->rings->in() + Rings::kBytes, Rings::kProofBytes);
                    })
       .def(
-          "lay",
-          [](Held<RailSet>& rail_set, Held<VerbsDevice>& device, uint32_t id, uint8_t port,
+          "create_rail",
+          [](Held<RdmaLinkState>& link_state, Held<VerbsDevice>& device, uint32_t id, uint8_t port,
              uint8_t gid_index, uint8_t service_level, uint8_t traffic_class, uint8_t timeout) {
             const Rail::Options options{id, port, gid_index, service_level, traffic_class, timeout};
-            return Held<Rail>{std::make_shared<Rail>(device.it, rail_set->rings, options)};
+            return Held<Rail>{std::make_shared<Rail>(device.it, link_state->rings, options)};
           },
           Released())
-      .def("hand_over",
-           [](Held<RailSet>& rail_set, Held<Rail>& rail) { rail_set->hand_over(rail.it); })
-      .def("attach", [](Held<RailSet>& rail_set, Engine& engine, uint64_t peer_id, int side_fd,
-                        int data_fd, bool may_use_tcp) {
-        return engine.attach(std::make_shared<RdmaLink>(peer_id, side_fd, data_fd, rail_set.it,
+      .def("hand_over", [](Held<RdmaLinkState>& link_state,
+                           Held<Rail>& rail) { link_state->hand_over(rail.it); })
+      .def("attach", [](Held<RdmaLinkState>& link_state, Engine& engine, uint64_t peer_id,
+                        int side_fd, int data_fd, bool may_use_tcp) {
+        return engine.attach(std::make_shared<RdmaLink>(peer_id, side_fd, data_fd, link_state.it,
                                                         engine.segment, may_use_tcp));
       });
 }

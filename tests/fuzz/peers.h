@@ -126,7 +126,7 @@ class RdmaPeer : public StreamPeer {
  public:
   explicit RdmaPeer(const std::shared_ptr<Segment>& own) {
     link = std::make_shared<RdmaLink>(kPeerId, side_.own.fd(), data_.own.fd(),
-                                      std::make_shared<RailSet>(), own, true);
+                                      std::make_shared<RdmaLinkState>(), own, true);
   }
 
   void let_through(size_t bytes, Script& script) {

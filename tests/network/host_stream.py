@@ -90,7 +90,7 @@ class HostStream:
         self._memory = memory = memory or PretendedGpuMemory(DEPTH * self._box_bytes)
         if region := self._group.services.gpudirect.probe(memory):
             memory.hide()
-            self._boxes.add_device_outboxes(region)
+            self._boxes.add_device_send_buffers(region)
             self._on_device = memory.own_address
         return region is not None
 

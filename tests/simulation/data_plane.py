@@ -138,7 +138,7 @@ class Generation(Inert):
     def lose(self, link, how):
         if not link.broken:
             link.broken = True
-            self.engine.sightings.append((link.peer_id, how))
+            self.engine.link_failures.append((link.peer_id, how))
             self.revoke(how, self.peer_ids.index(link.peer_id))
             link.socket.close()
             self.engine.ring()
@@ -151,7 +151,7 @@ class Engine:
         self.process = Scheduler.current.process
         self.events_fd = self  # What `add_reader` gives a `reader`.
         self.generation = self.reader = self.waiter = self.awaited = None
-        self.sightings, self.missing, self._rung = [], 0, False
+        self.link_failures, self.missing, self._rung = [], 0, False
 
     def ring(self):
         if not self._rung:
@@ -167,9 +167,9 @@ class Engine:
         if self.waiter:
             self.waiter.wake()
 
-    def take_sightings(self):
-        sightings, self.sightings = self.sightings, []
-        return sightings
+    def take_link_failures(self):
+        failures, self.link_failures = self.link_failures, []
+        return failures
 
     def begin(self, number, rank, peer_ids, crowded, link_timeout):
         kept = self._wind_up()

@@ -84,7 +84,7 @@ class StagingBuffers:
             if region is None:
                 return 0
             unless_taken.callback(region.deregister)
-            self.native.add_device_outboxes(region)
+            self.native.add_device_send_buffers(region)
             undo.enter_context(unless_taken.pop_all())
         return address
 

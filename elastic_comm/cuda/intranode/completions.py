@@ -138,7 +138,7 @@ class Ledger:
             # A void call stays until the peer that gave up has said why.
             self.calls.retire(finished, first_failed, self._void_from(), bool(status.revoked))
         if self.calls and fabric is not None:
-            fabric.generation.native.check_for_deserters()
+            fabric.generation.native.check_for_departed_peers()
 
     def _void_from(self) -> int:
         return self._audit.first_abandoned() if self._audit else 0

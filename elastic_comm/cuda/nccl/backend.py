@@ -225,7 +225,7 @@ def _patience(group: Group, seconds: float) -> Patience:
     deadline, generation = time.monotonic() + seconds, group.generation
 
     def patience() -> None:
-        generation.native.check_for_deserters()
+        generation.native.check_for_departed_peers()
         if time.monotonic() > deadline:
             generation.revoke_because(f"failed: NCCL has not started within {seconds:g} s")
         if generation.native.stopped:

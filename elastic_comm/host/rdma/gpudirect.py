@@ -100,14 +100,14 @@ class GpuDirect:
     def _try_out(
         self, endpoint: RdmaEndpoint, region: _engine.DeviceRegion, memory: Memory
     ) -> None:
-        yard, device = _engine.Yard(), self._devices[endpoint.port.device]
+        link_state, device = _engine.RdmaLinkState(), self._devices[endpoint.port.device]
         sender, receiver = (
-            create_rail(yard, device, endpoint, end, self._config) for end in (0, 1)
+            create_rail(link_state, device, endpoint, end, self._config) for end in (0, 1)
         )
         route = list(endpoint.address.gid.to_bytes(16)), endpoint.address.link_layer == INFINIBAND
         sender.connect(receiver.endpoint, *route)
         receiver.connect(sender.endpoint, *route)
-        nbytes, deadline = len(yard.last_proof), time.monotonic() + TRIAL_SECONDS
+        nbytes, deadline = len(link_state.last_proof), time.monotonic() + TRIAL_SECONDS
         for offset in (0, memory.nbytes - nbytes):
             memory.write(offset, pattern := os.urandom(nbytes))
             sender.begin_trial(region, offset)
@@ -117,7 +117,7 @@ class GpuDirect:
                 cause = sender.failure or "no answer"
                 raise OSError(f"a trial write on {endpoint.port.name} failed ({cause})")
             # The sender's completion may come a moment before the processor sees the bytes.
-            while yard.last_proof != pattern:
+            while link_state.last_proof != pattern:
                 if time.monotonic() >= deadline:
                     raise OSError(f"a trial write on {endpoint.port.name} brought other bytes")
                 time.sleep(PROOF_POLL_SECONDS)

@@ -32,14 +32,16 @@ _Ends = tuple[Rail, RdmaEndpoint, int, Sequence[int]]
 
 
 def create_rail(
-    yard: _engine.Yard,
+    link_state: _engine.RdmaLinkState,
     device: _engine.RdmaDevice,
     endpoint: RdmaEndpoint,
     rail_id: int,
     config: Config,
 ) -> _engine.Rail:
     settings = config.ib_service_level, config.ib_traffic_class, config.ib_timeout
-    return yard.lay(device, rail_id, endpoint.port.number, endpoint.gid.index, *settings)
+    return link_state.create_rail(
+        device, rail_id, endpoint.port.number, endpoint.gid.index, *settings
+    )
 
 
 class RailSet:
@@ -52,7 +54,7 @@ class RailSet:
         devices: dict[str, _engine.RdmaDevice],
     ) -> None:
         self._config, self._endpoints, self._devices = config, endpoints, devices
-        self.yard = _engine.Yard()
+        self.native = _engine.RdmaLinkState()
         self.rails: dict[int, Rail] = {}
         self.replaced: list[Rail] = []
         self.places = 0
@@ -107,7 +109,7 @@ class RailSet:
 
     async def _create(self, endpoint: RdmaEndpoint, rail_id: int) -> Rail | None:
         port = endpoint.port
-        where = self.yard, self._devices[port.device], endpoint, rail_id
+        where = self.native, self._devices[port.device], endpoint, rail_id
         try:
             return Rail(
                 rail_id, port.name, await asyncio.to_thread(create_rail, *where, self._config)
@@ -153,5 +155,5 @@ class RailSet:
             if old := self.rails.get(place):
                 self.replaced.append(old)
             self.rails[place] = rail
-            self.yard.hand_over(rail.native)
+            self.native.hand_over(rail.native)
         return list(rails.values())

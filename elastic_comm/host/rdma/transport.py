@@ -126,11 +126,13 @@ class Rdma:
         past = self._past
         totals = RdmaTotals(past.sent_bytes.copy(), past.failures.copy(), fallbacks=past.fallbacks)
         for watched in self._watched.values():
-            totals.sent_bytes["tcp"] += watched.rail_set.yard.tcp_bytes_sent
+            totals.sent_bytes["tcp"] += watched.rail_set.native.tcp_bytes_sent
             for rail in (*watched.rail_set.rails.values(), *watched.rail_set.replaced):
                 totals.sent_bytes[rail.port] += rail.native.bytes_sent
             for rail in watched.rail_set.rails.values():
-                totals.rails[rail.port] += not (rail.native.failure or watched.rail_set.yard.closed)
+                totals.rails[rail.port] += not (
+                    rail.native.failure or watched.rail_set.native.closed
+                )
         return totals
 
     def close(self) -> None:
@@ -142,7 +144,7 @@ class Rdma:
 
     def _look(self) -> None:
         for link, watched in list(self._watched.items()):
-            if watched.rail_set.yard.closed:
+            if watched.rail_set.native.closed:
                 self._drop(link)
                 continue
             self._retire_failed(watched)
@@ -199,6 +201,6 @@ class Rdma:
         watched = self._watched.pop(link)
         if watched.repair is not None:
             watched.repair.cancel()
-        self._past.sent_bytes["tcp"] += watched.rail_set.yard.tcp_bytes_sent
+        self._past.sent_bytes["tcp"] += watched.rail_set.native.tcp_bytes_sent
         for rail in (*watched.rail_set.rails.values(), *watched.rail_set.replaced):
             self._past.sent_bytes[rail.port] += rail.native.bytes_sent

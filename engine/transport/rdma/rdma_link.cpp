@@ -23,29 +23,30 @@ void drop_before(std::deque<uint64_t>& positions, uint64_t end) {
 
 }  // namespace
 
-void RailSet::hand_over(std::shared_ptr<Rail> rail) {
+void RdmaLinkState::hand_over(std::shared_ptr<Rail> rail) {
   std::lock_guard lock(mutex);
   waiting.push_back(std::move(rail));
   any_waiting = true;
 }
 
-RdmaLink::RdmaLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<RailSet> rail_set,
-                   std::shared_ptr<Segment> segment, bool may_use_tcp)
+RdmaLink::RdmaLink(uint64_t peer_id, int side_fd, int data_fd,
+                   std::shared_ptr<RdmaLinkState> link_state, std::shared_ptr<Segment> segment,
+                   bool may_use_tcp)
     : StreamLink(peer_id, side_fd, data_fd),
-      rail_set_(std::move(rail_set)),
+      link_state_(std::move(link_state)),
       segment_(std::move(segment)),
       may_use_tcp_(may_use_tcp),
-      socket_(data_.fd(), *rail_set_->rings) {}
+      socket_(data_.fd(), *link_state_->rings) {}
 
 RdmaLink::~RdmaLink() {
-  if (!rail_set_->closed.exchange(true) && !abandoned_ && !health.closed) socket_.linger();
+  if (!link_state_->closed.exchange(true) && !abandoned_ && !health.closed) socket_.linger();
   adopt_rails();
   for (const auto& rail : rails_) rail->close();
   for (const auto& rail : failed_) rail->close();
 }
 
 void RdmaLink::shut_down() {
-  rail_set_->closed = true;
+  link_state_->closed = true;
   StreamLink::shut_down();
 }
 
@@ -56,7 +57,7 @@ bool RdmaLink::data_missing() const {
 
 bool RdmaLink::progress() {
   abandoned_ = false;
-  if (rail_set_->any_waiting) adopt_rails();
+  if (link_state_->any_waiting) adopt_rails();
   bool moved = poll_rails();
   if (!to_fail_.empty()) {
     fail_those_dead_there();
@@ -81,10 +82,10 @@ ControlBlock::Sleep RdmaLink::before_sleep(std::vector<pollfd>& fds) const {
 }
 
 void RdmaLink::adopt_rails() {
-  std::lock_guard lock(rail_set_->mutex);
-  for (auto& rail : std::exchange(rail_set_->waiting, {})) rails_.push_back(std::move(rail));
+  std::lock_guard lock(link_state_->mutex);
+  for (auto& rail : std::exchange(link_state_->waiting, {})) rails_.push_back(std::move(rail));
   has_rails_ = !rails_.empty();
-  rail_set_->any_waiting = false;
+  link_state_->any_waiting = false;
 }
 
 bool RdmaLink::poll_rails() {
@@ -158,7 +159,7 @@ bool RdmaLink::post_pieces() {
     if (!(piece.connection = next_connection())) continue;
     piece.open = false;
     piece.connection->post(piece);
-    if (piece.connection == &socket_) rail_set_->tcp_bytes_sent += piece.bytes;
+    if (piece.connection == &socket_) link_state_->tcp_bytes_sent += piece.bytes;
     moved = true;
   }
   return moved;
@@ -221,7 +222,7 @@ size_t RdmaLink::append(const std::byte* data, size_t bytes, const Region* regio
                        .device = device,
                        .open = !zero_copy});
   }
-  if (!zero_copy) copy_bytes(rail_set_->rings->out() + offset, data, bytes);
+  if (!zero_copy) copy_bytes(link_state_->rings->out() + offset, data, bytes);
   pieces_.back().bytes += static_cast<uint32_t>(bytes);
   written_ += bytes;
   return bytes;
@@ -281,7 +282,7 @@ size_t RdmaLink::read_some(std::span<const iovec> spans) {
       const size_t offset = position % Rings::kBytes;
       const size_t bytes =
           std::min({span.iov_len - done, arrived_ - position, Rings::kBytes - offset});
-      copy_bytes(static_cast<std::byte*>(span.iov_base) + done, rail_set_->rings->in() + offset,
+      copy_bytes(static_cast<std::byte*>(span.iov_base) + done, link_state_->rings->in() + offset,
                  bytes);
       done += bytes;
       position += bytes;
@@ -319,7 +320,7 @@ void RdmaLink::end_zero_copy() {
   poll_while([&] { return std::ranges::any_of(pieces_, reads_array); }, kZeroCopyGrace);
   for (Piece& piece : pieces_) {
     if (reads_array(piece)) static_cast<Rail*>(piece.connection)->fail("a write was cut short");
-    if (!piece.confirmed) piece.stage(*rail_set_->rings);
+    if (!piece.confirmed) piece.stage(*link_state_->rings);
   }
   auto flushing = [](const auto& rail) { return rail->failure && rail->sending(); };
   poll_while(

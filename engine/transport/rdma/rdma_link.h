@@ -12,7 +12,7 @@
 namespace elastic {
 
 // What a link shares with the control thread, which makes its rails and replaces failed ones.
-struct RailSet {
+struct RdmaLinkState {
   void hand_over(std::shared_ptr<Rail> rail);
 
   const std::shared_ptr<Rings> rings = std::make_shared<Rings>();
@@ -26,14 +26,14 @@ struct RailSet {
 
 class RdmaLink final : public StreamLink, private RingConnection::Listener {
  public:
-  RdmaLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<RailSet> rail_set,
+  RdmaLink(uint64_t peer_id, int side_fd, int data_fd, std::shared_ptr<RdmaLinkState> link_state,
            std::shared_ptr<Segment> segment, bool may_use_tcp);
   ~RdmaLink() override;
 
   const char* transport() const override { return "rdma"; }
   void shut_down() override;
   bool data_missing() const override;
-  bool has_rails() const override { return has_rails_ || rail_set_->any_waiting; }
+  bool has_rails() const override { return has_rails_ || link_state_->any_waiting; }
   bool progress() override;
   ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const override;
 
@@ -62,7 +62,7 @@ class RdmaLink final : public StreamLink, private RingConnection::Listener {
   bool release_payloads();
   void end_zero_copy();
 
-  const std::shared_ptr<RailSet> rail_set_;
+  const std::shared_ptr<RdmaLinkState> link_state_;
   const std::shared_ptr<Segment> segment_;
   const bool may_use_tcp_;
   std::vector<std::shared_ptr<Rail>> rails_, failed_;
