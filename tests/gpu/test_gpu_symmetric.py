@@ -130,7 +130,7 @@ def owner_gives_up(comm):
     time.sleep(0 if comm.rank else 0.05)
     graph.launch()
     until(lambda: ledger.failed, "this rank's own failure", 5)
-    kernels_of(comm).drain = lambda fabric: None
+    kernels_of(comm).drain = lambda group: None
 
 
 def test_a_reader_fails_if_the_owner_has_taken_its_array_back(pool):

@@ -63,7 +63,7 @@ class IntranodeBackend(Backend):
         self.status = status = abi.Status.from_buffer(page.buffer)
         self.ledger = Ledger(status, gpu.device.check_health)
         self._launcher = Launcher(gpu.ordinal, self.ledger, status, page.address)
-        self._groups = DeviceGroups(gpu.device, self.scratches, self.ledger, page.address)
+        self._device_groups = DeviceGroups(gpu.device, self.scratches, self.ledger, page.address)
         gpu.staging.bounce = self.scratches.own.address + abi.SCRATCH_BYTES
         # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
@@ -93,7 +93,7 @@ class IntranodeBackend(Backend):
         order = self._orders.get(group) or self._orders.setdefault(group, LaunchOrder(group))
         agreeing: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(False)
         # Nobody knows where a graph's replay comes in the order.
-        if request.blocking and not (request.in_batch or self._groups.switch.returns_home):
+        if request.blocking and not (request.in_batch or self._device_groups.switch.returns_home):
             agreeing = order.take(call, self._lock, request.timeout)
         else:
             work.arrays = order.decline(call, request.timeout)
@@ -105,19 +105,19 @@ class IntranodeBackend(Backend):
                 )
             yield is_next
 
-    def queue(self, fabric: Group, request: Request) -> CudaOperation | None:
+    def queue(self, group: Group, request: Request) -> CudaOperation | None:
         """None, on all ranks alike, if the group has no kernel for that call."""
         call, timeout = request.call, request.timeout
         stream = self._gpu.stream_of(call)
         with self._lock, self._device:
-            self._require_open(fabric)
+            self._require_open(group)
             if is_capturing(stream):
-                return self._capture(fabric, call, stream, timeout)
+                return self._capture(group, call, stream, timeout)
             views = (each and each[1:] for each in (call.input, call.output))
-            lane = fabric.numbering[1], fabric.is_whole
+            lane = group.numbering[1], group.is_whole
             key = lane, call.signature, call.lengths, call.input is call.output, *views
-            known = self.known_jobs.get(key) if fabric.whole is self.ledger.fabric else None
-            if job := known or self._build(fabric, call, key):
+            known = self.known_jobs.get(key) if group.whole is self.ledger.group else None
+            if job := known or self._build(group, call, key):
                 operation = self._launcher.queue(job, call, stream, timeout)
                 operation.overlapped = request.overlaps(stream)
                 return operation
@@ -133,13 +133,13 @@ class IntranodeBackend(Backend):
             path = self._fast_paths[group] = FastPath(self, group, self._config.timeout)
         return path.run, path.start
 
-    def catch_up(self, fabric: Group) -> None:
+    def catch_up(self, group: Group) -> None:
         """Messages share the kernels' word of failure, which must be of their generation."""
-        if fabric is not self.ledger.fabric:
+        if group is not self.ledger.group:
             with self._lock:
-                self._require_open(fabric)
-                if fabric is not self.ledger.fabric:
-                    self._begin(fabric)
+                self._require_open(group)
+                if group is not self.ledger.group:
+                    self._begin(group)
 
     def _is_captured(self, call: Call) -> bool:
         """It also raises for arrays that `queue` would refuse, so that no peer waits for them."""
@@ -148,22 +148,24 @@ class IntranodeBackend(Backend):
         with self._device:
             return is_capturing(stream)
 
-    def learn(self, fabric: Group, key: Hashable, call: Call) -> Job | None:
+    def learn(self, group: Group, key: Hashable, call: Call) -> Job | None:
         """Prepares the fast path for a call, if its group is set up."""
         with self._lock, self._device:
-            is_current = fabric.whole is self.ledger.fabric and not self._closed
-            is_ready = is_current and isinstance(self._groups.find(fabric), DeviceGroup)
+            is_current = group.whole is self.ledger.group and not self._closed
+            is_ready = is_current and isinstance(self._device_groups.find(group), DeviceGroup)
             if not (is_ready and call.input and call.input.device == self.ordinal):
                 return None
-            job = None if fabric.is_stopped() else self._build(fabric, call, key)
+            job = None if group.is_stopped() else self._build(group, call, key)
             return job if job and job.is_final else None
 
     def repeat(
-        self, fabric: Group, job: Job, held: object, stream: int, timeout: float, overlapped: bool
+        self, group: Group, job: Job, held: object, stream: int, timeout: float, overlapped: bool
     ) -> CudaOperation | None:
         """Queues a call that `learn` has prepared. None if it has to take the slow path."""
         with self._lock:
-            if self._closed or not (fabric.whole is job.group.fabric.whole is self.ledger.fabric):
+            if self._closed or not (
+                group.whole is job.device_group.group.whole is self.ledger.group
+            ):
                 return None
             return self._launcher.repeat(job, held, stream, timeout, overlapped)
 
@@ -173,18 +175,18 @@ class IntranodeBackend(Backend):
         with self._lock, self._device, self._launcher.sharing_launches():
             yield
 
-    def _require_open(self, fabric: Group) -> None:
+    def _require_open(self, group: Group) -> None:
         if self._closed:
-            raise closed_error(fabric)
+            raise closed_error(group)
 
-    def _capture(self, fabric: Group, call: Call, stream: int, timeout: float) -> CudaOperation:
-        job = self._build(fabric, call, None)
+    def _capture(self, group: Group, call: Call, stream: int, timeout: float) -> CudaOperation:
+        job = self._build(group, call, None)
         if job is None:
             raise ValueError(f"{call.signature} goes through the host, so no graph can capture it")
 
         def is_final() -> bool:
             nonlocal job
-            job = job if job and job.is_final else self._build(fabric, call, None)
+            job = job if job and job.is_final else self._build(group, call, None)
             return job is not None and job.is_final
 
         self.ledger.wait_until(is_final, _MAPPING_SECONDS)
@@ -192,25 +194,27 @@ class IntranodeBackend(Backend):
         with self._device.setting_up():
             ticket = self._launcher.prepare_for_graphs(timeout)
         if not self.ledger.wait_until(lambda: self.status.finished >= ticket, timeout):
-            raise give_up(fabric)
+            raise give_up(group)
         return self._launcher.capture(job, stream, timeout)
 
-    def _build(self, fabric: Group, call: Call, key: Hashable) -> Job | None:
+    def _build(self, group: Group, call: Call, key: Hashable) -> Job | None:
         """With no key, the job is for a graph."""
         signature = call.signature
         _require_layouts(call)  # First, so that no peer is left waiting.
         kernels = self.load(variants.variant_for(signature))
-        group = self._group_for(fabric, signature)
-        if isinstance(group, str):
-            fabric.has_peer_access = False
-            self._gpu.warn_through_host(f"the group cannot share device memory: {group}")
+        device_group = self._device_group_for(group, signature)
+        if isinstance(device_group, str):
+            group.has_peer_access = False
+            self._gpu.warn_through_host(f"the group cannot share device memory: {device_group}")
             return None
-        if group.geometry.is_ring and plans.is_pairwise(signature):
+        if device_group.geometry.is_ring and plans.is_pairwise(signature):
             self._gpu.warn_through_host("all_to_all with counts has no kernel for a ring")
             return None
         self._regions.poll()
         launch, capturing = self._launcher.launch, key is None
-        job = launches.build(self.ordinal, group, launch, kernels, self._regions, call, capturing)
+        job = launches.build(
+            self.ordinal, device_group, launch, kernels, self._regions, call, capturing
+        )
         if key is not None and job.is_final:
             if len(self.known_jobs) >= _JOBS_KEPT:
                 self.known_jobs.clear()
@@ -220,7 +224,7 @@ class IntranodeBackend(Backend):
     def load(self, variant: variants.Variant) -> dict[str, Any]:
         with self._lock:
             if variant not in self._kernels:
-                if self._groups.share_context():
+                if self._device_groups.share_context():
                     # Loading waits for running kernels, and keeps out the ranks that those await.
                     self._launcher.flush()
                     self.ledger.settle(GRACE_SECONDS)
@@ -228,34 +232,36 @@ class IntranodeBackend(Backend):
                     self._kernels[variant] = _compiled(self.ordinal, variant)
             return self._kernels[variant]
 
-    def connect(self, fabric: Group, signature: Signature) -> DeviceGroup | str:
+    def connect(self, group: Group, signature: Signature) -> DeviceGroup | str:
         """Or why there is none. Collective the first time, on behalf of that call."""
         with self._lock, self._device:
-            self._require_open(fabric)
-            return self._group_for(fabric, signature)
+            self._require_open(group)
+            return self._device_group_for(group, signature)
 
     def adopt(self, child: Group) -> None:
         """One thread may go on to make the calls of several ranks, and could not meet itself."""
         with self._lock:
-            whole = self._groups.find(child.whole) if child.whole is self.ledger.fabric else None
+            whole = (
+                self._device_groups.find(child.whole) if child.whole is self.ledger.group else None
+            )
         if child.is_ordered and isinstance(whole, DeviceGroup) and whole.has_threads:
             self.connect(child, Signature(Collective.BARRIER, purpose=Purpose.SPLIT))
 
-    def _group_for(self, fabric: Group, signature: Signature) -> DeviceGroup | str:
+    def _device_group_for(self, group: Group, signature: Signature) -> DeviceGroup | str:
         """Or why there is none."""
-        if fabric.whole is not self.ledger.fabric:
-            self._begin(fabric.whole)
-        while (group := self._groups.find(fabric)) is None:
+        if group.whole is not self.ledger.group:
+            self._begin(group.whole)
+        while (device_group := self._device_groups.find(group)) is None:
             self._launcher.flush()  # A peer may be waiting for those calls before it comes here.
-            if not fabric.is_whole:
-                self._groups.switch.function = self.load(variants.SWITCH)["seat"]
-            self._groups.connect(fabric, signature)
+            if not group.is_whole:
+                self._device_groups.switch.function = self.load(variants.SWITCH)["seat"]
+            self._device_groups.connect(group, signature)
             if (
-                isinstance(new := self._groups.find(fabric), DeviceGroup)
+                isinstance(new := self._device_groups.find(group), DeviceGroup)
                 and new.geometry.uses_copy_engine
             ):
-                self.on_copy_engine(fabric, self._config.timeout)
-        return group
+                self.on_copy_engine(group, self._config.timeout)
+        return device_group
 
     def empty(self, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -285,45 +291,51 @@ class IntranodeBackend(Backend):
                 raise MemoryError(f"cannot allocate {wish}: {problem}") from None
 
     def window(
-        self, fabric: Group, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self, group: Group, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> window.Window:
         elements = math.prod(shape)
         signature = Signature(Collective.BARRIER, code_of(dtype), 0, Purpose.WINDOW, 0, elements)
         with self._lock, self._device.setting_up():
-            self._require_open(fabric)
+            self._require_open(group)
             kernels = self.load(variants.WINDOW)
-            group = self._group_for(fabric, signature)
-            if isinstance(group, str) or not group.is_connected:
-                reason = group if isinstance(group, str) else "some of its GPUs have no peer access"
+            device_group = self._device_group_for(group, signature)
+            if isinstance(device_group, str) or not device_group.is_connected:
+                reason = (
+                    device_group
+                    if isinstance(device_group, str)
+                    else "some of its GPUs have no peer access"
+                )
                 raise ConfigError(f"this group can have no window: {reason}")
-            shared = window.share(self._device, fabric, signature, group, self._config.timeout)
+            shared = window.share(
+                self._device, group, signature, device_group, self._config.timeout
+            )
             self._has_unseen_work = True
         return window.Window(shared, kernels, library, shape, dtype)
 
-    def enter(self, fabric: Group) -> None:
+    def enter(self, group: Group) -> None:
         """From here on, an older graph or window fails this generation."""
         self._fast_paths.clear()
-        self.scratches.member_id = fabric.member_ids[fabric.rank]
+        self.scratches.member_id = group.member_ids[group.rank]
         if self._has_unseen_work:
             with self._lock:
                 if not self._closed:
                     self.ledger.stop()
                     if not self._await_unseen_work():
-                        raise give_up(fabric)
-                    self._begin(fabric)
+                        raise give_up(group)
+                    self._begin(group)
 
-    def _begin(self, fabric: Group) -> None:
+    def _begin(self, group: Group) -> None:
         """Ends the last generation's kernels, and only then lets go of what they use."""
         self.ledger.stop()
         if not self.ledger.settle(GRACE_SECONDS):
-            raise give_up(fabric)
+            raise give_up(group)
         self.known_jobs.clear()
         with self._device.setting_up():
-            self._groups.begin()
-            self._launcher.switch = self._groups.switch
-            self.scratches.keep_only(fabric.member_ids)
-            self._regions.leave(fabric.member_ids)
-        self.ledger.begin(fabric)
+            self._device_groups.begin()
+            self._launcher.switch = self._device_groups.switch
+            self.scratches.keep_only(group.member_ids)
+            self._regions.leave(group.member_ids)
+        self.ledger.begin(group)
 
     def _await_device(self, seconds: float) -> bool:
         with self._device.all_work() as is_done:
@@ -334,14 +346,14 @@ class IntranodeBackend(Backend):
         is_needed = self._has_unseen_work and not self._closed
         return not is_needed or self._await_device(self._config.timeout + GRACE_SECONDS)
 
-    def drain(self, fabric: Group) -> None:
+    def drain(self, group: Group) -> None:
         """Waits for every queued call, and raises if one of this generation has failed."""
         ledger = self.ledger
         if not ledger.settle(GRACE_SECONDS) or not self._await_unseen_work():
-            raise give_up(fabric)
-        if ledger.failed and ledger.fabric is fabric:
+            raise give_up(group)
+        if ledger.failed and ledger.group is group:
             ledger.poll()
-            raise fabric.poll_error() or DriverError("a call failed on the GPU")
+            raise group.poll_error() or DriverError("a call failed on the GPU")
 
     def poll(self) -> None:
         self.ledger.poll()
@@ -370,7 +382,7 @@ class IntranodeBackend(Backend):
 
     def _free(self) -> None:
         with self._device.setting_up():
-            self._groups.close()
+            self._device_groups.close()
             self._regions.close(lambda: self._await_device(GRACE_SECONDS))
             self.scratches.close()
             self._status_page.close()

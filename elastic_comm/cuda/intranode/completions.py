@@ -54,8 +54,8 @@ class Ledger:
         self._audit: Audit | None = None
         self._next_call_number = 1
         self._reported = False
-        self.fabric: Group | None = None  # Of the whole generation.
-        self.groups: dict[
+        self.group: Group | None = None  # Of the whole generation.
+        self.device_groups: dict[
             int, DeviceGroup
         ] = {}  # By lane, which is the upper half of a call's number.
 
@@ -63,11 +63,11 @@ class Ledger:
     def failed(self) -> bool:
         return bool(self._status.fault)
 
-    def begin(self, fabric: Group) -> None:
+    def begin(self, group: Group) -> None:
         """Forgets the last generation, of which nothing may be pending."""
         with self._lock:
             status = self._status
-            self.fabric, self.groups, self._gates, self._reported = fabric, {}, [], False
+            self.group, self.device_groups, self._gates, self._reported = group, {}, [], False
             self._audit, self._next_call_number = None, 1
             status.first_failed = status.fault = status.revoked = 0
 
@@ -95,7 +95,7 @@ class Ledger:
         # With the lock, nobody finds the call before it has its entry.
         with self._lock:
             self.calls.enter(operation, job.native, timeout, job.outer_call_number())
-            if not job.group.fabric.is_whole:
+            if not job.device_group.group.is_whole:
                 return
             if self._audit:
                 operation.entry = self._audit.post(operation.call_number, job.digest)
@@ -104,7 +104,7 @@ class Ledger:
     def revoke(self, generation: int) -> None:
         """One that has not begun here needs nothing: its set-up will fail."""
         with self._lock:
-            if self.fabric is not None and self.fabric.generation.number == generation:
+            if self.group is not None and self.group.generation.number == generation:
                 self.stop()
 
     def stop(self) -> None:
@@ -127,33 +127,33 @@ class Ledger:
         if not self.calls and not status.fault:
             return
         with self._lock:
-            fabric, finished, first_failed = self.fabric, status.finished, status.first_failed
-            report = self._find_report(fabric, finished) if fabric and not self._reported else None
+            group, finished, first_failed = self.group, status.finished, status.first_failed
+            report = self._find_report(group, finished) if group and not self._reported else None
         if report is not None:
             report()
         with self._lock:
-            if report is not None and self.fabric is fabric:
+            if report is not None and self.group is group:
                 self._reported = True
                 self.stop()
             # A void call stays until the peer that gave up has said why.
             self.calls.retire(finished, first_failed, self._void_from(), bool(status.revoked))
-        if self.calls and fabric is not None:
-            fabric.generation.native.check_for_deserters()
+        if self.calls and group is not None:
+            group.generation.native.check_for_deserters()
 
     def _void_from(self) -> int:
         return self._audit.first_abandoned() if self._audit else 0
 
-    def _find_report(self, fabric: Group, finished: int) -> Callable[[], None] | None:
+    def _find_report(self, group: Group, finished: int) -> Callable[[], None] | None:
         status = self._status
         if fault := status.fault:
             if fault in _OWN_FAULTS:
-                return functools.partial(fabric.report_failure, _OWN_FAULTS[Fault(fault)])
-            own = self.groups[status.fault_call_number >> 32].fabric
+                return functools.partial(group.report_failure, _OWN_FAULTS[Fault(fault)])
+            own = self.device_groups[status.fault_call_number >> 32].group
             report = own.report_mismatch if fault == Fault.MISMATCH else own.report_timeout
             return functools.partial(report, status.fault_call_number, status.fault_rank)
         for operation in self._audited():
             if self._audit and (rank := self._audit.dissenter(operation.entry)) is not None:
-                return functools.partial(fabric.report_mismatch, operation.call_number, rank)
+                return functools.partial(group.report_mismatch, operation.call_number, rank)
             if operation.ticket > finished:
                 break
         oldest = self.calls.oldest()
@@ -162,17 +162,17 @@ class Ledger:
             or (oldest.is_copy and 0 < self._void_from() <= oldest.call_number)
         )
         if oldest and is_open and time.monotonic() > oldest.deadline:
-            group = self.groups[oldest.call_number >> 32]
-            culprit = self._culprit(oldest, group)
-            rank = group.fabric.rank if culprit is None else culprit
-            return functools.partial(group.fabric.report_timeout, oldest.call_number, rank)
+            device_group = self.device_groups[oldest.call_number >> 32]
+            culprit = self._culprit(oldest, device_group)
+            rank = device_group.group.rank if culprit is None else culprit
+            return functools.partial(device_group.group.report_timeout, oldest.call_number, rank)
         return None
 
-    def _culprit(self, operation: CudaOperation, group: "DeviceGroup") -> int | None:
+    def _culprit(self, operation: CudaOperation, device_group: "DeviceGroup") -> int | None:
         """None where no peer is awaited, so that it is this rank's own stream that is late."""
         if self._status.awaited_call == operation.serial:
             return int(self._status.awaited_rank)
-        return group.gates.laggard() if group.gates else None
+        return device_group.gates.laggard() if device_group.gates else None
 
     def is_idle(self) -> bool:
         self.poll()

@@ -17,20 +17,22 @@ AREA_BYTES = 2 * COPY_SLOT_BYTES
 _HALF = (1 << 32) - 1
 
 
-def queue_copies(device: int, group: abi.Group, gates: Gates, call: abi.Call, stream: Any) -> None:
-    plan, rank = call.plan, group.rank
+def queue_copies(
+    device: int, parameters: abi.Group, gates: Gates, call: abi.Call, stream: Any
+) -> None:
+    plan, rank = call.plan, parameters.rank
     cell_bytes, stride = plan.staged.cell_packs * abi.PACK_BYTES, plan.cell_stride * abi.PACK_BYTES
     for turn in range(plan.staged.steps - plan.hops):
         half = AREA_OFFSET + turn % 2 * COPY_SLOT_BYTES
-        for target in _members(plan.targets, group.size):
+        for target in _members(plan.targets, parameters.size):
             piece = _piece(plan.sent[target], turn, cell_bytes)
-            cell = group.own + half + target * stride
+            cell = parameters.own + half + target * stride
             arrays.copy_part(device, call.input, piece, cell, stream, packing=True)
         gates.open(stream)
         gates.hold(stream)
-        for source in _members(plan.sources, group.size):
+        for source in _members(plan.sources, parameters.size):
             piece = _piece(plan.received[source], turn, cell_bytes)
-            cell = group.scratches[source] + half + rank * stride
+            cell = parameters.scratches[source] + half + rank * stride
             arrays.copy_part(device, call.output, piece, cell, stream, packing=False)
     # After this gate nobody reads the area, whatever this rank does with it next.
     gates.open(stream)

@@ -55,7 +55,7 @@ _GREETING = struct.Struct("<16s16sQQIIIIBB?")
 
 @dataclass(frozen=True)
 class DeviceGroup:
-    fabric: Group
+    group: Group
     seat: Seat
     geometry: plans.Geometry
     parameters: abi.Group
@@ -84,45 +84,45 @@ class Scratches:
         self.member_id = ""
         _in_process.add(self)
 
-    def offer(self, fabric: Group) -> None:
-        self._offered_in = fabric
-        fabric.services.offer(_SCRATCH, self._descriptor)
+    def offer(self, group: Group) -> None:
+        self._offered_in = group
+        group.services.offer(_SCRATCH, self._descriptor)
 
-    def connect(self, fabric: Group, signature: Signature, seat: Seat) -> DeviceGroup:
+    def connect(self, group: Group, signature: Signature, seat: Seat) -> DeviceGroup:
         """Collective, on behalf of the call with that signature."""
-        if not fabric.shares_memory:
+        if not group.shares_memory:
             raise Unavailable("its ranks do not all share memory")
-        if len(fabric.member_ids) > abi.RANKS_MAX:
+        if len(group.member_ids) > abi.RANKS_MAX:
             raise Unavailable(f"it has more than {abi.RANKS_MAX} ranks")
-        self.offer(fabric)
-        with _board_on_offer(fabric) as fetch_board, contextlib.ExitStack() as undo:
-            rows = fabric.exchange_for(signature, self._greet(fabric, seat))
+        self.offer(group)
+        with _board_on_offer(group) as fetch_board, contextlib.ExitStack() as undo:
+            rows = group.exchange_for(signature, self._greet(group, seat))
             ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
-            reached, problem = self._map_all(fabric, ranks, seat)
-            geometry, gates = _geometry(fabric.rank, ranks), None
-            if not fabric.is_whole:
+            reached, problem = self._map_all(group, ranks, seat)
+            geometry, gates = _geometry(group.rank, ranks), None
+            if not group.is_whole:
                 geometry = geometry._replace(uses_copy_engine=False)
             with _closing(fetch_board()) as descriptor:
                 board = map_board(descriptor)
                 try:
                     if _takes_turns(ranks) or geometry.uses_copy_engine:
-                        with_cells = fabric.is_whole and _copies_through_host(ranks)
-                        gates = Gates(descriptor, fabric.rank, len(ranks), with_cells)
+                        with_cells = group.is_whole and _copies_through_host(ranks)
+                        gates = Gates(descriptor, group.rank, len(ranks), with_cells)
                         undo.callback(gates.close)
                 except DriverError as reason:
                     reached, problem = 0, str(reason)
-            self._regions.join(seat.index, fabric, board)
+            self._regions.join(seat.index, group, board)
             undo.callback(self._regions.drop, seat.index)
-            ring = _agree(fabric, signature, self._device, reached, problem)
+            ring = _agree(group, signature, self._device, reached, problem)
             is_connected = ring is None
             if not is_connected:
                 geometry = geometry._replace(is_ring=True, uses_copy_engine=False)
                 self._regions.drop(seat.index)
             elif any(greeting.has_regions for greeting in ranks):
                 self._regions.catch_up()
-                fabric.exchange_for(signature, b"mapped")
+                group.exchange_for(signature, b"mapped")
             undo.pop_all()
-        rank, size = fabric.rank, len(ranks)
+        rank, size = group.rank, len(ranks)
         before = ranks_before(ring or range(size), rank)
         peers = {rank, before[1], before[-1]} if geometry.is_ring else range(size)
         parameters = abi.Group(
@@ -133,17 +133,17 @@ class Scratches:
             own=self.own.address,
             status=seat.parameters.status,
             gates=gates.address if gates else 0,
-            scratches=tuple(self._by_member.get(m, self.own).address for m in fabric.member_ids),
+            scratches=tuple(self._by_member.get(m, self.own).address for m in group.member_ids),
             epochs=tuple(greeting.epoch for greeting in ranks),
             before=before,
         )
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
         has_threads = len({(greeting.process, greeting.pid) for greeting in ranks}) < size
         traits = _takes_turns(ranks), shares_context, has_threads, is_connected
-        return DeviceGroup(fabric, seat, geometry, parameters, board, gates, *traits)
+        return DeviceGroup(group, seat, geometry, parameters, board, gates, *traits)
 
-    def _greet(self, fabric: Group, seat: Seat) -> bytes:
-        config, self.member_id = self._config, fabric.member_ids[fabric.rank]
+    def _greet(self, group: Group, seat: Seat) -> bytes:
+        config, self.member_id = self._config, group.member_ids[group.rank]
         here = {other.member_id for other in _in_process.copy() if other._device is self._device}
         protocol = config.cuda_protocol
         if protocol == "auto" and config.algo in ("one_shot", "two_shot"):
@@ -155,7 +155,7 @@ class Scratches:
             scratch_bytes=self.own.nbytes,
             epoch=seat.parameters.epoch,
             multiprocessors=self._device.multiprocessors,
-            crowd=len(here.intersection(fabric.whole.member_ids)),
+            crowd=len(here.intersection(group.whole.member_ids)),
             blocks_max=config.cuda_blocks or 0,
             wait=CUDA_WAITS.index(config.cuda_wait),
             protocol=CUDA_PROTOCOLS.index(protocol),
@@ -163,29 +163,29 @@ class Scratches:
         )
         return _GREETING.pack(*greeting)
 
-    def _map_all(self, fabric: Group, ranks: Sequence[_Greeting], seat: Seat) -> tuple[int, str]:
+    def _map_all(self, group: Group, ranks: Sequence[_Greeting], seat: Seat) -> tuple[int, str]:
         """A bit for each rank whose scratch is mapped, and a reason if any is not."""
         if "cuda" not in self._config.transports:
             return 0, _NOT_ENABLED
         if seat.index >= SEATS_MAX:
             return 0, f"it is in {SEATS_MAX} groups with different ranks already"
         reached, problem = 0, ""
-        for rank, (member, greeting) in enumerate(zip(fabric.member_ids, ranks, strict=True)):
+        for rank, (member, greeting) in enumerate(zip(group.member_ids, ranks, strict=True)):
             try:
-                if rank != fabric.rank and member not in self._by_member:
-                    scratch = self.map(fabric, rank, greeting.gpu, greeting.scratch_bytes)
+                if rank != group.rank and member not in self._by_member:
+                    scratch = self.map(group, rank, greeting.gpu, greeting.scratch_bytes)
                     self._by_member[member] = scratch
                 reached |= 1 << rank
             except (Unavailable, DriverError) as reason:
                 problem = str(reason)
         return reached, problem
 
-    def map(self, fabric: Group, rank: int, gpu: bytes, nbytes: int) -> DeviceMemory:
+    def map(self, group: Group, rank: int, gpu: bytes, nbytes: int) -> DeviceMemory:
         """A new mapping of the scratch that `rank` has offered."""
         if "cuda" not in self._config.transports:
             raise Unavailable(_NOT_ENABLED)
         self._require_access(rank, gpu)
-        return DeviceMemory.of_peer(self._device, fabric.fetch(rank, _SCRATCH), nbytes)
+        return DeviceMemory.of_peer(self._device, group.fetch(rank, _SCRATCH), nbytes)
 
     def _require_access(self, rank: int, gpu: bytes) -> None:
         # A GPU that this process cannot see has no handle, so there the mapping is the check.
@@ -214,30 +214,30 @@ def _closing(descriptor: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _board_on_offer(fabric: Group) -> Iterator[Callable[[], int]]:
+def _board_on_offer(group: Group) -> Iterator[Callable[[], int]]:
     """Gives a function that returns a descriptor, for use once rank 0 is known to be here."""
-    name = f"cuda-board-{fabric.generation.number}"
-    if fabric.rank != 0:
-        yield lambda: fabric.fetch(0, name)
+    name = f"cuda-board-{group.generation.number}"
+    if group.rank != 0:
+        yield lambda: group.fetch(0, name)
         return
     with _closing(os.memfd_create(name)) as descriptor:
         os.ftruncate(descriptor, ctypes.sizeof(Board))
-        fabric.services.offer(name, descriptor)
+        group.services.offer(name, descriptor)
         try:
             yield lambda: os.dup(descriptor)
         finally:
-            fabric.services.withdraw(name)
+            group.services.withdraw(name)
 
 
 def _agree(
-    fabric: Group, signature: Signature, device: Device, reached: int, problem: str
+    group: Group, signature: Signature, device: Device, reached: int, problem: str
 ) -> list[int] | None:
     """None if all ranks reach each other. Otherwise they at least form a ring, in that order."""
-    rows = fabric.exchange_for(signature, _OUTCOME.pack(reached, problem.encode()))
+    rows = group.exchange_for(signature, _OUTCOME.pack(reached, problem.encode()))
     bits, reasons = zip(*map(_OUTCOME.unpack, rows), strict=True)
     if min(bits) == (1 << len(rows)) - 1:
         return None
-    if order := agree_on_ring(fabric, signature, device.ordinal, bits):
+    if order := agree_on_ring(group, signature, device.ordinal, bits):
         return order
     rank = min(range(len(rows)), key=lambda rank: bits[rank].bit_count())
     text = reasons[rank].rstrip(b"\0").decode(errors="replace")

@@ -44,48 +44,50 @@ class DeviceGroups:
         check(cu.cuMemcpyHtoDAsync(target, source, nbytes, stream))
         check(cu.cuStreamSynchronize(stream))
 
-    def find(self, fabric: Group) -> DeviceGroup | str | None:
+    def find(self, group: Group) -> DeviceGroup | str | None:
         """The group, why there is none, or None if its ranks have yet to meet."""
-        group = self._known.get(_key(fabric))
-        if not isinstance(group, DeviceGroup):
-            return group
-        self._ledger.groups[fabric.numbering[1]] = group
-        return group if group.fabric is fabric else replace(group, fabric=fabric)
+        device_group = self._known.get(_key(group))
+        if not isinstance(device_group, DeviceGroup):
+            return device_group
+        self._ledger.device_groups[group.numbering[1]] = device_group
+        return device_group if device_group.group is group else replace(device_group, group=group)
 
-    def connect(self, fabric: Group, signature: Signature) -> None:
+    def connect(self, group: Group, signature: Signature) -> None:
         """Collective, on behalf of the call with that signature."""
         seat = self.switch.home
-        if not fabric.is_whole:
+        if not group.is_whole:
             self._epoch, self._seats = self._epoch + 1, self._seats + 1
             seat = self._new_seat()
         try:
             with self._device.setting_up():
-                group = self._scratches.connect(fabric, signature, seat)
+                device_group = self._scratches.connect(group, signature, seat)
         except Unavailable as reason:
-            self._known[_key(fabric)] = str(reason)
-            self._seats -= not fabric.is_whole
+            self._known[_key(group)] = str(reason)
+            self._seats -= not group.is_whole
             return
-        self._known[_key(fabric)] = group
-        self.switch.furnish(seat, group.parameters, group.gates, fabric.numbering[1])
+        self._known[_key(group)] = device_group
+        self.switch.furnish(seat, device_group.parameters, device_group.gates, group.numbering[1])
         # Only with a child, since the copy would cost each recovery a turn on a shared GPU.
-        if self._seats == 1 or (self._seats and fabric.is_whole):
+        if self._seats == 1 or (self._seats and group.is_whole):
             with self._device.setting_up():
                 self._write(HOME_OFFSET, self.switch.home.parameters)
-        if group.gates:
-            audit = copy_engine.Audit(group.board, fabric.rank, group.geometry.size)
-            has_copies = group.geometry.uses_copy_engine or group.gates.cells is not None
-            self._ledger.use_gates(group.gates, audit if has_copies else None)
+        if device_group.gates:
+            audit = copy_engine.Audit(device_group.board, group.rank, device_group.geometry.size)
+            has_copies = (
+                device_group.geometry.uses_copy_engine or device_group.gates.cells is not None
+            )
+            self._ledger.use_gates(device_group.gates, audit if has_copies else None)
 
     def share_context(self) -> bool:
         """Whether any peer so far is a thread or stream of this process."""
         return any(isinstance(g, DeviceGroup) and g.shares_context for g in self._known.values())
 
     def close(self) -> None:
-        for group in self._known.values():
-            if isinstance(group, DeviceGroup) and group.gates:
-                group.gates.close()
+        for device_group in self._known.values():
+            if isinstance(device_group, DeviceGroup) and device_group.gates:
+                device_group.gates.close()
         self._known.clear()
 
 
-def _key(fabric: Group) -> Hashable:
-    return None if fabric.is_whole else (type(fabric), *fabric.member_ids)
+def _key(group: Group) -> Hashable:
+    return None if group.is_whole else (type(group), *group.member_ids)

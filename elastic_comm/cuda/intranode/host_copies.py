@@ -25,10 +25,10 @@ _SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_A
 _Step = Callable[[int], object]
 
 
-def carries(group: DeviceGroup, signature: Signature) -> bool:
-    if group.gates is None or group.gates.cells is None:
+def carries(device_group: DeviceGroup, signature: Signature) -> bool:
+    if device_group.gates is None or device_group.gates.cells is None:
         return False
-    blocks = group.geometry.size if signature.collective in _SPLITTING else 1
+    blocks = device_group.geometry.size if signature.collective in _SPLITTING else 1
     return blocks * _stride(signature) <= CELL_BYTES
 
 
@@ -38,9 +38,11 @@ def _stride(signature: Signature) -> int:
     return -(-nbytes // abi.PACK_BYTES) * abi.PACK_BYTES
 
 
-def plan(device: int, group: DeviceGroup, call: Call, described: abi.Call) -> Callable[[int], None]:
+def plan(
+    device: int, device_group: DeviceGroup, call: Call, described: abi.Call
+) -> Callable[[int], None]:
     """Returns what queues the call on a stream. `described` has a one-shot plan."""
-    gates, rank, size = group.gates, group.geometry.rank, group.geometry.size
+    gates, rank, size = device_group.gates, device_group.geometry.rank, device_group.geometry.size
     assert gates is not None and gates.cells is not None
     route, signature = described.plan, call.signature
     is_reducing = signature.collective in REDUCING

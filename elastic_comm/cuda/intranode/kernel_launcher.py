@@ -39,9 +39,9 @@ class Launcher:
         self, job: Job, arrays: object, stream: int, timeout: float, overlapped: bool
     ) -> CudaOperation | None:
         """As `queue`, but None if the context is not current, or the stream is being captured."""
-        group = job.group
-        is_seated = group.seat is self.switch.seated
-        if is_seated and not (group.gates or self._is_sharing or self._is_profiled):
+        device_group = job.device_group
+        is_seated = device_group.seat is self.switch.seated
+        if is_seated and not (device_group.gates or self._is_sharing or self._is_profiled):
             try:
                 operation = self._calls.repeat(
                     job.native, self._ledger, arrays, stream, timeout, overlapped
@@ -51,7 +51,7 @@ class Launcher:
                 raise
             if operation is not None:
                 return operation
-        is_usable = device_at(self._device).is_current() and not group.fabric.is_stopped()
+        is_usable = device_at(self._device).is_current() and not device_group.group.is_stopped()
         if not is_usable or cu.cuStreamIsCapturing(stream)[1]:
             return None
         operation = self.queue(job, arrays, stream, timeout)
@@ -100,8 +100,8 @@ class Launcher:
                 self._ledger.add(operation, each, timeout)
             self._calls.follow_last_call(stream, stream_id)
             switch = self.switch
-            if job.group.seat is not switch.seated:
-                switch.move(job.group.seat, stream, timeout)
+            if job.device_group.seat is not switch.seated:
+                switch.move(job.device_group.seat, stream, timeout)
             if len(entries) > 1:
                 self._launch_batch([entry[0] for entry in entries], stream)
             elif (kernel := job.native.kernel) is None:
@@ -137,18 +137,20 @@ class Launcher:
         return self._calls.ticket
 
     def _give_up(self, job: Job, problem: BaseException) -> None:
-        job.group.fabric.report_failure(f"{job.signature} was only partly queued: {problem!r}")
+        job.device_group.group.report_failure(
+            f"{job.signature} was only partly queued: {problem!r}"
+        )
         self._ledger.stop()
 
     def _launch_batch(self, jobs: list[Job], stream: int) -> None:
         batch = abi.Batch(len(jobs), tuple(job.call for job in jobs))
-        arguments = Arguments(jobs[0].group.parameters, self.launch, batch)
+        arguments = Arguments(jobs[0].device_group.parameters, self.launch, batch)
         lanes, threads = max(job.lanes for job in jobs), max(job.threads for job in jobs)
         self._calls.launch(arguments.kernel(jobs[0].kernels["batch"], lanes, threads), stream, True)
 
     def _launch_steps(self, job: Job, kernel: _engine.Kernel, stream: int) -> None:
         """Where ranks take turns on the GPU, each step has a launch, and then a gate."""
-        gates, launch, steps = job.group.gates, self.launch, job.gated_steps
+        gates, launch, steps = job.device_group.gates, self.launch, job.gated_steps
         assert gates is not None
         try:
             for step in range(steps):
@@ -162,19 +164,21 @@ class Launcher:
             launch.first_step, launch.end_step, launch.gate_bits = 0, abi.ALL_STEPS, 0
 
     def _queue_copies(self, job: Job, stream: int) -> None:
-        group = job.group
+        device_group = job.device_group
         if job.enqueue is not None:
             job.enqueue(stream)
         else:
-            assert group.gates is not None
-            copy_engine.queue_copies(self._device, group.parameters, group.gates, job.call, stream)
+            assert device_group.gates is not None
+            copy_engine.queue_copies(
+                self._device, device_group.parameters, device_group.gates, job.call, stream
+            )
         check(cu.cuStreamWriteValue64(stream, self._finished_address, self._calls.ticket + 1, 0))
         self._calls.ticket += 1
 
     def capture(self, job: Job, stream: int, timeout: float) -> CudaOperation:
         """The host follows no replay, so the operation counts as done."""
         self.flush()
-        seat, home = job.group.seat, self.switch.home
+        seat, home = job.device_group.seat, self.switch.home
         if seat is not home:
             self.switch.launch(home, seat, stream, timeout)
         self._calls.capture(job.native, stream, timeout, job.outer_call_number())
@@ -192,8 +196,8 @@ def _can_share(held: list[_Entry], entry: _Entry) -> bool:
     return (
         len(held) < abi.BATCH_MAX
         and job.protocol is Protocol.PACKETS
-        and job.group.seat is first[0].group.seat
-        and job.group.fabric.numbering == first[0].group.fabric.numbering
+        and job.device_group.seat is first[0].device_group.seat
+        and job.device_group.group.numbering == first[0].device_group.group.numbering
         and job.kernels is first[0].kernels
         and entry[2:] == first[2:]
         and not any(job.depends_on(other[0]) for other in held)

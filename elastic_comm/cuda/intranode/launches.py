@@ -19,7 +19,7 @@ Span = tuple[int, int]
 
 @dataclass(slots=True, eq=False)
 class Job:
-    group: DeviceGroup
+    device_group: DeviceGroup
     signature: Signature
     protocol: Protocol
     digest: int
@@ -43,12 +43,12 @@ class Job:
         if self.function is not None:
             shape = self.lanes, self.threads, self.shared_bytes
             kernel = self.arguments.kernel(self.function, *shape)
-        self.native = _engine.DeviceJob(self.signature, kernel, *self.group.fabric.numbering)
+        self.native = _engine.DeviceJob(self.signature, kernel, *self.device_group.group.numbering)
 
     def outer_call_number(self) -> int:
         """Where the engine does not number this job's calls, they are parts of the fabric's."""
-        fabric = self.group.fabric
-        return 0 if fabric.numbering[0] else fabric.note_call(self.signature)
+        group = self.device_group.group
+        return 0 if group.numbering[0] else group.note_call(self.signature)
 
     def depends_on(self, other: "Job") -> bool:
         pairs = (self.reads, other.writes), (self.writes, other.reads), (self.writes, other.writes)
@@ -57,7 +57,7 @@ class Job:
 
 def build(
     device: int,
-    group: DeviceGroup,
+    device_group: DeviceGroup,
     launch: abi.Launch,
     kernels: dict[str, Any],
     regions: Regions,
@@ -65,7 +65,11 @@ def build(
     capturing: bool,
 ) -> Job:
     # A graph would replay a gate's turn unchanged, so in one the kernel does all the waiting.
-    geometry = group.geometry._replace(uses_copy_engine=False) if capturing else group.geometry
+    geometry = (
+        device_group.geometry._replace(uses_copy_engine=False)
+        if capturing
+        else device_group.geometry
+    )
     planned = plans.plan_for(geometry, call.signature, call.lengths, call.input is call.output)
     described, loans = abi.Call(plan=planned.plan), abi.Loans()
     if call.input:
@@ -73,24 +77,28 @@ def build(
     if call.output:
         arrays.describe(call.output, described.output)
     has_steps = planned.protocol in (Protocol.STEPS, Protocol.RING) and not planned.plan.pairwise
-    is_gated = group.takes_turns and has_steps and not capturing
-    arguments, is_final = Arguments(group.parameters, launch, described), True
+    is_gated = device_group.takes_turns and has_steps and not capturing
+    arguments, is_final = Arguments(device_group.parameters, launch, described), True
     protocol, function, enqueue = planned.protocol, kernels.get(planned.protocol), None
-    if is_gated and protocol is Protocol.STEPS and host_copies.carries(group, call.signature):
+    if (
+        is_gated
+        and protocol is Protocol.STEPS
+        and host_copies.carries(device_group, call.signature)
+    ):
         protocol, function = Protocol.COPY_ENGINE, None
-        enqueue = host_copies.plan(device, group, call, described)
+        enqueue = host_copies.plan(device, device_group, call, described)
     elif planned.protocol is Protocol.PACKETS and (
         dense := _as_dense(call, planned.plan, geometry)
     ):
-        arguments, function = Arguments(group.parameters, launch, dense), kernels["dense"]
+        arguments, function = Arguments(device_group.parameters, launch, dense), kernels["dense"]
     elif planned.protocol is Protocol.STEPS:
         short = None if is_gated else _as_round(call, planned.plan, geometry)
-        arguments = Arguments(group.parameters, launch, short or described, loans)
+        arguments = Arguments(device_group.parameters, launch, short or described, loans)
         function = kernels["round"] if short else function
         # Loans add a barrier, of which a host that queues each barrier would have to know.
-        is_final = is_gated or _lend(loans, regions, call, planned.plan, group)
+        is_final = is_gated or _lend(loans, regions, call, planned.plan, device_group)
     return Job(
-        group,
+        device_group,
         call.signature,
         protocol,
         planned.plan.digest,
@@ -144,10 +152,14 @@ def _as_round(
 
 
 def _lend(
-    loans: abi.Loans, regions: Regions, call: validate.Call, plan: abi.Plan, group: DeviceGroup
+    loans: abi.Loans,
+    regions: Regions,
+    call: validate.Call,
+    plan: abi.Plan,
+    device_group: DeviceGroup,
 ) -> bool:
     """Lends what it can. False if that will be more later."""
-    geometry = group.geometry
+    geometry = device_group.geometry
     source, target, size = call.input, call.output, geometry.size
     if not plan.targets.count or source is None:
         loans.input[:size] = [abi.NOTHING_TO_STAGE] * size
@@ -157,24 +169,24 @@ def _lend(
         return True  # Peers would read what this rank overwrites.
     own = [plan.sent[geometry.rank].offset] * size
     offsets = [part.offset for part in plan.sent[:size]] if plan.cell_stride else own
-    inputs = _addresses(regions, group, source, offsets)
+    inputs = _addresses(regions, device_group, source, offsets)
     if inputs is None:
         return False
     loans.input[: len(inputs)] = inputs
     if not (inputs and target and plan.hops == 2):
         return True
-    outputs = _addresses(regions, group, target, own)
+    outputs = _addresses(regions, device_group, target, own)
     loans.output[: len(outputs or ())] = outputs or []
     return outputs is not None
 
 
 def _addresses(
-    regions: Regions, group: DeviceGroup, view: View, offsets: list[int]
+    regions: Regions, device_group: DeviceGroup, view: View, offsets: list[int]
 ) -> list[int] | None:
     """Where each rank finds its offset. Empty if the array cannot be lent, and None if not yet."""
     region = regions.find(view.address, view.nbytes) if view.contiguous else None
     if region is None or any((view.address + offset) % abi.PACK_BYTES for offset in offsets):
         return []
-    bases = regions.addresses(region, group.seat.index)
+    bases = regions.addresses(region, device_group.seat.index)
     start = view.address - region.memory.address
     return bases and [base + start + offset for base, offset in zip(bases, offsets, strict=True)]

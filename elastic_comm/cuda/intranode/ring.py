@@ -17,18 +17,18 @@ _this_host = functools.cache(read_machine)
 
 
 def agree_on_ring(
-    fabric: Group, signature: Signature, device: int, reached: Sequence[int]
+    group: Group, signature: Signature, device: int, reached: Sequence[int]
 ) -> list[int] | None:
     """Collective. `reached` has a bit for each rank that each rank reaches. None if no ring can."""
     if min(bits.bit_count() for bits in reached) < min(len(reached), 3):
         return None
-    rows = fabric.exchange_for(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
+    rows = group.exchange_for(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
     order = list(range(len(reached)))
     # One rank decides, since containers may show their ranks different parts of the host.
-    if fabric.rank == 0:
+    if group.rank == 0:
         bus_ids = [row.rstrip(b"\0").decode(errors="replace") for row in rows]
         order = best_order(_this_host(), bus_ids, reached)
-    order = list(fabric.exchange_for(signature, bytes(order))[0])
+    order = list(group.exchange_for(signature, bytes(order))[0])
     return order if all(_are_linked(reached, *pair) for pair in neighbours(order)) else None
 
 

@@ -46,12 +46,12 @@ class Lease:
 
 
 class _Session(NamedTuple):
-    fabric: Group
+    group: Group
     board: Board
 
     def mapped_from(self, member: str) -> Any:
         """This rank's addresses for that member's regions."""
-        return self.board.mapped[self.fabric.rank][self.fabric.member_ids.index(member)]
+        return self.board.mapped[self.group.rank][self.group.member_ids.index(member)]
 
 
 class Regions:
@@ -118,7 +118,7 @@ class Regions:
             if self._own.pop(region.slot, None) is None:
                 continue
             for session in self._sessions.values():
-                session.board.offered[session.fabric.rank][region.slot] = 0
+                session.board.offered[session.group.rank][region.slot] = 0
             if self._offered_in:
                 self._offered_in.services.withdraw(_name(region.serial))
             os.close(region.descriptor)
@@ -126,25 +126,25 @@ class Regions:
         self._announce()
 
     def _post(self, region: Region) -> None:
-        for fabric, board in self._sessions.values():
-            fabric.services.offer(_name(region.serial), region.descriptor)
-            board.offered[fabric.rank][region.slot] = region.memory.nbytes | region.serial
+        for group, board in self._sessions.values():
+            group.services.offer(_name(region.serial), region.descriptor)
+            board.offered[group.rank][region.slot] = region.memory.nbytes | region.serial
 
     def _announce(self) -> None:
         members: set[str] = set()
-        for fabric, board in self._sessions.values():
-            members.update(fabric.member_ids)
-            board.news[: len(fabric.member_ids)] = [1] * len(fabric.member_ids)
+        for group, board in self._sessions.values():
+            members.update(group.member_ids)
+            board.news[: len(group.member_ids)] = [1] * len(group.member_ids)
         # Later, a mapping might wait for a kernel that waits for this very thread's next call.
         for other in list(_in_process):
-            if any(fabric.member_ids[fabric.rank] in members for fabric, _ in other._joined()):
+            if any(group.member_ids[group.rank] in members for group, _ in other._joined()):
                 other.catch_up()
 
     def _joined(self) -> list[_Session]:
         return list(self._sessions.values())
 
-    def join(self, seat: int, fabric: Group, board: Board) -> None:
-        self._sessions, self._offered_in = self._sessions | {seat: _Session(fabric, board)}, fabric
+    def join(self, seat: int, group: Group, board: Board) -> None:
+        self._sessions, self._offered_in = self._sessions | {seat: _Session(group, board)}, group
         for region in self._own.values():
             self._post(region)
 
@@ -169,7 +169,7 @@ class Regions:
         """Where each rank of a group has it, once all do."""
         if not (session := self._sessions.get(seat)):
             return None
-        rank, size = session.fabric.rank, len(session.fabric.member_ids)
+        rank, size = session.group.rank, len(session.group.member_ids)
         words = [session.board.mapped[reader][rank][region.slot] for reader in range(size)]
         words[rank] = region.memory.address | region.serial
         if not all(word and word & _SERIAL == region.serial for word in words):
@@ -178,7 +178,7 @@ class Regions:
 
     def poll(self) -> None:
         """Any thread; never blocks."""
-        has_news = any(board.news[fabric.rank] for fabric, board in self._joined())
+        has_news = any(board.news[group.rank] for group, board in self._joined())
         if has_news and not self._mapping.locked():
             threading.Thread(target=self.catch_up, name="elastic-comm-mapper", daemon=True).start()
 
@@ -188,22 +188,22 @@ class Regions:
             sessions = self._joined()
             by_owner = defaultdict(list)
             for session in sessions:
-                fabric = session.fabric
-                session.board.news[fabric.rank] = 0
-                for member in set(fabric.member_ids) - {fabric.member_ids[fabric.rank]}:
+                group = session.group
+                session.board.news[group.rank] = 0
+                for member in set(group.member_ids) - {group.member_ids[group.rank]}:
                     by_owner[member].append(session)
             try:
                 with self._device.setting_up():
                     for member, shared in by_owner.items():
                         self._follow(member, shared)
             except Exception as problem:
-                if sessions and not sessions[0].fabric.is_stopped():
+                if sessions and not sessions[0].group.is_stopped():
                     logger.warning("a peer's symmetric memory will be staged: %s", problem)
 
     def _follow(self, member: str, sessions: list[_Session]) -> None:
         """One board is read, since the owner does not write them all at once."""
-        fabric, board = sessions[0]
-        owner = fabric.member_ids.index(member)
+        group, board = sessions[0]
+        owner = group.member_ids.index(member)
         rows = [session.mapped_from(member) for session in sessions]
         for slot, word in enumerate(board.offered[owner][:]):
             held = self._borrowed.get((member, slot))
@@ -213,7 +213,7 @@ class Regions:
                 self._borrowed.pop((member, slot))[1].close()
                 held = None
             if word and not held:
-                descriptor = fabric.try_fetch(owner, _name(word & _SERIAL))
+                descriptor = group.try_fetch(owner, _name(word & _SERIAL))
                 if descriptor is not None:
                     memory = DeviceMemory.of_peer(self._device, descriptor, word & ~_SERIAL)
                     held = self._borrowed[member, slot] = word, memory

@@ -35,8 +35,8 @@ _HANDLE = np.dtype([("words", np.uint64, ctypes.sizeof(abi.WindowHandle) // 8)])
 class Shared:
     """Every rank's memory, mapped here for as long as anything holds this."""
 
-    def __init__(self, device: Device, fabric: Group) -> None:
-        self.device, self.fabric = device, fabric
+    def __init__(self, device: Device, group: Group) -> None:
+        self.device, self.group = device, group
         self.handle = abi.WindowHandle()
         self.memories: dict[int, DeviceMemory] = {}
         weakref.finalize(self, _unmap, device, self.memories, os.getpid()).atexit = False
@@ -52,15 +52,15 @@ def _unmap(device: Device, memories: dict[int, DeviceMemory], pid: int) -> None:
 
 
 def share(
-    device: Device, fabric: Group, signature: Signature, group: DeviceGroup, timeout: float
+    device: Device, group: Group, signature: Signature, device_group: DeviceGroup, timeout: float
 ) -> Shared:
     """Collective. What fails on one rank raises on all, and leaves the generation usable."""
     deferred_free.sweep()
-    shared, number = Shared(device, fabric), fabric.note_call(signature)
+    shared, number = Shared(device, group), group.note_call(signature)
     name, rank, size = (
-        f"cuda-window-{fabric.generation.number}-{number}",
-        fabric.rank,
-        group.geometry.size,
+        f"cuda-window-{group.generation.number}-{number}",
+        group.rank,
+        device_group.geometry.size,
     )
     memories, problem = shared.memories, ""
     with contextlib.ExitStack() as cleanup:
@@ -70,36 +70,36 @@ def share(
             memories[rank].clear(device)
             descriptor = memories[rank].export()
             cleanup.callback(os.close, descriptor)
-            fabric.services.offer(name, descriptor)
-            cleanup.callback(fabric.services.withdraw, name)
+            group.services.offer(name, descriptor)
+            cleanup.callback(group.services.withdraw, name)
         except DriverError as reason:
             problem = str(reason)
-        sizes = _compare(fabric, signature, memories[rank].nbytes if memories else 0, problem)
+        sizes = _compare(group, signature, memories[rank].nbytes if memories else 0, problem)
         try:
             for peer in set(range(size)) - {rank}:
-                descriptor = fabric.fetch(peer, name)
+                descriptor = group.fetch(peer, name)
                 memories[peer] = DeviceMemory.of_peer(device, descriptor, sizes[peer], True)
         except DriverError as reason:
             problem = str(reason)
-        _compare(fabric, signature, 0, problem)
+        _compare(group, signature, 0, problem)
     addresses = [memories[peer].address for peer in range(size)]
     shared.handle = abi.WindowHandle(
         rank=rank,
         size=size,
-        epoch=group.parameters.epoch,
+        epoch=device_group.parameters.epoch,
         call_number=number,
         timeout_nanoseconds=int(timeout * 1e9),
-        control=group.parameters.own,
-        status=group.parameters.status,
+        control=device_group.parameters.own,
+        status=device_group.parameters.status,
         arrays=tuple(address + abi.SIGNALS_BYTES for address in addresses),
         signals=tuple(addresses),
     )
     return shared
 
 
-def _compare(fabric: Group, signature: Signature, nbytes: int, problem: str) -> list[int]:
+def _compare(group: Group, signature: Signature, nbytes: int, problem: str) -> list[int]:
     own = _ROW.pack(signature.dtype, signature.elements, nbytes, problem.encode())
-    rows = [_ROW.unpack(row) for row in fabric.exchange_for(signature, own)]
+    rows = [_ROW.unpack(row) for row in group.exchange_for(signature, own)]
     wishes = [f"{TYPE_NAMES[dtype]}[{elements}]" for dtype, elements, _, _ in rows]
     if len(set(wishes)) > 1:
         raise ValueError(f"the ranks asked for different windows: {', '.join(wishes)}")
@@ -155,9 +155,9 @@ class Window:
         self._launch("wait", self._place.other(src, "src"), channel)
 
     def _require_current(self) -> None:
-        fabric = self._shared.fabric
-        if fabric.is_stopped():
-            raise fabric.poll_error() or Revoked("the window's generation is over")
+        group = self._shared.group
+        if group.is_stopped():
+            raise group.poll_error() or Revoked("the window's generation is over")
 
     def _locate(self, view: View, rank: int, name: str, offset: int) -> int:
         rank, offset = self._place.other(rank, name), operator.index(offset)

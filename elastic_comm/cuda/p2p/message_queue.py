@@ -37,12 +37,12 @@ class Messages:
         scratches: Scratches,
         outbox: Outbox,
         taint: Taint,
-        fabric: Group,
+        group: Group,
         generation: Generation,
         tell_once: Callable[[str], None],
     ) -> None:
         self._device, self._scratches, self._outbox = device, scratches, outbox
-        self._fabric, self._generation, self._tell_once = fabric, generation, tell_once
+        self._group, self._generation, self._tell_once = group, generation, tell_once
         self._taint = taint
         self._inlets: dict[int, Inlet] = {}  # By peer.
         self._outlets: dict[int, Outlet] = {}
@@ -93,10 +93,10 @@ class Messages:
     def _inlet(self, peer: int) -> Inlet:
         if peer not in self._inlets:
             self._inlets[peer] = inlet = Inlet(self._device, self._scratches.own, self._taint)
-            name = _pipe_name(self._fabric, peer)
-            self._scratches.offer(self._fabric)
-            self._fabric.services.offer(name, inlet.descriptor)
-            inlet.cleanup.callback(self._fabric.services.withdraw, name)
+            name = _pipe_name(self._group, peer)
+            self._scratches.offer(self._group)
+            self._group.services.offer(name, inlet.descriptor)
+            inlet.cleanup.callback(self._group.services.withdraw, name)
         return self._inlets[peer]
 
     def _stream_for(self, peer: int, purpose: str) -> int:
@@ -134,7 +134,7 @@ class Messages:
                 with self._device.setting_up():
                     yield
             except Exception as problem:
-                self._fabric.report_failure(f"a message could not be copied: {problem}")
+                self._group.report_failure(f"a message could not be copied: {problem}")
                 self._give_up(list(self._open))
 
     def _advance(self) -> bool:
@@ -164,7 +164,7 @@ class Messages:
         return len(self._moving), *(end.counters.posted + end.counters.claimed for end in ends)
 
     def _is_cut_short(self, transfer: Transfer) -> bool:
-        return self._fabric.is_stopped() and not transfer.is_small
+        return self._group.is_stopped() and not transfer.is_small
 
     def _send(self, transfer: Transfer) -> None:
         if transfer.is_small:
@@ -198,17 +198,17 @@ class Messages:
 
     def _outlet(self, peer: int, *, is_large: bool) -> Outlet | None:
         if peer not in self._outlets:
-            name = _pipe_name(self._fabric, self._fabric.rank)
-            if (descriptor := self._fetch(lambda: self._fabric.try_fetch(peer, name))) is None:
+            name = _pipe_name(self._group, self._group.rank)
+            if (descriptor := self._fetch(lambda: self._group.try_fetch(peer, name))) is None:
                 return None
             self._outlets[peer] = Outlet(self._device, descriptor, self._taint)
         outlet = self._outlets[peer]
         if is_large and outlet.counters.reach == Reach.PIPE:
             gpu, nbytes = bytes(outlet.counters.gpu), outlet.counters.scratch_bytes
             try:
-                scratch = self._fetch(lambda: self._scratches.map(self._fabric, peer, gpu, nbytes))
+                scratch = self._fetch(lambda: self._scratches.map(self._group, peer, gpu, nbytes))
             except (Unavailable, DriverError) as reason:
-                self._tell_once(f"rank {self._fabric.rank} cannot read device memory: {reason}")
+                self._tell_once(f"rank {self._group.rank} cannot read device memory: {reason}")
                 scratch = None
             if scratch is not None:
                 outlet.scratch = scratch.address
@@ -221,7 +221,7 @@ class Messages:
         try:
             return fetch()
         except Exception:
-            if self._fabric.is_stopped():
+            if self._group.is_stopped():
                 return None
             raise
 
@@ -241,7 +241,7 @@ class Messages:
         if not transfer.has_left_stream():
             return self._check_deadline(transfer)
         # Looked at only now, since a release comes after these two.
-        is_void = transfer.end is not None and self._fabric.is_stopped()
+        is_void = transfer.end is not None and self._group.is_stopped()
         if not is_void and isinstance(transfer.end, Outlet) and transfer.end.is_spoilt():
             return self._check_deadline(transfer)  # The sender is about to say why.
         transfer.finish(failed=transfer.failed or is_void)
@@ -249,7 +249,7 @@ class Messages:
 
     def _check_deadline(self, transfer: Transfer) -> None:
         overdue = time.monotonic() - transfer.deadline
-        if overdue > GRACE_SECONDS and self._fabric.is_stopped():
+        if overdue > GRACE_SECONDS and self._group.is_stopped():
             self._give_up([transfer])
         elif overdue > 0:
             # A buffered send waits for nothing but its own stream.
@@ -266,7 +266,7 @@ class Messages:
 
     def release_if_stopped(self) -> None:
         """Any thread; never blocks. A late count undoes a release, so this is repeated."""
-        if self._open and self._fabric.is_stopped():
+        if self._open and self._group.is_stopped():
             ends = {end for transfer in list(self._open) if (end := transfer.end)}
             # All marks come before any release, since a freed stream goes on to its other calls.
             for end in ends:
@@ -292,13 +292,13 @@ class Messages:
             with self._using_gpu():
                 if self._advance():
                     moved_at = now
-                if now - judged_at >= _CHECK_SECONDS or self._fabric.is_stopped():
+                if now - judged_at >= _CHECK_SECONDS or self._group.is_stopped():
                     judged_at = now
                     for transfer in [t for t in self._open if t not in self._moving]:
                         self._judge(transfer)
                 is_needed = any(transfer.thread is None for transfer in self._moving)
             nap = min(_NAP_SECONDS_MIN + (now - moved_at) / 16, _NAP_SECONDS_MAX)
-            if self._news.wait(nap if is_needed or self._fabric.is_stopped() else _CHECK_SECONDS):
+            if self._news.wait(nap if is_needed or self._group.is_stopped() else _CHECK_SECONDS):
                 moved_at = time.monotonic()
 
     def is_idle(self) -> bool:
@@ -323,5 +323,5 @@ class Messages:
         return True
 
 
-def _pipe_name(fabric: Group, receiver: int) -> str:
-    return f"cuda-pipe-{fabric.generation.number}-{receiver}"
+def _pipe_name(group: Group, receiver: int) -> str:
+    return f"cuda-pipe-{group.generation.number}-{receiver}"
