@@ -6,40 +6,40 @@
 namespace elastic {
 
 constexpr u32 kRanksMax = 16;
-constexpr u32 kLanesMax = 128;
+constexpr u32 kChannelsMax = 128;
 [[maybe_unused]] constexpr u32 kThreads = 512;
 constexpr u32 kSlotPacks = 16384;
-constexpr u32 kLanePackets = 1024;
-[[maybe_unused]] constexpr u32 kPacketsInFlight = 8;
+constexpr u32 kLinesPerChannel = 1024;
+[[maybe_unused]] constexpr u32 kLinesInFlight = 8;
 [[maybe_unused]] constexpr u32 kRoundRanksMax = 8;
 constexpr u32 kAxesMax = 8;
 constexpr u32 kBatchMax = 16;
-constexpr u32 kChannels = 1024;
+constexpr u32 kSignalChannels = 1024;
 constexpr u32 kDurationsKept = 256;
 
 // A word, and a tag that says which call it belongs to. The two travel in one access.
-struct alignas(16) Packet {
+struct alignas(16) LLLine {
   u64 word;
   u64 tag;
 };
 
 // What a lane tells one peer at the start of a call.
-struct Hello {
-  Packet digest;  // Of the call's number and signature.
-  Packet input;   // From Loans.
-  Packet output;
-  Packet steps;
+struct CallHeader {
+  LLLine digest;  // Of the call's number and signature.
+  LLLine input;   // From Loans.
+  LLLine output;
+  LLLine phases;
 };
 
 // A lane's state lives in device memory, so that graphs replay.
-struct alignas(128) LaneState {
+struct alignas(128) ChannelState {
   u64 flag;     // The epoch in the high half, and in the low half a cyclic count of barriers.
   u64 calls;    // Begun in this epoch. It is read in one with the flag.
   u64 running;  // The serial number of the call under way, or 0.
 };
 
-struct Control {
-  LaneState lanes[kLanesMax];
+struct RankState {
+  ChannelState channels[kChannelsMax];
   i64 started;  // When the call under way did.
   u32 failed;   // Stays set for the rest of the epoch.
   u32 blocks_done;
@@ -48,11 +48,11 @@ struct Control {
 
 // A rank's device memory. Its peers map it read-only, so they can spoil nothing in it.
 struct Scratch {
-  Control control;
+  RankState rank_state;
   // Each lane has two buffers of each kind.
-  Hello hellos[kLanesMax * 2 * kRanksMax];
-  Packet packets[kLanesMax * 2 * kLanePackets];
-  Pack slots[kLanesMax * 2 * kSlotPacks];
+  CallHeader headers[kChannelsMax * 2 * kRanksMax];
+  LLLine lines[kChannelsMax * 2 * kLinesPerChannel];
+  Pack slots[kChannelsMax * 2 * kSlotPacks];
 };
 
 enum Fault : u64 { kNone, kRevoked, kMismatch, kTimeout, kStaleGraph, kOverlap, kStaleWindow };
@@ -70,36 +70,37 @@ struct Status {
   i64 durations[kDurationsKept];  // In nanoseconds, by ticket.
 };
 
-// A stream of the receiver stands still until `opened` or `released` has a bit that it waits for.
+// A stream of the receiver stands still until `posted` or `released` has a bit that it waits for.
 // Each is a word of its own, so that a late signal cannot undo a release.
-struct alignas(8) Gate {
-  u32 opened;
+struct alignas(8) StreamSemaphore {
+  u32 posted;
   u32 released;
 };
 
-struct Group {
+struct GroupParams {
   u32 rank;
   u32 size;
   u32 peers;  // A bit for each rank whose scratch is mapped, this one included.
   u32 epoch;  // A rank takes a new one for each generation.
   Scratch* own;
   Status* status;
-  Gate (*gates)[kRanksMax];  // By receiver and sender, in memory that the ranks' hosts share.
+  StreamSemaphore (
+      *semaphores)[kRanksMax];  // By receiver and sender, in memory that the ranks' hosts share.
   Scratch* scratches[kRanksMax];
   u32 epochs[kRanksMax];
   u8 before[kRanksMax];  // The ranks of a ring by their distance upstream, from this one on.
 };
 
-[[maybe_unused]] constexpr u32 kAllSteps = ~0u;
+[[maybe_unused]] constexpr u32 kAllPhases = ~0u;
 
 struct Launch {
   u64 call_number;
   u64 serial;  // Names the call within this process.
   u64 ticket;  // Counts launches by the host. It is 0 in a graph.
   i64 timeout_nanoseconds;
-  u32 first_step;
-  u32 end_step;   // kAllSteps in the call's last launch.
-  u32 gate_bits;  // What to write to the gates at the end, unless 0.
+  u32 first_phase;
+  u32 end_phase;       // kAllPhases in the call's last launch.
+  u32 semaphore_bits;  // What to write to the gates at the end, unless 0.
 };
 
 // A range of an array's bytes, counted as if it were contiguous.
@@ -116,11 +117,11 @@ struct Ranks {
 
 // Parts move piece by piece. A piece fills one cell of a lane's slot.
 struct Tiling {
-  u32 steps;
+  u32 phases;
   u32 cell_packs;
 };
 
-struct Plan {
+struct KernelPlan {
   u64 digest;  // Of the signature.
   Ranks targets;
   Ranks sources;
@@ -129,7 +130,7 @@ struct Plan {
   u32 cell_stride;  // From one rank's cell to the next. With 0, all read the same.
   u16 divisor;
   u16 is_paced;  // Whether ranks keep in step, so that L2 serves what several of them read.
-  u16 lanes;
+  u16 channels;
   u16 hops;      // Steps from staging a piece until it has arrived.
   u16 pairwise;  // Whether only sender and receiver know a part's length.
   u16 is_long;
@@ -145,14 +146,14 @@ struct Array {
   i64 strides[kAxesMax];
 };
 
-struct Call {
+struct KernelCall {
   Array input;
   Array output;
-  Plan plan;
+  KernelPlan plan;
 };
 
 // The commonest small call in few bytes, since a kernel pays for each line of parameters that it
-// reads: an all_reduce of aligned, whole words among at most kPacketsInFlight ranks.
+// reads: an all_reduce of aligned, whole words among at most kLinesInFlight ranks.
 struct DenseCall {
   const u64* input;
   u64* output;
@@ -174,13 +175,13 @@ struct RoundCall {
 
 struct Batch {
   u64 count;
-  Call calls[kBatchMax];
+  KernelCall calls[kBatchMax];
 };
 
 // Counters of a one-sided window, by channel and by the rank at the other end.
 struct Signals {
-  u32 arrived[2 * kChannels][kRanksMax];  // Peers add to these. Barriers have the upper half.
-  u32 taken[2 * kChannels][kRanksMax];
+  u32 arrived[2 * kSignalChannels][kRanksMax];  // Peers add to these. Barriers have the upper half.
+  u32 taken[2 * kSignalChannels][kRanksMax];
 };
 
 struct WindowHandle {
@@ -189,7 +190,7 @@ struct WindowHandle {
   u64 epoch;
   u64 call_number;  // Of the call that made the window.
   i64 timeout_nanoseconds;
-  Control* control;
+  RankState* rank_state;
   Status* status;
   u8* arrays[kRanksMax];
   Signals* signals[kRanksMax];
@@ -199,7 +200,7 @@ struct WindowHandle {
 
 // For arrays in symmetric memory: where each peer finds its part, in that peer's address space.
 // A rank that lends nothing has zeros here, and stages.
-struct Loans {
+struct ZeroCopyBuffers {
   u64 input[kRanksMax];
   u64 output[kRanksMax];
 };

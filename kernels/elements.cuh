@@ -172,7 +172,7 @@ class Accumulator {
   };
 
  public:
-  __device__ __forceinline__ void take(Unit unit, bool is_first) {
+  __device__ __forceinline__ void accumulate(Unit unit, bool is_first) {
     const auto items = bit_cast<Items>(unit);
 #pragma unroll
     for (u32 i = 0; i < kItems; ++i) {

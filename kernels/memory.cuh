@@ -26,18 +26,18 @@ __device__ __forceinline__ To bit_cast(From from) {
 
 // Keeps a value in registers. The compiler would otherwise work it out anew at each use, and a
 // short call's time goes to its instructions as much as to memory.
-__device__ __forceinline__ u64 kept(u64 value) {
+__device__ __forceinline__ u64 in_register(u64 value) {
   asm volatile("" : "+l"(value));
   return value;
 }
 
-__device__ __forceinline__ u32 kept(u32 value) {
+__device__ __forceinline__ u32 in_register(u32 value) {
   asm volatile("" : "+r"(value));
   return value;
 }
 
 template <class T>
-__device__ __forceinline__ T* kept(T* address) {
+__device__ __forceinline__ T* in_register(T* address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
   return address;

@@ -1,17 +1,18 @@
 // broadcast, all_gather, all_to_all, gather and scatter, which differ only in their plans. Also the
 // copies between any layout and a contiguous one.
-#include "packets.cuh"
+#include "ll.cuh"
+#include "phases.cuh"
 #include "ring.cuh"
-#include "steps.cuh"
 
 using namespace elastic;
 
 namespace {
 
-__device__ __forceinline__ void move_packets(const Group& group, const Launch& launch,
-                                             const Call& call, Heard& heard, u32 position) {
-  const Plan& plan = call.plan;
-  run_packets(group, launch, call, heard, position, [&](const Lane& lane, u64) {
+__device__ __forceinline__ void move_ll(const GroupParams& group, const Launch& launch,
+                                        const KernelCall& call, PeerHeaders& peer_headers,
+                                        u32 position) {
+  const KernelPlan& plan = call.plan;
+  run_ll(group, launch, call, peer_headers, position, [&](const Channel& channel, u64) {
     const auto word_from = [&](u32 rank) { return Word(call.output, plan.received[rank], plan); };
     u32 wanted = 0;
 #pragma unroll 1
@@ -20,12 +21,12 @@ __device__ __forceinline__ void move_packets(const Group& group, const Launch& l
       if (!word_from(source).is_empty()) wanted |= 1 << source;
     }
 #pragma unroll 1
-    for (u32 first = 0; first < group.size; first += kPacketsInFlight) {
-      u64 words[kPacketsInFlight] = {};
-      if (!receive(lane, group, group.rank * plan.cell_stride, first, wanted >> first, words))
+    for (u32 first = 0; first < group.size; first += kLinesInFlight) {
+      u64 words[kLinesInFlight] = {};
+      if (!receive(channel, group, group.rank * plan.cell_stride, first, wanted >> first, words))
         return;
 #pragma unroll
-      for (u32 k = 0; k < kPacketsInFlight; ++k) {
+      for (u32 k = 0; k < kLinesInFlight; ++k) {
         if (wanted >> (first + k) & 1) word_from(first + k).store(words[k]);
       }
     }
@@ -37,56 +38,58 @@ class Fetcher {
  public:
   static constexpr bool kHasSecondHop = false;
 
-  __device__ Fetcher(const Group& group, const Call& call)
-      : plan_(call.plan), share_(call.output, call.plan.sources, group.size) {}
+  __device__ Fetcher(const GroupParams& group, const KernelCall& call)
+      : plan_(call.plan), peer_(call.output, call.plan.sources, group.size) {}
 
   __device__ __forceinline__ void seek(u32 round, u32 cell_packs) {
-    share_.seek(plan_.received, round, cell_packs);
+    peer_.seek(plan_.received, round, cell_packs);
   }
 
-  __device__ __forceinline__ void take(const Round& round, bool, Pack*) {
-    share_.piece.copy_from(round.from(share_.rank), share_.team);
-    share_.piece.advance();
+  __device__ __forceinline__ void consume(const Round& round, bool, Pack*) {
+    peer_.piece.copy_from(round.from(peer_.rank), peer_.team);
+    peer_.piece.advance();
   }
 
  private:
-  const Plan& plan_;
-  Share share_;
+  const KernelPlan& plan_;
+  PeerPiece peer_;
 };
 
 }  // namespace
 
-ELASTIC_KERNEL(elastic_comm_move_packets, const __grid_constant__ Call call) {
-  launched(group, launch, [&](Heard& heard) { move_packets(group, launch, call, heard, 0); });
+ELASTIC_KERNEL(elastic_comm_move_ll, const __grid_constant__ KernelCall call) {
+  run_kernel(group, launch,
+             [&](PeerHeaders& peer_headers) { move_ll(group, launch, call, peer_headers, 0); });
 }
 
 ELASTIC_KERNEL(elastic_comm_move_batch, const __grid_constant__ Batch batch) {
-  launched(group, launch, [&](Heard& heard) {
-    run_batch(batch,
-              [&](const Call& call, u32 at) { move_packets(group, launch, call, heard, at); });
+  run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
+    run_batch(batch, [&](const KernelCall& call, u32 at) {
+      move_ll(group, launch, call, peer_headers, at);
+    });
   });
 }
 
-ELASTIC_KERNEL(elastic_comm_move_steps, const __grid_constant__ Call call,
-               const __grid_constant__ Loans loans) {
-  run_steps(group, launch, call, loans, Fetcher(group, call));
+ELASTIC_KERNEL(elastic_comm_move_phases, const __grid_constant__ KernelCall call,
+               const __grid_constant__ ZeroCopyBuffers zero_copy) {
+  run_phases(group, launch, call, zero_copy, Fetcher(group, call));
 }
 
 // What a rank stages travels round the ring, and each rank takes its own cell out of it.
-ELASTIC_KERNEL(elastic_comm_move_ring, const __grid_constant__ Call call) {
-  const Plan& plan = call.plan;
+ELASTIC_KERNEL(elastic_comm_move_ring, const __grid_constant__ KernelCall call) {
+  const KernelPlan& plan = call.plan;
   const u32 cell_packs = plan.staged.cell_packs;
-  run_ring(group, launch, plan, [&](const Lane& lane, u32 round, u32 hop) {
+  run_ring(group, launch, plan, [&](const Channel& channel, u32 round, u32 hop) {
     if (hop == 0) {
-      Share share(call.input, plan.targets, group.size);
-      share.seek(plan.sent, round, cell_packs);
-      share.piece.copy_to(lane.own_slot(share.rank * plan.cell_stride), share.team);
+      PeerPiece peer(call.input, plan.targets, group.size);
+      peer.seek(plan.sent, round, cell_packs);
+      peer.piece.copy_to(channel.own_slot(peer.rank * plan.cell_stride), peer.team);
       return;
     }
     const u32 source = rank_before(group, hop);
-    const Pack* const arrived = lane.slot_of(rank_before(group, 1));
+    const Pack* const arrived = channel.slot_of(rank_before(group, 1));
     if (hop < plan.hops) {
-      pass_on(arrived, lane.own_slot(), (group.size - 1) * plan.cell_stride + cell_packs);
+      pass_on(arrived, channel.own_slot(), (group.size - 1) * plan.cell_stride + cell_packs);
     }
     if (contains(plan.sources, source, group.size)) {
       Piece(call.output, plan.received[source], round, cell_packs)

@@ -89,7 +89,7 @@ struct InSlot {
 template <class Source, class Target>
 __device__ __forceinline__ void copy(Team team, const Pack* from, Pack* to, u32 packs) {
   const u32 first = team.first(kInFlight), stride = team.stride(kInFlight);
-  from = kept(from + first), to = kept(to + first);
+  from = in_register(from + first), to = in_register(to + first);
 #pragma unroll 1
   for (int left = packs - first; left > 0; left -= stride, from += stride, to += stride) {
     Pack held[kInFlight] = {};
@@ -120,7 +120,7 @@ class Piece {
 
   __device__ __forceinline__ void seek(Part part, u32 round, u32 cell_packs) {
     const u64 start = piece_start(round, cell_packs) * kPackBytes;
-    address_ = kept(reinterpret_cast<u64>(array_.base) + part.offset + start);
+    address_ = in_register(reinterpret_cast<u64>(array_.base) + part.offset + start);
     left_ = part.bytes - start;
     cell_bytes_ = cell_packs * kPackBytes;
     is_dense_ = array_.axes == 0 && address_ % kPackBytes == 0;
@@ -139,7 +139,7 @@ class Piece {
   // How many leading packs take one 16-byte access each.
   __device__ u32 dense_packs() const { return is_dense_ ? bytes_ / kPackBytes : 0; }
 
-  __device__ Pack* start_address() const { return kept(reinterpret_cast<Pack*>(address_)); }
+  __device__ Pack* start_address() const { return in_register(reinterpret_cast<Pack*>(address_)); }
 
   __device__ Pack load(u32 index) const {
     return index < dense_packs() ? __ldcs(start_address() + index) : load_slowly(index);
@@ -173,7 +173,7 @@ class Piece {
 
  private:
   __device__ void measure() {
-    bytes_ = kept(static_cast<u32>(min(max(left_, i64{0}), i64{cell_bytes_})));
+    bytes_ = in_register(static_cast<u32>(min(max(left_, i64{0}), i64{cell_bytes_})));
   }
 
   __device__ u64 offset_of(u32 index) const {
@@ -209,8 +209,8 @@ __device__ __forceinline__ bool contains(Ranks ranks, u32 rank, u32 group_size) 
 
 // For which of several ranks a warp copies. Each has a team, so that all links are busy at once.
 // The number of teams is rounded up to a power of two, which saves a division.
-struct Crew {
-  __device__ Crew(Ranks ranks, u32 group_size) {
+struct PeerTeam {
+  __device__ PeerTeam(Ranks ranks, u32 group_size) {
     const u32 shift = 32 - __clz(max(ranks.count, 1u) - 1), warp = threadIdx.x / kWarpThreads;
     const u32 index = warp & ((1 << shift) - 1);
     exists = index < ranks.count;
@@ -224,9 +224,9 @@ struct Crew {
 };
 
 // The same, with that rank's piece.
-struct Share : Crew {
-  __device__ Share(const Array& array, Ranks ranks, u32 group_size)
-      : Crew(ranks, group_size), piece(array) {}
+struct PeerPiece : PeerTeam {
+  __device__ PeerPiece(const Array& array, Ranks ranks, u32 group_size)
+      : PeerTeam(ranks, group_size), piece(array) {}
 
   __device__ __forceinline__ void seek(const Part* parts, u32 round, u32 cell_packs) {
     piece.seek(exists ? parts[rank] : Part{}, round, cell_packs);

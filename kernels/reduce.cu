@@ -3,8 +3,8 @@
 // A rank reduces its own part, in rank order, from what the others staged or lent.
 //   Packets and one-shot: every rank's part of an all_reduce is the whole array.
 //   Two-shot: each has a share of it, and the others collect its result.
+#include "ll.cuh"
 #include "one_round.cuh"
-#include "packets.cuh"
 #include "ring.cuh"
 #include "sums.cuh"
 
@@ -17,23 +17,25 @@ class Reducer {
  public:
   static constexpr bool kHasSecondHop = true;
 
-  __device__ Reducer(const Group& group, const Call& call)
+  __device__ Reducer(const GroupParams& group, const KernelCall& call)
       : group_(group), call_(call), plan_(call.plan), own_(call.input), result_(call.output) {}
 
-  __device__ __forceinline__ void packets(const Launch& launch, Heard& heard, u32 position) const {
-    run_packets(group_, launch, call_, heard, position, [&](const Lane& lane, u64 own) {
+  __device__ __forceinline__ void ll(const Launch& launch, PeerHeaders& peer_headers,
+                                     u32 position) const {
+    run_ll(group_, launch, call_, peer_headers, position, [&](const Channel& channel, u64 own) {
       const Word result(call_.output, plan_.received[group_.rank], plan_);
       const u32 wanted = result.is_empty() ? 0 : group_.peers & ~(1 << group_.rank);
       Accumulator<Format, kReduction, u64> sum = {};
 #pragma unroll 1
-      for (u32 first = 0; first < group_.size; first += kPacketsInFlight) {
-        u64 words[kPacketsInFlight] = {};
-        if (!receive(lane, group_, group_.rank * plan_.cell_stride, first, wanted >> first, words))
+      for (u32 first = 0; first < group_.size; first += kLinesInFlight) {
+        u64 words[kLinesInFlight] = {};
+        if (!receive(channel, group_, group_.rank * plan_.cell_stride, first, wanted >> first,
+                     words))
           return;
 #pragma unroll
-        for (u32 k = 0; k < kPacketsInFlight; ++k) {
+        for (u32 k = 0; k < kLinesInFlight; ++k) {
           const u32 rank = first + k;
-          if (rank < group_.size) sum.take(rank == group_.rank ? own : words[k], rank == 0);
+          if (rank < group_.size) sum.accumulate(rank == group_.rank ? own : words[k], rank == 0);
         }
       }
       result.store(sum.finish(plan_.divisor));
@@ -46,11 +48,11 @@ class Reducer {
     result_.seek(plan_.received[group_.rank], round, cell_packs);
   }
 
-  __device__ __forceinline__ void take(const Round& round, bool direct, Pack* shared) {
+  __device__ __forceinline__ void consume(const Round& round, bool direct, Pack* shared) {
     const u32 dense = min(own_.dense_packs(), result_.dense_packs());
     const Summands all{sources_of(group_, round, own_.start_address()), group_.size,
                        static_cast<int>(dense), plan_.divisor};
-    Pack *const to = result_.start_address(), *const also = kept(shared);
+    Pack *const to = result_.start_address(), *const also = in_register(shared);
     // What was lent is read once, and should not push results out of L2.
     const auto load = [&](const Pack* from) {
       return direct ? InArray::load(from) : InSlot::load(from);
@@ -79,13 +81,13 @@ class Reducer {
   // more hops than that takes, the results go round too.
   __device__ __forceinline__ void ring(const Launch& launch) const {
     const u32 size = group_.size, cell_packs = plan_.staged.cell_packs;
-    run_ring(group_, launch, plan_, [&](const Lane& lane, u32 round, u32 hop) {
+    run_ring(group_, launch, plan_, [&](const Channel& channel, u32 round, u32 hop) {
       const u32 owner = rank_before(group_, hop + 1);
-      const Pack* const arrived = lane.slot_of(rank_before(group_, 1));
+      const Pack* const arrived = channel.slot_of(rank_before(group_, 1));
       const Piece own(call_.input, plan_.sent[owner], round, cell_packs);
       const Piece result(call_.output, plan_.received[owner], round, cell_packs);
       if (hop >= size) {
-        if (hop < plan_.hops) pass_on(arrived, lane.own_slot(), own.packs());
+        if (hop < plan_.hops) pass_on(arrived, channel.own_slot(), own.packs());
         result.copy_from(arrived);
         return;
       }
@@ -93,11 +95,11 @@ class Reducer {
       for (u32 index = threadIdx.x; index < own.packs(); index += kThreads) {
         Sum sum = {};
         if (hop > 0) sum.resume(arrived + index, cell_packs);
-        sum.take(own.load(index), hop == 0);
+        sum.accumulate(own.load(index), hop == 0);
         if (hop + 1 < size) {
-          sum.suspend(lane.own_slot() + index, cell_packs);
+          sum.suspend(channel.own_slot() + index, cell_packs);
         } else {
-          const Pack pack = lane.own_slot()[index] = sum.finish(plan_.divisor);
+          const Pack pack = channel.own_slot()[index] = sum.finish(plan_.divisor);
           if (index < result.packs()) result.store(index, pack);
         }
       }
@@ -109,43 +111,43 @@ class Reducer {
     Sum sum = {};
 #pragma unroll 1
     for (u32 rank = 0; rank < group_.size; ++rank) {
-      sum.take(rank == group_.rank ? own : load_relaxed(round.from(rank) + index), rank == 0);
+      sum.accumulate(rank == group_.rank ? own : load_relaxed(round.from(rank) + index), rank == 0);
     }
     return sum.finish(plan_.divisor);
   }
 
-  const Group& group_;
-  const Call& call_;
-  const Plan& plan_;
+  const GroupParams& group_;
+  const KernelCall& call_;
+  const KernelPlan& plan_;
   Piece own_;
   Piece result_;
 };
 
-// Sends and expects the same packets as Reducer::packets, which a peer may be running.
+// Sends and expects the same packets as Reducer::ll, which a peer may be running.
 template <class Format, Reduction kReduction>
-__device__ __forceinline__ void reduce_dense(const Group& group, const Launch& launch,
+__device__ __forceinline__ void reduce_dense(const GroupParams& group, const Launch& launch,
                                              const DenseCall& call) {
   prefetch(group, launch, call);
-  launched(group, launch, [&](Heard& heard) {
-    Lane lane(group, launch, Terms{call.digest}, heard);
+  run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
+    Channel channel(group, launch, CallInfo{call.digest}, peer_headers);
     const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
     const bool exists = index < call.words;
     const u64 own = exists ? call.input[index] : 0;
-    if (!lane.enter()) return;
-    if (exists) lane.send(group.own->packets[lane.packet_index(0)], own);
-    lane.say_hello();
-    u64 words[kPacketsInFlight] = {};
-    const bool has_all = receive(lane, group, 0, 0, exists ? group.peers : 0, words);
-    lane.admit_next_kernel();
+    if (!channel.enter()) return;
+    if (exists) channel.send(group.own->lines[channel.line_index(0)], own);
+    channel.send_header();
+    u64 words[kLinesInFlight] = {};
+    const bool has_all = receive(channel, group, 0, 0, exists ? group.peers : 0, words);
+    channel.admit_next_kernel();
     if (has_all && exists) {
       Accumulator<Format, kReduction, u64> sum = {};
 #pragma unroll
-      for (u32 rank = 0; rank < kPacketsInFlight; ++rank) {
-        if (rank < group.size) sum.take(words[rank], rank == 0);
+      for (u32 rank = 0; rank < kLinesInFlight; ++rank) {
+        if (rank < group.size) sum.accumulate(words[rank], rank == 0);
       }
       call.output[index] = sum.finish(call.divisor);
     }
-    lane.leave();
+    channel.leave();
   });
 }
 
@@ -158,33 +160,33 @@ using namespace elastic;
     reduce_dense<Format, kReduction>(group, launch, call);               \
   }
 
-#define ELASTIC_REDUCE(name, Format, kReduction)                                     \
-  ELASTIC_KERNEL(name##_packets, const __grid_constant__ Call call) {                \
-    launched(group, launch, [&](Heard& heard) {                                      \
-      Reducer<Format, kReduction>(group, call).packets(launch, heard, 0);            \
-    });                                                                              \
-  }                                                                                  \
-  ELASTIC_REDUCE_DENSE(name, Format, kReduction)                                     \
-  ELASTIC_KERNEL(name##_batch, const __grid_constant__ Batch batch) {                \
-    launched(group, launch, [&](Heard& heard) {                                      \
-      run_batch(batch, [&](const Call& call, u32 position) {                         \
-        Reducer<Format, kReduction>(group, call).packets(launch, heard, position);   \
-      });                                                                            \
-    });                                                                              \
-  }                                                                                  \
-  ELASTIC_KERNEL(name##_steps, const __grid_constant__ Call call,                    \
-                 const __grid_constant__ Loans loans) {                              \
-    run_steps(group, launch, call, loans, Reducer<Format, kReduction>(group, call)); \
-  }                                                                                  \
-  ELASTIC_KERNEL(name##_round, const __grid_constant__ RoundCall call,               \
-                 const __grid_constant__ Loans loans) {                              \
-    prefetch(group, launch, call, loans);                                            \
-    launched(group, launch, [&](Heard& heard) {                                      \
-      OneRound<Format, kReduction>(group, launch, call, loans, heard).run();         \
-    });                                                                              \
-  }                                                                                  \
-  ELASTIC_KERNEL(name##_ring, const __grid_constant__ Call call) {                   \
-    Reducer<Format, kReduction>(group, call).ring(launch);                           \
+#define ELASTIC_REDUCE(name, Format, kReduction)                                          \
+  ELASTIC_KERNEL(name##_ll, const __grid_constant__ KernelCall call) {                    \
+    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                            \
+      Reducer<Format, kReduction>(group, call).ll(launch, peer_headers, 0);               \
+    });                                                                                   \
+  }                                                                                       \
+  ELASTIC_REDUCE_DENSE(name, Format, kReduction)                                          \
+  ELASTIC_KERNEL(name##_batch, const __grid_constant__ Batch batch) {                     \
+    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                            \
+      run_batch(batch, [&](const KernelCall& call, u32 position) {                        \
+        Reducer<Format, kReduction>(group, call).ll(launch, peer_headers, position);      \
+      });                                                                                 \
+    });                                                                                   \
+  }                                                                                       \
+  ELASTIC_KERNEL(name##_phases, const __grid_constant__ KernelCall call,                  \
+                 const __grid_constant__ ZeroCopyBuffers zero_copy) {                     \
+    run_phases(group, launch, call, zero_copy, Reducer<Format, kReduction>(group, call)); \
+  }                                                                                       \
+  ELASTIC_KERNEL(name##_round, const __grid_constant__ RoundCall call,                    \
+                 const __grid_constant__ ZeroCopyBuffers zero_copy) {                     \
+    prefetch(group, launch, call, zero_copy);                                             \
+    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                            \
+      OneRound<Format, kReduction>(group, launch, call, zero_copy, peer_headers).run();   \
+    });                                                                                   \
+  }                                                                                       \
+  ELASTIC_KERNEL(name##_ring, const __grid_constant__ KernelCall call) {                  \
+    Reducer<Format, kReduction>(group, call).ring(launch);                                \
   }
 
 // At run time the host asks for one variant. On its own, this file compiles every type and

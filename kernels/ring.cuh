@@ -1,34 +1,34 @@
-// The protocol for GPUs that reach only their neighbours. Slots and barriers are as in steps.cuh,
+// The protocol for GPUs that reach only their neighbours. Slots and barriers are as in phases.cuh,
 // but a lane reads the previous rank's slot alone, and a round takes `plan.hops` + 1 steps.
 #pragma once
 
-#include "lane.cuh"
+#include "channel.cuh"
 #include "pieces.cuh"
 
 namespace elastic {
 
-__device__ __forceinline__ u32 rank_before(const Group& group, u32 distance) {
+__device__ __forceinline__ u32 rank_before(const GroupParams& group, u32 distance) {
   return group.before[distance % group.size];
 }
 
 // Calls hop(lane, round, index) for each step of the launch.
 template <class Hop>
-__device__ __forceinline__ void run_ring(const Group& group, const Launch& launch, const Plan& plan,
-                                         Hop hop) {
-  launched(group, launch, [&](Heard& heard) {
-    Lane lane(group, launch, Terms{plan.digest, plan.is_long != 0}, heard);
-    if (!lane.enter()) return;
-    if (launch.first_step == 0) lane.say_hello();
-    const u32 end = min(launch.end_step, plan.staged.steps);
+__device__ __forceinline__ void run_ring(const GroupParams& group, const Launch& launch,
+                                         const KernelPlan& plan, Hop hop) {
+  run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
+    Channel channel(group, launch, CallInfo{plan.digest, plan.is_long != 0}, peer_headers);
+    if (!channel.enter()) return;
+    if (launch.first_phase == 0) channel.send_header();
+    const u32 end = min(launch.end_phase, plan.staged.phases);
 #pragma unroll 1
-    for (u32 step = launch.first_step; step < end; ++step) {
-      if (step == 1 ? !lane.meet(kDigest) : step > 1 && !lane.wait()) break;
-      hop(lane, step / (plan.hops + 1), step % (plan.hops + 1));
+    for (u32 phase = launch.first_phase; phase < end; ++phase) {
+      if (phase == 1 ? !channel.wait_for_headers(kDigest) : phase > 1 && !channel.wait()) break;
+      hop(channel, phase / (plan.hops + 1), phase % (plan.hops + 1));
       // At each hop, since the next rank cannot ask where the data came from.
-      if (!lane.confirm()) break;
-      if (step + 1 < plan.staged.steps) lane.signal(true);
+      if (!channel.confirm()) break;
+      if (phase + 1 < plan.staged.phases) channel.signal(true);
     }
-    lane.leave();
+    channel.leave();
   });
 }
 

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "elements.cuh"
-#include "steps.cuh"
+#include "phases.cuh"
 
 namespace elastic {
 
 // Where each rank's piece lies. Each warp works that out once, with a thread for each rank.
-__device__ __forceinline__ const Pack* const* sources_of(const Group& group, const Round& round,
-                                                         const Pack* own) {
+__device__ __forceinline__ const Pack* const* sources_of(const GroupParams& group,
+                                                         const Round& round, const Pack* own) {
   __shared__ alignas(16) const Pack* sources[kWarps][kRanksMax];
   const u32 warp = threadIdx.x / kWarpThreads, rank = threadIdx.x % kWarpThreads;
   __syncwarp();
@@ -38,7 +38,7 @@ __device__ __forceinline__ void reduce_in_tiles(Summands all, Load load, Store s
       Pack held[kRanks][kPacks] = {};
 #pragma unroll
       for (u32 k = 0; k < kRanks; ++k) {
-        const Pack* const from = kept(all.sources[first + k] + start);
+        const Pack* const from = in_register(all.sources[first + k] + start);
 #pragma unroll
         for (int p = 0; p < kPacks; ++p) {
           const bool exists = (k == 0 || first + k < all.ranks) && (p == 0 || p * kApart < left);
@@ -49,7 +49,7 @@ __device__ __forceinline__ void reduce_in_tiles(Summands all, Load load, Store s
       for (u32 k = 0; k < kRanks; ++k) {
         if (k > 0 && first + k >= all.ranks) break;
 #pragma unroll
-        for (u32 p = 0; p < kPacks; ++p) sums[p].take(held[k][p], k == 0 && first == 0);
+        for (u32 p = 0; p < kPacks; ++p) sums[p].accumulate(held[k][p], k == 0 && first == 0);
       }
       first += kRanks;
     } while (kSizeMax > kRanks && first < all.ranks);

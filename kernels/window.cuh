@@ -22,7 +22,7 @@ class Window {
   }
 
   // For one thread. Whoever takes the signal sees this thread's earlier writes, and those that a
-  // __syncthreads() has ordered before it. Channels, below kChannels, count separately.
+  // __syncthreads() has ordered before it. Channels, below kSignalChannels, count separately.
   __device__ void signal(u32 rank, u32 channel = 0) const {
     add_release(&handle_.signals[rank]->arrived[channel][handle_.rank], 1);
   }
@@ -50,16 +50,16 @@ class Window {
     __syncthreads();
     bool met = true;
     if (threadIdx.x < size() && threadIdx.y == 0 && threadIdx.z == 0) {
-      signal(threadIdx.x, kChannels + channel);
-      met = wait_signal(threadIdx.x, kChannels + channel);
+      signal(threadIdx.x, kSignalChannels + channel);
+      met = wait_signal(threadIdx.x, kSignalChannels + channel);
     }
     return __syncthreads_and(met);
   }
 
   // Whether the window's generation is over. It asks the host, which takes a microsecond or two.
   __device__ bool aborted() const {
-    if (load_relaxed(&handle_.control->failed)) return true;
-    if (load_relaxed(&handle_.control->first_epoch) != handle_.epoch) {
+    if (load_relaxed(&handle_.rank_state->failed)) return true;
+    if (load_relaxed(&handle_.rank_state->first_epoch) != handle_.epoch) {
       return !fail(kStaleWindow, 0);
     }
     return load_relaxed(&handle_.status->revoked) && !fail(kRevoked, 0);
@@ -67,7 +67,7 @@ class Window {
 
  private:
   __device__ bool fail(Fault fault, u32 rank) const {
-    return report(*handle_.control, *handle_.status, fault, handle_.call_number, rank);
+    return report(*handle_.rank_state, *handle_.status, fault, handle_.call_number, rank);
   }
 
   WindowHandle handle_;

@@ -195,7 +195,7 @@ def captured_before_the_parents_first_call(comm):
         for turn, x in enumerate(xs):
             assert_equal(x.get(), np.full(300_000, 2 * turn + 1, np.float32))
     path = kernels_of(comm)
-    address, home = path.scratches.own.address + context_slots.HOME_OFFSET, abi.Group()
+    address, home = path.scratches.own.address + context_slots.HOME_OFFSET, abi.GroupParams()
     driver.check(
         driver.cu.cuMemcpyDtoHAsync(ctypes.addressof(home), address, ctypes.sizeof(home), 0)
     )

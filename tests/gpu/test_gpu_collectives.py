@@ -297,8 +297,8 @@ def on_pretended_gpus(comm, peer_access):
         warnings = sum_and_warnings(comm)
     chosen = kernels_of(comm).connect(comm._worker.group, None)
     return warnings, None if isinstance(chosen, str) else (
-        chosen.takes_turns,
-        chosen.geometry.lanes_max,
+        chosen.waits_in_stream,
+        chosen.geometry.channels_max,
     )
 
 

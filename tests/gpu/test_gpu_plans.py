@@ -19,7 +19,7 @@ from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.intranode.plans import (
     COPY_SLOT_BYTES,
     Geometry,
-    Protocol,
+    KernelProtocol,
     geometry_for,
     plan_for,
 )
@@ -32,12 +32,12 @@ JOINING = (Collective.ALL_GATHER, Collective.GATHER)
 def test_python_and_the_kernels_lay_structures_out_alike(tmp_path):
     nvcc = require_program("nvcc", "install the CUDA toolkit")
     claims = [
-        f"kRanksMax == {abi.RANKS_MAX} && kLanesMax == {abi.LANES_MAX}",
+        f"kRanksMax == {abi.RANKS_MAX} && kChannelsMax == {abi.CHANNELS_MAX}",
         f"kThreads == {abi.THREADS} && kSlotPacks == {abi.SLOT_PACKS}",
         f"kAxesMax == {abi.AXES_MAX} && kPackBytes == {abi.PACK_BYTES}",
-        f"kLanePackets == {abi.LANE_PACKETS} && kChannels == {abi.CHANNELS}",
-        f"kPacketsInFlight == {abi.PACKETS_IN_FLIGHT} && kRoundRanksMax == {abi.ROUND_RANKS_MAX}",
-        f"kAllSteps == {abi.ALL_STEPS} && kNothingToStage == {abi.NOTHING_TO_STAGE}",
+        f"kLinesPerChannel == {abi.LINES_PER_CHANNEL} && kSignalChannels == {abi.SIGNAL_CHANNELS}",
+        f"kLinesInFlight == {abi.LINES_IN_FLIGHT} && kRoundRanksMax == {abi.ROUND_RANKS_MAX}",
+        f"kAllPhases == {abi.ALL_PHASES} && kNothingToStage == {abi.NOTHING_TO_STAGE}",
         f"sizeof(Scratch) == {abi.SCRATCH_BYTES} && sizeof(Signals) == {abi.SIGNALS_BYTES}",
         *(f"k{fault.name.title().replace('_', '')} == {fault.value}" for fault in abi.Fault),
     ]
@@ -75,33 +75,37 @@ assert "cupy" not in sys.modules
 
 def follow(plans, inputs, outputs, reducing):
     """Does with bytes what the kernels do with a plan, in one slot that each step replaces."""
-    size, lanes, steps = len(plans), plans[0].lanes, plans[0].steps
-    unit_bytes = abi.WORD_BYTES if plans[0].protocol is Protocol.PACKETS else abi.PACK_BYTES
+    size, channels, phases = len(plans), plans[0].channels, plans[0].phases
+    unit_bytes = abi.WORD_BYTES if plans[0].protocol is KernelProtocol.LL else abi.PACK_BYTES
     cell_bytes = plans[0].plan.staged.cell_packs * unit_bytes
 
-    def piece(array, part, turn, lane):
-        return array[part.offset :][: part.bytes][(turn * lanes + lane) * cell_bytes :][:cell_bytes]
+    def piece(array, part, turn, channel):
+        return array[part.offset :][: part.bytes][(turn * channels + channel) * cell_bytes :][
+            :cell_bytes
+        ]
 
     def members(ranks):
         return [(ranks.first + k) % size for k in range(ranks.count)]
 
-    for lane in range(lanes):
+    for channel in range(channels):
         written = {}
-        for step in range(steps):
+        for phase in range(phases):
             readable, written = written, {}
             for rank, (plan, *_) in enumerate(plans):
                 for target in members(plan.targets):
-                    sent = piece(inputs[rank], plan.sent[target], step, lane)
+                    sent = piece(inputs[rank], plan.sent[target], phase, channel)
                     written[rank, target * plan.cell_stride] = sent.copy()
                 cell, hops = rank * plan.cell_stride, 2 if reducing else 1
-                result = piece(outputs[rank], plan.received[rank], step - 1, lane) if step else ()
+                result = (
+                    piece(outputs[rank], plan.received[rank], phase - 1, channel) if phase else ()
+                )
                 if reducing and len(result):
-                    own = piece(inputs[rank], plan.sent[rank], step - 1, lane)
+                    own = piece(inputs[rank], plan.sent[rank], phase - 1, channel)
                     result[:] = sum(own if r == rank else readable[r, cell] for r in range(size))
                     if plan.sources.count:
                         written[rank, cell] = result.copy()
-                for source in members(plan.sources) if step >= hops else ():
-                    result = piece(outputs[rank], plan.received[source], step - hops, lane)
+                for source in members(plan.sources) if phase >= hops else ():
+                    result = piece(outputs[rank], plan.received[source], phase - hops, channel)
                     if len(result):
                         result[:] = readable[
                             source, source * plan.cell_stride if reducing else cell
@@ -139,9 +143,9 @@ def test_plans_deliver_every_byte_within_their_slots(collective, data):
         for rank in range(size)
     ]
     assert len({(*p[1:], p.plan.staged.cell_packs, p.plan.cell_stride) for p in plans}) == 1
-    plan, protocol, lanes, threads, steps = plans[0]
-    assert lanes <= limits[0] and steps >= 2 and abi.RANKS_MAX <= threads <= abi.THREADS
-    room = abi.LANE_PACKETS if protocol is Protocol.PACKETS else limits[1]
+    plan, protocol, channels, threads, phases = plans[0]
+    assert channels <= limits[0] and phases >= 2 and abi.RANKS_MAX <= threads <= abi.THREADS
+    room = abi.LINES_PER_CHANNEL if protocol is KernelProtocol.LL else limits[1]
     assert (size - 1) * plan.cell_stride + plan.staged.cell_packs <= room
 
     random = np.random.default_rng(0)
@@ -157,28 +161,28 @@ def test_plans_deliver_every_byte_within_their_slots(collective, data):
 
 
 @pytest.mark.parametrize("forced", CUDA_PROTOCOLS)
-@pytest.mark.parametrize("takes_turns", [False, True])
-def test_every_protocol_covers_the_message_within_its_scratch(forced, takes_turns):
+@pytest.mark.parametrize("waits_in_stream", [False, True])
+def test_every_protocol_covers_the_message_within_its_scratch(forced, waits_in_stream):
     code = DTYPE_CODES[np.dtype(np.uint8)]
     lengths = (0, 1, 4097, 100_001, 70_000_001, (1 << 33) + 5)
     for collective, size, length in itertools.product(COLLECTIVES, (1, 2, 7, 16), lengths):
-        geometry = geometry_for(0, size, 5, takes_turns, forced)
-        plan, protocol, lanes, _, steps = plan_for(
+        geometry = geometry_for(0, size, 5, waits_in_stream, forced)
+        plan, protocol, channels, _, phases = plan_for(
             geometry, Signature(collective, code, elements=length), (), False
         )
         cell, longest = plan.staged.cell_packs, max(part.bytes for part in plan.sent)
         used = (size - 1) * plan.cell_stride + cell
-        rounds, unit_bytes, room = steps - plan.hops, abi.PACK_BYTES, abi.SLOT_PACKS
-        if protocol is Protocol.PACKETS:
-            unit_bytes, room = abi.WORD_BYTES, abi.LANE_PACKETS
+        rounds, unit_bytes, room = phases - plan.hops, abi.PACK_BYTES, abi.SLOT_PACKS
+        if protocol is KernelProtocol.LL:
+            unit_bytes, room = abi.WORD_BYTES, abi.LINES_PER_CHANNEL
             assert rounds == 1
-        elif protocol is Protocol.COPY_ENGINE:
+        elif protocol is KernelProtocol.COPY_ENGINE:
             room = COPY_SLOT_BYTES // abi.PACK_BYTES
-        elif protocol is Protocol.RING:
-            rounds = steps // (plan.hops + 1)
+        elif protocol is KernelProtocol.RING:
+            rounds = phases // (plan.hops + 1)
             used *= 4 if collective in REDUCING else 1  # Bytes travel as 32-bit sums.
         else:
             used += cell * (plan.hops == 2)  # The spare cell for results.
-            direct = (plan.direct.steps - plan.hops) * lanes * plan.direct.cell_packs
+            direct = (plan.direct.phases - plan.hops) * channels * plan.direct.cell_packs
             assert direct * unit_bytes >= longest
-        assert used <= room and rounds * lanes * cell * unit_bytes >= longest
+        assert used <= room and rounds * channels * cell * unit_bytes >= longest

@@ -31,11 +31,9 @@ def all_collectives(comm, protocol, rows):
 
 
 @pytest.mark.parametrize("size", [2, 3, 11])
-@pytest.mark.parametrize(
-    ("protocol", "rows"), [("packets", 91), ("steps", 20_001), ("ring", 20_001)]
-)
+@pytest.mark.parametrize(("protocol", "rows"), [("ll", 91), ("phases", 20_001), ("ring", 20_001)])
 def test_every_collective_by_every_protocol(pool, size, protocol, rows):
-    forced = {"steps": "two_shot"}.get(protocol, protocol)
+    forced = {"ll": "packets", "phases": "two_shot"}.get(protocol, protocol)
     pool.alone(
         as_streams,
         size,
@@ -157,7 +155,7 @@ def uneven_exchange(comm):
     x, sent, received = cupy.asarray(parts[comm.rank]), counts[comm.rank], counts[:, comm.rank]
     out = comm.all_to_all(x, None, sent, received)
     assert_equal(out.get(), np.concatenate([block[comm.rank] for block in blocks]))
-    assert protocols_used(comm) == {"steps"}
+    assert protocols_used(comm) == {"phases"}
     with pytest.raises(ec.MismatchError, match="differ in the counts"):
         comm.all_to_all(x, None, sent, received + np.array([comm.rank == 1, 0, 0]), blocking=False)
         comm.all_reduce(x[:1], blocking=False).wait()

@@ -37,8 +37,8 @@ def symmetric(comm, values):
 
 
 def last_call_lent(comm):
-    loans = list(kernels_of(comm).known_jobs.values())[-1].arguments._values[-1]
-    return loans.input[comm.rank] > 1, loans.output[comm.rank] > 1
+    zero_copy = list(kernels_of(comm).known_jobs.values())[-1].arguments._values[-1]
+    return zero_copy.input[comm.rank] > 1, zero_copy.output[comm.rank] > 1
 
 
 def every_collective(comm, lenders):

@@ -4,19 +4,19 @@ from ctypes import Structure, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, si
 from enum import IntEnum
 
 RANKS_MAX = 16
-LANES_MAX = 128
+CHANNELS_MAX = 128
 THREADS = 512
 SLOT_PACKS = 16384
-LANE_PACKETS = 1024
-PACKETS_IN_FLIGHT = 8
+LINES_PER_CHANNEL = 1024
+LINES_IN_FLIGHT = 8
 ROUND_RANKS_MAX = 8
 AXES_MAX = 8
 BATCH_MAX = 16
-CHANNELS = 1024
+SIGNAL_CHANNELS = 1024
 DURATIONS_KEPT = 256
 PACK_BYTES = 16
 WORD_BYTES = 8
-ALL_STEPS = (1 << 32) - 1
+ALL_PHASES = (1 << 32) - 1
 NOTHING_TO_STAGE = 1
 
 
@@ -30,7 +30,7 @@ class Fault(IntEnum):
     STALE_WINDOW = 6
 
 
-class LaneState(Structure):
+class ChannelState(Structure):
     _fields_ = (
         ("flag", c_uint64),
         ("calls", c_uint64),
@@ -39,9 +39,9 @@ class LaneState(Structure):
     )
 
 
-class Control(Structure):
+class RankState(Structure):
     _fields_ = (
-        ("lanes", LaneState * LANES_MAX),
+        ("channels", ChannelState * CHANNELS_MAX),
         ("started", c_int64),
         ("failed", c_uint32),
         ("blocks_done", c_uint32),
@@ -50,10 +50,10 @@ class Control(Structure):
     )
 
 
-_HELLO_PACKETS = 4
-_LANE_PACKS = 2 * (RANKS_MAX * _HELLO_PACKETS + LANE_PACKETS + SLOT_PACKS)
-SCRATCH_BYTES = sizeof(Control) + LANES_MAX * _LANE_PACKS * PACK_BYTES
-SIGNALS_BYTES = 4 * CHANNELS * RANKS_MAX * sizeof(c_uint32)
+_HEADER_LINES = 4
+_CHANNEL_PACKS = 2 * (RANKS_MAX * _HEADER_LINES + LINES_PER_CHANNEL + SLOT_PACKS)
+SCRATCH_BYTES = sizeof(RankState) + CHANNELS_MAX * _CHANNEL_PACKS * PACK_BYTES
+SIGNALS_BYTES = 4 * SIGNAL_CHANNELS * RANKS_MAX * sizeof(c_uint32)
 
 
 class Status(Structure):
@@ -70,11 +70,11 @@ class Status(Structure):
     )
 
 
-class Gate(Structure):
-    _fields_ = (("opened", c_uint32), ("released", c_uint32))
+class StreamSemaphore(Structure):
+    _fields_ = (("posted", c_uint32), ("released", c_uint32))
 
 
-class Group(Structure):
+class GroupParams(Structure):
     _fields_ = (
         ("rank", c_uint32),
         ("size", c_uint32),
@@ -82,7 +82,7 @@ class Group(Structure):
         ("epoch", c_uint32),
         ("own", c_uint64),
         ("status", c_uint64),
-        ("gates", c_uint64),
+        ("semaphores", c_uint64),
         ("scratches", c_uint64 * RANKS_MAX),
         ("epochs", c_uint32 * RANKS_MAX),
         ("before", c_uint8 * RANKS_MAX),
@@ -95,9 +95,9 @@ class Launch(Structure):
         ("serial", c_uint64),
         ("ticket", c_uint64),
         ("timeout_nanoseconds", c_int64),
-        ("first_step", c_uint32),
-        ("end_step", c_uint32),
-        ("gate_bits", c_uint32),
+        ("first_phase", c_uint32),
+        ("end_phase", c_uint32),
+        ("semaphore_bits", c_uint32),
     )
 
 
@@ -110,10 +110,10 @@ class Ranks(Structure):
 
 
 class Tiling(Structure):
-    _fields_ = (("steps", c_uint32), ("cell_packs", c_uint32))
+    _fields_ = (("phases", c_uint32), ("cell_packs", c_uint32))
 
 
-class Plan(Structure):
+class KernelPlan(Structure):
     _fields_ = (
         ("digest", c_uint64),
         ("targets", Ranks),
@@ -123,7 +123,7 @@ class Plan(Structure):
         ("cell_stride", c_uint32),
         ("divisor", c_uint16),
         ("is_paced", c_uint16),
-        ("lanes", c_uint16),
+        ("channels", c_uint16),
         ("hops", c_uint16),
         ("pairwise", c_uint16),
         ("is_long", c_uint16),
@@ -142,8 +142,8 @@ class Array(Structure):
     )
 
 
-class Call(Structure):
-    _fields_ = (("input", Array), ("output", Array), ("plan", Plan))
+class KernelCall(Structure):
+    _fields_ = (("input", Array), ("output", Array), ("plan", KernelPlan))
 
 
 class DenseCall(Structure):
@@ -169,10 +169,10 @@ class RoundCall(Structure):
 
 
 class Batch(Structure):
-    _fields_ = (("count", c_uint64), ("calls", Call * BATCH_MAX))
+    _fields_ = (("count", c_uint64), ("calls", KernelCall * BATCH_MAX))
 
 
-class Loans(Structure):
+class ZeroCopyBuffers(Structure):
     _fields_ = (("input", c_uint64 * RANKS_MAX), ("output", c_uint64 * RANKS_MAX))
 
 
@@ -183,7 +183,7 @@ class WindowHandle(Structure):
         ("epoch", c_uint64),
         ("call_number", c_uint64),
         ("timeout_nanoseconds", c_int64),
-        ("control", c_uint64),
+        ("rank_state", c_uint64),
         ("status", c_uint64),
         ("arrays", c_uint64 * RANKS_MAX),
         ("signals", c_uint64 * RANKS_MAX),

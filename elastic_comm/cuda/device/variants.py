@@ -19,7 +19,7 @@ _FORMATS = (
     *("Float16", "Bfloat16", "Float32", "Float64", "Float8E4M3", "Float8E5M2"),
 )
 OPTIONS = ("--std=c++17",)
-_PROTOCOLS = ("packets", "batch", "steps", "ring")
+_PROTOCOLS = ("ll", "batch", "phases", "ring")
 
 
 class Variant(NamedTuple):
@@ -49,7 +49,7 @@ def _reducing(dtype: int, reduction: Reduction) -> Variant:
 
 MOVE = Variant("elastic_comm_move", "move.cu", (*_PROTOCOLS, "pack", "unpack"))
 WINDOW = Variant("elastic_comm_window", "window.cu", ("signal", "wait"))
-SWITCH = Variant("elastic_comm_switch", "switch.cu", ("seat",))
+CONTEXT_SWITCH = Variant("elastic_comm_context", "context_switch.cu", ("switch",))
 CHECKSUM = Variant("elastic_comm_checksum", "checksum.cu", ("add",))
 REDUCE = [
     [_reducing(dtype, reduction) for reduction in Reduction] for dtype in range(len(TYPE_NAMES))

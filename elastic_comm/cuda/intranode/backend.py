@@ -254,7 +254,7 @@ class IntranodeBackend(Backend):
         while (device_group := self._device_groups.find(group)) is None:
             self._launcher.flush()  # A peer may be waiting for those calls before it comes here.
             if not group.is_whole:
-                self._device_groups.switch.function = self.load(variants.SWITCH)["seat"]
+                self._device_groups.switch.function = self.load(variants.CONTEXT_SWITCH)["switch"]
             self._device_groups.connect(group, signature)
             if (
                 isinstance(new := self._device_groups.find(group), DeviceGroup)

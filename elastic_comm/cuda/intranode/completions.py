@@ -28,11 +28,11 @@ _OWN_FAULTS = {
 }
 
 
-class Gates(Protocol):
+class SupportsRelease(Protocol):
     def release(self) -> None: ...
 
 
-class Audit(Protocol):
+class SupportsCallLog(Protocol):
     def post(self, call_number: int, digest: int) -> int: ...
 
     def dissenter(self, entry: int) -> int | None: ...
@@ -50,8 +50,8 @@ class Ledger:
         self._check_context = check_context
         self.calls = _engine.DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
         self._lock = threading.RLock()  # A signal handler may abort.
-        self._gates: list[Gates] = []
-        self._audit: Audit | None = None
+        self._semaphores: list[SupportsRelease] = []
+        self._audit: SupportsCallLog | None = None
         self._next_call_number = 1
         self._reported = False
         self.group: Group | None = None  # Of the whole generation.
@@ -67,14 +67,14 @@ class Ledger:
         """Forgets the last generation, of which nothing may be pending."""
         with self._lock:
             status = self._status
-            self.group, self.device_groups, self._gates, self._reported = group, {}, [], False
+            self.group, self.device_groups, self._semaphores, self._reported = group, {}, [], False
             self._audit, self._next_call_number = None, 1
             status.first_failed = status.fault = status.revoked = 0
 
-    def use_gates(self, gates: Gates, audit: Audit | None) -> None:
+    def use_semaphores(self, semaphores: SupportsRelease, audit: SupportsCallLog | None) -> None:
         """Only the whole group has an audit."""
         with self._lock:
-            self._gates.append(gates)
+            self._semaphores.append(semaphores)
             self._audit = audit or self._audit
             if self._status.revoked:
                 self.stop()
@@ -114,8 +114,8 @@ class Ledger:
             if self._audit is not None:
                 oldest = next(iter(self._audited()), None)
                 self._audit.abandon(oldest.call_number if oldest else self._next_call_number)
-            for gates in self._gates:
-                gates.release()
+            for semaphores in self._semaphores:
+                semaphores.release()
 
     def _audited(self) -> list[CudaOperation]:
         pending = self.calls.pending() if self._audit else ()
@@ -172,7 +172,7 @@ class Ledger:
         """None where no peer is awaited, so that it is this rank's own stream that is late."""
         if self._status.awaited_call == operation.serial:
             return int(self._status.awaited_rank)
-        return device_group.gates.laggard() if device_group.gates else None
+        return device_group.semaphores.late_rank() if device_group.semaphores else None
 
     def is_idle(self) -> bool:
         self.poll()

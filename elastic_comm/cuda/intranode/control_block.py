@@ -15,7 +15,7 @@ class Board(Structure):
     """Each word has one writer, but for `news`. Pages that nobody writes take no memory."""
 
     _fields_ = (
-        ("gates", c_uint8 * mmap.PAGESIZE),  # See gates.py.
+        ("semaphores", c_uint8 * mmap.PAGESIZE),  # See gates.py.
         ("cells", c_uint8 * CELL_BYTES * (2 * RANKS_MAX)),  # See host_copies.py.
         # See regions.py. By reader, by owner, and by reader and owner.
         ("news", c_uint64 * RANKS_MAX),

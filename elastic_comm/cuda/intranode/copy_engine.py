@@ -10,7 +10,7 @@ from typing import Any
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.intranode.control_block import CALLS_KEPT, Board
 from elastic_comm.cuda.intranode.plans import COPY_SLOT_BYTES
-from elastic_comm.cuda.intranode.semaphores import Gates
+from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 
 AREA_OFFSET = abi.SCRATCH_BYTES + arrays.BOUNCE_BYTES
 AREA_BYTES = 2 * COPY_SLOT_BYTES
@@ -18,25 +18,29 @@ _HALF = (1 << 32) - 1
 
 
 def queue_copies(
-    device: int, parameters: abi.Group, gates: Gates, call: abi.Call, stream: Any
+    device: int,
+    parameters: abi.GroupParams,
+    semaphores: StreamSemaphores,
+    call: abi.KernelCall,
+    stream: Any,
 ) -> None:
     plan, rank = call.plan, parameters.rank
     cell_bytes, stride = plan.staged.cell_packs * abi.PACK_BYTES, plan.cell_stride * abi.PACK_BYTES
-    for turn in range(plan.staged.steps - plan.hops):
+    for turn in range(plan.staged.phases - plan.hops):
         half = AREA_OFFSET + turn % 2 * COPY_SLOT_BYTES
         for target in _members(plan.targets, parameters.size):
             piece = _piece(plan.sent[target], turn, cell_bytes)
             cell = parameters.own + half + target * stride
             arrays.copy_part(device, call.input, piece, cell, stream, packing=True)
-        gates.open(stream)
-        gates.hold(stream)
+        semaphores.post(stream)
+        semaphores.wait(stream)
         for source in _members(plan.sources, parameters.size):
             piece = _piece(plan.received[source], turn, cell_bytes)
             cell = parameters.scratches[source] + half + rank * stride
             arrays.copy_part(device, call.output, piece, cell, stream, packing=False)
     # After this gate nobody reads the area, whatever this rank does with it next.
-    gates.open(stream)
-    gates.hold(stream)
+    semaphores.post(stream)
+    semaphores.wait(stream)
 
 
 def _members(ranks: abi.Ranks, size: int) -> list[int]:

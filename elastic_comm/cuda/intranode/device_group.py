@@ -21,7 +21,7 @@ from elastic_comm.cuda.intranode import plans
 from elastic_comm.cuda.intranode.context_slots import ALL_BYTES, SEATS_MAX, Seat
 from elastic_comm.cuda.intranode.control_block import Board, map_board
 from elastic_comm.cuda.intranode.ring import agree_on_ring, ranks_before
-from elastic_comm.cuda.intranode.semaphores import Gates
+from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 from elastic_comm.cuda.intranode.symmetric_memory import Regions
 
 _SCRATCH = "cuda-scratch"
@@ -58,10 +58,10 @@ class DeviceGroup:
     group: Group
     seat: Seat
     geometry: plans.Geometry
-    parameters: abi.Group
+    parameters: abi.GroupParams
     board: Board
-    gates: Gates | None  # None where only kernels wait.
-    takes_turns: bool  # With other processes on its GPU, so that streams wait and not kernels.
+    semaphores: StreamSemaphores | None  # None where only kernels wait.
+    waits_in_stream: bool  # With other processes on its GPU, so that streams wait and not kernels.
     shares_context: bool  # With another rank.
     has_threads: bool  # Some of its ranks are in one process.
     is_connected: bool  # Every rank reaches every other.
@@ -99,16 +99,18 @@ class Scratches:
             rows = group.exchange_for(signature, self._greet(group, seat))
             ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
             reached, problem = self._map_all(group, ranks, seat)
-            geometry, gates = _geometry(group.rank, ranks), None
+            geometry, semaphores = _geometry(group.rank, ranks), None
             if not group.is_whole:
                 geometry = geometry._replace(uses_copy_engine=False)
             with _closing(fetch_board()) as descriptor:
                 board = map_board(descriptor)
                 try:
-                    if _takes_turns(ranks) or geometry.uses_copy_engine:
+                    if _waits_in_stream(ranks) or geometry.uses_copy_engine:
                         with_cells = group.is_whole and _copies_through_host(ranks)
-                        gates = Gates(descriptor, group.rank, len(ranks), with_cells)
-                        undo.callback(gates.close)
+                        semaphores = StreamSemaphores(
+                            descriptor, group.rank, len(ranks), with_cells
+                        )
+                        undo.callback(semaphores.close)
                 except DriverError as reason:
                     reached, problem = 0, str(reason)
             self._regions.join(seat.index, group, board)
@@ -125,22 +127,22 @@ class Scratches:
         rank, size = group.rank, len(ranks)
         before = ranks_before(ring or range(size), rank)
         peers = {rank, before[1], before[-1]} if geometry.is_ring else range(size)
-        parameters = abi.Group(
+        parameters = abi.GroupParams(
             rank=rank,
             size=size,
             peers=sum(1 << peer for peer in peers),
             epoch=seat.parameters.epoch,
             own=self.own.address,
             status=seat.parameters.status,
-            gates=gates.address if gates else 0,
+            semaphores=semaphores.address if semaphores else 0,
             scratches=tuple(self._by_member.get(m, self.own).address for m in group.member_ids),
             epochs=tuple(greeting.epoch for greeting in ranks),
             before=before,
         )
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
         has_threads = len({(greeting.process, greeting.pid) for greeting in ranks}) < size
-        traits = _takes_turns(ranks), shares_context, has_threads, is_connected
-        return DeviceGroup(group, seat, geometry, parameters, board, gates, *traits)
+        traits = _waits_in_stream(ranks), shares_context, has_threads, is_connected
+        return DeviceGroup(group, seat, geometry, parameters, board, semaphores, *traits)
 
     def _greet(self, group: Group, seat: Seat) -> bytes:
         config, self.member_id = self._config, group.member_ids[group.rank]
@@ -248,7 +250,7 @@ def _context(greeting: _Greeting) -> tuple[bytes, bytes, int]:
     return greeting.gpu, greeting.process, greeting.pid
 
 
-def _takes_turns(ranks: Sequence[_Greeting]) -> bool:
+def _waits_in_stream(ranks: Sequence[_Greeting]) -> bool:
     """Whether streams wait rather than kernels. Where settings differ, rank 0's count."""
     if CUDA_WAITS[ranks[0].wait] != "auto":
         return CUDA_WAITS[ranks[0].wait] == "stream"
@@ -267,8 +269,10 @@ def _geometry(rank: int, ranks: Sequence[_Greeting]) -> plans.Geometry:
     crowds = Counter(_context(greeting) for greeting in ranks)
     room = min(g.multiprocessors // max(crowds[_context(g)], g.crowd) for g in ranks)
     on_one_gpu = len({greeting.gpu for greeting in ranks}) == 1
-    usual = abi.LANES_MAX if on_one_gpu else plans.LANES_ACROSS_GPUS
+    usual = abi.CHANNELS_MAX if on_one_gpu else plans.CHANNELS_ACROSS_GPUS
     wanted = min((greeting.blocks_max for greeting in ranks if greeting.blocks_max), default=usual)
-    lanes_max = max(min(wanted, room, abi.LANES_MAX), 1)
+    channels_max = max(min(wanted, room, abi.CHANNELS_MAX), 1)
     forced = CUDA_PROTOCOLS[ranks[0].protocol]
-    return plans.geometry_for(rank, len(ranks), lanes_max, _takes_turns(ranks), forced, on_one_gpu)
+    return plans.geometry_for(
+        rank, len(ranks), channels_max, _waits_in_stream(ranks), forced, on_one_gpu
+    )

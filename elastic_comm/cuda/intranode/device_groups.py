@@ -26,17 +26,17 @@ class DeviceGroups:
 
     def _new_seat(self) -> Seat:
         own = self._scratches.own.address
-        return Seat(self._seats, abi.Group(epoch=self._epoch, own=own, status=self._status))
+        return Seat(self._seats, abi.GroupParams(epoch=self._epoch, own=own, status=self._status))
 
     def begin(self) -> None:
         """Takes a new epoch before a slot is used again. No kernel may be running."""
         self.close()
         self._epoch, self._seats = self._epoch + 1, 0
         self.switch = Switch(self._new_seat())
-        control = abi.Control(first_epoch=self._epoch)
-        for lane in control.lanes:
-            lane.flag = self.switch.home.first_flag
-        self._write(0, control)
+        rank_state = abi.RankState(first_epoch=self._epoch)
+        for channel in rank_state.channels:
+            channel.flag = self.switch.home.first_flag
+        self._write(0, rank_state)
 
     def _write(self, offset: int, value: ctypes.Structure) -> None:
         stream, target = self._device.side_stream, self._scratches.own.address + offset
@@ -66,17 +66,19 @@ class DeviceGroups:
             self._seats -= not group.is_whole
             return
         self._known[_key(group)] = device_group
-        self.switch.furnish(seat, device_group.parameters, device_group.gates, group.numbering[1])
+        self.switch.furnish(
+            seat, device_group.parameters, device_group.semaphores, group.numbering[1]
+        )
         # Only with a child, since the copy would cost each recovery a turn on a shared GPU.
         if self._seats == 1 or (self._seats and group.is_whole):
             with self._device.setting_up():
                 self._write(HOME_OFFSET, self.switch.home.parameters)
-        if device_group.gates:
+        if device_group.semaphores:
             audit = copy_engine.Audit(device_group.board, group.rank, device_group.geometry.size)
             has_copies = (
-                device_group.geometry.uses_copy_engine or device_group.gates.cells is not None
+                device_group.geometry.uses_copy_engine or device_group.semaphores.cells is not None
             )
-            self._ledger.use_gates(device_group.gates, audit if has_copies else None)
+            self._ledger.use_semaphores(device_group.semaphores, audit if has_copies else None)
 
     def share_context(self) -> bool:
         """Whether any peer so far is a thread or stream of this process."""
@@ -84,8 +86,8 @@ class DeviceGroups:
 
     def close(self) -> None:
         for device_group in self._known.values():
-            if isinstance(device_group, DeviceGroup) and device_group.gates:
-                device_group.gates.close()
+            if isinstance(device_group, DeviceGroup) and device_group.semaphores:
+                device_group.semaphores.close()
         self._known.clear()
 
 

@@ -26,7 +26,7 @@ _Step = Callable[[int], object]
 
 
 def carries(device_group: DeviceGroup, signature: Signature) -> bool:
-    if device_group.gates is None or device_group.gates.cells is None:
+    if device_group.semaphores is None or device_group.semaphores.cells is None:
         return False
     blocks = device_group.geometry.size if signature.collective in _SPLITTING else 1
     return blocks * _stride(signature) <= CELL_BYTES
@@ -39,11 +39,15 @@ def _stride(signature: Signature) -> int:
 
 
 def plan(
-    device: int, device_group: DeviceGroup, call: Call, described: abi.Call
+    device: int, device_group: DeviceGroup, call: Call, described: abi.KernelCall
 ) -> Callable[[int], None]:
     """Returns what queues the call on a stream. `described` has a one-shot plan."""
-    gates, rank, size = device_group.gates, device_group.geometry.rank, device_group.geometry.size
-    assert gates is not None and gates.cells is not None
+    semaphores, rank, size = (
+        device_group.semaphores,
+        device_group.geometry.rank,
+        device_group.geometry.size,
+    )
+    assert semaphores is not None and semaphores.cells is not None
     route, signature = described.plan, call.signature
     is_reducing = signature.collective in REDUCING
     stride = _stride(signature) if signature.collective in _SPLITTING else 0
@@ -53,9 +57,9 @@ def plan(
     def copy(array: abi.Array, part: abi.Part, offset: int, *, to_host: bool) -> None:
         if not part.bytes:
             return
-        address, host = array.base + part.offset, gates.host_address + offset
+        address, host = array.base + part.offset, semaphores.host_address + offset
         if array.axes:
-            cell = gates.address + offset
+            cell = semaphores.address + offset
             steps.append(partial(arrays.copy_part, device, array, part, cell, packing=to_host))
         elif to_host:
             steps.append(partial(_call, cu.cuMemcpyDtoHAsync, host, address, part.bytes))
@@ -66,7 +70,7 @@ def plan(
         for target in range(size) if stride else (rank,):
             cell = cell_offset(rank) + target * stride
             copy(described.input, route.sent[target], cell, to_host=True)
-    steps += gates.open, gates.hold
+    steps += semaphores.post, semaphores.wait
     if not is_reducing:
         for k in range(route.sources.count):
             source = (route.sources.first + k) % size
@@ -74,10 +78,10 @@ def plan(
     elif call.output and call.output.elements:
         result = cell_offset(size + rank)
         terms = call.output.elements, signature.dtype, signature.reduction, route.divisor
-        steps.append(_engine.HostReduction(gates.cells, result, sources, *terms).queue)
+        steps.append(_engine.HostReduction(semaphores.cells, result, sources, *terms).queue)
         copy(described.output, route.received[rank], result, to_host=False)
     # After this gate nobody reads the cell, whatever this rank does with it next.
-    steps += gates.open, gates.hold
+    steps += semaphores.post, semaphores.wait
 
     def enqueue(stream: int) -> None:
         for step in steps:

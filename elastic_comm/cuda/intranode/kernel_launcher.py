@@ -13,7 +13,7 @@ from elastic_comm.cuda.intranode import copy_engine
 from elastic_comm.cuda.intranode.completions import CudaOperation, Ledger
 from elastic_comm.cuda.intranode.context_slots import Switch
 from elastic_comm.cuda.intranode.launches import Job
-from elastic_comm.cuda.intranode.plans import Protocol
+from elastic_comm.cuda.intranode.plans import KernelProtocol
 
 # Nsight's tools set this. Without one, a range would cost a call's time and show nowhere.
 _PROFILER = "NVTX_INJECTION64_PATH"
@@ -25,7 +25,7 @@ class Launcher:
     def __init__(
         self, device: int, ledger: Ledger, status: abi.Status, status_address: int
     ) -> None:
-        self.launch = abi.Launch(end_step=abi.ALL_STEPS)
+        self.launch = abi.Launch(end_phase=abi.ALL_PHASES)
         self._device, self._ledger, self._calls = device, ledger, ledger.calls
         self._finished_address = status_address + abi.Status.finished.offset
         self._held: list[_Entry] = []
@@ -41,7 +41,7 @@ class Launcher:
         """As `queue`, but None if the context is not current, or the stream is being captured."""
         device_group = job.device_group
         is_seated = device_group.seat is self.switch.seated
-        if is_seated and not (device_group.gates or self._is_sharing or self._is_profiled):
+        if is_seated and not (device_group.semaphores or self._is_sharing or self._is_profiled):
             try:
                 operation = self._calls.repeat(
                     job.native, self._ledger, arrays, stream, timeout, overlapped
@@ -69,7 +69,7 @@ class Launcher:
         entry = job, operation, stream, stream_id, timeout
         if self._held and not _can_share(self._held, entry):
             self.flush()
-        if self._is_sharing and job.protocol is Protocol.PACKETS:
+        if self._is_sharing and job.protocol is KernelProtocol.LL:
             self._held.append(entry)
         else:
             self._queue([entry])
@@ -106,8 +106,8 @@ class Launcher:
                 self._launch_batch([entry[0] for entry in entries], stream)
             elif (kernel := job.native.kernel) is None:
                 self._queue_copies(job, stream)
-            elif job.gated_steps:
-                self._launch_steps(job, kernel, stream)
+            elif job.phase_launches:
+                self._launch_phases(job, kernel, stream)
             else:
                 self._calls.launch(kernel, stream, True)
             if switch.returns_home:
@@ -145,32 +145,39 @@ class Launcher:
     def _launch_batch(self, jobs: list[Job], stream: int) -> None:
         batch = abi.Batch(len(jobs), tuple(job.call for job in jobs))
         arguments = Arguments(jobs[0].device_group.parameters, self.launch, batch)
-        lanes, threads = max(job.lanes for job in jobs), max(job.threads for job in jobs)
-        self._calls.launch(arguments.kernel(jobs[0].kernels["batch"], lanes, threads), stream, True)
+        channels, threads = max(job.channels for job in jobs), max(job.threads for job in jobs)
+        self._calls.launch(
+            arguments.kernel(jobs[0].kernels["batch"], channels, threads), stream, True
+        )
 
-    def _launch_steps(self, job: Job, kernel: _engine.Kernel, stream: int) -> None:
+    def _launch_phases(self, job: Job, kernel: _engine.Kernel, stream: int) -> None:
         """Where ranks take turns on the GPU, each step has a launch, and then a gate."""
-        gates, launch, steps = job.device_group.gates, self.launch, job.gated_steps
-        assert gates is not None
+        semaphores, launch, phases = job.device_group.semaphores, self.launch, job.phase_launches
+        assert semaphores is not None
         try:
-            for step in range(steps):
-                is_last = step + 1 == steps
-                if step:
-                    gates.hold(stream)
-                launch.first_step, launch.end_step = step, abi.ALL_STEPS if is_last else step + 1
-                launch.gate_bits = gates.closing_bits() if is_last else gates.next_bits()
+            for phase in range(phases):
+                is_last = phase + 1 == phases
+                if phase:
+                    semaphores.wait(stream)
+                launch.first_phase, launch.end_phase = (
+                    phase,
+                    abi.ALL_PHASES if is_last else phase + 1,
+                )
+                launch.semaphore_bits = (
+                    semaphores.closing_bits() if is_last else semaphores.next_bits()
+                )
                 self._calls.launch(kernel, stream, False)
         finally:
-            launch.first_step, launch.end_step, launch.gate_bits = 0, abi.ALL_STEPS, 0
+            launch.first_phase, launch.end_phase, launch.semaphore_bits = 0, abi.ALL_PHASES, 0
 
     def _queue_copies(self, job: Job, stream: int) -> None:
         device_group = job.device_group
         if job.enqueue is not None:
             job.enqueue(stream)
         else:
-            assert device_group.gates is not None
+            assert device_group.semaphores is not None
             copy_engine.queue_copies(
-                self._device, device_group.parameters, device_group.gates, job.call, stream
+                self._device, device_group.parameters, device_group.semaphores, job.call, stream
             )
         check(cu.cuStreamWriteValue64(stream, self._finished_address, self._calls.ticket + 1, 0))
         self._calls.ticket += 1
@@ -195,7 +202,7 @@ def _can_share(held: list[_Entry], entry: _Entry) -> bool:
     job, first = entry[0], held[0]
     return (
         len(held) < abi.BATCH_MAX
-        and job.protocol is Protocol.PACKETS
+        and job.protocol is KernelProtocol.LL
         and job.device_group.seat is first[0].device_group.seat
         and job.device_group.group.numbering == first[0].device_group.group.numbering
         and job.kernels is first[0].kernels

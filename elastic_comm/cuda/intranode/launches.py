@@ -11,7 +11,7 @@ from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Arguments
 from elastic_comm.cuda.intranode import host_copies, plans
 from elastic_comm.cuda.intranode.device_group import DeviceGroup
-from elastic_comm.cuda.intranode.plans import Protocol
+from elastic_comm.cuda.intranode.plans import KernelProtocol
 from elastic_comm.cuda.intranode.symmetric_memory import Regions
 
 Span = tuple[int, int]
@@ -21,15 +21,15 @@ Span = tuple[int, int]
 class Job:
     device_group: DeviceGroup
     signature: Signature
-    protocol: Protocol
+    protocol: KernelProtocol
     digest: int
-    call: abi.Call
+    call: abi.KernelCall
     arguments: Arguments
     kernels: dict[str, Any]
     function: Any  # None for the copy engine.
-    lanes: int
+    channels: int
     threads: int
-    gated_steps: int  # 0 where one launch runs them all.
+    phase_launches: int  # 0 where one launch runs them all.
     reads: Span
     writes: Span
     is_final: bool  # Otherwise it stages an array that it could lend once all peers have mapped it.
@@ -41,7 +41,7 @@ class Job:
     def __post_init__(self) -> None:
         kernel = None
         if self.function is not None:
-            shape = self.lanes, self.threads, self.shared_bytes
+            shape = self.channels, self.threads, self.shared_bytes
             kernel = self.arguments.kernel(self.function, *shape)
         self.native = _engine.DeviceJob(self.signature, kernel, *self.device_group.group.numbering)
 
@@ -71,32 +71,37 @@ def build(
         else device_group.geometry
     )
     planned = plans.plan_for(geometry, call.signature, call.lengths, call.input is call.output)
-    described, loans = abi.Call(plan=planned.plan), abi.Loans()
+    described, zero_copy = abi.KernelCall(plan=planned.plan), abi.ZeroCopyBuffers()
     if call.input:
         arrays.describe(call.input, described.input)
     if call.output:
         arrays.describe(call.output, described.output)
-    has_steps = planned.protocol in (Protocol.STEPS, Protocol.RING) and not planned.plan.pairwise
-    is_gated = device_group.takes_turns and has_steps and not capturing
+    has_phases = (
+        planned.protocol in (KernelProtocol.PHASES, KernelProtocol.RING)
+        and not planned.plan.pairwise
+    )
+    uses_semaphores = device_group.waits_in_stream and has_phases and not capturing
     arguments, is_final = Arguments(device_group.parameters, launch, described), True
     protocol, function, enqueue = planned.protocol, kernels.get(planned.protocol), None
     if (
-        is_gated
-        and protocol is Protocol.STEPS
+        uses_semaphores
+        and protocol is KernelProtocol.PHASES
         and host_copies.carries(device_group, call.signature)
     ):
-        protocol, function = Protocol.COPY_ENGINE, None
+        protocol, function = KernelProtocol.COPY_ENGINE, None
         enqueue = host_copies.plan(device, device_group, call, described)
-    elif planned.protocol is Protocol.PACKETS and (
+    elif planned.protocol is KernelProtocol.LL and (
         dense := _as_dense(call, planned.plan, geometry)
     ):
         arguments, function = Arguments(device_group.parameters, launch, dense), kernels["dense"]
-    elif planned.protocol is Protocol.STEPS:
-        short = None if is_gated else _as_round(call, planned.plan, geometry)
-        arguments = Arguments(device_group.parameters, launch, short or described, loans)
+    elif planned.protocol is KernelProtocol.PHASES:
+        short = None if uses_semaphores else _as_round(call, planned.plan, geometry)
+        arguments = Arguments(device_group.parameters, launch, short or described, zero_copy)
         function = kernels["round"] if short else function
         # Loans add a barrier, of which a host that queues each barrier would have to know.
-        is_final = is_gated or _lend(loans, regions, call, planned.plan, device_group)
+        is_final = uses_semaphores or _offer_zero_copy(
+            zero_copy, regions, call, planned.plan, device_group
+        )
     return Job(
         device_group,
         call.signature,
@@ -106,9 +111,9 @@ def build(
         arguments,
         kernels,
         function,
-        planned.lanes,
+        planned.channels,
         planned.threads,
-        planned.steps if is_gated else 0,
+        planned.phases if uses_semaphores else 0,
         call.input.span() if call.input else (0, 0),
         call.output.span() if call.output else (0, 0),
         is_final,
@@ -129,40 +134,40 @@ def _whole_units(call: validate.Call, unit_bytes: int) -> tuple[int, int, int] |
 
 
 def _as_dense(
-    call: validate.Call, plan: abi.Plan, geometry: plans.Geometry
+    call: validate.Call, plan: abi.KernelPlan, geometry: plans.Geometry
 ) -> abi.DenseCall | None:
     whole = _whole_units(call, abi.WORD_BYTES)
-    if whole is None or geometry.size > abi.PACKETS_IN_FLIGHT:
+    if whole is None or geometry.size > abi.LINES_IN_FLIGHT:
         return None
     source, target, words = whole
     return abi.DenseCall(source, target, plan.digest, words, plan.divisor)
 
 
 def _as_round(
-    call: validate.Call, plan: abi.Plan, geometry: plans.Geometry
+    call: validate.Call, plan: abi.KernelPlan, geometry: plans.Geometry
 ) -> abi.RoundCall | None:
     whole, cell = _whole_units(call, abi.PACK_BYTES), plan.staged.cell_packs
     if whole is None or whole[2] == 0 or plan.is_long or geometry.size > abi.ROUND_RANKS_MAX:
         return None
-    if not plan.staged.steps == plan.direct.steps == plan.hops + 1:
+    if not plan.staged.phases == plan.direct.phases == plan.hops + 1:
         return None
     source, target, packs = whole
     share = plan.sent[0].bytes // abi.PACK_BYTES if plan.hops == 2 else 0
     return abi.RoundCall(source, target, plan.digest, packs, share, cell, plan.divisor)
 
 
-def _lend(
-    loans: abi.Loans,
+def _offer_zero_copy(
+    zero_copy: abi.ZeroCopyBuffers,
     regions: Regions,
     call: validate.Call,
-    plan: abi.Plan,
+    plan: abi.KernelPlan,
     device_group: DeviceGroup,
 ) -> bool:
     """Lends what it can. False if that will be more later."""
     geometry = device_group.geometry
     source, target, size = call.input, call.output, geometry.size
     if not plan.targets.count or source is None:
-        loans.input[:size] = [abi.NOTHING_TO_STAGE] * size
+        zero_copy.input[:size] = [abi.NOTHING_TO_STAGE] * size
         return True
     is_one_shot = call.signature.collective == Collective.ALL_REDUCE and plan.hops == 1
     if is_one_shot and target and overlap(source, target):
@@ -172,11 +177,11 @@ def _lend(
     inputs = _addresses(regions, device_group, source, offsets)
     if inputs is None:
         return False
-    loans.input[: len(inputs)] = inputs
+    zero_copy.input[: len(inputs)] = inputs
     if not (inputs and target and plan.hops == 2):
         return True
     outputs = _addresses(regions, device_group, target, own)
-    loans.output[: len(outputs or ())] = outputs or []
+    zero_copy.output[: len(outputs or ())] = outputs or []
     return outputs is not None
 
 

@@ -23,24 +23,24 @@ from elastic_comm.core.calls import (
 from elastic_comm.cuda.device import abi
 
 # Enough loads in flight to fill a link, and most of the GPU is left to the model.
-LANES_ACROSS_GPUS = 32
+CHANNELS_ACROSS_GPUS = 32
 # Kernels that wait for each other use short rounds, so that data is still in L2 when it is read.
-FUSED_SLOT_PACKS = 4096
+KERNEL_WAIT_SLOT_PACKS = 4096
 DIRECT_CELL_PACKS = 4096
 DIRECT_ROUND_PACKS = 16384
 # Each of these saves a barrier, and pays while a rank reads no more from its peers together.
-PACKET_BYTES = 512 << 10
-FUSED_ONE_SHOT_BYTES = 2 << 20
+LL_BYTES = 512 << 10
+KERNEL_WAIT_ONE_SHOT_BYTES = 2 << 20
 ONE_GPU_ONE_SHOT_BYTES = 4 << 20
-GATED_ONE_SHOT_BYTES = 96 << 20
+STREAM_WAIT_ONE_SHOT_BYTES = 96 << 20
 # Between so few that take turns, two-shot's further steps cost more than it saves at any size.
-GATED_ONE_SHOT_RANKS = 4
+STREAM_WAIT_ONE_SHOT_RANKS = 4
 # Half of what the copy engines stage through.
 COPY_SLOT_BYTES = 16 << 20
 
 # A lane is not worth starting for less.
-_LANE_PACKS_MIN = 1024
-_LANE_WORDS_MIN = 128
+_CHANNEL_PACKS_MIN = 1024
+_CHANNEL_WORDS_MIN = 128
 # Cells start on whole accesses of a warp.
 _WARP = 32
 _LONG_CALL_BYTES = 32 << 20
@@ -49,11 +49,11 @@ _WIDENING_MAX = 4
 _ANY_SIZE = 1 << 63
 
 
-class Protocol(StrEnum):
+class KernelProtocol(StrEnum):
     """But for the last, these are the names of kernels."""
 
-    PACKETS = "packets"
-    STEPS = "steps"  # One-shot or two-shot.
+    LL = "ll"
+    PHASES = "phases"  # One-shot or two-shot.
     RING = "ring"
     COPY_ENGINE = "copy_engine"
 
@@ -63,20 +63,20 @@ class Geometry(NamedTuple):
 
     rank: int
     size: int
-    lanes_max: int
+    channels_max: int
     slot_packs: int  # How much of a slot to use.
     one_shot_bytes_max: int
-    packet_bytes_max: int = -1
+    ll_bytes_max: int = -1
     is_ring: bool = False
     uses_copy_engine: bool = False
 
 
 class Planned(NamedTuple):
-    plan: abi.Plan
-    protocol: Protocol
-    lanes: int
+    plan: abi.KernelPlan
+    protocol: KernelProtocol
+    channels: int
     threads: int
-    steps: int
+    phases: int
 
 
 class _Route(NamedTuple):
@@ -89,29 +89,34 @@ class _Route(NamedTuple):
 
 
 class _Tiles(NamedTuple):
-    lanes: int
+    channels: int
     rounds: int
     cell: int  # In packs, or for packets in words.
 
 
 def geometry_for(
-    rank: int, size: int, lanes_max: int, takes_turns: bool, forced: str, on_one_gpu: bool = False
+    rank: int,
+    size: int,
+    channels_max: int,
+    waits_in_stream: bool,
+    forced: str,
+    on_one_gpu: bool = False,
 ) -> Geometry:
     """`forced` is a value of the setting `cuda_protocol`."""
     peers = max(size - 1, 1)
-    fused = ONE_GPU_ONE_SHOT_BYTES if on_one_gpu else FUSED_ONE_SHOT_BYTES
-    one_shot = (GATED_ONE_SHOT_BYTES if takes_turns else fused) // peers
-    if takes_turns and size <= GATED_ONE_SHOT_RANKS:
+    in_kernel = ONE_GPU_ONE_SHOT_BYTES if on_one_gpu else KERNEL_WAIT_ONE_SHOT_BYTES
+    one_shot = (STREAM_WAIT_ONE_SHOT_BYTES if waits_in_stream else in_kernel) // peers
+    if waits_in_stream and size <= STREAM_WAIT_ONE_SHOT_RANKS:
         one_shot = _ANY_SIZE
     # A kernel that waits for packets would use up its peer's turn.
-    packets = -1 if takes_turns or forced in ("one_shot", "two_shot") else PACKET_BYTES // peers
+    ll_bytes = -1 if waits_in_stream or forced in ("one_shot", "two_shot") else LL_BYTES // peers
     return Geometry(
         rank,
         size,
-        lanes_max,
-        abi.SLOT_PACKS if takes_turns else FUSED_SLOT_PACKS,
+        channels_max,
+        abi.SLOT_PACKS if waits_in_stream else KERNEL_WAIT_SLOT_PACKS,
         one_shot_bytes_max={"one_shot": _ANY_SIZE, "two_shot": 0}.get(forced, one_shot),
-        packet_bytes_max=_ANY_SIZE if forced == "packets" else packets,
+        ll_bytes_max=_ANY_SIZE if forced == "packets" else ll_bytes,
         is_ring=forced == "ring" and size > 1,
         uses_copy_engine=forced == "copy_engine",
     )
@@ -130,32 +135,32 @@ def plan_for(
     protocol, route, tiles = _choose(geometry, signature, lengths)
     if in_place and (signature.collective, signature.root) == (Collective.BROADCAST, geometry.rank):
         route = route._replace(sources=(0, 0))  # Its array may be read-only.
-    is_ring = protocol is Protocol.RING
-    steps = tiles.rounds * (route.hops + 1) if is_ring else tiles.rounds + route.hops
+    is_ring = protocol is KernelProtocol.RING
+    phases = tiles.rounds * (route.hops + 1) if is_ring else tiles.rounds + route.hops
     packs = _longest(route, abi.PACK_BYTES)
     # All ranks of an all_gather read the same, which only the first then fetches from memory.
     is_paced = signature.collective == Collective.ALL_GATHER
     pieces = geometry.size if is_paced else _cells(geometry, route)
-    direct = _spread(packs, tiles.lanes, min(DIRECT_CELL_PACKS, DIRECT_ROUND_PACKS // pieces))
+    direct = _spread(packs, tiles.channels, min(DIRECT_CELL_PACKS, DIRECT_ROUND_PACKS // pieces))
     packed = struct.pack("<7Q", *signature)
-    plan = abi.Plan(
+    plan = abi.KernelPlan(
         digest=int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest()),
         targets=route.targets,
         sources=route.sources,
-        staged=(steps, tiles.cell),
+        staged=(phases, tiles.cell),
         direct=(direct.rounds + route.hops, direct.cell),
         cell_stride=tiles.cell if route.own_cells else 0,
         divisor=_divisor(geometry, signature),
         is_paced=is_paced,
-        lanes=tiles.lanes,
+        channels=tiles.channels,
         hops=route.hops,
         pairwise=is_pairwise(signature),
         is_long=packs * abi.PACK_BYTES * geometry.size >= _LONG_CALL_BYTES,
         sent=tuple(route.sent),
         received=tuple(route.received),
     )
-    threads = tiles.cell if protocol is Protocol.PACKETS else abi.THREADS
-    return Planned(plan, protocol, tiles.lanes, threads, steps)
+    threads = tiles.cell if protocol is KernelProtocol.LL else abi.THREADS
+    return Planned(plan, protocol, tiles.channels, threads, phases)
 
 
 def _divisor(geometry: Geometry, signature: Signature) -> int:
@@ -166,37 +171,45 @@ def _divisor(geometry: Geometry, signature: Signature) -> int:
 
 def _choose(
     geometry: Geometry, signature: Signature, lengths: tuple[int, ...]
-) -> tuple[Protocol, _Route, _Tiles]:
+) -> tuple[KernelProtocol, _Route, _Tiles]:
     if is_pairwise(signature):
-        return Protocol.STEPS, *_pairwise(geometry, signature, lengths)
+        return KernelProtocol.PHASES, *_pairwise(geometry, signature, lengths)
     reducing = signature.collective in REDUCING
     if geometry.is_ring and reducing:
         route = _ring_route(geometry, signature, lengths)
-        return Protocol.RING, route, _tile(geometry, route, abi.SLOT_PACKS // _WIDENING_MAX)
+        return KernelProtocol.RING, route, _tile(geometry, route, abi.SLOT_PACKS // _WIDENING_MAX)
     blocks = _blocks(geometry, signature, lengths)
     route = _route(geometry, signature, blocks)
     cells, nbytes = _cells(geometry, route), max(length for _, length in blocks)
     if geometry.is_ring:
-        return Protocol.RING, route._replace(hops=geometry.size), _tile(geometry, route)
+        return KernelProtocol.RING, route._replace(hops=geometry.size), _tile(geometry, route)
     if geometry.uses_copy_engine and not reducing:
         cell_max = COPY_SLOT_BYTES // abi.PACK_BYTES // cells
-        return Protocol.COPY_ENGINE, route, _spread(_longest(route, abi.PACK_BYTES), 1, cell_max)
-    if nbytes <= geometry.packet_bytes_max:
+        return (
+            KernelProtocol.COPY_ENGINE,
+            route,
+            _spread(_longest(route, abi.PACK_BYTES), 1, cell_max),
+        )
+    if nbytes <= geometry.ll_bytes_max:
         words, cell_max = (
             _longest(route, abi.WORD_BYTES),
-            min(abi.LANE_PACKETS // cells, abi.THREADS),
+            min(abi.LINES_PER_CHANNEL // cells, abi.THREADS),
         )
-        lanes = min(
-            _ceil(words, min(_LANE_WORDS_MIN, cell_max // _WARP * _WARP)), geometry.lanes_max
+        channels = min(
+            _ceil(words, min(_CHANNEL_WORDS_MIN, cell_max // _WARP * _WARP)), geometry.channels_max
         )
-        if (tiles := _spread(words, lanes, cell_max)).rounds == 1:
-            return Protocol.PACKETS, route, tiles
+        if (tiles := _spread(words, channels, cell_max)).rounds == 1:
+            return KernelProtocol.LL, route, tiles
     if signature.collective == Collective.ALL_REDUCE and nbytes > geometry.one_shot_bytes_max:
         shares, others = _shares(geometry, nbytes), _others(geometry)
         route = _Route(shares, shares, others, others, own_cells=True, hops=2)
         # Results take one cell more.
-        return Protocol.STEPS, route, _tile(geometry, route, abi.SLOT_PACKS // (geometry.size + 1))
-    return Protocol.STEPS, route, _tile(geometry, route)
+        return (
+            KernelProtocol.PHASES,
+            route,
+            _tile(geometry, route, abi.SLOT_PACKS // (geometry.size + 1)),
+        )
+    return KernelProtocol.PHASES, route, _tile(geometry, route)
 
 
 def _pairwise(
@@ -207,8 +220,8 @@ def _pairwise(
     everybody = (geometry.rank + 1) % size, size
     route = _Route(_joined(sizes[:size]), _joined(sizes[size:]), everybody, everybody, True)
     cell = geometry.slot_packs // size // _WARP * _WARP
-    rounds = _ceil(_longest(route, abi.PACK_BYTES), geometry.lanes_max * cell)
-    return route, _Tiles(geometry.lanes_max, rounds, cell)
+    rounds = _ceil(_longest(route, abi.PACK_BYTES), geometry.channels_max * cell)
+    return route, _Tiles(geometry.channels_max, rounds, cell)
 
 
 def _joined(sizes: Sequence[int]) -> list[tuple[int, int]]:
@@ -216,8 +229,8 @@ def _joined(sizes: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _shares(geometry: Geometry, nbytes: int) -> list[tuple[int, int]]:
-    step = _WARP * abi.PACK_BYTES
-    share = _ceil(nbytes, geometry.size * step) * step
+    alignment = _WARP * abi.PACK_BYTES
+    share = _ceil(nbytes, geometry.size * alignment) * alignment
     return _joined([max(min(share, nbytes - rank * share), 0) for rank in range(geometry.size)])
 
 
@@ -285,14 +298,14 @@ def _longest(route: _Route, unit_bytes: int) -> int:
 
 def _tile(geometry: Geometry, route: _Route, cell_max: int = abi.SLOT_PACKS) -> _Tiles:
     packs, cells = _longest(route, abi.PACK_BYTES), _cells(geometry, route)
-    lanes = min(_ceil(packs * cells, _LANE_PACKS_MIN), geometry.lanes_max)
-    return _spread(packs, lanes, min(geometry.slot_packs // cells, cell_max))
+    channels = min(_ceil(packs * cells, _CHANNEL_PACKS_MIN), geometry.channels_max)
+    return _spread(packs, channels, min(geometry.slot_packs // cells, cell_max))
 
 
-def _spread(units: int, lanes: int, cell_max: int) -> _Tiles:
+def _spread(units: int, channels: int, cell_max: int) -> _Tiles:
     """Such that the last round is as full as the others."""
-    rounds = _ceil(units, lanes * (cell_max // _WARP * _WARP))
-    return _Tiles(lanes, rounds, _ceil(units, lanes * rounds * _WARP) * _WARP)
+    rounds = _ceil(units, channels * (cell_max // _WARP * _WARP))
+    return _Tiles(channels, rounds, _ceil(units, channels * rounds * _WARP) * _WARP)
 
 
 def _ceil(dividend: int, divisor: int) -> int:

@@ -15,16 +15,16 @@ from elastic_comm.cuda.device.memory import HostPage
 from elastic_comm.cuda.intranode.control_block import cell_offset
 
 _ANY_BIT = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND)
-_RELEASED = 1 << 8 * abi.Gate.released.offset
+_RELEASED = 1 << 8 * abi.StreamSemaphore.released.offset
 _CLOSED = 1 << 4  # Beside the four bits for turns: the call of the last turn has ended.
-_Row = abi.Gate * abi.RANKS_MAX
+_Row = abi.StreamSemaphore * abi.RANKS_MAX
 
 
-def _bit(turn: int) -> int:
-    return 1 << turn % 4
+def _bit(count: int) -> int:
+    return 1 << count % 4
 
 
-class Gates:
+class StreamSemaphores:
     """A peer is never more than one turn ahead or behind, so turns are counted modulo 4."""
 
     def __init__(self, descriptor: int, rank: int, size: int, with_cells: bool) -> None:
@@ -34,58 +34,60 @@ class Gates:
         self.address = self._page.address
         self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self._page.buffer))
         self._rank = rank
-        self._turn = 0
+        self._count = 0
         self._closes = False
         row_offset = rank * ctypes.sizeof(_Row)
         self._by_sender = _Row.from_buffer(self._page.buffer, row_offset)[:size]
         self._awaited = [
-            self.address + row_offset + sender * ctypes.sizeof(abi.Gate)
+            self.address + row_offset + sender * ctypes.sizeof(abi.StreamSemaphore)
             for sender in range(size)
             if sender != rank
         ]
-        column = self.address + rank * ctypes.sizeof(abi.Gate)
-        self._opened = [column + receiver * ctypes.sizeof(_Row) for receiver in range(size)]
+        column = self.address + rank * ctypes.sizeof(abi.StreamSemaphore)
+        self._posted = [column + receiver * ctypes.sizeof(_Row) for receiver in range(size)]
 
     def next_bits(self) -> int:
         """What a kernel writes to open the next turn. It keeps the last open for a slow peer."""
-        self._turn, self._closes = self._turn + 1, False
-        return _bit(self._turn) | _bit(self._turn - 1)
+        self._count, self._closes = self._count + 1, False
+        return _bit(self._count) | _bit(self._count - 1)
 
     def closing_bits(self) -> int:
         """What a call's last kernel writes. It opens no turn, since few wait for it."""
         self._closes = True
-        return _bit(self._turn) | _bit(self._turn - 1) | _CLOSED
+        return _bit(self._count) | _bit(self._count - 1) | _CLOSED
 
-    def open(self, stream: Any) -> None:
+    def post(self, stream: Any) -> None:
         """Opens the next turn from the stream itself, after all that is queued on it."""
         bits = self.next_bits()
-        for address in self._opened:
+        for address in self._posted:
             check(cu.cuStreamWriteValue32(stream, address, bits, 0))
 
-    def hold(self, stream: Any) -> None:
+    def wait(self, stream: Any) -> None:
         """Holds up the stream until all peers have opened this turn."""
-        self._hold(stream, _bit(self._turn))
+        self._wait(stream, _bit(self._count))
 
-    def hold_until_closed(self, stream: Any) -> None:
+    def wait_until_closed(self, stream: Any) -> None:
         """Holds up the stream until all peers have ended the last call, if it said so."""
         if self._closes:
             self._closes = False
-            self._hold(stream, _CLOSED | _bit(self._turn + 1))
+            self._wait(stream, _CLOSED | _bit(self._count + 1))
 
-    def _hold(self, stream: Any, bits: int) -> None:
+    def _wait(self, stream: Any, bits: int) -> None:
         for address in self._awaited:
             check(cu.cuStreamWaitValue64(stream, address, bits | _RELEASED, _ANY_BIT))
 
     def release(self) -> None:
         """Lets this rank's stream through, now and for good."""
-        for gate in self._by_sender:
-            gate.released = 1
+        for semaphore in self._by_sender:
+            semaphore.released = 1
 
-    def laggard(self) -> int | None:
+    def late_rank(self) -> int | None:
         """A rank that has not opened the turn that this one opened last."""
-        own = self._by_sender[self._rank].opened & ~_CLOSED
+        own = self._by_sender[self._rank].posted & ~_CLOSED
         latest = own & ~(own >> 1 | own << 3)
-        behind = (rank for rank, gate in enumerate(self._by_sender) if latest & ~gate.opened)
+        behind = (
+            rank for rank, semaphore in enumerate(self._by_sender) if latest & ~semaphore.posted
+        )
         return next(behind, None)
 
     def close(self) -> None:

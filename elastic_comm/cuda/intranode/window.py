@@ -89,7 +89,7 @@ def share(
         epoch=device_group.parameters.epoch,
         call_number=number,
         timeout_nanoseconds=int(timeout * 1e9),
-        control=device_group.parameters.own,
+        rank_state=device_group.parameters.own,
         status=device_group.parameters.status,
         arrays=tuple(address + abi.SIGNALS_BYTES for address in addresses),
         signals=tuple(addresses),
@@ -180,8 +180,8 @@ class Window:
                 check(cu.cuMemcpyDtoDAsync(target, source, view.nbytes, stream))
 
     def _launch(self, entry: str, rank: int, channel: int) -> None:
-        if not 0 <= operator.index(channel) < abi.CHANNELS:
-            raise ValueError(f"channel={channel} is not from 0 to {abi.CHANNELS - 1}")
+        if not 0 <= operator.index(channel) < abi.SIGNAL_CHANNELS:
+            raise ValueError(f"channel={channel} is not from 0 to {abi.SIGNAL_CHANNELS - 1}")
         self._require_current()
         shared = self._shared
         arguments = Arguments(shared.handle, c_uint64(rank), c_uint64(channel))

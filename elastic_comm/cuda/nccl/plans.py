@@ -31,7 +31,7 @@ Span = tuple[int, int]  # Address and bytes.
 
 
 class Fold(NamedTuple):
-    """Reduces rows that follow each other, in their order. As in kernels/fold.cu."""
+    """Reduces rows that follow each other, in their order. As in kernels/local_reduce.cu."""
 
     source: int
     target: int
@@ -43,7 +43,7 @@ class Fold(NamedTuple):
 
 
 class Widen(NamedTuple):
-    """Converts fp16 or bf16 to fp32. As in kernels/fold.cu."""
+    """Converts fp16 or bf16 to fp32. As in kernels/local_reduce.cu."""
 
     source: int
     target: int

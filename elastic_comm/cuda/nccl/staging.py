@@ -17,8 +17,8 @@ from elastic_comm.cuda.nccl.plans import Average, Fold, Kernel, Operation, Recip
 logger = logging.getLogger(__name__)
 
 _BYTE = np.dtype(np.uint8)
-_ENTRIES = {Fold: "rows", Widen: "widen", Average: "average"}
-_FOLD = variants.Variant("elastic_comm_fold", "fold.cu", tuple(_ENTRIES.values()))
+_ENTRIES = {Fold: "reduce", Widen: "widen", Average: "average"}
+_FOLD = variants.Variant("elastic_comm_local", "local_reduce.cu", tuple(_ENTRIES.values()))
 _FOLD_BLOCKS_MAX = 4096
 _ALIGNMENT = 256
 

@@ -15,14 +15,14 @@ from elastic_comm.cuda.intranode.completions import Ledger
 class Taint:
     def __init__(self, ledger: Ledger, status: abi.Status, scratch: int) -> None:
         self.ledger, self._status = ledger, status
-        self._failed = scratch + abi.Control.failed.offset
+        self._failed = scratch + abi.RankState.failed.offset
         revoked = ctypes.addressof(status) + abi.Status.revoked.offset
         # Into the word's upper half, where a zero cannot undo a kernel's failure.
         self._taking_in = host_copies.to_device(self._failed + 2, revoked, 2)
 
     def pass_on(self, word: int, stream: int) -> None:
         """For a send: that word of the host is then not 0 if a kernel has failed."""
-        check(cu.cuMemcpyDtoHAsync(word, self._failed, abi.Control.failed.size, stream))
+        check(cu.cuMemcpyDtoHAsync(word, self._failed, abi.RankState.failed.size, stream))
 
     def take_in(self, stream: int) -> None:
         """For a recv: if its wait was released, later kernels fail, as after one of their own."""

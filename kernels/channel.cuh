@@ -13,38 +13,38 @@ namespace elastic {
 constexpr u32 kNobody = ~0u;
 
 // What the peers' hellos said. It lies in shared memory.
-struct Heard {
+struct PeerHeaders {
   u64 inputs[kRanksMax];
   u64 outputs[kRanksMax];
-  u32 steps[kRanksMax];
+  u32 phases[kRanksMax];
   u32 awaited;
 };
 
 // What a lane needs to know of a call.
-struct Terms {
+struct CallInfo {
   u64 digest;
   bool is_long = false;
-  const Plan* pairs = nullptr;  // Where only sender and receiver know a part's length.
+  const KernelPlan* pairs = nullptr;  // Where only sender and receiver know a part's length.
 };
 
-__device__ __forceinline__ Terms terms_of(const Plan& plan) {
+__device__ __forceinline__ CallInfo info_of(const KernelPlan& plan) {
   return {plan.digest, plan.is_long != 0, plan.pairwise ? &plan : nullptr};
 }
 
-enum Hearing { kDigest, kDigestAndLoans };
+enum HeaderFields { kDigest, kDigestAndZeroCopy };
 
-class Lane {
+class Channel {
  public:
   // `position` is the call's in its batch.
-  __device__ Lane(const Group& group, const Launch& launch, Terms terms, Heard& heard,
-                  u32 position = 0)
+  __device__ Channel(const GroupParams& group, const Launch& launch, CallInfo info,
+                     PeerHeaders& peer_headers, u32 position = 0)
       : group_(group),
         launch_(launch),
-        terms_(terms),
-        heard_(heard),
+        info_(info),
+        peer_headers_(peer_headers),
         position_(position),
-        is_listener_(threadIdx.x < kRanksMax && group.peers >> threadIdx.x & 1),
-        peer_(is_listener_ ? threadIdx.x : group.rank) {}
+        polls_peer_(threadIdx.x < kRanksMax && group.peers >> threadIdx.x & 1),
+        peer_(polls_peer_ ? threadIdx.x : group.rank) {}
 
   // Whether the lane may take part. Until then it has written nothing that a peer reads.
   // `meanwhile` is work that needs no memory, and so passes while the lane's state is fetched.
@@ -55,20 +55,20 @@ class Lane {
     u32 failed = 0;
     if (threadIdx.x == 0) {
       running = atomicCAS(&state().running, 0, launch_.serial);
-      failed = load_relaxed(&control().failed);
+      failed = load_relaxed(&rank_state().failed);
     }
     const Pack flag_and_calls = load_whole(&state());
-    peer_scratch_ = kept(group_.scratches[peer_]);
+    peer_scratch_ = in_register(group_.scratches[peer_]);
     peer_epoch_ = group_.epochs[peer_];
-    expected_ = kept(digest_with(terms_.pairs ? terms_.pairs->received[peer_].bytes : 0));
+    expected_ = in_register(digest_with(info_.pairs ? info_.pairs->received[peer_].bytes : 0));
     meanwhile();
     barrier_ = static_cast<u32>(flag_and_calls.x);
-    calls_ = flag_and_calls.y + (launch_.first_step == 0);
+    calls_ = flag_and_calls.y + (launch_.first_phase == 0);
     const bool is_stale = flag_and_calls.x >> 32 != group_.epoch;
     // The host orders its own launches, but it cannot see on which stream a graph is replayed.
     const bool overlaps = running != 0 && running != launch_.serial;
     // Asking the host takes as long as a short call, which looks only once it has to wait.
-    const bool asks = terms_.is_long && blockIdx.x == 0;
+    const bool asks = info_.is_long && blockIdx.x == 0;
     bool alive = !failed;
     if (rarely(is_stale || overlaps || asks) && threadIdx.x == 0 && alive) {
       const Fault fault = is_stale       ? kStaleGraph
@@ -85,35 +85,35 @@ class Lane {
   }
 
   // No fence: a hello vouches only for what earlier kernels wrote, and their end released that.
-  __device__ void say_hello(const Loans* loans = nullptr, u32 steps = 0) const {
+  __device__ void send_header(const ZeroCopyBuffers* zero_copy = nullptr, u32 phases = 0) const {
     const u32 peer = peer_;
-    if (!is_listener_) return;
-    Hello& hello = hello_in(group_.own, peer);
-    send(hello.digest, digest_with(terms_.pairs ? terms_.pairs->sent[peer].bytes : 0));
-    if (loans) {
-      send(hello.input, loans->input[peer]);
-      send(hello.output, loans->output[peer]);
-      send(hello.steps, steps);
+    if (!polls_peer_) return;
+    CallHeader& header = header_in(group_.own, peer);
+    send(header.digest, digest_with(info_.pairs ? info_.pairs->sent[peer].bytes : 0));
+    if (zero_copy) {
+      send(header.input, zero_copy->input[peer]);
+      send(header.output, zero_copy->output[peer]);
+      send(header.phases, phases);
     }
     if (peer == group_.rank) state().calls = calls_;
   }
 
   // For wait_for(): thread r listens to rank r, and the threads that are left to their own rank.
-  __device__ const Hello& hello() const { return hello_in(peer_scratch_, group_.rank); }
+  __device__ const CallHeader& header() const { return header_in(peer_scratch_, group_.rank); }
 
-  __device__ const Hello& own_hello() const { return hello_in(group_.own, group_.rank); }
+  __device__ const CallHeader& own_header() const { return header_in(group_.own, group_.rank); }
 
   // Given the digest of hello(). A rank that made another call stays missing.
-  __device__ __forceinline__ u32 missing_hello(Pack digest) const {
+  __device__ __forceinline__ u32 missing_header(Pack digest) const {
     const bool has_come = digest.y == tag_of(peer_epoch_), agrees = digest.x == expected_;
-    if (rarely(has_come && !agrees) && is_listener_) fail(kMismatch, peer_);
+    if (rarely(has_come && !agrees) && polls_peer_) fail(kMismatch, peer_);
     return has_come && agrees ? kNobody : peer_;
   }
 
   __device__ u32 missing_flag() const {
-    if (!is_listener_) return kNobody;
+    if (!polls_peer_) return kNobody;
     // Acquire: pairs with the release in signal().
-    const u64 flag = load_acquire(&peer_scratch_->control.lanes[blockIdx.x].flag);
+    const u64 flag = load_acquire(&peer_scratch_->rank_state.channels[blockIdx.x].flag);
     const bool arrived = flag >> 32 == peer_epoch_ && static_cast<int>(u32(flag) - barrier_) >= 0;
     return arrived || peer_ == group_.rank ? kNobody : peer_;
   }
@@ -129,9 +129,10 @@ class Lane {
       if (!__syncthreads_or(rank != kNobody)) return true;
       if (!rarely(polls % kPollsBetweenChecks == 0)) continue;
       if (start == 0) start = nanoseconds();
-      if (rank != kNobody) atomicExch(&heard_.awaited, rank);
+      if (rank != kNobody) atomicExch(&peer_headers_.awaited, rank);
       __syncthreads();
-      if (__syncthreads_or(threadIdx.x == 0 && !may_wait_for(heard_.awaited, start))) return false;
+      if (__syncthreads_or(threadIdx.x == 0 && !may_wait_for(peer_headers_.awaited, start)))
+        return false;
     }
   }
 
@@ -140,26 +141,26 @@ class Lane {
   }
 
   // The hellos, and the first barrier with them.
-  __device__ __forceinline__ bool meet(Hearing hearing) const {
+  __device__ __forceinline__ bool wait_for_headers(HeaderFields fields) const {
     return wait_for([&] {
       const u32 peer = peer_;
-      if (!is_listener_) return kNobody;
-      const Hello& hello = this->hello();
-      const Pack digest = load_whole(&hello.digest);
-      Pack input = digest, output = digest, steps = digest;
-      if (hearing == kDigestAndLoans) {
-        input = load_whole(&hello.input);
-        output = load_whole(&hello.output);
-        steps = load_whole(&hello.steps);
+      if (!polls_peer_) return kNobody;
+      const CallHeader& header = this->header();
+      const Pack digest = load_whole(&header.digest);
+      Pack input = digest, output = digest, phases = digest;
+      if (fields == kDigestAndZeroCopy) {
+        input = load_whole(&header.input);
+        output = load_whole(&header.output);
+        phases = load_whole(&header.phases);
       }
       const bool is_late = missing_flag() != kNobody;
-      if (hearing == kDigestAndLoans) {
-        heard_.inputs[peer] = input.x;
-        heard_.outputs[peer] = output.x;
-        heard_.steps[peer] = static_cast<u32>(steps.x);
+      if (fields == kDigestAndZeroCopy) {
+        peer_headers_.inputs[peer] = input.x;
+        peer_headers_.outputs[peer] = output.x;
+        peer_headers_.phases[peer] = static_cast<u32>(phases.x);
       }
-      const bool is_whole = input.y == digest.y && output.y == digest.y && steps.y == digest.y;
-      return missing_hello(digest) == kNobody && is_whole && !is_late ? kNobody : peer;
+      const bool is_whole = input.y == digest.y && output.y == digest.y && phases.y == digest.y;
+      return missing_header(digest) == kNobody && is_whole && !is_late ? kNobody : peer;
     });
   }
 
@@ -167,7 +168,7 @@ class Lane {
   // next kernel might fill a GPU on which a kernel that this one waits for has yet to start. Behind
   // a long call it would keep multiprocessors from other streams, to save a microsecond.
   __device__ void admit_next_kernel() const {
-    if (!terms_.is_long) launch_dependents();
+    if (!info_.is_long) launch_dependents();
   }
 
   // The last warp signals, since it has the least else to do while its fence drains.
@@ -195,14 +196,15 @@ class Lane {
   }
 
   // The kernel's end releases this, before anything later in the stream can touch the arrays.
-  __device__ void withdraw() const {
+  __device__ void invalidate_flag() const {
     if (threadIdx.x == blockDim.x - 1) {
-      store_relaxed(&state().flag, kWithdrawn | u64{group_.epoch} << 32 | barrier_);
+      store_relaxed(&state().flag, kInvalidated | u64{group_.epoch} << 32 | barrier_);
     }
   }
 
   __device__ void leave() const {
-    if (threadIdx.x == 0 && launch_.end_step == kAllSteps) store_relaxed(&state().running, u64{0});
+    if (threadIdx.x == 0 && launch_.end_phase == kAllPhases)
+      store_relaxed(&state().running, u64{0});
   }
 
   __device__ u32 barrier() const { return barrier_; }
@@ -220,59 +222,59 @@ class Lane {
   }
 
   // Where this thread's packet of a cell lies in any rank's scratch.
-  __device__ u32 packet_index(u32 cell) const {
-    return buffer(calls_) * kLanePackets + cell + threadIdx.x;
+  __device__ u32 line_index(u32 cell) const {
+    return buffer(calls_) * kLinesPerChannel + cell + threadIdx.x;
   }
 
-  __device__ void send(Packet& packet, u64 word) const {
-    store_whole(&packet, Pack{word, tag_of(group_.epoch)});
+  __device__ void send(LLLine& line, u64 word) const {
+    store_whole(&line, Pack{word, tag_of(group_.epoch)});
   }
 
   // It never repeats within an epoch, so packets need no clearing.
   __device__ u64 tag_of(u32 epoch) const { return u64{epoch} << 44 | calls_; }
 
  private:
-  __device__ Control& control() const { return group_.own->control; }
+  __device__ RankState& rank_state() const { return group_.own->rank_state; }
 
-  __device__ LaneState& state() const { return control().lanes[blockIdx.x]; }
+  __device__ ChannelState& state() const { return rank_state().channels[blockIdx.x]; }
 
   // Each lane has two, which it takes in turn.
-  static __device__ u32 buffer(u32 turn) { return 2 * blockIdx.x + turn % 2; }
+  static __device__ u32 buffer(u32 count) { return 2 * blockIdx.x + count % 2; }
 
-  __device__ Hello& hello_in(Scratch* scratch, u32 listener) const {
-    return scratch->hellos[buffer(calls_) * kRanksMax + listener];
+  __device__ CallHeader& header_in(Scratch* scratch, u32 reader) const {
+    return scratch->headers[buffer(calls_) * kRanksMax + reader];
   }
 
   __device__ u64 call_number() const { return launch_.call_number + position_; }
 
   __device__ u64 digest_with(u64 bytes) const {
     constexpr u64 kOdd = 0x9e3779b97f4a7c15;
-    return (terms_.digest + call_number()) * kOdd + bytes;
+    return (info_.digest + call_number()) * kOdd + bytes;
   }
 
   __device__ bool is_revoked() const { return load_relaxed(&group_.status->revoked); }
 
   __device__ bool may_wait_for(u32 peer, i64 start) const {
-    if (load_relaxed(&control().failed)) return false;
+    if (load_relaxed(&rank_state().failed)) return false;
     store_relaxed(&group_.status->awaited_rank, peer);
     store_relaxed(&group_.status->awaited_call, launch_.serial + position_);
     // This host may be frozen, and its kernel should not then take a shared GPU from the others.
-    const Control& theirs = group_.scratches[peer]->control;
+    const RankState& theirs = group_.scratches[peer]->rank_state;
     const bool is_over = is_revoked() || load_relaxed(&theirs.first_epoch) > group_.epochs[peer];
     const bool is_late = nanoseconds() - start >= launch_.timeout_nanoseconds;
     return !(is_over || is_late) || fail(is_over ? kRevoked : kTimeout, peer);
   }
 
   __device__ bool fail(Fault fault, u32 rank = 0) const {
-    return report(control(), *group_.status, fault, call_number(), rank);
+    return report(rank_state(), *group_.status, fault, call_number(), rank);
   }
 
-  const Group& group_;
+  const GroupParams& group_;
   const Launch& launch_;
-  const Terms terms_;
-  Heard& heard_;
+  const CallInfo info_;
+  PeerHeaders& peer_headers_;
   const u32 position_;
-  const bool is_listener_;
+  const bool polls_peer_;
   const u32 peer_;  // To whom this thread listens.
   Scratch* peer_scratch_ = nullptr;
   u32 peer_epoch_ = 0;
@@ -281,17 +283,17 @@ class Lane {
   u64 calls_ = 0;
 };
 
-__device__ __forceinline__ void tell_hosts(const Group& group, const Launch& launch) {
-  const Control& control = group.own->control;
+__device__ __forceinline__ void report_completion(const GroupParams& group, const Launch& launch) {
+  const RankState& rank_state = group.own->rank_state;
   Status& status = *group.status;
-  const i64 started = load_relaxed(&control.started);
-  if (load_relaxed(&control.failed)) {
+  const i64 started = load_relaxed(&rank_state.started);
+  if (load_relaxed(&rank_state.failed)) {
     if (!load_relaxed(&status.first_failed)) store_relaxed(&status.first_failed, launch.ticket);
-  } else if (launch.gate_bits != 0) {
+  } else if (launch.semaphore_bits != 0) {
     // No fence: a gate only saves a kernel from starting early, and that kernel checks the flags.
 #pragma unroll 1
     for (u32 rank = 0; rank < group.size; ++rank) {
-      store_relaxed(&group.gates[rank][group.rank].opened, launch.gate_bits);
+      store_relaxed(&group.semaphores[rank][group.rank].posted, launch.semaphore_bits);
     }
   }
   store_relaxed(&status.durations[launch.ticket % kDurationsKept], nanoseconds() - started);
@@ -301,28 +303,29 @@ __device__ __forceinline__ void tell_hosts(const Group& group, const Launch& lau
 
 // Runs a kernel's body, and tells the host of its end. Nobody follows the launches of a graph.
 template <class Body>
-__device__ __forceinline__ void launched(const Group& group, const Launch& launch, Body body) {
-  __shared__ Heard heard;
+__device__ __forceinline__ void run_kernel(const GroupParams& group, const Launch& launch,
+                                           Body body) {
+  __shared__ PeerHeaders peer_headers;
   await_earlier_kernels();
-  if (launch.ticket != 0 && launch.first_step == 0 && blockIdx.x == 0 && threadIdx.x == 0) {
-    group.own->control.started = nanoseconds();
+  if (launch.ticket != 0 && launch.first_phase == 0 && blockIdx.x == 0 && threadIdx.x == 0) {
+    group.own->rank_state.started = nanoseconds();
   }
-  body(heard);
+  body(peer_headers);
   if (launch.ticket == 0) return;
   __syncthreads();
   if (threadIdx.x != 0) return;
   if (gridDim.x > 1) {
     // The fences hand each block's output and failure on to the last one.
     fence_device();
-    if (atomicInc(&group.own->control.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+    if (atomicInc(&group.own->rank_state.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
     fence_device();
   }
-  tell_hosts(group, launch);
+  report_completion(group, launch);
 }
 
 }  // namespace elastic
 
 #define ELASTIC_KERNEL(name, ...)                                    \
   extern "C" __global__ void __launch_bounds__(elastic::kThreads, 1) \
-      name(const __grid_constant__ elastic::Group group,             \
+      name(const __grid_constant__ elastic::GroupParams group,       \
            const __grid_constant__ elastic::Launch launch, __VA_ARGS__)

@@ -2,7 +2,7 @@
 // a call needs no barrier and no fence. A thread handles one word of each part.
 #pragma once
 
-#include "lane.cuh"
+#include "channel.cuh"
 #include "pieces.cuh"
 
 namespace elastic {
@@ -12,7 +12,7 @@ constexpr u32 kWordBytes = sizeof(u64);
 // This thread's word of a part, which may be short or empty.
 class Word {
  public:
-  __device__ Word(const Array& array, Part part, const Plan& plan) : array_(array) {
+  __device__ Word(const Array& array, Part part, const KernelPlan& plan) : array_(array) {
     const u32 words = plan.staged.cell_packs, bytes = static_cast<u32>(part.bytes);
     const u32 start = min((blockIdx.x * words + threadIdx.x) * kWordBytes, bytes);
     offset_ = part.offset + start;
@@ -48,58 +48,58 @@ class Word {
 
 // Reads this thread's word of a cell from rank `first` + k, for each bit k of `wanted`. The hellos
 // are heard in the same wait, so that one round trip serves both.
-__device__ __forceinline__ bool receive(const Lane& lane, const Group& group, u32 cell, u32 first,
-                                        u32 wanted, u64 (&words)[kPacketsInFlight]) {
-  const u32 index = lane.packet_index(cell);
+__device__ __forceinline__ bool receive(const Channel& channel, const GroupParams& group, u32 cell,
+                                        u32 first, u32 wanted, u64 (&words)[kLinesInFlight]) {
+  const u32 index = channel.line_index(cell);
   // Worked out while the packets travel. The own hello stands in for those that are not wanted,
   // so that a poll has no branches.
-  const Packet* const hello = kept(&lane.hello().digest);
-  const Packet* from[kPacketsInFlight];
-  u64 tags[kPacketsInFlight];
+  const LLLine* const header = in_register(&channel.header().digest);
+  const LLLine* from[kLinesInFlight];
+  u64 tags[kLinesInFlight];
 #pragma unroll
-  for (u32 k = 0; k < kPacketsInFlight; ++k) {
+  for (u32 k = 0; k < kLinesInFlight; ++k) {
     const bool is_wanted = wanted >> k & 1;
-    from[k] =
-        kept(is_wanted ? group.scratches[first + k]->packets + index : &lane.own_hello().digest);
-    tags[k] = kept(lane.tag_of(is_wanted ? group.epochs[first + k] : group.epoch));
+    from[k] = in_register(is_wanted ? group.scratches[first + k]->lines + index
+                                    : &channel.own_header().digest);
+    tags[k] = in_register(channel.tag_of(is_wanted ? group.epochs[first + k] : group.epoch));
   }
-  return lane.wait_for([&] {
-    const Pack digest = load_whole(hello);
-    Pack packets[kPacketsInFlight];
+  return channel.wait_for([&] {
+    const Pack digest = load_whole(header);
+    Pack lines[kLinesInFlight];
 #pragma unroll
-    for (u32 k = 0; k < kPacketsInFlight; ++k) packets[k] = load_whole(from[k]);
+    for (u32 k = 0; k < kLinesInFlight; ++k) lines[k] = load_whole(from[k]);
     u32 missing = kNobody;
 #pragma unroll
-    for (u32 k = 0; k < kPacketsInFlight; ++k) {
-      words[k] = packets[k].x;
-      if (packets[k].y != tags[k]) missing = first + k;
+    for (u32 k = 0; k < kLinesInFlight; ++k) {
+      words[k] = lines[k].x;
+      if (lines[k].y != tags[k]) missing = first + k;
     }
-    return min(missing, lane.missing_hello(digest));
+    return min(missing, channel.missing_header(digest));
   });
 }
 
-// Sends the targets their words. `take(lane, own)` then receives, given the word of this rank's own
-// part.
-template <class Take>
-__device__ __forceinline__ void run_packets(const Group& group, const Launch& launch,
-                                            const Call& call, Heard& heard, u32 position,
-                                            Take take) {
-  const Plan& plan = call.plan;
-  Lane lane(group, launch, Terms{plan.digest}, heard, position);
+// Sends the targets their words. `consume(lane, own)` then receives, given the word of this rank's
+// own part.
+template <class Consume>
+__device__ __forceinline__ void run_ll(const GroupParams& group, const Launch& launch,
+                                       const KernelCall& call, PeerHeaders& peer_headers,
+                                       u32 position, Consume consume) {
+  const KernelPlan& plan = call.plan;
+  Channel channel(group, launch, CallInfo{plan.digest}, peer_headers, position);
   // Asked for first, so that it arrives while the lane enters.
   const u64 own = Word(call.input, plan.sent[group.rank], plan).load();
-  if (!lane.enter()) return;
+  if (!channel.enter()) return;
 #pragma unroll 1
   for (u32 k = 0; k < plan.targets.count; ++k) {
     const u32 target = rank_at(plan.targets, k, group.size);
     const Word word(call.input, plan.sent[target], plan);
     if (word.is_empty()) continue;
-    Packet& packet = group.own->packets[lane.packet_index(target * plan.cell_stride)];
-    lane.send(packet, target == group.rank ? own : word.load());
+    LLLine& line = group.own->lines[channel.line_index(target * plan.cell_stride)];
+    channel.send(line, target == group.rank ? own : word.load());
   }
-  lane.say_hello();
-  take(lane, own);
-  lane.leave();
+  channel.send_header();
+  consume(channel, own);
+  channel.leave();
 }
 
 // Calls of a batch run one after the other, just as if each had a launch of its own. A block takes
@@ -108,8 +108,8 @@ template <class Run>
 __device__ __forceinline__ void run_batch(const Batch& batch, Run run) {
 #pragma unroll 1
   for (u32 position = 0; position < batch.count; ++position) {
-    const Call& call = batch.calls[position];
-    if (blockIdx.x < call.plan.lanes) run(call, position);
+    const KernelCall& call = batch.calls[position];
+    if (blockIdx.x < call.plan.channels) run(call, position);
     __syncthreads();
   }
 }

@@ -1,0 +1,70 @@
+// Hands a rank's scratch from one of its groups to another.
+//
+// All groups of a rank take turns in the one scratch. Each has an epoch of its own, so its peers
+// take nothing for theirs that another group wrote, and simply wait until this rank is back.
+#include "channel.cuh"
+
+using namespace elastic;
+
+namespace {
+
+// Where two groups keep their lanes' flags and counts of calls while they are away.
+struct ContextSwitch {
+  Pack* outgoing;
+  const Pack* incoming;
+  u64 first_flag;  // For a group that has never had the scratch.
+  // Null unless the whole group leaves. A graph may be older than that group's set-up, so its peers
+  // are looked up here. They are needed only once it has made a call.
+  const GroupParams* whole_group;
+};
+
+// A peer that may still read what this lane wrote in its last call. That peer has begun the call,
+// or this rank could not have ended it.
+__device__ __forceinline__ u32 reader_of(const GroupParams& group, u32 channel, u64 calls) {
+  u32 reader = kNobody;
+#pragma unroll 8
+  for (u32 peer = 0; peer < kRanksMax; ++peer) {
+    if (peer == group.rank || !(group.peers >> peer & 1)) continue;
+    const ChannelState& state = group.scratches[peer]->rank_state.channels[channel];
+    const Pack flag_and_calls = load_whole(&state);
+    const u64 running = load_relaxed(&state.running);
+    const bool has_ended = flag_and_calls.y > calls || (flag_and_calls.y == calls && running == 0);
+    if (epoch_in(flag_and_calls.x) == group.epochs[peer] && !has_ended) reader = peer;
+  }
+  return reader;
+}
+
+// No fence: a peer's reads have arrived before it says so, and only a later kernel overwrites.
+__device__ __forceinline__ void switch_context(const GroupParams& group, const Launch& launch,
+                                               const ContextSwitch& slots,
+                                               PeerHeaders& peer_headers) {
+  const u32 channel = threadIdx.x;
+  RankState& rank_state = group.own->rank_state;
+  ChannelState& state = rank_state.channels[channel];
+  const Pack outgoing = load_whole(&state), incoming = slots.incoming[channel];
+  bool alive = !load_relaxed(&rank_state.failed);
+  if (alive && (outgoing.x >> 32 != group.epoch || load_relaxed(&state.running) != 0)) {
+    const Fault fault =
+        load_relaxed(&rank_state.first_epoch) > group.epoch ? kStaleGraph : kOverlap;
+    alive = report(rank_state, *group.status, fault, launch.call_number, 0);
+  }
+  if (!__syncthreads_and(alive)) return;
+  const bool was_used = __syncthreads_or(outgoing.y != 0);
+  const GroupParams& known = slots.whole_group && was_used ? *slots.whole_group : group;
+  const auto reader = [&] {
+    return outgoing.y == 0 ? kNobody : reader_of(known, channel, outgoing.y);
+  };
+  if (!Channel(known, launch, CallInfo{}, peer_headers).wait_for(reader)) return;
+  slots.outgoing[channel] = outgoing;
+  const bool returns = incoming.x >> 32 == slots.first_flag >> 32;
+  store_whole(&state, returns ? incoming : Pack{slots.first_flag, 0});
+}
+
+}  // namespace
+
+// One block, with a thread for each lane. `group` is the one that leaves.
+ELASTIC_KERNEL(elastic_comm_context_switch, const __grid_constant__ ContextSwitch slots) {
+  run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
+    switch_context(group, launch, slots, peer_headers);
+  });
+}
