@@ -237,7 +237,7 @@ def assert_flat(usage):
         assert row[0] >= first[0] and all(map(operator.le, row[1:], first[1:])), usage
 
 
-def kernels_of(comm):
+def intranode_of(comm):
     return comm._dispatcher.backends.find(backends.intranode)
 
 

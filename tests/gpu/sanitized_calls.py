@@ -5,7 +5,7 @@ import sys
 import cupy
 import numpy as np
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import kernels_of
+from gpu_workers import intranode_of
 from support.workers import PATIENT, until
 
 import elastic_comm as ec
@@ -33,7 +33,7 @@ def strided(_, values):
 
 
 def symmetric(comm, values):
-    x, regions = comm.empty(values.shape, values.dtype), kernels_of(comm)._regions
+    x, regions = comm.empty(values.shape, values.dtype), intranode_of(comm)._regions
     x.set(values)
     until(lambda: regions.addresses(regions.find(x.data.ptr, 1)), "the peers' mappings")
     return x
@@ -52,7 +52,7 @@ def collectives(comm, place, elements):
     block = place(comm, np.zeros_like(mine[0]))
     comm.barrier()
     # A ring adds in another order.
-    if kernels_of(comm)._config.cuda_protocol == "ring":
+    if intranode_of(comm)._config.cuda_protocol == "ring":
         comm.all_reduce(x, out), comm.reduce_scatter(x, block)
     else:
         assert_equal(fetched(comm.all_reduce(x, out)), reduced(parts))

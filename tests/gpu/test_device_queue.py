@@ -73,13 +73,13 @@ class Rank:
         self.calls.open(self.launch, CONTEXT, FINISHED_ADDRESS, False)
         self._parameters = c_uint64(ctypes.addressof(self.launch))
         self.kernel = _engine.Kernel(FUNCTION, 2, 64, 0, ctypes.addressof(self._parameters))
-        self.ledger = types.SimpleNamespace(poll=self.calls.retire_successes)
+        self.tracker = types.SimpleNamespace(poll=self.calls.retire_successes)
 
     def job(self, lane=0):
         return _engine.DeviceJob(SIGNATURE, self.kernel, self.generation, lane, -1, 2)
 
     def repeat(self, stream=STREAM, arrays=(), lane=0):
-        return self.calls.repeat(self.job(lane), self.ledger, arrays, stream, 1.5, False)
+        return self.calls.repeat(self.job(lane), self.tracker, arrays, stream, 1.5, False)
 
 
 @pytest.fixture
@@ -171,7 +171,7 @@ def test_calls_fail_from_the_first_failed_launch_on(ranks):
 def test_a_call_without_a_kernel_waits_for_the_ledgers_verdict(ranks):
     rank = ranks()
     job = _engine.DeviceJob(SIGNATURE, None, rank.generation, 0, -1, 2)
-    calls = [_engine.DeviceCall(rank.ledger, ()) for _ in range(2)]
+    calls = [_engine.DeviceCall(rank.tracker, ()) for _ in range(2)]
     for call in calls:
         rank.calls.enter(call, job, 1, 0)
     rank.calls.seal()

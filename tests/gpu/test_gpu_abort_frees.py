@@ -4,7 +4,7 @@ import gc
 import threading
 
 import pytest
-from gpu_workers import CALL_SECONDS, kernels_of
+from gpu_workers import CALL_SECONDS, intranode_of
 from support.leaks import held_by_the_library
 from support.workers import until
 
@@ -30,7 +30,7 @@ def end_and_keep(settings, ending):
         until(lambda: held_by_the_library() == before, "memory and threads to go", CALL_SECONDS)
         from elastic_comm.cuda.device.context import never_freed
 
-        path = kernels_of(comm)
+        path = intranode_of(comm)
         assert path._closed and path not in never_freed
         return float((kept + 1).max())
     finally:

@@ -17,8 +17,8 @@ from gpu_workers import (
     assert_flat,
     descriptors,
     free_bytes,
+    intranode_of,
     keep_stream_busy,
-    kernels_of,
     never_through_the_host,
     results,
     warnings_during,
@@ -128,13 +128,13 @@ def lending(comm):
         x.fill(comm.rank + 1)
         total = child.all_reduce(x, blocking=False).wait().get()
         assert_equal(total, np.full(100_000, (3, 7)[comm.rank // 2], np.float32))
-        regions = kernels_of(comm)._regions
+        regions = intranode_of(comm)._regions
         mapped = regions.addresses(regions.find(x.data.ptr, x.nbytes), 1) is not None
         return child.all_reduce(np.array(mapped), op="min")
 
     until(is_lent, "the peer's mapping", CALL_SECONDS)
     is_lent()
-    assert any(list(kernels_of(comm).known_jobs.values())[-1].arguments._values[-1].input)
+    assert any(list(intranode_of(comm).launch_cache.values())[-1].arguments._values[-1].input)
 
 
 def test_a_child_reads_symmetric_memory_in_place(pool):
@@ -194,8 +194,11 @@ def captured_before_the_parents_first_call(comm):
             graph.launch(stream)
         for turn, x in enumerate(xs):
             assert_equal(x.get(), np.full(300_000, 2 * turn + 1, np.float32))
-    path = kernels_of(comm)
-    address, home = path.scratches.own.address + context_slots.HOME_OFFSET, abi.GroupParams()
+    path = intranode_of(comm)
+    address, home = (
+        path.scratches.own.address + context_slots.WHOLE_PARAMS_OFFSET,
+        abi.GroupParams(),
+    )
     driver.check(
         driver.cu.cuMemcpyDtoHAsync(ctypes.addressof(home), address, ctypes.sizeof(home), 0)
     )

@@ -12,8 +12,8 @@ from gpu_reference import assert_equal, contribution, reduced
 from gpu_workers import (
     STREAM_SECONDS,
     Worker,
+    intranode_of,
     keep_stream_busy,
-    kernels_of,
     results,
     warnings_during,
 )
@@ -295,7 +295,7 @@ def on_pretended_gpus(comm, peer_access):
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", lambda *_: answer),
     ):
         warnings = sum_and_warnings(comm)
-    chosen = kernels_of(comm).connect(comm._worker.group, None)
+    chosen = intranode_of(comm).connect(comm._worker.group, None)
     return warnings, None if isinstance(chosen, str) else (
         chosen.waits_in_stream,
         chosen.geometry.channels_max,

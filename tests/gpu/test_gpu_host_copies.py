@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, reduced
-from gpu_workers import keep_stream_busy, kernels_of, results
+from gpu_workers import intranode_of, keep_stream_busy, results
 from support.workers import until
 from test_gpu_collectives import everybodys, other_collectives
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 
 
 def kernels_planned(comm):
-    return sum(job.function is not None for job in kernels_of(comm).known_jobs.values())
+    return sum(each.function is not None for each in intranode_of(comm).launch_cache.values())
 
 
 def every_small_call(comm):

@@ -16,8 +16,8 @@ from gpu_workers import (
     assert_flat,
     descriptors,
     free_bytes,
+    intranode_of,
     keep_stream_busy,
-    kernels_of,
     never_through_the_host,
     results,
     warnings_during,
@@ -376,7 +376,7 @@ def after_a_failed_kernel(comm):
         with pytest.raises(ec.Timeout):
             comm.recv(y, 0, blocking=False).wait()
         return
-    with mock.patch.object(kernels_of(comm).ledger, "poll"):
+    with mock.patch.object(intranode_of(comm).tracker, "poll"):
         comm.all_reduce(x.view(np.float32), timeout=0.1)
         comm.send(x, 1)
         cupy.cuda.get_current_stream().synchronize()
@@ -404,7 +404,7 @@ def after_a_released_receive(comm):
         comm.revoke()
     else:
         # Its own kernel is not told, as if the news were slow to come.
-        with mock.patch.object(kernels_of(comm).ledger, "stop"):
+        with mock.patch.object(intranode_of(comm).tracker, "stop"):
             work = child.all_reduce(total, blocking=False, timeout=1)
             cupy.cuda.get_current_stream().synchronize()
     with pytest.raises(ec.Revoked):

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import CALL_SECONDS, Worker, as_streams, keep_stream_busy, kernels_of
+from gpu_workers import CALL_SECONDS, Worker, as_streams, intranode_of, keep_stream_busy
 from test_gpu_collectives import every_layout, every_length, everybodys, other_collectives
 from test_gpu_faults import ones
 from test_gpu_graphs import captured, on_a_stream
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 
 def protocols_used(comm):
-    return {str(job.protocol) for job in kernels_of(comm).known_jobs.values()}
+    return {str(each.protocol) for each in intranode_of(comm).launch_cache.values()}
 
 
 def all_collectives(comm, protocol, rows):
@@ -80,7 +80,7 @@ def between_neighbours_only(comm):
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", can_access),
     ):
         ones(comm, 100_000)
-    return protocols_used(comm), len(kernels_of(comm).scratches._by_member)
+    return protocols_used(comm), len(intranode_of(comm).scratches._by_member)
 
 
 def test_gpus_that_reach_only_their_neighbours_form_a_ring(pool):
@@ -117,8 +117,8 @@ def single_rounds(comm):
         out = comm.all_reduce(x, cupy.empty(elements, np.float32), op="avg")
         assert_equal(out.get(), reduced(parts, "avg"), elements)
         assert_equal(comm.all_reduce(out).get(), reduced([reduced(parts, "avg")] * comm.size))
-    jobs = kernels_of(comm).known_jobs.values()
-    assert any(job.function is job.kernels["round"] for job in jobs)
+    launches = intranode_of(comm).launch_cache.values()
+    assert any(each.function is each.kernels["round"] for each in launches)
 
 
 @pytest.mark.parametrize(("size", "protocol"), [(3, "one_shot"), (2, "two_shot"), (6, "two_shot")])
@@ -171,7 +171,7 @@ def batches(comm):
     lengths = [1, 3000, 17, 0, 900] * 4
     parts = [everybodys(comm, np.float32, length, seed) for seed, length in enumerate(lengths)]
     arrays = [cupy.asarray(part[comm.rank]) for part in parts]
-    calls = kernels_of(comm).ledger.calls
+    calls = intranode_of(comm).tracker.calls
     before = calls.ticket
     # One rank does without, which the others must not notice.
     with comm.batch() if comm.rank else contextlib.nullcontext():

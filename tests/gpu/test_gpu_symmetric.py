@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import CALL_SECONDS, as_streams, keep_stream_busy, kernels_of, results
+from gpu_workers import CALL_SECONDS, as_streams, intranode_of, keep_stream_busy, results
 from support.commands import ROOT
 from support.workers import until
 from test_gpu_collectives import everybodys
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 
 
 def is_mapped(comm, x):
-    regions = kernels_of(comm)._regions
+    regions = intranode_of(comm)._regions
     address = x.data_ptr() if hasattr(x, "data_ptr") else x.data.ptr
     return regions.addresses(regions.find(address, 1))
 
@@ -37,7 +37,7 @@ def symmetric(comm, values):
 
 
 def last_call_lent(comm):
-    zero_copy = list(kernels_of(comm).known_jobs.values())[-1].arguments._values[-1]
+    zero_copy = list(intranode_of(comm).launch_cache.values())[-1].arguments._values[-1]
     return zero_copy.input[comm.rank] > 1, zero_copy.output[comm.rank] > 1
 
 
@@ -121,16 +121,16 @@ def test_nobody_reads_an_array_after_its_owners_call(pool):
 
 def owner_gives_up(comm):
     """Rank 0 times out while rank 1 still reads, and their hosts tell each other nothing."""
-    x, ledger = comm.empty(1 << 30, np.uint8), kernels_of(comm).ledger
+    x, tracker = comm.empty(1 << 30, np.uint8), intranode_of(comm).tracker
     comm.barrier()
     graph = captured(comm.broadcast, x, timeout=0.3 if comm.rank else 0.002)
     graph.upload()
-    ledger.poll = lambda: None
+    tracker.poll = lambda: None
     comm.barrier()
     time.sleep(0 if comm.rank else 0.05)
     graph.launch()
-    until(lambda: ledger.failed, "this rank's own failure", 5)
-    kernels_of(comm).drain = lambda group: None
+    until(lambda: tracker.failed, "this rank's own failure", 5)
+    intranode_of(comm).drain = lambda group: None
 
 
 def test_a_reader_fails_if_the_owner_has_taken_its_array_back(pool):
@@ -147,7 +147,7 @@ def through_a_kill(comm):
                 os.kill(os.getpid(), signal.SIGKILL)
         if step.committed:
             sums.append(set(x.get()))
-    return sums[0], sums[-1], last_call_lent(comm), len(kernels_of(comm)._regions._borrowed)
+    return sums[0], sums[-1], last_call_lent(comm), len(intranode_of(comm)._regions._peer_mappings)
 
 
 def test_an_array_serves_in_every_generation(pool):
@@ -158,7 +158,7 @@ def test_an_array_serves_in_every_generation(pool):
 def growing_arrays(comm):
     ones(comm)
     comm.barrier()
-    before, regions = free_bytes(), kernels_of(comm)._regions
+    before, regions = free_bytes(), intranode_of(comm)._regions
     for megabytes in (4, 4, 16, 64, 2):
         x = symmetric(comm, np.ones(megabytes << 18, "f4"))
         assert comm.all_reduce(x, blocking=False).wait().get()[-1] == 2

@@ -34,8 +34,10 @@ def stream_finder(kind: type) -> Callable[[Any], int]:
     if torch is None or not issubclass(kind, torch.Tensor):
         return lambda device: cupy.cuda.get_current_stream(device).ptr
     # The private function, which Triton uses too, saves making a Stream object for each call.
-    quick: Callable[[Any], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+    get_raw_stream: Callable[[Any], int] | None = getattr(
+        torch._C, "_cuda_getCurrentRawStream", None
+    )
+    return get_raw_stream or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
 def describe(view: View, array: abi.Array) -> None:
@@ -115,7 +117,7 @@ def _device_of(view: View, offset: int, host: NDArray[np.uint8]) -> Device:
     return device_at(view.device)
 
 
-def copy_scattered(view: View, host: NDArray[np.uint8], bounce: int, *, to_host: bool) -> None:
+def copy_strided(view: View, host: NDArray[np.uint8], bounce: int, *, to_host: bool) -> None:
     """Copies between any view and the host, through BOUNCE_BYTES of device memory at `bounce`."""
     assert view.device is not None and host.nbytes == view.nbytes
     array = abi.Array()

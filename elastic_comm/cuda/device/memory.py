@@ -35,14 +35,16 @@ class DeviceMemory:
 
     @classmethod
     def allocate(cls, device: Device, bytes_at_least: int) -> Self:
-        wish = cu.CUmemAllocationProp()
-        wish.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        wish.location.type, wish.location.id = _ON_DEVICE, device.ordinal
-        wish.requestedHandleTypes = _DESCRIPTOR
+        properties = cu.CUmemAllocationProp()
+        properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type, properties.location.id = _ON_DEVICE, device.ordinal
+        properties.requestedHandleTypes = _DESCRIPTOR
         recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        granule = max(check(cu.cuMemGetAllocationGranularity(wish, recommended)), GRANULE_BYTES)
+        granule = max(
+            check(cu.cuMemGetAllocationGranularity(properties, recommended)), GRANULE_BYTES
+        )
         nbytes = -(-bytes_at_least // granule) * granule
-        handle = check(cu.cuMemCreate(nbytes, wish, 0))
+        handle = check(cu.cuMemCreate(nbytes, properties, 0))
         return cls(device, handle, nbytes, _READ_WRITE)
 
     @classmethod

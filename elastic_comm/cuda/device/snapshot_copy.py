@@ -63,15 +63,15 @@ class SnapshotCopy:
         So any read of the step's, such as `loss.item()`, would wait for the whole snapshot. Work
         for another engine between two bursts lets it through.
         """
-        room = BURST_BYTES
+        left_in_burst = BURST_BYTES
         for target, source, nbytes in copies:
             while nbytes:
-                part = min(nbytes, room)
+                part = min(nbytes, left_in_burst)
                 check(cu.cuMemcpyDtoHAsync(target, source, part, self._stream))
                 target, source, nbytes = target + part, source + part, nbytes - part
-                if not (room := room - part):
+                if not (left_in_burst := left_in_burst - part):
                     check(cu.cuMemsetD32Async(self._word.ptr, 0, 1, self._stream))
-                    room = BURST_BYTES
+                    left_in_burst = BURST_BYTES
 
     def finish(self) -> int:
         """Waits for the copies, and returns their checksum."""

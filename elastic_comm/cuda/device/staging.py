@@ -39,7 +39,7 @@ class Staging:
             with self._lock:
                 if self.bounce is None:
                     raise RuntimeError("the communicator is closed")
-                arrays.copy_scattered(view, host, self.bounce, to_host=to_host)
+                arrays.copy_strided(view, host, self.bounce, to_host=to_host)
         elif to_host:
             arrays.read_bytes(view, 0, host)
         else:

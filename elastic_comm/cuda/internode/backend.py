@@ -38,7 +38,7 @@ from elastic_comm.cuda.intranode.backend import IntranodeBackend
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 PENDING_MAX = 1024
-_NAP_SECONDS = 1e-4
+_SLEEP_SECONDS = 1e-4
 # The engine's deadline comes first. A kernel would blame a neighbour that waits for the network.
 _KERNEL_GRACE_SECONDS = 1.0
 
@@ -71,7 +71,7 @@ class InternodeOperation:
         until = time.monotonic() + seconds
         if self.native.wait(seconds):
             while not self.done() and time.monotonic() < until:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_SLEEP_SECONDS)
         if not self.done():
             # After a fault in any kernel, the user's too, nothing ever finishes.
             self._path.gpu.check_health()

@@ -65,8 +65,10 @@ class StagingBuffers:
                 memory = DeviceMemory.allocate(gpu, work_bytes)
                 undo.callback(memory.close)
             except DriverError as problem:
-                wish = f"{pinned_bytes >> 20} MiB of pinned and {DEVICE_BYTES >> 20} MiB of device"
-                raise DriverError(f"cannot allocate {wish} memory: {problem}") from None
+                wanted = (
+                    f"{pinned_bytes >> 20} MiB of pinned and {DEVICE_BYTES >> 20} MiB of device"
+                )
+                raise DriverError(f"cannot allocate {wanted} memory: {problem}") from None
             self._undo = undo.pop_all()
         self._gpu, self._spill = gpu, 0
         self.bounce, self.work = memory.address, memory.address + BOUNCE_BYTES

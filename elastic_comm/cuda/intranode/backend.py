@@ -28,19 +28,19 @@ from elastic_comm.cuda.device.context import (
 from elastic_comm.cuda.device.driver import DriverError
 from elastic_comm.cuda.device.memory import HostPage
 from elastic_comm.cuda.intranode import launches, plans, window
-from elastic_comm.cuda.intranode.completions import CudaOperation, Ledger
+from elastic_comm.cuda.intranode.completions import CompletionTracker, CudaOperation
 from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches
 from elastic_comm.cuda.intranode.device_groups import DeviceGroups
 from elastic_comm.cuda.intranode.fast_path import FastPath
-from elastic_comm.cuda.intranode.kernel_launcher import Launcher
+from elastic_comm.cuda.intranode.kernel_launcher import KernelLauncher
 from elastic_comm.cuda.intranode.launch_order import LaunchOrder
-from elastic_comm.cuda.intranode.launches import Job
-from elastic_comm.cuda.intranode.symmetric_memory import Lease, Regions
+from elastic_comm.cuda.intranode.launches import PreparedLaunch
+from elastic_comm.cuda.intranode.symmetric_memory import RegionHandle, Regions
 from elastic_comm.errors import ConfigError
 
 # How long a capture waits for peers to map an array, which it would otherwise stage for good.
 _MAPPING_SECONDS = 1.0
-_JOBS_KEPT = 4096
+_LAUNCHES_KEPT = 4096
 # Reading less than this in place gains nothing, and a region takes 2 MiB at least.
 _SYMMETRIC_BYTES_MIN = 64 << 10
 _FAST_PATHS_KEPT = 256
@@ -61,13 +61,13 @@ class IntranodeBackend(Backend):
             self.scratches = Scratches(gpu.device, config, self._regions)
             self._status_page = page = HostPage()
         self.status = status = abi.Status.from_buffer(page.buffer)
-        self.ledger = Ledger(status, gpu.device.check_health)
-        self._launcher = Launcher(gpu.ordinal, self.ledger, status, page.address)
-        self._device_groups = DeviceGroups(gpu.device, self.scratches, self.ledger, page.address)
+        self.tracker = CompletionTracker(status, gpu.device.check_health)
+        self._launcher = KernelLauncher(gpu.ordinal, self.tracker, status, page.address)
+        self._device_groups = DeviceGroups(gpu.device, self.scratches, self.tracker, page.address)
         gpu.staging.bounce = self.scratches.own.address + abi.SCRATCH_BYTES
         # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
-        self.known_jobs: dict[Hashable, Job] = {}
+        self.launch_cache: dict[Hashable, PreparedLaunch] = {}
         self._fast_paths: dict[Group, FastPath] = {}
         self._orders: weakref.WeakKeyDictionary[Group, LaunchOrder] = weakref.WeakKeyDictionary()
         # Called with a group and a timeout when its collectives take over the cells of messages.
@@ -93,7 +93,9 @@ class IntranodeBackend(Backend):
         order = self._orders.get(group) or self._orders.setdefault(group, LaunchOrder(group))
         agreeing: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(False)
         # Nobody knows where a graph's replay comes in the order.
-        if request.blocking and not (request.in_batch or self._device_groups.switch.returns_home):
+        if request.blocking and not (
+            request.in_batch or self._device_groups.switcher.returns_to_whole
+        ):
             agreeing = order.take(call, self._lock, request.timeout)
         else:
             work.arrays = order.decline(call, request.timeout)
@@ -116,9 +118,9 @@ class IntranodeBackend(Backend):
             views = (each and each[1:] for each in (call.input, call.output))
             lane = group.numbering[1], group.is_whole
             key = lane, call.signature, call.lengths, call.input is call.output, *views
-            known = self.known_jobs.get(key) if group.whole is self.ledger.group else None
-            if job := known or self._build(group, call, key):
-                operation = self._launcher.queue(job, call, stream, timeout)
+            known = self.launch_cache.get(key) if group.whole is self.tracker.group else None
+            if prepared := known or self._build(group, call, key):
+                operation = self._launcher.queue(prepared, call, stream, timeout)
                 operation.overlapped = request.overlaps(stream)
                 return operation
             self._launcher.flush()
@@ -135,10 +137,10 @@ class IntranodeBackend(Backend):
 
     def catch_up(self, group: Group) -> None:
         """Messages share the kernels' word of failure, which must be of their generation."""
-        if group is not self.ledger.group:
+        if group is not self.tracker.group:
             with self._lock:
                 self._require_open(group)
-                if group is not self.ledger.group:
+                if group is not self.tracker.group:
                     self._begin(group)
 
     def _is_captured(self, call: Call) -> bool:
@@ -148,26 +150,32 @@ class IntranodeBackend(Backend):
         with self._device:
             return is_capturing(stream)
 
-    def learn(self, group: Group, key: Hashable, call: Call) -> Job | None:
+    def prepare_fast_call(self, group: Group, key: Hashable, call: Call) -> PreparedLaunch | None:
         """Prepares the fast path for a call, if its group is set up."""
         with self._lock, self._device:
-            is_current = group.whole is self.ledger.group and not self._closed
+            is_current = group.whole is self.tracker.group and not self._closed
             is_ready = is_current and isinstance(self._device_groups.find(group), DeviceGroup)
             if not (is_ready and call.input and call.input.device == self.ordinal):
                 return None
-            job = None if group.is_stopped() else self._build(group, call, key)
-            return job if job and job.is_final else None
+            prepared = None if group.is_stopped() else self._build(group, call, key)
+            return prepared if prepared and prepared.is_final else None
 
     def repeat(
-        self, group: Group, job: Job, held: object, stream: int, timeout: float, overlapped: bool
+        self,
+        group: Group,
+        prepared: PreparedLaunch,
+        held: object,
+        stream: int,
+        timeout: float,
+        overlapped: bool,
     ) -> CudaOperation | None:
-        """Queues a call that `learn` has prepared. None if it has to take the slow path."""
+        """Queues a call that `prepare_fast_call` has prepared. None if it has to take the slow path."""
         with self._lock:
             if self._closed or not (
-                group.whole is job.device_group.group.whole is self.ledger.group
+                group.whole is prepared.device_group.group.whole is self.tracker.group
             ):
                 return None
-            return self._launcher.repeat(job, held, stream, timeout, overlapped)
+            return self._launcher.repeat(prepared, held, stream, timeout, overlapped)
 
     @contextlib.contextmanager
     def batching(self) -> Iterator[None]:
@@ -180,24 +188,26 @@ class IntranodeBackend(Backend):
             raise closed_error(group)
 
     def _capture(self, group: Group, call: Call, stream: int, timeout: float) -> CudaOperation:
-        job = self._build(group, call, None)
-        if job is None:
+        prepared = self._build(group, call, None)
+        if prepared is None:
             raise ValueError(f"{call.signature} goes through the host, so no graph can capture it")
 
         def is_final() -> bool:
-            nonlocal job
-            job = job if job and job.is_final else self._build(group, call, None)
-            return job is not None and job.is_final
+            nonlocal prepared
+            prepared = (
+                prepared if prepared and prepared.is_final else self._build(group, call, None)
+            )
+            return prepared is not None and prepared.is_final
 
-        self.ledger.wait_until(is_final, _MAPPING_SECONDS)
+        self.tracker.wait_until(is_final, _MAPPING_SECONDS)
         self._has_unseen_work = True
         with self._device.setting_up():
             ticket = self._launcher.prepare_for_graphs(timeout)
-        if not self.ledger.wait_until(lambda: self.status.finished >= ticket, timeout):
+        if not self.tracker.wait_until(lambda: self.status.finished >= ticket, timeout):
             raise give_up(group)
-        return self._launcher.capture(job, stream, timeout)
+        return self._launcher.capture(prepared, stream, timeout)
 
-    def _build(self, group: Group, call: Call, key: Hashable) -> Job | None:
+    def _build(self, group: Group, call: Call, key: Hashable) -> PreparedLaunch | None:
         """With no key, the job is for a graph."""
         signature = call.signature
         _require_layouts(call)  # First, so that no peer is left waiting.
@@ -212,14 +222,14 @@ class IntranodeBackend(Backend):
             return None
         self._regions.poll()
         launch, capturing = self._launcher.launch, key is None
-        job = launches.build(
+        prepared = launches.build(
             self.ordinal, device_group, launch, kernels, self._regions, call, capturing
         )
-        if key is not None and job.is_final:
-            if len(self.known_jobs) >= _JOBS_KEPT:
-                self.known_jobs.clear()
-            self.known_jobs[key] = job
-        return job
+        if key is not None and prepared.is_final:
+            if len(self.launch_cache) >= _LAUNCHES_KEPT:
+                self.launch_cache.clear()
+            self.launch_cache[key] = prepared
+        return prepared
 
     def load(self, variant: variants.Variant) -> dict[str, Any]:
         with self._lock:
@@ -227,7 +237,7 @@ class IntranodeBackend(Backend):
                 if self._device_groups.share_context():
                     # Loading waits for running kernels, and keeps out the ranks that those await.
                     self._launcher.flush()
-                    self.ledger.settle(GRACE_SECONDS)
+                    self.tracker.settle(GRACE_SECONDS)
                 with self._device.setting_up():
                     self._kernels[variant] = _compiled(self.ordinal, variant)
             return self._kernels[variant]
@@ -242,19 +252,19 @@ class IntranodeBackend(Backend):
         """One thread may go on to make the calls of several ranks, and could not meet itself."""
         with self._lock:
             whole = (
-                self._device_groups.find(child.whole) if child.whole is self.ledger.group else None
+                self._device_groups.find(child.whole) if child.whole is self.tracker.group else None
             )
         if child.is_ordered and isinstance(whole, DeviceGroup) and whole.has_threads:
             self.connect(child, Signature(Collective.BARRIER, purpose=Purpose.SPLIT))
 
     def _device_group_for(self, group: Group, signature: Signature) -> DeviceGroup | str:
         """Or why there is none."""
-        if group.whole is not self.ledger.group:
+        if group.whole is not self.tracker.group:
             self._begin(group.whole)
         while (device_group := self._device_groups.find(group)) is None:
             self._launcher.flush()  # A peer may be waiting for those calls before it comes here.
             if not group.is_whole:
-                self._device_groups.switch.function = self.load(variants.CONTEXT_SWITCH)["switch"]
+                self._device_groups.switcher.function = self.load(variants.CONTEXT_SWITCH)["switch"]
             self._device_groups.connect(group, signature)
             if (
                 isinstance(new := self._device_groups.find(group), DeviceGroup)
@@ -265,30 +275,30 @@ class IntranodeBackend(Backend):
 
     def empty(self, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         nbytes = math.prod(shape) * dtype.itemsize
-        lease = self._lease(nbytes, library) if nbytes >= _SYMMETRIC_BYTES_MIN else None
-        if lease is None:
+        handle = self._new_handle(nbytes, library) if nbytes >= _SYMMETRIC_BYTES_MIN else None
+        if handle is None:
             return allocate(library, shape, dtype, self.ordinal)
-        return arrays.over(lease, lease.address, self.ordinal, library, shape, dtype)
+        return arrays.over(handle, handle.address, self.ordinal, library, shape, dtype)
 
-    def _lease(self, nbytes: int, library: str) -> Lease | None:
+    def _new_handle(self, nbytes: int, library: str) -> RegionHandle | None:
         stream, regions = arrays.stream_of(library, self.ordinal), self._regions
         with self._lock, self._device.setting_up():
             # A graph's memory must be its own, which only the library's allocator can see to.
             if self._closed or is_capturing(stream):
                 return None
-            self.ledger.poll()
-            if lease := regions.reuse(nbytes, stream):
-                return lease
-            self.known_jobs.clear()
+            self.tracker.poll()
+            if handle := regions.reuse(nbytes, stream):
+                return handle
+            self.launch_cache.clear()
             # After a failure, or from a graph, peers may still read what nobody here holds.
-            idle = [] if self._has_unseen_work or self.ledger.failed else regions.idle()
+            idle = [] if self._has_unseen_work or self.tracker.failed else regions.idle()
             if idle and self._await_device(GRACE_SECONDS):
                 regions.release(idle)
             try:
                 return regions.allocate(nbytes, stream)
             except DriverError as problem:
-                wish = f"{nbytes} bytes of symmetric memory on GPU {self.ordinal}"
-                raise MemoryError(f"cannot allocate {wish}: {problem}") from None
+                wanted = f"{nbytes} bytes of symmetric memory on GPU {self.ordinal}"
+                raise MemoryError(f"cannot allocate {wanted}: {problem}") from None
 
     def window(
         self, group: Group, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]
@@ -319,27 +329,27 @@ class IntranodeBackend(Backend):
         if self._has_unseen_work:
             with self._lock:
                 if not self._closed:
-                    self.ledger.stop()
+                    self.tracker.stop()
                     if not self._await_unseen_work():
                         raise give_up(group)
                     self._begin(group)
 
     def _begin(self, group: Group) -> None:
         """Ends the last generation's kernels, and only then lets go of what they use."""
-        self.ledger.stop()
-        if not self.ledger.settle(GRACE_SECONDS):
+        self.tracker.stop()
+        if not self.tracker.settle(GRACE_SECONDS):
             raise give_up(group)
-        self.known_jobs.clear()
+        self.launch_cache.clear()
         with self._device.setting_up():
             self._device_groups.begin()
-            self._launcher.switch = self._device_groups.switch
+            self._launcher.switcher = self._device_groups.switcher
             self.scratches.keep_only(group.member_ids)
             self._regions.leave(group.member_ids)
-        self.ledger.begin(group)
+        self.tracker.begin(group)
 
     def _await_device(self, seconds: float) -> bool:
         with self._device.all_work() as is_done:
-            return self.ledger.wait_until(is_done, seconds)
+            return self.tracker.wait_until(is_done, seconds)
 
     def _await_unseen_work(self) -> bool:
         """Nothing tells on which streams that runs, so this waits for all of them."""
@@ -348,35 +358,35 @@ class IntranodeBackend(Backend):
 
     def drain(self, group: Group) -> None:
         """Waits for every queued call, and raises if one of this generation has failed."""
-        ledger = self.ledger
-        if not ledger.settle(GRACE_SECONDS) or not self._await_unseen_work():
+        tracker = self.tracker
+        if not tracker.settle(GRACE_SECONDS) or not self._await_unseen_work():
             raise give_up(group)
-        if ledger.failed and ledger.group is group:
-            ledger.poll()
+        if tracker.failed and tracker.group is group:
+            tracker.poll()
             raise group.poll_error() or DriverError("a call failed on the GPU")
 
     def poll(self) -> None:
-        self.ledger.poll()
+        self.tracker.poll()
         self._regions.poll()
 
     def revoke(self, generation: int) -> None:
-        self.ledger.revoke(generation)
+        self.tracker.revoke(generation)
 
     def close(self) -> None:
         """Fails what is still queued. Memory that a kernel may yet touch is left allocated."""
-        self.ledger.stop()
+        self.tracker.stop()
         with self._lock:
             if self._closed:
                 return
             self._closed = True
             self._launcher.close()
             self._gpu.staging.close()
-            self.known_jobs.clear()
-            self.ledger.stop()
+            self.launch_cache.clear()
+            self.tracker.stop()
             never_freed.add(self)
             # Of a broken context nothing can be freed, and whoever used it has been told.
             with contextlib.suppress(DriverError):
-                idle = self.ledger.wait_until(self.ledger.is_idle, GRACE_SECONDS)
+                idle = self.tracker.wait_until(self.tracker.is_idle, GRACE_SECONDS)
                 if idle and not (self._has_unseen_work or self.is_scratch_in_use):
                     self._free()
 

@@ -12,13 +12,13 @@ from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.intranode.device_group import DeviceGroup
-    from elastic_comm.cuda.intranode.launches import Job
+    from elastic_comm.cuda.intranode.launches import PreparedLaunch
 
 CudaOperation = _engine.DeviceCall
 
 PENDING_MAX = _engine.DeviceQueue.PENDING_MAX
 _SPIN_SECONDS = 200e-6
-_NAP_SECONDS_MAX = 1e-3
+_SLEEP_SECONDS_MAX = 1e-3
 _CHECK_SECONDS = 0.1
 _OWN_FAULTS = {
     Fault.REVOKED: "a call ran on the GPU after its generation had ended",
@@ -35,14 +35,14 @@ class SupportsRelease(Protocol):
 class SupportsCallLog(Protocol):
     def post(self, call_number: int, digest: int) -> int: ...
 
-    def dissenter(self, entry: int) -> int | None: ...
+    def mismatched_rank(self, entry: int) -> int | None: ...
 
     def abandon(self, first_call_number: int) -> None: ...
 
     def first_abandoned(self) -> int: ...
 
 
-class Ledger:
+class CompletionTracker:
     """Any thread may call it. No report goes to the fabric with a lock held, as it calls back."""
 
     def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
@@ -51,7 +51,7 @@ class Ledger:
         self.calls = _engine.DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
         self._lock = threading.RLock()  # A signal handler may abort.
         self._semaphores: list[SupportsRelease] = []
-        self._audit: SupportsCallLog | None = None
+        self._call_log: SupportsCallLog | None = None
         self._next_call_number = 1
         self._reported = False
         self.group: Group | None = None  # Of the whole generation.
@@ -68,14 +68,14 @@ class Ledger:
         with self._lock:
             status = self._status
             self.group, self.device_groups, self._semaphores, self._reported = group, {}, [], False
-            self._audit, self._next_call_number = None, 1
+            self._call_log, self._next_call_number = None, 1
             status.first_failed = status.fault = status.revoked = 0
 
-    def use_semaphores(self, semaphores: SupportsRelease, audit: SupportsCallLog | None) -> None:
+    def use_semaphores(self, semaphores: SupportsRelease, call_log: SupportsCallLog | None) -> None:
         """Only the whole group has an audit."""
         with self._lock:
             self._semaphores.append(semaphores)
-            self._audit = audit or self._audit
+            self._call_log = call_log or self._call_log
             if self._status.revoked:
                 self.stop()
 
@@ -86,19 +86,19 @@ class Ledger:
             self.wait_until(lambda: self.is_idle() or len(calls) < PENDING_MAX, _CHECK_SECONDS * 2)
         return CudaOperation(self, arrays)
 
-    def let_go(self) -> None:
+    def release_arrays(self) -> None:
         """Of the arrays of the calls that have ended."""
-        if self._audit or not self.calls.retire_successes():
+        if self._call_log or not self.calls.retire_successes():
             self.poll()
 
-    def add(self, operation: CudaOperation, job: "Job", timeout: float) -> None:
+    def add(self, operation: CudaOperation, prepared: "PreparedLaunch", timeout: float) -> None:
         # With the lock, nobody finds the call before it has its entry.
         with self._lock:
-            self.calls.enter(operation, job.native, timeout, job.outer_call_number())
-            if not job.device_group.group.is_whole:
+            self.calls.enter(operation, prepared.native, timeout, prepared.outer_call_number())
+            if not prepared.device_group.group.is_whole:
                 return
-            if self._audit:
-                operation.entry = self._audit.post(operation.call_number, job.digest)
+            if self._call_log:
+                operation.entry = self._call_log.post(operation.call_number, prepared.digest)
             self._next_call_number = operation.call_number + 1
 
     def revoke(self, generation: int) -> None:
@@ -111,14 +111,14 @@ class Ledger:
         """Ends every wait of the current generation, now and later."""
         with self._lock:
             self._status.revoked = 1
-            if self._audit is not None:
-                oldest = next(iter(self._audited()), None)
-                self._audit.abandon(oldest.call_number if oldest else self._next_call_number)
+            if self._call_log is not None:
+                oldest = next(iter(self._logged()), None)
+                self._call_log.abandon(oldest.call_number if oldest else self._next_call_number)
             for semaphores in self._semaphores:
                 semaphores.release()
 
-    def _audited(self) -> list[CudaOperation]:
-        pending = self.calls.pending() if self._audit else ()
+    def _logged(self) -> list[CudaOperation]:
+        pending = self.calls.pending() if self._call_log else ()
         return [operation for operation in pending if not operation.call_number >> 32]
 
     def poll(self) -> None:
@@ -141,7 +141,7 @@ class Ledger:
             group.generation.native.check_for_deserters()
 
     def _void_from(self) -> int:
-        return self._audit.first_abandoned() if self._audit else 0
+        return self._call_log.first_abandoned() if self._call_log else 0
 
     def _find_report(self, group: Group, finished: int) -> Callable[[], None] | None:
         status = self._status
@@ -151,8 +151,11 @@ class Ledger:
             own = self.device_groups[status.fault_call_number >> 32].group
             report = own.report_mismatch if fault == Fault.MISMATCH else own.report_timeout
             return functools.partial(report, status.fault_call_number, status.fault_rank)
-        for operation in self._audited():
-            if self._audit and (rank := self._audit.dissenter(operation.entry)) is not None:
+        for operation in self._logged():
+            if (
+                self._call_log
+                and (rank := self._call_log.mismatched_rank(operation.entry)) is not None
+            ):
                 return functools.partial(group.report_mismatch, operation.call_number, rank)
             if operation.ticket > finished:
                 break
@@ -197,5 +200,5 @@ class Ledger:
                 self._check_context()
                 checked = now
             if now - start > _SPIN_SECONDS:
-                time.sleep(min((now - start) / 16, _NAP_SECONDS_MAX))
+                time.sleep(min((now - start) / 16, _SLEEP_SECONDS_MAX))
         return True

@@ -10,27 +10,29 @@ from elastic_comm.cuda.device.driver import Arguments
 from elastic_comm.cuda.intranode import copy_engine
 from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 
-SEATS_MAX = 256
-_SEAT_BYTES = abi.CHANNELS_MAX * abi.PACK_BYTES
-_SEATS_OFFSET = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
-HOME_OFFSET = _SEATS_OFFSET + SEATS_MAX * _SEAT_BYTES  # Of the whole group's parameters.
+CONTEXT_SLOTS_MAX = 256
+_CONTEXT_SLOT_BYTES = abi.CHANNELS_MAX * abi.PACK_BYTES
+_CONTEXT_SLOTS_OFFSET = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
+WHOLE_PARAMS_OFFSET = (
+    _CONTEXT_SLOTS_OFFSET + CONTEXT_SLOTS_MAX * _CONTEXT_SLOT_BYTES
+)  # Of the whole group's parameters.
 # All of the scratch: the kernels' own, a bounce buffer, the area for copies, and the seats.
-ALL_BYTES = HOME_OFFSET + sizeof(abi.GroupParams)
+ALL_BYTES = WHOLE_PARAMS_OFFSET + sizeof(abi.GroupParams)
 # The count of barriers wraps within the first calls, rather than after days where no test looks.
 _FIRST_BARRIER = (1 << 32) - 8
 
 
-class _Seats(Structure):
+class _ContextSwitch(Structure):
     _fields_ = (
-        ("left", c_uint64),
-        ("taken", c_uint64),
+        ("outgoing", c_uint64),
+        ("incoming", c_uint64),
         ("first_flag", c_uint64),
-        ("home", c_uint64),
+        ("whole_group", c_uint64),
     )
 
 
 @dataclass(eq=False)
-class Seat:
+class ContextSlot:
     """What all groups with the same ranks in the same order share. The first is the whole's."""
 
     index: int
@@ -44,48 +46,65 @@ class Seat:
 
     @property
     def address(self) -> int:
-        return int(self.parameters.own + _SEATS_OFFSET + self.index * _SEAT_BYTES)
+        return int(self.parameters.own + _CONTEXT_SLOTS_OFFSET + self.index * _CONTEXT_SLOT_BYTES)
 
 
-class Switch:
+class ContextSwitcher:
     """The seats of one generation, in the order in which the host has queued their calls."""
 
-    def __init__(self, home: Seat) -> None:
-        self.home = self.seated = home
-        # Nobody knows when a graph is replayed, so then each call returns the scratch to `home`.
-        self.returns_home = False
+    def __init__(self, whole_slot: ContextSlot) -> None:
+        self.whole_slot = self.active = whole_slot
+        # Nobody knows when a graph is replayed, so then each call returns the scratch to `whole_slot`.
+        self.returns_to_whole = False
         self.function: Any = None
         self._launch = abi.Launch(first_phase=1, end_phase=abi.ALL_PHASES)
-        self._kernels: dict[tuple[Seat, Seat], tuple[Arguments, _engine.Kernel]] = {}
+        self._kernels: dict[tuple[ContextSlot, ContextSlot], tuple[Arguments, _engine.Kernel]] = {}
 
-    def move(self, seat: Seat, stream: int, timeout: float, ticket: int = 0) -> None:
+    def switch_to(
+        self, context_slot: ContextSlot, stream: int, timeout: float, ticket: int = 0
+    ) -> None:
         """Queues the change, on a stream that is ordered after the last call."""
-        if self.seated.semaphores:
-            self.seated.semaphores.wait_until_closed(stream)
-        self.launch(self.seated, seat, stream, timeout, ticket)
-        self.seated = seat
+        if self.active.semaphores:
+            self.active.semaphores.wait_until_closed(stream)
+        self.launch(self.active, context_slot, stream, timeout, ticket)
+        self.active = context_slot
 
-    def launch(self, left: Seat, taken: Seat, stream: int, timeout: float, ticket: int = 0) -> None:
-        if (left, taken) not in self._kernels:
-            home = left.parameters.own + HOME_OFFSET if left is self.home else 0
-            seats = _Seats(left.address, taken.address, taken.first_flag, home)
-            arguments = Arguments(left.parameters, self._launch, seats)
-            self._kernels[left, taken] = (
+    def launch(
+        self,
+        outgoing: ContextSlot,
+        incoming: ContextSlot,
+        stream: int,
+        timeout: float,
+        ticket: int = 0,
+    ) -> None:
+        if (outgoing, incoming) not in self._kernels:
+            whole_group = (
+                outgoing.parameters.own + WHOLE_PARAMS_OFFSET if outgoing is self.whole_slot else 0
+            )
+            slots = _ContextSwitch(
+                outgoing.address, incoming.address, incoming.first_flag, whole_group
+            )
+            arguments = Arguments(outgoing.parameters, self._launch, slots)
+            self._kernels[outgoing, incoming] = (
                 arguments,
                 arguments.kernel(self.function, 1, abi.CHANNELS_MAX),
             )
         launch = self._launch
-        launch.call_number, launch.ticket = left.lane << 32, ticket
+        launch.call_number, launch.ticket = outgoing.lane << 32, ticket
         launch.timeout_nanoseconds = int(timeout * 1e9)
-        self._kernels[left, taken][1].launch(stream)
+        self._kernels[outgoing, incoming][1].launch(stream)
 
-    def furnish(
+    def set_up(
         self,
-        seat: Seat,
+        context_slot: ContextSlot,
         parameters: abi.GroupParams,
         semaphores: StreamSemaphores | None,
         lane: int,
     ) -> None:
         """Until its group is set up, a seat has no peers to wait for."""
-        seat.parameters, seat.semaphores, seat.lane = parameters, semaphores, lane
+        context_slot.parameters, context_slot.semaphores, context_slot.lane = (
+            parameters,
+            semaphores,
+            lane,
+        )
         self._kernels.clear()

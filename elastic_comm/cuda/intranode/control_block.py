@@ -11,14 +11,14 @@ CALLS_KEPT = 4096
 CELL_BYTES = 64 << 10
 
 
-class Board(Structure):
-    """Each word has one writer, but for `news`. Pages that nobody writes take no memory."""
+class ControlBlock(Structure):
+    """Each word has one writer, but for `dirty`. Pages that nobody writes take no memory."""
 
     _fields_ = (
         ("semaphores", c_uint8 * mmap.PAGESIZE),  # See gates.py.
         ("cells", c_uint8 * CELL_BYTES * (2 * RANKS_MAX)),  # See host_copies.py.
         # See regions.py. By reader, by owner, and by reader and owner.
-        ("news", c_uint64 * RANKS_MAX),
+        ("dirty", c_uint64 * RANKS_MAX),
         ("offered", c_uint64 * REGIONS_MAX * RANKS_MAX),
         ("mapped", c_uint64 * REGIONS_MAX * RANKS_MAX * RANKS_MAX),
         # See copy_engine.py. Both by rank.
@@ -29,8 +29,8 @@ class Board(Structure):
 
 def cell_offset(index: int) -> int:
     """The ranks' inputs have the first cells, and their results the next."""
-    return Board.cells.offset + index * CELL_BYTES
+    return ControlBlock.cells.offset + index * CELL_BYTES
 
 
-def map_board(descriptor: int) -> Board:
-    return Board.from_buffer(mmap.mmap(descriptor, sizeof(Board)))
+def map_control_block(descriptor: int) -> ControlBlock:
+    return ControlBlock.from_buffer(mmap.mmap(descriptor, sizeof(ControlBlock)))

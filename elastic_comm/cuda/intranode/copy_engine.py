@@ -8,7 +8,7 @@ the hosts judge each call afterwards by what they all have posted on the board.
 from typing import Any
 
 from elastic_comm.cuda.device import abi, arrays
-from elastic_comm.cuda.intranode.control_block import CALLS_KEPT, Board
+from elastic_comm.cuda.intranode.control_block import CALLS_KEPT, ControlBlock
 from elastic_comm.cuda.intranode.plans import COPY_SLOT_BYTES
 from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 
@@ -26,16 +26,16 @@ def queue_copies(
 ) -> None:
     plan, rank = call.plan, parameters.rank
     cell_bytes, stride = plan.staged.cell_packs * abi.PACK_BYTES, plan.cell_stride * abi.PACK_BYTES
-    for turn in range(plan.staged.phases - plan.hops):
-        half = AREA_OFFSET + turn % 2 * COPY_SLOT_BYTES
+    for round_index in range(plan.staged.phases - plan.hops):
+        half = AREA_OFFSET + round_index % 2 * COPY_SLOT_BYTES
         for target in _members(plan.targets, parameters.size):
-            piece = _piece(plan.sent[target], turn, cell_bytes)
+            piece = _piece(plan.sent[target], round_index, cell_bytes)
             cell = parameters.own + half + target * stride
             arrays.copy_part(device, call.input, piece, cell, stream, packing=True)
         semaphores.post(stream)
         semaphores.wait(stream)
         for source in _members(plan.sources, parameters.size):
-            piece = _piece(plan.received[source], turn, cell_bytes)
+            piece = _piece(plan.received[source], round_index, cell_bytes)
             cell = parameters.scratches[source] + half + rank * stride
             arrays.copy_part(device, call.output, piece, cell, stream, packing=False)
     # After this gate nobody reads the area, whatever this rank does with it next.
@@ -47,16 +47,16 @@ def _members(ranks: abi.Ranks, size: int) -> list[int]:
     return [(ranks.first + k) % size for k in range(ranks.count)]
 
 
-def _piece(part: abi.Part, turn: int, cell_bytes: int) -> abi.Part:
-    start = min(turn * cell_bytes, part.bytes)
+def _piece(part: abi.Part, round_index: int, cell_bytes: int) -> abi.Part:
+    start = min(round_index * cell_bytes, part.bytes)
     return abi.Part(part.offset + start, min(part.bytes - start, cell_bytes))
 
 
-class Audit:
+class CallLog:
     """A rank posts each call before queueing it, and where it gave up before freeing its stream."""
 
-    def __init__(self, board: Board, rank: int, size: int) -> None:
-        self._calls, self._abandoned = board.calls[:size], board.abandoned
+    def __init__(self, control_block: ControlBlock, rank: int, size: int) -> None:
+        self._calls, self._abandoned = control_block.calls[:size], control_block.abandoned
         self._rank, self._size = rank, size
         self._posted = 0
 
@@ -67,7 +67,7 @@ class Audit:
         self._calls[self._rank][self._posted % CALLS_KEPT] = entry
         return entry
 
-    def dissenter(self, entry: int) -> int | None:
+    def mismatched_rank(self, entry: int) -> int | None:
         """A rank that has posted another call in that place."""
         for rank, calls in enumerate(self._calls):
             theirs = calls[(entry >> 32) % CALLS_KEPT]

@@ -18,8 +18,8 @@ from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu, visible_devices
 from elastic_comm.cuda.device.memory import DeviceMemory
 from elastic_comm.cuda.intranode import plans
-from elastic_comm.cuda.intranode.context_slots import ALL_BYTES, SEATS_MAX, Seat
-from elastic_comm.cuda.intranode.control_block import Board, map_board
+from elastic_comm.cuda.intranode.context_slots import ALL_BYTES, CONTEXT_SLOTS_MAX, ContextSlot
+from elastic_comm.cuda.intranode.control_block import ControlBlock, map_control_block
 from elastic_comm.cuda.intranode.ring import agree_on_ring, ranks_before
 from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 from elastic_comm.cuda.intranode.symmetric_memory import Regions
@@ -36,30 +36,32 @@ class Unavailable(Exception):
     """This group cannot use device memory. All ranks find that alike."""
 
 
-class _Greeting(NamedTuple):
+class _RankInfo(NamedTuple):
     gpu: bytes
     process: bytes
     pid: int  # Tells forks of one process apart.
     scratch_bytes: int
     epoch: int
     multiprocessors: int
-    crowd: int  # Ranks of the generation in its context, in this group or not, as far as it knows.
+    ranks_in_context: (
+        int  # Ranks of the generation in its context, in this group or not, as far as it knows.
+    )
     blocks_max: int
     wait: int
     protocol: int
     has_regions: bool
 
 
-_GREETING = struct.Struct("<16s16sQQIIIIBB?")
+_RANK_INFO = struct.Struct("<16s16sQQIIIIBB?")
 
 
 @dataclass(frozen=True)
 class DeviceGroup:
     group: Group
-    seat: Seat
+    context_slot: ContextSlot
     geometry: plans.Geometry
     parameters: abi.GroupParams
-    board: Board
+    control_block: ControlBlock
     semaphores: StreamSemaphores | None  # None where only kernels wait.
     waits_in_stream: bool  # With other processes on its GPU, so that streams wait and not kernels.
     shares_context: bool  # With another rank.
@@ -75,8 +77,8 @@ class Scratches:
         try:
             self.own = DeviceMemory.allocate(device, ALL_BYTES)
         except DriverError as problem:
-            wish = f"{ALL_BYTES >> 20} MiB of scratch on GPU {device.ordinal}"
-            raise DriverError(f"cannot allocate {wish}: {problem}") from None
+            wanted = f"{ALL_BYTES >> 20} MiB of scratch on GPU {device.ordinal}"
+            raise DriverError(f"cannot allocate {wanted}: {problem}") from None
         self.own.clear(device)  # Or an earlier communicator's packets might pass for ours.
         self._descriptor = self.own.export()
         self._offered_in: Group | None = None
@@ -88,22 +90,22 @@ class Scratches:
         self._offered_in = group
         group.services.offer(_SCRATCH, self._descriptor)
 
-    def connect(self, group: Group, signature: Signature, seat: Seat) -> DeviceGroup:
+    def connect(self, group: Group, signature: Signature, context_slot: ContextSlot) -> DeviceGroup:
         """Collective, on behalf of the call with that signature."""
         if not group.shares_memory:
             raise Unavailable("its ranks do not all share memory")
         if len(group.member_ids) > abi.RANKS_MAX:
             raise Unavailable(f"it has more than {abi.RANKS_MAX} ranks")
         self.offer(group)
-        with _board_on_offer(group) as fetch_board, contextlib.ExitStack() as undo:
-            rows = group.exchange_for(signature, self._greet(group, seat))
-            ranks = [_Greeting(*_GREETING.unpack(row)) for row in rows]
-            reached, problem = self._map_all(group, ranks, seat)
+        with _offered_control_block(group) as fetch_control_block, contextlib.ExitStack() as undo:
+            rows = group.exchange_for(signature, self._own_info(group, context_slot))
+            ranks = [_RankInfo(*_RANK_INFO.unpack(row)) for row in rows]
+            reached, problem = self._map_all(group, ranks, context_slot)
             geometry, semaphores = _geometry(group.rank, ranks), None
             if not group.is_whole:
                 geometry = geometry._replace(uses_copy_engine=False)
-            with _closing(fetch_board()) as descriptor:
-                board = map_board(descriptor)
+            with _closing(fetch_control_block()) as descriptor:
+                control_block = map_control_block(descriptor)
                 try:
                     if _waits_in_stream(ranks) or geometry.uses_copy_engine:
                         with_cells = group.is_whole and _copies_through_host(ranks)
@@ -113,14 +115,14 @@ class Scratches:
                         undo.callback(semaphores.close)
                 except DriverError as reason:
                     reached, problem = 0, str(reason)
-            self._regions.join(seat.index, group, board)
-            undo.callback(self._regions.drop, seat.index)
+            self._regions.join(context_slot.index, group, control_block)
+            undo.callback(self._regions.drop, context_slot.index)
             ring = _agree(group, signature, self._device, reached, problem)
             is_connected = ring is None
             if not is_connected:
                 geometry = geometry._replace(is_ring=True, uses_copy_engine=False)
-                self._regions.drop(seat.index)
-            elif any(greeting.has_regions for greeting in ranks):
+                self._regions.drop(context_slot.index)
+            elif any(info.has_regions for info in ranks):
                 self._regions.catch_up()
                 group.exchange_for(signature, b"mapped")
             undo.pop_all()
@@ -131,51 +133,55 @@ class Scratches:
             rank=rank,
             size=size,
             peers=sum(1 << peer for peer in peers),
-            epoch=seat.parameters.epoch,
+            epoch=context_slot.parameters.epoch,
             own=self.own.address,
-            status=seat.parameters.status,
+            status=context_slot.parameters.status,
             semaphores=semaphores.address if semaphores else 0,
             scratches=tuple(self._by_member.get(m, self.own).address for m in group.member_ids),
-            epochs=tuple(greeting.epoch for greeting in ranks),
+            epochs=tuple(info.epoch for info in ranks),
             before=before,
         )
         shares_context = sum(_context(g) == _context(ranks[rank]) for g in ranks) > 1
-        has_threads = len({(greeting.process, greeting.pid) for greeting in ranks}) < size
+        has_threads = len({(info.process, info.pid) for info in ranks}) < size
         traits = _waits_in_stream(ranks), shares_context, has_threads, is_connected
-        return DeviceGroup(group, seat, geometry, parameters, board, semaphores, *traits)
+        return DeviceGroup(
+            group, context_slot, geometry, parameters, control_block, semaphores, *traits
+        )
 
-    def _greet(self, group: Group, seat: Seat) -> bytes:
+    def _own_info(self, group: Group, context_slot: ContextSlot) -> bytes:
         config, self.member_id = self._config, group.member_ids[group.rank]
         here = {other.member_id for other in _in_process.copy() if other._device is self._device}
         protocol = config.cuda_protocol
         if protocol == "auto" and config.algo in ("one_shot", "two_shot"):
             protocol = config.algo
-        greeting = _Greeting(
+        info = _RankInfo(
             gpu=self._device.uuid,
             process=_PROCESS,
             pid=os.getpid(),
             scratch_bytes=self.own.nbytes,
-            epoch=seat.parameters.epoch,
+            epoch=context_slot.parameters.epoch,
             multiprocessors=self._device.multiprocessors,
-            crowd=len(here.intersection(group.whole.member_ids)),
+            ranks_in_context=len(here.intersection(group.whole.member_ids)),
             blocks_max=config.cuda_blocks or 0,
             wait=CUDA_WAITS.index(config.cuda_wait),
             protocol=CUDA_PROTOCOLS.index(protocol),
             has_regions=len(self._regions) > 0,
         )
-        return _GREETING.pack(*greeting)
+        return _RANK_INFO.pack(*info)
 
-    def _map_all(self, group: Group, ranks: Sequence[_Greeting], seat: Seat) -> tuple[int, str]:
+    def _map_all(
+        self, group: Group, ranks: Sequence[_RankInfo], context_slot: ContextSlot
+    ) -> tuple[int, str]:
         """A bit for each rank whose scratch is mapped, and a reason if any is not."""
         if "cuda" not in self._config.transports:
             return 0, _NOT_ENABLED
-        if seat.index >= SEATS_MAX:
-            return 0, f"it is in {SEATS_MAX} groups with different ranks already"
+        if context_slot.index >= CONTEXT_SLOTS_MAX:
+            return 0, f"it is in {CONTEXT_SLOTS_MAX} groups with different ranks already"
         reached, problem = 0, ""
-        for rank, (member, greeting) in enumerate(zip(group.member_ids, ranks, strict=True)):
+        for rank, (member, info) in enumerate(zip(group.member_ids, ranks, strict=True)):
             try:
                 if rank != group.rank and member not in self._by_member:
-                    scratch = self.map(group, rank, greeting.gpu, greeting.scratch_bytes)
+                    scratch = self.map(group, rank, info.gpu, info.scratch_bytes)
                     self._by_member[member] = scratch
                 reached |= 1 << rank
             except (Unavailable, DriverError) as reason:
@@ -216,14 +222,14 @@ def _closing(descriptor: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _board_on_offer(group: Group) -> Iterator[Callable[[], int]]:
+def _offered_control_block(group: Group) -> Iterator[Callable[[], int]]:
     """Gives a function that returns a descriptor, for use once rank 0 is known to be here."""
     name = f"cuda-board-{group.generation.number}"
     if group.rank != 0:
         yield lambda: group.fetch(0, name)
         return
     with _closing(os.memfd_create(name)) as descriptor:
-        os.ftruncate(descriptor, ctypes.sizeof(Board))
+        os.ftruncate(descriptor, ctypes.sizeof(ControlBlock))
         group.services.offer(name, descriptor)
         try:
             yield lambda: os.dup(descriptor)
@@ -246,32 +252,34 @@ def _agree(
     raise Unavailable(f"on rank {rank}, {text}")
 
 
-def _context(greeting: _Greeting) -> tuple[bytes, bytes, int]:
-    return greeting.gpu, greeting.process, greeting.pid
+def _context(info: _RankInfo) -> tuple[bytes, bytes, int]:
+    return info.gpu, info.process, info.pid
 
 
-def _waits_in_stream(ranks: Sequence[_Greeting]) -> bool:
+def _waits_in_stream(ranks: Sequence[_RankInfo]) -> bool:
     """Whether streams wait rather than kernels. Where settings differ, rank 0's count."""
     if CUDA_WAITS[ranks[0].wait] != "auto":
         return CUDA_WAITS[ranks[0].wait] == "stream"
-    return len({_context(greeting) for greeting in ranks}) > len({g.gpu for g in ranks})
+    return len({_context(info) for info in ranks}) > len({g.gpu for g in ranks})
 
 
-def _copies_through_host(ranks: Sequence[_Greeting]) -> bool:
+def _copies_through_host(ranks: Sequence[_RankInfo]) -> bool:
     """Whether small calls do, since a kernel would have to wait for its process's turn."""
     is_forced = CUDA_PROTOCOLS[ranks[0].protocol] != "auto"
-    return not is_forced and len({_context(greeting) for greeting in ranks}) == len(ranks) > 1
+    return not is_forced and len({_context(info) for info in ranks}) == len(ranks) > 1
 
 
-def _geometry(rank: int, ranks: Sequence[_Greeting]) -> plans.Geometry:
+def _geometry(rank: int, ranks: Sequence[_RankInfo]) -> plans.Geometry:
     # A block fills a multiprocessor. Ranks in one context need all theirs running at once,
     # also while they are in different children.
-    crowds = Counter(_context(greeting) for greeting in ranks)
-    room = min(g.multiprocessors // max(crowds[_context(g)], g.crowd) for g in ranks)
-    on_one_gpu = len({greeting.gpu for greeting in ranks}) == 1
+    ranks_by_context = Counter(_context(info) for info in ranks)
+    available = min(
+        g.multiprocessors // max(ranks_by_context[_context(g)], g.ranks_in_context) for g in ranks
+    )
+    on_one_gpu = len({info.gpu for info in ranks}) == 1
     usual = abi.CHANNELS_MAX if on_one_gpu else plans.CHANNELS_ACROSS_GPUS
-    wanted = min((greeting.blocks_max for greeting in ranks if greeting.blocks_max), default=usual)
-    channels_max = max(min(wanted, room, abi.CHANNELS_MAX), 1)
+    wanted = min((info.blocks_max for info in ranks if info.blocks_max), default=usual)
+    channels_max = max(min(wanted, available, abi.CHANNELS_MAX), 1)
     forced = CUDA_PROTOCOLS[ranks[0].protocol]
     return plans.geometry_for(
         rank, len(ranks), channels_max, _waits_in_stream(ranks), forced, on_one_gpu

@@ -9,33 +9,41 @@ from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Device, check, cu
 from elastic_comm.cuda.intranode import copy_engine
-from elastic_comm.cuda.intranode.completions import Ledger
-from elastic_comm.cuda.intranode.context_slots import HOME_OFFSET, Seat, Switch
+from elastic_comm.cuda.intranode.completions import CompletionTracker
+from elastic_comm.cuda.intranode.context_slots import (
+    WHOLE_PARAMS_OFFSET,
+    ContextSlot,
+    ContextSwitcher,
+)
 from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches, Unavailable
 
 
 class DeviceGroups:
     """Children with the same ranks are set up once. The caller holds the path's lock."""
 
-    def __init__(self, device: Device, scratches: Scratches, ledger: Ledger, status: int) -> None:
+    def __init__(
+        self, device: Device, scratches: Scratches, tracker: CompletionTracker, status: int
+    ) -> None:
         self._device, self._scratches = device, scratches
-        self._ledger, self._status = ledger, status
+        self._tracker, self._status = tracker, status
         self._known: dict[Hashable, DeviceGroup | str] = {}  # Or why there is none.
-        self._epoch = self._seats = 0
-        self.switch = Switch(self._new_seat())
+        self._epoch = self._context_slots = 0
+        self.switcher = ContextSwitcher(self._new_context_slot())
 
-    def _new_seat(self) -> Seat:
+    def _new_context_slot(self) -> ContextSlot:
         own = self._scratches.own.address
-        return Seat(self._seats, abi.GroupParams(epoch=self._epoch, own=own, status=self._status))
+        return ContextSlot(
+            self._context_slots, abi.GroupParams(epoch=self._epoch, own=own, status=self._status)
+        )
 
     def begin(self) -> None:
         """Takes a new epoch before a slot is used again. No kernel may be running."""
         self.close()
-        self._epoch, self._seats = self._epoch + 1, 0
-        self.switch = Switch(self._new_seat())
+        self._epoch, self._context_slots = self._epoch + 1, 0
+        self.switcher = ContextSwitcher(self._new_context_slot())
         rank_state = abi.RankState(first_epoch=self._epoch)
         for channel in rank_state.channels:
-            channel.flag = self.switch.home.first_flag
+            channel.flag = self.switcher.whole_slot.first_flag
         self._write(0, rank_state)
 
     def _write(self, offset: int, value: ctypes.Structure) -> None:
@@ -49,36 +57,38 @@ class DeviceGroups:
         device_group = self._known.get(_key(group))
         if not isinstance(device_group, DeviceGroup):
             return device_group
-        self._ledger.device_groups[group.numbering[1]] = device_group
+        self._tracker.device_groups[group.numbering[1]] = device_group
         return device_group if device_group.group is group else replace(device_group, group=group)
 
     def connect(self, group: Group, signature: Signature) -> None:
         """Collective, on behalf of the call with that signature."""
-        seat = self.switch.home
+        context_slot = self.switcher.whole_slot
         if not group.is_whole:
-            self._epoch, self._seats = self._epoch + 1, self._seats + 1
-            seat = self._new_seat()
+            self._epoch, self._context_slots = self._epoch + 1, self._context_slots + 1
+            context_slot = self._new_context_slot()
         try:
             with self._device.setting_up():
-                device_group = self._scratches.connect(group, signature, seat)
+                device_group = self._scratches.connect(group, signature, context_slot)
         except Unavailable as reason:
             self._known[_key(group)] = str(reason)
-            self._seats -= not group.is_whole
+            self._context_slots -= not group.is_whole
             return
         self._known[_key(group)] = device_group
-        self.switch.furnish(
-            seat, device_group.parameters, device_group.semaphores, group.numbering[1]
+        self.switcher.set_up(
+            context_slot, device_group.parameters, device_group.semaphores, group.numbering[1]
         )
         # Only with a child, since the copy would cost each recovery a turn on a shared GPU.
-        if self._seats == 1 or (self._seats and group.is_whole):
+        if self._context_slots == 1 or (self._context_slots and group.is_whole):
             with self._device.setting_up():
-                self._write(HOME_OFFSET, self.switch.home.parameters)
+                self._write(WHOLE_PARAMS_OFFSET, self.switcher.whole_slot.parameters)
         if device_group.semaphores:
-            audit = copy_engine.Audit(device_group.board, group.rank, device_group.geometry.size)
+            call_log = copy_engine.CallLog(
+                device_group.control_block, group.rank, device_group.geometry.size
+            )
             has_copies = (
                 device_group.geometry.uses_copy_engine or device_group.semaphores.cells is not None
             )
-            self._ledger.use_semaphores(device_group.semaphores, audit if has_copies else None)
+            self._tracker.use_semaphores(device_group.semaphores, call_log if has_copies else None)
 
     def share_context(self) -> bool:
         """Whether any peer so far is a thread or stream of this process."""

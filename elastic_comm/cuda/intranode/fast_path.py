@@ -17,7 +17,7 @@ from elastic_comm.core import validate
 from elastic_comm.core.calls import IN_BLOCKS, P2P, Collective, Signature
 from elastic_comm.cuda.device.arrays import stream_finder
 from elastic_comm.cuda.intranode.completions import CudaOperation
-from elastic_comm.cuda.intranode.launches import Job
+from elastic_comm.cuda.intranode.launches import PreparedLaunch
 
 _Layout = Callable[[Any], Hashable]
 
@@ -26,12 +26,21 @@ class Kernels(Protocol):
     """As `IntranodeBackend` has them."""
 
     ordinal: int
-    known_jobs: dict[Hashable, Job]
+    launch_cache: dict[Hashable, PreparedLaunch]
 
-    def learn(self, group: Group, key: Hashable, call: validate.Call, /) -> Job | None: ...
+    def prepare_fast_call(
+        self, group: Group, key: Hashable, call: validate.Call, /
+    ) -> PreparedLaunch | None: ...
 
     def repeat(
-        self, group: Group, job: Job, held: object, stream: int, timeout: float, overlapped: bool, /
+        self,
+        group: Group,
+        prepared: PreparedLaunch,
+        held: object,
+        stream: int,
+        timeout: float,
+        overlapped: bool,
+        /,
     ) -> CudaOperation | None: ...
 
 
@@ -99,16 +108,16 @@ class FastPath:
         if not (source and target):
             return None
         kernels, key = self._kernels, (self._lane, collective, op, root, source, target)
-        job = kernels.known_jobs.get(key)
-        if job is None:
+        prepared = kernels.launch_cache.get(key)
+        if prepared is None:
             call = _prepare(Collective(collective), self.group.place, x, out, op, root)
-            job = kernels.learn(self.group, key, call)
-            if job is None:
+            prepared = kernels.prepare_fast_call(self.group, key, call)
+            if prepared is None:
                 return None
         stream = stream_of(kernels.ordinal)
         overlapped = not blocking and stream != 0
-        operation = kernels.repeat(self.group, job, (x, out), stream, timeout, overlapped)
-        return None if operation is None else (job.signature, operation)
+        operation = kernels.repeat(self.group, prepared, (x, out), stream, timeout, overlapped)
+        return None if operation is None else (prepared.signature, operation)
 
 
 def _prepare(

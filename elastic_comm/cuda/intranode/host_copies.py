@@ -22,7 +22,7 @@ from elastic_comm.cuda.intranode.device_group import DeviceGroup
 _ONE_ROW_BYTES_MIN = 8 << 10
 _SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_ALL)
 
-_Step = Callable[[int], object]
+_StreamCall = Callable[[int], object]
 
 
 def carries(device_group: DeviceGroup, signature: Signature) -> bool:
@@ -52,7 +52,7 @@ def plan(
     is_reducing = signature.collective in REDUCING
     stride = _stride(signature) if signature.collective in _SPLITTING else 0
     sources = [cell_offset(source) + rank * stride for source in range(size)]
-    steps: list[_Step] = []
+    stream_calls: list[_StreamCall] = []
 
     def copy(array: abi.Array, part: abi.Part, offset: int, *, to_host: bool) -> None:
         if not part.bytes:
@@ -60,17 +60,19 @@ def plan(
         address, host = array.base + part.offset, semaphores.host_address + offset
         if array.axes:
             cell = semaphores.address + offset
-            steps.append(partial(arrays.copy_part, device, array, part, cell, packing=to_host))
+            stream_calls.append(
+                partial(arrays.copy_part, device, array, part, cell, packing=to_host)
+            )
         elif to_host:
-            steps.append(partial(_call, cu.cuMemcpyDtoHAsync, host, address, part.bytes))
+            stream_calls.append(partial(_call, cu.cuMemcpyDtoHAsync, host, address, part.bytes))
         else:
-            steps.extend(to_device(address, host, part.bytes))
+            stream_calls.extend(to_device(address, host, part.bytes))
 
     if is_reducing or route.targets.count:
         for target in range(size) if stride else (rank,):
             cell = cell_offset(rank) + target * stride
             copy(described.input, route.sent[target], cell, to_host=True)
-    steps += semaphores.post, semaphores.wait
+    stream_calls += semaphores.post, semaphores.wait
     if not is_reducing:
         for k in range(route.sources.count):
             source = (route.sources.first + k) % size
@@ -78,19 +80,19 @@ def plan(
     elif call.output and call.output.elements:
         result = cell_offset(size + rank)
         terms = call.output.elements, signature.dtype, signature.reduction, route.divisor
-        steps.append(_engine.HostReduction(semaphores.cells, result, sources, *terms).queue)
+        stream_calls.append(_engine.HostReduction(semaphores.cells, result, sources, *terms).queue)
         copy(described.output, route.received[rank], result, to_host=False)
     # After this gate nobody reads the cell, whatever this rank does with it next.
-    steps += semaphores.post, semaphores.wait
+    stream_calls += semaphores.post, semaphores.wait
 
     def enqueue(stream: int) -> None:
-        for step in steps:
-            step(stream)
+        for stream_call in stream_calls:
+            stream_call(stream)
 
     return enqueue
 
 
-def to_device(address: int, host: int, nbytes: int) -> list[_Step]:
+def to_device(address: int, host: int, nbytes: int) -> list[_StreamCall]:
     if nbytes == 1 or nbytes >= _ONE_ROW_BYTES_MIN:
         return [partial(_call, cu.cuMemcpyHtoDAsync, address, host, nbytes)]
     rows = cu.CUDA_MEMCPY2D()

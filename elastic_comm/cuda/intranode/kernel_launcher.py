@@ -10,70 +10,79 @@ from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
 from elastic_comm.cuda.intranode import copy_engine
-from elastic_comm.cuda.intranode.completions import CudaOperation, Ledger
-from elastic_comm.cuda.intranode.context_slots import Switch
-from elastic_comm.cuda.intranode.launches import Job
+from elastic_comm.cuda.intranode.completions import CompletionTracker, CudaOperation
+from elastic_comm.cuda.intranode.context_slots import ContextSwitcher
+from elastic_comm.cuda.intranode.launches import PreparedLaunch
 from elastic_comm.cuda.intranode.plans import KernelProtocol
 
 # Nsight's tools set this. Without one, a range would cost a call's time and show nowhere.
 _PROFILER = "NVTX_INJECTION64_PATH"
 
-_Entry = tuple[Job, CudaOperation, int, int, float]  # With the stream, its id and the timeout.
+_Entry = tuple[
+    PreparedLaunch, CudaOperation, int, int, float
+]  # With the stream, its id and the timeout.
 
 
-class Launcher:
+class KernelLauncher:
     def __init__(
-        self, device: int, ledger: Ledger, status: abi.Status, status_address: int
+        self, device: int, tracker: CompletionTracker, status: abi.Status, status_address: int
     ) -> None:
         self.launch = abi.Launch(end_phase=abi.ALL_PHASES)
-        self._device, self._ledger, self._calls = device, ledger, ledger.calls
+        self._device, self._tracker, self._calls = device, tracker, tracker.calls
         self._finished_address = status_address + abi.Status.finished.offset
         self._held: list[_Entry] = []
         self._is_sharing = False
         self._is_profiled = _PROFILER in os.environ
-        self.switch: Switch
+        self.switcher: ContextSwitcher
         gpu = device_at(device)
         self._calls.open(self.launch, int(gpu.context), self._finished_address, gpu.starts_early)
 
     def repeat(
-        self, job: Job, arrays: object, stream: int, timeout: float, overlapped: bool
+        self,
+        prepared: PreparedLaunch,
+        arrays: object,
+        stream: int,
+        timeout: float,
+        overlapped: bool,
     ) -> CudaOperation | None:
         """As `queue`, but None if the context is not current, or the stream is being captured."""
-        device_group = job.device_group
-        is_seated = device_group.seat is self.switch.seated
-        if is_seated and not (device_group.semaphores or self._is_sharing or self._is_profiled):
+        device_group = prepared.device_group
+        is_active = device_group.context_slot is self.switcher.active
+        if is_active and not (device_group.semaphores or self._is_sharing or self._is_profiled):
             try:
                 operation = self._calls.repeat(
-                    job.native, self._ledger, arrays, stream, timeout, overlapped
+                    prepared.native, self._tracker, arrays, stream, timeout, overlapped
                 )
             except DriverError as problem:
-                self._give_up(job, problem)
+                self._give_up(prepared, problem)
                 raise
             if operation is not None:
                 return operation
         is_usable = device_at(self._device).is_current() and not device_group.group.is_stopped()
         if not is_usable or cu.cuStreamIsCapturing(stream)[1]:
             return None
-        operation = self.queue(job, arrays, stream, timeout)
+        operation = self.queue(prepared, arrays, stream, timeout)
         operation.overlapped = overlapped
         return operation
 
-    def queue(self, job: Job, arrays: object, stream: int, timeout: float) -> CudaOperation:
+    def queue(
+        self, prepared: PreparedLaunch, arrays: object, stream: int, timeout: float
+    ) -> CudaOperation:
         stream_id = self._calls.id_of(stream)
-        if self._calls.is_taken(job.native, stream_id):
+        if self._calls.is_taken(prepared.native, stream_id):
             raise ValueError(
                 "another rank of this group has a call on this stream, and would wait for ever "
                 "for this one; ranks that share a GPU in one process need a stream each"
             )
-        operation = self._ledger.open(arrays)
-        entry = job, operation, stream, stream_id, timeout
+        operation = self._tracker.open(arrays)
+        entry = prepared, operation, stream, stream_id, timeout
         if self._held and not _can_share(self._held, entry):
             self.flush()
-        if self._is_sharing and job.protocol is KernelProtocol.LL:
+        if self._is_sharing and prepared.protocol is KernelProtocol.LL:
             self._held.append(entry)
         else:
             self._queue([entry])
-        self._ledger.let_go()  # Only now, while the GPU is at work.
+        self._tracker.release_arrays()  # Only now, while the GPU is at work.
         return operation
 
     @contextlib.contextmanager
@@ -92,67 +101,76 @@ class Launcher:
             self._queue(held)
 
     def _queue(self, entries: list[_Entry]) -> None:
-        job, _, stream, stream_id, timeout = entries[0]
+        prepared, _, stream, stream_id, timeout = entries[0]
         if self._is_profiled:
             cupy.cuda.nvtx.RangePush(" ".join(str(entry[0].signature) for entry in entries))
         try:
             for each, operation, _, _, _ in entries:
-                self._ledger.add(operation, each, timeout)
+                self._tracker.add(operation, each, timeout)
             self._calls.follow_last_call(stream, stream_id)
-            switch = self.switch
-            if job.device_group.seat is not switch.seated:
-                switch.move(job.device_group.seat, stream, timeout)
+            switcher = self.switcher
+            if prepared.device_group.context_slot is not switcher.active:
+                switcher.switch_to(prepared.device_group.context_slot, stream, timeout)
             if len(entries) > 1:
                 self._launch_batch([entry[0] for entry in entries], stream)
-            elif (kernel := job.native.kernel) is None:
-                self._queue_copies(job, stream)
-            elif job.phase_launches:
-                self._launch_phases(job, kernel, stream)
+            elif (kernel := prepared.native.kernel) is None:
+                self._queue_copies(prepared, stream)
+            elif prepared.phase_launches:
+                self._launch_phases(prepared, kernel, stream)
             else:
                 self._calls.launch(kernel, stream, True)
-            if switch.returns_home:
-                self._move_home(stream, timeout)
+            if switcher.returns_to_whole:
+                self._switch_to_whole(stream, timeout)
         except BaseException as problem:
-            self._give_up(job, problem)
+            self._give_up(prepared, problem)
             raise
         finally:
             self._calls.seal()
             if self._is_profiled:
                 cupy.cuda.nvtx.RangePop()
 
-    def _move_home(self, stream: int, timeout: float) -> None:
-        if self.switch.seated is not self.switch.home:
-            self.switch.move(self.switch.home, stream, timeout, self._calls.ticket + 1)
+    def _switch_to_whole(self, stream: int, timeout: float) -> None:
+        if self.switcher.active is not self.switcher.whole_slot:
+            self.switcher.switch_to(
+                self.switcher.whole_slot, stream, timeout, self._calls.ticket + 1
+            )
             self._calls.ticket += 1
 
     def prepare_for_graphs(self, timeout: float) -> int:
         """Replays find the scratch with the whole group, once the returned ticket has ended."""
         self.flush()
-        self.switch.returns_home = True
-        if self.switch.seated is self.switch.home:
+        self.switcher.returns_to_whole = True
+        if self.switcher.active is self.switcher.whole_slot:
             return 0
         stream = int(device_at(self._device).side_stream)
         self._calls.follow_last_call(stream, self._calls.id_of(stream))
-        self._move_home(stream, timeout)
+        self._switch_to_whole(stream, timeout)
         return self._calls.ticket
 
-    def _give_up(self, job: Job, problem: BaseException) -> None:
-        job.device_group.group.report_failure(
-            f"{job.signature} was only partly queued: {problem!r}"
+    def _give_up(self, prepared: PreparedLaunch, problem: BaseException) -> None:
+        prepared.device_group.group.report_failure(
+            f"{prepared.signature} was only partly queued: {problem!r}"
         )
-        self._ledger.stop()
+        self._tracker.stop()
 
-    def _launch_batch(self, jobs: list[Job], stream: int) -> None:
-        batch = abi.Batch(len(jobs), tuple(job.call for job in jobs))
-        arguments = Arguments(jobs[0].device_group.parameters, self.launch, batch)
-        channels, threads = max(job.channels for job in jobs), max(job.threads for job in jobs)
+    def _launch_batch(self, launches: list[PreparedLaunch], stream: int) -> None:
+        batch = abi.Batch(len(launches), tuple(prepared.call for prepared in launches))
+        arguments = Arguments(launches[0].device_group.parameters, self.launch, batch)
+        channels, threads = (
+            max(prepared.channels for prepared in launches),
+            max(prepared.threads for prepared in launches),
+        )
         self._calls.launch(
-            arguments.kernel(jobs[0].kernels["batch"], channels, threads), stream, True
+            arguments.kernel(launches[0].kernels["batch"], channels, threads), stream, True
         )
 
-    def _launch_phases(self, job: Job, kernel: _engine.Kernel, stream: int) -> None:
+    def _launch_phases(self, prepared: PreparedLaunch, kernel: _engine.Kernel, stream: int) -> None:
         """Where ranks take turns on the GPU, each step has a launch, and then a gate."""
-        semaphores, launch, phases = job.device_group.semaphores, self.launch, job.phase_launches
+        semaphores, launch, phases = (
+            prepared.device_group.semaphores,
+            self.launch,
+            prepared.phase_launches,
+        )
         assert semaphores is not None
         try:
             for phase in range(phases):
@@ -170,28 +188,32 @@ class Launcher:
         finally:
             launch.first_phase, launch.end_phase, launch.semaphore_bits = 0, abi.ALL_PHASES, 0
 
-    def _queue_copies(self, job: Job, stream: int) -> None:
-        device_group = job.device_group
-        if job.enqueue is not None:
-            job.enqueue(stream)
+    def _queue_copies(self, prepared: PreparedLaunch, stream: int) -> None:
+        device_group = prepared.device_group
+        if prepared.enqueue is not None:
+            prepared.enqueue(stream)
         else:
             assert device_group.semaphores is not None
             copy_engine.queue_copies(
-                self._device, device_group.parameters, device_group.semaphores, job.call, stream
+                self._device,
+                device_group.parameters,
+                device_group.semaphores,
+                prepared.call,
+                stream,
             )
         check(cu.cuStreamWriteValue64(stream, self._finished_address, self._calls.ticket + 1, 0))
         self._calls.ticket += 1
 
-    def capture(self, job: Job, stream: int, timeout: float) -> CudaOperation:
+    def capture(self, prepared: PreparedLaunch, stream: int, timeout: float) -> CudaOperation:
         """The host follows no replay, so the operation counts as done."""
         self.flush()
-        seat, home = job.device_group.seat, self.switch.home
-        if seat is not home:
-            self.switch.launch(home, seat, stream, timeout)
-        self._calls.capture(job.native, stream, timeout, job.outer_call_number())
-        if seat is not home:
-            self.switch.launch(seat, home, stream, timeout)
-        return CudaOperation(self._ledger, None)
+        context_slot, whole_slot = prepared.device_group.context_slot, self.switcher.whole_slot
+        if context_slot is not whole_slot:
+            self.switcher.launch(whole_slot, context_slot, stream, timeout)
+        self._calls.capture(prepared.native, stream, timeout, prepared.outer_call_number())
+        if context_slot is not whole_slot:
+            self.switcher.launch(context_slot, whole_slot, stream, timeout)
+        return CudaOperation(self._tracker, None)
 
     def close(self) -> None:
         self._calls.close()
@@ -199,13 +221,13 @@ class Launcher:
 
 def _can_share(held: list[_Entry], entry: _Entry) -> bool:
     """Lanes go through a batch at their own pace, so its calls must not touch each other's data."""
-    job, first = entry[0], held[0]
+    prepared, first = entry[0], held[0]
     return (
         len(held) < abi.BATCH_MAX
-        and job.protocol is KernelProtocol.LL
-        and job.device_group.seat is first[0].device_group.seat
-        and job.device_group.group.numbering == first[0].device_group.group.numbering
-        and job.kernels is first[0].kernels
+        and prepared.protocol is KernelProtocol.LL
+        and prepared.device_group.context_slot is first[0].device_group.context_slot
+        and prepared.device_group.group.numbering == first[0].device_group.group.numbering
+        and prepared.kernels is first[0].kernels
         and entry[2:] == first[2:]
-        and not any(job.depends_on(other[0]) for other in held)
+        and not any(prepared.depends_on(other[0]) for other in held)
     )

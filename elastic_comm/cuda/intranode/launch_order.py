@@ -20,7 +20,7 @@ _WORD = np.dtype(np.int64)
 _GATHERING = Signature(Collective.ALL_GATHER, code_of(_WORD), elements=1, counts_digest=1)
 _NO = -1
 # Another thread holds the lock for as long as it takes to queue a call, or waits for a peer.
-_PATIENCE_SECONDS = 0.005
+_LOCK_SECONDS = 0.005
 
 
 class LaunchLock(Protocol):
@@ -48,7 +48,7 @@ class LaunchOrder:
             yield False
             return
         # Only now that all are here: until then, they may need another thread's call.
-        is_held = lock.acquire(timeout=_PATIENCE_SECONDS)
+        is_held = lock.acquire(timeout=_LOCK_SECONDS)
         try:
             # The whole group's calls do not vote, so all must have made as many of those.
             yield self._agrees(

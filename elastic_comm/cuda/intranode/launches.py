@@ -18,7 +18,7 @@ Span = tuple[int, int]
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class PreparedLaunch:
     device_group: DeviceGroup
     signature: Signature
     protocol: KernelProtocol
@@ -50,7 +50,7 @@ class Job:
         group = self.device_group.group
         return 0 if group.numbering[0] else group.note_call(self.signature)
 
-    def depends_on(self, other: "Job") -> bool:
+    def depends_on(self, other: "PreparedLaunch") -> bool:
         pairs = (self.reads, other.writes), (self.writes, other.reads), (self.writes, other.writes)
         return any(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in pairs)
 
@@ -63,7 +63,7 @@ def build(
     regions: Regions,
     call: validate.Call,
     capturing: bool,
-) -> Job:
+) -> PreparedLaunch:
     # A graph would replay a gate's turn unchanged, so in one the kernel does all the waiting.
     geometry = (
         device_group.geometry._replace(uses_copy_engine=False)
@@ -102,7 +102,7 @@ def build(
         is_final = uses_semaphores or _offer_zero_copy(
             zero_copy, regions, call, planned.plan, device_group
         )
-    return Job(
+    return PreparedLaunch(
         device_group,
         call.signature,
         protocol,
@@ -192,6 +192,6 @@ def _addresses(
     region = regions.find(view.address, view.nbytes) if view.contiguous else None
     if region is None or any((view.address + offset) % abi.PACK_BYTES for offset in offsets):
         return []
-    bases = regions.addresses(region, device_group.seat.index)
+    bases = regions.addresses(region, device_group.context_slot.index)
     start = view.address - region.memory.address
     return bases and [base + start + offset for base, offset in zip(bases, offsets, strict=True)]

@@ -19,7 +19,7 @@ from elastic_comm.backend.group import Group
 from elastic_comm.cuda.device import deferred_free
 from elastic_comm.cuda.device.driver import Device
 from elastic_comm.cuda.device.memory import GRANULE_BYTES, DeviceMemory
-from elastic_comm.cuda.intranode.control_block import REGIONS_MAX, Board
+from elastic_comm.cuda.intranode.control_block import REGIONS_MAX, ControlBlock
 
 logger = logging.getLogger(__name__)
 
@@ -38,20 +38,20 @@ class Region:
     is_idle: bool = False
 
 
-class Lease:
+class RegionHandle:
     """Whatever holds this holds the memory."""
 
     def __init__(self, address: int) -> None:
         self.address = address
 
 
-class _Session(NamedTuple):
+class _JoinedGroup(NamedTuple):
     group: Group
-    board: Board
+    control_block: ControlBlock
 
     def mapped_from(self, member: str) -> Any:
         """This rank's addresses for that member's regions."""
-        return self.board.mapped[self.group.rank][self.group.member_ids.index(member)]
+        return self.control_block.mapped[self.group.rank][self.group.member_ids.index(member)]
 
 
 class Regions:
@@ -61,9 +61,11 @@ class Regions:
         self._device = device
         self._own: dict[int, Region] = {}  # By slot.
         self._serials = itertools.count(1)
-        self._sessions: dict[int, _Session] = {}  # By seat. It is replaced, never changed.
+        self._joined_groups: dict[int, _JoinedGroup] = {}  # By seat. It is replaced, never changed.
         self._offered_in: Group | None = None
-        self._borrowed: dict[tuple[str, int], tuple[int, DeviceMemory]] = {}  # By member and slot.
+        self._peer_mappings: dict[
+            tuple[str, int], tuple[int, DeviceMemory]
+        ] = {}  # By member and slot.
         self._mapping = threading.Lock()
         self._closed = False
         _in_process.add(self)
@@ -71,7 +73,7 @@ class Regions:
     def __len__(self) -> int:
         return len(self._own)
 
-    def reuse(self, nbytes: int, stream: int) -> Lease | None:
+    def reuse(self, nbytes: int, stream: int) -> RegionHandle | None:
         fitting = [
             region
             for region in self._own.values()
@@ -79,12 +81,12 @@ class Regions:
             and region.stream == stream
             and nbytes <= region.memory.nbytes <= max(2 * nbytes, GRANULE_BYTES)
         ]
-        return self._lease(min(fitting, key=lambda r: r.memory.nbytes)) if fitting else None
+        return self._new_handle(min(fitting, key=lambda r: r.memory.nbytes)) if fitting else None
 
     def idle(self) -> list[Region]:
         return [region for region in self._own.values() if region.is_idle]
 
-    def allocate(self, nbytes: int, stream: int) -> Lease | None:
+    def allocate(self, nbytes: int, stream: int) -> RegionHandle | None:
         """None if there are too many."""
         slot = next((slot for slot in range(REGIONS_MAX) if slot not in self._own), None)
         if slot is None:
@@ -95,16 +97,16 @@ class Regions:
             region = Region(memory, memory.export(), slot, next(self._serials) & _SERIAL, stream)
             undo.pop_all()
         self._own[slot] = region
-        lease = self._lease(region)
+        handle = self._new_handle(region)
         self._post(region)
         self._announce()
-        return lease
+        return handle
 
-    def _lease(self, region: Region) -> Lease:
+    def _new_handle(self, region: Region) -> RegionHandle:
         region.is_idle = False
-        lease = Lease(region.memory.address)
-        weakref.finalize(lease, self._on_dropped, region, os.getpid()).atexit = False
-        return lease
+        handle = RegionHandle(region.memory.address)
+        weakref.finalize(handle, self._on_dropped, region, os.getpid()).atexit = False
+        return handle
 
     def _on_dropped(self, region: Region, pid: int) -> None:
         """This runs wherever the collector does, so it waits only if nobody else is left to."""
@@ -117,8 +119,8 @@ class Regions:
         for region in regions:
             if self._own.pop(region.slot, None) is None:
                 continue
-            for session in self._sessions.values():
-                session.board.offered[session.group.rank][region.slot] = 0
+            for joined in self._joined_groups.values():
+                joined.control_block.offered[joined.group.rank][region.slot] = 0
             if self._offered_in:
                 self._offered_in.services.withdraw(_name(region.serial))
             os.close(region.descriptor)
@@ -126,38 +128,43 @@ class Regions:
         self._announce()
 
     def _post(self, region: Region) -> None:
-        for group, board in self._sessions.values():
+        for group, control_block in self._joined_groups.values():
             group.services.offer(_name(region.serial), region.descriptor)
-            board.offered[group.rank][region.slot] = region.memory.nbytes | region.serial
+            control_block.offered[group.rank][region.slot] = region.memory.nbytes | region.serial
 
     def _announce(self) -> None:
         members: set[str] = set()
-        for group, board in self._sessions.values():
+        for group, control_block in self._joined_groups.values():
             members.update(group.member_ids)
-            board.news[: len(group.member_ids)] = [1] * len(group.member_ids)
+            control_block.dirty[: len(group.member_ids)] = [1] * len(group.member_ids)
         # Later, a mapping might wait for a kernel that waits for this very thread's next call.
         for other in list(_in_process):
             if any(group.member_ids[group.rank] in members for group, _ in other._joined()):
                 other.catch_up()
 
-    def _joined(self) -> list[_Session]:
-        return list(self._sessions.values())
+    def _joined(self) -> list[_JoinedGroup]:
+        return list(self._joined_groups.values())
 
-    def join(self, seat: int, group: Group, board: Board) -> None:
-        self._sessions, self._offered_in = self._sessions | {seat: _Session(group, board)}, group
+    def join(self, context_slot: int, group: Group, control_block: ControlBlock) -> None:
+        self._joined_groups, self._offered_in = (
+            self._joined_groups | {context_slot: _JoinedGroup(group, control_block)},
+            group,
+        )
         for region in self._own.values():
             self._post(region)
 
-    def drop(self, seat: int) -> None:
+    def drop(self, context_slot: int) -> None:
         """For a group in which nothing will be lent."""
-        self._sessions = {key: kept for key, kept in self._sessions.items() if key != seat}
+        self._joined_groups = {
+            key: kept for key, kept in self._joined_groups.items() if key != context_slot
+        }
 
     def leave(self, staying: Sequence[str]) -> None:
         """Ends a generation, whose kernels must have ended. Those that stay keep their mappings."""
-        self._sessions = {}
+        self._joined_groups = {}
         with self._mapping:
-            for key in [key for key in self._borrowed if key[0] not in staying]:
-                self._borrowed.pop(key)[1].close()
+            for key in [key for key in self._peer_mappings if key[0] not in staying]:
+                self._peer_mappings.pop(key)[1].close()
 
     def find(self, address: int, nbytes: int) -> Region | None:
         for region in self._own.values():
@@ -165,12 +172,12 @@ class Regions:
                 return region
         return None
 
-    def addresses(self, region: Region, seat: int = 0) -> list[int] | None:
+    def addresses(self, region: Region, context_slot: int = 0) -> list[int] | None:
         """Where each rank of a group has it, once all do."""
-        if not (session := self._sessions.get(seat)):
+        if not (joined := self._joined_groups.get(context_slot)):
             return None
-        rank, size = session.group.rank, len(session.group.member_ids)
-        words = [session.board.mapped[reader][rank][region.slot] for reader in range(size)]
+        rank, size = joined.group.rank, len(joined.group.member_ids)
+        words = [joined.control_block.mapped[reader][rank][region.slot] for reader in range(size)]
         words[rank] = region.memory.address | region.serial
         if not all(word and word & _SERIAL == region.serial for word in words):
             return None
@@ -178,45 +185,45 @@ class Regions:
 
     def poll(self) -> None:
         """Any thread; never blocks."""
-        has_news = any(board.news[group.rank] for group, board in self._joined())
-        if has_news and not self._mapping.locked():
+        is_dirty = any(control_block.dirty[group.rank] for group, control_block in self._joined())
+        if is_dirty and not self._mapping.locked():
             threading.Thread(target=self.catch_up, name="elastic-comm-mapper", daemon=True).start()
 
     def catch_up(self) -> None:
         """Maps what the peers have posted, and unmaps what they have taken back."""
         with self._mapping:
-            sessions = self._joined()
+            joined_groups = self._joined()
             by_owner = defaultdict(list)
-            for session in sessions:
-                group = session.group
-                session.board.news[group.rank] = 0
+            for joined in joined_groups:
+                group = joined.group
+                joined.control_block.dirty[group.rank] = 0
                 for member in set(group.member_ids) - {group.member_ids[group.rank]}:
-                    by_owner[member].append(session)
+                    by_owner[member].append(joined)
             try:
                 with self._device.setting_up():
                     for member, shared in by_owner.items():
                         self._follow(member, shared)
             except Exception as problem:
-                if sessions and not sessions[0].group.is_stopped():
+                if joined_groups and not joined_groups[0].group.is_stopped():
                     logger.warning("a peer's symmetric memory will be staged: %s", problem)
 
-    def _follow(self, member: str, sessions: list[_Session]) -> None:
+    def _follow(self, member: str, joined_groups: list[_JoinedGroup]) -> None:
         """One board is read, since the owner does not write them all at once."""
-        group, board = sessions[0]
+        group, control_block = joined_groups[0]
         owner = group.member_ids.index(member)
-        rows = [session.mapped_from(member) for session in sessions]
-        for slot, word in enumerate(board.offered[owner][:]):
-            held = self._borrowed.get((member, slot))
+        rows = [joined.mapped_from(member) for joined in joined_groups]
+        for slot, word in enumerate(control_block.offered[owner][:]):
+            held = self._peer_mappings.get((member, slot))
             if held and held[0] != word:
                 for mapped in rows:
                     mapped[slot] = 0
-                self._borrowed.pop((member, slot))[1].close()
+                self._peer_mappings.pop((member, slot))[1].close()
                 held = None
             if word and not held:
                 descriptor = group.try_fetch(owner, _name(word & _SERIAL))
                 if descriptor is not None:
                     memory = DeviceMemory.of_peer(self._device, descriptor, word & ~_SERIAL)
-                    held = self._borrowed[member, slot] = word, memory
+                    held = self._peer_mappings[member, slot] = word, memory
             if held:
                 for mapped in rows:
                     mapped[slot] = held[1].address | word & _SERIAL

@@ -32,7 +32,7 @@ _ROW = struct.Struct("<BQQ160s")
 _HANDLE = np.dtype([("words", np.uint64, ctypes.sizeof(abi.WindowHandle) // 8)])
 
 
-class Shared:
+class WindowMemory:
     """Every rank's memory, mapped here for as long as anything holds this."""
 
     def __init__(self, device: Device, group: Group) -> None:
@@ -53,10 +53,10 @@ def _unmap(device: Device, memories: dict[int, DeviceMemory], pid: int) -> None:
 
 def share(
     device: Device, group: Group, signature: Signature, device_group: DeviceGroup, timeout: float
-) -> Shared:
+) -> WindowMemory:
     """Collective. What fails on one rank raises on all, and leaves the generation usable."""
     deferred_free.sweep()
-    shared, number = Shared(device, group), group.note_call(signature)
+    shared, number = WindowMemory(device, group), group.note_call(signature)
     name, rank, size = (
         f"cuda-window-{group.generation.number}-{number}",
         group.rank,
@@ -100,12 +100,12 @@ def share(
 def _compare(group: Group, signature: Signature, nbytes: int, problem: str) -> list[int]:
     own = _ROW.pack(signature.dtype, signature.elements, nbytes, problem.encode())
     rows = [_ROW.unpack(row) for row in group.exchange_for(signature, own)]
-    wishes = [f"{TYPE_NAMES[dtype]}[{elements}]" for dtype, elements, _, _ in rows]
-    if len(set(wishes)) > 1:
-        raise ValueError(f"the ranks asked for different windows: {', '.join(wishes)}")
+    requests = [f"{TYPE_NAMES[dtype]}[{elements}]" for dtype, elements, _, _ in rows]
+    if len(set(requests)) > 1:
+        raise ValueError(f"the ranks asked for different windows: {', '.join(requests)}")
     for rank, row in enumerate(rows):
         if reason := row[3].rstrip(b"\0").decode(errors="replace"):
-            raise MemoryError(f"rank {rank} cannot have a window of {wishes[0]}: {reason}")
+            raise MemoryError(f"rank {rank} cannot have a window of {requests[0]}: {reason}")
     return [row[2] for row in rows]
 
 
@@ -117,7 +117,7 @@ class Window:
 
     def __init__(
         self,
-        shared: Shared,
+        shared: WindowMemory,
         kernels: dict[str, Any],
         library: str,
         shape: tuple[int, ...],

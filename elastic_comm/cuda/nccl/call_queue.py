@@ -65,7 +65,7 @@ class Channel:
         self._launched: deque[NcclOperation] = deque()
         self._events: list[tuple[Any, Any]] = []
         self._last: tuple[int, Any] | None = None  # The stream of the last call, and its end.
-        self._news = threading.Semaphore(0)
+        self._wakeup = threading.Semaphore(0)
         self._watcher: threading.Thread | None = None
         self._is_stopped = False
         self._error: tuple[NcclError, float] | None = None
@@ -99,11 +99,11 @@ class Channel:
         if self._watcher is None:
             self._watcher = threading.Thread(target=self._watch, name="ec-nccl", daemon=True)
             self._watcher.start()
-        self._news.release()
+        self._wakeup.release()
 
     def _watch(self) -> None:
         with self._gpu.setting_up():
-            while self._news.acquire() and self._launched:
+            while self._wakeup.acquire() and self._launched:
                 self._follow(self._launched.popleft())
             for events in self._events:
                 for event in events:
@@ -166,7 +166,7 @@ class Channel:
     def close(self) -> None:
         """Its watcher ends after the last call. The communicator is the caller's."""
         self.stop()
-        self._news.release()
+        self._wakeup.release()
 
 
 def _new_events() -> tuple[Any, Any]:

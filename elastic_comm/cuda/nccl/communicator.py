@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 ABORT_SECONDS = 10.0
 _SPIN_SECONDS = 500e-6
-_NAP_SECONDS_MAX = 1e-3
+_SLEEP_SECONDS_MAX = 1e-3
 # A launch that needs no peer ends within this, which is far sooner than an abort would end it.
 _LAUNCH_SECONDS = 0.02
 _SHRINK_ABORT = 1
@@ -40,7 +40,7 @@ def wait_until(condition: Callable[[], object], patience: Patience) -> None:
     while not condition():
         patience()
         if (waited := time.monotonic() - start) > _SPIN_SECONDS:
-            time.sleep(min(waited / 16, _NAP_SECONDS_MAX))
+            time.sleep(min(waited / 16, _SLEEP_SECONDS_MAX))
 
 
 @atexit.register

@@ -99,23 +99,23 @@ class Wire:
         )
         self._communicator, self._is_connected = Communicator(library, gpu.setting_up), False
         self._pending: list[WireMessage] = []
-        self._news = threading.Condition()
+        self._wakeup = threading.Condition()
         self._is_stopped = False
         self._thread = threading.Thread(target=self._run, name="ec-nccl-wire", daemon=True)
         self._thread.start()
 
     def add(self, message: WireMessage) -> None:
-        with self._news:
+        with self._wakeup:
             if self._is_stopped:
                 return message.end(failed=True)
             self._pending.append(message)
-            self._news.notify()
+            self._wakeup.notify()
 
     def stop(self) -> None:
         """Any thread; never blocks."""
-        with self._news:
+        with self._wakeup:
             self._is_stopped = True
-            self._news.notify()
+            self._wakeup.notify()
         self._communicator.abort()
 
     def _run(self) -> None:
@@ -142,8 +142,8 @@ class Wire:
                 self._pending.pop(0).end(failed=True)
 
     def _await_news(self) -> bool:
-        with self._news:
-            self._news.wait_for(lambda: self._pending or self._is_stopped)
+        with self._wakeup:
+            self._wakeup.wait_for(lambda: self._pending or self._is_stopped)
         return not self._is_stopped
 
     def _patience(self) -> None:

@@ -23,8 +23,8 @@ class P2PBackend(Backend):
     """It uses cells in the kernels' scratch, and shares their word of failure."""
 
     def __init__(self, gpu: GpuContext, kernels: IntranodeBackend) -> None:
-        self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.ledger.wait_until
-        self._taint = Taint(kernels.ledger, kernels.status, kernels.scratches.own.address)
+        self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.tracker.wait_until
+        self._taint = Taint(kernels.tracker, kernels.status, kernels.scratches.own.address)
         self._outbox = Outbox()
         self._messages: Messages | None = None
         self._stuck: list[Messages] = []  # Whose copies may yet run.
@@ -45,7 +45,7 @@ class P2PBackend(Backend):
             messages.stage_small(transfer)
             if transfer.is_inline and view.nbytes:
                 transfer.inline[:] = gpu.stage(view).reshape(-1).view(np.uint8)
-                self._kernels.ledger.poll()  # If a kernel ahead has failed, it must not leave.
+                self._kernels.tracker.poll()  # If a kernel ahead has failed, it must not leave.
         message = Message(messages, transfer, self._wait_until, gpu.staging)
         # Beside the stream, it begins after that one's work and does not hold up what follows.
         messages.start(transfer, beside=request.in_batch or not request.blocking)

@@ -9,12 +9,12 @@ import ctypes
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import check, cu
 from elastic_comm.cuda.intranode import host_copies
-from elastic_comm.cuda.intranode.completions import Ledger
+from elastic_comm.cuda.intranode.completions import CompletionTracker
 
 
 class Taint:
-    def __init__(self, ledger: Ledger, status: abi.Status, scratch: int) -> None:
-        self.ledger, self._status = ledger, status
+    def __init__(self, tracker: CompletionTracker, status: abi.Status, scratch: int) -> None:
+        self.tracker, self._status = tracker, status
         self._failed = scratch + abi.RankState.failed.offset
         revoked = ctypes.addressof(status) + abi.Status.revoked.offset
         # Into the word's upper half, where a zero cannot undo a kernel's failure.
@@ -26,10 +26,10 @@ class Taint:
 
     def take_in(self, stream: int) -> None:
         """For a recv: if its wait was released, later kernels fail, as after one of their own."""
-        for step in self._taking_in:
-            step(stream)
+        for stream_call in self._taking_in:
+            stream_call(stream)
 
     def fail(self) -> None:
         """Comes before such a release."""
         self._status.fault = self._status.fault or abi.Fault.REVOKED
-        self.ledger.stop()
+        self.tracker.stop()

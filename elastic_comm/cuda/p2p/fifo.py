@@ -105,8 +105,8 @@ class _End:
         if packing:
             check(cu.cuMemcpyDtoHAsync(host, address, part.bytes, stream))
         else:
-            for step in host_copies.to_device(address, host, part.bytes):
-                step(stream)
+            for stream_call in host_copies.to_device(address, host, part.bytes):
+                stream_call(stream)
 
 
 class Inlet(_End):

@@ -24,7 +24,7 @@ from elastic_comm.cuda.p2p.error_propagation import Taint
 from elastic_comm.cuda.p2p.fifo import SMALL_CELLS, Inlet, Outbox, Outlet, Reach
 from elastic_comm.cuda.p2p.transfers import Transfer, event_on
 
-_NAP_SECONDS_MIN, _NAP_SECONDS_MAX = 5e-5, 1e-3
+_SLEEP_SECONDS_MIN, _SLEEP_SECONDS_MAX = 5e-5, 1e-3
 _CHECK_SECONDS = 0.02
 
 
@@ -53,7 +53,7 @@ class Messages:
         self._moving: dict[Transfer, None] = {}
         self._stuck: list[Transfer] = []  # Their arrays are never let go.
         self._lock = threading.RLock()
-        self._news = threading.Event()
+        self._wakeup = threading.Event()
         self._is_resting = self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="elastic-comm-messages", daemon=True)
         self._thread.start()
@@ -88,7 +88,7 @@ class Messages:
             transfer.submit_header()
             self._open[transfer] = self._moving[transfer] = None
         if beside or self._is_resting:
-            self._news.set()
+            self._wakeup.set()
 
     def _inlet(self, peer: int) -> Inlet:
         if peer not in self._inlets:
@@ -280,12 +280,12 @@ class Messages:
     def _run(self) -> None:
         moved_at = judged_at = time.monotonic()
         while True:
-            self._news.clear()
+            self._wakeup.clear()
             if self._is_closed:
                 return
             self._is_resting, now = True, time.monotonic()
             if not self._open:
-                self._news.wait()
+                self._wakeup.wait()
                 moved_at = time.monotonic()
                 continue
             self._is_resting = False
@@ -297,8 +297,10 @@ class Messages:
                     for transfer in [t for t in self._open if t not in self._moving]:
                         self._judge(transfer)
                 is_needed = any(transfer.thread is None for transfer in self._moving)
-            nap = min(_NAP_SECONDS_MIN + (now - moved_at) / 16, _NAP_SECONDS_MAX)
-            if self._news.wait(nap if is_needed or self._group.is_stopped() else _CHECK_SECONDS):
+            sleep_seconds = min(_SLEEP_SECONDS_MIN + (now - moved_at) / 16, _SLEEP_SECONDS_MAX)
+            if self._wakeup.wait(
+                sleep_seconds if is_needed or self._group.is_stopped() else _CHECK_SECONDS
+            ):
                 moved_at = time.monotonic()
 
     def is_idle(self) -> bool:
@@ -307,7 +309,7 @@ class Messages:
     def close(self, *, reuses_cells: bool) -> bool:
         """False if a stream may yet touch the pipes or the scratch, which then are left alone."""
         self._is_closed = True
-        self._news.set()
+        self._wakeup.set()
         self._thread.join(GRACE_SECONDS)
         with self._lock:
             self._give_up(list(self._open))
