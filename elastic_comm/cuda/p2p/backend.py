@@ -12,10 +12,10 @@ from elastic_comm.backend.work import CallWork
 from elastic_comm.cuda.device.context import GRACE_SECONDS, GpuContext, closed_error, view_of
 from elastic_comm.cuda.device.driver import DriverError
 from elastic_comm.cuda.intranode.backend import IntranodeBackend
-from elastic_comm.cuda.p2p.error_propagation import Taint
-from elastic_comm.cuda.p2p.fifo import Outbox
+from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
+from elastic_comm.cuda.p2p.fifo import ScratchCells
 from elastic_comm.cuda.p2p.message import Message
-from elastic_comm.cuda.p2p.message_queue import Messages
+from elastic_comm.cuda.p2p.message_queue import MessageQueue
 from elastic_comm.cuda.p2p.transfers import Transfer
 
 
@@ -24,13 +24,15 @@ class P2PBackend(Backend):
 
     def __init__(self, gpu: GpuContext, kernels: IntranodeBackend) -> None:
         self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.tracker.wait_until
-        self._taint = Taint(kernels.tracker, kernels.status, kernels.scratches.own.address)
-        self._outbox = Outbox()
-        self._messages: Messages | None = None
-        self._stuck: list[Messages] = []  # Whose copies may yet run.
+        self._errors = ErrorPropagator(
+            kernels.tracker, kernels.status, kernels.scratches.own.address
+        )
+        self._scratch_cells = ScratchCells()
+        self._messages: MessageQueue | None = None
+        self._stuck: list[MessageQueue] = []  # Whose copies may yet run.
         self._lock = threading.Lock()
         self._is_closed = False
-        kernels.on_copy_engine = self._vacate
+        kernels.on_copy_engine = self._release_cells
 
     def submit(self, work: CallWork, request: Request) -> Message:
         group, call, gpu = work.group, request.call, self._gpu
@@ -48,19 +50,19 @@ class P2PBackend(Backend):
                 self._kernels.tracker.poll()  # If a kernel ahead has failed, it must not leave.
         message = Message(messages, transfer, self._wait_until, gpu.staging)
         # Beside the stream, it begins after that one's work and does not hold up what follows.
-        messages.start(transfer, beside=request.in_batch or not request.blocking)
+        messages.start(transfer, on_own_stream=request.in_batch or not request.blocking)
         work.deliver = message.deliver
         return message
 
-    def _messages_of(self, whole: Group) -> Messages:
+    def _messages_of(self, whole: Group) -> MessageQueue:
         with self._lock:
             if self._is_closed:
                 raise closed_error(whole)
-            self._messages = self._messages or Messages(
+            self._messages = self._messages or MessageQueue(
                 self._gpu.device,
                 self._kernels.scratches,
-                self._outbox,
-                self._taint,
+                self._scratch_cells,
+                self._errors,
                 whole,
                 whole.generation,
                 self._gpu.warn_through_host,
@@ -76,10 +78,12 @@ class P2PBackend(Backend):
         result, work.result = work.result, None
         return result
 
-    def _vacate(self, group: Group, timeout: float) -> None:
+    def _release_cells(self, group: Group, timeout: float) -> None:
         """For the rest of the generation, the copy engine's collectives have the cells."""
-        self._outbox.is_open = False
-        if not self._wait_until(lambda: self._outbox.is_empty() or group.is_stopped(), timeout):
+        self._scratch_cells.is_open = False
+        if not self._wait_until(
+            lambda: self._scratch_cells.is_empty() or group.is_stopped(), timeout
+        ):
             group.report_failure("a message was not received in time")
 
     def poll(self) -> None:
@@ -91,8 +95,8 @@ class P2PBackend(Backend):
 
     def enter(self, whole: Group) -> None:
         self._end(reuses_cells=True)
-        self._outbox = Outbox()
-        self._outbox.is_open = not self._stuck
+        self._scratch_cells = ScratchCells()
+        self._scratch_cells.is_open = not self._stuck
 
     def close(self) -> None:
         with self._lock:

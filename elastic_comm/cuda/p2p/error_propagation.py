@@ -12,21 +12,21 @@ from elastic_comm.cuda.intranode import host_copies
 from elastic_comm.cuda.intranode.completions import CompletionTracker
 
 
-class Taint:
+class ErrorPropagator:
     def __init__(self, tracker: CompletionTracker, status: abi.Status, scratch: int) -> None:
         self.tracker, self._status = tracker, status
         self._failed = scratch + abi.RankState.failed.offset
         revoked = ctypes.addressof(status) + abi.Status.revoked.offset
         # Into the word's upper half, where a zero cannot undo a kernel's failure.
-        self._taking_in = host_copies.to_device(self._failed + 2, revoked, 2)
+        self._import_calls = host_copies.to_device(self._failed + 2, revoked, 2)
 
-    def pass_on(self, word: int, stream: int) -> None:
+    def export_failure(self, word: int, stream: int) -> None:
         """For a send: that word of the host is then not 0 if a kernel has failed."""
         check(cu.cuMemcpyDtoHAsync(word, self._failed, abi.RankState.failed.size, stream))
 
-    def take_in(self, stream: int) -> None:
+    def import_failure(self, stream: int) -> None:
         """For a recv: if its wait was released, later kernels fail, as after one of their own."""
-        for stream_call in self._taking_in:
+        for stream_call in self._import_calls:
             stream_call(stream)
 
     def fail(self) -> None:

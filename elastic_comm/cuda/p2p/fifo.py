@@ -17,7 +17,7 @@ from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Device, check, cu
 from elastic_comm.cuda.device.memory import DeviceMemory, HostPage
 from elastic_comm.cuda.intranode import copy_engine, host_copies
-from elastic_comm.cuda.p2p.error_propagation import Taint
+from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
 
 # Cells are numbered through: in the sender's scratch, and then two kinds in the pipe itself.
 DEVICE_CELLS, SPARE_CELLS, SMALL_CELLS = range(8), range(8, 10), range(10, 74)
@@ -30,12 +30,12 @@ _RELEASED = 1 << 62
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 
 
-class Reach(IntEnum):
+class Mapped(IntEnum):
     """Which of the sender's memory the receiver has mapped."""
 
     NOTHING = 0
-    PIPE = 1
-    PIPE_ONLY = 2  # It has tried the scratch, in vain.
+    FIFO = 1
+    FIFO_ONLY = 2  # It has tried the scratch, in vain.
     SCRATCH = 3
 
 
@@ -47,23 +47,23 @@ class Piece(NamedTuple):
 
 class Counters(Structure):
     _fields_ = (
-        # The sender's. `spoilt` says that its streams may have gone on without waiting.
+        # The sender's. `invalid` says that its streams may have gone on without waiting.
         ("gpu", c_uint8 * 16),
         ("scratch_bytes", c_uint64),
-        ("spoilt", c_uint64),
+        ("invalid", c_uint64),
         ("posted", c_uint64),
         ("pieces", c_uint64 * len(Piece._fields) * _PIECES_KEPT),
-        ("tainted", c_uint64 * SMALL_CELLS.stop),  # By cell, as streams write in any order.
+        ("sender_failed", c_uint64 * SMALL_CELLS.stop),  # By cell, as streams write in any order.
         ("filled", c_uint64 * SMALL_CELLS.stop),
         # The receiver's. It has claimed a piece once its read is queued.
-        ("reach", c_uint64),
+        ("mapped", c_uint64),
         ("claimed", c_uint64),
         ("read", c_uint64 * SMALL_CELLS.stop),
     )
 
 
 _SMALL_OFFSET = mmap.PAGESIZE + len(SPARE_CELLS) * _SPARE_CELL_BYTES
-_PIPE_BYTES = _SMALL_OFFSET + len(SMALL_CELLS) * _SMALL_CELL_BYTES
+_FIFO_BYTES = _SMALL_OFFSET + len(SMALL_CELLS) * _SMALL_CELL_BYTES
 
 
 def cell_bytes(cell: int) -> int:
@@ -73,9 +73,11 @@ def cell_bytes(cell: int) -> int:
 
 
 class _End:
-    def __init__(self, device: Device, descriptor: int, scratch: int, taint: Taint) -> None:
-        self._device, self._taint = device, taint
-        self._memory = HostPage(descriptor, _PIPE_BYTES)
+    def __init__(
+        self, device: Device, descriptor: int, scratch: int, errors: ErrorPropagator
+    ) -> None:
+        self._device, self._errors = device, errors
+        self._memory = HostPage(descriptor, _FIFO_BYTES)
         self.counters = Counters.from_buffer(self._memory.buffer)
         self.scratch = scratch  # The sender's, where this rank has it.
         self.cleanup = contextlib.ExitStack()
@@ -109,15 +111,15 @@ class _End:
                 stream_call(stream)
 
 
-class Inlet(_End):
+class FifoSender(_End):
     """The sender's end."""
 
-    def __init__(self, device: Device, scratch: DeviceMemory, taint: Taint) -> None:
+    def __init__(self, device: Device, scratch: DeviceMemory, errors: ErrorPropagator) -> None:
         with contextlib.ExitStack() as undo:
             self.descriptor = os.memfd_create("cuda-pipe")
             undo.callback(os.close, self.descriptor)
-            os.ftruncate(self.descriptor, _PIPE_BYTES)
-            super().__init__(device, self.descriptor, scratch.address, taint)
+            os.ftruncate(self.descriptor, _FIFO_BYTES)
+            super().__init__(device, self.descriptor, scratch.address, errors)
             self.cleanup.push(undo.pop_all())
         self.counters.gpu[:], self.counters.scratch_bytes = list(device.uuid), scratch.nbytes
         self._uses = [0] * SMALL_CELLS.stop
@@ -138,8 +140,8 @@ class Inlet(_End):
         self._uses[cell] = piece.use
         self._copy(piece, array, part, stream, packing=True)
         if not part.offset:
-            word = Counters.tainted.offset + cell * ctypes.sizeof(c_uint64)
-            self._taint.pass_on(self._memory.host_address + word, stream)
+            word = Counters.sender_failed.offset + cell * ctypes.sizeof(c_uint64)
+            self._errors.export_failure(self._memory.host_address + word, stream)
         # A stream's write comes after a fence, so whoever sees the count can read the cell.
         filled = self._count_address(Counters.filled, cell)
         check(cu.cuStreamWriteValue64(stream, filled, piece.use, 0))
@@ -154,16 +156,16 @@ class Inlet(_End):
         self.counters.read[:] = [_RELEASED] * SMALL_CELLS.stop
 
 
-class Outlet(_End):
+class FifoReceiver(_End):
     """The receiver's end."""
 
-    def __init__(self, device: Device, descriptor: int, taint: Taint) -> None:
+    def __init__(self, device: Device, descriptor: int, errors: ErrorPropagator) -> None:
         """Closes the descriptor."""
         try:
-            super().__init__(device, descriptor, 0, taint)
+            super().__init__(device, descriptor, 0, errors)
         finally:
             os.close(descriptor)
-        self.counters.reach = Reach.PIPE
+        self.counters.mapped = Mapped.FIFO
 
     def next_piece(self) -> Piece | None:
         counters = self.counters
@@ -180,16 +182,16 @@ class Outlet(_End):
         check(cu.cuStreamWriteValue64(stream, read, piece.use, 0))
 
     def end_message(self, stream: int) -> None:
-        self._taint.take_in(stream)
+        self._errors.import_failure(stream)
 
-    def is_spoilt(self) -> bool:
-        return bool(self.counters.spoilt or any(self.counters.tainted[:]))
+    def is_invalid(self) -> bool:
+        return bool(self.counters.invalid or any(self.counters.sender_failed[:]))
 
     def release(self) -> None:
         self.counters.filled[:] = [_RELEASED] * SMALL_CELLS.stop
 
 
-class Outbox:
+class ScratchCells:
     """The cells in a rank's scratch, which its pipes borrow.
 
     No pipe ever waits for another's cell: that receiver's stream may be waiting for this one's.
@@ -197,20 +199,20 @@ class Outbox:
 
     def __init__(self) -> None:
         self.is_open = True
-        self._holders: dict[int, Inlet] = {}
+        self._owners: dict[int, FifoSender] = {}
 
     def is_empty(self) -> bool:
-        return all(inlet.is_read(cell) for cell, inlet in list(self._holders.items()))
+        return all(sender.is_read(cell) for cell, sender in list(self._owners.items()))
 
-    def cell_for(self, inlet: Inlet) -> int | None:
+    def cell_for(self, sender: FifoSender) -> int | None:
         """None until the receiver has claimed a piece."""
-        self._holders = {c: held for c, held in self._holders.items() if not held.is_read(c)}
-        own = [cell for cell, holder in self._holders.items() if holder is inlet]
-        free = [cell for cell in DEVICE_CELLS if cell not in self._holders]
-        if not (self.is_open and inlet.counters.reach == Reach.SCRATCH and (own or free)):
-            return inlet.oldest_claimed(list(SPARE_CELLS))
+        self._owners = {c: held for c, held in self._owners.items() if not held.is_read(c)}
+        own = [cell for cell, owner in self._owners.items() if owner is sender]
+        free = [cell for cell in DEVICE_CELLS if cell not in self._owners]
+        if not (self.is_open and sender.counters.mapped == Mapped.SCRATCH and (own or free)):
+            return sender.oldest_claimed(list(SPARE_CELLS))
         # Each takes at most half of what the others have left.
         if len(own) >= len(free):
-            return inlet.oldest_claimed(own)
-        self._holders[free[0]] = inlet
+            return sender.oldest_claimed(own)
+        self._owners[free[0]] = sender
         return free[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
 from elastic_comm.backend.work import CallWork
 from elastic_comm.cuda.device.staging import Staging
-from elastic_comm.cuda.p2p.message_queue import Messages
+from elastic_comm.cuda.p2p.message_queue import MessageQueue
 from elastic_comm.cuda.p2p.transfers import Transfer
 
 WaitUntil = Callable[[Callable[[], bool], float], bool]
@@ -16,7 +16,7 @@ class Message:
 
     def __init__(
         self,
-        messages: Messages,
+        messages: MessageQueue,
         transfer: Transfer,
         wait_until: WaitUntil,
         staging: Staging,

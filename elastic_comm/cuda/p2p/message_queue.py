@@ -20,32 +20,32 @@ from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.context import GRACE_SECONDS
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.intranode.device_group import Scratches, Unavailable
-from elastic_comm.cuda.p2p.error_propagation import Taint
-from elastic_comm.cuda.p2p.fifo import SMALL_CELLS, Inlet, Outbox, Outlet, Reach
+from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
+from elastic_comm.cuda.p2p.fifo import SMALL_CELLS, FifoReceiver, FifoSender, Mapped, ScratchCells
 from elastic_comm.cuda.p2p.transfers import Transfer, event_on
 
 _SLEEP_SECONDS_MIN, _SLEEP_SECONDS_MAX = 5e-5, 1e-3
 _CHECK_SECONDS = 0.02
 
 
-class Messages:
+class MessageQueue:
     """Those of one generation, in all its groups. A thread moves them while nobody waits."""
 
     def __init__(
         self,
         device: Device,
         scratches: Scratches,
-        outbox: Outbox,
-        taint: Taint,
+        scratch_cells: ScratchCells,
+        errors: ErrorPropagator,
         group: Group,
         generation: Generation,
-        tell_once: Callable[[str], None],
+        warn_once: Callable[[str], None],
     ) -> None:
-        self._device, self._scratches, self._outbox = device, scratches, outbox
-        self._group, self._generation, self._tell_once = group, generation, tell_once
-        self._taint = taint
-        self._inlets: dict[int, Inlet] = {}  # By peer.
-        self._outlets: dict[int, Outlet] = {}
+        self._device, self._scratches, self._scratch_cells = device, scratches, scratch_cells
+        self._group, self._generation, self._warn_once = group, generation, warn_once
+        self._errors = errors
+        self._senders: dict[int, FifoSender] = {}  # By peer.
+        self._receivers: dict[int, FifoReceiver] = {}
         self._streams: dict[tuple[int, str], int] = {}  # By peer and purpose.
         self._numbers = itertools.count(1)
         # Both in order. All are open, and those that still have something to queue are moving.
@@ -54,31 +54,31 @@ class Messages:
         self._stuck: list[Transfer] = []  # Their arrays are never let go.
         self._lock = threading.RLock()
         self._wakeup = threading.Event()
-        self._is_resting = self._is_closed = False
+        self._is_sleeping = self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="elastic-comm-messages", daemon=True)
         self._thread.start()
 
     def stage_small(self, transfer: Transfer) -> None:
         """Copies a small send into a cell, on the caller's stream, if there is room for it."""
         with self._lock, self._device.setting_up():
-            inlet = self._inlet(transfer.peer)
+            sender = self._sender(transfer.peer)
             # Until the receiver has the pipe, it could not get it from a sender that has left.
-            if not (transfer.is_small and transfer.nbytes and inlet.counters.reach):
+            if not (transfer.is_small and transfer.nbytes and sender.counters.mapped):
                 return
-            cell = next(filter(inlet.is_read, SMALL_CELLS), None)
+            cell = next(filter(sender.is_read, SMALL_CELLS), None)
             if cell is not None:
 
                 def fill(array: abi.Array, part: abi.Part, stream: int) -> None:
-                    transfer.piece = inlet.fill(0, cell, array, part, stream)
+                    transfer.piece = sender.fill(0, cell, array, part, stream)
 
-                transfer.end = inlet
+                transfer.end = sender
                 transfer.move(cell, fill)
 
-    def start(self, transfer: Transfer, *, beside: bool) -> None:
+    def start(self, transfer: Transfer, *, on_own_stream: bool) -> None:
         with self._lock:
             if transfer.is_send and not transfer.is_small:
                 transfer.piece = transfer.piece._replace(message=next(self._numbers))
-            if not beside:
+            if not on_own_stream:
                 transfer.thread = threading.get_ident()
             elif not (transfer.is_send and transfer.is_small):
                 with self._device.setting_up():
@@ -87,17 +87,19 @@ class Messages:
                     transfer.stream = self._stream_for(transfer.peer, purpose)
             transfer.submit_header()
             self._open[transfer] = self._moving[transfer] = None
-        if beside or self._is_resting:
+        if on_own_stream or self._is_sleeping:
             self._wakeup.set()
 
-    def _inlet(self, peer: int) -> Inlet:
-        if peer not in self._inlets:
-            self._inlets[peer] = inlet = Inlet(self._device, self._scratches.own, self._taint)
-            name = _pipe_name(self._group, peer)
+    def _sender(self, peer: int) -> FifoSender:
+        if peer not in self._senders:
+            self._senders[peer] = sender = FifoSender(
+                self._device, self._scratches.own, self._errors
+            )
+            name = _fifo_name(self._group, peer)
             self._scratches.offer(self._group)
-            self._group.services.offer(name, inlet.descriptor)
-            inlet.cleanup.callback(self._group.services.withdraw, name)
-        return self._inlets[peer]
+            self._group.services.offer(name, sender.descriptor)
+            sender.cleanup.callback(self._group.services.withdraw, name)
+        return self._senders[peer]
 
     def _stream_for(self, peer: int, purpose: str) -> int:
         key = peer, purpose
@@ -118,7 +120,7 @@ class Messages:
             try:
                 with self._using_gpu():
                     if transfer not in self._moving:
-                        self._judge(transfer)
+                        self._check_completion(transfer)
             finally:
                 self._lock.release()
         return transfer.is_done
@@ -150,8 +152,8 @@ class Messages:
                     transfer.seal()
             elif not transfer.is_queued:
                 self._send(transfer) if transfer.is_send else self._expect(transfer)
-        for outlet in self._outlets.values():
-            self._receive(outlet, ours)
+        for receiver in self._receivers.values():
+            self._receive(receiver, ours)
         for transfer in ours:
             if transfer.is_queued and transfer.header.done():
                 self._moving.pop(transfer, None)
@@ -160,7 +162,7 @@ class Messages:
         return self._progress() != before
 
     def _progress(self) -> tuple[int, ...]:
-        ends = (*self._inlets.values(), *self._outlets.values())
+        ends = (*self._senders.values(), *self._receivers.values())
         return len(self._moving), *(end.counters.posted + end.counters.claimed for end in ends)
 
     def _is_cut_short(self, transfer: Transfer) -> bool:
@@ -169,13 +171,13 @@ class Messages:
     def _send(self, transfer: Transfer) -> None:
         if transfer.is_small:
             return transfer.seal()
-        transfer.end = inlet = self._inlets[transfer.peer]
+        transfer.end = sender = self._senders[transfer.peer]
 
         def fill(cell: int, array: abi.Array, part: abi.Part, stream: int) -> None:
-            inlet.post(inlet.fill(transfer.piece.message, cell, array, part, stream))
+            sender.post(sender.fill(transfer.piece.message, cell, array, part, stream))
 
-        while inlet.counters.reach > Reach.PIPE and not transfer.is_queued:
-            if (cell := self._outbox.cell_for(inlet)) is None:
+        while sender.counters.mapped > Mapped.FIFO and not transfer.is_queued:
+            if (cell := self._scratch_cells.cell_for(sender)) is None:
                 return
             transfer.move(cell, functools.partial(fill, cell))
 
@@ -184,37 +186,37 @@ class Messages:
         if transfer.end is not None:
             return
         is_held_up = transfer.read_header()
-        outlet = self._outlet(transfer.peer, is_large=not transfer.is_small)
+        receiver = self._receiver(transfer.peer, is_large=not transfer.is_small)
         if transfer.is_inline:
             transfer.seal()
-        elif outlet is None:
+        elif receiver is None:
             self._generation.revoke(_engine.FaultKind.CLOSED, transfer.peer)
         else:
-            transfer.end = outlet
+            transfer.end = receiver
             if transfer.is_small:
-                transfer.move(transfer.piece.cell, functools.partial(outlet.read, transfer.piece))
+                transfer.move(transfer.piece.cell, functools.partial(receiver.read, transfer.piece))
             elif is_held_up:
-                transfer.take_detour(self._stream_for(transfer.peer, "detour"))
+                transfer.receive_early(self._stream_for(transfer.peer, "early"))
 
-    def _outlet(self, peer: int, *, is_large: bool) -> Outlet | None:
-        if peer not in self._outlets:
-            name = _pipe_name(self._group, self._group.rank)
+    def _receiver(self, peer: int, *, is_large: bool) -> FifoReceiver | None:
+        if peer not in self._receivers:
+            name = _fifo_name(self._group, self._group.rank)
             if (descriptor := self._fetch(lambda: self._group.try_fetch(peer, name))) is None:
                 return None
-            self._outlets[peer] = Outlet(self._device, descriptor, self._taint)
-        outlet = self._outlets[peer]
-        if is_large and outlet.counters.reach == Reach.PIPE:
-            gpu, nbytes = bytes(outlet.counters.gpu), outlet.counters.scratch_bytes
+            self._receivers[peer] = FifoReceiver(self._device, descriptor, self._errors)
+        receiver = self._receivers[peer]
+        if is_large and receiver.counters.mapped == Mapped.FIFO:
+            gpu, nbytes = bytes(receiver.counters.gpu), receiver.counters.scratch_bytes
             try:
                 scratch = self._fetch(lambda: self._scratches.map(self._group, peer, gpu, nbytes))
             except (Unavailable, DriverError) as reason:
-                self._tell_once(f"rank {self._group.rank} cannot read device memory: {reason}")
+                self._warn_once(f"rank {self._group.rank} cannot read device memory: {reason}")
                 scratch = None
             if scratch is not None:
-                outlet.scratch = scratch.address
-                outlet.cleanup.callback(scratch.close)
-            outlet.counters.reach = Reach.PIPE_ONLY if scratch is None else Reach.SCRATCH
-        return outlet
+                receiver.scratch = scratch.address
+                receiver.cleanup.callback(scratch.close)
+            receiver.counters.mapped = Mapped.FIFO_ONLY if scratch is None else Mapped.SCRATCH
+        return receiver
 
     def _fetch(self, fetch: Callable[[], Any]) -> Any:
         """None where the generation stops meanwhile, of which each caller learns for itself."""
@@ -225,16 +227,16 @@ class Messages:
                 return None
             raise
 
-    def _receive(self, outlet: Outlet, transfers: list[Transfer]) -> None:
-        while piece := outlet.next_piece():
-            waiting = (t for t in transfers if t.end is outlet and not t.is_queued)
+    def _receive(self, receiver: FifoReceiver, transfers: list[Transfer]) -> None:
+        while piece := receiver.next_piece():
+            waiting = (t for t in transfers if t.end is receiver and not t.is_queued)
             transfer = next((t for t in waiting if t.piece.message == piece.message), None)
             if transfer is None:
                 return
-            transfer.move(piece.cell, functools.partial(outlet.read, piece))
-            outlet.counters.claimed += 1
+            transfer.move(piece.cell, functools.partial(receiver.read, piece))
+            receiver.counters.claimed += 1
 
-    def _judge(self, transfer: Transfer) -> None:
+    def _check_completion(self, transfer: Transfer) -> None:
         if transfer.is_done:
             return
         self.release_if_stopped()
@@ -242,7 +244,7 @@ class Messages:
             return self._check_deadline(transfer)
         # Looked at only now, since a release comes after these two.
         is_void = transfer.end is not None and self._group.is_stopped()
-        if not is_void and isinstance(transfer.end, Outlet) and transfer.end.is_spoilt():
+        if not is_void and isinstance(transfer.end, FifoReceiver) and transfer.end.is_invalid():
             return self._check_deadline(transfer)  # The sender is about to say why.
         transfer.finish(failed=transfer.failed or is_void)
         del self._open[transfer]
@@ -270,32 +272,32 @@ class Messages:
             ends = {end for transfer in list(self._open) if (end := transfer.end)}
             # All marks come before any release, since a freed stream goes on to its other calls.
             for end in ends:
-                if isinstance(end, Inlet):
-                    end.counters.spoilt = 1
-            if any(isinstance(end, Outlet) for end in ends):
-                self._taint.fail()
+                if isinstance(end, FifoSender):
+                    end.counters.invalid = 1
+            if any(isinstance(end, FifoReceiver) for end in ends):
+                self._errors.fail()
             for end in ends:
                 end.release()
 
     def _run(self) -> None:
-        moved_at = judged_at = time.monotonic()
+        moved_at = checked_at = time.monotonic()
         while True:
             self._wakeup.clear()
             if self._is_closed:
                 return
-            self._is_resting, now = True, time.monotonic()
+            self._is_sleeping, now = True, time.monotonic()
             if not self._open:
                 self._wakeup.wait()
                 moved_at = time.monotonic()
                 continue
-            self._is_resting = False
+            self._is_sleeping = False
             with self._using_gpu():
                 if self._advance():
                     moved_at = now
-                if now - judged_at >= _CHECK_SECONDS or self._group.is_stopped():
-                    judged_at = now
+                if now - checked_at >= _CHECK_SECONDS or self._group.is_stopped():
+                    checked_at = now
                     for transfer in [t for t in self._open if t not in self._moving]:
-                        self._judge(transfer)
+                        self._check_completion(transfer)
                 is_needed = any(transfer.thread is None for transfer in self._moving)
             sleep_seconds = min(_SLEEP_SECONDS_MIN + (now - moved_at) / 16, _SLEEP_SECONDS_MAX)
             if self._wakeup.wait(
@@ -313,17 +315,17 @@ class Messages:
         self._thread.join(GRACE_SECONDS)
         with self._lock:
             self._give_up(list(self._open))
-            for inlet in self._inlets.values() if reuses_cells else ():
-                inlet.counters.spoilt = 1  # For a receiver that is frozen.
+            for sender in self._senders.values() if reuses_cells else ():
+                sender.counters.invalid = 1  # For a receiver that is frozen.
             if self._stuck:
                 return False
             with self._device.setting_up():
-                for end in (*self._inlets.values(), *self._outlets.values()):
+                for end in (*self._senders.values(), *self._receivers.values()):
                     end.cleanup.close()
                 for stream in self._streams.values():
                     cu.cuStreamDestroy(stream)
         return True
 
 
-def _pipe_name(group: Group, receiver: int) -> str:
+def _fifo_name(group: Group, receiver: int) -> str:
     return f"cuda-pipe-{group.generation.number}-{receiver}"

@@ -15,7 +15,7 @@ from elastic_comm.core.arrays import View, allocate, describe, library_of
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import check, cu, is_ready
-from elastic_comm.cuda.p2p.fifo import Inlet, Outlet, Piece, cell_bytes
+from elastic_comm.cuda.p2p.fifo import FifoReceiver, FifoSender, Piece, cell_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Transfer:
         self.stream = stream
         self.thread: int | None = None  # The only one that may use `stream`, if it is the caller's.
         self.begins_after: Any = None  # An event, for a transfer that runs beside the caller.
-        self.end: Inlet | Outlet | None = None  # Once its pieces may move.
+        self.end: FifoSender | FifoReceiver | None = None  # Once its pieces may move.
         self.piece = _NO_PIECE
         self.header: _engine.Operation
         self.is_queued = self.is_done = self.failed = False
@@ -49,7 +49,7 @@ class Transfer:
         self._call = Call(call.signature, peer=call.peer)
         self._copy: Any = None
         self._entered = group.generation.native.entered
-        self._detour: tuple[abi.Array, int] | None = (
+        self._early_buffer: tuple[abi.Array, int] | None = (
             None  # Where the pieces go, and on what stream.
         )
         # A small message that finds no cell travels behind its header.
@@ -94,13 +94,13 @@ class Transfer:
         self.piece = Piece(*piece)
         return not self.is_small and bool(0 < (self._entered - entered) % (1 << 32) < 1 << 31)
 
-    def take_detour(self, stream: int) -> None:
+    def receive_early(self, stream: int) -> None:
         """Receives at once on that stream, into memory of its own, and fills its array in turn."""
         status, address = cu.cuMemAllocAsync(_whole_packs(self.nbytes), stream)
         if status:
             logger.warning("a recv has no memory to get ahead of a collective: %s", status.name)
         else:
-            self._detour = abi.Array(base=int(address)), stream
+            self._early_buffer = abi.Array(base=int(address)), stream
 
     def move(self, cell: int, copy: Callable[[abi.Array, abi.Part, int], object]) -> None:
         """Queues the copy of its next piece."""
@@ -108,22 +108,22 @@ class Transfer:
             check(cu.cuStreamWaitEvent(self.stream, self.begins_after, 0))
         part = abi.Part(self._offset, min(self.nbytes - self._offset, cell_bytes(cell)))
         self._offset += part.bytes
-        array, stream = self._detour or (self.array, self.stream)
+        array, stream = self._early_buffer or (self.array, self.stream)
         copy(array, part, stream)
         if self._offset == self.nbytes:
             self.seal()
 
     def seal(self) -> None:
         """No more is queued for it."""
-        if self._detour is not None:
-            self._end_detour(*self._detour)
+        if self._early_buffer is not None:
+            self._copy_from_early_buffer(*self._early_buffer)
         if self.is_on_stream:
-            if isinstance(self.end, Outlet):
+            if isinstance(self.end, FifoReceiver):
                 self.end.end_message(self.stream)
             self._ended = event_on(self.stream)
         self.is_queued = True
 
-    def _end_detour(self, received: abi.Array, stream: int) -> None:
+    def _copy_from_early_buffer(self, received: abi.Array, stream: int) -> None:
         assert self.view is not None and self.view.device is not None
         arrived, part = event_on(stream), abi.Part(0, self._offset)
         check(cu.cuStreamWaitEvent(self.stream, arrived, 0))
