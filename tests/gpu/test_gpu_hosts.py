@@ -30,26 +30,28 @@ from elastic_comm.core.calls import REDUCTIONS
 
 pytestmark = pytest.mark.gpu
 
-SMALL_BOX_BYTES = 256 << 10
+SMALL_STAGING_BYTES = 256 << 10
 
 
-def on_host(host, box_bytes, settings, function, *arguments):
+def on_host(host, staging_bytes, settings, function, *arguments):
     from elastic_comm.cuda.internode import staging_buffers
 
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
         mock.patch("elastic_comm.cuda.internode.schedules._STRIPE_BYTES_MIN", 64 << 10),
-        mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", SMALL_BOX_BYTES),
-        mock.patch.object(staging_buffers, "BOX_BYTES", box_bytes or staging_buffers.BOX_BYTES),
+        mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", SMALL_STAGING_BYTES),
+        mock.patch.object(
+            staging_buffers, "STAGING_BYTES", staging_bytes or staging_buffers.STAGING_BYTES
+        ),
         ec.init(device=0, config={**settings, "host": host}) as comm,
     ):
         return function(comm, *arguments)
 
 
-def join(pool, job, rank, host, function, *arguments, box_bytes=SMALL_BOX_BYTES):
+def join(pool, job, rank, host, function, *arguments, staging_bytes=SMALL_STAGING_BYTES):
     """Small boxes make a call take many rounds."""
     settings = {**job, "local_rank": rank, "tcp_streams": 3}
-    return pool.idle().start(on_host, host, box_bytes, settings, function, *arguments)
+    return pool.idle().start(on_host, host, staging_bytes, settings, function, *arguments)
 
 
 def start(pool, job, hosts, *work, **options):
@@ -57,8 +59,10 @@ def start(pool, job, hosts, *work, **options):
     return [join(pool, job, rank, host, *work, **options) for rank, host in enumerate(hosts)]
 
 
-def run(pool, hosts, *work, box_bytes=SMALL_BOX_BYTES, **settings):
-    return results(start(pool, pool.job(len(hosts), **settings), hosts, *work, box_bytes=box_bytes))
+def run(pool, hosts, *work, staging_bytes=SMALL_STAGING_BYTES, **settings):
+    return results(
+        start(pool, pool.job(len(hosts), **settings), hosts, *work, staging_bytes=staging_bytes)
+    )
 
 
 def reduced_by_host(parts, hosts, op="sum"):
@@ -127,7 +131,7 @@ def test_every_collective_on_hosts_of_any_size(pool, hosts):
 
 
 def test_every_collective_where_kernels_wait_for_each_other(pool):
-    run(pool, "aab", every_collective, None, cuda_wait="kernel", box_bytes=None)
+    run(pool, "aab", every_collective, None, cuda_wait="kernel", staging_bytes=None)
 
 
 def in_children(comm):
@@ -202,7 +206,7 @@ def as_on_one_host(comm):
 
 
 def test_lengths_and_views(pool):
-    run(pool, "ab", as_on_one_host, box_bytes=None)
+    run(pool, "ab", as_on_one_host, staging_bytes=None)
 
 
 def test_calls_return_once_queued_and_keep_their_order(pool):
@@ -237,7 +241,7 @@ def count_bytes(comm, nbytes):
 
 def test_only_the_least_possible_crosses_by_tcp_and_on_all_rails(pool):
     nbytes = 60 << 20
-    sent = run(pool, "aabb", count_bytes, nbytes, box_bytes=None)
+    sent = run(pool, "aabb", count_bytes, nbytes, staging_bytes=None)
     totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
     assert totals == {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "broadcast": 1}
     assert [each["all_reduce"] for each in sent] == [nbytes // 2] * 4
@@ -393,7 +397,7 @@ def with_pretended_cards(comm):
 
 
 def test_ranks_may_differ_in_whether_their_cards_read_device_memory(pool):
-    run(pool, "ab", with_pretended_cards, box_bytes=None)
+    run(pool, "ab", with_pretended_cards, staging_bytes=None)
 
 
 def capture(comm):

@@ -16,9 +16,16 @@ from elastic_comm.api.collectives import Child
 from elastic_comm.backend.base import decline
 from elastic_comm.core import _engine
 from elastic_comm.core.arrays import as_numpy
-from elastic_comm.cuda.internode.group_state import Room, agree
-from elastic_comm.cuda.internode.schedules import Wish
-from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, Copy, Fill, Hand, Take
+from elastic_comm.cuda.internode.group_state import BufferSizes, agree
+from elastic_comm.cuda.internode.schedules import PlanKey
+from elastic_comm.cuda.internode.stream_ops import (
+    DEPTH,
+    Area,
+    AwaitRound,
+    BeginRound,
+    Copy,
+    PostRound,
+)
 
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 PROCESS = ctypes.CDLL(None)
@@ -75,46 +82,48 @@ class PretendedGpuMemory:
 class HostStream:
     """Takes the place of a dispatcher. `comm` makes the calls."""
 
-    def __init__(self, comm, box_bytes):
-        self._box_bytes, self._group = box_bytes, comm._usable_group()
-        self._boxes = _engine.StagingBuffers(self._group.services.engine, DEPTH, box_bytes)
-        self._ready = Word(self._boxes.address + READY_OFFSET)
-        self._done = Word(self._boxes.address + DONE_OFFSET)
-        self._work, self._spill = np.zeros((2, 2 * box_bytes), np.uint8)
-        self._crossing, self._on_device = None, 0
-        self.fault, self.on_step = Word(), lambda step: None
+    def __init__(self, comm, staging_bytes):
+        self._staging_bytes, self._group = staging_bytes, comm._usable_group()
+        self._buffers = _engine.StagingBuffers(self._group.services.engine, DEPTH, staging_bytes)
+        self._ready = Word(self._buffers.address + READY_OFFSET)
+        self._done = Word(self._buffers.address + DONE_OFFSET)
+        self._work, self._spill = np.zeros((2, 2 * staging_bytes), np.uint8)
+        self._state, self._on_device = None, 0
+        self.fault, self.on_op = Word(), lambda op: None
         self.comm = Child(self, self._group)
 
     def use_gpudirect(self, memory=None):
         """Whether the probe has taken the memory."""
-        self._memory = memory = memory or PretendedGpuMemory(DEPTH * self._box_bytes)
+        self._memory = memory = memory or PretendedGpuMemory(DEPTH * self._staging_bytes)
         if region := self._group.services.gpudirect.probe(memory):
             memory.hide()
-            self._boxes.add_device_outboxes(region)
+            self._buffers.add_device_outboxes(region)
             self._on_device = memory.own_address
         return region is not None
 
     def move_to(self, comm):
-        self._group, self._crossing = comm._usable_group(), None
+        self._group, self._state = comm._usable_group(), None
         self.comm = Child(self, self._group)
 
     def fast_path(self, group):
         return decline, decline
 
     def run(self, group, call, timeout):
-        if self._crossing is None:
-            room = Room(self._box_bytes, self._work.nbytes, self._spill.nbytes)
-            self._crossing = agree(group, call.signature, room, lambda island: True)
-        schedule, rounds = self._crossing.prepare(Wish.of(call), bool(self._on_device))
+        if self._state is None:
+            buffer_sizes = BufferSizes(self._staging_bytes, self._work.nbytes, self._spill.nbytes)
+            self._state = agree(group, call.signature, buffer_sizes, lambda domain_group: True)
+        schedule, rounds = self._state.prepare(PlanKey.of(call), bool(self._on_device))
         ticket, fault = self._ready.load() + 1, self.fault.address
-        fed = self._boxes.submit(rounds, call.signature, ticket, fault, False, timeout or 30)
+        proxy_call = self._buffers.submit(
+            rounds, call.signature, ticket, fault, False, timeout or 30
+        )
         source, target = (view and as_numpy(view) for view in (call.input, call.output))
         packed = [
             view if view is None else np.require(view, None, "C") for view in (source, target)
         ]
-        self._take(schedule, call, ticket, *packed)
-        until(lambda: fed.wait(1), "the engine")
-        if fed.failed:
+        self._run_ops(schedule, call, ticket, *packed)
+        until(lambda: proxy_call.wait(1), "the engine")
+        if proxy_call.failed:
             raise group.error(call.signature)
         if packed[1] is not target and not (call.input is call.output and self._is_root(call)):
             target[...] = packed[1]
@@ -123,36 +132,38 @@ class HostStream:
     def _is_root(self, call):
         return str(call.signature).startswith("broadcast") and call.signature.root == self.comm.rank
 
-    def _take(self, schedule, call, ticket, source, target):
+    def _run_ops(self, schedule, call, ticket, source, target):
         arrays = {Area.INPUT: source, Area.OUTPUT: target, Area.WORK: self._work}
         arrays[Area.SPILL] = self._spill
         starts = {area: array.ctypes.data for area, array in arrays.items() if array is not None}
-        sizes = dict.fromkeys(Area, self._box_bytes)
+        sizes = dict.fromkeys(Area, self._staging_bytes)
         sizes |= {area: array.nbytes for area, array in arrays.items() if array is not None}
 
         def address(at, nbytes=0):
             assert at.offset + nbytes <= sizes[at.area], f"{at} is out of bounds"
             return starts[at.area] + at.offset
 
-        for step in schedule.steps:
-            self.on_step(step)
-            offset = getattr(step, "round", 0) % DEPTH * self._box_bytes
-            outbox = self._boxes.address + FIRST_OFFSET + offset
-            if isinstance(step, Copy):
-                for row in range(step.rows):
-                    start = address(step.source.plus(row * step.source_pitch), step.nbytes)
-                    end = address(step.target.plus(row * step.target_pitch), step.nbytes)
-                    ctypes.memmove(end, start, step.nbytes)
-            elif isinstance(step, Fill):
-                starts |= {Area.OUTBOX: outbox, Area.DEVICE_OUTBOX: self._on_device + offset}
-            elif isinstance(step, Hand):
-                self._ready.store(ticket + step.round)
-            elif isinstance(step, Take):
-                self._await_engine(ticket + step.round)
-                starts[Area.INBOX] = outbox + DEPTH * self._box_bytes * (not schedule.leg.in_place)
+        for op in schedule.ops:
+            self.on_op(op)
+            offset = getattr(op, "round", 0) % DEPTH * self._staging_bytes
+            send_buffer = self._buffers.address + FIRST_OFFSET + offset
+            if isinstance(op, Copy):
+                for row in range(op.rows):
+                    start = address(op.source.plus(row * op.source_pitch), op.nbytes)
+                    end = address(op.target.plus(row * op.target_pitch), op.nbytes)
+                    ctypes.memmove(end, start, op.nbytes)
+            elif isinstance(op, BeginRound):
+                starts |= {Area.SEND: send_buffer, Area.DEVICE_SEND: self._on_device + offset}
+            elif isinstance(op, PostRound):
+                self._ready.store(ticket + op.round)
+            elif isinstance(op, AwaitRound):
+                self._await_engine(ticket + op.round)
+                starts[Area.RECV] = send_buffer + DEPTH * self._staging_bytes * (
+                    not schedule.proxy_op.in_place
+                )
             elif not self._group.generation.native.stopped:
-                island = self._crossing.island
-                island.executor.run(step.as_call(call, island.rank, address), None)
+                domain_group = self._state.domain_group
+                domain_group.executor.run(op.as_call(call, domain_group.rank, address), None)
 
     def _await_engine(self, ticket):
         deadline = time.monotonic() + PATIENCE

@@ -20,21 +20,21 @@ from support.workers import PATIENCE, PATIENT, Job, meet, results, until
 import elastic_comm as ec
 from elastic_comm.algorithms.selection import Topology
 from elastic_comm.core.calls import Collective, Signature
-from elastic_comm.cuda.internode.phases import Islands
-from elastic_comm.cuda.internode.schedules import Setting, Wish, schedule
-from elastic_comm.cuda.internode.stream_ops import Copy, Fill, Hand
+from elastic_comm.cuda.internode.proxy_plans import P2PDomains
+from elastic_comm.cuda.internode.schedules import PlanKey, ScheduleParams, schedule
+from elastic_comm.cuda.internode.stream_ops import BeginRound, Copy, PostRound
 
 sys.path.append(str(Path(__file__).parents[1] / "worker"))
 from collective_cases import COLLECTIVES, Case, run_case
 
-BOX_BYTES = 32 << 10
+STAGING_BYTES = 32 << 10
 
 
 def on_host(host, function, *arguments):
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
         mock.patch("elastic_comm.cuda.internode.schedules._STRIPE_BYTES_MIN", 4 << 10),
-        mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", BOX_BYTES),
+        mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", STAGING_BYTES),
         mock.patch("elastic_comm.backend.generation.MISMATCH_GATHER_SECONDS", PATIENCE),
         ec.init() as comm,
     ):
@@ -49,7 +49,7 @@ def run(job, hosts, *work):
 
 def every_collective(comm):
     # As after joins, the ranks of a host are no neighbours.
-    stream = HostStream(comm.split(0, comm.rank % 2), BOX_BYTES)
+    stream = HostStream(comm.split(0, comm.rank % 2), STAGING_BYTES)
     kinds = [
         {"rows": 0},
         {"rows": 1, "op": "avg", "output": "absent"},
@@ -67,7 +67,7 @@ def test_every_collective_on_hosts_of_any_size(plain_job, hosts):
 
 
 def averages(comm):
-    check_averages(HostStream(comm, BOX_BYTES).comm, 1.5, (12,))
+    check_averages(HostStream(comm, STAGING_BYTES).comm, 1.5, (12,))
 
 
 @pytest.mark.parametrize("hosts", ["abc", "aabb", "aaabc"])
@@ -76,7 +76,7 @@ def test_averages_of_narrow_floats_neither_overflow_nor_vanish(plain_job, hosts)
 
 
 def count_bytes(comm, nbytes):
-    stream, x = HostStream(comm, BOX_BYTES), np.ones(nbytes // 4, np.float32)
+    stream, x = HostStream(comm, STAGING_BYTES), np.ones(nbytes // 4, np.float32)
     stream.comm.all_reduce(x[:1])
     recorder, sent = comm._worker.agent.engine.recorder, {}
     block = x[: x.size // comm.size]
@@ -99,11 +99,11 @@ def test_only_the_least_possible_crosses_and_on_all_rails(plain_job):
 
 def one_fails(comm, last_round, remote_succeeds):
     """Rank 0's kernels fail before it hands over that round, so what it has is garbage."""
-    stream, x = HostStream(comm, BOX_BYTES), np.ones(BOX_BYTES, np.int32)
+    stream, x = HostStream(comm, STAGING_BYTES), np.ones(STAGING_BYTES, np.int32)
     stream.comm.all_reduce(x)
     meet(comm.size)
     if comm.rank == 0:
-        stream.on_step = lambda step: step == Hand(last_round) and stream.fault.store(1)
+        stream.on_op = lambda op: op == PostRound(last_round) and stream.fault.store(1)
     # A remote rank that is to succeed ends the call itself, since a timeout could come first.
     times_out = comm.rank == 0 and not remote_succeeds
     error = ec.Revoked if remote_succeeds else ec.Timeout
@@ -126,7 +126,7 @@ def test_nobody_succeeds_on_the_data_of_a_failed_kernel(plain_job, last_round, r
 
 
 def one_deviates(comm, deviant):
-    stream, x = HostStream(comm, BOX_BYTES), np.ones(BOX_BYTES, np.int32)
+    stream, x = HostStream(comm, STAGING_BYTES), np.ones(STAGING_BYTES, np.int32)
     stream.comm.all_reduce(x)
     meet(comm.size)
     # It is on no rail, and its first rounds are like the others'.
@@ -144,14 +144,14 @@ def test_a_rank_that_only_its_island_hears_from_is_a_mismatch_for_all(plain_job)
 @pytest.mark.parametrize("collective", [Collective.ALL_GATHER, Collective.REDUCE_SCATTER])
 def test_a_large_cluster_keeps_to_its_rails_and_takes_few_copies(collective):
     hosts, rank = tuple(rank // 8 for rank in range(1024)), 515
-    islands = Islands(tuple(tuple(range(first, first + 8)) for first in range(0, 1024, 8)))
-    setting = Setting(rank, islands, Topology(hosts), 16 << 20, 15 << 20, 32 << 20)
-    written = schedule(
-        setting, Wish(Signature(collective, elements=1 << 16), (), True, True, False)
+    p2p_domains = P2PDomains(tuple(tuple(range(first, first + 8)) for first in range(0, 1024, 8)))
+    params = ScheduleParams(rank, p2p_domains, Topology(hosts), 16 << 20, 15 << 20, 32 << 20)
+    built = schedule(
+        params, PlanKey(Signature(collective, elements=1 << 16), (), True, True, False)
     )
-    (stage,) = written.leg.plan.stages
+    (stage,) = built.proxy_op.plan.stages
     assert {r for send in stage.sends for r in send.ranks} == set(range(3, 1024, 8)) - {rank}
-    assert sum(isinstance(step, Copy) for step in written.steps) <= 12 * written.rounds
+    assert sum(isinstance(op, Copy) for op in built.ops) <= 12 * built.rounds
 
 
 def connections(comm):
@@ -171,19 +171,21 @@ def connections(comm):
 
 
 def revoked_midway(comm):
-    stream, case = HostStream(comm, 64 * BOX_BYTES), Case("all_reduce", np.dtype("i4"), 3 << 19)
+    stream, case = HostStream(comm, 64 * STAGING_BYTES), Case("all_reduce", np.dtype("i4"), 3 << 19)
     run_case(stream.comm, case)
     before = connections(comm)
     assert before
-    for turn in (1, 2):
+    for round_index in (1, 2):
         meet(comm.size)
-        if comm.rank == turn % 2:
-            stream.on_step = lambda step, turn=turn: step == Fill(turn) and comm.revoke()
+        if comm.rank == round_index % 2:
+            stream.on_op = lambda op, round_index=round_index: (
+                op == BeginRound(round_index) and comm.revoke()
+            )
         with pytest.raises(ec.Revoked):
             run_case(stream.comm, case)
         comm.shrink()
         stream.move_to(comm)
-        stream.on_step = lambda step: None
+        stream.on_op = lambda op: None
         run_case(stream.comm, case)
     assert connections(comm) == before
     meet(comm.size)
@@ -194,7 +196,10 @@ def test_stripes_outlive_a_generation_that_ends_in_the_middle_of_their_frames(pl
 
 
 def loses_a_stripe(comm):
-    stream, case = HostStream(comm, BOX_BYTES), Case("all_reduce", np.dtype("i4"), BOX_BYTES)
+    stream, case = (
+        HostStream(comm, STAGING_BYTES),
+        Case("all_reduce", np.dtype("i4"), STAGING_BYTES),
+    )
     comm.barrier()
     before = connections(comm)
     meet(comm.size)

@@ -26,14 +26,14 @@ from elastic_comm.cuda.device.context import (
 )
 from elastic_comm.cuda.device.driver import DriverError, check, cu
 from elastic_comm.cuda.internode.group_state import (
-    Crossing,
     DomainGroup,
+    GroupState,
     Prepared,
     agree,
 )
-from elastic_comm.cuda.internode.schedules import Schedule, Wish
+from elastic_comm.cuda.internode.schedules import InternodeSchedule, PlanKey
 from elastic_comm.cuda.internode.staging_buffers import Copier, StagingBuffers
-from elastic_comm.cuda.internode.stream_ops import Copy, Fill, Hand, Take
+from elastic_comm.cuda.internode.stream_ops import AwaitRound, BeginRound, Copy, PostRound
 from elastic_comm.cuda.intranode.backend import IntranodeBackend
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
@@ -48,13 +48,13 @@ class InternodeOperation:
 
     def __init__(
         self,
-        path: "InternodeBackend",
+        backend: "InternodeBackend",
         native: _engine.ProxyCall,
         last_ticket: int,
         call: Call,
         timeout: float,
     ) -> None:
-        self._path, self.native, self.last_ticket = path, native, last_ticket
+        self._backend, self.native, self.last_ticket = backend, native, last_ticket
         self.arrays: Call | None = call
         self.deadline = time.monotonic() + timeout
 
@@ -63,7 +63,11 @@ class InternodeOperation:
         return self.native.failed
 
     def done(self) -> bool:
-        if self.arrays is not None and self.native.done() and self._path.has_run(self.last_ticket):
+        if (
+            self.arrays is not None
+            and self.native.done()
+            and self._backend.has_run(self.last_ticket)
+        ):
             self.arrays = None
         return self.arrays is None
 
@@ -74,7 +78,7 @@ class InternodeOperation:
                 time.sleep(_SLEEP_SECONDS)
         if not self.done():
             # After a fault in any kernel, the user's too, nothing ever finishes.
-            self._path.gpu.check_health()
+            self._backend.gpu.check_health()
         return self.done()
 
 
@@ -94,8 +98,8 @@ class InternodeBackend(Backend):
         self._context, self.gpu, self._kernels = gpu, gpu.device, kernels
         self._fallbacks = fallbacks
         with self.gpu.setting_up():
-            self._boxes: StagingBuffers | None = StagingBuffers(self.gpu, engine, gpudirect)
-        self._crossings: weakref.WeakKeyDictionary[Group, Crossing] = weakref.WeakKeyDictionary()
+            self._buffers: StagingBuffers | None = StagingBuffers(self.gpu, engine, gpudirect)
+        self._states: weakref.WeakKeyDictionary[Group, GroupState] = weakref.WeakKeyDictionary()
         self._whole: Group | None = None  # Of the generation that those belong to.
         self._lock = threading.RLock()
         self._pending: deque[InternodeOperation] = deque()
@@ -108,41 +112,45 @@ class InternodeBackend(Backend):
             return self._submit(work.group, request) if is_next else None
 
     def _submit(self, group: Group, request: Request) -> InternodeOperation:
-        call, timeout, boxes = request.call, request.timeout, self._boxes
+        call, timeout, buffers = request.call, request.timeout, self._buffers
         stream = self._context.require_uncaptured(call, "passes through the host's memory")
-        if boxes is None:
+        if buffers is None:
             raise closed_error(group)
         with self.gpu:
-            copier = Copier(boxes, call.input, call.output, stream)
-            crossing = self._crossing_of(group, call.signature, boxes)
-            if crossing.island:
+            copier = Copier(buffers, call.input, call.output, stream)
+            state = self._state_of(group, call.signature, buffers)
+            if state.domain_group:
                 self._kernels.load(variants.variant_for(call.signature))
-            prepared = crossing.prepare(Wish.of(call), boxes.is_direct)
+            prepared = state.prepare(PlanKey.of(call), buffers.is_direct)
             self._make_room()
             # A child that has won its turn holds the first lock until it has come here.
             with self._context.launch_lock, self._lock:
                 if self._closed:
                     raise closed_error(group)
-                self._follow_last_call(boxes, stream)
+                self._follow_last_call(buffers, stream)
                 try:
                     self._ticket += prepared.schedule.rounds + 1
                     overlapped = request.overlaps(stream)
-                    operation = self._begin(boxes, crossing, prepared, call, timeout, overlapped)
-                    self._queue(boxes, crossing.island, prepared.schedule, call, copier, timeout)
+                    operation = self._begin(buffers, state, prepared, call, timeout, overlapped)
+                    self._queue(
+                        buffers, state.domain_group, prepared.schedule, call, copier, timeout
+                    )
                 except BaseException as problem:
                     group.report_failure(f"{call.signature} was only partly queued: {problem!r}")
                     with contextlib.suppress(DriverError):
-                        boxes.hand(stream, self._ticket)  # Or no call could follow this one.
+                        buffers.post_round(
+                            stream, self._ticket
+                        )  # Or no call could follow this one.
                     raise
                 return operation
 
-    def _crossing_of(self, group: Group, signature: Signature, boxes: StagingBuffers) -> Crossing:
-        def connect(island: DomainGroup) -> bool:
+    def _state_of(self, group: Group, signature: Signature, buffers: StagingBuffers) -> GroupState:
+        def connect(domain_group: DomainGroup) -> bool:
             # Such a group is here because its kernels could not be set up, and has been told why.
             if not group.has_peer_access:
                 self._fallbacks.inc()
                 return False
-            refusal = self._kernels.connect(island, signature)
+            refusal = self._kernels.connect(domain_group, signature)
             if isinstance(refusal, str):
                 self._fallbacks.inc()
                 self._context.warn_once(
@@ -152,9 +160,9 @@ class InternodeBackend(Backend):
 
         if group.whole is not self._whole:
             self._enter(group)
-        if group not in self._crossings:
-            self._crossings[group] = agree(group, signature, boxes.room, connect)
-        return self._crossings[group]
+        if group not in self._states:
+            self._states[group] = agree(group, signature, buffers.buffer_sizes, connect)
+        return self._states[group]
 
     def _enter(self, group: Group) -> None:
         """For a generation's first call. Only a drain that gave up leaves older ones pending."""
@@ -165,19 +173,19 @@ class InternodeBackend(Backend):
             if not all(operation.done() for operation in self._pending):
                 raise give_up(group)
             # An island's group refers to the whole group, whose entry thus never goes by itself.
-            self._crossings.clear()
+            self._states.clear()
             self._whole = group.whole
 
-    def _follow_last_call(self, boxes: StagingBuffers, stream: int) -> None:
+    def _follow_last_call(self, buffers: StagingBuffers, stream: int) -> None:
         stream_id = int(check(cu.cuStreamGetId(stream)))
         if stream_id != self._stream_id and not self.has_run(self._ticket):
-            boxes.await_stream(stream, self._ticket)
+            buffers.await_stream(stream, self._ticket)
         self._stream_id = stream_id
 
     def _begin(
         self,
-        boxes: StagingBuffers,
-        crossing: Crossing,
+        buffers: StagingBuffers,
+        state: GroupState,
         prepared: Prepared,
         call: Call,
         timeout: float,
@@ -185,43 +193,43 @@ class InternodeBackend(Backend):
     ) -> InternodeOperation:
         """The engine's part comes first, since a stream that is full blocks whoever adds to it."""
         first_ticket = self._ticket - prepared.schedule.rounds
-        fault = self._kernels.fault_address if crossing.island else 0
-        native = boxes.native.submit(
+        fault = self._kernels.fault_address if state.domain_group else 0
+        native = buffers.native.submit(
             prepared.rounds, call.signature, first_ticket, fault, overlapped, timeout
         )
         operation = InternodeOperation(self, native, self._ticket, call, timeout)
         self._pending.append(operation)
-        if crossing.island:
-            crossing.island.outer_call = native.call_id
+        if state.domain_group:
+            state.domain_group.outer_call = native.call_id
         return operation
 
     def _queue(
         self,
-        boxes: StagingBuffers,
-        island: DomainGroup | None,
-        schedule: Schedule,
+        buffers: StagingBuffers,
+        domain_group: DomainGroup | None,
+        schedule: InternodeSchedule,
         call: Call,
         copier: Copier,
         timeout: float,
     ) -> None:
         first_ticket = self._ticket - schedule.rounds
-        for step in schedule.steps:
-            if isinstance(step, Copy):
-                copier.copy(step)
-            elif isinstance(step, Fill):
-                copier.fill(step.round)
-            elif isinstance(step, Hand):
-                boxes.hand(copier.stream, first_ticket + step.round)
-            elif isinstance(step, Take):
-                boxes.await_engine(copier.stream, first_ticket + step.round)
-                copier.take(step.round, schedule.leg.in_place)
+        for op in schedule.ops:
+            if isinstance(op, Copy):
+                copier.copy(op)
+            elif isinstance(op, BeginRound):
+                copier.begin_round(op.round)
+            elif isinstance(op, PostRound):
+                buffers.post_round(copier.stream, first_ticket + op.round)
+            elif isinstance(op, AwaitRound):
+                buffers.await_engine(copier.stream, first_ticket + op.round)
+                copier.use_received_round(op.round, schedule.proxy_op.in_place)
             else:
-                assert island is not None
-                inner = step.as_call(call, island.rank, copier.address)
-                self._kernels.queue(island, Request(inner, timeout + _KERNEL_GRACE_SECONDS))
+                assert domain_group is not None
+                inner = op.as_call(call, domain_group.rank, copier.address)
+                self._kernels.queue(domain_group, Request(inner, timeout + _KERNEL_GRACE_SECONDS))
 
     def has_run(self, ticket: int) -> bool:
-        return self._boxes is None or self._boxes.handed >= ticket
+        return self._buffers is None or self._buffers.posted_ticket >= ticket
 
     def _make_room(self) -> None:
         self.poll()
@@ -257,14 +265,14 @@ class InternodeBackend(Backend):
         """For when the engine has stopped. Memory that a stream may yet touch is left allocated."""
         with self._lock:
             was_closed, self._closed = self._closed, True
-        if was_closed or self._boxes is None:
+        if was_closed or self._buffers is None:
             return
         never_freed.add(self)
         # Of a broken context nothing can be freed, and whoever used it has been told.
         with contextlib.suppress(DriverError):
             if self._settle(lambda _: time.monotonic() + GRACE_SECONDS):
                 with self.gpu.setting_up():
-                    self._boxes.close()
-                self._boxes = self._whole = None
-                self._crossings.clear()
+                    self._buffers.close()
+                self._buffers = self._whole = None
+                self._states.clear()
                 never_freed.remove(self)

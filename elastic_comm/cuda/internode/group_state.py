@@ -12,24 +12,29 @@ from elastic_comm.backend.members import transports
 from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device.abi import RANKS_MAX
-from elastic_comm.cuda.internode.phases import Islands
-from elastic_comm.cuda.internode.schedules import Schedule, Setting, Wish, schedule
+from elastic_comm.cuda.internode.proxy_plans import P2PDomains
+from elastic_comm.cuda.internode.schedules import (
+    InternodeSchedule,
+    PlanKey,
+    ScheduleParams,
+    schedule,
+)
 
 SCHEDULES_KEPT = 256
 STRIPES_USUAL_MAX = 8
-_GREETING = struct.Struct("<?5Q")  # The flag says that the rank has the cuda transport.
+_RANK_INFO = struct.Struct("<?5Q")  # The flag says that the rank has the cuda transport.
 
 
-class Room(NamedTuple):
+class BufferSizes(NamedTuple):
     """How much of a round a rank has memory for."""
 
-    box_bytes: int
+    staging_bytes: int
     work_bytes: int
     spill_bytes: int
 
 
 class Prepared(NamedTuple):
-    schedule: Schedule
+    schedule: InternodeSchedule
     rounds: _engine.Rounds
 
 
@@ -48,82 +53,94 @@ class DomainGroup(Group):
         """The island's first meeting finds it too, and knows the calls that the users made."""
 
 
-class Crossing:
-    def __init__(self, group: Group, setting: Setting, island: DomainGroup | None) -> None:
+class GroupState:
+    def __init__(
+        self, group: Group, params: ScheduleParams, domain_group: DomainGroup | None
+    ) -> None:
         self._generation, self._id, self._members = group.generation, group.id, group.members
-        self._services, self._setting = group.services, setting
-        self.island = island  # None for a rank that is alone on its own.
-        self._prepared: dict[Wish, Prepared] = {}
+        self._services, self._params = group.services, params
+        self.domain_group = domain_group  # None for a rank that is alone on its own.
+        self._prepared: dict[PlanKey, Prepared] = {}
 
-    def prepare(self, wish: Wish, is_direct: bool) -> Prepared:
+    def prepare(self, key: PlanKey, is_direct: bool) -> Prepared:
         """`is_direct` allows device outboxes. Each call looks anew which links have rails."""
-        prepared = self._recall(wish)
+        prepared = self._cached(key)
         if is_direct and (peers := prepared.rounds.peers_on_rails()):
-            return self._recall(wish._replace(direct_to=frozenset(peers)))
+            return self._cached(key._replace(direct_to=frozenset(peers)))
         return prepared
 
-    def _recall(self, wish: Wish) -> Prepared:
-        prepared = self._prepared.get(wish)
+    def _cached(self, key: PlanKey) -> Prepared:
+        prepared = self._prepared.get(key)
         if prepared is None:
             if len(self._prepared) >= SCHEDULES_KEPT:
                 self._prepared.clear()
-            prepared = self._prepared[wish] = self._prepare(wish)
+            prepared = self._prepared[key] = self._prepare(key)
         return prepared
 
-    def _prepare(self, wish: Wish) -> Prepared:
-        written, generation = schedule(self._setting, wish), self._generation
-        leg = written.leg
+    def _prepare(self, key: PlanKey) -> Prepared:
+        built, generation = schedule(self._params, key), self._generation
+        proxy_op = built.proxy_op
         rounds = _engine.Rounds(
             generation.native,
             self._id,
-            self._setting.rank,
+            self._params.rank,
             self._members,
-            leg.plan,
-            leg.slice_bytes,
-            written.meeting,
-            written.rounds,
-            written.stripes,
-            leg.part_bytes,
-            leg.piece_bytes,
-            list(leg.from_device),
-            leg.in_place,
-            written.weight,
+            proxy_op.plan,
+            proxy_op.slice_bytes,
+            built.domain_barrier,
+            built.rounds,
+            built.stripes,
+            proxy_op.part_bytes,
+            proxy_op.piece_bytes,
+            list(proxy_op.from_device),
+            proxy_op.in_place,
+            built.weight,
         )
         peers = [self._members[rank] for rank in rounds.peers]
         if not generation.is_full_mesh:
             self._services.connect(generation, peers)
-        if written.stripes > 1:
-            self._services.connect_stripes(generation, peers, written.stripes)
-        return Prepared(written, rounds)
+        if built.stripes > 1:
+            self._services.connect_stripes(generation, peers, built.stripes)
+        return Prepared(built, rounds)
 
 
 def agree(
-    group: Group, signature: Signature, room: Room, connect: Callable[[DomainGroup], bool]
-) -> Crossing:
+    group: Group,
+    signature: Signature,
+    buffer_sizes: BufferSizes,
+    connect: Callable[[DomainGroup], bool],
+) -> GroupState:
     """Collective, on behalf of the call with that signature.
 
     `connect` sets an island's kernels up. If it cannot, each of its ranks is an island.
     """
     ids = group.generation.group_ids
-    greeting = _GREETING.pack(True, *room, _stripes_wanted(group), ids.proposal)
-    rows = group.exchange_for(signature, greeting)
-    _, *rooms, stripes, proposals = zip(*map(_GREETING.unpack, rows), strict=True)
-    (island_id,) = ids.take(proposals)  # Islands have no rank in common, so one serves them all.
-    hoped = _by_domain(group.topology.domains)
-    own, island = next(ranks for ranks in hoped if group.rank in ranks), None
+    info = _RANK_INFO.pack(True, *buffer_sizes, _stripes_wanted(group), ids.proposal)
+    rows = group.exchange_for(signature, info)
+    _, *buffer_sizes_by_kind, stripes, proposals = zip(*map(_RANK_INFO.unpack, rows), strict=True)
+    (domain_group_id,) = ids.take(
+        proposals
+    )  # Islands have no rank in common, so one serves them all.
+    candidates = _by_domain(group.topology.domains)
+    own, domain_group = next(ranks for ranks in candidates if group.rank in ranks), None
     if len(own) > 1:
         members = [group.members[rank] for rank in own]
-        island = DomainGroup(group, island_id, members)
-        island = island if connect(island) else None
-    if len(hoped) < group.size:
-        rows = group.exchange_for(signature, bytes([island is not None]))
+        domain_group = DomainGroup(group, domain_group_id, members)
+        domain_group = domain_group if connect(domain_group) else None
+    if len(candidates) < group.size:
+        rows = group.exchange_for(signature, bytes([domain_group is not None]))
         alone = [(rank,) for rank, row in enumerate(rows) if not row[0]]
-        hoped = sorted([ranks for ranks in hoped if rows[ranks[0]][0]] + alone)
+        candidates = sorted([ranks for ranks in candidates if rows[ranks[0]][0]] + alone)
     # Islands of one domain talk through shared memory, which has no stripes.
-    is_all_tcp = len(hoped) == len(set(group.topology.domains))
-    stripes_max, least = min(stripes) if is_all_tcp else 1, Room(*map(min, rooms))
-    place = group.rank, Islands((*hoped,)), group.topology
-    return Crossing(group, Setting(*place, *least, stripes_max, group.services.config.algo), island)
+    is_all_tcp = len(candidates) == len(set(group.topology.domains))
+    stripes_max, least = (
+        min(stripes) if is_all_tcp else 1,
+        BufferSizes(*map(min, buffer_sizes_by_kind)),
+    )
+    place = group.rank, P2PDomains((*candidates,)), group.topology
+    return GroupState(
+        group, ScheduleParams(*place, *least, stripes_max, group.services.config.algo), domain_group
+    )
 
 
 def _stripes_wanted(group: Group) -> int:
@@ -141,9 +158,9 @@ def _by_domain(domains: Sequence[int]) -> list[tuple[int, ...]]:
     ranks_of = defaultdict(list)
     for rank, domain in enumerate(domains):
         ranks_of[domain].append(rank)
-    islands = []
+    p2p_domains = []
     for ranks in ranks_of.values():
         count = -(-len(ranks) // RANKS_MAX)
         cuts = [len(ranks) * index // count for index in range(count + 1)]
-        islands += [tuple(ranks[start:end]) for start, end in itertools.pairwise(cuts)]
-    return islands
+        p2p_domains += [tuple(ranks[start:end]) for start, end in itertools.pairwise(cuts)]
+    return p2p_domains

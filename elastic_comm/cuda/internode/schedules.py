@@ -14,16 +14,16 @@ from elastic_comm.algorithms.selection import Choice, Topology, choose
 from elastic_comm.backend.executor import UNEVEN_BYTES_GUESS
 from elastic_comm.core.calls import Collective, Signature, dtype_of, is_narrow_float
 from elastic_comm.core.validate import Call
-from elastic_comm.cuda.internode import phases
-from elastic_comm.cuda.internode.phases import Islands
+from elastic_comm.cuda.internode import proxy_plans
+from elastic_comm.cuda.internode.proxy_plans import P2PDomains
 from elastic_comm.cuda.internode.sizes import ROUNDS_WANTED, SHARE_BYTES_MIN
 from elastic_comm.cuda.internode.stream_ops import (
     Area,
-    At,
     Copy,
-    Local,
-    Move,
-    Step,
+    DataOp,
+    DomainCollective,
+    Location,
+    StreamOp,
     merged,
     pipelined,
 )
@@ -38,41 +38,41 @@ _STRIPE_BYTES_MIN = 256 << 10
 _HALVED_BYTES_MIN = 2 << 20
 _WHOLE = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
 _NO_PLAN = Plan(0, (), (), ())
-_INPUT, _OUTPUT, _WORK, _SPILL = map(At, (Area.INPUT, Area.OUTPUT, Area.WORK, Area.SPILL))
+_INPUT, _OUTPUT, _WORK, _SPILL = map(Location, (Area.INPUT, Area.OUTPUT, Area.WORK, Area.SPILL))
 
-_Round = tuple[list[Move], list[Move]]  # Before and after the engine's part.
+_Round = tuple[list[DataOp], list[DataOp]]  # Before and after the engine's part.
 
 
-class Setting(NamedTuple):
+class ScheduleParams(NamedTuple):
     """What a group has agreed on, and this rank's place in it."""
 
     rank: int
-    islands: Islands
+    p2p_domains: P2PDomains
     topology: Topology
-    box_bytes: int
+    staging_bytes: int
     work_bytes: int
     spill_bytes: int
     stripes_max: int = 1
     algo: str = "auto"
 
 
-class Wish(NamedTuple):
+class PlanKey(NamedTuple):
     """A call without its addresses. Ranks may differ in all but the first two."""
 
     signature: Signature
     lengths: tuple[int, ...]
-    dense_input: bool
-    dense_output: bool
+    is_input_contiguous: bool
+    is_output_contiguous: bool
     in_place: bool
     direct_to: frozenset[int] = frozenset()  # The ranks to which device memory can be sent.
 
     @classmethod
-    def of(cls, call: Call) -> "Wish":
+    def of(cls, call: Call) -> "PlanKey":
         source, target = (view is None or view.contiguous for view in (call.input, call.output))
         return cls(call.signature, call.lengths, source, target, call.input is call.output)
 
 
-class Leg(NamedTuple):
+class ProxyOp(NamedTuple):
     """The engine's part. Each round takes the next piece of each part."""
 
     plan: Plan
@@ -86,209 +86,248 @@ class Leg(NamedTuple):
         """Whether the outbox serves as the inbox too, which saves the processor's cache."""
         return self.plan.input == self.plan.output
 
-    def piece(self, part: int, turn: int) -> int:
-        return _piece(self.part_bytes[part], self.piece_bytes[part], turn)
+    def piece(self, part: int, round_index: int) -> int:
+        return _piece(self.part_bytes[part], self.piece_bytes[part], round_index)
 
 
-class Schedule(NamedTuple):
-    leg: Leg
-    meeting: Plan
+class InternodeSchedule(NamedTuple):
+    proxy_op: ProxyOp
+    domain_barrier: Plan
     rounds: int
     stripes: int  # See engine/crew.h.
-    steps: tuple[Step, ...]
+    ops: tuple[StreamOp, ...]
     weight: int  # How many ranks' inputs a reduction has combined when they reach the engine.
 
 
-def schedule(setting: Setting, wish: Wish) -> Schedule:
-    writer, islands = _Writer(setting, wish), setting.islands
-    collective, island = wish.signature.collective, islands.around(setting.rank)
-    transfers = max(islands.held_max, len(islands.ranks))
+def schedule(params: ScheduleParams, key: PlanKey) -> InternodeSchedule:
+    builder, p2p_domains = _ScheduleBuilder(params, key), params.p2p_domains
+    collective, p2p_domain = key.signature.collective, p2p_domains.around(params.rank)
+    transfers = max(p2p_domains.relayed_max, len(p2p_domains.ranks))
     if collective in _WHOLE:
-        leg, rounds = writer.along_rails()
+        proxy_op, rounds = builder.by_local_rank()
     elif (
         collective in (Collective.ALL_GATHER, Collective.REDUCE_SCATTER)
-        and len(islands.ranks) < setting.topology.size
+        and len(p2p_domains.ranks) < params.topology.size
         and transfers * _SLICE_BYTES_MIN <= TICK_BYTES_MAX
     ):
-        leg, rounds = writer.through_holders(transfers)
+        proxy_op, rounds = builder.through_relays(transfers)
     else:
-        leg, rounds = writer.flat()
-        island = (setting.rank,)
-    meeting, stripes = (
-        phases.meeting(setting.rank, island),
-        writer.stripes if leg.plan.stages else 1,
+        proxy_op, rounds = builder.flat()
+        p2p_domain = (params.rank,)
+    domain_barrier, stripes = (
+        proxy_plans.domain_barrier(params.rank, p2p_domain),
+        builder.stripes if proxy_op.plan.stages else 1,
     )
-    return Schedule(leg, meeting, len(rounds), stripes, tuple(pipelined(rounds)), len(island))
+    return InternodeSchedule(
+        proxy_op, domain_barrier, len(rounds), stripes, tuple(pipelined(rounds)), len(p2p_domain)
+    )
 
 
-class _Writer:
-    def __init__(self, setting: Setting, wish: Wish) -> None:
-        self._setting, self._wish = setting, wish
-        self._rank, self._islands = setting.rank, setting.islands
-        self._island = self._islands.around(self._rank)
-        self._place, self._is_alone = self._island.index(self._rank), len(self._island) == 1
-        self._collective, self._root = Collective(wish.signature.collective), wish.signature.root
-        self._dtype = dtype_of(wish.signature.dtype)
-        self._nbytes = wish.signature.elements * self._dtype.itemsize
+class _ScheduleBuilder:
+    def __init__(self, params: ScheduleParams, key: PlanKey) -> None:
+        self._params, self._key = params, key
+        self._rank, self._p2p_domains = params.rank, params.p2p_domains
+        self._p2p_domain = self._p2p_domains.around(self._rank)
+        self._local_rank, self._is_alone = (
+            self._p2p_domain.index(self._rank),
+            len(self._p2p_domain) == 1,
+        )
+        self._collective, self._root = Collective(key.signature.collective), key.signature.root
+        self._dtype = dtype_of(key.signature.dtype)
+        self._nbytes = key.signature.elements * self._dtype.itemsize
         self.stripes = 1
 
     def _use_stripes(self, nbytes: int) -> None:
         """`nbytes` is about what a rank has in a round, and the same on all that it talks to."""
-        self.stripes = min(max(nbytes // _STRIPE_BYTES_MIN, 1), self._setting.stripes_max)
+        self.stripes = min(max(nbytes // _STRIPE_BYTES_MIN, 1), self._params.stripes_max)
 
-    def along_rails(self) -> tuple[Leg, list[_Round]]:
-        setting, rails = self._setting, self._islands.rails
-        wanted = max(_ceil(self._nbytes, rails * ROUNDS_WANTED) + _GRAIN_BYTES, SHARE_BYTES_MIN)
-        room = min(setting.box_bytes, setting.work_bytes, setting.spill_bytes // rails)
-        round_bytes = rails * _whole_grains(min(wanted, room))
+    def by_local_rank(self) -> tuple[ProxyOp, list[_Round]]:
+        params, min_size = self._params, self._p2p_domains.min_size
+        wanted = max(_ceil(self._nbytes, min_size * ROUNDS_WANTED) + _GRAIN_BYTES, SHARE_BYTES_MIN)
+        limit = min(params.staging_bytes, params.work_bytes, params.spill_bytes // min_size)
+        round_bytes = min_size * _whole_grains(min(wanted, limit))
         starts = range(0, max(self._nbytes, 1), round_bytes)
         shares = [self._shares(min(self._nbytes - start, round_bytes)) for start in starts]
-        leg = self._rail_leg(len(shares), shares[0], shares[-1])
+        proxy_op = self._proxy_op_for_share(len(shares), shares[0], shares[-1])
         rounds = [
-            (self._share_out(leg, turn, start, each), self._share_in(start, each))
-            for turn, (start, each) in enumerate(zip(starts, shares, strict=True))
+            (self._share_out(proxy_op, round_index, start, each), self._share_in(start, each))
+            for round_index, (start, each) in enumerate(zip(starts, shares, strict=True))
         ]
-        return leg, rounds
+        return proxy_op, rounds
 
     def _shares(self, nbytes: int) -> tuple[int, ...]:
-        share = _ceil(nbytes, self._islands.rails * _GRAIN_BYTES) * _GRAIN_BYTES
-        return tuple(_piece(nbytes, share, place) for place in range(len(self._island)))
+        share = _ceil(nbytes, self._p2p_domains.min_size * _GRAIN_BYTES) * _GRAIN_BYTES
+        return tuple(
+            _piece(nbytes, share, local_rank) for local_rank in range(len(self._p2p_domain))
+        )
 
-    def _rail_leg(self, rounds: int, usual: Sequence[int], last: Sequence[int]) -> Leg:
-        if self._place >= self._islands.rails:
-            return self._leg(_NO_PLAN, _SLICE_BYTES_MIN, (), ())
-        rail = [island[self._place] for island in self._islands.ranks]
-        whole, index_of = self._setting.topology, self._islands.index_of
-        domains, hosts = (tuple(of[rank] for rank in rail) for of in (whole.domains, whole.hosts))
+    def _proxy_op_for_share(
+        self, rounds: int, usual: Sequence[int], last: Sequence[int]
+    ) -> ProxyOp:
+        if self._local_rank >= self._p2p_domains.min_size:
+            return self._proxy_op(_NO_PLAN, _SLICE_BYTES_MIN, (), ())
+        peers = [p2p_domain[self._local_rank] for p2p_domain in self._p2p_domains.ranks]
+        whole, index_of = self._params.topology, self._p2p_domains.index_of
+        domains, hosts = (tuple(of[rank] for rank in peers) for of in (whole.domains, whole.hosts))
         topology = Topology(domains, hosts, network=whole.network)
         self._use_stripes(usual[0])
         choice = self._choose(topology, index_of[self._rank], index_of[self._root], usual[0])
-        plan, _ = phases.without_own_copies(phases.among(choice.plan, rail))
-        pieces, ends = _parts(usual[self._place], plan.parts), _parts(last[self._place], plan.parts)
+        plan, _ = proxy_plans.without_own_copies(proxy_plans.among(choice.plan, peers))
+        pieces, ends = (
+            _parts(usual[self._local_rank], plan.parts),
+            _parts(last[self._local_rank], plan.parts),
+        )
         totals = [piece * (rounds - 1) + end for piece, end in zip(pieces, ends, strict=True)]
-        return self._leg(plan, choice.slice_bytes, totals, pieces)
+        return self._proxy_op(plan, choice.slice_bytes, totals, pieces)
 
-    def _share_out(self, leg: Leg, turn: int, start: int, shares: tuple[int, ...]) -> list[Move]:
-        moves: list[Move] = []
+    def _share_out(
+        self, proxy_op: ProxyOp, round_index: int, start: int, shares: tuple[int, ...]
+    ) -> list[DataOp]:
+        ops: list[DataOp] = []
         source = _INPUT.plus(start)
         if self._collective is Collective.BROADCAST:
-            if self._root in self._island:
-                whole = self._broadcast_at_home(moves, start, sum(shares))
-                source = whole.plus(sum(shares[: self._place]))
+            if self._root in self._p2p_domain:
+                whole = self._broadcast_in_root_domain(ops, start, sum(shares))
+                source = whole.plus(sum(shares[: self._local_rank]))
         elif not self._is_alone:
-            whole = self._contiguous_input(moves, start, sum(shares))
-            moves.append(Local(Collective.REDUCE_SCATTER, whole, _WORK, shares))
+            whole = self._contiguous_input(ops, start, sum(shares))
+            ops.append(DomainCollective(Collective.REDUCE_SCATTER, whole, _WORK, shares))
             source = _WORK
-        places = _packed(source, leg, range(leg.plan.parts), turn)
-        return moves + _to_outbox(leg, turn, places)
+        places = _packed(source, proxy_op, range(proxy_op.plan.parts), round_index)
+        return ops + _to_send_buffer(proxy_op, round_index, places)
 
-    def _contiguous_input(self, moves: list[Move], start: int, nbytes: int) -> At:
-        if self._wish.dense_input:
+    def _contiguous_input(self, ops: list[DataOp], start: int, nbytes: int) -> Location:
+        if self._key.is_input_contiguous:
             return _INPUT.plus(start)
-        moves += merged([Copy(_INPUT.plus(start), _SPILL, nbytes)])
+        ops += merged([Copy(_INPUT.plus(start), _SPILL, nbytes)])
         return _SPILL
 
-    def _broadcast_at_home(self, moves: list[Move], start: int, nbytes: int) -> At:
+    def _broadcast_in_root_domain(self, ops: list[DataOp], start: int, nbytes: int) -> Location:
         """Returns where the round's bytes are afterwards."""
         is_root, result = self._rank == self._root, _OUTPUT.plus(start)
         if self._is_alone:
             here = _INPUT.plus(start)
         else:
-            landing = result if self._wish.dense_output else _SPILL
-            here = self._contiguous_input(moves, start, nbytes) if is_root else landing
-            root = self._island.index(self._root)
-            moves.append(Local(Collective.BROADCAST, here, here, (nbytes,), root))
-        if here != result and not (is_root and self._wish.in_place):
-            moves += merged([Copy(here, result, nbytes)])
+            destination = result if self._key.is_output_contiguous else _SPILL
+            here = self._contiguous_input(ops, start, nbytes) if is_root else destination
+            root = self._p2p_domain.index(self._root)
+            ops.append(DomainCollective(Collective.BROADCAST, here, here, (nbytes,), root))
+        if here != result and not (is_root and self._key.in_place):
+            ops += merged([Copy(here, result, nbytes)])
         return here
 
-    def _share_in(self, start: int, shares: tuple[int, ...]) -> list[Move]:
-        is_home, is_reduce = self._root in self._island, self._collective is Collective.REDUCE
-        if (is_reduce and not is_home) or (self._collective is Collective.BROADCAST and is_home):
+    def _share_in(self, start: int, shares: tuple[int, ...]) -> list[DataOp]:
+        has_root, is_reduce = self._root in self._p2p_domain, self._collective is Collective.REDUCE
+        if (is_reduce and not has_root) or (self._collective is Collective.BROADCAST and has_root):
             return []
         result = _OUTPUT.plus(start)
         own = result if self._is_alone else _WORK
-        moves: list[Move] = [*merged([Copy(At(Area.INBOX), own, shares[self._place])])]
+        ops: list[DataOp] = [*merged([Copy(Location(Area.RECV), own, shares[self._local_rank])])]
         if self._is_alone:
-            return moves
-        landing = result if self._wish.dense_output else _SPILL
-        target = None if is_reduce and self._rank != self._root else landing
+            return ops
+        destination = result if self._key.is_output_contiguous else _SPILL
+        target = None if is_reduce and self._rank != self._root else destination
         if is_reduce:
-            root = self._island.index(self._root)
-            moves.append(Local(Collective.GATHER, own, target, shares, root))
+            root = self._p2p_domain.index(self._root)
+            ops.append(DomainCollective(Collective.GATHER, own, target, shares, root))
         else:
-            moves.append(Local(Collective.ALL_GATHER, own, target, shares))
-        return moves + merged([Copy(_SPILL, result, sum(shares))] if target == _SPILL else [])
+            ops.append(DomainCollective(Collective.ALL_GATHER, own, target, shares))
+        return ops + merged([Copy(_SPILL, result, sum(shares))] if target == _SPILL else [])
 
-    def through_holders(self, transfers: int) -> tuple[Leg, list[_Round]]:
-        setting, blocks = self._setting, self._blocks(self._setting.topology.size)
-        room = min(setting.work_bytes // len(blocks), setting.box_bytes // self._islands.held_max)
-        cell, held = _whole_grains(room), self._islands.held(self._island)
-        self._use_stripes(min(self._nbytes, cell) * (len(self._islands.ranks) - 1))
+    def through_relays(self, transfers: int) -> tuple[ProxyOp, list[_Round]]:
+        params, blocks = self._params, self._blocks(self._params.topology.size)
+        limit = min(
+            params.work_bytes // len(blocks), params.staging_bytes // self._p2p_domains.relayed_max
+        )
+        cell, relayed = _whole_grains(limit), self._p2p_domains.relayed(self._p2p_domain)
+        self._use_stripes(min(self._nbytes, cell) * (len(self._p2p_domains.ranks) - 1))
         is_gather = self._collective is Collective.ALL_GATHER
-        pattern = phases.spreading if is_gather else phases.collecting
-        plan = pattern(self._rank, self._islands, held[self._rank])
+        pattern = proxy_plans.all_gather_plan if is_gather else proxy_plans.reduce_scatter_plan
+        plan = pattern(self._rank, self._p2p_domains, relayed[self._rank])
         slice_bytes = min(_whole_grains(TICK_BYTES_MAX // transfers), _SLICE_BYTES_MAX)
-        leg = self._leg(plan, slice_bytes, blocks, [cell] * len(blocks))
+        proxy_op = self._proxy_op(plan, slice_bytes, blocks, [cell] * len(blocks))
         write = self._gathering_round if is_gather else self._scattering_round
-        return leg, [write(leg, turn, held) for turn in _turns(blocks, cell)]
+        return proxy_op, [
+            write(proxy_op, round_index, relayed) for round_index in _round_indices(blocks, cell)
+        ]
 
-    def _gathering_round(self, leg: Leg, turn: int, held: dict[int, list[int]]) -> _Round:
-        rank, source = self._rank, _INPUT.plus(turn * leg.piece_bytes[0])
-        results = _in_array(_OUTPUT, leg, range(leg.plan.parts), turn)
-        places, own, blocks = self._in_work(leg, turn, held, results)
-        after = _from_inbox(leg, turn, places)
-        after += merged([Copy(source, places[rank], leg.piece(rank, turn))])
+    def _gathering_round(
+        self, proxy_op: ProxyOp, round_index: int, relayed: dict[int, list[int]]
+    ) -> _Round:
+        rank, source = self._rank, _INPUT.plus(round_index * proxy_op.piece_bytes[0])
+        results = _in_array(_OUTPUT, proxy_op, range(proxy_op.plan.parts), round_index)
+        places, own, blocks = self._in_work(proxy_op, round_index, relayed, results)
+        after = _from_recv_buffer(proxy_op, round_index, places)
+        after += merged([Copy(source, places[rank], proxy_op.piece(rank, round_index))])
         if not self._is_alone:
-            after.append(Local(Collective.ALL_GATHER, own, _WORK, blocks))
-            after += merged(Copy(at, results[b], leg.piece(b, turn)) for b, at in places.items())
-        return _to_outbox(leg, turn, {rank: source}), after
+            after.append(DomainCollective(Collective.ALL_GATHER, own, _WORK, blocks))
+            after += merged(
+                Copy(at, results[b], proxy_op.piece(b, round_index)) for b, at in places.items()
+            )
+        return _to_send_buffer(proxy_op, round_index, {rank: source}), after
 
-    def _scattering_round(self, leg: Leg, turn: int, held: dict[int, list[int]]) -> _Round:
-        sources = _in_array(_INPUT, leg, range(leg.plan.parts), turn)
-        places, own, blocks = self._in_work(leg, turn, held, sources)
-        before: list[Move] = []
+    def _scattering_round(
+        self, proxy_op: ProxyOp, round_index: int, relayed: dict[int, list[int]]
+    ) -> _Round:
+        sources = _in_array(_INPUT, proxy_op, range(proxy_op.plan.parts), round_index)
+        places, own, blocks = self._in_work(proxy_op, round_index, relayed, sources)
+        before: list[DataOp] = []
         if not self._is_alone:
-            before += merged(Copy(sources[b], at, leg.piece(b, turn)) for b, at in places.items())
-            before.append(Local(Collective.REDUCE_SCATTER, _WORK, own, blocks))
-        result = {self._rank: _OUTPUT.plus(turn * leg.piece_bytes[0])}
-        return before + _to_outbox(leg, turn, places), _from_inbox(leg, turn, result)
+            before += merged(
+                Copy(sources[b], at, proxy_op.piece(b, round_index)) for b, at in places.items()
+            )
+            before.append(DomainCollective(Collective.REDUCE_SCATTER, _WORK, own, blocks))
+        result = {self._rank: _OUTPUT.plus(round_index * proxy_op.piece_bytes[0])}
+        return before + _to_send_buffer(proxy_op, round_index, places), _from_recv_buffer(
+            proxy_op, round_index, result
+        )
 
     def _in_work(
-        self, leg: Leg, turn: int, held: dict[int, list[int]], in_array: dict[int, At]
-    ) -> tuple[dict[int, At], At, tuple[int, ...]]:
+        self,
+        proxy_op: ProxyOp,
+        round_index: int,
+        relayed: dict[int, list[int]],
+        in_array: dict[int, Location],
+    ) -> tuple[dict[int, Location], Location, tuple[int, ...]]:
         """The pieces by holder: where each is, where this rank's begin, and each holder's bytes."""
-        places = _packed(_WORK, leg, itertools.chain(*held.values()), turn)
-        blocks = tuple(sum(leg.piece(block, turn) for block in each) for each in held.values())
-        return in_array if self._is_alone else places, places[held[self._rank][0]], blocks
+        places = _packed(_WORK, proxy_op, itertools.chain(*relayed.values()), round_index)
+        blocks = tuple(
+            sum(proxy_op.piece(block, round_index) for block in each) for each in relayed.values()
+        )
+        return in_array if self._is_alone else places, places[relayed[self._rank][0]], blocks
 
-    def flat(self) -> tuple[Leg, list[_Round]]:
-        topology = self._setting.topology
-        cell = _whole_grains(self._setting.box_bytes // topology.size)
-        uneven = self._wish.signature.counts_digest != 0
+    def flat(self) -> tuple[ProxyOp, list[_Round]]:
+        topology = self._params.topology
+        cell = _whole_grains(self._params.staging_bytes // topology.size)
+        uneven = self._key.signature.counts_digest != 0
         is_pairwise = uneven and self._collective is Collective.ALL_TO_ALL
         nbytes = min(UNEVEN_BYTES_GUESS if is_pairwise else self._nbytes, cell)
-        if len(self._islands.ranks) == topology.size:
+        if len(self._p2p_domains.ranks) == topology.size:
             self._use_stripes(nbytes * (topology.size - 1))
         choice = self._choose(topology, self._rank, self._root, nbytes)
-        plan, kept = phases.without_own_copies(choice.plan)
+        plan, kept = proxy_plans.without_own_copies(choice.plan)
         blocks = self._blocks(plan.parts)
-        leg = self._leg(plan, choice.slice_bytes, blocks, [cell] * len(blocks))
+        proxy_op = self._proxy_op(plan, choice.slice_bytes, blocks, [cell] * len(blocks))
         rounds = []
-        for turn in _turns(blocks, cell):
-            sources = _in_array(_INPUT, leg, choice.plan.input, turn)
-            results = _in_array(_OUTPUT, leg, choice.plan.output, turn)
-            own = merged(Copy(sources[a], results[b], leg.piece(a, turn)) for a, b in kept)
-            rounds.append(
-                (_to_outbox(leg, turn, sources), [*own, *_from_inbox(leg, turn, results)])
+        for round_index in _round_indices(blocks, cell):
+            sources = _in_array(_INPUT, proxy_op, choice.plan.input, round_index)
+            results = _in_array(_OUTPUT, proxy_op, choice.plan.output, round_index)
+            own = merged(
+                Copy(sources[a], results[b], proxy_op.piece(a, round_index)) for a, b in kept
             )
-        return leg, rounds
+            rounds.append(
+                (
+                    _to_send_buffer(proxy_op, round_index, sources),
+                    [*own, *_from_recv_buffer(proxy_op, round_index, results)],
+                )
+            )
+        return proxy_op, rounds
 
     def _blocks(self, count: int) -> list[int]:
-        return [n * self._dtype.itemsize for n in self._wish.lengths] or [self._nbytes] * count
+        return [n * self._dtype.itemsize for n in self._key.lengths] or [self._nbytes] * count
 
     def _choose(self, topology: Topology, rank: int, root: int, nbytes: int) -> Choice:
-        forced, is_sum = self._setting.algo, self._collective is Collective.ALL_REDUCE
+        forced, is_sum = self._params.algo, self._collective is Collective.ALL_REDUCE
         if forced == "auto" and is_sum and topology.size == 2 and nbytes >= _HALVED_BYTES_MIN:
             forced = "two_shot"
         choice = choose(
@@ -298,47 +337,62 @@ class _Writer:
             root=root,
             nbytes=nbytes // self.stripes,
             narrow=is_narrow_float(self._dtype),
-            shallow=self._wish.signature.averages_subnormals,
+            shallow=self._key.signature.averages_subnormals,
             forced=forced,
-            uneven=self._wish.signature.counts_digest != 0,
+            uneven=self._key.signature.counts_digest != 0,
         )
         return choice._replace(slice_bytes=min(choice.slice_bytes, _SLICE_BYTES_MAX))
 
-    def _leg(
+    def _proxy_op(
         self, plan: Plan, slice_bytes: int, part_bytes: Sequence[int], piece_bytes: Sequence[int]
-    ) -> Leg:
-        from_device = phases.only_sent(plan, self._wish.direct_to)
-        return Leg(plan, slice_bytes, part_bytes, piece_bytes, from_device)
+    ) -> ProxyOp:
+        from_device = proxy_plans.only_sent(plan, self._key.direct_to)
+        return ProxyOp(plan, slice_bytes, part_bytes, piece_bytes, from_device)
 
 
-def _to_outbox(leg: Leg, turn: int, places: dict[int, At]) -> list[Move]:
+def _to_send_buffer(
+    proxy_op: ProxyOp, round_index: int, places: dict[int, Location]
+) -> list[DataOp]:
     def copies() -> Iterator[Copy]:
-        for part, at in _packed(At(Area.OUTBOX), leg, leg.plan.input, turn).items():
-            area = Area.DEVICE_OUTBOX if part in leg.from_device else Area.OUTBOX
-            yield Copy(places[part], At(area, at.offset), leg.piece(part, turn))
+        for part, at in _packed(
+            Location(Area.SEND), proxy_op, proxy_op.plan.input, round_index
+        ).items():
+            area = Area.DEVICE_SEND if part in proxy_op.from_device else Area.SEND
+            yield Copy(places[part], Location(area, at.offset), proxy_op.piece(part, round_index))
 
     return [*merged(copies())]
 
 
-def _from_inbox(leg: Leg, turn: int, places: dict[int, At]) -> list[Move]:
-    arrived = _packed(At(Area.INBOX), leg, leg.plan.output, turn)
-    return [*merged(Copy(at, places[part], leg.piece(part, turn)) for part, at in arrived.items())]
+def _from_recv_buffer(
+    proxy_op: ProxyOp, round_index: int, places: dict[int, Location]
+) -> list[DataOp]:
+    arrived = _packed(Location(Area.RECV), proxy_op, proxy_op.plan.output, round_index)
+    return [
+        *merged(
+            Copy(at, places[part], proxy_op.piece(part, round_index))
+            for part, at in arrived.items()
+        )
+    ]
 
 
-def _packed(start: At, leg: Leg, parts: Iterable[int], turn: int) -> dict[int, At]:
+def _packed(
+    start: Location, proxy_op: ProxyOp, parts: Iterable[int], round_index: int
+) -> dict[int, Location]:
     """Where a round's pieces of these parts are, if they follow each other."""
     places = {}
     for part in parts:
-        places[part], start = start, start.plus(leg.piece(part, turn))
+        places[part], start = start, start.plus(proxy_op.piece(part, round_index))
     return places
 
 
-def _in_array(start: At, leg: Leg, parts: Iterable[int], turn: int) -> dict[int, At]:
+def _in_array(
+    start: Location, proxy_op: ProxyOp, parts: Iterable[int], round_index: int
+) -> dict[int, Location]:
     """The same in an array that is a row of the whole parts."""
     places = {}
     for part in parts:
-        places[part] = start.plus(turn * leg.piece_bytes[part])
-        start = start.plus(leg.part_bytes[part])
+        places[part] = start.plus(round_index * proxy_op.piece_bytes[part])
+        start = start.plus(proxy_op.part_bytes[part])
     return places
 
 
@@ -349,7 +403,7 @@ def _parts(nbytes: int, count: int) -> list[int]:
     return [(each + (i < longer)) * _LINE_BYTES + rest * (i == longer) for i in range(count)]
 
 
-def _turns(blocks: Sequence[int], cell: int) -> range:
+def _round_indices(blocks: Sequence[int], cell: int) -> range:
     return range(max(_ceil(max(blocks), cell), 1))
 
 

@@ -1,9 +1,9 @@
 """What bounds a round across hosts. The forecast reads these too, so nothing here needs a GPU."""
 
-BOX_BYTES = 12 << 20
+STAGING_BYTES = 12 << 20
 SPILL_BYTES = 32 << 20  # Allocated for the first array that skips memory.
 DEVICE_BYTES = 16 << 20
-DEVICE_BOX_BYTES = 2 << 20  # With GPUDirect. They come out of the above.
+DEVICE_STAGING_BYTES = 2 << 20  # With GPUDirect. They come out of the above.
 # For arrays that skip memory: the kernels that pack and unpack them need aligned device memory.
 BOUNCE_BYTES = 1 << 20
 WORK_BYTES = DEVICE_BYTES - BOUNCE_BYTES

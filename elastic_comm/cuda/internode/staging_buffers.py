@@ -11,15 +11,15 @@ from elastic_comm.core.arrays import View
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.device.memory import DeviceMemory
-from elastic_comm.cuda.internode.group_state import Room
+from elastic_comm.cuda.internode.group_state import BufferSizes
 from elastic_comm.cuda.internode.sizes import (
     BOUNCE_BYTES,
-    BOX_BYTES,
-    DEVICE_BOX_BYTES,
     DEVICE_BYTES,
+    DEVICE_STAGING_BYTES,
     SPILL_BYTES,
+    STAGING_BYTES,
 )
-from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, At, Copy
+from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, Copy, Location
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 # As in engine/feed.h.
@@ -51,8 +51,8 @@ class StagingBuffers:
 
     def __init__(self, gpu: Device, engine: _engine.Engine, direct: GpuDirect) -> None:
         self.device = gpu.ordinal
-        self.native = _engine.StagingBuffers(engine, DEPTH, BOX_BYTES)
-        self._pinned, pinned_bytes = self.native.address, FIRST_OFFSET + 2 * DEPTH * BOX_BYTES
+        self.native = _engine.StagingBuffers(engine, DEPTH, STAGING_BYTES)
+        self._pinned, pinned_bytes = self.native.address, FIRST_OFFSET + 2 * DEPTH * STAGING_BYTES
         self._ready = ctypes.c_uint64.from_address(self._pinned + READY_OFFSET)
         with contextlib.ExitStack() as undo:
             try:
@@ -61,7 +61,7 @@ class StagingBuffers:
                 undo.callback(cu.cuMemHostUnregister, self._pinned)
                 self._words = int(check(cu.cuMemHostGetDevicePointer(self._pinned, 0)))
                 self._on_device = self._offer(gpu, direct, undo) if direct.is_wanted else 0
-                work_bytes = DEVICE_BYTES - DEPTH * DEVICE_BOX_BYTES * self.is_direct
+                work_bytes = DEVICE_BYTES - DEPTH * DEVICE_STAGING_BYTES * self.is_direct
                 memory = DeviceMemory.allocate(gpu, work_bytes)
                 undo.callback(memory.close)
             except DriverError as problem:
@@ -72,12 +72,14 @@ class StagingBuffers:
             self._undo = undo.pop_all()
         self._gpu, self._spill = gpu, 0
         self.bounce, self.work = memory.address, memory.address + BOUNCE_BYTES
-        box_bytes = min(BOX_BYTES, DEVICE_BOX_BYTES) if self.is_direct else BOX_BYTES
-        self.room = Room(box_bytes, work_bytes - BOUNCE_BYTES, SPILL_BYTES)
+        staging_bytes = (
+            min(STAGING_BYTES, DEVICE_STAGING_BYTES) if self.is_direct else STAGING_BYTES
+        )
+        self.buffer_sizes = BufferSizes(staging_bytes, work_bytes - BOUNCE_BYTES, SPILL_BYTES)
 
     def _offer(self, gpu: Device, direct: GpuDirect, undo: contextlib.ExitStack) -> int:
         """The address of the device outboxes, or 0 if the network cards cannot read them."""
-        nbytes = DEPTH * DEVICE_BOX_BYTES
+        nbytes = DEPTH * DEVICE_STAGING_BYTES
         with contextlib.ExitStack() as unless_taken:
             # Unlike mapped memory, this needs no flag that a GPU without GPUDirect would refuse.
             address = int(check(cu.cuMemAlloc(nbytes)))
@@ -95,18 +97,18 @@ class StagingBuffers:
         return self._on_device != 0
 
     @property
-    def handed(self) -> int:
+    def posted_ticket(self) -> int:
         """The last ticket that a stream has come to."""
         return self._ready.value
 
-    def outbox(self, turn: int) -> int:
-        return self._pinned + FIRST_OFFSET + turn % DEPTH * BOX_BYTES
+    def send_buffer(self, round_index: int) -> int:
+        return self._pinned + FIRST_OFFSET + round_index % DEPTH * STAGING_BYTES
 
-    def device_outbox(self, turn: int) -> int:
-        return self._on_device + turn % DEPTH * DEVICE_BOX_BYTES
+    def device_send_buffer(self, round_index: int) -> int:
+        return self._on_device + round_index % DEPTH * DEVICE_STAGING_BYTES
 
-    def inbox(self, turn: int) -> int:
-        return self.outbox(turn) + DEPTH * BOX_BYTES
+    def recv_buffer(self, round_index: int) -> int:
+        return self.send_buffer(round_index) + DEPTH * STAGING_BYTES
 
     def spill(self) -> int:
         if not self._spill:
@@ -122,7 +124,7 @@ class StagingBuffers:
         """No stream may use it any more."""
         self._undo.close()
 
-    def hand(self, stream: int, ticket: int) -> None:
+    def post_round(self, stream: int, ticket: int) -> None:
         # The driver puts a fence before it, so whoever sees the ticket sees the copies.
         check(cu.cuStreamWriteValue64(stream, self._words + READY_OFFSET, ticket, 0))
 
@@ -137,31 +139,33 @@ class Copier:
     """Queues one call's copies. It raises `ValueError` for an array that no kernel can walk."""
 
     def __init__(
-        self, boxes: StagingBuffers, source: View | None, target: View | None, stream: int
+        self, buffers: StagingBuffers, source: View | None, target: View | None, stream: int
     ) -> None:
-        self._boxes, self.stream = boxes, stream
-        self._starts = {Area.WORK: boxes.work}
-        self._scattered: dict[Area, abi.Array] = {}
+        self._buffers, self.stream = buffers, stream
+        self._starts = {Area.WORK: buffers.work}
+        self._strided: dict[Area, abi.Array] = {}
         for area, view in ((Area.INPUT, source), (Area.OUTPUT, target)):
             if view and view.contiguous:
                 self._starts[area] = view.address
             elif view:
-                arrays.describe(view, self._scattered.setdefault(area, abi.Array()))
-                self._starts[Area.SPILL] = boxes.spill()
+                arrays.describe(view, self._strided.setdefault(area, abi.Array()))
+                self._starts[Area.SPILL] = buffers.spill()
 
-    def fill(self, turn: int) -> None:
-        self._starts[Area.OUTBOX] = self._boxes.outbox(turn)
-        self._starts[Area.DEVICE_OUTBOX] = self._boxes.device_outbox(turn)
+    def begin_round(self, round_index: int) -> None:
+        self._starts[Area.SEND] = self._buffers.send_buffer(round_index)
+        self._starts[Area.DEVICE_SEND] = self._buffers.device_send_buffer(round_index)
 
-    def take(self, turn: int, in_place: bool) -> None:
-        self._starts[Area.INBOX] = (self._boxes.outbox if in_place else self._boxes.inbox)(turn)
+    def use_received_round(self, round_index: int, in_place: bool) -> None:
+        self._starts[Area.RECV] = (
+            self._buffers.send_buffer if in_place else self._buffers.recv_buffer
+        )(round_index)
 
-    def address(self, at: At) -> int:
+    def address(self, at: Location) -> int:
         return self._starts[at.area] + at.offset
 
     def copy(self, copy: Copy) -> None:
         source, target, nbytes, rows, source_pitch, target_pitch = copy
-        if source.area in self._scattered or target.area in self._scattered:
+        if source.area in self._strided or target.area in self._strided:
             for row in range(rows):
                 for start in range(0, nbytes, BOUNCE_BYTES):
                     self._bounce(
@@ -181,10 +185,10 @@ class Copier:
         if source != target:
             check(cu.cuMemcpyAsync(target, source, nbytes, self.stream))
 
-    def _bounce(self, source: At, target: At, nbytes: int) -> None:
-        device, bounce = self._boxes.device, self._boxes.bounce
+    def _bounce(self, source: Location, target: Location, nbytes: int) -> None:
+        device, bounce = self._buffers.device, self._buffers.bounce
         for at, packing in ((source, True), (target, False)):
-            if array := self._scattered.get(at.area):
+            if array := self._strided.get(at.area):
                 part = abi.Part(at.offset, nbytes)
                 arrays.copy_part(device, array, part, bounce, self.stream, packing=packing)
             elif packing:

@@ -17,47 +17,47 @@ class Area(IntEnum):
     INPUT = 0
     OUTPUT = 1
     WORK = 2  # In device memory. It keeps nothing while the engine works.
-    OUTBOX = 3  # In pinned memory, as is the inbox.
-    INBOX = 4
-    DEVICE_OUTBOX = 5  # For what the network card reads itself, at the offset that it has in a box.
+    SEND = 3  # In pinned memory, as is the inbox.
+    RECV = 4
+    DEVICE_SEND = 5  # For what the network card reads itself, at the offset that it has in a box.
     SPILL = 6  # Pinned too. Kernels find a whole round here, of an array that skips memory.
 
 
-class At(NamedTuple):
+class Location(NamedTuple):
     """In an array, the offset counts the bytes of its elements in C order."""
 
     area: Area
     offset: int = 0
 
-    def plus(self, nbytes: int) -> "At":
-        return At(self.area, self.offset + nbytes)
+    def plus(self, nbytes: int) -> "Location":
+        return Location(self.area, self.offset + nbytes)
 
 
 class Copy(NamedTuple):
-    source: At
-    target: At
+    source: Location
+    target: Location
     nbytes: int  # Of each row.
     rows: int = 1
     source_pitch: int = 0
     target_pitch: int = 0
 
 
-class Local(NamedTuple):
+class DomainCollective(NamedTuple):
     """A collective of the island's kernels, on contiguous memory."""
 
     collective: Collective
-    source: At
-    target: At | None
+    source: Location
+    target: Location | None
     blocks: tuple[int, ...]  # Bytes by rank in the island. A broadcast has one block.
     root: int = 0
 
-    def as_call(self, outer: Call, place: int, address_of: Callable[[At], int]) -> Call:
+    def as_call(self, outer: Call, local_rank: int, address_of: Callable[[Location], int]) -> Call:
         """For the rank at that place in the island, on the stream of the outer call's arrays."""
         like = outer.input or outer.output
         assert like is not None
         item_bytes = like.dtype.itemsize
 
-        def view(at: At, nbytes: int) -> View:
+        def view(at: Location, nbytes: int) -> View:
             layout = like.dtype, (nbytes // item_bytes,), (item_bytes,)
             return View(like.source, address_of(at), *layout, like.device, True, True, nbytes)
 
@@ -78,42 +78,42 @@ class Local(NamedTuple):
         if self.collective is Collective.BROADCAST:
             array = view(self.source, self.blocks[0])
             return Call(signature, array, array)
-        own, whole = self.blocks[place], sum(self.blocks)
+        own, whole = self.blocks[local_rank], sum(self.blocks)
         source = view(self.source, whole if reduces else own)
         target = self.target and view(self.target, own if reduces else whole)
         return Call(signature, source, target, () if is_even else lengths)
 
 
-class Fill(NamedTuple):
+class BeginRound(NamedTuple):
     """From here on, the outbox is that of this round."""
 
     round: int
 
 
-class Hand(NamedTuple):
+class PostRound(NamedTuple):
     """Hands a round to the engine. The one after the last ends the call."""
 
     round: int
 
 
-class Take(NamedTuple):
+class AwaitRound(NamedTuple):
     """Waits until the engine is done with a round. From here on, the inbox is that round's."""
 
     round: int
 
 
-Move = Copy | Local
-Step = Move | Fill | Hand | Take
+DataOp = Copy | DomainCollective
+StreamOp = DataOp | BeginRound | PostRound | AwaitRound
 
 
-def pipelined(rounds: Sequence[tuple[Sequence[Move], Sequence[Move]]]) -> Iterator[Step]:
+def pipelined(rounds: Sequence[tuple[Sequence[DataOp], Sequence[DataOp]]]) -> Iterator[StreamOp]:
     """Takes the moves before and after the engine's part of each round."""
-    for turn in range(len(rounds) + DEPTH - 1):
-        if turn < len(rounds):
-            yield from (Fill(turn), *rounds[turn][0], Hand(turn))
-        if (due := turn - DEPTH + 1) >= 0:
-            yield from (Take(due), *rounds[due][1])
-    yield Hand(len(rounds))
+    for round_index in range(len(rounds) + DEPTH - 1):
+        if round_index < len(rounds):
+            yield from (BeginRound(round_index), *rounds[round_index][0], PostRound(round_index))
+        if (due := round_index - DEPTH + 1) >= 0:
+            yield from (AwaitRound(due), *rounds[due][1])
+    yield PostRound(len(rounds))
 
 
 def merged(copies: Iterable[Copy]) -> list[Copy]:

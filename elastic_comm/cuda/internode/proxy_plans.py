@@ -10,19 +10,19 @@ from elastic_comm.algorithms.plan import Buffer, Chunk, Combine, Plan, Send, Sta
 
 
 @dataclass(frozen=True)
-class Islands:
+class P2PDomains:
     """A group's ranks, by which of them share device memory. An island is usually a host."""
 
     ranks: tuple[tuple[int, ...], ...]
 
     @cached_property
-    def rails(self) -> int:
+    def min_size(self) -> int:
         """Rail `r` links rank `r` of each island. More would not help the smallest island."""
         return min(map(len, self.ranks))
 
     @cached_property
     def index_of(self) -> dict[int, int]:
-        return {rank: index for index, island in enumerate(self.ranks) for rank in island}
+        return {rank: index for index, p2p_domain in enumerate(self.ranks) for rank in p2p_domain}
 
     @cached_property
     def _position_of(self) -> dict[int, int]:
@@ -31,52 +31,55 @@ class Islands:
     def around(self, rank: int) -> tuple[int, ...]:
         return self.ranks[self.index_of[rank]]
 
-    def holder(self, island: Sequence[int], owner: int) -> int:
+    def relay(self, p2p_domain: Sequence[int], owner: int) -> int:
         """Through whom `owner`'s block enters or leaves an island. Its ranks take turns.
 
         So between islands of one size, a block stays on its rail.
         """
-        if owner in island:
+        if owner in p2p_domain:
             return owner
-        position, own_start = self._position_of[owner], self._position_of[island[0]]
-        return island[(position - len(island) * (position > own_start)) % len(island)]
+        position, own_start = self._position_of[owner], self._position_of[p2p_domain[0]]
+        return p2p_domain[(position - len(p2p_domain) * (position > own_start)) % len(p2p_domain)]
 
-    def held(self, island: Sequence[int]) -> dict[int, list[int]]:
+    def relayed(self, p2p_domain: Sequence[int]) -> dict[int, list[int]]:
         """The blocks that each rank of an island holds, its own among them."""
-        blocks: dict[int, list[int]] = {rank: [] for rank in island}
+        blocks: dict[int, list[int]] = {rank: [] for rank in p2p_domain}
         for owner in range(len(self.index_of)):
-            blocks[self.holder(island, owner)].append(owner)
+            blocks[self.relay(p2p_domain, owner)].append(owner)
         return blocks
 
     @cached_property
-    def held_max(self) -> int:
-        return -(-len(self.index_of) // self.rails)
+    def relayed_max(self) -> int:
+        return -(-len(self.index_of) // self.min_size)
 
 
-def meeting(rank: int, island: Sequence[int]) -> Plan:
-    builder, others = Builder(rank, len(island), 0, (), ()), [r for r in island if r != rank]
+def domain_barrier(rank: int, p2p_domain: Sequence[int]) -> Plan:
+    builder, others = (
+        Builder(rank, len(p2p_domain), 0, (), ()),
+        [r for r in p2p_domain if r != rank],
+    )
     builder.signal(0, others, others)
     return builder.plan()
 
 
-def spreading(rank: int, islands: Islands, held: Sequence[int]) -> Plan:
+def all_gather_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[int]) -> Plan:
     """Of an all_gather: each block goes from its owner to its holder on each other island."""
-    foreign = [owner for owner in held if owner != rank]
-    builder = Builder(rank, len(islands.index_of), len(islands.index_of), (rank,), foreign)
-    holders = (islands.holder(island, rank) for island in islands.ranks)
-    builder.send(0, rank, tuple(holder for holder in holders if holder != rank))
+    foreign = [owner for owner in relayed if owner != rank]
+    builder = Builder(rank, len(p2p_domains.index_of), len(p2p_domains.index_of), (rank,), foreign)
+    relays = (p2p_domains.relay(p2p_domain, rank) for p2p_domain in p2p_domains.ranks)
+    builder.send(0, rank, tuple(relay for relay in relays if relay != rank))
     for owner in foreign:
         builder.receive(0, owner, owner)
     return builder.plan()
 
 
-def collecting(rank: int, islands: Islands, held: Sequence[int]) -> Plan:
+def reduce_scatter_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[int]) -> Plan:
     """Of a reduce_scatter: the same backwards, with each island's sum of the block."""
-    sends = tuple(Send(Chunk(Buffer.INPUT, owner), (owner,)) for owner in held if owner != rank)
-    holders = (islands.holder(island, rank) for island in islands.ranks)
-    sources = tuple(Chunk(Buffer.INPUT, rank) if each == rank else each for each in holders)
+    sends = tuple(Send(Chunk(Buffer.INPUT, owner), (owner,)) for owner in relayed if owner != rank)
+    relays = (p2p_domains.relay(p2p_domain, rank) for p2p_domain in p2p_domains.ranks)
+    sources = tuple(Chunk(Buffer.INPUT, rank) if each == rank else each for each in relays)
     total = Combine(Chunk(Buffer.OUTPUT, rank), sources, final=True)
-    return Plan(len(islands.index_of), tuple(held), (rank,), (Stage(sends, (total,)),))
+    return Plan(len(p2p_domains.index_of), tuple(relayed), (rank,), (Stage(sends, (total,)),))
 
 
 def among(plan: Plan, ranks: Sequence[int]) -> Plan:
