@@ -146,7 +146,7 @@ def large_messages(comm):
     assert_equal(comm.recv(first, left).get(), np.arange(length, 2 * length) + left)
     late.wait()
     assert_equal(second.get(), np.where(np.arange(2 * length) % 2, 0, np.arange(2 * length) + left))
-    assert len(comm._dispatcher.backends.find(backends.nccl_p2p)._wires) == 2
+    assert len(comm._dispatcher.backends.find(backends.nccl_p2p)._connections) == 2
 
 
 def two_streams(comm):
@@ -388,8 +388,8 @@ def hand_on_garbage(comm):
     if comm.rank == 1:
         keep_stream_busy(0.3)
         comm.all_reduce(x)
-        [channel] = comm._dispatcher.backends.find(backends.nccl)._channels.values()
-        channel.stop()
+        [call_queue] = comm._dispatcher.backends.find(backends.nccl)._call_queues.values()
+        call_queue.stop()
         until(comm.async_error, "the peer's timeout")
     else:
         with pytest.raises(ec.CommError):

@@ -14,7 +14,7 @@ from elastic_comm.core import validate
 from elastic_comm.core.calls import Collective
 from elastic_comm.cuda.nccl import library
 from elastic_comm.cuda.nccl.checks import Checks
-from elastic_comm.cuda.nccl.reuse import Greeting, Way, choose_way, introduce
+from elastic_comm.cuda.nccl.reuse import PeerInfo, SetUpMethod, choose_method, own_peer_info
 from elastic_comm.tools.doctor.nccl import check_nccl, loaded_version
 
 STUB = """
@@ -96,27 +96,32 @@ def test_the_doctor_says_what_is_wrong_with_nccl(stubs, monkeypatch):
 def group_of(*parents, can=True):
     """For each rank, nothing or its last communicator's generation, rank and size."""
     return [
-        Greeting(bytes([rank]), bytes([rank]), 23007, False, can, can, *parent)
+        PeerInfo(bytes([rank]), bytes([rank]), 23007, False, can, can, *parent)
         for rank, parent in enumerate(parents)
     ]
 
 
 @pytest.mark.parametrize(
-    ("parents", "way"),
+    ("parents", "method"),
     [
-        ([(), ()], Way.INIT),
-        ([(1, 0, 2), (1, 1, 2)], Way.KEEP),
-        ([(1, 1, 4), (1, 3, 4)], Way.SHRINK),
-        ([(1, 0, 2), (1, 1, 2), (), ()], Way.GROW),
-        ([(1, 0, 2), ()], Way.INIT),  # A loss and a join at once, or one rank's was aborted.
-        ([(1, 0, 3), (1, 2, 3), (), ()], Way.INIT),
-        ([(), (1, 1, 2)], Way.INIT),
-        ([(2, 0, 2), (1, 1, 2)], Way.INIT),  # One rank never finished making the newer.
+        ([(), ()], SetUpMethod.INIT),
+        ([(1, 0, 2), (1, 1, 2)], SetUpMethod.KEEP),
+        ([(1, 1, 4), (1, 3, 4)], SetUpMethod.SHRINK),
+        ([(1, 0, 2), (1, 1, 2), (), ()], SetUpMethod.GROW),
+        (
+            [(1, 0, 2), ()],
+            SetUpMethod.INIT,
+        ),  # A loss and a join at once, or one rank's was aborted.
+        ([(1, 0, 3), (1, 2, 3), (), ()], SetUpMethod.INIT),
+        ([(), (1, 1, 2)], SetUpMethod.INIT),
+        ([(2, 0, 2), (1, 1, 2)], SetUpMethod.INIT),  # One rank never finished making the newer.
     ],
 )
-def test_a_communicator_comes_from_the_last_only_if_all_have_that(parents, way):
-    assert choose_way(group_of(*parents), str) == way
-    assert choose_way(group_of(*parents, can=False), str) == (way if way == "keep" else "init")
+def test_a_communicator_comes_from_the_last_only_if_all_have_that(parents, method):
+    assert choose_method(group_of(*parents), str) == method
+    assert choose_method(group_of(*parents, can=False), str) == (
+        method if method == "keep" else "init"
+    )
 
 
 def test_groups_that_nccl_cannot_serve_are_refused(monkeypatch):
@@ -127,11 +132,11 @@ def test_groups_that_nccl_cannot_serve_are_refused(monkeypatch):
         ({"process": first.process}, "0 and 1 are one process"),
     ):
         with pytest.raises(ec.ConfigError, match=reason):
-            choose_way([first, second._replace(**change)], str)
+            choose_method([first, second._replace(**change)], str)
     places = set()
     for host in "aab":
         monkeypatch.setenv("NCCL_HOSTID", host)
-        places.add(introduce(b"gpu", 22809, can_shrink=True, can_grow=False).gpu)
+        places.add(own_peer_info(b"gpu", 22809, can_shrink=True, can_grow=False).gpu)
     assert len(places) == 2
 
 

@@ -20,11 +20,11 @@ from elastic_comm.core.calls import Purpose
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device.context import GRACE_SECONDS, STUCK, GpuContext
 from elastic_comm.cuda.nccl import library, staging
-from elastic_comm.cuda.nccl.call_queue import Channel, NcclOperation
-from elastic_comm.cuda.nccl.communicator import Aborted, Communicator, Patience, await_aborts
-from elastic_comm.cuda.nccl.failures import blame
+from elastic_comm.cuda.nccl.call_queue import CallQueue, NcclOperation
+from elastic_comm.cuda.nccl.communicator import AbortCheck, Aborted, Communicator, await_aborts
+from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, NcclError, Result
-from elastic_comm.cuda.nccl.reuse import Greeting, Way, choose_way, introduce
+from elastic_comm.cuda.nccl.reuse import PeerInfo, SetUpMethod, choose_method, own_peer_info
 from elastic_comm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 _PER_THREAD_STREAM = 2
 
 
-class _Heirloom(NamedTuple):
+class _LastCommunicator(NamedTuple):
     """The whole group's last communicator."""
 
     communicator: Communicator
@@ -48,7 +48,7 @@ class NcclBackend(Backend):
         self.library = nccl = library.require(config.nccl_library)
         self._context, self._gpu, self._config = gpu, gpu.device, config
         self._note_set_up = note_set_up
-        self._greeting = introduce(
+        self._info = own_peer_info(
             self._gpu.uuid,
             nccl.version,
             can_shrink=nccl.has("CommShrink"),
@@ -57,8 +57,8 @@ class NcclBackend(Backend):
         with self._gpu.setting_up():
             staging.load_kernels(gpu.ordinal)
         self._lock = threading.RLock()
-        self._channels: dict[weakref.ref[Group], Channel] = {}
-        self._heirloom: _Heirloom | None = None
+        self._call_queues: dict[weakref.ref[Group], CallQueue] = {}
+        self._last: _LastCommunicator | None = None
         self._closed = False
 
     def submit(self, work: CallWork, request: Request) -> NcclOperation:
@@ -68,61 +68,61 @@ class NcclBackend(Backend):
                 raise group.error()
             stream = stream_for(self._context, call)
             with staging.staged(call, group.place, self._gpu.ordinal, stream) as queue:
-                channel = self._channel_for(group)
-                operation = NcclOperation(channel, call.signature, (group, call))
+                call_queue = self._call_queue_for(group)
+                operation = NcclOperation(call_queue, call.signature, (group, call))
                 operation.timeout, operation.overlapped = timeout, request.overlaps(stream)
-                operation.comparisons = channel.checks.compare(group, call, timeout)
-                communicator = channel.communicator or self._connect(group, channel)
+                operation.comparisons = call_queue.checks.compare(group, call, timeout)
+                communicator = call_queue.communicator or self._connect(group, call_queue)
                 with _failing(group):
                     native = group.generation.native
                     operation.call_number = native.enter(call.signature, True, group.lane)
-                    with channel.queueing(operation, stream):
-                        _queue(channel, communicator, queue, stream)
+                    with call_queue.queueing(operation, stream):
+                        _queue(call_queue, communicator, queue, stream)
         return operation
 
-    def _channel_for(self, group: Group) -> Channel:
-        channel = self._channels.get(weakref.ref(group))
-        if channel is None:
+    def _call_queue_for(self, group: Group) -> CallQueue:
+        call_queue = self._call_queues.get(weakref.ref(group))
+        if call_queue is None:
             self._retire(group)
-            channel = self._channels[weakref.ref(group)] = Channel(self._gpu, group)
-        return channel
+            call_queue = self._call_queues[weakref.ref(group)] = CallQueue(self._gpu, group)
+        return call_queue
 
-    def _retire(self, newcomer: Group) -> None:
+    def _retire(self, new_group: Group) -> None:
         """Ends the channels of earlier generations, and those of children that were dropped."""
-        for reference, channel in list(self._channels.items()):
-            if channel.generation is not newcomer.generation or reference() is None:
-                channel.stop()
+        for reference, call_queue in list(self._call_queues.items()):
+            if call_queue.generation is not new_group.generation or reference() is None:
+                call_queue.stop()
                 # Or an aborted kernel might yet write to an array that this generation uses.
-                if not _settle(channel, newcomer.generation):
-                    raise newcomer.error()
+                if not _settle(call_queue, new_group.generation):
+                    raise new_group.error()
                 self._end(reference)
 
     def _end(self, reference: weakref.ref[Group]) -> None:
-        channel = self._channels[reference]
-        channel.close()
-        del self._channels[reference]
-        communicator = channel.communicator
-        if communicator and not (self._heirloom and self._heirloom.communicator is communicator):
+        call_queue = self._call_queues[reference]
+        call_queue.close()
+        del self._call_queues[reference]
+        communicator = call_queue.communicator
+        if communicator and not (self._last and self._last.communicator is communicator):
             communicator.abort()
 
-    def _connect(self, group: Group, channel: Channel) -> Communicator:
+    def _connect(self, group: Group, call_queue: CallQueue) -> Communicator:
         """Collective."""
         if group.size == 1:
             # Its calls are copies. NCCL would set up, and later free, the most channels for them.
-            channel.communicator = Communicator(self.library, self._gpu.setting_up)
-            return channel.communicator
+            call_queue.communicator = Communicator(self.library, self._gpu.setting_up)
+            return call_queue.communicator
         generation = group.generation
-        greeting, parent = self._greet(group)
-        rows = group.exchange(Purpose.CUDA_SETUP, greeting.pack())
-        ranks, started = [Greeting.unpack(row) for row in rows], time.monotonic()
-        way = choose_way(ranks, lambda rank: generation.name(group.members[rank]))
-        if way is Way.INIT or greeting.parent != ranks[0].parent:
+        info, parent = self._info_and_parent(group)
+        rows = group.exchange(Purpose.CUDA_SETUP, info.pack())
+        ranks, started = [PeerInfo.unpack(row) for row in rows], time.monotonic()
+        method = choose_method(ranks, lambda rank: generation.name(group.members[rank]))
+        if method is SetUpMethod.INIT or info.parent != ranks[0].parent:
             parent = None
-        if group.is_whole and self._heirloom is not None:
+        if group.is_whole and self._last is not None:
             if parent is None:
-                self._heirloom.communicator.abort()
-            self._heirloom = None
-        if way is Way.KEEP and parent is not None:
+                self._last.communicator.abort()
+            self._last = None
+        if method is SetUpMethod.KEEP and parent is not None:
             communicator = parent
         else:
             communicator = Communicator(self.library, self._gpu.setting_up)
@@ -130,81 +130,81 @@ class NcclBackend(Backend):
                 undo.callback(communicator.abort)
                 try:
                     with _failing(group):
-                        self._make(communicator, way, parent, group, ranks)
+                        self._make(communicator, method, parent, group, ranks)
                 finally:
                     if parent is not None and communicator.parent is None:
                         parent.abort()
                 undo.pop_all()
         if group.is_whole:
-            self._heirloom = _Heirloom(communicator, generation)
-        channel.communicator, seconds = communicator, time.monotonic() - started
-        self._note_set_up(way, seconds)
-        logger.info("%s: %s, %s in %.3f s", generation.context(), self.library, way, seconds)
+            self._last = _LastCommunicator(communicator, generation)
+        call_queue.communicator, seconds = communicator, time.monotonic() - started
+        self._note_set_up(method, seconds)
+        logger.info("%s: %s, %s in %.3f s", generation.context(), self.library, method, seconds)
         return communicator
 
-    def _greet(self, group: Group) -> tuple[Greeting, Communicator | None]:
-        if self._heirloom is None or not group.is_whole:
-            return self._greeting, None
-        (communicator, old), new = self._heirloom, group.generation
+    def _info_and_parent(self, group: Group) -> tuple[PeerInfo, Communicator | None]:
+        if self._last is None or not group.is_whole:
+            return self._info, None
+        (communicator, old), new = self._last, group.generation
         is_same_member = old.member_ids[old.rank] == new.member_ids[new.rank]
         if not is_same_member or communicator.is_aborted or communicator.error():
-            return self._greeting, None
-        heir = self._greeting._replace(
+            return self._info, None
+        with_parent = self._info._replace(
             parent=old.number, parent_rank=old.rank, parent_size=old.size
         )
-        return heir, communicator
+        return with_parent, communicator
 
     def _make(
         self,
         communicator: Communicator,
-        way: Way,
+        method: SetUpMethod,
         parent: Communicator | None,
         group: Group,
-        ranks: list[Greeting],
+        ranks: list[PeerInfo],
     ) -> None:
-        patience = _patience(group, self._config.timeout)
-        if way is Way.SHRINK:
+        check_abort = _abort_check(group, self._config.timeout)
+        if method is SetUpMethod.SHRINK:
             assert parent is not None
             lost = set(range(ranks[0].parent_size)) - {each.parent_rank for each in ranks}
-            return communicator.shrink(parent, sorted(lost), patience)
+            return communicator.shrink(parent, sorted(lost), check_abort)
         unique = np.zeros(ID_BYTES, np.uint8)
         if group.rank == 0:
-            unique.data[:] = communicator.new_id(parent, patience)
+            unique.data[:] = communicator.new_id(parent, check_abort)
         group.spread(Purpose.CUDA_SETUP, unique, 0)
-        if way is Way.GROW:
-            return communicator.grow(parent, unique.tobytes(), group.rank, group.size, patience)
+        if method is SetUpMethod.GROW:
+            return communicator.grow(parent, unique.tobytes(), group.rank, group.size, check_abort)
         try:
-            communicator.init(unique.tobytes(), group.rank, group.size, patience)
+            communicator.init(unique.tobytes(), group.rank, group.size, check_abort)
         except NcclError as problem:
             if problem.result in (Result.INVALID_ARGUMENT, Result.INVALID_USAGE):
                 raise ConfigError(f"{self.library} refuses this group: {problem}") from None
             raise
 
     def drain(self, whole: Group) -> None:
-        for channel in list(self._channels.values()):
-            _settle(channel, whole.generation)
-            if channel.broken is not None:
-                raise channel.broken
+        for call_queue in list(self._call_queues.values()):
+            _settle(call_queue, whole.generation)
+            if call_queue.broken is not None:
+                raise call_queue.broken
 
     def poll(self) -> None:
-        for channel in list(self._channels.values()):
-            channel.poll()
+        for call_queue in list(self._call_queues.values()):
+            call_queue.poll()
 
     def revoke(self, generation: int) -> None:
-        for channel in list(self._channels.values()):
-            if channel.generation.number == generation:
-                channel.stop()
+        for call_queue in list(self._call_queues.values()):
+            if call_queue.generation.number == generation:
+                call_queue.stop()
 
     def close(self) -> None:
         """Fails what is still queued."""
-        for channel in list(self._channels.values()):
-            channel.stop()
+        for call_queue in list(self._call_queues.values()):
+            call_queue.stop()
         with self._lock:
             self._closed = True
-            for reference in list(self._channels):
+            for reference in list(self._call_queues):
                 self._end(reference)
-            if self._heirloom is not None:
-                self._heirloom.communicator.abort()
+            if self._last is not None:
+                self._last.communicator.abort()
         await_aborts()
 
 
@@ -215,23 +215,23 @@ def stream_for(gpu: GpuContext, call: Call) -> int:
     return stream
 
 
-def _settle(channel: Channel, current: Generation) -> bool:
-    if not (has_ended := channel.settle(GRACE_SECONDS)):
+def _settle(call_queue: CallQueue, current: Generation) -> bool:
+    if not (has_ended := call_queue.settle(GRACE_SECONDS)):
         current.revoke_because(f"failed: {STUCK}")
     return has_ended
 
 
-def _patience(group: Group, seconds: float) -> Patience:
+def _abort_check(group: Group, seconds: float) -> AbortCheck:
     deadline, generation = time.monotonic() + seconds, group.generation
 
-    def patience() -> None:
+    def check_abort() -> None:
         generation.native.check_for_deserters()
         if time.monotonic() > deadline:
             generation.revoke_because(f"failed: NCCL has not started within {seconds:g} s")
         if generation.native.stopped:
             raise Aborted
 
-    return patience
+    return check_abort
 
 
 @contextlib.contextmanager
@@ -240,21 +240,23 @@ def _failing(group: Group) -> Iterator[None]:
     try:
         yield
     except BaseException as problem:
-        blame(group.generation, problem)
+        fail_generation(group.generation, problem)
         if isinstance(problem, Aborted | NcclError):
             raise group.error("the set-up of NCCL") from None
         raise
 
 
-def _queue(channel: Channel, communicator: Communicator, queue: staging.Queue, stream: int) -> None:
+def _queue(
+    call_queue: CallQueue, communicator: Communicator, queue: staging.Queue, stream: int
+) -> None:
     """If NCCL fails, it is the operation that tells."""
     try:
-        if channel.is_stopped():
+        if call_queue.is_stopped():
             raise Aborted
-        queue(functools.partial(communicator.launch, stream=stream, patience=channel.poll))
+        queue(functools.partial(communicator.launch, stream=stream, check_abort=call_queue.poll))
     except BaseException as problem:
-        blame(channel.generation, problem)
+        fail_generation(call_queue.generation, problem)
         communicator.abort()
-        communicator.await_silence()
+        communicator.await_pending_launch()
         if not isinstance(problem, Aborted | NcclError):
             raise

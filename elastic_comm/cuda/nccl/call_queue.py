@@ -14,7 +14,7 @@ from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.nccl.checks import Checks
 from elastic_comm.cuda.nccl.communicator import Communicator
-from elastic_comm.cuda.nccl.failures import BLAME_SECONDS
+from elastic_comm.cuda.nccl.failures import DIAGNOSIS_SECONDS
 from elastic_comm.cuda.nccl.library import NcclError
 
 PENDING_MAX = 1024
@@ -25,7 +25,7 @@ _SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 class NcclOperation:
     """A queued call. `failed` means something once it is done."""
 
-    def __init__(self, channel: "Channel", signature: Signature, held: object) -> None:
+    def __init__(self, call_queue: "CallQueue", signature: Signature, held: object) -> None:
         self.signature, self.held = signature, held
         self.comparisons: list[tuple[_engine.Operation, Any]] = []
         self.events: tuple[Any, Any]
@@ -33,7 +33,7 @@ class NcclOperation:
         self.call_number = 0
         self.failed = self.overlapped = self.is_confirming = False
         self.ended = threading.Event()
-        self._channel = channel
+        self._call_queue = call_queue
 
     def is_with_hosts(self) -> bool:
         """While those wait for each other, the engine keeps the time and knows the culprit."""
@@ -41,19 +41,19 @@ class NcclOperation:
 
     def done(self) -> bool:
         if not self.ended.is_set():
-            self._channel.poll()
+            self._call_queue.poll()
         return self.ended.is_set()
 
     def wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not self.done() and (left := deadline - time.monotonic()) > 0:
             self.ended.wait(min(left, SIGNAL_CHECK_SECONDS))
-        if self._channel.broken is not None:
-            raise self._channel.broken
+        if self._call_queue.broken is not None:
+            raise self._call_queue.broken
         return self.ended.is_set()
 
 
-class Channel:
+class CallQueue:
     """Calls are queued one at a time. Any thread may `poll` and `stop`, which never block."""
 
     def __init__(self, gpu: Device, group: Group) -> None:
@@ -111,25 +111,25 @@ class Channel:
 
     def _follow(self, operation: NcclOperation) -> None:
         """Each of these waits ends when the generation stops, which `poll` sees to in time."""
-        milliseconds, is_sound = 0.0, False
+        milliseconds, succeeded = 0.0, False
         try:
             agreed = [_succeeds(each) for each, _ in operation.comparisons]
             check(cu.cuEventSynchronize(operation.events[1]))
             milliseconds = check(cu.cuEventElapsedTime(*operation.events))
             if all(agreed) and not self.is_stopped():
                 operation.is_confirming = True
-                seconds = max(operation.deadline - time.monotonic(), BLAME_SECONDS)
-                is_sound = _succeeds(self.checks.confirm(operation.signature, seconds))
+                seconds = max(operation.deadline - time.monotonic(), DIAGNOSIS_SECONDS)
+                succeeded = _succeeds(self.checks.confirm(operation.signature, seconds))
         except DriverError as problem:
             self.broken = problem
             self.generation.revoke_because(f"failed: {problem}")
-        nanoseconds = int(milliseconds * 1e6) * is_sound
+        nanoseconds = int(milliseconds * 1e6) * succeeded
         self.generation.native.leave(
-            operation.call_number, nanoseconds, not is_sound, operation.overlapped
+            operation.call_number, nanoseconds, not succeeded, operation.overlapped
         )
         self._events.append(operation.events)
-        operation.failed, operation.held, operation.comparisons = not is_sound, None, []
-        if not is_sound:
+        operation.failed, operation.held, operation.comparisons = not succeeded, None, []
+        if not succeeded:
             self.stop()
         self._pending.popleft()
         operation.ended.set()
@@ -143,7 +143,7 @@ class Channel:
             return self.stop()
         now = time.monotonic()
         if self._error is None and self.communicator and (error := self.communicator.error()):
-            self._error = error, now + BLAME_SECONDS
+            self._error = error, now + DIAGNOSIS_SECONDS
         if self._error is not None and now > self._error[1]:
             self.generation.revoke_because(f"failed: {self._error[0]}")
         elif now > oldest.deadline and not oldest.is_with_hosts():

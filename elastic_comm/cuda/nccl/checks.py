@@ -33,7 +33,7 @@ class Checks:
         """Starts that in the background. Each operation comes with the arrays that it uses."""
         signature = call.signature._replace(purpose=Purpose.NCCL)
         if signature.collective == Collective.ALL_TO_ALL and call.lengths:
-            runner, calls = group.executor, _spell_out(signature, call.lengths)
+            runner, calls = group.executor, _count_checks(signature, call.lengths)
         else:
             runner, calls = self._before, [Call(signature, lengths=(0,))]
         started = [(runner.submit(each, timeout), each) for each in calls]
@@ -45,7 +45,7 @@ class Checks:
         return self._after.submit(call, timeout)
 
 
-def _spell_out(signature: Signature, lengths: Sequence[int]) -> list[Call]:
+def _count_checks(signature: Signature, lengths: Sequence[int]) -> list[Call]:
     """The engine compares the lengths of transfers, so a call for each byte compares the counts."""
     calls, size, dtype = [], len(lengths) // 2, dtype_of(signature.dtype)
     for shift in range(0, 8 * _COUNT_BYTES, 8):

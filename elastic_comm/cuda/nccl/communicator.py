@@ -1,7 +1,7 @@
 """An NCCL communicator that any thread can give up at any moment.
 
 NCCL forbids an abort beside another call on the same communicator. So all calls take its lock, and
-none that holds the lock waits for a peer without asking `Patience` whether to go on.
+none that holds the lock waits for a peer without asking `AbortCheck` whether to go on.
 """
 
 import atexit
@@ -25,7 +25,7 @@ _SLEEP_SECONDS_MAX = 1e-3
 _LAUNCH_SECONDS = 0.02
 _SHRINK_ABORT = 1
 
-Patience = Callable[[], None]  # Raises once a wait should end.
+AbortCheck = Callable[[], None]  # Raises once a wait should end.
 Context = Callable[[], AbstractContextManager[object]]  # Makes the GPU current on a thread.
 
 _aborting: set[threading.Thread] = set()
@@ -35,10 +35,10 @@ class Aborted(Exception):
     """The communicator has been given up."""
 
 
-def wait_until(condition: Callable[[], object], patience: Patience) -> None:
+def wait_until(condition: Callable[[], object], check_abort: AbortCheck) -> None:
     start = time.monotonic()
     while not condition():
-        patience()
+        check_abort()
         if (waited := time.monotonic() - start) > _SPIN_SECONDS:
             time.sleep(min(waited / 16, _SLEEP_SECONDS_MAX))
 
@@ -67,7 +67,7 @@ class Communicator:
     def is_aborted(self) -> bool:
         return self._once.locked()
 
-    def _require_whole(self) -> None:
+    def _require_not_aborted(self) -> None:
         if self.is_aborted:
             raise Aborted
 
@@ -77,17 +77,17 @@ class Communicator:
         self._library.check(what, state.value)
         return state.value == Result.SUCCESS
 
-    def _finish(self, what: str, patience: Patience) -> None:
+    def _finish(self, what: str, check_abort: AbortCheck) -> None:
         start = time.monotonic()
 
         def is_ready() -> bool:
             if self._is_ready(what):
                 return True
             if time.monotonic() - start > _LAUNCH_SECONDS:
-                self._require_whole()
+                self._require_not_aborted()
             return False
 
-        wait_until(is_ready, patience)
+        wait_until(is_ready, check_abort)
 
     def error(self) -> NcclError | None:
         """Never blocks. A thread that is inside NCCL sees an error by itself."""
@@ -102,11 +102,11 @@ class Communicator:
             self._lock.release()
         return None
 
-    def launch(self, operations: Sequence[Operation], stream: int, patience: Patience) -> None:
+    def launch(self, operations: Sequence[Operation], stream: int, check_abort: AbortCheck) -> None:
         """Returns once they are on the stream. NCCL first makes the connections that it lacks."""
         library = self._library
         with self._lock:
-            self._require_whole()
+            self._require_not_aborted()
             library.call("GroupStart")
             try:
                 for name, arguments in operations:
@@ -117,42 +117,47 @@ class Communicator:
                 raise
             self._may_yet_launch = True
             library.call("GroupEnd")
-            self._finish(f"nccl{operations[0][0]}", patience)
+            self._finish(f"nccl{operations[0][0]}", check_abort)
             self._may_yet_launch = False
 
-    def new_id(self, parent: "Communicator | None", patience: Patience) -> bytes:
+    def new_id(self, parent: "Communicator | None", check_abort: AbortCheck) -> bytes:
         """For `init`, or with a parent for `grow`."""
         unique = UniqueId()
         if parent is None:
             self._library.call("GetUniqueId", unique)
         else:
-            parent._aside(patience, "CommGetUniqueId", parent._handle, unique)
+            parent._call_in_thread(check_abort, "CommGetUniqueId", parent._handle, unique)
         return bytes(unique)
 
-    def init(self, unique: bytes, rank: int, size: int, patience: Patience) -> None:
+    def init(self, unique: bytes, rank: int, size: int, check_abort: AbortCheck) -> None:
         arguments = self._handle, size, UniqueId.from_buffer_copy(unique), rank, NON_BLOCKING
         with self._lock:
-            self._require_whole()
+            self._require_not_aborted()
             self._library.call("CommInitRankConfig", *arguments)
-            self._finish("ncclCommInitRankConfig", patience)
+            self._finish("ncclCommInitRankConfig", check_abort)
 
-    def shrink(self, parent: "Communicator", lost: Sequence[int], patience: Patience) -> None:
+    def shrink(self, parent: "Communicator", lost: Sequence[int], check_abort: AbortCheck) -> None:
         ranks = (c_int * len(lost))(*lost)
         # This flag keeps the two from sharing resources, whatever NCCL's variables say.
         arguments = parent._handle, ranks, len(lost), self._handle, NON_BLOCKING, _SHRINK_ABORT
         with self._lock, parent._lock:
-            self._require_whole()
-            parent._require_whole()
+            self._require_not_aborted()
+            parent._require_not_aborted()
             self.parent, parent._child_handle = parent, self._handle
             self._library.call("CommShrink", *arguments)
             # It is the parent that is in progress, and the handle comes at the very end.
-            parent._finish("ncclCommShrink", patience)
-            wait_until(lambda: self._handle, patience)
-            self._finish("ncclCommShrink", patience)
+            parent._finish("ncclCommShrink", check_abort)
+            wait_until(lambda: self._handle, check_abort)
+            self._finish("ncclCommShrink", check_abort)
             self.parent = None
 
     def grow(
-        self, parent: "Communicator | None", unique: bytes, rank: int, size: int, patience: Patience
+        self,
+        parent: "Communicator | None",
+        unique: bytes,
+        rank: int,
+        size: int,
+        check_abort: AbortCheck,
     ) -> None:
         """A joiner has no parent."""
         self.parent = parent
@@ -163,27 +168,27 @@ class Communicator:
             # NCCL passes the id on to those that need it, unless its maker was alone.
             own = UniqueId.from_buffer_copy(unique) if rank == 0 else None
             place = parent._handle, size, own, -1
-        self._aside(patience, "CommGrow", *place, self._handle, NON_BLOCKING)
+        self._call_in_thread(check_abort, "CommGrow", *place, self._handle, NON_BLOCKING)
         with self._lock:
-            self._require_whole()
-            self._finish("ncclCommGrow", patience)
+            self._require_not_aborted()
+            self._finish("ncclCommGrow", check_abort)
             self.parent = None
 
-    def _aside(self, patience: Patience, name: str, *arguments: object) -> None:
+    def _call_in_thread(self, check_abort: AbortCheck, name: str, *arguments: object) -> None:
         """For the calls that talk to a peer although the communicator does not block."""
         outcome: list[Exception | None] = []
 
         def call() -> None:
             try:
                 with self._lock, self._context():
-                    self._require_whole()
+                    self._require_not_aborted()
                     self._library.call(name, *arguments)
                 outcome.append(None)
             except Exception as problem:
                 outcome.append(problem)
 
         threading.Thread(target=call, name="ec-nccl-grow", daemon=True).start()
-        wait_until(lambda: outcome, patience)
+        wait_until(lambda: outcome, check_abort)
         if outcome[0] is not None:
             raise outcome[0]
 
@@ -199,7 +204,7 @@ class Communicator:
             _aborting.discard(thread)
             self._free()
 
-    def await_silence(self) -> None:
+    def await_pending_launch(self) -> None:
         """After an abort, waits until a launch that was cut short can no longer come about."""
         if self._may_yet_launch:
             self._is_gone.wait(ABORT_SECONDS)
@@ -209,7 +214,7 @@ class Communicator:
             with self._lock, self._context():
                 parent = self.parent
                 if parent is not None:
-                    parent._let_go_of_child()
+                    parent._release_child()
                 if self._handle:
                     self._library.call("CommAbort", self._handle)
             if parent is not None:
@@ -220,7 +225,7 @@ class Communicator:
             self._is_gone.set()
             _aborting.discard(threading.current_thread())
 
-    def _let_go_of_child(self) -> None:
+    def _release_child(self) -> None:
         """A child that is being made waits on its parent's sockets, which only that one can end."""
         if self._child_handle is not None:
             self.abort()

@@ -24,17 +24,17 @@ from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device.driver import Device, check, cu, is_ready
 from elastic_comm.cuda.nccl import staging
 from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, Communicator, wait_until
-from elastic_comm.cuda.nccl.failures import blame
+from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, Library
 
 _NOTICE = struct.Struct(f"<Q{ID_BYTES}s")  # The next message's group, and the wire's id.
 _SENDER, _RECEIVER = 0, 1
-_LOOK_SECONDS = 1e-3
+_POLL_SECONDS = 1e-3
 # The messages' own deadlines count.
 _NO_TIMEOUT = 1e6
 
 
-class WireMessage:
+class NcclMessage:
     """It is never on the caller's stream: when it is done, all of it is."""
 
     def __init__(self, group: Group, call: Call, stream: int, timeout: float) -> None:
@@ -44,7 +44,7 @@ class WireMessage:
         self.header = group.executor.submit(
             call._replace(input=None, output=None, lengths=(0,)), timeout
         )
-        self.landing: staging.Landing | None = None
+        self.bounce_buffer: staging.BounceBuffer | None = None
         self._ended, self._failed = threading.Event(), False
 
     @property
@@ -61,9 +61,9 @@ class WireMessage:
         return is_paired and self._ended.wait(max(deadline - time.monotonic(), 0))
 
     def deliver(self) -> None:
-        landing, self.landing = self.landing, None
-        if landing is not None:
-            landing.deliver()
+        bounce_buffer, self.bounce_buffer = self.bounce_buffer, None
+        if bounce_buffer is not None:
+            bounce_buffer.deliver()
 
     def finish(self, work: CallWork) -> None:
         try:
@@ -86,7 +86,7 @@ class WireMessage:
         self._ended.set()
 
 
-class Wire:
+class P2PConnection:
     """For all groups of a generation. The sender says which group's message comes next."""
 
     def __init__(
@@ -98,13 +98,13 @@ class Wire:
             group_ids.companion(group_ids.WHOLE), range(generation.size)
         )
         self._communicator, self._is_connected = Communicator(library, gpu.setting_up), False
-        self._pending: list[WireMessage] = []
+        self._pending: list[NcclMessage] = []
         self._wakeup = threading.Condition()
         self._is_stopped = False
-        self._thread = threading.Thread(target=self._run, name="ec-nccl-wire", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="ec-nccl-p2p", daemon=True)
         self._thread.start()
 
-    def add(self, message: WireMessage) -> None:
+    def add(self, message: NcclMessage) -> None:
         with self._wakeup:
             if self._is_stopped:
                 return message.end(failed=True)
@@ -123,30 +123,30 @@ class Wire:
             stream = None
             try:
                 stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-                while self._await_news():
-                    message = self._announce() if self._is_sending else self._hear()
-                    self._carry(message, int(stream))
+                while self._await_messages():
+                    message = self._announce() if self._is_sending else self._await_announcement()
+                    self._transfer(message, int(stream))
                     self._pending.remove(message)
                     message.end(failed=False)
             except Exception as problem:
-                blame(self.generation, problem)
+                fail_generation(self.generation, problem)
             self.stop()
-            self._communicator.await_silence()
+            self._communicator.await_pending_launch()
             if stream is not None:
                 for message in self._pending:
-                    if message.landing is not None:
-                        message.landing.free(int(stream))
+                    if message.bounce_buffer is not None:
+                        message.bounce_buffer.free(int(stream))
                 cu.cuStreamSynchronize(stream)  # The abort ends whatever is on it.
                 cu.cuStreamDestroy(stream)
             while self._pending:
                 self._pending.pop(0).end(failed=True)
 
-    def _await_news(self) -> bool:
+    def _await_messages(self) -> bool:
         with self._wakeup:
             self._wakeup.wait_for(lambda: self._pending or self._is_stopped)
         return not self._is_stopped
 
-    def _patience(self) -> None:
+    def _check_abort(self) -> None:
         now = time.monotonic()
         for message in self._pending[:]:
             if message.header.done() and now > message.deadline:
@@ -156,47 +156,47 @@ class Wire:
         if self._is_stopped or self.generation.native.stopped:
             raise Aborted
 
-    def _announce(self) -> WireMessage:
-        def find() -> WireMessage | None:
+    def _announce(self) -> NcclMessage:
+        def find() -> NcclMessage | None:
             firsts = {each.group_id: each for each in reversed(self._pending[:])}
             return next((each for each in reversed(firsts.values()) if each.is_due()), None)
 
         while not (message := find()):
-            self._patience()
-            if (header := self._pending[0].header).done() or header.wait(_LOOK_SECONDS):
-                time.sleep(_LOOK_SECONDS / 10)
-        unique = b"" if self._is_connected else self._communicator.new_id(None, self._patience)
+            self._check_abort()
+            if (header := self._pending[0].header).done() or header.wait(_POLL_SECONDS):
+                time.sleep(_POLL_SECONDS / 10)
+        unique = b"" if self._is_connected else self._communicator.new_id(None, self._check_abort)
         notice = np.frombuffer(_NOTICE.pack(message.group_id, unique), np.uint8)
-        self._tell(validate.send(self._hosts.place, notice, self._peer))
+        self._exchange(validate.send(self._hosts.place, notice, self._peer))
         self._connect(unique, _SENDER)
         return message
 
-    def _hear(self) -> WireMessage:
+    def _await_announcement(self) -> NcclMessage:
         notice = np.empty(_NOTICE.size, np.uint8)
-        self._tell(validate.recv(self._hosts.place, notice, self._peer))
+        self._exchange(validate.recv(self._hosts.place, notice, self._peer))
         group_id, unique = _NOTICE.unpack(notice.data)
         self._connect(unique, _RECEIVER)
         # Its header is paired before it is on the list.
-        wait_until(lambda: self._first_of(group_id), self._patience)
+        wait_until(lambda: self._first_of(group_id), self._check_abort)
         message = self._first_of(group_id)
         assert message is not None
-        wait_until(message.is_due, self._patience)
+        wait_until(message.is_due, self._check_abort)
         return message
 
-    def _first_of(self, group_id: int) -> WireMessage | None:
+    def _first_of(self, group_id: int) -> NcclMessage | None:
         return next((each for each in self._pending[:] if each.group_id == group_id), None)
 
     def _connect(self, unique: bytes, rank: int) -> None:
         if not self._is_connected:
-            self._communicator.init(unique, rank, 2, self._patience)
+            self._communicator.init(unique, rank, 2, self._check_abort)
             self._is_connected = True
 
-    def _carry(self, message: WireMessage, stream: int) -> None:
+    def _transfer(self, message: NcclMessage, stream: int) -> None:
         rank = _SENDER if self._is_sending else _RECEIVER
         # For a message of this size, each end hears from the other.
-        meeting = Call(message.call.signature, lengths=(0,), peer=self._peer)
+        handshake = Call(message.call.signature, lengths=(0,), peer=self._peer)
         launch = functools.partial(
-            self._communicator.launch, stream=stream, patience=self._patience
+            self._communicator.launch, stream=stream, check_abort=self._check_abort
         )
 
         def has_ended() -> bool:
@@ -206,19 +206,19 @@ class Wire:
 
         call = message.call
         if call.output is not None:
-            message.landing = staging.Landing(call.output, stream)
-            call = call._replace(output=message.landing.view)
-        self._tell(meeting)
+            message.bounce_buffer = staging.BounceBuffer(call.output, stream)
+            call = call._replace(output=message.bounce_buffer.view)
+        self._exchange(handshake)
         with staging.staged(call, Place(rank, 2), self._gpu.ordinal, stream) as queue:
             queue(launch)
-        wait_until(has_ended, self._patience)
-        self._patience()
-        self._tell(meeting)  # Neither end was aborted, so what has arrived is the message.
+        wait_until(has_ended, self._check_abort)
+        self._check_abort()
+        self._exchange(handshake)  # Neither end was aborted, so what has arrived is the message.
 
-    def _tell(self, call: Call) -> None:
+    def _exchange(self, call: Call) -> None:
         call = call._replace(signature=call.signature._replace(purpose=Purpose.NCCL))
         operation = self._hosts.executor.submit(call, _NO_TIMEOUT)
         while not operation.wait(SIGNAL_CHECK_SECONDS):
-            self._patience()
+            self._check_abort()
         if operation.failed:
             raise Aborted

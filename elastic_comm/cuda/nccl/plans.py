@@ -30,7 +30,7 @@ Operation = tuple[str, tuple[int, ...]]
 Span = tuple[int, int]  # Address and bytes.
 
 
-class Fold(NamedTuple):
+class LocalReduce(NamedTuple):
     """Reduces rows that follow each other, in their order. As in kernels/local_reduce.cu."""
 
     source: int
@@ -56,8 +56,8 @@ class Average(Widen):
     """Divides sums of what `Widen` wrote, and converts them back."""
 
 
-Kernel = Fold | Widen | Average
-Step = list[Operation] | Kernel  # The operations of a list run side by side.
+Kernel = LocalReduce | Widen | Average
+Action = list[Operation] | Kernel  # The operations of a list run side by side.
 
 
 def is_native(signature: Signature) -> bool:
@@ -67,7 +67,7 @@ def is_native(signature: Signature) -> bool:
     return name in TYPES and not (picks and "float" in name)
 
 
-class Recipe:
+class NcclPlan:
     """For contiguous arrays whose elements are aligned."""
 
     def __init__(self, signature: Signature, lengths: Sequence[int], place: Place) -> None:
@@ -80,31 +80,37 @@ class Recipe:
             ends = [elements * rank // place.size for rank in range(place.size + 1)]
             lengths = [end - start for start, end in itertools.pairwise(ends)]
         self._lengths = lengths or [elements] * place.size
-        self._folds = self._collective in REDUCING and not is_native(signature) and place.size > 1
+        self._reduces_locally = (
+            self._collective in REDUCING and not is_native(signature) and place.size > 1
+        )
         self._own_bytes = self._lengths[place.rank] * self._item
-        self.spare_bytes = place.size * self._own_bytes if self._folds else 0
-        self._wide: Recipe | None = None
+        self.spare_bytes = place.size * self._own_bytes if self._reduces_locally else 0
+        self._wide: NcclPlan | None = None
         if signature.is_narrow_average and is_native(signature) and place.size > 1:
             wide = signature._replace(dtype=_FLOAT32, reduction=Reduction.SUM)
-            self._wide = Recipe(wide, () if self._is_even else lengths, place)
+            self._wide = NcclPlan(wide, () if self._is_even else lengths, place)
             self.spare_bytes = sum(self._lengths) * _FLOAT32_BYTES
 
-    def steps(self, source: int, target: int, spare: int) -> list[Step]:
+    def actions(self, source: int, target: int, spare: int) -> list[Action]:
         """From the addresses of the input, of the output and of `spare_bytes` more."""
-        steps: list[Step]
+        actions: list[Action]
         if self._size == 1:
             plain = TYPE_NAMES.index(f"uint{8 * self._item}")
             elements = self._lengths[0] * (source != target)
-            steps = [Fold(source, target, elements, 1, plain, Reduction.SUM, 1)]
-        elif self._folds:
-            steps = self._reduce_by_folding(source, target, spare)
+            actions = [LocalReduce(source, target, elements, 1, plain, Reduction.SUM, 1)]
+        elif self._reduces_locally:
+            actions = self._reduce_locally(source, target, spare)
         elif self._wide:
-            steps = self._average_in_fp32(self._wide, source, target, spare)
+            actions = self._average_in_fp32(self._wide, source, target, spare)
         elif self._collective in REDUCING:
-            steps = self._reduce(source, target)
+            actions = self._reduce(source, target)
         else:
-            steps = [self._move(source, target)]
-        return [step for step in steps if (step if isinstance(step, list) else step.elements)]
+            actions = [self._move(source, target)]
+        return [
+            action
+            for action in actions
+            if (action if isinstance(action, list) else action.elements)
+        ]
 
     def _blocks(self, address: int, lengths: Sequence[int] | None = None) -> list[Span]:
         sizes = [length * self._item for length in lengths or self._lengths[: self._size]]
@@ -152,7 +158,7 @@ class Recipe:
             if nbytes and not (is_in_place and peer == self._rank)
         ]
 
-    def _reduce(self, source: int, target: int) -> list[Step]:
+    def _reduce(self, source: int, target: int) -> list[Action]:
         signature, name = self._signature, TYPE_NAMES[self._signature.dtype]
         divides = signature.reduction == Reduction.AVG
         how = TYPES[name], REDUCTIONS[Reduction.SUM if divides else Reduction(signature.reduction)]
@@ -171,7 +177,7 @@ class Recipe:
                 if nbytes
             ]
         results = self._result_elements() * divides
-        return [operations if elements else [], self._fold(target, target, results, 1)]
+        return [operations if elements else [], self._local_reduce(target, target, results, 1)]
 
     def _result_elements(self) -> int:
         if self._collective is Collective.REDUCE_SCATTER:
@@ -179,7 +185,9 @@ class Recipe:
         has_result = self._collective is Collective.ALL_REDUCE or self._rank == self._root
         return self._signature.elements * has_result
 
-    def _average_in_fp32(self, wide: "Recipe", source: int, target: int, spare: int) -> list[Step]:
+    def _average_in_fp32(
+        self, wide: "NcclPlan", source: int, target: int, spare: int
+    ) -> list[Action]:
         """In their own type, fp16 and bf16 would either overflow or lose small values."""
         is_bfloat16 = TYPE_NAMES[self._signature.dtype] == "bfloat16"
         sums = spare
@@ -191,18 +199,22 @@ class Recipe:
             Average(sums, target, self._result_elements(), is_bfloat16, self._size),
         ]
 
-    def _reduce_by_folding(self, source: int, target: int, spare: int) -> list[Step]:
+    def _reduce_locally(self, source: int, target: int, spare: int) -> list[Action]:
         """Each rank collects one block of all inputs, and reduces it in rank order."""
         length = self._lengths[self._rank]
         rows = dict(enumerate(self._blocks(spare, [length] * self._size)))
         collect = self._swap(dict(enumerate(self._blocks(source))), rows)
         if self._collective is Collective.REDUCE_SCATTER:
-            return [collect, self._fold(spare, target, length, self._size)]
+            return [collect, self._local_reduce(spare, target, length, self._size)]
         hand_out = self._spread if self._collective is Collective.ALL_REDUCE else self._gather
-        return [collect, self._fold(spare, spare, length, self._size), hand_out(spare, target)]
+        return [
+            collect,
+            self._local_reduce(spare, spare, length, self._size),
+            hand_out(spare, target),
+        ]
 
-    def _fold(self, source: int, target: int, elements: int, rows: int) -> Fold:
+    def _local_reduce(self, source: int, target: int, elements: int, rows: int) -> LocalReduce:
         dtype, reduction = self._signature.dtype, self._signature.reduction
         if reduction == Reduction.AVG:
-            return Fold(source, target, elements, rows, dtype, Reduction.SUM, self._size)
-        return Fold(source, target, elements, rows, dtype, reduction, 1)
+            return LocalReduce(source, target, elements, rows, dtype, Reduction.SUM, self._size)
+        return LocalReduce(source, target, elements, rows, dtype, reduction, 1)

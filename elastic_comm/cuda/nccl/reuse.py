@@ -15,17 +15,17 @@ from elastic_comm.errors import ConfigError
 
 SHARING_FROM = 23000
 _PROCESS = uuid.uuid4().bytes
-_GREETING = struct.Struct("<16s16sI???QII")
+_PEER_INFO = struct.Struct("<16s16sI???QII")
 
 
-class Way(StrEnum):
+class SetUpMethod(StrEnum):
     INIT = "init"
     KEEP = "keep"
     SHRINK = "shrink"
     GROW = "grow"
 
 
-class Greeting(NamedTuple):
+class PeerInfo(NamedTuple):
     gpu: bytes
     process: bytes
     version: int
@@ -38,43 +38,47 @@ class Greeting(NamedTuple):
     parent_size: int = 0
 
     def pack(self) -> bytes:
-        return _GREETING.pack(*self)
+        return _PEER_INFO.pack(*self)
 
     @classmethod
     def unpack(cls, row: bytes) -> Self:
-        return cls(*_GREETING.unpack(row))
+        return cls(*_PEER_INFO.unpack(row))
 
 
-def introduce(gpu: bytes, version: int, *, can_shrink: bool, can_grow: bool) -> Greeting:
+def own_peer_info(gpu: bytes, version: int, *, can_shrink: bool, can_grow: bool) -> PeerInfo:
     """`gpu` is a UUID. As for NCCL, it is another GPU if the process poses as another host."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + boot
     may_share = version >= SHARING_FROM and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     process = _digest(_PROCESS + str(os.getpid()).encode())
     place = _digest(os.fsencode(host) + gpu)
-    return Greeting(place, process, version, may_share, can_shrink, can_grow)
+    return PeerInfo(place, process, version, may_share, can_shrink, can_grow)
 
 
 def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
-def choose_way(ranks: Sequence[Greeting], name: Callable[[int], str]) -> Way:
+def choose_method(ranks: Sequence[PeerInfo], name: Callable[[int], str]) -> SetUpMethod:
     """Raises `ConfigError` for a group that NCCL cannot serve."""
     _require_fit(ranks, name)
     first = ranks[0]
-    heirs = [each.parent_rank for each in ranks if each.parent == first.parent != 0]
-    if len(heirs) == len(ranks) and heirs == sorted(heirs):
-        if len(heirs) == first.parent_size:
-            return Way.KEEP
+    parent_ranks = [each.parent_rank for each in ranks if each.parent == first.parent != 0]
+    if len(parent_ranks) == len(ranks) and parent_ranks == sorted(parent_ranks):
+        if len(parent_ranks) == first.parent_size:
+            return SetUpMethod.KEEP
         if all(each.can_shrink for each in ranks):
-            return Way.SHRINK
-    elders = [(each.parent, each.parent_rank) for each in ranks[: first.parent_size]]
-    is_intact = heirs and elders == [(first.parent, rank) for rank in range(first.parent_size)]
-    return Way.GROW if is_intact and all(each.can_grow for each in ranks) else Way.INIT
+            return SetUpMethod.SHRINK
+    leading = [(each.parent, each.parent_rank) for each in ranks[: first.parent_size]]
+    is_intact = parent_ranks and leading == [
+        (first.parent, rank) for rank in range(first.parent_size)
+    ]
+    return (
+        SetUpMethod.GROW if is_intact and all(each.can_grow for each in ranks) else SetUpMethod.INIT
+    )
 
 
-def _require_fit(ranks: Sequence[Greeting], name: Callable[[int], str]) -> None:
+def _require_fit(ranks: Sequence[PeerInfo], name: Callable[[int], str]) -> None:
     processes: dict[bytes, int] = {}
     gpus: dict[bytes, int] = {}
     may_share = all(each.may_share_gpu for each in ranks)

@@ -12,22 +12,22 @@ from elastic_comm.core.calls import Collective
 from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device import abi, arrays, variants
 from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
-from elastic_comm.cuda.nccl.plans import Average, Fold, Kernel, Operation, Recipe, Widen
+from elastic_comm.cuda.nccl.plans import Average, Kernel, LocalReduce, NcclPlan, Operation, Widen
 
 logger = logging.getLogger(__name__)
 
 _BYTE = np.dtype(np.uint8)
-_ENTRIES = {Fold: "reduce", Widen: "widen", Average: "average"}
-_FOLD = variants.Variant("elastic_comm_local", "local_reduce.cu", tuple(_ENTRIES.values()))
-_FOLD_BLOCKS_MAX = 4096
+_ENTRIES = {LocalReduce: "reduce", Widen: "widen", Average: "average"}
+_LOCAL_REDUCE = variants.Variant("elastic_comm_local", "local_reduce.cu", tuple(_ENTRIES.values()))
+_BLOCKS_MAX = 4096
 _ALIGNMENT = 256
 
 Launch = Callable[[Sequence[Operation]], None]
 Queue = Callable[[Launch], None]
 
 
-class _FoldArguments(Structure):
-    _fields_ = tuple((name, c_uint64) for name in Fold._fields)
+class _ReduceArguments(Structure):
+    _fields_ = tuple((name, c_uint64) for name in LocalReduce._fields)
 
 
 class _ConversionArguments(Structure):
@@ -36,18 +36,18 @@ class _ConversionArguments(Structure):
 
 def load_kernels(device: int) -> None:
     """Beforehand, since loading waits for the whole GPU and compiling would delay a recovery."""
-    for variant in (_FOLD, variants.MOVE):
+    for variant in (_LOCAL_REDUCE, variants.MOVE):
         variants.load(device, variant)
 
 
 @contextlib.contextmanager
 def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue]:
     """Gives a function that queues the call. What can be refused is refused before that."""
-    recipe = Recipe(call.signature, call.lengths, place)
+    plan = NcclPlan(call.signature, call.lengths, place)
     is_in_place = call.input is call.output
     source, target = layout_of(call.input), layout_of(call.output)
-    source_bytes = _room(call.input) if source else 0
-    target_bytes = _room(call.output) if target and not is_in_place else 0
+    source_bytes = _aligned_bytes(call.input) if source else 0
+    target_bytes = _aligned_bytes(call.output) if target and not is_in_place else 0
     is_root = (
         call.signature.collective == Collective.BROADCAST and call.signature.root == place.rank
     )
@@ -60,16 +60,16 @@ def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue
         if source and call.input:
             whole = abi.Part(0, call.input.nbytes)
             arrays.copy_part(device, source, whole, reads, stream, packing=True)
-        for step in recipe.steps(reads, writes, base + source_bytes + target_bytes):
-            if isinstance(step, list):
-                launch(step)
+        for action in plan.actions(reads, writes, base + source_bytes + target_bytes):
+            if isinstance(action, list):
+                launch(action)
             else:
-                _queue_kernel(step, device, stream)
+                _queue_kernel(action, device, stream)
         if target and call.output and not (is_root and is_in_place):
             whole = abi.Part(0, call.output.nbytes)
             arrays.copy_part(device, target, whole, writes, stream, packing=False)
 
-    with _borrowed(source_bytes + target_bytes + recipe.spare_bytes, stream) as base:
+    with _temporary_memory(source_bytes + target_bytes + plan.spare_bytes, stream) as base:
         yield queue
 
 
@@ -82,7 +82,7 @@ def layout_of(view: View | None) -> abi.Array | None:
     return layout
 
 
-def _room(view: View | None) -> int:
+def _aligned_bytes(view: View | None) -> int:
     return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT if view else 0
 
 
@@ -92,7 +92,9 @@ def copy_of(view: View, stream: int) -> View:
     layout = abi.Array()
     arrays.describe(view, layout)
     try:
-        copy = describe(allocate(library_of(view.source), (_room(view),), _BYTE, view.device), "x")
+        copy = describe(
+            allocate(library_of(view.source), (_aligned_bytes(view),), _BYTE, view.device), "x"
+        )
     except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
         logger.warning("a send reads its array until it is done, for want of memory: %s", problem)
         return view
@@ -101,11 +103,11 @@ def copy_of(view: View, stream: int) -> View:
     return copy
 
 
-class Landing:
+class BounceBuffer:
     """Memory that a message can arrive in, whatever its array's stream is still waiting for."""
 
     def __init__(self, target: View, stream: int) -> None:
-        self._target, nbytes = target, _room(target)
+        self._target, nbytes = target, _aligned_bytes(target)
         address = _allocate(nbytes, stream)
         self.view = View(None, address, _BYTE, (nbytes,), (1,), target.device, True, True, nbytes)
 
@@ -132,7 +134,7 @@ def _allocate(nbytes: int, stream: int) -> int:
 
 
 @contextlib.contextmanager
-def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
+def _temporary_memory(nbytes: int, stream: int) -> Iterator[int]:
     """Memory for what the block queues on the stream."""
     if not nbytes:
         yield 0
@@ -144,7 +146,13 @@ def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
         cu.cuMemFreeAsync(address, stream)
 
 
-def _queue_kernel(step: Kernel, device: int, stream: int) -> None:
-    blocks = min(-(-step.elements // abi.THREADS), _FOLD_BLOCKS_MAX)
-    values = _FoldArguments(*step) if isinstance(step, Fold) else _ConversionArguments(*step)
-    Arguments(values).launch(variants.load(device, _FOLD)[_ENTRIES[type(step)]], blocks, stream)
+def _queue_kernel(action: Kernel, device: int, stream: int) -> None:
+    blocks = min(-(-action.elements // abi.THREADS), _BLOCKS_MAX)
+    values = (
+        _ReduceArguments(*action)
+        if isinstance(action, LocalReduce)
+        else _ConversionArguments(*action)
+    )
+    Arguments(values).launch(
+        variants.load(device, _LOCAL_REDUCE)[_ENTRIES[type(action)]], blocks, stream
+    )

@@ -11,7 +11,7 @@ from support.averages import assert_near, contributions
 
 from elastic_comm.core import validate
 from elastic_comm.core.calls import Collective, Reduction, dtype_of
-from elastic_comm.cuda.nccl.plans import REDUCTIONS, TYPES, Average, Fold, Recipe, Widen
+from elastic_comm.cuda.nccl.plans import REDUCTIONS, TYPES, Average, LocalReduce, NcclPlan, Widen
 
 DTYPES = {code: np.dtype(name) for name, code in TYPES.items() if name != "bfloat16"}
 OURS = {Reduction.SUM: np.add, Reduction.MAX: np.maximum}
@@ -35,30 +35,34 @@ def run_collective(name, by_rank):
         at(by_rank[rank][1], len(own), dtype)[:] = own
 
 
-def convert(step):
-    narrow, wide = np.dtype(ml_dtypes.bfloat16 if step.is_bfloat16 else "f2"), np.dtype("f4")
-    scale = np.float32(2**-16 if step.is_bfloat16 else 1)
-    if isinstance(step, Average):
-        sums = at(step.source, step.elements, wide)
-        at(step.target, step.elements, narrow)[:] = sums / (step.divisor * scale)
+def convert(action):
+    narrow, wide = np.dtype(ml_dtypes.bfloat16 if action.is_bfloat16 else "f2"), np.dtype("f4")
+    scale = np.float32(2**-16 if action.is_bfloat16 else 1)
+    if isinstance(action, Average):
+        sums = at(action.source, action.elements, wide)
+        at(action.target, action.elements, narrow)[:] = sums / (action.divisor * scale)
     else:
-        values = at(step.source, step.elements, narrow)
-        at(step.target, step.elements, wide)[:] = values.astype(wide) * scale
+        values = at(action.source, action.elements, narrow)
+        at(action.target, action.elements, wide)[:] = values.astype(wide) * scale
 
 
-def run(steps_by_rank):
+def run(actions_by_rank):
     """Fails where NCCL would hang: on a transfer without a partner, or on calls that differ."""
-    queues, mail = [list(steps) for steps in steps_by_rank], {}
+    queues, mail = [list(actions) for actions in actions_by_rank], {}
     for _ in range(4):
         for queue in queues:
             if queue and isinstance(queue[0], Widen):
                 convert(queue.pop(0))
-            if queue and isinstance(fold := queue[0], Fold):
+            if queue and isinstance(local_reduce := queue[0], LocalReduce):
                 dtype = dtype_of(queue.pop(0).dtype)
-                rows = at(fold.source, fold.rows * fold.elements, dtype).reshape(fold.rows, -1)
-                total = functools.reduce(OURS[fold.reduction], rows)
+                rows = at(
+                    local_reduce.source, local_reduce.rows * local_reduce.elements, dtype
+                ).reshape(local_reduce.rows, -1)
+                total = functools.reduce(OURS[local_reduce.reduction], rows)
                 divide = np.divide if dtype.kind == "f" else np.floor_divide
-                at(fold.target, fold.elements, dtype)[:] = divide(total, fold.divisor)
+                at(local_reduce.target, local_reduce.elements, dtype)[:] = divide(
+                    total, local_reduce.divisor
+                )
         if all(queue and queue[0][0][0] not in ("Send", "Recv") for queue in queues):
             for operations in zip(*(queue.pop(0) for queue in queues), strict=True):
                 [name] = {name for name, _ in operations}
@@ -70,7 +74,7 @@ def run(steps_by_rank):
                     mail.setdefault((rank, peer), []).append(ctypes.string_at(address, nbytes))
             if swaps_of(queue):
                 queue[0] = [each for each in queue[0] if each[0] == "Recv"]
-                queue[:] = [step for step in queue if step]
+                queue[:] = [action for action in queue if action]
         for rank, queue in enumerate(queues):
             awaited = [arguments for name, arguments in swaps_of(queue) if name == "Recv"]
             if (
@@ -93,13 +97,13 @@ def swaps_of(queue):
 
 def results_of(make_call, size):
     places = [validate.Place(rank, size) for rank in range(size)]
-    calls, steps, spares = [make_call(place) for place in places], [], []
+    calls, actions, spares = [make_call(place) for place in places], [], []
     for call, place in zip(calls, places, strict=True):
-        recipe = Recipe(call.signature, call.lengths, place)
-        spares.append(np.zeros(recipe.spare_bytes + 8, np.uint8))
+        plan = NcclPlan(call.signature, call.lengths, place)
+        spares.append(np.zeros(plan.spare_bytes + 8, np.uint8))
         addresses = (view.address if view else 0 for view in (call.input, call.output))
-        steps.append(recipe.steps(*addresses, spares[-1].ctypes.data))
-    run(steps)
+        actions.append(plan.actions(*addresses, spares[-1].ctypes.data))
+    run(actions)
     assert not any(spare[-8:].any() for spare in spares)
     return [call.result for call in calls]
 
