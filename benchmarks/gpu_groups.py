@@ -26,7 +26,7 @@ from gpu_ranks import Ranks
 
 
 def take_turns(comm, ways, calls):
-    """By way, each round's time for a call and its stream, on the slowest rank."""
+    """By variant, each round's time for a call and its stream, on the slowest rank."""
     import cupy
 
     times = {name: [] for name in ways}
@@ -105,7 +105,7 @@ def between_processes(title, size, prepare):
 
 
 def time_changes(_):
-    """In a graph, each call of a child takes the scratch from the parent and gives it back."""
+    """In a graph, each call of a child switches the scratch from the parent and back."""
     import cupy
 
     ranks = Ranks(4)

@@ -29,7 +29,7 @@ LATENCY_TARGET_US, QUEUE_TARGET_US = 5, 10
 
 
 def measure_group(_, size, library):
-    """The times by size and way, and the shares of the floor."""
+    """The times by size and variant, and the shares of the floor."""
     ranks = Ranks(size)
     ordinary, symmetric = ranks.arrays(symmetric=False), ranks.arrays(symmetric=True)
     rate, shares = floor_shares(ranks, *symmetric)
@@ -58,7 +58,7 @@ def measure_default_nccl(_, size, library):
 
 
 def time_group(size, library):
-    """Prints its table. Returns the medians by size and way, and the shares of the floor."""
+    """Prints its table. Returns the medians by size and variant, and the shares of the floor."""
     times, shares = in_processes(1, measure_group, size, library)
     if library:
         try:

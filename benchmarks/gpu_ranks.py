@@ -80,7 +80,7 @@ class Ranks:
         return max(map(cupy.cuda.get_elapsed_time, *events)) / 1e3 / calls
 
     def time_all_reduces(self, ways, nbytes):
-        """Takes turns. A way is a call, its inputs and outputs, and what groups the calls."""
+        """Alternates between them. Each variant is a call, its inputs and outputs, and what groups the calls."""
         elements, timers = nbytes // 4, {}
         for name, (all_reduce, inputs, outputs, together) in ways.items():
 

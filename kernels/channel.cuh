@@ -1,9 +1,9 @@
-// How ranks meet. Every protocol is built on this.
+// How ranks synchronize. Every protocol is built on this.
 //
-// Block b of each rank forms lane b, which never depends on another lane. A lane starts each call
-// with a hello, and ends it only once it has heard every peer's. So a rank is at most one call
-// ahead of its peers, and two buffers taken in turn are enough for hellos and packets. Within a
-// call, signal() and wait() make a barrier.
+// Block b of each rank forms channel b, which never depends on another channel. A channel starts
+// each call by sending a header, and ends it only once it has received every peer's. So a rank is
+// at most one call ahead of its peers, and two alternating buffers are enough for headers and LL
+// lines. Within a call, signal() and wait() make a barrier.
 #pragma once
 
 #include "faults.cuh"
@@ -12,7 +12,7 @@ namespace elastic {
 
 constexpr u32 kNobody = ~0u;
 
-// What the peers' hellos said. It lies in shared memory.
+// The contents of the peers' headers. It is kept in shared memory.
 struct PeerHeaders {
   u64 inputs[kRanksMax];
   u64 outputs[kRanksMax];
@@ -20,11 +20,11 @@ struct PeerHeaders {
   u32 awaited;
 };
 
-// What a lane needs to know of a call.
+// What a channel needs to know about a call.
 struct CallInfo {
   u64 digest;
   bool is_long = false;
-  const KernelPlan* pairs = nullptr;  // Where only sender and receiver know a part's length.
+  const KernelPlan* pairs = nullptr;  // Set if only sender and receiver know a part's length.
 };
 
 __device__ __forceinline__ CallInfo info_of(const KernelPlan& plan) {
@@ -35,7 +35,7 @@ enum HeaderFields { kDigest, kDigestAndZeroCopy };
 
 class Channel {
  public:
-  // `position` is the call's in its batch.
+  // `position` is the call's index in its batch.
   __device__ Channel(const GroupParams& group, const Launch& launch, CallInfo info,
                      PeerHeaders& peer_headers, u32 position = 0)
       : group_(group),
@@ -46,8 +46,8 @@ class Channel {
         polls_peer_(threadIdx.x < kRanksMax && group.peers >> threadIdx.x & 1),
         peer_(polls_peer_ ? threadIdx.x : group.rank) {}
 
-  // Whether the lane may take part. Until then it has written nothing that a peer reads.
-  // `meanwhile` is work that needs no memory, and so passes while the lane's state is fetched.
+  // Returns whether the channel may take part. Until then it has written nothing that a peer reads.
+  // `meanwhile` is work that needs no memory, so it runs while the channel's state is being loaded.
   template <class Meanwhile>
   __device__ __forceinline__ bool enter(Meanwhile meanwhile) {
     // All accesses come before the first use of any, so that they share one round trip.
@@ -67,7 +67,8 @@ class Channel {
     const bool is_stale = flag_and_calls.x >> 32 != group_.epoch;
     // The host orders its own launches, but it cannot see on which stream a graph is replayed.
     const bool overlaps = running != 0 && running != launch_.serial;
-    // Asking the host takes as long as a short call, which looks only once it has to wait.
+    // Reading host memory takes as long as a short call, so a short call checks for a revocation
+    // only once it has to wait.
     const bool asks = info_.is_long && blockIdx.x == 0;
     bool alive = !failed;
     if (rarely(is_stale || overlaps || asks) && threadIdx.x == 0 && alive) {
@@ -84,7 +85,8 @@ class Channel {
     return enter([] {});
   }
 
-  // No fence: a hello vouches only for what earlier kernels wrote, and their end released that.
+  // No fence is needed: a header announces only what earlier kernels wrote, and their end released
+  // that.
   __device__ void send_header(const ZeroCopyBuffers* zero_copy = nullptr, u32 phases = 0) const {
     const u32 peer = peer_;
     if (!polls_peer_) return;
@@ -98,12 +100,12 @@ class Channel {
     if (peer == group_.rank) state().calls = calls_;
   }
 
-  // For wait_for(): thread r listens to rank r, and the threads that are left to their own rank.
+  // For wait_for(): thread r polls rank r, and the remaining threads poll their own rank.
   __device__ const CallHeader& header() const { return header_in(peer_scratch_, group_.rank); }
 
   __device__ const CallHeader& own_header() const { return header_in(group_.own, group_.rank); }
 
-  // Given the digest of hello(). A rank that made another call stays missing.
+  // Takes the digest of header(). A rank that made a different call stays missing.
   __device__ __forceinline__ u32 missing_header(Pack digest) const {
     const bool has_come = digest.y == tag_of(peer_epoch_), agrees = digest.x == expected_;
     if (rarely(has_come && !agrees) && polls_peer_) fail(kMismatch, peer_);
@@ -118,8 +120,8 @@ class Channel {
     return arrived || peer_ == group_.rank ? kNobody : peer_;
   }
 
-  // The only wait: until no thread of the block misses a rank. It gives up when the host revokes,
-  // a lane fails or the deadline passes.
+  // The only wait loop. It polls until no thread of the block misses a rank, and gives up when the
+  // host revokes, a channel fails or the deadline passes.
   template <class Missing>
   __device__ __forceinline__ bool wait_for(Missing missing) const {
     i64 start = 0;
@@ -140,7 +142,7 @@ class Channel {
     return wait_for([&] { return missing_flag(); });
   }
 
-  // The hellos, and the first barrier with them.
+  // Waits for the peers' headers and for the first barrier together.
   __device__ __forceinline__ bool wait_for_headers(HeaderFields fields) const {
     return wait_for([&] {
       const u32 peer = peer_;
@@ -164,14 +166,15 @@ class Channel {
     });
   }
 
-  // Only for a call that has a launch to itself, and once it has heard every peer. Any earlier, the
-  // next kernel might fill a GPU on which a kernel that this one waits for has yet to start. Behind
-  // a long call it would keep multiprocessors from other streams, to save a microsecond.
+  // Call this only if the call has a launch to itself, and only after all headers have arrived. Any
+  // earlier, the next kernel might fill a GPU on which a kernel that this one waits for has yet to
+  // start. A long call skips it, since the next kernel would keep multiprocessors from other
+  // streams just to save a microsecond.
   __device__ void admit_next_kernel() const {
     if (!info_.is_long) launch_dependents();
   }
 
-  // The last warp signals, since it has the least else to do while its fence drains.
+  // The last warp signals, since it has the least other work while its fence drains.
   __device__ void signal(bool has_written) {
     ++barrier_;
     __syncthreads();
@@ -181,16 +184,16 @@ class Channel {
       // Release: the block's writes for the peers come before this.
       store_release(&state().flag, flag);
     } else {
-      // Reads need no fence: each has been stored somewhere, so its value has arrived.
+      // Reads need no fence: each value has been stored somewhere, so it has already arrived.
       store_relaxed(&state().flag, flag);
     }
   }
 
   // A peer that gave up on this rank changes its flag before it reuses its slots or its arrays. So
-  // what was read is good if the flags still hold afterwards.
+  // the data that was read is valid if the flags still hold afterwards.
   __device__ __forceinline__ bool confirm() const {
     __syncthreads();
-    // The block's reads come before the second look at the flags.
+    // The block's reads must come before the second check of the flags.
     if (threadIdx.x < kRanksMax) fence_acquire();
     return wait();
   }
@@ -213,15 +216,15 @@ class Channel {
     return scratch->slots + (buffer(barrier) * kSlotPacks + cell);
   }
 
-  // What this lane writes until its next signal.
+  // The slot that this channel writes until its next signal.
   __device__ Pack* own_slot(u32 cell = 0) const { return slot(group_.own, barrier_ + 1, cell); }
 
-  // What a peer wrote before the last barrier.
+  // The slot that a peer wrote before the last barrier.
   __device__ const Pack* slot_of(u32 rank, u32 cell = 0) const {
     return slot(group_.scratches[rank], barrier_, cell);
   }
 
-  // Where this thread's packet of a cell lies in any rank's scratch.
+  // The index of this thread's LL line of a cell, in any rank's scratch.
   __device__ u32 line_index(u32 cell) const {
     return buffer(calls_) * kLinesPerChannel + cell + threadIdx.x;
   }
@@ -230,7 +233,7 @@ class Channel {
     store_whole(&line, Pack{word, tag_of(group_.epoch)});
   }
 
-  // It never repeats within an epoch, so packets need no clearing.
+  // A tag never repeats within an epoch, so LL lines need no clearing.
   __device__ u64 tag_of(u32 epoch) const { return u64{epoch} << 44 | calls_; }
 
  private:
@@ -238,7 +241,7 @@ class Channel {
 
   __device__ ChannelState& state() const { return rank_state().channels[blockIdx.x]; }
 
-  // Each lane has two, which it takes in turn.
+  // Each channel alternates between two buffers.
   static __device__ u32 buffer(u32 count) { return 2 * blockIdx.x + count % 2; }
 
   __device__ CallHeader& header_in(Scratch* scratch, u32 reader) const {
@@ -258,7 +261,8 @@ class Channel {
     if (load_relaxed(&rank_state().failed)) return false;
     store_relaxed(&group_.status->awaited_rank, peer);
     store_relaxed(&group_.status->awaited_call, launch_.serial + position_);
-    // This host may be frozen, and its kernel should not then take a shared GPU from the others.
+    // This rank's host may be frozen. Its kernel should then stop once the peer has moved on,
+    // rather than take time on a shared GPU from the others.
     const RankState& theirs = group_.scratches[peer]->rank_state;
     const bool is_over = is_revoked() || load_relaxed(&theirs.first_epoch) > group_.epochs[peer];
     const bool is_late = nanoseconds() - start >= launch_.timeout_nanoseconds;
@@ -275,11 +279,11 @@ class Channel {
   PeerHeaders& peer_headers_;
   const u32 position_;
   const bool polls_peer_;
-  const u32 peer_;  // To whom this thread listens.
+  const u32 peer_;  // The rank that this thread polls.
   Scratch* peer_scratch_ = nullptr;
   u32 peer_epoch_ = 0;
-  u64 expected_ = 0;  // In that peer's hello.
-  u32 barrier_ = 0;   // The last that this lane has reached.
+  u64 expected_ = 0;  // The digest that this peer's header must have.
+  u32 barrier_ = 0;   // The last barrier that this channel has reached.
   u64 calls_ = 0;
 };
 
@@ -290,7 +294,8 @@ __device__ __forceinline__ void report_completion(const GroupParams& group, cons
   if (load_relaxed(&rank_state.failed)) {
     if (!load_relaxed(&status.first_failed)) store_relaxed(&status.first_failed, launch.ticket);
   } else if (launch.semaphore_bits != 0) {
-    // No fence: a gate only saves a kernel from starting early, and that kernel checks the flags.
+    // No fence is needed: a semaphore only keeps a kernel from starting early, and that kernel
+    // checks the flags.
 #pragma unroll 1
     for (u32 rank = 0; rank < group.size; ++rank) {
       store_relaxed(&group.semaphores[rank][group.rank].posted, launch.semaphore_bits);
@@ -301,7 +306,8 @@ __device__ __forceinline__ void report_completion(const GroupParams& group, cons
   store_release(&status.finished, launch.ticket);
 }
 
-// Runs a kernel's body, and tells the host of its end. Nobody follows the launches of a graph.
+// Runs a kernel's body, and tells the host when it has ended. The host does not track the launches
+// of a graph.
 template <class Body>
 __device__ __forceinline__ void run_kernel(const GroupParams& group, const Launch& launch,
                                            Body body) {
@@ -315,7 +321,7 @@ __device__ __forceinline__ void run_kernel(const GroupParams& group, const Launc
   __syncthreads();
   if (threadIdx.x != 0) return;
   if (gridDim.x > 1) {
-    // The fences hand each block's output and failure on to the last one.
+    // The fences make each block's output and failure visible to the last block.
     fence_device();
     if (atomicInc(&group.own->rank_state.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
     fence_device();

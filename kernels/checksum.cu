@@ -1,4 +1,4 @@
-// The checksum of engine/checksum.h, over memory of this GPU.
+// Computes the checksum of engine/checksum.h over memory of this GPU.
 
 #include "memory.cuh"
 
@@ -16,7 +16,7 @@ __device__ u64 hash(u64 word, u64 index) {
 
 }  // namespace
 
-// Adds it to `total`. Blocks must be whole warps.
+// Adds the checksum of `data` to `total`. Blocks must be whole warps.
 extern "C" __global__ void elastic_comm_checksum_add(const unsigned char* __restrict__ data,
                                                      u64 bytes, u64 first_index, u64* total) {
   const u64 threads = u64{gridDim.x} * blockDim.x;

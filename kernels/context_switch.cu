@@ -1,25 +1,26 @@
-// Hands a rank's scratch from one of its groups to another.
+// Switches a rank's scratch from one of its groups to another.
 //
-// All groups of a rank take turns in the one scratch. Each has an epoch of its own, so its peers
-// take nothing for theirs that another group wrote, and simply wait until this rank is back.
+// All groups of a rank share one scratch. Each group has its own epoch, so its peers never mistake
+// another group's data for theirs, and simply wait until this rank switches back.
 #include "channel.cuh"
 
 using namespace elastic;
 
 namespace {
 
-// Where two groups keep their lanes' flags and counts of calls while they are away.
+// The context slots in which two groups keep their channels' flags and call counts while they are
+// inactive.
 struct ContextSwitch {
   Pack* outgoing;
   const Pack* incoming;
   u64 first_flag;  // For a group that has never had the scratch.
-  // Null unless the whole group leaves. A graph may be older than that group's set-up, so its peers
-  // are looked up here. They are needed only once it has made a call.
+  // Null unless the outgoing group is the whole group. A graph may be older than that group's
+  // set-up, so its peers are looked up here. They are needed only once it has made a call.
   const GroupParams* whole_group;
 };
 
-// A peer that may still read what this lane wrote in its last call. That peer has begun the call,
-// or this rank could not have ended it.
+// Returns a peer that may still read what this channel wrote in its last call. That peer has begun
+// the call, or this rank could not have ended it.
 __device__ __forceinline__ u32 reader_of(const GroupParams& group, u32 channel, u64 calls) {
   u32 reader = kNobody;
 #pragma unroll 8
@@ -34,7 +35,8 @@ __device__ __forceinline__ u32 reader_of(const GroupParams& group, u32 channel, 
   return reader;
 }
 
-// No fence: a peer's reads have arrived before it says so, and only a later kernel overwrites.
+// No fence is needed: a peer's reads have arrived before it marks its call as ended, and only a
+// later kernel overwrites the data.
 __device__ __forceinline__ void switch_context(const GroupParams& group, const Launch& launch,
                                                const ContextSwitch& slots,
                                                PeerHeaders& peer_headers) {
@@ -62,7 +64,7 @@ __device__ __forceinline__ void switch_context(const GroupParams& group, const L
 
 }  // namespace
 
-// One block, with a thread for each lane. `group` is the one that leaves.
+// Runs as one block, with a thread for each channel. `group` is the outgoing group.
 ELASTIC_KERNEL(elastic_comm_context_switch, const __grid_constant__ ContextSwitch slots) {
   run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
     switch_context(group, launch, slots, peer_headers);

@@ -118,13 +118,15 @@ struct Float16 : Float32 {
   }
 };
 
-// The hardware's conversion saturates, whereas an overflow here is infinite, or else a NaN.
+// The hardware's conversion saturates, so it is not used. Here an overflow gives infinity, or NaN
+// in a format that has no infinity.
 template <u32 kMantissaBits, u32 kOverflow, u32 kNan>
 struct Float8 : Float32 {
   using Item = u8;
   static constexpr u32 kBias = (1 << (6 - kMantissaBits)) - 1;
 
-  // Lined up with an fp16, the bits differ from their value by a power of two, subnormals too.
+  // Read as an fp16, the aligned bits differ from their value by a power of two. That holds for
+  // subnormals too.
   static __device__ Value widen(Item item) {
     const u32 code = item & 0x7f;
     if (kOverflow == kNan && code == kNan) return bit_cast<float>(0x7fc00000);
@@ -181,7 +183,7 @@ class Accumulator {
     }
   }
 
-  // Hands the unrounded values to another rank, as packs that lie `stride` apart.
+  // Writes the unrounded values for another rank, as packs that are `stride` apart.
   __device__ __forceinline__ void suspend(Pack* to, u32 stride) const {
     const auto packs = bit_cast<Packs>(*this);
 #pragma unroll

@@ -1,18 +1,19 @@
-// How a kernel gives up.
+// How a kernel reports a fault.
 #pragma once
 
 #include "abi.cuh"
 
 namespace elastic {
 
-// About 100 us. Looking at the host's memory more often would crowd PCIe.
+// This takes about 100 us. Reading host memory more often would congest PCIe.
 constexpr u32 kPollsBetweenChecks = 128;
-// In a flag: the lane gave up while its arrays were lent, so they may have changed since.
+// Set in a flag if the channel gave up during a zero-copy call, so its arrays may have changed.
 constexpr u64 kInvalidated = u64{1} << 63;
 
 __device__ __forceinline__ u32 epoch_in(u64 flag) { return (flag & ~kInvalidated) >> 32; }
 
-// Fails the epoch, and tells the host of its first fault. Always false, to end a condition with.
+// Fails the epoch, and tells the host of its first fault. It always returns false, so that it can
+// end a condition.
 __device__ __forceinline__ bool report(RankState& rank_state, Status& status, Fault fault,
                                        u64 call_number, u32 rank) {
   if (atomicExch(&rank_state.failed, 1) == 0) {

@@ -1,5 +1,5 @@
-// The protocol for small messages. Each word travels with a tag that shows when it has arrived, so
-// a call needs no barrier and no fence. A thread handles one word of each part.
+// The LL (low-latency) protocol, for small messages. Each word travels with a tag that shows when
+// it has arrived, so a call needs no barrier and no fence. A thread handles one word of each part.
 #pragma once
 
 #include "channel.cuh"
@@ -46,13 +46,13 @@ class Word {
   u32 bytes_;
 };
 
-// Reads this thread's word of a cell from rank `first` + k, for each bit k of `wanted`. The hellos
-// are heard in the same wait, so that one round trip serves both.
+// Reads this thread's word of a cell from rank `first` + k, for each bit k of `wanted`. The same
+// wait receives the headers, so that one round trip serves both.
 __device__ __forceinline__ bool receive(const Channel& channel, const GroupParams& group, u32 cell,
                                         u32 first, u32 wanted, u64 (&words)[kLinesInFlight]) {
   const u32 index = channel.line_index(cell);
-  // Worked out while the packets travel. The own hello stands in for those that are not wanted,
-  // so that a poll has no branches.
+  // The addresses are computed while the data travels. This rank's own header stands in for the
+  // lines that are not wanted, so that a poll has no branches.
   const LLLine* const header = in_register(&channel.header().digest);
   const LLLine* from[kLinesInFlight];
   u64 tags[kLinesInFlight];
@@ -78,15 +78,15 @@ __device__ __forceinline__ bool receive(const Channel& channel, const GroupParam
   });
 }
 
-// Sends the targets their words. `consume(lane, own)` then receives, given the word of this rank's
-// own part.
+// Sends the targets their words. `consume(channel, own)` then receives, given the word of this
+// rank's own part.
 template <class Consume>
 __device__ __forceinline__ void run_ll(const GroupParams& group, const Launch& launch,
                                        const KernelCall& call, PeerHeaders& peer_headers,
                                        u32 position, Consume consume) {
   const KernelPlan& plan = call.plan;
   Channel channel(group, launch, CallInfo{plan.digest}, peer_headers, position);
-  // Asked for first, so that it arrives while the lane enters.
+  // This is loaded first, so that it arrives while the channel enters the call.
   const u64 own = Word(call.input, plan.sent[group.rank], plan).load();
   if (!channel.enter()) return;
 #pragma unroll 1
@@ -102,8 +102,8 @@ __device__ __forceinline__ void run_ll(const GroupParams& group, const Launch& l
   channel.leave();
 }
 
-// Calls of a batch run one after the other, just as if each had a launch of its own. A block takes
-// part in those that have its lane.
+// The calls of a batch run one after the other, just as if each had its own launch. A block takes
+// part in the calls that use its channel.
 template <class Run>
 __device__ __forceinline__ void run_batch(const Batch& batch, Run run) {
 #pragma unroll 1

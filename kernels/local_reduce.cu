@@ -4,7 +4,7 @@
 
 using namespace elastic;
 
-// As in elastic_comm/cuda/nccl/plans.py. The target may be the first row.
+// Mirrored in elastic_comm/cuda/nccl/plans.py. The target may be the first row.
 struct LocalReduce {
   u64 source, target, elements, rows, dtype, reduction, divisor;
 };
@@ -33,8 +33,8 @@ __device__ void reduce_as_one_of(const LocalReduce& call) {
   ((call.dtype == code++ ? reduce_as<Formats>(call) : void()), ...);
 }
 
-// As in elastic_comm/cuda/nccl/plans.py. NCCL adds up an average of fp16 or bf16 in fp32. These two
-// kernels come before and after that.
+// Mirrored in elastic_comm/cuda/nccl/plans.py. NCCL sums an average of fp16 or bf16 in fp32, and
+// the two kernels below convert before and after that.
 struct Conversion {
   u64 source, target, elements, is_bfloat16, divisor;
 };
@@ -60,7 +60,7 @@ extern "C" __global__ void elastic_comm_local_average(Conversion all) {
   });
 }
 
-// The formats are in the order of TYPE_NAMES in elastic_comm/calls.py.
+// The formats are in the order of TYPE_NAMES in elastic_comm/core/calls.py.
 extern "C" __global__ void elastic_comm_local_reduce(LocalReduce call) {
   reduce_as_one_of<Bool, Int8, Uint8, Int16, Uint16, Int32, Uint32, Int64, Uint64, Float16,
                    Bfloat16, Float32, Float64, Float8E4M3, Float8E5M2>(call);

@@ -24,8 +24,8 @@ __device__ __forceinline__ To bit_cast(From from) {
   return to;
 }
 
-// Keeps a value in registers. The compiler would otherwise work it out anew at each use, and a
-// short call's time goes to its instructions as much as to memory.
+// Keeps a value in registers. The compiler would otherwise recompute it at each use, and a short
+// call spends as much time on instructions as on memory.
 __device__ __forceinline__ u64 in_register(u64 value) {
   asm volatile("" : "+l"(value));
   return value;
@@ -64,7 +64,7 @@ __device__ __forceinline__ Pack load_relaxed(const Pack* from) {
   return pack;
 }
 
-// These two move 16 bytes as one, which a pair of 8-byte words does not promise.
+// These two move 16 bytes atomically, which a pair of 8-byte words does not guarantee.
 __device__ __forceinline__ Pack load_whole(const void* from) {
   Pack pack;
   asm volatile("{ .reg .b128 t; ld.relaxed.sys.global.b128 t, [%2]; mov.b128 {%0, %1}, t; }"
@@ -106,11 +106,11 @@ __device__ __forceinline__ void fence_acquire() {
 #endif
 }
 
-// Enough between the blocks of one kernel.
+// Device scope is enough between the blocks of one kernel.
 __device__ __forceinline__ void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// From Hopper on, the host lets a kernel start while the one before it is still ending. This waits
-// until that one's writes can be seen, and so comes before any access to memory.
+// From Hopper on, the host lets a kernel start while the previous one is still ending. This waits
+// until the previous kernel's writes are visible, so it must come before any access to memory.
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

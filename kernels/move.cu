@@ -1,5 +1,5 @@
-// broadcast, all_gather, all_to_all, gather and scatter, which differ only in their plans. Also the
-// copies between any layout and a contiguous one.
+// The kernels for broadcast, all_gather, all_to_all, gather and scatter, which differ only in their
+// plans, and for copies between any layout and a contiguous one.
 #include "ll.cuh"
 #include "phases.cuh"
 #include "ring.cuh"
@@ -33,7 +33,7 @@ __device__ __forceinline__ void move_ll(const GroupParams& group, const Launch& 
   });
 }
 
-// The only hop, for Steps.
+// The FirstHop of Phases. These collectives have no second hop.
 class Fetcher {
  public:
   static constexpr bool kHasSecondHop = false;

@@ -1,6 +1,6 @@
-// An all_reduce of aligned, whole packs that takes a single round. Much of such a call's time would
-// go to what phases.cuh does for layouts and rounds. This writes and expects the same hellos, cells
-// and barriers, since a peer may be running that.
+// A specialized kernel for an all_reduce of aligned, whole packs that takes a single round. In
+// phases.cuh, much of such a call's time would go to handling layouts and rounds. This kernel
+// writes and expects the same headers, cells and barriers, since a peer may be running that one.
 #pragma once
 
 #include "sums.cuh"
@@ -33,7 +33,7 @@ class OneRound {
 
   __device__ u32 cell_stride() const { return has_two_hops() ? call_.cell_packs : 0; }
 
-  // Of this lane's piece of a rank's part.
+  // Where this channel's piece of a rank's part starts.
   __device__ u32 start_of(u32 rank) const {
     return rank * call_.share_packs + blockIdx.x * call_.cell_packs;
   }

@@ -1,12 +1,13 @@
-// The one-shot and two-shot protocols, for ranks that all reach each other.
+// The one-shot and two-shot protocols, for ranks that all have peer access to each other.
 //
-// Staged: a call is a series of steps with a barrier between each two. A step writes one of the
-// lane's two slots, and reads what the peers wrote to their other slot in the step before. Whoever
-// passes a barrier thus knows that nobody still reads the slot that it writes next. A launch runs
-// all the steps, or one where the stream does the waiting.
+// A staged call is a series of phases with a barrier between each two. A phase writes one of the
+// channel's two slots, and reads what the peers wrote to their other slot in the previous phase. A
+// rank that passes a barrier thus knows that nobody still reads the slot that it writes next. A
+// launch runs all phases, or only one if ranks wait in the stream.
 //
-// A rank whose input is in symmetric memory lends it instead of staging it. Each rank decides that
-// alone, and says so in its hello. If all lend, the call is direct: it uses no slot at all.
+// A rank whose input is in symmetric memory lets its peers read it in place (zero-copy) instead of
+// staging it. Each rank decides that alone, and says so in its header. If all ranks are zero-copy,
+// the call is direct: it uses no slot at all.
 #pragma once
 
 #include "channel.cuh"
@@ -14,13 +15,13 @@
 
 namespace elastic {
 
-// Where the ranks' pieces for this rank lie in one round.
+// Where the other ranks' pieces for this rank are in one round.
 struct Round {
   const Channel& channel;
   const PeerHeaders& peer_headers;
   u32 index;
   u32 cell_packs;
-  u32 cell;  // This rank's, in the slots of those that stage.
+  u32 cell;  // This rank's cell in the slots of the ranks that stage.
 
   __device__ __forceinline__ const Pack* zero_copy_piece(u64 address) const {
     return reinterpret_cast<const Pack*>(address) + piece_start(index, cell_packs);
@@ -34,8 +35,8 @@ struct Round {
 
 struct ZeroCopyRanks {
   bool all;
-  // An owner may go on only once nobody reads its arrays. Where results go through slots, a barrier
-  // already lies behind the last such read.
+  // An owner may go on only once nobody reads its arrays, which takes a last barrier. If results go
+  // through slots, a barrier already follows the last such read.
   bool are_awaited;
 };
 
@@ -51,15 +52,15 @@ __device__ __forceinline__ ZeroCopyRanks find_zero_copy_ranks(const PeerHeaders&
   return {all, all || (any && !has_two_hops)};
 }
 
-// A rank's results go to its own cell and to a spare one in turn, so they outlast one barrier more
-// than what is staged.
+// A rank's results alternate between its own cell and a spare one, so they stay valid for one
+// barrier longer than staged data.
 __device__ __forceinline__ u32 result_cell(u32 rank, u32 size, u32 barrier) {
   return barrier & 2 ? size : rank;
 }
 
-// `FirstHop` is the first hop. seek(round, cell_packs) says where it starts, and take(round,
-// direct, shared) turns the next round's pieces into output. With two hops and unless the call is
-// direct, it also writes the result to `shared`.
+// FirstHop reads the peers' inputs. Its seek(round, cell_packs) says where it starts, and its
+// consume(round, direct, shared) turns the next round's pieces into output. With two hops, it also
+// writes the result to `shared`, unless the call is direct.
 template <class FirstHop>
 class Phases {
  public:
@@ -79,7 +80,7 @@ class Phases {
   __device__ __forceinline__ void run() {
     const bool has_entered = channel_.enter([&] {
       staged_.seek(plan_.sent, launch_.first_phase, plan_.staged.cell_packs);
-      // Mostly all ranks lend, or none does.
+      // Usually either all ranks are zero-copy, or none is.
       seek(is_zero_copy() ? plan_.direct : plan_.staged);
     });
     if (!has_entered) return;
@@ -109,7 +110,7 @@ class Phases {
       if (launch_.end_phase == 1) return true;
     }
     const bool awaits_headers = launch_.first_phase <= 1;
-    // Nobody lends to a call that takes several launches.
+    // A call that takes several launches is never zero-copy.
     if (!awaits_headers && threadIdx.x < kRanksMax) peer_headers_.inputs[threadIdx.x] = 0;
     if (!(awaits_headers ? channel_.wait_for_headers(kDigestAndZeroCopy) : channel_.wait()))
       return false;
@@ -123,7 +124,8 @@ class Phases {
     return channel_.confirm();
   }
 
-  // Parts that only pairs know take as many steps as the longest. Such a call is one launch.
+  // If only pairs of ranks know the parts' lengths, all ranks run as many phases as the longest
+  // part needs. Such a call is always one launch.
   __device__ u32 agreed_phases() const {
     u32 phases = plan_.staged.phases;
 #pragma unroll 1
@@ -153,7 +155,7 @@ class Phases {
     return result_cell(rank, group_.size, barrier) * plan_.cell_stride;
   }
 
-  // Step t stages round t, takes round t - 1 and collects the results of round t - 2.
+  // Phase t stages round t, consumes round t - 1 and collects the results of round t - 2.
   __device__ __forceinline__ Outcome run_staged() {
     const u32 phases = agreed_phases();
 #pragma unroll 1
@@ -164,8 +166,8 @@ class Phases {
         Pack* const shared = channel_.own_slot(results_of(group_.rank, passed + 1));
         first_hop_.consume(round_of(phase - 1, plan_.staged), false, shared);
       }
-      // Signalling before the results are collected hides the barrier. Not so at the end, where a
-      // peer may go on to its next call, which has other cells.
+      // Signalling before the results are collected hides the barrier's latency. That is unsafe at
+      // the end, where a peer may go on to its next call, which has other cells.
       const bool early = phase + 2 < phases;
       if (early) channel_.signal(true);
       if (has_two_hops() && phase >= 2) {

@@ -7,7 +7,8 @@ namespace elastic {
 
 constexpr u32 kWarpThreads = 32;
 [[maybe_unused]] constexpr u32 kWholeWarp = ~0u;
-// Loads of a thread. A multiprocessor needs about 64 KiB under way to keep up with its memory.
+// Loads in flight for each thread. A multiprocessor needs about 64 KiB in flight to keep up with
+// its memory.
 constexpr u32 kInFlight = 8;
 
 constexpr u32 kWarps = kThreads / kWarpThreads;
@@ -17,7 +18,7 @@ struct Team {
   u32 warp = threadIdx.x / kWarpThreads;
   u32 warps = kWarps;
 
-  // This thread's first pack, if it takes `count` at a time. They lie a warp's width apart, so
+  // This thread's first pack, if it takes `count` at a time. Its packs are a warp's width apart, so
   // that one address serves them all.
   __device__ u32 first(u32 count = 1) const {
     return warp * count * kWarpThreads + threadIdx.x % kWarpThreads;
@@ -37,7 +38,7 @@ __device__ __forceinline__ u8* address_of(const Array& array, u64 offset) {
   return address;
 }
 
-// The slow way, for a pack that is short, unaligned or scattered.
+// The slow path, for a pack that is short, unaligned or non-contiguous.
 __device__ __forceinline__ Pack load_items(const Array& array, u64 offset, u32 bytes) {
   Pack pack = {};
 #pragma unroll 1
@@ -79,7 +80,7 @@ struct InArray {
   static __device__ void store(Pack* to, Pack pack) { __stcs(to, pack); }
 };
 
-// What one rank writes for the others.
+// Accesses to the data that one rank writes for the others.
 struct InSlot {
   static __device__ Pack load(const Pack* from) { return load_relaxed(from); }
   static __device__ void store(Pack* to, Pack pack) { *to = pack; }
@@ -127,7 +128,7 @@ class Piece {
     measure();
   }
 
-  // To the next round.
+  // Moves on to the next round.
   __device__ __forceinline__ void advance() {
     const u32 stride = gridDim.x * cell_bytes_;
     address_ += stride, left_ -= stride;
@@ -207,8 +208,8 @@ __device__ __forceinline__ bool contains(Ranks ranks, u32 rank, u32 group_size) 
   return rank + (rank < ranks.first ? group_size : 0) - ranks.first < ranks.count;
 }
 
-// For which of several ranks a warp copies. Each has a team, so that all links are busy at once.
-// The number of teams is rounded up to a power of two, which saves a division.
+// Says for which of several ranks a warp copies. Each rank has a team, so that all links are busy
+// at once. The number of teams is rounded up to a power of two, which saves a division.
 struct PeerTeam {
   __device__ PeerTeam(Ranks ranks, u32 group_size) {
     const u32 shift = 32 - __clz(max(ranks.count, 1u) - 1), warp = threadIdx.x / kWarpThreads;
@@ -223,7 +224,7 @@ struct PeerTeam {
   Team team;
 };
 
-// The same, with that rank's piece.
+// A PeerTeam together with its rank's piece.
 struct PeerPiece : PeerTeam {
   __device__ PeerPiece(const Array& array, Ranks ranks, u32 group_size)
       : PeerTeam(ranks, group_size), piece(array) {}
@@ -235,8 +236,8 @@ struct PeerPiece : PeerTeam {
   Piece piece;
 };
 
-// Each line of parameters takes a trip to memory when it is first read. Here a warp reads one of
-// each, so that the trips overlap each other and the end of the kernel before.
+// The first read of each cache line of parameters goes to memory. Here each warp reads one line, so
+// that these reads overlap each other and the end of the previous kernel.
 template <class... Parameters>
 __device__ __forceinline__ void prefetch(const Parameters&... parameters) {
   constexpr u32 kLineWords = 16;

@@ -1,8 +1,8 @@
-// all_reduce, reduce and reduce_scatter.
+// The kernels for all_reduce, reduce and reduce_scatter.
 //
-// A rank reduces its own part, in rank order, from what the others staged or lent.
-//   Packets and one-shot: every rank's part of an all_reduce is the whole array.
-//   Two-shot: each has a share of it, and the others collect its result.
+// A rank reduces its own part, in rank order, from the others' slots or zero-copy buffers. With LL
+// and one-shot, every rank's part of an all_reduce is the whole array. With two-shot, each rank has
+// a share of it, and the others collect its result.
 #include "ll.cuh"
 #include "one_round.cuh"
 #include "ring.cuh"
@@ -42,7 +42,7 @@ class Reducer {
     });
   }
 
-  // These two are the first hop, for Steps.
+  // These two methods make it the FirstHop of Phases.
   __device__ __forceinline__ void seek(u32 round, u32 cell_packs) {
     own_.seek(plan_.sent[group_.rank], round, cell_packs);
     result_.seek(plan_.received[group_.rank], round, cell_packs);
@@ -53,7 +53,7 @@ class Reducer {
     const Summands all{sources_of(group_, round, own_.start_address()), group_.size,
                        static_cast<int>(dense), plan_.divisor};
     Pack *const to = result_.start_address(), *const also = in_register(shared);
-    // What was lent is read once, and should not push results out of L2.
+    // Zero-copy inputs are read once, and should not push results out of L2.
     const auto load = [&](const Pack* from) {
       return direct ? InArray::load(from) : InSlot::load(from);
     };
@@ -77,8 +77,8 @@ class Reducer {
     result_.advance();
   }
 
-  // Each block's sum starts at the rank after its owner and goes round, in the wide type. With
-  // more hops than that takes, the results go round too.
+  // Each block's sum starts at the rank after its owner and goes round the ring in the wide type.
+  // If the plan has more hops than that takes, the results go round too.
   __device__ __forceinline__ void ring(const Launch& launch) const {
     const u32 size = group_.size, cell_packs = plan_.staged.cell_packs;
     run_ring(group_, launch, plan_, [&](const Channel& channel, u32 round, u32 hop) {
@@ -123,7 +123,7 @@ class Reducer {
   Piece result_;
 };
 
-// Sends and expects the same packets as Reducer::ll, which a peer may be running.
+// Sends and expects the same LL lines as Reducer::ll, which a peer may be running.
 template <class Format, Reduction kReduction>
 __device__ __forceinline__ void reduce_dense(const GroupParams& group, const Launch& launch,
                                              const DenseCall& call) {

@@ -1,5 +1,5 @@
 // The protocol for GPUs that reach only their neighbours. Slots and barriers are as in phases.cuh,
-// but a lane reads the previous rank's slot alone, and a round takes `plan.hops` + 1 steps.
+// but a channel reads only the previous rank's slot, and a round takes `plan.hops` + 1 phases.
 #pragma once
 
 #include "channel.cuh"
@@ -11,7 +11,7 @@ __device__ __forceinline__ u32 rank_before(const GroupParams& group, u32 distanc
   return group.before[distance % group.size];
 }
 
-// Calls hop(lane, round, index) for each step of the launch.
+// Calls hop(channel, round, index) for each phase of the launch.
 template <class Hop>
 __device__ __forceinline__ void run_ring(const GroupParams& group, const Launch& launch,
                                          const KernelPlan& plan, Hop hop) {
@@ -24,7 +24,7 @@ __device__ __forceinline__ void run_ring(const GroupParams& group, const Launch&
     for (u32 phase = launch.first_phase; phase < end; ++phase) {
       if (phase == 1 ? !channel.wait_for_headers(kDigest) : phase > 1 && !channel.wait()) break;
       hop(channel, phase / (plan.hops + 1), phase % (plan.hops + 1));
-      // At each hop, since the next rank cannot ask where the data came from.
+      // Each hop is confirmed, since the next rank cannot check where the data came from.
       if (!channel.confirm()) break;
       if (phase + 1 < plan.staged.phases) channel.signal(true);
     }

@@ -6,7 +6,7 @@
 
 namespace elastic {
 
-// Where each rank's piece lies. Each warp works that out once, with a thread for each rank.
+// Returns where each rank's piece is. Each warp computes that once, with a thread for each rank.
 __device__ __forceinline__ const Pack* const* sources_of(const GroupParams& group,
                                                          const Round& round, const Pack* own) {
   __shared__ alignas(16) const Pack* sources[kWarps][kRanksMax];
@@ -70,7 +70,8 @@ template <class Format, Reduction kReduction, u32 kSizeMax, class Load, class St
 __device__ __forceinline__ void reduce_packs(Summands all, Load load, Store store) {
   using Sum = Accumulator<Format, kReduction>;
   if constexpr (sizeof(typename Format::Item) == 1) {
-    // Their sums fill the registers, and each copy of their code takes seconds to compile.
+    // The sums of one-byte types fill the registers, and each copy of their code takes seconds to
+    // compile.
     reduce_in_tiles<Sum, 4, 1, kSizeMax>(all, load, store);
   } else if (all.ranks <= 2) {
     reduce_in_tiles<Sum, 2, kInFlight / 2, 2>(all, load, store);

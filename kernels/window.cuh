@@ -21,13 +21,14 @@ class Window {
     return reinterpret_cast<T*>(handle_.arrays[rank]);
   }
 
-  // For one thread. Whoever takes the signal sees this thread's earlier writes, and those that a
-  // __syncthreads() has ordered before it. Channels, below kSignalChannels, count separately.
+  // Call it from one thread. Whoever takes the signal sees this thread's earlier writes, and those
+  // that a __syncthreads() has ordered before it. Each channel, from 0 to kSignalChannels - 1, has
+  // its own count.
   __device__ void signal(u32 rank, u32 channel = 0) const {
     add_release(&handle_.signals[rank]->arrived[channel][handle_.rank], 1);
   }
 
-  // For one thread at a time on each channel. Takes one signal of that rank.
+  // Takes one signal of that rank. Only one thread at a time may wait on each channel.
   __device__ bool wait_signal(u32 rank, u32 channel = 0) const {
     Signals& own = *handle_.signals[handle_.rank];
     const u32 taken = load_relaxed(&own.taken[channel][rank]);
@@ -44,8 +45,8 @@ class Window {
     return true;
   }
 
-  // For all threads of a block that has at least size() of them along x. It meets the block of each
-  // rank that names the same channel, and afterwards sees what those wrote before.
+  // Call it from all threads of a block that has at least size() of them along x. It waits for the
+  // block of each rank that names the same channel, and afterwards sees what those wrote before.
   __device__ bool barrier(u32 channel) const {
     __syncthreads();
     bool met = true;
@@ -56,7 +57,7 @@ class Window {
     return __syncthreads_and(met);
   }
 
-  // Whether the window's generation is over. It asks the host, which takes a microsecond or two.
+  // Whether the window's generation is over. It reads host memory, which takes 1 to 2 us.
   __device__ bool aborted() const {
     if (load_relaxed(&handle_.rank_state->failed)) return true;
     if (load_relaxed(&handle_.rank_state->first_epoch) != handle_.epoch) {

@@ -1,4 +1,4 @@
-"""The GPU data path. Importing this package alone needs no GPU library."""
+"""The GPU backends. Importing this package alone needs no GPU library."""
 
 import re
 from importlib import resources
@@ -12,7 +12,7 @@ def header() -> str:
 
 
 def source_of(file: str) -> str:
-    """A file of kernels/ with its headers in it, since CuPy's cache would miss their changes."""
+    """A file of kernels/ with its headers inlined, since CuPy's cache would miss their changes."""
     return _flatten(file, set())
 
 

@@ -11,7 +11,7 @@ from support.workers import PATIENT, until
 import elastic_comm as ec
 
 PROCESSES = 5
-# Several rounds of a lane, and a last pack that is short.
+# Several rounds of a channel, and a last pack that is short.
 LONG, SHORT = 17_003, 25
 # Ranks, the protocol and who waits. Reductions have code for up to 2, up to 4 and more ranks.
 CASES = (
@@ -78,7 +78,7 @@ def small_calls(comm):
 
 
 def one_round(comm):
-    """The kernel for whole packs, which the first rank's strided array has to get on with."""
+    """The kernel for whole packs, which the first rank's strided array has to work with."""
     parts = [contribution(np.float32, 17_004, each) for each in range(comm.size)]
     for place in (dense, symmetric, symmetric if comm.rank else strided):
         x, out = place(comm, parts[comm.rank]), place(comm, np.zeros_like(parts[0]))

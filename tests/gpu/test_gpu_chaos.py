@@ -15,7 +15,7 @@ from elastic_comm.tools.chaos.schedule import Fault
 
 pytestmark = pytest.mark.gpu
 
-# Until its first call a founder does nothing on the GPU that a joiner does not.
+# Until its first call an initial member does nothing on the GPU that a joiner does not.
 ALL = [case for case in cases("cuda", [Fault.KILL, Fault.FREEZE]) if case.twist != "founder"]
 # Each kill costs a new CUDA process, and each freeze a heartbeat timeout.
 QUICK = [

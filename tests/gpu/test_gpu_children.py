@@ -1,4 +1,4 @@
-"""Children of `split`, which take turns with their parent in one scratch."""
+"""Children of `split`, which share one scratch with their parent."""
 
 import concurrent.futures
 import ctypes
@@ -42,7 +42,7 @@ def mesh(comm):
 
 
 def in_any_turn(comm, calls=60):
-    """Nothing waits in between, ranks take turns to lag, and the first row makes more calls."""
+    """Nothing waits in between, a different rank lags each time, and the first row makes more calls."""
     import cupy
 
     groups, random = mesh(comm), np.random.default_rng(2)

@@ -49,7 +49,7 @@ def on_host(host, staging_bytes, settings, function, *arguments):
 
 
 def join(pool, job, rank, host, function, *arguments, staging_bytes=SMALL_STAGING_BYTES):
-    """Small boxes make a call take many rounds."""
+    """Small staging buffers make a call take many rounds."""
     settings = {**job, "local_rank": rank, "tcp_streams": 3}
     return pool.idle().start(on_host, host, staging_bytes, settings, function, *arguments)
 

@@ -1,4 +1,4 @@
-"""What can be checked of the GPU path without a GPU."""
+"""What can be checked of the GPU backends without a GPU."""
 
 import ctypes
 import itertools
@@ -74,7 +74,7 @@ assert "cupy" not in sys.modules
 
 
 def follow(plans, inputs, outputs, reducing):
-    """Does with bytes what the kernels do with a plan, in one slot that each step replaces."""
+    """Does with bytes what the kernels do with a plan, in one slot that each phase replaces."""
     size, channels, phases = len(plans), plans[0].channels, plans[0].phases
     unit_bytes = abi.WORD_BYTES if plans[0].protocol is KernelProtocol.LL else abi.PACK_BYTES
     cell_bytes = plans[0].plan.staged.cell_packs * unit_bytes

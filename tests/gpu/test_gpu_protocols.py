@@ -92,7 +92,7 @@ def test_lengths_on_both_sides_of_each_threshold(pool):
 
 
 def one_rank_skips_memory(comm):
-    """Dense arrays have a kernel of their own, which must get on with the general one."""
+    """Dense arrays have a kernel of their own, which must work with the general one."""
     import cupy
 
     for elements in (2, 300, 9000):
@@ -108,7 +108,7 @@ def test_ranks_may_differ_in_the_layout_of_a_small_array(pool):
 
 
 def single_rounds(comm):
-    """Whole packs have a kernel of their own. Lengths leave lanes and shares short or empty."""
+    """Whole packs have a kernel of their own. Lengths leave channels and shares short or empty."""
     import cupy
 
     for elements, stride in itertools.product((4, 132, 9000, 20_004), (1, 1 + (comm.rank == 1))):
@@ -264,7 +264,7 @@ def copies_that_fail(comm):
         x = ones(comm, 3000)
     with pytest.raises(ec.Timeout, match="waiting for rank 1"):
         if comm.rank == 1:
-            # By the time that it runs, the others have gone through their gates without it.
+            # By the time that it runs, the others have passed their semaphores without it.
             keep_stream_busy(1.5)
         comm.all_gather(x, blocking=False, timeout=5 if comm.rank == 1 else 0.3).wait()
     comm.shrink()

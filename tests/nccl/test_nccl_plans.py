@@ -1,4 +1,4 @@
-"""Each call's recipe, carried out with NumPy by the rules of NCCL's operations."""
+"""Each call's plan, carried out with NumPy by the rules of NCCL's operations."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""Finding the library, refusing what cannot work, and choosing how to come by a communicator."""
+"""Finding the library, refusing what cannot work, and choosing how to set a communicator up."""
 
 import subprocess
 import sys

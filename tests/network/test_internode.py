@@ -1,4 +1,4 @@
-"""The schedules of GPU calls across hosts and the engine's part in them, without a GPU."""
+"""The schedules of internode calls and the engine's part in them, without a GPU."""
 
 import asyncio
 import contextlib
@@ -129,7 +129,7 @@ def one_deviates(comm, deviant):
     stream, x = HostStream(comm, STAGING_BYTES), np.ones(STAGING_BYTES, np.int32)
     stream.comm.all_reduce(x)
     meet(comm.size)
-    # It is on no rail, and its first rounds are like the others'.
+    # It has no share on the network, and its first rounds are like the others'.
     with pytest.raises(
         ec.MismatchError, match=rf"rank {deviant} on a called all_reduce\(int32\[32767"
     ):

@@ -1,1 +1,1 @@
-"""One GPU, as all GPU backends use it."""
+"""What all GPU backends use: the driver, device memory, arrays and compiled kernels."""

@@ -46,7 +46,7 @@ def describe(view: View, array: abi.Array) -> None:
     axes = [] if view.contiguous else _merged_axes(view)
     if len(axes) > abi.AXES_MAX:
         raise ValueError(
-            f"a GPU array may skip memory along at most {abi.AXES_MAX - 1} axes; "
+            f"a non-contiguous GPU array may have at most {abi.AXES_MAX - 1} strided axes; "
             "pass a contiguous copy"
         )
     multiples = view.address | view.dtype.itemsize | 8
@@ -58,7 +58,7 @@ def describe(view: View, array: abi.Array) -> None:
 
 
 def _merged_axes(view: View) -> list[tuple[int, int]]:
-    """Length and stride from the innermost outwards. The first is a run of bytes."""
+    """Lengths and strides from the innermost axis outwards. The first axis is a run of bytes."""
     axes = [(view.dtype.itemsize, 1)]
     for length, stride in zip(reversed(view.shape), reversed(view.strides), strict=True):
         inner_length, inner_stride = axes[-1]
@@ -139,7 +139,7 @@ def copy_strided(view: View, host: NDArray[np.uint8], bounce: int, *, to_host: b
 def copy_part(
     device: int, array: abi.Array, part: abi.Part, packed: int, stream: Any, *, packing: bool
 ) -> None:
-    """Queues a copy to or from aligned memory. Only an array that skips memory takes a kernel."""
+    """Queues a copy to or from aligned memory. Only a non-contiguous array needs a kernel."""
     if not part.bytes:
         return
     if array.axes:

@@ -1,4 +1,4 @@
-"""The checksum of `_engine.checksum` for arrays on a GPU, computed where they lie."""
+"""Computes the checksum of `_engine.checksum` on the GPU, without copying the arrays."""
 
 from ctypes import c_uint64
 from typing import Any
@@ -66,7 +66,7 @@ class DeviceChecksum:
             self._stream, self._is_pending = None, True
 
     def take(self) -> int:
-        """Of all that was added since the last time."""
+        """Returns the checksum of everything that was added since the last call."""
         self.flush()
         if not self._is_pending:
             return 0

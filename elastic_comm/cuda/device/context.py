@@ -14,10 +14,10 @@ from elastic_comm.errors import ConfigError, Timeout
 
 logger = logging.getLogger(__name__)
 
-# How long the work of a failed call gets to end. It may be queued behind the user's own.
+# How long the work of a failed call may take to end. It may be queued behind the user's work.
 GRACE_SECONDS = 2.0
 STUCK = "work that was queued on its GPU did not end in time"
-# Closed backends whose work may yet run, from a graph or behind the user's own.
+# Closed backends whose work may still run, from a graph or behind the user's work.
 never_freed: set[object] = set()
 
 
@@ -27,7 +27,8 @@ class GpuContext:
         if not 0 <= ordinal < count:
             raise ConfigError(f"there is no GPU {ordinal}: this process sees {count}")
         self.ordinal, self.device = ordinal, device_at(ordinal)
-        self.launch_lock = threading.RLock()  # Its holder decides which call is next on the GPU.
+        # Whoever holds this lock decides which call is next on the GPU.
+        self.launch_lock = threading.RLock()
         self.staging = Staging(ordinal)
         self.stage, self.unstage = self.staging.stage, self.staging.unstage
         self._warnings_told: set[str] = set()
@@ -55,7 +56,7 @@ class GpuContext:
 
 
 def view_of(call: Call) -> View:
-    """One of the arrays of a call on the GPU."""
+    """Returns one of the arrays of a call on the GPU."""
     view = call.input or call.output
     assert view is not None
     return view

@@ -1,7 +1,8 @@
-"""Frees device memory whose last reference the collector has dropped.
+"""Frees device memory whose last reference the garbage collector has dropped.
 
-Freeing waits for the whole GPU, which would spoil a capture, and the collector runs at any moment
-and in any thread. So memory that is dropped at a doubtful moment waits for a better one.
+Freeing synchronizes the whole GPU, which would invalidate a graph capture, and the collector runs
+at any moment and in any thread. So the free is deferred if this is not the main thread, or if it
+may be capturing.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ def free_soon(device: Device, free: Callable[[], None]) -> None:
 
 
 def sweep() -> None:
-    """Does nothing while this thread captures."""
+    """Frees the deferred memory, unless this thread is capturing a graph."""
     for _ in range(len(_waiting)):
         with contextlib.suppress(IndexError, DriverError):
             device, free = _waiting.popleft()
@@ -33,7 +34,8 @@ def sweep() -> None:
                 if _may_be_capturing(device):
                     _waiting.append((device, free))
                     continue
-                cu.cuCtxSynchronize()  # As cudaFree does. Every wait in a kernel has a deadline.
+                # cudaFree does this too. Every wait in a kernel has a deadline.
+                cu.cuCtxSynchronize()
                 free()
 
 

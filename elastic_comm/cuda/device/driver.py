@@ -22,12 +22,12 @@ __all__ = [
     "visible_devices",
 ]
 
-# Whose functions engine/cuda_driver.cpp declares.
+# The version of the driver API whose functions the engine declares.
 _API_VERSION = 12000
 
 
 class DriverError(RuntimeError):
-    """A CUDA call failed. That is no `CommError`, since a broken context stays broken."""
+    """A CUDA call failed. This is not a `CommError`, since a broken context stays broken."""
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -97,7 +97,7 @@ class Device:
 
     @contextlib.contextmanager
     def all_work(self) -> Iterator[Callable[[], bool]]:
-        """Gives a test of whether everything has ended that is now queued, on any stream."""
+        """Yields a test of whether all work that is now queued, on any stream, has ended."""
         with self:
             event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
@@ -121,7 +121,7 @@ def device_at(ordinal: int) -> Device:
 
 @functools.cache
 def visible_devices() -> dict[bytes, Any]:
-    """Handles by UUID. Ordinals mean nothing to a process with another CUDA_VISIBLE_DEVICES."""
+    """Device handles by UUID, since ordinals depend on each process's CUDA_VISIBLE_DEVICES."""
     handles = [check(cu.cuDeviceGet(ordinal)) for ordinal in range(check(cu.cuDeviceGetCount()))]
     return {_uuid_of(handle): handle for handle in handles}
 
@@ -141,7 +141,7 @@ class Arguments:
     def kernel(
         self, function: Any, blocks: int, threads: int = THREADS, shared_bytes: int = 0
     ) -> _engine.Kernel:
-        """It serves for as long as these arguments live."""
+        """Binds a function to these arguments. The result is valid for as long as they live."""
         return _engine.Kernel(int(function), blocks, threads, shared_bytes, self._address)
 
     def launch(self, function: Any, blocks: int, stream: int, threads: int = THREADS) -> None:

@@ -1,4 +1,4 @@
-"""Memory that processes share by file descriptor. All of it needs the device's context current."""
+"""Memory that processes share by file descriptor. The device's context must be current."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ GRANULE_BYTES = 2 << 20
 
 
 class DeviceMemory:
-    """A mapping of device memory. The pages last as long as any mapping, whoever dies."""
+    """A mapping of device memory. The pages last as long as any mapping, even if the owner dies."""
 
     def __init__(self, device: Device, handle: Any, nbytes: int, access: Any) -> None:
         self.nbytes = nbytes
@@ -49,7 +49,7 @@ class DeviceMemory:
 
     @classmethod
     def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
-        """Maps it, and closes the descriptor."""
+        """Maps a peer's memory, and closes the descriptor."""
         try:
             handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
         finally:
@@ -69,7 +69,7 @@ class DeviceMemory:
 
 
 class HostPage:
-    """Pages of the host's memory that the device can reach: of a file, or else private ones."""
+    """Host pages that the device can access. They map a file, or else anonymous memory."""
 
     def __init__(self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE) -> None:
         self.buffer = mmap.mmap(descriptor, nbytes)
@@ -78,5 +78,5 @@ class HostPage:
         self.address = int(check(cu.cuMemHostGetDevicePointer(self.host_address, 0)))
 
     def close(self) -> None:
-        """Takes it from the device. The host keeps it, as another thread may be about to revoke."""
+        """Unregisters the pages. They stay mapped, since another thread may be about to revoke."""
         cu.cuMemHostUnregister(self.host_address)

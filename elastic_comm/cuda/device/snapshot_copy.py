@@ -1,4 +1,4 @@
-"""Copies arrays from a GPU into pinned slots, on a stream of its own and beside a step."""
+"""Copies arrays from a GPU into pinned slots, on its own stream and concurrently with a step."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,8 @@ class SnapshotCopy:
             except BaseException:
                 self.close()
                 raise
-        self._sources: Sequence[tuple[View, int]] = ()  # They must live until they are copied.
+        # They must stay alive until they are copied.
+        self._sources: Sequence[tuple[View, int]] = ()
 
     def begin(
         self, address: int, sources: Sequence[tuple[View, int]], changing: frozenset[int]
@@ -45,8 +46,9 @@ class SnapshotCopy:
             return
         own, later = arrays.current_stream(sources[0][0]), []
         with self._device:
-            check(cu.cuEventRecord(self._event, own))  # After the update.
-            # Ahead of the step, so that an array which it changes after all shows as damage.
+            check(cu.cuEventRecord(self._event, own))  # The copies must come after the update.
+            # The checksum runs before the step, so an array that the step changes unexpectedly
+            # makes the snapshot fail its check.
             for view, offset in sources:
                 self._checksum.add(view, 0, view.nbytes, offset >> 3)
                 if view.address in changing:
@@ -58,10 +60,10 @@ class SnapshotCopy:
             self._copy_in_bursts(later)
 
     def _copy_in_bursts(self, copies: Sequence[tuple[int, int, int]]) -> None:
-        """The copy engine stays with a stream while that has copies ready.
+        """Splits the copies up, since the copy engine serves a stream while that has copies ready.
 
-        So any read of the step's, such as `loss.item()`, would wait for the whole snapshot. Work
-        for another engine between two bursts lets it through.
+        Otherwise any read by the step, such as `loss.item()`, would wait for the whole snapshot.
+        Work for another engine between two bursts lets such a read through.
         """
         left_in_burst = BURST_BYTES
         for target, source, nbytes in copies:
@@ -82,7 +84,7 @@ class SnapshotCopy:
         return checksum
 
     def close(self) -> None:
-        """Statuses are ignored, since this also serves a context that a fault has broken."""
+        """Ignores errors, since it must also work after a fault has broken the context."""
         cu.cuCtxPushCurrent(self._device.context)
         cu.cuStreamSynchronize(self._stream)
         while self._pinned:

@@ -20,11 +20,12 @@ def require_on(device: int, view: View) -> None:
 class Staging:
     def __init__(self, device: int) -> None:
         self._device = device
-        self.bounce: int | None = None  # Device memory for non-contiguous arrays, from its owner.
+        # Device memory for non-contiguous arrays. The intranode backend owns it.
+        self.bounce: int | None = None
         self._lock = threading.RLock()
 
     def stage(self, view: View) -> NDArray[Any]:
-        """A contiguous copy on the host."""
+        """Returns a contiguous copy on the host."""
         array = np.empty(view.shape, view.dtype)
         self._copy(view, array, to_host=True)
         return array

@@ -13,7 +13,7 @@ from elastic_comm.core.calls import REDUCING, TYPE_NAMES, Reduction, Signature
 from elastic_comm.cuda import source_of
 from elastic_comm.cuda.device.driver import cu
 
-# In the order of TYPE_NAMES, by their names in kernels/elements.cuh.
+# The types' names in kernels/elements.cuh, in the order of TYPE_NAMES.
 _FORMATS = (
     *("Bool", "Int8", "Uint8", "Int16", "Uint16", "Int32", "Uint32", "Int64", "Uint64"),
     *("Float16", "Bfloat16", "Float32", "Float64", "Float8E4M3", "Float8E5M2"),
@@ -67,7 +67,7 @@ def variant_for(signature: Signature) -> Variant:
 
 
 def load(device: int, variant: Variant) -> dict[str, Any]:
-    """Its kernels by entry. The device's context must be current."""
+    """Returns the variant's kernels by entry. The device's context must be current."""
     with _lock:
         if (device, variant) not in _loaded:
             module = cupy.RawModule(code=variant.source(), options=OPTIONS)

@@ -1,1 +1,1 @@
-"""Collectives on GPU arrays where not all ranks can share device memory, as across hosts."""
+"""The backend for groups that span several P2P domains, such as several hosts."""

@@ -1,4 +1,4 @@
-"""Queues calls across hosts, in part with the engine and in part on the caller's stream."""
+"""Queues internode calls, partly on the engine's thread and partly on the caller's stream."""
 
 import contextlib
 import threading
@@ -39,12 +39,13 @@ from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 PENDING_MAX = 1024
 _SLEEP_SECONDS = 1e-4
-# The engine's deadline comes first. A kernel would blame a neighbour that waits for the network.
+# The engine's deadline must come first. A kernel would blame a neighbour that is only waiting for
+# the network.
 _KERNEL_GRACE_SECONDS = 1.0
 
 
 class InternodeOperation:
-    """The engine's verdict is the call's. After a failure the stream still has the arrays."""
+    """The engine decides the outcome. After a failure the stream may still use the arrays."""
 
     def __init__(
         self,
@@ -77,13 +78,13 @@ class InternodeOperation:
             while not self.done() and time.monotonic() < until:
                 time.sleep(_SLEEP_SECONDS)
         if not self.done():
-            # After a fault in any kernel, the user's too, nothing ever finishes.
+            # After a fault in any kernel, including the user's, nothing ever finishes.
             self._backend.gpu.check_health()
         return self.done()
 
 
 class InternodeBackend(Backend):
-    """All groups of a rank share the boxes, so their calls run in the order in which they came."""
+    """All groups of a rank share the staging buffers, so their calls run in submission order."""
 
     is_stream_ordered = True
 
@@ -100,10 +101,11 @@ class InternodeBackend(Backend):
         with self.gpu.setting_up():
             self._buffers: StagingBuffers | None = StagingBuffers(self.gpu, engine, gpudirect)
         self._states: weakref.WeakKeyDictionary[Group, GroupState] = weakref.WeakKeyDictionary()
-        self._whole: Group | None = None  # Of the generation that those belong to.
+        # The whole group of the generation that the states belong to.
+        self._whole: Group | None = None
         self._lock = threading.RLock()
         self._pending: deque[InternodeOperation] = deque()
-        self._ticket = 0  # The last that was given out.
+        self._ticket = 0  # The last ticket that was given out.
         self._stream_id: int | None = None
         self._closed = False
 
@@ -123,7 +125,7 @@ class InternodeBackend(Backend):
                 self._kernels.load(variants.variant_for(call.signature))
             prepared = state.prepare(PlanKey.of(call), buffers.is_direct)
             self._make_room()
-            # A child that has won its turn holds the first lock until it has come here.
+            # A child whose ranks have agreed on the launch order already holds the launch lock.
             with self._context.launch_lock, self._lock:
                 if self._closed:
                     raise closed_error(group)
@@ -140,13 +142,13 @@ class InternodeBackend(Backend):
                     with contextlib.suppress(DriverError):
                         buffers.post_round(
                             stream, self._ticket
-                        )  # Or no call could follow this one.
+                        )  # Otherwise no call could follow this one.
                     raise
                 return operation
 
     def _state_of(self, group: Group, signature: Signature, buffers: StagingBuffers) -> GroupState:
         def connect(domain_group: DomainGroup) -> bool:
-            # Such a group is here because its kernels could not be set up, and has been told why.
+            # The intranode backend could not set this group up, and has already logged why.
             if not group.has_peer_access:
                 self._fallbacks.inc()
                 return False
@@ -165,14 +167,14 @@ class InternodeBackend(Backend):
         return self._states[group]
 
     def _enter(self, group: Group) -> None:
-        """For a generation's first call. Only a drain that gave up leaves older ones pending."""
+        """Starts a generation. Older calls are still pending only if a drain gave up on them."""
         with self._lock:
             if group.whole is self._whole:
                 return
-            # Their copies would yet overwrite arrays that this generation has begun to use.
+            # Their copies could still overwrite arrays that this generation has begun to use.
             if not all(operation.done() for operation in self._pending):
                 raise give_up(group)
-            # An island's group refers to the whole group, whose entry thus never goes by itself.
+            # A domain group refers to the whole group, so the weak entry would never expire.
             self._states.clear()
             self._whole = group.whole
 
@@ -191,7 +193,7 @@ class InternodeBackend(Backend):
         timeout: float,
         overlapped: bool,
     ) -> InternodeOperation:
-        """The engine's part comes first, since a stream that is full blocks whoever adds to it."""
+        """Submits the engine's part first, since a full stream blocks whoever adds to it."""
         first_ticket = self._ticket - prepared.schedule.rounds
         fault = self._kernels.fault_address if state.domain_group else 0
         native = buffers.native.submit(
@@ -238,7 +240,7 @@ class InternodeBackend(Backend):
             self.poll()
 
     def poll(self) -> None:
-        """Lets go of the arrays of calls that have ended. Any thread; never blocks."""
+        """Releases the arrays of calls that have ended. Any thread may call it; it never blocks."""
         if self._lock.acquire(blocking=False):
             try:
                 while self._pending and self._pending[0].done():
@@ -262,13 +264,13 @@ class InternodeBackend(Backend):
         return True
 
     def close(self) -> None:
-        """For when the engine has stopped. Memory that a stream may yet touch is left allocated."""
+        """Call it after the engine has stopped. Memory that a stream may still use is not freed."""
         with self._lock:
             was_closed, self._closed = self._closed, True
         if was_closed or self._buffers is None:
             return
         never_freed.add(self)
-        # Of a broken context nothing can be freed, and whoever used it has been told.
+        # Nothing can be freed in a broken context, and its user has already had an error.
         with contextlib.suppress(DriverError):
             if self._settle(lambda _: time.monotonic() + GRACE_SECONDS):
                 with self.gpu.setting_up():

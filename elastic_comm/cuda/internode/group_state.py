@@ -1,4 +1,4 @@
-"""One group in one generation: its ranks agree on islands and sizes, and it keeps its schedules."""
+"""A group's state in one generation: the agreed P2P domains and sizes, and its cached schedules."""
 
 import itertools
 import os
@@ -26,7 +26,7 @@ _RANK_INFO = struct.Struct("<?5Q")  # The flag says that the rank has the cuda t
 
 
 class BufferSizes(NamedTuple):
-    """How much of a round a rank has memory for."""
+    """How much of a round fits in each of a rank's buffers."""
 
     staging_bytes: int
     work_bytes: int
@@ -39,7 +39,10 @@ class Prepared(NamedTuple):
 
 
 class DomainGroup(Group):
-    """For the kernels inside a call. The engine follows that call, and tells its faults."""
+    """The ranks of one P2P domain, for the kernels in an internode call.
+
+    The engine tracks that outer call, and reports its faults.
+    """
 
     def __init__(self, outer: Group, group_id: int, members: Sequence[int]) -> None:
         super().__init__(outer.services, outer.generation, group_id, members, whole=outer.whole)
@@ -50,7 +53,7 @@ class DomainGroup(Group):
         return self.outer_call
 
     def report_mismatch(self, call_number: int, rank: int) -> None:
-        """The island's first meeting finds it too, and knows the calls that the users made."""
+        """Does nothing: the domain barrier finds the mismatch too, and knows the users' calls."""
 
 
 class GroupState:
@@ -59,11 +62,11 @@ class GroupState:
     ) -> None:
         self._generation, self._id, self._members = group.generation, group.id, group.members
         self._services, self._params = group.services, params
-        self.domain_group = domain_group  # None for a rank that is alone on its own.
+        self.domain_group = domain_group  # None for a rank that is alone in its P2P domain.
         self._prepared: dict[PlanKey, Prepared] = {}
 
     def prepare(self, key: PlanKey, is_direct: bool) -> Prepared:
-        """`is_direct` allows device outboxes. Each call looks anew which links have rails."""
+        """`is_direct` allows GPUDirect. Each call checks again which links have rails."""
         prepared = self._cached(key)
         if is_direct and (peers := prepared.rounds.peers_on_rails()):
             return self._cached(key._replace(direct_to=frozenset(peers)))
@@ -110,9 +113,10 @@ def agree(
     buffer_sizes: BufferSizes,
     connect: Callable[[DomainGroup], bool],
 ) -> GroupState:
-    """Collective, on behalf of the call with that signature.
+    """Agrees on the group's state. It is collective, on behalf of the call with that signature.
 
-    `connect` sets an island's kernels up. If it cannot, each of its ranks is an island.
+    `connect` sets up the kernels of a P2P domain. If it cannot, each of those ranks becomes a P2P
+    domain of its own.
     """
     ids = group.generation.group_ids
     info = _RANK_INFO.pack(True, *buffer_sizes, _stripes_wanted(group), ids.proposal)
@@ -120,7 +124,7 @@ def agree(
     _, *buffer_sizes_by_kind, stripes, proposals = zip(*map(_RANK_INFO.unpack, rows), strict=True)
     (domain_group_id,) = ids.take(
         proposals
-    )  # Islands have no rank in common, so one serves them all.
+    )  # P2P domains have no rank in common, so one id serves them all.
     candidates = _by_domain(group.topology.domains)
     own, domain_group = next(ranks for ranks in candidates if group.rank in ranks), None
     if len(own) > 1:
@@ -131,7 +135,7 @@ def agree(
         rows = group.exchange_for(signature, bytes([domain_group is not None]))
         alone = [(rank,) for rank, row in enumerate(rows) if not row[0]]
         candidates = sorted([ranks for ranks in candidates if rows[ranks[0]][0]] + alone)
-    # Islands of one domain talk through shared memory, which has no stripes.
+    # P2P domains on one host talk through shared memory, which has no stripes.
     is_all_tcp = len(candidates) == len(set(group.topology.domains))
     stripes_max, least = (
         min(stripes) if is_all_tcp else 1,
@@ -154,7 +158,7 @@ def _stripes_wanted(group: Group) -> int:
 
 
 def _by_domain(domains: Sequence[int]) -> list[tuple[int, ...]]:
-    """A domain with more ranks than the kernels take is cut into near-equal islands."""
+    """Cuts each memory domain into near-equal P2P domains of at most RANKS_MAX ranks."""
     ranks_of = defaultdict(list)
     for rank, domain in enumerate(domains):
         ranks_of[domain].append(rank)

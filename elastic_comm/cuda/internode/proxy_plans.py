@@ -1,4 +1,4 @@
-"""The engine's part of a call across hosts: which plan it runs in each round, and among whom."""
+"""The plans that the engine runs in each round of an internode call."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from elastic_comm.algorithms.plan import Buffer, Chunk, Combine, Plan, Send, Sta
 
 @dataclass(frozen=True)
 class P2PDomains:
-    """A group's ranks, by which of them share device memory. An island is usually a host."""
+    """A group's ranks, grouped by which share device memory. A P2P domain is usually a host."""
 
     ranks: tuple[tuple[int, ...], ...]
 
     @cached_property
     def min_size(self) -> int:
-        """Rail `r` links rank `r` of each island. More would not help the smallest island."""
+        """How many ranks of each domain use the network. More would not help the smallest."""
         return min(map(len, self.ranks))
 
     @cached_property
@@ -32,9 +32,10 @@ class P2PDomains:
         return self.ranks[self.index_of[rank]]
 
     def relay(self, p2p_domain: Sequence[int], owner: int) -> int:
-        """Through whom `owner`'s block enters or leaves an island. Its ranks take turns.
+        """The rank through which `owner`'s block enters or leaves a P2P domain.
 
-        So between islands of one size, a block stays on its rail.
+        Blocks are dealt to the domain's ranks round-robin. So between domains of equal size, a
+        block stays with the same local rank.
         """
         if owner in p2p_domain:
             return owner
@@ -42,7 +43,7 @@ class P2PDomains:
         return p2p_domain[(position - len(p2p_domain) * (position > own_start)) % len(p2p_domain)]
 
     def relayed(self, p2p_domain: Sequence[int]) -> dict[int, list[int]]:
-        """The blocks that each rank of an island holds, its own among them."""
+        """The blocks that each rank of a P2P domain relays, including its own."""
         blocks: dict[int, list[int]] = {rank: [] for rank in p2p_domain}
         for owner in range(len(self.index_of)):
             blocks[self.relay(p2p_domain, owner)].append(owner)
@@ -63,7 +64,7 @@ def domain_barrier(rank: int, p2p_domain: Sequence[int]) -> Plan:
 
 
 def all_gather_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[int]) -> Plan:
-    """Of an all_gather: each block goes from its owner to its holder on each other island."""
+    """Each block goes from its owner to its relay in every other P2P domain."""
     foreign = [owner for owner in relayed if owner != rank]
     builder = Builder(rank, len(p2p_domains.index_of), len(p2p_domains.index_of), (rank,), foreign)
     relays = (p2p_domains.relay(p2p_domain, rank) for p2p_domain in p2p_domains.ranks)
@@ -74,7 +75,7 @@ def all_gather_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[int]) 
 
 
 def reduce_scatter_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[int]) -> Plan:
-    """Of a reduce_scatter: the same backwards, with each island's sum of the block."""
+    """Each P2P domain's sum of a block goes from its relay to the block's owner."""
     sends = tuple(Send(Chunk(Buffer.INPUT, owner), (owner,)) for owner in relayed if owner != rank)
     relays = (p2p_domains.relay(p2p_domain, rank) for p2p_domain in p2p_domains.ranks)
     sources = tuple(Chunk(Buffer.INPUT, rank) if each == rank else each for each in relays)
@@ -83,7 +84,7 @@ def reduce_scatter_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[in
 
 
 def among(plan: Plan, ranks: Sequence[int]) -> Plan:
-    """A plan for ranks 0, 1, ..., run by these instead."""
+    """Rewrites a plan for ranks 0, 1, ... so that the given ranks run it instead."""
 
     def renamed(stage: Stage) -> Stage:
         sends = (send._replace(ranks=tuple(ranks[r] for r in send.ranks)) for send in stage.sends)
@@ -99,7 +100,7 @@ def among(plan: Plan, ranks: Sequence[int]) -> Plan:
 
 
 def without_own_copies(plan: Plan) -> tuple[Plan, list[tuple[int, int]]]:
-    """Also returns which input parts it copied to which output parts. Those stay on the GPU."""
+    """Removes the copies from input to output, which stay on the GPU, and returns their parts."""
     kept, stages = [], []
     for stage in plan.stages:
         combines = []
@@ -119,7 +120,7 @@ def without_own_copies(plan: Plan) -> tuple[Plan, list[tuple[int, int]]]:
 
 
 def only_sent(plan: Plan, ranks: frozenset[int]) -> frozenset[int]:
-    """The parts of the input with which nothing is done but to send them to some of these ranks."""
+    """The input parts that the plan only sends, and only to some of these ranks."""
     return frozenset(_sent(plan) - _sent(plan, but_to=ranks) - _combined(plan))
 
 

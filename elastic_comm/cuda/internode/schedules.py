@@ -1,8 +1,9 @@
-"""Cuts a call across hosts into rounds, and says what the stream and the engine do in each.
+"""Cuts an internode call into rounds, and says what the stream and the engine do in each.
 
-all_reduce, reduce and broadcast: each rank of an island takes a share of the round along its rail.
-all_gather and reduce_scatter: each block crosses once between its owner and each other island.
-The others, and all calls where no two ranks share an island, run the host's plan.
+In all_reduce, reduce and broadcast, each rank of a P2P domain exchanges a share of the round with
+the ranks that have the same local rank in the other domains. In all_gather and reduce_scatter, each
+block travels once between its owner and each other domain. The other collectives run the host's
+plan, and so do all calls if no two ranks share a domain.
 """
 
 import itertools
@@ -32,15 +33,15 @@ from elastic_comm.cuda.internode.stream_ops import (
 _GRAIN_BYTES = 512
 _LINE_BYTES = 64
 _SLICE_BYTES_MIN, _SLICE_BYTES_MAX = 4 << 10, 256 << 10
-# A thread is not worth waking for less in a round.
+# It is not worth waking a thread for fewer bytes in a round.
 _STRIPE_BYTES_MIN = 256 << 10
-# From here on, two ranks gain more by adding up half each than they lose by a second stage.
+# From this size on, two ranks gain more by reducing half each than they lose by a second stage.
 _HALVED_BYTES_MIN = 2 << 20
 _WHOLE = frozenset({Collective.ALL_REDUCE, Collective.REDUCE, Collective.BROADCAST})
 _NO_PLAN = Plan(0, (), (), ())
 _INPUT, _OUTPUT, _WORK, _SPILL = map(Location, (Area.INPUT, Area.OUTPUT, Area.WORK, Area.SPILL))
 
-_Round = tuple[list[DataOp], list[DataOp]]  # Before and after the engine's part.
+_Round = tuple[list[DataOp], list[DataOp]]  # The ops before and after the engine's part.
 
 
 class ScheduleParams(NamedTuple):
@@ -57,7 +58,7 @@ class ScheduleParams(NamedTuple):
 
 
 class PlanKey(NamedTuple):
-    """A call without its addresses. Ranks may differ in all but the first two."""
+    """A call without its addresses. Ranks may differ in all fields but the first two."""
 
     signature: Signature
     lengths: tuple[int, ...]
@@ -73,7 +74,7 @@ class PlanKey(NamedTuple):
 
 
 class ProxyOp(NamedTuple):
-    """The engine's part. Each round takes the next piece of each part."""
+    """The engine's part of a call. Each round takes the next piece of each part."""
 
     plan: Plan
     slice_bytes: int
@@ -83,7 +84,7 @@ class ProxyOp(NamedTuple):
 
     @property
     def in_place(self) -> bool:
-        """Whether the outbox serves as the inbox too, which saves the processor's cache."""
+        """Whether the send buffer is also the receive buffer, which saves CPU cache."""
         return self.plan.input == self.plan.output
 
     def piece(self, part: int, round_index: int) -> int:
@@ -94,7 +95,7 @@ class InternodeSchedule(NamedTuple):
     proxy_op: ProxyOp
     domain_barrier: Plan
     rounds: int
-    stripes: int  # See engine/crew.h.
+    stripes: int  # How many TCP connections to each peer carry a round.
     ops: tuple[StreamOp, ...]
     weight: int  # How many ranks' inputs a reduction has combined when they reach the engine.
 
@@ -138,7 +139,7 @@ class _ScheduleBuilder:
         self.stripes = 1
 
     def _use_stripes(self, nbytes: int) -> None:
-        """`nbytes` is about what a rank has in a round, and the same on all that it talks to."""
+        """`nbytes` is roughly a rank's bytes in a round. Ranks that talk must pass the same."""
         self.stripes = min(max(nbytes // _STRIPE_BYTES_MIN, 1), self._params.stripes_max)
 
     def by_local_rank(self) -> tuple[ProxyOp, list[_Round]]:
@@ -289,7 +290,7 @@ class _ScheduleBuilder:
         relayed: dict[int, list[int]],
         in_array: dict[int, Location],
     ) -> tuple[dict[int, Location], Location, tuple[int, ...]]:
-        """The pieces by holder: where each is, where this rank's begin, and each holder's bytes."""
+        """Returns where each piece is, where this rank's pieces begin, and each relay's bytes."""
         places = _packed(_WORK, proxy_op, itertools.chain(*relayed.values()), round_index)
         blocks = tuple(
             sum(proxy_op.piece(block, round_index) for block in each) for each in relayed.values()
@@ -378,7 +379,7 @@ def _from_recv_buffer(
 def _packed(
     start: Location, proxy_op: ProxyOp, parts: Iterable[int], round_index: int
 ) -> dict[int, Location]:
-    """Where a round's pieces of these parts are, if they follow each other."""
+    """Where a round's pieces of these parts are, if they are packed one after the other."""
     places = {}
     for part in parts:
         places[part], start = start, start.plus(proxy_op.piece(part, round_index))
@@ -388,7 +389,7 @@ def _packed(
 def _in_array(
     start: Location, proxy_op: ProxyOp, parts: Iterable[int], round_index: int
 ) -> dict[int, Location]:
-    """The same in an array that is a row of the whole parts."""
+    """Where a round's pieces of these parts are, in an array that holds the whole parts."""
     places = {}
     for part in parts:
         places[part] = start.plus(round_index * proxy_op.piece_bytes[part])
@@ -397,7 +398,7 @@ def _in_array(
 
 
 def _parts(nbytes: int, count: int) -> list[int]:
-    """Near-equal, and none is longer than it would be with more bytes."""
+    """Splits `nbytes` into near-equal parts. No part shrinks when `nbytes` grows."""
     lines, rest = divmod(nbytes, _LINE_BYTES)
     each, longer = divmod(lines, count)
     return [(each + (i < longer)) * _LINE_BYTES + rest * (i == longer) for i in range(count)]

@@ -1,4 +1,4 @@
-"""The memory that calls across hosts pass through, and the copies that a stream makes in it."""
+"""The memory that internode calls pass through, and the copies that a stream makes in it."""
 
 import contextlib
 import ctypes
@@ -22,13 +22,13 @@ from elastic_comm.cuda.internode.sizes import (
 from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, Copy, Location
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
-# As in engine/feed.h.
+# The engine's StagingBuffers has the same layout.
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 
 
 class GpuMemory(NamedTuple):
-    """As host/rdma/gpudirect.py wants it."""
+    """Device memory, with the interface that host/rdma/gpudirect.py needs."""
 
     gpu: Device
     address: int
@@ -47,7 +47,7 @@ class GpuMemory(NamedTuple):
 
 
 class StagingBuffers:
-    """All of it needs the device's context current."""
+    """All methods need the device's context to be current."""
 
     def __init__(self, gpu: Device, engine: _engine.Engine, direct: GpuDirect) -> None:
         self.device = gpu.ordinal
@@ -78,7 +78,7 @@ class StagingBuffers:
         self.buffer_sizes = BufferSizes(staging_bytes, work_bytes - BOUNCE_BYTES, SPILL_BYTES)
 
     def _offer(self, gpu: Device, direct: GpuDirect, undo: contextlib.ExitStack) -> int:
-        """The address of the device outboxes, or 0 if the network cards cannot read them."""
+        """The address of the device send buffers, or 0 if the network cards cannot read them."""
         nbytes = DEPTH * DEVICE_STAGING_BYTES
         with contextlib.ExitStack() as unless_taken:
             # Unlike mapped memory, this needs no flag that a GPU without GPUDirect would refuse.
@@ -98,7 +98,7 @@ class StagingBuffers:
 
     @property
     def posted_ticket(self) -> int:
-        """The last ticket that a stream has come to."""
+        """The last ticket that a stream has posted."""
         return self._ready.value
 
     def send_buffer(self, round_index: int) -> int:
@@ -125,7 +125,7 @@ class StagingBuffers:
         self._undo.close()
 
     def post_round(self, stream: int, ticket: int) -> None:
-        # The driver puts a fence before it, so whoever sees the ticket sees the copies.
+        # The driver puts a fence before the write, so whoever sees the ticket sees the copies.
         check(cu.cuStreamWriteValue64(stream, self._words + READY_OFFSET, ticket, 0))
 
     def await_engine(self, stream: int, ticket: int) -> None:
@@ -136,7 +136,7 @@ class StagingBuffers:
 
 
 class Copier:
-    """Queues one call's copies. It raises `ValueError` for an array that no kernel can walk."""
+    """Queues one call's copies. It raises `ValueError` for a layout that no kernel supports."""
 
     def __init__(
         self, buffers: StagingBuffers, source: View | None, target: View | None, stream: int

@@ -1,4 +1,4 @@
-"""What a stream does in a call across hosts. Steps name no address, so they serve any arrays."""
+"""What a stream does in an internode call. Ops contain no addresses, so they serve any arrays."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
@@ -8,7 +8,8 @@ from elastic_comm.core.arrays import View
 from elastic_comm.core.calls import Collective, Purpose, Reduction
 from elastic_comm.core.validate import Call
 
-# The stream fills a box while the engine works on the one before. A third evens out their pace.
+# The stream fills one buffer while the engine works on the previous one. A third buffer evens out
+# their speeds.
 DEPTH = 3
 _PITCH_MAX = (1 << 31) - 1
 
@@ -17,10 +18,10 @@ class Area(IntEnum):
     INPUT = 0
     OUTPUT = 1
     WORK = 2  # In device memory. It keeps nothing while the engine works.
-    SEND = 3  # In pinned memory, as is the inbox.
+    SEND = 3  # In pinned memory, as is the receive buffer.
     RECV = 4
-    DEVICE_SEND = 5  # For what the network card reads itself, at the offset that it has in a box.
-    SPILL = 6  # Pinned too. Kernels find a whole round here, of an array that skips memory.
+    DEVICE_SEND = 5  # For data that the network card reads itself. Offsets are as in SEND.
+    SPILL = 6  # Also pinned. Kernels find a whole round of a non-contiguous array here.
 
 
 class Location(NamedTuple):
@@ -36,23 +37,23 @@ class Location(NamedTuple):
 class Copy(NamedTuple):
     source: Location
     target: Location
-    nbytes: int  # Of each row.
+    nbytes: int  # The bytes of each row.
     rows: int = 1
     source_pitch: int = 0
     target_pitch: int = 0
 
 
 class DomainCollective(NamedTuple):
-    """A collective of the island's kernels, on contiguous memory."""
+    """A collective that the kernels run within a P2P domain, on contiguous memory."""
 
     collective: Collective
     source: Location
     target: Location | None
-    blocks: tuple[int, ...]  # Bytes by rank in the island. A broadcast has one block.
+    blocks: tuple[int, ...]  # Bytes by local rank. A broadcast has one block.
     root: int = 0
 
     def as_call(self, outer: Call, local_rank: int, address_of: Callable[[Location], int]) -> Call:
-        """For the rank at that place in the island, on the stream of the outer call's arrays."""
+        """The call of that local rank, which runs on the stream of the outer call's arrays."""
         like = outer.input or outer.output
         assert like is not None
         item_bytes = like.dtype.itemsize
@@ -85,19 +86,19 @@ class DomainCollective(NamedTuple):
 
 
 class BeginRound(NamedTuple):
-    """From here on, the outbox is that of this round."""
+    """Selects this round's send buffer for the ops that follow."""
 
     round: int
 
 
 class PostRound(NamedTuple):
-    """Hands a round to the engine. The one after the last ends the call."""
+    """Posts a round to the engine. Posting the round after the last one ends the call."""
 
     round: int
 
 
 class AwaitRound(NamedTuple):
-    """Waits until the engine is done with a round. From here on, the inbox is that round's."""
+    """Waits until the engine has finished a round, and selects that round's receive buffer."""
 
     round: int
 
@@ -107,7 +108,7 @@ StreamOp = DataOp | BeginRound | PostRound | AwaitRound
 
 
 def pipelined(rounds: Sequence[tuple[Sequence[DataOp], Sequence[DataOp]]]) -> Iterator[StreamOp]:
-    """Takes the moves before and after the engine's part of each round."""
+    """Interleaves the rounds. Each has its ops before and after the engine's part."""
     for round_index in range(len(rounds) + DEPTH - 1):
         if round_index < len(rounds):
             yield from (BeginRound(round_index), *rounds[round_index][0], PostRound(round_index))
@@ -117,7 +118,7 @@ def pipelined(rounds: Sequence[tuple[Sequence[DataOp], Sequence[DataOp]]]) -> It
 
 
 def merged(copies: Iterable[Copy]) -> list[Copy]:
-    """As few as do the same. With a block for each of many ranks, each one's cost would add up."""
+    """Merges copies into as few as possible, since one copy for each of many ranks is slow."""
     runs: list[Copy] = []
     for copy in copies:
         last = runs[-1] if runs else None

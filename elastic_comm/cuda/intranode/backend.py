@@ -1,4 +1,4 @@
-"""Queues the project's kernels on the caller's stream, and follows them to their end."""
+"""Queues the project's kernels on the caller's stream, and tracks them until they end."""
 
 import contextlib
 import ctypes
@@ -38,10 +38,10 @@ from elastic_comm.cuda.intranode.launches import PreparedLaunch
 from elastic_comm.cuda.intranode.symmetric_memory import RegionHandle, Regions
 from elastic_comm.errors import ConfigError
 
-# How long a capture waits for peers to map an array, which it would otherwise stage for good.
+# How long a capture waits for peers to map an array. Otherwise the graph would always stage it.
 _MAPPING_SECONDS = 1.0
 _LAUNCHES_KEPT = 4096
-# Reading less than this in place gains nothing, and a region takes 2 MiB at least.
+# Zero-copy gains nothing below this size, and a region takes at least 2 MiB.
 _SYMMETRIC_BYTES_MIN = 64 << 10
 _FAST_PATHS_KEPT = 256
 
@@ -65,14 +65,15 @@ class IntranodeBackend(Backend):
         self._launcher = KernelLauncher(gpu.ordinal, self.tracker, status, page.address)
         self._device_groups = DeviceGroups(gpu.device, self.scratches, self.tracker, page.address)
         gpu.staging.bounce = self.scratches.own.address + abi.SCRATCH_BYTES
-        # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
+        # A word in host memory that is not 0 once a kernel of this generation has failed.
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
         self.launch_cache: dict[Hashable, PreparedLaunch] = {}
         self._fast_paths: dict[Group, FastPath] = {}
         self._orders: weakref.WeakKeyDictionary[Group, LaunchOrder] = weakref.WeakKeyDictionary()
-        # Called with a group and a timeout when its collectives take over the cells of messages.
+        # Called with a group and a timeout when its collectives take over the cells that messages
+        # use.
         self.on_copy_engine: Callable[[Group, float], None] = lambda group, timeout: None
-        self.is_scratch_in_use = False  # By another backend's work, which did not end.
+        self.is_scratch_in_use = False  # Set if another backend's work on the scratch did not end.
         # The host sees neither replays nor the kernels that use a window.
         self._has_unseen_work = False
         self._closed = False
@@ -85,14 +86,14 @@ class IntranodeBackend(Backend):
 
     @contextlib.contextmanager
     def agree_on_order(self, work: CallWork, request: Request) -> Iterator[bool]:
-        """Whether the call is next on the GPU of all its ranks. If so, queue it in the block."""
+        """Yields whether the call is next on all its ranks' GPUs. If so, queue it in the block."""
         group, call = work.group, request.call
         if group.is_ordered or self._is_captured(call):
             yield True
             return
         order = self._orders.get(group) or self._orders.setdefault(group, LaunchOrder(group))
         agreeing: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(False)
-        # Nobody knows where a graph's replay comes in the order.
+        # The host cannot know where a graph's replay comes in the order.
         if request.blocking and not (
             request.in_batch or self._device_groups.switcher.returns_to_whole
         ):
@@ -108,7 +109,7 @@ class IntranodeBackend(Backend):
             yield is_next
 
     def queue(self, group: Group, request: Request) -> CudaOperation | None:
-        """None, on all ranks alike, if the group has no kernel for that call."""
+        """Returns None, on all ranks alike, if the group has no kernel for that call."""
         call, timeout = request.call, request.timeout
         stream = self._gpu.stream_of(call)
         with self._lock, self._device:
@@ -136,7 +137,7 @@ class IntranodeBackend(Backend):
         return path.run, path.start
 
     def catch_up(self, group: Group) -> None:
-        """Messages share the kernels' word of failure, which must be of their generation."""
+        """Starts the generation for messages, which share the kernels' failure flag."""
         if group is not self.tracker.group:
             with self._lock:
                 self._require_open(group)
@@ -169,7 +170,7 @@ class IntranodeBackend(Backend):
         timeout: float,
         overlapped: bool,
     ) -> CudaOperation | None:
-        """Queues a call that `prepare_fast_call` has prepared. None if it has to take the slow path."""
+        """Queues a call from `prepare_fast_call`. Returns None if it has to take the slow path."""
         with self._lock:
             if self._closed or not (
                 group.whole is prepared.device_group.group.whole is self.tracker.group
@@ -179,7 +180,7 @@ class IntranodeBackend(Backend):
 
     @contextlib.contextmanager
     def batching(self) -> Iterator[None]:
-        """Neighbours share launches."""
+        """Lets consecutive small calls in the block share launches."""
         with self._lock, self._device, self._launcher.sharing_launches():
             yield
 
@@ -208,9 +209,9 @@ class IntranodeBackend(Backend):
         return self._launcher.capture(prepared, stream, timeout)
 
     def _build(self, group: Group, call: Call, key: Hashable) -> PreparedLaunch | None:
-        """With no key, the job is for a graph."""
+        """Without a key, the launch is for a graph and is not cached."""
         signature = call.signature
-        _require_layouts(call)  # First, so that no peer is left waiting.
+        _require_layouts(call)  # This comes first, so that no peer is left waiting.
         kernels = self.load(variants.variant_for(signature))
         device_group = self._device_group_for(group, signature)
         if isinstance(device_group, str):
@@ -235,7 +236,8 @@ class IntranodeBackend(Backend):
         with self._lock:
             if variant not in self._kernels:
                 if self._device_groups.share_context():
-                    # Loading waits for running kernels, and keeps out the ranks that those await.
+                    # Loading waits for running kernels, and meanwhile blocks the ranks of this
+                    # process that those kernels are waiting for.
                     self._launcher.flush()
                     self.tracker.settle(GRACE_SECONDS)
                 with self._device.setting_up():
@@ -243,13 +245,16 @@ class IntranodeBackend(Backend):
             return self._kernels[variant]
 
     def connect(self, group: Group, signature: Signature) -> DeviceGroup | str:
-        """Or why there is none. Collective the first time, on behalf of that call."""
+        """Returns the device group. The first time this is collective, on behalf of that call."""
         with self._lock, self._device:
             self._require_open(group)
             return self._device_group_for(group, signature)
 
     def adopt(self, child: Group) -> None:
-        """One thread may go on to make the calls of several ranks, and could not meet itself."""
+        """Connects a child now, since one thread may later make the calls of several ranks.
+
+        That thread would otherwise wait for itself in the child's first call.
+        """
         with self._lock:
             whole = (
                 self._device_groups.find(child.whole) if child.whole is self.tracker.group else None
@@ -258,7 +263,7 @@ class IntranodeBackend(Backend):
             self.connect(child, Signature(Collective.BARRIER, purpose=Purpose.SPLIT))
 
     def _device_group_for(self, group: Group, signature: Signature) -> DeviceGroup | str:
-        """Or why there is none."""
+        """Finds the device group, and sets it up if this is its first call."""
         if group.whole is not self.tracker.group:
             self._begin(group.whole)
         while (device_group := self._device_groups.find(group)) is None:
@@ -283,14 +288,14 @@ class IntranodeBackend(Backend):
     def _new_handle(self, nbytes: int, library: str) -> RegionHandle | None:
         stream, regions = arrays.stream_of(library, self.ordinal), self._regions
         with self._lock, self._device.setting_up():
-            # A graph's memory must be its own, which only the library's allocator can see to.
+            # A graph must own its memory, which only CuPy's or PyTorch's allocator can ensure.
             if self._closed or is_capturing(stream):
                 return None
             self.tracker.poll()
             if handle := regions.reuse(nbytes, stream):
                 return handle
             self.launch_cache.clear()
-            # After a failure, or from a graph, peers may still read what nobody here holds.
+            # After a failure, or in a graph, peers may still read regions that no array here uses.
             idle = [] if self._has_unseen_work or self.tracker.failed else regions.idle()
             if idle and self._await_device(GRACE_SECONDS):
                 regions.release(idle)
@@ -323,7 +328,7 @@ class IntranodeBackend(Backend):
         return window.Window(shared, kernels, library, shape, dtype)
 
     def enter(self, group: Group) -> None:
-        """From here on, an older graph or window fails this generation."""
+        """From here on, using an older graph or window fails this generation."""
         self._fast_paths.clear()
         self.scratches.member_id = group.member_ids[group.rank]
         if self._has_unseen_work:
@@ -335,7 +340,7 @@ class IntranodeBackend(Backend):
                     self._begin(group)
 
     def _begin(self, group: Group) -> None:
-        """Ends the last generation's kernels, and only then lets go of what they use."""
+        """Ends the last generation's kernels, and only then releases what they use."""
         self.tracker.stop()
         if not self.tracker.settle(GRACE_SECONDS):
             raise give_up(group)
@@ -352,7 +357,7 @@ class IntranodeBackend(Backend):
             return self.tracker.wait_until(is_done, seconds)
 
     def _await_unseen_work(self) -> bool:
-        """Nothing tells on which streams that runs, so this waits for all of them."""
+        """Waits for all streams, since the host cannot know which ones run that work."""
         is_needed = self._has_unseen_work and not self._closed
         return not is_needed or self._await_device(self._config.timeout + GRACE_SECONDS)
 
@@ -373,7 +378,10 @@ class IntranodeBackend(Backend):
         self.tracker.revoke(generation)
 
     def close(self) -> None:
-        """Fails what is still queued. Memory that a kernel may yet touch is left allocated."""
+        """Fails the calls that are still queued.
+
+        Memory that a kernel may still use is not freed.
+        """
         self.tracker.stop()
         with self._lock:
             if self._closed:
@@ -384,7 +392,7 @@ class IntranodeBackend(Backend):
             self.launch_cache.clear()
             self.tracker.stop()
             never_freed.add(self)
-            # Of a broken context nothing can be freed, and whoever used it has been told.
+            # Nothing can be freed in a broken context, and its user has already had an error.
             with contextlib.suppress(DriverError):
                 idle = self.tracker.wait_until(self.tracker.is_idle, GRACE_SECONDS)
                 if idle and not (self._has_unseen_work or self.is_scratch_in_use):

@@ -1,4 +1,4 @@
-"""Follows queued calls to their end. It only reads and writes host memory, so it never blocks."""
+"""Tracks queued calls until they end. It only reads and writes host memory, so it never blocks."""
 
 import functools
 import threading
@@ -43,28 +43,27 @@ class SupportsCallLog(Protocol):
 
 
 class CompletionTracker:
-    """Any thread may call it. No report goes to the fabric with a lock held, as it calls back."""
+    """Any thread may call it. It holds no lock while it reports to the group, which calls back."""
 
     def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
         self._status = status
         self._check_context = check_context
         self.calls = _engine.DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
-        self._lock = threading.RLock()  # A signal handler may abort.
+        self._lock = threading.RLock()  # It is reentrant, since a signal handler may abort.
         self._semaphores: list[SupportsRelease] = []
         self._call_log: SupportsCallLog | None = None
         self._next_call_number = 1
         self._reported = False
-        self.group: Group | None = None  # Of the whole generation.
-        self.device_groups: dict[
-            int, DeviceGroup
-        ] = {}  # By lane, which is the upper half of a call's number.
+        self.group: Group | None = None  # The whole group of the current generation.
+        # By lane, which is the upper half of a call's number.
+        self.device_groups: dict[int, DeviceGroup] = {}
 
     @property
     def failed(self) -> bool:
         return bool(self._status.fault)
 
     def begin(self, group: Group) -> None:
-        """Forgets the last generation, of which nothing may be pending."""
+        """Forgets the last generation, which must have no pending calls."""
         with self._lock:
             status = self._status
             self.group, self.device_groups, self._semaphores, self._reported = group, {}, [], False
@@ -72,7 +71,7 @@ class CompletionTracker:
             status.first_failed = status.fault = status.revoked = 0
 
     def use_semaphores(self, semaphores: SupportsRelease, call_log: SupportsCallLog | None) -> None:
-        """Only the whole group has an audit."""
+        """Only the whole group has a call log."""
         with self._lock:
             self._semaphores.append(semaphores)
             self._call_log = call_log or self._call_log
@@ -80,19 +79,19 @@ class CompletionTracker:
                 self.stop()
 
     def open(self, arrays: object) -> CudaOperation:
-        """Makes room for a call."""
+        """Creates a call's operation. It first waits while too many calls are pending."""
         calls = self.calls
         while len(calls) >= PENDING_MAX:
             self.wait_until(lambda: self.is_idle() or len(calls) < PENDING_MAX, _CHECK_SECONDS * 2)
         return CudaOperation(self, arrays)
 
     def release_arrays(self) -> None:
-        """Of the arrays of the calls that have ended."""
+        """Releases the arrays of the calls that have ended."""
         if self._call_log or not self.calls.retire_successes():
             self.poll()
 
     def add(self, operation: CudaOperation, prepared: "PreparedLaunch", timeout: float) -> None:
-        # With the lock, nobody finds the call before it has its entry.
+        # The lock keeps other threads from finding the call before it has its log entry.
         with self._lock:
             self.calls.enter(operation, prepared.native, timeout, prepared.outer_call_number())
             if not prepared.device_group.group.is_whole:
@@ -102,7 +101,7 @@ class CompletionTracker:
             self._next_call_number = operation.call_number + 1
 
     def revoke(self, generation: int) -> None:
-        """One that has not begun here needs nothing: its set-up will fail."""
+        """A generation that has not begun here needs nothing, since its set-up will fail."""
         with self._lock:
             if self.group is not None and self.group.generation.number == generation:
                 self.stop()
@@ -122,7 +121,7 @@ class CompletionTracker:
         return [operation for operation in pending if not operation.call_number >> 32]
 
     def poll(self) -> None:
-        """Tells the fabric of a failure, and only then lets operations count as done."""
+        """Reports a failure to the group, and only then lets operations count as done."""
         status = self._status
         if not self.calls and not status.fault:
             return
@@ -135,7 +134,7 @@ class CompletionTracker:
             if report is not None and self.group is group:
                 self._reported = True
                 self.stop()
-            # A void call stays until the peer that gave up has said why.
+            # A call that a peer abandoned stays pending until that peer has said why.
             self.calls.retire(finished, first_failed, self._void_from(), bool(status.revoked))
         if self.calls and group is not None:
             group.generation.native.check_for_deserters()
@@ -172,7 +171,7 @@ class CompletionTracker:
         return None
 
     def _culprit(self, operation: CudaOperation, device_group: "DeviceGroup") -> int | None:
-        """None where no peer is awaited, so that it is this rank's own stream that is late."""
+        """Returns None if no peer is awaited, which means that this rank's own stream is late."""
         if self._status.awaited_call == operation.serial:
             return int(self._status.awaited_rank)
         return device_group.semaphores.late_rank() if device_group.semaphores else None
@@ -196,7 +195,7 @@ class CompletionTracker:
             if now - start >= seconds:
                 return False
             if now - checked > _CHECK_SECONDS:
-                # After a fault in any kernel, the user's too, nothing ever finishes.
+                # After a fault in any kernel, including the user's, nothing ever finishes.
                 self._check_context()
                 checked = now
             if now - start > _SPIN_SECONDS:

@@ -1,4 +1,4 @@
-"""How a rank's groups take turns in its one scratch. kernels/context_switch.cu hands it over."""
+"""How a rank's groups share its one scratch. kernels/context_switch.cu switches between them."""
 
 from ctypes import Structure, c_uint64, sizeof
 from dataclasses import dataclass
@@ -15,10 +15,11 @@ _CONTEXT_SLOT_BYTES = abi.CHANNELS_MAX * abi.PACK_BYTES
 _CONTEXT_SLOTS_OFFSET = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
 WHOLE_PARAMS_OFFSET = (
     _CONTEXT_SLOTS_OFFSET + CONTEXT_SLOTS_MAX * _CONTEXT_SLOT_BYTES
-)  # Of the whole group's parameters.
-# All of the scratch: the kernels' own, a bounce buffer, the area for copies, and the seats.
+)  # Where the whole group's parameters are kept.
+# The scratch holds the kernels' own data, a bounce buffer, the copy engine's area and the context
+# slots.
 ALL_BYTES = WHOLE_PARAMS_OFFSET + sizeof(abi.GroupParams)
-# The count of barriers wraps within the first calls, rather than after days where no test looks.
+# The count of barriers wraps within the first calls, where tests see it, rather than after days.
 _FIRST_BARRIER = (1 << 32) - 8
 
 
@@ -33,11 +34,15 @@ class _ContextSwitch(Structure):
 
 @dataclass(eq=False)
 class ContextSlot:
-    """What all groups with the same ranks in the same order share. The first is the whole's."""
+    """Holds an inactive group's channel counters.
+
+    Groups with the same ranks in the same order share a slot, and the first slot is the whole
+    group's.
+    """
 
     index: int
     parameters: abi.GroupParams
-    lane: int = 0  # Under which a fault is reported while the seat is being left.
+    lane: int = 0  # The lane under which a fault is reported during a switch away from this slot.
     semaphores: StreamSemaphores | None = None
 
     @property
@@ -50,11 +55,12 @@ class ContextSlot:
 
 
 class ContextSwitcher:
-    """The seats of one generation, in the order in which the host has queued their calls."""
+    """Tracks which slot of a generation is active, in the order in which the host queues calls."""
 
     def __init__(self, whole_slot: ContextSlot) -> None:
         self.whole_slot = self.active = whole_slot
-        # Nobody knows when a graph is replayed, so then each call returns the scratch to `whole_slot`.
+        # The host cannot see a graph's replay. So after a capture, each call ends by switching back
+        # to `whole_slot`.
         self.returns_to_whole = False
         self.function: Any = None
         self._launch = abi.Launch(first_phase=1, end_phase=abi.ALL_PHASES)
@@ -63,7 +69,7 @@ class ContextSwitcher:
     def switch_to(
         self, context_slot: ContextSlot, stream: int, timeout: float, ticket: int = 0
     ) -> None:
-        """Queues the change, on a stream that is ordered after the last call."""
+        """Queues the switch, on a stream that is ordered after the last call."""
         if self.active.semaphores:
             self.active.semaphores.wait_until_closed(stream)
         self.launch(self.active, context_slot, stream, timeout, ticket)
@@ -101,7 +107,7 @@ class ContextSwitcher:
         semaphores: StreamSemaphores | None,
         lane: int,
     ) -> None:
-        """Until its group is set up, a seat has no peers to wait for."""
+        """Gives a slot its group's peers. Until then it has none to wait for."""
         context_slot.parameters, context_slot.semaphores, context_slot.lane = (
             parameters,
             semaphores,

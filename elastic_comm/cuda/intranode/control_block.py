@@ -1,4 +1,4 @@
-"""Host memory through which a generation's ranks tell each other things without waiting."""
+"""Shared host memory through which a generation's ranks inform each other without waiting."""
 
 import mmap
 from ctypes import Structure, c_uint8, c_uint64, sizeof
@@ -7,21 +7,21 @@ from elastic_comm.cuda.device.abi import RANKS_MAX
 
 REGIONS_MAX = 256
 CALLS_KEPT = 4096
-# Up to here, copying through the host is quicker than a turn on the GPU.
+# Up to this size, copying through the host is faster than waiting for a time slice on the GPU.
 CELL_BYTES = 64 << 10
 
 
 class ControlBlock(Structure):
-    """Each word has one writer, but for `dirty`. Pages that nobody writes take no memory."""
+    """Each word has one writer, except for `dirty`. Pages that nobody writes take no memory."""
 
     _fields_ = (
-        ("semaphores", c_uint8 * mmap.PAGESIZE),  # See gates.py.
+        ("semaphores", c_uint8 * mmap.PAGESIZE),  # See semaphores.py.
         ("cells", c_uint8 * CELL_BYTES * (2 * RANKS_MAX)),  # See host_copies.py.
-        # See regions.py. By reader, by owner, and by reader and owner.
+        # See symmetric_memory.py. These are indexed by reader, by owner, and by reader and owner.
         ("dirty", c_uint64 * RANKS_MAX),
         ("offered", c_uint64 * REGIONS_MAX * RANKS_MAX),
         ("mapped", c_uint64 * REGIONS_MAX * RANKS_MAX * RANKS_MAX),
-        # See copy_engine.py. Both by rank.
+        # See copy_engine.py. Both are indexed by rank.
         ("abandoned", c_uint64 * RANKS_MAX),
         ("calls", c_uint64 * CALLS_KEPT * RANKS_MAX),
     )

@@ -1,8 +1,8 @@
-"""Collectives that take no multiprocessor: asynchronous copies, with gates between them.
+"""Collectives that use no multiprocessor: asynchronous copies with stream semaphores between them.
 
-A round stages pieces in one half of an area that the peers have mapped, passes a gate, and fetches
-from theirs. With no kernel to compare the ranks' calls, or to hold back a signal after a failure,
-the hosts judge each call afterwards by what they all have posted on the board.
+A round stages pieces in one half of an area that the peers have mapped, waits for the peers, and
+fetches from their areas. There is no kernel to compare the ranks' calls, or to hold back a signal
+after a failure. So the hosts check each call afterwards, against the log in the control block.
 """
 
 from typing import Any
@@ -38,7 +38,7 @@ def queue_copies(
             piece = _piece(plan.received[source], round_index, cell_bytes)
             cell = parameters.scratches[source] + half + rank * stride
             arrays.copy_part(device, call.output, piece, cell, stream, packing=False)
-    # After this gate nobody reads the area, whatever this rank does with it next.
+    # After this barrier no peer reads the area, so this rank may reuse it.
     semaphores.post(stream)
     semaphores.wait(stream)
 
@@ -53,7 +53,11 @@ def _piece(part: abi.Part, round_index: int, cell_bytes: int) -> abi.Part:
 
 
 class CallLog:
-    """A rank posts each call before queueing it, and where it gave up before freeing its stream."""
+    """The calls of each rank, in the control block.
+
+    A rank posts each call before queueing it. If it gives up, it posts the first abandoned call
+    before it releases its stream.
+    """
 
     def __init__(self, control_block: ControlBlock, rank: int, size: int) -> None:
         self._calls, self._abandoned = control_block.calls[:size], control_block.abandoned
@@ -61,14 +65,14 @@ class CallLog:
         self._posted = 0
 
     def post(self, call_number: int, digest: int) -> int:
-        """Returns the call's entry, which has its place in the order and a digest of it."""
+        """Returns the call's entry, which holds its position in the order and its digest."""
         self._posted += 1
         entry = (self._posted & _HALF) << 32 | (digest + call_number) & _HALF
         self._calls[self._rank][self._posted % CALLS_KEPT] = entry
         return entry
 
     def mismatched_rank(self, entry: int) -> int | None:
-        """A rank that has posted another call in that place."""
+        """Returns a rank that has posted a different call at that position."""
         for rank, calls in enumerate(self._calls):
             theirs = calls[(entry >> 32) % CALLS_KEPT]
             if theirs != entry and theirs >> 32 == entry >> 32:
@@ -80,5 +84,5 @@ class CallLog:
             self._abandoned[self._rank] = first_call_number
 
     def first_abandoned(self) -> int:
-        """From which call on some rank's stream may have gone through the gates without waiting."""
+        """The first call in which some rank's stream may have passed a semaphore early, or 0."""
         return min(filter(None, self._abandoned[: self._size]), default=0)

@@ -1,4 +1,4 @@
-"""Sets a group up: the ranks map each other's scratch and agree on how to work."""
+"""Sets a group up: the ranks map each other's scratch and agree on the kernels' parameters."""
 
 import contextlib
 import ctypes
@@ -27,13 +27,13 @@ from elastic_comm.cuda.intranode.symmetric_memory import Regions
 _SCRATCH = "cuda-scratch"
 _NOT_ENABLED = "cuda is not among its transports"
 _PROCESS = uuid.uuid4().bytes
-# The ranks that one reaches, as bits, and why it does not reach the others.
+# The ranks whose scratch a rank has mapped, as bits, and why it could not map the others.
 _OUTCOME = struct.Struct("<I160s")
 _in_process: "weakref.WeakSet[Scratches]" = weakref.WeakSet()
 
 
 class Unavailable(Exception):
-    """This group cannot use device memory. All ranks find that alike."""
+    """This group cannot use device memory. All its ranks come to the same conclusion."""
 
 
 class _RankInfo(NamedTuple):
@@ -43,9 +43,7 @@ class _RankInfo(NamedTuple):
     scratch_bytes: int
     epoch: int
     multiprocessors: int
-    ranks_in_context: (
-        int  # Ranks of the generation in its context, in this group or not, as far as it knows.
-    )
+    ranks_in_context: int  # Known ranks of the generation in its context, in any group.
     blocks_max: int
     wait: int
     protocol: int
@@ -62,15 +60,15 @@ class DeviceGroup:
     geometry: plans.Geometry
     parameters: abi.GroupParams
     control_block: ControlBlock
-    semaphores: StreamSemaphores | None  # None where only kernels wait.
-    waits_in_stream: bool  # With other processes on its GPU, so that streams wait and not kernels.
-    shares_context: bool  # With another rank.
+    semaphores: StreamSemaphores | None  # None if ranks wait only in kernels.
+    waits_in_stream: bool  # As when processes share a GPU by time slicing.
+    shares_context: bool  # This rank shares its CUDA context with another.
     has_threads: bool  # Some of its ranks are in one process.
-    is_connected: bool  # Every rank reaches every other.
+    is_connected: bool  # Every rank has peer access to every other.
 
 
 class Scratches:
-    """This rank's scratch and that of its peers, which stays mapped while they are members."""
+    """This rank's scratch, and its peers', which stays mapped while they are members."""
 
     def __init__(self, device: Device, config: Config, regions: Regions) -> None:
         self._device, self._config, self._regions = device, config, regions
@@ -79,7 +77,7 @@ class Scratches:
         except DriverError as problem:
             wanted = f"{ALL_BYTES >> 20} MiB of scratch on GPU {device.ordinal}"
             raise DriverError(f"cannot allocate {wanted}: {problem}") from None
-        self.own.clear(device)  # Or an earlier communicator's packets might pass for ours.
+        self.own.clear(device)  # Otherwise an earlier communicator's LL lines might look valid.
         self._descriptor = self.own.export()
         self._offered_in: Group | None = None
         self._by_member: dict[str, DeviceMemory] = {}
@@ -91,7 +89,7 @@ class Scratches:
         group.services.offer(_SCRATCH, self._descriptor)
 
     def connect(self, group: Group, signature: Signature, context_slot: ContextSlot) -> DeviceGroup:
-        """Collective, on behalf of the call with that signature."""
+        """Sets the group up. It is collective, on behalf of the call with that signature."""
         if not group.shares_memory:
             raise Unavailable("its ranks do not all share memory")
         if len(group.member_ids) > abi.RANKS_MAX:
@@ -172,7 +170,7 @@ class Scratches:
     def _map_all(
         self, group: Group, ranks: Sequence[_RankInfo], context_slot: ContextSlot
     ) -> tuple[int, str]:
-        """A bit for each rank whose scratch is mapped, and a reason if any is not."""
+        """Returns a bit for each rank whose scratch is mapped, and a reason if any is not."""
         if "cuda" not in self._config.transports:
             return 0, _NOT_ENABLED
         if context_slot.index >= CONTEXT_SLOTS_MAX:
@@ -196,7 +194,8 @@ class Scratches:
         return DeviceMemory.of_peer(self._device, group.fetch(rank, _SCRATCH), nbytes)
 
     def _require_access(self, rank: int, gpu: bytes) -> None:
-        # A GPU that this process cannot see has no handle, so there the mapping is the check.
+        # A GPU that this process cannot see has no handle. The mapping then fails if there is no
+        # peer access.
         peer = visible_devices().get(gpu) if gpu != self._device.uuid else None
         if peer is not None and not check(cu.cuDeviceCanAccessPeer(self._device.handle, peer)):
             raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
@@ -223,7 +222,7 @@ def _closing(descriptor: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _offered_control_block(group: Group) -> Iterator[Callable[[], int]]:
-    """Gives a function that returns a descriptor, for use once rank 0 is known to be here."""
+    """Yields a function that returns a descriptor. Call that only once rank 0 has arrived here."""
     name = f"cuda-board-{group.generation.number}"
     if group.rank != 0:
         yield lambda: group.fetch(0, name)
@@ -240,7 +239,7 @@ def _offered_control_block(group: Group) -> Iterator[Callable[[], int]]:
 def _agree(
     group: Group, signature: Signature, device: Device, reached: int, problem: str
 ) -> list[int] | None:
-    """None if all ranks reach each other. Otherwise they at least form a ring, in that order."""
+    """Returns None if all ranks reach each other, and otherwise the order of their ring."""
     rows = group.exchange_for(signature, _OUTCOME.pack(reached, problem.encode()))
     bits, reasons = zip(*map(_OUTCOME.unpack, rows), strict=True)
     if min(bits) == (1 << len(rows)) - 1:
@@ -257,21 +256,21 @@ def _context(info: _RankInfo) -> tuple[bytes, bytes, int]:
 
 
 def _waits_in_stream(ranks: Sequence[_RankInfo]) -> bool:
-    """Whether streams wait rather than kernels. Where settings differ, rank 0's count."""
+    """Whether streams wait rather than kernels. If settings differ, rank 0's apply."""
     if CUDA_WAITS[ranks[0].wait] != "auto":
         return CUDA_WAITS[ranks[0].wait] == "stream"
     return len({_context(info) for info in ranks}) > len({g.gpu for g in ranks})
 
 
 def _copies_through_host(ranks: Sequence[_RankInfo]) -> bool:
-    """Whether small calls do, since a kernel would have to wait for its process's turn."""
+    """Whether small calls go through pinned memory, to avoid waiting for a time slice."""
     is_forced = CUDA_PROTOCOLS[ranks[0].protocol] != "auto"
     return not is_forced and len({_context(info) for info in ranks}) == len(ranks) > 1
 
 
 def _geometry(rank: int, ranks: Sequence[_RankInfo]) -> plans.Geometry:
-    # A block fills a multiprocessor. Ranks in one context need all theirs running at once,
-    # also while they are in different children.
+    # A block fills a multiprocessor. Ranks in one context need all their blocks to run at once,
+    # even while they are in different children.
     ranks_by_context = Counter(_context(info) for info in ranks)
     available = min(
         g.multiprocessors // max(ranks_by_context[_context(g)], g.ranks_in_context) for g in ranks

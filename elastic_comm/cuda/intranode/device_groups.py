@@ -19,14 +19,14 @@ from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches, Una
 
 
 class DeviceGroups:
-    """Children with the same ranks are set up once. The caller holds the path's lock."""
+    """Children with the same ranks are set up once. The caller holds the launch lock."""
 
     def __init__(
         self, device: Device, scratches: Scratches, tracker: CompletionTracker, status: int
     ) -> None:
         self._device, self._scratches = device, scratches
         self._tracker, self._status = tracker, status
-        self._known: dict[Hashable, DeviceGroup | str] = {}  # Or why there is none.
+        self._known: dict[Hashable, DeviceGroup | str] = {}
         self._epoch = self._context_slots = 0
         self.switcher = ContextSwitcher(self._new_context_slot())
 
@@ -53,7 +53,7 @@ class DeviceGroups:
         check(cu.cuStreamSynchronize(stream))
 
     def find(self, group: Group) -> DeviceGroup | str | None:
-        """The group, why there is none, or None if its ranks have yet to meet."""
+        """Returns None if the group has not been set up yet."""
         device_group = self._known.get(_key(group))
         if not isinstance(device_group, DeviceGroup):
             return device_group
@@ -61,7 +61,7 @@ class DeviceGroups:
         return device_group if device_group.group is group else replace(device_group, group=group)
 
     def connect(self, group: Group, signature: Signature) -> None:
-        """Collective, on behalf of the call with that signature."""
+        """Sets the group up. It is collective, on behalf of the call with that signature."""
         context_slot = self.switcher.whole_slot
         if not group.is_whole:
             self._epoch, self._context_slots = self._epoch + 1, self._context_slots + 1
@@ -77,7 +77,8 @@ class DeviceGroups:
         self.switcher.set_up(
             context_slot, device_group.parameters, device_group.semaphores, group.numbering[1]
         )
-        # Only with a child, since the copy would cost each recovery a turn on a shared GPU.
+        # This is written only once there is a child, since on a shared GPU the copy would cost each
+        # recovery a time slice.
         if self._context_slots == 1 or (self._context_slots and group.is_whole):
             with self._device.setting_up():
                 self._write(WHOLE_PARAMS_OFFSET, self.switcher.whole_slot.parameters)

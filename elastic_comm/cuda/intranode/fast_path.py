@@ -1,7 +1,7 @@
 """The fast path to the GPU, for a call on the same arrays as an earlier one.
 
-A training step repeats its calls, and allocators hand out the same addresses again. So what a call
-needs is kept under its arrays' addresses and layouts, which saves checking and planning it.
+A training step repeats its calls, and allocators hand out the same addresses again. So a prepared
+launch is cached under its arrays' addresses and layouts, which saves checking and planning it.
 """
 
 import sys
@@ -23,7 +23,7 @@ _Layout = Callable[[Any], Hashable]
 
 
 class Kernels(Protocol):
-    """As `IntranodeBackend` has them."""
+    """The part of `IntranodeBackend` that the fast path uses."""
 
     ordinal: int
     launch_cache: dict[Hashable, PreparedLaunch]
@@ -51,7 +51,7 @@ def _cupy_layout(x: Any) -> Hashable:
 def _torch_layout(x: Any) -> Hashable:
     try:
         return x.is_cuda and not x.is_neg() and (x.data_ptr(), x.shape, x.stride(), x.dtype)
-    except RuntimeError:  # It is not dense, of which the slow path tells.
+    except RuntimeError:  # The tensor is not dense, which the slow path reports.
         return None
 
 
@@ -68,7 +68,7 @@ _libraries = _Libraries()
 
 
 class FastPath:
-    """Its answer is false for whatever has to take the slow path."""
+    """Its methods return False or None for a call that has to take the slow path."""
 
     def __init__(self, kernels: Kernels, group: Group, timeout: float) -> None:
         self.group = group
@@ -76,7 +76,7 @@ class FastPath:
         self._on_host, self._lane = group.executor.fast_call, group.lane
 
     def run(self, collective: int, x: Any, out: Any, op: Any, root: Any, /) -> bool:
-        """A blocking call. Like the engine's fast path, to which it passes other arrays on."""
+        """Makes a blocking call. It passes other kinds of array on to the engine's fast path."""
         if _libraries[type(x)] is None:
             return self._on_host(collective, x, out, op, root)
         return self._queue(collective, x, out, op, root, self._timeout, True) is not None
@@ -84,7 +84,7 @@ class FastPath:
     def start(
         self, collective: int, x: Any, out: Any, op: Any, root: Any, timeout: float | None
     ) -> CallWork | None:
-        """For a collective whose result is `out`, or else `x`."""
+        """Starts a non-blocking collective whose result is `out`, or else `x`."""
         seconds = self._timeout if timeout is None else check_timeout(timeout)
         queued = self._queue(collective, x, out, op, root, seconds, False)
         if queued is None:

@@ -1,8 +1,8 @@
-"""Small calls between processes that share a GPU. They run no kernel, so nobody waits for a turn.
+"""Small calls between processes that share a GPU. They run no kernel, and so need no time slice.
 
-Each rank copies its input to a cell in the host's memory, and passes a gate. It then copies its
-result out of the peers' cells, after the driver's thread has reduced them if need be. The hosts
-judge each call afterwards, as they do for copy_engine.py.
+Each rank copies its input to a cell in host memory, and waits for its peers on stream semaphores.
+It then copies its result out of the peers' cells, after the driver's thread has reduced them if
+necessary. The hosts check each call afterwards, as in copy_engine.py.
 """
 
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from elastic_comm.cuda.device.driver import check, cu
 from elastic_comm.cuda.intranode.control_block import CELL_BYTES, cell_offset
 from elastic_comm.cuda.intranode.device_group import DeviceGroup
 
-# The driver makes a shorter copy to the device wait for its process's turn, like a kernel, unless
-# that copy has several rows.
+# The driver makes a shorter copy to the device wait for its process's time slice, like a kernel,
+# unless that copy has several rows.
 _ONE_ROW_BYTES_MIN = 8 << 10
 _SPLITTING = (Collective.REDUCE_SCATTER, Collective.SCATTER, Collective.ALL_TO_ALL)
 
@@ -33,7 +33,7 @@ def carries(device_group: DeviceGroup, signature: Signature) -> bool:
 
 
 def _stride(signature: Signature) -> int:
-    """From one rank's block of a cell to the next. Packing an array needs them aligned."""
+    """The distance between the ranks' blocks in a cell. Packing an array needs them aligned."""
     nbytes = signature.elements * dtype_of(signature.dtype).itemsize
     return -(-nbytes // abi.PACK_BYTES) * abi.PACK_BYTES
 
@@ -41,7 +41,7 @@ def _stride(signature: Signature) -> int:
 def plan(
     device: int, device_group: DeviceGroup, call: Call, described: abi.KernelCall
 ) -> Callable[[int], None]:
-    """Returns what queues the call on a stream. `described` has a one-shot plan."""
+    """Returns a function that queues the call on a stream. `described` has a one-shot plan."""
     semaphores, rank, size = (
         device_group.semaphores,
         device_group.geometry.rank,
@@ -82,7 +82,7 @@ def plan(
         terms = call.output.elements, signature.dtype, signature.reduction, route.divisor
         stream_calls.append(_engine.HostReduction(semaphores.cells, result, sources, *terms).queue)
         copy(described.output, route.received[rank], result, to_host=False)
-    # After this gate nobody reads the cell, whatever this rank does with it next.
+    # After this barrier no peer reads the cell, so this rank may reuse it.
     stream_calls += semaphores.post, semaphores.wait
 
     def enqueue(stream: int) -> None:

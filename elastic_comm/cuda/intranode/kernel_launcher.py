@@ -1,4 +1,4 @@
-"""Puts jobs on streams. The caller holds the path's lock, and the device's context is current."""
+"""Queues prepared launches. The caller holds the launch lock, and the GPU's context is current."""
 
 import contextlib
 import os
@@ -15,12 +15,12 @@ from elastic_comm.cuda.intranode.context_slots import ContextSwitcher
 from elastic_comm.cuda.intranode.launches import PreparedLaunch
 from elastic_comm.cuda.intranode.plans import KernelProtocol
 
-# Nsight's tools set this. Without one, a range would cost a call's time and show nowhere.
+# Nsight's tools set this. Without a profiler, an NVTX range would only cost time.
 _PROFILER = "NVTX_INJECTION64_PATH"
 
 _Entry = tuple[
     PreparedLaunch, CudaOperation, int, int, float
-]  # With the stream, its id and the timeout.
+]  # The launch and its operation, then the stream, its id and the timeout.
 
 
 class KernelLauncher:
@@ -45,7 +45,7 @@ class KernelLauncher:
         timeout: float,
         overlapped: bool,
     ) -> CudaOperation | None:
-        """As `queue`, but None if the context is not current, or the stream is being captured."""
+        """Like `queue`, but returns None if the context is not current or the stream captures."""
         device_group = prepared.device_group
         is_active = device_group.context_slot is self.switcher.active
         if is_active and not (device_group.semaphores or self._is_sharing or self._is_profiled):
@@ -82,12 +82,12 @@ class KernelLauncher:
             self._held.append(entry)
         else:
             self._queue([entry])
-        self._tracker.release_arrays()  # Only now, while the GPU is at work.
+        self._tracker.release_arrays()  # This comes last, so that it overlaps with the GPU's work.
         return operation
 
     @contextlib.contextmanager
     def sharing_launches(self) -> Iterator[None]:
-        """Small calls wait for each other until the end of the block, and then take one launch."""
+        """Holds small calls back until the end of the block, so that they share one launch."""
         self._is_sharing = True
         try:
             yield
@@ -137,7 +137,7 @@ class KernelLauncher:
             self._calls.ticket += 1
 
     def prepare_for_graphs(self, timeout: float) -> int:
-        """Replays find the scratch with the whole group, once the returned ticket has ended."""
+        """Switches to the whole group, as replays expect. Returns the ticket of that switch."""
         self.flush()
         self.switcher.returns_to_whole = True
         if self.switcher.active is self.switcher.whole_slot:
@@ -165,7 +165,7 @@ class KernelLauncher:
         )
 
     def _launch_phases(self, prepared: PreparedLaunch, kernel: _engine.Kernel, stream: int) -> None:
-        """Where ranks take turns on the GPU, each step has a launch, and then a gate."""
+        """Launches each phase separately, with a wait on the stream semaphores between them."""
         semaphores, launch, phases = (
             prepared.device_group.semaphores,
             self.launch,
@@ -205,7 +205,7 @@ class KernelLauncher:
         self._calls.ticket += 1
 
     def capture(self, prepared: PreparedLaunch, stream: int, timeout: float) -> CudaOperation:
-        """The host follows no replay, so the operation counts as done."""
+        """The host does not track replays, so the returned operation counts as done."""
         self.flush()
         context_slot, whole_slot = prepared.device_group.context_slot, self.switcher.whole_slot
         if context_slot is not whole_slot:
@@ -220,7 +220,7 @@ class KernelLauncher:
 
 
 def _can_share(held: list[_Entry], entry: _Entry) -> bool:
-    """Lanes go through a batch at their own pace, so its calls must not touch each other's data."""
+    """Channels go through a batch at their own pace, so its calls must not depend on each other."""
     prepared, first = entry[0], held[0]
     return (
         len(held) < abi.BATCH_MAX

@@ -1,7 +1,7 @@
-"""Finds out whether a child's call has the same place among the GPU's calls on all its ranks.
+"""Finds out whether a child's call has the same position in the launch order on all its ranks.
 
-A rank's kernels run in one order, but children run side by side, in orders that may differ between
-ranks. A call in which all ranks wait at once is the next on each of them, and so can have a kernel.
+A rank's kernels run in one order, but children run concurrently, in orders that may differ between
+ranks. A call in which all ranks wait at once is the next on each of them, so it can use a kernel.
 """
 
 import contextlib
@@ -32,25 +32,26 @@ class LaunchLock(Protocol):
 
 
 class LaunchOrder:
-    """Votes in a child's own lane. Each carries its call's signature, and so compares it too."""
+    """Votes in a child's own lane. Each vote carries its call's signature, and compares it too."""
 
     def __init__(self, child: Group) -> None:
         self._executor, self._size = child.new_executor(child.id, _GATHERING), child.size
 
     def decline(self, call: Call, timeout: float) -> object:
-        """For a call that cannot wait. What it returns must be kept until that call has ended."""
+        """Votes no, for a call that cannot wait. Keep the result until that call has ended."""
         return self._cast(call, _NO, timeout)
 
     @contextlib.contextmanager
     def take(self, call: Call, lock: LaunchLock, timeout: float) -> Iterator[bool]:
-        """The same answer on all ranks. If it is true, the call must be queued inside the block."""
+        """Yields the same answer on all ranks. If it is true, queue the call inside the block."""
         if not self._agrees(call, 0, timeout):
             yield False
             return
-        # Only now that all are here: until then, they may need another thread's call.
+        # The lock is taken only once all ranks are here. Until then, they may be waiting for
+        # another thread's call.
         is_held = lock.acquire(timeout=_LOCK_SECONDS)
         try:
-            # The whole group's calls do not vote, so all must have made as many of those.
+            # The whole group's calls do not vote, so all ranks must have made equally many.
             yield self._agrees(
                 call, self._executor.generation.native.entered if is_held else _NO, timeout
             )

@@ -1,4 +1,4 @@
-"""A call as its kernel takes it. A job holds no array, so it can be kept for the next such call."""
+"""A call in the form that its kernel takes. It holds no array, so it can be cached and reused."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -29,12 +29,13 @@ class PreparedLaunch:
     function: Any  # None for the copy engine.
     channels: int
     threads: int
-    phase_launches: int  # 0 where one launch runs them all.
+    phase_launches: int  # 0 if one launch runs all phases.
     reads: Span
     writes: Span
-    is_final: bool  # Otherwise it stages an array that it could lend once all peers have mapped it.
+    # False while it stages an array that becomes zero-copy once all peers have mapped it.
+    is_final: bool
     shared_bytes: int = 0
-    # With no function: puts the call on the given stream, in place of the copy engine.
+    # Without a function, this queues the call on the given stream instead of the copy engine.
     enqueue: Callable[[int], None] | None = None
     native: _engine.DeviceJob = field(init=False)
 
@@ -46,7 +47,7 @@ class PreparedLaunch:
         self.native = _engine.DeviceJob(self.signature, kernel, *self.device_group.group.numbering)
 
     def outer_call_number(self) -> int:
-        """Where the engine does not number this job's calls, they are parts of the fabric's."""
+        """The number of the internode call that this launch is part of, or 0 if it is its own."""
         group = self.device_group.group
         return 0 if group.numbering[0] else group.note_call(self.signature)
 
@@ -64,7 +65,7 @@ def build(
     call: validate.Call,
     capturing: bool,
 ) -> PreparedLaunch:
-    # A graph would replay a gate's turn unchanged, so in one the kernel does all the waiting.
+    # A graph would replay the same semaphore values, so in a graph the kernel does all the waiting.
     geometry = (
         device_group.geometry._replace(uses_copy_engine=False)
         if capturing
@@ -98,7 +99,7 @@ def build(
         short = None if uses_semaphores else _as_round(call, planned.plan, geometry)
         arguments = Arguments(device_group.parameters, launch, short or described, zero_copy)
         function = kernels["round"] if short else function
-        # Loans add a barrier, of which a host that queues each barrier would have to know.
+        # Zero-copy adds a barrier, which a host that launches each phase could not foresee.
         is_final = uses_semaphores or _offer_zero_copy(
             zero_copy, regions, call, planned.plan, device_group
         )
@@ -163,7 +164,7 @@ def _offer_zero_copy(
     plan: abi.KernelPlan,
     device_group: DeviceGroup,
 ) -> bool:
-    """Lends what it can. False if that will be more later."""
+    """Fills in the zero-copy buffers. Returns False if more will be possible later."""
     geometry = device_group.geometry
     source, target, size = call.input, call.output, geometry.size
     if not plan.targets.count or source is None:
@@ -188,7 +189,11 @@ def _offer_zero_copy(
 def _addresses(
     regions: Regions, device_group: DeviceGroup, view: View, offsets: list[int]
 ) -> list[int] | None:
-    """Where each rank finds its offset. Empty if the array cannot be lent, and None if not yet."""
+    """Where each rank finds its offset.
+
+    The list is empty if the array can never be zero-copy, and the result is None if some peer has
+    not mapped it yet.
+    """
     region = regions.find(view.address, view.nbytes) if view.contiguous else None
     if region is None or any((view.address + offset) % abi.PACK_BYTES for offset in offsets):
         return []

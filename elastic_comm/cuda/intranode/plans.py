@@ -1,6 +1,6 @@
-"""Turns a call into what its kernel needs: which bytes go to whom, in how many lanes and steps.
+"""Plans a call for its kernel: which bytes go to which rank, in how many channels and phases.
 
-Protocol, lanes, steps and cells depend only on what all ranks have in common.
+The protocol, channels, phases and cells depend only on what all ranks have in common.
 """
 
 import functools
@@ -22,35 +22,36 @@ from elastic_comm.core.calls import (
 )
 from elastic_comm.cuda.device import abi
 
-# Enough loads in flight to fill a link, and most of the GPU is left to the model.
+# This keeps enough loads in flight to fill a link, and leaves most of the GPU to the model.
 CHANNELS_ACROSS_GPUS = 32
 # Kernels that wait for each other use short rounds, so that data is still in L2 when it is read.
 KERNEL_WAIT_SLOT_PACKS = 4096
 DIRECT_CELL_PACKS = 4096
 DIRECT_ROUND_PACKS = 16384
-# Each of these saves a barrier, and pays while a rank reads no more from its peers together.
+# LL and one-shot each save a barrier. That pays while a rank reads at most this many bytes from all
+# its peers together.
 LL_BYTES = 512 << 10
 KERNEL_WAIT_ONE_SHOT_BYTES = 2 << 20
 ONE_GPU_ONE_SHOT_BYTES = 4 << 20
 STREAM_WAIT_ONE_SHOT_BYTES = 96 << 20
-# Between so few that take turns, two-shot's further steps cost more than it saves at any size.
+# With so few time-sliced ranks, two-shot's extra phases cost more than it saves at any size.
 STREAM_WAIT_ONE_SHOT_RANKS = 4
-# Half of what the copy engines stage through.
+# Half of the area through which the copy engines stage.
 COPY_SLOT_BYTES = 16 << 20
 
-# A lane is not worth starting for less.
+# It is not worth starting a channel for less.
 _CHANNEL_PACKS_MIN = 1024
 _CHANNEL_WORDS_MIN = 128
 # Cells start on whole accesses of a warp.
 _WARP = 32
 _LONG_CALL_BYTES = 32 << 20
-# The ring hands sums on unrounded, which for one-byte types takes this many times the room.
+# The ring passes sums on unrounded, which for one-byte types takes this many times the space.
 _WIDENING_MAX = 4
 _ANY_SIZE = 1 << 63
 
 
 class KernelProtocol(StrEnum):
-    """But for the last, these are the names of kernels."""
+    """All values but the last are the names of kernels. The setting calls LL `packets`."""
 
     LL = "ll"
     PHASES = "phases"  # One-shot or two-shot.
@@ -85,13 +86,13 @@ class _Route(NamedTuple):
     targets: tuple[int, int]  # First rank and count.
     sources: tuple[int, int]
     own_cells: bool  # Each target gets its own data, rather than all the same.
-    hops: int = 1  # Steps from staging a piece until it has arrived.
+    hops: int = 1  # The phases from staging a piece until it has arrived.
 
 
 class _Tiles(NamedTuple):
     channels: int
     rounds: int
-    cell: int  # In packs, or for packets in words.
+    cell: int  # In packs, or for the LL protocol in words.
 
 
 def geometry_for(
@@ -108,7 +109,7 @@ def geometry_for(
     one_shot = (STREAM_WAIT_ONE_SHOT_BYTES if waits_in_stream else in_kernel) // peers
     if waits_in_stream and size <= STREAM_WAIT_ONE_SHOT_RANKS:
         one_shot = _ANY_SIZE
-    # A kernel that waits for packets would use up its peer's turn.
+    # A kernel that polls for LL lines would use up its time slice while the peer cannot run.
     ll_bytes = -1 if waits_in_stream or forced in ("one_shot", "two_shot") else LL_BYTES // peers
     return Geometry(
         rank,
@@ -123,7 +124,7 @@ def geometry_for(
 
 
 def is_pairwise(signature: Signature) -> bool:
-    """Whether no rank knows the longest part, and so the number of steps, before the call runs."""
+    """Whether no rank knows the longest part, and so the number of phases, before the call runs."""
     return signature.collective == Collective.ALL_TO_ALL and signature.counts_digest != 0
 
 
@@ -138,7 +139,8 @@ def plan_for(
     is_ring = protocol is KernelProtocol.RING
     phases = tiles.rounds * (route.hops + 1) if is_ring else tiles.rounds + route.hops
     packs = _longest(route, abi.PACK_BYTES)
-    # All ranks of an all_gather read the same, which only the first then fetches from memory.
+    # All ranks of an all_gather read the same data. If they keep pace, only the first fetches it
+    # from memory.
     is_paced = signature.collective == Collective.ALL_GATHER
     pieces = geometry.size if is_paced else _cells(geometry, route)
     direct = _spread(packs, tiles.channels, min(DIRECT_CELL_PACKS, DIRECT_ROUND_PACKS // pieces))
@@ -303,7 +305,7 @@ def _tile(geometry: Geometry, route: _Route, cell_max: int = abi.SLOT_PACKS) -> 
 
 
 def _spread(units: int, channels: int, cell_max: int) -> _Tiles:
-    """Such that the last round is as full as the others."""
+    """Chooses the cell size so that the last round is as full as the others."""
     rounds = _ceil(units, channels * (cell_max // _WARP * _WARP))
     return _Tiles(channels, rounds, _ceil(units, channels * rounds * _WARP) * _WARP)
 

@@ -19,7 +19,10 @@ _this_host = functools.cache(read_machine)
 def agree_on_ring(
     group: Group, signature: Signature, device: int, reached: Sequence[int]
 ) -> list[int] | None:
-    """Collective. `reached` has a bit for each rank that each rank reaches. None if no ring can."""
+    """Returns the ring's order, or None if there is no ring.
+
+    It is collective. `reached` has, for each rank, a bit for each rank that it reaches.
+    """
     if min(bits.bit_count() for bits in reached) < min(len(reached), 3):
         return None
     rows = group.exchange_for(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
@@ -33,7 +36,7 @@ def agree_on_ring(
 
 
 def best_order(machine: Machine, bus_ids: Sequence[str], reached: Sequence[int]) -> list[int]:
-    """What CUDA allows counts first, and then what the host's topology says of those links."""
+    """Orders by peer access first, and then by the speed of the links in the host's topology."""
     known = {gpu.place.bus_id: gpu for gpu in machine.gpus}
     gpus = [known.get(plain_bus_id(bus_id)) or Gpu(bus_id) for bus_id in bus_ids]
 
@@ -44,7 +47,7 @@ def best_order(machine: Machine, bus_ids: Sequence[str], reached: Sequence[int])
 
 
 def ranks_before(order: Sequence[int], rank: int) -> tuple[int, ...]:
-    """By their distance against the ring's direction, from `rank` itself on."""
+    """The ranks by their distance upstream in the ring, starting with `rank` itself."""
     position = order.index(rank)
     return tuple(order[position - distance] for distance in range(len(order)))
 

@@ -1,8 +1,8 @@
-"""How streams wait for each other without a kernel.
+"""Stream semaphores, on which streams wait for each other without a kernel.
 
-Processes that share a GPU take turns, so a kernel that spins only uses up the turn of the peer that
-it waits for. Instead the stream stands still between two steps, until each peer has opened a gate.
-Gates lie in the host's memory, where a plain store releases them, and belong to one generation.
+Processes that share a GPU are time-sliced, so a spinning kernel only keeps the peer that it waits
+for from running. Instead the stream waits between two phases until each peer has posted. The
+semaphores are in host memory, where a plain store releases them, and belong to one generation.
 """
 
 import ctypes
@@ -16,7 +16,8 @@ from elastic_comm.cuda.intranode.control_block import cell_offset
 
 _ANY_BIT = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_AND)
 _RELEASED = 1 << 8 * abi.StreamSemaphore.released.offset
-_CLOSED = 1 << 4  # Beside the four bits for turns: the call of the last turn has ended.
+# Above the four bits for counts. It says that the call of the last post has ended.
+_CLOSED = 1 << 4
 _Row = abi.StreamSemaphore * abi.RANKS_MAX
 
 
@@ -25,10 +26,10 @@ def _bit(count: int) -> int:
 
 
 class StreamSemaphores:
-    """A peer is never more than one turn ahead or behind, so turns are counted modulo 4."""
+    """A peer is never more than one post ahead or behind, so posts are counted modulo 4."""
 
     def __init__(self, descriptor: int, rank: int, size: int, with_cells: bool) -> None:
-        # The cells follow the gates, so that one registration serves both.
+        # The cells follow the semaphores, so that one registration serves both.
         self.cells = _engine.HostMemory(descriptor) if with_cells else None
         self._page = HostPage(descriptor, cell_offset(2 * size if with_cells else 0))
         self.address = self._page.address
@@ -47,27 +48,27 @@ class StreamSemaphores:
         self._posted = [column + receiver * ctypes.sizeof(_Row) for receiver in range(size)]
 
     def next_bits(self) -> int:
-        """What a kernel writes to open the next turn. It keeps the last open for a slow peer."""
+        """The bits that a kernel writes to post. They keep the previous post, for a slow peer."""
         self._count, self._closes = self._count + 1, False
         return _bit(self._count) | _bit(self._count - 1)
 
     def closing_bits(self) -> int:
-        """What a call's last kernel writes. It opens no turn, since few wait for it."""
+        """The bits that a call's last kernel writes. It is no post, since few ranks wait for it."""
         self._closes = True
         return _bit(self._count) | _bit(self._count - 1) | _CLOSED
 
     def post(self, stream: Any) -> None:
-        """Opens the next turn from the stream itself, after all that is queued on it."""
+        """Posts from the stream itself, after all the work that is queued on it."""
         bits = self.next_bits()
         for address in self._posted:
             check(cu.cuStreamWriteValue32(stream, address, bits, 0))
 
     def wait(self, stream: Any) -> None:
-        """Holds up the stream until all peers have opened this turn."""
+        """Makes the stream wait until all peers have made this rank's latest post too."""
         self._wait(stream, _bit(self._count))
 
     def wait_until_closed(self, stream: Any) -> None:
-        """Holds up the stream until all peers have ended the last call, if it said so."""
+        """Makes the stream wait until all peers have ended the last call, if that call closes."""
         if self._closes:
             self._closes = False
             self._wait(stream, _CLOSED | _bit(self._count + 1))
@@ -77,12 +78,12 @@ class StreamSemaphores:
             check(cu.cuStreamWaitValue64(stream, address, bits | _RELEASED, _ANY_BIT))
 
     def release(self) -> None:
-        """Lets this rank's stream through, now and for good."""
+        """Ends all waits of this rank's streams, now and later."""
         for semaphore in self._by_sender:
             semaphore.released = 1
 
     def late_rank(self) -> int | None:
-        """A rank that has not opened the turn that this one opened last."""
+        """Returns a rank that has not yet made this rank's latest post."""
         own = self._by_sender[self._rank].posted & ~_CLOSED
         latest = own & ~(own >> 1 | own << 3)
         behind = (

@@ -1,7 +1,7 @@
 """Symmetric memory: device memory that peers map, so that they can read arrays in it in place.
 
-Making it needs no peer. The owner posts a region on the board of each of its groups, and each peer
-maps it when it gets to it and posts the address. Until all have, arrays in it are staged.
+Allocating it needs no peer. The owner posts a region in the control block of each of its groups.
+Each peer maps it in the background and posts the address. Until all have, its arrays are staged.
 """
 
 import contextlib
@@ -23,7 +23,8 @@ from elastic_comm.cuda.intranode.control_block import REGIONS_MAX, ControlBlock
 
 logger = logging.getLogger(__name__)
 
-# A word on the board has a size or an address, and in its free low bits the region's serial number.
+# A word in the control block has a size or an address, and the region's serial number in its free
+# low bits.
 _SERIAL = GRANULE_BYTES - 1
 _in_process: "weakref.WeakSet[Regions]" = weakref.WeakSet()
 
@@ -34,12 +35,12 @@ class Region:
     descriptor: int
     slot: int
     serial: int
-    stream: int  # As in CuPy's and PyTorch's allocators, it is used again only on this one.
+    stream: int  # As in CuPy's and PyTorch's allocators, the region is reused only on this stream.
     is_idle: bool = False
 
 
 class RegionHandle:
-    """Whatever holds this holds the memory."""
+    """The region is in use for as long as this object lives."""
 
     def __init__(self, address: int) -> None:
         self.address = address
@@ -61,7 +62,8 @@ class Regions:
         self._device = device
         self._own: dict[int, Region] = {}  # By slot.
         self._serials = itertools.count(1)
-        self._joined_groups: dict[int, _JoinedGroup] = {}  # By seat. It is replaced, never changed.
+        # By context slot. The dict is replaced, never changed, so readers need no lock.
+        self._joined_groups: dict[int, _JoinedGroup] = {}
         self._offered_in: Group | None = None
         self._peer_mappings: dict[
             tuple[str, int], tuple[int, DeviceMemory]
@@ -87,7 +89,7 @@ class Regions:
         return [region for region in self._own.values() if region.is_idle]
 
     def allocate(self, nbytes: int, stream: int) -> RegionHandle | None:
-        """None if there are too many."""
+        """Returns None if this rank has too many regions."""
         slot = next((slot for slot in range(REGIONS_MAX) if slot not in self._own), None)
         if slot is None:
             return None
@@ -109,7 +111,7 @@ class Regions:
         return handle
 
     def _on_dropped(self, region: Region, pid: int) -> None:
-        """This runs wherever the collector does, so it waits only if nobody else is left to."""
+        """Runs in the garbage collector, so it frees the region only if the backend has closed."""
         region.is_idle = True
         if self._closed and pid == os.getpid():
             deferred_free.free_soon(self._device, lambda: self.release([region]))
@@ -137,7 +139,8 @@ class Regions:
         for group, control_block in self._joined_groups.values():
             members.update(group.member_ids)
             control_block.dirty[: len(group.member_ids)] = [1] * len(group.member_ids)
-        # Later, a mapping might wait for a kernel that waits for this very thread's next call.
+        # Ranks in this process map it now. Later, a mapping might wait for a kernel that waits for
+        # this thread's next call.
         for other in list(_in_process):
             if any(group.member_ids[group.rank] in members for group, _ in other._joined()):
                 other.catch_up()
@@ -154,13 +157,13 @@ class Regions:
             self._post(region)
 
     def drop(self, context_slot: int) -> None:
-        """For a group in which nothing will be lent."""
+        """Forgets a group that will make no zero-copy calls."""
         self._joined_groups = {
             key: kept for key, kept in self._joined_groups.items() if key != context_slot
         }
 
     def leave(self, staying: Sequence[str]) -> None:
-        """Ends a generation, whose kernels must have ended. Those that stay keep their mappings."""
+        """Ends a generation, whose kernels must have ended. Staying members remain mapped."""
         self._joined_groups = {}
         with self._mapping:
             for key in [key for key in self._peer_mappings if key[0] not in staying]:
@@ -173,7 +176,7 @@ class Regions:
         return None
 
     def addresses(self, region: Region, context_slot: int = 0) -> list[int] | None:
-        """Where each rank of a group has it, once all do."""
+        """Each rank's address of the region, or None until all ranks of the group have one."""
         if not (joined := self._joined_groups.get(context_slot)):
             return None
         rank, size = joined.group.rank, len(joined.group.member_ids)
@@ -184,13 +187,13 @@ class Regions:
         return [word & ~_SERIAL for word in words]
 
     def poll(self) -> None:
-        """Any thread; never blocks."""
+        """Any thread may call it; it never blocks."""
         is_dirty = any(control_block.dirty[group.rank] for group, control_block in self._joined())
         if is_dirty and not self._mapping.locked():
             threading.Thread(target=self.catch_up, name="elastic-comm-mapper", daemon=True).start()
 
     def catch_up(self) -> None:
-        """Maps what the peers have posted, and unmaps what they have taken back."""
+        """Maps the regions that peers have posted, and unmaps those that they have withdrawn."""
         with self._mapping:
             joined_groups = self._joined()
             by_owner = defaultdict(list)
@@ -208,7 +211,7 @@ class Regions:
                     logger.warning("a peer's symmetric memory will be staged: %s", problem)
 
     def _follow(self, member: str, joined_groups: list[_JoinedGroup]) -> None:
-        """One board is read, since the owner does not write them all at once."""
+        """Reads only one control block, since the owner does not write them all at once."""
         group, control_block = joined_groups[0]
         owner = group.member_ids.index(member)
         rows = [joined.mapped_from(member) for joined in joined_groups]
@@ -229,7 +232,7 @@ class Regions:
                     mapped[slot] = held[1].address | word & _SERIAL
 
     def close(self, await_idle: Callable[[], bool]) -> None:
-        """Regions that arrays still use go with those arrays."""
+        """A region that an array still uses is freed when that array is dropped."""
         self.leave(())
         self._closed = True
         if (idle := self.idle()) and await_idle():

@@ -1,7 +1,7 @@
 """One-sided access: arrays that every rank may write, with signals to say when it has.
 
 This is the only memory that peers can write. It belongs to one generation, so a frozen rank that
-wakes up later can spoil nothing that the group still uses.
+wakes up later cannot corrupt anything that the group still uses.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ _HANDLE = np.dtype([("words", np.uint64, ctypes.sizeof(abi.WindowHandle) // 8)])
 
 
 class WindowMemory:
-    """Every rank's memory, mapped here for as long as anything holds this."""
+    """Every rank's memory, which stays mapped here for as long as this object lives."""
 
     def __init__(self, device: Device, group: Group) -> None:
         self.device, self.group = device, group
@@ -54,7 +54,7 @@ def _unmap(device: Device, memories: dict[int, DeviceMemory], pid: int) -> None:
 def share(
     device: Device, group: Group, signature: Signature, device_group: DeviceGroup, timeout: float
 ) -> WindowMemory:
-    """Collective. What fails on one rank raises on all, and leaves the generation usable."""
+    """It is collective. A failure on one rank raises on all, and leaves the generation usable."""
     deferred_free.sweep()
     shared, number = WindowMemory(device, group), group.note_call(signature)
     name, rank, size = (

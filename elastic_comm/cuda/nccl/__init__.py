@@ -1,4 +1,4 @@
-"""NCCL as the data path for GPU arrays. Importing this package alone needs no GPU library."""
+"""The backends that use NCCL. Importing this package alone needs no GPU library."""
 
 from elastic_comm.config import Config
 from elastic_comm.core.gpu_probe import require_gpu

@@ -88,11 +88,11 @@ class NcclBackend(Backend):
         return call_queue
 
     def _retire(self, new_group: Group) -> None:
-        """Ends the channels of earlier generations, and those of children that were dropped."""
+        """Ends the call queues of earlier generations, and those of children that were dropped."""
         for reference, call_queue in list(self._call_queues.items()):
             if call_queue.generation is not new_group.generation or reference() is None:
                 call_queue.stop()
-                # Or an aborted kernel might yet write to an array that this generation uses.
+                # Otherwise an aborted kernel might still write to an array of this generation.
                 if not _settle(call_queue, new_group.generation):
                     raise new_group.error()
                 self._end(reference)
@@ -106,9 +106,10 @@ class NcclBackend(Backend):
             communicator.abort()
 
     def _connect(self, group: Group, call_queue: CallQueue) -> Communicator:
-        """Collective."""
+        """Creates or reuses the group's communicator. It is collective."""
         if group.size == 1:
-            # Its calls are copies. NCCL would set up, and later free, the most channels for them.
+            # A single rank's calls are just copies. NCCL would set up, and later free, its maximum
+            # number of channels for them.
             call_queue.communicator = Communicator(self.library, self._gpu.setting_up)
             return call_queue.communicator
         generation = group.generation
@@ -196,7 +197,7 @@ class NcclBackend(Backend):
                 call_queue.stop()
 
     def close(self) -> None:
-        """Fails what is still queued."""
+        """Fails the calls that are still queued."""
         for call_queue in list(self._call_queues.values()):
             call_queue.stop()
         with self._lock:
@@ -236,7 +237,7 @@ def _abort_check(group: Group, seconds: float) -> AbortCheck:
 
 @contextlib.contextmanager
 def _failing(group: Group) -> Iterator[None]:
-    """Peers wait for what the block does, so its failure is the generation's."""
+    """Fails the generation if the block fails, since peers are waiting for its work."""
     try:
         yield
     except BaseException as problem:
@@ -249,7 +250,7 @@ def _failing(group: Group) -> Iterator[None]:
 def _queue(
     call_queue: CallQueue, communicator: Communicator, queue: staging.Queue, stream: int
 ) -> None:
-    """If NCCL fails, it is the operation that tells."""
+    """A failure of NCCL is not raised here. The operation reports it."""
     try:
         if call_queue.is_stopped():
             raise Aborted

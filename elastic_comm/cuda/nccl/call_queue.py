@@ -23,7 +23,7 @@ _SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 
 
 class NcclOperation:
-    """A queued call. `failed` means something once it is done."""
+    """A queued call. `failed` is valid once it is done."""
 
     def __init__(self, call_queue: "CallQueue", signature: Signature, held: object) -> None:
         self.signature, self.held = signature, held
@@ -36,7 +36,7 @@ class NcclOperation:
         self._call_queue = call_queue
 
     def is_with_hosts(self) -> bool:
-        """While those wait for each other, the engine keeps the time and knows the culprit."""
+        """Whether the hosts wait for each other. The engine then enforces the timeout."""
         return self.is_confirming or not all(each.done() for each, _ in self.comparisons)
 
     def done(self) -> bool:
@@ -64,7 +64,7 @@ class CallQueue:
         self._pending: deque[NcclOperation] = deque()
         self._launched: deque[NcclOperation] = deque()
         self._events: list[tuple[Any, Any]] = []
-        self._last: tuple[int, Any] | None = None  # The stream of the last call, and its end.
+        self._last: tuple[int, Any] | None = None  # The last call's stream and end event.
         self._wakeup = threading.Semaphore(0)
         self._watcher: threading.Thread | None = None
         self._is_stopped = False
@@ -75,7 +75,7 @@ class CallQueue:
 
     @contextlib.contextmanager
     def queueing(self, operation: NcclOperation, stream: int) -> Iterator[None]:
-        """Follows whatever the block puts on the stream, also if it raises."""
+        """Tracks whatever the block queues on the stream, even if the block raises."""
         while len(self._pending) >= PENDING_MAX and not self.is_stopped():
             with contextlib.suppress(IndexError):
                 self._pending[0].wait(SIGNAL_CHECK_SECONDS)
@@ -110,7 +110,10 @@ class CallQueue:
                     cu.cuEventDestroy(event)
 
     def _follow(self, operation: NcclOperation) -> None:
-        """Each of these waits ends when the generation stops, which `poll` sees to in time."""
+        """Waits for a call's outcome.
+
+        Each wait ends when the generation stops, and `poll` stops it at the deadline.
+        """
         milliseconds, succeeded = 0.0, False
         try:
             agreed = [_succeeds(each) for each, _ in operation.comparisons]
@@ -150,7 +153,7 @@ class CallQueue:
             self.generation.revoke(_engine.FaultKind.TIMEOUT, SOME_PEER, oldest.call_number)
 
     def stop(self) -> None:
-        """An idle communicator is left sound, so that the next generation can start from it."""
+        """Leaves an idle communicator intact, so that the next generation can reuse it."""
         self._is_stopped = True
         if self._pending and self.communicator is not None:
             self.communicator.abort()
@@ -164,7 +167,7 @@ class CallQueue:
         return pending[-1].wait(max(deadline - time.monotonic(), 0) + grace_seconds)
 
     def close(self) -> None:
-        """Its watcher ends after the last call. The communicator is the caller's."""
+        """The watcher thread ends after the last call. The caller owns the communicator."""
         self.stop()
         self._wakeup.release()
 

@@ -1,8 +1,8 @@
-"""What the hosts tell each other about a call, since NCCL itself checks nothing.
+"""The checks that the hosts make around a call, since NCCL itself checks nothing.
 
-Before it, they compare their calls: ranks that differ would hang in NCCL, or mix up their data.
-After it, they confirm that each has ended its part unharmed: a kernel that is aborted hands on
-whatever is in its buffers, and its peers' kernels then end as if all were well.
+Before the call they compare signatures, because ranks that differ would hang in NCCL or mix up
+their data. After it they confirm that no rank was aborted, because an aborted kernel passes on
+whatever is in its buffers, and its peers' kernels then end as if they had succeeded.
 """
 
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _COUNT_BYTES = 5
 
 
 class Checks:
-    """It holds no reference to the group, so that one can tell when a child has been dropped."""
+    """It holds no reference to the group, so that the backend notices when a child is dropped."""
 
     def __init__(self, group: Group) -> None:
         self._before = group.new_executor(group.id, planned_as=_BARRIER)
@@ -30,7 +30,7 @@ class Checks:
     def compare(
         self, group: Group, call: Call, timeout: float
     ) -> list[tuple[_engine.Operation, Call]]:
-        """Starts that in the background. Each operation comes with the arrays that it uses."""
+        """Starts the comparison. Returns each operation with the arrays that it uses."""
         signature = call.signature._replace(purpose=Purpose.NCCL)
         if signature.collective == Collective.ALL_TO_ALL and call.lengths:
             runner, calls = group.executor, _count_checks(signature, call.lengths)
@@ -46,7 +46,7 @@ class Checks:
 
 
 def _count_checks(signature: Signature, lengths: Sequence[int]) -> list[Call]:
-    """The engine compares the lengths of transfers, so a call for each byte compares the counts."""
+    """Makes one call for each byte of the counts, since the engine compares transfer lengths."""
     calls, size, dtype = [], len(lengths) // 2, dtype_of(signature.dtype)
     for shift in range(0, 8 * _COUNT_BYTES, 8):
         digits = tuple(length >> shift & 0xFF for length in lengths)

@@ -1,7 +1,7 @@
-"""An NCCL communicator that any thread can give up at any moment.
+"""An NCCL communicator that any thread can abort at any moment.
 
-NCCL forbids an abort beside another call on the same communicator. So all calls take its lock, and
-none that holds the lock waits for a peer without asking `AbortCheck` whether to go on.
+NCCL forbids an abort concurrently with another call on the same communicator. So all calls take its
+lock, and a call that waits for a peer while holding the lock keeps calling an `AbortCheck`.
 """
 
 import atexit
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 ABORT_SECONDS = 10.0
 _SPIN_SECONDS = 500e-6
 _SLEEP_SECONDS_MAX = 1e-3
-# A launch that needs no peer ends within this, which is far sooner than an abort would end it.
+# A launch that needs no peer ends within this time, which is far sooner than an abort would end it.
 _LAUNCH_SECONDS = 0.02
 _SHRINK_ABORT = 1
 
@@ -32,7 +32,7 @@ _aborting: set[threading.Thread] = set()
 
 
 class Aborted(Exception):
-    """The communicator has been given up."""
+    """The communicator has been aborted."""
 
 
 def wait_until(condition: Callable[[], object], check_abort: AbortCheck) -> None:
@@ -52,13 +52,13 @@ def await_aborts() -> None:
 
 
 class Communicator:
-    """The GPU must be current for all but `abort`. After any error it is good for that alone."""
+    """All methods but `abort` need the GPU to be current. After an error, only `abort` works."""
 
     def __init__(self, library: Library, context: Context) -> None:
         self._library, self._context = library, context
         self._handle = c_void_p()  # NCCL may write it in the background.
         self._lock, self._once = threading.Lock(), threading.Lock()
-        self.parent: Communicator | None = None  # While this one is being made from it.
+        self.parent: Communicator | None = None  # Set while this one is being made from it.
         self._child_handle: c_void_p | None = None  # Kept for as long as NCCL may write it.
         self._may_yet_launch = False
         self._is_gone = threading.Event()
@@ -103,7 +103,7 @@ class Communicator:
         return None
 
     def launch(self, operations: Sequence[Operation], stream: int, check_abort: AbortCheck) -> None:
-        """Returns once they are on the stream. NCCL first makes the connections that it lacks."""
+        """Returns once the operations are on the stream. NCCL may first have to connect."""
         library = self._library
         with self._lock:
             self._require_not_aborted()
@@ -121,7 +121,7 @@ class Communicator:
             self._may_yet_launch = False
 
     def new_id(self, parent: "Communicator | None", check_abort: AbortCheck) -> bytes:
-        """For `init`, or with a parent for `grow`."""
+        """Returns a unique id for `init`, or with a parent for `grow`."""
         unique = UniqueId()
         if parent is None:
             self._library.call("GetUniqueId", unique)
@@ -138,14 +138,14 @@ class Communicator:
 
     def shrink(self, parent: "Communicator", lost: Sequence[int], check_abort: AbortCheck) -> None:
         ranks = (c_int * len(lost))(*lost)
-        # This flag keeps the two from sharing resources, whatever NCCL's variables say.
+        # This flag keeps the two from sharing resources, whatever NCCL's settings say.
         arguments = parent._handle, ranks, len(lost), self._handle, NON_BLOCKING, _SHRINK_ABORT
         with self._lock, parent._lock:
             self._require_not_aborted()
             parent._require_not_aborted()
             self.parent, parent._child_handle = parent, self._handle
             self._library.call("CommShrink", *arguments)
-            # It is the parent that is in progress, and the handle comes at the very end.
+            # NCCL reports the progress on the parent, and writes the handle at the very end.
             parent._finish("ncclCommShrink", check_abort)
             wait_until(lambda: self._handle, check_abort)
             self._finish("ncclCommShrink", check_abort)
@@ -165,7 +165,7 @@ class Communicator:
         if parent is None:
             place = None, size, UniqueId.from_buffer_copy(unique), rank
         else:
-            # NCCL passes the id on to those that need it, unless its maker was alone.
+            # NCCL passes the id on to the ranks that need it, unless its maker was the only rank.
             own = UniqueId.from_buffer_copy(unique) if rank == 0 else None
             place = parent._handle, size, own, -1
         self._call_in_thread(check_abort, "CommGrow", *place, self._handle, NON_BLOCKING)
@@ -175,7 +175,7 @@ class Communicator:
             self.parent = None
 
     def _call_in_thread(self, check_abort: AbortCheck, name: str, *arguments: object) -> None:
-        """For the calls that talk to a peer although the communicator does not block."""
+        """Runs a call that waits for a peer even on a non-blocking communicator."""
         outcome: list[Exception | None] = []
 
         def call() -> None:
@@ -193,7 +193,7 @@ class Communicator:
             raise outcome[0]
 
     def abort(self) -> None:
-        """Never blocks. Its kernels end at once, but freeing it waits for its host's peers."""
+        """Never blocks. The kernels end at once, and a thread waits for local peers to free it."""
         if not self._once.acquire(blocking=False):
             return
         thread = threading.Thread(target=self._free, name="ec-nccl-abort", daemon=True)
@@ -205,7 +205,7 @@ class Communicator:
             self._free()
 
     def await_pending_launch(self) -> None:
-        """After an abort, waits until a launch that was cut short can no longer come about."""
+        """After an abort, waits until an interrupted launch can no longer reach the stream."""
         if self._may_yet_launch:
             self._is_gone.wait(ABORT_SECONDS)
 
@@ -226,12 +226,12 @@ class Communicator:
             _aborting.discard(threading.current_thread())
 
     def _release_child(self) -> None:
-        """A child that is being made waits on its parent's sockets, which only that one can end."""
+        """A child that is being made waits on its parent's sockets, so the parent must end that."""
         if self._child_handle is not None:
             self.abort()
             self._is_gone.wait(ABORT_SECONDS)
             return
-        # A child that grows would go on using a parent that was freed.
+        # The parent is only revoked, since a growing child would go on using it if freed.
         deadline = time.monotonic() + ABORT_SECONDS
         with self._lock, contextlib.suppress(NcclError):
             self._library.call("CommRevoke", self._handle, 0)

@@ -1,4 +1,4 @@
-"""Turns what goes wrong in NCCL into the end of a generation."""
+"""Revokes the generation when NCCL fails."""
 
 import time
 
@@ -6,12 +6,13 @@ from elastic_comm.backend.generation import Generation
 from elastic_comm.cuda.nccl.communicator import wait_until
 from elastic_comm.cuda.nccl.library import NcclError
 
-# NCCL may see a peer's death or a differing call first, but the engine can say whose it was.
+# NCCL may notice a dead peer or a mismatch first, but only the engine can name the rank. So the
+# engine gets this long to do so.
 DIAGNOSIS_SECONDS = 0.25
 
 
 def fail_generation(generation: Generation, problem: BaseException) -> None:
-    """Stops the generation, unless a better reason does so in a moment."""
+    """Revokes the generation, unless the engine does so with a better reason in a moment."""
     deadline = time.monotonic() + DIAGNOSIS_SECONDS * isinstance(problem, NcclError)
     wait_until(lambda: generation.native.stopped or time.monotonic() >= deadline, lambda: None)
     if not generation.native.stopped:

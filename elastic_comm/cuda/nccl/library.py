@@ -13,14 +13,14 @@ from typing import Any
 from elastic_comm.errors import ConfigError
 
 SONAME = "libnccl.so.2"
-OLDEST = 21400  # The first whose calls can be kept from blocking.
+OLDEST = 21400  # The first version with non-blocking communicators.
 ID_BYTES = 128
 
 _REMEDY = "install nvidia-nccl-cu13 or nvidia-nccl-cu12, or set ELASTIC_COMM_NCCL_LIBRARY"
 
 
 class Result(IntEnum):
-    """Those of ncclResult_t that are told apart here."""
+    """The values of ncclResult_t that this package tells apart."""
 
     SUCCESS = 0
     INVALID_ARGUMENT = 4
@@ -39,7 +39,7 @@ class UniqueId(Structure):
 
 
 class _Options(Structure):
-    """ncclConfig_t as it first was. Its size and version make NCCL default the later fields."""
+    """The first version of ncclConfig_t. NCCL uses defaults for the fields of later ones."""
 
     _fields_ = (("size", c_size_t), ("magic", c_uint), ("version", c_uint), ("blocking", c_int))
 
@@ -74,7 +74,7 @@ def version_name(code: int) -> str:
 
 
 class Library:
-    """Calls let go of the GIL. Functions are named without their `nccl`."""
+    """Calls release the GIL. Functions are named without their `nccl` prefix."""
 
     def __init__(self, native: ctypes.CDLL, place: str) -> None:
         self._native, self.place = native, place
@@ -100,7 +100,7 @@ class Library:
         return hasattr(self._native, f"nccl{name}")
 
     def call(self, name: str, *arguments: Any) -> None:
-        """Raises `NcclError`, unless it has succeeded or goes on in the background."""
+        """Raises `NcclError`, unless the call has succeeded or continues in the background."""
         self.check(f"nccl{name}", getattr(self._native, f"nccl{name}")(*arguments))
 
     def check(self, what: str, result: int) -> None:
@@ -113,11 +113,12 @@ class Library:
 
 @functools.cache
 def load(path: str | None = None) -> Library:
-    """From `path`; else the one that is loaded already, the pip package's, or the system's."""
+    """Loads `path`, or else the copy that is loaded already, the pip package's or the system's."""
     loaded = _open_if_loaded()
     if path is None and loaded is not None:
         return Library(loaded, "loaded before")
-    # Or its calls of its own functions would go to those of the other copy.
+    # Without RTLD_DEEPBIND, the library's internal calls would go to the copy that is loaded
+    # already.
     mode = os.RTLD_LOCAL | (os.RTLD_DEEPBIND if loaded else 0)
     place = path or next(_in_packages(), SONAME)
     try:
@@ -135,7 +136,7 @@ def _open_if_loaded() -> ctypes.CDLL | None:
 
 
 def _in_packages() -> Iterator[str]:
-    """Where PyTorch looks too, so that a later import of it finds the version that it needs."""
+    """Looks where PyTorch does, so that a later import of it finds the version that it needs."""
     package = importlib.util.find_spec("nvidia")
     for folder in (package and package.submodule_search_locations) or ():
         if (file := Path(folder, "nccl", "lib", SONAME)).exists():
@@ -143,7 +144,7 @@ def _in_packages() -> Iterator[str]:
 
 
 def require(path: str | None) -> Library:
-    """The library, or a `ConfigError` that says why it cannot serve."""
+    """Returns the library, or raises a `ConfigError` that says why it cannot be used."""
     if os.environ.get("NCCL_COMM_BLOCKING", "").strip() == "1":
         raise ConfigError("NCCL_COMM_BLOCKING=1 would let a dead peer block this worker; unset it")
     if os.environ.get("NCCL_COMM_ID"):

@@ -1,10 +1,10 @@
-"""Large messages through NCCL, which keep the rule that sends and receives never block each other.
+"""Sends large messages through NCCL, such that sends and receives never block each other.
 
 NCCL runs a communicator's calls in order, and a call waits on the host until it is connected. So
-each direction between two ranks is a wire, with a communicator, a stream and a thread of its own.
-A message's header goes through the engine, which pairs and checks it. Its kernels start only once
-both ends are ready, so none of them waits for a user. It arrives beside its array, since that
-one's stream may be waiting for a collective which the sender makes only afterwards.
+each direction between two ranks is a connection with its own communicator, stream and thread. A
+message's header goes through the engine, which pairs and checks it. Its kernels start only once
+both ends are ready, so no kernel waits for a user. The data arrives in a bounce buffer, since the
+array's stream may be waiting for a collective that the sender makes only afterwards.
 """
 
 import functools
@@ -27,15 +27,16 @@ from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, Communic
 from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, Library
 
-_NOTICE = struct.Struct(f"<Q{ID_BYTES}s")  # The next message's group, and the wire's id.
+# The next message's group, and the communicator's unique id.
+_NOTICE = struct.Struct(f"<Q{ID_BYTES}s")
 _SENDER, _RECEIVER = 0, 1
 _POLL_SECONDS = 1e-3
-# The messages' own deadlines count.
+# The engine needs no timeout here, since each message has its own deadline.
 _NO_TIMEOUT = 1e6
 
 
 class NcclMessage:
-    """It is never on the caller's stream: when it is done, all of it is."""
+    """It never runs on the caller's stream, so when it is done, its GPU work is done too."""
 
     def __init__(self, group: Group, call: Call, stream: int, timeout: float) -> None:
         self.group_id, self.call, self.deadline = group.id, call, time.monotonic() + timeout
@@ -56,7 +57,7 @@ class NcclMessage:
 
     def wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        # In the engine first, which counts the wait for a late peer as such and not as compute.
+        # This waits in the engine first, so that a late peer counts as waiting and not as compute.
         is_paired = self.header.done() or self.header.wait(seconds)
         return is_paired and self._ended.wait(max(deadline - time.monotonic(), 0))
 
@@ -69,7 +70,7 @@ class NcclMessage:
         try:
             work.wait()
         except BaseException:
-            # A half-done call cannot be taken back, and must let go of its arrays.
+            # A half-done call cannot be cancelled, and must release its arrays.
             if not self.done():
                 work.group.generation.revoke_because("was interrupted")
                 self.wait(2 * ABORT_SECONDS)
@@ -87,7 +88,7 @@ class NcclMessage:
 
 
 class P2PConnection:
-    """For all groups of a generation. The sender says which group's message comes next."""
+    """It serves all groups of a generation. The sender says which group's message comes next."""
 
     def __init__(
         self, library: Library, gpu: Device, group: Group, peer: int, *, is_sending: bool
@@ -112,7 +113,7 @@ class P2PConnection:
             self._wakeup.notify()
 
     def stop(self) -> None:
-        """Any thread; never blocks."""
+        """Any thread may call it; it never blocks."""
         with self._wakeup:
             self._is_stopped = True
             self._wakeup.notify()
@@ -176,7 +177,7 @@ class P2PConnection:
         self._exchange(validate.recv(self._hosts.place, notice, self._peer))
         group_id, unique = _NOTICE.unpack(notice.data)
         self._connect(unique, _RECEIVER)
-        # Its header is paired before it is on the list.
+        # A message's header may be paired before the message is on the list.
         wait_until(lambda: self._first_of(group_id), self._check_abort)
         message = self._first_of(group_id)
         assert message is not None
@@ -193,7 +194,8 @@ class P2PConnection:
 
     def _transfer(self, message: NcclMessage, stream: int) -> None:
         rank = _SENDER if self._is_sending else _RECEIVER
-        # For a message of this size, each end hears from the other.
+        # The engine treats a message of this size as a rendezvous, so each end hears from the
+        # other.
         handshake = Call(message.call.signature, lengths=(0,), peer=self._peer)
         launch = functools.partial(
             self._communicator.launch, stream=stream, check_abort=self._check_abort
@@ -213,7 +215,7 @@ class P2PConnection:
             queue(launch)
         wait_until(has_ended, self._check_abort)
         self._check_abort()
-        self._exchange(handshake)  # Neither end was aborted, so what has arrived is the message.
+        self._exchange(handshake)  # Neither end was aborted, so the received data is valid.
 
     def _exchange(self, call: Call) -> None:
         call = call._replace(signature=call.signature._replace(purpose=Purpose.NCCL))

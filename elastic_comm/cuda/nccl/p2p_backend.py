@@ -1,4 +1,4 @@
-"""Runs large sends and receives in NCCL, apart from collectives, which may wait for their peers."""
+"""Runs large sends and receives in NCCL, separately from collectives, which may wait for peers."""
 
 import threading
 from typing import Any
@@ -26,7 +26,8 @@ class NcclP2PBackend(Backend):
             if self._closed:
                 raise group.error()
             view, stream = view_of(call), stream_for(self._gpu, call)
-            staging.layout_of(view)  # It may refuse, and then no peer must wait.
+            # This may raise, so it comes before any peer waits for the call.
+            staging.layout_of(view)
             if request.may_change:
                 call = call._replace(input=staging.copy_of(view, stream))
             _, peer, is_sending = key = group.generation, group.members[call.peer], not call.output

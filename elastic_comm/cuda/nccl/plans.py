@@ -1,4 +1,4 @@
-"""What a call is made of: NCCL's operations, and a kernel for the reductions that NCCL lacks."""
+"""Plans a call as NCCL operations, with local kernels for the reductions that NCCL lacks."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from elastic_comm.core.calls import REDUCING, TYPE_NAMES, Collective, Reduction, Signature, dtype_of
 from elastic_comm.core.validate import Place
 
-# Numbered as in nccl.h. Its fp8 saturates, and so is left out.
+# The types are numbered as in nccl.h. NCCL's fp8 saturates, so it is left out.
 TYPES = {
     "int8": 0,
     "uint8": 1,
@@ -20,18 +20,18 @@ TYPES = {
     "float64": 8,
     "bfloat16": 9,
 }
-# Its average scales first, which loses small values, and so is left out too.
+# NCCL's average scales first, which loses small values, so it is left out too.
 REDUCTIONS = {Reduction.SUM: 0, Reduction.PROD: 1, Reduction.MAX: 2, Reduction.MIN: 3}
 _BYTES = TYPES["uint8"]
 _FLOAT32, _FLOAT32_BYTES = TYPE_NAMES.index("float32"), 4
 
-# A function's name, and its arguments but for the communicator and the stream.
+# A function's name, and its arguments except for the communicator and the stream.
 Operation = tuple[str, tuple[int, ...]]
 Span = tuple[int, int]  # Address and bytes.
 
 
 class LocalReduce(NamedTuple):
-    """Reduces rows that follow each other, in their order. As in kernels/local_reduce.cu."""
+    """Reduces consecutive rows, in their order. It mirrors kernels/local_reduce.cu."""
 
     source: int
     target: int
@@ -43,7 +43,7 @@ class LocalReduce(NamedTuple):
 
 
 class Widen(NamedTuple):
-    """Converts fp16 or bf16 to fp32. As in kernels/local_reduce.cu."""
+    """Converts fp16 or bf16 to fp32. It mirrors `Conversion` in kernels/local_reduce.cu."""
 
     source: int
     target: int
@@ -57,7 +57,7 @@ class Average(Widen):
 
 
 Kernel = LocalReduce | Widen | Average
-Action = list[Operation] | Kernel  # The operations of a list run side by side.
+Action = list[Operation] | Kernel  # The operations of a list run as one NCCL group.
 
 
 def is_native(signature: Signature) -> bool:
@@ -68,7 +68,7 @@ def is_native(signature: Signature) -> bool:
 
 
 class NcclPlan:
-    """For contiguous arrays whose elements are aligned."""
+    """The plan of a call on contiguous arrays whose elements are aligned."""
 
     def __init__(self, signature: Signature, lengths: Sequence[int], place: Place) -> None:
         self._signature, self._rank, self._size = signature, place.rank, place.size
@@ -92,7 +92,7 @@ class NcclPlan:
             self.spare_bytes = sum(self._lengths) * _FLOAT32_BYTES
 
     def actions(self, source: int, target: int, spare: int) -> list[Action]:
-        """From the addresses of the input, of the output and of `spare_bytes` more."""
+        """Takes the addresses of the input, of the output and of `spare_bytes` of extra memory."""
         actions: list[Action]
         if self._size == 1:
             plain = TYPE_NAMES.index(f"uint{8 * self._item}")
@@ -125,7 +125,7 @@ class NcclPlan:
                 return [("AllGather", (source, target, nbytes, _BYTES))] if nbytes else []
             case Collective.ALL_GATHER:
                 return self._spread(source, target)
-            case Collective.SEND:  # Among two ranks.
+            case Collective.SEND:  # The communicator has two ranks.
                 return [("Send", (source, nbytes, _BYTES, 1 - self._rank))]
             case Collective.RECV:
                 return [("Recv", (target, nbytes, _BYTES, 1 - self._rank))]
@@ -192,7 +192,7 @@ class NcclPlan:
         is_bfloat16 = TYPE_NAMES[self._signature.dtype] == "bfloat16"
         sums = spare
         if self._collective is Collective.REDUCE_SCATTER:
-            sums, _ = wide._blocks(spare)[self._rank]  # Which to NCCL is in place.
+            sums, _ = wide._blocks(spare)[self._rank]  # NCCL treats this address as in place.
         return [
             Widen(source, spare, sum(self._lengths), is_bfloat16),
             *wide._reduce(spare, sums),

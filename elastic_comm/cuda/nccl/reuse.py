@@ -1,4 +1,4 @@
-"""How a group comes by its NCCL communicator. All ranks decide that alike, from their greetings."""
+"""Chooses whether a group reuses its last NCCL communicator. All ranks come to the same choice."""
 
 import hashlib
 import os
@@ -32,7 +32,7 @@ class PeerInfo(NamedTuple):
     may_share_gpu: bool
     can_shrink: bool
     can_grow: bool
-    # Of the last communicator, if that is still sound: its generation, and this rank's place in it.
+    # The last communicator's generation, rank and size, if that communicator is still usable.
     parent: int = 0
     parent_rank: int = 0
     parent_size: int = 0
@@ -46,7 +46,7 @@ class PeerInfo(NamedTuple):
 
 
 def own_peer_info(gpu: bytes, version: int, *, can_shrink: bool, can_grow: bool) -> PeerInfo:
-    """`gpu` is a UUID. As for NCCL, it is another GPU if the process poses as another host."""
+    """`gpu` is a UUID. As in NCCL, it counts as another GPU under another NCCL_HOSTID."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     host = os.environ.get("NCCL_HOSTID") or socket.gethostname() + boot
     may_share = version >= SHARING_FROM and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"

@@ -1,4 +1,4 @@
-"""Queues a call's recipe, with the copies that views and unaligned arrays need."""
+"""Queues a call's plan, with the copies that non-contiguous and unaligned arrays need."""
 
 import contextlib
 import logging
@@ -35,14 +35,14 @@ class _ConversionArguments(Structure):
 
 
 def load_kernels(device: int) -> None:
-    """Beforehand, since loading waits for the whole GPU and compiling would delay a recovery."""
+    """Loads them early, since loading synchronizes the GPU and compiling would delay a recovery."""
     for variant in (_LOCAL_REDUCE, variants.MOVE):
         variants.load(device, variant)
 
 
 @contextlib.contextmanager
 def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue]:
-    """Gives a function that queues the call. What can be refused is refused before that."""
+    """Yields a function that queues the call. Anything that can be refused raises before that."""
     plan = NcclPlan(call.signature, call.lengths, place)
     is_in_place = call.input is call.output
     source, target = layout_of(call.input), layout_of(call.output)
@@ -74,7 +74,7 @@ def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue
 
 
 def layout_of(view: View | None) -> abi.Array | None:
-    """None if NCCL can use it as it is."""
+    """Returns None if NCCL can use the view as it is."""
     if view is None or (view.contiguous and view.address % view.dtype.itemsize == 0):
         return None
     layout = abi.Array()
@@ -87,7 +87,7 @@ def _aligned_bytes(view: View | None) -> int:
 
 
 def copy_of(view: View, stream: int) -> View:
-    """Its bytes at this point of the stream. Without memory for them, the view itself."""
+    """Copies the view in stream order. If there is no memory for that, returns the view itself."""
     assert view.device is not None
     layout = abi.Array()
     arrays.describe(view, layout)
@@ -95,7 +95,7 @@ def copy_of(view: View, stream: int) -> View:
         copy = describe(
             allocate(library_of(view.source), (_aligned_bytes(view),), _BYTE, view.device), "x"
         )
-    except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
+    except (MemoryError, RuntimeError) as problem:  # CuPy and PyTorch raise these.
         logger.warning("a send reads its array until it is done, for want of memory: %s", problem)
         return view
     whole = abi.Part(0, view.nbytes)
@@ -104,7 +104,7 @@ def copy_of(view: View, stream: int) -> View:
 
 
 class BounceBuffer:
-    """Memory that a message can arrive in, whatever its array's stream is still waiting for."""
+    """Memory in which a message can arrive while its array's stream is still busy."""
 
     def __init__(self, target: View, stream: int) -> None:
         self._target, nbytes = target, _aligned_bytes(target)
@@ -112,7 +112,7 @@ class BounceBuffer:
         self.view = View(None, address, _BYTE, (nbytes,), (1,), target.device, True, True, nbytes)
 
     def deliver(self) -> None:
-        """After what is queued on the current stream, as for a message through the host."""
+        """Copies to the array after the current stream's work, as a host message would."""
         target, layout = self._target, abi.Array()
         assert target.device is not None
         arrays.describe(target, layout)
@@ -135,7 +135,7 @@ def _allocate(nbytes: int, stream: int) -> int:
 
 @contextlib.contextmanager
 def _temporary_memory(nbytes: int, stream: int) -> Iterator[int]:
-    """Memory for what the block queues on the stream."""
+    """Yields memory for the work that the block queues on the stream."""
     if not nbytes:
         yield 0
         return

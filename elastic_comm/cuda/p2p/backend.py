@@ -1,4 +1,4 @@
-"""Starts the sends and receives of GPU arrays, in whichever generation is the current one."""
+"""Starts the sends and receives of GPU arrays, in the current generation."""
 
 import contextlib
 import threading
@@ -20,7 +20,7 @@ from elastic_comm.cuda.p2p.transfers import Transfer
 
 
 class P2PBackend(Backend):
-    """It uses cells in the kernels' scratch, and shares their word of failure."""
+    """It uses cells in the kernels' scratch, and shares their failure flag."""
 
     def __init__(self, gpu: GpuContext, kernels: IntranodeBackend) -> None:
         self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.tracker.wait_until
@@ -29,7 +29,7 @@ class P2PBackend(Backend):
         )
         self._scratch_cells = ScratchCells()
         self._messages: MessageQueue | None = None
-        self._stuck: list[MessageQueue] = []  # Whose copies may yet run.
+        self._stuck: list[MessageQueue] = []  # Closed queues whose copies may still run.
         self._lock = threading.Lock()
         self._is_closed = False
         kernels.on_copy_engine = self._release_cells
@@ -47,9 +47,9 @@ class P2PBackend(Backend):
             messages.stage_small(transfer)
             if transfer.is_inline and view.nbytes:
                 transfer.inline[:] = gpu.stage(view).reshape(-1).view(np.uint8)
-                self._kernels.tracker.poll()  # If a kernel ahead has failed, it must not leave.
+                self._kernels.tracker.poll()  # The output of a failed kernel must not be sent.
         message = Message(messages, transfer, self._wait_until, gpu.staging)
-        # Beside the stream, it begins after that one's work and does not hold up what follows.
+        # On its own stream, it starts after the caller's queued work and does not block later work.
         messages.start(transfer, on_own_stream=request.in_batch or not request.blocking)
         work.deliver = message.deliver
         return message
@@ -74,12 +74,12 @@ class P2PBackend(Backend):
         work.operation.finish(work)
         if work.put_back is not None:
             work.wait()
-        # It stays in flight until the next sweep, and must not keep its array that long.
+        # The work stays in flight until the next sweep, and must not keep its array that long.
         result, work.result = work.result, None
         return result
 
     def _release_cells(self, group: Group, timeout: float) -> None:
-        """For the rest of the generation, the copy engine's collectives have the cells."""
+        """Gives the cells to the copy engine's collectives for the rest of the generation."""
         self._scratch_cells.is_open = False
         if not self._wait_until(
             lambda: self._scratch_cells.is_empty() or group.is_stopped(), timeout
@@ -103,7 +103,7 @@ class P2PBackend(Backend):
             was_closed, self._is_closed = self._is_closed, True
         if not was_closed:
             self._kernels.is_scratch_in_use = True
-            # Of a broken context nothing can be freed, and whoever used it has been told.
+            # Nothing can be freed in a broken context, and its user has already had an error.
             with contextlib.suppress(DriverError):
                 self._end(reuses_cells=False)
                 self._kernels.is_scratch_in_use = bool(self._stuck)

@@ -1,4 +1,4 @@
-"""The memory through which one rank's messages reach another. It belongs to one generation.
+"""The FIFO through which one rank's messages reach another. It belongs to one generation.
 
 A message moves in pieces, each through a cell that the sender fills and the receiver reads. Both
 count a cell's uses in host memory, where streams write the counts and wait for them.
@@ -19,7 +19,8 @@ from elastic_comm.cuda.device.memory import DeviceMemory, HostPage
 from elastic_comm.cuda.intranode import copy_engine, host_copies
 from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
 
-# Cells are numbered through: in the sender's scratch, and then two kinds in the pipe itself.
+# Cells have consecutive numbers: first those in the sender's scratch, then two kinds in the FIFO's
+# pinned memory.
 DEVICE_CELLS, SPARE_CELLS, SMALL_CELLS = range(8), range(8, 10), range(10, 74)
 _DEVICE_CELL_BYTES = copy_engine.AREA_BYTES // len(DEVICE_CELLS)
 _SPARE_CELL_BYTES = 1 << 20
@@ -35,7 +36,7 @@ class Mapped(IntEnum):
 
     NOTHING = 0
     FIFO = 1
-    FIFO_ONLY = 2  # It has tried the scratch, in vain.
+    FIFO_ONLY = 2  # The receiver has failed to map the scratch.
     SCRATCH = 3
 
 
@@ -47,15 +48,16 @@ class Piece(NamedTuple):
 
 class Counters(Structure):
     _fields_ = (
-        # The sender's. `invalid` says that its streams may have gone on without waiting.
+        # The sender writes these. `invalid` says that its streams may have gone on without waiting.
         ("gpu", c_uint8 * 16),
         ("scratch_bytes", c_uint64),
         ("invalid", c_uint64),
         ("posted", c_uint64),
         ("pieces", c_uint64 * len(Piece._fields) * _PIECES_KEPT),
-        ("sender_failed", c_uint64 * SMALL_CELLS.stop),  # By cell, as streams write in any order.
+        # By cell, since streams write in any order.
+        ("sender_failed", c_uint64 * SMALL_CELLS.stop),
         ("filled", c_uint64 * SMALL_CELLS.stop),
-        # The receiver's. It has claimed a piece once its read is queued.
+        # The receiver writes these. It has claimed a piece once its read is queued.
         ("mapped", c_uint64),
         ("claimed", c_uint64),
         ("read", c_uint64 * SMALL_CELLS.stop),
@@ -79,7 +81,7 @@ class _End:
         self._device, self._errors = device, errors
         self._memory = HostPage(descriptor, _FIFO_BYTES)
         self.counters = Counters.from_buffer(self._memory.buffer)
-        self.scratch = scratch  # The sender's, where this rank has it.
+        self.scratch = scratch  # This rank's address of the sender's scratch.
         self.cleanup = contextlib.ExitStack()
         self.cleanup.callback(self._memory.close)
 
@@ -102,7 +104,7 @@ class _End:
         if piece.cell in DEVICE_CELLS or array.axes:
             arrays.copy_part(self._device.ordinal, array, part, cell, stream, packing=packing)
             return
-        # Unlike a copy between device addresses, these do not wait for a turn on a shared GPU.
+        # Unlike a copy between device addresses, these need no time slice on a shared GPU.
         host = cell - self._memory.address + self._memory.host_address
         if packing:
             check(cu.cuMemcpyDtoHAsync(host, address, part.bytes, stream))
@@ -174,7 +176,8 @@ class FifoReceiver(_End):
         return Piece(*counters.pieces[counters.claimed % _PIECES_KEPT])
 
     def read(self, piece: Piece, array: abi.Array, part: abi.Part, stream: int) -> None:
-        # Even if the count has arrived: that the host has seen it orders nothing on the GPU.
+        # The stream waits even if the host has seen the count, since that orders nothing on the
+        # GPU.
         filled = self._count_address(Counters.filled, piece.cell)
         check(cu.cuStreamWaitValue64(stream, filled, piece.use, _AT_LEAST))
         self._copy(piece, array, part, stream, packing=False)
@@ -192,9 +195,10 @@ class FifoReceiver(_End):
 
 
 class ScratchCells:
-    """The cells in a rank's scratch, which its pipes borrow.
+    """The cells in a rank's scratch, which all its FIFOs share.
 
-    No pipe ever waits for another's cell: that receiver's stream may be waiting for this one's.
+    A FIFO never waits for another's cell, because that receiver's stream may be waiting for this
+    receiver's stream.
     """
 
     def __init__(self) -> None:
@@ -205,13 +209,13 @@ class ScratchCells:
         return all(sender.is_read(cell) for cell, sender in list(self._owners.items()))
 
     def cell_for(self, sender: FifoSender) -> int | None:
-        """None until the receiver has claimed a piece."""
+        """Returns None if the sender must first wait for the receiver to claim a piece."""
         self._owners = {c: held for c, held in self._owners.items() if not held.is_read(c)}
         own = [cell for cell, owner in self._owners.items() if owner is sender]
         free = [cell for cell in DEVICE_CELLS if cell not in self._owners]
         if not (self.is_open and sender.counters.mapped == Mapped.SCRATCH and (own or free)):
             return sender.oldest_claimed(list(SPARE_CELLS))
-        # Each takes at most half of what the others have left.
+        # Each FIFO takes at most half of what the others have left.
         if len(own) >= len(free):
             return sender.oldest_claimed(own)
         self._owners[free[0]] = sender

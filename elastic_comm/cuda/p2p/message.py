@@ -41,13 +41,13 @@ class Message:
             self._staging.unstage(transfer.inline, transfer.view)
 
     def finish(self, work: CallWork) -> None:
-        """The end of a blocking call. It waits for the peer's call, and not for a stream."""
+        """Ends a blocking call. It waits for the peer's call, but not for a stream."""
         transfer = self._transfer
         try:
             while not self._wait_queued(SIGNAL_CHECK_SECONDS):
                 pass
         except BaseException:
-            # A half-done call cannot be taken back, and must let go of its arrays.
+            # A half-done call cannot be cancelled, and must release its arrays.
             work.group.generation.revoke_because("was interrupted")
             while not self.wait(SIGNAL_CHECK_SECONDS):
                 pass

@@ -1,8 +1,8 @@
-"""send and recv between the GPUs of one host: asynchronous copies, and no kernel that waits.
+"""send and recv between the GPUs of one host, as asynchronous copies with no kernel that waits.
 
-A stream only ever waits for a copy that the peer has queued already. So the host of a call waits
-for its peer's host where it would with host arrays, never for a GPU, and messages hold each other
-up no more than they do there. Calls that do not block move on streams of their own.
+A stream only waits for a copy that the peer has already queued. So a call's host waits for the
+peer's host where it would with host arrays, and never for a GPU. Messages thus block each other no
+more than host messages do. Non-blocking calls run on their own streams.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _CHECK_SECONDS = 0.02
 
 
 class MessageQueue:
-    """Those of one generation, in all its groups. A thread moves them while nobody waits."""
+    """The messages of all groups in one generation. A thread advances them while nobody waits."""
 
     def __init__(
         self,
@@ -48,10 +48,11 @@ class MessageQueue:
         self._receivers: dict[int, FifoReceiver] = {}
         self._streams: dict[tuple[int, str], int] = {}  # By peer and purpose.
         self._numbers = itertools.count(1)
-        # Both in order. All are open, and those that still have something to queue are moving.
+        # Both are ordered sets. `_open` has all unfinished transfers, and `_moving` has those that
+        # still have something to queue.
         self._open: dict[Transfer, None] = {}
         self._moving: dict[Transfer, None] = {}
-        self._stuck: list[Transfer] = []  # Their arrays are never let go.
+        self._stuck: list[Transfer] = []  # Their arrays are never released.
         self._lock = threading.RLock()
         self._wakeup = threading.Event()
         self._is_sleeping = self._is_closed = False
@@ -62,7 +63,8 @@ class MessageQueue:
         """Copies a small send into a cell, on the caller's stream, if there is room for it."""
         with self._lock, self._device.setting_up():
             sender = self._sender(transfer.peer)
-            # Until the receiver has the pipe, it could not get it from a sender that has left.
+            # Until the receiver has mapped the FIFO, it could not get it from a sender that has
+            # left.
             if not (transfer.is_small and transfer.nbytes and sender.counters.mapped):
                 return
             cell = next(filter(sender.is_read, SMALL_CELLS), None)
@@ -109,7 +111,7 @@ class MessageQueue:
         return self._streams[key]
 
     def is_queued(self, transfer: Transfer) -> bool:
-        """Queues what it can of all transfers, and says whether that one needs no more."""
+        """Advances all transfers, and returns whether this one is completely queued."""
         with self._using_gpu():
             self._advance()
         return transfer not in self._moving
@@ -219,7 +221,7 @@ class MessageQueue:
         return receiver
 
     def _fetch(self, fetch: Callable[[], Any]) -> Any:
-        """None where the generation stops meanwhile, of which each caller learns for itself."""
+        """Returns None if the generation stops meanwhile. Each caller notices that by itself."""
         try:
             return fetch()
         except Exception:
@@ -242,7 +244,7 @@ class MessageQueue:
         self.release_if_stopped()
         if not transfer.has_left_stream():
             return self._check_deadline(transfer)
-        # Looked at only now, since a release comes after these two.
+        # These two conditions are read only now, since both are set before a wait is released.
         is_void = transfer.end is not None and self._group.is_stopped()
         if not is_void and isinstance(transfer.end, FifoReceiver) and transfer.end.is_invalid():
             return self._check_deadline(transfer)  # The sender is about to say why.
@@ -267,10 +269,14 @@ class MessageQueue:
             transfer.finish(failed=True)
 
     def release_if_stopped(self) -> None:
-        """Any thread; never blocks. A late count undoes a release, so this is repeated."""
+        """Releases the streams' waits.
+
+        Any thread may call it; it never blocks. A late count undoes a release, so this is called
+        repeatedly.
+        """
         if self._open and self._group.is_stopped():
             ends = {end for transfer in list(self._open) if (end := transfer.end)}
-            # All marks come before any release, since a freed stream goes on to its other calls.
+            # All marks come before any release, since a released stream goes on to its other calls.
             for end in ends:
                 if isinstance(end, FifoSender):
                     end.counters.invalid = 1
@@ -309,14 +315,14 @@ class MessageQueue:
         return not self._open
 
     def close(self, *, reuses_cells: bool) -> bool:
-        """False if a stream may yet touch the pipes or the scratch, which then are left alone."""
+        """Returns False, and frees nothing, if a stream may still use the FIFOs or the scratch."""
         self._is_closed = True
         self._wakeup.set()
         self._thread.join(GRACE_SECONDS)
         with self._lock:
             self._give_up(list(self._open))
             for sender in self._senders.values() if reuses_cells else ():
-                sender.counters.invalid = 1  # For a receiver that is frozen.
+                sender.counters.invalid = 1  # A frozen receiver may read the cells later.
             if self._stuck:
                 return False
             with self._device.setting_up():

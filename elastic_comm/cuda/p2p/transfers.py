@@ -20,27 +20,28 @@ from elastic_comm.cuda.p2p.fifo import FifoReceiver, FifoSender, Piece, cell_byt
 logger = logging.getLogger(__name__)
 
 _BYTE = np.dtype(np.uint8)
-# A piece: for a small message its only one, for a large one just the message's number. Then how
-# many calls the sender has made on the whole group.
+# A header starts with a piece: a small message's only one, or just a large message's number. Then
+# comes how many calls the sender has made on the whole group.
 _HEADER = struct.Struct("<4Q")
 _NO_PIECE = Piece(0, 0, 0)
 
 
 class Transfer:
-    """The engine carries its header as it would a host array, and so pairs it with its peer's."""
+    """The engine carries its header like a host array, and so pairs it with the peer's call."""
 
     def __init__(self, group: Group, call: Call, view: View, stream: int, timeout: float) -> None:
         self.is_send = call.input is not None
-        self.view: View | None = view  # Until it has left the stream.
-        self.peer = group.members[call.peer]  # Its rank in the generation.
+        self.view: View | None = view  # Kept until the stream has finished with it.
+        self.peer = group.members[call.peer]  # The peer's rank in the generation.
         self.deadline = time.monotonic() + timeout
         self.array = abi.Array()
         arrays.describe(view, self.array)
         self.is_small = view.nbytes <= EAGER_BYTES_MAX
         self.stream = stream
-        self.thread: int | None = None  # The only one that may use `stream`, if it is the caller's.
-        self.begins_after: Any = None  # An event, for a transfer that runs beside the caller.
-        self.end: FifoSender | FifoReceiver | None = None  # Once its pieces may move.
+        # The only thread that may use `stream`, if that is the caller's.
+        self.thread: int | None = None
+        self.begins_after: Any = None  # An event, for a transfer that runs on its own stream.
+        self.end: FifoSender | FifoReceiver | None = None  # Set once its pieces may move.
         self.piece = _NO_PIECE
         self.header: _engine.Operation
         self.is_queued = self.is_done = self.failed = False
@@ -49,10 +50,9 @@ class Transfer:
         self._call = Call(call.signature, peer=call.peer)
         self._copy: Any = None
         self._entered = group.generation.native.entered
-        self._early_buffer: tuple[abi.Array, int] | None = (
-            None  # Where the pieces go, and on what stream.
-        )
-        # A small message that finds no cell travels behind its header.
+        # Where the pieces of an early receive go, and on which stream.
+        self._early_buffer: tuple[abi.Array, int] | None = None
+        # A small message that finds no free cell is sent inline, after its header.
         self._bytes = np.empty(_HEADER.size + self.is_small * view.nbytes, np.uint8)
         self.inline = self._bytes[_HEADER.size :]
         self._offset = 0
@@ -67,12 +67,12 @@ class Transfer:
         return self._offset > 0
 
     def send_a_copy(self, view: View) -> None:
-        """Takes it in the stream's order. Without memory for one, the array is read in place."""
+        """Copies the array in stream order. Without memory for a copy, it is read in place."""
         assert view.device is not None
         nbytes = _whole_packs(self.nbytes)
         try:
             self._copy = allocate(library_of(view.source), (nbytes,), _BYTE, view.device)
-        except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
+        except (MemoryError, RuntimeError) as problem:  # CuPy and PyTorch raise these.
             logger.warning(
                 "a send reads its array until it is done, for want of memory: %s", problem
             )
@@ -89,13 +89,13 @@ class Transfer:
         self.header = self._group.executor.submit(call, self._timeout)
 
     def read_header(self) -> bool:
-        """Whether it may lie behind a collective that the sender makes only after this message."""
+        """Whether the recv may be queued behind a collective that the sender makes later."""
         *piece, entered = _HEADER.unpack_from(self._bytes.data)
         self.piece = Piece(*piece)
         return not self.is_small and bool(0 < (self._entered - entered) % (1 << 32) < 1 << 31)
 
     def receive_early(self, stream: int) -> None:
-        """Receives at once on that stream, into memory of its own, and fills its array in turn."""
+        """Receives on that stream into temporary memory, and fills the array in stream order."""
         status, address = cu.cuMemAllocAsync(_whole_packs(self.nbytes), stream)
         if status:
             logger.warning("a recv has no memory to get ahead of a collective: %s", status.name)
@@ -114,7 +114,7 @@ class Transfer:
             self.seal()
 
     def seal(self) -> None:
-        """No more is queued for it."""
+        """Marks the transfer as completely queued."""
         if self._early_buffer is not None:
             self._copy_from_early_buffer(*self._early_buffer)
         if self.is_on_stream:
@@ -136,7 +136,7 @@ class Transfer:
         return self.is_queued and (self._ended is None or is_ready(cu.cuEventQuery(self._ended)))
 
     def hold(self, stream: int) -> None:
-        """Makes another stream wait for all of it."""
+        """Makes another stream wait for the whole transfer."""
         if self._ended is not None:
             check(cu.cuStreamWaitEvent(stream, self._ended, 0))
 
