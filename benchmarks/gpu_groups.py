@@ -25,20 +25,20 @@ from gpu_peers import (
 from gpu_ranks import Ranks
 
 
-def take_turns(comm, ways, calls):
+def time_alternately(comm, variants, calls):
     """By variant, each round's time for a call and its stream, on the slowest rank."""
     import cupy
 
-    times = {name: [] for name in ways}
-    for turn in range(ROUNDS + 1):  # The first warms up.
-        for name, call in ways.items():
+    times = {name: [] for name in variants}
+    for repetition in range(ROUNDS + 1):  # The first warms up.
+        for name, call in variants.items():
             comm.barrier()
             start = time.perf_counter()
             for _ in range(calls):
                 call()
                 cupy.cuda.get_current_stream().synchronize()
             seconds = np.array([(time.perf_counter() - start) / calls])
-            times[name] += [comm.all_reduce(seconds, op="max")[0]] * (turn > 0)
+            times[name] += [comm.all_reduce(seconds, op="max")[0]] * (repetition > 0)
     return times
 
 
@@ -81,7 +81,7 @@ def mesh(comm, nbytes):
 def at_each_size(rank, job, prepare, labels):
     with join(rank, job) as comm:
         return [
-            take_turns(
+            time_alternately(
                 comm,
                 dict(zip(("gpu", "host"), prepare(comm, SIZES[label]), strict=True)),
                 1 if SIZES[label] > 1 << 20 else 10,

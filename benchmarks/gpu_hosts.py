@@ -26,7 +26,7 @@ import elastic_comm as ec
 
 SIZES = {"1 MiB": 1 << 20, "256 MiB": 256 << 20, "1 KiB": 1 << 10, "16 MiB": 16 << 20}
 TARGET_SIZES = ("1 MiB", "256 MiB")
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 OURS = "elastic-comm"
 _FLOAT32, _SUM = 7, 0
 
@@ -96,7 +96,7 @@ def nccl(ranks, host, path, settings, size, mailbox):
         call("GetUniqueId", byref(name := UniqueId()))
         mailbox.put(bytes(name))
     else:
-        name = UniqueId.from_buffer_copy(mailbox.get(timeout=PATIENCE_SECONDS))
+        name = UniqueId.from_buffer_copy(mailbox.get(timeout=TIMEOUT_SECONDS))
     comms = [c_void_p() for _ in ranks]
     call("GroupStart")
     for comm, rank in zip(comms, ranks, strict=True):
@@ -181,7 +181,7 @@ class Team:
         """On the slowest rank."""
         answers = []
         for _, orders in self._members:
-            if not orders.poll(PATIENCE_SECONDS):
+            if not orders.poll(TIMEOUT_SECONDS):
                 raise RuntimeError("it hangs")
             if isinstance(answer := orders.recv(), Exception):
                 raise answer

@@ -36,25 +36,25 @@ def measure_group(_, size, library):
     print(f"\n{size} ranks. Share of the memory floor at 256 MiB, for {rate / 1e9:,.0f} GB/s")
     show("", "", *shares)
     show("", "", *(spread(values, 1) for values in shares.values()))
-    ways = {ORDINARY: ranks.our_way(ordinary), SYMMETRIC: ranks.our_way(symmetric)}
+    variants = {ORDINARY: ranks.our_variant(ordinary), SYMMETRIC: ranks.our_variant(symmetric)}
     if library:
         nccl = Nccl(library, [device.id for device in ranks.devices], tuned=True)
         print(f"NCCL is {nccl.version()}. Tuned, it has NCCL_GRAPH_MIXING_SUPPORT=0.")
-        ways[TUNED] = ranks.nccl_way(nccl, *ordinary)
+        variants[TUNED] = ranks.nccl_variant(nccl, *ordinary)
         try:
             inputs, outputs = (nccl.windows(ranks.devices, LARGEST // 4) for _ in range(2))
-            ways[WINDOWS] = ranks.nccl_way(nccl, ranks.filled(inputs), outputs)
+            variants[WINDOWS] = ranks.nccl_variant(nccl, ranks.filled(inputs), outputs)
         except RuntimeError as problem:
             print(f"NCCL's symmetric windows are left out: {problem}")
-    times = {label: ranks.time_all_reduces(ways, nbytes) for label, nbytes in SIZES.items()}
+    times = {label: ranks.time_all_reduces(variants, nbytes) for label, nbytes in SIZES.items()}
     return times, [statistics.median(values) for values in shares.values()]
 
 
 def measure_default_nccl(_, size, library):
     ranks = Ranks(size, has_comms=False)
     nccl = Nccl(library, [device.id for device in ranks.devices], tuned=False)
-    ways = {DEFAULT: ranks.nccl_way(nccl, *ranks.arrays(symmetric=False))}
-    return {label: ranks.time_all_reduces(ways, nbytes) for label, nbytes in SIZES.items()}
+    variants = {DEFAULT: ranks.nccl_variant(nccl, *ranks.arrays(symmetric=False))}
+    return {label: ranks.time_all_reduces(variants, nbytes) for label, nbytes in SIZES.items()}
 
 
 def time_group(size, library):
@@ -80,7 +80,9 @@ def judge(name, value, target, at_most=False):
 
 
 def judge_beside(peer, cells):
-    ordinary, symmetric = ([c[peer] / c[way] for c in cells] for way in (ORDINARY, SYMMETRIC))
+    ordinary, symmetric = (
+        [c[peer] / c[variant] for c in cells] for variant in (ORDINARY, SYMMETRIC)
+    )
     mean = statistics.geometric_mean
     return [
         judge(f"{peer} over ordinary arrays, geometric mean", mean(ordinary), ORDINARY_TARGET),

@@ -30,7 +30,7 @@ KILLS = 5
 PEERS = ("gloo", "nccl")
 ABORT_TARGET_MS, RECOVERY_TARGET_MS = 10, 50
 RATIO_TARGETS = {(2, "1 KiB"): 3, (2, "256 MiB"): 30}
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 
 processes = multiprocessing.get_context("forkserver")
 
@@ -58,7 +58,7 @@ def _work(answers, function, rank, *arguments):
             answers.put(answer)
 
 
-def in_processes(count, function, *arguments, seconds=PATIENCE_SECONDS):
+def in_processes(count, function, *arguments, seconds=TIMEOUT_SECONDS):
     """Runs `function(rank, *arguments)` in each, and returns what rank 0 does."""
     answers = processes.Queue()
     workers = [

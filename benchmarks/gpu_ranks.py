@@ -79,10 +79,10 @@ class Ranks:
         self.synchronize()
         return max(map(cupy.cuda.get_elapsed_time, *events)) / 1e3 / calls
 
-    def time_all_reduces(self, ways, nbytes):
+    def time_all_reduces(self, variants, nbytes):
         """Alternates between them. Each variant is a call, its inputs and outputs, and what groups the calls."""
         elements, timers = nbytes // 4, {}
-        for name, (all_reduce, inputs, outputs, together) in ways.items():
+        for name, (all_reduce, inputs, outputs, together) in variants.items():
 
             def call(rank, all_reduce=all_reduce, inputs=inputs, outputs=outputs):
                 all_reduce(rank, inputs[rank][:elements], outputs[rank][:elements])
@@ -98,14 +98,14 @@ class Ranks:
         rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
         return dict(zip(timers, zip(*rounds, strict=True), strict=True))
 
-    def our_way(self, arrays):
+    def our_variant(self, arrays):
         return (
             lambda rank, x, out: self.comms[rank].all_reduce(x, out=out),
             *arrays,
             contextlib.nullcontext,
         )
 
-    def nccl_way(self, nccl, inputs, outputs):
+    def nccl_variant(self, nccl, inputs, outputs):
         def all_reduce(rank, x, out):
             nccl.all_reduce(rank, x, out, self.streams[rank])
 

@@ -75,7 +75,7 @@ def problem():
 
 
 def run_rank(comm, gpu):
-    """For each way, the result and the seconds that a layer takes."""
+    """For each variant, the result and the seconds that a layer takes."""
     cupy.cuda.Device(gpu).use()
     sizes = f"#define WIDTH {WIDTH}\n#define BLOCKS {BLOCKS}\n#define THREADS {THREADS}\n"
     module = cupy.RawModule(code=header() + sizes + SOURCE, options=("--std=c++17",))
@@ -96,7 +96,7 @@ def run_rank(comm, gpu):
             arguments = window.handle, np.int32(half), w, x[half], np.int32(first), columns
             layer((BLOCKS,), (THREADS,), (*arguments, x[1 - half]))
 
-        graphs = {way.__name__: capture(stream, way) for way in (separate, fused)}
+        graphs = {variant.__name__: capture(stream, variant) for variant in (separate, fused)}
         results, times = {}, {name: [] for name in graphs}
         for _ in range(ROUNDS):
             for name, graph in graphs.items():
@@ -110,10 +110,10 @@ def run_rank(comm, gpu):
     return results, times
 
 
-def capture(stream, way):
+def capture(stream, variant):
     stream.begin_capture()
     for index in range(LAYERS):
-        way(index % 2)
+        variant(index % 2)
     graph = stream.end_capture()
     graph.upload(stream)
     return graph

@@ -168,7 +168,7 @@ def test_calls_fail_from_the_first_failed_launch_on(ranks):
     assert rank.calls.pending() == [calls[3]]
 
 
-def test_a_call_without_a_kernel_waits_for_the_ledgers_verdict(ranks):
+def test_a_call_without_a_kernel_ends_only_when_the_tracker_says_so(ranks):
     rank = ranks()
     job = _engine.DeviceJob(SIGNATURE, None, rank.generation, 0, -1, 2)
     calls = [_engine.DeviceCall(rank.tracker, ()) for _ in range(2)]

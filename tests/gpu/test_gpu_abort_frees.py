@@ -30,8 +30,8 @@ def end_and_keep(settings, ending):
         until(lambda: held_by_the_library() == before, "memory and threads to go", CALL_SECONDS)
         from elastic_comm.cuda.device.context import never_freed
 
-        path = intranode_of(comm)
-        assert path._closed and path not in never_freed
+        backend = intranode_of(comm)
+        assert backend._closed and backend not in never_freed
         return float((kept + 1).max())
     finally:
         gc.enable()

@@ -41,7 +41,7 @@ def mesh(comm):
     ]
 
 
-def in_any_turn(comm, calls=60):
+def in_any_order(comm, calls=60):
     """Nothing waits in between, a different rank lags each time, and the first row makes more calls."""
     import cupy
 
@@ -72,11 +72,11 @@ def in_any_turn(comm, calls=60):
             assert_equal(work.wait().get(), expected, f"call {index}")
 
 
-def test_rows_columns_and_their_parent_in_any_turn_and_on_any_stream(pool, wait):
-    pool.run(4, in_any_turn, cuda_wait=wait, cuda_blocks=3)
+def test_rows_columns_and_their_parent_in_any_order_and_on_any_stream(pool, wait):
+    pool.run(4, in_any_order, cuda_wait=wait, cuda_blocks=3)
 
 
-def quick_turns(comm):
+def rapid_switches(comm):
     """Where kernels run side by side, a fast pair would overwrite what a slow rank still reads."""
     import cupy
 
@@ -100,7 +100,7 @@ def quick_turns(comm):
 
 
 def test_groups_of_ranks_that_run_side_by_side_do_not_disturb_each_other(pool):
-    pool.alone(as_streams, 4, quick_turns, {})
+    pool.alone(as_streams, 4, rapid_switches, {})
 
 
 def without_a_kernel_for_the_parent(comm):
@@ -120,11 +120,11 @@ def test_a_child_needs_no_rank_outside_it(pool):
     pool.run(3, without_a_kernel_for_the_parent)
 
 
-def lending(comm):
+def zero_copy(comm):
     child, x = comm.split(comm.rank // 2, ordered=True), comm.empty(100_000, np.float32)
     ones(comm)
 
-    def is_lent():
+    def is_mapped():
         x.fill(comm.rank + 1)
         total = child.all_reduce(x, blocking=False).wait().get()
         assert_equal(total, np.full(100_000, (3, 7)[comm.rank // 2], np.float32))
@@ -132,13 +132,13 @@ def lending(comm):
         mapped = regions.addresses(regions.find(x.data.ptr, x.nbytes), 1) is not None
         return child.all_reduce(np.array(mapped), op="min")
 
-    until(is_lent, "the peer's mapping", CALL_SECONDS)
-    is_lent()
+    until(is_mapped, "the peer's mapping", CALL_SECONDS)
+    is_mapped()
     assert any(list(intranode_of(comm).launch_cache.values())[-1].arguments._values[-1].input)
 
 
 def test_a_child_reads_symmetric_memory_in_place(pool):
-    pool.run(4, lending, cuda_wait="kernel", algo="two_shot")
+    pool.run(4, zero_copy, cuda_wait="kernel", algo="two_shot")
 
 
 def captured(comm):
@@ -156,11 +156,11 @@ def captured(comm):
         for group, _ in groups[1:]:
             group.all_reduce(x)
         graph = stream.end_capture()
-        for turn in range(3):
-            x.fill(comm.rank + turn)
-            (graph if turn % 2 == 0 else early).launch(stream)
-            assert_equal(x.get(), np.full(1000, 6 + 4 * turn, np.float32))
-            ones(groups[1 + turn % 2][0])
+        for iteration in range(3):
+            x.fill(comm.rank + iteration)
+            (graph if iteration % 2 == 0 else early).launch(stream)
+            assert_equal(x.get(), np.full(1000, 6 + 4 * iteration, np.float32))
+            ones(groups[1 + iteration % 2][0])
         comm.shrink()
         ones(comm.split(0, ordered=True))
         comm.barrier()
@@ -188,22 +188,27 @@ def captured_before_the_parents_first_call(comm):
         stream.begin_capture()
         child.all_reduce(y, op="avg")
         graph = stream.end_capture()
-        xs = [cupy.asarray(np.full(300_000, turn + comm.rank, np.float32)) for turn in range(10)]
+        xs = [
+            cupy.asarray(np.full(300_000, iteration + comm.rank, np.float32))
+            for iteration in range(10)
+        ]
         for x in xs:
             comm.all_reduce(x)
             graph.launch(stream)
-        for turn, x in enumerate(xs):
-            assert_equal(x.get(), np.full(300_000, 2 * turn + 1, np.float32))
-    path = intranode_of(comm)
-    address, home = (
-        path.scratches.own.address + context_slots.WHOLE_PARAMS_OFFSET,
+        for iteration, x in enumerate(xs):
+            assert_equal(x.get(), np.full(300_000, 2 * iteration + 1, np.float32))
+    backend = intranode_of(comm)
+    address, whole_params = (
+        backend.scratches.own.address + context_slots.WHOLE_PARAMS_OFFSET,
         abi.GroupParams(),
     )
     driver.check(
-        driver.cu.cuMemcpyDtoHAsync(ctypes.addressof(home), address, ctypes.sizeof(home), 0)
+        driver.cu.cuMemcpyDtoHAsync(
+            ctypes.addressof(whole_params), address, ctypes.sizeof(whole_params), 0
+        )
     )
     cupy.cuda.Device().synchronize()
-    assert home.peers == 0b11 and comm.async_error() is None
+    assert whole_params.peers == 0b11 and comm.async_error() is None
 
 
 def test_a_childs_graph_may_be_older_than_the_parents_set_up(pool):
@@ -398,8 +403,8 @@ def many_splits(comm):
             comm.shrink()
             ones(comm.split(0, -comm.rank, ordered=True))
             ones(comm)
-        for turn in range(100):
-            ones(comm.split(0, comm.rank * (turn % 2 * 2 - 1)))
+        for iteration in range(100):
+            ones(comm.split(0, comm.rank * (iteration % 2 * 2 - 1)))
         comm.barrier()
         usage.append((free_bytes(), descriptors()))
         comm.barrier()

@@ -43,7 +43,7 @@ def every_small_call(comm):
     assert kernels_planned(comm) == before + 1
 
 
-def views_that_skip_memory(comm):
+def non_contiguous_views(comm):
     import cupy
 
     parts = everybodys(comm, np.float32, 5 * comm.size)
@@ -65,18 +65,18 @@ def among_kernels_and_streams(comm):
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
     keep_stream_busy(0)
     cupy.cuda.Device().synchronize()
-    for turn in range(30):
-        with streams[turn // 2 % 2]:
-            if turn % 7 == comm.rank:
+    for iteration in range(30):
+        with streams[iteration // 2 % 2]:
+            if iteration % 7 == comm.rank:
                 keep_stream_busy(0.002)
-            work = comm.all_reduce(x[:100] if turn % 3 else x, blocking=False)
+            work = comm.all_reduce(x[:100] if iteration % 3 else x, blocking=False)
     work.wait()
     assert x[:100].get().tolist() == [comm.size**30] * 100
     assert set(x[100:].get().tolist()) == {comm.size**10}
 
 
 @pytest.mark.parametrize(
-    "calls", [views_that_skip_memory, among_kernels_and_streams, every_small_call]
+    "calls", [non_contiguous_views, among_kernels_and_streams, every_small_call]
 )
 def test_results(pool, calls):
     pool.run(3, calls)

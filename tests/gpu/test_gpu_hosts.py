@@ -144,7 +144,7 @@ def test_children_that_span_hosts(pool):
     run(pool, "aabb", in_children)
 
 
-def cut_into_islands(comm):
+def cut_into_p2p_domains(comm):
     with (
         mock.patch("elastic_comm.cuda.internode.group_state.RANKS_MAX", 2),
         mock.patch("elastic_comm.dispatch.routing.RANKS_MAX", 2),
@@ -153,7 +153,7 @@ def cut_into_islands(comm):
 
 
 def test_a_host_with_more_ranks_than_the_kernels_take(pool):
-    run(pool, "aaa", cut_into_islands)
+    run(pool, "aaa", cut_into_p2p_domains)
 
 
 def without_peer_access(comm):
@@ -239,7 +239,7 @@ def count_bytes(comm, nbytes):
     return sent
 
 
-def test_only_the_least_possible_crosses_by_tcp_and_on_all_rails(pool):
+def test_only_the_least_possible_crosses_by_tcp_and_all_local_ranks_share_it(pool):
     nbytes = 60 << 20
     sent = run(pool, "aabb", count_bytes, nbytes, staging_bytes=None)
     totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}

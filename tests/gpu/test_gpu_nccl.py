@@ -241,17 +241,17 @@ def test_training_goes_on_through_a_loss_and_a_join(job, fault):
     _, _, seen, found, can_grow = outcomes[0]
     assert seen == [3, 2, 3]
     expected = ["init", "shrink" if fault == "leave" else "init", "grow" if can_grow else "init"]
-    assert found == {way: expected.count(way) for way in expected}
+    assert found == {method: expected.count(method) for method in expected}
 
 
-def die_while_making(comm, way):
+def die_while_making(comm, method):
     """The others are inside NCCL by then."""
 
     def doom():
-        if comm.joined_late if way == "grow" else comm.rank == 1:
-            setattr(Communicator, way, lambda *_: time.sleep(0.3) or die())
+        if comm.joined_late if method == "grow" else comm.rank == 1:
+            setattr(Communicator, method, lambda *_: time.sleep(0.3) or die())
 
-    if way == "init":
+    if method == "init":
         doom()
     elif comm.joined_late:
         doom()
@@ -260,9 +260,9 @@ def die_while_making(comm, way):
         ones(comm)
         doom()
         meet(comm.size)
-        if way == "shrink" and comm.rank == 2:
+        if method == "shrink" and comm.rank == 2:
             return None
-        if way == "shrink":
+        if method == "shrink":
             comm.shrink(exclude=[2])
         else:
             tell()
@@ -276,14 +276,14 @@ def die_while_making(comm, way):
     return time.monotonic() - began
 
 
-@pytest.mark.parametrize("way", ["init", "shrink", "grow"])
-def test_a_rank_that_dies_while_a_communicator_is_made_holds_nobody_up(job, way):
-    if not library.load(LIBRARY).has(f"Comm{way.title()}") and way != "init":
-        pytest.skip(f"this NCCL cannot {way}")
-    workers = job.start_all(2 + (way == "shrink"), die_while_making, way, **ON_GPU)
-    if way == "grow":
+@pytest.mark.parametrize("method", ["init", "shrink", "grow"])
+def test_a_rank_that_dies_while_a_communicator_is_made_holds_nobody_up(job, method):
+    if not library.load(LIBRARY).has(f"Comm{method.title()}") and method != "init":
+        pytest.skip(f"this NCCL cannot {method}")
+    workers = job.start_all(2 + (method == "shrink"), die_while_making, method, **ON_GPU)
+    if method == "grow":
         workers[0].hear()
-        job.start(die_while_making, way, **ON_GPU)
+        job.start(die_while_making, method, **ON_GPU)
     assert workers[0].result() < ABORT_SECONDS, "an abort did not end"
 
 

@@ -79,10 +79,10 @@ def follow(plans, inputs, outputs, reducing):
     unit_bytes = abi.WORD_BYTES if plans[0].protocol is KernelProtocol.LL else abi.PACK_BYTES
     cell_bytes = plans[0].plan.staged.cell_packs * unit_bytes
 
-    def piece(array, part, turn, channel):
-        return array[part.offset :][: part.bytes][(turn * channels + channel) * cell_bytes :][
-            :cell_bytes
-        ]
+    def piece(array, part, round_index, channel):
+        return array[part.offset :][: part.bytes][
+            (round_index * channels + channel) * cell_bytes :
+        ][:cell_bytes]
 
     def members(ranks):
         return [(ranks.first + k) % size for k in range(ranks.count)]
@@ -145,8 +145,8 @@ def test_plans_deliver_every_byte_within_their_slots(collective, data):
     assert len({(*p[1:], p.plan.staged.cell_packs, p.plan.cell_stride) for p in plans}) == 1
     plan, protocol, channels, threads, phases = plans[0]
     assert channels <= limits[0] and phases >= 2 and abi.RANKS_MAX <= threads <= abi.THREADS
-    room = abi.LINES_PER_CHANNEL if protocol is KernelProtocol.LL else limits[1]
-    assert (size - 1) * plan.cell_stride + plan.staged.cell_packs <= room
+    capacity = abi.LINES_PER_CHANNEL if protocol is KernelProtocol.LL else limits[1]
+    assert (size - 1) * plan.cell_stride + plan.staged.cell_packs <= capacity
 
     random = np.random.default_rng(0)
     inputs = [
@@ -172,12 +172,12 @@ def test_every_protocol_covers_the_message_within_its_scratch(forced, waits_in_s
         )
         cell, longest = plan.staged.cell_packs, max(part.bytes for part in plan.sent)
         used = (size - 1) * plan.cell_stride + cell
-        rounds, unit_bytes, room = phases - plan.hops, abi.PACK_BYTES, abi.SLOT_PACKS
+        rounds, unit_bytes, capacity = phases - plan.hops, abi.PACK_BYTES, abi.SLOT_PACKS
         if protocol is KernelProtocol.LL:
-            unit_bytes, room = abi.WORD_BYTES, abi.LINES_PER_CHANNEL
+            unit_bytes, capacity = abi.WORD_BYTES, abi.LINES_PER_CHANNEL
             assert rounds == 1
         elif protocol is KernelProtocol.COPY_ENGINE:
-            room = COPY_SLOT_BYTES // abi.PACK_BYTES
+            capacity = COPY_SLOT_BYTES // abi.PACK_BYTES
         elif protocol is KernelProtocol.RING:
             rounds = phases // (plan.hops + 1)
             used *= 4 if collective in REDUCING else 1  # Bytes travel as 32-bit sums.
@@ -185,4 +185,4 @@ def test_every_protocol_covers_the_message_within_its_scratch(forced, waits_in_s
             used += cell * (plan.hops == 2)  # The spare cell for results.
             direct = (plan.direct.phases - plan.hops) * channels * plan.direct.cell_packs
             assert direct * unit_bytes >= longest
-        assert used <= room and rounds * channels * cell * unit_bytes >= longest
+        assert used <= capacity and rounds * channels * cell * unit_bytes >= longest

@@ -91,7 +91,7 @@ def test_lengths_on_both_sides_of_each_threshold(pool):
     pool.alone(as_streams, 5, every_length, {})
 
 
-def one_rank_skips_memory(comm):
+def one_rank_is_non_contiguous(comm):
     """Dense arrays have a kernel of their own, which must work with the general one."""
     import cupy
 
@@ -104,7 +104,7 @@ def one_rank_skips_memory(comm):
 
 
 def test_ranks_may_differ_in_the_layout_of_a_small_array(pool):
-    pool.alone(as_streams, 8, one_rank_skips_memory, {})
+    pool.alone(as_streams, 8, one_rank_is_non_contiguous, {})
 
 
 def single_rounds(comm):
@@ -122,7 +122,7 @@ def single_rounds(comm):
 
 
 @pytest.mark.parametrize(("size", "protocol"), [(3, "one_shot"), (2, "two_shot"), (6, "two_shot")])
-def test_the_kernel_for_one_round_gets_on_with_the_general_one(pool, size, protocol):
+def test_the_kernel_for_one_round_works_with_the_general_one(pool, size, protocol):
     pool.alone(as_streams, size, single_rounds, {"cuda_protocol": protocol, "cuda_blocks": 3})
 
 
@@ -141,7 +141,7 @@ def small_calls_in_quick_succession(comm):
         assert_equal(found, ramp * (10 if index % 5 else 2), index)
 
 
-def test_a_rank_that_runs_ahead_overwrites_no_packet_that_is_still_needed(pool):
+def test_a_rank_that_runs_ahead_overwrites_no_ll_line_that_is_still_needed(pool):
     pool.alone(as_streams, 4, small_calls_in_quick_succession, {})
 
 

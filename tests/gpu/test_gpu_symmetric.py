@@ -36,18 +36,18 @@ def symmetric(comm, values):
     return x
 
 
-def last_call_lent(comm):
+def last_call_zero_copy(comm):
     zero_copy = list(intranode_of(comm).launch_cache.values())[-1].arguments._values[-1]
     return zero_copy.input[comm.rank] > 1, zero_copy.output[comm.rank] > 1
 
 
-def every_collective(comm, lenders):
+def every_collective(comm, zero_copy_ranks):
     import cupy
 
     rank, size, root = comm.rank, comm.size, comm.size - 1
     parts = everybodys(comm, np.float32, size * 50_004)
     x, out = (
-        symmetric(comm, values) if rank in lenders else cupy.asarray(values)
+        symmetric(comm, values) if rank in zero_copy_ranks else cupy.asarray(values)
         for values in (parts[rank], np.zeros_like(parts[rank]))
     )
     comm.barrier()
@@ -56,7 +56,7 @@ def every_collective(comm, lenders):
     joined = np.concatenate([blocks[r][r] for r in range(size)])
 
     assert_equal(comm.all_reduce(x, out).get(), reduced(parts), "all_reduce")
-    assert last_call_lent(comm)[0] == (rank in lenders)
+    assert last_call_zero_copy(comm)[0] == (rank in zero_copy_ranks)
     assert_equal(comm.all_reduce(x, cupy.empty_like(x)).get(), reduced(parts), "to ordinary memory")
     for cut in (slice(1, None), slice(4, -1), slice(None, None, 2)):
         assert_equal(comm.all_reduce(x[cut], out[cut]).get(), reduced(parts)[cut], cut)
@@ -77,11 +77,12 @@ def every_collective(comm, lenders):
 
 @pytest.mark.parametrize("protocol", ["one_shot", "two_shot"])
 @pytest.mark.parametrize(
-    ("size", "lenders"), [(2, [0, 1]), (3, [1]), (4, range(4)), (7, range(7)), (9, range(1, 9))]
+    ("size", "zero_copy_ranks"),
+    [(2, [0, 1]), (3, [1]), (4, range(4)), (7, range(7)), (9, range(1, 9))],
 )
-def test_all_ranks_lend_or_only_some(pool, protocol, size, lenders):
+def test_all_ranks_are_zero_copy_or_only_some(pool, protocol, size, zero_copy_ranks):
     settings = {"cuda_protocol": protocol, "cuda_blocks": 3}
-    pool.alone(as_streams, size, every_collective, lenders, settings)
+    pool.alone(as_streams, size, every_collective, zero_copy_ranks, settings)
 
 
 def between_processes(comm):
@@ -147,7 +148,12 @@ def through_a_kill(comm):
                 os.kill(os.getpid(), signal.SIGKILL)
         if step.committed:
             sums.append(set(x.get()))
-    return sums[0], sums[-1], last_call_lent(comm), len(intranode_of(comm)._regions._peer_mappings)
+    return (
+        sums[0],
+        sums[-1],
+        last_call_zero_copy(comm),
+        len(intranode_of(comm)._regions._peer_mappings),
+    )
 
 
 def test_an_array_serves_in_every_generation(pool):

@@ -89,7 +89,7 @@ def count_bytes(comm, nbytes):
     return sent
 
 
-def test_only_the_least_possible_crosses_and_on_all_rails(plain_job):
+def test_only_the_least_possible_crosses_and_the_local_ranks_share_it(plain_job):
     nbytes = 320 << 10
     sent = run(plain_job, "aaabb", count_bytes, nbytes)
     totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
@@ -137,12 +137,12 @@ def one_deviates(comm, deviant):
     meet(comm.size)
 
 
-def test_a_rank_that_only_its_island_hears_from_is_a_mismatch_for_all(plain_job):
+def test_a_rank_that_only_its_p2p_domain_hears_from_is_a_mismatch_for_all(plain_job):
     run(plain_job, "aab", one_deviates, 1)
 
 
 @pytest.mark.parametrize("collective", [Collective.ALL_GATHER, Collective.REDUCE_SCATTER])
-def test_a_large_cluster_keeps_to_its_rails_and_takes_few_copies(collective):
+def test_a_large_cluster_pairs_equal_local_ranks_and_takes_few_copies(collective):
     hosts, rank = tuple(rank // 8 for rank in range(1024)), 515
     p2p_domains = P2PDomains(tuple(tuple(range(first, first + 8)) for first in range(0, 1024, 8)))
     params = ScheduleParams(rank, p2p_domains, Topology(hosts), 16 << 20, 15 << 20, 32 << 20)
