@@ -23,7 +23,7 @@ from elastic_comm.controller.store import lease
 from elastic_comm.core import _engine
 from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.host.links import Links
-from elastic_comm.launcher import client, supervisor, torchrun
+from elastic_comm.launcher import client, restarts, supervisor, torchrun
 from elastic_comm.membership import channel, control_thread, launcher_note
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 from elastic_comm.snapshots import slot_writer, slots, snapshot, taker
@@ -63,13 +63,13 @@ def _replacements():
         (launcher_note.is_followed, lambda _: Scheduler.current.world.plan.has_launcher),
         (channel.open_channel, control_plane.Channel),
         (ControllerStub, lambda channel: channel),
-        (lease.Lease, control_plane.Lease),
+        (lease.EtcdLease, control_plane.Lease),
         (_engine, _but(_engine, Engine=data_plane.Engine)),
         (Links, data_plane.Links),
         (Group, data_plane.Group),
         (Dispatcher, data_plane.Dispatcher),
         (WorkerMetrics, data_plane.Metrics),
-        (supervisor.Worker, hosts.WorkerProcess),
+        (supervisor.WorkerProcess, hosts.WorkerProcess),
         (supervisor.HungWorkers, hosts.HungWorkers),
         (supervisor.common_environment, lambda config, *_, **__: {"config": config}),
         (torchrun.Rendezvous, hosts.Rendezvous),
@@ -115,10 +115,10 @@ def installed():
                     replace(module, name, stand_ins[id(value)])
         # Polls that would take much of the time, and decide nothing.
         replace(work, "SIGNAL_CHECK_SECONDS", 5.0)
-        replace(leadership, "LOOK_EVERY_S", 0.25)
+        replace(leadership, "LOOK_EVERY_SECONDS", 0.25)
         replace(presence, "MISSING_HEARTBEATS", 6)  # Longer than any but the lasting cuts.
-        replace(proposer, "RESTART_PATIENCE_S", hosts.PATIENCE_S)
-        replace(supervisor, "FOLLOWER_PATIENCE_SECONDS", hosts.PATIENCE_S)
+        replace(proposer, "RESTART_TIMEOUT_SECONDS", hosts.PATIENCE_S)
+        replace(restarts, "FOLLOWER_TIMEOUT_SECONDS", hosts.PATIENCE_S)
         replace(ActivityMonitor, "start", lambda _: None)  # It inspects real threads.
         replace(Config, "__post_init__", lambda _: None)  # It takes longer than a worker's life.
         for module in (launcher_note, slots, taker):

@@ -28,6 +28,7 @@ from elastic_comm.cuda.internode.stream_ops import (
     merged,
     pipelined,
 )
+from elastic_comm.util.integers import ceil_div
 
 # Kernels are fastest on pieces that start on whole accesses of a warp.
 _GRAIN_BYTES = 512
@@ -144,7 +145,9 @@ class _ScheduleBuilder:
 
     def by_local_rank(self) -> tuple[ProxyOp, list[_Round]]:
         params, min_size = self._params, self._p2p_domains.min_size
-        wanted = max(_ceil(self._nbytes, min_size * ROUNDS_WANTED) + _GRAIN_BYTES, SHARE_BYTES_MIN)
+        wanted = max(
+            ceil_div(self._nbytes, min_size * ROUNDS_WANTED) + _GRAIN_BYTES, SHARE_BYTES_MIN
+        )
         limit = min(params.staging_bytes, params.work_bytes, params.spill_bytes // min_size)
         round_bytes = min_size * _whole_grains(min(wanted, limit))
         starts = range(0, max(self._nbytes, 1), round_bytes)
@@ -157,7 +160,7 @@ class _ScheduleBuilder:
         return proxy_op, rounds
 
     def _shares(self, nbytes: int) -> tuple[int, ...]:
-        share = _ceil(nbytes, self._p2p_domains.min_size * _GRAIN_BYTES) * _GRAIN_BYTES
+        share = ceil_div(nbytes, self._p2p_domains.min_size * _GRAIN_BYTES) * _GRAIN_BYTES
         return tuple(
             _piece(nbytes, share, local_rank) for local_rank in range(len(self._p2p_domain))
         )
@@ -405,7 +408,7 @@ def _parts(nbytes: int, count: int) -> list[int]:
 
 
 def _round_indices(blocks: Sequence[int], cell: int) -> range:
-    return range(max(_ceil(max(blocks), cell), 1))
+    return range(max(ceil_div(max(blocks), cell), 1))
 
 
 def _piece(nbytes: int, piece_bytes: int, index: int) -> int:
@@ -415,7 +418,3 @@ def _piece(nbytes: int, piece_bytes: int, index: int) -> int:
 def _whole_grains(nbytes: int) -> int:
     grain = _GRAIN_BYTES if nbytes >= _GRAIN_BYTES else _LINE_BYTES
     return nbytes // grain * grain
-
-
-def _ceil(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)

@@ -14,7 +14,7 @@ from elastic_comm.cuda.intranode.device_group import DeviceGroup
 from elastic_comm.cuda.intranode.plans import KernelProtocol
 from elastic_comm.cuda.intranode.symmetric_memory import Regions
 
-Span = tuple[int, int]
+AddressRange = tuple[int, int]  # The lowest address, and the one past the highest.
 
 
 @dataclass(slots=True, eq=False)
@@ -30,8 +30,8 @@ class PreparedLaunch:
     channels: int
     threads: int
     phase_launches: int  # 0 if one launch runs all phases.
-    reads: Span
-    writes: Span
+    reads: AddressRange
+    writes: AddressRange
     # False while it stages an array that becomes zero-copy once all peers have mapped it.
     is_final: bool
     shared_bytes: int = 0

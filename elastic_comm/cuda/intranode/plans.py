@@ -21,6 +21,7 @@ from elastic_comm.core.calls import (
     dtype_of,
 )
 from elastic_comm.cuda.device import abi
+from elastic_comm.util.integers import ceil_div
 
 # This keeps enough loads in flight to fill a link, and leaves most of the GPU to the model.
 CHANNELS_ACROSS_GPUS = 32
@@ -198,7 +199,8 @@ def _choose(
             min(abi.LINES_PER_CHANNEL // cells, abi.THREADS),
         )
         channels = min(
-            _ceil(words, min(_CHANNEL_WORDS_MIN, cell_max // _WARP * _WARP)), geometry.channels_max
+            ceil_div(words, min(_CHANNEL_WORDS_MIN, cell_max // _WARP * _WARP)),
+            geometry.channels_max,
         )
         if (tiles := _spread(words, channels, cell_max)).rounds == 1:
             return KernelProtocol.LL, route, tiles
@@ -222,7 +224,7 @@ def _pairwise(
     everybody = (geometry.rank + 1) % size, size
     route = _Route(_joined(sizes[:size]), _joined(sizes[size:]), everybody, everybody, True)
     cell = geometry.slot_packs // size // _WARP * _WARP
-    rounds = _ceil(_longest(route, abi.PACK_BYTES), geometry.channels_max * cell)
+    rounds = ceil_div(_longest(route, abi.PACK_BYTES), geometry.channels_max * cell)
     return route, _Tiles(geometry.channels_max, rounds, cell)
 
 
@@ -232,7 +234,7 @@ def _joined(sizes: Sequence[int]) -> list[tuple[int, int]]:
 
 def _shares(geometry: Geometry, nbytes: int) -> list[tuple[int, int]]:
     alignment = _WARP * abi.PACK_BYTES
-    share = _ceil(nbytes, geometry.size * alignment) * alignment
+    share = ceil_div(nbytes, geometry.size * alignment) * alignment
     return _joined([max(min(share, nbytes - rank * share), 0) for rank in range(geometry.size)])
 
 
@@ -295,20 +297,16 @@ def _cells(geometry: Geometry, route: _Route) -> int:
 
 
 def _longest(route: _Route, unit_bytes: int) -> int:
-    return max(_ceil(max(nbytes for _, nbytes in (*route.sent, *route.received)), unit_bytes), 1)
+    return max(ceil_div(max(nbytes for _, nbytes in (*route.sent, *route.received)), unit_bytes), 1)
 
 
 def _tile(geometry: Geometry, route: _Route, cell_max: int = abi.SLOT_PACKS) -> _Tiles:
     packs, cells = _longest(route, abi.PACK_BYTES), _cells(geometry, route)
-    channels = min(_ceil(packs * cells, _CHANNEL_PACKS_MIN), geometry.channels_max)
+    channels = min(ceil_div(packs * cells, _CHANNEL_PACKS_MIN), geometry.channels_max)
     return _spread(packs, channels, min(geometry.slot_packs // cells, cell_max))
 
 
 def _spread(units: int, channels: int, cell_max: int) -> _Tiles:
     """Chooses the cell size so that the last round is as full as the others."""
-    rounds = _ceil(units, channels * (cell_max // _WARP * _WARP))
-    return _Tiles(channels, rounds, _ceil(units, channels * rounds * _WARP) * _WARP)
-
-
-def _ceil(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+    rounds = ceil_div(units, channels * (cell_max // _WARP * _WARP))
+    return _Tiles(channels, rounds, ceil_div(units, channels * rounds * _WARP) * _WARP)
