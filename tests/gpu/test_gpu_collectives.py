@@ -296,7 +296,7 @@ def on_pretended_gpus(comm, peer_access):
     ):
         warnings = sum_and_warnings(comm)
     chosen = intranode_of(comm).connect(comm._worker.group, None)
-    return warnings, None if isinstance(chosen, str) else (
+    return warnings, None if isinstance(chosen, device_group.Refusal) else (
         chosen.waits_in_stream,
         chosen.geometry.channels_max,
     )

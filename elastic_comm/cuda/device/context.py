@@ -4,6 +4,7 @@ import logging
 import threading
 
 from elastic_comm.backend.group import Group
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View
 from elastic_comm.core.gpu_probe import require_gpu
 from elastic_comm.core.validate import Call
@@ -14,6 +15,8 @@ from elastic_comm.errors import ConfigError, Timeout
 
 logger = logging.getLogger(__name__)
 
+# A backend makes its caller wait once this many calls are unfinished.
+PENDING_MAX = _engine.DeviceQueue.PENDING_MAX
 # How long the work of a failed call may take to end. It may be queued behind the user's work.
 GRACE_SECONDS = 2.0
 STUCK = "work that was queued on its GPU did not end in time"

@@ -19,6 +19,7 @@ from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import variants
 from elastic_comm.cuda.device.context import (
     GRACE_SECONDS,
+    PENDING_MAX,
     GpuContext,
     closed_error,
     give_up,
@@ -35,9 +36,9 @@ from elastic_comm.cuda.internode.schedules import InternodeSchedule, PlanKey
 from elastic_comm.cuda.internode.staging_buffers import Copier, StagingBuffers
 from elastic_comm.cuda.internode.stream_ops import AwaitRound, BeginRound, Copy, PostRound
 from elastic_comm.cuda.intranode.backend import IntranodeBackend
+from elastic_comm.cuda.intranode.device_group import Refusal
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
-PENDING_MAX = 1024
 _SLEEP_SECONDS = 1e-4
 # The engine's deadline must come first. A kernel would blame a neighbour that is only waiting for
 # the network.
@@ -152,13 +153,13 @@ class InternodeBackend(Backend):
             if not group.has_peer_access:
                 self._fallbacks.inc()
                 return False
-            refusal = self._kernels.connect(domain_group, signature)
-            if isinstance(refusal, str):
+            outcome = self._kernels.connect(domain_group, signature)
+            if isinstance(outcome, Refusal):
                 self._fallbacks.inc()
                 self._context.warn_once(
-                    f"GPU arrays pass through pinned memory within this host: {refusal}"
+                    f"GPU arrays pass through pinned memory within this host: {outcome.reason}"
                 )
-            return not isinstance(refusal, str)
+            return not isinstance(outcome, Refusal)
 
         if group.whole is not self._whole:
             self._enter(group)

@@ -29,7 +29,7 @@ from elastic_comm.cuda.device.driver import DriverError
 from elastic_comm.cuda.device.memory import HostPage
 from elastic_comm.cuda.intranode import launches, plans, window
 from elastic_comm.cuda.intranode.completions import CompletionTracker, CudaOperation
-from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches
+from elastic_comm.cuda.intranode.device_group import DeviceGroup, Refusal, Scratches
 from elastic_comm.cuda.intranode.device_groups import DeviceGroups
 from elastic_comm.cuda.intranode.fast_path import FastPath
 from elastic_comm.cuda.intranode.kernel_launcher import KernelLauncher
@@ -214,9 +214,11 @@ class IntranodeBackend(Backend):
         _require_layouts(call)  # This comes first, so that no peer is left waiting.
         kernels = self.load(variants.variant_for(signature))
         device_group = self._device_group_for(group, signature)
-        if isinstance(device_group, str):
+        if isinstance(device_group, Refusal):
             group.has_peer_access = False
-            self._gpu.warn_through_host(f"the group cannot share device memory: {device_group}")
+            self._gpu.warn_through_host(
+                f"the group cannot share device memory: {device_group.reason}"
+            )
             return None
         if device_group.geometry.is_ring and plans.is_pairwise(signature):
             self._gpu.warn_through_host("all_to_all with counts has no kernel for a ring")
@@ -244,7 +246,7 @@ class IntranodeBackend(Backend):
                     self._kernels[variant] = _compiled(self.ordinal, variant)
             return self._kernels[variant]
 
-    def connect(self, group: Group, signature: Signature) -> DeviceGroup | str:
+    def connect(self, group: Group, signature: Signature) -> DeviceGroup | Refusal:
         """Returns the device group. The first time this is collective, on behalf of that call."""
         with self._lock, self._device:
             self._require_open(group)
@@ -262,7 +264,7 @@ class IntranodeBackend(Backend):
         if child.is_ordered and isinstance(whole, DeviceGroup) and whole.has_threads:
             self.connect(child, Signature(Collective.BARRIER, purpose=Purpose.SPLIT))
 
-    def _device_group_for(self, group: Group, signature: Signature) -> DeviceGroup | str:
+    def _device_group_for(self, group: Group, signature: Signature) -> DeviceGroup | Refusal:
         """Finds the device group, and sets it up if this is its first call."""
         if group.whole is not self.tracker.group:
             self._begin(group.whole)
@@ -314,13 +316,10 @@ class IntranodeBackend(Backend):
             self._require_open(group)
             kernels = self.load(variants.WINDOW)
             device_group = self._device_group_for(group, signature)
-            if isinstance(device_group, str) or not device_group.is_connected:
-                reason = (
-                    device_group
-                    if isinstance(device_group, str)
-                    else "some of its GPUs have no peer access"
-                )
-                raise ConfigError(f"this group can have no window: {reason}")
+            if isinstance(device_group, DeviceGroup) and not device_group.is_connected:
+                device_group = Refusal("some of its GPUs have no peer access")
+            if isinstance(device_group, Refusal):
+                raise ConfigError(f"this group can have no window: {device_group.reason}")
             shared = window.share(
                 self._device, group, signature, device_group, self._config.timeout
             )

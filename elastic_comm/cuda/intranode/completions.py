@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
+from elastic_comm.cuda.device.context import PENDING_MAX
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.intranode.device_group import DeviceGroup
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 CudaOperation = _engine.DeviceCall
 
-PENDING_MAX = _engine.DeviceQueue.PENDING_MAX
 _SPIN_SECONDS = 200e-6
 _SLEEP_SECONDS_MAX = 1e-3
 _CHECK_SECONDS = 0.1

@@ -36,6 +36,13 @@ class Unavailable(Exception):
     """This group cannot use device memory. All its ranks come to the same conclusion."""
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Why a group has no `DeviceGroup`. Unlike the exception, it keeps no frames alive."""
+
+    reason: str
+
+
 class _RankInfo(NamedTuple):
     gpu: bytes
     process: bytes

@@ -15,7 +15,7 @@ from elastic_comm.cuda.intranode.context_slots import (
     ContextSlot,
     ContextSwitcher,
 )
-from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches, Unavailable
+from elastic_comm.cuda.intranode.device_group import DeviceGroup, Refusal, Scratches, Unavailable
 
 
 class DeviceGroups:
@@ -26,7 +26,7 @@ class DeviceGroups:
     ) -> None:
         self._device, self._scratches = device, scratches
         self._tracker, self._status = tracker, status
-        self._known: dict[Hashable, DeviceGroup | str] = {}
+        self._known: dict[Hashable, DeviceGroup | Refusal] = {}
         self._epoch = self._context_slots = 0
         self.switcher = ContextSwitcher(self._new_context_slot())
 
@@ -52,7 +52,7 @@ class DeviceGroups:
         check(cu.cuMemcpyHtoDAsync(target, source, nbytes, stream))
         check(cu.cuStreamSynchronize(stream))
 
-    def find(self, group: Group) -> DeviceGroup | str | None:
+    def find(self, group: Group) -> DeviceGroup | Refusal | None:
         """Returns None if the group has not been set up yet."""
         device_group = self._known.get(_key(group))
         if not isinstance(device_group, DeviceGroup):
@@ -70,7 +70,7 @@ class DeviceGroups:
             with self._device.setting_up():
                 device_group = self._scratches.connect(group, signature, context_slot)
         except Unavailable as reason:
-            self._known[_key(group)] = str(reason)
+            self._known[_key(group)] = Refusal(str(reason))
             self._context_slots -= not group.is_whole
             return
         self._known[_key(group)] = device_group

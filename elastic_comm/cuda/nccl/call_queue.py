@@ -11,13 +11,13 @@ from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
+from elastic_comm.cuda.device.context import PENDING_MAX
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.nccl.checks import Checks
 from elastic_comm.cuda.nccl.communicator import Communicator
 from elastic_comm.cuda.nccl.failures import DIAGNOSIS_SECONDS
 from elastic_comm.cuda.nccl.library import NcclError
 
-PENDING_MAX = 1024
 SOME_PEER = -1
 _SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 

@@ -64,7 +64,6 @@ class P2PBackend(Backend):
                 self._scratch_cells,
                 self._errors,
                 whole,
-                whole.generation,
                 self._gpu.warn_through_host,
             )
             return self._messages

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from elastic_comm.backend.generation import Generation
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
@@ -38,11 +37,10 @@ class MessageQueue:
         scratch_cells: ScratchCells,
         errors: ErrorPropagator,
         group: Group,
-        generation: Generation,
         warn_once: Callable[[str], None],
     ) -> None:
         self._device, self._scratches, self._scratch_cells = device, scratches, scratch_cells
-        self._group, self._generation, self._warn_once = group, generation, warn_once
+        self._group, self._generation, self._warn_once = group, group.generation, warn_once
         self._errors = errors
         self._senders: dict[int, FifoSender] = {}  # By peer.
         self._receivers: dict[int, FifoReceiver] = {}
