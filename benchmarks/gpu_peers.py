@@ -1,4 +1,4 @@
-"""Measures the GPU backends between processes: all-reduce beside Gloo and NCCL, abort, and recovery.
+"""Measures GPU calls between processes: all-reduce beside Gloo and NCCL, abort, and recovery.
 
 Rank r takes GPU r modulo the number of GPUs, so with several this measures the links between them.
 """

@@ -80,7 +80,7 @@ class Ranks:
         return max(map(cupy.cuda.get_elapsed_time, *events)) / 1e3 / calls
 
     def time_all_reduces(self, variants, nbytes):
-        """Alternates between them. Each variant is a call, its inputs and outputs, and what groups the calls."""
+        """A variant is a call, its inputs and outputs, and what groups calls. They alternate."""
         elements, timers = nbytes // 4, {}
         for name, (all_reduce, inputs, outputs, together) in variants.items():
 

@@ -86,8 +86,8 @@ struct GroupParams {
   u32 epoch;  // A rank takes a new epoch for each generation.
   Scratch* own;
   Status* status;
-  StreamSemaphore (
-      *semaphores)[kRanksMax];  // By receiver and sender, in memory that the ranks' hosts share.
+  // By receiver and sender, in memory that the ranks' hosts share.
+  StreamSemaphore (*semaphores)[kRanksMax];
   Scratch* scratches[kRanksMax];
   u32 epochs[kRanksMax];
   u8 before[kRanksMax];  // The ranks of a ring by their distance upstream, starting with this one.

@@ -42,7 +42,7 @@ def mesh(comm):
 
 
 def in_any_order(comm, calls=60):
-    """Nothing waits in between, a different rank lags each time, and the first row makes more calls."""
+    """Nothing waits in between, ranks lag alternately, and the first row makes more calls."""
     import cupy
 
     groups, random = mesh(comm), np.random.default_rng(2)

@@ -172,7 +172,7 @@ def test_more_than_2_to_the_32_elements(pool):
 
 
 def back_to_back(comm):
-    """Each input is overwritten as soon as the stream allows, while a different rank lags each time."""
+    """Each input is overwritten as soon as the stream allows, while ranks lag alternately."""
     import cupy
 
     lengths = np.random.default_rng(1).choice([3, 5000, 400_000], 60)

@@ -1,4 +1,4 @@
-"""Pooled workers never exit, so only this test sees what the GPU backends leave to the interpreter."""
+"""Pooled workers never exit, so only this test sees what GPU calls leave to the interpreter."""
 
 from pathlib import Path
 

@@ -95,7 +95,7 @@ def test_processes_map_each_others_arrays_in_the_background(pool):
 
 
 def overwritten_at_once(comm):
-    """Each array changes as soon as the stream allows, while a different rank lags each time."""
+    """Each array changes as soon as the stream allows, while ranks lag alternately."""
     import cupy
 
     base = cupy.asarray(np.arange(600_000, dtype=np.int32))

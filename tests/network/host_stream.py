@@ -1,6 +1,6 @@
 """Stands in for a GPU's stream in internode calls, with the real schedules and the real engine.
 
-The calling thread runs the stream ops at once, on host memory, and the host's collectives stand in for
+The calling thread runs the stream ops at once, on host memory. The host's collectives stand in for
 the kernels. tests/gpu/test_gpu_hosts.py has the real thing.
 """
 

@@ -141,9 +141,8 @@ class InternodeBackend(Backend):
                 except BaseException as problem:
                     group.report_failure(f"{call.signature} was only partly queued: {problem!r}")
                     with contextlib.suppress(DriverError):
-                        buffers.post_round(
-                            stream, self._ticket
-                        )  # Otherwise no call could follow this one.
+                        # Otherwise no call could follow this one.
+                        buffers.post_round(stream, self._ticket)
                     raise
                 return operation
 

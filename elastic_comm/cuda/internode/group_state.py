@@ -122,9 +122,8 @@ def agree(
     info = _RANK_INFO.pack(True, *buffer_sizes, _stripes_wanted(group), ids.proposal)
     rows = group.exchange_for(signature, info)
     _, *buffer_sizes_by_kind, stripes, proposals = zip(*map(_RANK_INFO.unpack, rows), strict=True)
-    (domain_group_id,) = ids.take(
-        proposals
-    )  # P2P domains have no rank in common, so one id serves them all.
+    # P2P domains have no rank in common, so one id serves them all.
+    (domain_group_id,) = ids.take(proposals)
     candidates = _by_domain(group.topology.domains)
     own, domain_group = next(ranks for ranks in candidates if group.rank in ranks), None
     if len(own) > 1:
@@ -137,10 +136,8 @@ def agree(
         candidates = sorted([ranks for ranks in candidates if rows[ranks[0]][0]] + alone)
     # P2P domains on one host talk through shared memory, which has no stripes.
     is_all_tcp = len(candidates) == len(set(group.topology.domains))
-    stripes_max, least = (
-        min(stripes) if is_all_tcp else 1,
-        BufferSizes(*map(min, buffer_sizes_by_kind)),
-    )
+    stripes_max = min(stripes) if is_all_tcp else 1
+    least = BufferSizes(*map(min, buffer_sizes_by_kind))
     place = group.rank, P2PDomains((*candidates,)), group.topology
     return GroupState(
         group, ScheduleParams(*place, *least, stripes_max, group.services.config.algo), domain_group

@@ -55,10 +55,8 @@ class P2PDomains:
 
 
 def domain_barrier(rank: int, p2p_domain: Sequence[int]) -> Plan:
-    builder, others = (
-        Builder(rank, len(p2p_domain), 0, (), ()),
-        [r for r in p2p_domain if r != rank],
-    )
+    builder = Builder(rank, len(p2p_domain), 0, (), ())
+    others = [r for r in p2p_domain if r != rank]
     builder.signal(0, others, others)
     return builder.plan()
 

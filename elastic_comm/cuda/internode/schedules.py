@@ -116,10 +116,8 @@ def schedule(params: ScheduleParams, key: PlanKey) -> InternodeSchedule:
     else:
         proxy_op, rounds = builder.flat()
         p2p_domain = (params.rank,)
-    domain_barrier, stripes = (
-        proxy_plans.domain_barrier(params.rank, p2p_domain),
-        builder.stripes if proxy_op.plan.stages else 1,
-    )
+    domain_barrier = proxy_plans.domain_barrier(params.rank, p2p_domain)
+    stripes = builder.stripes if proxy_op.plan.stages else 1
     return InternodeSchedule(
         proxy_op, domain_barrier, len(rounds), stripes, tuple(pipelined(rounds)), len(p2p_domain)
     )
@@ -130,10 +128,8 @@ class _ScheduleBuilder:
         self._params, self._key = params, key
         self._rank, self._p2p_domains = params.rank, params.p2p_domains
         self._p2p_domain = self._p2p_domains.around(self._rank)
-        self._local_rank, self._is_alone = (
-            self._p2p_domain.index(self._rank),
-            len(self._p2p_domain) == 1,
-        )
+        self._local_rank = self._p2p_domain.index(self._rank)
+        self._is_alone = len(self._p2p_domain) == 1
         self._collective, self._root = Collective(key.signature.collective), key.signature.root
         self._dtype = dtype_of(key.signature.dtype)
         self._nbytes = key.signature.elements * self._dtype.itemsize
@@ -177,10 +173,8 @@ class _ScheduleBuilder:
         self._use_stripes(usual[0])
         choice = self._choose(topology, index_of[self._rank], index_of[self._root], usual[0])
         plan, _ = proxy_plans.without_own_copies(proxy_plans.among(choice.plan, peers))
-        pieces, ends = (
-            _parts(usual[self._local_rank], plan.parts),
-            _parts(last[self._local_rank], plan.parts),
-        )
+        pieces = _parts(usual[self._local_rank], plan.parts)
+        ends = _parts(last[self._local_rank], plan.parts)
         totals = [piece * (rounds - 1) + end for piece, end in zip(pieces, ends, strict=True)]
         return self._proxy_op(plan, choice.slice_bytes, totals, pieces)
 

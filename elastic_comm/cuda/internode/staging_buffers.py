@@ -156,9 +156,8 @@ class Copier:
         self._starts[Area.DEVICE_SEND] = self._buffers.device_send_buffer(round_index)
 
     def use_received_round(self, round_index: int, in_place: bool) -> None:
-        self._starts[Area.RECV] = (
-            self._buffers.send_buffer if in_place else self._buffers.recv_buffer
-        )(round_index)
+        buffer_of = self._buffers.send_buffer if in_place else self._buffers.recv_buffer
+        self._starts[Area.RECV] = buffer_of(round_index)
 
     def address(self, at: Location) -> int:
         return self._starts[at.area] + at.offset

@@ -13,9 +13,8 @@ from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 CONTEXT_SLOTS_MAX = 256
 _CONTEXT_SLOT_BYTES = abi.CHANNELS_MAX * abi.PACK_BYTES
 _CONTEXT_SLOTS_OFFSET = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
-WHOLE_PARAMS_OFFSET = (
-    _CONTEXT_SLOTS_OFFSET + CONTEXT_SLOTS_MAX * _CONTEXT_SLOT_BYTES
-)  # Where the whole group's parameters are kept.
+# Where the whole group's parameters are kept.
+WHOLE_PARAMS_OFFSET = _CONTEXT_SLOTS_OFFSET + CONTEXT_SLOTS_MAX * _CONTEXT_SLOT_BYTES
 # The scratch holds the kernels' own data, a bounce buffer, the copy engine's area and the context
 # slots.
 ALL_BYTES = WHOLE_PARAMS_OFFSET + sizeof(abi.GroupParams)
@@ -108,9 +107,7 @@ class ContextSwitcher:
         lane: int,
     ) -> None:
         """Gives a slot its group's peers. Until then it has none to wait for."""
-        context_slot.parameters, context_slot.semaphores, context_slot.lane = (
-            parameters,
-            semaphores,
-            lane,
-        )
+        context_slot.parameters = parameters
+        context_slot.semaphores = semaphores
+        context_slot.lane = lane
         self._kernels.clear()

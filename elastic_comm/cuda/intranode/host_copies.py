@@ -42,11 +42,9 @@ def plan(
     device: int, device_group: DeviceGroup, call: Call, described: abi.KernelCall
 ) -> Callable[[int], None]:
     """Returns a function that queues the call on a stream. `described` has a one-shot plan."""
-    semaphores, rank, size = (
-        device_group.semaphores,
-        device_group.geometry.rank,
-        device_group.geometry.size,
-    )
+    semaphores = device_group.semaphores
+    rank = device_group.geometry.rank
+    size = device_group.geometry.size
     assert semaphores is not None and semaphores.cells is not None
     route, signature = described.plan, call.signature
     is_reducing = signature.collective in REDUCING

@@ -18,9 +18,8 @@ from elastic_comm.cuda.intranode.plans import KernelProtocol
 # Nsight's tools set this. Without a profiler, an NVTX range would only cost time.
 _PROFILER = "NVTX_INJECTION64_PATH"
 
-_Entry = tuple[
-    PreparedLaunch, CudaOperation, int, int, float
-]  # The launch and its operation, then the stream, its id and the timeout.
+# The launch and its operation, then the stream, its id and the timeout.
+_Entry = tuple[PreparedLaunch, CudaOperation, int, int, float]
 
 
 class KernelLauncher:
@@ -156,31 +155,25 @@ class KernelLauncher:
     def _launch_batch(self, launches: list[PreparedLaunch], stream: int) -> None:
         batch = abi.Batch(len(launches), tuple(prepared.call for prepared in launches))
         arguments = Arguments(launches[0].device_group.parameters, self.launch, batch)
-        channels, threads = (
-            max(prepared.channels for prepared in launches),
-            max(prepared.threads for prepared in launches),
-        )
+        channels = max(prepared.channels for prepared in launches)
+        threads = max(prepared.threads for prepared in launches)
         self._calls.launch(
             arguments.kernel(launches[0].kernels["batch"], channels, threads), stream, True
         )
 
     def _launch_phases(self, prepared: PreparedLaunch, kernel: _engine.Kernel, stream: int) -> None:
         """Launches each phase separately, with a wait on the stream semaphores between them."""
-        semaphores, launch, phases = (
-            prepared.device_group.semaphores,
-            self.launch,
-            prepared.phase_launches,
-        )
+        semaphores = prepared.device_group.semaphores
+        launch = self.launch
+        phases = prepared.phase_launches
         assert semaphores is not None
         try:
             for phase in range(phases):
                 is_last = phase + 1 == phases
                 if phase:
                     semaphores.wait(stream)
-                launch.first_phase, launch.end_phase = (
-                    phase,
-                    abi.ALL_PHASES if is_last else phase + 1,
-                )
+                launch.first_phase = phase
+                launch.end_phase = abi.ALL_PHASES if is_last else phase + 1
                 launch.semaphore_bits = (
                     semaphores.closing_bits() if is_last else semaphores.next_bits()
                 )

@@ -194,10 +194,8 @@ def _choose(
             _spread(_longest(route, abi.PACK_BYTES), 1, cell_max),
         )
     if nbytes <= geometry.ll_bytes_max:
-        words, cell_max = (
-            _longest(route, abi.WORD_BYTES),
-            min(abi.LINES_PER_CHANNEL // cells, abi.THREADS),
-        )
+        words = _longest(route, abi.WORD_BYTES)
+        cell_max = min(abi.LINES_PER_CHANNEL // cells, abi.THREADS)
         channels = min(
             ceil_div(words, min(_CHANNEL_WORDS_MIN, cell_max // _WARP * _WARP)),
             geometry.channels_max,

@@ -65,9 +65,8 @@ class Regions:
         # By context slot. The dict is replaced, never changed, so readers need no lock.
         self._joined_groups: dict[int, _JoinedGroup] = {}
         self._offered_in: Group | None = None
-        self._peer_mappings: dict[
-            tuple[str, int], tuple[int, DeviceMemory]
-        ] = {}  # By member and slot.
+        # By member and slot.
+        self._peer_mappings: dict[tuple[str, int], tuple[int, DeviceMemory]] = {}
         self._mapping = threading.Lock()
         self._closed = False
         _in_process.add(self)
@@ -149,10 +148,10 @@ class Regions:
         return list(self._joined_groups.values())
 
     def join(self, context_slot: int, group: Group, control_block: ControlBlock) -> None:
-        self._joined_groups, self._offered_in = (
-            self._joined_groups | {context_slot: _JoinedGroup(group, control_block)},
-            group,
-        )
+        self._joined_groups = self._joined_groups | {
+            context_slot: _JoinedGroup(group, control_block)
+        }
+        self._offered_in = group
         for region in self._own.values():
             self._post(region)
 

@@ -57,11 +57,9 @@ def share(
     """It is collective. A failure on one rank raises on all, and leaves the generation usable."""
     deferred_free.sweep()
     shared, number = WindowMemory(device, group), group.note_call(signature)
-    name, rank, size = (
-        f"cuda-window-{group.generation.number}-{number}",
-        group.rank,
-        device_group.geometry.size,
-    )
+    name = f"cuda-window-{group.generation.number}-{number}"
+    rank = group.rank
+    size = device_group.geometry.size
     memories, problem = shared.memories, ""
     with contextlib.ExitStack() as cleanup:
         try:
