@@ -17,10 +17,10 @@ from elastic_comm.algorithms.topology import Network, Topology
 from elastic_comm.core.calls import ROOTED, TYPE_NAMES, Collective, Signature
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.internode.sizes import (
-    BOX_BYTES,
     ROUNDS_WANTED,
     SHARE_BYTES_MIN,
     SPILL_BYTES,
+    STAGING_BYTES,
     WORK_BYTES,
 )
 from elastic_comm.cuda.intranode import plans
@@ -123,7 +123,7 @@ def _across(
     if collective in _WHOLE:
         share = copied = -(-block // rails)
         wanted = max(-(-share // ROUNDS_WANTED), SHARE_BYTES_MIN)
-        rounds = max(-(-share // min(wanted, BOX_BYTES, SPILL_BYTES // rails)), 1)
+        rounds = max(-(-share // min(wanted, STAGING_BYTES, SPILL_BYTES // rails)), 1)
         chosen_on = priced_on = topology
         if has_islands:
             network = topology.network
@@ -132,7 +132,7 @@ def _across(
             priced_on = replace(chosen_on, network=Network(network.rdma, gbits, gbits))
     else:
         share, chosen_on, priced_on = block, topology, topology
-        rounds = max(-(-block * size // (WORK_BYTES if has_islands else BOX_BYTES)), 1)
+        rounds = max(-(-block * size // (WORK_BYTES if has_islands else STAGING_BYTES)), 1)
     piece = -(-share // rounds)
     if has_islands and collective not in _WHOLE:
         algorithm = next(a for a in ALGORITHMS[collective] if a.name == "hierarchical")
@@ -157,7 +157,11 @@ def _in_kernel(
     # The setting `algo` forces these two on the GPU as well.
     protocol = forced if forced in ("one_shot", "two_shot") else "auto"
     geometry = plans.geometry_for(
-        0, size, plans.LANES_ACROSS_GPUS, False, protocol if all_have_peer_access(gpus) else "ring"
+        0,
+        size,
+        plans.CHANNELS_ACROSS_GPUS,
+        False,
+        protocol if all_have_peer_access(gpus) else "ring",
     )
     signature = Signature(collective, TYPE_NAMES.index("uint8"), elements=block)
     planned = plans.plan_for(geometry, signature, (), False)
@@ -165,10 +169,10 @@ def _in_kernel(
     blocks: float = 1  # That go from one GPU of each pair to the other.
     if collective in ROOTED:
         pairs = [pair for pair in pairs if pair[collective in _TO_ROOT] is gpus[0]]
-    if planned.protocol is plans.Protocol.RING:
+    if planned.protocol is plans.KernelProtocol.RING:
         pairs, blocks = _neighbours(_ring(gpus)), _blocks_round_a_ring(collective, size)
-    elif planned.protocol is plans.Protocol.PACKETS:
-        blocks = 2  # Half of a packet is its flag.
+    elif planned.protocol is plans.KernelProtocol.LL:
+        name, blocks = "packets", 2  # The setting's name for LL. Half of each line is its tag.
     else:
         name, blocks = ("two_shot", 2 / size) if planned.plan.hops == 2 else ("one_shot", 1)
     loads: defaultdict[object, float] = defaultdict(float)
@@ -176,7 +180,7 @@ def _in_kernel(
         for link, nanoseconds in _links_between(source, reader):
             loads[link] += nanoseconds
     moving = blocks * block * max(loads.values()) / LINK_EFFICIENCY
-    return name, KERNEL_NANOSECONDS + (planned.steps - 1) * BARRIER_NANOSECONDS + moving
+    return name, KERNEL_NANOSECONDS + (planned.phases - 1) * BARRIER_NANOSECONDS + moving
 
 
 def _ring(gpus: Sequence[Gpu]) -> list[Gpu]:
