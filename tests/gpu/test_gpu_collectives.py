@@ -12,8 +12,8 @@ from gpu_reference import assert_equal, contribution, reduced
 from gpu_workers import (
     STREAM_SECONDS,
     Worker,
+    intranode_of,
     keep_stream_busy,
-    kernels_of,
     results,
     warnings_during,
 )
@@ -172,7 +172,7 @@ def test_more_than_2_to_the_32_elements(pool):
 
 
 def back_to_back(comm):
-    """Each input is overwritten as soon as the stream allows, while ranks take turns to lag."""
+    """Each input is overwritten as soon as the stream allows, while ranks lag alternately."""
     import cupy
 
     lengths = np.random.default_rng(1).choice([3, 5000, 400_000], 60)
@@ -295,10 +295,10 @@ def on_pretended_gpus(comm, peer_access):
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", lambda *_: answer),
     ):
         warnings = sum_and_warnings(comm)
-    chosen = kernels_of(comm).connect(comm._worker.group, None)
-    return warnings, None if isinstance(chosen, str) else (
-        chosen.takes_turns,
-        chosen.geometry.lanes_max,
+    chosen = intranode_of(comm).connect(comm._worker.group, None)
+    return warnings, None if isinstance(chosen, device_group.Refusal) else (
+        chosen.waits_in_stream,
+        chosen.geometry.channels_max,
     )
 
 

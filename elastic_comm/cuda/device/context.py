@@ -4,6 +4,7 @@ import logging
 import threading
 
 from elastic_comm.backend.group import Group
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View
 from elastic_comm.core.gpu_probe import require_gpu
 from elastic_comm.core.validate import Call
@@ -14,10 +15,12 @@ from elastic_comm.errors import ConfigError, Timeout
 
 logger = logging.getLogger(__name__)
 
-# How long the work of a failed call gets to end. It may be queued behind the user's own.
+# A backend makes its caller wait once this many calls are unfinished.
+PENDING_MAX = _engine.DeviceQueue.PENDING_MAX
+# How long the work of a failed call may take to end. It may be queued behind the user's work.
 GRACE_SECONDS = 2.0
 STUCK = "work that was queued on its GPU did not end in time"
-# Closed backends whose work may yet run, from a graph or behind the user's own.
+# Closed backends whose work may still run, from a graph or behind the user's work.
 never_freed: set[object] = set()
 
 
@@ -27,7 +30,8 @@ class GpuContext:
         if not 0 <= ordinal < count:
             raise ConfigError(f"there is no GPU {ordinal}: this process sees {count}")
         self.ordinal, self.device = ordinal, device_at(ordinal)
-        self.launch_lock = threading.RLock()  # Its holder decides which call is next on the GPU.
+        # Whoever holds this lock decides which call is next on the GPU.
+        self.launch_lock = threading.RLock()
         self.staging = Staging(ordinal)
         self.stage, self.unstage = self.staging.stage, self.staging.unstage
         self._warnings_told: set[str] = set()
@@ -55,7 +59,7 @@ class GpuContext:
 
 
 def view_of(call: Call) -> View:
-    """One of the arrays of a call on the GPU."""
+    """Returns one of the arrays of a call on the GPU."""
     view = call.input or call.output
     assert view is not None
     return view

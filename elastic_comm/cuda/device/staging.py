@@ -20,11 +20,12 @@ def require_on(device: int, view: View) -> None:
 class Staging:
     def __init__(self, device: int) -> None:
         self._device = device
-        self.bounce: int | None = None  # Device memory for non-contiguous arrays, from its owner.
+        # Device memory for non-contiguous arrays. The intranode backend owns it.
+        self.bounce: int | None = None
         self._lock = threading.RLock()
 
     def stage(self, view: View) -> NDArray[Any]:
-        """A contiguous copy on the host."""
+        """Returns a contiguous copy on the host."""
         array = np.empty(view.shape, view.dtype)
         self._copy(view, array, to_host=True)
         return array
@@ -39,7 +40,7 @@ class Staging:
             with self._lock:
                 if self.bounce is None:
                     raise RuntimeError("the communicator is closed")
-                arrays.copy_scattered(view, host, self.bounce, to_host=to_host)
+                arrays.copy_strided(view, host, self.bounce, to_host=to_host)
         elif to_host:
             arrays.read_bytes(view, 0, host)
         else:

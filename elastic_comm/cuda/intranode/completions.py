@@ -1,4 +1,4 @@
-"""Follows queued calls to their end. It only reads and writes host memory, so it never blocks."""
+"""Tracks queued calls until they end. It only reads and writes host memory, so it never blocks."""
 
 import functools
 import threading
@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Protocol
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
+from elastic_comm.cuda.device.context import PENDING_MAX
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.intranode.device_group import DeviceGroup
-    from elastic_comm.cuda.intranode.launches import Job
+    from elastic_comm.cuda.intranode.launches import PreparedLaunch
 
 CudaOperation = _engine.DeviceCall
 
-PENDING_MAX = _engine.DeviceQueue.PENDING_MAX
 _SPIN_SECONDS = 200e-6
-_NAP_SECONDS_MAX = 1e-3
+_SLEEP_SECONDS_MAX = 1e-3
 _CHECK_SECONDS = 0.1
 _OWN_FAULTS = {
     Fault.REVOKED: "a call ran on the GPU after its generation had ended",
@@ -28,132 +28,134 @@ _OWN_FAULTS = {
 }
 
 
-class Gates(Protocol):
+class SupportsRelease(Protocol):
     def release(self) -> None: ...
 
 
-class Audit(Protocol):
+class SupportsCallLog(Protocol):
     def post(self, call_number: int, digest: int) -> int: ...
 
-    def dissenter(self, entry: int) -> int | None: ...
+    def mismatched_rank(self, entry: int) -> int | None: ...
 
     def abandon(self, first_call_number: int) -> None: ...
 
     def first_abandoned(self) -> int: ...
 
 
-class Ledger:
-    """Any thread may call it. No report goes to the fabric with a lock held, as it calls back."""
+class CompletionTracker:
+    """Any thread may call it. It holds no lock while it reports to the group, which calls back."""
 
     def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
         self._status = status
         self._check_context = check_context
         self.calls = _engine.DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
-        self._lock = threading.RLock()  # A signal handler may abort.
-        self._gates: list[Gates] = []
-        self._audit: Audit | None = None
+        self._lock = threading.RLock()  # It is reentrant, since a signal handler may abort.
+        self._semaphores: list[SupportsRelease] = []
+        self._call_log: SupportsCallLog | None = None
         self._next_call_number = 1
         self._reported = False
-        self.fabric: Group | None = None  # Of the whole generation.
-        self.groups: dict[
-            int, DeviceGroup
-        ] = {}  # By lane, which is the upper half of a call's number.
+        self.group: Group | None = None  # The whole group of the current generation.
+        # By lane, which is the upper half of a call's number.
+        self.device_groups: dict[int, DeviceGroup] = {}
 
     @property
     def failed(self) -> bool:
         return bool(self._status.fault)
 
-    def begin(self, fabric: Group) -> None:
-        """Forgets the last generation, of which nothing may be pending."""
+    def begin(self, group: Group) -> None:
+        """Forgets the last generation, which must have no pending calls."""
         with self._lock:
             status = self._status
-            self.fabric, self.groups, self._gates, self._reported = fabric, {}, [], False
-            self._audit, self._next_call_number = None, 1
+            self.group, self.device_groups, self._semaphores, self._reported = group, {}, [], False
+            self._call_log, self._next_call_number = None, 1
             status.first_failed = status.fault = status.revoked = 0
 
-    def use_gates(self, gates: Gates, audit: Audit | None) -> None:
-        """Only the whole group has an audit."""
+    def use_semaphores(self, semaphores: SupportsRelease, call_log: SupportsCallLog | None) -> None:
+        """Only the whole group has a call log."""
         with self._lock:
-            self._gates.append(gates)
-            self._audit = audit or self._audit
+            self._semaphores.append(semaphores)
+            self._call_log = call_log or self._call_log
             if self._status.revoked:
                 self.stop()
 
     def open(self, arrays: object) -> CudaOperation:
-        """Makes room for a call."""
+        """Creates a call's operation. It first waits while too many calls are pending."""
         calls = self.calls
         while len(calls) >= PENDING_MAX:
             self.wait_until(lambda: self.is_idle() or len(calls) < PENDING_MAX, _CHECK_SECONDS * 2)
         return CudaOperation(self, arrays)
 
-    def let_go(self) -> None:
-        """Of the arrays of the calls that have ended."""
-        if self._audit or not self.calls.retire_successes():
+    def release_arrays(self) -> None:
+        """Releases the arrays of the calls that have ended."""
+        if self._call_log or not self.calls.retire_successes():
             self.poll()
 
-    def add(self, operation: CudaOperation, job: "Job", timeout: float) -> None:
-        # With the lock, nobody finds the call before it has its entry.
+    def add(self, operation: CudaOperation, prepared: "PreparedLaunch", timeout: float) -> None:
+        # The lock keeps other threads from finding the call before it has its log entry.
         with self._lock:
-            self.calls.enter(operation, job.native, timeout, job.outer_call_number())
-            if not job.group.fabric.is_whole:
+            self.calls.enter(operation, prepared.native, timeout, prepared.outer_call_number())
+            if not prepared.device_group.group.is_whole:
                 return
-            if self._audit:
-                operation.entry = self._audit.post(operation.call_number, job.digest)
+            if self._call_log:
+                operation.entry = self._call_log.post(operation.call_number, prepared.digest)
             self._next_call_number = operation.call_number + 1
 
     def revoke(self, generation: int) -> None:
-        """One that has not begun here needs nothing: its set-up will fail."""
+        """A generation that has not begun here needs nothing, since its set-up will fail."""
         with self._lock:
-            if self.fabric is not None and self.fabric.generation.number == generation:
+            if self.group is not None and self.group.generation.number == generation:
                 self.stop()
 
     def stop(self) -> None:
         """Ends every wait of the current generation, now and later."""
         with self._lock:
             self._status.revoked = 1
-            if self._audit is not None:
-                oldest = next(iter(self._audited()), None)
-                self._audit.abandon(oldest.call_number if oldest else self._next_call_number)
-            for gates in self._gates:
-                gates.release()
+            if self._call_log is not None:
+                oldest = next(iter(self._logged()), None)
+                self._call_log.abandon(oldest.call_number if oldest else self._next_call_number)
+            for semaphores in self._semaphores:
+                semaphores.release()
 
-    def _audited(self) -> list[CudaOperation]:
-        pending = self.calls.pending() if self._audit else ()
+    def _logged(self) -> list[CudaOperation]:
+        pending = self.calls.pending() if self._call_log else ()
         return [operation for operation in pending if not operation.call_number >> 32]
 
     def poll(self) -> None:
-        """Tells the fabric of a failure, and only then lets operations count as done."""
+        """Reports a failure to the group, and only then lets operations count as done."""
         status = self._status
         if not self.calls and not status.fault:
             return
         with self._lock:
-            fabric, finished, first_failed = self.fabric, status.finished, status.first_failed
-            report = self._find_report(fabric, finished) if fabric and not self._reported else None
+            group, finished, first_failed = self.group, status.finished, status.first_failed
+            report = self._find_report(group, finished) if group and not self._reported else None
         if report is not None:
             report()
         with self._lock:
-            if report is not None and self.fabric is fabric:
+            if report is not None and self.group is group:
                 self._reported = True
                 self.stop()
-            # A void call stays until the peer that gave up has said why.
+            # A call that a peer abandoned stays pending until that peer has said why.
             self.calls.retire(finished, first_failed, self._void_from(), bool(status.revoked))
-        if self.calls and fabric is not None:
-            fabric.generation.native.check_for_departed_peers()
+        if self.calls and group is not None:
+            group.generation.native.check_for_departed_peers()
 
     def _void_from(self) -> int:
-        return self._audit.first_abandoned() if self._audit else 0
+        return self._call_log.first_abandoned() if self._call_log else 0
 
-    def _find_report(self, fabric: Group, finished: int) -> Callable[[], None] | None:
+    def _find_report(self, group: Group, finished: int) -> Callable[[], None] | None:
         status = self._status
         if fault := status.fault:
             if fault in _OWN_FAULTS:
-                return functools.partial(fabric.report_failure, _OWN_FAULTS[Fault(fault)])
-            own = self.groups[status.fault_call_number >> 32].fabric
+                return functools.partial(group.report_failure, _OWN_FAULTS[Fault(fault)])
+            own = self.device_groups[status.fault_call_number >> 32].group
             report = own.report_mismatch if fault == Fault.MISMATCH else own.report_timeout
             return functools.partial(report, status.fault_call_number, status.fault_rank)
-        for operation in self._audited():
-            if self._audit and (rank := self._audit.dissenter(operation.entry)) is not None:
-                return functools.partial(fabric.report_mismatch, operation.call_number, rank)
+        for operation in self._logged():
+            if (
+                self._call_log
+                and (rank := self._call_log.mismatched_rank(operation.entry)) is not None
+            ):
+                return functools.partial(group.report_mismatch, operation.call_number, rank)
             if operation.ticket > finished:
                 break
         oldest = self.calls.oldest()
@@ -162,17 +164,17 @@ class Ledger:
             or (oldest.is_copy and 0 < self._void_from() <= oldest.call_number)
         )
         if oldest and is_open and time.monotonic() > oldest.deadline:
-            group = self.groups[oldest.call_number >> 32]
-            culprit = self._culprit(oldest, group)
-            rank = group.fabric.rank if culprit is None else culprit
-            return functools.partial(group.fabric.report_timeout, oldest.call_number, rank)
+            device_group = self.device_groups[oldest.call_number >> 32]
+            culprit = self._culprit(oldest, device_group)
+            rank = device_group.group.rank if culprit is None else culprit
+            return functools.partial(device_group.group.report_timeout, oldest.call_number, rank)
         return None
 
-    def _culprit(self, operation: CudaOperation, group: "DeviceGroup") -> int | None:
-        """None where no peer is awaited, so that it is this rank's own stream that is late."""
+    def _culprit(self, operation: CudaOperation, device_group: "DeviceGroup") -> int | None:
+        """Returns None if no peer is awaited, which means that this rank's own stream is late."""
         if self._status.awaited_call == operation.serial:
             return int(self._status.awaited_rank)
-        return group.gates.laggard() if group.gates else None
+        return device_group.semaphores.late_rank() if device_group.semaphores else None
 
     def is_idle(self) -> bool:
         self.poll()
@@ -193,9 +195,9 @@ class Ledger:
             if now - start >= seconds:
                 return False
             if now - checked > _CHECK_SECONDS:
-                # After a fault in any kernel, the user's too, nothing ever finishes.
+                # After a fault in any kernel, including the user's, nothing ever finishes.
                 self._check_context()
                 checked = now
             if now - start > _SPIN_SECONDS:
-                time.sleep(min((now - start) / 16, _NAP_SECONDS_MAX))
+                time.sleep(min((now - start) / 16, _SLEEP_SECONDS_MAX))
         return True

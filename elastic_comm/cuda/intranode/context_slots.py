@@ -1,4 +1,4 @@
-"""How a rank's groups take turns in its one scratch. kernels/switch.cu hands it over."""
+"""How a rank's groups share its one scratch. kernels/context_switch.cu switches between them."""
 
 from ctypes import Structure, c_uint64, sizeof
 from dataclasses import dataclass
@@ -8,35 +8,41 @@ from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Arguments
 from elastic_comm.cuda.intranode import copy_engine
-from elastic_comm.cuda.intranode.semaphores import Gates
+from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 
-SEATS_MAX = 256
-_SEAT_BYTES = abi.LANES_MAX * abi.PACK_BYTES
-_SEATS_OFFSET = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
-HOME_OFFSET = _SEATS_OFFSET + SEATS_MAX * _SEAT_BYTES  # Of the whole group's parameters.
-# All of the scratch: the kernels' own, a bounce buffer, the area for copies, and the seats.
-ALL_BYTES = HOME_OFFSET + sizeof(abi.Group)
-# The count of barriers wraps within the first calls, rather than after days where no test looks.
+CONTEXT_SLOTS_MAX = 256
+_CONTEXT_SLOT_BYTES = abi.CHANNELS_MAX * abi.PACK_BYTES
+_CONTEXT_SLOTS_OFFSET = copy_engine.AREA_OFFSET + copy_engine.AREA_BYTES
+# Where the whole group's parameters are kept.
+WHOLE_PARAMS_OFFSET = _CONTEXT_SLOTS_OFFSET + CONTEXT_SLOTS_MAX * _CONTEXT_SLOT_BYTES
+# The scratch holds the kernels' own data, a bounce buffer, the copy engine's area and the context
+# slots.
+ALL_BYTES = WHOLE_PARAMS_OFFSET + sizeof(abi.GroupParams)
+# The count of barriers wraps within the first calls, where tests see it, rather than after days.
 _FIRST_BARRIER = (1 << 32) - 8
 
 
-class _Seats(Structure):
+class _ContextSwitch(Structure):
     _fields_ = (
-        ("left", c_uint64),
-        ("taken", c_uint64),
+        ("outgoing", c_uint64),
+        ("incoming", c_uint64),
         ("first_flag", c_uint64),
-        ("home", c_uint64),
+        ("whole_group", c_uint64),
     )
 
 
 @dataclass(eq=False)
-class Seat:
-    """What all groups with the same ranks in the same order share. The first is the whole's."""
+class ContextSlot:
+    """Holds an inactive group's channel counters.
+
+    Groups with the same ranks in the same order share a slot, and the first slot is the whole
+    group's.
+    """
 
     index: int
-    parameters: abi.Group
-    lane: int = 0  # Under which a fault is reported while the seat is being left.
-    gates: Gates | None = None
+    parameters: abi.GroupParams
+    lane: int = 0  # The lane under which a fault is reported during a switch away from this slot.
+    semaphores: StreamSemaphores | None = None
 
     @property
     def first_flag(self) -> int:
@@ -44,42 +50,64 @@ class Seat:
 
     @property
     def address(self) -> int:
-        return int(self.parameters.own + _SEATS_OFFSET + self.index * _SEAT_BYTES)
+        return int(self.parameters.own + _CONTEXT_SLOTS_OFFSET + self.index * _CONTEXT_SLOT_BYTES)
 
 
-class Switch:
-    """The seats of one generation, in the order in which the host has queued their calls."""
+class ContextSwitcher:
+    """Tracks which slot of a generation is active, in the order in which the host queues calls."""
 
-    def __init__(self, home: Seat) -> None:
-        self.home = self.seated = home
-        # Nobody knows when a graph is replayed, so then each call returns the scratch to `home`.
-        self.returns_home = False
+    def __init__(self, whole_slot: ContextSlot) -> None:
+        self.whole_slot = self.active = whole_slot
+        # The host cannot see a graph's replay. So after a capture, each call ends by switching back
+        # to `whole_slot`.
+        self.returns_to_whole = False
         self.function: Any = None
-        self._launch = abi.Launch(first_step=1, end_step=abi.ALL_STEPS)
-        self._kernels: dict[tuple[Seat, Seat], tuple[Arguments, _engine.Kernel]] = {}
+        self._launch = abi.Launch(first_phase=1, end_phase=abi.ALL_PHASES)
+        self._kernels: dict[tuple[ContextSlot, ContextSlot], tuple[Arguments, _engine.Kernel]] = {}
 
-    def move(self, seat: Seat, stream: int, timeout: float, ticket: int = 0) -> None:
-        """Queues the change, on a stream that is ordered after the last call."""
-        if self.seated.gates:
-            self.seated.gates.hold_until_closed(stream)
-        self.launch(self.seated, seat, stream, timeout, ticket)
-        self.seated = seat
+    def switch_to(
+        self, context_slot: ContextSlot, stream: int, timeout: float, ticket: int = 0
+    ) -> None:
+        """Queues the switch, on a stream that is ordered after the last call."""
+        if self.active.semaphores:
+            self.active.semaphores.wait_until_closed(stream)
+        self.launch(self.active, context_slot, stream, timeout, ticket)
+        self.active = context_slot
 
-    def launch(self, left: Seat, taken: Seat, stream: int, timeout: float, ticket: int = 0) -> None:
-        if (left, taken) not in self._kernels:
-            home = left.parameters.own + HOME_OFFSET if left is self.home else 0
-            seats = _Seats(left.address, taken.address, taken.first_flag, home)
-            arguments = Arguments(left.parameters, self._launch, seats)
-            self._kernels[left, taken] = (
+    def launch(
+        self,
+        outgoing: ContextSlot,
+        incoming: ContextSlot,
+        stream: int,
+        timeout: float,
+        ticket: int = 0,
+    ) -> None:
+        if (outgoing, incoming) not in self._kernels:
+            whole_group = (
+                outgoing.parameters.own + WHOLE_PARAMS_OFFSET if outgoing is self.whole_slot else 0
+            )
+            slots = _ContextSwitch(
+                outgoing.address, incoming.address, incoming.first_flag, whole_group
+            )
+            arguments = Arguments(outgoing.parameters, self._launch, slots)
+            self._kernels[outgoing, incoming] = (
                 arguments,
-                arguments.kernel(self.function, 1, abi.LANES_MAX),
+                arguments.kernel(self.function, 1, abi.CHANNELS_MAX),
             )
         launch = self._launch
-        launch.call_number, launch.ticket = left.lane << 32, ticket
+        launch.call_number, launch.ticket = outgoing.lane << 32, ticket
         launch.timeout_nanoseconds = int(timeout * 1e9)
-        self._kernels[left, taken][1].launch(stream)
+        self._kernels[outgoing, incoming][1].launch(stream)
 
-    def furnish(self, seat: Seat, parameters: abi.Group, gates: Gates | None, lane: int) -> None:
-        """Until its group is set up, a seat has no peers to wait for."""
-        seat.parameters, seat.gates, seat.lane = parameters, gates, lane
+    def set_up(
+        self,
+        context_slot: ContextSlot,
+        parameters: abi.GroupParams,
+        semaphores: StreamSemaphores | None,
+        lane: int,
+    ) -> None:
+        """Gives a slot its group's peers. Until then it has none to wait for."""
+        context_slot.parameters = parameters
+        context_slot.semaphores = semaphores
+        context_slot.lane = lane
         self._kernels.clear()

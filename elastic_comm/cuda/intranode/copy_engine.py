@@ -1,68 +1,78 @@
-"""Collectives that take no multiprocessor: asynchronous copies, with gates between them.
+"""Collectives that use no multiprocessor: asynchronous copies with stream semaphores between them.
 
-A round stages pieces in one half of an area that the peers have mapped, passes a gate, and fetches
-from theirs. With no kernel to compare the ranks' calls, or to hold back a signal after a failure,
-the hosts judge each call afterwards by what they all have posted on the board.
+A round stages pieces in one half of an area that the peers have mapped, waits for the peers, and
+fetches from their areas. There is no kernel to compare the ranks' calls, or to hold back a signal
+after a failure. So the hosts check each call afterwards, against the log in the control block.
 """
 
 from typing import Any
 
 from elastic_comm.cuda.device import abi, arrays
-from elastic_comm.cuda.intranode.control_block import CALLS_KEPT, Board
+from elastic_comm.cuda.intranode.control_block import CALLS_KEPT, ControlBlock
 from elastic_comm.cuda.intranode.plans import COPY_SLOT_BYTES
-from elastic_comm.cuda.intranode.semaphores import Gates
+from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 
 AREA_OFFSET = abi.SCRATCH_BYTES + arrays.BOUNCE_BYTES
 AREA_BYTES = 2 * COPY_SLOT_BYTES
 _HALF = (1 << 32) - 1
 
 
-def queue_copies(device: int, group: abi.Group, gates: Gates, call: abi.Call, stream: Any) -> None:
-    plan, rank = call.plan, group.rank
+def queue_copies(
+    device: int,
+    parameters: abi.GroupParams,
+    semaphores: StreamSemaphores,
+    call: abi.KernelCall,
+    stream: Any,
+) -> None:
+    plan, rank = call.plan, parameters.rank
     cell_bytes, stride = plan.staged.cell_packs * abi.PACK_BYTES, plan.cell_stride * abi.PACK_BYTES
-    for turn in range(plan.staged.steps - plan.hops):
-        half = AREA_OFFSET + turn % 2 * COPY_SLOT_BYTES
-        for target in _members(plan.targets, group.size):
-            piece = _piece(plan.sent[target], turn, cell_bytes)
-            cell = group.own + half + target * stride
+    for round_index in range(plan.staged.phases - plan.hops):
+        half = AREA_OFFSET + round_index % 2 * COPY_SLOT_BYTES
+        for target in _members(plan.targets, parameters.size):
+            piece = _piece(plan.sent[target], round_index, cell_bytes)
+            cell = parameters.own + half + target * stride
             arrays.copy_part(device, call.input, piece, cell, stream, packing=True)
-        gates.open(stream)
-        gates.hold(stream)
-        for source in _members(plan.sources, group.size):
-            piece = _piece(plan.received[source], turn, cell_bytes)
-            cell = group.scratches[source] + half + rank * stride
+        semaphores.post(stream)
+        semaphores.wait(stream)
+        for source in _members(plan.sources, parameters.size):
+            piece = _piece(plan.received[source], round_index, cell_bytes)
+            cell = parameters.scratches[source] + half + rank * stride
             arrays.copy_part(device, call.output, piece, cell, stream, packing=False)
-    # After this gate nobody reads the area, whatever this rank does with it next.
-    gates.open(stream)
-    gates.hold(stream)
+    # After this barrier no peer reads the area, so this rank may reuse it.
+    semaphores.post(stream)
+    semaphores.wait(stream)
 
 
 def _members(ranks: abi.Ranks, size: int) -> list[int]:
     return [(ranks.first + k) % size for k in range(ranks.count)]
 
 
-def _piece(part: abi.Part, turn: int, cell_bytes: int) -> abi.Part:
-    start = min(turn * cell_bytes, part.bytes)
+def _piece(part: abi.Part, round_index: int, cell_bytes: int) -> abi.Part:
+    start = min(round_index * cell_bytes, part.bytes)
     return abi.Part(part.offset + start, min(part.bytes - start, cell_bytes))
 
 
-class Audit:
-    """A rank posts each call before queueing it, and where it gave up before freeing its stream."""
+class CallLog:
+    """The calls of each rank, in the control block.
 
-    def __init__(self, board: Board, rank: int, size: int) -> None:
-        self._calls, self._abandoned = board.calls[:size], board.abandoned
+    A rank posts each call before queueing it. If it gives up, it posts the first abandoned call
+    before it releases its stream.
+    """
+
+    def __init__(self, control_block: ControlBlock, rank: int, size: int) -> None:
+        self._calls, self._abandoned = control_block.calls[:size], control_block.abandoned
         self._rank, self._size = rank, size
         self._posted = 0
 
     def post(self, call_number: int, digest: int) -> int:
-        """Returns the call's entry, which has its place in the order and a digest of it."""
+        """Returns the call's entry, which holds its position in the order and its digest."""
         self._posted += 1
         entry = (self._posted & _HALF) << 32 | (digest + call_number) & _HALF
         self._calls[self._rank][self._posted % CALLS_KEPT] = entry
         return entry
 
-    def dissenter(self, entry: int) -> int | None:
-        """A rank that has posted another call in that place."""
+    def mismatched_rank(self, entry: int) -> int | None:
+        """Returns a rank that has posted a different call at that position."""
         for rank, calls in enumerate(self._calls):
             theirs = calls[(entry >> 32) % CALLS_KEPT]
             if theirs != entry and theirs >> 32 == entry >> 32:
@@ -74,5 +84,5 @@ class Audit:
             self._abandoned[self._rank] = first_call_number
 
     def first_abandoned(self) -> int:
-        """From which call on some rank's stream may have gone through the gates without waiting."""
+        """The first call in which some rank's stream may have passed a semaphore early, or 0."""
         return min(filter(None, self._abandoned[: self._size]), default=0)

@@ -17,23 +17,26 @@ _this_host = functools.cache(read_machine)
 
 
 def agree_on_ring(
-    fabric: Group, signature: Signature, device: int, reached: Sequence[int]
+    group: Group, signature: Signature, device: int, reached: Sequence[int]
 ) -> list[int] | None:
-    """Collective. `reached` has a bit for each rank that each rank reaches. None if no ring can."""
+    """Returns the ring's order, or None if there is no ring.
+
+    It is collective. `reached` has, for each rank, a bit for each rank that it reaches.
+    """
     if min(bits.bit_count() for bits in reached) < min(len(reached), 3):
         return None
-    rows = fabric.exchange_for(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
+    rows = group.exchange_for(signature, _BUS_ID.pack((cuda_bus_id(device) or "").encode()))
     order = list(range(len(reached)))
     # One rank decides, since containers may show their ranks different parts of the host.
-    if fabric.rank == 0:
+    if group.rank == 0:
         bus_ids = [row.rstrip(b"\0").decode(errors="replace") for row in rows]
         order = best_order(_this_host(), bus_ids, reached)
-    order = list(fabric.exchange_for(signature, bytes(order))[0])
+    order = list(group.exchange_for(signature, bytes(order))[0])
     return order if all(_are_linked(reached, *pair) for pair in neighbours(order)) else None
 
 
 def best_order(machine: Machine, bus_ids: Sequence[str], reached: Sequence[int]) -> list[int]:
-    """What CUDA allows counts first, and then what the host's topology says of those links."""
+    """Orders by peer access first, and then by the speed of the links in the host's topology."""
     known = {gpu.place.bus_id: gpu for gpu in machine.gpus}
     gpus = [known.get(plain_bus_id(bus_id)) or Gpu(bus_id) for bus_id in bus_ids]
 
@@ -44,7 +47,7 @@ def best_order(machine: Machine, bus_ids: Sequence[str], reached: Sequence[int])
 
 
 def ranks_before(order: Sequence[int], rank: int) -> tuple[int, ...]:
-    """By their distance against the ring's direction, from `rank` itself on."""
+    """The ranks by their distance upstream in the ring, starting with `rank` itself."""
     position = order.index(rank)
     return tuple(order[position - distance] for distance in range(len(order)))
 

@@ -1,7 +1,7 @@
 """One-sided access: arrays that every rank may write, with signals to say when it has.
 
 This is the only memory that peers can write. It belongs to one generation, so a frozen rank that
-wakes up later can spoil nothing that the group still uses.
+wakes up later cannot corrupt anything that the group still uses.
 """
 
 import contextlib
@@ -32,11 +32,11 @@ _ROW = struct.Struct("<BQQ160s")
 _HANDLE = np.dtype([("words", np.uint64, ctypes.sizeof(abi.WindowHandle) // 8)])
 
 
-class Shared:
-    """Every rank's memory, mapped here for as long as anything holds this."""
+class WindowMemory:
+    """Every rank's memory, which stays mapped here for as long as this object lives."""
 
-    def __init__(self, device: Device, fabric: Group) -> None:
-        self.device, self.fabric = device, fabric
+    def __init__(self, device: Device, group: Group) -> None:
+        self.device, self.group = device, group
         self.handle = abi.WindowHandle()
         self.memories: dict[int, DeviceMemory] = {}
         weakref.finalize(self, _unmap, device, self.memories, os.getpid()).atexit = False
@@ -52,16 +52,14 @@ def _unmap(device: Device, memories: dict[int, DeviceMemory], pid: int) -> None:
 
 
 def share(
-    device: Device, fabric: Group, signature: Signature, group: DeviceGroup, timeout: float
-) -> Shared:
-    """Collective. What fails on one rank raises on all, and leaves the generation usable."""
+    device: Device, group: Group, signature: Signature, device_group: DeviceGroup, timeout: float
+) -> WindowMemory:
+    """It is collective. A failure on one rank raises on all, and leaves the generation usable."""
     deferred_free.sweep()
-    shared, number = Shared(device, fabric), fabric.note_call(signature)
-    name, rank, size = (
-        f"cuda-window-{fabric.generation.number}-{number}",
-        fabric.rank,
-        group.geometry.size,
-    )
+    shared, number = WindowMemory(device, group), group.note_call(signature)
+    name = f"cuda-window-{group.generation.number}-{number}"
+    rank = group.rank
+    size = device_group.geometry.size
     memories, problem = shared.memories, ""
     with contextlib.ExitStack() as cleanup:
         try:
@@ -70,42 +68,42 @@ def share(
             memories[rank].clear(device)
             descriptor = memories[rank].export()
             cleanup.callback(os.close, descriptor)
-            fabric.services.offer(name, descriptor)
-            cleanup.callback(fabric.services.withdraw, name)
+            group.services.offer(name, descriptor)
+            cleanup.callback(group.services.withdraw, name)
         except DriverError as reason:
             problem = str(reason)
-        sizes = _compare(fabric, signature, memories[rank].nbytes if memories else 0, problem)
+        sizes = _compare(group, signature, memories[rank].nbytes if memories else 0, problem)
         try:
             for peer in set(range(size)) - {rank}:
-                descriptor = fabric.fetch(peer, name)
+                descriptor = group.fetch(peer, name)
                 memories[peer] = DeviceMemory.of_peer(device, descriptor, sizes[peer], True)
         except DriverError as reason:
             problem = str(reason)
-        _compare(fabric, signature, 0, problem)
+        _compare(group, signature, 0, problem)
     addresses = [memories[peer].address for peer in range(size)]
     shared.handle = abi.WindowHandle(
         rank=rank,
         size=size,
-        epoch=group.parameters.epoch,
+        epoch=device_group.parameters.epoch,
         call_number=number,
         timeout_nanoseconds=int(timeout * 1e9),
-        control=group.parameters.own,
-        status=group.parameters.status,
+        rank_state=device_group.parameters.own,
+        status=device_group.parameters.status,
         arrays=tuple(address + abi.SIGNALS_BYTES for address in addresses),
         signals=tuple(addresses),
     )
     return shared
 
 
-def _compare(fabric: Group, signature: Signature, nbytes: int, problem: str) -> list[int]:
+def _compare(group: Group, signature: Signature, nbytes: int, problem: str) -> list[int]:
     own = _ROW.pack(signature.dtype, signature.elements, nbytes, problem.encode())
-    rows = [_ROW.unpack(row) for row in fabric.exchange_for(signature, own)]
-    wishes = [f"{TYPE_NAMES[dtype]}[{elements}]" for dtype, elements, _, _ in rows]
-    if len(set(wishes)) > 1:
-        raise ValueError(f"the ranks asked for different windows: {', '.join(wishes)}")
+    rows = [_ROW.unpack(row) for row in group.exchange_for(signature, own)]
+    requests = [f"{TYPE_NAMES[dtype]}[{elements}]" for dtype, elements, _, _ in rows]
+    if len(set(requests)) > 1:
+        raise ValueError(f"the ranks asked for different windows: {', '.join(requests)}")
     for rank, row in enumerate(rows):
         if reason := row[3].rstrip(b"\0").decode(errors="replace"):
-            raise MemoryError(f"rank {rank} cannot have a window of {wishes[0]}: {reason}")
+            raise MemoryError(f"rank {rank} cannot have a window of {requests[0]}: {reason}")
     return [row[2] for row in rows]
 
 
@@ -117,7 +115,7 @@ class Window:
 
     def __init__(
         self,
-        shared: Shared,
+        shared: WindowMemory,
         kernels: dict[str, Any],
         library: str,
         shape: tuple[int, ...],
@@ -155,9 +153,9 @@ class Window:
         self._launch("wait", self._place.other(src, "src"), channel)
 
     def _require_current(self) -> None:
-        fabric = self._shared.fabric
-        if fabric.is_stopped():
-            raise fabric.poll_error() or Revoked("the window's generation is over")
+        group = self._shared.group
+        if group.is_stopped():
+            raise group.poll_error() or Revoked("the window's generation is over")
 
     def _locate(self, view: View, rank: int, name: str, offset: int) -> int:
         rank, offset = self._place.other(rank, name), operator.index(offset)
@@ -180,8 +178,8 @@ class Window:
                 check(cu.cuMemcpyDtoDAsync(target, source, view.nbytes, stream))
 
     def _launch(self, entry: str, rank: int, channel: int) -> None:
-        if not 0 <= operator.index(channel) < abi.CHANNELS:
-            raise ValueError(f"channel={channel} is not from 0 to {abi.CHANNELS - 1}")
+        if not 0 <= operator.index(channel) < abi.SIGNAL_CHANNELS:
+            raise ValueError(f"channel={channel} is not from 0 to {abi.SIGNAL_CHANNELS - 1}")
         self._require_current()
         shared = self._shared
         arguments = Arguments(shared.handle, c_uint64(rank), c_uint64(channel))

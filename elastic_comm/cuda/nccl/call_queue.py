@@ -11,21 +11,21 @@ from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
+from elastic_comm.cuda.device.context import PENDING_MAX
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.nccl.checks import Checks
 from elastic_comm.cuda.nccl.communicator import Communicator
-from elastic_comm.cuda.nccl.failures import BLAME_SECONDS
+from elastic_comm.cuda.nccl.failures import DIAGNOSIS_SECONDS
 from elastic_comm.cuda.nccl.library import NcclError
 
-PENDING_MAX = 1024
 SOME_PEER = -1
 _SLEEPING = int(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 
 
 class NcclOperation:
-    """A queued call. `failed` means something once it is done."""
+    """A queued call. `failed` is valid once it is done."""
 
-    def __init__(self, channel: "Channel", signature: Signature, held: object) -> None:
+    def __init__(self, call_queue: "CallQueue", signature: Signature, held: object) -> None:
         self.signature, self.held = signature, held
         self.comparisons: list[tuple[_engine.Operation, Any]] = []
         self.events: tuple[Any, Any]
@@ -33,27 +33,27 @@ class NcclOperation:
         self.call_number = 0
         self.failed = self.overlapped = self.is_confirming = False
         self.ended = threading.Event()
-        self._channel = channel
+        self._call_queue = call_queue
 
     def is_with_hosts(self) -> bool:
-        """While those wait for each other, the engine keeps the time and knows the culprit."""
+        """Whether the hosts wait for each other. The engine then enforces the timeout."""
         return self.is_confirming or not all(each.done() for each, _ in self.comparisons)
 
     def done(self) -> bool:
         if not self.ended.is_set():
-            self._channel.poll()
+            self._call_queue.poll()
         return self.ended.is_set()
 
     def wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not self.done() and (left := deadline - time.monotonic()) > 0:
             self.ended.wait(min(left, SIGNAL_CHECK_SECONDS))
-        if self._channel.broken is not None:
-            raise self._channel.broken
+        if self._call_queue.broken is not None:
+            raise self._call_queue.broken
         return self.ended.is_set()
 
 
-class Channel:
+class CallQueue:
     """Calls are queued one at a time. Any thread may `poll` and `stop`, which never block."""
 
     def __init__(self, gpu: Device, group: Group) -> None:
@@ -64,8 +64,8 @@ class Channel:
         self._pending: deque[NcclOperation] = deque()
         self._launched: deque[NcclOperation] = deque()
         self._events: list[tuple[Any, Any]] = []
-        self._last: tuple[int, Any] | None = None  # The stream of the last call, and its end.
-        self._news = threading.Semaphore(0)
+        self._last: tuple[int, Any] | None = None  # The last call's stream and end event.
+        self._wakeup = threading.Semaphore(0)
         self._watcher: threading.Thread | None = None
         self._is_stopped = False
         self._error: tuple[NcclError, float] | None = None
@@ -75,7 +75,7 @@ class Channel:
 
     @contextlib.contextmanager
     def queueing(self, operation: NcclOperation, stream: int) -> Iterator[None]:
-        """Follows whatever the block puts on the stream, also if it raises."""
+        """Tracks whatever the block queues on the stream, even if the block raises."""
         while len(self._pending) >= PENDING_MAX and not self.is_stopped():
             with contextlib.suppress(IndexError):
                 self._pending[0].wait(SIGNAL_CHECK_SECONDS)
@@ -99,37 +99,40 @@ class Channel:
         if self._watcher is None:
             self._watcher = threading.Thread(target=self._watch, name="ec-nccl", daemon=True)
             self._watcher.start()
-        self._news.release()
+        self._wakeup.release()
 
     def _watch(self) -> None:
         with self._gpu.setting_up():
-            while self._news.acquire() and self._launched:
+            while self._wakeup.acquire() and self._launched:
                 self._follow(self._launched.popleft())
             for events in self._events:
                 for event in events:
                     cu.cuEventDestroy(event)
 
     def _follow(self, operation: NcclOperation) -> None:
-        """Each of these waits ends when the generation stops, which `poll` sees to in time."""
-        milliseconds, is_sound = 0.0, False
+        """Waits for a call's outcome.
+
+        Each wait ends when the generation stops, and `poll` stops it at the deadline.
+        """
+        milliseconds, succeeded = 0.0, False
         try:
             agreed = [_succeeds(each) for each, _ in operation.comparisons]
             check(cu.cuEventSynchronize(operation.events[1]))
             milliseconds = check(cu.cuEventElapsedTime(*operation.events))
             if all(agreed) and not self.is_stopped():
                 operation.is_confirming = True
-                seconds = max(operation.deadline - time.monotonic(), BLAME_SECONDS)
-                is_sound = _succeeds(self.checks.confirm(operation.signature, seconds))
+                seconds = max(operation.deadline - time.monotonic(), DIAGNOSIS_SECONDS)
+                succeeded = _succeeds(self.checks.confirm(operation.signature, seconds))
         except DriverError as problem:
             self.broken = problem
             self.generation.revoke_because(f"failed: {problem}")
-        nanoseconds = int(milliseconds * 1e6) * is_sound
+        nanoseconds = int(milliseconds * 1e6) * succeeded
         self.generation.native.leave(
-            operation.call_number, nanoseconds, not is_sound, operation.overlapped
+            operation.call_number, nanoseconds, not succeeded, operation.overlapped
         )
         self._events.append(operation.events)
-        operation.failed, operation.held, operation.comparisons = not is_sound, None, []
-        if not is_sound:
+        operation.failed, operation.held, operation.comparisons = not succeeded, None, []
+        if not succeeded:
             self.stop()
         self._pending.popleft()
         operation.ended.set()
@@ -143,14 +146,14 @@ class Channel:
             return self.stop()
         now = time.monotonic()
         if self._error is None and self.communicator and (error := self.communicator.error()):
-            self._error = error, now + BLAME_SECONDS
+            self._error = error, now + DIAGNOSIS_SECONDS
         if self._error is not None and now > self._error[1]:
             self.generation.revoke_because(f"failed: {self._error[0]}")
         elif now > oldest.deadline and not oldest.is_with_hosts():
             self.generation.revoke(_engine.FaultKind.TIMEOUT, SOME_PEER, oldest.call_number)
 
     def stop(self) -> None:
-        """An idle communicator is left sound, so that the next generation can start from it."""
+        """Leaves an idle communicator intact, so that the next generation can reuse it."""
         self._is_stopped = True
         if self._pending and self.communicator is not None:
             self.communicator.abort()
@@ -164,9 +167,9 @@ class Channel:
         return pending[-1].wait(max(deadline - time.monotonic(), 0) + grace_seconds)
 
     def close(self) -> None:
-        """Its watcher ends after the last call. The communicator is the caller's."""
+        """The watcher thread ends after the last call. The caller owns the communicator."""
         self.stop()
-        self._news.release()
+        self._wakeup.release()
 
 
 def _new_events() -> tuple[Any, Any]:

@@ -1,10 +1,10 @@
-"""Large messages through NCCL, which keep the rule that sends and receives never block each other.
+"""Sends large messages through NCCL, such that sends and receives never block each other.
 
 NCCL runs a communicator's calls in order, and a call waits on the host until it is connected. So
-each direction between two ranks is a wire, with a communicator, a stream and a thread of its own.
-A message's header goes through the engine, which pairs and checks it. Its kernels start only once
-both ends are ready, so none of them waits for a user. It arrives beside its array, since that
-one's stream may be waiting for a collective which the sender makes only afterwards.
+each direction between two ranks is a connection with its own communicator, stream and thread. A
+message's header goes through the engine, which pairs and checks it. Its kernels start only once
+both ends are ready, so no kernel waits for a user. The data arrives in a bounce buffer, since the
+array's stream may be waiting for a collective that the sender makes only afterwards.
 """
 
 import functools
@@ -24,18 +24,19 @@ from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device.driver import Device, check, cu, is_ready
 from elastic_comm.cuda.nccl import staging
 from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, Communicator, wait_until
-from elastic_comm.cuda.nccl.failures import blame
+from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, Library
 
-_NOTICE = struct.Struct(f"<Q{ID_BYTES}s")  # The next message's group, and the wire's id.
+# The next message's group, and the communicator's unique id.
+_NOTICE = struct.Struct(f"<Q{ID_BYTES}s")
 _SENDER, _RECEIVER = 0, 1
-_LOOK_SECONDS = 1e-3
-# The messages' own deadlines count.
+_POLL_SECONDS = 1e-3
+# The engine needs no timeout here, since each message has its own deadline.
 _NO_TIMEOUT = 1e6
 
 
-class WireMessage:
-    """It is never on the caller's stream: when it is done, all of it is."""
+class NcclMessage:
+    """It never runs on the caller's stream, so when it is done, its GPU work is done too."""
 
     def __init__(self, group: Group, call: Call, stream: int, timeout: float) -> None:
         self.group_id, self.call, self.deadline = group.id, call, time.monotonic() + timeout
@@ -44,7 +45,7 @@ class WireMessage:
         self.header = group.executor.submit(
             call._replace(input=None, output=None, lengths=(0,)), timeout
         )
-        self.landing: staging.Landing | None = None
+        self.bounce_buffer: staging.BounceBuffer | None = None
         self._ended, self._failed = threading.Event(), False
 
     @property
@@ -56,20 +57,20 @@ class WireMessage:
 
     def wait(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        # In the engine first, which counts the wait for a late peer as such and not as compute.
+        # This waits in the engine first, so that a late peer counts as waiting and not as compute.
         is_paired = self.header.done() or self.header.wait(seconds)
         return is_paired and self._ended.wait(max(deadline - time.monotonic(), 0))
 
     def deliver(self) -> None:
-        landing, self.landing = self.landing, None
-        if landing is not None:
-            landing.deliver()
+        bounce_buffer, self.bounce_buffer = self.bounce_buffer, None
+        if bounce_buffer is not None:
+            bounce_buffer.deliver()
 
     def finish(self, work: CallWork) -> None:
         try:
             work.wait()
         except BaseException:
-            # A half-done call cannot be taken back, and must let go of its arrays.
+            # A half-done call cannot be cancelled, and must release its arrays.
             if not self.done():
                 work.group.generation.revoke_because("was interrupted")
                 self.wait(2 * ABORT_SECONDS)
@@ -86,8 +87,8 @@ class WireMessage:
         self._ended.set()
 
 
-class Wire:
-    """For all groups of a generation. The sender says which group's message comes next."""
+class P2PConnection:
+    """It serves all groups of a generation. The sender says which group's message comes next."""
 
     def __init__(
         self, library: Library, gpu: Device, group: Group, peer: int, *, is_sending: bool
@@ -98,24 +99,24 @@ class Wire:
             group_ids.companion(group_ids.WHOLE), range(generation.size)
         )
         self._communicator, self._is_connected = Communicator(library, gpu.setting_up), False
-        self._pending: list[WireMessage] = []
-        self._news = threading.Condition()
+        self._pending: list[NcclMessage] = []
+        self._wakeup = threading.Condition()
         self._is_stopped = False
-        self._thread = threading.Thread(target=self._run, name="ec-nccl-wire", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="ec-nccl-p2p", daemon=True)
         self._thread.start()
 
-    def add(self, message: WireMessage) -> None:
-        with self._news:
+    def add(self, message: NcclMessage) -> None:
+        with self._wakeup:
             if self._is_stopped:
                 return message.end(failed=True)
             self._pending.append(message)
-            self._news.notify()
+            self._wakeup.notify()
 
     def stop(self) -> None:
-        """Any thread; never blocks."""
-        with self._news:
+        """Any thread may call it; it never blocks."""
+        with self._wakeup:
             self._is_stopped = True
-            self._news.notify()
+            self._wakeup.notify()
         self._communicator.abort()
 
     def _run(self) -> None:
@@ -123,30 +124,30 @@ class Wire:
             stream = None
             try:
                 stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-                while self._await_news():
-                    message = self._announce() if self._is_sending else self._hear()
-                    self._carry(message, int(stream))
+                while self._await_messages():
+                    message = self._announce() if self._is_sending else self._await_announcement()
+                    self._transfer(message, int(stream))
                     self._pending.remove(message)
                     message.end(failed=False)
             except Exception as problem:
-                blame(self.generation, problem)
+                fail_generation(self.generation, problem)
             self.stop()
-            self._communicator.await_silence()
+            self._communicator.await_pending_launch()
             if stream is not None:
                 for message in self._pending:
-                    if message.landing is not None:
-                        message.landing.free(int(stream))
+                    if message.bounce_buffer is not None:
+                        message.bounce_buffer.free(int(stream))
                 cu.cuStreamSynchronize(stream)  # The abort ends whatever is on it.
                 cu.cuStreamDestroy(stream)
             while self._pending:
                 self._pending.pop(0).end(failed=True)
 
-    def _await_news(self) -> bool:
-        with self._news:
-            self._news.wait_for(lambda: self._pending or self._is_stopped)
+    def _await_messages(self) -> bool:
+        with self._wakeup:
+            self._wakeup.wait_for(lambda: self._pending or self._is_stopped)
         return not self._is_stopped
 
-    def _patience(self) -> None:
+    def _check_abort(self) -> None:
         now = time.monotonic()
         for message in self._pending[:]:
             if message.header.done() and now > message.deadline:
@@ -156,47 +157,48 @@ class Wire:
         if self._is_stopped or self.generation.native.stopped:
             raise Aborted
 
-    def _announce(self) -> WireMessage:
-        def find() -> WireMessage | None:
+    def _announce(self) -> NcclMessage:
+        def find() -> NcclMessage | None:
             firsts = {each.group_id: each for each in reversed(self._pending[:])}
             return next((each for each in reversed(firsts.values()) if each.is_due()), None)
 
         while not (message := find()):
-            self._patience()
-            if (header := self._pending[0].header).done() or header.wait(_LOOK_SECONDS):
-                time.sleep(_LOOK_SECONDS / 10)
-        unique = b"" if self._is_connected else self._communicator.new_id(None, self._patience)
+            self._check_abort()
+            if (header := self._pending[0].header).done() or header.wait(_POLL_SECONDS):
+                time.sleep(_POLL_SECONDS / 10)
+        unique = b"" if self._is_connected else self._communicator.new_id(None, self._check_abort)
         notice = np.frombuffer(_NOTICE.pack(message.group_id, unique), np.uint8)
-        self._tell(validate.send(self._hosts.place, notice, self._peer))
+        self._exchange(validate.send(self._hosts.place, notice, self._peer))
         self._connect(unique, _SENDER)
         return message
 
-    def _hear(self) -> WireMessage:
+    def _await_announcement(self) -> NcclMessage:
         notice = np.empty(_NOTICE.size, np.uint8)
-        self._tell(validate.recv(self._hosts.place, notice, self._peer))
+        self._exchange(validate.recv(self._hosts.place, notice, self._peer))
         group_id, unique = _NOTICE.unpack(notice.data)
         self._connect(unique, _RECEIVER)
-        # Its header is paired before it is on the list.
-        wait_until(lambda: self._first_of(group_id), self._patience)
+        # A message's header may be paired before the message is on the list.
+        wait_until(lambda: self._first_of(group_id), self._check_abort)
         message = self._first_of(group_id)
         assert message is not None
-        wait_until(message.is_due, self._patience)
+        wait_until(message.is_due, self._check_abort)
         return message
 
-    def _first_of(self, group_id: int) -> WireMessage | None:
+    def _first_of(self, group_id: int) -> NcclMessage | None:
         return next((each for each in self._pending[:] if each.group_id == group_id), None)
 
     def _connect(self, unique: bytes, rank: int) -> None:
         if not self._is_connected:
-            self._communicator.init(unique, rank, 2, self._patience)
+            self._communicator.init(unique, rank, 2, self._check_abort)
             self._is_connected = True
 
-    def _carry(self, message: WireMessage, stream: int) -> None:
+    def _transfer(self, message: NcclMessage, stream: int) -> None:
         rank = _SENDER if self._is_sending else _RECEIVER
-        # For a message of this size, each end hears from the other.
-        meeting = Call(message.call.signature, lengths=(0,), peer=self._peer)
+        # The engine treats a message of this size as a rendezvous, so each end hears from the
+        # other.
+        handshake = Call(message.call.signature, lengths=(0,), peer=self._peer)
         launch = functools.partial(
-            self._communicator.launch, stream=stream, patience=self._patience
+            self._communicator.launch, stream=stream, check_abort=self._check_abort
         )
 
         def has_ended() -> bool:
@@ -206,19 +208,19 @@ class Wire:
 
         call = message.call
         if call.output is not None:
-            message.landing = staging.Landing(call.output, stream)
-            call = call._replace(output=message.landing.view)
-        self._tell(meeting)
+            message.bounce_buffer = staging.BounceBuffer(call.output, stream)
+            call = call._replace(output=message.bounce_buffer.view)
+        self._exchange(handshake)
         with staging.staged(call, Place(rank, 2), self._gpu.ordinal, stream) as queue:
             queue(launch)
-        wait_until(has_ended, self._patience)
-        self._patience()
-        self._tell(meeting)  # Neither end was aborted, so what has arrived is the message.
+        wait_until(has_ended, self._check_abort)
+        self._check_abort()
+        self._exchange(handshake)  # Neither end was aborted, so the received data is valid.
 
-    def _tell(self, call: Call) -> None:
+    def _exchange(self, call: Call) -> None:
         call = call._replace(signature=call.signature._replace(purpose=Purpose.NCCL))
         operation = self._hosts.executor.submit(call, _NO_TIMEOUT)
         while not operation.wait(SIGNAL_CHECK_SECONDS):
-            self._patience()
+            self._check_abort()
         if operation.failed:
             raise Aborted

@@ -1,4 +1,4 @@
-"""Queues a call's recipe, with the copies that views and unaligned arrays need."""
+"""Queues a call's plan, with the copies that non-contiguous and unaligned arrays need."""
 
 import contextlib
 import logging
@@ -12,22 +12,22 @@ from elastic_comm.core.calls import Collective
 from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device import abi, arrays, variants
 from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
-from elastic_comm.cuda.nccl.plans import Average, Fold, Kernel, Operation, Recipe, Widen
+from elastic_comm.cuda.nccl.plans import Average, Kernel, LocalReduce, NcclPlan, Operation, Widen
 
 logger = logging.getLogger(__name__)
 
 _BYTE = np.dtype(np.uint8)
-_ENTRIES = {Fold: "rows", Widen: "widen", Average: "average"}
-_FOLD = variants.Variant("elastic_comm_fold", "fold.cu", tuple(_ENTRIES.values()))
-_FOLD_BLOCKS_MAX = 4096
+_ENTRIES = {LocalReduce: "reduce", Widen: "widen", Average: "average"}
+_LOCAL_REDUCE = variants.Variant("elastic_comm_local", "local_reduce.cu", tuple(_ENTRIES.values()))
+_BLOCKS_MAX = 4096
 _ALIGNMENT = 256
 
 Launch = Callable[[Sequence[Operation]], None]
 Queue = Callable[[Launch], None]
 
 
-class _FoldArguments(Structure):
-    _fields_ = tuple((name, c_uint64) for name in Fold._fields)
+class _ReduceArguments(Structure):
+    _fields_ = tuple((name, c_uint64) for name in LocalReduce._fields)
 
 
 class _ConversionArguments(Structure):
@@ -35,19 +35,19 @@ class _ConversionArguments(Structure):
 
 
 def load_kernels(device: int) -> None:
-    """Beforehand, since loading waits for the whole GPU and compiling would delay a recovery."""
-    for variant in (_FOLD, variants.MOVE):
+    """Loads them early, since loading synchronizes the GPU and compiling would delay a recovery."""
+    for variant in (_LOCAL_REDUCE, variants.MOVE):
         variants.load(device, variant)
 
 
 @contextlib.contextmanager
 def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue]:
-    """Gives a function that queues the call. What can be refused is refused before that."""
-    recipe = Recipe(call.signature, call.lengths, place)
+    """Yields a function that queues the call. Anything that can be refused raises before that."""
+    plan = NcclPlan(call.signature, call.lengths, place)
     is_in_place = call.input is call.output
     source, target = layout_of(call.input), layout_of(call.output)
-    source_bytes = _room(call.input) if source else 0
-    target_bytes = _room(call.output) if target and not is_in_place else 0
+    source_bytes = _aligned_bytes(call.input) if source else 0
+    target_bytes = _aligned_bytes(call.output) if target and not is_in_place else 0
     is_root = (
         call.signature.collective == Collective.BROADCAST and call.signature.root == place.rank
     )
@@ -60,21 +60,21 @@ def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue
         if source and call.input:
             whole = abi.Part(0, call.input.nbytes)
             arrays.copy_part(device, source, whole, reads, stream, packing=True)
-        for step in recipe.steps(reads, writes, base + source_bytes + target_bytes):
-            if isinstance(step, list):
-                launch(step)
+        for action in plan.actions(reads, writes, base + source_bytes + target_bytes):
+            if isinstance(action, list):
+                launch(action)
             else:
-                _queue_kernel(step, device, stream)
+                _queue_kernel(action, device, stream)
         if target and call.output and not (is_root and is_in_place):
             whole = abi.Part(0, call.output.nbytes)
             arrays.copy_part(device, target, whole, writes, stream, packing=False)
 
-    with _borrowed(source_bytes + target_bytes + recipe.spare_bytes, stream) as base:
+    with _temporary_memory(source_bytes + target_bytes + plan.spare_bytes, stream) as base:
         yield queue
 
 
 def layout_of(view: View | None) -> abi.Array | None:
-    """None if NCCL can use it as it is."""
+    """Returns None if NCCL can use the view as it is."""
     if view is None or (view.contiguous and view.address % view.dtype.itemsize == 0):
         return None
     layout = abi.Array()
@@ -82,18 +82,20 @@ def layout_of(view: View | None) -> abi.Array | None:
     return layout
 
 
-def _room(view: View | None) -> int:
+def _aligned_bytes(view: View | None) -> int:
     return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT if view else 0
 
 
 def copy_of(view: View, stream: int) -> View:
-    """Its bytes at this point of the stream. Without memory for them, the view itself."""
+    """Copies the view in stream order. If there is no memory for that, returns the view itself."""
     assert view.device is not None
     layout = abi.Array()
     arrays.describe(view, layout)
     try:
-        copy = describe(allocate(library_of(view.source), (_room(view),), _BYTE, view.device), "x")
-    except (MemoryError, RuntimeError) as problem:  # CuPy's and PyTorch's.
+        copy = describe(
+            allocate(library_of(view.source), (_aligned_bytes(view),), _BYTE, view.device), "x"
+        )
+    except (MemoryError, RuntimeError) as problem:  # CuPy and PyTorch raise these.
         logger.warning("a send reads its array until it is done, for want of memory: %s", problem)
         return view
     whole = abi.Part(0, view.nbytes)
@@ -101,16 +103,16 @@ def copy_of(view: View, stream: int) -> View:
     return copy
 
 
-class Landing:
-    """Memory that a message can arrive in, whatever its array's stream is still waiting for."""
+class BounceBuffer:
+    """Memory in which a message can arrive while its array's stream is still busy."""
 
     def __init__(self, target: View, stream: int) -> None:
-        self._target, nbytes = target, _room(target)
+        self._target, nbytes = target, _aligned_bytes(target)
         address = _allocate(nbytes, stream)
         self.view = View(None, address, _BYTE, (nbytes,), (1,), target.device, True, True, nbytes)
 
     def deliver(self) -> None:
-        """After what is queued on the current stream, as for a message through the host."""
+        """Copies to the array after the current stream's work, as a host message would."""
         target, layout = self._target, abi.Array()
         assert target.device is not None
         arrays.describe(target, layout)
@@ -132,8 +134,8 @@ def _allocate(nbytes: int, stream: int) -> int:
 
 
 @contextlib.contextmanager
-def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
-    """Memory for what the block queues on the stream."""
+def _temporary_memory(nbytes: int, stream: int) -> Iterator[int]:
+    """Yields memory for the work that the block queues on the stream."""
     if not nbytes:
         yield 0
         return
@@ -144,7 +146,13 @@ def _borrowed(nbytes: int, stream: int) -> Iterator[int]:
         cu.cuMemFreeAsync(address, stream)
 
 
-def _queue_kernel(step: Kernel, device: int, stream: int) -> None:
-    blocks = min(-(-step.elements // abi.THREADS), _FOLD_BLOCKS_MAX)
-    values = _FoldArguments(*step) if isinstance(step, Fold) else _ConversionArguments(*step)
-    Arguments(values).launch(variants.load(device, _FOLD)[_ENTRIES[type(step)]], blocks, stream)
+def _queue_kernel(action: Kernel, device: int, stream: int) -> None:
+    blocks = min(-(-action.elements // abi.THREADS), _BLOCKS_MAX)
+    values = (
+        _ReduceArguments(*action)
+        if isinstance(action, LocalReduce)
+        else _ConversionArguments(*action)
+    )
+    Arguments(values).launch(
+        variants.load(device, _LOCAL_REDUCE)[_ENTRIES[type(action)]], blocks, stream
+    )

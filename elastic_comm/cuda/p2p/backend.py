@@ -1,4 +1,4 @@
-"""Starts the sends and receives of GPU arrays, in whichever generation is the current one."""
+"""Starts the sends and receives of GPU arrays, in the current generation."""
 
 import contextlib
 import threading
@@ -12,25 +12,27 @@ from elastic_comm.backend.work import CallWork
 from elastic_comm.cuda.device.context import GRACE_SECONDS, GpuContext, closed_error, view_of
 from elastic_comm.cuda.device.driver import DriverError
 from elastic_comm.cuda.intranode.backend import IntranodeBackend
-from elastic_comm.cuda.p2p.error_propagation import Taint
-from elastic_comm.cuda.p2p.fifo import Outbox
+from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
+from elastic_comm.cuda.p2p.fifo import ScratchCells
 from elastic_comm.cuda.p2p.message import Message
-from elastic_comm.cuda.p2p.message_queue import Messages
+from elastic_comm.cuda.p2p.message_queue import MessageQueue
 from elastic_comm.cuda.p2p.transfers import Transfer
 
 
 class P2PBackend(Backend):
-    """It uses cells in the kernels' scratch, and shares their word of failure."""
+    """It uses cells in the kernels' scratch, and shares their failure flag."""
 
     def __init__(self, gpu: GpuContext, kernels: IntranodeBackend) -> None:
-        self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.ledger.wait_until
-        self._taint = Taint(kernels.ledger, kernels.status, kernels.scratches.own.address)
-        self._outbox = Outbox()
-        self._messages: Messages | None = None
-        self._stuck: list[Messages] = []  # Whose copies may yet run.
+        self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.tracker.wait_until
+        self._errors = ErrorPropagator(
+            kernels.tracker, kernels.status, kernels.scratches.own.address
+        )
+        self._scratch_cells = ScratchCells()
+        self._messages: MessageQueue | None = None
+        self._stuck: list[MessageQueue] = []  # Closed queues whose copies may still run.
         self._lock = threading.Lock()
         self._is_closed = False
-        kernels.on_copy_engine = self._vacate
+        kernels.on_copy_engine = self._release_cells
 
     def submit(self, work: CallWork, request: Request) -> Message:
         group, call, gpu = work.group, request.call, self._gpu
@@ -45,24 +47,23 @@ class P2PBackend(Backend):
             messages.stage_small(transfer)
             if transfer.is_inline and view.nbytes:
                 transfer.inline[:] = gpu.stage(view).reshape(-1).view(np.uint8)
-                self._kernels.ledger.poll()  # If a kernel ahead has failed, it must not leave.
+                self._kernels.tracker.poll()  # The output of a failed kernel must not be sent.
         message = Message(messages, transfer, self._wait_until, gpu.staging)
-        # Beside the stream, it begins after that one's work and does not hold up what follows.
-        messages.start(transfer, beside=request.in_batch or not request.blocking)
+        # On its own stream, it starts after the caller's queued work and does not block later work.
+        messages.start(transfer, on_own_stream=request.in_batch or not request.blocking)
         work.deliver = message.deliver
         return message
 
-    def _messages_of(self, whole: Group) -> Messages:
+    def _messages_of(self, whole: Group) -> MessageQueue:
         with self._lock:
             if self._is_closed:
                 raise closed_error(whole)
-            self._messages = self._messages or Messages(
+            self._messages = self._messages or MessageQueue(
                 self._gpu.device,
                 self._kernels.scratches,
-                self._outbox,
-                self._taint,
+                self._scratch_cells,
+                self._errors,
                 whole,
-                whole.generation,
                 self._gpu.warn_through_host,
             )
             return self._messages
@@ -72,14 +73,16 @@ class P2PBackend(Backend):
         work.operation.finish(work)
         if work.put_back is not None:
             work.wait()
-        # It stays in flight until the next sweep, and must not keep its array that long.
+        # The work stays in flight until the next sweep, and must not keep its array that long.
         result, work.result = work.result, None
         return result
 
-    def _vacate(self, group: Group, timeout: float) -> None:
-        """For the rest of the generation, the copy engine's collectives have the cells."""
-        self._outbox.is_open = False
-        if not self._wait_until(lambda: self._outbox.is_empty() or group.is_stopped(), timeout):
+    def _release_cells(self, group: Group, timeout: float) -> None:
+        """Gives the cells to the copy engine's collectives for the rest of the generation."""
+        self._scratch_cells.is_open = False
+        if not self._wait_until(
+            lambda: self._scratch_cells.is_empty() or group.is_stopped(), timeout
+        ):
             group.report_failure("a message was not received in time")
 
     def poll(self) -> None:
@@ -91,15 +94,15 @@ class P2PBackend(Backend):
 
     def enter(self, whole: Group) -> None:
         self._end(reuses_cells=True)
-        self._outbox = Outbox()
-        self._outbox.is_open = not self._stuck
+        self._scratch_cells = ScratchCells()
+        self._scratch_cells.is_open = not self._stuck
 
     def close(self) -> None:
         with self._lock:
             was_closed, self._is_closed = self._is_closed, True
         if not was_closed:
             self._kernels.is_scratch_in_use = True
-            # Of a broken context nothing can be freed, and whoever used it has been told.
+            # Nothing can be freed in a broken context, and its user has already had an error.
             with contextlib.suppress(DriverError):
                 self._end(reuses_cells=False)
                 self._kernels.is_scratch_in_use = bool(self._stuck)

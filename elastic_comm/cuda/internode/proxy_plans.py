@@ -1,4 +1,4 @@
-"""The engine's part of a call across hosts: which plan it runs in each round, and among whom."""
+"""The plans that the engine runs in each round of an internode call."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,19 +10,19 @@ from elastic_comm.algorithms.plan import Buffer, Chunk, Combine, Plan, Send, Sta
 
 
 @dataclass(frozen=True)
-class Islands:
-    """A group's ranks, by which of them share device memory. An island is usually a host."""
+class P2PDomains:
+    """A group's ranks, grouped by which share device memory. A P2P domain is usually a host."""
 
     ranks: tuple[tuple[int, ...], ...]
 
     @cached_property
-    def rails(self) -> int:
-        """Rail `r` links rank `r` of each island. More would not help the smallest island."""
+    def min_size(self) -> int:
+        """How many ranks of each domain use the network. More would not help the smallest."""
         return min(map(len, self.ranks))
 
     @cached_property
     def index_of(self) -> dict[int, int]:
-        return {rank: index for index, island in enumerate(self.ranks) for rank in island}
+        return {rank: index for index, p2p_domain in enumerate(self.ranks) for rank in p2p_domain}
 
     @cached_property
     def _position_of(self) -> dict[int, int]:
@@ -31,56 +31,58 @@ class Islands:
     def around(self, rank: int) -> tuple[int, ...]:
         return self.ranks[self.index_of[rank]]
 
-    def holder(self, island: Sequence[int], owner: int) -> int:
-        """Through whom `owner`'s block enters or leaves an island. Its ranks take turns.
+    def relay(self, p2p_domain: Sequence[int], owner: int) -> int:
+        """The rank through which `owner`'s block enters or leaves a P2P domain.
 
-        So between islands of one size, a block stays on its rail.
+        Blocks are dealt to the domain's ranks round-robin. So between domains of equal size, a
+        block stays with the same local rank.
         """
-        if owner in island:
+        if owner in p2p_domain:
             return owner
-        position, own_start = self._position_of[owner], self._position_of[island[0]]
-        return island[(position - len(island) * (position > own_start)) % len(island)]
+        position, own_start = self._position_of[owner], self._position_of[p2p_domain[0]]
+        return p2p_domain[(position - len(p2p_domain) * (position > own_start)) % len(p2p_domain)]
 
-    def held(self, island: Sequence[int]) -> dict[int, list[int]]:
-        """The blocks that each rank of an island holds, its own among them."""
-        blocks: dict[int, list[int]] = {rank: [] for rank in island}
+    def relayed(self, p2p_domain: Sequence[int]) -> dict[int, list[int]]:
+        """The blocks that each rank of a P2P domain relays, including its own."""
+        blocks: dict[int, list[int]] = {rank: [] for rank in p2p_domain}
         for owner in range(len(self.index_of)):
-            blocks[self.holder(island, owner)].append(owner)
+            blocks[self.relay(p2p_domain, owner)].append(owner)
         return blocks
 
     @cached_property
-    def held_max(self) -> int:
-        return -(-len(self.index_of) // self.rails)
+    def relayed_max(self) -> int:
+        return -(-len(self.index_of) // self.min_size)
 
 
-def meeting(rank: int, island: Sequence[int]) -> Plan:
-    builder, others = Builder(rank, len(island), 0, (), ()), [r for r in island if r != rank]
+def domain_barrier(rank: int, p2p_domain: Sequence[int]) -> Plan:
+    builder = Builder(rank, len(p2p_domain), 0, (), ())
+    others = [r for r in p2p_domain if r != rank]
     builder.signal(0, others, others)
     return builder.plan()
 
 
-def spreading(rank: int, islands: Islands, held: Sequence[int]) -> Plan:
-    """Of an all_gather: each block goes from its owner to its holder on each other island."""
-    foreign = [owner for owner in held if owner != rank]
-    builder = Builder(rank, len(islands.index_of), len(islands.index_of), (rank,), foreign)
-    holders = (islands.holder(island, rank) for island in islands.ranks)
-    builder.send(0, rank, tuple(holder for holder in holders if holder != rank))
+def all_gather_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[int]) -> Plan:
+    """Each block goes from its owner to its relay in every other P2P domain."""
+    foreign = [owner for owner in relayed if owner != rank]
+    builder = Builder(rank, len(p2p_domains.index_of), len(p2p_domains.index_of), (rank,), foreign)
+    relays = (p2p_domains.relay(p2p_domain, rank) for p2p_domain in p2p_domains.ranks)
+    builder.send(0, rank, tuple(relay for relay in relays if relay != rank))
     for owner in foreign:
         builder.receive(0, owner, owner)
     return builder.plan()
 
 
-def collecting(rank: int, islands: Islands, held: Sequence[int]) -> Plan:
-    """Of a reduce_scatter: the same backwards, with each island's sum of the block."""
-    sends = tuple(Send(Chunk(Buffer.INPUT, owner), (owner,)) for owner in held if owner != rank)
-    holders = (islands.holder(island, rank) for island in islands.ranks)
-    sources = tuple(Chunk(Buffer.INPUT, rank) if each == rank else each for each in holders)
+def reduce_scatter_plan(rank: int, p2p_domains: P2PDomains, relayed: Sequence[int]) -> Plan:
+    """Each P2P domain's sum of a block goes from its relay to the block's owner."""
+    sends = tuple(Send(Chunk(Buffer.INPUT, owner), (owner,)) for owner in relayed if owner != rank)
+    relays = (p2p_domains.relay(p2p_domain, rank) for p2p_domain in p2p_domains.ranks)
+    sources = tuple(Chunk(Buffer.INPUT, rank) if each == rank else each for each in relays)
     total = Combine(Chunk(Buffer.OUTPUT, rank), sources, final=True)
-    return Plan(len(islands.index_of), tuple(held), (rank,), (Stage(sends, (total,)),))
+    return Plan(len(p2p_domains.index_of), tuple(relayed), (rank,), (Stage(sends, (total,)),))
 
 
 def among(plan: Plan, ranks: Sequence[int]) -> Plan:
-    """A plan for ranks 0, 1, ..., run by these instead."""
+    """Rewrites a plan for ranks 0, 1, ... so that the given ranks run it instead."""
 
     def renamed(stage: Stage) -> Stage:
         sends = (send._replace(ranks=tuple(ranks[r] for r in send.ranks)) for send in stage.sends)
@@ -96,7 +98,7 @@ def among(plan: Plan, ranks: Sequence[int]) -> Plan:
 
 
 def without_own_copies(plan: Plan) -> tuple[Plan, list[tuple[int, int]]]:
-    """Also returns which input parts it copied to which output parts. Those stay on the GPU."""
+    """Removes the copies from input to output, which stay on the GPU, and returns their parts."""
     kept, stages = [], []
     for stage in plan.stages:
         combines = []
@@ -116,7 +118,7 @@ def without_own_copies(plan: Plan) -> tuple[Plan, list[tuple[int, int]]]:
 
 
 def only_sent(plan: Plan, ranks: frozenset[int]) -> frozenset[int]:
-    """The parts of the input with which nothing is done but to send them to some of these ranks."""
+    """The input parts that the plan only sends, and only to some of these ranks."""
     return frozenset(_sent(plan) - _sent(plan, but_to=ranks) - _combined(plan))
 
 
