@@ -1,4 +1,4 @@
-"""The C++ engine. engine/bindings.cpp defines it."""
+"""The C++ engine. engine/python/module.cpp defines it."""
 
 from collections.abc import Callable, Sequence
 from ctypes import Structure
@@ -42,7 +42,7 @@ class Generation:
     def paused_before(self, vote: int, /) -> int: ...
     def revoke(self, kind: FaultKind, culprit: int, call_number: int = 0) -> None: ...
     def mark_absent(self, rank: int, /) -> None: ...
-    def check_for_deserters(self) -> None: ...
+    def check_for_departed_peers(self) -> None: ...
     def linked(self) -> dict[int, bool]:
         """For each rank that has a link, whether that link is shared memory."""
 
@@ -94,9 +94,15 @@ class Engine:
     doorbell_fd: int
     events_fd: int
     recorder: Recorder
-    def take_sightings(self) -> list[tuple[int, FaultKind]]: ...
+    def take_link_failures(self) -> list[tuple[int, FaultKind]]: ...
     def begin(
-        self, number: int, rank: int, peer_ids: Sequence[int], crowded: bool, link_timeout: float, /
+        self,
+        number: int,
+        rank: int,
+        peer_ids: Sequence[int],
+        oversubscribed: bool,
+        link_timeout: float,
+        /,
     ) -> Generation: ...
     def attach_shm(
         self, peer_id: int, side: int, own_ring: int, ring: int, segment: int, doorbell: int, /
@@ -194,12 +200,12 @@ class DeviceCall:
     serial: int
     ticket: int
     deadline: float
-    def __init__(self, ledger: object, arrays: object, /) -> None: ...
+    def __init__(self, tracker: object, arrays: object, /) -> None: ...
     def done(self) -> bool: ...
     def wait(self, seconds: float, /) -> bool: ...
 
 class DeviceQueue:
-    """engine/device_queue.h explains it."""
+    """engine/cuda/device_queue.h explains it."""
 
     PENDING_MAX: ClassVar[int]
     ticket: int
@@ -212,7 +218,7 @@ class DeviceQueue:
     def repeat(
         self,
         job: DeviceJob,
-        ledger: object,
+        tracker: object,
         arrays: object,
         stream: int,
         timeout: float,
@@ -298,14 +304,14 @@ class Rail:
     def begin_trial(self, region: DeviceRegion, offset: int, /) -> None: ...
     def proof_has_ended(self) -> bool: ...
 
-class Yard:
+class RdmaLinkState:
     @property
     def closed(self) -> bool: ...
     @property
     def tcp_bytes_sent(self) -> int: ...
     @property
     def last_proof(self) -> bytes: ...
-    def lay(
+    def create_rail(
         self,
         device: RdmaDevice,
         id: int,
@@ -322,7 +328,7 @@ class Yard:
     ) -> bool: ...
 
 class Rounds:
-    """The engine's share of a call that a stream feeds. See engine/feed.h."""
+    """The engine's part of a proxy call. See engine/core/proxy.h."""
 
     def __init__(
         self,
@@ -332,7 +338,7 @@ class Rounds:
         members: Sequence[int],
         plan: Plan,
         slice_bytes: int,
-        meeting: Plan,
+        barrier: Plan,
         count: int,
         stripes: int,
         part_bytes: Sequence[int],
@@ -348,7 +354,7 @@ class Rounds:
 
 def has_stripe(generation: Generation, rank: int, number: int, /) -> bool: ...
 def attach_stripe(generation: Generation, rank: int, number: int, data: int, /) -> bool:
-    """False unless that rank has a TCP link. See engine/crew.h."""
+    """False unless that rank has a TCP link. See engine/core/stripe_pool.h."""
 
 class ProxyCall:
     call_id: int
@@ -358,8 +364,8 @@ class ProxyCall:
 
 class StagingBuffers:
     address: int
-    def __init__(self, engine: Engine, depth: int, box_bytes: int, /) -> None: ...
-    def add_device_outboxes(self, region: DeviceRegion, /) -> None: ...
+    def __init__(self, engine: Engine, depth: int, buffer_bytes: int, /) -> None: ...
+    def add_device_send_buffers(self, region: DeviceRegion, /) -> None: ...
     def submit(
         self,
         rounds: Rounds,

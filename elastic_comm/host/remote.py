@@ -2,7 +2,7 @@
 
 Such a link has two TCP connections, for data and for notices. Where both ends have RDMA, they first
 connect rails, and the data connection is then only the last resort. Without RDMA, large calls on
-GPU arrays add further connections, the stripes of engine/crew.h.
+GPU arrays add further connections, the stripes of engine/core/stripe_pool.h.
 """
 
 import asyncio
@@ -101,7 +101,7 @@ class RemoteLinks:
     ) -> None:
         ends = peer_id(peer.id), side.socket.fileno(), data.socket.fileno()
         if rail_set:
-            rail_set.yard.attach(self._engine, *ends, may_use("tcp", own, peer))
+            rail_set.native.attach(self._engine, *ends, may_use("tcp", own, peer))
         else:
             self._engine.attach_tcp(*ends)
 

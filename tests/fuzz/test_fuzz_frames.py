@@ -28,11 +28,11 @@ def needed_files():
     """Found by following the harness's includes."""
     found, unread = set(), [HERE / "frames.cpp"]
     while unread:
-        for name in re.findall(r'#include "(\w+)\.h"', unread.pop().read_text()):
+        for name in re.findall(r'#include "([\w/]+)\.h"', unread.pop().read_text()):
             parts = {HERE / f"{name}.h", ENGINE / f"{name}.h", ENGINE / f"{name}.cpp"}
             # A source without a header of its own continues the one that it is named after.
             parts |= {p for p in ENGINE.glob(f"{name}_*.cpp") if not p.with_suffix(".h").exists()}
-            parts -= set(ENGINE.glob("reduce*.cpp"))
+            parts -= set(ENGINE.glob("reduce/*.cpp"))
             unread += [part for part in parts - found if part.exists()]
             found.update(unread)
     return sorted(found)
@@ -70,5 +70,5 @@ def test_no_bytes_from_a_peer_corrupt_memory_or_arrive_in_the_wrong_place():
     assert run.returncode == 0, f"{run.stderr}\nTo see it again: {fuzzer} {crash}"
     print(run.stdout)
     totals = dict(line.split() for line in run.stdout.splitlines())
-    for reached in ("tcp_slices", "rail_slices", "shm_slices", "refused", "notices"):
+    for reached in ("tcp_slices", "rdma_slices", "shm_slices", "refused", "notices"):
         assert int(totals[reached]) > 0, f"the fuzzer never got as far as {reached}"

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import CALL_SECONDS, Worker, as_streams, keep_stream_busy, kernels_of
+from gpu_workers import CALL_SECONDS, Worker, as_streams, intranode_of, keep_stream_busy
 from test_gpu_collectives import every_layout, every_length, everybodys, other_collectives
 from test_gpu_faults import ones
 from test_gpu_graphs import captured, on_a_stream
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.gpu
 
 
 def protocols_used(comm):
-    return {str(job.protocol) for job in kernels_of(comm).known_jobs.values()}
+    return {str(each.protocol) for each in intranode_of(comm).launch_cache.values()}
 
 
 def all_collectives(comm, protocol, rows):
@@ -31,11 +31,9 @@ def all_collectives(comm, protocol, rows):
 
 
 @pytest.mark.parametrize("size", [2, 3, 11])
-@pytest.mark.parametrize(
-    ("protocol", "rows"), [("packets", 91), ("steps", 20_001), ("ring", 20_001)]
-)
+@pytest.mark.parametrize(("protocol", "rows"), [("ll", 91), ("phases", 20_001), ("ring", 20_001)])
 def test_every_collective_by_every_protocol(pool, size, protocol, rows):
-    forced = {"steps": "two_shot"}.get(protocol, protocol)
+    forced = {"ll": "packets", "phases": "two_shot"}.get(protocol, protocol)
     pool.alone(
         as_streams,
         size,
@@ -82,7 +80,7 @@ def between_neighbours_only(comm):
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", can_access),
     ):
         ones(comm, 100_000)
-    return protocols_used(comm), len(kernels_of(comm).scratches._by_member)
+    return protocols_used(comm), len(intranode_of(comm).scratches._by_member)
 
 
 def test_gpus_that_reach_only_their_neighbours_form_a_ring(pool):
@@ -93,8 +91,8 @@ def test_lengths_on_both_sides_of_each_threshold(pool):
     pool.alone(as_streams, 5, every_length, {})
 
 
-def one_rank_skips_memory(comm):
-    """Dense arrays have a kernel of their own, which must get on with the general one."""
+def one_rank_is_non_contiguous(comm):
+    """Dense arrays have a kernel of their own, which must work with the general one."""
     import cupy
 
     for elements in (2, 300, 9000):
@@ -106,11 +104,11 @@ def one_rank_skips_memory(comm):
 
 
 def test_ranks_may_differ_in_the_layout_of_a_small_array(pool):
-    pool.alone(as_streams, 8, one_rank_skips_memory, {})
+    pool.alone(as_streams, 8, one_rank_is_non_contiguous, {})
 
 
 def single_rounds(comm):
-    """Whole packs have a kernel of their own. Lengths leave lanes and shares short or empty."""
+    """Whole packs have a kernel of their own. Lengths leave channels and shares short or empty."""
     import cupy
 
     for elements, stride in itertools.product((4, 132, 9000, 20_004), (1, 1 + (comm.rank == 1))):
@@ -119,12 +117,12 @@ def single_rounds(comm):
         out = comm.all_reduce(x, cupy.empty(elements, np.float32), op="avg")
         assert_equal(out.get(), reduced(parts, "avg"), elements)
         assert_equal(comm.all_reduce(out).get(), reduced([reduced(parts, "avg")] * comm.size))
-    jobs = kernels_of(comm).known_jobs.values()
-    assert any(job.function is job.kernels["round"] for job in jobs)
+    launches = intranode_of(comm).launch_cache.values()
+    assert any(each.function is each.kernels["round"] for each in launches)
 
 
 @pytest.mark.parametrize(("size", "protocol"), [(3, "one_shot"), (2, "two_shot"), (6, "two_shot")])
-def test_the_kernel_for_one_round_gets_on_with_the_general_one(pool, size, protocol):
+def test_the_kernel_for_one_round_works_with_the_general_one(pool, size, protocol):
     pool.alone(as_streams, size, single_rounds, {"cuda_protocol": protocol, "cuda_blocks": 3})
 
 
@@ -143,7 +141,7 @@ def small_calls_in_quick_succession(comm):
         assert_equal(found, ramp * (10 if index % 5 else 2), index)
 
 
-def test_a_rank_that_runs_ahead_overwrites_no_packet_that_is_still_needed(pool):
+def test_a_rank_that_runs_ahead_overwrites_no_ll_line_that_is_still_needed(pool):
     pool.alone(as_streams, 4, small_calls_in_quick_succession, {})
 
 
@@ -157,7 +155,7 @@ def uneven_exchange(comm):
     x, sent, received = cupy.asarray(parts[comm.rank]), counts[comm.rank], counts[:, comm.rank]
     out = comm.all_to_all(x, None, sent, received)
     assert_equal(out.get(), np.concatenate([block[comm.rank] for block in blocks]))
-    assert protocols_used(comm) == {"steps"}
+    assert protocols_used(comm) == {"phases"}
     with pytest.raises(ec.MismatchError, match="differ in the counts"):
         comm.all_to_all(x, None, sent, received + np.array([comm.rank == 1, 0, 0]), blocking=False)
         comm.all_reduce(x[:1], blocking=False).wait()
@@ -173,7 +171,7 @@ def batches(comm):
     lengths = [1, 3000, 17, 0, 900] * 4
     parts = [everybodys(comm, np.float32, length, seed) for seed, length in enumerate(lengths)]
     arrays = [cupy.asarray(part[comm.rank]) for part in parts]
-    calls = kernels_of(comm).ledger.calls
+    calls = intranode_of(comm).tracker.calls
     before = calls.ticket
     # One rank does without, which the others must not notice.
     with comm.batch() if comm.rank else contextlib.nullcontext():
@@ -266,7 +264,7 @@ def copies_that_fail(comm):
         x = ones(comm, 3000)
     with pytest.raises(ec.Timeout, match="waiting for rank 1"):
         if comm.rank == 1:
-            # By the time that it runs, the others have gone through their gates without it.
+            # By the time that it runs, the others have passed their semaphores without it.
             keep_stream_busy(1.5)
         comm.all_gather(x, blocking=False, timeout=5 if comm.rank == 1 else 0.3).wait()
     comm.shrink()

@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 from gpu_reference import assert_equal, contribution, reduced
-from gpu_workers import CALL_SECONDS, as_streams, keep_stream_busy, kernels_of, results
+from gpu_workers import CALL_SECONDS, as_streams, intranode_of, keep_stream_busy, results
 from support.commands import ROOT
 from support.workers import until
 from test_gpu_collectives import everybodys
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 
 
 def is_mapped(comm, x):
-    regions = kernels_of(comm)._regions
+    regions = intranode_of(comm)._regions
     address = x.data_ptr() if hasattr(x, "data_ptr") else x.data.ptr
     return regions.addresses(regions.find(address, 1))
 
@@ -36,18 +36,18 @@ def symmetric(comm, values):
     return x
 
 
-def last_call_lent(comm):
-    loans = list(kernels_of(comm).known_jobs.values())[-1].arguments._values[-1]
-    return loans.input[comm.rank] > 1, loans.output[comm.rank] > 1
+def last_call_zero_copy(comm):
+    zero_copy = list(intranode_of(comm).launch_cache.values())[-1].arguments._values[-1]
+    return zero_copy.input[comm.rank] > 1, zero_copy.output[comm.rank] > 1
 
 
-def every_collective(comm, lenders):
+def every_collective(comm, zero_copy_ranks):
     import cupy
 
     rank, size, root = comm.rank, comm.size, comm.size - 1
     parts = everybodys(comm, np.float32, size * 50_004)
     x, out = (
-        symmetric(comm, values) if rank in lenders else cupy.asarray(values)
+        symmetric(comm, values) if rank in zero_copy_ranks else cupy.asarray(values)
         for values in (parts[rank], np.zeros_like(parts[rank]))
     )
     comm.barrier()
@@ -56,7 +56,7 @@ def every_collective(comm, lenders):
     joined = np.concatenate([blocks[r][r] for r in range(size)])
 
     assert_equal(comm.all_reduce(x, out).get(), reduced(parts), "all_reduce")
-    assert last_call_lent(comm)[0] == (rank in lenders)
+    assert last_call_zero_copy(comm)[0] == (rank in zero_copy_ranks)
     assert_equal(comm.all_reduce(x, cupy.empty_like(x)).get(), reduced(parts), "to ordinary memory")
     for cut in (slice(1, None), slice(4, -1), slice(None, None, 2)):
         assert_equal(comm.all_reduce(x[cut], out[cut]).get(), reduced(parts)[cut], cut)
@@ -77,11 +77,12 @@ def every_collective(comm, lenders):
 
 @pytest.mark.parametrize("protocol", ["one_shot", "two_shot"])
 @pytest.mark.parametrize(
-    ("size", "lenders"), [(2, [0, 1]), (3, [1]), (4, range(4)), (7, range(7)), (9, range(1, 9))]
+    ("size", "zero_copy_ranks"),
+    [(2, [0, 1]), (3, [1]), (4, range(4)), (7, range(7)), (9, range(1, 9))],
 )
-def test_all_ranks_lend_or_only_some(pool, protocol, size, lenders):
+def test_all_ranks_are_zero_copy_or_only_some(pool, protocol, size, zero_copy_ranks):
     settings = {"cuda_protocol": protocol, "cuda_blocks": 3}
-    pool.alone(as_streams, size, every_collective, lenders, settings)
+    pool.alone(as_streams, size, every_collective, zero_copy_ranks, settings)
 
 
 def between_processes(comm):
@@ -94,7 +95,7 @@ def test_processes_map_each_others_arrays_in_the_background(pool):
 
 
 def overwritten_at_once(comm):
-    """Each array changes as soon as the stream allows, while ranks take turns to lag."""
+    """Each array changes as soon as the stream allows, while ranks lag alternately."""
     import cupy
 
     base = cupy.asarray(np.arange(600_000, dtype=np.int32))
@@ -121,16 +122,16 @@ def test_nobody_reads_an_array_after_its_owners_call(pool):
 
 def owner_gives_up(comm):
     """Rank 0 times out while rank 1 still reads, and their hosts tell each other nothing."""
-    x, ledger = comm.empty(1 << 30, np.uint8), kernels_of(comm).ledger
+    x, tracker = comm.empty(1 << 30, np.uint8), intranode_of(comm).tracker
     comm.barrier()
     graph = captured(comm.broadcast, x, timeout=0.3 if comm.rank else 0.002)
     graph.upload()
-    ledger.poll = lambda: None
+    tracker.poll = lambda: None
     comm.barrier()
     time.sleep(0 if comm.rank else 0.05)
     graph.launch()
-    until(lambda: ledger.failed, "this rank's own failure", 5)
-    kernels_of(comm).drain = lambda fabric: None
+    until(lambda: tracker.failed, "this rank's own failure", 5)
+    intranode_of(comm).drain = lambda group: None
 
 
 def test_a_reader_fails_if_the_owner_has_taken_its_array_back(pool):
@@ -147,7 +148,12 @@ def through_a_kill(comm):
                 os.kill(os.getpid(), signal.SIGKILL)
         if step.committed:
             sums.append(set(x.get()))
-    return sums[0], sums[-1], last_call_lent(comm), len(kernels_of(comm)._regions._borrowed)
+    return (
+        sums[0],
+        sums[-1],
+        last_call_zero_copy(comm),
+        len(intranode_of(comm)._regions._peer_mappings),
+    )
 
 
 def test_an_array_serves_in_every_generation(pool):
@@ -158,7 +164,7 @@ def test_an_array_serves_in_every_generation(pool):
 def growing_arrays(comm):
     ones(comm)
     comm.barrier()
-    before, regions = free_bytes(), kernels_of(comm)._regions
+    before, regions = free_bytes(), intranode_of(comm)._regions
     for megabytes in (4, 4, 16, 64, 2):
         x = symmetric(comm, np.ones(megabytes << 18, "f4"))
         assert comm.all_reduce(x, blocking=False).wait().get()[-1] == 2

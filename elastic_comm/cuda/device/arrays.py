@@ -34,8 +34,10 @@ def stream_finder(kind: type) -> Callable[[Any], int]:
     if torch is None or not issubclass(kind, torch.Tensor):
         return lambda device: cupy.cuda.get_current_stream(device).ptr
     # The private function, which Triton uses too, saves making a Stream object for each call.
-    quick: Callable[[Any], int] | None = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return quick or (lambda device: torch.cuda.current_stream(device).cuda_stream)
+    get_raw_stream: Callable[[Any], int] | None = getattr(
+        torch._C, "_cuda_getCurrentRawStream", None
+    )
+    return get_raw_stream or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
 def describe(view: View, array: abi.Array) -> None:
@@ -44,7 +46,7 @@ def describe(view: View, array: abi.Array) -> None:
     axes = [] if view.contiguous else _merged_axes(view)
     if len(axes) > abi.AXES_MAX:
         raise ValueError(
-            f"a GPU array may skip memory along at most {abi.AXES_MAX - 1} axes; "
+            f"a non-contiguous GPU array may have at most {abi.AXES_MAX - 1} strided axes; "
             "pass a contiguous copy"
         )
     multiples = view.address | view.dtype.itemsize | 8
@@ -56,7 +58,7 @@ def describe(view: View, array: abi.Array) -> None:
 
 
 def _merged_axes(view: View) -> list[tuple[int, int]]:
-    """Length and stride from the innermost outwards. The first is a run of bytes."""
+    """Lengths and strides from the innermost axis outwards. The first axis is a run of bytes."""
     axes = [(view.dtype.itemsize, 1)]
     for length, stride in zip(reversed(view.shape), reversed(view.strides), strict=True):
         inner_length, inner_stride = axes[-1]
@@ -115,7 +117,7 @@ def _device_of(view: View, offset: int, host: NDArray[np.uint8]) -> Device:
     return device_at(view.device)
 
 
-def copy_scattered(view: View, host: NDArray[np.uint8], bounce: int, *, to_host: bool) -> None:
+def copy_strided(view: View, host: NDArray[np.uint8], bounce: int, *, to_host: bool) -> None:
     """Copies between any view and the host, through BOUNCE_BYTES of device memory at `bounce`."""
     assert view.device is not None and host.nbytes == view.nbytes
     array = abi.Array()
@@ -137,7 +139,7 @@ def copy_scattered(view: View, host: NDArray[np.uint8], bounce: int, *, to_host:
 def copy_part(
     device: int, array: abi.Array, part: abi.Part, packed: int, stream: Any, *, packing: bool
 ) -> None:
-    """Queues a copy to or from aligned memory. Only an array that skips memory takes a kernel."""
+    """Queues a copy to or from aligned memory. Only a non-contiguous array needs a kernel."""
     if not part.bytes:
         return
     if array.axes:

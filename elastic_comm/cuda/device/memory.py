@@ -1,4 +1,4 @@
-"""Memory that processes share by file descriptor. All of it needs the device's context current."""
+"""Memory that processes share by file descriptor. The device's context must be current."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ GRANULE_BYTES = 2 << 20
 
 
 class DeviceMemory:
-    """A mapping of device memory. The pages last as long as any mapping, whoever dies."""
+    """A mapping of device memory. The pages last as long as any mapping, even if the owner dies."""
 
     def __init__(self, device: Device, handle: Any, nbytes: int, access: Any) -> None:
         self.nbytes = nbytes
@@ -35,19 +35,21 @@ class DeviceMemory:
 
     @classmethod
     def allocate(cls, device: Device, bytes_at_least: int) -> Self:
-        wish = cu.CUmemAllocationProp()
-        wish.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        wish.location.type, wish.location.id = _ON_DEVICE, device.ordinal
-        wish.requestedHandleTypes = _DESCRIPTOR
+        properties = cu.CUmemAllocationProp()
+        properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type, properties.location.id = _ON_DEVICE, device.ordinal
+        properties.requestedHandleTypes = _DESCRIPTOR
         recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
-        granule = max(check(cu.cuMemGetAllocationGranularity(wish, recommended)), GRANULE_BYTES)
+        granule = max(
+            check(cu.cuMemGetAllocationGranularity(properties, recommended)), GRANULE_BYTES
+        )
         nbytes = -(-bytes_at_least // granule) * granule
-        handle = check(cu.cuMemCreate(nbytes, wish, 0))
+        handle = check(cu.cuMemCreate(nbytes, properties, 0))
         return cls(device, handle, nbytes, _READ_WRITE)
 
     @classmethod
     def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
-        """Maps it, and closes the descriptor."""
+        """Maps a peer's memory, and closes the descriptor."""
         try:
             handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
         finally:
@@ -67,7 +69,7 @@ class DeviceMemory:
 
 
 class HostPage:
-    """Pages of the host's memory that the device can reach: of a file, or else private ones."""
+    """Host pages that the device can access. They map a file, or else anonymous memory."""
 
     def __init__(self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE) -> None:
         self.buffer = mmap.mmap(descriptor, nbytes)
@@ -76,5 +78,5 @@ class HostPage:
         self.address = int(check(cu.cuMemHostGetDevicePointer(self.host_address, 0)))
 
     def close(self) -> None:
-        """Takes it from the device. The host keeps it, as another thread may be about to revoke."""
+        """Unregisters the pages. They stay mapped, since another thread may be about to revoke."""
         cu.cuMemHostUnregister(self.host_address)

@@ -1,4 +1,4 @@
-"""The memory that calls across hosts pass through, and the copies that a stream makes in it."""
+"""The memory that internode calls pass through, and the copies that a stream makes in it."""
 
 import contextlib
 import ctypes
@@ -11,24 +11,24 @@ from elastic_comm.core.arrays import View
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.device.memory import DeviceMemory
-from elastic_comm.cuda.internode.group_state import Room
+from elastic_comm.cuda.internode.group_state import BufferSizes
 from elastic_comm.cuda.internode.sizes import (
     BOUNCE_BYTES,
-    BOX_BYTES,
-    DEVICE_BOX_BYTES,
     DEVICE_BYTES,
+    DEVICE_STAGING_BYTES,
     SPILL_BYTES,
+    STAGING_BYTES,
 )
-from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, At, Copy
+from elastic_comm.cuda.internode.stream_ops import DEPTH, Area, Copy, Location
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
-# As in engine/feed.h.
+# The engine's StagingBuffers has the same layout.
 READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 
 
 class GpuMemory(NamedTuple):
-    """As host/rdma/gpudirect.py wants it."""
+    """Device memory, with the interface that host/rdma/gpudirect.py needs."""
 
     gpu: Device
     address: int
@@ -47,12 +47,12 @@ class GpuMemory(NamedTuple):
 
 
 class StagingBuffers:
-    """All of it needs the device's context current."""
+    """All methods need the device's context to be current."""
 
     def __init__(self, gpu: Device, engine: _engine.Engine, direct: GpuDirect) -> None:
         self.device = gpu.ordinal
-        self.native = _engine.StagingBuffers(engine, DEPTH, BOX_BYTES)
-        self._pinned, pinned_bytes = self.native.address, FIRST_OFFSET + 2 * DEPTH * BOX_BYTES
+        self.native = _engine.StagingBuffers(engine, DEPTH, STAGING_BYTES)
+        self._pinned, pinned_bytes = self.native.address, FIRST_OFFSET + 2 * DEPTH * STAGING_BYTES
         self._ready = ctypes.c_uint64.from_address(self._pinned + READY_OFFSET)
         with contextlib.ExitStack() as undo:
             try:
@@ -61,21 +61,25 @@ class StagingBuffers:
                 undo.callback(cu.cuMemHostUnregister, self._pinned)
                 self._words = int(check(cu.cuMemHostGetDevicePointer(self._pinned, 0)))
                 self._on_device = self._offer(gpu, direct, undo) if direct.is_wanted else 0
-                work_bytes = DEVICE_BYTES - DEPTH * DEVICE_BOX_BYTES * self.is_direct
+                work_bytes = DEVICE_BYTES - DEPTH * DEVICE_STAGING_BYTES * self.is_direct
                 memory = DeviceMemory.allocate(gpu, work_bytes)
                 undo.callback(memory.close)
             except DriverError as problem:
-                wish = f"{pinned_bytes >> 20} MiB of pinned and {DEVICE_BYTES >> 20} MiB of device"
-                raise DriverError(f"cannot allocate {wish} memory: {problem}") from None
+                wanted = (
+                    f"{pinned_bytes >> 20} MiB of pinned and {DEVICE_BYTES >> 20} MiB of device"
+                )
+                raise DriverError(f"cannot allocate {wanted} memory: {problem}") from None
             self._undo = undo.pop_all()
         self._gpu, self._spill = gpu, 0
         self.bounce, self.work = memory.address, memory.address + BOUNCE_BYTES
-        box_bytes = min(BOX_BYTES, DEVICE_BOX_BYTES) if self.is_direct else BOX_BYTES
-        self.room = Room(box_bytes, work_bytes - BOUNCE_BYTES, SPILL_BYTES)
+        staging_bytes = (
+            min(STAGING_BYTES, DEVICE_STAGING_BYTES) if self.is_direct else STAGING_BYTES
+        )
+        self.buffer_sizes = BufferSizes(staging_bytes, work_bytes - BOUNCE_BYTES, SPILL_BYTES)
 
     def _offer(self, gpu: Device, direct: GpuDirect, undo: contextlib.ExitStack) -> int:
-        """The address of the device outboxes, or 0 if the network cards cannot read them."""
-        nbytes = DEPTH * DEVICE_BOX_BYTES
+        """The address of the device send buffers, or 0 if the network cards cannot read them."""
+        nbytes = DEPTH * DEVICE_STAGING_BYTES
         with contextlib.ExitStack() as unless_taken:
             # Unlike mapped memory, this needs no flag that a GPU without GPUDirect would refuse.
             address = int(check(cu.cuMemAlloc(nbytes)))
@@ -84,7 +88,7 @@ class StagingBuffers:
             if region is None:
                 return 0
             unless_taken.callback(region.deregister)
-            self.native.add_device_outboxes(region)
+            self.native.add_device_send_buffers(region)
             undo.enter_context(unless_taken.pop_all())
         return address
 
@@ -93,18 +97,18 @@ class StagingBuffers:
         return self._on_device != 0
 
     @property
-    def handed(self) -> int:
-        """The last ticket that a stream has come to."""
+    def posted_ticket(self) -> int:
+        """The last ticket that a stream has posted."""
         return self._ready.value
 
-    def outbox(self, turn: int) -> int:
-        return self._pinned + FIRST_OFFSET + turn % DEPTH * BOX_BYTES
+    def send_buffer(self, round_index: int) -> int:
+        return self._pinned + FIRST_OFFSET + round_index % DEPTH * STAGING_BYTES
 
-    def device_outbox(self, turn: int) -> int:
-        return self._on_device + turn % DEPTH * DEVICE_BOX_BYTES
+    def device_send_buffer(self, round_index: int) -> int:
+        return self._on_device + round_index % DEPTH * DEVICE_STAGING_BYTES
 
-    def inbox(self, turn: int) -> int:
-        return self.outbox(turn) + DEPTH * BOX_BYTES
+    def recv_buffer(self, round_index: int) -> int:
+        return self.send_buffer(round_index) + DEPTH * STAGING_BYTES
 
     def spill(self) -> int:
         if not self._spill:
@@ -120,8 +124,8 @@ class StagingBuffers:
         """No stream may use it any more."""
         self._undo.close()
 
-    def hand(self, stream: int, ticket: int) -> None:
-        # The driver puts a fence before it, so whoever sees the ticket sees the copies.
+    def post_round(self, stream: int, ticket: int) -> None:
+        # The driver puts a fence before the write, so whoever sees the ticket sees the copies.
         check(cu.cuStreamWriteValue64(stream, self._words + READY_OFFSET, ticket, 0))
 
     def await_engine(self, stream: int, ticket: int) -> None:
@@ -132,34 +136,35 @@ class StagingBuffers:
 
 
 class Copier:
-    """Queues one call's copies. It raises `ValueError` for an array that no kernel can walk."""
+    """Queues one call's copies. It raises `ValueError` for a layout that no kernel supports."""
 
     def __init__(
-        self, boxes: StagingBuffers, source: View | None, target: View | None, stream: int
+        self, buffers: StagingBuffers, source: View | None, target: View | None, stream: int
     ) -> None:
-        self._boxes, self.stream = boxes, stream
-        self._starts = {Area.WORK: boxes.work}
-        self._scattered: dict[Area, abi.Array] = {}
+        self._buffers, self.stream = buffers, stream
+        self._starts = {Area.WORK: buffers.work}
+        self._strided: dict[Area, abi.Array] = {}
         for area, view in ((Area.INPUT, source), (Area.OUTPUT, target)):
             if view and view.contiguous:
                 self._starts[area] = view.address
             elif view:
-                arrays.describe(view, self._scattered.setdefault(area, abi.Array()))
-                self._starts[Area.SPILL] = boxes.spill()
+                arrays.describe(view, self._strided.setdefault(area, abi.Array()))
+                self._starts[Area.SPILL] = buffers.spill()
 
-    def fill(self, turn: int) -> None:
-        self._starts[Area.OUTBOX] = self._boxes.outbox(turn)
-        self._starts[Area.DEVICE_OUTBOX] = self._boxes.device_outbox(turn)
+    def begin_round(self, round_index: int) -> None:
+        self._starts[Area.SEND] = self._buffers.send_buffer(round_index)
+        self._starts[Area.DEVICE_SEND] = self._buffers.device_send_buffer(round_index)
 
-    def take(self, turn: int, in_place: bool) -> None:
-        self._starts[Area.INBOX] = (self._boxes.outbox if in_place else self._boxes.inbox)(turn)
+    def use_received_round(self, round_index: int, in_place: bool) -> None:
+        buffer_of = self._buffers.send_buffer if in_place else self._buffers.recv_buffer
+        self._starts[Area.RECV] = buffer_of(round_index)
 
-    def address(self, at: At) -> int:
+    def address(self, at: Location) -> int:
         return self._starts[at.area] + at.offset
 
     def copy(self, copy: Copy) -> None:
         source, target, nbytes, rows, source_pitch, target_pitch = copy
-        if source.area in self._scattered or target.area in self._scattered:
+        if source.area in self._strided or target.area in self._strided:
             for row in range(rows):
                 for start in range(0, nbytes, BOUNCE_BYTES):
                     self._bounce(
@@ -179,10 +184,10 @@ class Copier:
         if source != target:
             check(cu.cuMemcpyAsync(target, source, nbytes, self.stream))
 
-    def _bounce(self, source: At, target: At, nbytes: int) -> None:
-        device, bounce = self._boxes.device, self._boxes.bounce
+    def _bounce(self, source: Location, target: Location, nbytes: int) -> None:
+        device, bounce = self._buffers.device, self._buffers.bounce
         for at, packing in ((source, True), (target, False)):
-            if array := self._scattered.get(at.area):
+            if array := self._strided.get(at.area):
                 part = abi.Part(at.offset, nbytes)
                 arrays.copy_part(device, array, part, bounce, self.stream, packing=packing)
             elif packing:

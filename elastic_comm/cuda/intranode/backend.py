@@ -1,4 +1,4 @@
-"""Queues the project's kernels on the caller's stream, and follows them to their end."""
+"""Queues the project's kernels on the caller's stream, and tracks them until they end."""
 
 import contextlib
 import ctypes
@@ -28,20 +28,20 @@ from elastic_comm.cuda.device.context import (
 from elastic_comm.cuda.device.driver import DriverError
 from elastic_comm.cuda.device.memory import HostPage
 from elastic_comm.cuda.intranode import launches, plans, window
-from elastic_comm.cuda.intranode.completions import CudaOperation, Ledger
-from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches
+from elastic_comm.cuda.intranode.completions import CompletionTracker, CudaOperation
+from elastic_comm.cuda.intranode.device_group import DeviceGroup, Refusal, Scratches
 from elastic_comm.cuda.intranode.device_groups import DeviceGroups
 from elastic_comm.cuda.intranode.fast_path import FastPath
-from elastic_comm.cuda.intranode.kernel_launcher import Launcher
+from elastic_comm.cuda.intranode.kernel_launcher import KernelLauncher
 from elastic_comm.cuda.intranode.launch_order import LaunchOrder
-from elastic_comm.cuda.intranode.launches import Job
-from elastic_comm.cuda.intranode.symmetric_memory import Lease, Regions
+from elastic_comm.cuda.intranode.launches import PreparedLaunch
+from elastic_comm.cuda.intranode.symmetric_memory import RegionHandle, Regions
 from elastic_comm.errors import ConfigError
 
-# How long a capture waits for peers to map an array, which it would otherwise stage for good.
+# How long a capture waits for peers to map an array. Otherwise the graph would always stage it.
 _MAPPING_SECONDS = 1.0
-_JOBS_KEPT = 4096
-# Reading less than this in place gains nothing, and a region takes 2 MiB at least.
+_LAUNCHES_KEPT = 4096
+# Zero-copy gains nothing below this size, and a region takes at least 2 MiB.
 _SYMMETRIC_BYTES_MIN = 64 << 10
 _FAST_PATHS_KEPT = 256
 
@@ -61,18 +61,19 @@ class IntranodeBackend(Backend):
             self.scratches = Scratches(gpu.device, config, self._regions)
             self._status_page = page = HostPage()
         self.status = status = abi.Status.from_buffer(page.buffer)
-        self.ledger = Ledger(status, gpu.device.check_health)
-        self._launcher = Launcher(gpu.ordinal, self.ledger, status, page.address)
-        self._groups = DeviceGroups(gpu.device, self.scratches, self.ledger, page.address)
+        self.tracker = CompletionTracker(status, gpu.device.check_health)
+        self._launcher = KernelLauncher(gpu.ordinal, self.tracker, status, page.address)
+        self._device_groups = DeviceGroups(gpu.device, self.scratches, self.tracker, page.address)
         gpu.staging.bounce = self.scratches.own.address + abi.SCRATCH_BYTES
-        # In the host's memory. The word there is not 0 once a kernel of this generation has failed.
+        # A word in host memory that is not 0 once a kernel of this generation has failed.
         self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
-        self.known_jobs: dict[Hashable, Job] = {}
+        self.launch_cache: dict[Hashable, PreparedLaunch] = {}
         self._fast_paths: dict[Group, FastPath] = {}
         self._orders: weakref.WeakKeyDictionary[Group, LaunchOrder] = weakref.WeakKeyDictionary()
-        # Called with a group and a timeout when its collectives take over the cells of messages.
+        # Called with a group and a timeout when its collectives take over the cells that messages
+        # use.
         self.on_copy_engine: Callable[[Group, float], None] = lambda group, timeout: None
-        self.is_scratch_in_use = False  # By another backend's work, which did not end.
+        self.is_scratch_in_use = False  # Set if another backend's work on the scratch did not end.
         # The host sees neither replays nor the kernels that use a window.
         self._has_unseen_work = False
         self._closed = False
@@ -85,15 +86,17 @@ class IntranodeBackend(Backend):
 
     @contextlib.contextmanager
     def agree_on_order(self, work: CallWork, request: Request) -> Iterator[bool]:
-        """Whether the call is next on the GPU of all its ranks. If so, queue it in the block."""
+        """Yields whether the call is next on all its ranks' GPUs. If so, queue it in the block."""
         group, call = work.group, request.call
         if group.is_ordered or self._is_captured(call):
             yield True
             return
         order = self._orders.get(group) or self._orders.setdefault(group, LaunchOrder(group))
         agreeing: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(False)
-        # Nobody knows where a graph's replay comes in the order.
-        if request.blocking and not (request.in_batch or self._groups.switch.returns_home):
+        # The host cannot know where a graph's replay comes in the order.
+        if request.blocking and not (
+            request.in_batch or self._device_groups.switcher.returns_to_whole
+        ):
             agreeing = order.take(call, self._lock, request.timeout)
         else:
             work.arrays = order.decline(call, request.timeout)
@@ -105,20 +108,20 @@ class IntranodeBackend(Backend):
                 )
             yield is_next
 
-    def queue(self, fabric: Group, request: Request) -> CudaOperation | None:
-        """None, on all ranks alike, if the group has no kernel for that call."""
+    def queue(self, group: Group, request: Request) -> CudaOperation | None:
+        """Returns None, on all ranks alike, if the group has no kernel for that call."""
         call, timeout = request.call, request.timeout
         stream = self._gpu.stream_of(call)
         with self._lock, self._device:
-            self._require_open(fabric)
+            self._require_open(group)
             if is_capturing(stream):
-                return self._capture(fabric, call, stream, timeout)
+                return self._capture(group, call, stream, timeout)
             views = (each and each[1:] for each in (call.input, call.output))
-            lane = fabric.numbering[1], fabric.is_whole
+            lane = group.numbering[1], group.is_whole
             key = lane, call.signature, call.lengths, call.input is call.output, *views
-            known = self.known_jobs.get(key) if fabric.whole is self.ledger.fabric else None
-            if job := known or self._build(fabric, call, key):
-                operation = self._launcher.queue(job, call, stream, timeout)
+            known = self.launch_cache.get(key) if group.whole is self.tracker.group else None
+            if prepared := known or self._build(group, call, key):
+                operation = self._launcher.queue(prepared, call, stream, timeout)
                 operation.overlapped = request.overlaps(stream)
                 return operation
             self._launcher.flush()
@@ -133,13 +136,13 @@ class IntranodeBackend(Backend):
             path = self._fast_paths[group] = FastPath(self, group, self._config.timeout)
         return path.run, path.start
 
-    def catch_up(self, fabric: Group) -> None:
-        """Messages share the kernels' word of failure, which must be of their generation."""
-        if fabric is not self.ledger.fabric:
+    def catch_up(self, group: Group) -> None:
+        """Starts the generation for messages, which share the kernels' failure flag."""
+        if group is not self.tracker.group:
             with self._lock:
-                self._require_open(fabric)
-                if fabric is not self.ledger.fabric:
-                    self._begin(fabric)
+                self._require_open(group)
+                if group is not self.tracker.group:
+                    self._begin(group)
 
     def _is_captured(self, call: Call) -> bool:
         """It also raises for arrays that `queue` would refuse, so that no peer waits for them."""
@@ -148,229 +151,255 @@ class IntranodeBackend(Backend):
         with self._device:
             return is_capturing(stream)
 
-    def learn(self, fabric: Group, key: Hashable, call: Call) -> Job | None:
+    def prepare_fast_call(self, group: Group, key: Hashable, call: Call) -> PreparedLaunch | None:
         """Prepares the fast path for a call, if its group is set up."""
         with self._lock, self._device:
-            is_current = fabric.whole is self.ledger.fabric and not self._closed
-            is_ready = is_current and isinstance(self._groups.find(fabric), DeviceGroup)
+            is_current = group.whole is self.tracker.group and not self._closed
+            is_ready = is_current and isinstance(self._device_groups.find(group), DeviceGroup)
             if not (is_ready and call.input and call.input.device == self.ordinal):
                 return None
-            job = None if fabric.is_stopped() else self._build(fabric, call, key)
-            return job if job and job.is_final else None
+            prepared = None if group.is_stopped() else self._build(group, call, key)
+            return prepared if prepared and prepared.is_final else None
 
     def repeat(
-        self, fabric: Group, job: Job, held: object, stream: int, timeout: float, overlapped: bool
+        self,
+        group: Group,
+        prepared: PreparedLaunch,
+        held: object,
+        stream: int,
+        timeout: float,
+        overlapped: bool,
     ) -> CudaOperation | None:
-        """Queues a call that `learn` has prepared. None if it has to take the slow path."""
+        """Queues a call from `prepare_fast_call`. Returns None if it has to take the slow path."""
         with self._lock:
-            if self._closed or not (fabric.whole is job.group.fabric.whole is self.ledger.fabric):
+            if self._closed or not (
+                group.whole is prepared.device_group.group.whole is self.tracker.group
+            ):
                 return None
-            return self._launcher.repeat(job, held, stream, timeout, overlapped)
+            return self._launcher.repeat(prepared, held, stream, timeout, overlapped)
 
     @contextlib.contextmanager
     def batching(self) -> Iterator[None]:
-        """Neighbours share launches."""
+        """Lets consecutive small calls in the block share launches."""
         with self._lock, self._device, self._launcher.sharing_launches():
             yield
 
-    def _require_open(self, fabric: Group) -> None:
+    def _require_open(self, group: Group) -> None:
         if self._closed:
-            raise closed_error(fabric)
+            raise closed_error(group)
 
-    def _capture(self, fabric: Group, call: Call, stream: int, timeout: float) -> CudaOperation:
-        job = self._build(fabric, call, None)
-        if job is None:
+    def _capture(self, group: Group, call: Call, stream: int, timeout: float) -> CudaOperation:
+        prepared = self._build(group, call, None)
+        if prepared is None:
             raise ValueError(f"{call.signature} goes through the host, so no graph can capture it")
 
         def is_final() -> bool:
-            nonlocal job
-            job = job if job and job.is_final else self._build(fabric, call, None)
-            return job is not None and job.is_final
+            nonlocal prepared
+            prepared = (
+                prepared if prepared and prepared.is_final else self._build(group, call, None)
+            )
+            return prepared is not None and prepared.is_final
 
-        self.ledger.wait_until(is_final, _MAPPING_SECONDS)
+        self.tracker.wait_until(is_final, _MAPPING_SECONDS)
         self._has_unseen_work = True
         with self._device.setting_up():
             ticket = self._launcher.prepare_for_graphs(timeout)
-        if not self.ledger.wait_until(lambda: self.status.finished >= ticket, timeout):
-            raise give_up(fabric)
-        return self._launcher.capture(job, stream, timeout)
+        if not self.tracker.wait_until(lambda: self.status.finished >= ticket, timeout):
+            raise give_up(group)
+        return self._launcher.capture(prepared, stream, timeout)
 
-    def _build(self, fabric: Group, call: Call, key: Hashable) -> Job | None:
-        """With no key, the job is for a graph."""
+    def _build(self, group: Group, call: Call, key: Hashable) -> PreparedLaunch | None:
+        """Without a key, the launch is for a graph and is not cached."""
         signature = call.signature
-        _require_layouts(call)  # First, so that no peer is left waiting.
+        _require_layouts(call)  # This comes first, so that no peer is left waiting.
         kernels = self.load(variants.variant_for(signature))
-        group = self._group_for(fabric, signature)
-        if isinstance(group, str):
-            fabric.has_peer_access = False
-            self._gpu.warn_through_host(f"the group cannot share device memory: {group}")
+        device_group = self._device_group_for(group, signature)
+        if isinstance(device_group, Refusal):
+            group.has_peer_access = False
+            self._gpu.warn_through_host(
+                f"the group cannot share device memory: {device_group.reason}"
+            )
             return None
-        if group.geometry.is_ring and plans.is_pairwise(signature):
+        if device_group.geometry.is_ring and plans.is_pairwise(signature):
             self._gpu.warn_through_host("all_to_all with counts has no kernel for a ring")
             return None
         self._regions.poll()
         launch, capturing = self._launcher.launch, key is None
-        job = launches.build(self.ordinal, group, launch, kernels, self._regions, call, capturing)
-        if key is not None and job.is_final:
-            if len(self.known_jobs) >= _JOBS_KEPT:
-                self.known_jobs.clear()
-            self.known_jobs[key] = job
-        return job
+        prepared = launches.build(
+            self.ordinal, device_group, launch, kernels, self._regions, call, capturing
+        )
+        if key is not None and prepared.is_final:
+            if len(self.launch_cache) >= _LAUNCHES_KEPT:
+                self.launch_cache.clear()
+            self.launch_cache[key] = prepared
+        return prepared
 
     def load(self, variant: variants.Variant) -> dict[str, Any]:
         with self._lock:
             if variant not in self._kernels:
-                if self._groups.share_context():
-                    # Loading waits for running kernels, and keeps out the ranks that those await.
+                if self._device_groups.share_context():
+                    # Loading waits for running kernels, and meanwhile blocks the ranks of this
+                    # process that those kernels are waiting for.
                     self._launcher.flush()
-                    self.ledger.settle(GRACE_SECONDS)
+                    self.tracker.settle(GRACE_SECONDS)
                 with self._device.setting_up():
                     self._kernels[variant] = _compiled(self.ordinal, variant)
             return self._kernels[variant]
 
-    def connect(self, fabric: Group, signature: Signature) -> DeviceGroup | str:
-        """Or why there is none. Collective the first time, on behalf of that call."""
+    def connect(self, group: Group, signature: Signature) -> DeviceGroup | Refusal:
+        """Returns the device group. The first time this is collective, on behalf of that call."""
         with self._lock, self._device:
-            self._require_open(fabric)
-            return self._group_for(fabric, signature)
+            self._require_open(group)
+            return self._device_group_for(group, signature)
 
     def adopt(self, child: Group) -> None:
-        """One thread may go on to make the calls of several ranks, and could not meet itself."""
+        """Connects a child now, since one thread may later make the calls of several ranks.
+
+        That thread would otherwise wait for itself in the child's first call.
+        """
         with self._lock:
-            whole = self._groups.find(child.whole) if child.whole is self.ledger.fabric else None
+            whole = (
+                self._device_groups.find(child.whole) if child.whole is self.tracker.group else None
+            )
         if child.is_ordered and isinstance(whole, DeviceGroup) and whole.has_threads:
             self.connect(child, Signature(Collective.BARRIER, purpose=Purpose.SPLIT))
 
-    def _group_for(self, fabric: Group, signature: Signature) -> DeviceGroup | str:
-        """Or why there is none."""
-        if fabric.whole is not self.ledger.fabric:
-            self._begin(fabric.whole)
-        while (group := self._groups.find(fabric)) is None:
+    def _device_group_for(self, group: Group, signature: Signature) -> DeviceGroup | Refusal:
+        """Finds the device group, and sets it up if this is its first call."""
+        if group.whole is not self.tracker.group:
+            self._begin(group.whole)
+        while (device_group := self._device_groups.find(group)) is None:
             self._launcher.flush()  # A peer may be waiting for those calls before it comes here.
-            if not fabric.is_whole:
-                self._groups.switch.function = self.load(variants.SWITCH)["seat"]
-            self._groups.connect(fabric, signature)
+            if not group.is_whole:
+                self._device_groups.switcher.function = self.load(variants.CONTEXT_SWITCH)["switch"]
+            self._device_groups.connect(group, signature)
             if (
-                isinstance(new := self._groups.find(fabric), DeviceGroup)
+                isinstance(new := self._device_groups.find(group), DeviceGroup)
                 and new.geometry.uses_copy_engine
             ):
-                self.on_copy_engine(fabric, self._config.timeout)
-        return group
+                self.on_copy_engine(group, self._config.timeout)
+        return device_group
 
     def empty(self, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         nbytes = math.prod(shape) * dtype.itemsize
-        lease = self._lease(nbytes, library) if nbytes >= _SYMMETRIC_BYTES_MIN else None
-        if lease is None:
+        handle = self._new_handle(nbytes, library) if nbytes >= _SYMMETRIC_BYTES_MIN else None
+        if handle is None:
             return allocate(library, shape, dtype, self.ordinal)
-        return arrays.over(lease, lease.address, self.ordinal, library, shape, dtype)
+        return arrays.over(handle, handle.address, self.ordinal, library, shape, dtype)
 
-    def _lease(self, nbytes: int, library: str) -> Lease | None:
+    def _new_handle(self, nbytes: int, library: str) -> RegionHandle | None:
         stream, regions = arrays.stream_of(library, self.ordinal), self._regions
         with self._lock, self._device.setting_up():
-            # A graph's memory must be its own, which only the library's allocator can see to.
+            # A graph must own its memory, which only CuPy's or PyTorch's allocator can ensure.
             if self._closed or is_capturing(stream):
                 return None
-            self.ledger.poll()
-            if lease := regions.reuse(nbytes, stream):
-                return lease
-            self.known_jobs.clear()
-            # After a failure, or from a graph, peers may still read what nobody here holds.
-            idle = [] if self._has_unseen_work or self.ledger.failed else regions.idle()
+            self.tracker.poll()
+            if handle := regions.reuse(nbytes, stream):
+                return handle
+            self.launch_cache.clear()
+            # After a failure, or in a graph, peers may still read regions that no array here uses.
+            idle = [] if self._has_unseen_work or self.tracker.failed else regions.idle()
             if idle and self._await_device(GRACE_SECONDS):
                 regions.release(idle)
             try:
                 return regions.allocate(nbytes, stream)
             except DriverError as problem:
-                wish = f"{nbytes} bytes of symmetric memory on GPU {self.ordinal}"
-                raise MemoryError(f"cannot allocate {wish}: {problem}") from None
+                wanted = f"{nbytes} bytes of symmetric memory on GPU {self.ordinal}"
+                raise MemoryError(f"cannot allocate {wanted}: {problem}") from None
 
     def window(
-        self, fabric: Group, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self, group: Group, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> window.Window:
         elements = math.prod(shape)
         signature = Signature(Collective.BARRIER, code_of(dtype), 0, Purpose.WINDOW, 0, elements)
         with self._lock, self._device.setting_up():
-            self._require_open(fabric)
+            self._require_open(group)
             kernels = self.load(variants.WINDOW)
-            group = self._group_for(fabric, signature)
-            if isinstance(group, str) or not group.is_connected:
-                reason = group if isinstance(group, str) else "some of its GPUs have no peer access"
-                raise ConfigError(f"this group can have no window: {reason}")
-            shared = window.share(self._device, fabric, signature, group, self._config.timeout)
+            device_group = self._device_group_for(group, signature)
+            if isinstance(device_group, DeviceGroup) and not device_group.is_connected:
+                device_group = Refusal("some of its GPUs have no peer access")
+            if isinstance(device_group, Refusal):
+                raise ConfigError(f"this group can have no window: {device_group.reason}")
+            shared = window.share(
+                self._device, group, signature, device_group, self._config.timeout
+            )
             self._has_unseen_work = True
         return window.Window(shared, kernels, library, shape, dtype)
 
-    def enter(self, fabric: Group) -> None:
-        """From here on, an older graph or window fails this generation."""
+    def enter(self, group: Group) -> None:
+        """From here on, using an older graph or window fails this generation."""
         self._fast_paths.clear()
-        self.scratches.member_id = fabric.member_ids[fabric.rank]
+        self.scratches.member_id = group.member_ids[group.rank]
         if self._has_unseen_work:
             with self._lock:
                 if not self._closed:
-                    self.ledger.stop()
+                    self.tracker.stop()
                     if not self._await_unseen_work():
-                        raise give_up(fabric)
-                    self._begin(fabric)
+                        raise give_up(group)
+                    self._begin(group)
 
-    def _begin(self, fabric: Group) -> None:
-        """Ends the last generation's kernels, and only then lets go of what they use."""
-        self.ledger.stop()
-        if not self.ledger.settle(GRACE_SECONDS):
-            raise give_up(fabric)
-        self.known_jobs.clear()
+    def _begin(self, group: Group) -> None:
+        """Ends the last generation's kernels, and only then releases what they use."""
+        self.tracker.stop()
+        if not self.tracker.settle(GRACE_SECONDS):
+            raise give_up(group)
+        self.launch_cache.clear()
         with self._device.setting_up():
-            self._groups.begin()
-            self._launcher.switch = self._groups.switch
-            self.scratches.keep_only(fabric.member_ids)
-            self._regions.leave(fabric.member_ids)
-        self.ledger.begin(fabric)
+            self._device_groups.begin()
+            self._launcher.switcher = self._device_groups.switcher
+            self.scratches.keep_only(group.member_ids)
+            self._regions.leave(group.member_ids)
+        self.tracker.begin(group)
 
     def _await_device(self, seconds: float) -> bool:
         with self._device.all_work() as is_done:
-            return self.ledger.wait_until(is_done, seconds)
+            return self.tracker.wait_until(is_done, seconds)
 
     def _await_unseen_work(self) -> bool:
-        """Nothing tells on which streams that runs, so this waits for all of them."""
+        """Waits for all streams, since the host cannot know which ones run that work."""
         is_needed = self._has_unseen_work and not self._closed
         return not is_needed or self._await_device(self._config.timeout + GRACE_SECONDS)
 
-    def drain(self, fabric: Group) -> None:
+    def drain(self, group: Group) -> None:
         """Waits for every queued call, and raises if one of this generation has failed."""
-        ledger = self.ledger
-        if not ledger.settle(GRACE_SECONDS) or not self._await_unseen_work():
-            raise give_up(fabric)
-        if ledger.failed and ledger.fabric is fabric:
-            ledger.poll()
-            raise fabric.poll_error() or DriverError("a call failed on the GPU")
+        tracker = self.tracker
+        if not tracker.settle(GRACE_SECONDS) or not self._await_unseen_work():
+            raise give_up(group)
+        if tracker.failed and tracker.group is group:
+            tracker.poll()
+            raise group.poll_error() or DriverError("a call failed on the GPU")
 
     def poll(self) -> None:
-        self.ledger.poll()
+        self.tracker.poll()
         self._regions.poll()
 
     def revoke(self, generation: int) -> None:
-        self.ledger.revoke(generation)
+        self.tracker.revoke(generation)
 
     def close(self) -> None:
-        """Fails what is still queued. Memory that a kernel may yet touch is left allocated."""
-        self.ledger.stop()
+        """Fails the calls that are still queued.
+
+        Memory that a kernel may still use is not freed.
+        """
+        self.tracker.stop()
         with self._lock:
             if self._closed:
                 return
             self._closed = True
             self._launcher.close()
             self._gpu.staging.close()
-            self.known_jobs.clear()
-            self.ledger.stop()
+            self.launch_cache.clear()
+            self.tracker.stop()
             never_freed.add(self)
-            # Of a broken context nothing can be freed, and whoever used it has been told.
+            # Nothing can be freed in a broken context, and its user has already had an error.
             with contextlib.suppress(DriverError):
-                idle = self.ledger.wait_until(self.ledger.is_idle, GRACE_SECONDS)
+                idle = self.tracker.wait_until(self.tracker.is_idle, GRACE_SECONDS)
                 if idle and not (self._has_unseen_work or self.is_scratch_in_use):
                     self._free()
 
     def _free(self) -> None:
         with self._device.setting_up():
-            self._groups.close()
+            self._device_groups.close()
             self._regions.close(lambda: self._await_device(GRACE_SECONDS))
             self.scratches.close()
             self._status_page.close()

@@ -9,34 +9,42 @@ from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.driver import Device, check, cu
 from elastic_comm.cuda.intranode import copy_engine
-from elastic_comm.cuda.intranode.completions import Ledger
-from elastic_comm.cuda.intranode.context_slots import HOME_OFFSET, Seat, Switch
-from elastic_comm.cuda.intranode.device_group import DeviceGroup, Scratches, Unavailable
+from elastic_comm.cuda.intranode.completions import CompletionTracker
+from elastic_comm.cuda.intranode.context_slots import (
+    WHOLE_PARAMS_OFFSET,
+    ContextSlot,
+    ContextSwitcher,
+)
+from elastic_comm.cuda.intranode.device_group import DeviceGroup, Refusal, Scratches, Unavailable
 
 
 class DeviceGroups:
-    """Children with the same ranks are set up once. The caller holds the path's lock."""
+    """Children with the same ranks are set up once. The caller holds the launch lock."""
 
-    def __init__(self, device: Device, scratches: Scratches, ledger: Ledger, status: int) -> None:
+    def __init__(
+        self, device: Device, scratches: Scratches, tracker: CompletionTracker, status: int
+    ) -> None:
         self._device, self._scratches = device, scratches
-        self._ledger, self._status = ledger, status
-        self._known: dict[Hashable, DeviceGroup | str] = {}  # Or why there is none.
-        self._epoch = self._seats = 0
-        self.switch = Switch(self._new_seat())
+        self._tracker, self._status = tracker, status
+        self._known: dict[Hashable, DeviceGroup | Refusal] = {}
+        self._epoch = self._context_slots = 0
+        self.switcher = ContextSwitcher(self._new_context_slot())
 
-    def _new_seat(self) -> Seat:
+    def _new_context_slot(self) -> ContextSlot:
         own = self._scratches.own.address
-        return Seat(self._seats, abi.Group(epoch=self._epoch, own=own, status=self._status))
+        return ContextSlot(
+            self._context_slots, abi.GroupParams(epoch=self._epoch, own=own, status=self._status)
+        )
 
     def begin(self) -> None:
         """Takes a new epoch before a slot is used again. No kernel may be running."""
         self.close()
-        self._epoch, self._seats = self._epoch + 1, 0
-        self.switch = Switch(self._new_seat())
-        control = abi.Control(first_epoch=self._epoch)
-        for lane in control.lanes:
-            lane.flag = self.switch.home.first_flag
-        self._write(0, control)
+        self._epoch, self._context_slots = self._epoch + 1, 0
+        self.switcher = ContextSwitcher(self._new_context_slot())
+        rank_state = abi.RankState(first_epoch=self._epoch)
+        for channel in rank_state.channels:
+            channel.flag = self.switcher.whole_slot.first_flag
+        self._write(0, rank_state)
 
     def _write(self, offset: int, value: ctypes.Structure) -> None:
         stream, target = self._device.side_stream, self._scratches.own.address + offset
@@ -44,48 +52,55 @@ class DeviceGroups:
         check(cu.cuMemcpyHtoDAsync(target, source, nbytes, stream))
         check(cu.cuStreamSynchronize(stream))
 
-    def find(self, fabric: Group) -> DeviceGroup | str | None:
-        """The group, why there is none, or None if its ranks have yet to meet."""
-        group = self._known.get(_key(fabric))
-        if not isinstance(group, DeviceGroup):
-            return group
-        self._ledger.groups[fabric.numbering[1]] = group
-        return group if group.fabric is fabric else replace(group, fabric=fabric)
+    def find(self, group: Group) -> DeviceGroup | Refusal | None:
+        """Returns None if the group has not been set up yet."""
+        device_group = self._known.get(_key(group))
+        if not isinstance(device_group, DeviceGroup):
+            return device_group
+        self._tracker.device_groups[group.numbering[1]] = device_group
+        return device_group if device_group.group is group else replace(device_group, group=group)
 
-    def connect(self, fabric: Group, signature: Signature) -> None:
-        """Collective, on behalf of the call with that signature."""
-        seat = self.switch.home
-        if not fabric.is_whole:
-            self._epoch, self._seats = self._epoch + 1, self._seats + 1
-            seat = self._new_seat()
+    def connect(self, group: Group, signature: Signature) -> None:
+        """Sets the group up. It is collective, on behalf of the call with that signature."""
+        context_slot = self.switcher.whole_slot
+        if not group.is_whole:
+            self._epoch, self._context_slots = self._epoch + 1, self._context_slots + 1
+            context_slot = self._new_context_slot()
         try:
             with self._device.setting_up():
-                group = self._scratches.connect(fabric, signature, seat)
+                device_group = self._scratches.connect(group, signature, context_slot)
         except Unavailable as reason:
-            self._known[_key(fabric)] = str(reason)
-            self._seats -= not fabric.is_whole
+            self._known[_key(group)] = Refusal(str(reason))
+            self._context_slots -= not group.is_whole
             return
-        self._known[_key(fabric)] = group
-        self.switch.furnish(seat, group.parameters, group.gates, fabric.numbering[1])
-        # Only with a child, since the copy would cost each recovery a turn on a shared GPU.
-        if self._seats == 1 or (self._seats and fabric.is_whole):
+        self._known[_key(group)] = device_group
+        self.switcher.set_up(
+            context_slot, device_group.parameters, device_group.semaphores, group.numbering[1]
+        )
+        # This is written only once there is a child, since on a shared GPU the copy would cost each
+        # recovery a time slice.
+        if self._context_slots == 1 or (self._context_slots and group.is_whole):
             with self._device.setting_up():
-                self._write(HOME_OFFSET, self.switch.home.parameters)
-        if group.gates:
-            audit = copy_engine.Audit(group.board, fabric.rank, group.geometry.size)
-            has_copies = group.geometry.uses_copy_engine or group.gates.cells is not None
-            self._ledger.use_gates(group.gates, audit if has_copies else None)
+                self._write(WHOLE_PARAMS_OFFSET, self.switcher.whole_slot.parameters)
+        if device_group.semaphores:
+            call_log = copy_engine.CallLog(
+                device_group.control_block, group.rank, device_group.geometry.size
+            )
+            has_copies = (
+                device_group.geometry.uses_copy_engine or device_group.semaphores.cells is not None
+            )
+            self._tracker.use_semaphores(device_group.semaphores, call_log if has_copies else None)
 
     def share_context(self) -> bool:
         """Whether any peer so far is a thread or stream of this process."""
         return any(isinstance(g, DeviceGroup) and g.shares_context for g in self._known.values())
 
     def close(self) -> None:
-        for group in self._known.values():
-            if isinstance(group, DeviceGroup) and group.gates:
-                group.gates.close()
+        for device_group in self._known.values():
+            if isinstance(device_group, DeviceGroup) and device_group.semaphores:
+                device_group.semaphores.close()
         self._known.clear()
 
 
-def _key(fabric: Group) -> Hashable:
-    return None if fabric.is_whole else (type(fabric), *fabric.member_ids)
+def _key(group: Group) -> Hashable:
+    return None if group.is_whole else (type(group), *group.member_ids)

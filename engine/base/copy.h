@@ -1,0 +1,40 @@
+// Copies of slices. libc's memcpy uses `rep movsb` at these sizes, which on AMD's Zen 3 and 4 runs
+// ten times slower for some pairs of addresses, such as those of a NumPy array and a page.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+namespace elastic {
+
+constexpr size_t kLineBytes = 64;  // A cache line.
+
+void copy_bytes(std::byte* target, const std::byte* source, size_t bytes);
+
+// Uses non-temporal stores, which bypass the cache and save reading `target` first. It suits
+// results that are too large for the cache.
+void copy_non_temporal(std::byte* target, const std::byte* source, size_t bytes);
+
+// Copies slices into memory that other cores have read, and will read again.
+//
+// Cores that share a cache hand data over fastest through it. Between cores that do not, taking
+// each line back from its reader costs several times more than going through main memory. Which
+// case applies changes as threads and virtual CPUs move, so the slower method is timed again now
+// and then.
+class AdaptiveCopier {
+ public:
+  void copy(std::byte* target, const std::byte* source, size_t bytes);
+
+ private:
+  // Seconds for a byte. The median of three ignores a page fault or an interrupt.
+  struct Timings {
+    std::array<float, 3> latest{};
+    unsigned count = 0;
+    float typical() const;
+  };
+
+  Timings cached_, non_temporal_;
+  unsigned copies_ = 0;
+};
+
+}  // namespace elastic

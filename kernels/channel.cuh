@@ -1,0 +1,337 @@
+// How ranks synchronize. Every protocol is built on this.
+//
+// Block b of each rank forms channel b, which never depends on another channel. A channel starts
+// each call by sending a header, and ends it only once it has received every peer's. So a rank is
+// at most one call ahead of its peers, and two alternating buffers are enough for headers and LL
+// lines. Within a call, signal() and wait() make a barrier.
+#pragma once
+
+#include "faults.cuh"
+
+namespace elastic {
+
+constexpr u32 kNobody = ~0u;
+
+// The contents of the peers' headers. It is kept in shared memory.
+struct PeerHeaders {
+  u64 inputs[kRanksMax];
+  u64 outputs[kRanksMax];
+  u32 phases[kRanksMax];
+  u32 awaited;
+};
+
+// What a channel needs to know about a call.
+struct CallInfo {
+  u64 digest;
+  bool is_long = false;
+  const KernelPlan* pairs = nullptr;  // Set if only sender and receiver know a part's length.
+};
+
+__device__ __forceinline__ CallInfo info_of(const KernelPlan& plan) {
+  return {plan.digest, plan.is_long != 0, plan.pairwise ? &plan : nullptr};
+}
+
+enum HeaderFields { kDigest, kDigestAndZeroCopy };
+
+class Channel {
+ public:
+  // `position` is the call's index in its batch.
+  __device__ Channel(const GroupParams& group, const Launch& launch, CallInfo info,
+                     PeerHeaders& peer_headers, u32 position = 0)
+      : group_(group),
+        launch_(launch),
+        info_(info),
+        peer_headers_(peer_headers),
+        position_(position),
+        polls_peer_(threadIdx.x < kRanksMax && group.peers >> threadIdx.x & 1),
+        peer_(polls_peer_ ? threadIdx.x : group.rank) {}
+
+  // Returns whether the channel may take part. Until then it has written nothing that a peer reads.
+  // `meanwhile` is work that needs no memory, so it runs while the channel's state is being loaded.
+  template <class Meanwhile>
+  __device__ __forceinline__ bool enter(Meanwhile meanwhile) {
+    // All accesses come before the first use of any, so that they share one round trip.
+    u64 running = 0;
+    u32 failed = 0;
+    if (threadIdx.x == 0) {
+      running = atomicCAS(&state().running, 0, launch_.serial);
+      failed = load_relaxed(&rank_state().failed);
+    }
+    const Pack flag_and_calls = load_whole(&state());
+    peer_scratch_ = in_register(group_.scratches[peer_]);
+    peer_epoch_ = group_.epochs[peer_];
+    expected_ = in_register(digest_with(info_.pairs ? info_.pairs->received[peer_].bytes : 0));
+    meanwhile();
+    barrier_ = static_cast<u32>(flag_and_calls.x);
+    calls_ = flag_and_calls.y + (launch_.first_phase == 0);
+    const bool is_stale = flag_and_calls.x >> 32 != group_.epoch;
+    // The host orders its own launches, but it cannot see on which stream a graph is replayed.
+    const bool overlaps = running != 0 && running != launch_.serial;
+    // Reading host memory takes as long as a short call, so a short call checks for a revocation
+    // only once it has to wait.
+    const bool asks = info_.is_long && blockIdx.x == 0;
+    bool alive = !failed;
+    if (rarely(is_stale || overlaps || asks) && threadIdx.x == 0 && alive) {
+      const Fault fault = is_stale       ? kStaleGraph
+                          : overlaps     ? kOverlap
+                          : is_revoked() ? kRevoked
+                                         : kNone;
+      alive = fault == kNone || fail(fault);
+    }
+    return __syncthreads_and(alive);
+  }
+
+  __device__ __forceinline__ bool enter() {
+    return enter([] {});
+  }
+
+  // No fence is needed: a header announces only what earlier kernels wrote, and their end released
+  // that.
+  __device__ void send_header(const ZeroCopyBuffers* zero_copy = nullptr, u32 phases = 0) const {
+    const u32 peer = peer_;
+    if (!polls_peer_) return;
+    CallHeader& header = header_in(group_.own, peer);
+    send(header.digest, digest_with(info_.pairs ? info_.pairs->sent[peer].bytes : 0));
+    if (zero_copy) {
+      send(header.input, zero_copy->input[peer]);
+      send(header.output, zero_copy->output[peer]);
+      send(header.phases, phases);
+    }
+    if (peer == group_.rank) state().calls = calls_;
+  }
+
+  // For wait_for(): thread r polls rank r, and the remaining threads poll their own rank.
+  __device__ const CallHeader& header() const { return header_in(peer_scratch_, group_.rank); }
+
+  __device__ const CallHeader& own_header() const { return header_in(group_.own, group_.rank); }
+
+  // Takes the digest of header(). A rank that made a different call stays missing.
+  __device__ __forceinline__ u32 missing_header(Pack digest) const {
+    const bool has_come = digest.y == tag_of(peer_epoch_), agrees = digest.x == expected_;
+    if (rarely(has_come && !agrees) && polls_peer_) fail(kMismatch, peer_);
+    return has_come && agrees ? kNobody : peer_;
+  }
+
+  __device__ u32 missing_flag() const {
+    if (!polls_peer_) return kNobody;
+    // Acquire: pairs with the release in signal().
+    const u64 flag = load_acquire(&peer_scratch_->rank_state.channels[blockIdx.x].flag);
+    const bool arrived = flag >> 32 == peer_epoch_ && static_cast<int>(u32(flag) - barrier_) >= 0;
+    return arrived || peer_ == group_.rank ? kNobody : peer_;
+  }
+
+  // The only wait loop. It polls until no thread of the block misses a rank, and gives up when the
+  // host revokes, a channel fails or the deadline passes.
+  template <class Missing>
+  __device__ __forceinline__ bool wait_for(Missing missing) const {
+    i64 start = 0;
+#pragma unroll 1
+    for (u32 polls = 1;; ++polls) {
+      const u32 rank = missing();
+      if (!__syncthreads_or(rank != kNobody)) return true;
+      if (!rarely(polls % kPollsBetweenChecks == 0)) continue;
+      if (start == 0) start = nanoseconds();
+      if (rank != kNobody) atomicExch(&peer_headers_.awaited, rank);
+      __syncthreads();
+      if (__syncthreads_or(threadIdx.x == 0 && !may_wait_for(peer_headers_.awaited, start)))
+        return false;
+    }
+  }
+
+  __device__ __forceinline__ bool wait() const {
+    return wait_for([&] { return missing_flag(); });
+  }
+
+  // Waits for the peers' headers and for the first barrier together.
+  __device__ __forceinline__ bool wait_for_headers(HeaderFields fields) const {
+    return wait_for([&] {
+      const u32 peer = peer_;
+      if (!polls_peer_) return kNobody;
+      const CallHeader& header = this->header();
+      const Pack digest = load_whole(&header.digest);
+      Pack input = digest, output = digest, phases = digest;
+      if (fields == kDigestAndZeroCopy) {
+        input = load_whole(&header.input);
+        output = load_whole(&header.output);
+        phases = load_whole(&header.phases);
+      }
+      const bool is_late = missing_flag() != kNobody;
+      if (fields == kDigestAndZeroCopy) {
+        peer_headers_.inputs[peer] = input.x;
+        peer_headers_.outputs[peer] = output.x;
+        peer_headers_.phases[peer] = static_cast<u32>(phases.x);
+      }
+      const bool is_whole = input.y == digest.y && output.y == digest.y && phases.y == digest.y;
+      return missing_header(digest) == kNobody && is_whole && !is_late ? kNobody : peer;
+    });
+  }
+
+  // Call this only if the call has a launch to itself, and only after all headers have arrived. Any
+  // earlier, the next kernel might fill a GPU on which a kernel that this one waits for has yet to
+  // start. A long call skips it, since the next kernel would keep multiprocessors from other
+  // streams just to save a microsecond.
+  __device__ void admit_next_kernel() const {
+    if (!info_.is_long) launch_dependents();
+  }
+
+  // The last warp signals, since it has the least other work while its fence drains.
+  __device__ void signal(bool has_written) {
+    ++barrier_;
+    __syncthreads();
+    if (threadIdx.x != blockDim.x - 1) return;
+    const u64 flag = u64{group_.epoch} << 32 | barrier_;
+    if (has_written) {
+      // Release: the block's writes for the peers come before this.
+      store_release(&state().flag, flag);
+    } else {
+      // Reads need no fence: each value has been stored somewhere, so it has already arrived.
+      store_relaxed(&state().flag, flag);
+    }
+  }
+
+  // A peer that gave up on this rank changes its flag before it reuses its slots or its arrays. So
+  // the data that was read is valid if the flags still hold afterwards.
+  __device__ __forceinline__ bool confirm() const {
+    __syncthreads();
+    // The block's reads must come before the second check of the flags.
+    if (threadIdx.x < kRanksMax) fence_acquire();
+    return wait();
+  }
+
+  // The kernel's end releases this, before anything later in the stream can touch the arrays.
+  __device__ void invalidate_flag() const {
+    if (threadIdx.x == blockDim.x - 1) {
+      store_relaxed(&state().flag, kInvalidated | u64{group_.epoch} << 32 | barrier_);
+    }
+  }
+
+  __device__ void leave() const {
+    if (threadIdx.x == 0 && launch_.end_phase == kAllPhases)
+      store_relaxed(&state().running, u64{0});
+  }
+
+  __device__ u32 barrier() const { return barrier_; }
+
+  __device__ Pack* slot(Scratch* scratch, u32 barrier, u32 cell = 0) const {
+    return scratch->slots + (buffer(barrier) * kSlotPacks + cell);
+  }
+
+  // The slot that this channel writes until its next signal.
+  __device__ Pack* own_slot(u32 cell = 0) const { return slot(group_.own, barrier_ + 1, cell); }
+
+  // The slot that a peer wrote before the last barrier.
+  __device__ const Pack* slot_of(u32 rank, u32 cell = 0) const {
+    return slot(group_.scratches[rank], barrier_, cell);
+  }
+
+  // The index of this thread's LL line of a cell, in any rank's scratch.
+  __device__ u32 line_index(u32 cell) const {
+    return buffer(calls_) * kLinesPerChannel + cell + threadIdx.x;
+  }
+
+  __device__ void send(LLLine& line, u64 word) const {
+    store_whole(&line, Pack{word, tag_of(group_.epoch)});
+  }
+
+  // A tag never repeats within an epoch, so LL lines need no clearing.
+  __device__ u64 tag_of(u32 epoch) const { return u64{epoch} << 44 | calls_; }
+
+ private:
+  __device__ RankState& rank_state() const { return group_.own->rank_state; }
+
+  __device__ ChannelState& state() const { return rank_state().channels[blockIdx.x]; }
+
+  // Each channel alternates between two buffers.
+  static __device__ u32 buffer(u32 count) { return 2 * blockIdx.x + count % 2; }
+
+  __device__ CallHeader& header_in(Scratch* scratch, u32 reader) const {
+    return scratch->headers[buffer(calls_) * kRanksMax + reader];
+  }
+
+  __device__ u64 call_number() const { return launch_.call_number + position_; }
+
+  __device__ u64 digest_with(u64 bytes) const {
+    constexpr u64 kOdd = 0x9e3779b97f4a7c15;
+    return (info_.digest + call_number()) * kOdd + bytes;
+  }
+
+  __device__ bool is_revoked() const { return load_relaxed(&group_.status->revoked); }
+
+  __device__ bool may_wait_for(u32 peer, i64 start) const {
+    if (load_relaxed(&rank_state().failed)) return false;
+    store_relaxed(&group_.status->awaited_rank, peer);
+    store_relaxed(&group_.status->awaited_call, launch_.serial + position_);
+    // This rank's host may be frozen. Its kernel should then stop once the peer has moved on,
+    // rather than take time on a shared GPU from the others.
+    const RankState& theirs = group_.scratches[peer]->rank_state;
+    const bool is_over = is_revoked() || load_relaxed(&theirs.first_epoch) > group_.epochs[peer];
+    const bool is_late = nanoseconds() - start >= launch_.timeout_nanoseconds;
+    return !(is_over || is_late) || fail(is_over ? kRevoked : kTimeout, peer);
+  }
+
+  __device__ bool fail(Fault fault, u32 rank = 0) const {
+    return report(rank_state(), *group_.status, fault, call_number(), rank);
+  }
+
+  const GroupParams& group_;
+  const Launch& launch_;
+  const CallInfo info_;
+  PeerHeaders& peer_headers_;
+  const u32 position_;
+  const bool polls_peer_;
+  const u32 peer_;  // The rank that this thread polls.
+  Scratch* peer_scratch_ = nullptr;
+  u32 peer_epoch_ = 0;
+  u64 expected_ = 0;  // The digest that this peer's header must have.
+  u32 barrier_ = 0;   // The last barrier that this channel has reached.
+  u64 calls_ = 0;
+};
+
+__device__ __forceinline__ void report_completion(const GroupParams& group, const Launch& launch) {
+  const RankState& rank_state = group.own->rank_state;
+  Status& status = *group.status;
+  const i64 started = load_relaxed(&rank_state.started);
+  if (load_relaxed(&rank_state.failed)) {
+    if (!load_relaxed(&status.first_failed)) store_relaxed(&status.first_failed, launch.ticket);
+  } else if (launch.semaphore_bits != 0) {
+    // No fence is needed: a semaphore only keeps a kernel from starting early, and that kernel
+    // checks the flags.
+#pragma unroll 1
+    for (u32 rank = 0; rank < group.size; ++rank) {
+      store_relaxed(&group.semaphores[rank][group.rank].posted, launch.semaphore_bits);
+    }
+  }
+  store_relaxed(&status.durations[launch.ticket % kDurationsKept], nanoseconds() - started);
+  // Release: whoever sees the ticket may use the output, or look up the failure.
+  store_release(&status.finished, launch.ticket);
+}
+
+// Runs a kernel's body, and tells the host when it has ended. The host does not track the launches
+// of a graph.
+template <class Body>
+__device__ __forceinline__ void run_kernel(const GroupParams& group, const Launch& launch,
+                                           Body body) {
+  __shared__ PeerHeaders peer_headers;
+  await_earlier_kernels();
+  if (launch.ticket != 0 && launch.first_phase == 0 && blockIdx.x == 0 && threadIdx.x == 0) {
+    group.own->rank_state.started = nanoseconds();
+  }
+  body(peer_headers);
+  if (launch.ticket == 0) return;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  if (gridDim.x > 1) {
+    // The fences make each block's output and failure visible to the last block.
+    fence_device();
+    if (atomicInc(&group.own->rank_state.blocks_done, gridDim.x - 1) != gridDim.x - 1) return;
+    fence_device();
+  }
+  report_completion(group, launch);
+}
+
+}  // namespace elastic
+
+#define ELASTIC_KERNEL(name, ...)                                    \
+  extern "C" __global__ void __launch_bounds__(elastic::kThreads, 1) \
+      name(const __grid_constant__ elastic::GroupParams group,       \
+           const __grid_constant__ elastic::Launch launch, __VA_ARGS__)
