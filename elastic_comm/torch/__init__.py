@@ -6,9 +6,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from elastic_comm.torch.backend import BACKEND
 from elastic_comm.util.extras import needing
-
-BACKEND = "elastic"
 
 _MODULES = {
     "Elastic": "elastic.trainer",

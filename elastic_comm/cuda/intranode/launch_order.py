@@ -66,7 +66,7 @@ class LaunchOrder:
         return word != _NO and vote.output.source.tolist() == [word] * self._size
 
     def _cast(self, call: Call, word: int, timeout: float) -> tuple[_engine.Operation, Call]:
-        signature = call.signature._replace(purpose=Purpose.TURN)
+        signature = call.signature._replace(purpose=Purpose.LAUNCH_ORDER)
         own, words = np.array([word], _WORD), np.empty(self._size, _WORD)
         lengths = (_WORD.itemsize // dtype_of(signature.dtype).itemsize,) * self._size
         vote = Call(signature, describe(own, "x"), describe(words, "out"), lengths)

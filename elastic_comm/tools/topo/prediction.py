@@ -90,7 +90,7 @@ def predict(
     path = "rails" if backend is backends.internode else "host"
     try:
         if backend is backends.internode:
-            algorithm, nanoseconds = _across(cluster, collective, block, narrow, forced)
+            algorithm, nanoseconds = _internode(cluster, collective, block, narrow, forced)
             return Prediction(nbytes, path, algorithm, nanoseconds / 1e9)
         offer = best_offer(collective, cluster.topology, nbytes=block, narrow=narrow, forced=forced)
     except ConfigError:  # Of the description, not of the call.
@@ -111,30 +111,30 @@ def _on_host(topology: Topology, collective: Collective, offer: Offer, block: in
     return offer.algorithm.estimate(topology).nanoseconds(chunk_bytes, offer.slice_bytes)
 
 
-def _across(
+def _internode(
     cluster: Cluster, collective: Collective, block: int, narrow: bool, forced: str
 ) -> tuple[str, float]:
     """Kernels within each host, copies and the network work side by side, on successive rounds."""
     topology, gpus, size = cluster.topology, cluster.gpus, cluster.size
-    has_islands = "shm" in cluster.transports and 1 < len(gpus) <= abi.RANKS_MAX
-    has_islands = has_islands and collective in _WITH_KERNELS and _have_a_ring(gpus)
-    rails = min(topology.host_sizes) if has_islands else 1
-    copied = block if collective in _WHOLE else block * size // rails
+    has_domains = "shm" in cluster.transports and 1 < len(gpus) <= abi.RANKS_MAX
+    has_domains = has_domains and collective in _WITH_KERNELS and _have_a_ring(gpus)
+    domain_size = min(topology.host_sizes) if has_domains else 1
+    copied = block if collective in _WHOLE else block * size // domain_size
     if collective in _WHOLE:
-        share = copied = -(-block // rails)
+        share = copied = -(-block // domain_size)
         wanted = max(-(-share // ROUNDS_WANTED), SHARE_BYTES_MIN)
-        rounds = max(-(-share // min(wanted, STAGING_BYTES, SPILL_BYTES // rails)), 1)
+        rounds = max(-(-share // min(wanted, STAGING_BYTES, SPILL_BYTES // domain_size)), 1)
         chosen_on = priced_on = topology
-        if has_islands:
+        if has_domains:
             network = topology.network
             chosen_on = Topology(tuple(range(cluster.hosts)), network=network)
-            gbits = min(network.rank_gbits, network.host_gbits / rails)
+            gbits = min(network.rank_gbits, network.host_gbits / domain_size)
             priced_on = replace(chosen_on, network=Network(network.rdma, gbits, gbits))
     else:
         share, chosen_on, priced_on = block, topology, topology
-        rounds = max(-(-block * size // (WORK_BYTES if has_islands else STAGING_BYTES)), 1)
+        rounds = max(-(-block * size // (WORK_BYTES if has_domains else STAGING_BYTES)), 1)
     piece = -(-share // rounds)
-    if has_islands and collective not in _WHOLE:
+    if has_domains and collective not in _WHOLE:
         algorithm = next(a for a in ALGORITHMS[collective] if a.name == "hierarchical")
         tiers = [tier for tier in algorithm.route.tiers(topology) if tier.link is Link.NETWORK]
         name = algorithm.name
@@ -144,7 +144,7 @@ def _across(
         name, wire = offer.algorithm.name, _on_host(priced_on, collective, offer, piece)
     rate = LINK_EFFICIENCY * min(map(_pcie_gbytes, gpus))
     on_stream = 2 * COPY_NANOSECONDS + 2 * copied / rounds / rate
-    if has_islands:
+    if has_domains:
         local = block if collective in _WHOLE else block * size // len(gpus)
         on_stream += _in_kernel(gpus, collective, -(-local // rounds), "auto")[1]
     return name, wire + on_stream + (rounds - 1) * max(wire, on_stream)

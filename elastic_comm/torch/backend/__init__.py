@@ -1,1 +1,3 @@
 """The `"elastic"` backend of `torch.distributed`."""
+
+BACKEND = "elastic"

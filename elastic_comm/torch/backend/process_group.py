@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from elastic_comm.api.integration import Integration, MessageProbe
 from elastic_comm.errors import ConfigError
-from elastic_comm.torch import BACKEND
+from elastic_comm.torch.backend import BACKEND
 from elastic_comm.torch.backend.any_source import AnySourceWork
 from elastic_comm.torch.backend.calls import Calls, Tensor, require_defined
 from elastic_comm.torch.backend.modes import NO_TENSOR, Operator, is_watched, run_watched

@@ -15,7 +15,7 @@ from torch.distributed.tensor import _random
 from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.integration import Attempt, Bindings, CallerFrame, Integration, init_once
-from elastic_comm.torch import BACKEND
+from elastic_comm.torch.backend import BACKEND
 from elastic_comm.torch.checkpoint.file import Shard
 from elastic_comm.torch.checkpoint.writer import Checkpoints
 from elastic_comm.torch.data.loader import check_options, length_of
