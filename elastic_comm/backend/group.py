@@ -5,6 +5,7 @@ import functools
 import struct
 import time
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,6 +57,7 @@ class Group:
         hosts = _numbered(member.host for member in people)
         self.topology = Topology(domains, hosts, crowded, Network.among(people))
         self.has_peer_access = True  # Until its GPUs have failed to map each other's memory.
+        self.routes: dict[tuple[int, bool], Any] = {}  # The dispatcher's cache.
         self.executor = self.new_executor(group_id)
         # Whose sequence numbers its kernels take: a generation, a lane, no peer, and the size.
         self.numbering: tuple[_engine.Generation | None, int, int, int]

@@ -43,37 +43,38 @@ class Dispatcher:
             return FALLBACK  # The engine fails the call.
         view, collective = call.input or call.output, call.signature.collective
         device = None if view is None else view.device
-        shares_memory, message_bytes = group.shares_memory, 0
+        on_gpu = device is not None
         if collective in P2P and view is not None:
             domains = group.topology.domains
-            shares_memory, message_bytes = domains[call.peer] == domains[group.rank], view.nbytes
-        query = self._query(group, collective, device is not None, shares_memory, message_bytes)
-        row = route(query, declined)
+            is_near = domains[call.peer] == domains[group.rank]
+            row = route(self._query(group, collective, on_gpu, is_near, view.nbytes), declined)
+        elif declined:
+            group.routes.clear()  # The group may have learnt something.
+            row = route(self._query(group, collective, on_gpu, group.shares_memory), declined)
+        else:
+            row = group.routes.get((collective, on_gpu)) or self._learn(group, collective, on_gpu)
         if device is not None:
             gpu = self.backends.use_gpu(device)
             if row.why_through_host:
                 gpu.warn_through_host(row.why_through_host)
         return row
 
+    def _learn(self, group: Group, collective: int, on_gpu: bool) -> Route:
+        row = route(self._query(group, collective, on_gpu, group.shares_memory))
+        group.routes[collective, on_gpu] = row
+        return row
+
     def _query(
-        self, group: Group, collective: int, on_gpu: bool, shares_memory: bool, message_bytes: int
+        self, group: Group, collective: int, on_gpu: bool, shares_memory: bool, nbytes: int = 0
     ) -> Query:
-        return Query(
-            collective,
-            on_gpu,
-            self._config.transports,
-            group.size,
-            shares_memory,
-            message_bytes,
-            group.has_peer_access,
-            group.has_own_processes,
-        )
+        ranks = group.size, shares_memory, nbytes, group.has_peer_access, group.has_own_processes
+        return Query(collective, on_gpu, self._config.transports, *ranks)
 
     def fast_path(self, group: Group) -> tuple[FastCall, FastStart]:
         """That of the backend which takes the group's collectives, on the GPU if there is one."""
         if not self.backends.has_gpu or group.whole is not self._whole:
             return self._host.fast_path(group)
-        row = route(self._query(group, _ALL_REDUCE, True, group.shares_memory, 0))
+        row = group.routes.get((_ALL_REDUCE, True)) or self._learn(group, _ALL_REDUCE, True)
         return (self.backends.find(row.backend) or self._host).fast_path(group)
 
     def run(self, group: Group, call: Call, timeout: float | None) -> Any:
