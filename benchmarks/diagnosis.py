@@ -28,7 +28,7 @@ STEPS_MAX = 300
 ALARMS = ("straggler", "slow_link", "stall")
 HEALTHY = {
     "shm": (2, spin, 256 << 10, "shm"),
-    "crowded": (4, spin, 256 << 10, "shm"),
+    "oversubscribed": (4, spin, 256 << 10, "shm"),
     "tcp": (4, time.sleep, 1 << 20, "tcp"),
     "arithmetic": (2, compute, 256 << 10, "shm"),
 }

@@ -98,8 +98,8 @@ def table(key, cells):
 def automatic_choice(transport, ranks, collective, size):
     domains = (0,) * ranks if transport == "shm" else tuple(range(ranks))
     block = Case.of_size(collective, ranks, size, np.dtype(np.float32), "sum", 0).count * 4
-    crowded = transport == "shm" and ranks > os.cpu_count()
-    call = Collective[collective.upper()], Topology(domains, (0,) * ranks, crowded)
+    oversubscribed = transport == "shm" and ranks > os.cpu_count()
+    call = Collective[collective.upper()], Topology(domains, (0,) * ranks, oversubscribed)
     return choose(*call, 0, nbytes=block, narrow=False).algorithm
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from elastic_comm.algorithms.plan import SLICE_BYTES_MAX, TICK_BYTES_MAX
-from elastic_comm.algorithms.routes import Link
+from elastic_comm.algorithms.routes import LinkKind
 from elastic_comm.algorithms.topology import Network
 
 KIB = 1 << 10
@@ -41,7 +41,7 @@ _TABLE = {  #        shared memory    loopback         TCP        RDMA
 _SHARED_MEMORY, _LOOPBACK, _TCP, _RDMA = (
     Prices._make(_TABLE[name][column] for name in Prices._fields) for column in range(4)
 )
-_LOCAL = {Link.SHARED_MEMORY: _SHARED_MEMORY, Link.LOOPBACK: _LOOPBACK}
+_LOCAL = {LinkKind.SHARED_MEMORY: _SHARED_MEMORY, LinkKind.LOOPBACK: _LOOPBACK}
 
 PAGE_BYTES = 4 * KIB  # The engine counts a transfer in whole pages.
 SLICE_BYTES_MIN = 64
@@ -53,7 +53,7 @@ SIGNALS_MAX = 32  # That a tick has besides its data, in each direction.
 class Phase(NamedTuple):
     """What the busiest rank does for each slice in some consecutive stages, counted in chunks."""
 
-    link: Link
+    link: LinkKind
     stages: int
     serial: int  # How many ranks do that much one after the other for a single slice.
     peers: int
@@ -86,7 +86,7 @@ class Estimate:
         self._paced, self._slice_bytes, self._tick_bytes = True, SLICE_BYTES_MAX, TICK_BYTES_MAX
         for phase in phases:
             prices = _LOCAL.get(phase.link, _RDMA if network.rdma else _TCP)
-            copies = phase.sends if phase.link is Link.SHARED_MEMORY else phase.sent
+            copies = phase.sends if phase.link is LinkKind.SHARED_MEMORY else phase.sent
             fixed = phase.peers * prices.peer + (phase.sent + phase.received) * prices.transfer
             work = copies * prices.byte_sent + phase.received * prices.byte_received
             work += phase.reductions * prices.byte_reduced or phase.received * prices.byte_landed

@@ -10,7 +10,7 @@ from elastic_comm.algorithms.patterns import Hop, Load, Pattern
 from elastic_comm.algorithms.topology import Topology
 
 
-class Link(Enum):
+class LinkKind(Enum):
     SHARED_MEMORY = auto()
     LOOPBACK = auto()  # TCP within a host.
     NETWORK = auto()
@@ -20,7 +20,7 @@ class Tier(NamedTuple):
     """Consecutive levels of a route that use one kind of link."""
 
     load: Load
-    link: Link
+    link: LinkKind
     network_chunks: int = 0  # Chunks that enter, or leave, the busiest host.
 
 
@@ -35,8 +35,8 @@ class Route(Protocol):
         """All levels, from 0 up, in closed form."""
 
 
-def local_link(topology: Topology) -> Link:
-    return Link.SHARED_MEMORY if topology.hosts_share_memory else Link.LOOPBACK
+def local_link(topology: Topology) -> LinkKind:
+    return LinkKind.SHARED_MEMORY if topology.hosts_share_memory else LinkKind.LOOPBACK
 
 
 def flat_tier(load: Load, topology: Topology) -> Tier:
@@ -44,7 +44,7 @@ def flat_tier(load: Load, topology: Topology) -> Tier:
     if len(topology.by_host) == 1:
         return Tier(load, local_link(topology))
     senders = 1 if load.neighbourly else max(topology.host_sizes)
-    return Tier(load, Link.NETWORK, max(senders * load.up, load.down))
+    return Tier(load, LinkKind.NETWORK, max(senders * load.up, load.down))
 
 
 def _among(ranks: Sequence[int], hop: Hop, part: int, first_level: int = 0) -> Hop:
@@ -126,7 +126,7 @@ class Hierarchical:
         inter_host = self.inter_host.loads(hosts) if hosts > 1 else ()
         most = -(-channels // min(topology.host_sizes))  # Channels of one hub.
         tiers = [
-            Tier(_times(load, most), Link.NETWORK, channels * max(load.up, load.down))
+            Tier(_times(load, most), LinkKind.NETWORK, channels * max(load.up, load.down))
             for load in inter_host
         ]
         return _local_tiers(topology, channels, self._parts_per_channel(topology), tiers) + tiers
@@ -156,7 +156,7 @@ class HierarchicalBlocks:
         foreign = -(-size // smallest) - 1  # Parts of other hosts for which one rank is the hub.
         load = Load(1, foreign, hosts - 1, 1, max(foreign, hosts - 1))
         network_chunks = max(size - smallest, max(topology.host_sizes) * (hosts - 1))
-        tiers = [Tier(load, Link.NETWORK, network_chunks)] if hosts > 1 else []
+        tiers = [Tier(load, LinkKind.NETWORK, network_chunks)] if hosts > 1 else []
         return _local_tiers(topology, size, 1, tiers) + tiers
 
 
@@ -222,4 +222,4 @@ class Relayed:
         largest, foreign = max(topology.host_sizes), topology.size - min(topology.host_sizes)
         local = Load(1, 1, largest - 1, largest - 1, largest - 1, scratch=2 * largest)
         inter_host = Load(1, largest, foreign, foreign, len(topology.by_host) - 1)
-        return [Tier(local, local_link(topology)), Tier(inter_host, Link.NETWORK, foreign)]
+        return [Tier(local, local_link(topology)), Tier(inter_host, LinkKind.NETWORK, foreign)]

@@ -82,7 +82,7 @@ def best_offer(
     unbounded = uneven and collective == Collective.ALL_TO_ALL
     algorithms = UNEVEN_ALL_TO_ALL if unbounded else ALGORITHMS[collective]
     limit = 1 << nbytes.bit_length()
-    if forced == "auto" and topology.crowded and collective in ROOTED:
+    if forced == "auto" and topology.oversubscribed and collective in ROOTED:
         forced = "one_shot"  # Sharing the root's work out only adds copies, with no core to spare.
 
     def offers(candidates: Iterable[Algorithm]) -> list[Offer]:

@@ -50,7 +50,7 @@ class Topology:
 
     domains: tuple[int, ...]
     hosts: tuple[int, ...] = ()
-    crowded: bool = False  # All ranks share memory, and they outnumber the cores.
+    oversubscribed: bool = False  # All ranks share memory, and they outnumber the cores.
     network: Network = _UNKNOWN_NETWORK
 
     def __post_init__(self) -> None:

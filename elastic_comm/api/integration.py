@@ -50,6 +50,7 @@ __all__ = [
     "MessageProbe",
     "Position",
     "ReservedSnapshot",
+    "Seeds",
     "ShardedLoop",
     "Step",
     "Work",
@@ -120,8 +121,10 @@ class Integration:
 
     # Loops.
 
-    def loop(self, count: int, state: Mapping[str, Any], start: int, seeds: Seeds) -> Loop:
-        """As `Communicator.steps`, but with hooks. The caller sets its generators from `seeds`."""
+    def loop(
+        self, count: int, state: Mapping[str, Any], start: int = 0, seeds: Seeds | None = None
+    ) -> Loop:
+        """As `Communicator.steps`, but with hooks. Given `seeds`, the caller seeds generators."""
         return Loop(self._worker, count, state, start, seeds=seeds)
 
     def sharded_loop(self, state: Mapping[str, Any], start: int, seeds: Seeds) -> ShardedLoop:

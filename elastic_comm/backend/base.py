@@ -59,8 +59,11 @@ class Backend(ABC):
         """Ends a blocking call, and returns its result."""
         return work.result if self.is_stream_ordered else work.wait()
 
-    def fast_path(self, group: Group) -> tuple[FastCall, FastStart]:
-        """What blocking and other calls try before they are checked. False means the slow path."""
+    def fast_path(self, group: Group, takes: Callable[[int], bool]) -> tuple[FastCall, FastStart]:
+        """What blocking and other calls try before they are checked. False means the slow path.
+
+        It must leave alone the GPU's collectives for which `takes` is false.
+        """
         return group.executor.fast_call, decline
 
     def batching(self) -> contextlib.AbstractContextManager[None]:

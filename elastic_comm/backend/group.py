@@ -53,9 +53,9 @@ class Group:
         people = [generation.members[rank] for rank in self.members]
         domains = _numbered(member.memory_domain or member.id for member in people)
         self.shares_memory = not any(domains)
-        crowded = self.shares_memory and self.size > max(member.cores for member in people)
+        oversubscribed = self.shares_memory and self.size > max(member.cores for member in people)
         hosts = _numbered(member.host for member in people)
-        self.topology = Topology(domains, hosts, crowded, Network.among(people))
+        self.topology = Topology(domains, hosts, oversubscribed, Network.among(people))
         self.has_peer_access = True  # Until its GPUs have failed to map each other's memory.
         self.routes: dict[tuple[int, bool], Any] = {}  # The dispatcher's cache.
         self.executor = self.new_executor(group_id)

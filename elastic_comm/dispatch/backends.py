@@ -1,4 +1,4 @@
-"""The one place that makes backends. Each function below makes one, and stands for it in routes.
+"""The one place that makes backends. Each function below makes one, and stands for it in rules.
 
 GPU backends are imported only when they are needed, since they take CuPy.
 """

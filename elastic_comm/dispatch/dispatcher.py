@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from elastic_comm.backend.base import Backend, FastCall, FastStart, Request
+from elastic_comm.backend.base import Backend, FastCall, FastStart, Request, decline
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.work import CallWork
 from elastic_comm.core import arrays
@@ -17,7 +17,7 @@ from elastic_comm.core.calls import P2P, Collective
 from elastic_comm.core.validate import Call
 from elastic_comm.dispatch import negative_views
 from elastic_comm.dispatch.backends import Backends, BackendServices, host
-from elastic_comm.dispatch.routing import FALLBACK, Query, Route, route
+from elastic_comm.dispatch.routing import FALLBACK, HOST_ARRAYS, RULES, Query, Rule, route
 
 Held = tuple[CallWork, Call, float | None, bool]  # With its timeout, and whether it blocks.
 _ALL_REDUCE = int(Collective.ALL_REDUCE)
@@ -38,7 +38,7 @@ class Dispatcher:
     def has_gpu(self) -> bool:
         return self.backends.has_gpu
 
-    def _route(self, group: Group, call: Call, declined: Sequence[Route] = ()) -> Route:
+    def _route(self, group: Group, call: Call, declined: Sequence[Rule] = ()) -> Rule:
         if group.generation.native.stopped or group.whole is not self._whole:
             return FALLBACK  # The engine fails the call.
         view, collective = call.input or call.output, call.signature.collective
@@ -47,22 +47,24 @@ class Dispatcher:
         if collective in P2P and view is not None:
             domains = group.topology.domains
             is_near = domains[call.peer] == domains[group.rank]
-            row = route(self._query(group, collective, on_gpu, is_near, view.nbytes), declined)
+            rule = route(self._query(group, collective, on_gpu, is_near, view.nbytes), declined)
         elif declined:
             group.routes.clear()  # The group may have learnt something.
-            row = route(self._query(group, collective, on_gpu, group.shares_memory), declined)
+            rule = route(self._query(group, collective, on_gpu, group.shares_memory), declined)
         else:
-            row = group.routes.get((collective, on_gpu)) or self._learn(group, collective, on_gpu)
+            rule = self._rule_of(group, collective, on_gpu)
         if device is not None:
             gpu = self.backends.use_gpu(device)
-            if row.why_through_host:
-                gpu.warn_through_host(row.why_through_host)
-        return row
+            if rule.why_through_host:
+                gpu.warn_through_host(rule.why_through_host)
+        return rule
 
-    def _learn(self, group: Group, collective: int, on_gpu: bool) -> Route:
-        row = route(self._query(group, collective, on_gpu, group.shares_memory))
-        group.routes[collective, on_gpu] = row
-        return row
+    def _rule_of(self, group: Group, collective: int, on_gpu: bool) -> Rule:
+        rule = group.routes.get((collective, on_gpu))
+        if rule is None:
+            rule = route(self._query(group, collective, on_gpu, group.shares_memory))
+            group.routes[collective, on_gpu] = rule
+        return rule
 
     def _query(
         self, group: Group, collective: int, on_gpu: bool, shares_memory: bool, nbytes: int = 0
@@ -72,18 +74,21 @@ class Dispatcher:
 
     def fast_path(self, group: Group) -> tuple[FastCall, FastStart]:
         """That of the backend which takes the group's collectives, on the GPU if there is one."""
+        if RULES[0] is not HOST_ARRAYS:
+            return decline, decline  # The engine's fast path would take another backend's calls.
         if not self.backends.has_gpu or group.whole is not self._whole:
-            return self._host.fast_path(group)
-        row = group.routes.get((_ALL_REDUCE, True)) or self._learn(group, _ALL_REDUCE, True)
-        return (self.backends.find(row.backend) or self._host).fast_path(group)
+            return group.executor.fast_call, decline
+        make = self._rule_of(group, _ALL_REDUCE, True).backend
+        backend = self.backends.find(make) or self._host
+        return backend.fast_path(group, lambda c: self._rule_of(group, c, True).backend is make)
 
     def run(self, group: Group, call: Call, timeout: float | None) -> Any:
         """A blocking call. On the GPU, it returns once it is queued."""
-        row = self._route(group, call)
-        if self.backends.get(row.backend).run(group, call, timeout or self._config.timeout):
+        rule = self._route(group, call)
+        if self.backends.get(rule.backend).run(group, call, timeout or self._config.timeout):
             return call.result
         work = CallWork(group, call.signature, call.result)
-        return self.start(work, call, timeout, row=row).finish(work)
+        return self.start(work, call, timeout, rule=rule).finish(work)
 
     def run_batch(self, batch: Sequence[Held]) -> None:
         """Starts all calls, and then finishes those that block."""
@@ -113,9 +118,9 @@ class Dispatcher:
         timeout: float | None,
         blocking: bool = True,
         batch: Sequence[Held] = (),
-        row: Route | None = None,
+        rule: Rule | None = None,
     ) -> Backend:
-        """Returns the backend that took the call. `row` saves routing it again."""
+        """Returns the backend that took the call. `rule` saves routing it again."""
         copies = None
         if negative_views.are_in(call):
             copies = negative_views.Copies(call, work.group.rank)
@@ -124,7 +129,7 @@ class Dispatcher:
             _is_overwritten(call, batch) if blocking else self.sends_may_change
         )
         request = Request(call, timeout or self._config.timeout, blocking, bool(batch), may_change)
-        backend = self._submit(work, request, row or self._route(work.group, call))
+        backend = self._submit(work, request, rule or self._route(work.group, call))
         if not backend.is_stream_ordered:
             work.is_off_stream = True
             self._in_flight.add(work)
@@ -133,17 +138,17 @@ class Dispatcher:
             copies.put_back()
         return backend
 
-    def _submit(self, work: CallWork, request: Request, row: Route) -> Backend:
-        declined: list[Route] = []
+    def _submit(self, work: CallWork, request: Request, rule: Rule) -> Backend:
+        declined: list[Rule] = []
         while True:
-            backend = self.backends.get(row.backend)
+            backend = self.backends.get(rule.backend)
             if not backend.is_stream_ordered:
                 self._in_flight.make_room()
             work.operation = backend.submit(work, request)
             if work.operation is not None:
                 return backend
-            declined.append(row)
-            row = self._route(work.group, request.call, declined)
+            declined.append(rule)
+            rule = self._route(work.group, request.call, declined)
 
     def copy_to_host(self, view: View) -> Any:
         return self._host.copy_to_host(view)

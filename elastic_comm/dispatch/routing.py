@@ -27,7 +27,7 @@ class Query(NamedTuple):
     has_own_processes: bool = True  # One thread that makes several ranks' calls cannot meet itself.
 
 
-class Route(NamedTuple):
+class Rule(NamedTuple):
     backend: Callable[[backends.Backends], Backend]
     applies: Callable[[Query], bool]
     why_through_host: str = ""  # Users are told once.
@@ -43,30 +43,29 @@ def _fits_kernels(query: Query) -> bool:
     return query.shares_memory and query.size <= RANKS_MAX
 
 
-ROUTES = [
-    Route(backends.host, lambda q: not q.on_gpu),
-    Route(
+HOST_ARRAYS = Rule(backends.host, lambda q: not q.on_gpu)
+RULES = [
+    HOST_ARRAYS,
+    Rule(
         backends.nccl_p2p,
         lambda q: q.message_bytes >= NCCL_MESSAGE_BYTES_MIN and _wants_nccl(q),
     ),
-    Route(backends.p2p, lambda q: q.collective in P2P and q.shares_memory),
-    Route(
-        backends.host, lambda q: q.collective in P2P, "a message's two ranks do not share memory"
-    ),
-    Route(backends.nccl, _wants_nccl),
-    Route(backends.host, lambda q: "cuda" not in q.transports, "cuda is not among the transports"),
-    Route(backends.intranode, lambda q: _fits_kernels(q) and q.has_peer_access),
-    Route(
+    Rule(backends.p2p, lambda q: q.collective in P2P and q.shares_memory),
+    Rule(backends.host, lambda q: q.collective in P2P, "a message's two ranks do not share memory"),
+    Rule(backends.nccl, _wants_nccl),
+    Rule(backends.host, lambda q: "cuda" not in q.transports, "cuda is not among the transports"),
+    Rule(backends.intranode, lambda q: _fits_kernels(q) and q.has_peer_access),
+    Rule(
         backends.internode,
         lambda q: not _fits_kernels(q) or (not q.has_peer_access and q.has_own_processes),
     ),
 ]
-FALLBACK = Route(backends.host, lambda q: True)
+FALLBACK = Rule(backends.host, lambda q: True)
 
 
-def route(query: Query, declined: Collection[Route] = ()) -> Route:
-    """The first row that applies, of those that have not declined this call."""
-    for row in ROUTES:
-        if row.applies(query) and row not in declined:
-            return row
+def route(query: Query, declined: Collection[Rule] = ()) -> Rule:
+    """The first rule that applies, of those that have not declined this call."""
+    for rule in RULES:
+        if rule.applies(query) and rule not in declined:
+            return rule
     return FALLBACK

@@ -71,14 +71,14 @@ class Session:
         if self.away_since is None:
             return True
         latest = max(self.away_since, self._standby_answered_at)
-        return time.monotonic() < latest + STANDBY_MEMORY_SECONDS + self._crowd_pause
+        return time.monotonic() < latest + STANDBY_MEMORY_SECONDS + self._large_job_pause
 
     @property
-    def is_in_a_crowd(self) -> bool:
+    def is_in_large_job(self) -> bool:
         return self._mirror.report_seconds > REPORT_SECONDS
 
     @property
-    def _crowd_pause(self) -> float:
+    def _large_job_pause(self) -> float:
         """The members of a large job take turns at a standby, or it would have no time to lead."""
         pause = RETRY_SECONDS_MAX * (self._mirror.report_seconds - REPORT_SECONDS)
         return min(pause, self._config.heartbeat_timeout / 8)  # Well within a member's grace.
@@ -126,7 +126,7 @@ class Session:
                 await finder.failed(error)
                 if leader_named_in(error) is not None:
                     self._standby_answered_at = now = time.monotonic()
-                    turn = random.SystemRandom().uniform(0, self._crowd_pause)
+                    turn = random.SystemRandom().uniform(0, self._large_job_pause)
                     if self._give_up_at is not None:
                         # The address is right, so an election may take as long as init may.
                         self._give_up_at = now + self._config.connect_timeout

@@ -210,7 +210,7 @@ class Agent:
                     self._tell_launcher_of(departure)
             # Nobody waits to hear of a mere adoption, so in a large job it can wait for its turn.
             routine = any(isinstance(each, Adopt) for each in actions) and not lifecycle.frozen
-            if lifecycle.report() != before and not (routine and self.session.is_in_a_crowd):
+            if lifecycle.report() != before and not (routine and self.session.is_in_large_job):
                 self.session.send()
             self.changed.notify_all()
         if lifecycle.exit_reason is not None:

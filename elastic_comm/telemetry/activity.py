@@ -42,7 +42,7 @@ STACKS_OF_A_SPIN_MAX = 16  # A compiler shows a new stack at almost every look.
 _Activity = pb.Activity
 
 
-class LoopState(Protocol):
+class LoopStatus(Protocol):
     step_open: bool
     in_retry: bool
 
@@ -73,7 +73,7 @@ class ActivityMonitor:
         self.holds_only_copy = False  # Of its shard, where the state is sharded.
         self._waits = 0
         self._thread: threading.Thread | None = None
-        self._loop_state: LoopState | None = None
+        self._loop_state: LoopStatus | None = None
         self._commits_before_loop = self._commits_before_joining = 0
         self._numbers = itertools.count(1)
         self._marks: object = None
@@ -82,7 +82,7 @@ class ActivityMonitor:
         self._longest_pause = self._first_pause = 0.0
         self._activity = _Activity()
 
-    def follow(self, loop_state: LoopState) -> None:
+    def follow(self, loop_state: LoopStatus) -> None:
         """A loop begins."""
         self._commits_before_loop = self._commits
         self._loop_state, self._thread = loop_state, threading.current_thread()
@@ -130,7 +130,7 @@ class ActivityMonitor:
 
     def _tick(self) -> None:
         self.start()
-        if self._look() and not self._source.session.is_in_a_crowd:
+        if self._look() and not self._source.session.is_in_large_job:
             self._source.session.send()
 
     def _look(self) -> bool:

@@ -38,6 +38,8 @@ Stage to_stage(nb::handle source) {
 
 Signature to_signature(const SignatureFields& fields) {
   const auto [collective, dtype, reduction, purpose, root, elements, digest] = fields;
+  if (collective >= kCollectiveCount)
+    throw nb::value_error("the engine has no such collective; run `make install` to rebuild it");
   return {
       Collective{collective}, DType{dtype}, Reduction{reduction}, purpose, root, elements, digest};
 }

@@ -87,6 +87,7 @@ void learn_dtype(int type_number, uint8_t code) {
 
 std::optional<Request> parse_fast_call(const RankGroup& group, Collective collective, PyObject* x,
                                        PyObject* out, PyObject* op, PyObject* root_object) {
+  if (collective >= Collective::kCount) return std::nullopt;
   Request request{};
   request.signature.collective = collective;
   const CollectiveTraits& traits = traits_of(collective);

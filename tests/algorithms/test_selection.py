@@ -71,8 +71,8 @@ def test_a_forced_algorithm_is_used_where_it_applies(collective):
 
 
 def test_on_a_crowded_host_the_root_reduces_alone():
-    def algorithm(crowded):
-        topology = Topology((0,) * 8, crowded=crowded)
+    def algorithm(oversubscribed):
+        topology = Topology((0,) * 8, oversubscribed=oversubscribed)
         return choose(Collective.REDUCE, topology, 0, nbytes=1 << 24, narrow=False).algorithm
 
     assert algorithm(True) == "one_shot" != algorithm(False)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import uvloop
-from support.workers import PATIENCE
+from support.workers import WAIT_SECONDS
 
 from elastic_comm.config import Config
 from elastic_comm.launcher.worker import WorkerProcess
@@ -133,7 +133,7 @@ def test_a_hang_is_reported_with_each_workers_stack(monkeypatch):
         """On a busy host the stacks take longer than the director would wait for them."""
         if seconds != FINAL_OUTPUT_SECONDS:
             return await sleep(seconds)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_SECONDS
         while not has_stack(director.processes.log) and time.monotonic() < deadline:
             await sleep(0.01)
 

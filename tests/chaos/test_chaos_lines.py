@@ -13,7 +13,7 @@ from elastic_comm.tools.chaos.schedule import Episode, Fault, Target
 
 IN_STEP, IN_UPDATE = lines_of("a step")[-3], lines_of("the update")[-1]
 IN_VALIDATION = lines_of("a validation")[-2]
-PATIENT = {"heartbeat_timeout": 30}
+LONG_TIMEOUTS = {"heartbeat_timeout": 30}
 WARY = {"heartbeat_timeout": 2, "progress_timeout": 4}
 
 
@@ -47,7 +47,7 @@ def test_a_job_outlives_all_its_workers():
         Episode(Fault.RAISE, line=IN_VALIDATION, target=Target.ALL),
         Episode(Fault.KILL, target=Target.ALL, then="restart.filling", then_all=True),
     ]
-    played, _ = play(episodes, PATIENT)
+    played, _ = play(episodes, LONG_TIMEOUTS)
     assert [each.restarts for each in played] == [1, 1, 1, 2]
     assert played[0].steps_redone >= 1
 
@@ -56,7 +56,7 @@ def test_a_job_outlives_all_its_workers():
 def test_a_last_holder_that_raises_passes_its_newest_whole_state_to_a_spare():
     lines = IN_STEP, IN_UPDATE
     episodes = [Episode(Fault.RAISE, line=line, target=Target.LAST_HOLDER) for line in lines]
-    (in_step, in_update), _ = play(episodes, PATIENT)
+    (in_step, in_update), _ = play(episodes, LONG_TIMEOUTS)
     assert (in_step.restarts, in_step.steps_redone, in_update.restarts) == (0, 0, 0)
 
 

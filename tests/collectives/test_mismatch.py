@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.services import ControllerProcess
-from support.workers import PATIENCE, Job, hear, meet, results, tell
+from support.workers import WAIT_SECONDS, Job, hear, meet, results, tell
 
 import elastic_comm as ec
 from elastic_comm.backend import generation
@@ -40,7 +40,7 @@ ODD_CALLS = {
 
 def await_every_call():
     """The error otherwise waits only briefly for a late rank's call, and then leaves it out."""
-    generation.MISMATCH_GATHER_SECONDS = PATIENCE
+    generation.MISMATCH_GATHER_SECONDS = WAIT_SECONDS
 
 
 def each_odd_call(comm):

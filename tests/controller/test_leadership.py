@@ -10,7 +10,7 @@ from support.commands import Command
 from support.control_plane import ControlPlane
 from support.integer_training import LONG, finish, reach, train
 from support.relay import Relay
-from support.workers import PATIENCE, PATIENT, Job, die, hear, tell, until
+from support.workers import LONG_TIMEOUTS, WAIT_SECONDS, Job, die, hear, tell, until
 
 from elastic_comm.membership.lifecycle import Lifecycle
 from elastic_comm.proto import control_pb2 as pb
@@ -37,7 +37,7 @@ def plane(shared_plane):
 
 @pytest.fixture
 def job(plane):
-    with Job(plane.address, connect_timeout=PATIENT["connect_timeout"]) as workers:
+    with Job(plane.address, connect_timeout=LONG_TIMEOUTS["connect_timeout"]) as workers:
         yield workers
 
 
@@ -59,7 +59,7 @@ def running(job, size, **settings):
     return workers
 
 
-def all_attached(plane, job, size, seconds=PATIENCE):
+def all_attached(plane, job, size, seconds=WAIT_SECONDS):
     def attached():
         states = [member.state for member in plane.status(job.name).members]
         return states == [pb.MemberStatus.ACTIVE] * size
@@ -93,7 +93,7 @@ def test_killing_the_leader_costs_no_step(plane, job):
     assert [standby.is_healthy(each) for each in ("liveness", "readiness")] == [True, True]
     leader.kill()
     assert reach(workers[0], 3) < reach(workers[0], 3)
-    patient = {"ELASTIC_COMM_CONNECT_TIMEOUT": str(PATIENT["connect_timeout"])}
+    patient = {"ELASTIC_COMM_CONNECT_TIMEOUT": str(LONG_TIMEOUTS["connect_timeout"])}
     with Command("status", "--controller", plane.address, "--job", job.name, env=patient) as status:
         assert status.wait() == 0  # It waits for the election.
         assert "running, generation 1, size 3" in status.output
@@ -310,7 +310,7 @@ def test_the_spare_of_five_steps_in_again_and_again(plane, job):
 
 
 def test_fourteen_of_sixteen_are_replaced_in_few_generations(plane):
-    with Job(plane.address, **PATIENT) as job:
+    with Job(plane.address, **LONG_TIMEOUTS) as job:
         workers = running(job, 16)
         # They die together and ask to join together, however slowly this process acts.
         workers[0].freeze()

@@ -12,7 +12,7 @@ from support.commands import Command
 from support.integer_training import finish, reach, train
 from support.relay import Relay
 from support.services import ControllerProcess, Etcd
-from support.workers import PATIENT, Job, until
+from support.workers import LONG_TIMEOUTS, Job, until
 
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.security.tokens import job_token, new_token
@@ -67,7 +67,7 @@ def test_the_run_survives_a_death_in_the_outage_and_admits_a_replacement(
     with contextlib.ExitStack() as stack:
         store = Store(kind, stack, tmp_path)
         controller = store.controller
-        job = stack.enter_context(Job(controller.address, **PATIENT))
+        job = stack.enter_context(Job(controller.address, **LONG_TIMEOUTS))
         workers = job.start_all(3, trains)
         reach(workers[0], 3)
         run_id = controller.status(job.name).record.run_id
@@ -115,7 +115,7 @@ def test_a_jobs_own_token_is_enough_to_restore_it():
     token = new_token()
     with (
         ControllerProcess(env={"ELASTIC_COMM_TOKEN": token}) as controller,
-        Job(controller.address, job="own", token=job_token(token, "own"), **PATIENT) as job,
+        Job(controller.address, job="own", token=job_token(token, "own"), **LONG_TIMEOUTS) as job,
     ):
         workers = job.start_all(2, trains)
         reach(workers[0], 2)
@@ -131,7 +131,7 @@ def test_the_launcher_follows_the_run_and_replaces_a_worker(tmp_path, is_late):
     script = LAUNCHER_TESTS / "counting_worker.py", tmp_path / "finish"
     with ControllerProcess("--heartbeat-timeout", 20) as controller:
         flags = "--controller", controller.address, "--job", "job", "-n", 2
-        environment = {f"ELASTIC_COMM_{k.upper()}": str(v) for k, v in PATIENT.items()}
+        environment = {f"ELASTIC_COMM_{k.upper()}": str(v) for k, v in LONG_TIMEOUTS.items()}
         with Command("run", *flags, *script, env=environment) as run:
             run.expect("is one of 2", 2)
             record = controller.status("job").record

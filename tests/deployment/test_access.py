@@ -13,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 from pki import Authority
 from support.commands import ROOT, Command, assert_refused
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, hear, results, tell, until
+from support.workers import LONG_TIMEOUTS, Job, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.config import Config
@@ -60,7 +60,7 @@ def controller(authority):
 @pytest.fixture(scope="module")
 def client(controller, authority):
     """The settings of a client with a good certificate, and no token yet."""
-    return {"controller": controller.address, **PATIENT, **authority.issue("worker")}
+    return {"controller": controller.address, **LONG_TIMEOUTS, **authority.issue("worker")}
 
 
 def add_up_when_told(comm):
@@ -256,7 +256,7 @@ def test_a_running_job_outlasts_a_controller_that_refuses_its_token(tmp_path):
     workers.write_text(job_token(TOKEN, "job"))
     with (
         ControllerProcess("--token-file", own, "--data-dir", tmp_path) as controller,
-        Job(controller.address, job="job", token_file=workers, **PATIENT) as job,
+        Job(controller.address, job="job", token_file=workers, **LONG_TIMEOUTS) as job,
     ):
         initial_member = job.start(grow_when_told, size=1)
         initial_member.hear()

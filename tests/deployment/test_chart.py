@@ -24,7 +24,7 @@ HERE = Path(__file__).parent
 CHART, JOB_CHART = (ROOT / "deploy" / "helm" / name for name in ("elastic-comm", "training-job"))
 KINDS = "deployments,statefulsets,jobs,services,secrets,configmaps,networkpolicies"
 # Two cores carry a whole cluster here.
-PATIENT = {"heartbeat_timeout": 6}
+LONG_TIMEOUTS = {"heartbeat_timeout": 6}
 
 
 def custom_resource(kind):
@@ -52,7 +52,7 @@ def cluster(tmp_path_factory, authority):
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         names = ("elastic-comm", "team", "other")
         cluster.create(*(core("Namespace", name=name, labels=labels) for name in names))
-        cluster.helm("install", "elastic-comm", "elastic-comm", CHART, {"settings": PATIENT})
+        cluster.helm("install", "elastic-comm", "elastic-comm", CHART, {"settings": LONG_TIMEOUTS})
         yield cluster
 
 
@@ -90,7 +90,7 @@ def leads(controller):
 def test_a_job_trains_through_a_kill_and_follows_its_number_of_pods(cluster, installed, tmp_path):
     values = {
         "script": [str(HERE / "pod_training.py"), str(tmp_path / "stop")],
-        "env": {"ELASTIC_COMM_HEARTBEAT_TIMEOUT": PATIENT["heartbeat_timeout"]},
+        "env": {"ELASTIC_COMM_HEARTBEAT_TIMEOUT": LONG_TIMEOUTS["heartbeat_timeout"]},
         "pods": 3,
         "group": {"startPods": 2, "minPods": 1, "maxPods": 2},
         "workersPerPod": 1,
@@ -175,7 +175,7 @@ def test_the_namespace_does_refuse_a_pod_that_is_not_restricted(cluster, install
 
 
 def test_an_upgrade_keeps_the_secrets_and_rolls_out_new_settings(cluster, installed):
-    settings = PATIENT | {"retention": 10**6}
+    settings = LONG_TIMEOUTS | {"retention": 10**6}
     cluster.helm("upgrade", "elastic-comm", "elastic-comm", CHART, {"settings": settings})
     upgraded = cluster.objects("elastic-comm", KINDS)
     for name in ("token", "tls", "etcd"):

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from support.commands import Command
 from support.services import ControllerProcess, http_get
-from support.workers import PATIENT, Job, hear, heard, results, tell, until
+from support.workers import LONG_TIMEOUTS, Job, hear, heard, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.config import Config
@@ -71,7 +71,7 @@ class Running:
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     arguments = ("--metrics-port", 0, "--heartbeat-timeout", 20)
-    settings = {"job": "j", "token": job_token(TOKEN, "j"), **PATIENT}
+    settings = {"job": "j", "token": job_token(TOKEN, "j"), **LONG_TIMEOUTS}
     with (
         ControllerProcess(*arguments, env={"ELASTIC_COMM_TOKEN": TOKEN}) as controller,
         Job(controller.address, **settings) as job,

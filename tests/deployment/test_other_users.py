@@ -15,7 +15,7 @@ import pytest
 from google.protobuf.message_factory import GetMessageClass
 from support.commands import ROOT, Command, assert_refused
 from support.services import ControllerProcess, free_port, http_get
-from support.workers import PATIENT, Job, hear, tell, until
+from support.workers import LONG_TIMEOUTS, Job, hear, tell, until
 from test_access import METHODS
 
 import elastic_comm as ec
@@ -28,7 +28,7 @@ OWNER, OTHER = 65533, 65534
 REFUSAL = "only to the user who started it"
 LAZY_IMPORTS = ("tools.monitor.top", "tools.monitor.timeline", "tools.monitor.display")
 WORKER = ROOT / "tests/launcher/counting_worker.py"
-SETTINGS = {f"ELASTIC_COMM_{name.upper()}": str(value) for name, value in PATIENT.items()}
+SETTINGS = {f"ELASTIC_COMM_{name.upper()}": str(value) for name, value in LONG_TIMEOUTS.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def run_command(*words):
 
 def try_the_job(address, script_id):
     with pytest.raises(ec.ConfigError, match=REFUSAL):
-        ec.init(address, "default", config={"script_id": script_id, **PATIENT})
+        ec.init(address, "default", config={"script_id": script_id, **LONG_TIMEOUTS})
     commands = [["status"], ["top", "--once"], ["dump"], ["evict", "0"], ["abort"]]
     return [run_command(*words, "--controller", address, "--job", "default") for words in commands]
 
@@ -167,7 +167,7 @@ def test_metrics_are_published_by_asking_for_a_port(by):
     flags, settings = (
         (["--metrics-port", 0], {}) if by == "controller" else ([], {"metrics_port": free_port()})
     )
-    with ControllerProcess(*flags) as controller, Job(controller.address, **PATIENT) as job:
+    with ControllerProcess(*flags) as controller, Job(controller.address, **LONG_TIMEOUTS) as job:
         address = job.start(tell_metrics_address, size=1, **settings).hear()
         assert as_user(OTHER, await_scrape, address)
 

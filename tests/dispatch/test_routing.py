@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job
+from support.workers import LONG_TIMEOUTS, Job
 
+import elastic_comm as ec
 from elastic_comm.backend.base import Backend
 from elastic_comm.core.arrays import as_numpy
-from elastic_comm.core.calls import Collective, Purpose
-from elastic_comm.dispatch.routing import FALLBACK, ROUTES, Query, Route, route
+from elastic_comm.core.calls import Collective, Purpose, Signature
+from elastic_comm.core.validate import Call
+from elastic_comm.dispatch.routing import FALLBACK, RULES, Query, Rule, route
 
 USUAL = ("cuda", "shm", "rdma", "tcp")
 BOTH, NCCL, NEITHER = (*USUAL, "nccl"), ("shm", "tcp", "nccl"), ("shm", "tcp")
@@ -56,7 +58,7 @@ def test_the_backend_of_a_call(changes, backend, reason):
 
 
 def test_the_table_reaches_every_row():
-    assert {route(ONE_HOST._replace(**changes)) for changes, *_ in TABLE} == {*ROUTES, FALLBACK}
+    assert {route(ONE_HOST._replace(**changes)) for changes, *_ in TABLE} == {*RULES, FALLBACK}
 
 
 def test_a_call_that_the_kernels_decline_goes_on_by_what_the_group_has_learnt():
@@ -99,12 +101,14 @@ class Toy(Backend):
 
 
 def with_a_toy_backend(comm):
-    ROUTES.insert(0, Route(Toy, lambda query: query.collective == Collective.BROADCAST))
+    RULES.insert(0, Rule(Toy, lambda query: query.collective == Collective.BROADCAST))
     own = np.full(4, comm.rank + 1)
     results = [comm.broadcast(own.copy(), 1), comm.broadcast(own.copy(), blocking=False).wait()]
     with comm.batch():
         results.append(comm.broadcast(own.copy(), 1))
-    results += [comm.broadcast(own.repeat(100), 1), comm.all_reduce(own.copy())]
+    # The host's plan for 96 bytes would serve 64 too, but that call is the toy's again.
+    results += [comm.broadcast(own.repeat(3), 1), comm.broadcast(own.repeat(2), 1)]
+    results.append(comm.all_reduce(own.copy()))
     comm.shrink()
     comm.close()
     return [set(each.tolist()) for each in results], comm._dispatcher.backends.find(Toy).heard
@@ -112,9 +116,17 @@ def with_a_toy_backend(comm):
 
 def test_a_new_backend_takes_one_class_and_one_row():
     with (
-        ControllerProcess("--heartbeat-timeout", PATIENT["heartbeat_timeout"]) as controller,
-        Job(controller.address, **PATIENT) as job,
+        ControllerProcess("--heartbeat-timeout", LONG_TIMEOUTS["heartbeat_timeout"]) as controller,
+        Job(controller.address, **LONG_TIMEOUTS) as job,
     ):
         for results, heard in job.run(2, with_a_toy_backend):
-            assert results == [{2}, {1}, {2}, {2}, {3}]
-            assert heard[:5] == ["submit", "submit", "submit", "enter 2", "close"]
+            assert results == [{2}, {1}, {2}, {2}, {2}, {3}]
+            assert heard[:6] == [*["submit"] * 4, "enter 2", "close"]
+
+
+def test_the_engine_refuses_a_collective_that_it_was_built_without():
+    with ec.init() as comm:
+        executor, unknown = comm._usable_group().executor, len(Collective)
+        assert not executor.fast_call(unknown, np.ones(1), None, "sum", 0)
+        with pytest.raises(ValueError, match="no such collective"):
+            executor.run(Call(Signature(unknown)), None)

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 from gpu_reference import assert_equal, contribution, reduced
 from gpu_workers import intranode_of
-from support.workers import PATIENT, until
+from support.workers import LONG_TIMEOUTS, until
 
 import elastic_comm as ec
 
@@ -116,7 +116,7 @@ def main(controller, index):
     """Groups are made of neighbouring processes. Those that are left over sit a case out."""
     # Each array is an allocation of just its size, so that an access beyond it shows.
     cupy.cuda.set_allocator(None)
-    settings = {"controller": controller, "metrics_port": "off", "cuda_blocks": 2, **PATIENT}
+    settings = {"controller": controller, "metrics_port": "off", "cuda_blocks": 2, **LONG_TIMEOUTS}
     for case, (size, protocol, wait) in enumerate(CASES):
         if index // size < PROCESSES // size:
             place = {

@@ -3,14 +3,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.commands import Command
-from support.workers import PATIENT
+from support.workers import LONG_TIMEOUTS
 
 from elastic_comm.core.arrays import describe
 
 pytestmark = pytest.mark.gpu
 
 WORKER = Path(__file__).with_name("restarted_on_gpu.py")
-SETTINGS = {f"ELASTIC_COMM_{name.upper()}": str(value) for name, value in PATIENT.items()}
+SETTINGS = {f"ELASTIC_COMM_{name.upper()}": str(value) for name, value in LONG_TIMEOUTS.items()}
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job
+from support.workers import LONG_TIMEOUTS, Job
 
 import elastic_comm as ec
 from elastic_comm.state.checksum import Checksum, Slices, leaves, leaves_of
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def job():
-    with ControllerProcess() as controller, Job(controller.address, **PATIENT) as job:
+    with ControllerProcess() as controller, Job(controller.address, **LONG_TIMEOUTS) as job:
         yield job
 
 

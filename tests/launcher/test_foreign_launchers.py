@@ -7,7 +7,7 @@ import pytest
 from support.commands import Command, assert_refused
 from support.hosts import Cluster
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job
+from support.workers import LONG_TIMEOUTS, Job
 
 import elastic_comm as ec
 
@@ -69,7 +69,7 @@ def test_a_process_that_is_meant_to_be_alone_may_be(variables, arguments):
 
 
 def test_the_advice_gives_one_group():
-    with ControllerProcess() as controller, Job(controller.address, **PATIENT) as job:
+    with ControllerProcess() as controller, Job(controller.address, **LONG_TIMEOUTS) as job:
         with pytest.raises(ec.ConfigError, match="size is needed"):
             start(job, SRUN).result()
         workers = [start(job, SRUN | {"ELASTIC_COMM_SIZE": "2"}) for _ in range(2)]

@@ -6,7 +6,7 @@ import sys
 import pytest
 from support.commands import Command
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, hear, tell
+from support.workers import LONG_TIMEOUTS, Job, hear, tell
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
@@ -31,7 +31,7 @@ def wait_in_a_job(comm):
 
 
 def test_the_operators_commands_show_any_name():
-    with ControllerProcess() as controller, Job(controller.address, **PATIENT) as job:
+    with ControllerProcess() as controller, Job(controller.address, **LONG_TIMEOUTS) as job:
         worker = job.start(wait_in_a_job, size=1, host="hôte" * 10)
         worker.hear()
         assert r"h\xf4te" in in_ascii(

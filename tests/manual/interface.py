@@ -156,11 +156,11 @@ def _scrape_own_port(comm, port):
 def _metric_facts():
     """A real job gives the names. Those that only a GPU's path registers come from the source."""
     from support.services import ControllerProcess, free_port
-    from support.workers import PATIENT, Job
+    from support.workers import LONG_TIMEOUTS, Job
 
     with (
         ControllerProcess("--metrics-port", 0) as controller,
-        Job(controller.address, **PATIENT) as job,
+        Job(controller.address, **LONG_TIMEOUTS) as job,
     ):
         port = free_port()
         [text] = job.run(1, _scrape_own_port, port, metrics_port=port)

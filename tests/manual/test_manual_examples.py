@@ -7,7 +7,7 @@ import manual_scenes as scenes
 import pytest
 from manual_pages import blocks
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, results, torch_preloaded
+from support.workers import LONG_TIMEOUTS, Job, results, torch_preloaded
 
 # The first phrase that an example holds tells its scene.
 ON_GPU = {
@@ -71,7 +71,7 @@ def test_an_example_does_what_it_shows(controller, monkeypatch, block, phrase):
         if phrase in WITH_TORCH:
             pytest.importorskip("torch")
             stack.enter_context(torch_preloaded())
-        job = stack.enter_context(Job(controller.address, size=scenes.SIZE, **PATIENT))
+        job = stack.enter_context(Job(controller.address, size=scenes.SIZE, **LONG_TIMEOUTS))
         if scene is scenes.backend:
             stack.enter_context(store_on_loopback(monkeypatch))
         for rank in range(1 if scene is scenes.one_process else scenes.SIZE):

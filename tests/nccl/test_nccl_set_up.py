@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from support.services import ControllerProcess
-from support.workers import PATIENCE, PATIENT, Job, hear, meet, tell
+from support.workers import LONG_TIMEOUTS, WAIT_SECONDS, Job, hear, meet, tell
 
 import elastic_comm as ec
 from elastic_comm.backend import generation
@@ -141,7 +141,7 @@ def test_groups_that_nccl_cannot_serve_are_refused(monkeypatch):
 
 
 def compare(comm):
-    generation.MISMATCH_GATHER_SECONDS = PATIENCE  # It would not wait for a rank that is late.
+    generation.MISMATCH_GATHER_SECONDS = WAIT_SECONDS  # It would not wait for a rank that is late.
 
     def outcome(call):
         meet(comm.size)
@@ -166,7 +166,7 @@ def compare(comm):
 
 
 def test_the_hosts_find_calls_that_differ(controller):
-    with Job(controller.address, **PATIENT) as job:
+    with Job(controller.address, **LONG_TIMEOUTS) as job:
         for *alike, roots, counts in job.run(3, compare):
             assert alike == [None, None]
             assert "root=0, on the GPU" in roots and "root=1, on the GPU" in roots
@@ -183,7 +183,7 @@ def join_without_a_gpu():
 
 
 def test_a_worker_that_differs_in_the_setting_is_refused(controller):
-    with Job(controller.address, size=1, **PATIENT) as job:
+    with Job(controller.address, size=1, **LONG_TIMEOUTS) as job:
         job.start(join_without_a_gpu, init=False, transports="shm").hear()
         with pytest.raises(ec.ConfigError, match="nccl transport"):
             job.start(join_without_a_gpu, init=False, transports="shm,nccl").result()

@@ -10,7 +10,7 @@ import os
 import time
 
 import numpy as np
-from support.workers import PATIENCE, until
+from support.workers import WAIT_SECONDS, until
 
 from elastic_comm.api.collectives import Child
 from elastic_comm.backend.base import decline
@@ -166,7 +166,7 @@ class HostStream:
                 domain_group.executor.run(op.as_call(call, domain_group.rank, address), None)
 
     def _await_engine(self, ticket):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + WAIT_SECONDS
         while self._done.load() < ticket:
             assert time.monotonic() < deadline, "the engine never let the stream go"
             time.sleep(1e-4)

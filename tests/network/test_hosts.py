@@ -17,7 +17,7 @@ from support.commands import Command
 from support.hosts import SWITCH_IPV4, SWITCH_IPV6, Cluster, enter, on
 from support.integer_training import finish, reach, train
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, hear, results, tell, until
+from support.workers import LONG_TIMEOUTS, Job, hear, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
@@ -73,20 +73,20 @@ def new_site(heartbeat_timeout):
 
 @pytest.fixture(scope="module")
 def shared_site():
-    with new_site(PATIENT["heartbeat_timeout"]) as site:
+    with new_site(LONG_TIMEOUTS["heartbeat_timeout"]) as site:
         yield site
 
 
 @pytest.fixture
 def site(shared_site):
-    with shared_site.with_a_job(**PATIENT):
+    with shared_site.with_a_job(**LONG_TIMEOUTS):
         yield shared_site
 
 
 @pytest.fixture
 def wary_site():
     """For tests in which silence has to be noticed."""
-    settings = PATIENT | {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
+    settings = LONG_TIMEOUTS | {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
     with new_site(HEARTBEAT_TIMEOUT) as site, site.with_a_job(**settings):
         yield site
 

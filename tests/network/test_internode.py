@@ -15,7 +15,7 @@ from host_stream import HostStream
 from support.averages import check_averages
 from support.collective_cases import COLLECTIVES, Case, run_case
 from support.services import ControllerProcess
-from support.workers import PATIENCE, PATIENT, Job, meet, results, until
+from support.workers import LONG_TIMEOUTS, WAIT_SECONDS, Job, meet, results, until
 
 import elastic_comm as ec
 from elastic_comm.algorithms.selection import Topology
@@ -32,7 +32,7 @@ def on_host(host, function, *arguments):
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
         mock.patch("elastic_comm.cuda.internode.schedules._STRIPE_BYTES_MIN", 4 << 10),
         mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", STAGING_BYTES),
-        mock.patch("elastic_comm.backend.generation.MISMATCH_GATHER_SECONDS", PATIENCE),
+        mock.patch("elastic_comm.backend.generation.MISMATCH_GATHER_SECONDS", WAIT_SECONDS),
         ec.init() as comm,
     ):
         return function(comm, *arguments)
@@ -218,7 +218,7 @@ def loses_a_stripe(comm):
 def test_a_stripe_that_closes_is_a_broken_link_and_costs_no_member():
     with (
         ControllerProcess("--heartbeat-timeout", 1.5) as controller,
-        Job(controller.address, **PATIENT | {"heartbeat_timeout": 1.5}) as job,
+        Job(controller.address, **LONG_TIMEOUTS | {"heartbeat_timeout": 1.5}) as job,
     ):
         assert run(job, "ab", loses_a_stripe) == [2, 2]
 

@@ -15,7 +15,7 @@ from support.integer_training import reach, train
 from support.leaks import held_by_the_library
 from support.services import ControllerProcess, Etcd
 from support.watched import scrape
-from support.workers import PATIENT, Job, meet, tell, until
+from support.workers import LONG_TIMEOUTS, Job, meet, tell, until
 
 import elastic_comm as ec
 from elastic_comm.membership.mirror import Mirror
@@ -179,7 +179,7 @@ def test_sigkill_of_all_ranks_at_random_moments_leaves_nothing_behind(tmp_path):
         baseline, process = controllers_state(), psutil.Process(controller.pid)
         descriptors = process.num_fds()
         for turn in range(10):
-            with Job(controller.address, **PATIENT | {"heartbeat_timeout": 2}) as job:
+            with Job(controller.address, **LONG_TIMEOUTS | {"heartbeat_timeout": 2}) as job:
                 workers = job.start_all(3, train_in, folder, init=False)
                 for worker in workers:
                     worker.hear()

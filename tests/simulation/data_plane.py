@@ -171,7 +171,7 @@ class Engine:
         failures, self.link_failures = self.link_failures, []
         return failures
 
-    def begin(self, number, rank, peer_ids, crowded, link_timeout):
+    def begin(self, number, rank, peer_ids, oversubscribed, link_timeout):
         kept = self._wind_up()
         generation = self.generation = Generation(self, number, rank, peer_ids)
         for link in kept:

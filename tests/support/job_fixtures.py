@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from support.services import ControllerProcess, Etcd
-from support.workers import PATIENT, Job
+from support.workers import LONG_TIMEOUTS, Job
 
 HEARTBEAT_TIMEOUT = 1.5
 
@@ -23,13 +23,13 @@ def controller_on_etcd(folder, heartbeat_timeout):
 def controller(tmp_path_factory):
     """Slow to suspect workers that only wait for a core."""
     folder = tmp_path_factory.mktemp("etcd")
-    with controller_on_etcd(folder, PATIENT["heartbeat_timeout"]) as process:
+    with controller_on_etcd(folder, LONG_TIMEOUTS["heartbeat_timeout"]) as process:
         yield process
 
 
 @pytest.fixture
 def job(controller):
-    with Job(controller.address, **PATIENT) as workers:
+    with Job(controller.address, **LONG_TIMEOUTS) as workers:
         yield workers
 
 
@@ -42,7 +42,7 @@ def wary_controller(tmp_path_factory):
 
 @pytest.fixture
 def wary_job(wary_controller):
-    settings = PATIENT | {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
+    settings = LONG_TIMEOUTS | {"heartbeat_timeout": HEARTBEAT_TIMEOUT}
     with Job(wary_controller.address, **settings) as workers:
         yield workers
 
@@ -50,13 +50,13 @@ def wary_job(wary_controller):
 @pytest.fixture(scope="package")
 def plain_controller():
     """As patient as `controller`, and needs no etcd."""
-    with ControllerProcess("--heartbeat-timeout", PATIENT["heartbeat_timeout"]) as process:
+    with ControllerProcess("--heartbeat-timeout", LONG_TIMEOUTS["heartbeat_timeout"]) as process:
         yield process
 
 
 @pytest.fixture
 def plain_job(plain_controller):
-    with Job(plain_controller.address, **PATIENT) as workers:
+    with Job(plain_controller.address, **LONG_TIMEOUTS) as workers:
         yield workers
 
 

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from elastic_comm.config import Config
 from elastic_comm.tools.monitor.client import summaries
 from support.services import http_get
-from support.workers import PATIENT
+from support.workers import LONG_TIMEOUTS
 
 WORKERS_MAX = 8
 _ROW = np.dtype([("factor", "f8"), ("extra_seconds", "f8"), ("steps", "i8"), ("stop", "i8")])
@@ -59,7 +59,7 @@ def train(comm, path, seconds, nbytes=1024, work=time.sleep, loads=None):
 
 def seen(controller, job):
     """The job as `status --json` gives it; None before the controller knows it."""
-    jobs = asyncio.run(summaries(Config(controller=controller.address, **PATIENT), None))
+    jobs = asyncio.run(summaries(Config(controller=controller.address, **LONG_TIMEOUTS), None))
     return next((each for each in jobs if each["job"] == job), None)
 
 

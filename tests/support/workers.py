@@ -22,9 +22,9 @@ import uuid
 from multiprocessing import forkserver
 from pathlib import Path
 
-PATIENCE = 240 if "SANITIZED_ENGINE" in os.environ else 60
+WAIT_SECONDS = 240 if "SANITIZED_ENGINE" in os.environ else 60
 # Settings for a test that is not about silence: a worker that only waits for a core stays.
-PATIENT = {"heartbeat_timeout": 20, "connect_timeout": 30}
+LONG_TIMEOUTS = {"heartbeat_timeout": 20, "connect_timeout": 30}
 
 # Workers fork from a process that has imported these, none of which starts a thread. Each worker
 # imports its test's file again, so add what such files import and takes more than 20 ms.
@@ -77,7 +77,7 @@ def tell(message=None):
 
 def hear():
     # Long, since a worker may wait through all tests of a file. The test's own waits end first.
-    assert _pipe.poll(20 * PATIENCE), "the test said nothing"
+    assert _pipe.poll(20 * WAIT_SECONDS), "the test said nothing"
     return _pipe.recv()
 
 
@@ -126,7 +126,7 @@ def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def until(condition, what="the condition", seconds=PATIENCE):
+def until(condition, what="the condition", seconds=WAIT_SECONDS):
     """Returns the first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -181,18 +181,18 @@ class Worker:
                 return value
             assert kind == "message", f"worker {self.pid} returned {value!r} too early"
 
-    def hear(self, seconds=PATIENCE):
+    def hear(self, seconds=WAIT_SECONDS):
         return self._next("message", seconds)
 
     def tell(self, message=None):
         self._pipe.send(message)
 
-    def result(self, seconds=PATIENCE):
+    def result(self, seconds=WAIT_SECONDS):
         """What the function returned. Raises what it raised."""
         return self._next("result", seconds)
 
     def exit_code(self):
-        self._process.join(PATIENCE)
+        self._process.join(WAIT_SECONDS)
         return self._process.exitcode
 
     def signal(self, number):
@@ -200,7 +200,7 @@ class Worker:
 
     def kill(self):
         self._process.kill()
-        self._process.join(PATIENCE)
+        self._process.join(WAIT_SECONDS)
 
     def freeze(self):
         self.signal(signal.SIGSTOP)

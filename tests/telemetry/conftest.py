@@ -1,7 +1,7 @@
 import pytest
 from support.services import ControllerProcess
 from support.watched import make_dials
-from support.workers import PATIENT, Job
+from support.workers import LONG_TIMEOUTS, Job
 
 
 @pytest.fixture(scope="package")
@@ -13,7 +13,7 @@ def controller():
 
 @pytest.fixture
 def job(controller):
-    with Job(controller.address, **PATIENT) as workers:
+    with Job(controller.address, **LONG_TIMEOUTS) as workers:
         yield workers
 
 

@@ -5,7 +5,7 @@ import contextlib
 import random
 
 import grpc
-from support.workers import PATIENCE
+from support.workers import WAIT_SECONDS
 
 from elastic_comm.proto import control_pb2 as pb
 from elastic_comm.proto import telemetry_pb2 as tpb
@@ -75,7 +75,7 @@ class Member:
         await self._watch.write(tpb.Sample(generation=self.report.generation, window=interval))
 
     async def await_everybodys_interval(self, number):
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(WAIT_SECONDS):
             while True:
                 reply = await self._telemetry.Inspect(tpb.InspectRequest(job=self.report.job))
                 if all(each.window.number == number for each in reply.jobs[0].members):

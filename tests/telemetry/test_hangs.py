@@ -15,7 +15,7 @@ import pytest
 from support.commands import Command, assert_refused
 from support.services import await_stop, http_get
 from support.watched import scrape, seen, values
-from support.workers import PATIENCE, hear, meet, results, tell, until
+from support.workers import WAIT_SECONDS, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.backend import generation
@@ -111,7 +111,7 @@ def test_a_timeout_names_the_rank_that_skipped_the_call(job, in_child):
 
 
 def skip_to_the_vote(comm):
-    generation.MISMATCH_GATHER_SECONDS = PATIENCE  # It would not wait for a rank that is late.
+    generation.MISMATCH_GATHER_SECONDS = WAIT_SECONDS  # It would not wait for a rank that is late.
     with pytest.raises(ec.MismatchError) as caught:
         for step in comm.steps(1):
             with step:
@@ -256,13 +256,16 @@ async def test_the_network_sees_neither_key_nor_trace_and_a_proof_serves_once(jo
         far_reader, far_writer = await asyncio.open_connection(*split_address(dump_server))
         await asyncio.gather(copy(reader, far_writer, sent), copy(far_reader, writer, received))
 
-    async with await asyncio.start_server(relay, "127.0.0.1") as server, asyncio.timeout(PATIENCE):
+    async with (
+        await asyncio.start_server(relay, "127.0.0.1") as server,
+        asyncio.timeout(WAIT_SECONDS),
+    ):
         # The dump server waits only half a second for a proof.
         while not await fetch_trace(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", key):
             del sent[:], received[:]
     assert len(sent) == PROOF_BYTES and key.encode() not in sent and bytes.fromhex(key) not in sent
     assert len(received) > GREETING.size and b"ec-dump" not in received[GREETING.size :]
-    with socket.create_connection(split_address(dump_server), PATIENCE) as again:
+    with socket.create_connection(split_address(dump_server), WAIT_SECONDS) as again:
         again.sendall(sent)
         assert again.recv(GREETING.size, socket.MSG_WAITALL) != received[: GREETING.size]
         assert again.recv(1) == b""

@@ -12,7 +12,7 @@ import yaml
 from support.commands import ROOT
 from support.services import ControllerProcess, Etcd, free_port, http_get, require_program
 from support.watched import train
-from support.workers import PATIENT, Job, until
+from support.workers import LONG_TIMEOUTS, Job, until
 
 MONITORING = ROOT / "deploy" / "monitoring"
 DASHBOARD = MONITORING / "grafana" / "dashboards" / "elastic-comm.json"
@@ -98,7 +98,7 @@ def test_prometheus_names_the_slow_rank_and_the_lost_one(tmp_path, dials):
             "--etcd", etcd.url, "--metrics-port", 0, "--heartbeat-timeout", 20
         ) as controller,
         prometheus(tmp_path, controller) as ask,
-        Job(controller.address, **PATIENT) as job,
+        Job(controller.address, **LONG_TIMEOUTS) as job,
     ):
         workers = []
         for host in "abcd":

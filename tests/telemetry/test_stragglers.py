@@ -8,7 +8,7 @@ from support.commands import Command
 from support.hosts import SWITCH_IPV4, Cluster, on
 from support.services import ControllerProcess
 from support.watched import scrape, seen, train, values
-from support.workers import PATIENT, Job, die, heard, meet, results, until
+from support.workers import LONG_TIMEOUTS, Job, die, heard, meet, results, until
 
 import elastic_comm as ec
 
@@ -166,7 +166,7 @@ def test_a_throttled_link_is_named_as_a_link(dials):
         cluster.switch.entered(),
         controller,
         # The link takes a few times as long as the work, and a late wake-up a tenth of it.
-        Job(controller.address, **PATIENT, straggler_threshold=1.5) as job,
+        Job(controller.address, **LONG_TIMEOUTS, straggler_threshold=1.5) as job,
     ):
         for host in [cluster.add_host() for _ in range(3)]:
             work = train, dials.filename, 0.01, 256 << 10

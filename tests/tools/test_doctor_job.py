@@ -11,11 +11,11 @@ import pytest
 from support.commands import Command
 from support.hosts import SWITCH_IPV4, Cluster, enter
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, hear, heard, results, tell
+from support.workers import LONG_TIMEOUTS, Job, hear, heard, results, tell
 
 SHAPED_MBITS = 100
 # For ranks whose link cannot come up, so that they give up on it soon.
-HASTY = PATIENT | {"heartbeat_timeout": 1}
+HASTY = LONG_TIMEOUTS | {"heartbeat_timeout": 1}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def cluster():
 
 @pytest.fixture
 def job(cluster):
-    with Job(cluster.controller, **PATIENT) as job:
+    with Job(cluster.controller, **LONG_TIMEOUTS) as job:
         yield job
 
 
@@ -177,7 +177,7 @@ def test_a_firewall_is_found_from_both_sides_of_the_rank_order(cluster):
     rule = "ipproto tcp sport 7500-7600 blackhole"
     with (
         changed(walled, f"ip rule add {rule}", f"ip rule del {rule}"),
-        Job(cluster.controller, **PATIENT) as first,
+        Job(cluster.controller, **LONG_TIMEOUTS) as first,
         Job(cluster.controller, **HASTY) as second,
     ):
         jobs = [

@@ -7,12 +7,12 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from support.workers import PATIENT, Job, results, torch_preloaded
+from support.workers import LONG_TIMEOUTS, Job, results, torch_preloaded
 
 
 @contextlib.contextmanager
 def warm_job(controller=None, **settings):
-    settings = {**PATIENT, "metrics_port": "off", **settings}
+    settings = {**LONG_TIMEOUTS, "metrics_port": "off", **settings}
     with torch_preloaded(), Job(controller, **settings) as job:
         yield job
 

@@ -1,6 +1,6 @@
 import pytest
 from support.services import ControllerProcess
-from support.workers import PATIENT, Job, torch_preloaded
+from support.workers import LONG_TIMEOUTS, Job, torch_preloaded
 
 
 @pytest.fixture(scope="session")
@@ -15,5 +15,8 @@ def warm_job(warm_controller):
     import torch
 
     torch.set_num_threads(1)  # For the references. Idle threads of OpenMP spin.
-    with torch_preloaded(), Job(warm_controller.address, **PATIENT, metrics_port="off") as job:
+    with (
+        torch_preloaded(),
+        Job(warm_controller.address, **LONG_TIMEOUTS, metrics_port="off") as job,
+    ):
         yield job

@@ -21,7 +21,7 @@ from backend_checks import (
 from backend_workers import ranks, run_ranks
 from support.commands import Command
 from support.hosts import Cluster
-from support.workers import PATIENCE, freeze, hear, meet, results, tell
+from support.workers import WAIT_SECONDS, freeze, hear, meet, results, tell
 from torch._subclasses import FakeTensorMode
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils._mode_utils import no_dispatch
@@ -153,7 +153,7 @@ def misuse():
         hear()
         dist.all_reduce(x)
     assert x.tolist() == [2, 2, 2]
-    generation.MISMATCH_GATHER_SECONDS = PATIENCE  # It would not wait for a rank that is late.
+    generation.MISMATCH_GATHER_SECONDS = WAIT_SECONDS  # It would not wait for a rank that is late.
     with pytest.raises(dist.DistBackendError, match=r"float32\[1\].*float32\[2\]") as caught:
         dist.all_reduce(torch.ones(rank + 1))
     assert isinstance(caught.value, ec.MismatchError)

@@ -25,7 +25,17 @@ from elastic_models import (
 )
 from support.commands import is_running
 from support.services import ControllerProcess
-from support.workers import PATIENCE, die, freeze, hear, heard, once_blocked, results, tell, until
+from support.workers import (
+    WAIT_SECONDS,
+    die,
+    freeze,
+    hear,
+    heard,
+    once_blocked,
+    results,
+    tell,
+    until,
+)
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import elastic_comm as ec
@@ -224,7 +234,7 @@ def test_when_every_holder_dies_the_end_is_loud_and_a_new_run_resumes(warm_job, 
 
 
 def _terminate_in_recovery(comm):
-    voting.LEAVE_DELAY_SECONDS = PATIENCE  # It would not sit a slow recovery out.
+    voting.LEAVE_DELAY_SECONDS = WAIT_SECONDS  # It would not sit a slow recovery out.
     tell()
     until(comm.async_error, "the death")
     terminate(comm)

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from support.integer_training import dies, finish, freezes, reach, train
 from support.services import ControllerProcess, Etcd
-from support.workers import PATIENT, Job, die, meet, until
+from support.workers import LONG_TIMEOUTS, Job, die, meet, until
 
 import elastic_comm as ec
 from elastic_comm.backend.group import Group
 from elastic_comm.proto import control_pb2 as pb
 
-SLOW_TO_SUSPECT = "--heartbeat-timeout", PATIENT["heartbeat_timeout"]
+SLOW_TO_SUSPECT = "--heartbeat-timeout", LONG_TIMEOUTS["heartbeat_timeout"]
 
 
 def reasons(controller, job):
@@ -86,7 +86,7 @@ def test_the_controller_restarts(store, tmp_path):
         arguments = ("--etcd", etcd.url) if store == "etcd" else ("--data-dir", tmp_path / "data")
         with (
             ControllerProcess(*arguments, *SLOW_TO_SUSPECT) as controller,
-            Job(controller.address, **PATIENT) as job,
+            Job(controller.address, **LONG_TIMEOUTS) as job,
         ):
             workers = job.start_all(3, train)
             reach(workers[0], 3)
@@ -106,7 +106,7 @@ def test_training_goes_on_while_etcd_is_down(tmp_path):
     with (
         Etcd(tmp_path) as etcd,
         ControllerProcess("--etcd", etcd.url, *SLOW_TO_SUSPECT) as controller,
-        Job(controller.address, **PATIENT) as job,
+        Job(controller.address, **LONG_TIMEOUTS) as job,
     ):
         workers = job.start_all(2, train)
         reach(workers[0], 2)

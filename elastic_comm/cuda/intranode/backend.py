@@ -127,13 +127,13 @@ class IntranodeBackend(Backend):
             self._launcher.flush()
         return None
 
-    def fast_path(self, group: Group) -> tuple[FastCall, FastStart]:
+    def fast_path(self, group: Group, takes: Callable[[int], bool]) -> tuple[FastCall, FastStart]:
         if not group.is_ordered:
-            return super().fast_path(group)
+            return super().fast_path(group, takes)
         if (path := self._fast_paths.get(group)) is None:
             if len(self._fast_paths) >= _FAST_PATHS_KEPT:
                 self._fast_paths.clear()
-            path = self._fast_paths[group] = FastPath(self, group, self._config.timeout)
+            path = self._fast_paths[group] = FastPath(self, group, self._config.timeout, takes)
         return path.run, path.start
 
     def catch_up(self, group: Group) -> None:

@@ -70,8 +70,10 @@ _libraries = _Libraries()
 class FastPath:
     """Its methods return False or None for a call that has to take the slow path."""
 
-    def __init__(self, kernels: Kernels, group: Group, timeout: float) -> None:
-        self.group = group
+    def __init__(
+        self, kernels: Kernels, group: Group, timeout: float, takes: Callable[[int], bool]
+    ) -> None:
+        self.group, self._takes = group, takes
         self._kernels, self._timeout = kernels, timeout
         self._on_host, self._lane = group.executor.fast_call, group.lane
 
@@ -110,6 +112,8 @@ class FastPath:
         kernels, key = self._kernels, (self._lane, collective, op, root, source, target)
         prepared = kernels.launch_cache.get(key)
         if prepared is None:
+            if not self._takes(collective):
+                return None
             call = _prepare(Collective(collective), self.group.place, x, out, op, root)
             prepared = kernels.prepare_fast_call(self.group, key, call)
             if prepared is None:

@@ -21,7 +21,7 @@ from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device.context import GRACE_SECONDS, STUCK, GpuContext
 from elastic_comm.cuda.nccl import library, staging
 from elastic_comm.cuda.nccl.call_queue import CallQueue, NcclOperation
-from elastic_comm.cuda.nccl.communicator import AbortCheck, Aborted, Communicator, await_aborts
+from elastic_comm.cuda.nccl.communicator import AbortCheck, Aborted, NcclCommunicator, await_aborts
 from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, NcclError, Result
 from elastic_comm.cuda.nccl.reuse import PeerInfo, SetUpMethod, choose_method, own_peer_info
@@ -35,7 +35,7 @@ _PER_THREAD_STREAM = 2
 class _LastCommunicator(NamedTuple):
     """The whole group's last communicator."""
 
-    communicator: Communicator
+    communicator: NcclCommunicator
     generation: Generation
 
 
@@ -105,12 +105,12 @@ class NcclBackend(Backend):
         if communicator and not (self._last and self._last.communicator is communicator):
             communicator.abort()
 
-    def _connect(self, group: Group, call_queue: CallQueue) -> Communicator:
+    def _connect(self, group: Group, call_queue: CallQueue) -> NcclCommunicator:
         """Creates or reuses the group's communicator. It is collective."""
         if group.size == 1:
             # A single rank's calls are just copies. NCCL would set up, and later free, its maximum
             # number of channels for them.
-            call_queue.communicator = Communicator(self.library, self._gpu.setting_up)
+            call_queue.communicator = NcclCommunicator(self.library, self._gpu.setting_up)
             return call_queue.communicator
         generation = group.generation
         info, parent = self._info_and_parent(group)
@@ -126,7 +126,7 @@ class NcclBackend(Backend):
         if method is SetUpMethod.KEEP and parent is not None:
             communicator = parent
         else:
-            communicator = Communicator(self.library, self._gpu.setting_up)
+            communicator = NcclCommunicator(self.library, self._gpu.setting_up)
             with contextlib.ExitStack() as undo:
                 undo.callback(communicator.abort)
                 try:
@@ -143,7 +143,7 @@ class NcclBackend(Backend):
         logger.info("%s: %s, %s in %.3f s", generation.context(), self.library, method, seconds)
         return communicator
 
-    def _info_and_parent(self, group: Group) -> tuple[PeerInfo, Communicator | None]:
+    def _info_and_parent(self, group: Group) -> tuple[PeerInfo, NcclCommunicator | None]:
         if self._last is None or not group.is_whole:
             return self._info, None
         (communicator, old), new = self._last, group.generation
@@ -157,9 +157,9 @@ class NcclBackend(Backend):
 
     def _make(
         self,
-        communicator: Communicator,
+        communicator: NcclCommunicator,
         method: SetUpMethod,
-        parent: Communicator | None,
+        parent: NcclCommunicator | None,
         group: Group,
         ranks: list[PeerInfo],
     ) -> None:
@@ -248,7 +248,7 @@ def _failing(group: Group) -> Iterator[None]:
 
 
 def _queue(
-    call_queue: CallQueue, communicator: Communicator, queue: staging.Queue, stream: int
+    call_queue: CallQueue, communicator: NcclCommunicator, queue: staging.Queue, stream: int
 ) -> None:
     """A failure of NCCL is not raised here. The operation reports it."""
     try:

@@ -14,7 +14,7 @@ from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device.context import PENDING_MAX
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 from elastic_comm.cuda.nccl.checks import Checks
-from elastic_comm.cuda.nccl.communicator import Communicator
+from elastic_comm.cuda.nccl.communicator import NcclCommunicator
 from elastic_comm.cuda.nccl.failures import DIAGNOSIS_SECONDS
 from elastic_comm.cuda.nccl.library import NcclError
 
@@ -59,7 +59,7 @@ class CallQueue:
     def __init__(self, gpu: Device, group: Group) -> None:
         self._gpu, self.generation = gpu, group.generation
         self.checks = Checks(group)
-        self.communicator: Communicator | None = None
+        self.communicator: NcclCommunicator | None = None
         self.broken: DriverError | None = None
         self._pending: deque[NcclOperation] = deque()
         self._launched: deque[NcclOperation] = deque()

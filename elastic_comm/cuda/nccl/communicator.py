@@ -51,14 +51,14 @@ def await_aborts() -> None:
         thread.join(max(deadline - time.monotonic(), 0))
 
 
-class Communicator:
+class NcclCommunicator:
     """All methods but `abort` need the GPU to be current. After an error, only `abort` works."""
 
     def __init__(self, library: Library, context: Context) -> None:
         self._library, self._context = library, context
         self._handle = c_void_p()  # NCCL may write it in the background.
         self._lock, self._once = threading.Lock(), threading.Lock()
-        self.parent: Communicator | None = None  # Set while this one is being made from it.
+        self.parent: NcclCommunicator | None = None  # Set while this one is being made from it.
         self._child_handle: c_void_p | None = None  # Kept for as long as NCCL may write it.
         self._may_yet_launch = False
         self._is_gone = threading.Event()
@@ -120,7 +120,7 @@ class Communicator:
             self._finish(f"nccl{operations[0][0]}", check_abort)
             self._may_yet_launch = False
 
-    def new_id(self, parent: "Communicator | None", check_abort: AbortCheck) -> bytes:
+    def new_id(self, parent: "NcclCommunicator | None", check_abort: AbortCheck) -> bytes:
         """Returns a unique id for `init`, or with a parent for `grow`."""
         unique = UniqueId()
         if parent is None:
@@ -136,7 +136,9 @@ class Communicator:
             self._library.call("CommInitRankConfig", *arguments)
             self._finish("ncclCommInitRankConfig", check_abort)
 
-    def shrink(self, parent: "Communicator", lost: Sequence[int], check_abort: AbortCheck) -> None:
+    def shrink(
+        self, parent: "NcclCommunicator", lost: Sequence[int], check_abort: AbortCheck
+    ) -> None:
         ranks = (c_int * len(lost))(*lost)
         # This flag keeps the two from sharing resources, whatever NCCL's settings say.
         arguments = parent._handle, ranks, len(lost), self._handle, NON_BLOCKING, _SHRINK_ABORT
@@ -153,7 +155,7 @@ class Communicator:
 
     def grow(
         self,
-        parent: "Communicator | None",
+        parent: "NcclCommunicator | None",
         unique: bytes,
         rank: int,
         size: int,

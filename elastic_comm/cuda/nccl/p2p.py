@@ -23,7 +23,7 @@ from elastic_comm.core.calls import Purpose
 from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device.driver import Device, check, cu, is_ready
 from elastic_comm.cuda.nccl import staging
-from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, Communicator, wait_until
+from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, NcclCommunicator, wait_until
 from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, Library
 
@@ -98,7 +98,7 @@ class P2PConnection:
         self._hosts = group.whole.child(
             group_ids.companion(group_ids.WHOLE), range(generation.size)
         )
-        self._communicator, self._is_connected = Communicator(library, gpu.setting_up), False
+        self._communicator, self._is_connected = NcclCommunicator(library, gpu.setting_up), False
         self._pending: list[NcclMessage] = []
         self._wakeup = threading.Condition()
         self._is_stopped = False

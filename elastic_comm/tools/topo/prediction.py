@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from elastic_comm.algorithms.catalogue import ALGORITHMS
 from elastic_comm.algorithms.cost import Estimate
-from elastic_comm.algorithms.routes import Link
+from elastic_comm.algorithms.routes import LinkKind
 from elastic_comm.algorithms.selection import Offer, best_offer, parts_of
 from elastic_comm.algorithms.topology import Network, Topology
 from elastic_comm.core.calls import ROOTED, TYPE_NAMES, Collective, Signature
@@ -25,7 +25,7 @@ from elastic_comm.cuda.internode.sizes import (
 )
 from elastic_comm.cuda.intranode import plans
 from elastic_comm.dispatch import backends
-from elastic_comm.dispatch.routing import Query, Route, route
+from elastic_comm.dispatch.routing import Query, Rule, route
 from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.machine import (
     NVSWITCH,
@@ -57,7 +57,7 @@ class Prediction(NamedTuple):
     note: str = ""  # Why it is refused.
 
 
-def route_of(cluster: Cluster, collective: Collective, *, on_gpu: bool = True) -> Route:
+def route_of(cluster: Cluster, collective: Collective, *, on_gpu: bool = True) -> Rule:
     """As the dispatcher's, once the group has learnt whether its GPUs have peer access."""
     on_gpu &= collective is not Collective.BARRIER  # It has no array.
     shares_memory = not any(cluster.topology.domains)
@@ -136,7 +136,7 @@ def _internode(
     piece = -(-share // rounds)
     if has_domains and collective not in _WHOLE:
         algorithm = next(a for a in ALGORITHMS[collective] if a.name == "hierarchical")
-        tiers = [tier for tier in algorithm.route.tiers(topology) if tier.link is Link.NETWORK]
+        tiers = [tier for tier in algorithm.route.tiers(topology) if tier.link is LinkKind.NETWORK]
         name = algorithm.name
         wire = Estimate(algorithm.phases(tiers), topology.network).nanoseconds(piece, max(piece, 1))
     else:

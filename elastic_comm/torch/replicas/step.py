@@ -80,7 +80,7 @@ class ReplicaStep(BatchStep):
         if self.index == schedule.count - 1:
             self._step.stop()
         assigned = context.world.child(
-            "seated", [r for each in self._assignment.replicas for r in each]
+            "assigned", [r for each in self._assignment.replicas for r in each]
         )
         self._weighting = Weighting(
             assigned, schedule, self.index, self._place[1], contributes=context.contributes
