@@ -18,7 +18,7 @@ from support.workers import Job, die, freeze, meet, results, tell, until
 import elastic_comm as ec
 from elastic_comm.core.calls import REDUCTIONS, Collective, Signature, code_of
 from elastic_comm.cuda.nccl import library
-from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Communicator
+from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, NcclCommunicator
 from elastic_comm.cuda.nccl.plans import is_native
 from elastic_comm.dispatch import backends
 
@@ -249,7 +249,7 @@ def die_while_making(comm, method):
 
     def doom():
         if comm.joined_late if method == "grow" else comm.rank == 1:
-            setattr(Communicator, method, lambda *_: time.sleep(0.3) or die())
+            setattr(NcclCommunicator, method, lambda *_: time.sleep(0.3) or die())
 
     if method == "init":
         doom()

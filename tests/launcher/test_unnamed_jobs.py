@@ -154,7 +154,7 @@ def as_in_the_last_release(then):
     """A worker that says nothing of its script."""
     return f"""
 import time, elastic_comm as ec
-from elastic_comm.membership import agent
+from elastic_comm.runtime import agent
 agent.scripts.shared_settings, agent.__version__ = lambda _: {{}}, "0.0"
 with ec.init(size=1):
     print("joined", flush=True)
