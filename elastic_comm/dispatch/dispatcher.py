@@ -39,11 +39,13 @@ class Dispatcher:
         return self.backends.has_gpu
 
     def _route(self, group: Group, call: Call, declined: Sequence[Rule] = ()) -> Rule:
+        view = call.input or call.output
+        device = None if view is None else view.device
+        if device is None and RULES[0] is HOST_ARRAYS:
+            return HOST_ARRAYS  # As `route` would say, a microsecond later.
         if group.generation.native.stopped or group.whole is not self._whole:
             return FALLBACK  # The engine fails the call.
-        view, collective = call.input or call.output, call.signature.collective
-        device = None if view is None else view.device
-        on_gpu = device is not None
+        collective, on_gpu = call.signature.collective, device is not None
         if collective in P2P and view is not None:
             domains = group.topology.domains
             is_near = domains[call.peer] == domains[group.rank]

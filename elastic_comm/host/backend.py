@@ -38,9 +38,11 @@ class HostBackend(Backend):
         return is_direct
 
     def submit(self, work: CallWork, request: Request) -> _engine.Operation:
-        call, group = request.call, work.group
+        call = staged = request.call
+        group, is_direct = work.group, _is_plain(call.input) and _is_plain(call.output)
         # In a stopped generation the engine only notes the call, and fails it without a touch.
-        staged = call if group.generation.native.stopped else self._stage(call, work)
+        if not (is_direct or group.generation.native.stopped):
+            staged = self._stage(call, work)
         work.arrays = call, staged, work.arrays
         operation = group.executor.submit(staged, request.timeout)
         work.watch = functools.partial(self._in_flight.watch, operation)

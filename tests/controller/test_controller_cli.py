@@ -34,7 +34,8 @@ def complaint(*arguments):
     return sentence
 
 
-async def test_status_evict_and_abort(cli, start_job, attach):
+async def test_status_evict_and_abort(cli, start_job, attach, monkeypatch):
+    monkeypatch.setenv("ELASTIC_COMM_CONNECT_TIMEOUT", "60")  # The server shares this GIL.
     name = "[red]:smile:"
     # Light workers send no routine reports, and would soon be shown as stalled.
     async with serve(heartbeat_timeout=60) as server:

@@ -1,5 +1,6 @@
 """Descriptors, threads, memory, files, keys and metric series return to their baseline."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -27,10 +28,19 @@ def check_sum(comm, length=5):
     assert (comm.all_reduce(np.full(length, comm.rank)) == sum(range(comm.size))).all()
 
 
+def count_threads():
+    """Without libuv's pool, which a process starts once, at whichever lookup comes first."""
+    names = []
+    for entry in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            names.append(entry.read_text())
+    return sum(not name.startswith("libuv-worker") for name in names)
+
+
 def resources():
     process = psutil.Process()
     shared = [m for m in process.memory_maps(grouped=False) if "elastic-comm" in m.path]
-    return process.num_fds(), process.num_threads(), len(shared), process.memory_info().rss >> 20
+    return process.num_fds(), count_threads(), len(shared), process.memory_info().rss >> 20
 
 
 def many_generations(comm):
@@ -99,7 +109,7 @@ def many_communicators(ending):
         if attempt == 3:
             before, allocated = resources(), allocated_bytes()
     # gRPC closes its own in the background.
-    until(lambda: process.num_fds() <= before[0] and process.num_threads() <= before[1])
+    until(lambda: process.num_fds() <= before[0] and count_threads() <= before[1])
     return (allocated_bytes() - allocated) / 20
 
 
