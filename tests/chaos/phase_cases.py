@@ -172,7 +172,7 @@ def config_for(controller=None, heartbeat_timeout=2):
 
 
 def selected(request, among):
-    """Those that this session runs, so that one case can be run alone."""
+    """Those that pytest has selected, so that one case can be run alone."""
     items = (item for item in request.session.items if item.module is request.module)
     wanted = {item.callspec.params.get("case") for item in items if hasattr(item, "callspec")}
     return [case for case in among if case in wanted]
