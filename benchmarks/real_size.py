@@ -5,7 +5,8 @@
 Three workers share one GPU under `elastic-comm run`, and train the Llama of real_size_worker.py on
 12 x 512 tokens a step. Kills come at random moments. The peer is torchrun, which restarts the same
 FSDP2 job from `torch.distributed.checkpoint`. It exits with status 1 if it misses a target.
-Each kill's figures are printed at once. `--device cpu` runs a small model without a GPU.
+Each kill's figures are printed at once, with a timeline of its recovery.
+`--device cpu` runs a small model without a GPU.
 """
 
 import argparse
@@ -24,7 +25,7 @@ WORKERS = 3
 PLACES = range(WORKERS)
 CHECKPOINT_STEPS = 12
 SCRATCH_GB = (106 << 20) / 1e9
-WARM_UP_SNAPSHOTS, STEADY_STEPS = 3, 21
+WARM_UP_SNAPSHOTS, STEADY_STEPS, STEPS_BETWEEN_KILLS = 3, 21, 6
 PARTS = ("join", "compile", "memory", "checkpoint", "restart", "fsdp", "spare", "peer")
 
 
@@ -59,13 +60,13 @@ class Benchmark:
             line += f"; <= {target:.3g}: {'met' if max(values) <= target else 'MISSED'}"
         print(line, flush=True)
 
-    def settle(self, job, name):
+    def settle(self, job, name, place=0):
         """Returns the usual step, and shows what snapshots add to it once their slots are ready."""
 
         def steady():
-            return [each for each in job.steps(0) if each.snapshots >= WARM_UP_SNAPSHOTS]
+            return [each for each in job.steps(place) if each.snapshots >= WARM_UP_SNAPSHOTS]
 
-        job.until(lambda: len(steady()) > STEADY_STEPS and job.standbys >= set(PLACES))
+        job.until(lambda: len(steady()) > STEADY_STEPS and len(job.standbys) >= WORKERS)
         steps = steady()
         seconds, taken = np.diff([(each.time, each.snapshots) for each in steps], axis=0).T
         usual = np.median(seconds)
@@ -140,26 +141,30 @@ class Benchmark:
         self.show(f"{name}, redone", redone, "steps", steps_target)
 
     def fsdp(self):
-        with self.launch("replicas") as job:
-            usual, rows = self.settle(job, "One FSDP2 replica"), []
-            for turn in range(self.options.repeats):
-                job.until(lambda place=turn % WORKERS: place in job.standbys)
-                rows.append(recover(job, usual, turn % WORKERS))
-                job.more_steps(4)
-        self.show_recovery("One FSDP2 replica, a kill", rows, 5, 3)
+        """One job serves both parts, since its start takes as long as three kills."""
+        only, repeats = self.options.only, range(self.options.repeats)
+        with self.launch("replicas", workers=WORKERS + ("spare" in only)) as job:
+            member = job.until(lambda: latest_steps(job, 0))[0].place
+            usual = self.settle(job, "One FSDP2 replica", member)
+            if "spare" in only:
+                rows = [self._lose_shard(job, usual, has_spare=True) for _ in repeats]
+                self.show_recovery("One FSDP2 replica and a spare, a kill", rows, 1.5, 3)
+            if "spare" in only and "fsdp" in only:
+                job.release(job.until(job.ready_spares)[0])
+            if "fsdp" in only:
+                rows = [self._lose_shard(job, usual, has_spare=False) for _ in repeats]
+                self.show_recovery("One FSDP2 replica, a kill", rows, 5, 3)
 
-    def spare(self):
-        with self.launch("replicas", workers=WORKERS + 1) as job:
-            rows = []
-            for _ in range(self.options.repeats):
-                job.until(job.has_ready_spare)
-                now = time.monotonic()
-                job.until(lambda now=now: len(latest_steps(job, now)) >= 8 * WORKERS)
-                places = sorted({each.place for each in latest_steps(job, now)})
-                usual = np.median(np.diff([each.time for each in job.steps(places[0], now)]))
-                # With a standby, its replacement is the next spare the sooner.
-                rows.append(recover(job, usual, max(places, key=job.standbys.__contains__)))
-        self.show_recovery("One FSDP2 replica and a spare, a kill", rows, 1.5, 3)
+    def _lose_shard(self, job, usual, *, has_spare):
+        """The victim is the member that has trained for the longest, of those with a standby."""
+        if has_spare:
+            job.until(job.ready_spares)
+        now = time.monotonic()
+        job.until(lambda: len(latest_steps(job, now)) >= STEPS_BETWEEN_KILLS * WORKERS)
+        members = {each.place: each.pid for each in latest_steps(job, now)}
+        victims = job.until(lambda: job.standbys & members.keys())
+        by_age = [each.pid for each in latest_steps(job, 0)]
+        return recover(job, usual, min(victims, key=lambda place: by_age.index(members[place])))
 
     def peer(self, directory):
         saving = ["--checkpoint-dir", directory, "--checkpoint-steps", str(CHECKPOINT_STEPS)]
@@ -202,9 +207,8 @@ def recover(job, usual, *places):
     first = job.first_step_of_newcomer(killed)
     last = max(each.index for each in job.steps(victim) if each.pid == dead_pid)
     row = first.time - killed, max(last + 1 - first.index, 0)
-    stages = (e for e in job.events if e.pid == first.pid and killed < e.time < first.time)
-    detail = "".join(f"{each.event} after {each.time - killed:.2f} s, " for each in stages)
-    print(f"  a kill: {detail}the next commit after {row[0]:.2f} s, {row[1]} redone", flush=True)
+    print(f"  a kill: the next commit after {row[0]:.2f} s, {row[1]} redone")
+    print(*job.timeline(killed, first), sep="\n", flush=True)
     return row
 
 
@@ -222,9 +226,8 @@ def main():
         ("memory",): benchmark.memory,
         ("compile",): lambda: benchmark.join("--compile"),
         ("checkpoint", "restart"): lambda: benchmark.checkpoint_and_restart(directory),
-        ("fsdp",): benchmark.fsdp,
+        ("fsdp", "spare"): benchmark.fsdp,
         ("peer",): lambda: benchmark.peer(directory),
-        ("spare",): benchmark.spare,
     }
     for names, part in parts.items():
         try:

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 
 import psutil
 
+TIMELINE_WIDTH = 88
 WORKER = str(Path(__file__).with_name("real_size_worker.py"))
 
 
@@ -22,6 +23,7 @@ class Job:
     def __init__(self, launcher, arguments, verbose, patience):
         self._patience = patience
         self.began, self.events, self.lines = time.monotonic(), [], []
+        self._marks = []  # Times, each with what the launcher has said or the kernel has done.
         self.pids = {}  # The newest worker of each place.
         self.standbys = set()  # The places that have one.
         self._verbose, self._output = verbose, queue.Queue(10_000)
@@ -49,20 +51,20 @@ class Job:
 
     def _read(self):
         for line in self._process.stdout:
-            self._output.put(line)
-        self._output.put(None)
+            self._output.put((time.monotonic(), line))
+        self._output.put((0, None))
 
     def until(self, condition):
         """Reads the job's output until `condition()` is true, and returns its value."""
         deadline = time.monotonic() + self._patience
         while not (value := condition()):
             try:
-                line = self._output.get(timeout=max(deadline - time.monotonic(), 0))
+                at, line = self._output.get(timeout=max(deadline - time.monotonic(), 0))
             except queue.Empty:
                 line = None
             if line is None or time.monotonic() > deadline:
                 raise RuntimeError(self._explain(inspect.getsource(condition).strip()))
-            self._note(line)
+            self._note(at, line)
         return value
 
     def _explain(self, awaited):
@@ -74,17 +76,20 @@ class Job:
         what = "has ended" if self._process.poll() is not None else "has taken too long"
         return "".join([f"the job {what} in `{awaited}`\n", *places, *self.lines[-60:]])
 
-    def _note(self, line):
-        at, text = time.monotonic(), line.rstrip()
+    def _note(self, at, line):
+        text = line.rstrip()
         if "EVENT " in line:
             event = SimpleNamespace(**json.loads(line.partition("EVENT ")[2]))
             self.events.append(event)
             self.pids[event.place] = event.pid
-            at, text = event.time, f"[{event.place}] {event.event}"
+            at, text = event.time, f"[{event.place}] {getattr(event, 'text', event.event)}"
             if event.event == "step":
                 text += f" {event.index}, size {event.size}, {event.snapshots} snapshots"
+            elif event.event == "log":
+                self.lines.append(f"{text}\n")
         else:
             self.lines.append(line)
+            self._marks.append((at, text))
             if found := re.search(r"worker (\d+) has a standby", line):
                 self.standbys.add(int(found[1]))
         if self._verbose:
@@ -97,9 +102,23 @@ class Job:
     def pids_with(self, event):
         return {each.pid for each in self.events if each.event == event}
 
-    def has_ready_spare(self):
+    def ready_spares(self):
         """One that is still starting may lose the vacant position to the victim's replacement."""
-        return (self.pids_with("rehearsed") - self.pids_with("step")) & {*self.pids.values()}
+        ready = self.pids_with("rehearsed") - self.pids_with("step")
+        return [place for place, pid in self.pids.items() if pid in ready]
+
+    def timeline(self, killed, first):
+        """Lines on all that has happened from a kill up to the step `first`."""
+        marks = list(self._marks)
+        for each in self.events:
+            said = [(each.time, getattr(each, "text", each.event))]
+            if each.event == "step":
+                stages = {"began": "begins", "committed": "has committed", "time": "has applied"}
+                times = ((vars(each).get(name, 0), text) for name, text in stages.items())
+                said = [(at, f"{text} step {each.index}") for at, text in times]
+            marks += [(at, f"[{each.place}] {text}") for at, text in said]
+        marks = sorted(each for each in marks if killed < each[0] <= first.time)
+        return [f"{at - killed:9.2f} s  {text[:TIMELINE_WIDTH]}" for at, text in marks]
 
     def more_steps(self, count, place=0):
         now = time.monotonic()
@@ -122,7 +141,20 @@ class Job:
         now = time.monotonic()
         for place in places:
             self._signal(self.pids[place], signal.SIGKILL)
+        for place in places:
+            arguments = place, self.pids[place]
+            threading.Thread(target=self._note_exit, args=arguments, daemon=True).start()
         return now
+
+    def _note_exit(self, place, pid):
+        while psutil.pid_exists(pid):
+            time.sleep(0.01)
+        self._marks.append((time.monotonic(), f"[{place}] has exited"))
+
+    def release(self, place):
+        """Has a spare leave, which the launcher does not replace."""
+        self._signal(pid := self.pids.pop(place), signal.SIGTERM)
+        self.until(lambda: not psutil.pid_exists(pid))
 
     @staticmethod
     def _signal(pid, number):

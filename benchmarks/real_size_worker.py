@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import logging
 import os
 import time
 from pathlib import Path
@@ -42,11 +43,17 @@ def report(event, **fields):
     os.write(1, b"EVENT " + json.dumps(line).encode() + b"\n")
 
 
-def report_step(index, size, optimizer, comm=None):
+class LogAsEvents(logging.Handler):
+    def emit(self, record):
+        report("log", text=record.getMessage())
+
+
+def report_step(index, size, optimizer, comm=None, **times):
     # AdamW's own count shows that no update was lost or applied twice.
     assert next(iter(optimizer.state.values()))["step"].item() == index + 1
     free, total = torch.cuda.mem_get_info() if on_gpu and index == 5 else (0, 0)
-    report("step", index=index, size=size, used=total - free, snapshots=snapshots_taken(comm))
+    snapshots = snapshots_taken(comm)
+    report("step", index=index, size=size, used=total - free, snapshots=snapshots, **times)
 
 
 def snapshots_taken(comm):
@@ -94,14 +101,16 @@ def loss_of(model, tokens):
 
 def train(steps, model, optimizer, comm):
     for step in steps:
+        began = time.monotonic()
         with step:
             for tokens in step.batches():
                 step.backward(loss_of(model, tokens))
-        if step.rehearsal:
-            report("rehearsed")
+        committed = time.monotonic()
         if step.committed:
             optimizer.step()
-            report_step(step.index, comm.size, optimizer, comm)
+            report_step(step.index, comm.size, optimizer, comm, began=began, committed=committed)
+        else:
+            report("rehearsed" if step.rehearsal else "discarded")
 
 
 def elastic():
@@ -179,5 +188,7 @@ def torchrun():
             saving = dcp.async_save(state(), checkpoint_id=path, process_group=saving_group)
 
 
+logging.getLogger("elastic_comm").addHandler(LogAsEvents())
+logging.getLogger("elastic_comm").setLevel(logging.INFO)
 report("imported")
 {"elastic": elastic, "replicas": replicas, "ddp": ddp, "torchrun": torchrun}[options.script]()
