@@ -191,9 +191,10 @@ class Communicator(Collectives):
             raise worker.depart()
         generation = worker.advance(pb.Report.GROW, (), timeout)
         # Members inside a loop have a state that only `steps` can give this worker.
-        if worker.lifecycle.holder or not (generation.formed_in_steps or worker.loops_begun):
+        if not (worker.lifecycle.holder or generation.formed_in_steps or worker.loops_begun):
             worker.set_holder(True)
             worker.end_probation()
+        if worker.lifecycle.holder:
             worker.announce()
 
     def revoke(self) -> None:

@@ -252,6 +252,8 @@ class SoloSession(Session):
                 members=[report.member],
                 decided=report.cast,
             )
+            if report.generation and report.intent and not report.holder:
+                record.outcome, record.outcome_detail = pb.ENDED, "all state lost"
             self._client.on_view(pb.View(record=record, local_rank=report.member.local_rank))
 
 

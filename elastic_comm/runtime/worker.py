@@ -154,6 +154,10 @@ class Worker:
         return self.enter(self.voting.advance(current, intent, sorted(exclude), timeout)).generation
 
     def enter(self, generation: Generation) -> Group:
+        if self.group is not None and (last := self.group.generation).newcomers:
+            ids = {last.member_ids[rank] for rank in last.newcomers}
+            ranks = [rank for rank, member in enumerate(generation.member_ids) if member in ids]
+            self.note_newcomers(generation, ranks if len(ranks) < generation.size else ())
         group = self._enter(generation)
         self.voting.await_links(generation)
         return group
@@ -229,6 +233,13 @@ class Worker:
         if changed:
             self.on_invalidate()
             self.agent.publish()
+
+    def give_state_up(self, group: Group) -> None:
+        """Before a transfer overwrites it. Raises after a fault, since it may then be the last."""
+        with self.agent.changed:
+            if not group.generation.native.stopped:
+                return self.set_holder(False)
+        raise group.error("steps()")
 
     def end_probation(self) -> None:
         with self.agent.changed:

@@ -276,7 +276,7 @@ class Loop:
         swapping = self._agent.leave_in == generation.number and self.may_leave and not leaving
         self._metrics.meter.before_vote(group)
         flags |= (_LEAVE if leaving or swapping else _STAY) | _JOIN * voting.joiners_wait()
-        if self.wants_comparison() or state.may_differ or state.synchroniser.received:
+        if self.wants_comparison() or state.is_unproven:
             flags |= _COMPARE
         flags |= _DEFER * self._snapshots.defers() | _SAVE * self.saving.is_wanted(position.steps)
         group.checksum = state.slices.take()
@@ -304,7 +304,7 @@ class Loop:
         if combined & _STOP:
             state.stopped = state.synchroniser.halting = True
         self._worker.set_position(position)
-        state.position = position
+        state.position, state.stepped_in = position, group
         self._metrics.meter.after_commit(group, load)
         self.seed(Use.AFTER, position.steps - 1)
         return True

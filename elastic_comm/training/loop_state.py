@@ -40,6 +40,8 @@ class LoopState:
         self.synchroniser = Synchroniser(worker, self.entries, count, seeds)
         self.synchroniser.resumes = not sharded
         self.synchronised: Group | None = None  # The last group that has had one state.
+        # The last that has committed a step, unless one of its members has been refilled since.
+        self.stepped_in: Group | None = None
         self.layout = self.synchroniser.layout()
         self.unfinished = Unfinished(worker, self.entries, seeds, self.layout)
         self.checksum = Checksum()
@@ -59,6 +61,12 @@ class LoopState:
     @property
     def has_steps_left(self) -> bool:
         return self.position.steps < self._count
+
+    @property
+    def is_unproven(self) -> bool:
+        """Whether this worker's state must be compared after the next step."""
+        is_new = self._worker.lifecycle.on_probation and not self.sharded
+        return is_new or self.may_differ or self.synchroniser.received
 
     def prepare(self) -> None:
         """Does now what peers would otherwise wait for in a comparison or a transfer."""
@@ -110,11 +118,12 @@ class LoopState:
                 difference = compare(self._worker, group, self.entries, self.checksum)
             self.may_differ = self.synchroniser.received = False
             if difference is not None:
-                self.may_differ = group.rank in difference.odd
+                self.may_differ, self.stepped_in = group.rank in difference.odd, None
                 self.synchroniser.settled = not self.may_differ
                 self.synchroniser.run(group, self.position)
                 self.may_differ = False
-            if not self.sharded:
+            # A copy that has made no step is equal whatever its worker's script would do.
+            if group is self.stepped_in and not self.sharded:
                 self.end_probation(group)
         except CommError as error:
             self.note_fault(group, error)

@@ -76,12 +76,8 @@ def _name(worker: Worker) -> str:
 def _sound_group(worker: Worker) -> Group:
     group = worker.usable_group()
     while worker.must_shrink(group.generation):
-        newcomers = {group.generation.member_ids[rank] for rank in group.generation.newcomers}
         worker.advance(pb.Report.SHRINK)
         group = worker.usable_group()
-        members = enumerate(group.generation.member_ids)
-        staying = [rank for rank, member in members if member in newcomers]
-        worker.note_newcomers(group.generation, staying if len(staying) < group.size else ())
         refuse_to_fail_in_turn(worker)
     worker.voting.recover_by_itself(group.generation)
     return group

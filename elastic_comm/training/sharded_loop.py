@@ -73,16 +73,16 @@ class ShardedLoop(Loop):
         return self._worker.usable_group().piggyback[0]
 
     def compare_shards(
-        self, shard: State | None, part: int, checksum: Checksum, holders: Iterable[int]
+        self, shard: State | None, part: int, checksum: Checksum, tried: Iterable[int]
     ) -> list[int]:
         """Collective. Returns the ranks whose shard differs from the majority's.
 
-        `holders` are the ranks that pass a shard. If none differs, their probation ends.
+        `tried` are the ranks whose shard has made a step. If none differs, their probation ends.
         """
         group = self._worker.usable_group()
         difference = compare(self._worker, group, shard, checksum, part)
         if difference is None:
-            self._state.end_probation(group, holders)
+            self._state.end_probation(group, tried)
             return []
         if group.rank in difference.odd:
             self._snapshots.withdraw()

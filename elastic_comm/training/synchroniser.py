@@ -13,7 +13,7 @@ from elastic_comm.backend.group import Group
 from elastic_comm.core.calls import Purpose
 from elastic_comm.errors import CommError, JobEnded, MismatchError
 from elastic_comm.membership import launcher_note
-from elastic_comm.membership.lifecycle import End, Position
+from elastic_comm.membership.lifecycle import Position
 from elastic_comm.runtime.worker import Worker
 from elastic_comm.snapshots.snapshot import Snapshot, script_digest
 from elastic_comm.state.checksum import Checksum, leaves_of
@@ -88,7 +88,7 @@ class Synchroniser:
                 StateRow(*_ROW.unpack(row))
                 for row in group.exchange(Purpose.STATE, _ROW.pack(*own))
             ]
-            donor = _choose_donor(self._worker, group, rows)
+            donor = _choose_donor(group, rows)
             target, offer = (
                 Position(rows[donor].loop, rows[donor].steps),
                 max(r.offer for r in rows),
@@ -244,7 +244,7 @@ class Synchroniser:
             donate(worker, group, donors, needy, self._handed_over or state, position)
             return
         worker.snapshots.withdraw()  # They are of the state that it had.
-        receive(worker, group, donors, needy, state, position, lambda: worker.set_holder(False))
+        receive(worker, group, donors, needy, state, position, lambda: worker.give_state_up(group))
         self.settled = self.received = True
         self.filled_at = position
         worker.set_holder(True)
@@ -257,11 +257,12 @@ def hand_over(worker: Worker, group: Group, snapshot: Snapshot, seeds: Seeds) ->
     synchroniser.run(group, snapshot.position)
 
 
-def _choose_donor(worker: Worker, group: Group, rows: list[StateRow]) -> int:
+def _choose_donor(group: Group, rows: list[StateRow]) -> int:
     holders = [rank for rank, row in enumerate(rows) if row.holder]
     if not holders:
-        worker.agent.end(End.ABORTED, "it holds no state")
-        raise JobEnded(f"{group.generation.context()}: all state is lost; no member holds it")
+        # The controller ends the run. Until then a launcher would only replace this worker.
+        group.generation.revoke_because("has found that no member holds the state")
+        raise group.error("steps()")
     donor = min(holders, key=lambda rank: rows[rank].claim)
     # A fault may have kept the holders from setting out for a snapshot's loop, but not another.
     furthest = max(rows[donor].loop, *(row.offered_loop for row in rows))

@@ -1,6 +1,7 @@
 """Status 0, the outcome `finished` and `--once` all mean that the work exists."""
 
 import contextlib
+import os
 import signal
 import sys
 import uuid
@@ -207,6 +208,28 @@ def test_a_save_outlasts_a_restart_of_the_controller(tmp_path):
             controller.start()
             go.write_text("pass")
             assert run.wait() == 0
+        assert job.record.outcome == pb.FINISHED
+
+
+@pytest.mark.slow
+def test_a_launcher_stays_until_a_lost_record_is_back(tmp_path, patient):
+    go = tmp_path / "go"
+    with ControllerProcess() as controller:
+        job, command = Job(controller), ("--size", 2, WORKER, "with", "before", go)
+        with job.launch(*command) as one, job.launch(*command) as other:
+            wait_until(lambda: "waiting for the job's" in one.output + other.output, "a launcher")
+            done, saving = (one, other) if one.find("waiting for the job's") else (other, one)
+            # Its launcher too, which would end a worker that is frozen after training.
+            late = [saving.process.pid, job.record.members[0].pid]
+            for pid in late:
+                os.kill(pid, signal.SIGSTOP)
+            controller.kill()
+            controller.start()
+            done.expect("the controller has forgotten")
+            for pid in reversed(late):
+                os.kill(pid, signal.SIGCONT)
+            go.write_text("pass")
+            assert [one.wait(), other.wait()] == [0, 0]
         assert job.record.outcome == pb.FINISHED
 
 

@@ -1,5 +1,6 @@
 """Faults and joiners at the edges of a loop, and where `steps` meets the layer below it."""
 
+import os
 import signal
 import sys
 import time
@@ -163,6 +164,51 @@ def test_an_exit_in_mid_loop_does_not_finish_the_job(job, controller):
     with pytest.raises(SystemExit):
         job.run(1, exit_early)
     assert controller.status(job.name).record.outcome == pb.ENDED
+
+
+def lose_the_first_donor(comm):
+    """Rank 0 dies once it has described its state, and before rank 1 has overwritten its own."""
+    worker, w = comm._worker, np.array([10.0 * comm.rank])
+    donor, give_state_up = worker.group.generation.members[0].pid, worker.give_state_up
+
+    def after_the_death(group):
+        os.kill(donor, signal.SIGKILL)
+        until(lambda: worker.agent.generation.number > 1, "the next generation")
+        give_state_up(group)
+
+    worker.give_state_up = after_the_death
+    for step in comm.steps(2, {"w": w}):
+        with step:
+            comm.barrier()
+        if step.committed:
+            w += 1
+    return w[0]
+
+
+def test_a_member_keeps_its_state_if_its_donor_has_died_already(job):
+    assert job.start_all(2, lose_the_first_donor)[1].result() == 12
+
+
+def lose_the_state_behind_the_controller(comm):
+    for step in comm.steps(2):
+        with step:
+            pass
+        if step.committed:
+            comm.revoke()
+            until(lambda: comm._worker.agent.generation.number > 1, "the next generation")
+            comm._worker.set_holder(False)
+
+
+def test_a_generation_without_a_holder_is_ended_by_the_controller(job, controller):
+    with pytest.raises(ec.JobEnded, match="all state lost"):
+        job.run(1, lose_the_state_behind_the_controller)
+    record = controller.status(job.name).record
+    assert record.outcome == pb.ENDED and not record.departures
+
+
+def test_a_worker_that_runs_alone_ends_without_its_state_too(job):
+    with pytest.raises(ec.JobEnded, match="all state lost"):
+        job.run(1, lose_the_state_behind_the_controller, controller=None)
 
 
 def close_and_linger():

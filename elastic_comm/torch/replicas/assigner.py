@@ -39,7 +39,7 @@ class Assigner:
         self.furthest = 0  # The most steps that the job has had behind it.
         self.checksum = Checksum()
         self._slices: Slices | None = None  # While it is in a replica that has a twin.
-        self._refilled_at = NOWHERE  # The step, unless the states have been compared since.
+        self._refilled_at = NOWHERE  # The step, until a later one's states have been compared.
         self._may_differ = False  # Slices have differed.
         self.position, self._last_replica, members = NOWHERE, NOWHERE, None
         if not comm.joined_late:
@@ -94,6 +94,7 @@ class Assigner:
             loop.wants_to_leave,
             loop.stop_at,
             max(self.furthest, index),
+            self._refilled_at >= index,
             *loop.shard_snapshots.status(),
         )
         rows = np.asarray(self._comm.all_gather(np.array([row], np.int64)))
@@ -120,9 +121,11 @@ class Assigner:
         """Whether all that hold the same shards agree. An odd one's are no longer current."""
         rank, shards, current = self._comm.rank, self.shards, rows[:, Column.CURRENT]
         state = shards.state if shards is not None and current[rank] else None
-        holders = np.flatnonzero(current).tolist()
-        odd = self.loop.compare_shards(state, self.position, self.checksum, holders)
-        self._refilled_at, self._may_differ = NOWHERE, False
+        tried = np.flatnonzero(current > rows[:, Column.UNTRIED]).tolist()
+        odd = self.loop.compare_shards(state, self.position, self.checksum, tried)
+        self._may_differ = False
+        if not rows[rank, Column.UNTRIED]:
+            self._refilled_at = NOWHERE
         if self._slices is not None:
             self._slices.restart()
         self.hold(None if rank in odd else self._holds)

@@ -24,8 +24,9 @@ class Column(IntEnum):
     LEAVES = 10
     STOP_AT = 11
     FURTHEST = 12  # The most steps that the job has had behind it.
-    SEALED = 13  # This and the next are its `ShardSnapshots.status`.
-    BACKUPS = 14
+    UNTRIED = 13  # Its shard has been filled, and has made no step since.
+    SEALED = 14  # This and the next are its `ShardSnapshots.status`.
+    BACKUPS = 15
 
 
 def ranks_with(rows: Rows, column: Column) -> list[int]:
