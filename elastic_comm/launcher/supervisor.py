@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from typing import Any, Self
@@ -19,9 +19,8 @@ from elastic_comm.launcher.embedded import start_controller
 from elastic_comm.launcher.environment import common_environment
 from elastic_comm.launcher.fixed_group import FixedGroup
 from elastic_comm.launcher.gpus import Gpus
-from elastic_comm.launcher.hangs import HungWorkers
+from elastic_comm.launcher.jobs import Jobs
 from elastic_comm.launcher.outcome import Outcome
-from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.launcher.restarts import Restarts
 from elastic_comm.launcher.standby import Standbys
 from elastic_comm.launcher.waits import all_done, is_set_within, track
@@ -39,7 +38,6 @@ FINISHING_POLL_SECONDS = 2.0
 REGROUP_POLL_SECONDS = 0.01
 # A survivor whose Python does not run holds up no replacement for longer.
 REGROUP_SECONDS_MAX = 2.0
-LEFTOVER_GRACE_SECONDS = 2.0
 REPORT_RETRY_SECONDS = 1.0
 FAILURES_KEPT_MAX = 1024
 LAUNCH_IDS_KEPT_MAX = 4096
@@ -88,13 +86,7 @@ class Launcher:
         self._grace = grace
         self._metrics_port = metrics_port
         self._nodes = nodes or torchrun.Nodes()
-        self._jobs = [config.job] * workers  # Of each place, since a script may name its own.
-        self._runs = {config.job: OwnRun(config.job)}
-        self._runs[config.job].earlier_id = ""
-        self._notes: dict[int, Note] = {}  # Of the workers that run.
-        self._places_read: dict[int, tuple[str, str]] = {}
-        self._over_since: dict[str, float] = {}
-        self._hung: defaultdict[str, HungWorkers] = defaultdict(HungWorkers)  # By job.
+        self._jobs = Jobs(config.job, workers, self.workers, self._follow)
         self._gpus = Gpus()
         self._stop_reason: str | None = None
         self._open_places = workers
@@ -140,7 +132,7 @@ class Launcher:
             outcomes = await self._run_once()
         await self._drain_output()
         failure = next(filter(None, (each.why_failed(self._failures) for each in outcomes)), None)
-        runs = [self._run(each.job) for each in outcomes]
+        runs = [self._jobs.run(each.job) for each in outcomes]
         if self._stop_reason and any(run.outcome != pb.FINISHED for run in runs):
             failure = self._stop_reason
         if failure:
@@ -162,13 +154,15 @@ class Launcher:
         for job in dict.fromkeys(exit.job for exit in last_exits):
             exits = [exit for exit in last_exits if exit.job == job]
             is_shared = functools.partial(self._shares_job, job)
-            outcomes.append(Outcome(self._config_of(job), self._own_run(job), exits, is_shared))
+            outcomes.append(
+                Outcome(self._config_of(job), self._jobs.own_run(job), exits, is_shared)
+            )
         await asyncio.gather(*(each.wait(self._refresh, self._stopped) for each in outcomes))
         return outcomes
 
     async def _start_over(self, job: str, last_exits: list[policy.Exit]) -> bool:
         """Prepares the job's next run, if the last one is to be restarted."""
-        run = self._run(job)
+        run = self._jobs.run(job)
         if not self._usable_places or not await self._restarts.wait_to_restart(
             self._config_of(job),
             run,
@@ -186,8 +180,7 @@ class Launcher:
                 min_size=self.config.min_size or run.spec.min_size or None,
                 max_size=self.config.max_size or run.spec.max_size or None,
             )
-        self._runs[job] = OwnRun(job)
-        self._runs[job].earlier_id = run.run_id
+        self._jobs.await_run(job, after=run.run_id)
         self._failures.clear()
         self._no_more_workers.clear()
         return True
@@ -224,22 +217,14 @@ class Launcher:
         for worker in self.workers.values():
             worker.send_signal(signal.SIGKILL)
 
-    def _own_run(self, job: str) -> OwnRun:
-        return self._runs.setdefault(job, OwnRun(job))
-
-    def _run(self, job: str) -> pb.Record:
-        return self._own_run(job).record
-
     def _config_of(self, job: str) -> Config:
         return dataclasses.replace(self.config, job=job)
 
-    @property
-    def _launch_ids(self) -> set[str]:
-        return {worker.launch_id for worker in self.workers.values()}
-
     def _shares_job(self, job: str) -> bool:
         """Whether the outcome also depends on workers whose exits this launcher does not see."""
-        others = {member.launch_id for member in self._run(job).members}.difference(self._started)
+        others = {member.launch_id for member in self._jobs.run(job).members}.difference(
+            self._started
+        )
         return bool(others) or not self._is_only_launcher
 
     async def _look_for_job(self) -> None:
@@ -254,9 +239,9 @@ class Launcher:
             await asyncio.sleep(FINISHING_POLL_SECONDS)
             job = await client.job_status(self.config)
         if policy.is_live(job):
-            self._own_run(self.config.job).record = job.record
+            self._jobs.own_run(self.config.job).record = job.record
         else:
-            self._own_run(self.config.job).earlier_id = job.record.run_id
+            self._jobs.await_run(self.config.job, after=job.record.run_id)
             # A record without a script id, as an earlier release made them, may be any script's.
             theirs = job.record.spec.shared_settings.items()
             is_own = all(each in theirs for each in scripts.shared_settings(self.config).items())
@@ -266,7 +251,7 @@ class Launcher:
 
     def _environment(self, local_rank: int) -> dict[str, str]:
         config, nodes = self.config, self._nodes.count
-        if (run := self._run(self._jobs[local_rank])).generation:
+        if (run := self._jobs.run(self._jobs.of_place[local_rank])).generation:
             config = dataclasses.replace(config, run_id=run.run_id)
         environment = common_environment(config, self._count, nodes, embedded=self.embedded)
         is_only = self._is_only_launcher
@@ -300,12 +285,8 @@ class Launcher:
             with closing(Note()) as note:
                 worker = self._start_worker(local_rank, note)
                 started = time.monotonic()
-                self._notes[local_rank] = note
-                try:
+                with self._jobs.reading(local_rank, note):
                     status = await worker.wait(self._count)
-                    self._read_notes()
-                finally:
-                    del self._notes[local_rank]
                 has_dir, objection = note.has_checkpoint_dir(), note.why_no_restart()
                 self._restarts.note(has_checkpoint_dir=has_dir, objection=objection)
                 needs_replacement = bool(status) or note.wants_replacement()
@@ -326,20 +307,8 @@ class Launcher:
         self._news.set()
         return exit
 
-    def _read_notes(self) -> None:
-        for local_rank, note in self._notes.items():
-            job, run_id = place = note.place()
-            if job and place != self._places_read.get(local_rank):
-                self._jobs[local_rank], self._places_read[local_rank] = job, place
-                if run_id:
-                    self._follow(job, self._own_run(job).note_joined(run_id))
-        for job in self._runs.keys() - {self.config.job, *self._jobs}:
-            del self._runs[job]
-            self._hung.pop(job, None)
-            self._over_since.pop(job, None)
-
     async def _report(self, worker: WorkerProcess, status: int, note: str) -> policy.Exit:
-        job, detail = self._jobs[worker.local_rank], describe_status(status)
+        job, detail = self._jobs.of_place[worker.local_rank], describe_status(status)
         finished, shortfall = note == FINISHED, "" if note == FINISHED else note
         config, reply = self._config_of(job), pb.ExitReply()
         deadline = time.monotonic() + self.config.timeout
@@ -355,7 +324,7 @@ class Launcher:
             others_run = any(each.status is None for each in self.workers.values())
             if not others_run or await is_set_within(self._no_more_workers, REPORT_RETRY_SECONDS):
                 break
-        self._follow(job, self._own_run(job).note_reply(reply))
+        self._jobs.note_reply(job, reply)
         sentence = f"{worker} {detail}"
         exit = policy.Exit(
             job, worker.launch_id, status, sentence, reply.reason, finished, shortfall
@@ -375,7 +344,7 @@ class Launcher:
         if worker.terminating or self._no_more_workers.is_set():
             logger.info("%s", exit.sentence)
             return False
-        run = self._run(exit.job)
+        run = self._jobs.run(exit.job)
         host = self.config.host or socket.gethostname()
         if refusal := policy.why_not_replaced(exit, run, host, self._max_restarts - restarts):
             logger.warning("%s and is not replaced: %s", exit.sentence, refusal)
@@ -387,7 +356,7 @@ class Launcher:
         has_gpu = self._gpus.is_used_at(worker.local_rank)
         room = all_done([worker.gone]) if has_gpu else worker.out_of_the_way()
         await asyncio.gather(is_set_within(self._no_more_workers, delay), room)
-        return not self._no_more_workers.is_set() and self._run(exit.job).outcome == pb.RUNNING
+        return not self._no_more_workers.is_set() and self._jobs.run(exit.job).outcome == pb.RUNNING
 
     async def _await_regrouping(self, exit: policy.Exit) -> None:
         """Until the job goes on without that worker, which shows that the others are not dying too.
@@ -405,63 +374,51 @@ class Launcher:
 
     async def _was_in_fixed_group(self, worker: WorkerProcess, exit: policy.Exit) -> bool:
         """Whether it had no part in an elastic job, but needs all other ranks to start again."""
-        is_elastic = exit.reason or self._run(exit.job).generation
+        is_elastic = exit.reason or self._jobs.run(exit.job).generation
         if is_elastic or worker.terminating or self._killed.is_set():
             return False
         return await self._group.had(exit, self.config)
 
-    def _follow(self, job: str, is_news: bool) -> None:
-        if not is_news or job != self.config.job:  # Other places may be in other jobs.
-            return
-        if self._run(job).outcome != pb.RUNNING:
+    def _follow(self, run: pb.Record) -> None:
+        if run.outcome != pb.RUNNING:
             self._no_more_workers.set()
         elif not (self._stop_reason or self._killed.is_set()):
             self._no_more_workers.clear()  # A script may do one run after another.
 
     async def _refresh(self, name: str) -> pb.JobStatus | None:
-        """None where the controller was not reached."""
         if self._killed.is_set():
             return None
-        running = [each.launch_id for each in self.workers.values() if each.status is None]
-        restarting = self._restarts.has_restarted and not self._run(name).generation
-        try:
-            job = await client.job_status(
-                self._config_of(name), running, self._hung[name].idle_seconds, restarting=restarting
-            )
-        except ConnectionError:
-            return None
-        has_ours = bool({member.launch_id for member in job.record.members} & self._launch_ids)
-        self._follow(name, self._own_run(name).note(job.record, has_our_worker=has_ours))
-        return job
+        has_restarted = self._restarts.has_restarted
+        return await self._jobs.refresh(self._config_of(name), has_restarted=has_restarted)
 
     async def _watch_job(self) -> None:
         """Ends waits that would otherwise last until some long timeout."""
         interval = POLL_FIRST_SECONDS
         while True:
-            pause = min([interval, *(each.poll_seconds for each in self._hung.values())])
+            pause = min([interval, *(each.poll_seconds for each in self._jobs.hung.values())])
             if await is_set_within(self._news, pause):
                 self._news.clear()
                 await asyncio.sleep(POLL_FIRST_SECONDS)  # One question for a burst of exits.
                 interval = POLL_FIRST_SECONDS
             else:
                 interval = min(2 * interval, POLL_MAX_SECONDS)
-            self._read_notes()
-            for name in dict.fromkeys(self._jobs):
+            self._jobs.read_notes()
+            for name in dict.fromkeys(self._jobs.of_place):
                 if (job := await self._refresh(name)) is not None:
                     self._stop_if_stuck(job)
-                    is_short = self._workers_needed > 0
-                    await self._hung[name].review(job, self.workers.values(), is_short=is_short)
-                self._dismiss_leftovers(name)
-
-    @property
-    def _workers_needed(self) -> int:
-        """0 unless the job waits for a replica to be whole again."""
-        return max((note.workers_needed() for note in self._notes.values()), default=0)
+                    is_short = self._jobs.workers_needed > 0
+                    await self._jobs.hung[name].review(
+                        job, self.workers.values(), is_short=is_short
+                    )
+                for worker in self._jobs.leftovers(name):
+                    state = "is still frozen" if worker.frozen else "has no part in the run"
+                    logger.warning("training is over and %s %s; ending it", worker, state)
+                    worker.terminate(self._grace)
 
     def _stop_if_stuck(self, job: pb.JobStatus) -> None:
         if job.record.job != self.config.job and self._open_places == self._count:
             return  # The script has chosen that job's size, and may expect workers from elsewhere.
-        ours = self._launch_ids
+        ours = self._jobs.launch_ids
         others = sum(each.member.launch_id not in ours for each in job.members)
         stuck = policy.why_stuck(
             job,
@@ -469,27 +426,11 @@ class Launcher:
             open_places=self._open_places,
             others=others if self.embedded else None,
             is_restart=self._restarts.has_restarted,
-            needed=self._workers_needed,
+            needed=self._jobs.workers_needed,
         )
         if stuck:
             cause = f", after {self._failures[-1].sentence}" if self._failures else ""
             self.stop(f"job {job.record.job} cannot go on: {stuck}{cause}")
-
-    def _dismiss_leftovers(self, job: str) -> None:
-        now, run = time.monotonic(), self._run(job)
-        if not policy.is_over(run):
-            self._over_since.pop(job, None)
-            return
-        if now - self._over_since.setdefault(job, now) < LEFTOVER_GRACE_SECONDS:
-            return
-        self._read_notes()
-        for worker in self.workers.values():
-            running = worker.status is None and not worker.terminating
-            is_in_job = self._jobs[worker.local_rank] == job
-            if running and is_in_job and policy.is_leftover(run, worker.launch_id, worker.frozen):
-                state = "is still frozen" if worker.frozen else "has no part in the run"
-                logger.warning("training is over and %s %s; ending it", worker, state)
-                worker.terminate(self._grace)
 
     async def _drain_output(self) -> None:
         drained = all_done(self._outputs)

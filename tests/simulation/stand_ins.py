@@ -23,7 +23,7 @@ from elastic_comm.controller.store import lease
 from elastic_comm.core import _engine
 from elastic_comm.dispatch.dispatcher import Dispatcher
 from elastic_comm.host.links import Links
-from elastic_comm.launcher import client, restarts, supervisor, torchrun
+from elastic_comm.launcher import client, jobs, restarts, supervisor, torchrun
 from elastic_comm.membership import channel, control_thread, launcher_note
 from elastic_comm.proto.control_pb2_grpc import ControllerStub
 from elastic_comm.snapshots import claims, copying, slot_writer, slots, snapshot, stripes
@@ -71,7 +71,7 @@ def _replacements():
         (Dispatcher, data_plane.Dispatcher),
         (WorkerMetrics, data_plane.Metrics),
         (supervisor.WorkerProcess, hosts.WorkerProcess),
-        (supervisor.HungWorkers, hosts.HungWorkers),
+        (jobs.HungWorkers, hosts.HungWorkers),
         (supervisor.common_environment, lambda config, *_, **__: {"config": config}),
         (torchrun.Rendezvous, hosts.Rendezvous),
         (client._ask, hosts.ask),
