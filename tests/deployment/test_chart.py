@@ -476,6 +476,9 @@ def test_an_existing_etcd_and_existing_secrets_with_mutual_tls(cluster):
         (JOB_CHART, {"env": {"A": {"valuefrom": {"fieldRef": {}}}}}, "valuefrom"),
         (JOB_CHART, {"env": {"A": {"valueFrom": {"secretRef": {}}}}}, "secretRef"),
         (JOB_CHART, {"env": {"A": [1, 2]}}, "env.A"),
+        (JOB_CHART, {"env": {"ELASTIC_COMM_TIMOUT": 5}}, "TIMOUT is not a setting"),
+        (JOB_CHART, {"env": {"ELASTIC_COMM_timeout": 5}}, "timeout is not a setting"),
+        (JOB_CHART, {"env": {"ELASTICCOMM_TIMEOUT": 5}}, "TIMEOUT is not a setting"),
         (JOB_CHART, {"env": [{"name": "A", "value": "b"}]}, "env"),
         (JOB_CHART, {"script": ["train.py", {"--lr": 1}]}, "script.1"),
         (JOB_CHART, {"labels": {"gpu": True}}, "labels.gpu"),
@@ -491,6 +494,12 @@ def test_bad_values_are_refused(cluster, chart, values, words):
 def test_the_controllers_chart_knows_every_setting(cluster):
     settings = {setting.name: "x" for setting in dataclasses.fields(Config)}
     cluster.helm("template", "other", "all", CHART, {"settings": settings})
+
+
+def test_the_training_chart_knows_every_variable(cluster):
+    names = ["config", *(setting.name for setting in dataclasses.fields(Config))]
+    env = {f"ELASTIC_COMM_{name.upper()}": "x" for name in names}
+    cluster.helm("template", "other", "all", JOB_CHART, {"env": env | {"ELASTIC_COMM_OLD": None}})
 
 
 def test_a_network_policys_list_can_be_dropped(cluster):

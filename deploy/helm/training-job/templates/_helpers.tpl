@@ -17,6 +17,18 @@
 {{- end }}
 {{- end -}}
 
+{{/* Takes the context and a name in `env`. The manual's table has each setting in its first column. */}}
+{{- define "check-variable" -}}
+{{- $name := last . }}
+{{- if regexMatch "(?i)^elastic[-_]?comm" $name }}
+{{- $setting := $name | trimPrefix "ELASTIC_COMM_" | lower | regexQuoteMeta }}
+{{- $is_listed := regexMatch (printf "(?m)^\\|[^|]*`%s`" $setting) ((first .).Files.Get "files/settings.md") }}
+{{- if not (and (regexMatch "^ELASTIC_COMM_[A-Z_]+$" $name) (or $is_listed (eq $setting "config"))) }}
+{{- fail (printf "env.%s is not a setting; see docs/reference/settings.md" $name) }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
 {{/* It comes first in each file, before any value is read. */}}
 {{- define "prepare" -}}
 {{- include "drop-nulls" .Values }}

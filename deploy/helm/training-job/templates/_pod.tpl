@@ -19,6 +19,7 @@
 {{- $_ := set $env "ELASTIC_COMM_TLS_KEY" "/run/elastic-comm/job/tls.key" }}
 {{- end }}
 {{- range $name, $value := .Values.env }}
+{{- if not (kindIs "invalid" $value) }}{{ include "check-variable" (list $ $name) }}{{ end }}
 {{- $_ := set $env $name $value }}
 {{- end -}}
 {{ include "placement" . }}
