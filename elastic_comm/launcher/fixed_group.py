@@ -34,6 +34,10 @@ class FixedGroup:
         self._restarts = 0
         self.failure: policy.Exit | None = None  # What broke it.
 
+    @property
+    def has_restarts_left(self) -> bool:
+        return self._restarts < self._limit
+
     def environment(self, local_rank: int, job: str, *, is_only_launcher: bool) -> dict[str, str]:
         own = self._rendezvous.local_variables(local_rank, job, self._restarts, self._limit)
         if is_only_launcher or self._nodes.count > 1:
@@ -62,7 +66,7 @@ class FixedGroup:
 
     async def wait_to_restart(self, defects: Iterable[str]) -> bool:
         """False if that time never comes. `defects` has that of each place's GPU."""
-        if self._restarts >= self._limit:
+        if not self.has_restarts_left:
             return False
         if defect := next(filter(None, defects), None):
             logger.error("the workers do not start again: %s", defect)

@@ -99,14 +99,18 @@ class Standbys:
         cores = len(os.sched_getaffinity(0))
         self._turns = asyncio.Semaphore(max(1, cores // CORES_PER_IMPORT))
 
-    def start_worker(self, environment: Mapping[str, str], place: int) -> WorkerProcess:
+    def start_worker(
+        self, environment: Mapping[str, str], place: int, replaceable_in: float | None
+    ) -> WorkerProcess:
+        """`replaceable_in` is the time until its place has a restart left, if it ever will."""
         process = self._standbys.get(place)
         if process and process.promote(environment):
             del self._standbys[place]
         else:
             self._dismiss(place)
             process = _Process(self._spawn, environment, place)
-        track(self._tasks, asyncio.create_task(self._prepare(process, place)))
+        if replaceable_in is not None:
+            track(self._tasks, asyncio.create_task(self._prepare(process, place, replaceable_in)))
         return process.worker
 
     def _dismiss(self, place: int) -> None:
@@ -121,8 +125,8 @@ class Standbys:
             self._dismiss(place)
         await all_done(self._ending)
 
-    async def _prepare(self, process: _Process, place: int) -> None:
-        await asyncio.sleep(QUIET_SECONDS)
+    async def _prepare(self, process: _Process, place: int, delay: float) -> None:
+        await asyncio.wait([process.worker.gone], timeout=max(delay, QUIET_SECONDS))
         async with self._turns:
             if not process.is_alive or process.worker.terminating:
                 return

@@ -264,11 +264,15 @@ class Launcher:
             self._command, environment, local_rank, self._on_output, self._news.set
         )
 
-    def _start_worker(self, local_rank: int, note: Note) -> WorkerProcess:
+    def _start_worker(self, local_rank: int, note: Note, restarts: int) -> WorkerProcess:
         environment = self._environment(local_rank) | note.environment
         environment |= self._restarts.environment() | self._gpus.environment(local_rank)
-        start = self._standbys.start_worker if self._standbys else self._spawn
-        worker = start(environment, local_rank)
+        if self._standbys:
+            worker = self._standbys.start_worker(
+                environment, local_rank, self._replaceable_in(restarts)
+            )
+        else:
+            worker = self._spawn(environment, local_rank)
         worker.rank = functools.partial(note.rank, environment.get("RANK"))
         self.workers[local_rank] = worker
         self._started.append(worker.launch_id)
@@ -278,12 +282,18 @@ class Launcher:
             worker.terminate(self._grace)
         return worker
 
+    def _replaceable_in(self, restarts: int) -> float | None:
+        """A place earns its restarts back, unless it has none at all or is in a fixed group."""
+        if not self._group.has_restarts_left:
+            return None
+        return 0.0 if restarts < self._max_restarts else policy.STEADY_SECONDS
+
     async def _keep_filled(self, local_rank: int) -> policy.Exit:
         """Returns how the last worker of this place ended."""
         restarts = 0
         while True:
             with closing(Note()) as note:
-                worker = self._start_worker(local_rank, note)
+                worker = self._start_worker(local_rank, note, restarts)
                 started = time.monotonic()
                 with self._jobs.reading(local_rank, note):
                     status = await worker.wait(self._count)

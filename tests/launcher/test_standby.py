@@ -1,12 +1,19 @@
 """A replacement that starts from a standby behaves as one that starts cold."""
 
+import asyncio
 import json
 import os
 import signal
+import sys
 import textwrap
 
 import pytest
 from support.commands import Command, is_running, wait_until
+from support.workers import WAIT_SECONDS
+
+from elastic_comm.config import Config
+from elastic_comm.launcher import standby
+from elastic_comm.launcher.supervisor import Launcher
 
 # Each library notes the process that imports it, and what it saw.
 LIBRARY = """
@@ -177,8 +184,8 @@ def test_a_script_that_was_edited_starts_cold(places):
 
 def test_a_standby_that_dies_costs_no_restart(places):
     place = places["lost"]
-    os.kill(standby := place.standby(), signal.SIGKILL)
-    wait_until(lambda: not is_running(standby), "the standby's end")
+    os.kill(pid := place.standby(), signal.SIGKILL)
+    wait_until(lambda: not is_running(pid), "the standby's end")
     os.kill(place.seen(1)["pid"], signal.SIGKILL)
     assert place.seen(2)["early"] == []
     assert place.run.find(r"restart (\d)") == ["1"]
@@ -192,6 +199,41 @@ def test_a_promoted_standby_gets_one_of_its_own_which_ends_with_the_launcher(pla
     place.run.process.terminate()
     place.run.wait()
     assert not is_running(last)
+
+
+@pytest.mark.parametrize(("max_restarts", "standbys"), [(0, 0), (1, 1), (2, 2)])
+def test_a_place_without_restarts_gets_no_standby(monkeypatch, max_restarts, standbys):
+    """The first worker is killed, and the second has used one restart."""
+    monkeypatch.setattr(standby, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(standby, "free_bytes", lambda: standby.FREE_BYTES_MIN)
+    started = []
+
+    class Counting(Launcher):
+        def _spawn(self, environment, local_rank):
+            started.append(standby.STANDBY in environment)
+            return super()._spawn(environment, local_rank)
+
+    async def until(condition):
+        async with asyncio.timeout(WAIT_SECONDS):
+            while not condition():
+                await asyncio.sleep(0.01)
+
+    async def launch():
+        command = sys.executable, "-S", "-c", "import time; time.sleep(600)"
+        options = {"workers": 1, "on_output": lambda *_: None, "standby": True}
+        async with Counting(command, Config(), max_restarts=max_restarts, **options) as launcher:
+            running = asyncio.create_task(launcher.run())
+            await until(lambda: len(started) == 1 + bool(max_restarts))
+            if max_restarts:
+                (first := launcher.workers[0]).send_signal(signal.SIGKILL)
+                await until(lambda: launcher.workers[0] is not first)
+            await until(lambda: sum(started) == standbys)
+            await asyncio.sleep(2 * standby.POLL_SECONDS)
+            launcher.kill()
+            await asyncio.gather(running, return_exceptions=True)
+
+    asyncio.run(launch())
+    assert sum(started) == standbys
 
 
 @pytest.mark.gpu
