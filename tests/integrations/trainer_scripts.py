@@ -67,6 +67,14 @@ class Journal(transformers.TrainerCallback):
             print(json.dumps([state.global_step, sorted(logs)]), file=self.file)
 
 
+class Watching(transformers.TrainerCallback):
+    """As a tracker does. A new rank 0 adds this hook in the middle of its loop."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        if state.is_world_process_zero:
+            model.register_forward_hook(lambda *_: None)
+
+
 class Striking(transformers.TrainerCallback):
     def __init__(self, faults):
         self.faults = faults
@@ -174,6 +182,7 @@ def strike(trainer, faults):
     trainer._save_rng_state = after("saving", trainer._save_rng_state)
     trainer._load_best_model = after("loading the best", trainer._load_best_model)
     trainer.add_callback(Striking(faults))
+    trainer.add_callback(Watching())
     faults.comm = trainer.elastic_job.comm
 
 

@@ -1,5 +1,6 @@
 """Members of `Elastic` and `Replicas` stay alike, and what a loop changes travels or is refused."""
 
+import contextlib
 import gc
 import logging
 import random
@@ -274,6 +275,10 @@ def _replace_the_optimizer(comm):
             optimizer.step()
 
 
+def _idle(*_):
+    pass
+
+
 def _changes_that_cannot_travel(comm, directory):
     stranger = {"params": [nn.Parameter(torch.ones(3))]}
     for number, (change, sentence) in enumerate(
@@ -288,6 +293,15 @@ def _changes_that_cannot_travel(comm, directory):
             (lambda m, _: m.register_buffer("new", torch.ones(1)), "new is now float32[1]"),
             (lambda m, _: parametrizations.weight_norm(m[0]), "the model's 0 is now Parametrized"),
             (lambda m, _: setattr(m, "activation", torch.tanh), "activation is now tanh, not relu"),
+            (lambda m, _: m[0].register_forward_hook(_idle), "hook _idle on the model's 0."),
+            (lambda m, _: m.register_full_backward_pre_hook(_idle), "hook _idle on the model."),
+            (lambda m, _: m[2].bias.register_hook(_idle), "hook _idle on the parameter 2.bias."),
+            (
+                lambda m, _: m[0].bias.register_post_accumulate_grad_hook(_idle),
+                "added the hook _idle on the parameter 0.bias.",
+            ),
+            (lambda _, o: o.register_step_post_hook(_idle), "hook _idle on the optimizer."),
+            (lambda _, o: o.handle.remove(), "removed the hook _idle on the optimizer."),
             (lambda _, o: o.add_param_group(stranger), "a new parameter, float32[3]"),
             (
                 lambda _, o: o.param_groups[0].update(log=Path()),
@@ -300,9 +314,11 @@ def _changes_that_cannot_travel(comm, directory):
         model.activation = torch.relu
         optimizer = torch.optim.SGD(model.parameters())
         optimizer.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        optimizer.handle = optimizer.register_step_pre_hook(_idle)
 
         def after(step, call=(change, model, optimizer), ran=ran):
             ran.append(step.index)
+            call[1][0].weight.register_hook(_idle).remove()
             if step.index == 1:
                 call[0](*call[1:])
 
@@ -329,6 +345,41 @@ def _pass(elastic, optimizer, after=lambda: None, data=None):
         if step.committed:
             optimizer.step()
             after()
+
+
+def _hook_around_a_fault(comm, when):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters())
+    elastic, first = Elastic(model, optimizer, comm=comm), comm.generation
+
+    def register(change):
+        if when == "on change" and change.generation > first:
+            model.register_forward_hook(_idle)
+
+    comm.on_change(register)
+    for step in elastic.steps(numbered(), 20, max_steps=3):
+        with step:
+            handle = model[0].register_forward_hook(_idle)
+            with handle if when != "leaks" else contextlib.nullcontext():
+                if (step.index, comm.generation) == (1, first):
+                    comm.revoke()
+                for _, x, y in step.batches():
+                    step.backward(loss_of(model, x, y))
+                comm.barrier()
+            handle.remove()
+        if step.committed:
+            optimizer.step()
+    return len(model._forward_hooks)
+
+
+def _hooks_around_faults(comm):
+    assert _hook_around_a_fault(comm, "on change") == 1
+    with pytest.raises(RuntimeError, match="added the hook _idle on the model's 0"):
+        _hook_around_a_fault(comm, "leaks")
+
+
+def test_a_hook_that_a_fault_leaves_behind_is_refused_but_not_a_callbacks(warm_job):
+    warm_job.run(1, _hooks_around_faults)
 
 
 def _mistakes_around_loops(comm, directory):

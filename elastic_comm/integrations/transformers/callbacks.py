@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from transformers.trainer_callback import CallbackHandler
 
+from elastic_comm.torch.model.hooks import accept_hooks
+
 _FLAGS = ("is_world_process_zero", "is_local_process_zero")
 _REPEATED = ("on_train_begin", "on_log", "on_save", "on_train_end")
 
@@ -71,6 +73,7 @@ class Handler(CallbackHandler):  # type: ignore[misc]
                 each.callback._initialized = False  # Trackers set it on every rank.
             # What they decide has been decided on all workers already.
             self._call(each.callback, each.event, args, state, copy.copy(control), each.options)
+            accept_hooks()  # Such as a tracker's, which watch the gradients.
 
     def forget_records(self) -> None:
         """Rank 0 has handled them."""

@@ -128,7 +128,9 @@ class Progress:
     def _checked(self, steps: Iterator[AnyStep]) -> Iterator[AnyStep]:
         state, own, is_first = self.state, hyperparameters(self.state.objects), True
         state.note_structure()
+        generation = self.comm.generation
         for step in steps:
+            generation = self._accept_hooks_of_change(generation)
             if is_first and not step._step.rehearsal:
                 report_overridden(own, state.objects, "the job")
                 self._check_schedulers()
@@ -137,6 +139,7 @@ class Progress:
             scheduler_steps = state.scheduler_steps()
             yield step
             is_applied = was_applied(step._step)
+            generation = self._accept_hooks_of_change(generation)
             try:
                 if is_applied:
                     state.check_update()
@@ -144,11 +147,18 @@ class Progress:
                     self._check_schedulers()
                 elif not (has_committed(step._step) or step._step.rehearsal):
                     state.check_discarded(scheduler_steps)
+                state.hooks.check()
             except Exception:
                 self._integration.invalidate_state("its loop changed what no snapshot holds")
                 raise
             if is_applied and self._can_restart and (name := self.unlisted.find()):
                 self._rule_out_restart(f"`{name}` is not in `state`, and would begin anew")
+
+    def _accept_hooks_of_change(self, last: int) -> int:
+        """Those that `on_change` callbacks have set, if the generation is no longer `last`."""
+        if (generation := self.comm.generation) != last:
+            self.state.hooks.accept()
+        return generation
 
     def _check_schedulers(self) -> None:
         if not self.state.has_unlisted_scheduler():

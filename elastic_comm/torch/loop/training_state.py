@@ -17,6 +17,7 @@ from elastic_comm.torch.checkpoint.reader import Checkpoint
 from elastic_comm.torch.data.schedule import DataState
 from elastic_comm.torch.model.attributes import AttributeState
 from elastic_comm.torch.model.buffers import Buffers
+from elastic_comm.torch.model.hooks import Hooks
 from elastic_comm.torch.model.probe import probe_scaler
 from elastic_comm.torch.model.state import (
     ModelState,
@@ -94,6 +95,7 @@ class TrainingState:
 
     def note_structure(self) -> None:
         self._structure = Structure(self.models, self.optimizers)
+        self.hooks = Hooks(self.models, self.optimizers, self.parameters.known)
 
     def clear_gradients(self) -> None:
         for parameter in self.parameters.all():

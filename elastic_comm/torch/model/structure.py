@@ -21,6 +21,7 @@ class Structure:
         self._models, self._optimizers = models, optimizers
         self._modules = [module for model in models.values() for module in model.modules()]
         self._tables = [each for m in self._modules for each in (m._modules, m._parameters)]
+        self._buffer_tables = [module._buffers for module in self._modules]
         self._functions = [
             (vars(module), name)
             for module in self._modules
@@ -35,12 +36,12 @@ class Structure:
         self._group_sizes: list[int] = []
 
     def _present_parts(self) -> list[Any]:
-        parts = list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        parts = list(itertools.chain.from_iterable(map(dict.values, filter(None, self._tables))))
         return parts + [table.get(name) for table, name in self._functions]
 
     def _present_forms(self) -> list[Any]:
         buffers = (each for module in self._with_buffers for each in _buffers(module).values())
-        counts = [len(module._buffers) for module in self._modules]
+        counts = list(map(len, self._buffer_tables))
         return [counts, *map(_FORM, self._parameters), *map(_FORM, buffers)]
 
     def _describe(self) -> dict[str, tuple[str, int]]:
