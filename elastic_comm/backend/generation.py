@@ -122,14 +122,13 @@ class Generation:
         """Higher ranks whose link is not up or due yet, and whose port can tell if they live."""
         if time.monotonic() >= self.links_due:
             return []
-        own, unlinked = self.members[self.rank], set(self._unlinked())
-        return [
-            member
-            for member in (self.members[rank] for rank in self.standing_links() if rank > self.rank)
-            # Of several addresses the first may be another host's here, and refuse for that.
-            if member.id in unlinked
-            and (same_domain(own, member) or not member.other_tcp_addresses)
-        ]
+        unlinked = set(self._unlinked())
+        higher = (self.members[rank] for rank in self.standing_links() if rank > self.rank)
+        return [member for member in higher if member.id in unlinked and self.can_probe(member)]
+
+    def can_probe(self, member: pb.Member) -> bool:
+        """Of several addresses the first may be another host's here, and refuse for that."""
+        return same_domain(self.members[self.rank], member) or not member.other_tcp_addresses
 
     def _unlinked(self) -> list[str]:
         linked = self.native.linked()

@@ -151,10 +151,10 @@ class Links:
         if not self._is_dialling(member_id):
             generation.native.mark_absent(generation.member_ids.index(member_id))
 
-    def probe(self, members: Iterable[pb.Member]) -> None:
+    def probe(self, members: Iterable[pb.Member], *, were_silent: bool = False) -> None:
         if not self._tasks:
             for member in members:
-                self._spawn(self._probe(member))
+                self._spawn(self._probe(member, were_silent))
 
     async def fetch(self, peer: pb.Member, name: str) -> int:
         self.descriptors.check()
@@ -180,7 +180,7 @@ class Links:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _probe(self, member: pb.Member) -> None:
+    async def _probe(self, member: pb.Member, was_silent: bool) -> None:
         try:
             async with asyncio.timeout(self._config.heartbeat_timeout):
                 kind = pb.Sighting.LISTENS if await self._listens(member) else pb.Sighting.SILENT
@@ -188,7 +188,8 @@ class Links:
             return self._on_sighting(member.id, pb.Sighting.CLOSED)
         except OSError:
             kind = pb.Sighting.SILENT
-        if self._generation is None:  # From a member, silence would count as a broken link.
+        # From a member, a first silence would count as a broken link.
+        if self._generation is None or was_silent:
             self._on_sighting(member.id, kind)
 
     async def _listens(self, member: pb.Member) -> bool:

@@ -215,6 +215,12 @@ class Lifecycle:
         if known != pb.Sighting.DEAD and not says_less:
             self._sightings[member_id] = kind
 
+    @property
+    def unanswered(self) -> set[str]:
+        """The members of its generation to which no link could be made."""
+        kinds = (pb.Sighting.SILENT, pb.Sighting.LISTENS)
+        return {member for member, kind in self._sightings.items() if kind in kinds}
+
     def ask(self, intent: pb.Report.Intent, exclude: Iterable[str] = ()) -> None:
         """Asks for the next generation. A wish to grow outlasts a fault."""
         self.intent = max(self.intent, intent)

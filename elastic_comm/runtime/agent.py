@@ -89,6 +89,7 @@ class Agent:
         self.session = (Session if config.controller else SoloSession)(config, self)
         self.metrics = WorkerMetrics(config.job, self.member_id)
         self._shortage = ""
+        self._unanswered_since = 0.0  # Or since they were last probed.
         # Called on the control thread: after any event, and a few times a second.
         self.on_event: Callable[[], None] = lambda: None
         # Called on any thread, with the number of a generation whose work must stop.
@@ -276,6 +277,16 @@ class Agent:
             self.links.probe(awaited[:PROBES_MAX])
             self._loop.call_later(pause, self._probe, generation, 2 * pause)
 
+    def _probe_unanswered(self) -> None:
+        """A holder that has not heard of this generation takes no link, but it has not vanished."""
+        generation, now = self.generation, self._loop.time()
+        if generation is None or self.lifecycle.holder or not self.lifecycle.unanswered:
+            self._unanswered_since = now
+        elif now >= self._unanswered_since + generation.link_timeout:
+            self._unanswered_since, ids = now, self.lifecycle.unanswered
+            members = (each for each in generation.members if each.id in ids)
+            self.links.probe(filter(generation.can_probe, members), were_silent=True)
+
     def _check_descriptors(self) -> None:
         if self.session.away_since is not None:  # A new connection takes descriptors too.
             self.links.descriptors.check()
@@ -349,6 +360,7 @@ class Agent:
                 # Higher ranks dial, so nothing else would notice one that died before it could.
                 for peer in self.generation.take_overdue_peers() if self.generation else ():
                     self._on_sighting(peer, pb.Sighting.SILENT)
+                self._probe_unanswered()
                 self._check_descriptors()
                 self.on_event()
         except Exception as problem:

@@ -478,6 +478,12 @@ REMOVALS = {
         (Generation, "outlasts_mismatch", "bool(self.newcomers)", "False"),
         **_NEWCOMERS,
     ),
+    "a joiner stays new until it has made a step": Removal(
+        "newcomer",
+        (LoopState, "compare", "group is self.stepped_in and ", ""),
+        **_NEWCOMERS | {"loops": (3,) * 6, "stops_after_commits": 0.5},
+        size=2,
+    ),
     "a newcomer answers for a state that differs": Removal(
         "newcomer",
         (comparison, "_newcomers_that_differ", "sorted(newcomers)", "()"),

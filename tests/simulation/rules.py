@@ -39,6 +39,11 @@ def _leaves(trainer):
     return trainer.worker is not None and trainer.worker.voting.leaving
 
 
+def _ended_unanswered(trainer):
+    """By its own wish and before any view, so it knows of no controller to say goodbye to."""
+    return trainer.lifecycle.owes_goodbye and not trainer.worker.agent.session.has_spoken
+
+
 class Run:
     """The truth about one run."""
 
@@ -210,7 +215,8 @@ class Rules:
         if departure.member.id in self.memory.departed_before:
             return
         if departure.reason in (*_FOR_A_FAULT, pb.Departure.UNREACHABLE):
-            self.require(trainer.harmed or trainer.state == DEAD, "innocence", departure.detail)
+            is_gone = trainer.state == DEAD or _ended_unanswered(trainer)
+            self.require(trainer.harmed or is_gone, "innocence", departure.detail)
         if departure.reason == pb.Departure.STALLED:  # Or this timeout would hide any deadlock.
             self.require(trainer.was_halted or trainer.state == DEAD, "progress", departure.detail)
 

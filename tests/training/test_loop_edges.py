@@ -3,12 +3,13 @@
 import os
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 from support.integer_training import finish, reach, train
-from support.workers import die, freeze, meet, results, tell, until
+from support.workers import die, freeze, hear, meet, results, tell, until
 
 import elastic_comm as ec
 from elastic_comm.proto import control_pb2 as pb
@@ -209,6 +210,51 @@ def test_a_generation_without_a_holder_is_ended_by_the_controller(job, controlle
 def test_a_worker_that_runs_alone_ends_without_its_state_too(job):
     with pytest.raises(ec.JobEnded, match="all state lost"):
         job.run(1, lose_the_state_behind_the_controller, controller=None)
+
+
+def miss_the_next_generation(comm):
+    agent, held = comm._worker.agent, []
+    on_view = agent.on_view
+
+    def release():
+        hear()
+        agent.on_view = on_view
+        agent._loop.call_soon_threadsafe(lambda: on_view(held[-1]))
+
+    agent.on_view = lambda view: held.append(view) if view.record.generation > 1 else on_view(view)
+    threading.Thread(target=release, daemon=True).start()
+    tell()
+    return step_until_joined(comm)
+
+
+def watch_the_holders_port(comm):
+    def watch():
+        report = comm._worker.agent.report
+        until(lambda: [each.kind for each in report().sightings] == [pb.Sighting.LISTENS])
+        tell()
+
+    threading.Thread(target=watch, daemon=True).start()
+    return step_until_joined(comm)
+
+
+def step_until_joined(comm):
+    for step in comm.steps(10**6):
+        with step:
+            time.sleep(0.02)
+            if comm.size == 2:
+                step.stop()
+        _ = step.committed
+    return comm.size
+
+
+@pytest.mark.slow
+def test_a_joiner_does_not_take_a_holder_that_lags_for_vanished(wary_job):
+    (holder,) = wary_job.start_all(1, miss_the_next_generation)
+    holder.hear()
+    joiner = wary_job.start(watch_the_holders_port)
+    joiner.hear()
+    holder.tell()
+    assert results([holder, joiner]) == [2, 2]
 
 
 def close_and_linger():
