@@ -43,7 +43,8 @@ def isolate_network():
 
 
 def mpirun(ranks, transport):
-    command = [str(Path(sys.executable).with_name("mpirun")), "-n", str(ranks)]
+    program = shutil.which("mpirun", path=Path(sys.executable).parent) or "mpirun"
+    command = [program, "-n", str(ranks)]
     command += ["--allow-run-as-root"] * (os.geteuid() == 0)
     settings = {"pml": "ob1", "btl": "self,sm" if transport == "shm" else "self,tcp"}
     settings["btl_tcp_if_include"] = "lo"

@@ -101,7 +101,8 @@ def automatic_choice(transport, ranks, collective, size):
     domains = (0,) * ranks if transport == "shm" else tuple(range(ranks))
     block = Case.of_size(collective, ranks, size, np.dtype(np.float32), "sum", 0).count * 4
     oversubscribed = transport == "shm" and ranks > os.cpu_count()
-    call = Collective[collective.upper()], Topology(domains, (0,) * ranks, oversubscribed)
+    topology = Topology(domains, (0,) * ranks, oversubscribed, is_whole=True)
+    call = Collective[collective.upper()], topology
     return choose(*call, 0, nbytes=block, narrow=False).algorithm
 
 

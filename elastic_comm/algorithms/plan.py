@@ -19,6 +19,7 @@ from typing import NamedTuple
 # ranks counts once, and a transfer counts as a multiple of 4 KiB.
 SLICE_BYTES_MAX = 1 << 20
 TICK_BYTES_MAX = 4 << 20
+POST_BYTES_MAX = 64 << 10  # What a rank can post in its mailbox.
 
 
 class Buffer(IntEnum):

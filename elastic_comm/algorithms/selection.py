@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from elastic_comm.algorithms.builder import Builder
 from elastic_comm.algorithms.catalogue import ALGORITHMS, UNEVEN_ALL_TO_ALL, Algorithm
-from elastic_comm.algorithms.cost import KIB, SLICE_BYTES_MIN
-from elastic_comm.algorithms.plan import SLICE_BYTES_MAX, Plan
+from elastic_comm.algorithms.cost import KIB, SIGNALS_MAX, SLICE_BYTES_MIN
+from elastic_comm.algorithms.plan import POST_BYTES_MAX, SLICE_BYTES_MAX, Plan
 from elastic_comm.algorithms.topology import Topology
 from elastic_comm.core.calls import REDUCING, ROOTED, Collective
 
@@ -25,6 +25,7 @@ class Choice(NamedTuple):
     algorithm: str
     plan: Plan
     slice_bytes: int
+    by_mailbox: bool = False  # Each rank posts its input once, and sends nothing over its links.
 
 
 class Offer(NamedTuple):
@@ -60,7 +61,9 @@ def choose(
         uneven=uneven,
     )
     plan = _plan(offer.algorithm, rank, topology, root if collective in ROOTED else 0)
-    return Choice(offer.algorithm.name, plan, offer.slice_bytes)
+    name = offer.algorithm.name
+    by_mailbox = name == "one_shot" and not uneven and _fits_mailboxes(topology, nbytes)
+    return Choice(name, plan, offer.slice_bytes, by_mailbox)
 
 
 def best_offer(
@@ -88,6 +91,8 @@ def best_offer(
     limit = 1 << nbytes.bit_length()
     if forced != "auto":
         tuned = None
+    elif not uneven and _fits_mailboxes(topology, nbytes):
+        forced = "one_shot"
     elif topology.oversubscribed and collective in ROOTED:
         forced = "one_shot"  # Sharing the root's work out only adds copies, with no core to spare.
 
@@ -130,6 +135,13 @@ def point_to_point(sending: bool, peer: int, nbytes: int) -> Choice:
     eager = nbytes <= EAGER_BYTES_MAX
     plan = _point_to_point(sending, peer, eager)
     return Choice("eager" if eager else "rendezvous", plan, POINT_TO_POINT_SLICE_BYTES)
+
+
+def _fits_mailboxes(topology: Topology, nbytes: int) -> bool:
+    """Whether a post holds a block for each rank, which also bounds what one rank has to read."""
+    is_near = len(set(topology.domains)) == len(topology.by_host) == 1
+    fits = topology.size <= SIGNALS_MAX and topology.size << nbytes.bit_length() <= POST_BYTES_MAX
+    return topology.is_whole and is_near and fits
 
 
 def _suits(algorithm: Algorithm, topology: Topology, rounds: bool) -> bool:

@@ -52,6 +52,7 @@ class Topology:
     hosts: tuple[int, ...] = ()
     oversubscribed: bool = False  # All ranks share memory, and they outnumber the cores.
     network: Network = _UNKNOWN_NETWORK
+    is_whole: bool = False  # It has all ranks of a generation, and so may use their mailboxes.
 
     def __post_init__(self) -> None:
         if not self.hosts:

@@ -115,7 +115,8 @@ class Executor:
         if not self._caller.knows(signature, peer):
             _engine.learn_dtype(dtype_of(signature.dtype).num, signature.dtype)
             choice = self._choose(self._planned_as or signature, peer)
-            peers = self._caller.learn(signature, peer, choice.plan, choice.slice_bytes)
+            how = choice.plan, choice.slice_bytes, choice.by_mailbox
+            peers = self._caller.learn(signature, peer, *how)
             if not self.generation.is_full_mesh:
                 self._services.connect(self.generation, [self._members[rank] for rank in peers])
 

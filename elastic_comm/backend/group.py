@@ -56,7 +56,8 @@ class Group:
         self.shares_memory = not any(domains)
         oversubscribed = self.shares_memory and self.size > max(member.cores for member in people)
         hosts = _numbered(member.host for member in people)
-        self.topology = Topology(domains, hosts, oversubscribed, Network.among(people))
+        network = Network.among(people)
+        self.topology = Topology(domains, hosts, oversubscribed, network, self.is_whole)
         self.has_peer_access = True  # Until its GPUs have failed to map each other's memory.
         self.use_tuning(services.config.tuning)
         # Whose sequence numbers its kernels take: a generation, a lane, no peer, and the size.

@@ -141,7 +141,9 @@ class Caller:
         /,
     ) -> None: ...
     def knows(self, signature: _Signature, peer: int, /) -> bool: ...
-    def learn(self, signature: _Signature, peer: int, plan: Plan, slice_bytes: int, /) -> list[int]:
+    def learn(
+        self, signature: _Signature, peer: int, plan: Plan, slice_bytes: int, by_mailbox: bool, /
+    ) -> list[int]:
         """Returns the ranks that the plan needs links to."""
 
     def submit(

@@ -47,6 +47,14 @@ class Backoff {
     return true;
   }
 
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
  private:
   static constexpr std::chrono::microseconds kSpinIfUnknown{10};
   // Waking a sleeper takes tens of microseconds, which is little after a wait as long as this.
@@ -55,14 +63,6 @@ class Backoff {
   static constexpr std::chrono::milliseconds kYieldPause{20};
   static constexpr int kIdleYieldsMax = 16;
   static constexpr int kSlowYieldWeight = 16, kSlowYieldsMax = 48;
-
-  static void relax() {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
 
   Clock::time_point idle_since_{}, no_yield_until_{};
   int slow_yields_ = 0, idle_yields_ = 0;

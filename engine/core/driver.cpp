@@ -17,6 +17,7 @@ constexpr milliseconds kCoreCheckPeriod{1};
 // Small calls end within these, and so never pay for reading the clock. A thread that has its core
 // to itself goes on at that rate, since it would see a frame late while it read the clock.
 constexpr unsigned kPassesWithoutClock = 16;
+constexpr unsigned kLooksAtOnce = 128;
 constexpr size_t kWaitingMax = 16;
 constexpr size_t kSpareMemoryMax = 4;
 
@@ -47,6 +48,22 @@ void Driver::submit(std::shared_ptr<Operation> operation) {
 }
 
 void Driver::start() { work_.notify_one(); }
+
+// Holding the mutex keeps all others from driving, at half the cost of taking a turn.
+bool Driver::try_to_finish(Operation& operation) {
+  std::lock_guard lock(mutex_);
+  if (driving_ || wanted_ || stopping_ || busy_lanes_ || !submitted_.empty()) return false;
+  const Generation& generation = operation.generation();
+  for (unsigned looks = generation.oversubscribed ? 1 : kLooksAtOnce;
+       looks && operation.is_by_mailbox() && !generation.stopped(); --looks) {
+    if (!operation.advance()) Backoff::relax();
+    if (operation.finished()) {
+      operation.end(Operation::kDone);
+      return true;
+    }
+  }
+  return false;
+}
 
 bool Driver::wait(const Operation& operation, Clock::time_point until) {
   auto ended = [&] { return operation.state != Operation::kPending; };
@@ -188,7 +205,8 @@ Backoff::Contention Driver::contention() {
       oversubscribed || operation.links().empty() ? Backoff::kUnknown : Backoff::kNone;
   for (const Link* link : operation.links()) {
     const std::optional<int> theirs = link->peer_core();
-    if ((theirs ? *theirs == core : oversubscribed) && link->waits()) return Backoff::kCertain;
+    if ((theirs ? *theirs == core : oversubscribed) && operation.waits_for(*link))
+      return Backoff::kCertain;
     if (!theirs || theirs == core) contention = Backoff::kUnknown;
   }
   return contention;

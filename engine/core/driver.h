@@ -20,6 +20,9 @@ class Driver {
   // Queues an operation. Nothing runs it until `wait` or `start` is called.
   void submit(std::shared_ptr<Operation> operation);
   void start();
+  // In place of `submit`, for an operation that may well end within microseconds. Unless others
+  // are under way, it runs it for that long. If that was not enough, it must still be submitted.
+  bool try_to_finish(Operation& operation);
   // Says whether the operation ended by then. If not, it goes on in the background.
   bool wait(const Operation& operation, Clock::time_point until);
   // Returns once no operation of a stopped generation runs, and its links can serve the next one.

@@ -22,6 +22,7 @@ Generation::Generation(uint32_t number, int rank, std::vector<uint64_t> ids, boo
       peer_ids(std::move(ids)),
       oversubscribed(oversubscribed),
       recorder(std::move(recorder)),
+      mailboxes(segment, number),
       segment_(std::move(segment)),
       events_(std::move(events)),
       peers_(peer_ids.size()) {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/mailboxes.h"
 #include "transport/link.h"
 
 namespace elastic {
@@ -42,6 +43,7 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
   const bool oversubscribed;  // The host has more ranks than cores.
   const std::shared_ptr<Recorder> recorder;
   std::atomic<bool> discarding{false};
+  Mailboxes mailboxes;
 
   int rank_of(uint64_t peer_id) const;
   // False if that peer is no member, or has a link already.

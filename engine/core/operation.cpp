@@ -24,13 +24,16 @@ std::byte* Workspace::reserve(size_t bytes) {
 void Operation::prepare(const std::shared_ptr<const RankGroup>& group, const Request& request,
                         const std::shared_ptr<const Plan>& plan, double timeout,
                         const Segment& segment) {
-  group_ = group;
-  plan_ = plan;
+  // Copying a shared pointer takes two locked instructions.
+  if (group_ != group) group_ = group;
+  if (plan_ != plan) plan_ = plan;
   input_ = request.input.data();
   output_ = request.output.data();
   regions_[Chunk::kInput] = segment.region_of(input_);
   regions_[Chunk::kOutput] = segment.region_of(output_);
   measure_parts(request);
+  by_mailbox_ = plan_->by_mailbox;
+  if (by_mailbox_) lay_out_posts(request);
   // An all-reduce in place has only just read what it overwrites, so that is in the cache.
   const bool is_cached =
       request.signature.collective == Collective::kAllReduce && input_ == output_;
@@ -128,6 +131,7 @@ bool Operation::advance() {
     return true;
   }
   if (tick_ == ticks_ || invalid_) return false;
+  if (by_mailbox_) return advance_by_mailbox();
   bool moved = false;
   if (!tick_begun_) {
     if (tick_ == 0 && !find_links()) return false;
@@ -208,22 +212,8 @@ void Operation::run(const Task& task) {
     for (const Source& source : sources) {
       operands_.push_back(source.incoming < 0 ? source.local : incoming_[source.incoming].data);
     }
-    const Signature& signature = call_.signature;
-    const size_t elements = task.bytes / item_bytes(signature.dtype);
-    const bool averages = signature.reduction == Reduction::kAvg;
-    const bool divides = averages && task.combine->final && signature.purpose != kPartialPurpose;
-    const bool is_weighted = averages && is_narrow_float(signature.dtype);
-    const auto weights = is_weighted ? weigh(task) : std::span<const uint32_t>();
-    if (operands_.size() > 1 || divides) {
-      if (is_weighted) {
-        average(task.target, operands_, weights, elements, signature.dtype, divides);
-      } else {
-        reduce(task.target, operands_, elements, signature.dtype, signature.reduction,
-               divides ? static_cast<uint32_t>(group_->members.size()) : 1);
-      }
-    } else if (operands_[0] != task.target) {
-      (task.non_temporal ? copy_non_temporal : copy_bytes)(task.target, operands_[0], task.bytes);
-    }
+    const auto weights = has_weights() ? weigh(task) : std::span<const uint32_t>();
+    combine_operands(*task.combine, task.target, task.bytes, weights, task.non_temporal);
   }
   for (const Source& source : sources) {
     if (source.incoming < 0) continue;
@@ -233,8 +223,25 @@ void Operation::run(const Task& task) {
   }
 }
 
+void Operation::combine_operands(const Combine& combine, std::byte* target, size_t bytes,
+                                 std::span<const uint32_t> weights, bool non_temporal) {
+  const Signature& signature = call_.signature;
+  const size_t elements = bytes / item_bytes(signature.dtype);
+  const bool divides = signature.reduction == Reduction::kAvg && combine.final &&
+                       signature.purpose != kPartialPurpose;
+  if (operands_.size() == 1 && !divides) {
+    if (operands_[0] == target) return;
+    (non_temporal ? copy_non_temporal : copy_bytes)(target, operands_[0], bytes);
+  } else if (has_weights()) {
+    average(target, operands_, weights, elements, signature.dtype, divides);
+  } else {
+    reduce(target, operands_, elements, signature.dtype, signature.reduction,
+           divides ? static_cast<uint32_t>(group_->members.size()) : 1);
+  }
+}
+
 void Operation::release_cells() {
-  if (!tick_begun_) return;
+  if (!tick_begun_ || by_mailbox_) return;
   for (Incoming& incoming : incoming_) {
     if (!incoming.cell) continue;
     incoming.stashed.assign(incoming.data, incoming.data + incoming.expected.bytes);
@@ -252,10 +259,19 @@ void Operation::check(bool overdue) {
     const int rank = group_->members[peer];
     Link* link = generation().link(rank);
     if (!link && generation().absent(rank)) return fail(Fault::kLeft, rank);
-    if (link && (invalid_ ? link->peer_stopped() : link->waits_for_stopped_peer()))
+    if (link && !by_mailbox_) check_unanswered_post(*link);
+    if (link && waits_for_stopped_peer(*link))
       return fail(link->health.closed ? Fault::kLeft : Fault::kMovedOn, rank);
   }
   if (overdue) fail(Fault::kTimeout, straggler());
+}
+
+bool Operation::waits_for_stopped_peer(Link& link) {
+  if (invalid_) return link.peer_stopped();
+  if (!by_mailbox_) return link.waits_for_stopped_peer();
+  // What the peer posted before its notice is visible by now.
+  return link.peer_stopped() && waits_for(link) &&
+         !generation().mailboxes.latest_of(link.peer_rank());
 }
 
 // Prefers a rank that has not entered the call to one that may only be waiting for that rank.
@@ -273,7 +289,7 @@ int Operation::straggler() const {
   int awaited = -1;
   for (int peer : plan_->peers) {
     const Link* link = link_to(peer);
-    if (link && !link->waits()) continue;
+    if (link && !waits_for(*link)) continue;
     if (!waits_too(link)) return group_->members[peer];
     if (awaited < 0) awaited = group_->members[peer];
   }

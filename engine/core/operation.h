@@ -74,6 +74,7 @@ class Operation {
   Generation& generation() const { return *generation_; }
   const std::shared_ptr<const RankGroup>& group() const { return group_; }
   const Call& call() const { return call_; }
+  bool is_by_mailbox() const { return by_mailbox_; }
   bool is_proxy() const { return proxy_ != nullptr; }
   int peer() const { return peer_; }
   Clock::time_point entered_at() const { return entered_at_; }
@@ -100,7 +101,12 @@ class Operation {
   // up the sender's other lanes.
   void release_cells();
   Clock::time_point deadline() const { return deadline_; }
-  std::span<Link* const> links() const { return links_; }
+  std::span<Link* const> links() const {
+    return by_mailbox_ ? generation().mailboxes.links() : links_;
+  }
+  bool waits_for(const Link& link) const {
+    return by_mailbox_ ? tick_begun_ && std::ranges::count(unheard_, &link) : link.waits();
+  }
 
   // The stripe pool calls these instead of `advance` and `end`.
   bool advance_stripe();
@@ -137,6 +143,13 @@ class Operation {
   void begin_round();
   void end_proxy(bool failed);
   int straggler_of_stripes() const;
+  void lay_out_posts(const Request& request);
+  bool advance_by_mailbox();
+  bool open_mailboxes();
+  bool hears(const Link& link);
+  void combine_posts();
+  void check_unanswered_post(const Link& link);
+  bool waits_for_stopped_peer(Link& link);
   bool find_links();
   void note_next_frames();
   void begin_tick();
@@ -155,7 +168,12 @@ class Operation {
   bool ready(const Task& task) const;
   uint32_t weight_of(Chunk chunk) const;
   std::span<const uint32_t> weigh(const Task& task);
+  bool has_weights() const {
+    return call_.signature.reduction == Reduction::kAvg && is_narrow_float(call_.signature.dtype);
+  }
   void run(const Task& task);
+  void combine_operands(const Combine& combine, std::byte* target, size_t bytes,
+                        std::span<const uint32_t> weights, bool non_temporal);
   int straggler() const;
 
   std::shared_ptr<const RankGroup> group_;
@@ -179,6 +197,12 @@ class Operation {
   uint64_t rounds_begun_ = 0;                          // The last barrier counts as one more.
   std::optional<Clock::time_point> awaits_stream_since_;
   Clock::time_point first_round_at_;
+
+  bool by_mailbox_ = false;
+  size_t input_bytes_ = 0;   // What this rank posts,
+  size_t posted_bytes_ = 0;  // and what those do that have an input.
+  size_t read_offset_ = 0;   // Of this rank's part in a peer's post.
+  std::vector<const Link*> unheard_;
 
   std::vector<Link*> links_;
   std::vector<const void*> next_frames_;  // Of those links, when the last call ended.

@@ -94,4 +94,15 @@ Plan::Plan(uint32_t parts, std::vector<uint32_t> input_parts, std::vector<uint32
     slots.first = std::exchange(scratch_slots, scratch_slots + slots.count);
 }
 
+void Plan::use_mailboxes(size_t size) {
+  require(stages.size() == 1 && peers.size() + 1 == size && !scratch_slots,
+          "a plan for mailboxes takes one stage, with every rank");
+  for (const Stage& stage : stages) {
+    for (const Send& send : stage.sends) {
+      require(!send.chunk || send.chunk->buffer == Chunk::kInput, "only an input can be posted");
+    }
+  }
+  by_mailbox = true;
+}
+
 }  // namespace elastic

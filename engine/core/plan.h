@@ -44,6 +44,9 @@ struct Plan {
   Plan(uint32_t parts, std::vector<uint32_t> input, std::vector<uint32_t> output,
        std::vector<Stage> stages, size_t slice_bytes, int rank, int size);
 
+  // Has all transfers go through the mailboxes. It throws unless only inputs travel.
+  void use_mailboxes(size_t size);
+
   const uint32_t parts;
   const std::vector<uint32_t> input, output;
   const size_t slice_bytes;
@@ -51,7 +54,7 @@ struct Plan {
   std::vector<int> peers;
   std::vector<Slots> scratch;
   uint32_t scratch_slots = 0, operands = 0, sends = 0;
-  bool reads_input = false, writes_output = false;
+  bool reads_input = false, writes_output = false, by_mailbox = false;
 };
 
 }  // namespace elastic

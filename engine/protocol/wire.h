@@ -1,5 +1,5 @@
-// The structures that workers send to each other. A change here, or to Ring or ControlBlock, needs
-// a new kProtocolVersion.
+// The structures that workers send to each other. A change here, or to Ring, Mailbox or
+// ControlBlock, needs a new kProtocolVersion.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +13,7 @@ namespace elastic {
 
 static_assert(std::endian::native == std::endian::little, "structures are sent as raw bytes");
 
-constexpr uint32_t kProtocolVersion = 4;
+constexpr uint32_t kProtocolVersion = 5;
 constexpr uint32_t kSliceBytesMax = 1 << 20;
 constexpr uint32_t kTickBytesMax = 4 << 20;
 

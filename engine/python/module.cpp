@@ -50,8 +50,11 @@ class Caller {
   }
 
   std::vector<int> learn(const SignatureFields& signature, int peer, nb::handle source,
-                         size_t slice_bytes) {
+                         size_t slice_bytes, bool by_mailbox) {
     const auto plan = to_plan(source, slice_bytes, group_->rank, group_->members.size());
+    if (by_mailbox && group_->collective_lane() != kCollectives)
+      throw nb::value_error("only the whole group has mailboxes");
+    if (by_mailbox) plan->use_mailboxes(group_->members.size());
     if (plans_.size() == kPlansMax) plans_.clear();
     plans_[key(to_signature(signature), peer)] = plan;
     return plan->peers;
@@ -103,8 +106,10 @@ class Caller {
   bool run_to_end(const Request& request, const std::shared_ptr<const Plan>& plan, double timeout) {
     auto operation = spare_ ? std::move(spare_) : std::make_shared<Operation>();
     operation->prepare(group_, request, plan, timeout, *engine_->segment);
-    engine_->driver.submit(operation);
-    wait(*operation);
+    if (!(operation->is_by_mailbox() && engine_->driver.try_to_finish(*operation))) {
+      engine_->driver.submit(operation);
+      wait(*operation);
+    }
     engine_->recorder->note_wait(operation->nanoseconds());
     const bool succeeded = operation->state == Operation::kDone;
     spare_ = std::move(operation);

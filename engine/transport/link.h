@@ -132,6 +132,9 @@ class Link {
   // Wakes the peer if it is waiting for something that `progress` or `release` has done since the
   // last call.
   virtual void wake_peer() {}
+  // After a sequentially consistent fence, wakes the peer if it sleeps at least that lightly.
+  virtual void wake_if_asleep(ControlBlock::Sleep) {}
+  virtual const Mailbox* mailbox() const { return nullptr; }  // The peer's.
   // If so, received slices are read in the peer's memory, and need no `destination`.
   virtual bool is_shared_memory() const = 0;
   virtual std::optional<int> peer_core() const { return std::nullopt; }

@@ -11,6 +11,7 @@
 
 #include "base/copy.h"
 #include "base/os.h"
+#include "protocol/wire.h"
 
 namespace elastic {
 
@@ -30,6 +31,28 @@ struct ControlBlock {
   alignas(128) std::atomic<uint32_t> sleep;
 };
 
+// A small collective of the whole group, as one rank has made it.
+struct alignas(128) Post {
+  static constexpr size_t kInputBytesMax = 64 << 10;  // Mirrored in algorithms/plan.py.
+  static constexpr size_t kBytesInFirstLine = kLineBytes - sizeof(uint64_t) - sizeof(Call);
+  static constexpr uint32_t kRefusal = UINT32_MAX;  // In place of the lane.
+
+  // A tiny input arrives with the stamp, and any other is aligned.
+  static size_t offset_of(size_t input_bytes) {
+    return input_bytes <= kBytesInFirstLine ? 0 : kBytesInFirstLine;
+  }
+
+  std::atomic<uint64_t> stamp;  // The generation << 32 | the count of posts in it, written last.
+  Call call;
+  std::byte bytes[kBytesInFirstLine + kInputBytesMax];
+};
+
+// Odd and even generations have posts of their own, so a rank that is slow can still finish its
+// last call when the others have gone on.
+struct Mailbox {
+  Post posts[2][2];
+};
+
 // Symmetric memory: an array that peers read in place.
 struct Region {
   Region(uint32_t id, size_t bytes)
@@ -47,7 +70,9 @@ struct Region {
 class Segment {
  public:
   static constexpr size_t kGranuleBytes = 4096;
-  static constexpr size_t kArenaOffset = kGranuleBytes;
+  static constexpr size_t kMailboxOffset = kGranuleBytes;
+  static constexpr size_t kArenaOffset =
+      (kMailboxOffset + sizeof(Mailbox) + kGranuleBytes - 1) / kGranuleBytes * kGranuleBytes;
   // Untouched pages cost nothing, and first fit keeps the touched ones few.
   static constexpr size_t kArenaBytes = 32 << 20;
   static constexpr size_t kBytes = kArenaOffset + kArenaBytes;
@@ -57,6 +82,7 @@ class Segment {
 
   int fd() const { return file_.fd(); }
   ControlBlock& control_block() const { return *reinterpret_cast<ControlBlock*>(memory_.data()); }
+  Mailbox& mailbox() const { return *reinterpret_cast<Mailbox*>(memory_.data() + kMailboxOffset); }
   const Doorbell& doorbell() const { return doorbell_; }
   void retire_arrays(uint32_t generation);
   // For the driving thread, once the links are gone. Regions stay mapped for their users.

@@ -233,6 +233,10 @@ void ShmLink::wake_peer() {
   // The sleeper announces its sleep and then polls once more. This side writes and then reads the
   // announcement.
   std::atomic_thread_fence(std::memory_order_seq_cst);
+  wake_if_asleep(at_least);
+}
+
+void ShmLink::wake_if_asleep(ControlBlock::Sleep at_least) {
   const uint32_t announced = peer_control_block().sleep.load(std::memory_order_relaxed);
   if (announced % ControlBlock::kSleepKinds >= at_least && announced != last_sleep_) {
     last_sleep_ = announced;

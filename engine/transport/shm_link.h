@@ -48,6 +48,10 @@ class ShmLink final : public Link {
   bool progress() override;
   bool release(Incoming& incoming) override;
   void wake_peer() override;
+  void wake_if_asleep(ControlBlock::Sleep at_least) override;
+  const Mailbox* mailbox() const override {
+    return reinterpret_cast<const Mailbox*>(peer_segment_.data() + Segment::kMailboxOffset);
+  }
   bool is_shared_memory() const override { return true; }
   std::optional<int> peer_core() const override {
     return peer_control_block().core.load(std::memory_order_relaxed);

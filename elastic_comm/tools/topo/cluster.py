@@ -47,9 +47,10 @@ class Cluster:
         hosts = tuple(rank // len(self.gpus) for rank in range(self.size))
         domains = hosts if "shm" in self.transports else tuple(range(self.size))
         if self.hosts == 1:
-            return Topology(domains, hosts)
+            return Topology(domains, hosts, is_whole=True)
         transport, _, *rates = self.network
-        return Topology(domains, hosts, network=Network(transport == "rdma", *rates))
+        network = Network(transport == "rdma", *rates)
+        return Topology(domains, hosts, network=network, is_whole=True)
 
     @cached_property
     def network(self) -> ClusterNetwork:
