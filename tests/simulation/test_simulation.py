@@ -18,7 +18,7 @@ from simulation.programs import ODDITIES, WHIMS
 from simulation.removed_rules import REMOVALS, TWO_LINES, removed
 from simulation.world import Violation, simulate
 
-ROUNDS_MIN, ROUNDS_MAX = 8, 24
+ROUNDS = 8
 _STEPS = {"uses_steps": True, "runs_twice": False, "loses_control_plane": False}
 _HOSTS = _STEPS | {"has_hosts": True}
 _HAND_OVER = {"kinds": ("all_holders_exit_while_a_spare_waits",), "size": 1, "max_size": 1}
@@ -26,6 +26,14 @@ _PLAIN = _STEPS | {"has_hosts": False, "loops": (12,), "step_seconds": 0.15}
 _WHOLE_HOSTS = {"host_size": 2, "size": 4, "max_size": 4, "min_size": 1}
 _HALTS = ("a_worker_freezes", "a_worker_holds_the_GIL")
 _EVICTIONS = ("a_worker_is_killed", "an_operator_replaces", "an_operator_evicts_a_host")
+_FAILING_HOST = _PLAIN | {
+    "kinds": _EVICTIONS,
+    "size": 5,
+    "min_size": 1,
+    "max_size": 5,
+    "max_host_failures": 1,
+}
+_GIVING_UP = TWO_LINES | {"bad_writes": 0, "controllers": 1, "loops": (24,)}
 # The seeds of one round: most from the whole mix, and a few that aim at what it seldom reaches.
 ROUND = [
     *[{}] * 16,
@@ -37,13 +45,13 @@ ROUND = [
     _HOSTS | {"bad_step": (0, 2), "loops": (4,), "faults": 0},
     _STEPS | {"kinds": ("a_user_has_a_whim",), "faults": 8, "size": 4},
     {"kinds": ("a_link_is_reset",), "uses_steps": False, "size": 5, "faults": 8},
-    *[TWO_LINES | {"bad_writes": 0, "controllers": 1, "loops": (24,)}] * 3,
+    *[_GIVING_UP] * 3,
     {"kinds": ("a_worker_holds_the_GIL",), "size": 3},
     _PLAIN | {"kinds": _HALTS, "has_proxy": True, "size": 3, "heartbeat_timeout": 1.0, "faults": 3},
     _PLAIN | _WHOLE_HOSTS | {"kinds": ("a_worker_is_killed", "a_worker_leaves"), "joiners": 4},
-    _PLAIN | {"kinds": _EVICTIONS, "size": 5, "min_size": 1, "max_size": 5, "max_host_failures": 1},
+    _FAILING_HOST,
 ]
-SEARCH_SEEDS = 300
+SEARCH_SEEDS = 1000  # The rarest removals show in one seed of about 80.
 RARE_BRANCHES = [
     "a verdict passes a vote that nobody saw pass",
     "a verdict fails a vote that some had cast",
@@ -100,16 +108,44 @@ EVERYTHING = {
     *(f"a fault strikes in mid-{point}" for point in POINTS),
     *(f"departure: {reason.lower()}" for reason in pb.Departure.Reason.keys()[1:]),
 }
+_CALM = _PLAIN | {"faults": 0, "min_size": 1, "max_size": None}
+_WHIMS = _PLAIN | {"kinds": ("a_user_has_a_whim",), "faults": 8, "size": 5, "min_size": 1}
+_RESETS = _PLAIN | {"kinds": ("a_link_is_reset",), "faults": 8, "size": 3, "slow_updates": True}
+_ODD_JOINERS = _CALM | {"joiners": 3, "odd_joiners": 1}
+_BREAKING = {"kinds": ("a_link_keeps_breaking",), "size": 3, "faults": 8, "heartbeat_timeout": 0.5}
+# For what the rounds may miss: a plan in which it takes a few seeds.
+AIMS = {
+    **{
+        fault.__name__.replace("_", " "): _PLAIN | {"kinds": (fault.__name__,), "faults": 2}
+        for fault in WORKER_FAULTS | CONTROL_FAULTS
+    },
+    **{f"a user {whim}": _WHIMS for whim in WHIMS},
+    **{f"a newcomer {oddity}": _ODD_JOINERS for oddity in ODDITIES},
+    "a user raises in a retry": _WHIMS | {"retries_after_commits": True, "bare_call": ""},
+    "a newcomer takes the blame": _ODD_JOINERS,
+    "departure: unreachable": _PLAIN | _BREAKING,
+    "the control plane is lost for good": _CALM
+    | {"loses_control_plane": True, "joiners": 0, "damage": 0, "stops_after_commits": 0},
+    "a bare call ends its worker": _RESETS | {"bare_call": "uncaught", "points": ("update",)},
+    "a retry after the loop is done again": _RESETS
+    | {"retries_after_loops": True, "loops": (1,) * 6, "points": ("retry",)},
+    "a host that keeps failing is put out": _FAILING_HOST,
+    "a generation with live members is given up": _GIVING_UP,
+}
+FURTHER_SEEDS = 40 * len(ROUND)
 
 
 def test_the_quick_set_keeps_every_rule_and_reaches_every_fault_and_rare_branch():
-    reached = Counter()
+    reached, first = Counter(), ROUNDS * len(ROUND)
     with stand_ins.installed():
-        for seed in range(ROUNDS_MAX * len(ROUND)):
-            reached += simulate(seed, **ROUND[seed % len(ROUND)])
+        for seed in range(first + FURTHER_SEEDS):
             # Any change to the product reshuffles the seeds, and may put a rare branch further off.
-            if seed + 1 >= ROUNDS_MIN * len(ROUND) and reached.keys() >= EVERYTHING:
+            missing = EVERYTHING - reached.keys()
+            if seed >= first and not missing:
                 break
+            aimed = sorted(missing & AIMS.keys()) if seed >= first else ()
+            focus = AIMS[aimed[seed % len(aimed)]] if aimed else ROUND[seed % len(ROUND)]
+            reached += simulate(seed, **focus)
     assert reached.keys() == EVERYTHING
 
 

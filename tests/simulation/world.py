@@ -145,7 +145,7 @@ class World:
             is_restart = all(each.restarted for each in live)
             needed = self.plan.min_size if is_restart else self.plan.size
             is_short = len(live) < needed or self.plan.host_size  # Or of whole hosts.
-            if is_short and any(not each.lifecycle.welcomed for each in live):
+            if is_short and any(each.lifecycle and not each.lifecycle.welcomed for each in live):
                 self.start_worker(False)
         elif len(live) < self.plan.min_size:
             self.start_worker(True)
