@@ -51,6 +51,7 @@ class Trainer(Process):
         self.whim = None  # What its user does at the next opportunity.
         self.oddity, self.script = None, 0  # How it differs as a joiner, and its script's digest.
         self.has_trained = False  # It has been handed a step since it last became a member.
+        self.has_committed = False
         self.has_proved = False  # It has ever held a state that was not on probation.
         self.has_failed = False  # In a step or a retry.
         self.is_past_commit = False  # The library cannot know whether its update is over.
@@ -210,7 +211,7 @@ class Trainer(Process):
 
     def _after_commit(self, step, attempt):
         world, plan, history = self.world, self.world.plan, self.world.rules.history
-        self.is_past_commit = True
+        self.is_past_commit = self.has_committed = True
         world.faults.passing("commit", self)
         if world.random.random() < 0.2:
             self._compute()

@@ -325,8 +325,11 @@ class Rules:
         self.require(odd, "calls", problem)
         self._world.count("a newcomer takes the blame")
         # Where the oldest member is the odd one, nobody is left to tell it by.
-        oldest = self._trainer(trainer.worker.group.generation.members[0])
+        generation = trainer.worker.group.generation
+        oldest = self._trainer(generation.members[0])
         is_new = trainer.oddity or trainer.lifecycle.on_probation or oldest.oddity
+        # An initial member whose first transfer has failed gets the state as a joiner does.
+        is_new = is_new or (generation.rank in generation.newcomers and not trainer.has_committed)
         self.require(is_new, "newcomer", problem)
 
     def ended(self, trainer, error):
