@@ -1,6 +1,7 @@
 """Some or all of a generation's ranks. It is all that a backend knows of its worker."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import struct
 import time
@@ -104,7 +105,10 @@ class Group:
 
     def new_executor(self, group_id: int, planned_as: Signature | None = None) -> Executor:
         """For the same ranks. It does not keep this group alive."""
-        ranks = self.members, self.topology, self._host_table
+        topology = self.topology
+        if group_id != self.id:  # The mailboxes serve only one lane.
+            topology = dataclasses.replace(topology, is_whole=False)
+        ranks = self.members, topology, self._host_table
         return Executor(self.services, self.generation, group_id, *ranks, planned_as)
 
     # The library's own collectives, on the host.
