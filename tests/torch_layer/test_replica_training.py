@@ -17,11 +17,12 @@ from replica_training import (
     samples,
     train_with,
 )
-from support.workers import meet
+from support.workers import meet, tell
 
 import elastic_comm as ec
 from elastic_comm.backend.generation import Generation
 from elastic_comm.torch import Replicas
+from elastic_comm.torch.replicas.assigner import Assigner
 from elastic_comm.torch.replicas.plan import NOWHERE, ShardStatus, arrange
 
 
@@ -65,6 +66,36 @@ def test_the_job_ends_loudly_once_nobody_holds_a_shard(job):
     for worker in workers[::2]:
         with pytest.raises(ec.JobEnded, match="no worker holds position 1"):
             worker.result()
+
+
+def _compare_before_every_attempt():
+    """For a joiner: whether it is new in each attempt, of which it discards the first."""
+    Assigner.must_compare = lambda *_: True
+    with Replicas(fsdp=1, device="cpu") as replicas:
+        model, is_new = shard(network("cpu"), replicas.mesh), []
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in replicas.steps(model, optimizer, samples(), 4, max_steps=10**5):
+            if replicas.joined_late and not step.rehearsal:
+                is_new.append(replicas.comm._worker.lifecycle.on_probation)
+            with step:
+                for x, y in step.batches():
+                    step.backward((model(x) - y).square().mean())
+                if len(is_new) == 1:
+                    step.discard()
+                if len(is_new) == 3:
+                    step.stop()
+            if step.committed:
+                optimizer.step()
+                if step.index == 0:
+                    tell()
+        return is_new
+
+
+def test_a_shard_that_is_equal_before_its_first_step_proves_nothing(job):
+    member = job.start(_compare_before_every_attempt, init=False, size=1)
+    member.hear()
+    assert job.start(_compare_before_every_attempt, init=False).result() == [True, True, False]
+    assert member.result() == []
 
 
 def test_a_joiner_that_differs_is_refused_and_the_job_goes_on(job):
