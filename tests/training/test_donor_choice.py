@@ -13,6 +13,6 @@ GROUP = SimpleNamespace(generation=SimpleNamespace(name="rank {}".format, contex
 
 def test_a_member_without_state_may_be_as_far_ahead_as_a_snapshot_and_no_further():
     holder = BLANK._replace(holder=True, offered_loop=2)
-    assert _choose_donor(None, GROUP, [BLANK._replace(loop=2), holder]) == 1
+    assert _choose_donor(GROUP, [BLANK._replace(loop=2), holder]) == 1
     with pytest.raises(MismatchError, match="rank 0 is at step 0 of loop 3"):
-        _choose_donor(None, GROUP, [BLANK._replace(loop=3), holder])
+        _choose_donor(GROUP, [BLANK._replace(loop=3), holder])
