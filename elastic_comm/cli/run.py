@@ -240,8 +240,8 @@ async def _supervise(
         received.append(number)
         if len(received) == 1:
             log.info("%s: workers leave after this step; a second signal kills them", number.name)
-            launcher.stop(f"stopped by {number.name}")
             first_at = time.monotonic()
+            launcher.stop(f"stopped by {number.name}")
         elif time.monotonic() - first_at >= SAME_SIGNAL_SECONDS:
             launcher.kill()
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support.commands import Command, assert_refused, is_running, wait_until
 from support.services import ControllerProcess, free_port
 
+from elastic_comm.cli.run import SAME_SIGNAL_SECONDS
 from elastic_comm.config import Config
 from elastic_comm.launcher import output
 from elastic_comm.launcher.supervisor import Launcher
@@ -219,7 +220,9 @@ def test_a_worker_that_ignores_sigterm_is_killed(script, grace, signals):
         run.process.terminate()
         if signals == 2:
             run.expect("ignored")
-            wait_until(lambda: run.process.terminate() or run.find("SIGKILL"), "the kill")
+            # Only one more: a third could reach the launcher as it exits, without its handlers.
+            time.sleep(SAME_SIGNAL_SECONDS)
+            run.process.terminate()
         assert run.wait() == 128 + signal.SIGTERM
     assert "was killed by SIGKILL" in run.output
 
