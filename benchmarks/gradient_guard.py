@@ -74,12 +74,12 @@ def time_the_guards_functions(spent):
 def seconds_of_the_pass(model, comm, *, sharded):
     """On the host and on the GPU. `Elastic` weights its gradient in it, as it would have to anyway.
 
-    `Replicas` reads each micro-batch's whole gradient, and then its shard.
+    `Replicas` reads each micro-batch's whole gradient, a layer at a time, and then its shard.
     """
     pieces = [getattr(each.grad, "_local_tensor", each.grad) for each in model.parameters()]
     summariser, on_gpu = Summariser(pieces[0].device, detailed=False), pieces[0].is_cuda
 
-    def once(function):
+    def once(function, pieces):
         start, end = (torch.cuda.Event(enable_timing=True) if on_gpu else None for _ in range(2))
         if on_gpu:
             torch.cuda._sleep(40_000_000)  # So that all launches are queued before the first runs.
@@ -93,11 +93,15 @@ def seconds_of_the_pass(model, comm, *, sharded):
             end.synchronize()
         return on_host, start.elapsed_time(end) / 1e3 if on_gpu else 0.0
 
-    def seconds(function):
-        return np.min([once(function) for _ in range(9)], axis=0)
+    def seconds(function, pieces=pieces):
+        return np.min([once(function, pieces) for _ in range(9)], axis=0)
 
     if sharded:
-        return seconds(summariser.add) * (1 + comm.size * MICRO_BATCHES)
+        lengths = [sum(x.numel() for x in layer.parameters()) for layer in model.model.layers]
+        lengths.append(sum(x.numel() for x in model.parameters()) - sum(lengths))
+        inputs = [torch.randn(length, device=pieces[0].device) for length in lengths]
+        own = seconds(summariser.add, inputs) * MICRO_BATCHES
+        return own + seconds(summariser.add_all, [pieces])
     return seconds(lambda x: summariser.add(x, 0.5)) - seconds(lambda x: x.mul_(0.5))
 
 

@@ -14,6 +14,9 @@ struct PeakCall {
   u64* peak;      // The bits of a double.
 };
 
+// In flight for each thread. One alone does not keep up with the memory.
+constexpr u32 kLoads = 4;
+
 // The bits of magnitudes sort as they do, with NaN above infinity.
 __device__ u32 magnitude(float value) { return bit_cast<u32>(value) & (~0u >> 1); }
 __device__ u64 magnitude(double value) { return bit_cast<u64>(value) & (~u64{0} >> 1); }
@@ -36,11 +39,20 @@ __device__ void find_peak(const PeakCall& call) {
 
   const u64 first = u64{blockIdx.x} * blockDim.x + threadIdx.x, all = u64{gridDim.x} * blockDim.x;
   const u64 packs = reinterpret_cast<u64>(call.array) % kPackBytes ? 0 : call.length / kItems;
-  for (u64 i = first; i < packs; i += all) {
-    Items items = static_cast<Items*>(call.array)[i];
+  Items* const array = static_cast<Items*>(call.array);
+  for (u64 start = first; start < packs; start += kLoads * all) {
+    Items held[kLoads] = {};
 #pragma unroll
-    for (u32 k = 0; k < kItems; ++k) visit(items.at[k]);
-    if (scales) static_cast<Items*>(call.array)[i] = items;
+    for (u32 k = 0; k < kLoads; ++k) {
+      if (start + k * all < packs) held[k] = array[start + k * all];
+    }
+#pragma unroll
+    for (u32 k = 0; k < kLoads; ++k) {
+      if (start + k * all >= packs) break;
+#pragma unroll
+      for (Item& item : held[k].at) visit(item);
+      if (scales) array[start + k * all] = held[k];
+    }
   }
   // The tail, or all of an array that is not aligned.
   for (u64 i = packs * kItems + first; i < call.length; i += all) {

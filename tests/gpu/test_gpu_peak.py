@@ -26,6 +26,13 @@ def _beside_pytorch():
                 assert str(summariser.result().peak) == str(peak)
                 torch.testing.assert_close(whole, expected, rtol=0, atol=0, equal_nan=True)
 
+    # A run of neighbours is read whole, and what lies between two runs is not.
+    for place, counts in ((0, True), (699, True), (700, False), (701, True), (999, True)):
+        whole, summariser = torch.ones(1000, device="cuda"), Summariser(None, detailed=False)
+        whole[place] = -5
+        summariser.add_all([whole[:3], whole[3:3], whole[3:700], whole[701:800], whole[800:]])
+        assert summariser.result().peak == (5 if counts else 1)
+
 
 def test_it_gives_the_bits_and_the_peak_that_pytorch_does():
     from support.workers import Job

@@ -8,7 +8,7 @@ import cupy
 from elastic_comm.cuda.device import variants
 from elastic_comm.cuda.device.driver import Arguments, device_at
 
-_THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 8
+_THREADS, _BLOCKS_PER_MULTIPROCESSOR = 256, 4
 
 
 class _PeakCall(Structure):

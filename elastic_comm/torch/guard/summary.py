@@ -1,6 +1,7 @@
 """Condenses a gradient to a few numbers, by which two workers' results can be compared."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,12 +61,7 @@ class Summariser:
             return
         piece = (torch.view_as_real(piece) if piece.is_complex() else piece).contiguous()
         if piece.is_cuda:
-            if self._on_gpu is None:  # The model is on the host, but something in `state` is not.
-                self._on_gpu = piece.new_zeros((), dtype=torch.float64)
-            gpu, self._sent = piece.get_device(), None
-            array = piece.data_ptr(), piece.numel(), _NAMES[piece.dtype]
-            stream = torch._C._cuda_getCurrentRawStream(gpu)
-            peak_kernel(gpu).launch(*array, factor, self._on_gpu.data_ptr(), stream)
+            self._launch(piece, piece.numel(), factor)
         else:
             weighted = piece.detach() if factor == 1 else piece.mul_(factor)
             self._extremes += map(float, torch.aminmax(weighted))
@@ -74,6 +70,31 @@ class Summariser:
             bits, wide = rows.view(_INTEGERS[rows.itemsize]), rows.double()
             checksums = bits.sum(0, dtype=torch.int64)
             self._details.append((torch.linalg.vector_norm(wide), wide.sum(0), checksums))
+
+    def add_all(self, pieces: Iterable[Tensor]) -> None:
+        """Neighbours in a GPU's memory take one launch. FSDP2's shards of a layer lie so."""
+        first, length, end = None, 0, 0
+        for piece in pieces:
+            is_plain = piece.is_cuda and piece.dtype in _NAMES and piece.is_contiguous()
+            if self.is_detailed or not is_plain or not piece.numel():
+                self.add(piece)
+                continue
+            if first is not None and (piece.data_ptr() != end or piece.dtype != first.dtype):
+                self._launch(first, length, 1.0)
+                first = None
+            if first is None:
+                first, length = piece, 0
+            length, end = length + piece.numel(), piece.data_ptr() + piece.nbytes
+        if first is not None:
+            self._launch(first, length, 1.0)
+
+    def _launch(self, first: Tensor, length: int, factor: float) -> None:
+        if self._on_gpu is None:  # The model is on the host, but something in `state` is not.
+            self._on_gpu = first.new_zeros((), dtype=torch.float64)
+        gpu, self._sent = first.get_device(), None
+        array = first.data_ptr(), length, _NAMES[first.dtype]
+        stream = torch._C._cuda_getCurrentRawStream(gpu)
+        peak_kernel(gpu).launch(*array, factor, self._on_gpu.data_ptr(), stream)
 
     def send_to_host(self) -> None:
         """The current stream must have waited for all that `add` has run on."""

@@ -117,8 +117,7 @@ class Exchange:
 
     def _summarise(self, shards: Sequence[Tensor]) -> None:
         if self._summariser is not None:
-            for shard in shards:
-                self._summariser.add(shard)
+            self._summariser.add_all(shards)
 
     def _aside(self) -> contextlib.AbstractContextManager[Any]:
         if (side := self._side_stream) is None:
