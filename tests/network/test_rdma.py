@@ -24,15 +24,21 @@ def test_the_declarations_of_verbs_match_the_librarys_header():
     subprocess.run([compiler, *options, HERE / "verbs_abi_check.cpp"], check=True)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_on_soft_roce(tmp_path):
-    """One boot runs all of rdma_guest.py, since starting Python there takes long."""
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param("rdma_guest.py", marks=pytest.mark.slow),
+        pytest.param("backend_guest.py", marks=pytest.mark.soak),
+    ],
+)
+def test_on_soft_roce(file, tmp_path):
+    """One boot runs a whole file, since starting Python there takes long."""
     for program in ("qemu-system-x86_64", "busybox", "depmod", "rdma"):
         require_program(program, PACKAGES)
     require_file("/etc/libibverbs.d/rxe.driver", PACKAGES)
     inner = ["env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"]
-    inner += ["-p", "no:cacheprovider", "--durations=0", HERE / "rdma_guest.py"]
+    inner += ["-p", "no:cacheprovider", "--durations=0", HERE / file]
     guest = subprocess.run(
         ["env", "RXE_VM_TIMEOUT=1100", "RXE_VM_CPUS=2", HERE / "rxe-vm.sh", *inner],
         cwd=tmp_path,
