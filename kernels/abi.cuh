@@ -69,6 +69,7 @@ struct Status {
   u32 awaited_rank;               // The last rank that kept a channel waiting for long.
   u64 awaited_call;               // The serial number of the call that waited.
   u64 revoked;                    // The only field that the host writes while kernels run.
+  u64 halts;                      // If set, a failure ends the CUDA context. See halt_if_asked().
   i64 durations[kDurationsKept];  // In nanoseconds, by ticket.
 };
 

@@ -71,6 +71,7 @@ class Channel {
     // only once it has to wait.
     const bool asks = info_.is_long && blockIdx.x == 0;
     bool alive = !failed;
+    if (rarely(failed)) halt_if_asked(*group_.status);
     if (rarely(is_stale || overlaps || asks) && threadIdx.x == 0 && alive) {
       const Fault fault = is_stale       ? kStaleGraph
                           : overlaps     ? kOverlap

@@ -12,6 +12,15 @@ constexpr u64 kInvalidated = u64{1} << 63;
 
 __device__ __forceinline__ u32 epoch_in(u64 flag) { return (flag & ~kInvalidated) >> 32; }
 
+// Where the host has run ahead, the work behind a failed kernel would use its undefined output, and
+// only a trap keeps queued work from running. It must not cut short the report of the fault. While
+// that is missing, the thread that is writing it has yet to come here.
+__device__ __forceinline__ void halt_if_asked(const Status& status) {
+  if (!load_relaxed(&status.halts) || !load_acquire(&status.fault)) return;
+  fence_system();
+  trap();
+}
+
 // Fails the epoch, and tells the host of its first fault. It always returns false, so that it can
 // end a condition.
 __device__ __forceinline__ bool report(RankState& rank_state, Status& status, Fault fault,
@@ -22,6 +31,7 @@ __device__ __forceinline__ bool report(RankState& rank_state, Status& status, Fa
     // Release: the host reads the details once it sees the fault.
     store_release(&status.fault, fault);
   }
+  halt_if_asked(status);
   return false;
 }
 

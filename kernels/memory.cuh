@@ -124,6 +124,9 @@ __device__ __forceinline__ void launch_dependents() {
 #endif
 }
 
+// Ends all work of the CUDA context, which then fails every call.
+__device__ __forceinline__ void trap() { __trap(); }
+
 __device__ __forceinline__ i64 nanoseconds() {
   i64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

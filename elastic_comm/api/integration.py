@@ -13,6 +13,7 @@ An integration imports this module, the public handles, and the libraries that k
    `invalidate_state` and `set_checkpoint_error`.
 
 A backend for a framework's own collectives needs only `join`, `subgroup` and `MessageProbe`.
+To behave as NCCL does on a GPU, it also takes `made_independent` and `halt_gpu_on_failure`.
 This interface is internal, and may change with any release.
 """
 
@@ -24,7 +25,7 @@ from elastic_comm.api.bootstrap import init_once, join
 from elastic_comm.api.collectives import Child, Collectives
 from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.embedded_controller import start_controller
-from elastic_comm.api.process import close_all
+from elastic_comm.api.process import close_at_exit, is_only_open
 from elastic_comm.api.stand_in import StandIn
 from elastic_comm.backend import group_ids
 from elastic_comm.backend.work import CallWork, Work
@@ -32,6 +33,8 @@ from elastic_comm.config import Config
 from elastic_comm.core.arrays import supported_dtype
 from elastic_comm.core.calls import Collective, Signature, code_of
 from elastic_comm.core.validate import Place
+from elastic_comm.dispatch.backends import intranode
+from elastic_comm.dispatch.halting import Halting
 from elastic_comm.membership import launcher_note
 from elastic_comm.membership.foreign_launchers import started_together
 from elastic_comm.membership.lifecycle import Position
@@ -57,6 +60,8 @@ __all__ = [
     "Bindings",
     "CallWork",
     "CallerFrame",
+    "Collective",
+    "Halting",
     "Integration",
     "Loop",
     "MessageProbe",
@@ -71,7 +76,7 @@ __all__ = [
     "ShardedLoop",
     "Step",
     "Work",
-    "close_all",
+    "close_at_exit",
     "discard_trial",
     "has_committed",
     "have_same_members",
@@ -82,6 +87,7 @@ __all__ = [
     "peak_kernel",
     "place_of",
     "ranks_of",
+    "start_again",
     "start_controller",
     "subgroup_id",
     "warming_up",
@@ -134,17 +140,50 @@ class Integration:
         """The controller is in a member's process, so no goodbye waits for it to come back."""
         self._worker.agent.session.ends_with_a_peer = True
 
+    def halt_gpu_on_failure(self, device: int, advice: str) -> None:
+        """Turns `halting` on, unless the process has another communicator, which needs the GPU.
+
+        A kernel that fails then ends the CUDA context. The log gives the cause and `advice`, and
+        `comm.close` raises the cause unless a call has.
+        """
+        if is_only_open(self._comm):
+            self._worker.dispatcher.start_halting(device, advice)
+
+    @property
+    def halting(self) -> Halting:
+        """If `is_on` is true after a call is queued, one that can `run_ahead` needs no wait."""
+        return self._worker.dispatcher.halting
+
+    def why_gpu_halted(self) -> BaseException | None:
+        """The fault behind CUDA's errors, for the caller to raise in their place."""
+        group = self._worker.group
+        return group.error() if group and self._worker.dispatcher.has_halted() else None
+
     # Subgroups.
 
-    def subgroup(self, name: str, ranks: Sequence[int], *, ordered: bool = False) -> Child:
-        """A child of this generation that, unlike `split`, needs no call from any other rank.
+    def subgroup(self, name: str, ranks: Sequence[int]) -> Child:
+        """An ordered child of this generation that, unlike `split`, needs no call from other ranks.
 
         Its members must pass the same arguments, and no two children in use may have one
-        `subgroup_id`. `ordered` is as in `split`.
+        `subgroup_id`.
         """
-        number = subgroup_id(name, ranks)
-        group = self._comm._usable_group().child(number, ranks, ordered=ordered)
+        group = self._comm._usable_group().child(subgroup_id(name, ranks), ranks, ordered=True)
         return Child(self._worker.dispatcher, group)
+
+    def made_independent(self, child: Child, device: int) -> Child:
+        """The same child for collectives on that GPU, which run beside those of all other groups.
+
+        That takes a scratch of its own, until `release`. All its ranks must do the same. It stays
+        as it is if it has no peers, or if the kernels of one host do not run its calls.
+        """
+        group, dispatcher = child._group, self._worker.dispatcher
+        if group.size == 1 or dispatcher.router.usual_gpu_rule(group).backend is not intranode:
+            return child
+        return Child(*dispatcher.branch(group, device))
+
+    def release(self, child: Child) -> None:
+        """Waits for an independent child's calls, and frees its memory."""
+        self._worker.dispatcher.close_branch(child._dispatcher)
 
     # Loops.
 
@@ -291,6 +330,16 @@ def peak_kernel(gpu: int) -> "PeakKernel":
     from elastic_comm.cuda.device.peak import PeakKernel
 
     return PeakKernel(gpu)
+
+
+def start_again(
+    group: Collectives, collective: int, x: Any, out: Any, op: str, timeout: float
+) -> CallWork | None:
+    """Only the fast path of a non-blocking collective. None leaves the call to the usual way."""
+    try:
+        return group._fast_start(collective, x, out, op, 0, timeout)
+    except (TypeError, ValueError, RuntimeError):
+        return None
 
 
 def subgroup_id(name: str, ranks: Sequence[int]) -> int:

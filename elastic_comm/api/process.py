@@ -33,6 +33,8 @@ _exit_at_once = os._exit
 
 def start(comm: Communicator) -> None:
     """Starts its agent, and answers for it until that has shut down."""
+    for other in _open.copy().values():
+        other.dispatcher.stop_halting()  # This one may have to outlive a fault of theirs.
     worker = _open[comm] = comm._worker
     settings = worker.agent.config
     _finished.clear()
@@ -44,6 +46,11 @@ def start(comm: Communicator) -> None:
     if settings.leave_on_sigterm:
         _leave_on_sigterm(comm)
     worker.agent.start().add_done_callback(lambda _: _open.pop(comm, None))
+
+
+def is_only_open(comm: Communicator) -> bool:
+    others = (worker for each, worker in _open.copy().items() if each is not comm)
+    return all(worker.agent.has_shut_down for worker in others)
 
 
 def is_in_job(settings: Config) -> bool:
@@ -118,7 +125,7 @@ def close_all() -> None:
             stack.callback(comm.__exit__, None, _uncaught_error(), None)
 
 
-def _close_at_exit() -> None:
+def close_at_exit() -> None:
     """Python ignores an exit handler's error, and would exit with 0."""
     try:
         close_all()
@@ -161,5 +168,5 @@ def _detach_after_fork() -> None:
 
 
 atexit.register(_report_exit)  # The last to be registered runs first.
-atexit.register(_close_at_exit)
+atexit.register(close_at_exit)
 os.register_at_fork(after_in_child=_detach_after_fork)

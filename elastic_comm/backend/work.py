@@ -108,6 +108,18 @@ class CallWork(Work):
             raise RuntimeError(f"{self} has not started: its batch is still open, or raised")
         return self.operation
 
+    def run_ahead(self) -> bool:
+        """Whether a kernel meets any failure of this call before the stream has passed it.
+
+        If so, the call lets go of its arrays, which the caller must keep valid in stream order.
+        Only such an operation has a method of this name.
+        """
+        run_ahead = getattr(self.operation, "run_ahead", None)
+        if run_ahead is None or not run_ahead():
+            return False
+        self.result = None
+        return True
+
     def done(self) -> bool:
         if self.operation is None or not self.operation.done():
             return False

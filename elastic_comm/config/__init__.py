@@ -37,7 +37,8 @@ _SERVICE_LINK = re.compile(
 
 def check_timeout(timeout: Any, *, allow_zero: bool = False) -> float:
     """For the `timeout` argument of a call."""
-    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+    # An abstract class takes a microsecond to check, so the usual type comes first.
+    if isinstance(timeout, bool) or not isinstance(timeout, (float, numbers.Real)):
         raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
     seconds = float(timeout)
     if not (seconds > 0 or (allow_zero and seconds == 0)):

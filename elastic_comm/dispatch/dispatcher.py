@@ -1,6 +1,7 @@
 """Hands each call to the backend that routing names, and speaks to all backends as to one.
 
 A communicator and its children share one dispatcher, so that a vote covers the work of them all.
+A child may have a branch of it instead, whose GPU backends share neither memory nor an order.
 """
 
 import contextlib
@@ -18,6 +19,8 @@ from elastic_comm.core.calls import P2P, Collective, Signature
 from elastic_comm.core.validate import Call
 from elastic_comm.dispatch import negative_views
 from elastic_comm.dispatch.backends import Backends, BackendServices, host, intranode
+from elastic_comm.dispatch.halting import Halting
+from elastic_comm.dispatch.named_services import NamedServices
 from elastic_comm.dispatch.routing import (
     FALLBACK,
     HOST_ARRAYS,
@@ -25,6 +28,7 @@ from elastic_comm.dispatch.routing import (
     Rule,
     engine_takes_host_arrays,
 )
+from elastic_comm.errors import CommError, MismatchError
 
 Held = tuple[CallWork, Call, float | None, bool]  # With its timeout, and whether it blocks.
 
@@ -38,6 +42,8 @@ class Dispatcher:
         # Whether later work in the stream may overwrite what a send that does not block reads.
         self.sends_may_change = True
         self._host = self.backends.get(host)
+        self.halting = Halting()
+        self._branches: dict[Dispatcher, Group] = {}  # Each has a whole group of its own.
         if device is not None:
             self.backends.use_gpu(device)
 
@@ -152,6 +158,49 @@ class Dispatcher:
         for signature in signatures if "cuda" in self._config.transports else ():
             self.backends.get(intranode).load(variant_for(signature))
 
+    def start_halting(self, device: int, advice: str) -> None:
+        """From now on a kernel that fails ends the CUDA context, also in later branches."""
+        self.backends.use_gpu(device)
+        self.halting.start(advice)
+        self.halting.add(self.backends.get(intranode))
+
+    def stop_halting(self) -> None:
+        """Waits for the calls that nobody else will wait for."""
+        if self.halting.is_on and self._whole is not None:
+            self.halting.is_on = False
+            with contextlib.suppress(CommError, MismatchError):
+                self.drain(self._whole)
+            self.halting.end()
+
+    def branch(self, child: Group, device: int) -> tuple["Dispatcher", Group]:
+        """Returns a dispatcher for that child alone, and the child as it must be passed to it.
+
+        All the child's ranks must use one. It serves only the present generation.
+        """
+        services = NamedServices(self.backends.services, f"{child.id}/")
+        branch, whole = Dispatcher(services, device), Group(services, child.generation)
+        branch.enter(whole)
+        if self.halting.is_on:
+            self.halting.add(branch.backends.get(intranode))
+        self._branches[branch] = whole
+        return branch, whole.child(child.id, child.members, ordered=True)
+
+    def close_branch(self, branch: "Dispatcher") -> None:
+        """Waits for its work. If that fails, the branch stays until this dispatcher closes."""
+        if (whole := self._branches.get(branch)) is None or whole.is_stopped():
+            return
+        with contextlib.suppress(CommError, MismatchError, RuntimeError):
+            branch.drain(whole)
+            self.halting.remove(branch.backends.get(intranode))
+            del self._branches[branch]
+            branch.close()
+
+    def has_halted(self) -> bool:
+        """If so, CUDA fails every call, and the generation's error says why."""
+        if halted := self.halting.has_halted:
+            self.poll()
+        return halted
+
     def copy_from_host(self, view: View, array: Any) -> None:
         self._host.copy_from_host(view, array)
 
@@ -169,12 +218,20 @@ class Dispatcher:
 
     def let_go(self) -> None:
         self._in_flight.let_go()
+        for branch in self._branches.copy():
+            branch.let_go()
 
     def drain(self, whole: Group) -> None:
         """Waits for all work, on every stream too, and raises unless all of it succeeded."""
-        self._in_flight.settle()
-        for backend in self.backends.newest_first:
-            backend.drain(whole)
+        try:
+            self._in_flight.settle()
+            for backend in self.backends.newest_first:
+                backend.drain(whole)
+            for branch, its_whole in self._branches.copy().items():
+                branch.drain(its_whole)
+        except RuntimeError:
+            if not self.has_halted():
+                raise
         if whole.generation.native.stopped:
             raise whole.error()
 
@@ -183,16 +240,25 @@ class Dispatcher:
         self._in_flight.wake_awaiters()
         for backend in self.backends.newest_first:
             backend.poll()
+        for branch in self._branches.copy():
+            branch.poll()
+        self.halting.explain(self._whole)
 
     def stop(self, generation: int) -> None:
         """Any thread. The engine stops by itself, but kernels have to be told."""
+        self.halting.explain(self._whole)
         for backend in self.backends.newest_first:
             backend.revoke(generation)
+        for branch in self._branches.copy():
+            branch.stop(generation)
 
     def close(self) -> None:
+        self.halting.is_on = False
         self._in_flight.settle()
         if self._whole is not None:
             self.stop(self._whole.generation.number)  # One's work may be queued behind another's.
+        for branch in self._branches.copy():
+            branch.close()
         for backend in self.backends.newest_first:
             backend.close()
 

@@ -79,7 +79,7 @@ class Worker:
         self.joined_late = False
         self.loops_begun = 0
         self.seeds = Seeds()
-        # Why the last checkpoint is missing. It is raised at the end, since a later one may do.
+        # What `close` raises: mostly why the last checkpoint is missing, since a later one may do.
         self.unsaved: Exception | None = None
         self.was_refilled = False  # Because its state differed from the majority's.
         # From when a step is yielded until it commits: code there runs more often on some ranks.
@@ -382,8 +382,13 @@ class Worker:
 
     def _finish_work(self) -> None:
         if self.group is not None:
-            with contextlib.suppress(CommError, MismatchError):
+            has_raised = self.group.generation.has_raised
+            try:
                 self.dispatcher.drain(self.group)
+            except (CommError, MismatchError) as error:
+                # A host that runs ahead of its GPU may get here without having heard of it.
+                if self.dispatcher.has_halted() and not has_raised:
+                    self.unsaved = error
 
     def _end(self, end: End, detail: str) -> None:
         self.agent.end(end, detail)

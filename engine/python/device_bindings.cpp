@@ -54,6 +54,11 @@ void bind_call(nb::module_& m) {
       .def_ro("serial", &DeviceCall::serial)
       .def_ro("ticket", &DeviceCall::ticket)
       .def_ro("deadline", &DeviceCall::deadline)
+      .def("run_ahead",
+           [](DeviceCall& call) {
+             if (!call.is_copy && !call.arrays.is_none()) call.arrays = nb::tuple();
+             return !call.is_copy;
+           })
       .def("done",
            [](DeviceCall& call) {
              if (!call.arrays.is_none()) call.tracker.attr("poll")();

@@ -1,11 +1,13 @@
 """The `"elastic"` backend on CPU tensors, in real processes."""
 
 import functools
+import os
 import re
 import sys
 import warnings
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +31,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import elastic_comm as ec
 from elastic_comm.backend import generation
+from elastic_comm.torch.backend import rendezvous
 
 
 def test_every_operation_on_the_world_and_on_subgroups():
@@ -181,6 +184,31 @@ def start_again(folder):
 def test_a_group_can_be_made_again_and_beside_another_backend(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     assert run_ranks(2, start_again, tmp_path) == [[1, 3, 5]] * 2
+
+
+def choose_in_other_ways():
+    joins = []
+
+    def join(settings, gpu):
+        joins.append(gpu)
+        return real_join(settings)
+
+    real_join, gpu = rendezvous.join, torch.device("cuda", 3)
+    assert not dist.group.WORLD.world.blocking_wait
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with pytest.raises(ec.ConfigError, match="only the key 'blocking_wait'"):
+        dist.new_group(backend="elastic", pg_options={"ordered": True})
+    os.environ["TORCH_NCCL_BLOCKING_WAIT"] = "1"
+    with mock.patch.object(rendezvous, "join", join):
+        assert dist.new_group(backend="elastic", device_id=gpu).world.blocking_wait
+        assert dist.new_group(backend="elastic").world.gpu is None
+    assert joins == [3, None]
+
+
+def test_device_id_and_nccls_variable_for_blocking_waits_are_honoured(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    run_ranks(1, choose_in_other_ways)
 
 
 def test_a_group_of_one_needs_no_controller():

@@ -66,6 +66,7 @@ class Status(Structure):
         ("awaited_rank", c_uint32),
         ("awaited_call", c_uint64),
         ("revoked", c_uint64),
+        ("halts", c_uint64),
         ("durations", c_int64 * DURATIONS_KEPT),
     )
 

@@ -4,6 +4,7 @@ A variant is an element type and a reduction. It serves every group size and pro
 never waits for the compiler.
 """
 
+import ctypes
 import threading
 from typing import Any, NamedTuple
 
@@ -59,6 +60,8 @@ COMMON = (MOVE, REDUCE[_FORMATS.index("Float32")][Reduction.SUM])
 
 _lock = threading.Lock()
 _loaded: dict[tuple[int, Variant], tuple[Any, dict[str, Any]]] = {}
+# Never freed: in a context that has ended, CuPy would print a traceback for each module at exit.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_loaded))
 
 
 def variant_for(signature: Signature) -> Variant:

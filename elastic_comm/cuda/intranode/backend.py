@@ -112,7 +112,7 @@ class IntranodeBackend(Backend):
             if not is_next:
                 self._gpu.warn_through_host(
                     "a child's call may come in another order on other ranks; "
-                    "if none does, pass ordered=True to split(), or in PyTorch's pg_options"
+                    "if none does, pass ordered=True to split()"
                 )
             yield is_next
 

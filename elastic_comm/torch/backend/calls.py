@@ -5,13 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.integration import CallWork
 
 Tensor = Any
 
-_REDUCTIONS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
+REDUCTIONS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
+_NAMES: dict[int, str] = {
+    kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()
+}
 _LINEAR = frozenset({"SUM", "AVG", "PREMUL_SUM"})
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
@@ -39,12 +43,12 @@ class Calls:
         """A flat tensor whose contents end up in `tensor`, and with `keep` start as its own."""
         tensor = _plain(tensor)
         if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
-            return _flat(tensor)
+            return _row(tensor)
         staged = tensor.new_empty(tensor.shape)
         if keep:
             staged.copy_(tensor)
         self.afterwards.append(lambda: tensor.copy_(staged))
-        return _flat(staged)
+        return _row(staged)
 
     def _outputs(self, tensors: Sequence[Tensor], name: str) -> tuple[Tensor, list[int]]:
         """One flat tensor that ends up in a tensor for each rank, and their lengths."""
@@ -88,15 +92,15 @@ class Calls:
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         if tensor.is_sparse:
             return self._all_reduce_sparse(tensor, op)
-        x, name = self._output(tensor, keep=True), op.op.name
+        x, name = self._output(tensor, keep=True), _name(op)
         if name in _BITWISE:
             return self._reduce_bitwise(x, name, x.copy_)
-        self._call(self._group.all_reduce, _scaled(x, op), x, _REDUCTIONS.get(name, "sum"))
+        self._call(self._group.all_reduce, _scaled(x, op, name), x, REDUCTIONS.get(name, "sum"))
 
     def _all_reduce_sparse(self, tensor: Tensor, op: Any) -> None:
         """It blocks, since the lengths of the later calls come from the first."""
-        if op.op.name != "SUM":
-            raise ValueError(f"sparse tensors take ReduceOp.SUM, not ReduceOp.{op.op.name}")
+        if _name(op) != "SUM":
+            raise ValueError(f"sparse tensors take ReduceOp.SUM, not ReduceOp.{_name(op)}")
         own, gather = tensor.detach().coalesce(), self._group.all_gather
         counts = gather(torch.tensor([own._nnz()], device="cpu"), timeout=self._timeout).tolist()
         indices, values = (
@@ -108,11 +112,11 @@ class Calls:
             tensor.copy_(total.coalesce().to(tensor.device))
 
     def reduce(self, tensor: Tensor, op: Any, root: int) -> None:
-        at_root, name = root == self._rank, op.op.name
+        at_root, name = root == self._rank, _name(op)
         x = self._output(tensor, keep=True) if at_root else _input(tensor)
         if name in _BITWISE:
             return self._reduce_bitwise(x, name, x.copy_ if at_root else lambda _: None)
-        self._call(self._group.reduce, _scaled(x, op), x, _REDUCTIONS.get(name, "sum"), root)
+        self._call(self._group.reduce, _scaled(x, op, name), x, REDUCTIONS.get(name, "sum"), root)
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
         out, counts = self._outputs(outputs, "the output list")
@@ -143,11 +147,11 @@ class Calls:
         self._reduce_scatter(output, x, self._even(len(x), "the input"), op)
 
     def _reduce_scatter(self, output: Tensor, x: Tensor, counts: list[int], op: Any) -> None:
-        out, name = self._output(output), op.op.name
+        out, name = self._output(output), _name(op)
         if name in _BITWISE:
             return self._reduce_bitwise(x, name, lambda y: out.copy_(y.split(counts)[self._rank]))
-        reduction = _REDUCTIONS.get(name, "sum")
-        self._call(self._group.reduce_scatter, _scaled(x, op), out, reduction, counts)
+        reduction = REDUCTIONS.get(name, "sum")
+        self._call(self._group.reduce_scatter, _scaled(x, op, name), out, reduction, counts)
 
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         x, sent = self._inputs(inputs, "the input list")
@@ -184,6 +188,11 @@ class Calls:
         self._call(self._group.recv, self._output(tensor), peer)
 
 
+def _name(op: Any) -> str:
+    """As `op.op.name`, which searches all names each time."""
+    return _NAMES[op.op.value]
+
+
 def _plain(tensor: Tensor) -> Tensor:
     """The same memory, out of autograd's sight."""
     if type(tensor).__name__ == "AsyncCollectiveTensor":
@@ -197,7 +206,13 @@ def _flat(tensor: Tensor) -> Tensor:
     """Its values as a row of real numbers: a view, if its memory holds just those."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    return _row(tensor)
+
+
+def _row(tensor: Tensor) -> Tensor:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
 def _input(tensor: Tensor) -> Tensor:
@@ -212,14 +227,14 @@ def require_defined(op: Any, *tensors: Tensor, unview: bool = False) -> None:
     for tensor in tensors:
         base = tensor._base if unview and tensor.shape[-1:] == (2,) else None
         is_complex = tensor.is_complex() or (base is not None and base.is_complex())
-        if is_complex and op.op.name not in _LINEAR:
+        if is_complex and _name(op) not in _LINEAR:
             raise ValueError(
-                f"complex tensors take ReduceOp.SUM, AVG or PREMUL_SUM, not ReduceOp.{op.op.name}"
+                f"complex tensors take ReduceOp.SUM, AVG or PREMUL_SUM, not ReduceOp.{_name(op)}"
             )
 
 
-def _scaled(x: Tensor, op: Any) -> Tensor:
-    if op.op.name != "PREMUL_SUM":
+def _scaled(x: Tensor, op: Any, name: str) -> Tensor:
+    if name != "PREMUL_SUM":
         return x
     _, factor = op.__getstate__()
     if isinstance(factor, torch.Tensor) and factor.is_complex():

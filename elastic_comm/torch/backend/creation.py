@@ -1,8 +1,11 @@
 """Makes the process groups that PyTorch asks the backend for."""
 
+import inspect
+import os
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from elastic_comm.api.integration import Integration
@@ -13,6 +16,12 @@ from elastic_comm.torch.backend.rendezvous import connect
 from elastic_comm.torch.backend.work import FAILURES, for_torch
 from elastic_comm.torch.backend.world import World
 
+# With these, PyTorch lets a process outlive a failure of NCCL. It reads them without `TORCH_` too.
+_TO_SURVIVE_NCCL_ERRORS = {
+    "TORCH_NCCL_BLOCKING_WAIT": ("1", "y", "yes", "t", "true"),
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": ("0", "2"),
+}
+
 
 def create_group(description: Any, options: Any) -> ElasticGroup:
     """What PyTorch calls on each member of a new group."""
@@ -20,7 +29,8 @@ def create_group(description: Any, options: Any) -> ElasticGroup:
     ranks, timeout = tuple(description.global_ranks_in_group), description.timeout.total_seconds()
     default = dist.group.WORLD
     if getattr(description, "enable_reconfigure", False):  # From PyTorch 2.14 on.
-        return ReconfigurableGroup(description, _choices(options))
+        _blocking_wait(options)  # It checks them. Such a group always keeps its GPU.
+        return ReconfigurableGroup(description, _bound_gpu())
     if isinstance(default, ReconfigurableGroup):
         raise ConfigError(
             "a subgroup could not follow a group that is reconfigured; make a group of its own "
@@ -32,21 +42,34 @@ def create_group(description: Any, options: Any) -> ElasticGroup:
         world, own_ranks = options, None
     else:
         # The default group, or a subgroup of another backend's.
-        choices = _choices(options)
+        blocking_wait, gpu, store = _blocking_wait(options), _bound_gpu(), description.store
         try:
-            comm = connect(description.store, rank, size, timeout, is_default=default is None)
+            comm = connect(store, rank, size, timeout, gpu, is_default=default is None)
         except FAILURES as error:
             raise for_torch(error) from None
         Integration(comm).promise_unchanged_sends()  # As `isend` demands.
-        world, own_ranks = World(comm, **choices), None
+        world, own_ranks = World(comm, blocking_wait=blocking_wait), None
+        if gpu is not None:
+            world.use_gpu(gpu)
     return ElasticGroup(world, description.group_id, own_ranks, rank, size, timeout)
 
 
-def _choices(options: Any) -> dict[str, bool]:
+def _blocking_wait(options: Any) -> bool:
     if options is None:
-        return {}
-    if not isinstance(options, Mapping) or not set(options) <= {"blocking_wait", "ordered"}:
-        raise ConfigError(
-            f"pg_options={options!r} is not a dict with the key 'blocking_wait' or 'ordered'"
-        )
-    return {name: bool(value) for name, value in options.items()}
+        options = {}
+    if not isinstance(options, Mapping) or not set(options) <= {"blocking_wait"}:
+        raise ConfigError(f"pg_options={options!r} is not a dict with only the key 'blocking_wait'")
+    expects_errors = any(
+        os.environ.get(name, os.environ.get(name.removeprefix("TORCH_"), "")).lower() in values
+        for name, values in _TO_SURVIVE_NCCL_ERRORS.items()
+    )
+    return bool(options.get("blocking_wait", expects_errors))
+
+
+def _bound_gpu() -> int | None:
+    """The script's `device_id`, which PyTorch passes to no backend that is written in Python."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_new_process_group_helper":
+        frame = frame.f_back
+    device = frame and frame.f_locals.get("device_id")
+    return device.index if isinstance(device, torch.device) and device.type == "cuda" else None

@@ -16,12 +16,15 @@ from elastic_comm.api.integration import MessageProbe
 from elastic_comm.torch.backend import BACKEND
 from elastic_comm.torch.backend.any_source import AnySourceWork
 from elastic_comm.torch.backend.calls import Calls, Tensor, require_defined
+from elastic_comm.torch.backend.cuda_work import CudaWork, SideStream, current_stream, with_cause
 from elastic_comm.torch.backend.modes import NO_TENSOR, Operator, is_watched, run_watched
+from elastic_comm.torch.backend.repeats import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Repeats
 from elastic_comm.torch.backend.work import (
-    CudaWork,
+    FAILURES,
     Finisher,
     JointWork,
     Work,
+    for_torch,
     seconds_of,
 )
 from elastic_comm.torch.backend.world import World
@@ -63,7 +66,8 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._rank, self._size, self._timeout = rank, size, timeout
         # Collectives share a lane. So do the messages to one peer, and those from it.
         self._finishers: dict[object, Finisher] = defaultdict(Finisher)
-        self._streams: dict[object, Any] = {}
+        self._streams: dict[object, SideStream] = {}
+        self._repeats: Repeats | None = None
         self._coalesced: list[Work] | None = None
         self._receiving = threading.RLock()  # From finding a message to asking for it.
         self._last_sender = rank
@@ -88,10 +92,13 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         tensors = [*outputs, *inputs]
         on_gpu = bool(tensors) and tensors[0].is_cuda
         timeout = seconds_of(getattr(opts, "timeout", None)) or self._timeout
+        finisher = self._finishers[lane]
 
         def make_calls() -> Calls:
             if lane is None:
                 group = self.world.group(self._name, self._ranks, on_gpu=on_gpu)
+                if on_gpu and self._repeats is None and not self.world.blocking_wait:
+                    self._repeats = Repeats(self.world, group, finisher, self._side_stream(None))
             else:
                 group = self.world.for_messages(self._name, self._ranks, tag)
             blocking = not (is_async or on_gpu)
@@ -101,10 +108,11 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
             start(calls)
             return calls
 
-        finisher = self._finishers[lane]
         if on_gpu:
-            stream = self._stream_for(tensors, lane, is_async)
-            work: Work = CudaWork(outputs, finisher, stream, blocking_wait=self.world.blocking_wait)
+            if (gpu := tensors[0].get_device()) != self.world.gpu:
+                self.world.use_gpu(gpu)
+            side = self._side_stream(lane) if is_async and not tensors[0].is_sparse else None
+            work: Work = CudaWork(outputs, tensors, finisher, self.world, side)
         else:
             work = Work(outputs, finisher)
         work.start(make_calls, is_async=is_async)
@@ -112,20 +120,23 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
             self._coalesced.append(work)
         return work
 
-    def _stream_for(self, tensors: Tensors, lane: object, is_async: bool) -> Any:
-        device = self.world.gpu = tensors[0].device
-        if not is_async or tensors[0].is_sparse:
-            return torch.cuda.current_stream(device)
-        if lane not in self._streams:
-            self._streams[lane] = torch.cuda.Stream(device, priority=-1)
-        for tensor in tensors:
-            if tensor.is_cuda and type(tensor) in (torch.Tensor, torch.nn.Parameter):
-                tensor.record_stream(self._streams[lane])
-        return self._streams[lane]
+    def _side_stream(self, lane: object) -> SideStream:
+        assert self.world.gpu is not None
+        return self._streams.get(lane) or self._streams.setdefault(lane, SideStream(self.world.gpu))
+
+    def _repeat(self, collective: int, x: Tensor, out: Tensor | None, opts: Any) -> Work | None:
+        if self._repeats is None or self._coalesced is not None:
+            return None
+        return self._repeats.start(collective, x, out, opts, self._timeout)
 
     def barrier(self, opts: Any = _DEFAULTS) -> Work:
         if self.world.gpu is not None and not opts.asyncOp:
-            torch.cuda.current_stream(self.world.gpu).synchronize()  # As NCCL's barrier does.
+            try:  # As NCCL's barrier does.
+                current_stream(self.world.gpu).synchronize()
+                if side := self._streams.get(None):
+                    side.stream.synchronize()
+            except RuntimeError as error:
+                raise with_cause(error, self.world) from None
         return self._run(("barrier", NO_TENSOR, self, []), Calls.barrier, [], [], opts)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS, root: int = 0) -> Work:
@@ -136,6 +147,9 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(operator, _each(Calls.broadcast, zip(tensors), root), tensors, [], opts)
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS, op: Any = None) -> Work:
+        is_plain = op is None and type(tensors) is list and len(tensors) == 1
+        if is_plain and (work := self._repeat(ALL_REDUCE, tensors[0], None, opts)):
+            return work
         tensors, (opts, op) = _listed(tensors), _reduction(opts, op)
         require_defined(op, *tensors)
         operator = "allreduce_", tensors, self, op, None
@@ -169,6 +183,8 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(operator, _each(Calls.all_gather, pairs), flat, inputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
+        if work := self._repeat(ALL_GATHER, input, output, opts):
+            return work
         operator = "_allgather_base_", output, input, self
         start = _each(Calls.all_gather_single, [(output, input)])
         return self._run(operator, start, [output], [input], opts)
@@ -177,6 +193,8 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
     ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
+        if len(pairs) == 1 and (work := self._repeat(ALL_GATHER, inputs[0], outputs[0], opts)):
+            return work
         operator = "allgather_into_tensor_coalesced_", outputs, inputs, self
         return self._run(operator, _each(Calls.all_gather_single, pairs), outputs, inputs, opts)
 
@@ -202,6 +220,8 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = _DEFAULTS) -> Work:
+        if work := self._repeat(REDUCE_SCATTER, input, output, opts):
+            return work
         require_defined(opts.reduceOp, output, input)
         operator = "_reduce_scatter_base_", output, input, self, opts.reduceOp
         start = _each(Calls.reduce_scatter_single, [(output, input)], opts.reduceOp)
@@ -211,6 +231,8 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, outputs: Tensors, inputs: Tensors, opts: Any = _DEFAULTS
     ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
+        if len(pairs) == 1 and (work := self._repeat(REDUCE_SCATTER, inputs[0], outputs[0], opts)):
+            return work
         start = _each(Calls.reduce_scatter_single, pairs, opts.reduceOp)
         # The functional reduce_scatter comes here, and has made its input real without a check.
         require_defined(opts.reduceOp, *outputs, *inputs, unview=True)
@@ -282,10 +304,13 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         return JointWork(parts, self._finishers[None])
 
     def shutdown(self) -> None:
-        if self._ranks is None:
+        self._repeats = None
+        if self._ranks is not None:
+            return self.world.forget(self._name)
+        try:
             self.world.close()
-        else:
-            self.world.forget(self._name)
+        except FAILURES as error:
+            raise for_torch(error) from None
 
     def abort(self) -> None:
         """Groups share a generation, so this fails the work of all, here and on every peer."""

@@ -22,12 +22,13 @@ class ReconfigurableGroup(ElasticGroup):
 
     supports_reconfigure = True
 
-    def __init__(self, description: Any, choices: dict[str, bool]) -> None:
-        seconds, self._choices = description.timeout.total_seconds(), choices
-        alone = connect(None, 0, 1, seconds, is_default=False)
+    def __init__(self, description: Any, gpu: int | None) -> None:
+        seconds, self._gpu = description.timeout.total_seconds(), gpu
+        alone = connect(None, 0, 1, seconds, None, is_default=False)
         alone.revoke()
         place = description.group_rank, description.group_size
-        super().__init__(World(alone, **choices), description.group_id, None, *place, seconds)
+        world = World(alone, blocking_wait=True)
+        super().__init__(world, description.group_id, None, *place, seconds)
         self._meeting = Meeting(description.store)
 
     def getRank(self) -> int:
@@ -46,11 +47,12 @@ class ReconfigurableGroup(ElasticGroup):
         self.world.close()
         try:
             seconds = seconds_of(opts.timeout) or self._timeout
-            comm = self._meeting.connect(opts.uuid, handles, seconds)
+            comm = self._meeting.connect(opts.uuid, handles, seconds, self._gpu)
         except FAILURES as error:
             raise for_torch(error) from None
         Integration(comm).promise_unchanged_sends()
-        self.world, self._rank, self._size = World(comm, **self._choices), comm.rank, comm.size
+        self.world = World(comm, blocking_wait=True)
+        self._rank, self._size = comm.rank, comm.size
         return Work([], self._finishers[None])
 
 
@@ -80,9 +82,13 @@ class Meeting:
         self._used.add(number)
         return found
 
-    def connect(self, number: int, handles: list[str], seconds: float) -> Communicator:
+    def connect(
+        self, number: int, handles: list[str], seconds: float, gpu: int | None
+    ) -> Communicator:
         _, host, port, _ = json.loads(handles[0])
         store = dist.PrefixStore(
             str(number), dist.TCPStore(host, port, timeout=timedelta(seconds=seconds))
         )
-        return connect(store, handles.index(self.handle), len(handles), seconds, is_default=False)
+        return connect(
+            store, handles.index(self.handle), len(handles), seconds, gpu, is_default=False
+        )

@@ -34,16 +34,18 @@ class Arrival(NamedTuple):
     public_key: str
 
 
-def connect(store: Any, rank: int, size: int, timeout: float, *, is_default: bool) -> Communicator:
+def connect(
+    store: Any, rank: int, size: int, timeout: float, gpu: int | None, *, is_default: bool
+) -> Communicator:
     """Rank 0 hears from all ranks, starts a controller unless one is set, and tells them."""
     config = Config.load()
     # The sizes and the run are those of an elastic job, and SIGTERM ends a script as usual.
     config = replace(config, size=size, min_size=size, max_size=size, run_id=None)
     config = replace(config, leave_on_sigterm=False, timeout=min(timeout, SECONDS_MAX))
     if size == 1:
-        return join(replace(config, controller=None))
+        return join(replace(config, controller=None), gpu)
     agreed = _agree(store, rank, size, config, is_default)
-    comm = join(agreed)
+    comm = join(agreed, gpu)
     if agreed.controller != config.controller:
         Integration(comm).expect_controller_to_end()
     return comm

@@ -1,4 +1,4 @@
-"""PyTorch's `Work` for an operation in flight: its streams, its future and its errors."""
+"""PyTorch's `Work` for an operation in flight: its future and its errors."""
 
 import atexit
 import threading
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import elastic_comm.errors as errors
-from elastic_comm.api.integration import close_all
+from elastic_comm.api.integration import close_at_exit
 from elastic_comm.torch.backend.calls import Calls
 
 EXIT_SECONDS = 2.0
@@ -89,10 +89,12 @@ _finishing: set[threading.Thread] = set()
 @atexit.register
 def _end_finishers() -> None:
     """A thread that is inside PyTorch when the interpreter ends would abort the process."""
-    close_all()
-    deadline = time.monotonic() + EXIT_SECONDS
-    for thread in _finishing.copy():
-        thread.join(max(deadline - time.monotonic(), 0))
+    try:
+        close_at_exit()
+    finally:
+        deadline = time.monotonic() + EXIT_SECONDS
+        for thread in _finishing.copy():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -197,75 +199,6 @@ class Work(dist.Work):  # type: ignore[misc]
             future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
         else:
             future.set_result(self._result)
-
-
-class CudaWork(Work):
-    """As with NCCL, it runs on `stream` after what the caller has queued, and `wait` orders the
-    caller's stream behind it. With `blocking_wait` the host waits too, and so learns of a failure.
-    """
-
-    def __init__(
-        self, result: Sequence[Any], finisher: Finisher, stream: Any, *, blocking_wait: bool
-    ) -> None:
-        super().__init__(result, finisher)
-        self._stream, self._origin = stream, torch.cuda.current_stream(stream.device)
-        self._blocking_wait = blocking_wait
-        self._queued: Any = None  # An event behind all of it, unless it runs off the stream.
-
-    def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
-        def queue() -> Calls:
-            with torch.cuda.stream(self._stream):
-                calls = make_calls()
-                if not any(work.is_off_stream for work in calls.works):
-                    Work._deliver(self, calls)
-                    self._queued = self._stream.record_event()
-            return calls
-
-        if self._stream != self._origin:
-            self._stream.wait_stream(self._origin)
-        super().start(queue, is_async=True)
-        if self._queued is None and self._calls is not None and is_async:
-            self._finisher.add(self._finish)  # Somebody has to copy the result to the GPU.
-
-    def _enter(self, stream: Any) -> Any:
-        if threading.current_thread() in _finishing:
-            # A new thread is on GPU 0, and going back to its stream would make a context there.
-            torch.cuda.set_device(stream.device)
-        return torch.cuda.stream(stream)
-
-    def _finish(self, seconds: float | None = None) -> None:
-        if self._queued is not None:
-            return super()._finish(seconds)
-        # The copy from the host must follow the caller's earlier use of the output.
-        with self._enter(self._origin):
-            super()._finish(seconds)
-
-    def _deliver(self, calls: Calls) -> None:
-        if calls.afterwards:
-            super()._deliver(calls)
-            self._origin.synchronize()
-
-    def is_completed(self) -> bool:
-        with torch.cuda.stream(self._origin):
-            return super().is_completed() and (self._queued is None or self._queued.query())
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if timeout or not self._need_not_wait() or self._error is not None:
-            super().wait(timeout)
-        if self._queued is not None:
-            torch.cuda.current_stream(self._stream.device).wait_event(self._queued)
-        return True
-
-    def _need_not_wait(self) -> bool:
-        return self._calls is None or (self._queued is not None and not self._blocking_wait)
-
-    def _new_future(self) -> Any:
-        return torch.futures.Future(devices=[self._stream.device])
-
-    def _complete(self, future: Any) -> None:
-        # The future notes the current stream, and has its consumers wait for that.
-        with self._enter(self._stream if self._queued is not None else self._origin):
-            super()._complete(future)
 
 
 class JointWork(Work):

@@ -1,6 +1,7 @@
 """Where PyTorch's ranks and process groups lie in a communicator."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,28 +10,51 @@ from elastic_comm.api.communicator import Communicator
 from elastic_comm.api.integration import Integration, ranks_of, subgroup_id
 
 TAGS_KEPT_MAX = 256
+_ADVICE = "To catch the error and keep the GPU, pass pg_options={'blocking_wait': True}."
 
 
 class World:
     """The default process group and its subgroups, on all ranks of `comm` in their order."""
 
-    def __init__(
-        self, comm: Communicator, *, blocking_wait: bool = True, ordered: bool = False
-    ) -> None:
-        self.comm = comm
-        # Whether a wait for a call on the GPU lasts until its success is known.
-        self.blocking_wait = blocking_wait
-        self._ordered = ordered  # As in `split`, for all subgroups.
-        self.gpu: Any = None  # The device of the last call on one.
+    def __init__(self, comm: Communicator, *, blocking_wait: bool) -> None:
+        self.comm, self._integration = comm, Integration(comm)
+        # Unless it is on, a wait for a call on the GPU lasts until its success is known.
+        self.halting, self.blocking_wait = self._integration.halting, blocking_wait
+        self.gpu: int | None = None  # Its ordinal, from `use_gpu` on.
         # Is shown each collective's ranks, name and input, on the stream of the call.
         self.watcher: Callable[[tuple[int, ...] | None, str, Any], None] | None = None
         self._children: dict[tuple[str, tuple[int, ...]], Child] = {}
+        self._on_gpu: dict[str, Child] = {}
         self._names: dict[int, str] = {}
-        self._tagged = functools.lru_cache(TAGS_KEPT_MAX)(self._make_child)
+        self._tagged = functools.lru_cache(TAGS_KEPT_MAX)(self._integration.subgroup)
+        self._lock = threading.RLock()
+
+    def use_gpu(self, ordinal: int) -> None:
+        with self._lock:
+            if self.gpu not in (None, ordinal):
+                raise ValueError(
+                    f"the tensor is on GPU {ordinal}, but this process's groups use GPU {self.gpu}"
+                )
+            if not self.blocking_wait:
+                self._integration.halt_gpu_on_failure(ordinal, _ADVICE)
+            self.gpu = ordinal
+
+    def why_gpu_halted(self) -> BaseException | None:
+        return self._integration.why_gpu_halted()
 
     def group(self, name: str, ranks: tuple[int, ...] | None, *, on_gpu: bool) -> Collectives:
         """For PyTorch's `ranks`, or with None for all."""
-        return self.comm if ranks is None else self.among(name, ranks, on_gpu=on_gpu)
+        if ranks is None:
+            return self.comm
+        if not on_gpu:
+            return self.child(name, ranks)
+        if name not in self._on_gpu:
+            with self._lock:
+                assert self.gpu is not None
+                if name not in self._on_gpu:
+                    child = self.child(name, ranks)
+                    self._on_gpu[name] = self._integration.made_independent(child, self.gpu)
+        return self._on_gpu[name]
 
     def for_messages(self, name: str, ranks: tuple[int, ...] | None, tag: int) -> Collectives:
         """Each tag has lanes of its own, so that a message may overtake those of other tags."""
@@ -40,12 +64,6 @@ class World:
         members = ranks_of(group) if isinstance(group, Child) else range(self.comm.size)
         return self._tagged(f"{name}#{tag}", tuple(members))
 
-    def among(self, name: str, members: Sequence[int], *, on_gpu: bool = False) -> Collectives:
-        """On the GPU the communicator serves any group of all, which saves switching groups."""
-        if on_gpu and list(members) == list(range(self.comm.size)):
-            return self.comm
-        return self.child(name, members)
-
     def child(self, name: str, members: Sequence[int]) -> Child:
         """Unlike `split`, it needs no call from the other ranks, which PyTorch never makes."""
         key = name, tuple(members)
@@ -53,17 +71,16 @@ class World:
             other = self._names.setdefault(subgroup_id(*key), name)
             if other != name:
                 raise RuntimeError(f"groups {other!r} and {name!r} have one id; make another")
-            self._children[key] = self._make_child(*key)
+            self._children[key] = self._integration.subgroup(*key)
         return self._children[key]
-
-    def _make_child(self, name: str, members: tuple[int, ...]) -> Child:
-        return Integration(self.comm).subgroup(name, members, ordered=self._ordered)
 
     def forget(self, name: str | None = None) -> None:
         """Drops the children of one name, or all."""
         self._children = {k: v for k, v in self._children.items() if name not in (None, k[0])}
         self._names = {k: v for k, v in self._names.items() if name not in (None, v)}
         self._tagged.cache_clear()
+        for each in [each for each in self._on_gpu if name in (None, each)]:
+            self._integration.release(self._on_gpu.pop(each))
 
     def close(self) -> None:
         self.comm.close()

@@ -13,7 +13,7 @@ from elastic_comm.torch.backend.world import World
 
 class ReplicaWorld(World):
     def __init__(self, comm: Communicator, size: int, members: tuple[int, ...] | None) -> None:
-        super().__init__(comm, ordered=True)  # FSDP2 and DTensor are written for NCCL.
+        super().__init__(comm, blocking_wait=True)  # A worker keeps its GPU through a fault.
         self._size = size
         self.members = members  # The communicator's rank for each of PyTorch's.
         self.updating = False  # From a commit until the optimizer has applied it.
@@ -44,7 +44,10 @@ class ReplicaWorld(World):
         return super().child(name, members)
 
     def among(self, name: str, members: Sequence[int], *, on_gpu: bool = False) -> Collectives:
-        return super().among(name, members, on_gpu=on_gpu and self._alone_at is None)
+        """On the GPU the communicator serves any group of all, which saves switching groups."""
+        if on_gpu and self._alone_at is None and list(members) == list(range(self.comm.size)):
+            return self.comm
+        return self.child(name, members)
 
     def group(self, name: str, ranks: tuple[int, ...] | None, *, on_gpu: bool) -> Collectives:
         if self._alone_at is not None:

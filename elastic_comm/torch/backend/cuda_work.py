@@ -1,0 +1,177 @@
+"""PyTorch's `Work` for an operation on CUDA tensors, and the streams that it runs on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from elastic_comm.torch.backend.calls import Calls, Tensor
+from elastic_comm.torch.backend.work import FAILURES, Finisher, Work, for_torch
+from elastic_comm.torch.backend.world import World
+
+Stream = Any
+
+
+# PyTorch's public ways to find and change the current stream would take a third of a call's time.
+def current_stream(gpu: int) -> Stream:
+    return _stream_with(*torch._C._cuda_getCurrentStream(gpu))
+
+
+@functools.lru_cache(256)
+def _stream_with(stream_id: int, device_index: int, device_type: int) -> Stream:
+    return torch.cuda.Stream(
+        stream_id=stream_id, device_index=device_index, device_type=device_type
+    )
+
+
+class _On:
+    """As `torch.cuda.stream`. In a new thread, which is on GPU 0, it makes no context there."""
+
+    __slots__ = ("_gpu_before", "_stream", "_stream_before")
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        gpu = self._stream.device_index
+        self._gpu_before = torch.cuda._exchange_device(gpu)
+        self._stream_before = current_stream(gpu)
+        torch.cuda.set_stream(self._stream)
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.set_stream(self._stream_before)
+        torch.cuda._maybe_exchange_device(self._gpu_before)
+
+
+class SideStream:
+    """Where one lane's operations run if they are asynchronous."""
+
+    def __init__(self, gpu: int) -> None:
+        self.stream, self._event = torch.cuda.Stream(gpu, priority=-1), torch.cuda.Event()
+
+    def follow(self, stream: Stream) -> None:
+        self._event.record(stream)
+        self._event.wait(self.stream)
+
+
+def with_cause(error: Exception, world: World) -> Exception:
+    """Once a failed call has halted the GPU, CUDA fails everything and does not say why."""
+    cause = None if isinstance(error, FAILURES) else world.why_gpu_halted()
+    return for_torch(cause if isinstance(cause, Exception) else error)
+
+
+class CudaWork(Work):
+    """As with NCCL, it runs after what the caller has queued, on the side stream if it has one, and
+    `wait` orders the caller's stream behind it.
+
+    The host waits too, and so learns of a failure, unless that failure would halt the GPU.
+    """
+
+    _is_queued = False  # All of it is on the stream, and nothing is left to the host.
+    _runs_ahead = False
+    _end: Any = None  # An event behind it on the side stream.
+    _unjoined: Sequence[Tensor] = ()  # What the side stream uses, until the caller's follows it.
+
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        finisher: Finisher,
+        world: World,
+        side: SideStream | None,
+    ) -> None:
+        super().__init__(outputs, finisher)
+        assert world.gpu is not None
+        self._world, self._gpu, self._side = world, world.gpu, side
+        self._origin = self._stream = current_stream(world.gpu)
+        if side is not None:
+            self._stream, self._unjoined = side.stream, tensors
+
+    def __del__(self) -> None:
+        """`record_stream` delays the reuse of memory, so it is only for work that nobody joined."""
+        for tensor in self._unjoined:
+            if tensor.is_cuda and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+                tensor.record_stream(self._stream)
+
+    def forget_tensors(self) -> None:
+        """For one that has queued nothing."""
+        self._unjoined = ()
+
+    def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
+        try:
+            if self._side is None:
+                self._queue(make_calls())
+            else:
+                self._side.follow(self._origin)
+                with _On(self._stream):
+                    self._queue(make_calls())
+                self._end = torch.cuda.Event()
+                self._end.record(self._stream)
+        except Exception as error:
+            if not isinstance(cause := with_cause(error, self._world), FAILURES):
+                raise
+            return self._fail(cause)  # Raising it here would wedge DDP's reducer.
+        if is_async and not self._is_queued:
+            self._finisher.add(self._finish)  # Somebody has to copy the result to the GPU.
+
+    def _queue(self, calls: Calls) -> None:
+        self._calls = calls
+        runs_ahead = self._world.halting.is_on
+        for work in calls.works:
+            if work.is_off_stream:
+                return
+            runs_ahead = runs_ahead and work.run_ahead()
+        Work._deliver(self, calls)
+        self._is_queued, self._runs_ahead = True, runs_ahead
+
+    def _fail(self, error: Exception) -> None:
+        self._error, self._calls = with_cause(error, self._world), None
+
+    def _finish(self, seconds: float | None = None) -> None:
+        if self._is_queued:
+            return super()._finish(seconds)
+        # The copy from the host must follow the caller's earlier use of the output.
+        with _On(self._origin):
+            super()._finish(seconds)
+
+    def _deliver(self, calls: Calls) -> None:
+        if calls.afterwards:
+            super()._deliver(calls)
+            self._origin.synchronize()
+
+    def is_completed(self) -> bool:
+        if self._error is not None:
+            return True
+        if self._world.why_gpu_halted() is not None:
+            self._finish()
+            return True
+        with _On(self._origin):
+            return super().is_completed() and (self._end is None or self._end.query())
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout or not self._runs_ahead or self._error is not None:
+            super().wait(timeout)
+        stream = current_stream(self._gpu)
+        try:
+            if self._end is not None:
+                self._end.wait(stream)
+                if stream is self._origin:
+                    self._unjoined = ()
+            elif stream is not self._origin:
+                stream.wait_stream(self._origin)
+        except RuntimeError as error:
+            raise with_cause(error, self._world) from None
+        return True
+
+    def _need_not_wait(self) -> bool:
+        return self._runs_ahead or self._calls is None
+
+    def _new_future(self) -> Any:
+        return torch.futures.Future(devices=[self._stream.device])
+
+    def _complete(self, future: Any) -> None:
+        # The future notes the current stream, and has its consumers wait for that.
+        with _On(self._stream if self._is_queued else self._origin):
+            super()._complete(future)
