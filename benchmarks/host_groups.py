@@ -1,9 +1,11 @@
 """Starts each library's ranks in the way that suits it, with all traffic on loopback."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,7 @@ OURS, MPI, GLOO = "elastic-comm", "Open MPI", "Gloo"
 WORKER = str(Path(__file__).with_name("host_worker.py"))
 WAIT_SECONDS = 180
 ISOLATED = "HOST_PEERS_ISOLATED"
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
 class GroupFailed(Exception):
@@ -29,14 +32,15 @@ def isolate_network():
     Where the system allows, this program starts again in a network namespace of its own.
     """
     if os.environ.get(ISOLATED):
+        with socket.socket() as any_socket:  # As `ip link set lo up`, which images may lack.
+            fcntl.ioctl(any_socket, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
         return
     unshare = ["unshare", "--net", *["--map-root-user"] * (os.geteuid() != 0)]
-    enter = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if (
         shutil.which("unshare")
-        and not subprocess.run([*enter, "true"], capture_output=True).returncode
+        and not subprocess.run([*unshare, "true"], capture_output=True).returncode
     ):
-        os.execvpe("unshare", [*enter, sys.executable, *sys.argv], {**os.environ, ISOLATED: "1"})
+        os.execvpe("unshare", [*unshare, sys.executable, *sys.argv], {**os.environ, ISOLATED: "1"})
     print(
         "no network namespace can be made, so Open MPI listens on every interface", file=sys.stderr
     )
@@ -56,7 +60,7 @@ def mpirun(ranks, transport):
         command += ["--use-hwthread-cpus", "--bind-to", "hwthread", "--map-by", "core"]
     for name, value in settings.items():
         command += ["--mca", name, value]
-    return [*command, "--prtemca", "prte_if_include", "lo"]
+    return command
 
 
 def launches(contender, ranks, transport):

@@ -31,8 +31,8 @@ _TABLE = {  #        shared memory    loopback         TCP        RDMA
     "transfer":      (        100,        200,        200,        500),
     "byte_sent":     (       0.05,       0.20,       0.20,       0.05),
     "byte_received": (       0.05,       0.15,       0.15,       0.05),
-    "byte_landed":   (       0.04,       0.00,       0.00,       0.04),
-    "byte_reduced":  (       0.04,       0.08,       0.08,       0.04),
+    "byte_landed":   (       0.02,       0.00,       0.00,       0.04),
+    "byte_reduced":  (       0.07,       0.08,       0.08,       0.04),
     "slice_bytes":   (  256 * KIB,  512 * KIB,  512 * KIB,  512 * KIB),
     "tick_bytes":    ( 1024 * KIB, 2048 * KIB, 4096 * KIB, 4096 * KIB),
 }

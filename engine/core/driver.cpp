@@ -54,7 +54,7 @@ bool Driver::try_to_finish(Operation& operation) {
   std::lock_guard lock(mutex_);
   if (driving_ || wanted_ || stopping_ || busy_lanes_ || !submitted_.empty()) return false;
   const Generation& generation = operation.generation();
-  for (unsigned looks = generation.oversubscribed ? 1 : kLooksAtOnce;
+  for (unsigned looks = generation.oversubscribed || shares_core_ ? 1 : kLooksAtOnce;
        looks && operation.is_by_mailbox() && !generation.stopped(); --looks) {
     if (!operation.advance()) Backoff::relax();
     if (operation.finished()) {
@@ -170,6 +170,7 @@ void Driver::drive_unlocked(std::unique_lock<std::mutex>& lock, const Operation*
 
 void Driver::drive(const Operation* awaited, Clock::time_point until) {
   backoff_.on_progress();
+  shares_core_ = false;
   uint64_t next_look = kPassesWithoutClock;
   for (uint64_t passes = 1; !wanted_.load(std::memory_order_relaxed); ++passes) {
     if (has_submitted_.load(std::memory_order_relaxed)) admit();
@@ -187,6 +188,7 @@ void Driver::drive(const Operation* awaited, Clock::time_point until) {
       leave_shared_core(awaited->generation());
     }
     const Backoff::Contention others = contention();
+    shares_core_ |= others == Backoff::kCertain;
     if (others == Backoff::kNone) next_look = passes + kPassesWithoutClock;
     if (!backoff_.wait(now, others) && sleep(std::min(until, now + kSleepMax))) {
       backoff_.on_progress();

@@ -93,6 +93,7 @@ class Driver {
   Backoff backoff_;
   Clock::time_point next_core_check_{};
   uint32_t sleeps_ = 0;
+  bool shares_core_ = false;  // In the last wait, with a peer that it needed.
 
   std::thread thread_;
 };
