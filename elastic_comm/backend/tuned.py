@@ -1,8 +1,8 @@
 """Looks a group and its calls up in the setting `tuning`, by what all its ranks know alike."""
 
 from elastic_comm.algorithms.topology import Topology
-from elastic_comm.config.tuning import Shape, Table
-from elastic_comm.core.calls import Collective, Signature, dtype_of
+from elastic_comm.config.tuning import HALF, Shape, Table
+from elastic_comm.core.calls import HALF_FLOATS, REDUCING, Collective, Signature, dtype_of
 
 
 def shape_of(topology: Topology, device: str) -> Shape:
@@ -18,4 +18,11 @@ def choice_for(table: Table | None, signature: Signature) -> str | None:
     if table is None or signature.counts_digest:  # Uneven blocks were never timed.
         return None
     nbytes = signature.elements * dtype_of(signature.dtype).itemsize
-    return table.choice(Collective(signature.collective).name.lower(), nbytes)
+    return table.choice(section_of(signature, table.shape.device), nbytes)
+
+
+def section_of(signature: Signature, device: str) -> str:
+    reduces_halves = signature.collective in REDUCING and signature.dtype in HALF_FLOATS
+    return Collective(signature.collective).name.lower() + HALF * (
+        reduces_halves and device == "cuda"
+    )

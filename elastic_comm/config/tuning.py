@@ -1,5 +1,6 @@
 """The setting `tuning`: tables of the data path that each collective takes at each size."""
 
+import functools
 import hashlib
 import itertools
 import re
@@ -13,6 +14,9 @@ from elastic_comm.config.limits import MEMBERS_MAX
 DEVICES = ("cpu", "cuda")
 TRANSPORTS = ("shm", "tcp", "rdma", "shm,tcp", "shm,rdma")
 NCCL, CUDA = "nccl", "cuda"  # The second is the library's own path, with its usual protocol.
+# For reductions of fp16 and bf16, NCCL stands for its sums in fp32, and this for its own
+# arithmetic, which rounds at each hop. They have sections of their own, with the suffix.
+NCCL_HALF, HALF = "nccl_half", "_half"
 # `ring` and `copy_engine` are set up for a whole group, so no single call can take them.
 PROTOCOLS = ("packets", "one_shot", "two_shot")
 
@@ -29,15 +33,14 @@ _ALGORITHMS = {
     "scatter": ("one_shot", "ring", "hierarchical"),
     "barrier": tuple(name for name in _ALL if name != "ring"),
 }
-# By device and collective, all that a table may name.
-CHOICES = {
-    "cpu": _ALGORITHMS,
-    "cuda": {
-        name: (CUDA, *(PROTOCOLS if name == "all_reduce" else PROTOCOLS[:2]), NCCL)
-        for name in _ALGORITHMS
-        if name != "barrier"
-    },
+_ON_GPU = {
+    name: (CUDA, *(PROTOCOLS if name == "all_reduce" else PROTOCOLS[:2]), NCCL)
+    for name in _ALGORITHMS
+    if name != "barrier"
 }
+_OF_HALVES = {name + HALF: (*_ON_GPU[name], NCCL_HALF) for name in _ON_GPU if "reduce" in name}
+# By device and section, all that a table may name.
+CHOICES = {"cpu": _ALGORITHMS, "cuda": _ON_GPU | _OF_HALVES}
 _SHARED_LENGTH_MAX = 280  # The controller takes no longer value for a shared setting.
 _MISPLACED = "other settings go above the first [[tuning]]"
 
@@ -69,8 +72,11 @@ class Table:
     entries: tuple[Entry, ...] = ()
 
     def choice(self, collective: str, nbytes: int) -> str | None:
-        wanted = collective, nbytes.bit_length()
-        return next((entry.choice for entry in self.entries if entry[:2] == wanted), None)
+        return self._choices.get((collective, nbytes.bit_length()))
+
+    @functools.cached_property
+    def _choices(self) -> dict[tuple[str, int], str]:
+        return {(entry.collective, entry.bit_length): entry.choice for entry in self.entries}
 
     def ranges(self, collective: str) -> dict[str, str]:
         """As a file has them. A barrier's one range is empty."""
@@ -96,8 +102,12 @@ def find(tables: Iterable[Table], shape: Shape) -> Table | None:
     return next((table for table in tables if table.shape == shape), None)
 
 
+def is_nccl(choice: str | None) -> bool:
+    return choice in (NCCL, NCCL_HALF)
+
+
 def names_nccl(tables: Iterable[Table]) -> bool:
-    return any(entry.choice == NCCL for table in tables for entry in table.entries)
+    return any(is_nccl(entry.choice) for table in tables for entry in table.entries)
 
 
 def shared_settings(tables: Iterable[Table]) -> dict[str, str]:
@@ -159,7 +169,7 @@ _SHAPE = {
 def _table(given: Mapping[Any, Any]) -> Table:
     values: dict[str, Any] = {}
     for key, value in given.items():
-        if (name := plain_key(key)) not in (known := (*_SHAPE, *_ALGORITHMS)):
+        if (name := plain_key(key)) not in (known := (*_SHAPE, *_ALGORITHMS, *_OF_HALVES)):
             raise ValueError(f"{key!r} is not one of {', '.join(known)}; {_MISPLACED}")
         if name in values:
             raise ValueError(f"{name} is set twice")

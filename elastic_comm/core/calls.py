@@ -55,6 +55,7 @@ TYPE_NAMES = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
 )
+HALF_FLOATS = frozenset(map(TYPE_NAMES.index, ("float16", "bfloat16")))
 REDUCTIONS = {reduction.name.lower(): reduction for reduction in Reduction}
 
 

@@ -129,7 +129,8 @@ def p2p(backends: Backends) -> Backend:
 def nccl(backends: Backends) -> "NcclBackend":
     from elastic_comm.cuda.nccl.backend import NcclBackend
 
-    return NcclBackend(backends.gpu, backends.services.config, backends.services.note_nccl_set_up)
+    services, regions = backends.services, backends.get(intranode).regions
+    return NcclBackend(backends.gpu, regions, services.config, services.note_nccl_set_up)
 
 
 def nccl_p2p(backends: Backends) -> Backend:

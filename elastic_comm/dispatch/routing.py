@@ -11,7 +11,7 @@ from elastic_comm.backend.base import Backend
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.tuned import choice_for
 from elastic_comm.config import tuning
-from elastic_comm.core.calls import P2P, REDUCING, Collective, Signature, dtype_of, is_narrow_float
+from elastic_comm.core.calls import HALF_FLOATS, P2P, Collective, Signature, dtype_of
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device.abi import RANKS_MAX
 from elastic_comm.dispatch import backends
@@ -44,7 +44,7 @@ def _wants_nccl(query: Query) -> bool:
     """Beside `cuda`, it takes only what leaves a host, unless a table knows better."""
     transports = query.transports
     if query.tuned and "cuda" in transports and query.has_own_processes:
-        return query.tuned == tuning.NCCL
+        return tuning.is_nccl(query.tuned)
     return "nccl" in transports and not ("cuda" in transports and query.shares_memory)
 
 
@@ -86,12 +86,12 @@ def engine_takes_host_arrays() -> bool:
 
 
 def tuned_path(table: tuning.Table | None, signature: Signature) -> str | None:
-    """The table's choice for a GPU call. NCCL gets none that it would round more, or emulate."""
+    """The table's choice for a GPU call. NCCL gets none that takes more bytes than were timed."""
     choice = choice_for(table, signature)
-    if choice == tuning.NCCL and signature.collective in REDUCING:
-        from elastic_comm.cuda.nccl.plans import is_native
+    if tuning.is_nccl(choice) and signature.dtype not in HALF_FLOATS:
+        from elastic_comm.cuda.nccl.plans import Halves, bytes_of, wire_type
 
-        if is_narrow_float(dtype_of(signature.dtype)) or not is_native(signature):
+        if bytes_of(wire_type(signature, Halves.ALL_IN_FP32)) > dtype_of(signature.dtype).itemsize:
             return None
     return choice
 
@@ -115,7 +115,7 @@ class Router:
             is_near = domains[call.peer] == domains[group.rank]
             return route(self._query(group, collective, on_gpu, is_near, view.nbytes), declined)
         tuned = tuned_path(group.gpu_table, call.signature) if group.gpu_table and on_gpu else None
-        if tuned == tuning.NCCL and "cuda" in self._transports and not self._suits_nccl(call):
+        if tuning.is_nccl(tuned) and "cuda" in self._transports and not self._suits_nccl(call):
             tuned = None
         if not declined:
             return self._rule_of(group, collective, on_gpu, tuned)

@@ -198,6 +198,7 @@ class GpuGroup:
         self.shares_memory, self.has_own_processes = shares_memory, has_own_processes
         ranges = '{ 4-1K = "cuda", 1K-4K = "one_shot", 4K-1M = "nccl" }'
         text = f"{HEAD.replace('cpu', 'cuda')}all_reduce = {ranges}\nall_gather = {ranges}"
+        text += '\nall_reduce_half = { 16K-32K = "nccl", 32K-64K = "nccl_half" }'
         (self.gpu_table,) = tables(text)
 
 
@@ -222,7 +223,7 @@ def test_gpu_calls_go_where_the_table_says():
     assert backends_of(*calls, device=None) == ["host"] * 5
 
 
-def test_a_table_gives_nccl_no_call_that_it_would_refuse_or_round_more():
+def test_a_table_gives_nccl_no_call_that_it_would_refuse_or_that_was_not_timed():
     call = signature(4096)
     assert backends_of(call, captured=True) == ["intranode"]
     assert backends_of(call, has_own_processes=False) == ["intranode"]
@@ -230,12 +231,22 @@ def test_a_table_gives_nccl_no_call_that_it_would_refuse_or_round_more():
         signature(4096, "bfloat16"),
         signature(4096, "float16", reduction=Reduction.AVG),
         signature(4096, "int16"),
-        signature(4096, reduction=Reduction.MAX),
+        signature(4096, "float8_e4m3fn"),
         signature(4096, collective=Collective.ALL_GATHER, counts_digest=7),
     ]
     assert backends_of(*kept) == ["intranode"] * 5
     moved = signature(4096, "bfloat16", Collective.ALL_GATHER)
-    assert backends_of(moved, signature(4096, reduction=Reduction.AVG)) == ["nccl"] * 2
+    others = [signature(4096, reduction=op) for op in (Reduction.AVG, Reduction.MAX)]
+    assert backends_of(moved, *others) == ["nccl"] * 3
+
+
+def test_reductions_of_halves_follow_their_own_section():
+    calls = [signature(n, name) for name in ("float16", "bfloat16") for n in (4096, 8192, 16384)]
+    assert backends_of(*calls) == ["intranode", "nccl", "nccl"] * 2
+    table = GpuGroup().gpu_table
+    assert [choice_for(table, call) for call in calls[:3]] == [None, "nccl", "nccl_half"]
+    with pytest.raises(ValueError, match="under all_reduce, 'nccl_half' is not one of"):
+        tables(HEAD.replace("cpu", "cuda") + 'all_reduce = { 4-8 = "nccl_half" }')
 
 
 @pytest.mark.parametrize("choice", tuning.PROTOCOLS)

@@ -16,10 +16,10 @@ from support.services import ControllerProcess
 from support.workers import Job, die, freeze, meet, results, tell, until
 
 import elastic_comm as ec
-from elastic_comm.core.calls import REDUCTIONS, Collective, Signature, code_of
+from elastic_comm.core.calls import REDUCTIONS
 from elastic_comm.cuda.nccl import library
 from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, NcclCommunicator
-from elastic_comm.cuda.nccl.plans import is_native
+from elastic_comm.cuda.nccl.reuse import SHARING_FROM
 from elastic_comm.dispatch import backends
 
 pytestmark = pytest.mark.gpu
@@ -60,13 +60,26 @@ def every_type_and_reduction(comm):
         if (dtype, op) == (np.bool_, "avg"):
             continue
         parts = [contribution(dtype, 1003, rank) for rank in range(comm.size)]
-        signature = Signature(Collective.ALL_REDUCE, code_of(dtype), REDUCTIONS[op])
-        if "float" in dtype.name and is_native(signature):
+        if "float" in dtype.name and op not in ("min", "max"):
             # Such numbers give one result in any order.
             parts = list(np.random.default_rng(0).integers(-3, 4, (comm.size, 1003)).astype(dtype))
         found.append((comm.all_reduce(to_gpu(parts[comm.rank]), op=op), reduced(parts, op), op))
     for result, expected, op in found:
         assert_equal(to_host(result), expected, f"{op} of {expected.dtype}")
+
+
+def extremes_of_floats(comm):
+    """Bit for bit what the host gives, for every combination of NaNs, zeros and infinities."""
+    for dtype, op in itertools.product(DTYPES, ("min", "max")):
+        if "float" in dtype.name:
+            bits = np.dtype(f"u{dtype.itemsize}")
+            plain = np.array([0, 1, np.inf, np.nan], np.float32).astype(dtype).view(bits)
+            sign = bits.type(1 << 8 * bits.itemsize - 1)
+            positive = np.append(plain, np.array([1, ~sign], bits))  # A subnormal, another NaN.
+            values = np.append(positive, positive | sign)
+            own = np.meshgrid(*[values] * comm.size)[comm.rank].flatten().view(dtype)
+            found = to_host(comm.all_reduce(to_gpu(own), op=op))
+            assert found.tobytes() == comm.all_reduce(own, op=op).tobytes(), f"{op} of {dtype}"
 
 
 def every_collective(comm, dtype, counts):
@@ -175,6 +188,7 @@ def everything(comm):
         every_collective(comm, dtype, counts)
     for check in (
         every_type_and_reduction,
+        extremes_of_floats,
         views,
         children_batches_and_messages,
         large_messages,
@@ -356,6 +370,128 @@ def overwrite_and_overtake(comm):
 
 def test_a_large_message_is_what_was_sent_and_passes_a_collective(pool):
     in_pool(pool, 2, overwrite_and_overtake)
+
+
+def receive_early_and_late(comm):
+    import cupy
+
+    from elastic_comm.cuda.nccl import staging
+
+    x = cupy.asarray(np.full(1 << 18, comm.rank))
+    if comm.rank == 1:
+        for _ in range(4):
+            comm.send(x, 0)
+        return
+    comm.recv(x, 1)
+    stream, lazy = cupy.cuda.get_current_stream(), staging.Temporary.for_any_stream
+    for is_busy, blocking in ((False, True), (True, True), (True, False)):
+        x[...] = 7
+        stream.synchronize()
+        if is_busy:
+            keep_stream_busy(0.5)
+        with mock.patch.object(staging.Temporary, "for_any_stream", wraps=lazy) as allocate:
+            comm.recv(x, 1) if blocking else comm.recv(x, 1, blocking=False).wait()
+        assert allocate.call_count <= is_busy
+        assert set(x.get()) == {1}
+
+
+def test_a_message_takes_a_buffer_only_while_its_stream_is_busy(pool):
+    in_pool(pool, 2, receive_early_and_late)
+
+
+def launches_of(comm, call):
+    """Which addresses NCCL was given."""
+    with mock.patch.object(
+        NcclCommunicator, "launch", autospec=True, side_effect=NcclCommunicator.launch
+    ) as launch:
+        call()
+    return [arguments[:2] for each in launch.call_args_list for _, arguments in each.args[1]]
+
+
+def is_registered(comm, x):
+    """It sums the ranks' numbers in `x`."""
+    x[...] = comm.rank + 1
+    [(source, _)] = launches_of(comm, lambda: comm.all_reduce(x, blocking=False).wait())
+    assert (x.get() == sum(range(comm.size + 1))).all()
+    return source != x.data.ptr
+
+
+def registered_regions(comm):
+    backend = comm._dispatcher.backends.find(backends.nccl)
+    return sum(len(each._registered) for each in backend._registrations.values())
+
+
+def register_what_all_can(comm):
+    import cupy
+
+    length = 1 << 19
+    x, other = (comm.empty(2 * length, np.int32) for _ in range(2))
+    assert is_registered(comm, x) and is_registered(comm, x[length:]) and is_registered(comm, other)
+    assert not is_registered(comm, x[:1000])
+    assert not is_registered(comm, x if comm.rank else cupy.empty_like(x))
+    assert not is_registered(comm, x[comm.rank * length :][:length])
+    assert not is_registered(comm, x if comm.rank else other)
+
+    own = x[comm.rank * length :][:length]
+    own[...] = comm.rank
+    [(_, target)] = launches_of(comm, lambda: comm.all_gather(own, x))
+    assert target != x.data.ptr and x.get()[::length].tolist() == [0, 1]
+    [(_, target)] = launches_of(comm, lambda: comm.reduce_scatter(x, other[:length], "avg"))
+    assert target != other.data.ptr and set(other[:length].get()) == {comm.rank}
+
+    comm.all_reduce(other, blocking=False).wait()
+    other = None
+    larger = comm.empty(8 * length, np.int32)
+    assert registered_regions(comm) == 1 and is_registered(comm, larger)
+
+
+def write_after_the_end(comm):
+    """The alias stands in for a peer's mapping, through which its kernel could still write."""
+    import cupy
+
+    from elastic_comm.cuda.device import arrays
+
+    x = comm.empty(1 << 20, np.int32)
+    assert is_registered(comm, x)
+    kernels = comm._dispatcher.backends.find(backends.intranode)
+    device = comm._dispatcher.backends.gpu.device
+    with device:
+        alias = kernels.regions.find(x.data.ptr, x.nbytes).memory.alias(device)
+    x[...] = 5
+    if comm.rank == 1:
+        keep_stream_busy(0.3)
+    work = comm.all_reduce(x[: 1 << 19], blocking=False)
+    if comm.rank == 1:
+        comm.revoke()
+    with pytest.raises(ec.CommError):
+        work.wait()
+    comm.shrink()
+    arrays.over(alias, alias.address, 0, "cupy", x.shape, x.dtype)[...] = 9
+    assert set(x[1 << 19 :].get()) == {5} and is_registered(comm, x)
+    cupy.cuda.Device().synchronize()
+    with device:
+        alias.close()
+
+
+def symmetric_memory(comm):
+    register_what_all_can(comm)
+    write_after_the_end(comm)
+
+
+def test_symmetric_memory_is_registered_where_that_is_safe(pool):
+    in_pool(pool, 2, symmetric_memory)
+
+
+def test_on_one_host_nccl_writes_to_the_peers_registered_array(job):
+    if library.load(LIBRARY).version < SHARING_FROM:
+        pytest.skip("this NCCL lets no ranks share a GPU")
+    job.run(2, on_a_shared_gpu, symmetric_memory, init=False)
+
+
+def on_a_shared_gpu(function):
+    os.environ.update(NCCL_HOSTID="one", NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS="4")
+    with ec.init(device=0) as comm:
+        function(comm)
 
 
 def lose_a_message(comm):

@@ -10,11 +10,19 @@ import pytest
 from support.averages import assert_near, contributions
 
 from elastic_comm.core import validate
-from elastic_comm.core.calls import Collective, Reduction, dtype_of
-from elastic_comm.cuda.nccl.plans import REDUCTIONS, TYPES, Average, LocalReduce, NcclPlan, Widen
+from elastic_comm.core.calls import TYPE_NAMES, Collective, Reduction, Signature, dtype_of
+from elastic_comm.cuda.nccl.plans import (
+    REDUCTIONS,
+    TYPES,
+    Conversion,
+    Decode,
+    Divide,
+    Encode,
+    Halves,
+    NcclPlan,
+)
 
 DTYPES = {code: np.dtype(name) for name, code in TYPES.items() if name != "bfloat16"}
-OURS = {Reduction.SUM: np.add, Reduction.MAX: np.maximum}
 NCCLS = {REDUCTIONS[Reduction.SUM]: np.add, REDUCTIONS[Reduction.MAX]: np.fmax}
 
 
@@ -36,14 +44,24 @@ def run_collective(name, by_rank):
 
 
 def convert(action):
-    narrow, wide = np.dtype(ml_dtypes.bfloat16 if action.is_bfloat16 else "f2"), np.dtype("f4")
-    scale = np.float32(2**-16 if action.is_bfloat16 else 1)
-    if isinstance(action, Average):
-        sums = at(action.source, action.elements, wide)
-        at(action.target, action.elements, narrow)[:] = sums / (action.divisor * scale)
+    """As kernels/convert.cu does, for the types of these tests."""
+    narrow = dtype_of(action.dtype)
+    wire = np.dtype("i4" if narrow.kind == "i" or action.reduction == Reduction.MAX else "f4")
+    ends = {Encode: (narrow, wire), Decode: (wire, narrow), Divide: (narrow, narrow)}
+    source, target = (
+        at(address, action.elements, dtype)
+        for address, dtype in zip(action[:2], ends[type(action)], strict=True)
+    )
+    scale = np.float32(2**-16 if narrow == ml_dtypes.bfloat16 and action.divisor > 1 else 1)
+    if narrow == np.float32 and action.reduction == Reduction.MAX:
+        bits = source.view(wire)
+        target.view(wire)[:] = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+    elif isinstance(action, Encode):
+        target[:] = source if narrow.kind == "i" else source.astype(wire) * scale
+    elif narrow.kind in "iu":
+        target[:] = source.astype(narrow) // action.divisor
     else:
-        values = at(action.source, action.elements, narrow)
-        at(action.target, action.elements, wide)[:] = values.astype(wide) * scale
+        target[:] = source / (action.divisor * scale)
 
 
 def run(actions_by_rank):
@@ -51,18 +69,8 @@ def run(actions_by_rank):
     queues, mail = [list(actions) for actions in actions_by_rank], {}
     for _ in range(4):
         for queue in queues:
-            if queue and isinstance(queue[0], Widen):
+            if queue and isinstance(queue[0], Conversion):
                 convert(queue.pop(0))
-            if queue and isinstance(local_reduce := queue[0], LocalReduce):
-                dtype = dtype_of(queue.pop(0).dtype)
-                rows = at(
-                    local_reduce.source, local_reduce.rows * local_reduce.elements, dtype
-                ).reshape(local_reduce.rows, -1)
-                total = functools.reduce(OURS[local_reduce.reduction], rows)
-                divide = np.divide if dtype.kind == "f" else np.floor_divide
-                at(local_reduce.target, local_reduce.elements, dtype)[:] = divide(
-                    total, local_reduce.divisor
-                )
         if all(queue and queue[0][0][0] not in ("Send", "Recv") for queue in queues):
             for operations in zip(*(queue.pop(0) for queue in queues), strict=True):
                 [name] = {name for name, _ in operations}
@@ -173,3 +181,39 @@ def test_an_average_of_narrow_floats_neither_overflows_nor_vanishes(dtype):
         *(np.concatenate(results_of(cut(counts), 3)) for counts in (None, (7, 0, 593))),
     ]:
         assert_near(found, parts, 0.5, "through NCCL")
+
+
+def operations_of(name, op, halves=Halves.AVERAGES_IN_FP32):
+    signature = Signature(Collective.ALL_REDUCE, TYPE_NAMES.index(name), op, elements=2000)
+    actions = NcclPlan(signature, (), validate.Place(5, 1024), halves).actions(1, 2, 3)
+    return [each for action in actions if isinstance(action, list) for each in action]
+
+
+def test_every_reduction_is_one_call_however_many_ranks_there_are():
+    for name, op in itertools.product(TYPE_NAMES, Reduction):
+        [(function, (_, _, elements, code, _))] = operations_of(name, op)
+        assert (function, elements) == ("AllReduce", 2000)
+        if "float" in name and op in (Reduction.MIN, Reduction.MAX):
+            assert DTYPES[code].kind == "i"
+
+
+@pytest.mark.parametrize(
+    ("halves", "summed_in", "averaged"),
+    [
+        (Halves.ALL_IN_FP32, "float32", ("float32", Reduction.SUM)),
+        (Halves.AVERAGES_IN_FP32, "bfloat16", ("float32", Reduction.SUM)),
+        (Halves.NONE_IN_FP32, "bfloat16", ("bfloat16", Reduction.AVG)),
+    ],
+)
+def test_the_type_in_which_halves_are_summed(halves, summed_in, averaged):
+    [(_, total)], [(_, mean)], [(_, of_fp32)] = (
+        operations_of(name, op, halves)
+        for name, op in (
+            ("bfloat16", Reduction.SUM),
+            ("bfloat16", Reduction.AVG),
+            ("float32", Reduction.AVG),
+        )
+    )
+    assert total[3] == TYPES[summed_in]
+    assert mean[3:] == (TYPES[averaged[0]], REDUCTIONS[averaged[1]])
+    assert of_fp32[4] == REDUCTIONS[Reduction.SUM]

@@ -147,8 +147,8 @@ def compare(comm):
         meet(comm.size)
         group = comm._usable_group()
         try:
-            for operation, _ in Checks(group).compare(group, call, 10):
-                group.executor.finish(operation, None)
+            if not Checks(group).compare(group, call, 10).succeeds():
+                raise group.error()
             comm.barrier()
         except ec.MismatchError as error:
             comm.shrink()
@@ -171,6 +171,20 @@ def test_the_hosts_find_calls_that_differ(controller):
             assert alike == [None, None]
             assert "root=0, on the GPU" in roots and "root=1, on the GPU" in roots
             assert "differ in the counts" in counts
+
+
+def agree(comm):
+    group, verdicts = comm._usable_group(), []
+    for numbers in ([7, 7, 7], [7, 7, 9], [7, None, 7], [None] * 3, [2**64 - 1] * 3):
+        comparison = (checks := Checks(group)).compare(group, validate.barrier(), 10)
+        verdicts.append(comparison.agree_on(numbers[comm.rank]))
+        assert comparison.succeeds() and checks.confirm(validate.barrier().signature, 10)
+    return verdicts
+
+
+def test_registered_buffers_are_used_by_all_ranks_or_by_none(controller):
+    with Job(controller.address, **LONG_TIMEOUTS) as job:
+        assert job.run(3, agree) == [[True, False, False, False, True]] * 3
 
 
 def join_without_a_gpu():

@@ -12,6 +12,7 @@ _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIP
 _ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
 _READ = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READ
 _READ_WRITE = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+_HAS_GPUDIRECT = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED
 # Addresses and sizes of device memory are multiples of this.
 GRANULE_BYTES = 2 << 20
 
@@ -22,10 +23,10 @@ class DeviceMemory:
     def __init__(self, device: Device, handle: Any, nbytes: int, access: Any) -> None:
         self.nbytes = nbytes
         self._handle = handle
-        grant = cu.CUmemAccessDesc()
+        self._grant = grant = cu.CUmemAccessDesc()
         grant.location.type, grant.location.id, grant.flags = _ON_DEVICE, device.ordinal, access
         with contextlib.ExitStack() as undo:
-            undo.callback(cu.cuMemRelease, handle)
+            undo.callback(lambda: cu.cuMemRelease(self._handle))
             self.address = int(check(cu.cuMemAddressReserve(nbytes, GRANULE_BYTES, 0, 0)))
             undo.callback(cu.cuMemAddressFree, self.address, nbytes)
             check(cu.cuMemMap(self.address, nbytes, 0, handle, 0))
@@ -39,6 +40,10 @@ class DeviceMemory:
         properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         properties.location.type, properties.location.id = _ON_DEVICE, device.ordinal
         properties.requestedHandleTypes = _DESCRIPTOR
+        # Without this, no NIC could reach it.
+        properties.allocFlags.gpuDirectRDMACapable = check(
+            cu.cuDeviceGetAttribute(_HAS_GPUDIRECT, device.handle)
+        )
         recommended = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
         granule = max(
             check(cu.cuMemGetAllocationGranularity(properties, recommended)), GRANULE_BYTES
@@ -55,6 +60,23 @@ class DeviceMemory:
         finally:
             os.close(descriptor)
         return cls(device, handle, nbytes, _READ_WRITE if writable else _READ)
+
+    def alias(self, device: Device) -> Self:
+        """Maps the same pages at another address."""
+        handle = check(cu.cuMemRetainAllocationHandle(self.address))
+        return type(self)(device, handle, self.nbytes, _READ_WRITE)
+
+    def replace_pages(self, device: Device) -> None:
+        """Moves the contents to pages that nobody else maps. No kernel may use it meanwhile."""
+        with contextlib.closing(self.allocate(device, self.nbytes)) as other:
+            check(
+                cu.cuMemcpyDtoDAsync(other.address, self.address, self.nbytes, device.side_stream)
+            )
+            check(cu.cuStreamSynchronize(device.side_stream))
+            check(cu.cuMemUnmap(self.address, self.nbytes))
+            self._handle, other._handle = other._handle, self._handle
+            check(cu.cuMemMap(self.address, self.nbytes, 0, self._handle, 0))
+            check(cu.cuMemSetAccess(self.address, self.nbytes, [self._grant], 1))
 
     def clear(self, device: Device) -> None:
         check(cu.cuMemsetD8Async(self.address, 0, self.nbytes, device.side_stream))

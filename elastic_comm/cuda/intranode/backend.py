@@ -291,6 +291,10 @@ class IntranodeBackend(Backend):
                 self.on_copy_engine(group, self._config.timeout)
         return device_group
 
+    @property
+    def regions(self) -> Regions:
+        return self._regions
+
     def empty(self, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         nbytes = math.prod(shape) * dtype.itemsize
         handle = self._new_handle(nbytes, library) if nbytes >= _SYMMETRIC_BYTES_MIN else None

@@ -37,6 +37,7 @@ class Region:
     serial: int
     stream: int  # As in CuPy's and PyTorch's allocators, the region is reused only on this stream.
     is_idle: bool = False
+    is_exposed: bool = False  # A call in which NCCL's peers wrote to it has failed.
 
 
 class RegionHandle:
@@ -69,6 +70,8 @@ class Regions:
         self._peer_mappings: dict[tuple[str, int], tuple[int, DeviceMemory]] = {}
         self._mapping = threading.Lock()
         self._closed = False
+        # Has all else in this process let go of these regions' pages.
+        self.before_release: Callable[[Sequence[Region]], None] = lambda regions: None
         _in_process.add(self)
 
     def __len__(self) -> int:
@@ -79,6 +82,7 @@ class Regions:
             region
             for region in self._own.values()
             if region.is_idle
+            and not region.is_exposed
             and region.stream == stream
             and nbytes <= region.memory.nbytes <= max(2 * nbytes, GRANULE_BYTES)
         ]
@@ -117,6 +121,7 @@ class Regions:
 
     def release(self, regions: Sequence[Region]) -> None:
         """No kernel of any rank may still use them."""
+        self.before_release(regions)
         for region in regions:
             if self._own.pop(region.slot, None) is None:
                 continue
@@ -127,6 +132,19 @@ class Regions:
             os.close(region.descriptor)
             region.memory.close()
         self._announce()
+
+    def exposed(self) -> list[Region]:
+        return [region for region in list(self._own.values()) if region.is_exposed]
+
+    def replace_pages(self, region: Region) -> None:
+        """Between generations, with the GPU idle. Peers map it anew when a group next joins."""
+        self.before_release([region])
+        region.memory.replace_pages(self._device)
+        if self._offered_in:
+            self._offered_in.services.withdraw(_name(region.serial))
+        descriptor, region.descriptor = region.descriptor, region.memory.export()
+        os.close(descriptor)
+        region.serial, region.is_exposed = next(self._serials) & _SERIAL, False
 
     def _post(self, region: Region) -> None:
         for group, control_block in self._joined_groups.values():
@@ -172,7 +190,7 @@ class Regions:
         return any(member not in members for member, _ in self._peer_mappings.copy())
 
     def find(self, address: int, nbytes: int) -> Region | None:
-        for region in self._own.values():
+        for region in list(self._own.values()):
             if 0 <= address - region.memory.address <= region.memory.nbytes - nbytes:
                 return region
         return None

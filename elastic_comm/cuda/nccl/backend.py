@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,22 +14,34 @@ import numpy as np
 from elastic_comm.backend.base import Backend, Request
 from elastic_comm.backend.generation import Generation
 from elastic_comm.backend.group import Group
+from elastic_comm.backend.tuned import choice_for
 from elastic_comm.backend.work import CallWork
-from elastic_comm.config import Config
-from elastic_comm.core.calls import Purpose
+from elastic_comm.config import Config, tuning
+from elastic_comm.core.calls import Purpose, Signature
 from elastic_comm.core.validate import Call
-from elastic_comm.cuda.device.context import GRACE_SECONDS, STUCK, GpuContext, is_capturing
-from elastic_comm.cuda.nccl import library, staging
+from elastic_comm.cuda.device.context import GRACE_SECONDS, STUCK, GpuContext, give_up, is_capturing
+from elastic_comm.cuda.device.driver import DriverError
+from elastic_comm.cuda.intranode.symmetric_memory import Region, Regions
+from elastic_comm.cuda.nccl import library, registration, staging
 from elastic_comm.cuda.nccl.call_queue import CallQueue, NcclOperation
-from elastic_comm.cuda.nccl.communicator import AbortCheck, Aborted, NcclCommunicator, await_aborts
+from elastic_comm.cuda.nccl.communicator import (
+    AbortCheck,
+    Aborted,
+    NcclCommunicator,
+    await_aborts,
+    wait_until,
+)
 from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, NcclError, Result
+from elastic_comm.cuda.nccl.plans import Halves, Operation
+from elastic_comm.cuda.nccl.registration import Registrations
 from elastic_comm.cuda.nccl.reuse import PeerInfo, SetUpMethod, choose_method, own_peer_info
 from elastic_comm.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 _PER_THREAD_STREAM = 2
+_HALVES = {tuning.NCCL: Halves.ALL_IN_FP32, tuning.NCCL_HALF: Halves.NONE_IN_FP32}
 
 
 class _LastCommunicator(NamedTuple):
@@ -43,7 +55,11 @@ class NcclBackend(Backend):
     is_stream_ordered = True
 
     def __init__(
-        self, gpu: GpuContext, config: Config, note_set_up: Callable[[str, float], None]
+        self,
+        gpu: GpuContext,
+        regions: Regions,
+        config: Config,
+        note_set_up: Callable[[str, float], None],
     ) -> None:
         self.library = nccl = library.require(config.nccl_library)
         self._context, self._gpu, self._config = gpu, gpu.device, config
@@ -60,6 +76,8 @@ class NcclBackend(Backend):
         self._call_queues: dict[weakref.ref[Group], CallQueue] = {}
         self._last: _LastCommunicator | None = None
         self._closed = False
+        self._regions, regions.before_release = regions, self._deregister
+        self._registrations: dict[NcclCommunicator, Registrations] = {}
 
     def submit(self, work: CallWork, request: Request) -> NcclOperation:
         group, call, timeout = work.group, request.call, request.timeout
@@ -67,18 +85,90 @@ class NcclBackend(Backend):
             if self._closed:
                 raise group.error()
             stream = stream_for(self._context, call)
-            with staging.staged(call, group.place, self._gpu.ordinal, stream) as queue:
-                call_queue = self._call_queue_for(group)
-                operation = NcclOperation(call_queue, call.signature, (group, call))
-                operation.timeout, operation.overlapped = timeout, request.overlaps(stream)
-                operation.comparisons = call_queue.checks.compare(group, call, timeout)
-                communicator = call_queue.communicator or self._connect(group, call_queue)
-                with _failing(group):
-                    native = group.generation.native
-                    operation.call_number = native.enter(call.signature, True, group.lane)
-                    with call_queue.queueing(operation, stream):
-                        _queue(call_queue, communicator, queue, stream)
+            staged = staging.StagedCall(call, group.place, self._halves(group, call.signature))
+            call_queue = self._call_queue_for(group)
+            operation = NcclOperation(call_queue, call.signature, (group, call))
+            operation.timeout, operation.overlapped = timeout, request.overlaps(stream)
+            operation.comparison = call_queue.checks.compare(group, call, timeout)
+            communicator = call_queue.communicator or self._connect(group, call_queue)
+            with _failing(group):
+                aliases = self._register(group, call, staged, communicator, operation)
+                launch = functools.partial(_launch, call_queue, communicator, aliases, stream)
+                native = group.generation.native
+                operation.call_number = native.enter(call.signature, True, group.lane)
+                with call_queue.queueing(operation, stream), _reporting(call_queue, communicator):
+                    if call_queue.is_stopped():
+                        raise Aborted
+                    staged.queue(launch, self._gpu.ordinal, stream)
         return operation
+
+    def _halves(self, group: Group, signature: Signature) -> Halves:
+        table = group.gpu_table if "cuda" in self._config.transports else None
+        return _HALVES.get(choice_for(table, signature) or "", Halves.AVERAGES_IN_FP32)
+
+    def _register(
+        self,
+        group: Group,
+        call: Call,
+        staged: staging.StagedCall,
+        communicator: NcclCommunicator,
+        operation: NcclOperation,
+    ) -> Sequence[int]:
+        """The registered addresses of the input and the output, if all ranks have such."""
+        may_gain = registration.may_gain(call.signature, group.size) and not staged.plan.converts
+        if not (may_gain and self.library.has("CommRegister")):
+            return ()
+        if (own := self._registrations.get(communicator)) is None:
+            self._registrations = {
+                key: kept for key, kept in self._registrations.items() if not key.is_aborted
+            }
+            own = Registrations(communicator, self._gpu, self._regions)
+            self._registrations[communicator] = own
+        placement = None if staged.is_copied else own.find(call, group.place)
+        assert operation.comparison is not None
+        if not (operation.comparison.agree_on(placement and placement.digest) and placement):
+            return ()
+        operation.registered = placement.regions
+        return own.addresses(placement)
+
+    def _deregister(self, regions: Sequence[Region]) -> None:
+        """Only a communicator of a running generation can ask its peers to. Others are aborted."""
+        with self._lock:
+            for communicator, own in self._registrations.items():
+                if communicator.is_aborted or not any(region in own for region in regions):
+                    continue
+                queues = self._call_queues.values()
+                queue = next((each for each in queues if each.communicator is communicator), None)
+                try:
+                    if queue is None or not _settle(queue, queue.generation) or queue.is_stopped():
+                        raise Aborted
+                    own.remove(regions, _abort_check(queue.generation, self._config.timeout))
+                except BaseException as problem:
+                    if queue is not None:
+                        fail_generation(queue.generation, problem)
+                    communicator.abort()
+                    if not isinstance(problem, Aborted | NcclError):
+                        raise
+
+    def enter(self, whole: Group) -> None:
+        """A peer that was frozen in a call may yet write to the arrays that were registered."""
+        if self._registrations:
+            with self._lock:
+                self._retire(whole)
+                if not self._replace_exposed_pages(self._config.timeout):
+                    raise give_up(whole)
+
+    def _replace_exposed_pages(self, seconds: float) -> bool:
+        """False if the GPU did not come to rest in time."""
+        if not (exposed := self._regions.exposed()):
+            return True
+        deadline = time.monotonic() + seconds
+        with self._gpu.setting_up(), self._gpu.all_work() as is_done:
+            wait_until(lambda: is_done() or time.monotonic() > deadline, lambda: None)
+            if is_idle := is_done():
+                for region in exposed:
+                    self._regions.replace_pages(region)
+        return is_idle
 
     def can_use_stream_of(self, call: Call) -> bool:
         """Whether `stream_for` would accept it."""
@@ -169,7 +259,7 @@ class NcclBackend(Backend):
         group: Group,
         ranks: list[PeerInfo],
     ) -> None:
-        check_abort = _abort_check(group, self._config.timeout)
+        check_abort = _abort_check(group.generation, self._config.timeout)
         if method is SetUpMethod.SHRINK:
             assert parent is not None
             lost = set(range(ranks[0].parent_size)) - {each.parent_rank for each in ranks}
@@ -208,6 +298,11 @@ class NcclBackend(Backend):
             call_queue.stop()
         with self._lock:
             self._closed = True
+            # Nothing can be moved in a broken context, and its user has already had an error.
+            with contextlib.suppress(DriverError):
+                for call_queue in self._call_queues.values() if self._registrations else ():
+                    call_queue.settle(GRACE_SECONDS)
+                self._replace_exposed_pages(GRACE_SECONDS)
             for reference in list(self._call_queues):
                 self._end(reference)
             if self._last is not None:
@@ -228,13 +323,13 @@ def _settle(call_queue: CallQueue, current: Generation) -> bool:
     return has_ended
 
 
-def _abort_check(group: Group, seconds: float) -> AbortCheck:
-    deadline, generation = time.monotonic() + seconds, group.generation
+def _abort_check(generation: Generation, seconds: float) -> AbortCheck:
+    deadline = time.monotonic() + seconds
 
     def check_abort() -> None:
         generation.native.check_for_departed_peers()
         if time.monotonic() > deadline:
-            generation.revoke_because(f"failed: NCCL has not started within {seconds:g} s")
+            generation.revoke_because(f"failed: NCCL has not answered within {seconds:g} s")
         if generation.native.stopped:
             raise Aborted
 
@@ -253,14 +348,24 @@ def _failing(group: Group) -> Iterator[None]:
         raise
 
 
-def _queue(
-    call_queue: CallQueue, communicator: NcclCommunicator, queue: staging.Queue, stream: int
+def _launch(
+    call_queue: CallQueue,
+    communicator: NcclCommunicator,
+    aliases: Sequence[int],
+    stream: int,
+    operations: Sequence[Operation],
 ) -> None:
-    """A failure of NCCL is not raised here. The operation reports it."""
+    if aliases:
+        [(name, arguments)] = operations
+        operations = [(name, (*aliases, *arguments[len(aliases) :]))]
+    communicator.launch(operations, stream, call_queue.poll)
+
+
+@contextlib.contextmanager
+def _reporting(call_queue: CallQueue, communicator: NcclCommunicator) -> Iterator[None]:
+    """A failure of NCCL in the block is not raised. The operation reports it."""
     try:
-        if call_queue.is_stopped():
-            raise Aborted
-        queue(functools.partial(communicator.launch, stream=stream, check_abort=call_queue.poll))
+        yield
     except BaseException as problem:
         fail_generation(call_queue.generation, problem)
         communicator.abort()

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
@@ -13,7 +13,8 @@ from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
 from elastic_comm.cuda.device.context import PENDING_MAX
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
-from elastic_comm.cuda.nccl.checks import Checks
+from elastic_comm.cuda.intranode.symmetric_memory import Region
+from elastic_comm.cuda.nccl.checks import Checks, Comparison
 from elastic_comm.cuda.nccl.communicator import NcclCommunicator
 from elastic_comm.cuda.nccl.failures import DIAGNOSIS_SECONDS
 from elastic_comm.cuda.nccl.library import NcclError
@@ -27,7 +28,8 @@ class NcclOperation:
 
     def __init__(self, call_queue: "CallQueue", signature: Signature, held: object) -> None:
         self.signature, self.held = signature, held
-        self.comparisons: list[tuple[_engine.Operation, Any]] = []
+        self.comparison: Comparison | None = None
+        self.registered: Sequence[Region] = ()  # Those to which peers write directly.
         self.events: tuple[Any, Any]
         self.deadline = self.timeout = 0.0
         self.call_number = 0
@@ -37,7 +39,8 @@ class NcclOperation:
 
     def is_with_hosts(self) -> bool:
         """Whether the hosts wait for each other. The engine then enforces the timeout."""
-        return self.is_confirming or not all(each.done() for each, _ in self.comparisons)
+        comparison = self.comparison
+        return self.is_confirming or not (comparison is None or comparison.done())
 
     def done(self) -> bool:
         if not self.ended.is_set():
@@ -116,13 +119,13 @@ class CallQueue:
         """
         milliseconds, succeeded = 0.0, False
         try:
-            agreed = [_succeeds(each) for each, _ in operation.comparisons]
+            agreed = operation.comparison is not None and operation.comparison.succeeds()
             check(cu.cuEventSynchronize(operation.events[1]))
             milliseconds = check(cu.cuEventElapsedTime(*operation.events))
-            if all(agreed) and not self.is_stopped():
+            if agreed and not self.is_stopped():
                 operation.is_confirming = True
                 seconds = max(operation.deadline - time.monotonic(), DIAGNOSIS_SECONDS)
-                succeeded = _succeeds(self.checks.confirm(operation.signature, seconds))
+                succeeded = self.checks.confirm(operation.signature, seconds)
         except DriverError as problem:
             self.broken = problem
             self.generation.revoke_because(f"failed: {problem}")
@@ -131,9 +134,11 @@ class CallQueue:
             operation.call_number, nanoseconds, not succeeded, operation.overlapped
         )
         self._events.append(operation.events)
-        operation.failed, operation.held, operation.comparisons = not succeeded, None, []
         if not succeeded:
+            for region in operation.registered:
+                region.is_exposed = True
             self.stop()
+        operation.failed, operation.held, operation.comparison = not succeeded, None, None
         self._pending.popleft()
         operation.ended.set()
 
@@ -144,6 +149,9 @@ class CallQueue:
             return
         if self.is_stopped():
             return self.stop()
+        # With counts that differ, its launch may wait for a connection that the peer never makes.
+        if comparison := oldest.comparison:
+            comparison.verify_counts()
         now = time.monotonic()
         if self._error is None and self.communicator and (error := self.communicator.error()):
             self._error = error, now + DIAGNOSIS_SECONDS
@@ -174,9 +182,3 @@ class CallQueue:
 
 def _new_events() -> tuple[Any, Any]:
     return check(cu.cuEventCreate(0)), check(cu.cuEventCreate(_SLEEPING))
-
-
-def _succeeds(operation: _engine.Operation) -> bool:
-    while not operation.wait(1.0):
-        pass
-    return not operation.failed

@@ -8,16 +8,72 @@ whatever is in its buffers, and its peers' kernels then end as if they had succe
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from elastic_comm.backend import group_ids
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.core.arrays import describe
-from elastic_comm.core.calls import Collective, Purpose, Signature, dtype_of
+from elastic_comm.core.calls import Collective, Purpose, Reduction, Signature, code_of
 from elastic_comm.core.validate import Call
 
 _BARRIER = Signature(Collective.BARRIER)
-_COUNT_BYTES = 5
+_UINT64 = code_of(np.dtype(np.uint64))
+_COUNTS = Signature(Collective.ALL_TO_ALL, _UINT64, 0, Purpose.CUDA_SETUP, 0, 1)
+_EXTREMES = Signature(Collective.ALL_REDUCE, _UINT64, Reduction.MAX, Purpose.CUDA_SETUP, 0, 2)
+
+
+class Comparison:
+    """The hosts' part before one call. It holds the arrays that the engine uses for that."""
+
+    def __init__(self, group: Group, signatures: _engine.Operation, timeout: float) -> None:
+        self._executor, self._members, self._timeout = group.executor, group.members, timeout
+        self._operations = [signatures]
+        self._arrays: list[object] = []
+        self._counts: tuple[_engine.Operation, NDArray[np.uint64], Sequence[int]] | None = None
+
+    def add_counts(self, sent: Sequence[int], expected: Sequence[int]) -> None:
+        """Each rank tells each how much it sends to it."""
+        announced = np.empty(len(expected), np.uint64)
+        operation = self._start(_COUNTS, np.array(sent, np.uint64), announced)
+        self._counts = operation, announced, expected
+
+    def agree_on(self, number: int | None) -> bool:
+        """Whether all ranks have that 64-bit number. One that has none does not wait for them."""
+        own = [number or 0, ~(number or 0) % (1 << 64)]
+        extremes = np.array(own, np.uint64)
+        operation = self._start(_EXTREMES, extremes, extremes)
+        if not number:
+            self._executor.start()
+            return False
+        self._executor.finish(operation, _EXTREMES)
+        return bool(extremes.tolist() == own)
+
+    def _start(
+        self, signature: Signature, x: NDArray[np.uint64], out: NDArray[np.uint64]
+    ) -> _engine.Operation:
+        self._arrays += x, out
+        call = Call(signature, describe(x, "x"), describe(out, "out"))
+        self._operations.append(operation := self._executor.submit(call, self._timeout))
+        return operation
+
+    def done(self) -> bool:
+        return all(operation.done() for operation in self._operations)
+
+    def verify_counts(self) -> bool:
+        """Revokes the generation if they have arrived and differ. It never blocks."""
+        if self._counts is None or not self._counts[0].done() or self._counts[0].failed:
+            return True
+        _, announced, expected = self._counts
+        differing = np.flatnonzero(announced != np.array(expected, np.uint64))
+        if differing.size:
+            sender, call_id = self._members[differing[0]], self._operations[0].call_id
+            self._executor.generation.revoke(_engine.FaultKind.MISMATCH, sender, call_id)
+        return not differing.size
+
+    def succeeds(self) -> bool:
+        """Waits until the engine has let go of all arrays."""
+        return all(list(map(succeeds, self._operations))) and self.verify_counts()
 
 
 class Checks:
@@ -27,29 +83,24 @@ class Checks:
         self._before = group.new_executor(group.id, planned_as=_BARRIER)
         self._after = group.new_executor(group_ids.companion(group.id), planned_as=_BARRIER)
 
-    def compare(
-        self, group: Group, call: Call, timeout: float
-    ) -> list[tuple[_engine.Operation, Call]]:
-        """Starts the comparison. Returns each operation with the arrays that it uses."""
-        signature = call.signature._replace(purpose=Purpose.NCCL)
-        if signature.collective == Collective.ALL_TO_ALL and call.lengths:
-            runner, calls = group.executor, _count_checks(signature, call.lengths)
-        else:
-            runner, calls = self._before, [Call(signature, lengths=(0,))]
-        started = [(runner.submit(each, timeout), each) for each in calls]
-        runner.start()
-        return started
+    def compare(self, group: Group, call: Call, timeout: float) -> Comparison:
+        """Starts the comparison."""
+        signatures = self._before.submit(_without_data(call.signature), timeout)
+        comparison = Comparison(group, signatures, timeout)
+        if call.signature.collective == Collective.ALL_TO_ALL and call.lengths:
+            comparison.add_counts(call.lengths[: group.size], call.lengths[group.size :])
+        self._before.start()
+        return comparison
 
-    def confirm(self, signature: Signature, timeout: float) -> _engine.Operation:
-        call = Call(signature._replace(purpose=Purpose.NCCL), lengths=(0,))
-        return self._after.submit(call, timeout)
+    def confirm(self, signature: Signature, timeout: float) -> bool:
+        return succeeds(self._after.submit(_without_data(signature), timeout))
 
 
-def _count_checks(signature: Signature, lengths: Sequence[int]) -> list[Call]:
-    """Makes one call for each byte of the counts, since the engine compares transfer lengths."""
-    calls, size, dtype = [], len(lengths) // 2, dtype_of(signature.dtype)
-    for shift in range(0, 8 * _COUNT_BYTES, 8):
-        digits = tuple(length >> shift & 0xFF for length in lengths)
-        sent, received = (np.zeros(sum(part), dtype) for part in (digits[:size], digits[size:]))
-        calls.append(Call(signature, describe(sent, "x"), describe(received, "out"), digits))
-    return calls
+def succeeds(operation: _engine.Operation) -> bool:
+    while not operation.wait(1.0):
+        pass
+    return not operation.failed
+
+
+def _without_data(signature: Signature) -> Call:
+    return Call(signature._replace(purpose=Purpose.NCCL), lengths=(0,))

@@ -2,6 +2,13 @@
 
 NCCL forbids an abort concurrently with another call on the same communicator. So all calls take its
 lock, and a call that waits for a peer while holding the lock keeps calling an `AbortCheck`.
+
+It also forbids threads to issue operations on one GPU in parallel, even to different communicators.
+So they take turns. A launch that waits for a peer to connect gives its turn up, as a single thread
+may go on from a non-blocking call to another communicator.
+
+NCCL starts a thread for each launch on a non-blocking communicator. A blocking one would save that,
+but could not be aborted safely while it waits for a peer that has died.
 """
 
 import atexit
@@ -29,6 +36,7 @@ AbortCheck = Callable[[], None]  # Raises once a wait should end.
 Context = Callable[[], AbstractContextManager[object]]  # Makes the GPU current on a thread.
 
 _aborting: set[threading.Thread] = set()
+_issuing = threading.Lock()
 
 
 class Aborted(Exception):
@@ -41,6 +49,10 @@ def wait_until(condition: Callable[[], object], check_abort: AbortCheck) -> None
         check_abort()
         if (waited := time.monotonic() - start) > _SPIN_SECONDS:
             time.sleep(min(waited / 16, _SLEEP_SECONDS_MAX))
+
+
+def _never() -> None:
+    """The check of a wait that has its own end."""
 
 
 @atexit.register
@@ -62,6 +74,8 @@ class NcclCommunicator:
         self._child_handle: c_void_p | None = None  # Kept for as long as NCCL may write it.
         self._may_yet_launch = False
         self._is_gone = threading.Event()
+        # Called with the GPU current, once NCCL has let go of everything.
+        self.on_freed: Callable[[], None] = lambda: None
 
     @property
     def is_aborted(self) -> bool:
@@ -78,13 +92,10 @@ class NcclCommunicator:
         return state.value == Result.SUCCESS
 
     def _finish(self, what: str, check_abort: AbortCheck) -> None:
-        start = time.monotonic()
-
         def is_ready() -> bool:
             if self._is_ready(what):
                 return True
-            if time.monotonic() - start > _LAUNCH_SECONDS:
-                self._require_not_aborted()
+            self._require_not_aborted()
             return False
 
         wait_until(is_ready, check_abort)
@@ -104,21 +115,38 @@ class NcclCommunicator:
 
     def launch(self, operations: Sequence[Operation], stream: int, check_abort: AbortCheck) -> None:
         """Returns once the operations are on the stream. NCCL may first have to connect."""
+        what = f"nccl{operations[0][0]}"
+        with self._lock:
+            with _issuing:
+                self._require_not_aborted()
+                self._issue(operations, stream)
+                turn_ends = time.monotonic() + _LAUNCH_SECONDS
+                wait_until(lambda: self._is_ready(what) or time.monotonic() > turn_ends, _never)
+            self._finish(what, check_abort)
+            self._may_yet_launch = False
+
+    def _issue(self, operations: Sequence[Operation], stream: int) -> None:
         library = self._library
+        library.call("GroupStart")
+        try:
+            for name, arguments in operations:
+                library.call(name, *arguments, self._handle, stream)
+        except BaseException:
+            with contextlib.suppress(NcclError):
+                library.call("GroupEnd")
+            raise
+        self._may_yet_launch = True
+        library.call("GroupEnd")
+
+    def register(self, address: int, nbytes: int, handle: c_void_p) -> None:
+        """Fills in the handle. It needs no peer."""
         with self._lock:
             self._require_not_aborted()
-            library.call("GroupStart")
-            try:
-                for name, arguments in operations:
-                    library.call(name, *arguments, self._handle, stream)
-            except BaseException:
-                with contextlib.suppress(NcclError):
-                    library.call("GroupEnd")
-                raise
-            self._may_yet_launch = True
-            library.call("GroupEnd")
-            self._finish(f"nccl{operations[0][0]}", check_abort)
-            self._may_yet_launch = False
+            self._library.call("CommRegister", self._handle, address, nbytes, byref(handle))
+
+    def deregister(self, handle: c_void_p, check_abort: AbortCheck) -> None:
+        """No call may be in flight, since this holds up an abort while it waits for peers."""
+        self._call_in_thread(check_abort, "CommDeregister", self._handle, handle)
 
     def new_id(self, parent: "NcclCommunicator | None", check_abort: AbortCheck) -> bytes:
         """Returns a unique id for `init`, or with a parent for `grow`."""
@@ -189,7 +217,7 @@ class NcclCommunicator:
             except Exception as problem:
                 outcome.append(problem)
 
-        threading.Thread(target=call, name="ec-nccl-grow", daemon=True).start()
+        threading.Thread(target=call, name="ec-nccl-call", daemon=True).start()
         wait_until(lambda: outcome, check_abort)
         if outcome[0] is not None:
             raise outcome[0]
@@ -219,6 +247,7 @@ class NcclCommunicator:
                     parent._release_child()
                 if self._handle:
                     self._library.call("CommAbort", self._handle)
+                self.on_freed()
             if parent is not None:
                 parent.abort()
         except RuntimeError as problem:
@@ -237,4 +266,4 @@ class NcclCommunicator:
         deadline = time.monotonic() + ABORT_SECONDS
         with self._lock, contextlib.suppress(NcclError):
             self._library.call("CommRevoke", self._handle, 0)
-            wait_until(lambda: self._is_ready("") or time.monotonic() > deadline, lambda: None)
+            wait_until(lambda: self._is_ready("") or time.monotonic() > deadline, _never)

@@ -58,6 +58,8 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "CommRevoke": (_COMM, c_int),
     "CommGetUniqueId": (_COMM, _ID),
     "CommGrow": (_COMM, c_int, _ID, c_int, _NEW_COMM, _OPTIONS),
+    "CommRegister": (_COMM, c_void_p, c_size_t, POINTER(c_void_p)),
+    "CommDeregister": (_COMM, c_void_p),
     "AllReduce": (*_ARRAYS, c_int, *_WHERE),
     "Reduce": (*_ARRAYS, c_int, c_int, *_WHERE),
     "Broadcast": (*_ARRAYS, c_int, *_WHERE),

@@ -3,26 +3,29 @@
 NCCL runs a communicator's calls in order, and a call waits on the host until it is connected. So
 each direction between two ranks is a connection with its own communicator, stream and thread. A
 message's header goes through the engine, which pairs and checks it. Its kernels start only once
-both ends are ready, so no kernel waits for a user. The data arrives in a bounce buffer, since the
-array's stream may be waiting for a collective that the sender makes only afterwards.
+both ends are ready, so no kernel waits for a user. If the receiver's stream has not reached the
+call by then, the data arrives in a bounce buffer, since that stream may be waiting for a collective
+that the sender makes only afterwards.
 """
 
-import functools
 import struct
 import threading
 import time
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from elastic_comm.backend import group_ids
-from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
+from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS, Span
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.work import CallWork
 from elastic_comm.core import _engine, validate
+from elastic_comm.core.arrays import View
 from elastic_comm.core.calls import Purpose
-from elastic_comm.core.validate import Call, Place
+from elastic_comm.core.validate import Call
+from elastic_comm.cuda.device.context import view_of
 from elastic_comm.cuda.device.driver import Device, check, cu, is_ready
-from elastic_comm.cuda.nccl import staging
+from elastic_comm.cuda.nccl import plans, staging
 from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, Aborted, NcclCommunicator, wait_until
 from elastic_comm.cuda.nccl.failures import fail_generation
 from elastic_comm.cuda.nccl.library import ID_BYTES, Library
@@ -35,17 +38,28 @@ _POLL_SECONDS = 1e-3
 _NO_TIMEOUT = 1e6
 
 
-class NcclMessage:
-    """It never runs on the caller's stream, so when it is done, its GPU work is done too."""
+class Bounced(NamedTuple):
+    """A message that has arrived, and has yet to be copied to its array."""
 
-    def __init__(self, group: Group, call: Call, stream: int, timeout: float) -> None:
+    target: View
+    buffer: staging.Temporary
+    may_begin: Any  # The event of the call on its stream.
+
+
+class NcclMessage:
+    """NCCL never runs it on the caller's stream. It uses `copy`, if any, instead of the array."""
+
+    def __init__(
+        self, group: Group, call: Call, stream: int, timeout: float, copy: staging.Temporary | None
+    ) -> None:
         self.group_id, self.call, self.deadline = group.id, call, time.monotonic() + timeout
+        self.stream, self.copy = stream, copy
         self.may_begin = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         check(cu.cuEventRecord(self.may_begin, stream))
         self.header = group.executor.submit(
             call._replace(input=None, output=None, lengths=(0,)), timeout
         )
-        self.bounce_buffer: staging.BounceBuffer | None = None
+        self.bounced: Bounced | None = None
         self._ended, self._failed = threading.Event(), False
 
     @property
@@ -61,10 +75,12 @@ class NcclMessage:
         is_paired = self.header.done() or self.header.wait(seconds)
         return is_paired and self._ended.wait(max(deadline - time.monotonic(), 0))
 
-    def deliver(self) -> None:
-        bounce_buffer, self.bounce_buffer = self.bounce_buffer, None
-        if bounce_buffer is not None:
-            bounce_buffer.deliver()
+    def buffer(self) -> Span:
+        """What NCCL reads or writes, if the transfer starts now."""
+        view = view_of(self.call)
+        if self.call.output and not (view.contiguous and is_ready(cu.cuEventQuery(self.may_begin))):
+            self.copy = staging.Temporary.for_any_stream(view, staging.aligned_bytes(view))
+        return self.copy.address if self.copy else view.address, view.nbytes
 
     def finish(self, work: CallWork) -> None:
         try:
@@ -82,8 +98,11 @@ class NcclMessage:
         return is_paired and (not is_send or is_ready(cu.cuEventQuery(self.may_begin)))
 
     def end(self, *, failed: bool) -> None:
-        cu.cuEventDestroy(self.may_begin)
-        self._failed, self.call = failed, Call(self.call.signature)
+        if self.call.output and self.copy and not failed:
+            self.bounced = Bounced(self.call.output, self.copy, self.may_begin)
+        else:
+            cu.cuEventDestroy(self.may_begin)
+        self._failed, self.call, self.copy = failed, Call(self.call.signature), None
         self._ended.set()
 
 
@@ -134,9 +153,6 @@ class P2PConnection:
             self.stop()
             self._communicator.await_pending_launch()
             if stream is not None:
-                for message in self._pending:
-                    if message.bounce_buffer is not None:
-                        message.bounce_buffer.free(int(stream))
                 cu.cuStreamSynchronize(stream)  # The abort ends whatever is on it.
                 cu.cuStreamDestroy(stream)
             while self._pending:
@@ -193,26 +209,19 @@ class P2PConnection:
             self._is_connected = True
 
     def _transfer(self, message: NcclMessage, stream: int) -> None:
-        rank = _SENDER if self._is_sending else _RECEIVER
+        name, peer = ("Send", _RECEIVER) if self._is_sending else ("Recv", _SENDER)
         # The engine treats a message of this size as a rendezvous, so each end hears from the
         # other.
         handshake = Call(message.call.signature, lengths=(0,), peer=self._peer)
-        launch = functools.partial(
-            self._communicator.launch, stream=stream, check_abort=self._check_abort
-        )
 
         def has_ended() -> bool:
             if error := self._communicator.error():
                 raise error
             return is_ready(cu.cuStreamQuery(stream))
 
-        call = message.call
-        if call.output is not None:
-            message.bounce_buffer = staging.BounceBuffer(call.output, stream)
-            call = call._replace(output=message.bounce_buffer.view)
+        operation = plans.message(name, *message.buffer(), peer)
         self._exchange(handshake)
-        with staging.staged(call, Place(rank, 2), self._gpu.ordinal, stream) as queue:
-            queue(launch)
+        self._communicator.launch([operation], stream, self._check_abort)
         wait_until(has_ended, self._check_abort)
         self._check_abort()
         self._exchange(handshake)  # Neither end was aborted, so the received data is valid.

@@ -1,11 +1,20 @@
-"""Plans a call as NCCL operations, with local kernels for the reductions that NCCL lacks."""
+"""Plans a collective as one group of NCCL's operations, with conversions before and after it."""
 
 import itertools
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from elastic_comm.backend.executor import Span
-from elastic_comm.core.calls import REDUCING, TYPE_NAMES, Collective, Reduction, Signature, dtype_of
+from elastic_comm.core.calls import (
+    HALF_FLOATS,
+    REDUCING,
+    TYPE_NAMES,
+    Collective,
+    Reduction,
+    Signature,
+    dtype_of,
+)
 from elastic_comm.core.validate import Place
 
 # The types are numbered as in nccl.h. NCCL's fp8 saturates, so it is left out.
@@ -21,91 +30,131 @@ TYPES = {
     "float64": 8,
     "bfloat16": 9,
 }
-# NCCL's average scales first, which loses small values, so it is left out too.
-REDUCTIONS = {Reduction.SUM: 0, Reduction.PROD: 1, Reduction.MAX: 2, Reduction.MIN: 3}
+REDUCTIONS = {
+    Reduction.SUM: 0,
+    Reduction.PROD: 1,
+    Reduction.MAX: 2,
+    Reduction.MIN: 3,
+    Reduction.AVG: 4,
+}
 _BYTES = TYPES["uint8"]
-_FLOAT32, _FLOAT32_BYTES = TYPE_NAMES.index("float32"), 4
+_WIDENED = {"bool": "uint8", "int16": "int32", "uint16": "uint32"}
+_ORDERED = {1: "int8", 2: "int32", 4: "int32", 8: "int64"}  # By the bytes of a float.
+_OF_BOOLS = {Reduction.SUM: Reduction.MAX, Reduction.PROD: Reduction.MIN}
 
 # A function's name, and its arguments except for the communicator and the stream.
 Operation = tuple[str, tuple[int, ...]]
 
 
-class LocalReduce(NamedTuple):
-    """Reduces consecutive rows, in their order. It mirrors kernels/local_reduce.cu."""
+class Halves(Enum):
+    """Which sums, products and averages of fp16 and bf16 are computed in fp32, and rounded once."""
+
+    ALL_IN_FP32 = auto()
+    AVERAGES_IN_FP32 = auto()  # NCCL's own average scales first, which loses small values.
+    NONE_IN_FP32 = auto()
+
+
+class Conversion(NamedTuple):
+    """It mirrors kernels/convert.cu, where each subclass has a kernel."""
 
     source: int
     target: int
     elements: int
-    rows: int
     dtype: int
-    reduction: int
-    divisor: int
-
-
-class Widen(NamedTuple):
-    """Converts fp16 or bf16 to fp32. It mirrors `Conversion` in kernels/local_reduce.cu."""
-
-    source: int
-    target: int
-    elements: int
-    is_bfloat16: bool
+    reduction: int = Reduction.SUM
     divisor: int = 1
 
 
-class Average(Widen):
-    """Divides sums of what `Widen` wrote, and converts them back."""
+class Encode(Conversion):
+    """Converts an input to its `wire_type`."""
 
 
-Kernel = LocalReduce | Widen | Average
-Action = list[Operation] | Kernel  # The operations of a list run as one NCCL group.
+class Decode(Conversion):
+    """Divides a result in the `wire_type`, and converts it back."""
 
 
-def is_native(signature: Signature) -> bool:
-    """Whether NCCL can do the arithmetic. Its minimum and maximum would drop a NaN."""
+class Divide(Conversion):
+    """Divides a sum in its own type."""
+
+
+Action = list[Operation] | Conversion  # The operations of a list run as one NCCL group.
+
+
+def wire_type(signature: Signature, halves: Halves) -> str:
+    """The type in which NCCL reduces. Its own minimum and maximum of floats would drop a NaN."""
     name = TYPE_NAMES[signature.dtype]
-    picks = signature.reduction in (Reduction.MIN, Reduction.MAX)
-    return name in TYPES and not (picks and "float" in name)
+    if signature.collective not in REDUCING:
+        return name
+    if "float" not in name:
+        return _WIDENED.get(name, name)
+    if signature.reduction in (Reduction.MIN, Reduction.MAX):
+        return _ORDERED[dtype_of(signature.dtype).itemsize]
+    if signature.dtype in HALF_FLOATS:
+        is_average = signature.reduction == Reduction.AVG
+        widens = halves is Halves.ALL_IN_FP32 or (halves is Halves.AVERAGES_IN_FP32 and is_average)
+        return "float32" if widens else name
+    return name if name in TYPES else "float32"
+
+
+def bytes_of(type_name: str) -> int:
+    return dtype_of(TYPE_NAMES.index(type_name)).itemsize
+
+
+def message(name: str, address: int, nbytes: int, peer: int) -> Operation:
+    """`name` is Send or Recv."""
+    return name, (address, nbytes, _BYTES, peer)
 
 
 class NcclPlan:
-    """The plan of a call on contiguous arrays whose elements are aligned."""
+    """The plan of a collective on contiguous arrays whose elements are aligned."""
 
-    def __init__(self, signature: Signature, lengths: Sequence[int], place: Place) -> None:
+    def __init__(
+        self,
+        signature: Signature,
+        lengths: Sequence[int],
+        place: Place,
+        halves: Halves = Halves.AVERAGES_IN_FP32,
+    ) -> None:
         self._signature, self._rank, self._size = signature, place.rank, place.size
         self._collective, self._root = Collective(signature.collective), signature.root
-        self._item = dtype_of(signature.dtype).itemsize
         self._is_even = not lengths
-        elements = signature.elements
-        if self._collective in (Collective.ALL_REDUCE, Collective.REDUCE):
-            ends = [elements * rank // place.size for rank in range(place.size + 1)]
-            lengths = [end - start for start, end in itertools.pairwise(ends)]
-        self._lengths = lengths or [elements] * place.size
-        self._reduces_locally = (
-            self._collective in REDUCING and not is_native(signature) and place.size > 1
-        )
+        self._lengths = lengths or [signature.elements] * place.size
+        name = TYPE_NAMES[signature.dtype]
+        self._wire = wire_type(signature, halves) if place.size > 1 else name
+        self._item = bytes_of(self._wire)
         self._own_bytes = self._lengths[place.rank] * self._item
-        self.spare_bytes = place.size * self._own_bytes if self._reduces_locally else 0
-        self._wide: NcclPlan | None = None
-        if signature.is_narrow_average and is_native(signature) and place.size > 1:
-            wide = signature._replace(dtype=_FLOAT32, reduction=Reduction.SUM)
-            self._wide = NcclPlan(wide, () if self._is_even else lengths, place)
-            self.spare_bytes = sum(self._lengths) * _FLOAT32_BYTES
+        is_scattered = self._collective is Collective.REDUCE_SCATTER
+        self._inputs = sum(self._lengths) if is_scattered else signature.elements
+        self.converts = self._wire != name
+        self.spare_bytes = self._inputs * self._item * self.converts
+        self._reduction, self._divisor = Reduction(signature.reduction), 1
+        is_left_to_nccl = halves is Halves.NONE_IN_FP32 and signature.dtype in HALF_FLOATS
+        if self._reduction is Reduction.AVG and not is_left_to_nccl:
+            self._reduction, self._divisor = Reduction.SUM, place.size
+        elif name == "bool":
+            self._reduction = _OF_BOOLS.get(self._reduction, self._reduction)
 
     def actions(self, source: int, target: int, spare: int) -> list[Action]:
         """Takes the addresses of the input, of the output and of `spare_bytes` of extra memory."""
         actions: list[Action]
+        how = self._signature.dtype, self._reduction, self._divisor
         if self._size == 1:
             plain = TYPE_NAMES.index(f"uint{8 * self._item}")
-            elements = self._lengths[0] * (source != target)
-            actions = [LocalReduce(source, target, elements, 1, plain, Reduction.SUM, 1)]
-        elif self._reduces_locally:
-            actions = self._reduce_locally(source, target, spare)
-        elif self._wide:
-            actions = self._average_in_fp32(self._wide, source, target, spare)
-        elif self._collective in REDUCING:
-            actions = self._reduce(source, target)
-        else:
+            actions = [Divide(source, target, self._lengths[0] * (source != target), plain)]
+        elif self._collective not in REDUCING:
             actions = [self._move(source, target)]
+        elif self.converts:
+            reduced = spare
+            if self._collective is Collective.REDUCE_SCATTER:
+                reduced, _ = self._blocks(spare)[self._rank]  # To NCCL, that is in place.
+            actions = [
+                Encode(source, spare, self._inputs, *how),
+                self._reduce(spare, reduced),
+                Decode(reduced, target, self._results(), *how),
+            ]
+        else:
+            sums = self._results() * (self._divisor > 1)
+            actions = [self._reduce(source, target), Divide(target, target, sums, *how)]
         return [
             action
             for action in actions
@@ -125,10 +174,6 @@ class NcclPlan:
                 return [("AllGather", (source, target, nbytes, _BYTES))] if nbytes else []
             case Collective.ALL_GATHER:
                 return self._spread(source, target)
-            case Collective.SEND:  # The communicator has two ranks.
-                return [("Send", (source, nbytes, _BYTES, 1 - self._rank))]
-            case Collective.RECV:
-                return [("Recv", (target, nbytes, _BYTES, 1 - self._rank))]
             case Collective.GATHER:
                 return self._gather(source, target)
             case Collective.SCATTER:
@@ -152,69 +197,30 @@ class NcclPlan:
     def _swap(self, sent: dict[int, Span], received: dict[int, Span]) -> list[Operation]:
         is_in_place = sent.get(self._rank) == received.get(self._rank)
         return [
-            (name, (address, nbytes, _BYTES, peer))
+            message(name, address, nbytes, peer)
             for name, spans in (("Send", sent), ("Recv", received))
             for peer, (address, nbytes) in spans.items()
             if nbytes and not (is_in_place and peer == self._rank)
         ]
 
-    def _reduce(self, source: int, target: int) -> list[Action]:
-        signature, name = self._signature, TYPE_NAMES[self._signature.dtype]
-        divides = signature.reduction == Reduction.AVG
-        how = TYPES[name], REDUCTIONS[Reduction.SUM if divides else Reduction(signature.reduction)]
-        elements = signature.elements
-        operations: list[Operation]
+    def _reduce(self, source: int, target: int) -> list[Operation]:
+        elements, how = self._signature.elements, (TYPES[self._wire], REDUCTIONS[self._reduction])
+        if not self._inputs:
+            return []
         if self._collective is Collective.ALL_REDUCE:
-            operations = [("AllReduce", (source, target, elements, *how))]
-        elif self._collective is Collective.REDUCE:
-            operations = [("Reduce", (source, target, elements, *how, self._root))]
-        elif self._is_even:
-            operations = [("ReduceScatter", (source, target, elements, *how))]
-        else:
-            operations = [
-                ("Reduce", (address, target, nbytes // self._item, *how, rank))
-                for rank, (address, nbytes) in enumerate(self._blocks(source))
-                if nbytes
-            ]
-        results = self._result_elements() * divides
-        return [operations if elements else [], self._local_reduce(target, target, results, 1)]
+            return [("AllReduce", (source, target, elements, *how))]
+        if self._collective is Collective.REDUCE:
+            return [("Reduce", (source, target, elements, *how, self._root))]
+        if self._is_even:
+            return [("ReduceScatter", (source, target, elements, *how))]
+        return [
+            ("Reduce", (address, target, nbytes // self._item, *how, rank))
+            for rank, (address, nbytes) in enumerate(self._blocks(source))
+            if nbytes
+        ]
 
-    def _result_elements(self) -> int:
+    def _results(self) -> int:
         if self._collective is Collective.REDUCE_SCATTER:
             return self._lengths[self._rank]
         has_result = self._collective is Collective.ALL_REDUCE or self._rank == self._root
         return self._signature.elements * has_result
-
-    def _average_in_fp32(
-        self, wide: "NcclPlan", source: int, target: int, spare: int
-    ) -> list[Action]:
-        """In their own type, fp16 and bf16 would either overflow or lose small values."""
-        is_bfloat16 = TYPE_NAMES[self._signature.dtype] == "bfloat16"
-        sums = spare
-        if self._collective is Collective.REDUCE_SCATTER:
-            sums, _ = wide._blocks(spare)[self._rank]  # NCCL treats this address as in place.
-        return [
-            Widen(source, spare, sum(self._lengths), is_bfloat16),
-            *wide._reduce(spare, sums),
-            Average(sums, target, self._result_elements(), is_bfloat16, self._size),
-        ]
-
-    def _reduce_locally(self, source: int, target: int, spare: int) -> list[Action]:
-        """Each rank collects one block of all inputs, and reduces it in rank order."""
-        length = self._lengths[self._rank]
-        rows = dict(enumerate(self._blocks(spare, [length] * self._size)))
-        collect = self._swap(dict(enumerate(self._blocks(source))), rows)
-        if self._collective is Collective.REDUCE_SCATTER:
-            return [collect, self._local_reduce(spare, target, length, self._size)]
-        hand_out = self._spread if self._collective is Collective.ALL_REDUCE else self._gather
-        return [
-            collect,
-            self._local_reduce(spare, spare, length, self._size),
-            hand_out(spare, target),
-        ]
-
-    def _local_reduce(self, source: int, target: int, elements: int, rows: int) -> LocalReduce:
-        dtype, reduction = self._signature.dtype, self._signature.reduction
-        if reduction == Reduction.AVG:
-            return LocalReduce(source, target, elements, rows, dtype, Reduction.SUM, self._size)
-        return LocalReduce(source, target, elements, rows, dtype, reduction, 1)

@@ -1,76 +1,128 @@
-"""Queues a call's plan, with the copies that non-contiguous and unaligned arrays need."""
+"""Queues a call's plan, with the copies that non-contiguous and unaligned arrays need.
+
+Temporary memory comes from the allocator of the array's own library, which may hold all the rest.
+"""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import sys
+from collections.abc import Callable, Sequence
 from ctypes import Structure, c_uint64
+from typing import Any
 
+import cupy
 import numpy as np
 
-from elastic_comm.core.arrays import View, allocate, describe, library_of
+from elastic_comm.core.arrays import View, allocate, library_of
 from elastic_comm.core.calls import Collective
 from elastic_comm.core.validate import Call, Place
 from elastic_comm.cuda.device import abi, arrays, variants
-from elastic_comm.cuda.device.driver import Arguments, DriverError, check, cu, device_at
-from elastic_comm.cuda.nccl.plans import Average, Kernel, LocalReduce, NcclPlan, Operation, Widen
-
-logger = logging.getLogger(__name__)
+from elastic_comm.cuda.device.driver import Arguments, device_at
+from elastic_comm.cuda.nccl.plans import (
+    Conversion,
+    Decode,
+    Divide,
+    Encode,
+    Halves,
+    NcclPlan,
+    Operation,
+)
 
 _BYTE = np.dtype(np.uint8)
-_ENTRIES = {LocalReduce: "reduce", Widen: "widen", Average: "average"}
-_LOCAL_REDUCE = variants.Variant("elastic_comm_local", "local_reduce.cu", tuple(_ENTRIES.values()))
+_ENTRIES: dict[type, str] = {Encode: "encode", Decode: "decode", Divide: "divide"}
+_CONVERT = variants.Variant("elastic_comm_convert", "convert.cu", tuple(_ENTRIES.values()))
 _BLOCKS_MAX = 4096
 _ALIGNMENT = 256
 
 Launch = Callable[[Sequence[Operation]], None]
-Queue = Callable[[Launch], None]
 
-
-class _ReduceArguments(Structure):
-    _fields_ = tuple((name, c_uint64) for name in LocalReduce._fields)
+_plan_of = functools.lru_cache(maxsize=256)(NcclPlan)
 
 
 class _ConversionArguments(Structure):
-    _fields_ = tuple((name, c_uint64) for name in Widen._fields)
+    _fields_ = tuple((name, c_uint64) for name in Conversion._fields)
 
 
 def load_kernels(device: int) -> None:
     """Loads them early, since loading synchronizes the GPU and compiling would delay a recovery."""
-    for variant in (_LOCAL_REDUCE, variants.MOVE):
+    for variant in (_CONVERT, variants.MOVE):
         variants.load(device, variant)
 
 
-@contextlib.contextmanager
-def staged(call: Call, place: Place, device: int, stream: int) -> Iterator[Queue]:
-    """Yields a function that queues the call. Anything that can be refused raises before that."""
-    plan = NcclPlan(call.signature, call.lengths, place)
-    is_in_place = call.input is call.output
-    source, target = layout_of(call.input), layout_of(call.output)
-    source_bytes = _aligned_bytes(call.input) if source else 0
-    target_bytes = _aligned_bytes(call.output) if target and not is_in_place else 0
-    is_root = (
-        call.signature.collective == Collective.BROADCAST and call.signature.root == place.rank
-    )
+class Temporary:
+    """Memory for work on the current stream. It may be dropped as soon as that is queued."""
 
-    def queue(launch: Launch) -> None:
-        reads = base if source else call.input.address if call.input else 0
-        writes = call.output.address if call.output else 0
-        if target:
-            writes = reads if is_in_place else base + source_bytes
-        if source and call.input:
-            whole = abi.Part(0, call.input.nbytes)
-            arrays.copy_part(device, source, whole, reads, stream, packing=True)
-        for action in plan.actions(reads, writes, base + source_bytes + target_bytes):
+    def __init__(self, beside: View, nbytes: int) -> None:
+        library = library_of(beside.source)
+        try:
+            self._array = allocate(library, (nbytes,), _BYTE, beside.device)
+        except (MemoryError, RuntimeError) as problem:  # CuPy and PyTorch raise these.
+            raise MemoryError(
+                f"cannot allocate {nbytes} bytes to stage a call: {problem}"
+            ) from None
+        self.address: int = self._array.data_ptr() if library == "torch" else self._array.data.ptr
+
+    @classmethod
+    def for_any_stream(cls, beside: View, nbytes: int) -> "Temporary":
+        """No queued work still uses it. In turn, it may be dropped only once its own has ended."""
+        with _on_idle_stream(beside):
+            return cls(beside, nbytes)
+
+
+def _on_idle_stream(view: View) -> contextlib.AbstractContextManager[object]:
+    """Both libraries hand memory out again only on the stream for which it was allocated."""
+    library = library_of(view.source)
+    stream = _idle_stream(library, view.device)
+    context: contextlib.AbstractContextManager[object]
+    context = sys.modules["torch"].cuda.stream(stream) if library == "torch" else stream
+    return context
+
+
+@functools.cache
+def _idle_stream(library: str, device: int) -> Any:
+    if library == "torch":  # Its own streams come from a pool that the user's share.
+        return sys.modules["torch"].cuda.ExternalStream(int(device_at(device).side_stream), device)
+    with cupy.cuda.Device(device):
+        return cupy.cuda.Stream(non_blocking=True)
+
+
+class StagedCall:
+    """Anything that can be refused raises when this is made, before any peer waits for the call."""
+
+    def __init__(self, call: Call, place: Place, halves: Halves) -> None:
+        self._call, self._place = call, place
+        self.plan = _plan_of(call.signature, tuple(call.lengths), place, halves)
+        self._source, self._target = layout_of(call.input), layout_of(call.output)
+        self.is_copied = bool(self._source or self._target)
+        is_in_place = call.input is call.output
+        source_bytes = aligned_bytes(call.input) if self._source else 0
+        target_bytes = aligned_bytes(call.output) if self._target and not is_in_place else 0
+        view, nbytes = (
+            call.input or call.output,
+            source_bytes + target_bytes + self.plan.spare_bytes,
+        )
+        self._memory = Temporary(view, nbytes) if view and nbytes else None
+        base = self._memory.address if self._memory else 0
+        self._reads = base if self._source else call.input.address if call.input else 0
+        self._writes = call.output.address if call.output else 0
+        if self._target:
+            self._writes = self._reads if is_in_place else base + source_bytes
+        self._spare = base + source_bytes + target_bytes
+
+    def queue(self, launch: Launch, device: int, stream: int) -> None:
+        call, signature = self._call, self._call.signature
+        if self._source and call.input:
+            copy(call.input, self._reads, stream, packing=True)
+        for action in self.plan.actions(self._reads, self._writes, self._spare):
             if isinstance(action, list):
                 launch(action)
             else:
                 _queue_kernel(action, device, stream)
-        if target and call.output and not (is_root and is_in_place):
-            whole = abi.Part(0, call.output.nbytes)
-            arrays.copy_part(device, target, whole, writes, stream, packing=False)
-
-    with _temporary_memory(source_bytes + target_bytes + plan.spare_bytes, stream) as base:
-        yield queue
+        is_root = (
+            signature.collective == Collective.BROADCAST and signature.root == self._place.rank
+        )
+        if self._target and call.output and not (is_root and call.input is call.output):
+            copy(call.output, self._writes, stream, packing=False)
 
 
 def layout_of(view: View | None) -> abi.Array | None:
@@ -82,77 +134,19 @@ def layout_of(view: View | None) -> abi.Array | None:
     return layout
 
 
-def _aligned_bytes(view: View | None) -> int:
-    return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT if view else 0
-
-
-def copy_of(view: View, stream: int) -> View:
-    """Copies the view in stream order. If there is no memory for that, returns the view itself."""
+def copy(view: View, packed: int, stream: int, *, packing: bool) -> None:
+    """Queues a copy of the view to that address, or from there."""
     assert view.device is not None
     layout = abi.Array()
     arrays.describe(view, layout)
-    try:
-        copy = describe(
-            allocate(library_of(view.source), (_aligned_bytes(view),), _BYTE, view.device), "x"
-        )
-    except (MemoryError, RuntimeError) as problem:  # CuPy and PyTorch raise these.
-        logger.warning("a send reads its array until it is done, for want of memory: %s", problem)
-        return view
-    whole = abi.Part(0, view.nbytes)
-    arrays.copy_part(view.device, layout, whole, copy.address, stream, packing=True)
-    return copy
+    arrays.copy_part(view.device, layout, abi.Part(0, view.nbytes), packed, stream, packing=packing)
 
 
-class BounceBuffer:
-    """Memory in which a message can arrive while its array's stream is still busy."""
-
-    def __init__(self, target: View, stream: int) -> None:
-        self._target, nbytes = target, _aligned_bytes(target)
-        address = _allocate(nbytes, stream)
-        self.view = View(None, address, _BYTE, (nbytes,), (1,), target.device, True, True, nbytes)
-
-    def deliver(self) -> None:
-        """Copies to the array after the current stream's work, as a host message would."""
-        target, layout = self._target, abi.Array()
-        assert target.device is not None
-        arrays.describe(target, layout)
-        with device_at(target.device):
-            stream, whole = arrays.current_stream(target), abi.Part(0, target.nbytes)
-            arrays.copy_part(target.device, layout, whole, self.view.address, stream, packing=False)
-            self.free(stream)
-            check(cu.cuStreamSynchronize(stream))
-
-    def free(self, stream: int) -> None:
-        cu.cuMemFreeAsync(self.view.address, stream)
+def aligned_bytes(view: View | None) -> int:
+    return -(-view.nbytes // _ALIGNMENT) * _ALIGNMENT if view else 0
 
 
-def _allocate(nbytes: int, stream: int) -> int:
-    try:
-        return int(check(cu.cuMemAllocAsync(nbytes, stream)))
-    except DriverError as problem:
-        raise MemoryError(f"cannot allocate {nbytes} bytes to stage a call: {problem}") from None
-
-
-@contextlib.contextmanager
-def _temporary_memory(nbytes: int, stream: int) -> Iterator[int]:
-    """Yields memory for the work that the block queues on the stream."""
-    if not nbytes:
-        yield 0
-        return
-    address = _allocate(nbytes, stream)
-    try:
-        yield address
-    finally:
-        cu.cuMemFreeAsync(address, stream)
-
-
-def _queue_kernel(action: Kernel, device: int, stream: int) -> None:
+def _queue_kernel(action: Conversion, device: int, stream: int) -> None:
     blocks = min(-(-action.elements // abi.THREADS), _BLOCKS_MAX)
-    values = (
-        _ReduceArguments(*action)
-        if isinstance(action, LocalReduce)
-        else _ConversionArguments(*action)
-    )
-    Arguments(values).launch(
-        variants.load(device, _LOCAL_REDUCE)[_ENTRIES[type(action)]], blocks, stream
-    )
+    kernel = variants.load(device, _CONVERT)[_ENTRIES[type(action)]]
+    Arguments(_ConversionArguments(*action)).launch(kernel, blocks, stream)
