@@ -2,46 +2,43 @@
 
 import contextlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from elastic_comm.cli.demo import DeviceKind
+from elastic_comm.cli.timing_options import (
+    Device,
+    Largest,
+    Seconds,
+    Smallest,
+    Symmetric,
+    Workers,
+    option,
+)
 from elastic_comm.config import Config
 from elastic_comm.errors import ConfigError, JobEnded
-from elastic_comm.launcher.torchrun import WORKERS_MAX
 
 if TYPE_CHECKING:
     from elastic_comm.tools.bench.sweep import Sweep
-
-
-def option(names: str, metavar: str | None, text: str, **limits: Any) -> Any:
-    return typer.Option(*names.split(), metavar=metavar, help=text, **limits)
 
 
 def bench(
     collective: Annotated[
         str, typer.Argument(metavar="COLLECTIVE", help="all_reduce, all_gather, sendrecv, ...")
     ] = "all_reduce",
-    workers: Annotated[
-        int | None,
-        option(
-            "-n", "N", "Start N workers here. Default: be one, under `run`.", min=1, max=WORKERS_MAX
-        ),
-    ] = None,
-    smallest: Annotated[str, option("-b --minbytes", "SIZE", "The first size.")] = "8",
-    largest: Annotated[str, option("-e --maxbytes", "SIZE", "The largest size.")] = "128M",
+    workers: Workers = None,
+    smallest: Smallest = "8",
+    largest: Largest = "128M",
     factor: Annotated[int, option("-f --stepfactor", "F", "From a size to the next.", min=2)] = 2,
     step: Annotated[str | None, option("-i --stepbytes", "SIZE", "Add this instead.")] = None,
     dtypes: Annotated[str, option("-d --datatype", "TYPES", "With commas, or all.")] = "float32",
     ops: Annotated[str, option("-o --op", "OPS", "sum, prod, min, max, avg, or all.")] = "sum",
     root: Annotated[int, option("-r --root", "RANK", "Of a rooted collective.", min=0)] = 0,
     algo: Annotated[str | None, option("--algo", "NAME", "Default: ELASTIC_COMM_ALGO.")] = None,
-    device: Annotated[
-        DeviceKind, typer.Option(help="NumPy arrays, or CuPy arrays.")
-    ] = DeviceKind.cpu,
-    symmetric: Annotated[bool, option("--symmetric", None, "Arrays from comm.empty.")] = False,
-    seconds: Annotated[float, option("--seconds", "S", "Spent on each figure.")] = 0.1,
+    device: Device = DeviceKind.cpu,
+    symmetric: Symmetric = False,
+    seconds: Seconds = 0.1,
     iters: Annotated[
         int | None, option("--iters", "K", "Calls in a batch, instead.", min=1)
     ] = None,

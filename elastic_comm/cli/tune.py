@@ -7,13 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from elastic_comm.cli.bench import option
 from elastic_comm.cli.demo import DeviceKind
+from elastic_comm.cli.timing_options import (
+    Device,
+    Largest,
+    Seconds,
+    Smallest,
+    Symmetric,
+    Workers,
+    option,
+)
 from elastic_comm.config import Config
 from elastic_comm.config.parsers import parse_bytes
-from elastic_comm.config.tuning import CHOICES, Shape
+from elastic_comm.config.tuning import CHOICES, HALF, Shape
 from elastic_comm.errors import ConfigError, JobEnded
-from elastic_comm.launcher.torchrun import WORKERS_MAX
 
 if TYPE_CHECKING:
     from elastic_comm.tools.tune.trials import Trials
@@ -25,35 +32,32 @@ def tune(
     collectives: Annotated[
         str, typer.Argument(metavar="COLLECTIVES", help="With commas, or all.")
     ] = "all",
-    workers: Annotated[
-        int | None,
-        option(
-            "-n", "N", "Start N workers here. Default: be one, under `run`.", min=2, max=WORKERS_MAX
-        ),
-    ] = None,
+    workers: Workers = None,
     output: Annotated[
         Path | None, option("--output", "FILE", "The settings file to make or update.")
     ] = None,
     report: Annotated[
         Path | None, option("--report", "FILE", "Write the hardware and all times as JSON.")
     ] = None,
-    smallest: Annotated[str, option("-b --minbytes", "SIZE", "The first size.")] = "4",
-    largest: Annotated[str, option("-e --maxbytes", "SIZE", "The largest size.")] = "128M",
-    device: Annotated[
-        DeviceKind, typer.Option(help="NumPy arrays, or CuPy arrays.")
-    ] = DeviceKind.cpu,
-    symmetric: Annotated[bool, option("--symmetric", None, "Arrays from comm.empty.")] = False,
-    seconds: Annotated[float, option("--seconds", "S", "For each candidate and size.")] = 0.1,
+    smallest: Smallest = "4",
+    largest: Largest = "128M",
+    device: Device = DeviceKind.cpu,
+    symmetric: Symmetric = False,
+    seconds: Seconds = 0.1,
     rounds: Annotated[
         int, option("--rounds", "K", "Turns of each candidate.", min=ROUNDS_MIN, max=ROUNDS_MAX)
     ] = 11,
+    allow_rounding: Annotated[
+        bool, option("--allow-rounding", None, "NCCL may round fp16 and bf16 at each hop.")
+    ] = False,
 ) -> None:
     """Time the data paths against each other, and write the fastest into a settings file."""
     from elastic_comm.tools.bench import options
     from elastic_comm.tools.tune import settings_file
     from elastic_comm.tools.tune.trials import Trials
 
-    names = options.collectives(collectives, CHOICES[device.value])
+    known = [name for name in CHOICES[device.value] if not name.endswith(HALF)]
+    names = options.collectives(collectives, known)
     bounds = parse_bytes(smallest), parse_bytes(largest)
     if bounds[0] > bounds[1]:
         raise ConfigError(f"-b {smallest} is above -e {largest}")
@@ -75,7 +79,7 @@ def tune(
                 "--device cuda has nothing to choose without cuda among the transports"
             )
         require_gpu()
-    trials = Trials(names, *bounds, device.value, symmetric, seconds, rounds)
+    trials = Trials(names, *bounds, device.value, symmetric, seconds, rounds, allow_rounding)
     if workers:
         options.check_memory(trials.cases(workers), trials.device)
     try:

@@ -38,7 +38,10 @@ _ON_GPU = {
     for name in _ALGORITHMS
     if name != "barrier"
 }
-_OF_HALVES = {name + HALF: (*_ON_GPU[name], NCCL_HALF) for name in _ON_GPU if "reduce" in name}
+_OF_HALVES = {
+    name: (*_ON_GPU[name.removesuffix(HALF)], NCCL_HALF)
+    for name in ("all_reduce_half", "reduce_half", "reduce_scatter_half")
+}
 # By device and section, all that a table may name.
 CHOICES = {"cpu": _ALGORITHMS, "cuda": _ON_GPU | _OF_HALVES}
 _SHARED_LENGTH_MAX = 280  # The controller takes no longer value for a shared setting.

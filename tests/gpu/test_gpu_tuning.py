@@ -4,6 +4,7 @@ import os
 from unittest import mock
 
 import gpu_workers
+import numpy as np
 import pytest
 from support.nccl import LIBRARY, ON_LOOPBACK, ways
 
@@ -16,7 +17,11 @@ pytestmark = pytest.mark.gpu
 CHOICES = {10: "two_shot", 11: "one_shot", 13: "nccl"}  # By the exponent of the bytes.
 TABLE = Table(
     Shape("cuda", 2, 1, "shm"),
-    tuple(Entry("all_reduce", exponent + 1, choice) for exponent, choice in CHOICES.items()),
+    (
+        *(Entry("all_reduce", exponent + 1, choice) for exponent, choice in CHOICES.items()),
+        Entry("all_reduce_half", 4, "nccl"),
+        Entry("all_reduce_half", 5, "nccl_half"),
+    ),
 )
 
 
@@ -33,6 +38,13 @@ def follow_and_tune(comm):
     assert list(map(protocols_of, (10, 11, 12))) == [{"two_shot"}, {"one_shot"}, {"packets"}]
     assert not ways(comm) and protocols_of(13) == set() and ways(comm) == {"init": 1}
 
+    def average_of_least(elements):
+        """NCCL's own average halves the least fp16 first, which gives 0."""
+        least = cupy.asarray(np.full(elements, 2**-24, np.float16))
+        return set(comm.all_reduce(least, op="avg").get().tolist())
+
+    assert list(map(average_of_least, (2, 4, 8))) == [{2**-24}, {2**-24}, {0}]
+
     x, stream = cupy.ones(1 << 11, cupy.float32), cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.Device().synchronize()
     with stream:
@@ -42,9 +54,11 @@ def follow_and_tune(comm):
         assert (x == 2).all()
 
     trials = Trials(["all_reduce"], 1024, 1024, "cuda", symmetric=False, seconds=1e-3, rounds=7)
-    job, row = Tuner(comm, trials).rows(trials.cases(comm.size))
+    job, row, of_halves = Tuner(comm, trials).rows(trials.cases(comm.size))
     assert job["without_nccl"] is None
     assert row["wrong"] == {"packets": 0, "one_shot": 0, "two_shot": 0, "nccl": 0}
+    assert of_halves["collective"] == "all_reduce_half" and of_halves["choice"] != "nccl_half"
+    assert of_halves["wrong"] == row["wrong"] | {"nccl_half": 0}
 
 
 def as_host(settings):

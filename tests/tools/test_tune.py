@@ -16,6 +16,8 @@ from elastic_comm.core.calls import TYPE_NAMES, Collective, Signature
 from elastic_comm.cuda.intranode.plans import geometry_for
 from elastic_comm.dispatch.routing import Query
 from elastic_comm.tools.tune import candidates, settings_file, verdict
+from elastic_comm.tools.tune.report import summary
+from elastic_comm.tools.tune.trials import Trials
 
 QUICK = ("--seconds", 1e-5, "--rounds", 7)
 TOKEN = "a-token-that-no-report-shows"
@@ -99,7 +101,7 @@ def test_a_wrong_result_is_reported_and_makes_no_table(tmp_path):
     [
         ("sendrecv -n 2", "the collective 'sendrecv' is not one of all_reduce"),
         ("barrier -n 2 --device cuda", "the collective 'barrier' is not one of"),
-        ("-n 1", "'-n'"),
+        ("-n 1", "two ranks or more"),
         ("-n 2 --rounds 6", "'--rounds'"),
         ("-n 2 --seconds 0", "--seconds must be above 0"),
         ("-n 2 -b 2M -e 1M", "-b 2M is above -e 1M"),
@@ -159,9 +161,16 @@ def test_the_candidates_on_the_host_are_those_that_a_table_could_choose():
 def test_the_candidates_on_the_gpu():
     usual, kernels = ("cuda", "shm", "tcp"), geometry_for(0, 8, 32, False, "auto")
 
-    def names(nbytes, collective=Collective.ALL_REDUCE, geometry=kernels, nccl=True, **changes):
+    def names(
+        nbytes,
+        collective=Collective.ALL_REDUCE,
+        geometry=kernels,
+        nccl=True,
+        dtype="uint8",
+        **changes,
+    ):
         query = Query(collective, True, usual, 8, True)._replace(**changes)
-        signature = Signature(collective, TYPE_NAMES.index("uint8"), elements=nbytes)
+        signature = Signature(collective, TYPE_NAMES.index(dtype), elements=nbytes)
         return " ".join(candidates.on_gpu(signature, query, geometry, nccl))
 
     assert names(1024) == "packets one_shot two_shot nccl"
@@ -173,6 +182,9 @@ def test_the_candidates_on_the_gpu():
     assert (
         names(1024, geometry=None, shares_memory=False, transports=(*usual, "nccl")) == "nccl cuda"
     )
+    far = {"geometry": None, "shares_memory": False, "dtype": "float16"}
+    assert names(1024, **far) == "cuda nccl nccl_half"
+    assert names(1024, **far, transports=(*usual, "nccl")) == "nccl_half cuda nccl"
 
 
 def rows(collective, **choices):
@@ -231,3 +243,23 @@ def test_a_file_keeps_its_settings_its_mode_and_its_link(text, tmp_path):
     assert (found.job, found.tuning[0].choice("reduce", 4)) == ("a" if text else "default", "ring")
     assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o640
     assert sorted(tmp_path.iterdir()) == [real, link]
+
+
+def test_on_the_gpu_the_choice_at_a_large_last_size_holds_for_all_larger_ones(tmp_path):
+    def open_ended(device, largest):
+        trials = Trials(["all_gather"], 4, largest, device, False, 0.1, 7)
+        return [case.nbytes for case in trials.cases(3) if trials.stands_for_larger(case)]
+
+    assert open_ended("cuda", 128 << 20) == [96 << 20]
+    assert open_ended("cuda", 1 << 20) == open_ended("cpu", 128 << 20) == []
+    [row] = rows("all_gather", at33554432="nccl")
+    path = tmp_path / "site.toml"
+    settings_file.write(path, SHAPE._replace(device="cuda"), [row | {"holds_above": True}])
+    assert Config.load(path).tuning[0].ranges("all_gather") == {"32M-1024G": "nccl"}
+
+
+def test_the_summary_says_what_more_rounding_would_gain():
+    times = {"cuda": [30, 30], "nccl": [20, 20], "nccl_half": [10, 10]}
+    row = {"default": "cuda", "choice": "nccl", "withheld": "nccl_half", "time_us": times}
+    assert "up to 2.00x" in (text := summary([row])) and "--allow-rounding" in text
+    assert "rounding" not in summary([row | {"withheld": None}])

@@ -34,6 +34,12 @@ def print_table(job: Row, arriving: Iterable[Row]) -> list[Row]:
 def summary(rows: Sequence[Row]) -> str:
     beaten = sum(row["choice"] is not None for row in rows)
     text = f"# The default was beaten in {beaten} of {counted(len(rows), 'case')}."
+    if gains := [_gain(row, "withheld", "choice") for row in rows if row["withheld"]]:
+        text += (
+            f"\n# In {counted(len(gains), 'case')} nccl_half was the fastest, by up to "
+            f"{max(gains):.2f}x. It rounds fp16 and bf16 at each hop,\n# as under PyTorch's own"
+            " backend, so it is chosen only with --allow-rounding."
+        )
     spreads = [_spread(row["time_us"][row["default"]]) for row in rows]
     if spreads and (usual := statistics.median(spreads)) > _NOISY:
         text += (
@@ -61,7 +67,7 @@ def _heading(job: Row) -> Iterator[str]:
 
 
 def _line(first: str, cells: Sequence[str], last: str) -> str:
-    return f"{first:<14}{''.join(f' {cell:>{_WIDTH}}' for cell in cells)}  {last}".rstrip()
+    return f"{first:<19}{''.join(f' {cell:>{_WIDTH}}' for cell in cells)}  {last}".rstrip()
 
 
 def _cell(row: Row, name: str) -> str:
@@ -82,5 +88,10 @@ def _spread(times: Sequence[float]) -> float:
 def _choice(row: Row) -> str:
     if row["choice"] is None:
         return ""
-    usual, chosen = (statistics.median(row["time_us"][row[key]]) for key in ("default", "choice"))
-    return f"{row['choice']}, {usual / chosen:.2f}x"
+    return f"{row['choice']}, {_gain(row, 'choice', 'default'):.2f}x"
+
+
+def _gain(row: Row, faster: str, slower: str) -> float:
+    """Of the candidates that the row names under these keys."""
+    first, second = (row["time_us"][row[key] or row["default"]] for key in (faster, slower))
+    return float(statistics.median(second) / statistics.median(first))

@@ -15,6 +15,8 @@ from elastic_comm.config.tuning import Entry, Shape, Table
 from elastic_comm.errors import ConfigError
 from elastic_comm.tools.bench.sweep import Row
 
+_BIT_LENGTH_MAX = 40  # No GPU holds a larger array.
+
 
 def read(path: Path) -> str:
     """Empty for a new file. It raises for one that workers would refuse."""
@@ -51,7 +53,10 @@ def updated(text: str, shape: Shape, rows: Sequence[Row]) -> str:
 
 def _with_rows(table: Table, rows: Sequence[Row]) -> Table:
     choices: dict[tuple[str, int], str | None] = {each[:2]: each.choice for each in table.entries}
-    choices |= {(row["collective"], row["bytes"].bit_length()): row["choice"] for row in rows}
+    for row in rows:
+        first = row["bytes"].bit_length()
+        for bit_length in range(first, (_BIT_LENGTH_MAX if row.get("holds_above") else first) + 1):
+            choices[row["collective"], bit_length] = row["choice"]
     entries = (Entry(*place, choice) for place, choice in choices.items() if choice)
     return Table(table.shape, tuple(sorted(entries)))
 

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from elastic_comm.api.communicator import Communicator
-from elastic_comm.backend.tuned import shape_of
-from elastic_comm.config.tuning import Entry, Table
+from elastic_comm.backend.tuned import section_of, shape_of
+from elastic_comm.config.tuning import CHOICES, HALF, NCCL_HALF, Entry, Table
 from elastic_comm.core.calls import IN_BLOCKS, Collective, Signature, code_of
 from elastic_comm.cuda.intranode.plans import Geometry
 from elastic_comm.dispatch import backends
@@ -21,7 +21,8 @@ from elastic_comm.tools.bench.sweep import CheckedCall, Row, join
 from elastic_comm.tools.bench.workload import Case
 from elastic_comm.tools.tune import candidates, site, verdict
 
-_FLOAT32 = np.dtype(np.float32)
+_BANDWIDTH_BYTES_MIN = 64 << 20
+_FLOAT32, _FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Trials:
     symmetric: bool
     seconds: float
     rounds: int
+    allow_rounding: bool = False
 
     def cases(self, ranks: int) -> list[Case]:
         """One for each power of two in a message or a block."""
@@ -44,13 +46,19 @@ class Trials:
         cases = [
             case
             for name in self.collectives
+            for dtype in [_FLOAT32, _FLOAT16][: 1 + (name + HALF in CHOICES[self.device])]
             for count in ([0] if name == "barrier" else counts)
-            if self.smallest <= (case := Case(name, ranks, count, _FLOAT32)).nbytes <= self.largest
+            if self.smallest <= (case := Case(name, ranks, count, dtype)).nbytes <= self.largest
             or not count
         ]
         if not cases:
             raise ConfigError("no size from -b to -e gives a message or block of a power of two")
         return cases
+
+    def stands_for_larger(self, case: Case) -> bool:
+        """Whether it is the last on a GPU, and so large that only bandwidth counts."""
+        is_last = 2 * case.nbytes > self.largest
+        return self.device == "cuda" and is_last and case.nbytes >= _BANDWIDTH_BYTES_MIN
 
 
 def rows_of_job(trials: Trials) -> Generator[Row, None, None]:
@@ -78,13 +86,19 @@ class Tuner:
             if names := self._candidates(case):
                 times, wrong = self._measure(case, names)
                 right = {name: times[name] for name in names if name == names[0] or not wrong[name]}
-                choice = verdict.choose(right, names[0], previous.get(case.collective))
-                previous[case.collective] = choice
+                section = section_of(_signature(case), self._trials.device)
+                choice = best = verdict.choose(right, names[0], previous.get(section))
+                if best == NCCL_HALF and not self._trials.allow_rounding:
+                    del right[NCCL_HALF]
+                    choice = verdict.choose(right, names[0], previous.get(section))
+                previous[section] = choice
                 yield {
-                    "collective": case.collective,
+                    "collective": section,
                     "bytes": _block_bytes(case),
                     "default": names[0],
                     "choice": choice,
+                    "holds_above": self._trials.stands_for_larger(case),
+                    "withheld": best if best != choice else None,
                     "time_us": times,
                     "wrong": wrong,
                 }
@@ -93,7 +107,7 @@ class Tuner:
         group, collective = self._group, Collective[case.collective.upper()]
         if self._trials.device == "cpu":
             return candidates.on_host(collective, group.topology, _block_bytes(case))
-        signature = Signature(collective, code_of(case.dtype), elements=case.count)
+        signature = _signature(case)
         transports = group.services.config.transports
         query = Query(collective, True, transports, group.size, group.shares_memory)
         geometry = self._geometry(signature) if route(query).backend is backends.intranode else None
@@ -131,11 +145,14 @@ class Tuner:
         return times, wrong
 
     def _use(self, case: Case, choice: str | None) -> None:
-        entries = (
-            [Entry(case.collective, _block_bytes(case).bit_length(), choice)] if choice else []
-        )
+        section = section_of(_signature(case), self._trials.device)
+        entries = [Entry(section, _block_bytes(case).bit_length(), choice)] if choice else []
         self._comm._dispatcher.use_tuning(self._group, [Table(self._shape, tuple(entries))])
         self._comm._take_slow_path()
+
+
+def _signature(case: Case) -> Signature:
+    return Signature(Collective[case.collective.upper()], code_of(case.dtype), elements=case.count)
 
 
 def _block_bytes(case: Case) -> int:
