@@ -1,5 +1,6 @@
 #include "cuda/cuda_driver.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace nb = nanobind;
@@ -28,6 +29,9 @@ struct Driver {
   int (*cuLaunchKernelEx)(const LaunchConfig*, uintptr_t, uintptr_t, void**);
   int (*cuStreamWaitValue64)(Stream, uintptr_t, uint64_t, unsigned);
   int (*cuLaunchHostFunc)(Stream, void (*)(void*), void*);
+  int (*cuMemcpyDtoHAsync)(uintptr_t, uintptr_t, size_t, Stream);
+  int (*cuEventRecord)(uintptr_t, Stream);
+  int (*cuEventSynchronize)(uintptr_t);
   nb::handle fail;
 } g_driver{};
 
@@ -62,6 +66,9 @@ void use_driver(nb::callable find, nb::callable fail) {
   look_up(found.cuLaunchKernelEx, "cuLaunchKernelEx");
   look_up(found.cuStreamWaitValue64, "cuStreamWaitValue64");
   look_up(found.cuLaunchHostFunc, "cuLaunchHostFunc");
+  look_up(found.cuMemcpyDtoHAsync, "cuMemcpyDtoHAsync");
+  look_up(found.cuEventRecord, "cuEventRecord");
+  look_up(found.cuEventSynchronize, "cuEventSynchronize");
   found.fail = fail.release();
   std::exchange(g_driver, found).fail.dec_ref();
 }
@@ -98,6 +105,26 @@ void wait_until_at_least(Stream stream, uintptr_t address, uint64_t value) {
 
 void call_on_host(Stream stream, void (*function)(void*), void* argument) {
   call_without_gil(driver().cuLaunchHostFunc, stream, function, argument);
+}
+
+void copy_in_bursts(std::span<const CopyToHost> copies, size_t chunk_bytes, size_t burst_bytes,
+                    Stream stream, uintptr_t event) {
+  call_without_gil([&, &cu = driver()] {
+    size_t queued = 0;
+    for (auto [source, target, left] : copies) {
+      while (left) {
+        const size_t bytes = std::min({left, burst_bytes, chunk_bytes - target % chunk_bytes});
+        if (queued + bytes > burst_bytes) {
+          if (const int status = cu.cuEventRecord(event, stream)) return status;
+          if (const int status = cu.cuEventSynchronize(event)) return status;
+          queued = 0;
+        }
+        if (const int status = cu.cuMemcpyDtoHAsync(target, source, bytes, stream)) return status;
+        source += bytes, target += bytes, queued += bytes, left -= bytes;
+      }
+    }
+    return 0;
+  });
 }
 
 }  // namespace elastic::cuda

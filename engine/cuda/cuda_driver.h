@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <span>
 
 namespace elastic::cuda {
 
@@ -15,6 +16,10 @@ struct Kernel {
   uintptr_t function;
   uint32_t blocks, threads, shared_bytes;
   uintptr_t parameters;  // The address of an array of pointers, which the launch reads through.
+};
+
+struct CopyToHost {
+  uintptr_t source, target, bytes;
 };
 
 // `find(name)` gives a function's address, and `fail(status)` raises that status as an error.
@@ -32,5 +37,9 @@ uint64_t id_of(Stream stream);
 void launch(const Kernel& kernel, Stream stream, bool starts_early);
 void wait_until_at_least(Stream stream, uintptr_t address, uint64_t value);
 void call_on_host(Stream stream, void (*function)(void*), void* argument);
+// Waits for each burst but the last, on `event`. No copy crosses a multiple of `chunk_bytes` on the
+// host. A thread that took the GIL for each of many copies would hold the others up as often.
+void copy_in_bursts(std::span<const CopyToHost> copies, size_t chunk_bytes, size_t burst_bytes,
+                    Stream stream, uintptr_t event);
 
 }  // namespace elastic::cuda

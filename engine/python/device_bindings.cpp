@@ -24,6 +24,11 @@ std::byte* memory_of(nb::handle structure) {
 
 void bind_jobs(nb::module_& m) {
   m.def("use_cuda_driver", &cuda::use_driver);
+  m.def("copy_in_bursts", [](uintptr_t rows, size_t count, size_t chunk_bytes, size_t burst_bytes,
+                             cuda::Stream stream, uintptr_t event) {
+    const std::span copies(reinterpret_cast<const cuda::CopyToHost*>(rows), count);
+    cuda::copy_in_bursts(copies, chunk_bytes, burst_bytes, stream, event);
+  });
   nb::class_<cuda::Kernel>(m, "Kernel")
       .def(nb::init<uintptr_t, uint32_t, uint32_t, uint32_t, uintptr_t>())
       .def("launch", [](const cuda::Kernel& k, cuda::Stream s) { cuda::launch(k, s, false); });

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import cupy
+import numpy as np
 
+from elastic_comm.core import _engine
 from elastic_comm.core.arrays import View
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.checksum import DeviceChecksum
@@ -99,9 +101,12 @@ class SnapshotCopy:
         The copy engine serves a stream for as long as that has copies ready. Without the gaps, any
         read by the step, such as `loss.item()`, would wait for the whole snapshot.
         """
-        queued = 0
+        dense = [(view.address, host, view.nbytes) for view, host in copies if view.contiguous]
+        rows, handles = np.array(dense, np.uint64), (int(self._stream), int(self._burst_done))
+        queued = BURST_BYTES * bool(dense)
         with self._device.setting_up():
-            for view, offset, host, nbytes in _pieces(copies):
+            _engine.copy_in_bursts(rows.ctypes.data, len(rows), CHUNK_BYTES, BURST_BYTES, *handles)
+            for view, offset, host, nbytes in _pieces([x for x in copies if not x[0].contiguous]):
                 if queued + nbytes > BURST_BYTES:
                     check(cu.cuEventRecord(self._burst_done, self._stream))
                     check(cu.cuEventSynchronize(self._burst_done))
