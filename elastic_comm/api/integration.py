@@ -80,6 +80,7 @@ __all__ = [
     "discard_trial",
     "has_committed",
     "have_same_members",
+    "idle_ranks",
     "init_once",
     "is_started_alone",
     "join",
@@ -355,6 +356,11 @@ def ranks_of(child: Child) -> Sequence[int]:
 def place_of(step: Step) -> Place:
     """This worker's rank in the step, and the size. In a rehearsal they are a guess."""
     return step._group.place
+
+
+def idle_ranks(step: Step) -> tuple[int, ...]:
+    """The joiners that are to have no share in the step, in a loop that `spares_joiners`."""
+    return step._idle
 
 
 def discard_trial(step: Step) -> None:

@@ -6,7 +6,7 @@ A child may have a branch of it instead, whose GPU backends share neither memory
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from elastic_comm.backend.base import Backend, FastCall, FastStart, Request, decline
@@ -41,6 +41,8 @@ class Dispatcher:
         self._whole: Group | None = None  # Of the generation that the user's threads are in.
         # Whether later work in the stream may overwrite what a send that does not block reads.
         self.sends_may_change = True
+        # Set while a thread of the library queues calls on the GPU that must come first.
+        self.wait_for_gpu: Callable[[], None] | None = None
         self._host = self.backends.get(host)
         self.halting = Halting()
         self._branches: dict[Dispatcher, Group] = {}  # Each has a whole group of its own.
@@ -56,6 +58,8 @@ class Dispatcher:
         device = None if view is None else view.device
         if device is None and engine_takes_host_arrays():
             return HOST_ARRAYS  # As the router would say, a microsecond later.
+        if device is not None:
+            self._take_turn()
         if group.generation.native.stopped or group.whole is not self._whole:
             return FALLBACK  # The engine fails the call.
         gpu = None if device is None else self.backends.use_gpu(device)
@@ -64,11 +68,15 @@ class Dispatcher:
             gpu.warn_through_host(rule.why_through_host)
         return rule
 
+    def _take_turn(self) -> None:
+        if wait := self.wait_for_gpu:
+            wait()
+
     def fast_path(self, group: Group) -> tuple[FastCall, FastStart]:
         """That of the backend which takes the group's collectives, on the GPU if there is one."""
         if not engine_takes_host_arrays():
             return decline, decline
-        if not self.backends.has_gpu or group.whole is not self._whole:
+        if not self.backends.has_gpu or group.whole is not self._whole or self.wait_for_gpu:
             return group.executor.fast_call, decline
         router = self.router
         make = router.usual_gpu_rule(group).backend
@@ -223,6 +231,7 @@ class Dispatcher:
 
     def drain(self, whole: Group) -> None:
         """Waits for all work, on every stream too, and raises unless all of it succeeded."""
+        self._take_turn()
         try:
             self._in_flight.settle()
             for backend in self.backends.newest_first:
@@ -253,6 +262,7 @@ class Dispatcher:
             branch.stop(generation)
 
     def close(self) -> None:
+        self._take_turn()
         self.halting.is_on = False
         self._in_flight.settle()
         if self._whole is not None:

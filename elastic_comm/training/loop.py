@@ -72,9 +72,12 @@ class Loop:
         self.checkpoint: Any = None
         self.roles: Roles | None = None  # Which of the state's arrays change when.
         self.rehearses = False  # Whether a joiner first gets an attempt that it makes alone.
+        # Whether its steps can leave joiners without a share, and have the state sent beside them.
+        self.spares_joiners = False
         self.stride = 1  # The steps that a commit stands for. All members must set the same.
         self.may_leave = True  # Whether a wish to leave counts at the next vote.
         self._metrics, self._snapshots = self._agent.metrics, worker.snapshots
+        self._transfer = self._state.synchroniser.beside_step
         self._step: Step | None = None  # While the user has it.
 
     @property
@@ -110,6 +113,7 @@ class Loop:
             )
             raise
         finally:
+            self._transfer.finish()
             worker.leave_loop(self._state.position, complete=complete)
             # After a discarded step, others may be waiting for the verdict on their vote.
             step = self._step
@@ -134,6 +138,7 @@ class Loop:
         worker.loops_begun += 1
         self._agent.activity.follow(worker)
         self._snapshots.claim(sharded=state.sharded)
+        self._transfer.roles = self.roles if self.spares_joiners else None
         if not state.sharded:
             worker.unfinished, state.unfinished.save = state.unfinished, self.save
             layout, checkpoint = state.layout, self.checkpoint
@@ -175,6 +180,7 @@ class Loop:
             if group is not committed_in:
                 meter.restart(group)
             step = Step(self, self._worker, group, state.position.steps)
+            step._idle = self._transfer.idle
             if saving.planned_in is group:
                 state.check_bindings()
                 saving.begin(group, state.entries if group.size > 1 else None)
@@ -265,6 +271,7 @@ class Loop:
     def vote(self, group: Group, flags: int, load: float) -> bool:
         state, voting = self._state, self._voting
         position = Position(state.position.loop, state.position.steps + self.stride)
+        self._transfer.finish()
         try:
             self._worker.dispatcher.drain(group)
         except CommError as error:
@@ -304,7 +311,9 @@ class Loop:
         if combined & _STOP:
             state.stopped = state.synchroniser.halting = True
         self._worker.set_position(position)
-        state.position, state.stepped_in = position, group
+        # A joiner that has had no share has yet to show what its script computes.
+        state.position, state.stepped_in = position, None if self._transfer.idle else group
+        self._transfer.note_commit()
         self._metrics.meter.after_commit(group, load)
         self.seed(Use.AFTER, position.steps - 1)
         return True

@@ -42,6 +42,7 @@ class Regrouper:
                 assert group is not None
                 if not group.generation.change_is_due or state.is_over:
                     return group
+            state.synchroniser.beside_step.end_generation()
             # One that has stopped the loop stays to tell the others.
             may_leave = (self.said_leave and not state.synchroniser.halting) or not settled
             if self._voting.leaving and may_leave and not state.is_over:

@@ -29,6 +29,7 @@ class Step(Attempt):
 
     rehearsal = False  # Whether a joiner makes this attempt alone, before it has the state.
     _flags = 0
+    _idle: tuple[int, ...] = ()  # The joiners that begin it late, since they receive the state.
     _is_trial = False  # All members have meant to discard it, so it is no failure.
     _load: float | None = None
     _entered = _ended = _read = _committed = False

@@ -19,11 +19,13 @@ from elastic_comm.snapshots.snapshot import Snapshot, script_digest
 from elastic_comm.state.checksum import Checksum, leaves_of
 from elastic_comm.state.entries import State, differences
 from elastic_comm.state.seeds import Seeds
+from elastic_comm.training.transfer.beside_step import BesideStep
+from elastic_comm.training.transfer.parties import crosses_hosts
 from elastic_comm.training.transfer.protocol import digest_of, donate, receive, spread_bytes
 
 log = logging.getLogger("elastic_comm")
 
-_ROW = struct.Struct("<7?6Qq16s16s3Q")
+_ROW = struct.Struct("<9?6Qq16s16s3Q")
 
 
 class StateRow(NamedTuple):
@@ -36,6 +38,8 @@ class StateRow(NamedTuple):
     halting: bool  # It has stopped after the last commit.
     hands_over: bool  # It is here only to pass the state on.
     missed_work: bool
+    overlaps: bool  # It could send the state beside the next step.
+    has_gpu: bool
     loop: int
     steps: int
     offered_loop: int  # Of its newest snapshot, after a restart.
@@ -76,6 +80,7 @@ class Synchroniser:
         self.halting = False  # Some member is.
         self.resumes = True  # Whether the state is all that a snapshot has.
         self.other_scripts: list[int] = []  # Late joiners whose script's file has changed.
+        self.beside_step = BesideStep(worker)
         self._offer: Snapshot | None = None
         self._handed_over: Snapshot | None = None
 
@@ -115,7 +120,9 @@ class Synchroniser:
             needy = sorted({*needy, *self._left_behind(group, rows, donor)})
         self.settled, self._worker.missed_work = group.rank not in needy, False
         if needy:
-            self._transfer(group, _donors(rows, donor, needy), needy, target)
+            donors = _donors(rows, donor, needy)
+            self.beside_step.idle = tuple(needy) * _may_overlap(group, rows, donors, needy)
+            self._transfer(group, donors, needy, target)
         if any(row.hands_over for row in rows):
             group.exchange(Purpose.STATE, b"")  # It may go once the others hold the state.
             group.generation.change_is_due = True
@@ -143,6 +150,8 @@ class Synchroniser:
             self.halting,
             self._handed_over is not None,
             worker.missed_work and self.settled,
+            self.beside_step.is_possible and position.steps < self._count,
+            worker.dispatcher.has_gpu,
             *position,
             *offer,
             worker.snapshots.pool,
@@ -241,7 +250,10 @@ class Synchroniser:
     ) -> None:
         worker, state = self._worker, self._state
         if self.settled:
-            donate(worker, group, donors, needy, self._handed_over or state, position)
+            source, beside = self._handed_over or state, self.beside_step
+            roles = beside.roles if beside.idle else None
+            if rest := donate(worker, group, donors, needy, source, position, roles):
+                beside.start(group, rest)
             return
         worker.snapshots.withdraw()  # They are of the state that it had.
         receive(worker, group, donors, needy, state, position, lambda: worker.give_state_up(group))
@@ -288,6 +300,16 @@ def _donors(rows: list[StateRow], first: int, needy: list[int]) -> list[int]:
         if not (rank in passed_over or row.on_probation or row.missed_work or row.hands_over)
     )
     return [first, *others]
+
+
+def _may_overlap(group: Group, rows: list[StateRow], donors: list[int], needy: list[int]) -> bool:
+    """Within a host, GPUs have moved a state sooner than a joiner would compute its share."""
+    first = rows[donors[0]]
+    if not (first.overlaps and first.settled) or any(rows[rank].holder for rank in needy):
+        return False
+    if any(row.halting or row.hands_over for row in rows):
+        return False
+    return not first.has_gpu or crosses_hosts(group, donors, needy)
 
 
 def _has_state_of(row: StateRow, donor: StateRow) -> bool:

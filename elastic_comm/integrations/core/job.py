@@ -98,6 +98,7 @@ class Job:
         self, model: Any, optimizer: Any, state: Mapping[str, Any], loader: Any, **options: Any
     ) -> Iterator[Any]:
         with Elastic(model, optimizer, state, comm=self.comm) as elastic:
+            elastic._steps_begin_together = True
             yield from elastic.steps(loader, **options)
             if not (elastic.up_to_date or self.skip_finished):
                 self._integration.abort("it came after a training that it would have needed")

@@ -92,6 +92,11 @@ class Schedule(abc.ABC):
         """All ranks of a step call it before they ask anything about that step."""
         return
 
+    @property
+    def needs_peers(self) -> bool:
+        """Otherwise all ranks may pass `prepare` no group, and so wait for nobody."""
+        return False
+
     def commit(self, step: int) -> None:
         return
 

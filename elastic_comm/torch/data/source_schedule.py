@@ -135,6 +135,10 @@ class SourceSchedule(Schedule):
         for request in self._requests(plan.cursor, plan.cursor.streams, rank, size):
             self.readers.ask(request)
 
+    @property
+    def needs_peers(self) -> bool:
+        return self.source.is_stream or not self.cursor.first
+
     def commit(self, step: int) -> None:
         self._cursor = self._plan.after
         self._text = self.state.text = self._cursor.as_text()

@@ -24,6 +24,7 @@ class Ordered(Gradients):
         self._sums: list[Tensor] = []
         self._received: dict[Any, Tensor] = {}
         self._added = self._micro_batches = 0
+        self.sharing: Sequence[int] = ()  # The ranks to which the step's micro-batches are dealt.
 
     def begin(
         self, group: Group, micro_batches: int, weighting: Weighting, summariser: Summariser | None
@@ -59,7 +60,7 @@ class Ordered(Gradients):
         self._sums, self._received = [], {}
 
     def _add_round(self, *, has_computed: bool) -> None:
-        senders = min(self._size, self._micro_batches - self._added)
+        senders = self.sharing[: self._micro_batches - self._added]
         for bucket, total in zip(self._buckets, self._sums, strict=True):
             if has_computed:
                 self._fill(bucket)
@@ -68,9 +69,10 @@ class Ordered(Gradients):
                 received = self._received[bucket.device][: shards.nbytes].view(bucket.dtype)
                 self._group.all_to_all(real(shards), real(received))
                 shards = received
-            for number, shard in enumerate(shards.view(self._size, len(total))[:senders]):
-                (total.add_ if self._added + number else total.copy_)(shard)
-        self._added += senders
+            rows = shards.view(self._size, len(total))
+            for number, rank in enumerate(senders):
+                (total.add_ if self._added + number else total.copy_)(rows[rank])
+        self._added += len(senders)
 
     def finish(self) -> None:
         if self._summariser is not None:

@@ -1,10 +1,18 @@
 """One attempt at a step of `Elastic`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from elastic_comm.api.integration import Step, has_committed, have_same_members
+from elastic_comm.api.collectives import Collectives
+from elastic_comm.api.communicator import Communicator
+from elastic_comm.api.integration import (
+    Integration,
+    Step,
+    has_committed,
+    have_same_members,
+    idle_ranks,
+)
 from elastic_comm.torch.data.schedule import MicroBatch
 from elastic_comm.torch.elastic.gradients import Gradients
 from elastic_comm.torch.elastic.ordered import Ordered
@@ -12,6 +20,10 @@ from elastic_comm.torch.guard.inspection import Team
 from elastic_comm.torch.loop.batch_step import BatchStep
 from elastic_comm.torch.loop.progress import Progress
 from elastic_comm.torch.loss.weighting import Weighting, intercepting
+
+
+def team_of(comm: Communicator, step: Step) -> Team:
+    return Team(comm, range(comm.size), comm.rank, idle=idle_ranks(step))
 
 
 class ElasticStep(BatchStep):
@@ -22,7 +34,12 @@ class ElasticStep(BatchStep):
     ) -> None:
         comm = self._comm = progress.comm
         self._gradients, self._exact = gradients, isinstance(gradients, Ordered)
-        team = Team(comm, range(comm.size), comm.rank)
+        team = team_of(comm, step)
+        self._sharing: Sequence[int] = team.ranks  # The ranks that have a share.
+        if team.idle:
+            self._sharing = [rank for rank in team.ranks if rank not in team.idle]
+        if isinstance(gradients, Ordered):
+            gradients.sharing = self._sharing
         super().__init__(step, progress, team, exact=self._exact)
         if last is not None and not has_committed(last._step) and not self._exact:
             self._discards = last._discards + last._discarded  # The same numbers would fail again.
@@ -34,9 +51,17 @@ class ElasticStep(BatchStep):
             estimate = last._weighting.given  # So that both attempts have the same factors.
         elif has_committed(last._step) and comm.size > 1:
             estimate = last._weighting.items_to_a_sample()
+        batch, early = (progress.schedule, step.index, team.shares), self._early_ranks()
         self._weighting = Weighting(
-            comm, progress.schedule, step.index, comm.size, ordered=self._exact, estimate=estimate
+            comm, *batch, ordered=self._exact, estimate=estimate, early=early
         )
+
+    def _early_ranks(self) -> Collectives | None:
+        """Their group, in which they can begin without the joiners."""
+        comm, idle = self._comm, self._team.idle
+        if not idle or (self._inspection and self._inspection.shift):  # A joiner computes there.
+            return comm
+        return None if comm.rank in idle else Integration(comm).subgroup("early", self._sharing)
 
     def share(self, count: int) -> slice:
         """This rank's slice of `range(count)`, for work of the user's own."""
@@ -63,17 +88,17 @@ class ElasticStep(BatchStep):
         comm, buffers = self._comm, self._progress.state.buffers
         self._gradients.finish()
         if self._exact:
-            buffers.spread(comm)
+            buffers.spread(comm, self._sharing[0])
         elif comm.size > 1:
             buffers.keep()
-            buffers.spread(comm)
+            buffers.spread(comm, self._sharing[0])
         else:
             buffers.tensors()  # What would fail in a group fails alone too.
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
         comm, weighting = self._comm, self._weighting
-        count = self._progress.schedule.micro_batches(self.index, comm.size)
+        count = self._progress.schedule.micro_batches(self.index, self._team.shares)
         summariser = self._inspection.own if self._inspection else None
         self._gradients.begin(comm, count, weighting, summariser)
         with intercepting(weighting if weighting.is_whole and comm.size > 1 else None):

@@ -18,6 +18,7 @@ from elastic_comm.api.integration import (
     Integration,
     Loop,
     Step,
+    idle_ranks,
     init_once,
     place_of,
 )
@@ -29,12 +30,15 @@ from elastic_comm.torch.elastic.buckets import symmetric_bytes
 from elastic_comm.torch.elastic.gradients import Gradients
 from elastic_comm.torch.elastic.ordered import Ordered
 from elastic_comm.torch.elastic.overlapped import Overlapped
-from elastic_comm.torch.elastic.step import ElasticStep
+from elastic_comm.torch.elastic.step import ElasticStep, team_of
 from elastic_comm.torch.loop.evaluation import Metric, combined
 from elastic_comm.torch.loop.progress import Ending, Progress
 from elastic_comm.torch.loop.trainer import Trainer
 from elastic_comm.torch.loop.training_state import TrainingState
 from elastic_comm.torch.model.state import check_model, gpu_of
+
+# Of the parameters. A smaller state has arrived sooner than a joiner would compute its share.
+BESIDE_STEP_BYTES_MIN = 32 << 20
 
 
 class Elastic:
@@ -71,6 +75,7 @@ class Elastic:
         self._trainer = Trainer(self._state, self._checkpoints, Seeds(), bindings, exact=self.exact)
         self._options = _CommonOptions(self._checkpoints.as_given if self._checkpoints else None)
         self._gradients: Gradients | None = None
+        self._steps_begin_together = False  # With a collective, as those of the trainers do.
         self._owns_comm = comm is None
         self.comm = init_once(gpu_of(model)) if comm is None else comm
 
@@ -135,7 +140,7 @@ class Elastic:
             entries = {"": self._options, **self._state.entries}
             loop = Integration(comm).loop(schedule.count, entries, progress.start, trainer.seeds)
             progress.attach(loop, lambda: comm.rank == 0)
-            loop.rehearses = True
+            loop.rehearses, loop.spares_joiners = True, self._spares_joiners(progress)
             self._warm_up(gpu)
             writer = _RankZero(comm, loop)
             try:
@@ -147,6 +152,12 @@ class Elastic:
             # The script's own, so that ranks which it seeded differently differ again.
             key = progress.schedule.seed_for(Use.END, 0)
             seed_generators(trainer.seeds.own, key, None if gpu is None else gpu.index)
+
+    def _spares_joiners(self, progress: Progress) -> bool:
+        """With a stream, no step can begin before each rank has said what it has read."""
+        nbytes = sum(each.nbytes for each in self._state.parameters.all())
+        is_large = nbytes >= BESIDE_STEP_BYTES_MIN
+        return is_large and progress.loader.is_random_access and not self._steps_begin_together
 
     def _warm_up(self, gpu: Any) -> None:
         """Does now what the others would wait for at a join. A member may be alone until then."""
@@ -160,14 +171,21 @@ class Elastic:
             self._cleared_gradients().make_room()
 
     def _attempts(self, loop: Loop, progress: Progress) -> Generator[ElasticStep, None, None]:
-        step, comm = None, self.comm
+        step = None
         with contextlib.closing(cast(Generator[Step, None, None], iter(loop))) as steps:
             for inner in steps:
                 if inner.rehearsal:
                     alone = self._without_peers(inner, progress)
                     yield ElasticStep(inner, alone, self._cleared_gradients(), None)
-                elif progress.prepare(inner, lambda: comm, comm.rank, comm.size):
+                elif self._prepare(inner, progress):
                     yield (step := ElasticStep(inner, progress, self._cleared_gradients(), step))
+
+    def _prepare(self, step: Step, progress: Progress) -> bool:
+        comm = self.comm
+        if not idle_ranks(step) or progress.schedule.needs_peers:
+            return progress.prepare(step, lambda: comm, comm.rank, comm.size)
+        team = team_of(comm, step)
+        return progress.prepare(step, lambda: None, team.share_of(comm.rank) or 0, team.shares)
 
     def _without_peers(self, step: Step, progress: Progress) -> Progress:
         rank, size = place_of(step)

@@ -1,5 +1,6 @@
 """What a worker notes about its gradient in one attempt at a step, and tells the others."""
 
+import bisect
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -34,6 +35,15 @@ class Team(NamedTuple):
     rank: int
     replica_size: int = 1
     tp: int = 1  # So many neighbours have the same samples.
+    idle: tuple[int, ...] = ()  # Joiners that take no samples. Only `Elastic` has any.
+
+    @property
+    def shares(self) -> int:
+        """Into how many a step's samples are dealt."""
+        return self.size // self.tp - len(self.idle)
+
+    def share_of(self, rank: int) -> int | None:
+        return None if rank in self.idle else (rank - bisect.bisect(self.idle, rank)) // self.tp
 
     @property
     def size(self) -> int:

@@ -45,8 +45,8 @@ class BatchStep(abc.ABC):
             self._inspection = progress.guard.plan(team, step.index)
         source = self._inspection.source if self._inspection else team.rank
         # The rank whose share this worker computes, among those that take samples.
-        self._place = source // team.tp, team.size // team.tp
-        share = even.share(team, step.index, self._place[0])
+        self._place = (own := team.share_of(source)) or 0, team.shares
+        share = [] if own is None else even.share(team, step.index, own)
         self._share = share[:REHEARSED_MICRO_BATCHES] if step.rehearsal else share
         self._to_do = deque(batch for batch, _ in self._share)
         self._slices = {id(batch): part for batch, part in self._share if part}

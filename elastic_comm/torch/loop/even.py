@@ -87,7 +87,11 @@ class EvenShares:
         if self._phase is _Phase.PROBING:
             self._lengths = schedule.lengths(index)
         self._cuts = 1
-        if self._phase is not _Phase.WHOLE and (lengths := schedule.lengths(index)):
+        if (
+            self._phase is not _Phase.WHOLE
+            and not team.idle
+            and (lengths := schedule.lengths(index))
+        ):
             left = len(lengths) % size
             if left and (self._phase is not _Phase.CUTTING or lengths == self._lengths):
                 self._cuts = min(size // left, *lengths[-left:])
@@ -102,7 +106,7 @@ class EvenShares:
 
     def share(self, team: Team, index: int, rank: int) -> Share:
         """Its micro-batches, and what each is a slice of. They are as many as its leader's."""
-        size, leader = team.size // team.tp, rank - rank % team.fsdp
+        size, leader = team.shares, rank - rank % team.fsdp
         if self._cuts < 2 or self._phase is _Phase.WATCHING:
             return [(batch, None) for batch in self._schedule.turns(index, rank, size, leader)]
         own, longest = (self._cut_share(team, index, each) for each in (rank, leader))

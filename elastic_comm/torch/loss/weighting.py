@@ -26,6 +26,7 @@ from elastic_comm.torch.data.schedule import MicroBatch, Schedule
 from elastic_comm.torch.loss.terms import Term, silence, terms_of
 
 TERMS_MAX = 63
+_ALL = object()
 
 
 class _Statistic(IntEnum):
@@ -43,7 +44,8 @@ class Weighting:
 
     `group` has the ranks of the step, of which those that `speak` each have micro-batches of their
     own. If `ordered`, no rank may wait for another's loss, and the caller applies `density`.
-    An `estimate` of the items to a sample must be the same on all ranks.
+    An `estimate` of the items to a sample must be the same on all ranks. Where some ranks
+    come late and have no share, `early` is the group of the others, and None on themselves.
     """
 
     def __init__(
@@ -56,7 +58,9 @@ class Weighting:
         contributes: bool = True,
         ordered: bool = False,
         estimate: float | None = None,
+        early: Any = _ALL,
     ) -> None:
+        self._early = group if early is _ALL else early
         self._group, self._contributes, self._ordered = group, contributes, ordered
         self._samples = len(schedule.samples(step))
         self.is_whole = schedule.micro_batch_size is None  # No rank has more than one.
@@ -88,8 +92,8 @@ class Weighting:
         self._first, self._counts = np.zeros(1 + TERMS_MAX), counts or []
         if counts and self._batch is not None and self._contributes:
             self._first[: 1 + len(counts)] = len(self._batch.indices), *counts
-        if self._group.size > 1:
-            self._arrival = self._group.all_reduce(self._first, blocking=bool(counts))
+        if self._early is not None and self._early.size > 1:
+            self._arrival = self._early.all_reduce(self._first, blocking=bool(counts))
             self._arrival = None if counts else self._arrival
 
     def _announced(self) -> NDArray[np.float64]:
@@ -197,6 +201,8 @@ class Weighting:
     def finish(self) -> float:
         """Returns the factor that the summed gradients still need."""
         self.announce()
+        if self._early is not self._group and self.given is None:
+            self._group.all_reduce(self._announced(), op="max")  # The late ranks have zeros.
         estimate = self._estimate()
         if self._group.size > 1:
             self._enter_losses()

@@ -84,9 +84,9 @@ class Buffers:
         """Notes the present values as the step's result."""
         self._after.read(self.tensors())
 
-    def spread(self, group: Any) -> None:
-        """Gives every rank what rank 0 has kept."""
+    def spread(self, group: Any, root: int = 0) -> None:
+        """Gives every rank what the root has kept."""
         if group.size > 1:
             for flat in self._after.flats:
-                group.broadcast(flat.view(torch.uint8))
+                group.broadcast(flat.view(torch.uint8), root)
         self._after.write(self.tensors())

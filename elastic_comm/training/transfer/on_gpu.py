@@ -6,9 +6,12 @@ on a GPU. Any other receivers get them by the broadcast that the dispatcher choo
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import struct
+from collections.abc import Iterator
+from typing import Any
 
 import cupy
 import numpy as np
@@ -69,8 +72,12 @@ def move(
     common: Numbered,
     own: Numbered,
     checksums: Checksums,
+    children: dict[int, Group],
 ) -> None:
-    """`group` has the parties. All donors have the `common` arrays."""
+    """`group` has the parties. All donors have the `common` arrays.
+
+    `children` keeps each rail's group for a further call, since a group takes long to set up.
+    """
     ordinal = (common or own)[0][1].device
     assert ordinal is not None
     device = device_at(ordinal)
@@ -87,16 +94,52 @@ def move(
                 return
     rank, rails = group.generation.rank, rails_of(group, parties)
     stripes_of_arrays = share_out(common, own, len(rails))
-    for (far, _), stripe in zip(rails, stripes_of_arrays, strict=True):
-        if stripe and rank in (*far.donors, *far.receivers):
-            child = far.meet(group, ordered=True)
-            _broadcast(dispatcher, copier, child, ordinal, stripe, checksums)
+    for child, stripe in _own_stripes(group, parties, common, own, children):
+        _broadcast(dispatcher, copier, child, ordinal, stripe)
+        dispatcher.drain(group.whole)
+        checksums.add(copier.take())
     for (_, relays), stripe in zip(rails, stripes_of_arrays, strict=True):
         for near in relays if stripe else ():
             if rank in (*near.donors, *near.receivers):
                 # Only what arrives counts, so the check still reaches back to the donors.
                 counted = checksums if rank in near.receivers else Checksums()
-                move(dispatcher, near.meet(group), near, [], stripe, counted)
+                move(dispatcher, near.meet(group), near, [], stripe, counted, {})
+
+
+def queue_beside_step(
+    dispatcher: Dispatcher,
+    group: Group,
+    parties: Parties,
+    common: Numbered,
+    own: Numbered,
+    children: dict[int, Group],
+) -> None:
+    """A donor's part of `move` between hosts, for a thread. The step's vote covers the calls."""
+    ordinal = (common or own)[0][1].device
+    assert ordinal is not None
+    with device_at(ordinal).setting_up(), cupy.cuda.Device(ordinal), _side_stream(ordinal) as side:
+        copier = DeviceChecksum(ordinal, side.ptr)
+        for child, stripe in _own_stripes(group, parties, common, own, children):
+            _broadcast(dispatcher, copier, child, ordinal, stripe)
+
+
+@functools.cache
+def _side_stream(ordinal: int) -> Any:
+    """Only one, since CuPy keeps freed memory for the stream on which it was used."""
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def _own_stripes(
+    group: Group, parties: Parties, common: Numbered, own: Numbered, children: dict[int, Group]
+) -> Iterator[tuple[Group, Numbered]]:
+    """Those that this rank sends to other hosts or receives from one, each with its group."""
+    rank, rails = group.generation.rank, rails_of(group, parties)
+    for number, stripe in enumerate(share_out(common, own, len(rails))):
+        far = rails[number].far
+        if stripe and rank in (*far.donors, *far.receivers):
+            if number not in children:
+                children[number] = far.meet(group, ordered=True)
+            yield children[number], stripe
 
 
 def _map(
@@ -156,7 +199,6 @@ def _broadcast(
     group: Group,
     ordinal: int,
     numbered: Numbered,
-    checksums: Checksums,
 ) -> None:
     pieces = list(cut(numbered, BROADCAST_PIECE_BYTES, _ALIGNMENT))
     with cupy.cuda.Device(ordinal):
@@ -170,8 +212,6 @@ def _broadcast(
             dispatcher.run(group, call, None)
             if group.rank != 0:
                 _copy(copier, piece, buffer.data.ptr, packing=False)
-    dispatcher.drain(group.whole)
-    checksums.add(copier.take())
 
 
 def _copy(copier: DeviceChecksum, piece: Piece, address: int, *, packing: bool) -> None:

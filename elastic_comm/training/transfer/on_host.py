@@ -24,7 +24,7 @@ Bytes = NDArray[np.uint8]
 
 
 def move(
-    group: Group, parties: Parties, common: Numbered, own: Numbered, checksums: Checksums
+    group: Group, parties: Parties, common: Numbered, own: Numbered, checksums: Checksums | None
 ) -> None:
     """All donors have the `common` arrays. A receiver serves each donor on a thread."""
     stripes = deal(_pieces(common), _pieces(own), len(parties.donors))
@@ -45,7 +45,7 @@ def _pieces(arrays: Numbered) -> list[Piece]:
     return [piece for run in runs for piece in cut(run, PIECE_BYTES, _ALIGNMENT)]
 
 
-def _move_stripe(group: Group, stripe: list[Piece], checksums: Checksums) -> None:
+def _move_stripe(group: Group, stripe: list[Piece], checksums: Checksums | None) -> None:
     buffer = np.zeros(max(piece.nbytes for piece in stripe), np.uint8)
     for segments, nbytes in stripe:
         view, offset, _, _, first_index = segments[0]
@@ -56,12 +56,13 @@ def _move_stripe(group: Group, stripe: list[Piece], checksums: Checksums) -> Non
         # The donor hashes the next piece while the others hash the last.
         if group.rank == 0:
             _copy(segments, data, packing=True)
-            checksum = _engine.checksum(address, nbytes, first_index)
+            checksum = _engine.checksum(address, nbytes, first_index) if checksums else 0
         group.spread(Purpose.STATE, data, 0)
         if group.rank != 0:
             checksum = _engine.checksum(address, nbytes, first_index)
             _copy(segments, data, packing=False)
-        checksums.add(checksum)
+        if checksums:
+            checksums.add(checksum)
 
 
 def _copy(segments: list[Segment], data: Bytes, *, packing: bool) -> None:

@@ -38,6 +38,11 @@ def plan(group: Group, holders: Sequence[int], receivers: Sequence[int]) -> list
     return plans
 
 
+def crosses_hosts(group: Group, holders: Sequence[int], receivers: Sequence[int]) -> bool:
+    """Whether some receiver shares memory with no holder. It takes ranks of the generation."""
+    return not _by_domain(group, receivers).keys() <= _by_domain(group, holders).keys()
+
+
 class Rail(NamedTuple):
     """The way of one stripe between GPUs that cannot map each other's memory."""
 
