@@ -27,7 +27,8 @@ from support.services import ControllerProcess
 from support.workers import Job, tell, torch_preloaded
 
 JOIN_SECONDS, CHECKPOINT_SECONDS, GROWTH = 0.25, 0.1, 1.5
-AFFECTED_STEPS, USUAL_STEPS = 2, 3
+# The state travels beside the first step, and is compared after that and after the second.
+AFFECTED_STEPS, USUAL_STEPS = 3, 3
 CHECKPOINT_STEPS = 6
 TENSORS_TO_A_PARAMETER = 4  # With its two moments and Adam's count.
 
