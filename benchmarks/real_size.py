@@ -23,9 +23,9 @@ from real_size_job import Job
 
 WORKERS = 3
 PLACES = range(WORKERS)
-CHECKPOINT_STEPS = 12
+CHECKPOINT_STEPS, PEER_CHECKPOINT_STEPS = 12, 6
 SCRATCH_GB = (106 << 20) / 1e9
-WARM_UP_SNAPSHOTS, STEADY_STEPS, STEPS_BETWEEN_KILLS = 3, 21, 6
+WARM_UP_SNAPSHOTS, STEADY_STEPS, STEPS_BETWEEN_KILLS = 3, 36, 5
 PARTS = ("join", "compile", "memory", "checkpoint", "restart", "fsdp", "spare", "peer")
 
 
@@ -74,6 +74,8 @@ class Benchmark:
         print(f"{name}, snapshots: {taken.sum():g} in {len(taken)} steps", flush=True)
         if taken.any() and not taken.all():
             extra = np.median(seconds[taken > 0]) - np.median(seconds[taken == 0])
+            for count, which in enumerate(("without", "with")):
+                self.show(f"{name}, a step {which} one", seconds[(taken > 0) == count], "s")
             self.show(f"{name}, their share", [100 * extra * taken.mean() / usual], "%", 1)
         return usual
 
@@ -159,21 +161,21 @@ class Benchmark:
         """The victim is the member that has trained for the longest, of those with a standby."""
         if has_spare:
             job.until(job.ready_spares)
-        now = time.monotonic()
-        job.until(lambda: len(latest_steps(job, now)) >= STEPS_BETWEEN_KILLS * WORKERS)
+        now, count = time.monotonic(), STEPS_BETWEEN_KILLS + random.randrange(3)
+        job.until(lambda: len(latest_steps(job, now)) >= count * WORKERS)
         members = {each.place: each.pid for each in latest_steps(job, now)}
         victims = job.until(lambda: job.standbys & members.keys())
         by_age = [each.pid for each in latest_steps(job, 0)]
         return recover(job, usual, min(victims, key=lambda place: by_age.index(members[place])))
 
     def peer(self, directory):
-        saving = ["--checkpoint-dir", directory, "--checkpoint-steps", str(CHECKPOINT_STEPS)]
+        saving = ["--checkpoint-dir", directory, "--checkpoint-steps", str(PEER_CHECKPOINT_STEPS)]
         with self.torchrun("torchrun", *saving) as job:
             job.until(lambda: list(Path(directory).glob("*/.metadata")))
             steps = job.steps(0)
-            usual = np.median(np.diff([each.time for each in steps[:CHECKPOINT_STEPS]]))
+            usual = np.median(np.diff([each.time for each in steps[:PEER_CHECKPOINT_STEPS]]))
             self.show("torchrun, a step", [usual], "s")
-            pause = pause_around(steps, CHECKPOINT_STEPS, usual)
+            pause = pause_around(steps, PEER_CHECKPOINT_STEPS, usual)
             self.show("torchrun, pause for async_save", [pause], "s")
             rows = [recover(job, usual, turn % WORKERS) for turn in range(self.options.repeats)]
         self.show_recovery("torchrun, a kill", rows)

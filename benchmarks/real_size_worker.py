@@ -34,7 +34,7 @@ parser.add_argument("--compile", action="store_true")
 parser.add_argument("--checkpoint-dir")
 parser.add_argument("--checkpoint-steps", type=int)
 options = parser.parse_args()
-on_gpu = options.device == "cuda"
+on_gpu, checked = options.device == "cuda", set()
 
 
 def report(event, **fields):
@@ -49,8 +49,11 @@ class LogAsEvents(logging.Handler):
 
 
 def report_step(index, size, optimizer, comm=None, **times):
-    # AdamW's own count shows that no update was lost or applied twice.
-    assert next(iter(optimizer.state.values()))["step"].item() == index + 1
+    # AdamW's own count shows that no update was lost or applied twice. Reading it waits for the
+    # GPU, which a script need not do, so it is read only in the first step of each group.
+    if (generation := comm and comm.generation) not in checked:
+        assert next(iter(optimizer.state.values()))["step"].item() == index + 1
+        checked.add(generation)
     free, total = torch.cuda.mem_get_info() if on_gpu and index == 5 else (0, 0)
     snapshots = snapshots_taken(comm)
     report("step", index=index, size=size, used=total - free, snapshots=snapshots, **times)

@@ -61,7 +61,7 @@ class Reader:
         def newest(found: list[Slot]) -> list[Slot]:
             return next((each.slots for each in wholes(found) if each.part == part), [])
 
-        self._pace.is_awaited |= part is not None  # No step runs that pauses would spare.
+        self._pace.is_awaited = True  # This process runs no step that pauses would spare.
         self._pin_soon(gpu, list if part is None else newest)
 
     def _pin_soon(self, gpu: int | None, choose: Callable[[list[Slot]], list[Slot]]) -> None:

@@ -1,5 +1,6 @@
 """Computes the checksum of `_engine.checksum` on the GPU, in place or in the course of a copy."""
 
+from collections.abc import Sequence
 from ctypes import Structure, c_uint64
 from typing import Any
 
@@ -59,6 +60,20 @@ class DeviceChecksum:
             length = min(arrays.BOUNCE_BYTES, nbytes - done)
             self.pack(view, offset + done, length, first_index + done // 8, self._packed.ptr)
             self.launch()
+
+    def add_whole(self, numbered: Sequence[tuple[View, int]]) -> None:
+        """As `add` for each, with its first index. A call for each would take most of the time."""
+        dense = [each for each in numbered if each[0].contiguous]
+        for first in range(0, len(dense), SPANS_MAX):
+            self.launch()
+            self._views = [view for view, _ in dense[first : first + SPANS_MAX]]
+            for view, index in dense[first : first + SPANS_MAX]:
+                self._words += view.address, 0, view.nbytes, index
+            self._begin(self._views[0])
+        self.launch()
+        for view, index in numbered:
+            if not view.contiguous:
+                self.add(view, 0, view.nbytes, index)
 
     def pack(self, view: View, offset: int, nbytes: int, first_index: int, target: int) -> None:
         """As `add`, and copies those bytes to an aligned address."""

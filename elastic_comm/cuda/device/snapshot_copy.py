@@ -84,8 +84,7 @@ class SnapshotCopy:
             check(cu.cuEventRecord(self._updated, own))
             check(cu.cuStreamWaitEvent(self._stream, self._updated, 0))
             for checksum, each in (self._copied, copied), (self._frozen, frozen):
-                for view, offset in each:
-                    checksum.add(view, 0, view.nbytes, offset >> 3)
+                checksum.add_whole([(view, offset >> 3) for view, offset in each])
                 checksum.flush()
             first = [(view, address + at) for view, at in copied if view.address in changing]
             for piece in _pieces(first):
