@@ -89,7 +89,8 @@ class Job:
                 self.lines.append(f"{text}\n")
         else:
             self.lines.append(line)
-            self._marks.append((at, text))
+            if text.startswith("elastic-comm: "):
+                self._marks.append((at, text))
             if found := re.search(r"worker (\d+) has a standby", line):
                 self.standbys.add(int(found[1]))
         if self._verbose:
