@@ -3,7 +3,6 @@
 Temporary memory comes from the allocator of the array's own library, which may hold all the rest.
 """
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -69,13 +68,11 @@ class Temporary:
             return cls(beside, nbytes)
 
 
-def _on_idle_stream(view: View) -> contextlib.AbstractContextManager[object]:
+def _on_idle_stream(view: View) -> Any:
     """Both libraries hand memory out again only on the stream for which it was allocated."""
     library = library_of(view.source)
     stream = _idle_stream(library, view.device)
-    context: contextlib.AbstractContextManager[object]
-    context = sys.modules["torch"].cuda.stream(stream) if library == "torch" else stream
-    return context
+    return sys.modules["torch"].cuda.stream(stream) if library == "torch" else stream
 
 
 @functools.cache

@@ -6,6 +6,7 @@ worker does once it has that table.
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from elastic_comm.tools.bench.workload import Case
 from elastic_comm.tools.tune import candidates, site, verdict
 
 _BANDWIDTH_BYTES_MIN = 64 << 20
-_FLOAT32, _FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
+_TYPES: list[np.dtype[Any]] = [np.dtype(np.float32), np.dtype(np.float16)]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Trials:
         cases = [
             case
             for name in self.collectives
-            for dtype in [_FLOAT32, _FLOAT16][: 1 + (name + HALF in CHOICES[self.device])]
+            for dtype in _TYPES[: 1 + (name + HALF in CHOICES[self.device])]
             for count in ([0] if name == "barrier" else counts)
             if self.smallest <= (case := Case(name, ranks, count, dtype)).nbytes <= self.largest
             or not count
