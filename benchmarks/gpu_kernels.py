@@ -46,15 +46,23 @@ def measure_group(_, size, library):
             variants[WINDOWS] = ranks.nccl_variant(nccl, ranks.filled(inputs), outputs)
         except RuntimeError as problem:
             print(f"NCCL's symmetric windows are left out: {problem}")
-    times = {label: ranks.time_all_reduces(variants, nbytes) for label, nbytes in SIZES.items()}
-    return times, [statistics.median(values) for values in shares.values()]
+    return time_all_reduces(ranks, variants), [
+        statistics.median(values) for values in shares.values()
+    ]
 
 
 def measure_default_nccl(_, size, library):
     ranks = Ranks(size, has_comms=False)
     nccl = Nccl(library, [device.id for device in ranks.devices], tuned=False)
     variants = {DEFAULT: ranks.nccl_variant(nccl, *ranks.arrays(symmetric=False))}
-    return {label: ranks.time_all_reduces(variants, nbytes) for label, nbytes in SIZES.items()}
+    return time_all_reduces(ranks, variants)
+
+
+def time_all_reduces(ranks, variants):
+    return {
+        label: ranks.time("all_reduce", variants, nbytes, 5 if nbytes > 16 << 20 else 100)
+        for label, nbytes in SIZES.items()
+    }
 
 
 def time_group(size, library):

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from gpu_peers import ROUNDS, SIZES
@@ -10,6 +12,14 @@ import elastic_comm as ec
 from elastic_comm.core.gpu_probe import require_gpu
 
 LARGEST = max(SIZES.values())
+
+
+class Variant(NamedTuple):
+    call: Callable  # It takes the collective's name, a rank, and that rank's input and output.
+    inputs: list
+    outputs: list
+    together: Callable = contextlib.nullcontext  # Groups the calls of all ranks.
+    connects_late: bool = False  # At its first call of a kind, which a capture cannot hold.
 
 
 class Ranks:
@@ -56,7 +66,7 @@ class Ranks:
         self.synchronize()
         return arrays
 
-    def capture(self, call, calls, together=contextlib.nullcontext):
+    def capture(self, call, calls, together=contextlib.nullcontext, lines_up=True):
         """Returns a function that gives the seconds of one call on the slowest rank."""
         self.each(lambda rank: self.streams[rank].begin_capture())
         for _ in range(calls):
@@ -65,53 +75,72 @@ class Ranks:
         graphs = self.each(lambda rank: self.streams[rank].end_capture())
         self.each(lambda rank: graphs[rank].upload())
         self.synchronize()
-        return functools.partial(self._time, graphs, calls)
+        return functools.partial(self._time, graphs, calls, lines_up)
 
-    def _time(self, graphs, calls):
+    def _time(self, graphs, calls, lines_up):
         import cupy
 
-        def replay(rank):
-            graphs[rank].launch()
+        def replay(rank, launches=True):
+            if launches:
+                graphs[rank].launch()
             return self.streams[rank].record(cupy.cuda.Event())
 
         # The first replay lines the ranks up, and the second is timed.
-        events = [self.each(replay) for _ in range(2)]
+        events = self.each(functools.partial(replay, launches=lines_up)), self.each(replay)
         self.synchronize()
         return max(map(cupy.cuda.get_elapsed_time, *events)) / 1e3 / calls
 
-    def time_all_reduces(self, variants, nbytes):
-        """A variant is a call, its inputs and outputs, and what groups calls. They alternate."""
-        elements, timers = nbytes // 4, {}
-        for name, (all_reduce, inputs, outputs, together) in variants.items():
+    def time(self, collective, variants, nbytes, calls, rounds=ROUNDS):
+        """The seconds of each variant in each round. `nbytes` is the size of the larger array."""
+        timers = {
+            name: self._checked_timer(collective, name, variant, nbytes // 4, calls)
+            for name, variant in variants.items()
+        }
+        times = [[timer() for timer in timers.values()] for _ in range(rounds)]
+        return dict(zip(timers, zip(*times, strict=True), strict=True))
 
-            def call(rank, all_reduce=all_reduce, inputs=inputs, outputs=outputs):
-                all_reduce(rank, inputs[rank][:elements], outputs[rank][:elements])
+    def _checked_timer(self, collective, name, variant, elements, calls):
+        block = elements // self.size
+        inputs = [x[: block if collective == "all_gather" else elements] for x in variant.inputs]
+        length = block if collective == "reduce_scatter" else elements
+        outputs = [out[:length] for out in variant.outputs]
 
-            timers[name] = self.capture(call, 5 if nbytes > 16 << 20 else 100, together)
-            self.each(lambda rank, outputs=outputs: outputs[rank][:elements].fill(-1))
+        def call(rank):
+            variant.call(collective, rank, inputs[rank], outputs[rank])
+
+        if variant.connects_late:
+            with variant.together():
+                self.each(call)
             self.synchronize()
-            timers[name]()
-            for rank in range(self.size):
-                with self.devices[rank]:
-                    expected = (inputs[rank][:elements] - rank) * self.size + sum(range(self.size))
-                    assert (outputs[rank][:elements] == expected).all(), f"{name} is wrong"
-        rounds = [[timer() for timer in timers.values()] for _ in range(ROUNDS)]
-        return dict(zip(timers, zip(*rounds, strict=True), strict=True))
+        # A single call is so long that it does not matter how far apart the ranks start.
+        timer = self.capture(call, calls, variant.together, lines_up=calls > 1)
+        self.each(lambda rank: outputs[rank].fill(-1))
+        self.synchronize()
+        timer()
+        for rank in range(1 if collective == "reduce" else self.size):
+            with self.devices[rank]:
+                expected = self._expected(collective, rank, inputs[rank] - rank, block)
+                assert (outputs[rank] == expected).all(), f"{collective} of {name} is wrong"
+        return timer
+
+    def _expected(self, collective, rank, ramp, block):
+        """Each rank's input is `ramp` plus its rank. The root is rank 0."""
+        import cupy
+
+        if collective in ("reduce_scatter", "all_to_all"):
+            ramp = ramp[rank * block :][:block]
+        if collective in ("all_gather", "all_to_all"):
+            return (ramp + cupy.arange(self.size, dtype=np.float32)[:, None]).ravel()
+        return ramp if collective == "broadcast" else ramp * self.size + sum(range(self.size))
 
     def our_variant(self, arrays):
-        return (
-            lambda rank, x, out: self.comms[rank].all_reduce(x, out=out),
-            *arrays,
-            contextlib.nullcontext,
-        )
+        def call(collective, rank, x, out):
+            getattr(self.comms[rank], collective)(x, out=out)
+
+        return Variant(call, *arrays)
 
     def nccl_variant(self, nccl, inputs, outputs):
-        def all_reduce(rank, x, out):
-            nccl.all_reduce(rank, x, out, self.streams[rank])
+        def call(collective, rank, x, out):
+            nccl.call(collective, rank, x, out, self.streams[rank])
 
-        # It connects at the first call of each size, which a capture cannot hold.
-        for nbytes in SIZES.values():
-            with nccl.group():
-                self.each(lambda r, n=nbytes // 4: all_reduce(r, inputs[r][:n], outputs[r][:n]))
-            self.synchronize()
-        return all_reduce, inputs, outputs, nccl.group
+        return Variant(call, inputs, outputs, nccl.group, connects_late=True)

@@ -8,11 +8,12 @@ namespace elastic {
 
 constexpr u32 kRanksMax = 16;
 constexpr u32 kChannelsMax = 128;
-[[maybe_unused]] constexpr u32 kThreads = 512;
+constexpr u32 kThreads = 512;
 constexpr u32 kSlotPacks = 16384;
-constexpr u32 kLinesPerChannel = 1024;
+constexpr u32 kLLChannelsMax = 120;  // So that an inbox fits in 2 MiB.
 [[maybe_unused]] constexpr u32 kLinesInFlight = 8;
 [[maybe_unused]] constexpr u32 kRoundRanksMax = 8;
+[[maybe_unused]] constexpr u32 kBulkPacks = 768;  // Each warp's shared memory in a bulk kernel.
 constexpr u32 kAxesMax = 8;
 constexpr u32 kBatchMax = 16;
 constexpr u32 kSignalChannels = 1024;
@@ -48,13 +49,32 @@ struct RankState {
   u32 first_epoch;  // The generation's first epoch. Only the host writes it.
 };
 
-// A rank's device memory. Its peers map it read-only, so they cannot corrupt it.
+// How far one channel of an inbox's sender has come.
+struct alignas(128) Progress {
+  u64 flag;         // As in ChannelState.
+  u64 ended;        // The tag of the last call that it has ended.
+  u32 first_epoch;  // Of the sender's generation. Its host writes it, and clears the rest.
+};
+
+// All that a rank polls of one peer. It is in the rank's own memory, and only that peer may write
+// it. So a peer that has been removed can spoil nothing that anybody still reads.
+struct Inbox {
+  Progress progress[kChannelsMax];
+  // Each channel has two buffers of each kind.
+  CallHeader headers[kChannelsMax * 2];
+  LLLine lines[kLLChannelsMax * 2 * kThreads];
+};
+
+// What a rank writes for its peers to read. They map it read-only, so they cannot corrupt it.
+struct Staging {
+  Inbox shared;  // Its header to itself, and the LL lines that it writes once for all readers.
+  Pack slots[kChannelsMax * 2 * kSlotPacks];
+};
+
+// A rank's device memory. Without peer access, its staging and inboxes are in pinned host memory.
 struct Scratch {
   RankState rank_state;
-  // Each channel has two buffers of each kind.
-  CallHeader headers[kChannelsMax * 2 * kRanksMax];
-  LLLine lines[kChannelsMax * 2 * kLinesPerChannel];
-  Pack slots[kChannelsMax * 2 * kSlotPacks];
+  Staging staging;
 };
 
 enum Fault : u64 { kNone, kRevoked, kMismatch, kTimeout, kStaleGraph, kOverlap, kStaleWindow };
@@ -83,15 +103,20 @@ struct alignas(8) StreamSemaphore {
 struct GroupParams {
   u32 rank;
   u32 size;
-  u32 peers;  // A bit for each rank whose scratch is mapped, this one included.
+  u32 peers;  // A bit for each rank to which there is a link, this one included.
   u32 epoch;  // A rank takes a new epoch for each generation.
   Scratch* own;
   Status* status;
   // By receiver and sender, in memory that the ranks' hosts share.
   StreamSemaphore (*semaphores)[kRanksMax];
-  Scratch* scratches[kRanksMax];
-  u32 epochs[kRanksMax];
   u8 before[kRanksMax];  // The ranks of a ring by their distance upstream, starting with this one.
+  // Set if all ranks are equally far from the memory: on one GPU, or without peer access. An LL
+  // line that is the same for all its readers is then written only once.
+  u32 shares_lines;
+  u32 epochs[kRanksMax];
+  Staging* stagings[kRanksMax];
+  const Inbox* inboxes[kRanksMax];
+  Inbox* outboxes[kRanksMax];  // Each peer's inbox for this rank.
 };
 
 [[maybe_unused]] constexpr u32 kAllPhases = ~0u;
@@ -137,6 +162,7 @@ struct KernelPlan {
   u16 hops;      // The phases from staging a piece until it has arrived.
   u16 pairwise;  // Whether only sender and receiver know a part's length.
   u16 is_long;
+  u16 root;
   Part sent[kRanksMax];
   Part received[kRanksMax];
 };

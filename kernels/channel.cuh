@@ -4,6 +4,9 @@
 // each call by sending a header, and ends it only once it has received every peer's. So a rank is
 // at most one call ahead of its peers, and two alternating buffers are enough for headers and LL
 // lines. Within a call, signal() and wait() make a barrier.
+//
+// Headers, LL lines and flags are written to the peer's inbox and polled there, so each takes one
+// one-way trip, and a rank that waits puts no load on its links.
 #pragma once
 
 #include "faults.cuh"
@@ -30,6 +33,9 @@ struct CallInfo {
 __device__ __forceinline__ CallInfo info_of(const KernelPlan& plan) {
   return {plan.digest, plan.is_long != 0, plan.pairwise ? &plan : nullptr};
 }
+
+// A tag never repeats in an inbox, so LL lines need no clearing.
+__device__ __forceinline__ u64 tag_for(u32 epoch, u64 calls) { return u64{epoch} << 44 | calls; }
 
 enum HeaderFields { kDigest, kDigestAndZeroCopy };
 
@@ -58,7 +64,8 @@ class Channel {
       failed = load_relaxed(&rank_state().failed);
     }
     const Pack flag_and_calls = load_whole(&state());
-    peer_scratch_ = in_register(group_.scratches[peer_]);
+    inbox_ = in_register(group_.inboxes[peer_]);
+    outbox_ = in_register(group_.outboxes[peer_]);
     peer_epoch_ = group_.epochs[peer_];
     expected_ = in_register(digest_with(info_.pairs ? info_.pairs->received[peer_].bytes : 0));
     meanwhile();
@@ -82,8 +89,17 @@ class Channel {
     return __syncthreads_and(alive);
   }
 
-  __device__ __forceinline__ bool enter() {
-    return enter([] {});
+  // As enter(), for a call that signals. Each rank's flag is written by one of the last threads,
+  // and this rank keeps its own in its state.
+  template <class Meanwhile>
+  __device__ __forceinline__ bool enter_with_barriers(Meanwhile meanwhile) {
+    return enter([&] {
+      const u32 rank = blockDim.x - 1 - threadIdx.x;
+      signals_ = rank < kRanksMax && group_.peers >> rank & 1;
+      u64* const theirs = &group_.outboxes[signals_ ? rank : 0]->progress[blockIdx.x].flag;
+      flag_to_write_ = in_register(rank == group_.rank ? &state().flag : theirs);
+      meanwhile();
+    });
   }
 
   // No fence is needed: a header announces only what earlier kernels wrote, and their end released
@@ -91,7 +107,7 @@ class Channel {
   __device__ void send_header(const ZeroCopyBuffers* zero_copy = nullptr, u32 phases = 0) const {
     const u32 peer = peer_;
     if (!polls_peer_) return;
-    CallHeader& header = header_in(group_.own, peer);
+    CallHeader& header = outbox_->headers[buffer(calls_)];
     send(header.digest, digest_with(info_.pairs ? info_.pairs->sent[peer].bytes : 0));
     if (zero_copy) {
       send(header.input, zero_copy->input[peer]);
@@ -102,9 +118,7 @@ class Channel {
   }
 
   // For wait_for(): thread r polls rank r, and the remaining threads poll their own rank.
-  __device__ const CallHeader& header() const { return header_in(peer_scratch_, group_.rank); }
-
-  __device__ const CallHeader& own_header() const { return header_in(group_.own, group_.rank); }
+  __device__ const CallHeader& header() const { return inbox_->headers[buffer(calls_)]; }
 
   // Takes the digest of header(). A rank that made a different call stays missing.
   __device__ __forceinline__ u32 missing_header(Pack digest) const {
@@ -116,7 +130,7 @@ class Channel {
   __device__ u32 missing_flag() const {
     if (!polls_peer_) return kNobody;
     // Acquire: pairs with the release in signal().
-    const u64 flag = load_acquire(&peer_scratch_->rank_state.channels[blockIdx.x].flag);
+    const u64 flag = load_acquire(&inbox_->progress[blockIdx.x].flag);
     const bool arrived = flag >> 32 == peer_epoch_ && static_cast<int>(u32(flag) - barrier_) >= 0;
     return arrived || peer_ == group_.rank ? kNobody : peer_;
   }
@@ -179,19 +193,18 @@ class Channel {
   __device__ void signal(bool has_written) {
     ++barrier_;
     __syncthreads();
-    if (threadIdx.x != blockDim.x - 1) return;
-    const u64 flag = u64{group_.epoch} << 32 | barrier_;
+    if (!signals_) return;
     if (has_written) {
-      // Release: the block's writes for the peers come before this.
-      store_release(&state().flag, flag);
+      // Release: with the barrier above, it covers all the block's writes for the peers.
+      store_release(flag_to_write_, flag());
     } else {
       // Reads need no fence: each value has been stored somewhere, so it has already arrived.
-      store_relaxed(&state().flag, flag);
+      store_relaxed(flag_to_write_, flag());
     }
   }
 
-  // A peer that gave up on this rank changes its flag before it reuses its slots or its arrays. So
-  // the data that was read is valid if the flags still hold afterwards.
+  // A peer that gave up on this rank changes its flag in the inbox before it reuses its slots or
+  // its arrays. So the data that was read is valid if the flags still hold afterwards.
   __device__ __forceinline__ bool confirm() const {
     __syncthreads();
     // The block's reads must come before the second check of the flags.
@@ -199,43 +212,43 @@ class Channel {
     return wait();
   }
 
-  // The kernel's end releases this, before anything later in the stream can touch the arrays.
   __device__ void invalidate_flag() const {
-    if (threadIdx.x == blockDim.x - 1) {
-      store_relaxed(&state().flag, kInvalidated | u64{group_.epoch} << 32 | barrier_);
+    if (signals_) {
+      store_relaxed(flag_to_write_, kInvalidated | flag());
+      // Pairs with the fence in confirm(). Later work in the stream may overwrite the arrays.
+      fence_system();
     }
   }
 
+  // Call it after a wait, so that all the block's reads have arrived.
   __device__ void leave() const {
-    if (threadIdx.x == 0 && launch_.end_phase == kAllPhases)
-      store_relaxed(&state().running, u64{0});
+    if (launch_.end_phase != kAllPhases) return;
+    if (threadIdx.x == 0) store_relaxed(&state().running, u64{0});
+    if (polls_peer_) store_relaxed(&outbox_->progress[blockIdx.x].ended, tag_of(group_.epoch));
   }
 
   __device__ u32 barrier() const { return barrier_; }
 
-  __device__ Pack* slot(Scratch* scratch, u32 barrier, u32 cell = 0) const {
-    return scratch->slots + (buffer(barrier) * kSlotPacks + cell);
+  __device__ Pack* slot(u32 rank, u32 barrier, u32 cell = 0) const {
+    return group_.stagings[rank]->slots + (buffer(barrier) * kSlotPacks + cell);
   }
 
   // The slot that this channel writes until its next signal.
-  __device__ Pack* own_slot(u32 cell = 0) const { return slot(group_.own, barrier_ + 1, cell); }
+  __device__ Pack* own_slot(u32 cell = 0) const { return slot(group_.rank, barrier_ + 1, cell); }
 
   // The slot that a peer wrote before the last barrier.
   __device__ const Pack* slot_of(u32 rank, u32 cell = 0) const {
-    return slot(group_.scratches[rank], barrier_, cell);
+    return slot(rank, barrier_, cell);
   }
 
-  // The index of this thread's LL line of a cell, in any rank's scratch.
-  __device__ u32 line_index(u32 cell) const {
-    return buffer(calls_) * kLinesPerChannel + cell + threadIdx.x;
-  }
+  // The index of this thread's LL line in any inbox.
+  __device__ u32 line_index() const { return buffer(calls_) * kThreads + threadIdx.x; }
 
   __device__ void send(LLLine& line, u64 word) const {
     store_whole(&line, Pack{word, tag_of(group_.epoch)});
   }
 
-  // A tag never repeats within an epoch, so LL lines need no clearing.
-  __device__ u64 tag_of(u32 epoch) const { return u64{epoch} << 44 | calls_; }
+  __device__ u64 tag_of(u32 epoch) const { return tag_for(epoch, calls_); }
 
  private:
   __device__ RankState& rank_state() const { return group_.own->rank_state; }
@@ -245,9 +258,7 @@ class Channel {
   // Each channel alternates between two buffers.
   static __device__ u32 buffer(u32 count) { return 2 * blockIdx.x + count % 2; }
 
-  __device__ CallHeader& header_in(Scratch* scratch, u32 reader) const {
-    return scratch->headers[buffer(calls_) * kRanksMax + reader];
-  }
+  __device__ u64 flag() const { return u64{group_.epoch} << 32 | barrier_; }
 
   __device__ u64 call_number() const { return launch_.call_number + position_; }
 
@@ -264,8 +275,8 @@ class Channel {
     store_relaxed(&group_.status->awaited_call, launch_.serial + position_);
     // This rank's host may be frozen. Its kernel should then stop once the peer has moved on,
     // rather than take time on a shared GPU from the others.
-    const RankState& theirs = group_.scratches[peer]->rank_state;
-    const bool is_over = is_revoked() || load_relaxed(&theirs.first_epoch) > group_.epochs[peer];
+    const u32 first_epoch = load_relaxed(&group_.inboxes[peer]->progress[blockIdx.x].first_epoch);
+    const bool is_over = is_revoked() || first_epoch > group_.epochs[peer];
     const bool is_late = nanoseconds() - start >= launch_.timeout_nanoseconds;
     return !(is_over || is_late) || fail(is_over ? kRevoked : kTimeout, peer);
   }
@@ -281,7 +292,10 @@ class Channel {
   const u32 position_;
   const bool polls_peer_;
   const u32 peer_;  // The rank that this thread polls.
-  Scratch* peer_scratch_ = nullptr;
+  const Inbox* inbox_ = nullptr;
+  Inbox* outbox_ = nullptr;
+  bool signals_ = false;
+  u64* flag_to_write_ = nullptr;
   u32 peer_epoch_ = 0;
   u64 expected_ = 0;  // The digest that this peer's header must have.
   u32 barrier_ = 0;   // The last barrier that this channel has reached.

@@ -19,18 +19,15 @@ struct ContextSwitch {
   const GroupParams* whole_group;
 };
 
-// Returns a peer that may still read what this channel wrote in its last call. That peer has begun
-// the call, or this rank could not have ended it.
+// Returns a peer that may still read what this channel wrote in its last call. That peer can end no
+// later call with this rank meanwhile, so its tag stays in the inbox.
 __device__ __forceinline__ u32 reader_of(const GroupParams& group, u32 channel, u64 calls) {
   u32 reader = kNobody;
 #pragma unroll 8
   for (u32 peer = 0; peer < kRanksMax; ++peer) {
     if (peer == group.rank || !(group.peers >> peer & 1)) continue;
-    const ChannelState& state = group.scratches[peer]->rank_state.channels[channel];
-    const Pack flag_and_calls = load_whole(&state);
-    const u64 running = load_relaxed(&state.running);
-    const bool has_ended = flag_and_calls.y > calls || (flag_and_calls.y == calls && running == 0);
-    if (epoch_in(flag_and_calls.x) == group.epochs[peer] && !has_ended) reader = peer;
+    const u64 ended = load_relaxed(&group.inboxes[peer]->progress[channel].ended);
+    if (ended != tag_for(group.epochs[peer], calls)) reader = peer;
   }
   return reader;
 }
@@ -44,6 +41,7 @@ __device__ __forceinline__ void switch_context(const GroupParams& group, const L
   RankState& rank_state = group.own->rank_state;
   ChannelState& state = rank_state.channels[channel];
   const Pack outgoing = load_whole(&state), incoming = slots.incoming[channel];
+  const Pack saved = slots.outgoing[channel];
   bool alive = !load_relaxed(&rank_state.failed);
   if (alive && (outgoing.x >> 32 != group.epoch || load_relaxed(&state.running) != 0)) {
     const Fault fault =
@@ -51,11 +49,11 @@ __device__ __forceinline__ void switch_context(const GroupParams& group, const L
     alive = report(rank_state, *group.status, fault, launch.call_number, 0);
   }
   if (!__syncthreads_and(alive)) return;
-  const bool was_used = __syncthreads_or(outgoing.y != 0);
+  // Calls from before the group's last switch have been waited for.
+  const bool has_called = outgoing.y != (saved.x >> 32 == group.epoch ? saved.y : 0);
+  const bool was_used = __syncthreads_or(has_called);
   const GroupParams& known = slots.whole_group && was_used ? *slots.whole_group : group;
-  const auto reader = [&] {
-    return outgoing.y == 0 ? kNobody : reader_of(known, channel, outgoing.y);
-  };
+  const auto reader = [&] { return has_called ? reader_of(known, channel, outgoing.y) : kNobody; };
   if (!Channel(known, launch, CallInfo{}, peer_headers).wait_for(reader)) return;
   slots.outgoing[channel] = outgoing;
   const bool returns = incoming.x >> 32 == slots.first_flag >> 32;

@@ -10,8 +10,6 @@ constexpr u32 kPollsBetweenChecks = 128;
 // Set in a flag if the channel gave up during a zero-copy call, so its arrays may have changed.
 constexpr u64 kInvalidated = u64{1} << 63;
 
-__device__ __forceinline__ u32 epoch_in(u64 flag) { return (flag & ~kInvalidated) >> 32; }
-
 // Where the host has run ahead, the work behind a failed kernel would use its undefined output, and
 // only a trap keeps queued work from running. It must not cut short the report of the fault. While
 // that is missing, the thread that is writing it has yet to come here.

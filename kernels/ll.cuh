@@ -46,36 +46,45 @@ class Word {
   u32 bytes_;
 };
 
-// Reads this thread's word of a cell from rank `first` + k, for each bit k of `wanted`. The same
-// wait receives the headers, so that one round trip serves both.
-__device__ __forceinline__ bool receive(const Channel& channel, const GroupParams& group, u32 cell,
-                                        u32 first, u32 wanted, u64 (&words)[kLinesInFlight]) {
-  const u32 index = channel.line_index(cell);
-  // The addresses are computed while the data travels. This rank's own header stands in for the
-  // lines that are not wanted, so that a poll has no branches.
+// Reads this thread's word from rank `first` + k, for each bit k of `wanted`. The same wait
+// receives the headers.
+__device__ __forceinline__ bool receive(const Channel& channel, const GroupParams& group,
+                                        bool is_shared, u32 first, u32 wanted,
+                                        u64 (&words)[kLinesInFlight]) {
+  const u32 index = channel.line_index();
+  // The addresses are computed while the data travels.
   const LLLine* const header = in_register(&channel.header().digest);
   const LLLine* from[kLinesInFlight];
   u64 tags[kLinesInFlight];
+  Pack lines[kLinesInFlight];
 #pragma unroll
   for (u32 k = 0; k < kLinesInFlight; ++k) {
-    const bool is_wanted = wanted >> k & 1;
-    from[k] = in_register(is_wanted ? group.scratches[first + k]->lines + index
-                                    : &channel.own_header().digest);
-    tags[k] = in_register(channel.tag_of(is_wanted ? group.epochs[first + k] : group.epoch));
+    const Inbox* const inbox =
+        is_shared ? &group.stagings[first + k]->shared : group.inboxes[first + k];
+    from[k] = in_register(inbox->lines + index);
+    tags[k] = in_register(channel.tag_of(group.epochs[first + k]));
+    lines[k] = {0, wanted >> k & 1 ? 0 : tags[k]};
   }
-  return channel.wait_for([&] {
+  const bool has_all = channel.wait_for([&] {
     const Pack digest = load_whole(header);
-    Pack lines[kLinesInFlight];
 #pragma unroll
-    for (u32 k = 0; k < kLinesInFlight; ++k) lines[k] = load_whole(from[k]);
+    for (u32 k = 0; k < kLinesInFlight; ++k) {
+      if (lines[k].y != tags[k]) lines[k] = load_whole(from[k]);
+    }
     u32 missing = kNobody;
 #pragma unroll
     for (u32 k = 0; k < kLinesInFlight; ++k) {
-      words[k] = lines[k].x;
       if (lines[k].y != tags[k]) missing = first + k;
     }
     return min(missing, channel.missing_header(digest));
   });
+#pragma unroll
+  for (u32 k = 0; k < kLinesInFlight; ++k) words[k] = lines[k].x;
+  return has_all;
+}
+
+__device__ __forceinline__ bool shares_lines(const GroupParams& group, const KernelPlan& plan) {
+  return group.shares_lines && plan.cell_stride == 0;
 }
 
 // Sends the targets their words. `consume(channel, own)` then receives, given the word of this
@@ -87,15 +96,22 @@ __device__ __forceinline__ void run_ll(const GroupParams& group, const Launch& l
   const KernelPlan& plan = call.plan;
   Channel channel(group, launch, CallInfo{plan.digest}, peer_headers, position);
   // This is loaded first, so that it arrives while the channel enters the call.
-  const u64 own = Word(call.input, plan.sent[group.rank], plan).load();
-  if (!channel.enter()) return;
+  const Word own_word(call.input, plan.sent[group.rank], plan);
+  const u64 own = call.input.base ? own_word.load() : 0;
+  if (!channel.enter([] {})) return;
+  const u32 index = channel.line_index();
+  if (shares_lines(group, plan)) {
+    LLLine& line = group.stagings[group.rank]->shared.lines[index];
+    if (plan.targets.count && !own_word.is_empty()) channel.send(line, own);
+  } else {
 #pragma unroll 1
-  for (u32 k = 0; k < plan.targets.count; ++k) {
-    const u32 target = rank_at(plan.targets, k, group.size);
-    const Word word(call.input, plan.sent[target], plan);
-    if (word.is_empty()) continue;
-    LLLine& line = group.own->lines[channel.line_index(target * plan.cell_stride)];
-    channel.send(line, target == group.rank ? own : word.load());
+    for (u32 k = 0; k < plan.targets.count; ++k) {
+      const u32 target = rank_at(plan.targets, k, group.size);
+      const Word word(call.input, plan.sent[target], plan);
+      if (word.is_empty()) continue;
+      LLLine& line = group.outboxes[target]->lines[index];
+      channel.send(line, plan.cell_stride ? word.load() : own);
+    }
   }
   channel.send_header();
   consume(channel, own);

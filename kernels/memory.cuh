@@ -127,6 +127,87 @@ __device__ __forceinline__ void launch_dependents() {
 // Ends all work of the CUDA context, which then fails every call.
 __device__ __forceinline__ void trap() { __trap(); }
 
+// Bulk copies between global and shared memory, which the tensor memory accelerator (TMA) makes
+// from Hopper on. GPUs of compute capability 12 have too little shared memory to gain by them. One
+// thread starts a copy of whole, aligned packs.
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+#define ELASTIC_HAS_TMA
+
+__device__ __forceinline__ u32 shared_address(const void* address) {
+  return static_cast<u32>(__cvta_generic_to_shared(address));
+}
+
+// TMA is another proxy than loads and stores, and only this orders the two in global memory.
+__device__ __forceinline__ void fence_bulk() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+// `arrivals` counts the bytes of one batch of loads after another.
+__device__ __forceinline__ void bulk_prepare(u64* arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(
+                   shared_address(arrivals))
+               : "memory");
+}
+
+__device__ __forceinline__ void bulk_expect(u64* arrivals, u32 packs) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :
+               : "r"(shared_address(arrivals)), "r"(packs * kPackBytes)
+               : "memory");
+}
+
+__device__ __forceinline__ bool bulk_has_arrived(u64* arrivals, u32 batch) {
+  u32 has_arrived;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; "
+      "}"
+      : "=r"(has_arrived)
+      : "r"(shared_address(arrivals)), "r"(batch % 2)
+      : "memory");
+  return has_arrived;
+}
+
+// L2 evicts streaming data first.
+__device__ __forceinline__ u64 cache_policy(bool is_streaming) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_streaming ? first : normal;
+}
+
+__device__ __forceinline__ void bulk_load(Pack* buffer, const Pack* from, u32 packs, u64* arrivals,
+                                          bool is_streaming) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(shared_address(buffer)), "l"(from), "r"(packs * kPackBytes),
+        "r"(shared_address(arrivals)), "l"(cache_policy(is_streaming))
+      : "memory");
+}
+
+__device__ __forceinline__ void bulk_store(Pack* to, const Pack* buffer, u32 packs,
+                                           bool is_streaming) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
+      "cp.async.bulk.commit_group;"
+      :
+      : "l"(to), "r"(shared_address(buffer)), "r"(packs * kPackBytes),
+        "l"(cache_policy(is_streaming))
+      : "memory");
+}
+
+// Waits until this thread's bulk stores have read their buffers.
+__device__ __forceinline__ void bulk_await_buffers() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Waits until they have also been written.
+__device__ __forceinline__ void bulk_await_stores() {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+#endif
+
 __device__ __forceinline__ i64 nanoseconds() {
   i64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

@@ -21,7 +21,7 @@ class OneRound {
               group.size) {}
 
   __device__ __forceinline__ void run() {
-    if (!channel_.enter()) return;
+    if (!channel_.enter_with_barriers([] {})) return;
     if (!run_phases() && is_zero_copy()) channel_.invalidate_flag();
     channel_.leave();
   }

@@ -1,4 +1,4 @@
-// The one-shot and two-shot protocols, for ranks that all have peer access to each other.
+// The one-shot and two-shot protocols, for ranks that can all read each other's slots.
 //
 // A staged call is a series of phases with a barrier between each two. A phase writes one of the
 // channel's two slots, and reads what the peers wrote to their other slot in the previous phase. A
@@ -10,6 +10,7 @@
 // the call is direct: it uses no slot at all.
 #pragma once
 
+#include "bulk.cuh"
 #include "channel.cuh"
 #include "pieces.cuh"
 
@@ -58,11 +59,16 @@ __device__ __forceinline__ u32 result_cell(u32 rank, u32 size, u32 barrier) {
   return barrier & 2 ? size : rank;
 }
 
+// Only the bulk kernels have the code that serves links alone, since a short call pays for each
+// jump over code that it does not run.
+//
 // FirstHop reads the peers' inputs. Its seek(round, cell_packs) says where it starts, and its
-// consume(round, direct, shared) turns the next round's pieces into output. With two hops, it also
-// writes the result to `shared`, unless the call is direct.
+// consume(round, direct, shared, mover) turns the next round's pieces into output. With two hops,
+// it also writes the result to `shared`, unless the call is direct.
 template <class FirstHop>
 class Phases {
+  using Mover = typename FirstHop::Mover;
+
  public:
   __device__ Phases(const GroupParams& group, const Launch& launch, const KernelCall& call,
                     const ZeroCopyBuffers& zero_copy, PeerHeaders& peer_headers, FirstHop first_hop)
@@ -78,13 +84,18 @@ class Phases {
         collected_(call.output, call.plan.sources, group.size) {}
 
   __device__ __forceinline__ void run() {
-    const bool has_entered = channel_.enter([&] {
+    const bool has_entered = channel_.enter_with_barriers([&] {
+      // A bulk kernel takes the rank's own part straight from its input.
+      if (Mover::kIsBulk && plan_.cell_stride && staged_.rank == group_.rank)
+        staged_.exists = false;
       staged_.seek(plan_.sent, launch_.first_phase, plan_.staged.cell_packs);
       // Usually either all ranks are zero-copy, or none is.
       seek(is_zero_copy() ? plan_.direct : plan_.staged);
     });
     if (!has_entered) return;
-    if (!run_phases() && is_zero_copy()) channel_.invalidate_flag();
+    const bool has_succeeded = run_phases();
+    mover_.finish();
+    if (!has_succeeded && is_zero_copy()) channel_.invalidate_flag();
     channel_.leave();
   }
 
@@ -94,6 +105,13 @@ class Phases {
   __device__ bool is_zero_copy() const { return zero_copy_.input[group_.rank] != 0; }
 
   __device__ bool has_two_hops() const { return FirstHop::kHasSecondHop && plan_.hops == 2; }
+
+  __device__ bool stages() const { return !is_zero_copy() && plan_.targets.count != 0; }
+
+  __device__ __forceinline__ void signal(bool has_written) {
+    if (has_written) mover_.finish();
+    channel_.signal(has_written);
+  }
 
   __device__ __forceinline__ void seek(Tiling tiling) {
     first_hop_.seek(max(launch_.first_phase, 1u) - 1, tiling.cell_packs);
@@ -106,7 +124,7 @@ class Phases {
     if (launch_.first_phase == 0) {
       channel_.send_header(&zero_copy_, plan_.staged.phases);
       stage();
-      channel_.signal(!is_zero_copy());
+      signal(stages());
       if (launch_.end_phase == 1) return true;
     }
     const bool awaits_headers = launch_.first_phase <= 1;
@@ -137,13 +155,14 @@ class Phases {
 
   __device__ __forceinline__ void stage() {
     if (is_zero_copy()) return;
-    staged_.piece.copy_to(channel_.own_slot(staged_.rank * plan_.cell_stride), staged_.team);
+    staged_.piece.copy_to(channel_.own_slot(staged_.rank * plan_.cell_stride), staged_.team,
+                          mover_);
     staged_.piece.advance();
   }
 
   // Fetches the next round's result of this warp's source.
   __device__ __forceinline__ void collect(const Pack* from) {
-    collected_.piece.copy_from(from, collected_.team);
+    collected_.piece.copy_from(from, collected_.team, mover_);
     collected_.piece.advance();
   }
 
@@ -161,21 +180,25 @@ class Phases {
 #pragma unroll 1
     for (u32 phase = max(launch_.first_phase, 1u);; ++phase) {
       const u32 passed = channel_.barrier(), rounds = phases - plan_.hops;
-      if (phase < rounds) stage();
+      // If half of the warps stage last, both directions of a link are busy at once.
+      const bool stages_first = !Mover::kIsBulk || threadIdx.x < kThreads / 2;
+      if (phase < rounds && stages_first) stage();
       if (phase <= rounds) {
         Pack* const shared = channel_.own_slot(results_of(group_.rank, passed + 1));
-        first_hop_.consume(round_of(phase - 1, plan_.staged), false, shared);
+        first_hop_.consume(round_of(phase - 1, plan_.staged), false, shared, mover_);
       }
+      if (phase < rounds && !stages_first) stage();
       // Signalling before the results are collected hides the barrier's latency. That is unsafe at
       // the end, where a peer may go on to its next call, which has other cells.
       const bool early = phase + 2 < phases;
-      if (early) channel_.signal(true);
+      const bool has_written = has_two_hops() || (phase < rounds && stages());
+      if (early) signal(has_written);
       if (has_two_hops() && phase >= 2) {
         const u32 source = collected_.rank;
-        collect(channel_.slot(group_.scratches[source], passed, results_of(source, passed)));
+        collect(channel_.slot(source, passed, results_of(source, passed)));
       }
       if (phase + 1 == phases) return kAllRead;
-      if (!early) channel_.signal(true);
+      if (!early) signal(has_written);
       if (phase + 1 == launch_.end_phase) return kPaused;
       if (!channel_.wait()) return kFailed;
     }
@@ -187,7 +210,7 @@ class Phases {
 #pragma unroll 1
     for (u32 index = 0; index <= rounds; ++index) {
       if (index < rounds)
-        first_hop_.consume(round_of(index, plan_.direct), true, channel_.own_slot());
+        first_hop_.consume(round_of(index, plan_.direct), true, channel_.own_slot(), mover_);
       if (!has_two_hops()) {
         if (index + 1 >= rounds) break;
         if (!plan_.is_paced) continue;
@@ -196,7 +219,7 @@ class Phases {
         continue;
       }
       if (index > 0 && !channel_.wait()) return kFailed;
-      if (index < rounds) channel_.signal(true);
+      if (index < rounds) signal(true);
       if (index == 0) continue;
       collect(round_of(index - 1, plan_.direct)
                   .zero_copy_piece(peer_headers_.outputs[collected_.rank]));
@@ -211,6 +234,7 @@ class Phases {
   const ZeroCopyBuffers& zero_copy_;
   PeerHeaders& peer_headers_;
   FirstHop first_hop_;
+  Mover mover_;
   Channel channel_;
   PeerPiece staged_;
   PeerPiece collected_;

@@ -76,12 +76,14 @@ __device__ __forceinline__ void store_items(const Array& array, u64 offset, u32 
 
 // Arrays are touched once, so their accesses are marked as streaming, which leaves L2 to the slots.
 struct InArray {
+  static constexpr bool kIsStreaming = true;
   static __device__ Pack load(const Pack* from) { return __ldcs(from); }
   static __device__ void store(Pack* to, Pack pack) { __stcs(to, pack); }
 };
 
 // Accesses to the data that one rank writes for the others.
 struct InSlot {
+  static constexpr bool kIsStreaming = false;
   static __device__ Pack load(const Pack* from) { return load_relaxed(from); }
   static __device__ void store(Pack* to, Pack pack) { *to = pack; }
 };
@@ -104,6 +106,19 @@ __device__ __forceinline__ void copy(Team team, const Pack* from, Pack* to, u32 
     }
   }
 }
+
+// A mover copies whole, aligned packs. This one holds them in registers, and bulk.cuh has another.
+struct ByLoads {
+  static constexpr bool kIsBulk = false;
+
+  template <class Source, class Target>
+  __device__ __forceinline__ void copy(Team team, const Pack* from, Pack* to, u32 packs) {
+    elastic::copy<Source, Target>(team, from, to, packs);
+  }
+
+  // Makes this thread's copies count as its own writes, for a later release.
+  __device__ void finish() {}
+};
 
 // How many packs of a part come before this block's piece of a round.
 __device__ __forceinline__ u64 piece_start(u32 round, u32 cell_packs) {
@@ -154,8 +169,9 @@ class Piece {
     }
   }
 
-  __device__ __forceinline__ void copy_to(Pack* cell, Team team = {}) const {
-    copy<InArray, InSlot>(team, start_address(), cell, dense_packs());
+  template <class Mover = ByLoads>
+  __device__ __forceinline__ void copy_to(Pack* cell, Team team = {}, Mover&& mover = {}) const {
+    mover.template copy<InArray, InSlot>(team, start_address(), cell, dense_packs());
     if (!rarely(dense_packs() < packs())) return;
 #pragma unroll 1
     for (u32 index = dense_packs() + team.first(); index < packs(); index += team.stride()) {
@@ -163,12 +179,25 @@ class Piece {
     }
   }
 
-  __device__ __forceinline__ void copy_from(const Pack* cell, Team team = {}) const {
-    copy<InSlot, InArray>(team, cell, start_address(), dense_packs());
+  template <class Mover = ByLoads>
+  __device__ __forceinline__ void copy_from(const Pack* cell, Team team = {},
+                                            Mover&& mover = {}) const {
+    mover.template copy<InSlot, InArray>(team, cell, start_address(), dense_packs());
     if (!rarely(dense_packs() < packs())) return;
 #pragma unroll 1
     for (u32 index = dense_packs() + team.first(); index < packs(); index += team.stride()) {
       store_slowly(index, load_relaxed(cell + index));
+    }
+  }
+
+  // The two pieces are equally long.
+  template <class Mover>
+  __device__ __forceinline__ void copy_from(const Piece& other, Team team, Mover& mover) const {
+    const u32 dense = min(dense_packs(), other.dense_packs());
+    mover.template copy<InArray, InArray>(team, other.start_address(), start_address(), dense);
+#pragma unroll 1
+    for (u32 index = dense + team.first(); index < packs(); index += team.stride()) {
+      store(index, other.load(index));
     }
   }
 
@@ -236,17 +265,21 @@ struct PeerPiece : PeerTeam {
   Piece piece;
 };
 
-// The first read of each cache line of parameters goes to memory. Here each warp reads one line, so
-// that these reads overlap each other and the end of the previous kernel.
+// The first read of each cache line of parameters goes to memory. Here the warps share the lines
+// out, so that these reads overlap each other and the end of the previous kernel.
 template <class... Parameters>
 __device__ __forceinline__ void prefetch(const Parameters&... parameters) {
   constexpr u32 kLineWords = 16;
   __shared__ u32 sink[kWarps];
   const u32 warp = threadIdx.x / kWarpThreads;
-  const auto word_of = [&](const void* parameter, u32 bytes) {
-    return static_cast<const u32*>(parameter)[min(warp * kLineWords, bytes / 4 - 1)];
-  };
-  const u32 any = (word_of(&parameters, sizeof parameters) | ...);
+  u32 any = 0;
+#pragma unroll 1
+  for (u32 line = warp; line < kWarps; line += blockDim.x / kWarpThreads) {
+    const auto word_of = [&](const void* parameter, u32 bytes) {
+      return static_cast<const u32*>(parameter)[min(line * kLineWords, bytes / 4 - 1)];
+    };
+    any |= (word_of(&parameters, sizeof parameters) | ...);
+  }
   if (threadIdx.x % kWarpThreads == 0) store_relaxed(&sink[warp], any);
 }
 

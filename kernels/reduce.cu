@@ -2,7 +2,8 @@
 //
 // A rank reduces its own part, in rank order, from the others' slots or zero-copy buffers. With LL
 // and one-shot, every rank's part of an all_reduce is the whole array. With two-shot, each rank has
-// a share of it, and the others collect its result.
+// a share of it, and the others collect its result. In a two-shot reduce only the root collects,
+// and it has no share.
 #include "ll.cuh"
 #include "one_round.cuh"
 #include "ring.cuh"
@@ -10,18 +11,19 @@
 
 namespace elastic {
 
-template <class Format, Reduction kReduction>
+template <class Format, Reduction kReduction, class MoverType = ByLoads>
 class Reducer {
   using Sum = Accumulator<Format, kReduction>;
 
  public:
+  using Mover = MoverType;
   static constexpr bool kHasSecondHop = true;
 
   __device__ Reducer(const GroupParams& group, const KernelCall& call)
       : group_(group), call_(call), plan_(call.plan), own_(call.input), result_(call.output) {}
 
-  __device__ __forceinline__ void ll(const Launch& launch, PeerHeaders& peer_headers,
-                                     u32 position) const {
+  __device__ __forceinline__ void ll(const Launch& launch, PeerHeaders& peer_headers, u32 position,
+                                     bool is_alone) const {
     run_ll(group_, launch, call_, peer_headers, position, [&](const Channel& channel, u64 own) {
       const Word result(call_.output, plan_.received[group_.rank], plan_);
       const u32 wanted = result.is_empty() ? 0 : group_.peers & ~(1 << group_.rank);
@@ -29,8 +31,7 @@ class Reducer {
 #pragma unroll 1
       for (u32 first = 0; first < group_.size; first += kLinesInFlight) {
         u64 words[kLinesInFlight] = {};
-        if (!receive(channel, group_, group_.rank * plan_.cell_stride, first, wanted >> first,
-                     words))
+        if (!receive(channel, group_, shares_lines(group_, plan_), first, wanted >> first, words))
           return;
 #pragma unroll
         for (u32 k = 0; k < kLinesInFlight; ++k) {
@@ -38,6 +39,7 @@ class Reducer {
           if (rank < group_.size) sum.accumulate(rank == group_.rank ? own : words[k], rank == 0);
         }
       }
+      if (is_alone) channel.admit_next_kernel();
       result.store(sum.finish(plan_.divisor));
     });
   }
@@ -48,29 +50,30 @@ class Reducer {
     result_.seek(plan_.received[group_.rank], round, cell_packs);
   }
 
-  __device__ __forceinline__ void consume(const Round& round, bool direct, Pack* shared) {
-    const u32 dense = min(own_.dense_packs(), result_.dense_packs());
+  __device__ __forceinline__ void consume(const Round& round, bool direct, Pack* shared,
+                                          Mover& mover) {
+    const bool shares = !direct && plan_.hops == 2;
+    // Off the root of a two-shot reduce, a share has no output.
+    const bool keeps = !(Mover::kIsBulk && shares && result_.packs() == 0);
+    const u32 packs = keeps ? result_.packs() : own_.packs();
+    const u32 dense = min(own_.dense_packs(), keeps ? result_.dense_packs() : packs);
     const Summands all{sources_of(group_, round, own_.start_address()), group_.size,
                        static_cast<int>(dense), plan_.divisor};
     Pack *const to = result_.start_address(), *const also = in_register(shared);
-    // Zero-copy inputs are read once, and should not push results out of L2.
-    const auto load = [&](const Pack* from) {
-      return direct ? InArray::load(from) : InSlot::load(from);
-    };
-    reduce_packs<Format, kReduction, kRanksMax>(all, load, [&](int index, Pack pack) {
-      if (!direct && plan_.hops == 2) InSlot::store(also + index, pack);
+    reduce_by<Format, kReduction>(mover, all, direct, [&](int index, Pack pack) {
+      if (shares) InSlot::store(also + index, pack);
       if (direct && plan_.hops == 2) {
         InSlot::store(to + index, pack);  // The peers are about to read it.
-      } else {
+      } else if (keeps) {
         InArray::store(to + index, pack);
       }
     });
-    if (rarely(dense < result_.packs())) {
+    if (rarely(dense < packs)) {
 #pragma unroll 1
-      for (u32 index = dense + threadIdx.x; index < result_.packs(); index += kThreads) {
+      for (u32 index = dense + threadIdx.x; index < packs; index += kThreads) {
         const Pack pack = reduce_slowly(own_.load(index), round, index);
-        if (!direct && plan_.hops == 2) shared[index] = pack;
-        result_.store(index, pack);
+        if (shares) shared[index] = pack;
+        if (keeps) result_.store(index, pack);
       }
     }
     own_.advance();
@@ -133,17 +136,25 @@ __device__ __forceinline__ void reduce_dense(const GroupParams& group, const Lau
     const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
     const bool exists = index < call.words;
     const u64 own = exists ? call.input[index] : 0;
-    if (!channel.enter()) return;
-    if (exists) channel.send(group.own->lines[channel.line_index(0)], own);
+    if (!channel.enter([] {})) return;
+    const u32 others = exists ? group.peers & ~(1 << group.rank) : 0, line = channel.line_index();
+    if (group.shares_lines) {
+      if (exists) channel.send(group.stagings[group.rank]->shared.lines[line], own);
+    } else {
+#pragma unroll
+      for (u32 rank = 0; rank < kLinesInFlight; ++rank) {
+        if (others >> rank & 1) channel.send(group.outboxes[rank]->lines[line], own);
+      }
+    }
     channel.send_header();
     u64 words[kLinesInFlight] = {};
-    const bool has_all = receive(channel, group, 0, 0, exists ? group.peers : 0, words);
+    const bool has_all = receive(channel, group, group.shares_lines, 0, others, words);
     channel.admit_next_kernel();
     if (has_all && exists) {
       Accumulator<Format, kReduction, u64> sum = {};
 #pragma unroll
       for (u32 rank = 0; rank < kLinesInFlight; ++rank) {
-        if (rank < group.size) sum.accumulate(words[rank], rank == 0);
+        if (rank < group.size) sum.accumulate(rank == group.rank ? own : words[rank], rank == 0);
       }
       call.output[index] = sum.finish(call.divisor);
     }
@@ -160,33 +171,38 @@ using namespace elastic;
     reduce_dense<Format, kReduction>(group, launch, call);               \
   }
 
-#define ELASTIC_REDUCE(name, Format, kReduction)                                          \
-  ELASTIC_KERNEL(name##_ll, const __grid_constant__ KernelCall call) {                    \
-    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                            \
-      Reducer<Format, kReduction>(group, call).ll(launch, peer_headers, 0);               \
-    });                                                                                   \
-  }                                                                                       \
-  ELASTIC_REDUCE_DENSE(name, Format, kReduction)                                          \
-  ELASTIC_KERNEL(name##_batch, const __grid_constant__ Batch batch) {                     \
-    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                            \
-      run_batch(batch, [&](const KernelCall& call, u32 position) {                        \
-        Reducer<Format, kReduction>(group, call).ll(launch, peer_headers, position);      \
-      });                                                                                 \
-    });                                                                                   \
-  }                                                                                       \
-  ELASTIC_KERNEL(name##_phases, const __grid_constant__ KernelCall call,                  \
-                 const __grid_constant__ ZeroCopyBuffers zero_copy) {                     \
-    run_phases(group, launch, call, zero_copy, Reducer<Format, kReduction>(group, call)); \
-  }                                                                                       \
-  ELASTIC_KERNEL(name##_round, const __grid_constant__ RoundCall call,                    \
-                 const __grid_constant__ ZeroCopyBuffers zero_copy) {                     \
-    prefetch(group, launch, call, zero_copy);                                             \
-    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                            \
-      OneRound<Format, kReduction>(group, launch, call, zero_copy, peer_headers).run();   \
-    });                                                                                   \
-  }                                                                                       \
-  ELASTIC_KERNEL(name##_ring, const __grid_constant__ KernelCall call) {                  \
-    Reducer<Format, kReduction>(group, call).ring(launch);                                \
+#define ELASTIC_REDUCE(name, Format, kReduction)                                                  \
+  ELASTIC_KERNEL(name##_ll, const __grid_constant__ KernelCall call) {                            \
+    prefetch(group, launch, call);                                                                \
+    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                                    \
+      Reducer<Format, kReduction>(group, call).ll(launch, peer_headers, 0, true);                 \
+    });                                                                                           \
+  }                                                                                               \
+  ELASTIC_REDUCE_DENSE(name, Format, kReduction)                                                  \
+  ELASTIC_KERNEL(name##_batch, const __grid_constant__ Batch batch) {                             \
+    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                                    \
+      run_batch(batch, [&](const KernelCall& call, u32 position) {                                \
+        Reducer<Format, kReduction>(group, call).ll(launch, peer_headers, position, false);       \
+      });                                                                                         \
+    });                                                                                           \
+  }                                                                                               \
+  ELASTIC_KERNEL(name##_phases, const __grid_constant__ KernelCall call,                          \
+                 const __grid_constant__ ZeroCopyBuffers zero_copy) {                             \
+    run_phases(group, launch, call, zero_copy, Reducer<Format, kReduction>(group, call));         \
+  }                                                                                               \
+  ELASTIC_KERNEL(name##_bulk, const __grid_constant__ KernelCall call,                            \
+                 const __grid_constant__ ZeroCopyBuffers zero_copy) {                             \
+    run_phases(group, launch, call, zero_copy, Reducer<Format, kReduction, InBulk>(group, call)); \
+  }                                                                                               \
+  ELASTIC_KERNEL(name##_round, const __grid_constant__ RoundCall call,                            \
+                 const __grid_constant__ ZeroCopyBuffers zero_copy) {                             \
+    prefetch(group, launch, call, zero_copy);                                                     \
+    run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                                    \
+      OneRound<Format, kReduction>(group, launch, call, zero_copy, peer_headers).run();           \
+    });                                                                                           \
+  }                                                                                               \
+  ELASTIC_KERNEL(name##_ring, const __grid_constant__ KernelCall call) {                          \
+    Reducer<Format, kReduction>(group, call).ring(launch);                                        \
   }
 
 // At run time the host asks for one variant. On its own, this file compiles every type and

@@ -17,7 +17,7 @@ __device__ __forceinline__ void run_ring(const GroupParams& group, const Launch&
                                          const KernelPlan& plan, Hop hop) {
   run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
     Channel channel(group, launch, CallInfo{plan.digest, plan.is_long != 0}, peer_headers);
-    if (!channel.enter()) return;
+    if (!channel.enter_with_barriers([] {})) return;
     if (launch.first_phase == 0) channel.send_header();
     const u32 end = min(launch.end_phase, plan.staged.phases);
 #pragma unroll 1

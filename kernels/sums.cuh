@@ -84,4 +84,34 @@ __device__ __forceinline__ void reduce_packs(Summands all, Load load, Store stor
   }
 }
 
+// As above, by a mover. Zero-copy inputs are `streaming`: they are read once, and should not push
+// results out of L2.
+template <class Format, Reduction kReduction, class Store>
+__device__ __forceinline__ void reduce_by(ByLoads&, Summands all, bool streaming, Store store) {
+  const auto load = [&](const Pack* from) {
+    return streaming ? InArray::load(from) : InSlot::load(from);
+  };
+  reduce_packs<Format, kReduction, kRanksMax>(all, load, store);
+}
+
+#ifdef ELASTIC_HAS_TMA
+template <class Format, Reduction kReduction, class Store>
+__device__ __forceinline__ void reduce_by(InBulk& mover, Summands all, bool streaming,
+                                          Store store) {
+  const u32 row_packs = kBulkPacks / kWarpThreads / all.ranks * kWarpThreads;
+  for_each_batch(Team{}, all.packs, row_packs, [&](u32 start, u32 packs) {
+    const Pack* const rows = mover.load_rows(all.sources, all.ranks, start, packs, streaming);
+#pragma unroll 1
+    for (u32 index = threadIdx.x % kWarpThreads; index < packs; index += kWarpThreads) {
+      Accumulator<Format, kReduction> sum = {};
+      sum.accumulate(rows[index], true);
+#pragma unroll 2
+      for (u32 rank = 1; rank < all.ranks; ++rank)
+        sum.accumulate(rows[rank * packs + index], false);
+      store(start + index, sum.finish(all.divisor));
+    }
+  });
+}
+#endif
+
 }  // namespace elastic

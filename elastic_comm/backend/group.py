@@ -59,7 +59,6 @@ class Group:
         hosts = _numbered(member.host for member in people)
         network = Network.among(people)
         self.topology = Topology(domains, hosts, oversubscribed, network, self.is_whole)
-        self.has_peer_access = True  # Until its GPUs have failed to map each other's memory.
         self.use_tuning(services.config.tuning)
         # Whose sequence numbers its kernels take: a generation, a lane, no peer, and the size.
         self.numbering: tuple[_engine.Generation | None, int, int, int]

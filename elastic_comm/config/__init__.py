@@ -91,6 +91,7 @@ class Config:
     cuda_wait: str = field(default="auto", metadata=_by(parsers.one_of(CUDA_WAITS)))
     cuda_protocol: str = field(default="auto", metadata=_by(parsers.one_of(CUDA_PROTOCOLS)))
     cuda_blocks: int | None = field(default=None, metadata=_by(parsers.integer(1, 128)))
+    cuda_peer_access: bool = field(default=True, metadata=_SWITCH)
     tuning: tuple[Table, ...] = field(default=(), repr=False, metadata=_by(parse_tuning))
     nccl_library: str | None = field(default=None, metadata=_PATH)
     address: str | None = field(default=None, metadata=_NAME)

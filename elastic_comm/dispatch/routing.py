@@ -28,8 +28,6 @@ class Query(NamedTuple):
     size: int  # Of the group.
     shares_memory: bool  # The group's ranks do, or the two of a send or recv.
     message_bytes: int = 0  # Of a send or recv.
-    # A group learns at its first call that its GPUs cannot map each other, not even in a ring.
-    has_peer_access: bool = True
     has_own_processes: bool = True  # One thread that makes several ranks' calls cannot meet itself.
     tuned: str | None = None  # From `tuned_path`.
 
@@ -63,11 +61,8 @@ RULES = [
     Rule(backends.host, lambda q: q.collective in P2P, "a message's two ranks do not share memory"),
     Rule(backends.nccl, _wants_nccl),
     Rule(backends.host, lambda q: "cuda" not in q.transports, "cuda is not among the transports"),
-    Rule(backends.intranode, lambda q: _fits_kernels(q) and q.has_peer_access),
-    Rule(
-        backends.internode,
-        lambda q: not _fits_kernels(q) or (not q.has_peer_access and q.has_own_processes),
-    ),
+    Rule(backends.intranode, _fits_kernels),
+    Rule(backends.internode, lambda q: not _fits_kernels(q)),
 ]
 FALLBACK = Rule(backends.host, lambda q: True)
 
@@ -119,7 +114,6 @@ class Router:
             tuned = None
         if not declined:
             return self._rule_of(group, collective, on_gpu, tuned)
-        self._known.pop(group, None)  # The group may have learnt something.
         return route(
             self._query(group, collective, on_gpu, group.shares_memory, 0, tuned), declined
         )
@@ -149,5 +143,5 @@ class Router:
         nbytes: int,
         tuned: str | None = None,
     ) -> Query:
-        ranks = group.size, shares_memory, nbytes, group.has_peer_access, group.has_own_processes
+        ranks = group.size, shares_memory, nbytes, group.has_own_processes
         return Query(collective, on_gpu, self._transports, *ranks, tuned)

@@ -20,6 +20,7 @@ struct LaunchConfig {
   uint32_t attribute_count;
 };
 constexpr LaunchAttribute kProgrammaticStreamSerialization{6, {1}};
+constexpr LaunchAttribute kRemoteMemorySyncDomain{10, {1}};
 constexpr unsigned kWaitAtLeast = 0;
 
 struct Driver {
@@ -89,13 +90,17 @@ uint64_t id_of(Stream stream) {
   return id;
 }
 
-void launch(const Kernel& kernel, Stream stream, bool starts_early) {
+void launch(const Kernel& kernel, Stream stream, LaunchOptions options) {
+  LaunchAttribute attributes[2];
+  uint32_t count = 0;
+  if (options.starts_early) attributes[count++] = kProgrammaticStreamSerialization;
+  if (options.in_remote_domain) attributes[count++] = kRemoteMemorySyncDomain;
   const LaunchConfig config{.grid = {kernel.blocks, 1, 1},
                             .block = {kernel.threads, 1, 1},
                             .shared_bytes = kernel.shared_bytes,
                             .stream = stream,
-                            .attributes = &kProgrammaticStreamSerialization,
-                            .attribute_count = starts_early};
+                            .attributes = attributes,
+                            .attribute_count = count};
   call_without_gil(driver().cuLaunchKernelEx, &config, kernel.function, kernel.parameters, nullptr);
 }
 

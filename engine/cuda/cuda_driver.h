@@ -33,8 +33,15 @@ uint64_t id_of(Stream stream);
 
 // The rest may wait for room in the stream, and release the GIL meanwhile.
 
-// With `starts_early`, the kernel itself waits for the one before it, which hides its launch.
-void launch(const Kernel& kernel, Stream stream, bool starts_early);
+// Both need Hopper or a later GPU.
+struct LaunchOptions {
+  // The kernel's fences then do not wait for the writes of the model's kernels, nor theirs for its.
+  bool in_remote_domain = false;
+  // The kernel itself waits for the one before it, which hides its launch.
+  bool starts_early = false;
+};
+
+void launch(const Kernel& kernel, Stream stream, LaunchOptions options = {});
 void wait_until_at_least(Stream stream, uintptr_t address, uint64_t value);
 void call_on_host(Stream stream, void (*function)(void*), void* argument);
 // Waits for each burst but the last, on `event`. No copy crosses a multiple of `chunk_bytes` on the

@@ -22,11 +22,11 @@ DeviceQueue::DeviceQueue(const DeviceStatus* status, std::span<const volatile in
     : status_(status), durations_(durations) {}
 
 void DeviceQueue::open(cuda::Context context, DeviceLaunch* launch, uintptr_t finished_address,
-                       bool starts_early) {
+                       bool is_hopper_or_later) {
   context_ = context;
   launch_ = launch;
   finished_address_ = finished_address;
-  starts_early_ = starts_early;
+  is_hopper_or_later_ = is_hopper_or_later;
   open_queues().push_back(this);
 }
 
@@ -100,7 +100,7 @@ void DeviceQueue::follow_last_call(cuda::Stream stream, uint64_t stream_id) {
 
 void DeviceQueue::launch(const cuda::Kernel& kernel, cuda::Stream stream, bool is_whole_call) {
   launch_->ticket = ticket + 1;
-  cuda::launch(kernel, stream, is_whole_call && starts_early_);
+  cuda::launch(kernel, stream, {is_hopper_or_later_, is_hopper_or_later_ && is_whole_call});
   ++ticket;
 }
 
@@ -116,7 +116,7 @@ void DeviceQueue::capture(const DeviceJob& job, cuda::Stream stream, double time
       generation ? id_of(generation->enter(job.lane, job.peer_rank, job.signature)) : outer_call,
       timeout);
   launch_->ticket = 0;
-  cuda::launch(kernel, stream, starts_early_);
+  cuda::launch(kernel, stream, {is_hopper_or_later_, is_hopper_or_later_});
 }
 
 // 0 if it is not known.

@@ -60,7 +60,7 @@ class DeviceQueue {
 
   // `finished_address` is where the GPU sees the status.
   void open(cuda::Context context, DeviceLaunch* launch, uintptr_t finished_address,
-            bool starts_early);
+            bool is_hopper_or_later);
   void close();
 
   // All the steps below, for a call that is one launch. If the call needs more than that, it does
@@ -104,7 +104,7 @@ class DeviceQueue {
   cuda::Context context_ = 0;
   DeviceLaunch* launch_ = nullptr;
   uintptr_t finished_address_ = 0;
-  bool starts_early_ = false;
+  bool is_hopper_or_later_ = false;
   std::shared_ptr<Generation> generation_;  // Of the last call that was recorded.
   std::deque<nanobind::object> pending_;
   size_t unsealed_ = 0;

@@ -31,7 +31,7 @@ void bind_jobs(nb::module_& m) {
   });
   nb::class_<cuda::Kernel>(m, "Kernel")
       .def(nb::init<uintptr_t, uint32_t, uint32_t, uint32_t, uintptr_t>())
-      .def("launch", [](const cuda::Kernel& k, cuda::Stream s) { cuda::launch(k, s, false); });
+      .def("launch", [](const cuda::Kernel& k, cuda::Stream s) { cuda::launch(k, s); });
   nb::class_<DeviceJob>(m, "DeviceJob")
       .def(
           "__init__",
@@ -89,9 +89,9 @@ void bind_queue(nb::module_& m) {
       .def(
           "open",
           [](DeviceQueue& queue, nb::handle launch, cuda::Context context, uintptr_t finished,
-             bool starts_early) {
+             bool is_hopper_or_later) {
             auto* terms = reinterpret_cast<DeviceLaunch*>(memory_of(launch));
-            queue.open(context, terms, finished, starts_early);
+            queue.open(context, terms, finished, is_hopper_or_later);
           },
           nb::keep_alive<1, 2>())
       .def("close", &DeviceQueue::close)

@@ -27,8 +27,6 @@ TABLE = [
     ({"size": 17}, "internode", ""),
     (FAR, "internode", ""),
     ({"has_own_processes": False}, "intranode", ""),
-    ({"has_peer_access": False}, "internode", ""),
-    ({"has_peer_access": False, "has_own_processes": False}, "host", ""),
     ({"on_gpu": False}, "host", ""),
     ({"on_gpu": False, "transports": NCCL, **LARGE}, "host", ""),
     ({"transports": NEITHER}, "host", "cuda is not among"),
@@ -39,7 +37,7 @@ TABLE = [
     ({"transports": BOTH, **FAR}, "nccl", ""),
     (SMALL, "p2p", ""),
     (LARGE, "p2p", ""),
-    ({**LARGE, "size": 17, "has_peer_access": False}, "p2p", ""),
+    ({**LARGE, "size": 17}, "p2p", ""),
     ({**LARGE, "transports": NEITHER}, "p2p", ""),
     ({**LARGE, **FAR}, "host", "do not share memory"),
     ({**LARGE, "transports": BOTH}, "p2p", ""),
@@ -58,16 +56,12 @@ def test_the_backend_of_a_call(changes, backend, reason):
 
 
 def test_the_table_reaches_every_row():
-    assert {route(ONE_HOST._replace(**changes)) for changes, *_ in TABLE} == {*RULES, FALLBACK}
+    assert {route(ONE_HOST._replace(**changes)) for changes, *_ in TABLE} == {*RULES}
 
 
-def test_a_call_that_the_kernels_decline_goes_on_by_what_the_group_has_learnt():
+def test_a_call_that_the_kernels_decline_goes_through_the_host():
     kernels = route(ONE_HOST)
     assert route(ONE_HOST, [kernels]) is FALLBACK
-    without_peers = ONE_HOST._replace(has_peer_access=False)
-    staged = route(without_peers, [kernels])
-    assert staged.backend.__name__ == "internode"
-    assert route(without_peers, [kernels, staged]) is FALLBACK
 
 
 class Toy(Backend):

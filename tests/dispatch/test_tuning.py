@@ -192,7 +192,7 @@ def test_a_worker_with_another_table_is_refused_with_the_difference(plain_job, t
 class GpuGroup:
     """What routing reads of a group on GPUs."""
 
-    size, has_peer_access = 4, True
+    size = 4
 
     def __init__(self, shares_memory=True, has_own_processes=True):
         self.shares_memory, self.has_own_processes = shares_memory, has_own_processes

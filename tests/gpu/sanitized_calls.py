@@ -21,6 +21,7 @@ CASES = (
     (4, "two_shot", "stream"),
     (4, "ring", "kernel"),
     (2, "copy_engine", "kernel"),
+    (5, "auto", "kernel"),  # Without peer access, where the bulk kernels take all phases.
 )
 
 
@@ -55,8 +56,12 @@ def collectives(comm, place, elements):
     if intranode_of(comm)._config.cuda_protocol == "ring":
         comm.all_reduce(x, out), comm.reduce_scatter(x, block)
     else:
+        total = comm.reduce(x, out)
+        if rank == 0:
+            assert_equal(fetched(total), reduced(parts))
         assert_equal(fetched(comm.all_reduce(x, out)), reduced(parts))
         assert_equal(fetched(comm.reduce_scatter(x, block)), reduced(mine))
+    assert_equal(fetched(comm.broadcast(x, 1, out)), parts[1])
     assert_equal(fetched(comm.all_to_all(x, out)), np.concatenate(mine))
     assert_equal(fetched(comm.scatter(x, block, root=1)), mine[1])
     assert_equal(fetched(comm.all_gather(block, out)), parts[1])
@@ -124,7 +129,11 @@ def main(controller, index):
                 "size": size,
                 "local_rank": (index + case) % size,
             }
-            forced = {"cuda_protocol": protocol, "cuda_wait": wait}
+            forced = {
+                "cuda_protocol": protocol,
+                "cuda_wait": wait,
+                "cuda_peer_access": protocol != "auto",
+            }
             with ec.init(device=0, config=settings | place | forced) as comm:
                 all_calls(comm, protocol, wait)
             print(f"{size} ranks by {protocol} are right", flush=True)

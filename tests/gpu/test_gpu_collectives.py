@@ -22,6 +22,7 @@ from support.workers import until
 
 import elastic_comm as ec
 from elastic_comm.core.calls import REDUCTIONS
+from elastic_comm.cuda.intranode.plans import Fabric
 
 pytestmark = pytest.mark.gpu
 
@@ -284,7 +285,6 @@ def test_without_the_cuda_transport_arrays_go_through_the_host(pool):
 def on_pretended_gpus(comm, peer_access):
     """Gives each rank's GPU a UUID of its own, for want of a second one."""
     from elastic_comm.cuda.device import driver
-    from elastic_comm.cuda.intranode import device_group
 
     device = driver.device_at(0)
     gpus = {bytes([rank]) * 16: device.handle for rank in range(comm.size)}
@@ -296,20 +296,17 @@ def on_pretended_gpus(comm, peer_access):
     ):
         warnings = sum_and_warnings(comm)
     chosen = intranode_of(comm).connect(comm._worker.group, None)
-    return warnings, None if isinstance(chosen, device_group.Refusal) else (
-        chosen.waits_in_stream,
-        chosen.geometry.channels_max,
-    )
+    return warnings, (chosen.waits_in_stream, chosen.geometry.channels_max, chosen.geometry.fabric)
 
 
 def test_ranks_on_different_gpus_wait_in_a_kernel_that_leaves_room(pool):
-    assert pool.run(2, on_pretended_gpus, True) == [([], (False, 32))] * 2
+    assert pool.run(2, on_pretended_gpus, True) == [([], (False, 16, Fabric.PEER_ACCESS))] * 2
 
 
-def test_if_one_rank_lacks_peer_access_all_go_through_the_host(pool):
+def test_if_one_rank_lacks_peer_access_all_use_pinned_memory(pool):
     for (warning,), chosen in pool.run(2, on_pretended_gpus, False):
         assert "on rank 1, its GPU has no peer access to that of rank 0" in warning
-        assert chosen is None
+        assert chosen == (False, 16, Fabric.PINNED)
 
 
 def ahead_of_the_peer(comm, peer_has_queued):

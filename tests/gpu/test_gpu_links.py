@@ -1,7 +1,4 @@
-"""What the kernels ask of the links, by the model in benchmarks/gpu_links.py. It needs no GPU.
-
-Where a target is missed, a test holds today's figure, so that it notices a change either way.
-"""
+"""What the kernels ask of the links, by the model in benchmarks/gpu_links.py. It needs no GPU."""
 
 import runpy
 from types import SimpleNamespace
@@ -20,50 +17,46 @@ every_collective = pytest.mark.parametrize(
 @pytest.mark.parametrize("fact", model.FACTS)
 def test_the_kernels_still_have_the_code_that_the_model_rests_on(fact):
     for file, code in model.FACTS[fact]:
-        assert code in " ".join((ROOT / "kernels" / file).read_text().split()), file
+        assert code in model.code_in(file), file
 
 
 @every_collective
 def test_the_bytes_through_the_busiest_port(collective):
     for size in model.RANKS:
         out_of, into = model.load_of(collective, size, model.LARGE_BYTES).ratios
-        # The root serves every other rank itself.
-        if collective is Collective.BROADCAST:
-            assert (out_of, into) == (size - 1, 1)
-        elif collective is Collective.REDUCE:
-            assert (out_of, into) == (1, size - 1)
-        else:
-            assert 1 <= out_of <= model.BYTES_TARGET and 1 <= into <= model.BYTES_TARGET
+        assert 1 <= out_of <= model.BYTES_TARGET and 1 <= into <= model.BYTES_TARGET
 
 
 @every_collective
-def test_a_small_call_takes_one_round_trip_and_polls_its_peers(collective):
+def test_a_small_call_takes_one_trip(collective):
     for size in model.RANKS:
-        small, large = (
-            model.load_of(collective, size, n) for n in (model.SMALL_BYTES, model.LARGE_BYTES)
-        )
-        assert (small.protocol, small.round_trips) == ("packets", 1)
-        assert small.polls_a_peer and large.polls_a_peer
+        assert model.load_of(collective, size, model.SMALL_BYTES).trips == 1
+
+
+def test_every_wait_polls_at_home():
+    assert model.polls_at_home()
 
 
 def test_each_protocol_of_an_all_reduce_among_eight():
     for nbytes, protocol, times, trips in (
         (1 << 10, "packets", 14, 1),
         (1 << 17, "one_shot", 7, 3),
-        (1 << 20, "two_shot", 1.75, 5),
+        (1 << 20, "two_shot", 1.75, 6),
     ):
         load = model.load_of(Collective.ALL_REDUCE, 8, nbytes)
-        assert (load.protocol, load.round_trips) == (protocol, trips)
+        assert (load.protocol, load.trips) == (protocol, trips)
         assert load.sent == load.received == [times * nbytes] * 8
 
 
-def test_the_benchmark_says_which_cells_miss(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["gpu_links.py"])
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [([], (0, 0, 0)), (["--large", "128K"], (18, 0, 0)), (["--small", "1M"], (0, 56, 0))],
+    ids=["targets", "too short for two hops", "too long for packets"],
+)
+def test_the_benchmark_counts_the_cells_that_miss(monkeypatch, capsys, options, counts):
+    monkeypatch.setattr("sys.argv", ["gpu_links.py", *options])
     model.main()
-    lines = capsys.readouterr().out.splitlines()
-    missing = {tuple(line.split()[:2]) for line in lines if line.endswith("bytes, trips, polling")}
-    assert missing == {(name, str(n)) for name in ("broadcast", "reduce") for n in range(3, 9)}
-    assert [line.split()[:4] for line in lines[-3:]] == [
+    assert [line.split()[:4] for line in capsys.readouterr().out.splitlines()[-3:]] == [
         [f"{name}:", str(count), "of", "56"]
-        for name, count in (("bytes", 12), ("trips", 56), ("polling", 56))
+        for name, count in zip(("bytes", "trips", "polling"), counts, strict=True)
     ]

@@ -18,6 +18,7 @@ from elastic_comm.core.calls import P2P, REDUCING, Collective, Signature
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.intranode.plans import (
     COPY_SLOT_BYTES,
+    Fabric,
     Geometry,
     KernelProtocol,
     geometry_for,
@@ -35,10 +36,13 @@ def test_python_and_the_kernels_lay_structures_out_alike(tmp_path):
         f"kRanksMax == {abi.RANKS_MAX} && kChannelsMax == {abi.CHANNELS_MAX}",
         f"kThreads == {abi.THREADS} && kSlotPacks == {abi.SLOT_PACKS}",
         f"kAxesMax == {abi.AXES_MAX} && kPackBytes == {abi.PACK_BYTES}",
-        f"kLinesPerChannel == {abi.LINES_PER_CHANNEL} && kSignalChannels == {abi.SIGNAL_CHANNELS}",
+        f"kLLChannelsMax == {abi.LL_CHANNELS_MAX} && kSignalChannels == {abi.SIGNAL_CHANNELS}",
         f"kLinesInFlight == {abi.LINES_IN_FLIGHT} && kRoundRanksMax == {abi.ROUND_RANKS_MAX}",
         f"kAllPhases == {abi.ALL_PHASES} && kNothingToStage == {abi.NOTHING_TO_STAGE}",
         f"sizeof(Scratch) == {abi.SCRATCH_BYTES} && sizeof(Signals) == {abi.SIGNALS_BYTES}",
+        f"offsetof(Scratch, staging) == {abi.STAGING_OFFSET} && kBulkPacks == {abi.BULK_PACKS}",
+        f"offsetof(Staging, slots) == {abi.staging_bytes(0)}",
+        f"offsetof(Inbox, lines) == {abi.inbox_bytes(0)} && sizeof(Inbox) <= 2 << 20",
         *(f"k{fault.name.title().replace('_', '')} == {fault.value}" for fault in abi.Fault),
     ]
     for structure in vars(abi).values():
@@ -76,8 +80,8 @@ assert "cupy" not in sys.modules
 def follow(plans, inputs, outputs, reducing):
     """Does with bytes what the kernels do with a plan, in one slot that each phase replaces."""
     size, channels, phases = len(plans), plans[0].channels, plans[0].phases
-    unit_bytes = abi.WORD_BYTES if plans[0].protocol is KernelProtocol.LL else abi.PACK_BYTES
-    cell_bytes = plans[0].plan.staged.cell_packs * unit_bytes
+    is_ll = plans[0].protocol is KernelProtocol.LL
+    cell_bytes = plans[0].plan.staged.cell_packs * (abi.WORD_BYTES if is_ll else abi.PACK_BYTES)
 
     def piece(array, part, round_index, channel):
         return array[part.offset :][: part.bytes][
@@ -92,24 +96,26 @@ def follow(plans, inputs, outputs, reducing):
         for phase in range(phases):
             readable, written = written, {}
             for rank, (plan, *_) in enumerate(plans):
+                stride = 1 if is_ll else plan.cell_stride  # Each reader has its own LL lines.
                 for target in members(plan.targets):
                     sent = piece(inputs[rank], plan.sent[target], phase, channel)
-                    written[rank, target * plan.cell_stride] = sent.copy()
-                cell, hops = rank * plan.cell_stride, 2 if reducing else 1
-                result = (
-                    piece(outputs[rank], plan.received[rank], phase - 1, channel) if phase else ()
-                )
-                if reducing and len(result):
-                    own = piece(inputs[rank], plan.sent[rank], phase - 1, channel)
-                    result[:] = sum(own if r == rank else readable[r, cell] for r in range(size))
-                    if plan.sources.count:
-                        written[rank, cell] = result.copy()
-                for source in members(plan.sources) if phase >= hops else ():
-                    result = piece(outputs[rank], plan.received[source], phase - hops, channel)
-                    if len(result):
-                        result[:] = readable[
-                            source, source * plan.cell_stride if reducing else cell
-                        ]
+                    written[rank, target * stride] = sent.copy()
+                if phase == 0:
+                    continue
+                cell, has_two_hops = rank * stride, plan.hops == 2
+                own = piece(inputs[rank], plan.sent[rank], phase - 1, channel)
+                result = piece(outputs[rank], plan.received[rank], phase - 1, channel)
+                if len(own if has_two_hops else result) and (reducing or has_two_hops):
+                    terms = range(size) if reducing else [plan.root]
+                    share = sum(own if r == rank else readable[r, cell] for r in terms)
+                    written[rank, "share"] = share
+                    result[:] = share[: len(result)]
+                for source in members(plan.sources) if phase >= plan.hops else ():
+                    result = piece(outputs[rank], plan.received[source], phase - plan.hops, channel)
+                    if len(result) and is_ll and source == rank:
+                        result[:] = own
+                    elif len(result):
+                        result[:] = readable[source, "share" if has_two_hops else cell]
 
 
 def expected_output(collective, inputs, lengths, root, rank):
@@ -138,15 +144,18 @@ def test_plans_deliver_every_byte_within_their_slots(collective, data):
     limits += (data.draw(st.sampled_from([-1, 1 << 63])),)
     signature = Signature(collective, DTYPE_CODES[np.dtype(np.uint8)], root=root)
     signature = signature._replace(elements=max(lengths))
+    fabric = data.draw(st.sampled_from(Fabric))
     plans = [
-        plan_for(Geometry(rank, size, *limits), signature, tuple(lengths) * uneven, False)
+        plan_for(
+            Geometry(rank, size, *limits, fabric=fabric), signature, tuple(lengths) * uneven, False
+        )
         for rank in range(size)
     ]
     assert len({(*p[1:], p.plan.staged.cell_packs, p.plan.cell_stride) for p in plans}) == 1
-    plan, protocol, channels, threads, phases = plans[0]
+    plan, protocol, channels, threads, phases, _ = plans[0]
     assert channels <= limits[0] and phases >= 2 and abi.RANKS_MAX <= threads <= abi.THREADS
-    capacity = abi.LINES_PER_CHANNEL if protocol is KernelProtocol.LL else limits[1]
-    assert (size - 1) * plan.cell_stride + plan.staged.cell_packs <= capacity
+    if protocol is not KernelProtocol.LL:
+        assert (size - 1) * plan.cell_stride + plan.staged.cell_packs <= limits[1]
 
     random = np.random.default_rng(0)
     inputs = [
@@ -162,19 +171,20 @@ def test_plans_deliver_every_byte_within_their_slots(collective, data):
 
 @pytest.mark.parametrize("forced", CUDA_PROTOCOLS)
 @pytest.mark.parametrize("waits_in_stream", [False, True])
-def test_every_protocol_covers_the_message_within_its_scratch(forced, waits_in_stream):
+@pytest.mark.parametrize("fabric", Fabric)
+def test_every_protocol_covers_the_message_within_its_scratch(forced, waits_in_stream, fabric):
     code = DTYPE_CODES[np.dtype(np.uint8)]
     lengths = (0, 1, 4097, 100_001, 70_000_001, (1 << 33) + 5)
     for collective, size, length in itertools.product(COLLECTIVES, (1, 2, 7, 16), lengths):
-        geometry = geometry_for(0, size, 5, waits_in_stream, forced)
-        plan, protocol, channels, _, phases = plan_for(
+        geometry = geometry_for(0, size, 5, waits_in_stream, forced, fabric)
+        plan, protocol, channels, _, phases, _ = plan_for(
             geometry, Signature(collective, code, elements=length), (), False
         )
         cell, longest = plan.staged.cell_packs, max(part.bytes for part in plan.sent)
         used = (size - 1) * plan.cell_stride + cell
         rounds, unit_bytes, capacity = phases - plan.hops, abi.PACK_BYTES, abi.SLOT_PACKS
         if protocol is KernelProtocol.LL:
-            unit_bytes, capacity = abi.WORD_BYTES, abi.LINES_PER_CHANNEL
+            unit_bytes, used, capacity = abi.WORD_BYTES, cell, abi.THREADS
             assert rounds == 1
         elif protocol is KernelProtocol.COPY_ENGINE:
             capacity = COPY_SLOT_BYTES // abi.PACK_BYTES

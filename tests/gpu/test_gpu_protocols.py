@@ -79,7 +79,7 @@ def between_neighbours_only(comm):
         mock.patch.object(driver.cu, "cuDeviceCanAccessPeer", can_access),
     ):
         ones(comm, 100_000)
-    return protocols_used(comm), len(intranode_of(comm).scratches._by_member)
+    return protocols_used(comm), len(intranode_of(comm).scratches.links.stagings)
 
 
 def test_gpus_that_reach_only_their_neighbours_form_a_ring(pool):

@@ -48,8 +48,8 @@ def test_the_path_is_the_one_that_the_dispatcher_takes(pcie):
     without_peers = replace(
         without_peers, gpus=tuple(replace(gpu, pcie_gbytes=32) for gpu in without_peers.gpus)
     )
-    assert path(NVSWITCH, 8) == path(without_peers, 4) == "kernels"
-    assert path(NVSWITCH, 9) == path(without_peers, 5) == "rails"
+    assert path(NVSWITCH, 8) == path(without_peers, 4) == path(without_peers, 5) == "kernels"
+    assert path(NVSWITCH, 9) == "rails"
     assert path(NVSWITCH, 8, (*ALL, "nccl")) == "kernels"
     assert path(NVSWITCH, 9, (*ALL, "nccl")) == path(NVSWITCH, 8, ("shm", "nccl")) == "nccl"
     assert path(NVSWITCH, 8, ("shm", "tcp")) == "host"
@@ -62,7 +62,21 @@ def test_the_ring_order_keeps_gpus_with_partial_peer_access_in_the_kernels(colle
     first, second, third, fourth = PCIE.gpus[:4]
     machine = replace(PCIE, gpus=(replace(first, no_peer_access=("GPU1",)), second, third, fourth))
     assert predict(Cluster(machine, 4, ALL), collective, MIB)[1:3] == ("kernels", "ring")
-    assert predict(Cluster(machine, 3, ALL), collective, MIB).path == "rails"
+    path, protocol = predict(Cluster(machine, 3, ALL), collective, MIB)[1:3]
+    assert path == "kernels" and protocol != "ring"
+
+
+def test_without_peer_access_every_byte_crosses_pcie_to_the_host_and_back():
+    first, second = PCIE.gpus[0], PCIE.gpus[-1]
+    machine = replace(PCIE, gpus=(replace(first, no_peer_access=(second.name,)), second))
+    floor = GIB / 31.5e9
+    assert floor < seconds(machine, 2) < 1.6 * floor
+
+
+@pytest.mark.parametrize("collective", [Collective.BROADCAST, Collective.REDUCE])
+def test_a_rooted_call_crosses_each_port_once(collective):
+    floor = GIB / (18 * 25e9)
+    assert floor < seconds(NVSWITCH, 8, collective=collective) < 1.6 * floor
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,7 @@ def test_the_candidates_on_the_gpu():
 
     assert names(1024) == "packets one_shot two_shot nccl"
     assert names(1 << 26) == "two_shot one_shot nccl"
-    assert names(1024, Collective.BROADCAST, nccl=False) == "packets one_shot"
+    assert names(1024, Collective.BROADCAST, nccl=False) == "packets one_shot two_shot"
     assert names(1024, geometry=geometry_for(0, 8, 32, True, "auto")) == "one_shot nccl"
     assert names(1024, geometry=kernels._replace(is_ring=True)) == "cuda nccl"
     assert names(1024, geometry=None, shares_memory=False) == "cuda nccl"

@@ -7,15 +7,17 @@ RANKS_MAX = 16
 CHANNELS_MAX = 128
 THREADS = 512
 SLOT_PACKS = 16384
-LINES_PER_CHANNEL = 1024
+LL_CHANNELS_MAX = 120
 LINES_IN_FLIGHT = 8
 ROUND_RANKS_MAX = 8
+BULK_PACKS = 768
 AXES_MAX = 8
 BATCH_MAX = 16
 SIGNAL_CHANNELS = 1024
 DURATIONS_KEPT = 256
 PACK_BYTES = 16
 WORD_BYTES = 8
+BULK_SHARED_BYTES = THREADS // 32 * BULK_PACKS * PACK_BYTES
 ALL_PHASES = (1 << 32) - 1
 NOTHING_TO_STAGE = 1
 
@@ -50,9 +52,29 @@ class RankState(Structure):
     )
 
 
-_HEADER_LINES = 4
-_CHANNEL_PACKS = 2 * (RANKS_MAX * _HEADER_LINES + LINES_PER_CHANNEL + SLOT_PACKS)
-SCRATCH_BYTES = sizeof(RankState) + CHANNELS_MAX * _CHANNEL_PACKS * PACK_BYTES
+class Progress(Structure):
+    _fields_ = (
+        ("flag", c_uint64),
+        ("ended", c_uint64),
+        ("first_epoch", c_uint32),
+        ("_padding", c_uint8 * 108),
+    )
+
+
+def inbox_bytes(channels: int) -> int:
+    """An inbox may end after the LL lines of the channels that are used."""
+    header_lines = 4
+    lines = 2 * (CHANNELS_MAX * header_lines + channels * THREADS)
+    return CHANNELS_MAX * sizeof(Progress) + lines * PACK_BYTES
+
+
+def staging_bytes(channels: int) -> int:
+    """Likewise after the slots."""
+    return inbox_bytes(LL_CHANNELS_MAX) + channels * 2 * SLOT_PACKS * PACK_BYTES
+
+
+STAGING_OFFSET = sizeof(RankState)
+SCRATCH_BYTES = STAGING_OFFSET + staging_bytes(CHANNELS_MAX)
 SIGNALS_BYTES = 4 * SIGNAL_CHANNELS * RANKS_MAX * sizeof(c_uint32)
 
 
@@ -84,9 +106,12 @@ class GroupParams(Structure):
         ("own", c_uint64),
         ("status", c_uint64),
         ("semaphores", c_uint64),
-        ("scratches", c_uint64 * RANKS_MAX),
-        ("epochs", c_uint32 * RANKS_MAX),
         ("before", c_uint8 * RANKS_MAX),
+        ("shares_lines", c_uint32),
+        ("epochs", c_uint32 * RANKS_MAX),
+        ("stagings", c_uint64 * RANKS_MAX),
+        ("inboxes", c_uint64 * RANKS_MAX),
+        ("outboxes", c_uint64 * RANKS_MAX),
     )
 
 
@@ -128,6 +153,7 @@ class KernelPlan(Structure):
         ("hops", c_uint16),
         ("pairwise", c_uint16),
         ("is_long", c_uint16),
+        ("root", c_uint16),
         ("sent", Part * RANKS_MAX),
         ("received", Part * RANKS_MAX),
     )

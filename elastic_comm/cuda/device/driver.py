@@ -9,7 +9,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from elastic_comm.core import _engine
-from elastic_comm.cuda.device.abi import THREADS
+from elastic_comm.cuda.device.abi import BULK_SHARED_BYTES, THREADS
 
 __all__ = [
     "Arguments",
@@ -63,13 +63,20 @@ class Device:
         self.uuid = _uuid_of(self.handle)
         self.context = check(cu.cuDevicePrimaryCtxRetain(self.handle))
         self._context_address = int(self.context)
-        count = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
-        self.multiprocessors: int = check(cu.cuDeviceGetAttribute(count, self.handle))
-        major = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-        # Whether a kernel can be launched before the one ahead of it has ended.
-        self.starts_early: bool = check(cu.cuDeviceGetAttribute(major, self.handle)) >= 9
+        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
+        self.is_hopper_or_later = major >= 9
+        # For TMA's buffers, on the GPUs for which kernels/memory.cuh has it.
+        self.bulk_shared_bytes = BULK_SHARED_BYTES if 9 <= major < 12 else 0
         with self.setting_up():
             self.side_stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(attribute, self.handle)))
+
+    def can_pin_read_only(self) -> bool:
+        return bool(self._attribute("READ_ONLY_HOST_REGISTER_SUPPORTED"))
 
     def __enter__(self) -> None:
         check(cu.cuCtxPushCurrent(self.context))

@@ -6,7 +6,7 @@ import mmap
 import os
 from typing import Any, Self
 
-from elastic_comm.cuda.device.driver import Device, check, cu
+from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -55,6 +55,7 @@ class DeviceMemory:
     @classmethod
     def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
         """Maps a peer's memory, and closes the descriptor."""
+        nbytes = -(-nbytes // GRANULE_BYTES) * GRANULE_BYTES
         try:
             handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
         finally:
@@ -93,12 +94,57 @@ class DeviceMemory:
 class HostPage:
     """Host pages that the device can access. They map a file, or else anonymous memory."""
 
-    def __init__(self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE) -> None:
+    def __init__(
+        self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE, read_only: bool = False
+    ) -> None:
         self.buffer = mmap.mmap(descriptor, nbytes)
         self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        check(cu.cuMemHostRegister(self.host_address, nbytes, cu.CU_MEMHOSTREGISTER_DEVICEMAP))
+        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | cu.CU_MEMHOSTREGISTER_READ_ONLY * read_only
+        check(cu.cuMemHostRegister(self.host_address, nbytes, flags))
         self.address = int(check(cu.cuMemHostGetDevicePointer(self.host_address, 0)))
 
     def close(self) -> None:
         """Unregisters the pages. They stay mapped, since another thread may be about to revoke."""
         cu.cuMemHostUnregister(self.host_address)
+
+
+class PinnedMemory(HostPage):
+    """Host memory with the methods of `DeviceMemory`, for GPUs that cannot map each other's."""
+
+    def __init__(self, descriptor: int, nbytes: int, read_only: bool = False) -> None:
+        """It takes the descriptor over."""
+        try:
+            super().__init__(descriptor, nbytes, read_only)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        self._descriptor = descriptor
+
+    @classmethod
+    def allocate(cls, device: Device, nbytes: int) -> Self:
+        try:
+            with contextlib.ExitStack() as undo:
+                descriptor = os.memfd_create("elastic-comm-pinned")
+                undo.callback(os.close, descriptor)
+                # The pages then lie on the NUMA node of their owner.
+                os.posix_fallocate(descriptor, 0, nbytes)
+                undo.pop_all()
+            return cls(descriptor, nbytes)
+        except OSError as problem:
+            raise DriverError(f"cannot allocate {nbytes} bytes to pin: {problem}") from None
+
+    @classmethod
+    def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
+        return cls(descriptor, nbytes, not writable and device.can_pin_read_only())
+
+    def clear(self, device: Device) -> None:
+        ctypes.memset(self.host_address, 0, len(self.buffer))
+
+    def export(self) -> int:
+        return os.dup(self._descriptor)
+
+    def close(self) -> None:
+        """No kernel may use it any more."""
+        super().close()
+        self.buffer.close()
+        os.close(self._descriptor)

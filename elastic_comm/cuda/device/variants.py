@@ -12,7 +12,7 @@ import cupy
 
 from elastic_comm.core.calls import REDUCING, TYPE_NAMES, Reduction, Signature
 from elastic_comm.cuda import source_of
-from elastic_comm.cuda.device.driver import cu
+from elastic_comm.cuda.device.driver import check, cu, device_at
 
 # The types' names in kernels/elements.cuh, in the order of TYPE_NAMES.
 _FORMATS = (
@@ -20,7 +20,8 @@ _FORMATS = (
     *("Float16", "Bfloat16", "Float32", "Float64", "Float8E4M3", "Float8E5M2"),
 )
 OPTIONS = ("--std=c++17",)
-_PROTOCOLS = ("ll", "batch", "phases", "ring")
+_SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_PROTOCOLS = ("ll", "batch", "phases", "bulk", "ring")
 
 
 class Variant(NamedTuple):
@@ -79,5 +80,7 @@ def load(device: int, variant: Variant) -> dict[str, Any]:
                 e: module.get_function(f"{variant.name}_{e}").kernel for e in variant.entries
             }
             functions = {entry: cu.CUfunction(kernel.ptr) for entry, kernel in kernels.items()}
+            if "bulk" in functions and (nbytes := device_at(device).bulk_shared_bytes):
+                check(cu.cuFuncSetAttribute(functions["bulk"], _SHARED_BYTES, nbytes))
             _loaded[device, variant] = kernels, functions
         return _loaded[device, variant][1]

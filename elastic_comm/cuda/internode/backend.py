@@ -148,10 +148,6 @@ class InternodeBackend(Backend):
 
     def _state_of(self, group: Group, signature: Signature, buffers: StagingBuffers) -> GroupState:
         def connect(domain_group: DomainGroup) -> bool:
-            # The intranode backend could not set this group up, and has already logged why.
-            if not group.has_peer_access:
-                self._fallbacks.inc()
-                return False
             outcome = self._kernels.connect(domain_group, signature)
             if isinstance(outcome, Refusal):
                 self._fallbacks.inc()

@@ -226,11 +226,14 @@ class IntranodeBackend(Backend):
         kernels = self.load(variants.variant_for(signature))
         device_group = self._device_group_for(group, signature)
         if isinstance(device_group, Refusal):
-            group.has_peer_access = False
             self._gpu.warn_through_host(
                 f"the group cannot share device memory: {device_group.reason}"
             )
             return None
+        if device_group.why_pinned and self._config.cuda_peer_access:
+            self._gpu.warn_once(
+                f"GPU arrays pass through pinned memory within this host: {device_group.why_pinned}"
+            )
         if device_group.geometry.is_ring and plans.is_pairwise(signature):
             self._gpu.warn_through_host("all_to_all with counts has no kernel for a ring")
             return None

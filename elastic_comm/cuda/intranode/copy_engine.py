@@ -9,7 +9,7 @@ from typing import Any
 
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.intranode.control_block import CALLS_KEPT, ControlBlock
-from elastic_comm.cuda.intranode.plans import COPY_SLOT_BYTES
+from elastic_comm.cuda.intranode.plans import COPY_SLOT_BYTES, members
 from elastic_comm.cuda.intranode.semaphores import StreamSemaphores
 
 AREA_OFFSET = abi.SCRATCH_BYTES + arrays.BOUNCE_BYTES
@@ -28,23 +28,19 @@ def queue_copies(
     cell_bytes, stride = plan.staged.cell_packs * abi.PACK_BYTES, plan.cell_stride * abi.PACK_BYTES
     for round_index in range(plan.staged.phases - plan.hops):
         half = AREA_OFFSET + round_index % 2 * COPY_SLOT_BYTES
-        for target in _members(plan.targets, parameters.size):
+        for target in members(plan.targets, parameters.size):
             piece = _piece(plan.sent[target], round_index, cell_bytes)
             cell = parameters.own + half + target * stride
             arrays.copy_part(device, call.input, piece, cell, stream, packing=True)
         semaphores.post(stream)
         semaphores.wait(stream)
-        for source in _members(plan.sources, parameters.size):
+        for source in members(plan.sources, parameters.size):
             piece = _piece(plan.received[source], round_index, cell_bytes)
-            cell = parameters.scratches[source] + half + rank * stride
+            cell = parameters.stagings[source] - abi.STAGING_OFFSET + half + rank * stride
             arrays.copy_part(device, call.output, piece, cell, stream, packing=False)
     # After this barrier no peer reads the area, so this rank may reuse it.
     semaphores.post(stream)
     semaphores.wait(stream)
-
-
-def _members(ranks: abi.Ranks, size: int) -> list[int]:
-    return [(ranks.first + k) % size for k in range(ranks.count)]
 
 
 def _piece(part: abi.Part, round_index: int, cell_bytes: int) -> abi.Part:

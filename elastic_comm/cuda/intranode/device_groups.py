@@ -44,7 +44,8 @@ class DeviceGroups:
         rank_state = abi.RankState(first_epoch=self._epoch)
         for channel in rank_state.channels:
             channel.flag = self.switcher.whole_slot.first_flag
-        self._write(0, rank_state)
+        self._scratches.retire(self._epoch)
+        self._write(0, rank_state)  # This waits for the side stream.
 
     def _write(self, offset: int, value: ctypes.Structure) -> None:
         stream, target = self._device.side_stream, self._scratches.own.address + offset

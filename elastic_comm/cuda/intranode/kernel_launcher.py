@@ -34,7 +34,9 @@ class KernelLauncher:
         self._is_profiled = _PROFILER in os.environ
         self.switcher: ContextSwitcher
         gpu = device_at(device)
-        self._calls.open(self.launch, int(gpu.context), self._finished_address, gpu.starts_early)
+        self._calls.open(
+            self.launch, int(gpu.context), self._finished_address, gpu.is_hopper_or_later
+        )
 
     def repeat(
         self,

@@ -9,7 +9,7 @@ from elastic_comm.core import _engine, validate
 from elastic_comm.core.arrays import View, overlap
 from elastic_comm.core.calls import Collective, Signature
 from elastic_comm.cuda.device import abi, arrays
-from elastic_comm.cuda.device.driver import Arguments
+from elastic_comm.cuda.device.driver import Arguments, device_at
 from elastic_comm.cuda.intranode import host_copies, plans
 from elastic_comm.cuda.intranode.device_group import DeviceGroup
 from elastic_comm.cuda.intranode.plans import KernelProtocol
@@ -86,6 +86,7 @@ def build(
     uses_semaphores = device_group.waits_in_stream and has_phases and not capturing
     arguments, is_final = Arguments(device_group.parameters, launch, described), True
     protocol, function, enqueue = planned.protocol, kernels.get(planned.protocol), None
+    shared_bytes = 0
     if (
         uses_semaphores
         and protocol is KernelProtocol.PHASES
@@ -100,7 +101,10 @@ def build(
     elif planned.protocol is KernelProtocol.PHASES:
         short = None if uses_semaphores else _as_round(call, planned.plan, geometry)
         arguments = Arguments(device_group.parameters, launch, short or described, zero_copy)
-        function = kernels["round"] if short else function
+        if short:
+            function = kernels["round"]
+        elif planned.is_bulk:
+            function, shared_bytes = kernels["bulk"], device_at(device).bulk_shared_bytes
         # Zero-copy adds a barrier, which a host that launches each phase could not foresee.
         is_final = uses_semaphores or _offer_zero_copy(
             zero_copy, regions, call, planned.plan, device_group
@@ -120,7 +124,8 @@ def build(
         call.input.span() if call.input else (0, 0),
         call.output.span() if call.output else (0, 0),
         is_final,
-        enqueue=enqueue,
+        shared_bytes,
+        enqueue,
     )
 
 
@@ -169,19 +174,20 @@ def _offer_zero_copy(
     """Fills in the zero-copy buffers. Returns False if more will be possible later."""
     geometry = device_group.geometry
     source, target, size = call.input, call.output, geometry.size
-    if not plan.targets.count or source is None:
-        zero_copy.input[:size] = [abi.NOTHING_TO_STAGE] * size
-        return True
-    is_one_shot = call.signature.collective == Collective.ALL_REDUCE and plan.hops == 1
-    if is_one_shot and target and overlap(source, target):
-        return True  # Peers would read what this rank overwrites.
     own = [plan.sent[geometry.rank].offset] * size
-    offsets = [part.offset for part in plan.sent[:size]] if plan.cell_stride else own
-    inputs = _addresses(regions, device_group, source, offsets)
+    is_one_shot = call.signature.collective == Collective.ALL_REDUCE and plan.hops == 1
+    inputs: list[int] | None = [abi.NOTHING_TO_STAGE] * size
+    if plan.targets.count and source is not None:
+        if not device_group.is_connected:
+            return True
+        if is_one_shot and target and overlap(source, target):
+            return True  # Peers would read what this rank overwrites.
+        offsets = [part.offset for part in plan.sent[:size]] if plan.cell_stride else own
+        inputs = _addresses(regions, device_group, source, offsets)
     if inputs is None:
         return False
     zero_copy.input[: len(inputs)] = inputs
-    if not (inputs and target and plan.hops == 2):
+    if not (inputs and target and plan.hops == 2 and device_group.is_connected):
         return True
     outputs = _addresses(regions, device_group, target, own)
     zero_copy.output[: len(outputs or ())] = outputs or []

@@ -6,15 +6,17 @@ The protocol, channels, phases and cells depend only on what all ranks have in c
 import functools
 import hashlib
 import itertools
+import math
 import struct
 from collections.abc import Sequence
-from enum import StrEnum
+from enum import Enum, StrEnum
 from typing import NamedTuple
 
 from elastic_comm.config.tuning import PROTOCOLS
 from elastic_comm.core.calls import (
     IN_BLOCKS,
     REDUCING,
+    ROOTED,
     Collective,
     Purpose,
     Reduction,
@@ -25,16 +27,7 @@ from elastic_comm.cuda.device import abi
 from elastic_comm.util.integers import ceil_div
 
 # This keeps enough loads in flight to fill a link, and leaves most of the GPU to the model.
-CHANNELS_ACROSS_GPUS = 32
-# Kernels that wait for each other use short rounds, so that data is still in L2 when it is read.
-KERNEL_WAIT_SLOT_PACKS = 4096
-DIRECT_CELL_PACKS = 4096
-DIRECT_ROUND_PACKS = 16384
-# LL and one-shot each save a barrier. That pays while a rank reads at most this many bytes from all
-# its peers together.
-LL_BYTES = 512 << 10
-KERNEL_WAIT_ONE_SHOT_BYTES = 2 << 20
-ONE_GPU_ONE_SHOT_BYTES = 4 << 20
+CHANNELS_ACROSS_GPUS = 16
 STREAM_WAIT_ONE_SHOT_BYTES = 96 << 20
 # With so few time-sliced ranks, two-shot's extra phases cost more than it saves at any size.
 STREAM_WAIT_ONE_SHOT_RANKS = 4
@@ -61,6 +54,40 @@ class KernelProtocol(StrEnum):
     COPY_ENGINE = "copy_engine"
 
 
+class Fabric(Enum):
+    """What lies between the ranks of a group."""
+
+    ONE_GPU = 0  # Its L2.
+    PEER_ACCESS = 1  # NVLink or PCIe.
+    PINNED = 2  # PCIe, to host memory and back.
+
+
+class _Limits(NamedTuple):
+    slot_packs: int
+    # LL and one-shot each save a barrier. That pays while a rank reads at most this many bytes from
+    # all its peers together.
+    ll_bytes: int
+    one_shot_bytes: int
+    direct_round_packs: int
+    bulk_bytes_min: int  # In each channel, for the bulk kernel.
+    direct_cell_packs: int = abi.SLOT_PACKS
+    # What a channel could move in the time of a barrier. If it is set, shorter calls get shorter
+    # rounds, since nothing overlaps their first and last.
+    barrier_packs: int = 0
+
+
+_BULK_BLOCK_PACKS = abi.BULK_SHARED_BYTES // abi.PACK_BYTES
+LIMITS = {
+    # Rounds are short, so that data is still in L2 when it is read.
+    Fabric.ONE_GPU: _Limits(4096, 512 << 10, 4 << 20, 16384, _ANY_SIZE, direct_cell_packs=4096),
+    # A round fills the buffers of a bulk kernel.
+    Fabric.PEER_ACCESS: _Limits(
+        _BULK_BLOCK_PACKS, 512 << 10, 2 << 20, 2 * _BULK_BLOCK_PACKS, 128 << 10
+    ),
+    Fabric.PINNED: _Limits(_BULK_BLOCK_PACKS, 64 << 10, 128 << 10, 16384, 0, barrier_packs=2048),
+}
+
+
 class Geometry(NamedTuple):
     """What a generation has agreed on, and this rank's place in it."""
 
@@ -73,6 +100,8 @@ class Geometry(NamedTuple):
     is_ring: bool = False
     uses_copy_engine: bool = False
     is_tunable: bool = False  # No protocol is forced, and ranks wait in the kernel.
+    fabric: Fabric = Fabric.PEER_ACCESS
+    barrier_packs: int = 0  # As in `_Limits`.
 
 
 class Planned(NamedTuple):
@@ -81,6 +110,7 @@ class Planned(NamedTuple):
     channels: int
     threads: int
     phases: int
+    is_bulk: bool
 
 
 class _Route(NamedTuple):
@@ -104,26 +134,29 @@ def geometry_for(
     channels_max: int,
     waits_in_stream: bool,
     forced: str,
-    on_one_gpu: bool = False,
+    fabric: Fabric = Fabric.PEER_ACCESS,
 ) -> Geometry:
     """`forced` is a value of the setting `cuda_protocol`."""
-    peers = max(size - 1, 1)
-    in_kernel = ONE_GPU_ONE_SHOT_BYTES if on_one_gpu else KERNEL_WAIT_ONE_SHOT_BYTES
-    one_shot = (STREAM_WAIT_ONE_SHOT_BYTES if waits_in_stream else in_kernel) // peers
+    peers, limits = max(size - 1, 1), LIMITS[fabric]
+    one_shot = (STREAM_WAIT_ONE_SHOT_BYTES if waits_in_stream else limits.one_shot_bytes) // peers
     if waits_in_stream and size <= STREAM_WAIT_ONE_SHOT_RANKS:
         one_shot = _ANY_SIZE
     # A kernel that polls for LL lines would use up its time slice while the peer cannot run.
-    ll_bytes = -1 if waits_in_stream or forced in ("one_shot", "two_shot") else LL_BYTES // peers
+    ll_bytes = (
+        -1 if waits_in_stream or forced in ("one_shot", "two_shot") else limits.ll_bytes // peers
+    )
     return Geometry(
         rank,
         size,
         channels_max,
-        abi.SLOT_PACKS if waits_in_stream else KERNEL_WAIT_SLOT_PACKS,
+        abi.SLOT_PACKS if waits_in_stream else limits.slot_packs,
         one_shot_bytes_max={"one_shot": _ANY_SIZE, "two_shot": 0}.get(forced, one_shot),
         ll_bytes_max=_ANY_SIZE if forced == "packets" else ll_bytes,
         is_ring=forced == "ring" and size > 1,
-        uses_copy_engine=forced == "copy_engine",
+        uses_copy_engine=forced == "copy_engine" and fabric is not Fabric.PINNED,
         is_tunable=forced == "auto" and not waits_in_stream,
+        fabric=fabric,
+        barrier_packs=0 if waits_in_stream else limits.barrier_packs,
     )
 
 
@@ -144,6 +177,10 @@ def name_of(planned: Planned) -> str:
     return "packets" if planned.protocol is KernelProtocol.LL else str(planned.protocol)
 
 
+def members(ranks: abi.Ranks, size: int) -> list[int]:
+    return [(ranks.first + k) % size for k in range(ranks.count)]
+
+
 def is_pairwise(signature: Signature) -> bool:
     """Whether no rank knows the longest part, and so the number of phases, before the call runs."""
     return signature.collective == Collective.ALL_TO_ALL and signature.counts_digest != 0
@@ -160,11 +197,13 @@ def plan_for(
     is_ring = protocol is KernelProtocol.RING
     phases = tiles.rounds * (route.hops + 1) if is_ring else tiles.rounds + route.hops
     packs = _longest(route, abi.PACK_BYTES)
-    # All ranks of an all_gather read the same data. If they keep pace, only the first fetches it
-    # from memory.
-    is_paced = signature.collective == Collective.ALL_GATHER
-    pieces = geometry.size if is_paced else _cells(geometry, route)
-    direct = _spread(packs, tiles.channels, min(DIRECT_CELL_PACKS, DIRECT_ROUND_PACKS // pieces))
+    # All ranks of an all_gather read the same data. If they share a GPU and keep pace, only the
+    # first fetches it from memory.
+    is_paced = signature.collective == Collective.ALL_GATHER and geometry.fabric is Fabric.ONE_GPU
+    pieces, limits = geometry.size if is_paced else _cells(geometry, route), LIMITS[geometry.fabric]
+    direct_cell = min(limits.direct_cell_packs, limits.direct_round_packs // pieces)
+    direct = _spread(packs, tiles.channels, direct_cell)
+    all_bytes = packs * abi.PACK_BYTES * geometry.size
     packed = struct.pack("<7Q", *signature)
     plan = abi.KernelPlan(
         digest=int.from_bytes(hashlib.blake2b(packed, digest_size=8).digest()),
@@ -178,12 +217,17 @@ def plan_for(
         channels=tiles.channels,
         hops=route.hops,
         pairwise=is_pairwise(signature),
-        is_long=packs * abi.PACK_BYTES * geometry.size >= _LONG_CALL_BYTES,
+        is_long=all_bytes >= _LONG_CALL_BYTES,
+        root=signature.root,
         sent=tuple(route.sent),
         received=tuple(route.received),
     )
     threads = tiles.cell if protocol is KernelProtocol.LL else abi.THREADS
-    return Planned(plan, protocol, tiles.channels, threads, phases)
+    # Only the bulk kernel has two hops for a rooted collective.
+    is_bulk = all_bytes // tiles.channels >= limits.bulk_bytes_min or (
+        route.hops == 2 and signature.collective in ROOTED
+    )
+    return Planned(plan, protocol, tiles.channels, threads, phases, is_bulk)
 
 
 def _divisor(geometry: Geometry, signature: Signature) -> int:
@@ -215,23 +259,52 @@ def _choose(
         )
     if nbytes <= geometry.ll_bytes_max:
         words = _longest(route, abi.WORD_BYTES)
-        cell_max = min(abi.LINES_PER_CHANNEL // cells, abi.THREADS)
-        channels = min(
-            ceil_div(words, min(_CHANNEL_WORDS_MIN, cell_max // _WARP * _WARP)),
-            geometry.channels_max,
-        )
-        if (tiles := _spread(words, channels, cell_max)).rounds == 1:
-            return KernelProtocol.LL, route, tiles
-    if signature.collective == Collective.ALL_REDUCE and nbytes > geometry.one_shot_bytes_max:
-        shares, others = _shares(geometry, nbytes), _others(geometry)
-        route = _Route(shares, shares, others, others, own_cells=True, hops=2)
+        channels_max = min(geometry.channels_max, abi.LL_CHANNELS_MAX)
+        channels = min(ceil_div(words, _CHANNEL_WORDS_MIN), channels_max)
+        if (tiles := _spread(words, channels, abi.THREADS)).rounds == 1:
+            return (
+                KernelProtocol.LL,
+                route._replace(targets=_readers(geometry, signature, route)),
+                tiles,
+            )
+    if nbytes > geometry.one_shot_bytes_max and (
+        two_shot := _two_shot(geometry, signature, nbytes)
+    ):
         # Results take one cell more.
-        return (
-            KernelProtocol.PHASES,
-            route,
-            _tile(geometry, route, abi.SLOT_PACKS // (geometry.size + 1)),
-        )
+        cell_max = abi.SLOT_PACKS // (geometry.size + 1)
+        return KernelProtocol.PHASES, two_shot, _tile(geometry, two_shot, cell_max)
     return KernelProtocol.PHASES, route, _tile(geometry, route)
+
+
+def _readers(geometry: Geometry, signature: Signature, route: _Route) -> tuple[int, int]:
+    """The ranks to which LL lines go. A route names only the cell, where one serves all readers."""
+    is_to_root = signature.collective in (Collective.REDUCE, Collective.GATHER)
+    if not route.targets[1] or (is_to_root and geometry.rank == signature.root):
+        return 0, 0
+    return (signature.root, 1) if is_to_root else _others(geometry)
+
+
+def _two_shot(geometry: Geometry, signature: Signature, nbytes: int) -> _Route | None:
+    """Splits the array into shares, if that takes load off some rank's link."""
+    size, root, others, nobody = geometry.size, signature.root, _others(geometry), (0, 0)
+    if signature.collective == Collective.ALL_REDUCE:
+        shares = _shares(nbytes, size)
+        return _Route(shares, shares, others, others, own_cells=True, hops=2)
+    is_forced = geometry.one_shot_bytes_max == 0
+    if size < 3 or (geometry.fabric is Fabric.ONE_GPU and not is_forced):
+        return None
+    # The root has no share, since its link carries the whole array anyway.
+    shares, is_root = _shares(nbytes, size - 1), geometry.rank == root
+    shares.insert(root, (0, 0))
+    if signature.collective == Collective.REDUCE:
+        received, sources = (shares, others) if is_root else ((), nobody)
+        return _Route(shares, received, others, sources, own_cells=True, hops=2)
+    # In pinned memory, the root writes the array only once for all its readers.
+    if signature.collective == Collective.BROADCAST and (
+        geometry.fabric is not Fabric.PINNED or is_forced
+    ):
+        return _Route(shares, shares, others if is_root else nobody, others, own_cells=True, hops=2)
+    return None
 
 
 def _pairwise(
@@ -250,10 +323,10 @@ def _joined(sizes: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
 
 
-def _shares(geometry: Geometry, nbytes: int) -> list[tuple[int, int]]:
+def _shares(nbytes: int, count: int) -> list[tuple[int, int]]:
     alignment = _WARP * abi.PACK_BYTES
-    share = ceil_div(nbytes, geometry.size * alignment) * alignment
-    return _joined([max(min(share, nbytes - rank * share), 0) for rank in range(geometry.size)])
+    share = ceil_div(nbytes, count * alignment) * alignment
+    return _joined([max(min(share, nbytes - index * share), 0) for index in range(count)])
 
 
 def _blocks(
@@ -305,7 +378,7 @@ def _ring_route(geometry: Geometry, signature: Signature, lengths: tuple[int, ..
     if signature.collective == Collective.REDUCE_SCATTER:
         own = [(0, blocks[geometry.rank][1])] * size
         return _Route(blocks, own, nobody, nobody, own_cells=False, hops=size - 1)
-    shares = _shares(geometry, blocks[0][1])
+    shares = _shares(blocks[0][1], size)
     has_output = signature.collective == Collective.ALL_REDUCE or geometry.rank == signature.root
     return _Route(shares, shares if has_output else (), nobody, nobody, False, hops=2 * size - 2)
 
@@ -321,7 +394,10 @@ def _longest(route: _Route, unit_bytes: int) -> int:
 def _tile(geometry: Geometry, route: _Route, cell_max: int = abi.SLOT_PACKS) -> _Tiles:
     packs, cells = _longest(route, abi.PACK_BYTES), _cells(geometry, route)
     channels = min(ceil_div(packs * cells, _CHANNEL_PACKS_MIN), geometry.channels_max)
-    return _spread(packs, channels, min(geometry.slot_packs // cells, cell_max))
+    slot_packs = geometry.slot_packs
+    if barrier := geometry.barrier_packs:
+        slot_packs = min(slot_packs, max(math.isqrt(barrier * packs * cells // channels), barrier))
+    return _spread(packs, channels, min(slot_packs // cells, cell_max))
 
 
 def _spread(units: int, channels: int, cell_max: int) -> _Tiles:

@@ -19,7 +19,6 @@ from elastic_comm.config import tuning
 from elastic_comm.core.calls import (
     IN_BLOCKS,
     REDUCING,
-    ROOTED,
     TYPE_NAMES,
     Collective,
     Signature,
@@ -34,7 +33,7 @@ from elastic_comm.cuda.internode.sizes import (
     STAGING_BYTES,
     WORK_BYTES,
 )
-from elastic_comm.cuda.intranode import plans
+from elastic_comm.cuda.intranode import plans, traffic
 from elastic_comm.dispatch import backends
 from elastic_comm.dispatch.routing import Query, Rule, route, tuned_path
 from elastic_comm.errors import ConfigError
@@ -57,7 +56,6 @@ COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
 
 _WITH_KERNELS = (*REDUCING, Collective.BROADCAST, Collective.ALL_GATHER)  # Across hosts.
-_TO_ROOT = (Collective.REDUCE, Collective.GATHER)
 
 
 class Prediction(NamedTuple):
@@ -71,11 +69,11 @@ class Prediction(NamedTuple):
 def route_of(
     cluster: Cluster, collective: Collective, *, on_gpu: bool = True, tuned: str | None = None
 ) -> Rule:
-    """As the dispatcher's, once the group has learnt whether its GPUs have peer access."""
+    """As the dispatcher's."""
     on_gpu &= collective is not Collective.BARRIER  # It has no array.
     shares_memory = not any(cluster.topology.domains)
     query = Query(collective, on_gpu, cluster.transports, cluster.size, shares_memory)
-    return route(query._replace(has_peer_access=_have_a_ring(cluster.gpus), tuned=tuned))
+    return route(query._replace(tuned=tuned))
 
 
 def _have_a_ring(gpus: Sequence[Gpu]) -> bool:
@@ -180,31 +178,31 @@ def _in_kernel(
     size = len(gpus)
     # The setting `algo` forces these two on the GPU as well.
     protocol = forced if forced in ("one_shot", "two_shot") else "auto"
-    geometry = plans.geometry_for(
-        0,
-        size,
-        plans.CHANNELS_ACROSS_GPUS,
-        False,
-        protocol if all_have_peer_access(gpus) else "ring",
-    )
+    fabric = plans.Fabric.PEER_ACCESS if _have_a_ring(gpus) else plans.Fabric.PINNED
+    if fabric is plans.Fabric.PEER_ACCESS and not all_have_peer_access(gpus):
+        protocol = "ring"
+    geometry = plans.geometry_for(0, size, plans.CHANNELS_ACROSS_GPUS, False, protocol, fabric)
+    geometry = plans.tuned(geometry, tuned)
     signature = Signature(collective, TYPE_NAMES.index("uint8"), elements=block)
-    planned = plans.plan_for(plans.tuned(geometry, tuned), signature, (), False)
-    name, pairs = plans.name_of(planned), list(itertools.permutations(gpus, 2))
-    blocks: float = 1  # That go from one GPU of each pair to the other.
-    if collective in ROOTED:
-        pairs = [pair for pair in pairs if pair[collective in _TO_ROOT] is gpus[0]]
+    planned = plans.plan_for(geometry, signature, (), False)
+    transfers: list[tuple[Gpu | None, Gpu | None, float]]
     if planned.protocol is plans.KernelProtocol.RING:
-        pairs, blocks = _neighbours(_ring(gpus)), _blocks_round_a_ring(collective, size)
-    elif planned.protocol is plans.KernelProtocol.LL:
-        blocks = 2  # Half of each line is its tag.
-    elif planned.plan.hops == 2:
-        blocks = 2 / size
+        round_the_ring = block * _blocks_round_a_ring(collective, size)
+        transfers = [(*pair, round_the_ring) for pair in _neighbours(_ring(gpus))]
+    else:
+        by_rank: dict[int | None, Gpu] = dict(enumerate(gpus))
+        transfers = [
+            (by_rank.get(source), by_rank.get(target), nbytes)
+            for source, target, nbytes in traffic.transfers_of(geometry, signature)
+        ]
     loads: defaultdict[object, float] = defaultdict(float)
-    for source, reader in pairs:
-        for link, nanoseconds in _links_between(source, reader):
-            loads[link] += nanoseconds
-    moving = blocks * block * max(loads.values()) / LINK_EFFICIENCY
-    return name, KERNEL_NANOSECONDS + (planned.phases - 1) * BARRIER_NANOSECONDS + moving
+    for source, target, nbytes in transfers:
+        for link, nanoseconds in _links_between(source, target):
+            loads[link] += nbytes * nanoseconds
+    moving = max(loads.values(), default=0) / LINK_EFFICIENCY
+    return plans.name_of(planned), KERNEL_NANOSECONDS + (
+        planned.phases - 1
+    ) * BARRIER_NANOSECONDS + moving
 
 
 def _ring(gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -224,9 +222,12 @@ def _blocks_round_a_ring(collective: Collective, size: int) -> float:
     }.get(collective, size - 1)
 
 
-def _links_between(source: Gpu, reader: Gpu) -> Iterator[tuple[object, float]]:
-    """Each link on the way, in its direction, with the nanoseconds that a byte takes of it."""
-    if count := nvlinks(source, reader):
+def _links_between(source: Gpu | None, reader: Gpu | None) -> Iterator[tuple[object, float]]:
+    """Each link on the way, in its direction, with the nanoseconds that a byte takes of it.
+
+    None stands for the host's memory.
+    """
+    if source and reader and (count := nvlinks(source, reader)):
         rate = count * _known(source.nvlink_gbytes, source, "nvlink_gbytes")
         if NVSWITCH in source.nvlinks and NVSWITCH in reader.nvlinks:
             yield from ((("from", source.name), 1 / rate), (("to", reader.name), 1 / rate))
@@ -235,8 +236,9 @@ def _links_between(source: Gpu, reader: Gpu) -> Iterator[tuple[object, float]]:
         return
     for direction, gpu, other in (("from", source, reader), ("to", reader, source)):
         # Other GPUs below the same bridge share its link. A host bridge has none of its own.
-        for bridge in {gpu.name, *gpu.place.path[1:]} - {*other.place.path}:
-            yield ("pcie", direction, bridge), 1 / _pcie_gbytes(gpu)
+        if gpu:
+            for bridge in {gpu.name, *gpu.place.path[1:]} - {*(other.place.path if other else ())}:
+                yield ("pcie", direction, bridge), 1 / _pcie_gbytes(gpu)
 
 
 def _pcie_gbytes(gpu: Gpu) -> float:

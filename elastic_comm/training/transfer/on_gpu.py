@@ -161,7 +161,8 @@ def _map(
     offers = [_ROW.unpack(each) for each in group.exchange(Purpose.STATE, row)[:donors]]
     if not (piece_bytes := min(each[2] for each in offers)):
         return None
-    if group.rank >= donors and all(may_access(device, each[0]) for each in offers):
+    may_map = group.rank >= donors and group.services.config.cuda_peer_access
+    if may_map and all(may_access(device, each[0]) for each in offers):
         with contextlib.suppress(DriverError):
             for rank, (_, size, _) in enumerate(offers):
                 memory = DeviceMemory.of_peer(device, group.fetch(rank, _OFFER), size)
