@@ -50,12 +50,14 @@ from elastic_comm.training.rehearsal import Rehearsal, warming_up
 from elastic_comm.training.saving import SaveHooks, SaveStatus
 from elastic_comm.training.sharded_loop import ShardedLoop
 from elastic_comm.training.step import Step
+from elastic_comm.training.transfer.on_host import PACKED_BYTES_MAX
 from elastic_comm.training.transfer.protocol import donate, receive
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.device.peak import PeakKernel
 
 __all__ = [
+    "PACKED_BYTES_MAX",
     "Attempt",
     "Bindings",
     "CallWork",

@@ -67,7 +67,7 @@ def train(comm, device="cpu", *, exact=True, fault=None, waits=True, **options):
     With the fault "slow", a donor sends no further piece until it has computed a micro-batch.
     """
     prepare_worker()
-    trainer.BESIDE_STEP_BYTES_MIN, has_computed = 0, threading.Event()
+    trainer.BESIDE_STEP_BYTES_MIN, has_computed = 1, threading.Event()
     if not options.get("sampled"):  # There the second donor has nothing to send.
         protocol.STRIPED_BYTES_MIN = 0
     strikes = {"die": die, "slow": lambda: until(has_computed.is_set, "a micro-batch"), None: bool}
@@ -103,7 +103,9 @@ def train(comm, device="cpu", *, exact=True, fault=None, waits=True, **options):
 
 def train_on(host, device, options):
     gpu = 0 if device == "cuda" else None
-    return posing(host, {}, lambda comm: train(comm, device, **options), device=gpu)
+    return posing(
+        host, options.get("settings", {}), lambda comm: train(comm, device, **options), device=gpu
+    )
 
 
 def join(job, device, members, joiners, **options):

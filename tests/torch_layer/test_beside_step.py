@@ -68,6 +68,19 @@ def test_the_others_wait_for_a_joiner_neither_to_draw_samples_nor_to_count_label
         assert_same(state, expected, 1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("exact", [True, pytest.param(False, marks=pytest.mark.soak)])
+def test_a_joiner_without_a_share_takes_part_in_the_guards_trials(warm_job, exact):
+    options = {"exact": exact, "settings": {"recompute_share": 1}}
+    outcomes = results(join(warm_job, "cpu", [("a", None), ("b", None)], [("a", None)], **options))
+    index = JOINED_AT - 1  # The vote of that step's first trial admits it.
+    assert counts_at(index, outcomes) == [3, 3, 0]
+    assert (index, False, 3) in outcomes[2][0]
+    expected = undisturbed(warm_job, "cpu", exact=exact)
+    for _, state in outcomes:
+        assert_same(state, expected, 0 if exact else 1e-9)
+
+
 def test_shares_pass_over_idle_ranks():
     team = Team(None, range(5), 0, idle=(0, 3))
     assert team.shares == 3 and list(map(team.share_of, range(5))) == [None, 0, 1, None, 2]

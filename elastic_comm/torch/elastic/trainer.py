@@ -12,6 +12,7 @@ import torch
 
 from elastic_comm.api.communicator import Communicator, Status
 from elastic_comm.api.integration import (
+    PACKED_BYTES_MAX,
     Attempt,
     Bindings,
     CallerFrame,
@@ -37,7 +38,7 @@ from elastic_comm.torch.loop.trainer import Trainer
 from elastic_comm.torch.loop.training_state import TrainingState
 from elastic_comm.torch.model.state import check_model, gpu_of
 
-# Of the parameters. A smaller state has arrived sooner than a joiner would compute its share.
+# Of the large parameters. Less has arrived sooner than a joiner would compute its share.
 BESIDE_STEP_BYTES_MIN = 32 << 20
 
 
@@ -155,8 +156,8 @@ class Elastic:
 
     def _spares_joiners(self, progress: Progress) -> bool:
         """With a stream, no step can begin before each rank has said what it has read."""
-        nbytes = sum(each.nbytes for each in self._state.parameters.all())
-        is_large = nbytes >= BESIDE_STEP_BYTES_MIN
+        sizes = (each.nbytes for each in self._state.parameters.all())
+        is_large = sum(size for size in sizes if size > PACKED_BYTES_MAX) >= BESIDE_STEP_BYTES_MIN
         return is_large and progress.loader.is_random_access and not self._steps_begin_together
 
     def _warm_up(self, gpu: Any) -> None:
