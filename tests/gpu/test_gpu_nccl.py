@@ -374,24 +374,28 @@ def test_a_large_message_is_what_was_sent_and_passes_a_collective(pool):
 
 def receive_early_and_late(comm):
     import cupy
+    import torch
 
     from elastic_comm.cuda.nccl import staging
 
     x = cupy.asarray(np.full(1 << 18, comm.rank))
+    targets = [x, torch.from_dlpack(x)] if torch.cuda.is_available() else [x]
+    cases = list(itertools.product(targets, [(False, True), (True, True), (True, False)]))
     if comm.rank == 1:
-        for _ in range(4):
+        for _ in range(1 + len(cases)):
             comm.send(x, 0)
         return
     comm.recv(x, 1)
     stream, lazy = cupy.cuda.get_current_stream(), staging.Temporary.for_any_stream
-    for is_busy, blocking in ((False, True), (True, True), (True, False)):
+    for target, (is_busy, blocking) in cases:
         x[...] = 7
         stream.synchronize()
         if is_busy:
-            keep_stream_busy(0.5)
+            keep_stream_busy(0.3)
         with mock.patch.object(staging.Temporary, "for_any_stream", wraps=lazy) as allocate:
-            comm.recv(x, 1) if blocking else comm.recv(x, 1, blocking=False).wait()
-        assert allocate.call_count <= is_busy
+            comm.recv(target, 1) if blocking else comm.recv(target, 1, blocking=False).wait()
+        # On a crowded GPU the message may take longer than the stream's work.
+        assert (not stream.done) <= allocate.call_count <= is_busy
         assert set(x.get()) == {1}
 
 
