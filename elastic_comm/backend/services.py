@@ -22,7 +22,7 @@ class Services(Protocol):
         """Makes the links to these ranks that a large generation does not make by itself."""
 
     def connect_stripes(self, generation: Generation, ranks: list[int], count: int) -> None:
-        """Gives each TCP link to these ranks `count` connections."""
+        """Gives each link to these ranks `count` stripes, if this rank is the end that dials."""
 
     def offer(self, name: str, descriptor: int) -> None:
         """Lets members on this host fetch a copy of a file descriptor, until it is withdrawn."""

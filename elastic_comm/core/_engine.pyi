@@ -297,11 +297,19 @@ class RdmaDevice:
 
     def clear_failures(self) -> None: ...
 
-class DeviceRegion:
+FENCED: str  # The failure of a rail that was closed only so that no late write arrives.
+
+class RegisteredMemory:
+    """See engine/transport/rdma/registered_memory.h."""
+
     bytes_sent: int
-    def __init__(self, address: int, nbytes: int, /) -> None: ...
+    bytes_received: int
+    def __init__(self, address: int, nbytes: int, is_on_device: bool, /) -> None: ...
+    def note_file(self, descriptor: int, /) -> None:
+        """It maps that file from its start, so TCP can send from it with no copy."""
+
     def register(self, device: RdmaDevice, dma_buf: int, /) -> None:
-        """As peer memory, with -1 for the descriptor."""
+        """By its address, with -1 for the descriptor."""
 
     def deregister(self) -> None: ...
     def deregister_from(self, device: RdmaDevice, /) -> None: ...
@@ -317,7 +325,7 @@ class Rail:
     def allow_sending(self) -> None: ...
     def give_up(self) -> None: ...
     def begin_proof(self) -> None: ...
-    def begin_trial(self, region: DeviceRegion, offset: int, /) -> None: ...
+    def begin_trial(self, memory: RegisteredMemory, offset: int, /) -> None: ...
     def proof_has_ended(self) -> bool: ...
 
 class RdmaLinkState:
@@ -354,52 +362,82 @@ class RdmaLinkState:
         /,
     ) -> bool: ...
 
-class Rounds:
-    """The engine's part of a proxy call. See engine/core/proxy.h."""
+class Schedule:
+    """One rank's part in a call between hosts. Its peers are ranks of the generation."""
 
+    peers: list[int]
+    fits_one_kernel: bool
     def __init__(
         self,
         generation: Generation,
         group_id: int,
         rank: int,
         members: Sequence[int],
-        plan: Plan,
-        slice_bytes: int,
-        barrier: Plan,
-        count: int,
-        stripes: int,
-        part_bytes: Sequence[int],
-        piece_bytes: Sequence[int],
-        on_device: Sequence[int],
-        in_place: bool,
-        input_weight: int,
+        steps: Sequence[tuple[object, ...]],
+        transfers: Sequence[tuple[object, ...]],
+        is_resident: bool,
+        barrier: Plan | None,
+        streams: int,
         /,
     ) -> None: ...
-    @property
-    def peers(self) -> list[int]: ...
-    def peers_on_rails(self) -> list[int]: ...
+    def peers_without_rails(self) -> list[int]: ...
+    def queue(
+        self,
+        bases: Sequence[int],
+        counters: int,
+        function: int,
+        layouts: int,
+        streams: Sequence[int],
+        events: Sequence[int],
+        token: int,
+        ticket: int,
+        timeout: float,
+        /,
+    ) -> None:
+        """Queues the GPU's half. See engine/cuda/pipeline_launch.h."""
 
 def has_stripe(generation: Generation, rank: int, number: int, /) -> bool: ...
 def attach_stripe(generation: Generation, rank: int, number: int, data: int, /) -> bool:
-    """False unless that rank has a TCP link. See engine/core/stripe_pool.h."""
+    """False unless that rank has a network link. See engine/transport/stripes.h."""
 
 class ProxyCall:
+    token: int
     call_id: int
     failed: bool
     def done(self) -> bool: ...
     def wait(self, seconds: float, /) -> bool: ...
 
-class StagingBuffers:
+class Counters:
+    """See engine/proxy/counters.h."""
+
+    BYTES: int
+    LEFT_OFFSET: int
+    VERIFIED_OFFSET: int
     address: int
-    def __init__(self, engine: Engine, depth: int, buffer_bytes: int, /) -> None: ...
-    def add_device_send_buffers(self, region: DeviceRegion, /) -> None: ...
+    turn: int
+    left: int
+    calls_overlapped: bool
+    replays_pending: int
+    def __init__(self, engine: Engine, /) -> None: ...
+    def retire(self) -> None:
+        """A later replay passes its gates, does nothing, and leaves its token in `turn`."""
+
     def submit(
         self,
-        rounds: Rounds,
+        schedule: Schedule,
+        network: RegisteredMemory,
         signature: _Signature,
-        first_ticket: int,
-        fault_address: int,
         overlapped: bool,
         timeout: float,
         /,
     ) -> ProxyCall: ...
+    def submit_at_replays(
+        self,
+        schedule: Schedule,
+        network: RegisteredMemory,
+        signature: _Signature,
+        stream: int,
+        timeout: float,
+        /,
+    ) -> int:
+        """Captures a host function that submits the engine's half, and returns its token."""

@@ -33,6 +33,8 @@ class BackendServices(Services, Protocol):
     @property
     def gpudirect(self) -> GpuDirect: ...
 
+    def job_size(self) -> int: ...
+
     def domain_fallbacks(self) -> Counter: ...
 
     def note_nccl_set_up(self, way: str, seconds: float) -> None: ...
@@ -117,7 +119,8 @@ def internode(backends: Backends) -> Backend:
 
     services, kernels = backends.services, backends.get(intranode)
     fallbacks = services.domain_fallbacks()
-    return InternodeBackend(backends.gpu, kernels, services.engine, services.gpudirect, fallbacks)
+    engine, ranks = services.engine, services.job_size()
+    return InternodeBackend(backends.gpu, kernels, engine, services.gpudirect, fallbacks, ranks)
 
 
 def p2p(backends: Backends) -> Backend:

@@ -135,8 +135,8 @@ class Links:
         return member_id in self._dials and not self._dials[member_id].done()
 
     def connect_stripes(self, generation: "Generation", ranks: Iterable[int], count: int) -> None:
-        """Adds to TCP links, which may be yet to come, until each has that many connections."""
-        for rank, number in itertools.product(ranks, range(1, count)):
+        """Adds to network links, which may be yet to come, until each has that many stripes."""
+        for rank, number in itertools.product(ranks, range(count)):
             key = generation.member_ids[rank], number
             if rank < generation.rank and key not in self._dialling_stripes:
                 self._dialling_stripes.add(key)

@@ -1,8 +1,8 @@
 """Makes the links to members with which no memory is shared. Runs on the control thread.
 
 Such a link has two TCP connections, for data and for notices. Where both ends have RDMA, they first
-connect rails, and the data connection is then only the last resort. Without RDMA, large calls on
-GPU arrays add further connections, the stripes of engine/core/stripe_pool.h.
+connect rails, and the data connection is then only the last resort. Without rails, large calls on
+GPU arrays add further connections, the stripes of engine/transport/stripes.h.
 """
 
 import asyncio

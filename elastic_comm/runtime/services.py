@@ -42,6 +42,10 @@ class AgentServices:
     def gpudirect(self) -> GpuDirect:
         return self._agent.links.rdma.gpudirect
 
+    def job_size(self) -> int:
+        generation = self._agent.generation
+        return generation.size if generation else 1
+
     def domain_fallbacks(self) -> Counter:
         return self._agent.metrics.domain_fallbacks
 

@@ -8,7 +8,8 @@ from prometheus_client.registry import Collector
 from elastic_comm.host.rdma.transport import Rdma
 
 _FALLBACKS = "Times that a worker with RDMA devices had to do without them."
-_DIRECT_FALLBACKS = "Times that a worker's RDMA devices turned out not to read its GPU's memory."
+_DIRECT_FALLBACKS = "Times that a worker's RDMA devices turned out not to reach its GPU's memory."
+_WRITTEN = "Bytes that RDMA devices wrote straight into inboxes."
 
 
 class RailCollector(Collector):
@@ -30,6 +31,11 @@ class RailCollector(Collector):
                 family.add_metric([*self._labels, port], value)
             yield family
         direct = self._rdma.gpudirect
+        name = "inbox_received_bytes"
+        written = CounterMetricFamily(f"elastic_comm_{name}", _WRITTEN, labels=[*names, "memory"])
+        for memory in ("pinned", "gpu"):
+            written.add_metric([*self._labels, memory], direct.bytes_received(memory == "gpu"))
+        yield written
         for name, meaning, count in (
             ("rdma_fallbacks", _FALLBACKS, totals.fallbacks),
             ("gpudirect_fallbacks", _DIRECT_FALLBACKS, direct.fallbacks),

@@ -110,7 +110,10 @@ void Driver::end_generation(Generation& generation, bool reuse_arena) {
   const ExclusiveAccess exclusive(*this);
   admit();
   fail_stopped();
-  for (const auto& link : generation.links()) link->reset(nullptr, -1);
+  for (const auto& link : generation.links()) {
+    link->reset(nullptr, -1);
+    link->fence();
+  }
   generation.detach_links();
   segment_->retire_arrays(generation.number);
   if (reuse_arena) segment_->retire_arena(generation.number);
@@ -190,7 +193,9 @@ void Driver::drive(const Operation* awaited, Clock::time_point until) {
     const Backoff::Contention others = contention();
     shares_core_ |= others == Backoff::kCertain;
     if (others == Backoff::kNone) next_look = passes + kPassesWithoutClock;
-    if (!backoff_.wait(now, others) && sleep(std::min(until, now + kSleepMax))) {
+    const bool has_slack = std::all_of(lanes_.begin(), lanes_.begin() + busy_lanes_,
+                                       [](const Lane& lane) { return lane.front()->has_slack(); });
+    if ((has_slack || !backoff_.wait(now, others)) && sleep(std::min(until, now + kSleepMax))) {
       backoff_.on_progress();
     }
   }
@@ -346,7 +351,7 @@ bool Driver::sleep(Clock::time_point until) {
     until = now + operation.sleep_time(now, until - now);
     if (busy_lanes_ > 1) operation.release_cells();
     for (const Link* link : operation.links()) how = std::max(how, link->before_sleep(poll_fds_));
-    if (waiting.size() < kWaitingMax)
+    if (waiting.size() < kWaitingMax && !operation.is_standing())
       waiting.push_back({operation.group(), operation.call(), operation.peer()});
   }
   {

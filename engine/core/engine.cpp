@@ -83,6 +83,7 @@ void Engine::close() {
   generation_.reset();
   monitor_.stop();
   driver.stop();
+  stripe_pool.stop();
 }
 
 void Engine::release() {

@@ -3,6 +3,7 @@
 
 #include "core/driver.h"
 #include "core/monitor.h"
+#include "core/stripe_pool.h"
 #include "transport/shm_link.h"
 
 namespace elastic {
@@ -18,6 +19,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<Segment> segment = std::make_shared<Segment>();
   const std::shared_ptr<Events> events = std::make_shared<Events>();
   const std::shared_ptr<Recorder> recorder = std::make_shared<Recorder>();
+  StripePool stripe_pool{segment};
   Driver driver;
 
   // Ends the current generation, and keeps its working links to the members that stay.

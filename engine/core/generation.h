@@ -80,7 +80,7 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
   // heartbeat.
   std::vector<int> yet_to_enter(uint32_t call_number) const;
 
-  bool stopped() const { return stopped_.load(std::memory_order_acquire); }
+  bool stopped() const override { return stopped_.load(std::memory_order_acquire); }
   Fault fault() const;
   void revoke(Fault fault) override;
   // Stops without a fault: peers fail only if they still need this rank.

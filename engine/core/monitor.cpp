@@ -188,7 +188,7 @@ void Monitor::beat(Generation& generation, Link& link, Watch& watch, double seco
   }
   const bool stuck =
       std::exchange(watch.received, link.received()) == link.received() && link.data_missing();
-  watch.stuck_seconds = stuck || link.stripe_is_stuck() ? watch.stuck_seconds + seconds : 0;
+  watch.stuck_seconds = stuck || link.stripes.is_stuck() ? watch.stuck_seconds + seconds : 0;
   watch.silent_seconds += seconds;
   if (std::max(watch.silent_seconds, watch.stuck_seconds) > link_timeout_) {
     generation.lose(link, Fault::kSilent);

@@ -39,25 +39,24 @@ void Operation::prepare(const std::shared_ptr<const RankGroup>& group, const Req
       request.signature.collective == Collective::kAllReduce && input_ == output_;
   non_temporal_ = request.output.size() >= kNonTemporalBytesMin && !is_cached;
 
-  uint32_t lane = group_->collective_lane();
-  peer_ = -1;
-  if (traits_of(request.signature.collective).is_point_to_point) {
-    peer_ = group_->members.at(request.peer);
-    const bool sending = request.signature.collective == Collective::kSend;
-    lane = sending ? group_->message_lane(group_->rank, request.peer)
-                   : group_->message_lane(request.peer, group_->rank);
-  }
+  enter(request.signature, request.peer, timeout);
   // For a message on the GPU, the engine carries only a header.
   bytes_ = peer_ >= 0 ? request.signature.elements * item_bytes(request.signature.dtype)
                       : std::max(request.input.size(), request.output.size());
-  enter(lane, request.signature, timeout);
   // Peers poll these lines, and getting them back is half of a small call's latency. From here that
   // overlaps the way to the first send. Much earlier, the peers would take them again.
   std::ranges::for_each(next_frames_, prefetch_for_writing);
   begin_plan();
 }
 
-void Operation::enter(uint32_t lane, const Signature& signature, double timeout) {
+void Operation::enter(const Signature& signature, int peer, double timeout) {
+  uint32_t lane = group_->collective_lane();
+  peer_ = -1;
+  if (traits_of(signature.collective).is_point_to_point) {
+    peer_ = group_->members.at(peer);
+    lane = signature.collective == Collective::kSend ? group_->message_lane(group_->rank, peer)
+                                                     : group_->message_lane(peer, group_->rank);
+  }
   entered_at_ = Clock::now();
   generation_ = group_->generation.get();
   call_ = generation().enter(lane, peer_, signature);
@@ -105,7 +104,6 @@ void Operation::measure_parts(const Request& request) {
     parts_[i].bytes = !request.lengths.empty() ? request.lengths[i] * item
                       : in_blocks              ? bytes
                                   : std::min(share, bytes - std::min(bytes, i * share));
-    parts_[i].whole_bytes = parts_[i].bytes;
   }
   const auto [input_bytes, output_bytes] = lay_out_parts();
   if ((plan_->reads_input && input_bytes != request.input.size()) ||
@@ -124,12 +122,7 @@ std::pair<size_t, size_t> Operation::lay_out_parts() {
 }
 
 bool Operation::advance() {
-  if (awaits_stream()) {
-    // Once the generation has stopped, what has arrived may be zeros in place of GPU data.
-    if (!proxy_->is_ready(rounds_begun_) || generation().stopped()) return false;
-    begin_round();
-    return true;
-  }
+  if (runs_proxy_) return advance_proxy();
   if (tick_ == ticks_ || invalid_) return false;
   if (by_mailbox_) return advance_by_mailbox();
   bool moved = false;
@@ -151,7 +144,7 @@ bool Operation::advance() {
     ++tick_;
     tick_begun_ = false;
     moved = true;
-    if (finished()) proxy_ ? end_plan() : note_next_frames();
+    if (finished()) note_next_frames();
   }
   return moved;
 }
@@ -187,8 +180,7 @@ bool Operation::ready(const Task& task) const {
 }
 
 uint32_t Operation::weight_of(Chunk chunk) const {
-  if (chunk.buffer != Chunk::kInput) return parts_[chunk.part].weight;
-  return proxy_ ? proxy_->rounds->input_weight : 1;
+  return chunk.buffer == Chunk::kInput ? 1 : parts_[chunk.part].weight;
 }
 
 // How many ranks have contributed to each source. The first slice finds that out for all others.
@@ -227,8 +219,7 @@ void Operation::combine_operands(const Combine& combine, std::byte* target, size
                                  std::span<const uint32_t> weights, bool non_temporal) {
   const Signature& signature = call_.signature;
   const size_t elements = bytes / item_bytes(signature.dtype);
-  const bool divides = signature.reduction == Reduction::kAvg && combine.final &&
-                       signature.purpose != kPartialPurpose;
+  const bool divides = signature.reduction == Reduction::kAvg && combine.final;
   if (operands_.size() == 1 && !divides) {
     if (operands_[0] == target) return;
     (non_temporal ? copy_non_temporal : copy_bytes)(target, operands_[0], bytes);
@@ -252,10 +243,11 @@ void Operation::release_cells() {
 }
 
 void Operation::check(bool overdue) {
+  if (runs_proxy_) return check_proxy(overdue);
   auto fail = [this](Fault::Kind kind, int culprit) {
     generation().revoke({kind, culprit, generation().rank, call_});
   };
-  for (int peer : awaits_stream() ? std::span<const int>() : plan_->peers) {
+  for (int peer : plan_->peers) {
     const int rank = group_->members[peer];
     Link* link = generation().link(rank);
     if (!link && generation().absent(rank)) return fail(Fault::kLeft, rank);
@@ -282,7 +274,7 @@ int Operation::straggler() const {
       if (link && !link->health.has_entered(generation().number, call_.number)) return rank;
     }
   }
-  if (awaits_stream()) return straggler_of_stripes();
+  if (runs_proxy_) return proxy_->awaited(generation());
   auto waits_too = [this](const Link* link) {
     return link && link->health.waits_in == id_of(call_);
   };

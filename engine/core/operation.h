@@ -61,12 +61,11 @@ class Operation {
   // Throws std::invalid_argument if the plan does not fit the arrays. An object can be used again.
   void prepare(const std::shared_ptr<const RankGroup>& group, const Request& request,
                const std::shared_ptr<const Plan>& plan, double timeout, const Segment& segment);
-  // A proxy call, whose data a GPU's stream copies in and out. The stream continues however the
-  // call ends.
+  // A collective that a proxy runs, for a GPU. The barrier, if there is one, runs after it.
   void prepare(std::shared_ptr<const RankGroup> group, const Signature& signature, double timeout,
-               std::shared_ptr<ProxyOp> proxy);
-  // A further stripe of a proxy call, for a thread of the stripe pool.
-  void prepare(const Operation& first, size_t stripe);
+               std::shared_ptr<Proxy> proxy, std::shared_ptr<const Plan> barrier, bool overlapped);
+  // A proxy that is no call. It has no lane and no deadline.
+  void prepare_standing(std::shared_ptr<const RankGroup> group, std::shared_ptr<Proxy> proxy);
 
   std::atomic<State> state{kDone};
   std::atomic<bool> announce{false};  // Ring the control thread when it ends.
@@ -76,12 +75,13 @@ class Operation {
   const Call& call() const { return call_; }
   bool is_by_mailbox() const { return by_mailbox_; }
   bool is_proxy() const { return proxy_ != nullptr; }
+  bool is_standing() const { return is_standing_; }
   int peer() const { return peer_; }
   Clock::time_point entered_at() const { return entered_at_; }
   int64_t nanoseconds() const { return nanoseconds_; }  // Once it has ended.
   bool shares_lane(const Operation& other) const {
     return call_.lane == other.call_.lane && peer_ == other.peer_ &&
-           &generation() == &other.generation();
+           &generation() == &other.generation() && !is_standing_ && !other.is_standing_;
   }
 
   // The rest is for the driving thread only.
@@ -90,9 +90,10 @@ class Operation {
   void end(State outcome);
   // Moves what it can without blocking, and says whether anything moved.
   bool advance();
-  bool begun() const { return tick_ > 0 || tick_begun_; }
+  bool begun() const { return tick_ > 0 || tick_begun_ || proxy_; }
   void invalidate() { invalid_ = true; }
-  bool finished() const { return tick_ == ticks_ && !invalid_ && !awaits_stream(); }
+  bool finished() const { return tick_ == ticks_ && !invalid_ && !runs_proxy_; }
+  bool has_slack() const { return runs_proxy_ && proxy_->has_slack(); }
   // How long its thread may sleep. Nothing wakes it when a stream has come far enough.
   Clock::duration sleep_time(Clock::time_point now, Clock::duration at_most) const;
   // Revokes the generation if this operation can no longer finish.
@@ -102,21 +103,17 @@ class Operation {
   void release_cells();
   Clock::time_point deadline() const { return deadline_; }
   std::span<Link* const> links() const {
+    if (runs_proxy_) return proxy_->links();
     return by_mailbox_ ? generation().mailboxes.links() : links_;
   }
   bool waits_for(const Link& link) const {
     return by_mailbox_ ? tick_begun_ && std::ranges::count(unheard_, &link) : link.waits();
   }
 
-  // The stripe pool calls these instead of `advance` and `end`.
-  bool advance_stripe();
-  void leave_stripe();
-
  private:
   struct Part {
     size_t bytes, input_offset, output_offset;
-    size_t whole_bytes;  // Of all rounds.
-    uint32_t weight;     // How many ranks have contributed to its first slice so far.
+    uint32_t weight;  // How many ranks have contributed to its first slice so far.
   };
   struct Source {
     const std::byte* local;
@@ -132,17 +129,14 @@ class Operation {
     bool is_first_slice, non_temporal;
   };
 
-  void enter(uint32_t lane, const Signature& signature, double timeout);
+  void enter(const Signature& signature, int peer, double timeout);
   void measure_parts(const Request& request);
   // Returns the bytes of the input and of the output.
   std::pair<size_t, size_t> lay_out_parts();
-  bool awaits_stream() const { return awaits_stream_since_.has_value(); }
-  bool find_stripe_links();
   void begin_plan();
-  void end_plan();
-  void begin_round();
+  bool advance_proxy();
   void end_proxy(bool failed);
-  int straggler_of_stripes() const;
+  void check_proxy(bool overdue);
   void lay_out_posts(const Request& request);
   bool advance_by_mailbox();
   bool open_mailboxes();
@@ -159,10 +153,7 @@ class Operation {
   uint32_t bytes_of(const std::optional<Chunk>& chunk, size_t slice) const;
   void describe(Header& header, const std::optional<Chunk>& chunk, uint32_t bytes) const;
   std::byte* address(Chunk chunk, size_t slice) const;
-  Link* link_to(int group_rank) const {
-    if (stripe_) return stripe_links_.at(group_rank).get();
-    return generation().link(group_->members[group_rank]);
-  }
+  Link* link_to(int group_rank) const { return generation().link(group_->members[group_rank]); }
   bool overwrites(const Combine& combine, size_t slice, const Payload& payload) const;
   void post_receives();
   bool ready(const Task& task) const;
@@ -191,12 +182,9 @@ class Operation {
   size_t slices_ = 0, slot_bytes_ = 0;
   std::byte* scratch_;
 
-  std::shared_ptr<ProxyOp> proxy_;
-  size_t stripe_ = 0;
-  std::map<int, std::shared_ptr<Link>> stripe_links_;  // By rank in the group.
-  uint64_t rounds_begun_ = 0;                          // The last barrier counts as one more.
-  std::optional<Clock::time_point> awaits_stream_since_;
-  Clock::time_point first_round_at_;
+  std::shared_ptr<Proxy> proxy_;
+  bool runs_proxy_ = false, is_standing_ = false, overlapped_ = false;
+  Clock::time_point proxy_moved_at_;
 
   bool by_mailbox_ = false;
   size_t input_bytes_ = 0;   // What this rank posts,

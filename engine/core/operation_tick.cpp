@@ -36,9 +36,8 @@ void Operation::begin_tick() {
 }
 
 bool Operation::travels(const std::optional<Chunk>& chunk, size_t slice) const {
-  // A signal, or an empty chunk, travels once: only the first round's may be awaited by everybody.
-  const bool is_first = slice == 0 && (rounds_begun_ <= 1 || plan_ == proxy_->rounds->barrier);
-  return is_first || (chunk && slice * plan_->slice_bytes < parts_[chunk->part].bytes);
+  // A signal, or an empty chunk, travels once.
+  return slice == 0 || (chunk && slice * plan_->slice_bytes < parts_[chunk->part].bytes);
 }
 
 uint32_t Operation::bytes_of(const std::optional<Chunk>& chunk, size_t slice) const {
@@ -52,7 +51,7 @@ uint32_t Operation::bytes_of(const std::optional<Chunk>& chunk, size_t slice) co
 void Operation::describe(Header& header, const std::optional<Chunk>& chunk, uint32_t bytes) const {
   header.generation = generation().number;
   header.bytes = bytes;
-  header.chunk_bytes = chunk ? parts_[chunk->part].whole_bytes : 0;
+  header.chunk_bytes = chunk ? parts_[chunk->part].bytes : 0;
   header.weight = chunk ? weight_of(*chunk) : 0;
   header.call = call_;
 }
@@ -73,12 +72,7 @@ void Operation::add_sends(const Stage& stage, size_t slice) {
     if (!travels(send.chunk, slice)) continue;
     const uint32_t bytes = bytes_of(send.chunk, slice);
     if (send.chunk) payload.data = address(*send.chunk, slice);
-    if (proxy_ && send.chunk && send.chunk->buffer == Chunk::kInput &&
-        proxy_->rounds->on_device[send.chunk->part]) {
-      payload.data =
-          proxy_->staging->device_send_buffer(rounds_begun_ - 1) + (payload.data - input_);
-      payload.device = proxy_->staging->device.get();
-    } else if (bytes >= kZeroCopyBytesMin && send.chunk->buffer != Chunk::kScratch) {
+    if (bytes >= kZeroCopyBytesMin && send.chunk->buffer != Chunk::kScratch) {
       // A zero-copy send of what the stage overwrites would keep both sides waiting for the other
       // to finish first.
       const auto is_hazard = [&](const Combine& each) {

@@ -31,8 +31,12 @@ struct Driver {
   int (*cuStreamWaitValue64)(Stream, uintptr_t, uint64_t, unsigned);
   int (*cuLaunchHostFunc)(Stream, void (*)(void*), void*);
   int (*cuMemcpyDtoHAsync)(uintptr_t, uintptr_t, size_t, Stream);
-  int (*cuEventRecord)(uintptr_t, Stream);
   int (*cuEventSynchronize)(uintptr_t);
+  int (*cuStreamWriteValue32)(Stream, uintptr_t, uint32_t, unsigned);
+  int (*cuStreamWriteValue64)(Stream, uintptr_t, uint64_t, unsigned);
+  int (*cuMemcpyAsync)(uintptr_t, uintptr_t, size_t, Stream);
+  int (*cuEventRecord)(Event, Stream);
+  int (*cuStreamWaitEvent)(Stream, Event, unsigned);
   nb::handle fail;
 } g_driver{};
 
@@ -45,9 +49,18 @@ void check(int status) {
   if (status) driver().fail(status);
 }
 
+struct Failure {
+  int status;
+};
+thread_local bool t_lacks_gil = false;
+
 // Not a guard object: Python ends a daemon thread here at exit, which no destructor may do.
 template <class Function, class... Arguments>
 void call_without_gil(Function function, Arguments... arguments) {
+  if (t_lacks_gil) {
+    if (const int status = function(arguments...)) throw Failure{status};
+    return;
+  }
   PyThreadState* thread = PyEval_SaveThread();
   const int status = function(arguments...);
   PyEval_RestoreThread(thread);
@@ -68,8 +81,12 @@ void use_driver(nb::callable find, nb::callable fail) {
   look_up(found.cuStreamWaitValue64, "cuStreamWaitValue64");
   look_up(found.cuLaunchHostFunc, "cuLaunchHostFunc");
   look_up(found.cuMemcpyDtoHAsync, "cuMemcpyDtoHAsync");
-  look_up(found.cuEventRecord, "cuEventRecord");
   look_up(found.cuEventSynchronize, "cuEventSynchronize");
+  look_up(found.cuStreamWriteValue32, "cuStreamWriteValue32");
+  look_up(found.cuStreamWriteValue64, "cuStreamWriteValue64");
+  look_up(found.cuMemcpyAsync, "cuMemcpyAsync");
+  look_up(found.cuEventRecord, "cuEventRecord");
+  look_up(found.cuStreamWaitEvent, "cuStreamWaitEvent");
   found.fail = fail.release();
   std::exchange(g_driver, found).fail.dec_ref();
 }
@@ -130,6 +147,42 @@ void copy_in_bursts(std::span<const CopyToHost> copies, size_t chunk_bytes, size
     }
     return 0;
   });
+}
+
+void write32(Stream stream, uintptr_t address, uint32_t value) {
+  call_without_gil(driver().cuStreamWriteValue32, stream, address, value, 0u);
+}
+
+void write64(Stream stream, uintptr_t address, uint64_t value) {
+  call_without_gil(driver().cuStreamWriteValue64, stream, address, value, 0u);
+}
+
+void copy(Stream stream, uintptr_t target, uintptr_t source, size_t bytes) {
+  call_without_gil(driver().cuMemcpyAsync, target, source, bytes, stream);
+}
+
+void record(Event event, Stream stream) { call_without_gil(driver().cuEventRecord, event, stream); }
+
+void wait_for(Stream stream, Event event) {
+  call_without_gil(driver().cuStreamWaitEvent, stream, event, 0u);
+}
+
+void without_gil(const std::function<void()>& work) {
+  int status = 0;
+  std::exception_ptr error;
+  PyThreadState* thread = PyEval_SaveThread();
+  t_lacks_gil = true;
+  try {
+    work();
+  } catch (const Failure& failure) {
+    status = failure.status;
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  t_lacks_gil = false;
+  PyEval_RestoreThread(thread);
+  if (error) std::rethrow_exception(error);
+  check(status);
 }
 
 }  // namespace elastic::cuda

@@ -5,12 +5,14 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 
 namespace elastic::cuda {
 
 using Context = uintptr_t;
 using Stream = uintptr_t;
+using Event = uintptr_t;
 
 struct Kernel {
   uintptr_t function;
@@ -48,5 +50,15 @@ void call_on_host(Stream stream, void (*function)(void*), void* argument);
 // host. A thread that took the GIL for each of many copies would hold the others up as often.
 void copy_in_bursts(std::span<const CopyToHost> copies, size_t chunk_bytes, size_t burst_bytes,
                     Stream stream, uintptr_t event);
+// The driver puts a fence before these two, so whoever sees the value sees the stream's earlier
+// work.
+void write32(Stream stream, uintptr_t address, uint32_t value);
+void write64(Stream stream, uintptr_t address, uint64_t value);
+void copy(Stream stream, uintptr_t target, uintptr_t source, size_t bytes);
+void record(Event event, Stream stream);
+void wait_for(Stream stream, Event event);
+
+// Releases the GIL only once for all the calls above that `work` makes.
+void without_gil(const std::function<void()>& work);
 
 }  // namespace elastic::cuda

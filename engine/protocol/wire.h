@@ -13,7 +13,7 @@ namespace elastic {
 
 static_assert(std::endian::native == std::endian::little, "structures are sent as raw bytes");
 
-constexpr uint32_t kProtocolVersion = 5;
+constexpr uint32_t kProtocolVersion = 6;
 constexpr uint32_t kSliceBytesMax = 1 << 20;
 constexpr uint32_t kTickBytesMax = 4 << 20;
 
@@ -101,7 +101,7 @@ static_assert(std::ranges::all_of(kCollectiveTraits,
               "the rows must be in the order of the collectives");
 
 // The values of Purpose in elastic_comm/core/calls.py that the engine needs.
-constexpr uint8_t kCommitPurpose = 2, kAgreePurpose = 3, kPartialPurpose = 16;
+constexpr uint8_t kCommitPurpose = 2, kAgreePurpose = 3;
 
 struct Signature {
   Collective collective{};
@@ -137,7 +137,8 @@ struct Call {
 // Precedes each slice on a link.
 struct Header {
   uint32_t generation = 0;
-  uint32_t bytes = 0;
+  uint32_t bytes : 24 = 0;
+  uint32_t tag : 8 = 0;  // Frames of one lane and tag are taken in order. Those of plans have 0.
   uint64_t chunk_bytes : 43 = 0;
   uint64_t weight : 21 = 0;  // In a chunk's first slice: how many ranks have contributed to it.
   Call call;

@@ -13,7 +13,8 @@ namespace {
 
 namespace nb = nanobind;
 
-using EndpointFields = std::tuple<uint32_t, uint32_t, uint16_t, int, uint64_t, uint32_t, bool>;
+using EndpointFields =
+    std::tuple<uint32_t, uint32_t, uint16_t, int, uint64_t, uint32_t, bool, uint32_t>;
 
 // Where the system refuses, the thread stays where it may run now.
 void bind_driver(Engine& engine, const std::vector<int>& cores) {
@@ -37,34 +38,42 @@ void bind_rdma(nb::module_& m) {
       .def_prop_ro("failures_fd",
                    [](Held<VerbsDevice>& device) { return device->rail_failed.fd(); })
       .def("clear_failures", [](Held<VerbsDevice>& device) { device->rail_failed.clear(); });
-  nb::class_<Held<DeviceRegion>>(m, "DeviceRegion")
-      .def(nb::new_([](uintptr_t address, size_t bytes) {
-        return Held<DeviceRegion>{
-            std::make_shared<DeviceRegion>(reinterpret_cast<std::byte*>(address), bytes)};
+  using Memory = Held<RegisteredMemory>;
+  nb::class_<Memory>(m, "RegisteredMemory")
+      .def(nb::new_([](uintptr_t address, size_t bytes, bool is_on_device) {
+        return Memory{std::make_shared<RegisteredMemory>(reinterpret_cast<std::byte*>(address),
+                                                         bytes, is_on_device)};
       }))
-      .def_prop_ro("bytes_sent",
-                   [](Held<DeviceRegion>& region) { return region->bytes_sent.load(); })
+      .def("note_file", [](Memory& memory, int file) { memory->file = Descriptor::copy_of(file); })
+      .def_prop_ro("bytes_sent", [](Memory& memory) { return memory->bytes_sent.load(); })
+      .def_prop_ro("bytes_received", [](Memory& memory) { return memory->bytes_received.load(); })
       .def(
           "register",
-          [](Held<DeviceRegion>& region, Held<VerbsDevice>& device, int dma_buf) {
-            auto registration = std::make_unique<Registration>(device.it, *region.it, dma_buf);
-            region->registered[device.it.get()] = std::move(registration);
+          [](Memory& memory, Held<VerbsDevice>& device, int dma_buf) {
+            auto registration = std::make_unique<Registration>(
+                device.it, memory->data, memory->bytes, Registration::kInbox, dma_buf);
+            memory->registered[device->id] = std::move(registration);
           },
           Released())
       .def(
-          "deregister", [](Held<DeviceRegion>& region) { region->registered.clear(); }, Released())
+          "deregister",
+          [](Memory& memory) {
+            memory->registered.clear();
+            memory->file = Descriptor();
+          },
+          Released())
       .def(
           "deregister_from",
-          [](Held<DeviceRegion>& region, Held<VerbsDevice>& device) {
-            region->registered.erase(device.it.get());
-          },
+          [](Memory& memory, Held<VerbsDevice>& device) { memory->registered.erase(device->id); },
           Released());
+  m.attr("FENCED") = Rail::kFenced;
   nb::class_<Held<Rail>>(m, "Rail")
       .def_prop_ro("endpoint",
                    [](Held<Rail>& rail) {
-                     const auto& [number, sequence, lid, mtu, address, key, needs_gid] =
+                     const auto& [number, sequence, lid, mtu, address, key, needs_gid, device] =
                          rail->endpoint();
-                     return EndpointFields{number, sequence, lid, mtu, address, key, needs_gid};
+                     return EndpointFields{number,  sequence, lid,       mtu,
+                                           address, key,      needs_gid, device};
                    })
       .def_prop_ro("failure",
                    [](Held<Rail>& rail) {
@@ -75,15 +84,16 @@ void bind_rdma(nb::module_& m) {
       .def(
           "connect",
           [](Held<Rail>& rail, EndpointFields peer, std::array<uint8_t, 16> gid, bool same_subnet) {
-            const auto& [number, sequence, lid, mtu, address, key, needs_gid] = peer;
-            rail->connect({number, sequence, lid, mtu, address, key, needs_gid}, gid, same_subnet);
+            const auto& [number, sequence, lid, mtu, address, key, needs_gid, device] = peer;
+            rail->connect({number, sequence, lid, mtu, address, key, needs_gid, device}, gid,
+                          same_subnet);
           },
           Released())
       .def("allow_sending", [](Held<Rail>& rail) { rail->may_send = true; })
       .def("give_up", [](Held<Rail>& rail) { rail->given_up = true; })
       .def("begin_proof", [](Held<Rail>& rail) { rail->begin_proof(); })
-      .def("begin_trial", [](Held<Rail>& rail, Held<DeviceRegion>& region,
-                             size_t offset) { rail->begin_trial(*region.it, offset); })
+      .def("begin_trial", [](Held<Rail>& rail, Memory& memory,
+                             size_t offset) { rail->begin_trial(*memory.it, offset); })
       .def("proof_has_ended", [](Held<Rail>& rail) { return rail->proof_has_ended(); });
   nb::class_<Held<RdmaLinkState>>(m, "RdmaLinkState")
       .def(nb::new_([](size_t ring_bytes) {

@@ -7,11 +7,18 @@ namespace {
 
 constexpr size_t kStashBytesMax = 4 * kTickBytesMax;
 
+uint64_t key_of(const Header& header) { return uint64_t{header.tag} << 32 | header.call.lane; }
+
 }  // namespace
 
 void Link::notify(Notice notice, int attached_fd) {
   notice.sent = sent_.load(std::memory_order_relaxed);
   side.send(notice, attached_fd);
+}
+
+void Link::shut_down() {
+  side.socket().shut_down();
+  stripes.shut_down();
 }
 
 void Link::reset(LinkOwner* generation, int peer_rank) {
@@ -26,15 +33,16 @@ void Link::reset(LinkOwner* generation, int peer_rank) {
 
 void Link::send(Outgoing& outgoing) {
   ++outgoing.payload->holders;
-  add_to(traffic->sent, outgoing.header.bytes);
+  // A put counts its own bytes, whichever way they go.
+  if (!outgoing.header.tag) add_to(traffic->sent, outgoing.header.bytes);
   on_send(outgoing);
   send_queue_.push_back(&outgoing);
 }
 
 void Link::expect(Incoming& incoming) {
-  add_to(traffic->received, incoming.expected.bytes);
+  if (!incoming.expected.tag) add_to(traffic->received, incoming.expected.bytes);
   add_to(bytes_expected, incoming.expected.bytes);
-  const auto lane = stash_.find(incoming.expected.call.lane);
+  const auto lane = stash_.find(key_of(incoming.expected));
   if (lane == stash_.end()) return expected_.push_back(&incoming);
   Early frame = std::move(lane->second.front());
   lane->second.pop_front();
@@ -79,26 +87,36 @@ Link::Arrival Link::classify(const Header& header, Incoming*& incoming) {
   }
   if (header.generation < generation_->number) return Arrival::kStale;
   if (header.generation > generation_->number) return Arrival::kNotYet;
-  if ((incoming = take_expected(header.call.lane))) {
+  if ((incoming = take_expected(header))) {
     return accept(header, *incoming) ? Arrival::kExpected : Arrival::kNotYet;
+  }
+  // Different calls may use different tags, and would then wait for each other.
+  for (const Incoming* other : expected_) {
+    const Call& own = other->expected.call;
+    if (own.lane != header.call.lane || own.number != header.call.number ||
+        header.call.signature.pairs_with(own.signature)) {
+      continue;
+    }
+    generation_->report_mismatch(own, peer_rank_, header.call);
+    return Arrival::kNotYet;
   }
   // Another lane needs what lies behind this frame.
   return stash_bytes_ < kStashBytesMax ? Arrival::kStash : Arrival::kNotYet;
 }
 
 void Link::stash(Early frame) {
-  if (Incoming* incoming = take_expected(frame.header.call.lane)) {
+  if (Incoming* incoming = take_expected(frame.header)) {
     return deliver(std::move(frame), *incoming);
   }
   stash_bytes_ += sizeof(Early) + frame.data.size();
-  stash_[frame.header.call.lane].push_back(std::move(frame));
+  stash_[key_of(frame.header)].push_back(std::move(frame));
 }
 
 void Link::report_garbage() { generation_->lose(*this, Fault::kClosed); }
 
-Incoming* Link::take_expected(uint32_t lane) {
-  const auto found = std::ranges::find_if(
-      expected_, [lane](const Incoming* incoming) { return incoming->expected.call.lane == lane; });
+Incoming* Link::take_expected(const Header& header) {
+  const auto found = std::ranges::find(expected_, key_of(header),
+                                       [](const Incoming* each) { return key_of(each->expected); });
   if (found == expected_.end()) return nullptr;
   Incoming* incoming = *found;
   expected_.erase(found);

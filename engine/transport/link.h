@@ -4,6 +4,7 @@
 
 #include <poll.h>
 
+#include <algorithm>
 #include <atomic>
 #include <deque>
 #include <map>
@@ -14,11 +15,11 @@
 #include "telemetry/recorder.h"
 #include "transport/segment.h"
 #include "transport/side_channel.h"
+#include "transport/stripes.h"
 
 namespace elastic {
 
 class Link;
-struct DeviceRegion;
 
 // What a link needs of the generation that it serves. core/generation.h implements it.
 class LinkOwner {
@@ -28,6 +29,7 @@ class LinkOwner {
   const uint32_t number;  // Of the generation.
   const int rank;         // This worker's.
 
+  virtual bool stopped() const = 0;
   // Stops all work here, and then at the peers. Only the first fault counts.
   virtual void revoke(Fault fault) = 0;
   void revoke_as_culprit(Fault::Kind kind, const Call& call = {}) {
@@ -47,10 +49,13 @@ class LinkOwner {
 // One slice on its way to one or more peers.
 struct Payload {
   const std::byte* data = nullptr;
-  const Region* region = nullptr;        // Set if peers may read `data` zero-copy.
-  const DeviceRegion* device = nullptr;  // Set if `data` is in GPU memory.
-  uint32_t holders = 0;                  // Links that still need `data`.
-  uint32_t arena_readers = 0;            // Links that will take it from the arena.
+  const Region* region = nullptr;  // Set if peers may read `data` zero-copy.
+  // If `data` maps this file, TCP sends from its pages, which it reads until the peer has the
+  // bytes.
+  int file = -1;
+  size_t file_offset = 0;
+  uint32_t holders = 0;        // Links that still need `data`.
+  uint32_t arena_readers = 0;  // Links that will take it from the arena.
   std::optional<uint64_t> staged;
 };
 
@@ -67,7 +72,8 @@ struct Incoming {
   std::byte* destination = nullptr;  // Where a network link puts the bytes.
   const std::byte* data = nullptr;   // Valid from `arrived` until it is released.
   bool arrived = false;
-  uint32_t weight = 0;  // From the header that arrived.
+  bool is_optional = false;  // Nothing waits for it, and it may never come.
+  uint32_t weight = 0;       // From the header that arrived.
   std::optional<uint64_t> cell{};
   std::vector<std::byte> stashed{};
 };
@@ -97,6 +103,7 @@ class Link {
   const uint64_t peer_id;
   SideChannel side;
   Health health;
+  Stripes stripes;
   Traffic* traffic = nullptr;  // Set before the link is attached.
   // The payload bytes expected so far, and the time spent waiting for the rest of partly received
   // frames.
@@ -104,13 +111,10 @@ class Link {
 
   virtual const char* transport() const { return is_shared_memory() ? "shm" : "tcp"; }
   void notify(Notice notice, int attached_fd = -1);
-  virtual void shut_down() { side.socket().shut_down(); }
+  virtual void shut_down();
   // Whether the peer has written data that has not reached this host.
   virtual bool data_missing() const { return false; }
-  // Whether the connection of a stripe has ended, or what it last sent is not getting through.
-  virtual bool stripe_is_stuck() const { return false; }
-  // Whether a payload may be in a GPU's memory. If the last rail fails during such a send, the
-  // generation is revoked.
+  // Whether it has a rail other than the standby.
   virtual bool has_rails() const { return false; }
   virtual int data_fd() const { return -1; }
   uint64_t received() const { return received_.load(std::memory_order_relaxed); }
@@ -119,6 +123,8 @@ class Link {
 
   // Forgets all transfers, and never touches their memory again.
   void reset(LinkOwner* generation, int peer_rank);
+  // Between two generations. Once it returns, the peer can write to no inbox that it was lent.
+  virtual void fence() {}
   void send(Outgoing& outgoing);
   void expect(Incoming& incoming);
   // Passes on what it can of the sends, where that is cheap. `progress` does so too.
@@ -137,6 +143,8 @@ class Link {
   virtual const Mailbox* mailbox() const { return nullptr; }  // The peer's.
   // If so, received slices are read in the peer's memory, and need no `destination`.
   virtual bool is_shared_memory() const = 0;
+  // Whether what this rank has read of the memory of a peer on its host may be garbage.
+  virtual bool peer_has_retired() const { return false; }
   virtual std::optional<int> peer_core() const { return std::nullopt; }
   // The memory in which the peer looks for the next frame, if that is worth prefetching.
   virtual const void* next_frame() const { return nullptr; }
@@ -147,7 +155,9 @@ class Link {
 
   bool serves(const LinkOwner* generation) const { return generation_ == generation; }
   int peer_rank() const { return peer_rank_; }
-  virtual bool waits() const { return !send_queue_.empty() || !expected_.empty(); }
+  virtual bool waits() const {
+    return !send_queue_.empty() || !std::ranges::all_of(expected_, &Incoming::is_optional);
+  }
   bool peer_stopped() const;
   // Whether transfers are pending that the peer, having stopped, will never complete.
   bool waits_for_stopped_peer();
@@ -174,12 +184,12 @@ class Link {
   std::atomic<uint64_t> received_{0};
 
  private:
-  Incoming* take_expected(uint32_t lane);
+  Incoming* take_expected(const Header& header);
   bool accept(const Header& header, Incoming& incoming);
   void deliver(Early frame, Incoming& incoming);
 
   int peer_rank_ = -1;
-  std::map<uint32_t, std::deque<Early>> stash_;
+  std::map<uint64_t, std::deque<Early>> stash_;  // By lane and tag.
   size_t stash_bytes_ = 0;
 };
 

@@ -53,6 +53,7 @@ class ShmLink final : public Link {
     return reinterpret_cast<const Mailbox*>(peer_segment_.data() + Segment::kMailboxOffset);
   }
   bool is_shared_memory() const override { return true; }
+  bool peer_has_retired() const override { return retired(Segment::kFirstRegion); }
   std::optional<int> peer_core() const override {
     return peer_control_block().core.load(std::memory_order_relaxed);
   }

@@ -35,12 +35,7 @@ void StreamLink::on_reset() {
       const auto* first = static_cast<const std::byte*>(span.iov_base);
       leftover_.insert(leftover_.end(), first, first + span.iov_len);
     };
-    const auto [header, data] = spans_of(*send_queue_.front(), std::exchange(front_written_, 0));
-    keep(header);
-    // Zeros replace bytes in GPU memory. They are sent in a later generation, when the peer skips
-    // them.
-    send_queue_.front()->payload->device ? leftover_.resize(leftover_.size() + data.iov_len)
-                                         : keep(data);
+    std::ranges::for_each(spans_of(*send_queue_.front(), std::exchange(front_written_, 0)), keep);
   }
   cursor_ = nullptr;
   receiving_ = nullptr;
@@ -50,13 +45,22 @@ void StreamLink::on_reset() {
 
 bool StreamLink::write_frames() {
   if (send_queue_.empty() || health.closed) return false;
+  if (const Outgoing& front = *send_queue_.front();
+      front.payload->file >= 0 && front_written_ >= sizeof(Header)) {
+    const size_t done = front_written_ - sizeof(Header);
+    const size_t written = write_from_file(front.payload->file, front.payload->file_offset + done,
+                                           front.header.bytes - done);
+    advance_send_queue(written);
+    return written > 0;
+  }
   iovec spans[kSpansMax];
   size_t count = 0;
   if (!leftover_.empty()) spans[count++] = {leftover_.data(), leftover_.size()};
   for (size_t i = 0; i < send_queue_.size() && count + 2 <= kSpansMax; ++i) {
-    for (const iovec& span : spans_of(*send_queue_[i], i == 0 ? front_written_ : 0)) {
-      if (span.iov_len) spans[count++] = span;
-    }
+    const auto [header, data] = spans_of(*send_queue_[i], i == 0 ? front_written_ : 0);
+    if (header.iov_len) spans[count++] = header;
+    if (send_queue_[i]->payload->file >= 0) break;
+    if (data.iov_len) spans[count++] = data;
   }
   const size_t written = write_some({spans, count});
   advance_send_queue(written);

@@ -24,6 +24,8 @@ class StreamLink : public Link {
   // Both move what they can without blocking, and return how many bytes that was.
   virtual size_t write_some(std::span<const iovec> spans) = 0;
   virtual size_t read_some(std::span<const iovec> spans) = 0;
+  // Likewise, for a payload that has a file.
+  virtual size_t write_from_file(int, size_t, size_t) { return 0; }
   // The stream has taken the last byte of this payload.
   virtual void on_written(Payload& payload) { --payload.holders; }
   void on_reset() override;

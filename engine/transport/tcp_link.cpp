@@ -1,11 +1,9 @@
 #include "transport/tcp_link.h"
 
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/ioctl.h>
+#include <sys/sendfile.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <cerrno>
 
 namespace elastic {
@@ -19,35 +17,6 @@ msghdr message_of(std::span<const iovec> spans) {
 }
 
 }  // namespace
-
-// A stripe sends no notices, so its one connection is passed as the side channel too.
-void TcpLink::add_stripe(size_t number, int fd) {
-  std::lock_guard lock(stripes_mutex_);
-  stripes_.try_emplace(number, std::make_shared<TcpLink>(peer_id, fd, fd));
-}
-
-std::shared_ptr<TcpLink> TcpLink::stripe(size_t number) const {
-  std::lock_guard lock(stripes_mutex_);
-  const auto found = stripes_.find(number);
-  return found == stripes_.end() ? nullptr : found->second;
-}
-
-void TcpLink::shut_down() {
-  StreamLink::shut_down();
-  std::lock_guard lock(stripes_mutex_);
-  for (const auto& [number, stripe] : stripes_) stripe->shut_down();
-}
-
-// A peer that merely does not read closes its window, which takes no retransmission.
-bool TcpLink::stripe_is_stuck() const {
-  std::lock_guard lock(stripes_mutex_);
-  return std::ranges::any_of(stripes_, [](const auto& entry) {
-    tcp_info info{};
-    socklen_t bytes = sizeof info;
-    return getsockopt(entry.second->data_fd(), IPPROTO_TCP, TCP_INFO, &info, &bytes) == 0 &&
-           (info.tcpi_state != TCP_ESTABLISHED || (info.tcpi_retransmits && info.tcpi_unacked));
-  });
-}
 
 bool TcpLink::data_missing() const {
   int readable = 0;
@@ -66,6 +35,12 @@ ControlBlock::Sleep TcpLink::before_sleep(std::vector<pollfd>& fds) const {
 size_t TcpLink::write_some(std::span<const iovec> spans) {
   const msghdr message = message_of(spans);
   return counted(sendmsg(data_.fd(), &message, MSG_DONTWAIT | MSG_NOSIGNAL), sent_);
+}
+
+// For stripes only: their sockets do not block, and their threads take no SIGPIPE.
+size_t TcpLink::write_from_file(int file, size_t offset, size_t bytes) {
+  auto position = static_cast<off_t>(offset);
+  return counted(sendfile(data_.fd(), file, &position, bytes), sent_);
 }
 
 size_t TcpLink::read_some(std::span<const iovec> spans) {

@@ -27,10 +27,13 @@ class Driver:
         _engine.use_cuda_driver(self._find, self._fail)
 
     def _find(self, name):
-        method = getattr(self, name)
+        method = getattr(self, name, self._unused)
         kind = ctypes.CFUNCTYPE(c_int, *[c_uint64] * (method.__code__.co_argcount - 1))
         self._functions.append(kind(lambda *arguments: method(*arguments) or 0))
         return ctypes.cast(self._functions[-1], ctypes.c_void_p).value
+
+    def _unused(self):
+        return -1
 
     def _fail(self, status):
         raise OSError(status, "the driver refused")

@@ -214,6 +214,7 @@ def one_deviates(comm, first_call):
 
     for words, deviate in DEVIATIONS.items():
         x = cupy.asarray(np.ones(1_000_000, np.float32)) if first_call else ones(comm, 1_000_000)
+        comm.barrier()  # Or the mismatch may fail that call on a slower rank.
         with pytest.raises(ec.MismatchError) as caught:
             (deviate(comm, x) if comm.rank == 1 else comm.all_reduce(x, blocking=False)).wait()
         message = str(caught.value)

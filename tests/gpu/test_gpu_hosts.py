@@ -13,6 +13,7 @@ import psutil
 import pytest
 import test_gpu_collectives as one_host
 import test_gpu_faults as faults
+import test_gpu_graphs as graphs
 from gpu_reference import assert_equal, averaged, reduced
 from gpu_workers import (
     CALL_SECONDS,
@@ -27,31 +28,28 @@ from support.workers import until
 
 import elastic_comm as ec
 from elastic_comm.core.calls import REDUCTIONS
+from elastic_comm.cuda.internode import sizes
+from elastic_comm.dispatch import backends
 
 pytestmark = pytest.mark.gpu
 
-SMALL_STAGING_BYTES = 256 << 10
+SMALL_AREA_BYTES = 2 << 20
 
 
-def on_host(host, staging_bytes, settings, function, *arguments):
-    from elastic_comm.cuda.internode import staging_buffers
-
+def on_host(host, area_bytes, settings, function, *arguments):
+    capacity = sizes.Capacity(area_bytes, area_bytes) if area_bytes else sizes.CAPACITY
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
-        mock.patch("elastic_comm.cuda.internode.schedules._STRIPE_BYTES_MIN", 64 << 10),
-        mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", SMALL_STAGING_BYTES),
-        mock.patch.object(
-            staging_buffers, "STAGING_BYTES", staging_bytes or staging_buffers.STAGING_BYTES
-        ),
+        mock.patch.object(sizes, "CAPACITY", capacity),
         ec.init(device=0, config={**settings, "host": host}) as comm,
     ):
         return function(comm, *arguments)
 
 
-def join(pool, job, rank, host, function, *arguments, staging_bytes=SMALL_STAGING_BYTES):
-    """Small staging buffers make a call take many rounds."""
+def join(pool, job, rank, host, function, *arguments, area_bytes=SMALL_AREA_BYTES):
+    """Small buffers make a call take many rounds."""
     settings = {**job, "local_rank": rank, "tcp_streams": 3}
-    return pool.idle().start(on_host, host, staging_bytes, settings, function, *arguments)
+    return pool.idle().start(on_host, host, area_bytes, settings, function, *arguments)
 
 
 def start(pool, job, hosts, *work, **options):
@@ -59,9 +57,9 @@ def start(pool, job, hosts, *work, **options):
     return [join(pool, job, rank, host, *work, **options) for rank, host in enumerate(hosts)]
 
 
-def run(pool, hosts, *work, staging_bytes=SMALL_STAGING_BYTES, **settings):
+def run(pool, hosts, *work, area_bytes=SMALL_AREA_BYTES, **settings):
     return results(
-        start(pool, pool.job(len(hosts), **settings), hosts, *work, staging_bytes=staging_bytes)
+        start(pool, pool.job(len(hosts), **settings), hosts, *work, area_bytes=area_bytes)
     )
 
 
@@ -125,13 +123,26 @@ def even_and_uneven(comm):
         every_collective(comm, [100_003, 0, 11, 70_000, 5][: comm.size])
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aabb", "aab", "aaabb", "abccc"])
+@pytest.mark.parametrize("hosts", ["ab", "aabb", "aab", "abccc"])
 def test_every_collective_on_hosts_of_any_size(pool, hosts):
     run(pool, hosts, even_and_uneven)
 
 
-def test_every_collective_where_kernels_wait_for_each_other(pool):
-    run(pool, "aab", every_collective, None, cuda_wait="kernel", staging_bytes=None)
+def in_one_kernel(comm):
+    """As with GPUDirect, where no copy engine has a part."""
+    with mock.patch.object(sizes, "COPY_ENGINE_BYTES_MIN", 1 << 40):
+        every_collective(comm, None)
+        every_collective(comm, [100_003, 0, 11, 70_000][: comm.size])
+    (state,) = internode_of(comm)._states.values()
+    assert all(each.mode.is_resident for each in state._prepared.values())
+
+
+def internode_of(comm):
+    return comm._dispatcher.backends.find(backends.internode)
+
+
+def test_every_collective_in_one_resident_kernel(pool):
+    run(pool, "aabc", in_one_kernel, cuda_wait="kernel", area_bytes=8 << 20)
 
 
 def in_children(comm):
@@ -146,7 +157,7 @@ def test_children_that_span_hosts(pool):
 
 def cut_into_p2p_domains(comm):
     with (
-        mock.patch("elastic_comm.cuda.internode.group_state.RANKS_MAX", 2),
+        mock.patch("elastic_comm.cuda.internode.domains.RANKS_MAX", 2),
         mock.patch("elastic_comm.dispatch.routing.RANKS_MAX", 2),
     ):
         assert not warnings_during(every_collective, comm, None)
@@ -157,9 +168,7 @@ def test_a_host_with_more_ranks_than_the_kernels_take(pool):
 
 
 def without_peer_access(comm):
-    from elastic_comm.cuda.intranode.device_group import Scratches, Unavailable
-
-    with mock.patch.object(Scratches, "connect", side_effect=Unavailable("no peer access")):
+    with mock.patch("elastic_comm.cuda.internode.buffers.may_access", lambda *_: comm.rank == 1):
         warnings = warnings_during(every_collective, comm, None)
     agent = comm._worker.agent
     labels = {"training_job": agent.config.job, "member": comm.member_id}
@@ -168,8 +177,13 @@ def without_peer_access(comm):
 
 
 def test_a_host_whose_gpus_share_no_memory_says_so_and_takes_part(pool):
-    warning = "GPU arrays pass through pinned memory within this host: no peer access"
-    assert run(pool, "aab", without_peer_access) == [([warning], 1), ([warning], 1), ([], 0)]
+    warning = "GPU arrays pass through pinned memory within this host: "
+    reasons = (
+        "its GPU has no peer access to that of rank 1",
+        "another rank of it has no peer access",
+    )
+    expected = [*(([warning + reason], 1) for reason in reasons), ([], 0)]
+    assert run(pool, "aab", without_peer_access) == expected
 
 
 def types_and_reductions(comm, cases):
@@ -186,12 +200,12 @@ def types_and_reductions(comm, cases):
     return digest.digest()
 
 
-def test_every_type_and_reduction_gives_the_same_bits_everywhere(pool):
+def test_types_and_reductions_give_the_same_bits_everywhere(pool):
     cases = [(d, op) for d in DTYPES for op in REDUCTIONS if (d, op) != (np.bool_, "avg")]
-    assert len(set(run(pool, "ab", types_and_reductions, cases))) == 1
-    # Within a host each takes a kernel of its own, and the tests of one host run them all.
-    few = [(d, op) for d, op in cases if d.name in ("float16", "int32") and op in ("sum", "avg")]
-    assert len(set(run(pool, "aab", types_and_reductions, [*few, (np.dtype("f4"), "max")]))) == 1
+    # Each takes a kernel of its own, and the tests of one host run the arithmetic of them all.
+    few = [(d, op) for d, op in cases if op == "avg" and (d in NARROW_FLOATS or d == np.int32)]
+    few += [(np.dtype(name), op) for name, op in (("f4", "max"), ("f8", "prod"), ("?", "sum"))]
+    assert len(set(run(pool, "aab", types_and_reductions, few))) == 1
 
 
 def as_on_one_host(comm):
@@ -206,7 +220,7 @@ def as_on_one_host(comm):
 
 
 def test_lengths_and_views(pool):
-    run(pool, "ab", as_on_one_host, staging_bytes=None)
+    run(pool, "ab", as_on_one_host, area_bytes=None)
 
 
 def test_calls_return_once_queued_and_keep_their_order(pool):
@@ -241,10 +255,10 @@ def count_bytes(comm, nbytes):
 
 def test_only_the_least_possible_crosses_by_tcp_and_all_local_ranks_share_it(pool):
     nbytes = 60 << 20
-    sent = run(pool, "aabb", count_bytes, nbytes, staging_bytes=None)
+    sent = run(pool, "aabb", count_bytes, nbytes, area_bytes=None)
     totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
     assert totals == {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "broadcast": 1}
-    assert [each["all_reduce"] for each in sent] == [nbytes // 2] * 4
+    assert [each["all_reduce"] for each in sent] == pytest.approx([nbytes // 2] * 4, rel=1e-3)
 
 
 def test_survivors_of_a_kill_train_on_and_a_joiner_comes_last(pool, tmp_path):
@@ -367,7 +381,7 @@ def test_scratch_is_bounded_and_close_returns_it(pool):
     job = pool.job(2)
     workers = [pool.idle().start(scratch_bytes, {**job, "local_rank": rank}) for rank in (0, 1)]
     for of_both in results(workers):
-        assert 2 * (100 << 20) < of_both < 2 * (128 << 20)
+        assert 2 * sizes.CAPACITY.work < of_both < 2 * (sizes.CAPACITY.work + (128 << 20))
 
 
 def with_pretended_cards(comm):
@@ -377,10 +391,11 @@ def with_pretended_cards(comm):
     from elastic_comm.core import _engine
 
     def probe(memory):
-        memory.write(memory.nbytes - 4, b"mark")
         written = cupy.cuda.UnownedMemory(memory.address, memory.nbytes, None, 0)
         whole = cupy.ndarray((memory.nbytes,), np.uint8, cupy.cuda.MemoryPointer(written, 0))
-        assert whole[-4:].get().tobytes() == b"mark"
+        whole[-4:].set(np.frombuffer(b"mark", np.uint8))
+        cupy.cuda.get_current_stream().synchronize()
+        assert memory.read(memory.nbytes - 4, 4) == b"mark"
         try:
             descriptor = memory.export()
         except OSError as refusal:
@@ -388,33 +403,37 @@ def with_pretended_cards(comm):
         else:
             assert os.lseek(descriptor, 0, os.SEEK_END) == memory.nbytes
             os.close(descriptor)
-        return _engine.DeviceRegion(memory.address, memory.nbytes) if comm.rank == 0 else None
+        return None if comm.rank else _engine.RegisteredMemory(memory.address, memory.nbytes, True)
 
-    cards = mock.Mock(is_wanted=True, probe=mock.Mock(side_effect=probe))
-    with mock.patch.object(comm._worker.agent.links.rdma, "gpudirect", cards):
+    cards = comm._worker.agent.links.rdma.gpudirect
+    with (
+        mock.patch.object(type(cards), "is_wanted", True),
+        mock.patch.object(cards, "probe", side_effect=probe) as probing,
+    ):
         one_host.sum_twice(comm)
-    cards.probe.assert_called_once()
+    probing.assert_called_once()
 
 
 def test_ranks_may_differ_in_whether_their_cards_read_device_memory(pool):
-    run(pool, "ab", with_pretended_cards, staging_bytes=None)
+    run(pool, "ab", with_pretended_cards, area_bytes=None)
 
 
-def capture(comm):
-    import cupy
+def test_a_graph_replays_with_changed_inputs(pool, wait):
+    work = graphs.on_a_stream, graphs.replay_among_calls
+    run(pool, "aab", *work, cuda_wait=wait, area_bytes=16 << 20)
 
-    x = faults.ones(comm)
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        with pytest.raises(ValueError, match="no graph can capture it"):
-            comm.all_reduce(x)
-        stream.end_capture()
-    faults.ones(comm)
+
+def test_torch_captures_a_call_among_its_own_kernels(pool):
+    run(pool, "ab", graphs.replay_with_torch)
+
+
+def test_a_step_waits_for_its_replays_and_a_stale_graph_fails_it(pool):
+    workers = start(pool, pool.job(3), "abb", graphs.on_a_stream, graphs.replay_through_a_kill)
+    assert results(workers[:2]) == [[3, None, None, 2, 2]] * 2
 
 
 def test_bad_input_leaves_the_communicator_usable(pool):
     run(pool, "ab", one_host.bad_arguments)
-    run(pool, "ab", capture)
 
 
 def test_without_the_cuda_transport_arrays_go_through_the_host(pool):

@@ -18,6 +18,7 @@ from elastic_comm.hardware.rdma_choice import (
 )
 from elastic_comm.host.rdma import ring_sizes
 from elastic_comm.host.rdma.gpudirect import GpuDirect
+from elastic_comm.host.rdma.ports import Ports
 
 ROCE_GIDS = [
     ("fe80::1", "IB/RoCE v1"),
@@ -170,7 +171,9 @@ def test_link_layers_and_rates_are_never_mixed(dgx):
 def test_gpudirect_is_tried_only_on_a_card_that_is_near(dgx):
     def is_wanted(**settings):
         config = ec.Config(local_rank=0, **settings)
-        return GpuDirect(config, choose_endpoints(config, None, dgx.sysfs), {}).is_wanted
+        ports = Ports(config)
+        ports.endpoints += choose_endpoints(config, None, dgx.sysfs)
+        return GpuDirect(config, ports).is_wanted
 
     assert is_wanted() and not is_wanted(gpudirect="off")
     dgx.unplug("mlx5_0")

@@ -1,13 +1,16 @@
-"""Stands in for a GPU's stream in internode calls, with the real schedules and the real engine.
+"""Stands in for a GPU in internode calls, with the real schedules and all of the real engine.
 
-The calling thread runs the stream ops at once, on host memory. The host's collectives stand in for
-the kernels. tests/gpu/test_gpu_hosts.py has the real thing.
+The engine queues the GPU's half through a driver that does each operation at once, on host memory.
+That is the strictest order that streams could have. tests/gpu/test_gpu_hosts.py has the real thing.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
 import time
+import uuid
+from ctypes import c_int, c_uint8, c_uint16, c_uint32, c_uint64
 
 import numpy as np
 from support.workers import WAIT_SECONDS, until
@@ -16,157 +19,248 @@ from elastic_comm.api.collectives import Child
 from elastic_comm.backend.base import decline
 from elastic_comm.core import _engine
 from elastic_comm.core.arrays import as_numpy
-from elastic_comm.cuda.internode.group_state import BufferSizes, agree
-from elastic_comm.cuda.internode.schedules import PlanKey
-from elastic_comm.cuda.internode.stream_ops import (
-    DEPTH,
-    Area,
-    AwaitRound,
-    BeginRound,
-    Copy,
-    PostRound,
-)
+from elastic_comm.core.calls import Reduction, dtype_of
+from elastic_comm.cuda.internode.group_state import agree
+from elastic_comm.cuda.internode.schedule import RESIDENT_BLOCKS_MAX, STEPS_MAX
+from elastic_comm.cuda.internode.sizes import Capacity
 
-READY_OFFSET, DONE_OFFSET, FIRST_OFFSET = 0, 128, 4096
 PROCESS = ctypes.CDLL(None)
+GATE_BYTES, DONE_OFFSET = 64, STEPS_MAX * 64
+
+
+def structure(**fields):
+    return type("Structure", (ctypes.Structure,), {"_fields_": list(fields.items())})
+
+
+# As in kernels/pipeline.cu.
+Step = structure(end_round=c_uint32, first=c_uint8, end=c_uint8, block=c_uint8, blocks=c_uint8)
+Move = structure(extent=c_uint64 * 3, divisor=c_uint32, rows=c_uint16, first=c_uint8, end=c_uint8)
+Operand = structure(at=c_uint64 * 3, count=c_uint32, depth=c_uint16, shift=c_uint16)
+Program = structure(
+    counters=c_uint64,
+    patience=c_uint64,
+    first_round=c_uint32,
+    is_resident=c_uint32,
+    steps=Step * STEPS_MAX,
+    moves=Move * 32,
+    operands=Operand * 72,
+)
 
 
 def address_of(buffer):
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
-class Word:
-    """A counter that the engine shares. The thread sanitizer sees order only in its own atomics."""
+def load(address):
+    """The thread sanitizer sees order only in its own atomics."""
+    if not (atomic := getattr(PROCESS, "__tsan_atomic64_load", None)):
+        return c_uint64.from_address(address).value
+    atomic.restype = c_uint64
+    return atomic(c_uint64(address), 2)
 
-    ACQUIRE, RELEASE = 2, 3
-    atomic_load = getattr(PROCESS, "__tsan_atomic64_load", None)
-    atomic_store = getattr(PROCESS, "__tsan_atomic64_store", None)
 
-    def __init__(self, address=None):
-        self._word = ctypes.c_uint64.from_address(address) if address else ctypes.c_uint64()
-        self.address = ctypes.addressof(self._word)
+def store(address, word):
+    if atomic := getattr(PROCESS, f"__tsan_atomic{8 * ctypes.sizeof(word)}_store", None):
+        atomic(c_uint64(address), word, 3)
+    else:
+        type(word).from_address(address).value = word.value
 
-    def load(self):
-        if not self.atomic_load:
-            return self._word.value
-        self.atomic_load.restype = ctypes.c_uint64
-        return self.atomic_load(ctypes.byref(self._word), self.ACQUIRE)
 
-    def store(self, value):
-        if self.atomic_store:
-            self.atomic_store(ctypes.byref(self._word), ctypes.c_uint64(value), self.RELEASE)
-        else:
-            self._word.value = value
+class Driver:
+    """`on_round` is called before the GPU says that a step has done that many rounds."""
+
+    def __init__(self):
+        self.signature, self.problem, self._functions = None, None, []
+        self.on_round, self.counters = lambda step, rounds: None, 0
+        self.launches = self.copies = 0
+        _engine.use_cuda_driver(self._find, self._fail)
+
+    def _find(self, name):
+        method = getattr(self, name, self._does_nothing)
+
+        def call(*arguments):
+            try:
+                method(*arguments)
+            except BaseException as problem:
+                self.problem = problem
+                return 1
+            return 0
+
+        kind = ctypes.CFUNCTYPE(c_int, *[c_uint64] * (method.__code__.co_argcount - 1))
+        self._functions.append(kind(call))
+        return ctypes.cast(self._functions[-1], ctypes.c_void_p).value
+
+    def _fail(self, status):
+        raise self.problem
+
+    def _does_nothing(self):
+        pass
+
+    def cuStreamWaitValue64(self, stream, address, value):
+        deadline = time.monotonic() + 3 * WAIT_SECONDS
+        while load(address) < value:
+            assert time.monotonic() < deadline, "the engine never let the stream go"
+            time.sleep(1e-4)
+
+    def cuStreamWriteValue32(self, stream, address, value):
+        step = (address - self.counters - DONE_OFFSET) // (4 * RESIDENT_BLOCKS_MAX)
+        if step < STEPS_MAX:
+            self.on_round(step, c_uint32(value).value)
+        store(address, c_uint32(value))
+
+    def cuStreamWriteValue64(self, stream, address, value):
+        store(address, c_uint64(value))
+
+    def cuMemcpyAsync(self, target, source, nbytes):
+        self.copies += 1
+        ctypes.memmove(target, source, nbytes)
+
+    def cuLaunchKernelEx(self, config, function, parameters):
+        self.launches += 1
+        program = Program.from_address(c_uint64.from_address(parameters + 8).value)
+        if not program.is_resident:
+            return self._run_round(program, program.steps[0], program.first_round)
+        done = {index: 0 for index, step in enumerate(program.steps) if step.blocks}
+        while done:
+            time.sleep(1e-4)
+            for index in reversed(list(done)):
+                step, gate = program.steps[index], load(program.counters + index * GATE_BYTES)
+                if gate >> 32:
+                    return
+                if gate > done[index]:
+                    self._run_round(program, step, done[index])
+                    done[index] += 1
+                    first = program.counters + DONE_OFFSET + index * 4 * RESIDENT_BLOCKS_MAX
+                    for block in range(step.blocks):
+                        self.cuStreamWriteValue32(0, first + 4 * block, done[index])
+                if done[index] == step.end_round:
+                    del done[index]
+
+    def _run_round(self, program, step, number):
+        def addresses(operand, count):
+            start, stride, pitch = operand.at
+            start += (number % operand.depth if operand.depth else number) * stride
+            return [start + index * pitch for index in range(count)]
+
+        for move in program.moves[step.first : step.end]:
+            left, stride, piece = move.extent
+            nbytes = min(max(left - number * stride, 0), piece)
+            target, *sources = program.operands[move.first : move.end]
+            if move.divisor:
+                summands = [(at, s.shift) for s in sources for at in addresses(s, s.count)]
+                self._sum(addresses(target, 1)[0], summands, nbytes, move.divisor)
+                continue
+            for ends in zip(*(addresses(e, move.rows) for e in (target, *sources)), strict=True):
+                ctypes.memmove(*ends, nbytes)
+
+    def _sum(self, target, summands, nbytes, divisor):
+        signature, (sources, shifts) = self.signature, zip(*summands, strict=True)
+        elements, dtype = nbytes // dtype_of(signature.dtype).itemsize, signature.dtype
+        if not signature.is_narrow_average:
+            reduction = signature.reduction % Reduction.AVG
+            return _engine.reduce(target, sources, elements, dtype, reduction, divisor)
+
+        def array(address):
+            return np.frombuffer((c_uint8 * nbytes).from_address(address), dtype_of(dtype))
+
+        with np.errstate(all="ignore"):
+            wide = (array(at).astype(float) * 2**s for at, s in zip(sources, shifts, strict=True))
+            array(target)[:] = sum(wide) / divisor
 
 
 class PretendedGpuMemory:
     """Two mappings of one file. After `hide`, the processor faults on the one that devices know."""
 
     def __init__(self, nbytes):
-        self._file, self.nbytes = os.memfd_create("pretended-gpu"), nbytes
-        os.ftruncate(self._file, nbytes)
-        self._shown, self._own = mmap.mmap(self._file, nbytes), mmap.mmap(self._file, nbytes)
-        self.address, self.own_address = address_of(self._shown), address_of(self._own)
+        self.file, self.nbytes = os.memfd_create("pretended-gpu"), nbytes
+        os.ftruncate(self.file, nbytes)
+        self._shown, self.own = mmap.mmap(self.file, nbytes), mmap.mmap(self.file, nbytes)
+        self.address, self.own_address = address_of(self._shown), address_of(self.own)
 
     def hide(self):
         span = ctypes.c_void_p(self.address), ctypes.c_size_t(self.nbytes)
         assert PROCESS.mprotect(*span, 0) == 0
 
     def export(self):
-        return os.dup(self._file)
+        return os.dup(self.file)
 
-    def write(self, offset, data):
-        self._own[offset : offset + len(data)] = data
+    def read(self, offset, nbytes):
+        return self.own[offset : offset + nbytes]
 
 
 class HostStream:
     """Takes the place of a dispatcher. `comm` makes the calls."""
 
-    def __init__(self, comm, staging_bytes):
-        self._staging_bytes, self._group = staging_bytes, comm._usable_group()
-        self._buffers = _engine.StagingBuffers(self._group.services.engine, DEPTH, staging_bytes)
-        self._ready = Word(self._buffers.address + READY_OFFSET)
-        self._done = Word(self._buffers.address + DONE_OFFSET)
-        self._work, self._spill = np.zeros((2, 2 * staging_bytes), np.uint8)
-        self._state, self._on_device = None, 0
-        self.fault, self.on_op = Word(), lambda op: None
-        self.comm = Child(self, self._group)
+    multiprocessors = 132
+
+    def __init__(self, comm, nbytes):
+        """`nbytes` is the size of each of its two areas."""
+        self.driver, self.capacity, self.gpu = (
+            Driver(),
+            Capacity(nbytes, nbytes),
+            uuid.uuid4().bytes,
+        )
+        self.pinned, self.work, self._mapped = (
+            PretendedGpuMemory(nbytes),
+            PretendedGpuMemory(nbytes),
+            [],
+        )
+        self._gpudirect = comm._usable_group().services.gpudirect
+        self._pinned = self._gpudirect.register_pinned(self.pinned.address, nbytes)
+        self._pinned.note_file(self.pinned.file)
+        self._direct = self.on_device = None
+        self.move_to(comm)
 
     def use_gpudirect(self, memory=None):
         """Whether the probe has taken the memory."""
-        self._memory = memory = memory or PretendedGpuMemory(DEPTH * self._staging_bytes)
-        if region := self._group.services.gpudirect.probe(memory):
-            memory.hide()
-            self._buffers.add_device_send_buffers(region)
-            self._on_device = memory.own_address
-        return region is not None
+        self.on_device = memory or PretendedGpuMemory(self.capacity.network)
+        if direct := self._gpudirect.probe(self.on_device):
+            self.on_device.hide()
+        self._direct = direct
+        return direct is not None
 
     def move_to(self, comm):
         self._group, self._state = comm._usable_group(), None
+        self._counters = _engine.Counters(self._group.services.engine)
         self.comm = Child(self, self._group)
+
+    def offer(self, group, on_gpu):
+        group.services.offer("work", self.work.export())
+
+    def map(self, group, rank, gpu, nbytes, on_gpu):
+        if rank == group.rank:
+            return self.work.address
+        with contextlib.closing(os.fdopen(group.fetch(rank, "work"))) as file:
+            self._mapped.append(np.memmap(file, mode="r"))
+        return self._mapped[-1].ctypes.data
 
     def fast_path(self, group):
         return decline, decline
 
     def run(self, group, call, timeout):
-        if self._state is None:
-            buffer_sizes = BufferSizes(self._staging_bytes, self._work.nbytes, self._spill.nbytes)
-            self._state = agree(group, call.signature, buffer_sizes, lambda domain_group: True)
-        schedule, rounds = self._state.prepare(PlanKey.of(call), bool(self._on_device))
-        ticket, fault = self._ready.load() + 1, self.fault.address
-        proxy_call = self._buffers.submit(
-            rounds, call.signature, ticket, fault, False, timeout or 30
+        self._state = self._state or agree(group, call.signature, self)
+        prepared, is_direct = self._state.prepare(call, self._direct is not None, False)
+        registered, network = (
+            (self._direct, self.on_device) if is_direct else (self._pinned, self.pinned)
         )
         source, target = (view and as_numpy(view) for view in (call.input, call.output))
         packed = [
-            view if view is None else np.require(view, None, "C") for view in (source, target)
+            each if each is None else np.require(each, None, "C") for each in (source, target)
         ]
-        self._run_ops(schedule, call, ticket, *packed)
+        if call.input is call.output:
+            packed[1] = packed[0]
+        bases = [0 if each is None else each.ctypes.data for each in packed]
+        counters, driver, timeout = self._counters, self.driver, timeout or 2 * WAIT_SECONDS
+        driver.signature, driver.counters = call.signature, counters.address
+        proxy_call = counters.submit(prepared.native, registered, call.signature, False, timeout)
+        bases += [network.own_address, *self._state.work_areas]
+        streams = [0] * STEPS_MAX
+        prepared.native.queue(
+            bases, counters.address, 0, 0, streams, streams, proxy_call.token, 1, timeout
+        )
         until(lambda: proxy_call.wait(1), "the engine")
         if proxy_call.failed:
             raise group.error(call.signature)
-        if packed[1] is not target and not (call.input is call.output and self._is_root(call)):
+        if packed[1] is not target:
             target[...] = packed[1]
         return call.result
-
-    def _is_root(self, call):
-        return str(call.signature).startswith("broadcast") and call.signature.root == self.comm.rank
-
-    def _run_ops(self, schedule, call, ticket, source, target):
-        arrays = {Area.INPUT: source, Area.OUTPUT: target, Area.WORK: self._work}
-        arrays[Area.SPILL] = self._spill
-        starts = {area: array.ctypes.data for area, array in arrays.items() if array is not None}
-        sizes = dict.fromkeys(Area, self._staging_bytes)
-        sizes |= {area: array.nbytes for area, array in arrays.items() if array is not None}
-
-        def address(at, nbytes=0):
-            assert at.offset + nbytes <= sizes[at.area], f"{at} is out of bounds"
-            return starts[at.area] + at.offset
-
-        for op in schedule.ops:
-            self.on_op(op)
-            offset = getattr(op, "round", 0) % DEPTH * self._staging_bytes
-            send_buffer = self._buffers.address + FIRST_OFFSET + offset
-            if isinstance(op, Copy):
-                for row in range(op.rows):
-                    start = address(op.source.plus(row * op.source_pitch), op.nbytes)
-                    end = address(op.target.plus(row * op.target_pitch), op.nbytes)
-                    ctypes.memmove(end, start, op.nbytes)
-            elif isinstance(op, BeginRound):
-                starts |= {Area.SEND: send_buffer, Area.DEVICE_SEND: self._on_device + offset}
-            elif isinstance(op, PostRound):
-                self._ready.store(ticket + op.round)
-            elif isinstance(op, AwaitRound):
-                self._await_engine(ticket + op.round)
-                starts[Area.RECV] = send_buffer + DEPTH * self._staging_bytes * (
-                    not schedule.proxy_op.in_place
-                )
-            elif not self._group.generation.native.stopped:
-                domain_group = self._state.domain_group
-                domain_group.executor.run(op.as_call(call, domain_group.rank, address), None)
-
-    def _await_engine(self, ticket):
-        deadline = time.monotonic() + WAIT_SECONDS
-        while self._done.load() < ticket:
-            assert time.monotonic() < deadline, "the engine never let the stream go"
-            time.sleep(1e-4)

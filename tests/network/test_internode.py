@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import socket
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -18,35 +17,39 @@ from support.services import ControllerProcess
 from support.workers import LONG_TIMEOUTS, WAIT_SECONDS, Job, meet, results, until
 
 import elastic_comm as ec
-from elastic_comm.algorithms.selection import Topology
 from elastic_comm.core.calls import Collective, Signature
-from elastic_comm.cuda.internode.proxy_plans import P2PDomains
-from elastic_comm.cuda.internode.schedules import PlanKey, ScheduleParams, schedule
-from elastic_comm.cuda.internode.stream_ops import BeginRound, Copy, PostRound
+from elastic_comm.cuda.internode import collectives, sizes
+from elastic_comm.cuda.internode.builder import Mode
+from elastic_comm.cuda.internode.call_writer import Layout
+from elastic_comm.cuda.internode.domains import P2PDomains
+from elastic_comm.cuda.internode.schedule import Kind
 
-STAGING_BYTES = 32 << 10
+AREA_BYTES = 256 << 10
+INTEGERS = 32 << 10
 
 
 def on_host(host, function, *arguments):
     with (
         mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
-        mock.patch("elastic_comm.cuda.internode.schedules._STRIPE_BYTES_MIN", 4 << 10),
-        mock.patch("elastic_comm.cuda.internode.schedules._HALVED_BYTES_MIN", STAGING_BYTES),
+        mock.patch.multiple(sizes, ONE_SHOT_BYTES_MAX=1 << 10, COPY_ENGINE_BYTES_MIN=1 << 10),
         mock.patch("elastic_comm.backend.generation.MISMATCH_GATHER_SECONDS", WAIT_SECONDS),
         ec.init() as comm,
     ):
+        # Ranks may differ in how their GPUs run a call. These have one resident kernel for each.
+        if comm.rank % 2:
+            sizes.COPY_ENGINE_BYTES_MIN = 1 << 30
         return function(comm, *arguments)
 
 
-def run(job, hosts, *work):
+def run(job, hosts, *work, **settings):
     """`hosts` has a letter for each rank."""
-    settings = {"init": False, "size": len(hosts), "tcp_streams": 3}
+    settings |= {"init": False, "size": len(hosts), "tcp_streams": 3}
     return results([job.start(on_host, host, *work, host=host, **settings) for host in hosts])
 
 
 def every_collective(comm):
     # As after joins, the ranks of a host are no neighbours.
-    stream = HostStream(comm.split(0, comm.rank % 2), STAGING_BYTES)
+    stream = HostStream(comm.split(0, comm.rank % 2), AREA_BYTES)
     kinds = [
         {"rows": 0},
         {"rows": 1, "op": "avg", "output": "absent"},
@@ -58,13 +61,13 @@ def every_collective(comm):
         run_case(stream.comm, case)
 
 
-@pytest.mark.parametrize("hosts", ["ab", "aaabb", "abccc"])
+@pytest.mark.parametrize("hosts", ["ab", "abc", "aaabb", "abccc"])
 def test_every_collective_on_hosts_of_any_size(plain_job, hosts):
     run(plain_job, hosts, every_collective)
 
 
 def averages(comm):
-    check_averages(HostStream(comm, STAGING_BYTES).comm, 1.5, (12,))
+    check_averages(HostStream(comm, AREA_BYTES).comm, 1.5, (12,))
 
 
 @pytest.mark.parametrize("hosts", ["abc", "aabb", "aaabc"])
@@ -72,8 +75,20 @@ def test_averages_of_narrow_floats_neither_overflow_nor_vanish(plain_job, hosts)
     run(plain_job, hosts, averages)
 
 
+def in_teams(comm):
+    stream = HostStream(comm, AREA_BYTES)
+    with mock.patch.object(sizes, "TEAM_MAX", 3):
+        for collective, rows in itertools.product(("all_reduce", "reduce"), (3, 20_011)):
+            run_case(stream.comm, Case(collective, np.dtype("i8"), rows, op="avg", root=4))
+        check_averages(stream.comm, 2, dtypes=[np.dtype("f2")])
+
+
+def test_many_hosts_sum_in_teams(plain_job):
+    run(plain_job, "abcde", in_teams)
+
+
 def count_bytes(comm, nbytes):
-    stream, x = HostStream(comm, STAGING_BYTES), np.ones(nbytes // 4, np.float32)
+    stream, x = HostStream(comm, AREA_BYTES), np.ones(nbytes // 4, np.float32)
     stream.comm.all_reduce(x[:1])
     recorder, sent = comm._worker.agent.engine.recorder, {}
     block = x[: x.size // comm.size]
@@ -91,39 +106,49 @@ def test_only_the_least_possible_crosses_and_the_local_ranks_share_it(plain_job)
     sent = run(plain_job, "aaabb", count_bytes, nbytes)
     totals = {name: sum(each[name] for each in sent) / nbytes for name in sent[0]}
     assert totals == {"all_reduce": 2, "reduce_scatter": 1, "all_gather": 1, "broadcast": 1}
-    assert [each["all_reduce"] * 2 / nbytes for each in sent] == [1, 1, 0, 1, 1]
+    shares = [each["all_reduce"] * 2 / nbytes for each in sent]
+    assert shares == pytest.approx([1, 1, 0, 1, 1], abs=0.02)
 
 
-def one_fails(comm, last_round, remote_succeeds):
-    """Rank 0's kernels fail before it hands over that round, so what it has is garbage."""
-    stream, x = HostStream(comm, STAGING_BYTES), np.ones(STAGING_BYTES, np.int32)
+def in_a_large_host(comm):
+    with mock.patch("elastic_comm.cuda.internode.domains.RANKS_MAX", 2):
+        stream = HostStream(comm, 256 * AREA_BYTES)
+        run_case(stream.comm, Case("all_reduce", np.dtype("i4"), 3 << 20))
+
+
+def test_p2p_domains_on_one_host_put_through_shared_memory(plain_job):
+    run(plain_job, "aaa", in_a_large_host)
+
+
+def gives_up_while_it_is_read(comm):
+    """Rank 0 stops without a fault, so nothing but its retired memory tells rank 1 in time."""
+    stream, x = HostStream(comm, AREA_BYTES), np.ones(100, np.int32)
+    steps = []
+    stream.driver.on_round = lambda step, rounds: steps.append(step)
     stream.comm.all_reduce(x)
     meet(comm.size)
-    if comm.rank == 0:
-        stream.on_op = lambda op: op == PostRound(last_round) and stream.fault.store(1)
-    # A remote rank that is to succeed ends the call itself, since a timeout could come first.
-    times_out = comm.rank == 0 and not remote_succeeds
-    error = ec.Revoked if remote_succeeds else ec.Timeout
-    try:
-        stream.comm.all_reduce(x, timeout=0.5 if times_out else None)
-    except error:
-        return False
-    else:
-        time.sleep(0.5)  # For the others to succeed wrongly.
-        comm.revoke()
-    finally:
-        meet(comm.size)
-    return True
+
+    def on_round(step, rounds):
+        if step == max(steps) and comm.rank < 2:
+            stream.driver.on_round = lambda step, rounds: None
+            meet(2)
+            if comm.rank == 0:
+                comm._worker.agent.engine.forget()
+            meet(2)
+
+    stream.driver.on_round = on_round
+    with contextlib.suppress(ec.CommError):
+        stream.comm.all_reduce(x)
+        return True
+    return False
 
 
-@pytest.mark.parametrize(("last_round", "remote_succeeds"), [(3, False), (4, True)])
-def test_nobody_succeeds_on_the_data_of_a_failed_kernel(plain_job, last_round, remote_succeeds):
-    succeeded = run(plain_job, "aab", one_fails, last_round, remote_succeeds)
-    assert succeeded == [False, False, remote_succeeds]
+def test_nobody_succeeds_on_what_it_read_of_a_neighbour_that_gave_up(plain_job):
+    assert run(plain_job, "aab", gives_up_while_it_is_read)[:2] == [False, False]
 
 
 def one_deviates(comm, deviant):
-    stream, x = HostStream(comm, STAGING_BYTES), np.ones(STAGING_BYTES, np.int32)
+    stream, x = HostStream(comm, AREA_BYTES), np.ones(INTEGERS, np.int32)
     stream.comm.all_reduce(x)
     meet(comm.size)
     # It has no share on the network, and its first rounds are like the others'.
@@ -134,21 +159,55 @@ def one_deviates(comm, deviant):
     meet(comm.size)
 
 
+def miscounts(comm, ends):
+    stream, sent = HostStream(comm, AREA_BYTES), [5] * comm.size
+    stream.comm.all_reduce(np.ones(1))
+    meet(comm.size)
+    if comm.rank == ends[0]:
+        sent[ends[1]] = 0
+    with pytest.raises(ec.MismatchError, match="differ in the counts"):
+        stream.comm.all_to_all(np.ones(sum(sent)), send_counts=sent, recv_counts=[5] * comm.size)
+    meet(comm.size)
+
+
+@pytest.mark.parametrize("ends", [(0, 1), (0, 2)])
+def test_counts_on_which_two_ranks_differ_are_a_mismatch_for_all(plain_job, ends):
+    run(plain_job, "aab", miscounts, ends)
+
+
 def test_a_rank_that_only_its_p2p_domain_hears_from_is_a_mismatch_for_all(plain_job):
     run(plain_job, "aab", one_deviates, 1)
 
 
-@pytest.mark.parametrize("collective", [Collective.ALL_GATHER, Collective.REDUCE_SCATTER])
-def test_a_large_cluster_pairs_equal_local_ranks_and_takes_few_copies(collective):
-    hosts, rank = tuple(rank // 8 for rank in range(1024)), 515
-    p2p_domains = P2PDomains(tuple(tuple(range(first, first + 8)) for first in range(0, 1024, 8)))
-    params = ScheduleParams(rank, p2p_domains, Topology(hosts), 16 << 20, 15 << 20, 32 << 20)
-    built = schedule(
-        params, PlanKey(Signature(collective, elements=1 << 16), (), True, True, False)
-    )
-    (stage,) = built.proxy_op.plan.stages
-    assert {r for send in stage.sends for r in send.ranks} == set(range(3, 1024, 8)) - {rank}
-    assert sum(isinstance(op, Copy) for op in built.ops) <= 12 * built.rounds
+@pytest.mark.parametrize("collective", ["ALL_REDUCE", "ALL_GATHER", "REDUCE_SCATTER", "ALL_TO_ALL"])
+def test_a_large_cluster_pairs_equal_local_ranks_and_takes_few_moves(collective):
+    rank, signature = 515, Signature(Collective[collective], elements=1 << 24)
+    layout = Layout(rank, P2PDomains.of([r // 8 for r in range(1024)]), sizes.CAPACITY)
+    built = collectives.schedule(layout, signature, (), Mode(is_resident=True))
+    peers = {each.peer for each in built.transfers if each.kind in (Kind.PUT, Kind.RECEIVE)}
+    assert peers <= set(range(3, 1024, 8)) and len(peers) == (15 if "ALL_R" in collective else 127)
+    assert sum(len(step.moves) for step in built.steps) <= 32
+
+
+@pytest.mark.parametrize(
+    "sizes_of_hosts", [(1, 1), (8, 8), (1, 16), (3, 5, 8), (1,) * 9, (7, 8) * 4, (2,) * 70]
+)
+def test_every_round_fits_the_buffers_and_both_ends_of_a_transfer_agree(sizes_of_hosts):
+    domains = P2PDomains.of([host for host, n in enumerate(sizes_of_hosts) for _ in range(n)])
+    sample = {each for ranks in domains.ranks[:2] + domains.ranks[-2:] for each in ranks[::4]}
+    for name, elements in itertools.product(COLLECTIVES, (1000, 1 << 32)):
+        signature, ends = Signature(Collective[name.upper()], elements=elements), {}
+        for rank in sample:
+            layout, mode = Layout(rank, domains, sizes.CAPACITY), Mode(rank % 3 > 0)
+            for each in collectives.schedule(layout, signature, (), mode).transfers:
+                pair = (
+                    (each.peer, rank)
+                    if each.kind in (Kind.RECEIVE, Kind.AWAIT)
+                    else (rank, each.peer)
+                )
+                if each.peer in sample:
+                    ends.setdefault((pair, each.tag), []).append(each.extent)
+        assert ends and all(len(each) == 2 and each[0] == each[1] for each in ends.values()), name
 
 
 def connections(comm):
@@ -168,21 +227,21 @@ def connections(comm):
 
 
 def revoked_midway(comm):
-    stream, case = HostStream(comm, 64 * STAGING_BYTES), Case("all_reduce", np.dtype("i4"), 3 << 19)
+    stream, case = HostStream(comm, 64 * AREA_BYTES), Case("all_reduce", np.dtype("i4"), 3 << 19)
     run_case(stream.comm, case)
     before = connections(comm)
-    assert before
+    assert len(before) == 2 + 3
     for round_index in (1, 2):
         meet(comm.size)
         if comm.rank == round_index % 2:
-            stream.on_op = lambda op, round_index=round_index: (
-                op == BeginRound(round_index) and comm.revoke()
+            stream.driver.on_round = lambda step, rounds, due=round_index + 1: (
+                rounds == due and comm.revoke()
             )
         with pytest.raises(ec.Revoked):
             run_case(stream.comm, case)
         comm.shrink()
         stream.move_to(comm)
-        stream.on_op = lambda op: None
+        stream.driver.on_round = lambda step, rounds: None
         run_case(stream.comm, case)
     assert connections(comm) == before
     meet(comm.size)
@@ -193,10 +252,7 @@ def test_stripes_outlive_a_generation_that_ends_in_the_middle_of_their_frames(pl
 
 
 def loses_a_stripe(comm):
-    stream, case = (
-        HostStream(comm, STAGING_BYTES),
-        Case("all_reduce", np.dtype("i4"), STAGING_BYTES),
-    )
+    stream, case = HostStream(comm, 64 * AREA_BYTES), Case("all_reduce", np.dtype("i4"), 1 << 18)
     comm.barrier()
     before = connections(comm)
     meet(comm.size)

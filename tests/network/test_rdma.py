@@ -26,19 +26,21 @@ def test_the_declarations_of_verbs_match_the_librarys_header():
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    "file",
+    "files",
     [
-        pytest.param("rdma_guest.py", marks=pytest.mark.slow),
-        pytest.param("backend_guest.py", marks=pytest.mark.soak),
+        pytest.param(["rings", "puts", "probes"], marks=pytest.mark.slow, id="transport"),
+        pytest.param(["put_faults"], marks=pytest.mark.soak, id="put_faults"),
+        pytest.param(["torch_backend"], marks=pytest.mark.soak, id="backend"),
     ],
 )
-def test_on_soft_roce(file, tmp_path):
-    """One boot runs a whole file, since starting Python there takes long."""
+def test_on_soft_roce(files, tmp_path):
+    """One boot runs them all, since starting Python there takes long."""
     for program in ("qemu-system-x86_64", "busybox", "depmod", "rdma"):
         require_program(program, PACKAGES)
     require_file("/etc/libibverbs.d/rxe.driver", PACKAGES)
     inner = ["env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"]
-    inner += ["-p", "no:cacheprovider", "--durations=0", HERE / file]
+    inner += ["-p", "no:cacheprovider", "--durations=0"]
+    inner += [HERE / "guest" / f"{file}.py" for file in files]
     guest = subprocess.run(
         ["env", "RXE_VM_TIMEOUT=1100", "RXE_VM_CPUS=2", HERE / "rxe-vm.sh", *inner],
         cwd=tmp_path,

@@ -85,8 +85,11 @@ FIELD(PortAttributes, flags, ibv_port_attr, flags);
 
 VALUE(kLocalWrite, IBV_ACCESS_LOCAL_WRITE);
 VALUE(kRemoteWrite, IBV_ACCESS_REMOTE_WRITE);
+VALUE(kRemoteRead, IBV_ACCESS_REMOTE_READ);
+VALUE(kRead, IBV_WR_RDMA_READ);
 VALUE(kRelaxedOrdering, IBV_ACCESS_RELAXED_ORDERING);
 VALUE(kReliableConnection, IBV_QPT_RC);
+VALUE(kAfterReads, IBV_SEND_FENCE);
 VALUE(kSignalled, IBV_SEND_SIGNALED);
 VALUE(kPortNeedsGid, IBV_QPF_GRH_REQUIRED);
 VALUE(kWrite, IBV_WR_RDMA_WRITE);

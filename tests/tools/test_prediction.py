@@ -111,6 +111,12 @@ def test_across_hosts_the_stream_beats_copying_the_whole_array(collective):
     assert 0 < next(times) < next(times)
 
 
+@pytest.mark.parametrize("size", [64, 1024])
+def test_a_large_all_reduce_of_gpu_arrays_comes_near_the_rate_of_the_cards(size):
+    floor = 2 * (1 - 8 / size) * GIB / (8 * 50e9)
+    assert floor < seconds(NVSWITCH, size) < 2 * floor
+
+
 def test_more_nics_help_where_several_ranks_of_a_host_send():
     one, eight = (with_infiniband(NVSWITCH, nics, 10) for nics in (1, 8))
     how = {"on_gpu": False, "forced": "hierarchical"}

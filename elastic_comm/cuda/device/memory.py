@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
 
@@ -99,9 +99,7 @@ class HostPage:
     ) -> None:
         self.buffer = mmap.mmap(descriptor, nbytes)
         self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | cu.CU_MEMHOSTREGISTER_READ_ONLY * read_only
-        check(cu.cuMemHostRegister(self.host_address, nbytes, flags))
-        self.address = int(check(cu.cuMemHostGetDevicePointer(self.host_address, 0)))
+        self.address = pin(self.host_address, nbytes, read_only)
 
     def close(self) -> None:
         """Unregisters the pages. They stay mapped, since another thread may be about to revoke."""
@@ -148,3 +146,31 @@ class PinnedMemory(HostPage):
         super().close()
         self.buffer.close()
         os.close(self._descriptor)
+
+
+class GpuMemory(NamedTuple):
+    """Device memory, with the interface that host/rdma/gpudirect.py needs."""
+
+    gpu: Device
+    address: int
+    nbytes: int
+
+    def export(self) -> int:
+        kind = cu.CUmemRangeHandleType.CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
+        try:
+            return int(check(cu.cuMemGetHandleForAddressRange(self.address, self.nbytes, kind, 0)))
+        except DriverError as problem:
+            raise OSError(f"the GPU's driver gives none: {problem}") from None
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        data, stream = bytearray(nbytes), self.gpu.side_stream
+        check(cu.cuMemcpyDtoHAsync(data, self.address + offset, nbytes, stream))
+        check(cu.cuStreamSynchronize(stream))
+        return bytes(data)
+
+
+def pin(address: int, nbytes: int, read_only: bool = False) -> int:
+    """Pins host memory, and returns its address on the GPU."""
+    flags = cu.CU_MEMHOSTREGISTER_DEVICEMAP | cu.CU_MEMHOSTREGISTER_READ_ONLY * read_only
+    check(cu.cuMemHostRegister(address, nbytes, flags))
+    return int(check(cu.cuMemHostGetDevicePointer(address, 0)))

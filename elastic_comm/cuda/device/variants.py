@@ -5,6 +5,7 @@ never waits for the compiler.
 """
 
 import ctypes
+import functools
 import threading
 from typing import Any, NamedTuple
 
@@ -34,11 +35,16 @@ class Variant(NamedTuple):
         return self.definition + source_of(self.file)
 
 
-def _reducing(dtype: int, reduction: Reduction) -> Variant:
-    operation = "sum" if reduction is Reduction.AVG else reduction.name.lower()
+def _arithmetic(dtype: int, reduction: int) -> tuple[str, str]:
+    operation = "sum" if reduction == Reduction.AVG else Reduction(reduction).name.lower()
     element = _FORMATS[dtype]
     if (element, reduction) == ("Bfloat16", Reduction.AVG):
         element = "ScaledBfloat16"
+    return operation, element
+
+
+def _reducing(dtype: int, reduction: Reduction) -> Variant:
+    operation, element = _arithmetic(dtype, reduction)
     function = f"elastic_comm_{operation}_{element}"
     kernel = f"ELASTIC_REDUCE({function}, {element}, k{operation.title()})"
     return Variant(
@@ -69,6 +75,21 @@ def variant_for(signature: Signature) -> Variant:
     if signature.collective in REDUCING:
         return REDUCE[signature.dtype][signature.reduction]
     return MOVE
+
+
+def pipeline_for(signature: Signature) -> Variant:
+    """The kernel of calls between hosts. Every variant can copy."""
+    if signature.collective in REDUCING:
+        return _pipeline(signature.dtype, signature.reduction)
+    return _pipeline(_FORMATS.index("Float32"), Reduction.SUM)
+
+
+@functools.cache
+def _pipeline(dtype: int, reduction: int) -> Variant:
+    operation, element = _arithmetic(dtype, reduction)
+    function = f"elastic_comm_pipeline_{operation}_{element}"
+    kernel = f"ELASTIC_PIPELINE({function}, {element}, k{operation.title()})"
+    return Variant(function, "pipeline.cu", ("run",), f"#define ELASTIC_VARIANT {kernel}\n")
 
 
 def load(device: int, variant: Variant) -> dict[str, Any]:

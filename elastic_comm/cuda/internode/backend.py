@@ -1,4 +1,4 @@
-"""Queues internode calls, partly on the engine's thread and partly on the caller's stream."""
+"""Queues internode calls, half on the engine's thread and half on the GPU."""
 
 import contextlib
 import threading
@@ -6,6 +6,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from prometheus_client import Counter
 
@@ -23,26 +24,19 @@ from elastic_comm.cuda.device.context import (
     GpuContext,
     closed_error,
     give_up,
+    is_capturing,
     never_freed,
 )
 from elastic_comm.cuda.device.driver import DriverError, check, cu
-from elastic_comm.cuda.internode.group_state import (
-    DomainGroup,
-    GroupState,
-    Prepared,
-    agree,
-)
-from elastic_comm.cuda.internode.schedules import InternodeSchedule, PlanKey
-from elastic_comm.cuda.internode.staging_buffers import Copier, StagingBuffers
-from elastic_comm.cuda.internode.stream_ops import AwaitRound, BeginRound, Copy, PostRound
+from elastic_comm.cuda.internode.buffers import Buffers
+from elastic_comm.cuda.internode.group_state import GroupState, agree
+from elastic_comm.cuda.internode.launcher import Arrays, Counters, Launcher
 from elastic_comm.cuda.intranode.backend import IntranodeBackend
-from elastic_comm.cuda.intranode.device_group import Refusal
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 _SLEEP_SECONDS = 1e-4
-# The engine's deadline must come first. A kernel would blame a neighbour that is only waiting for
-# the network.
-_KERNEL_GRACE_SECONDS = 1.0
+_STALE_GRAPH = "a CUDA graph of an earlier generation was replayed; capture it again"
+_OVERLAP = "a CUDA graph was replayed while a call was running on another stream"
 
 
 class InternodeOperation:
@@ -51,41 +45,40 @@ class InternodeOperation:
     def __init__(
         self,
         backend: "InternodeBackend",
-        native: _engine.ProxyCall,
-        last_ticket: int,
+        native: _engine.ProxyCall | None,
+        counters: Counters,
         call: Call,
         timeout: float,
     ) -> None:
-        self._backend, self.native, self.last_ticket = backend, native, last_ticket
-        self.arrays: Call | None = call
+        """Without the engine's call it is captured, and counts as done."""
+        self._backend, self.native = backend, native
+        self.counters, self._ticket = counters, counters.ticket
+        self.arrays: Call | None = call if native else None
         self.deadline = time.monotonic() + timeout
 
     @property
     def failed(self) -> bool:
-        return self.native.failed
+        return self.native is not None and self.native.failed
 
     def done(self) -> bool:
-        if (
-            self.arrays is not None
-            and self.native.done()
-            and self._backend.has_run(self.last_ticket)
-        ):
+        if self.native and self.native.done() and self.counters.native.left >= self._ticket:
             self.arrays = None
         return self.arrays is None
 
     def wait(self, seconds: float) -> bool:
         until = time.monotonic() + seconds
-        if self.native.wait(seconds):
+        if self.native and self.native.wait(seconds):
             while not self.done() and time.monotonic() < until:
                 time.sleep(_SLEEP_SECONDS)
         if not self.done():
+            self._backend.poll()
             # After a fault in any kernel, including the user's, nothing ever finishes.
             self._backend.gpu.check_health()
         return self.done()
 
 
 class InternodeBackend(Backend):
-    """All groups of a rank share the staging buffers, so their calls run in submission order."""
+    """All groups of a rank share the buffers, so their calls run in submission order."""
 
     is_stream_ordered = True
 
@@ -96,17 +89,20 @@ class InternodeBackend(Backend):
         engine: _engine.Engine,
         gpudirect: GpuDirect,
         fallbacks: Counter,
+        ranks: int,
     ) -> None:
+        """`ranks` is the job's size by now, from which the buffers take theirs."""
         self._context, self.gpu, self._kernels = gpu, gpu.device, kernels
-        self._fallbacks = fallbacks
+        self._engine, self._fallbacks = engine, fallbacks
         with self.gpu.setting_up():
-            self._buffers: StagingBuffers | None = StagingBuffers(self.gpu, engine, gpudirect)
+            self._buffers, self._launcher = Buffers(self.gpu, gpudirect, ranks), Launcher(self.gpu)
         self._states: weakref.WeakKeyDictionary[Group, GroupState] = weakref.WeakKeyDictionary()
-        # The whole group of the generation that the states belong to.
+        # The whole group and the counters of the generation that the states belong to.
         self._whole: Group | None = None
+        self._counters: Counters | None = None
+        self._retired: list[Counters] = []  # Those that a graph may still use.
         self._lock = threading.RLock()
         self._pending: deque[InternodeOperation] = deque()
-        self._ticket = 0  # The last ticket that was given out.
         self._stream_id: int | None = None
         self._closed = False
 
@@ -116,118 +112,89 @@ class InternodeBackend(Backend):
 
     def _submit(self, group: Group, request: Request) -> InternodeOperation:
         call, timeout, buffers = request.call, request.timeout, self._buffers
-        stream = self._context.require_uncaptured(call, "passes through the host's memory")
-        if buffers is None:
+        stream, arrays = self._context.stream_of(call), Arrays(call)
+        if self._closed:
             raise closed_error(group)
+        function = self._load(call.signature)
         with self.gpu:
-            copier = Copier(buffers, call.input, call.output, stream)
-            state = self._state_of(group, call.signature, buffers)
-            if state.domain_group:
-                self._kernels.load(variants.variant_for(call.signature))
-            prepared = state.prepare(PlanKey.of(call), buffers.is_direct)
+            is_captured, state = is_capturing(stream), self._state_of(group, call.signature)
+            if is_captured:
+                state.prepare_for_graphs(group, call.signature)
+            prepared, is_direct = state.prepare(call, buffers.direct is not None, is_captured)
+            network = (is_direct and buffers.direct) or buffers.pinned
             self._make_room()
             # A child whose ranks have agreed on the launch order already holds the launch lock.
             with self._context.launch_lock, self._lock:
-                if self._closed:
+                counters, native = self._counters, None
+                if self._closed or counters is None or group.whole is not self._whole:
                     raise closed_error(group)
-                self._follow_last_call(buffers, stream)
+                halves = prepared.native, network.registered, call.signature
                 try:
-                    self._ticket += prepared.schedule.rounds + 1
-                    overlapped = request.overlaps(stream)
-                    operation = self._begin(buffers, state, prepared, call, timeout, overlapped)
-                    self._queue(
-                        buffers, state.domain_group, prepared.schedule, call, copier, timeout
-                    )
+                    if is_captured:
+                        counters.is_captured, ticket = True, 0
+                        token = counters.native.submit_at_replays(*halves, stream, timeout)
+                    else:
+                        self._follow_last_call(counters, stream)
+                        # The engine's half first, since a full stream blocks whoever adds to it.
+                        native = counters.native.submit(*halves, request.overlaps(stream), timeout)
+                        token, ticket = native.token, counters.ticket + 1
+                        counters.ticket = ticket
+                    operation = InternodeOperation(self, native, counters, call, timeout)
+                    self._pending.append(operation)
+                    where = arrays, (network.address, *state.work_areas), counters, function, stream
+                    self._launcher.queue(prepared, *where, token, ticket, timeout)
                 except BaseException as problem:
                     group.report_failure(f"{call.signature} was only partly queued: {problem!r}")
                     with contextlib.suppress(DriverError):
-                        # Otherwise no call could follow this one.
-                        buffers.post_round(stream, self._ticket)
+                        counters.skip_last_call(stream)  # Otherwise no call could follow this one.
                     raise
                 return operation
 
-    def _state_of(self, group: Group, signature: Signature, buffers: StagingBuffers) -> GroupState:
-        def connect(domain_group: DomainGroup) -> bool:
-            outcome = self._kernels.connect(domain_group, signature)
-            if isinstance(outcome, Refusal):
-                self._fallbacks.inc()
-                self._context.warn_once(
-                    f"GPU arrays pass through pinned memory within this host: {outcome.reason}"
-                )
-            return not isinstance(outcome, Refusal)
+    def _load(self, signature: Signature) -> Any:
+        return self._kernels.load(variants.pipeline_for(signature))["run"]
 
+    def _state_of(self, group: Group, signature: Signature) -> GroupState:
         if group.whole is not self._whole:
-            self._enter(group)
-        if group not in self._states:
-            self._states[group] = agree(group, signature, buffers.buffer_sizes, connect)
-        return self._states[group]
+            self._enter(group.whole)
+        if (state := self._states.get(group)) is None:
+            with self.gpu.setting_up():
+                state = self._states[group] = agree(group, signature, self._buffers)
+            if state.no_peer_access and group.services.config.cuda_peer_access:
+                self._fallbacks.inc()
+                warning = "GPU arrays pass through pinned memory within this host"
+                self._context.warn_once(f"{warning}: {state.no_peer_access}")
+        return state
 
-    def _enter(self, group: Group) -> None:
+    def enter(self, whole: Group) -> None:
+        """From here on, replaying an older graph fails this generation."""
+        if self._has_graphs() and not self._closed:
+            self._enter(whole)
+
+    def _enter(self, whole: Group) -> None:
         """Starts a generation. Older calls are still pending only if a drain gave up on them."""
-        with self._lock:
-            if group.whole is self._whole:
+        with self._lock, self.gpu.setting_up():
+            if whole is self._whole:
                 return
             # Their copies could still overwrite arrays that this generation has begun to use.
             if not all(operation.done() for operation in self._pending):
-                raise give_up(group)
-            # A domain group refers to the whole group, so the weak entry would never expire.
+                raise give_up(whole)
+            if last := self._counters:
+                last.native.retire()
+                if not self._await_replays(GRACE_SECONDS):
+                    raise give_up(whole)
+                self._counters = None
+                self._retired.append(last) if last.is_captured else last.close()
+            for counters in self._retired:
+                counters.native.retire()  # Forgets the replays so far.
             self._states.clear()
-            self._whole = group.whole
+            self._buffers.keep_only(whole.member_ids)
+            self._counters, self._whole, self._stream_id = Counters(self._engine), whole, None
 
-    def _follow_last_call(self, buffers: StagingBuffers, stream: int) -> None:
+    def _follow_last_call(self, counters: Counters, stream: int) -> None:
         stream_id = int(check(cu.cuStreamGetId(stream)))
-        if stream_id != self._stream_id and not self.has_run(self._ticket):
-            buffers.await_stream(stream, self._ticket)
+        if stream_id != self._stream_id and counters.native.left < counters.ticket:
+            counters.await_last_call(stream)
         self._stream_id = stream_id
-
-    def _begin(
-        self,
-        buffers: StagingBuffers,
-        state: GroupState,
-        prepared: Prepared,
-        call: Call,
-        timeout: float,
-        overlapped: bool,
-    ) -> InternodeOperation:
-        """Submits the engine's part first, since a full stream blocks whoever adds to it."""
-        first_ticket = self._ticket - prepared.schedule.rounds
-        fault = self._kernels.fault_address if state.domain_group else 0
-        native = buffers.native.submit(
-            prepared.rounds, call.signature, first_ticket, fault, overlapped, timeout
-        )
-        operation = InternodeOperation(self, native, self._ticket, call, timeout)
-        self._pending.append(operation)
-        if state.domain_group:
-            state.domain_group.outer_call = native.call_id
-        return operation
-
-    def _queue(
-        self,
-        buffers: StagingBuffers,
-        domain_group: DomainGroup | None,
-        schedule: InternodeSchedule,
-        call: Call,
-        copier: Copier,
-        timeout: float,
-    ) -> None:
-        first_ticket = self._ticket - schedule.rounds
-        for op in schedule.ops:
-            if isinstance(op, Copy):
-                copier.copy(op)
-            elif isinstance(op, BeginRound):
-                copier.begin_round(op.round)
-            elif isinstance(op, PostRound):
-                buffers.post_round(copier.stream, first_ticket + op.round)
-            elif isinstance(op, AwaitRound):
-                buffers.await_engine(copier.stream, first_ticket + op.round)
-                copier.use_received_round(op.round, schedule.proxy_op.in_place)
-            else:
-                assert domain_group is not None
-                inner = op.as_call(call, domain_group.rank, copier.address)
-                self._kernels.queue(domain_group, Request(inner, timeout + _KERNEL_GRACE_SECONDS))
-
-    def has_run(self, ticket: int) -> bool:
-        return self._buffers is None or self._buffers.posted_ticket >= ticket
 
     def _make_room(self) -> None:
         self.poll()
@@ -237,16 +204,24 @@ class InternodeBackend(Backend):
 
     def poll(self) -> None:
         """Releases the arrays of calls that have ended. Any thread may call it; it never blocks."""
-        if self._lock.acquire(blocking=False):
-            try:
-                while self._pending and self._pending[0].done():
-                    self._pending.popleft()
-            finally:
-                self._lock.release()
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            while self._pending and self._pending[0].done():
+                self._pending.popleft()
+            whole, counters = self._whole, self._counters
+            is_stale = any(each.native.turn for each in self._retired)
+        finally:
+            self._lock.release()
+        has_overlapped = counters is not None and counters.native.calls_overlapped
+        if whole and (is_stale or has_overlapped) and not whole.is_stopped():
+            whole.report_failure(_STALE_GRAPH if is_stale else _OVERLAP)
 
-    def drain(self, group: Group) -> None:
-        if not self._settle(lambda operation: operation.deadline + GRACE_SECONDS):
-            raise give_up(group)
+    def drain(self, whole: Group) -> None:
+        settled = self._settle(lambda operation: operation.deadline + GRACE_SECONDS)
+        if not (settled and self._await_replays(whole.services.config.timeout + GRACE_SECONDS)):
+            raise give_up(whole)
+        self.poll()
 
     def _settle(self, deadline_of: Callable[[InternodeOperation], float]) -> bool:
         with self._lock:
@@ -256,21 +231,41 @@ class InternodeBackend(Backend):
             while not operation.wait(SIGNAL_CHECK_SECONDS):
                 if time.monotonic() >= deadline:
                     return False
-        self.poll()
+        return True
+
+    def _has_graphs(self) -> bool:
+        return bool(self._retired or (self._counters and self._counters.is_captured))
+
+    def _await_replays(self, seconds: float) -> bool:
+        """Waits for all streams, since the host cannot know which ones replay a graph."""
+        if self._closed or not self._has_graphs():
+            return True
+        deadline = time.monotonic() + seconds
+        with self.gpu.all_work() as is_done:
+            while not (is_done() and self._counters and not self._counters.native.replays_pending):
+                if time.monotonic() >= deadline:
+                    return False
+                self.poll()
+                time.sleep(_SLEEP_SECONDS)
         return True
 
     def close(self) -> None:
         """Call it after the engine has stopped. Memory that a stream may still use is not freed."""
         with self._lock:
             was_closed, self._closed = self._closed, True
-        if was_closed or self._buffers is None:
+        if was_closed:
             return
         never_freed.add(self)
+        if self._counters:
+            self._counters.native.retire()
         # Nothing can be freed in a broken context, and its user has already had an error.
         with contextlib.suppress(DriverError):
-            if self._settle(lambda _: time.monotonic() + GRACE_SECONDS):
-                with self.gpu.setting_up():
-                    self._buffers.close()
-                self._buffers = self._whole = None
+            if self._settle(lambda _: time.monotonic() + GRACE_SECONDS) and not self._has_graphs():
+                self._pending.clear()
+                self._whole = None
                 self._states.clear()
+                with self.gpu.setting_up():
+                    for each in (self._counters, self._launcher, self._buffers):
+                        if each:
+                            each.close()
                 never_freed.remove(self)

@@ -1,168 +1,192 @@
-"""A group's state in one generation: the agreed P2P domains and sizes, and its cached schedules."""
+"""A group's state in one generation: what its ranks have agreed on, and its cached schedules."""
 
-import itertools
-import os
 import struct
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
+from elastic_comm.algorithms.selection import choose
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.members import may_use, same_domain
+from elastic_comm.backend.streams import streams_wanted
 from elastic_comm.core import _engine
-from elastic_comm.core.calls import Signature
-from elastic_comm.cuda.device.abi import RANKS_MAX
-from elastic_comm.cuda.internode.proxy_plans import P2PDomains
-from elastic_comm.cuda.internode.schedules import (
-    InternodeSchedule,
-    PlanKey,
-    ScheduleParams,
-    schedule,
-)
+from elastic_comm.core.calls import Collective, Signature
+from elastic_comm.core.validate import Call
+from elastic_comm.cuda.internode import collectives, sizes
+from elastic_comm.cuda.internode.builder import BLOCKS_MAX, Mode
+from elastic_comm.cuda.internode.call_writer import Layout
+from elastic_comm.cuda.internode.domains import P2PDomains
+from elastic_comm.cuda.internode.schedule import Kind
+from elastic_comm.cuda.internode.sizes import Capacity
+from elastic_comm.util.integers import ceil_div
 
 SCHEDULES_KEPT = 256
-STRIPES_USUAL_MAX = 8
-_RANK_INFO = struct.Struct("<?5Q")  # The flag says that the rank has the cuda transport.
+_STRIPED_BYTES_MIN = 32 << 10  # As in engine/proxy/puts.cpp.
+_RANK_INFO = struct.Struct("<16s3Q")
+_ID = struct.Struct("<Q")
 
 
-class BufferSizes(NamedTuple):
-    """How much of a round fits in each of a rank's buffers."""
+class WorkAreas(Protocol):
+    """A rank's work area, on its GPU or else in pinned memory, and its neighbours'."""
 
-    staging_bytes: int
-    work_bytes: int
-    spill_bytes: int
+    gpu: bytes  # The UUID.
+    multiprocessors: int
+    capacity: Capacity
+
+    def offer(self, group: Group, on_gpu: bool) -> None: ...
+
+    def map(self, group: Group, rank: int, gpu: bytes, nbytes: int, on_gpu: bool) -> int | str:
+        """The address of that rank's, which may be this one, or why there is none."""
+
+
+class Gpu(NamedTuple):
+    multiprocessors: int
+    is_shared: bool  # With another rank of the group.
+    is_time_sliced: bool  # With one in another process.
 
 
 class Prepared(NamedTuple):
-    schedule: InternodeSchedule
-    rounds: _engine.Rounds
-
-
-class DomainGroup(Group):
-    """The ranks of one P2P domain, for the kernels in an internode call.
-
-    The engine tracks that outer call, and reports its faults.
-    """
-
-    def __init__(self, outer: Group, group_id: int, members: Sequence[int]) -> None:
-        super().__init__(outer.services, outer.generation, group_id, members, whole=outer.whole)
-        self.numbering = None, outer.lane, -1, self.size
-        self.outer_call = 0
-
-    def note_call(self, signature: Signature) -> int:
-        return self.outer_call
-
-    def report_mismatch(self, call_number: int, rank: int) -> None:
-        """Does nothing: the domain barrier finds the mismatch too, and knows the users' calls."""
+    native: _engine.Schedule
+    mode: Mode
+    streams: int  # How many the GPU's half takes.
+    striped: frozenset[int]  # The generation's ranks whose puts are large enough for stripes.
 
 
 class GroupState:
     def __init__(
-        self, group: Group, params: ScheduleParams, domain_group: DomainGroup | None
+        self, group: Group, layout: Layout, streams: int, gpu: Gpu, areas: Sequence[int]
     ) -> None:
+        """`areas` are the work areas of the P2P domain's ranks."""
         self._generation, self._id, self._members = group.generation, group.id, group.members
-        self._services, self._params = group.services, params
-        self.domain_group = domain_group  # None for a rank that is alone in its P2P domain.
-        self._prepared: dict[PlanKey, Prepared] = {}
+        self._services, self._topology = group.services, group.topology
+        self._layout, self._streams, self._gpu = layout, streams, gpu
+        wait = group.services.config.cuda_wait
+        # A kernel that waits would keep the other processes on its GPU from running.
+        self._may_spin = wait == "kernel" or (wait == "auto" and not gpu.is_shared)
+        self.work_areas = [areas[layout.domains.around(layout.rank).index(layout.rank)], *areas]
+        # A resident kernel's blocks wait for each other, and each fills a multiprocessor.
+        self._blocks_max = min(
+            group.services.config.cuda_blocks or BLOCKS_MAX, BLOCKS_MAX, gpu.multiprocessors
+        )
+        self.no_peer_access = ""  # Why the work areas are in pinned memory, if they are.
+        self._replay_id: int | None = None
+        self._prepared: dict[tuple[Signature, tuple[int, ...], bool, bool], Prepared] = {}
+        self._stripes: dict[int, int] = {}  # How many each link has been given.
 
-    def prepare(self, key: PlanKey, is_direct: bool) -> Prepared:
-        """`is_direct` allows GPUDirect. Each call checks again which links have rails."""
-        prepared = self._cached(key)
-        if is_direct and (peers := prepared.rounds.peers_on_rails()):
-            return self._cached(key._replace(direct_to=frozenset(peers)))
-        return prepared
+    def prepare_for_graphs(self, group: Group, signature: Signature) -> None:
+        """Replays take a lane of their own, since the host cannot see when they come."""
+        if self._replay_id is None:
+            ids = self._generation.group_ids
+            rows = group.exchange_for(signature, _ID.pack(ids.proposal))
+            (self._replay_id,) = ids.take(_ID.unpack(row)[0] for row in rows)
+            self._generation.note_child(self._replay_id, self._members)
 
-    def _cached(self, key: PlanKey) -> Prepared:
-        prepared = self._prepared.get(key)
-        if prepared is None:
+    def prepare(self, call: Call, may_be_direct: bool, is_captured: bool) -> tuple[Prepared, bool]:
+        """Also says whether the call uses GPUDirect, which takes a rail on each of its links."""
+        prepared = self._cached(call, may_be_direct, is_captured)
+        if not (may_be_direct or prepared.striped):
+            return prepared, False
+        if not (railless := prepared.native.peers_without_rails()):
+            return prepared, may_be_direct
+        self._add_stripes(prepared.striped.intersection(railless))
+        return self._cached(call, False, is_captured), False
+
+    def _cached(self, call: Call, is_direct: bool, is_captured: bool) -> Prepared:
+        key = call.signature, call.lengths, is_direct, is_captured
+        if (prepared := self._prepared.get(key)) is None:
             if len(self._prepared) >= SCHEDULES_KEPT:
                 self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(key)
+            prepared = self._prepared[key] = self._choose(call, is_direct, is_captured)
+            if not self._generation.is_full_mesh:
+                self._services.connect(self._generation, prepared.native.peers)
         return prepared
 
-    def _prepare(self, key: PlanKey) -> Prepared:
-        built, generation = schedule(self._params, key), self._generation
-        proxy_op = built.proxy_op
-        rounds = _engine.Rounds(
-            generation.native,
-            self._id,
-            self._params.rank,
-            self._members,
-            proxy_op.plan,
-            proxy_op.slice_bytes,
-            built.domain_barrier,
-            built.rounds,
-            built.stripes,
-            proxy_op.part_bytes,
-            proxy_op.piece_bytes,
-            list(proxy_op.from_device),
-            proxy_op.in_place,
-            built.weight,
+    def _choose(self, call: Call, is_direct: bool, is_captured: bool) -> Prepared:
+        nbytes = max((view.nbytes for view in (call.input, call.output) if view), default=0)
+        # Unlike a kernel, a copy engine does not wait for its process to get its turn.
+        prefers_copies = self._gpu.is_time_sliced and not self._may_spin
+        prefers_copies |= nbytes >= sizes.COPY_ENGINE_BYTES_MIN
+        is_staged = prefers_copies and not (is_direct or is_captured or self.no_peer_access)
+        mode = Mode(
+            is_staged,
+            self._may_spin and not is_staged,
+            is_captured,
+            self._blocks_max,
+            self._gpu.is_time_sliced,
         )
-        peers = [self._members[rank] for rank in rounds.peers]
-        if not generation.is_full_mesh:
-            self._services.connect(generation, peers)
-        if built.stripes > 1:
-            self._services.connect_stripes(generation, peers, built.stripes)
-        return Prepared(built, rounds)
+        prepared = self._build(call, mode)
+        if mode.is_resident and not prepared.native.fits_one_kernel:
+            return self._build(call, mode._replace(is_resident=False))
+        return prepared
+
+    def _build(self, call: Call, mode: Mode) -> Prepared:
+        rank, members, barrier = self._layout.rank, self._members, None
+        built = collectives.schedule(self._layout, call.signature, call.lengths, mode)
+        if not collectives.hears_from_all(call.signature):
+            barrier = choose(Collective.BARRIER, self._topology, rank, nbytes=0, narrow=False).plan
+        group_id = self._replay_id if mode.is_captured else self._id
+        assert group_id is not None
+        place = self._generation.native, group_id, rank, members
+        striped = frozenset(
+            members[each.peer]
+            for each in built.transfers
+            if each.kind in (Kind.PUT, Kind.RECEIVE)
+            and min(each.extent.piece, each.extent.left) >= _STRIPED_BYTES_MIN
+            and self._streams > 1
+        )
+        native = _engine.Schedule(*place, *built, barrier, self._streams)
+        return Prepared(
+            native, mode, 1 + max((step.stream for step in built.steps), default=0), striped
+        )
+
+    def _add_stripes(self, ranks: frozenset[int]) -> None:
+        """The streams are spread over the links, so that many peers take few connections each."""
+        generation, count = self._generation, ceil_div(self._streams, max(len(ranks), 1))
+        own, wanting = generation.members[generation.rank], []
+        for rank in ranks:
+            if self._stripes.get(rank, 0) >= count:
+                continue
+            peer = generation.members[rank]
+            if may_use("rdma", own, peer) and rank not in generation.native.linked():
+                continue  # It will most likely have rails.
+            self._stripes[rank] = count
+            if may_use("tcp", own, peer) and not same_domain(own, peer):
+                wanting.append(rank)
+        if wanting:
+            self._services.connect_stripes(generation, wanting, count)
 
 
-def agree(
-    group: Group,
-    signature: Signature,
-    buffer_sizes: BufferSizes,
-    connect: Callable[[DomainGroup], bool],
-) -> GroupState:
-    """Agrees on the group's state. It is collective, on behalf of the call with that signature.
-
-    `connect` sets up the kernels of a P2P domain. If it cannot, each of those ranks becomes a P2P
-    domain of its own.
-    """
-    ids = group.generation.group_ids
-    info = _RANK_INFO.pack(True, *buffer_sizes, _stripes_wanted(group), ids.proposal)
-    rows = group.exchange_for(signature, info)
-    _, *buffer_sizes_by_kind, stripes, proposals = zip(*map(_RANK_INFO.unpack, rows), strict=True)
-    # P2P domains have no rank in common, so one id serves them all.
-    (domain_group_id,) = ids.take(proposals)
-    candidates = _by_domain(group.topology.domains)
-    own, domain_group = next(ranks for ranks in candidates if group.rank in ranks), None
-    if len(own) > 1:
-        members = [group.members[rank] for rank in own]
-        domain_group = DomainGroup(group, domain_group_id, members)
-        domain_group = domain_group if connect(domain_group) else None
-    if len(candidates) < group.size:
-        rows = group.exchange_for(signature, bytes([domain_group is not None]))
-        alone = [(rank,) for rank, row in enumerate(rows) if not row[0]]
-        candidates = sorted([ranks for ranks in candidates if rows[ranks[0]][0]] + alone)
-    # P2P domains on one host talk through shared memory, which has no stripes.
-    is_all_tcp = len(candidates) == len(set(group.topology.domains))
-    stripes_max = min(stripes) if is_all_tcp else 1
-    least = BufferSizes(*map(min, buffer_sizes_by_kind))
-    place = group.rank, P2PDomains((*candidates,)), group.topology
-    return GroupState(
-        group, ScheduleParams(*place, *least, stripes_max, group.services.config.algo), domain_group
+def agree(group: Group, signature: Signature, areas: WorkAreas) -> GroupState:
+    """It is collective, on behalf of the call with that signature."""
+    domains = P2PDomains.of(group.topology.domains)
+    neighbours = domains.around(group.rank)
+    areas.offer(group, on_gpu=True)
+    info = _RANK_INFO.pack(areas.gpu, *areas.capacity, streams_wanted(group))
+    gpus, networks, works, streams = zip(
+        *map(_RANK_INFO.unpack, group.exchange_for(signature, info)), strict=True
     )
 
+    def map_all(on_gpu: bool) -> tuple[list[int], str]:
+        found = [areas.map(group, rank, gpus[rank], works[rank], on_gpu) for rank in neighbours]
+        reasons = (each for each in found if isinstance(each, str))
+        return [each for each in found if isinstance(each, int)], next(reasons, "")
 
-def _stripes_wanted(group: Group) -> int:
-    members = group.generation.members
-    own = members[group.generation.rank]
-    peers = (members[rank] for rank in group.members if rank != group.generation.rank)
-    if any(may_use("rdma", own, peer) and not same_domain(own, peer) for peer in peers):
-        return 1
-    neighbours = sum(member.host == own.host for member in members)
-    cores = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // neighbours)
-    return group.services.config.tcp_streams or min(max(cores // 2, 1), STRIPES_USUAL_MAX)
-
-
-def _by_domain(domains: Sequence[int]) -> list[tuple[int, ...]]:
-    """Cuts each memory domain into near-equal P2P domains of at most RANKS_MAX ranks."""
-    ranks_of = defaultdict(list)
-    for rank, domain in enumerate(domains):
-        ranks_of[domain].append(rank)
-    p2p_domains = []
-    for ranks in ranks_of.values():
-        count = -(-len(ranks) // RANKS_MAX)
-        cuts = [len(ranks) * index // count for index in range(count + 1)]
-        p2p_domains += [tuple(ranks[start:end]) for start, end in itertools.pairwise(cuts)]
-    return p2p_domains
+    (addresses, problem), is_pinned = map_all(on_gpu=True), False
+    if domains.max_size > 1:
+        failed = [row[0] for row in group.exchange_for(signature, bytes([bool(problem)]))]
+        if is_pinned := any(failed[rank] for rank in neighbours):
+            areas.offer(group, on_gpu=False)
+        if any(failed):
+            group.exchange_for(signature, b"offered")
+    if is_pinned:
+        addresses, refusal = map_all(on_gpu=False)
+        if refusal:
+            group.report_failure(f"cannot share pinned memory on its host: {refusal}")
+            raise group.error(signature)
+    layout = Layout(group.rank, domains, Capacity(min(networks), min(works)))
+    people = (group.generation.members[rank] for rank in group.members)
+    pids = [member.pid for member, gpu in zip(people, gpus, strict=True) if gpu == areas.gpu]
+    gpu = Gpu(areas.multiprocessors, len(pids) > 1, len(set(pids)) > 1)
+    state = GroupState(group, layout, min(streams), gpu, addresses)
+    if is_pinned:
+        state.no_peer_access = problem or "another rank of it has no peer access"
+    return state

@@ -1,12 +1,31 @@
-"""The sizes that bound an internode round. The forecast reads them too, so this needs no GPU."""
+"""The sizes that bound a round between hosts. The forecast reads them too, so this needs no GPU."""
 
-STAGING_BYTES = 12 << 20
-SPILL_BYTES = 32 << 20  # Allocated for the first non-contiguous array.
-DEVICE_BYTES = 16 << 20
-DEVICE_STAGING_BYTES = 2 << 20  # With GPUDirect. These buffers are part of DEVICE_BYTES.
-# The kernels that pack and unpack non-contiguous arrays need aligned device memory.
-BOUNCE_BYTES = 1 << 20
-WORK_BYTES = DEVICE_BYTES - BOUNCE_BYTES
-# The first and last copies overlap with nothing, so a message is cut into rounds even if it fits in
-# one staging buffer.
-ROUNDS_WANTED, SHARE_BYTES_MIN = 4, 4 << 20
+from typing import NamedTuple
+
+
+class Capacity(NamedTuple):
+    """The bytes of a rank's two kinds of buffers."""
+
+    network: int  # Outboxes and inboxes, in pinned memory and with GPUDirect on the GPU as well.
+    work: int  # On the GPU. The rank's neighbours map it.
+
+
+CAPACITY = Capacity(network=128 << 20, work=64 << 20)
+# A round has a piece for each rank, so beyond this many a larger work area keeps the puts large.
+SMALL_JOB_RANKS_MAX, LARGE_JOB_FACTOR = 64, 2
+TEAM_MAX = 8  # How many hosts exchange the cells of a sum among themselves.
+# The first and last rounds overlap with nothing, so a message is cut even if it fits its buffers.
+ROUNDS_WANTED, PIECE_BYTES_MIN = 8, 1 << 20
+# Up to here, sending a rank's whole share to all its peers costs less than a second exchange does.
+ONE_SHOT_BYTES_MAX = 512 << 10
+# Below this, a kernel reaches pinned memory sooner than a copy engine does.
+COPY_ENGINE_BYTES_MIN = 256 << 10
+
+
+def capacity_for(ranks: int) -> Capacity:
+    factor = LARGE_JOB_FACTOR if ranks > SMALL_JOB_RANKS_MAX else 1
+    return CAPACITY._replace(work=factor * CAPACITY.work)
+
+
+def is_small(share_bytes: int, peers: int) -> bool:
+    return share_bytes * peers <= ONE_SHOT_BYTES_MAX

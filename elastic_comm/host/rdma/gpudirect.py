@@ -1,9 +1,10 @@
-"""Finds out whether a worker's RDMA devices can send straight from its GPU's memory.
+"""Registers the memory of puts with a worker's RDMA devices: pinned memory, and a GPU's.
 
-A registration proves little: PCIe switches, an IOMMU or a hypervisor may yet drop the reads. So
-each port also writes from that memory to the host's, over a connection to itself.
+A registration of a GPU's proves little: PCIe switches, an IOMMU or a hypervisor may yet drop the
+accesses. So each port also writes into it and sends from it, over a connection to itself.
 """
 
+import contextlib
 import logging
 import os
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from elastic_comm.errors import ConfigError
 from elastic_comm.hardware.pci import Distance
 from elastic_comm.hardware.rdma_choice import RdmaEndpoint
 from elastic_comm.host.rdma.loopback import Loopback
+from elastic_comm.host.rdma.ports import Ports, running_on
 
 log = logging.getLogger("elastic_comm")
 
@@ -34,18 +36,14 @@ class Memory(Protocol):
     def export(self) -> int:
         """A new dma-buf descriptor of all of it, or `OSError`."""
 
-    def write(self, offset: int, data: bytes) -> None: ...
+    def read(self, offset: int, nbytes: int) -> bytes: ...
 
 
 class GpuDirect:
-    def __init__(
-        self,
-        config: Config,
-        endpoints: Sequence[RdmaEndpoint],
-        devices: dict[str, _engine.RdmaDevice],
-    ) -> None:
-        self._config, self._endpoints, self._devices = config, endpoints, devices
-        self._region: _engine.DeviceRegion | None = None
+    def __init__(self, config: Config, ports: Ports) -> None:
+        self._config, self._ports = config, ports
+        self._endpoints, self._devices = ports.endpoints, ports.devices
+        self._registered: dict[bool, list[_engine.RegisteredMemory]] = {False: [], True: []}
         self.fallbacks = 0
 
     @property
@@ -58,13 +56,33 @@ class GpuDirect:
 
     @property
     def bytes_sent(self) -> int:
-        return self._region.bytes_sent if self._region else 0
+        return sum(each.bytes_sent for each in self._registered[True])
 
-    def probe(self, memory: Memory) -> _engine.DeviceRegion | None:
+    def bytes_received(self, on_gpu: bool) -> int:
+        """What peers' devices have written straight into inboxes there."""
+        return sum(each.bytes_received for each in self._registered[on_gpu])
+
+    def near_the_cards(self) -> contextlib.AbstractContextManager[None]:
+        """Memory that is first touched in the block lies on the cards' NUMA node."""
+        return running_on(self._ports.near_cores)
+
+    def register_pinned(self, address: int, nbytes: int) -> _engine.RegisteredMemory:
+        """With every device that takes it. Puts that no rail can carry go by the link's rings."""
+        memory = _engine.RegisteredMemory(address, nbytes, False)
+        for name, device in self._devices.items():
+            try:
+                memory.register(device, _PEER_MEMORY)
+            except OSError as problem:
+                message = "the CPU will copy the GPU data that %s carries: %s"
+                log.warning(message, name, problem.strerror)
+        self._registered[False].append(memory)
+        return memory
+
+    def probe(self, memory: Memory) -> _engine.RegisteredMemory | None:
         """The memory, registered with the devices. None where that was only preferred."""
         causes = []
         for name, by_dma_buf in (("dma-buf", True), ("peer memory", False)):
-            region = _engine.DeviceRegion(memory.address, memory.nbytes)
+            region = _engine.RegisteredMemory(memory.address, memory.nbytes, True)
             try:
                 self._register(region, memory, self._near(), by_dma_buf)
             except OSError as problem:
@@ -76,14 +94,14 @@ class GpuDirect:
                 try:
                     self._register(region, memory, standby, by_dma_buf)
                 except OSError as problem:
-                    log.info("the standby cannot read the GPU's memory: %s", problem)
-            self._region = region
+                    log.info("the standby cannot reach the GPU's memory: %s", problem)
+            self._registered[True].append(region)
             return region
-        reason = f"the RDMA devices cannot read the GPU's memory: {'; '.join(causes)}"
+        reason = f"the RDMA devices cannot reach the GPU's memory: {'; '.join(causes)}"
         if self._config.gpudirect == "require":
             raise ConfigError(f"GPUDirect is required, but {reason}")
         self.fallbacks += 1
-        log.warning("sending through pinned memory, without GPUDirect, because %s", reason)
+        log.warning("going through pinned memory, without GPUDirect, because %s", reason)
         return None
 
     def _near(self) -> list[RdmaEndpoint]:
@@ -91,7 +109,7 @@ class GpuDirect:
 
     def _register(
         self,
-        region: _engine.DeviceRegion,
+        region: _engine.RegisteredMemory,
         memory: Memory,
         endpoints: Sequence[RdmaEndpoint],
         by_dma_buf: bool,
@@ -109,7 +127,10 @@ class GpuDirect:
                 loopback = Loopback(self._config, endpoint, devices[endpoint.port.device])
                 for offset in (0, memory.nbytes - loopback.nbytes):
                     begin = partial(loopback.sender.begin_trial, region, offset)
-                    loopback.try_out(partial(memory.write, offset), begin)
+                    if loopback.try_out(begin) != memory.read(offset, loopback.nbytes):
+                        raise OSError(
+                            f"a trial write on {endpoint.port.name} did not reach the GPU"
+                        )
         except OSError:
             for device in devices.values():
                 region.deregister_from(device)

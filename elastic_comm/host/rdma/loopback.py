@@ -36,7 +36,7 @@ def prove(config: Config, endpoint: RdmaEndpoint, device: _engine.RdmaDevice) ->
     if config.ib_pkey_index and not endpoint.port.has_partition(config.ib_pkey_index):
         raise OSError(f"it has no partition key at index {config.ib_pkey_index}")
     loopback = Loopback(config, endpoint, device)
-    loopback.try_out(loopback.link_state.set_next_proof, loopback.sender.begin_proof)
+    loopback.try_out(loopback.sender.begin_proof)
 
 
 class Loopback:
@@ -51,9 +51,9 @@ class Loopback:
         self.sender.connect(self._receiver.endpoint, *route)
         self._receiver.connect(self.sender.endpoint, *route)
 
-    def try_out(self, fill: Callable[[bytes], None], begin: Callable[[], None]) -> None:
-        """`fill` puts bytes where the write that `begin` starts will read them."""
-        fill(pattern := os.urandom(self.nbytes))
+    def try_out(self, begin: Callable[[], None]) -> bytes:
+        """Returns the random bytes that the write which `begin` starts has carried."""
+        self.link_state.set_next_proof(pattern := os.urandom(self.nbytes))
         begin()
         deadline = time.monotonic() + TRIAL_SECONDS
         while not (ended := self.sender.proof_has_ended()) and time.monotonic() < deadline:
@@ -66,3 +66,4 @@ class Loopback:
             if time.monotonic() >= deadline:
                 raise OSError(f"a trial write on {self._port} brought other bytes")
             time.sleep(PROOF_POLL_SECONDS)
+        return pattern

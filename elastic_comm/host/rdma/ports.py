@@ -80,12 +80,12 @@ class Ports:
         if endpoint.port.gid(endpoint.gid.index) != endpoint.gid:
             endpoint.gid = choose_gid(self._config, endpoint.port) or endpoint.gid
         device = self.devices[endpoint.port.device]
-        with _running_on(self.near_cores):
+        with running_on(self.near_cores):
             return create_rail(link_state, device, endpoint, self._config, rail_id, is_standby)
 
 
 @contextlib.contextmanager
-def _running_on(cores: frozenset[int]) -> Iterator[None]:
+def running_on(cores: frozenset[int]) -> Iterator[None]:
     """Moves only the calling thread. Unlike mbind, that takes no capability in a container."""
     before = os.sched_getaffinity(0)
     with contextlib.suppress(OSError):

@@ -101,7 +101,7 @@ class Rdma:
         self._timer: asyncio.TimerHandle | None = None
         self._reasons_told: set[str] = set()
         self.why_unused = "rdma is not among the transports"
-        self.gpudirect = GpuDirect(config, self.ports.endpoints, self.ports.devices)
+        self.gpudirect = GpuDirect(config, self.ports)
 
     def open(self, engine: _engine.Engine, gpu: int | None) -> bool:
         """False where RDMA was only preferred, and cannot be had."""
@@ -219,6 +219,8 @@ class Rdma:
         port = rails[place].port
         watched.rail_set.retire(place)
         watched.failed_at = time.monotonic()
+        if cause == _engine.FENCED:
+            return
         self._past.failures[port] += 1
         rest = ", ".join(each.port for each in rails.values()) or "no rail"
         message = "the rail from %s to %s failed (%s), which leaves %s"

@@ -5,34 +5,27 @@ The algorithm is the one that a worker chooses, at the cluster's rates.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from elastic_comm.algorithms.catalogue import ALGORITHMS
-from elastic_comm.algorithms.cost import Estimate
-from elastic_comm.algorithms.routes import LinkKind
 from elastic_comm.algorithms.selection import Offer, best_offer, parts_of
-from elastic_comm.algorithms.topology import Network, Topology
+from elastic_comm.algorithms.topology import Topology
 from elastic_comm.backend.tuned import choice_for, shape_of
 from elastic_comm.config import tuning
 from elastic_comm.core.calls import (
     IN_BLOCKS,
-    REDUCING,
+    ROOTED,
     TYPE_NAMES,
     Collective,
     Signature,
     dtype_of,
     is_narrow_float,
 )
-from elastic_comm.cuda.device import abi
-from elastic_comm.cuda.internode.sizes import (
-    ROUNDS_WANTED,
-    SHARE_BYTES_MIN,
-    SPILL_BYTES,
-    STAGING_BYTES,
-    WORK_BYTES,
-)
+from elastic_comm.cuda.internode import collectives, reductions, sizes
+from elastic_comm.cuda.internode.builder import Mode
+from elastic_comm.cuda.internode.call_writer import Layout
+from elastic_comm.cuda.internode.domains import P2PDomains
+from elastic_comm.cuda.internode.schedule import Area, Kind, Schedule
 from elastic_comm.cuda.intranode import plans, traffic
 from elastic_comm.dispatch import backends
 from elastic_comm.dispatch.routing import Query, Rule, route, tuned_path
@@ -53,9 +46,9 @@ LINK_EFFICIENCY = 0.8
 KERNEL_NANOSECONDS = 5_000
 BARRIER_NANOSECONDS = 2_000
 COPY_NANOSECONDS = 10_000  # Between a GPU and the host.
+EXCHANGE_NANOSECONDS = {True: 10_000, False: 50_000}  # From a put to its arrival, by RDMA or not.
+PUT_NANOSECONDS = {True: 1_000, False: 8_000}  # Of the engine's thread, at either end.
 COPY_GBYTES_MAX = 12.0  # The host's array is not pinned.
-
-_WITH_KERNELS = (*REDUCING, Collective.BROADCAST, Collective.ALL_GATHER)  # Across hosts.
 
 
 class Prediction(NamedTuple):
@@ -109,7 +102,7 @@ def predict(
     path = "rails" if backend is backends.internode else "host"
     try:
         if backend is backends.internode:
-            algorithm, nanoseconds = _internode(cluster, collective, block, narrow, forced)
+            algorithm, nanoseconds = _internode(cluster, signature)
             return Prediction(nbytes, path, algorithm, nanoseconds / 1e9)
         tuned = choice_for(host_table, signature)
         offer = best_offer(
@@ -133,43 +126,67 @@ def _on_host(topology: Topology, collective: Collective, offer: Offer, block: in
     return offer.algorithm.estimate(topology).nanoseconds(chunk_bytes, offer.slice_bytes)
 
 
-def _internode(
-    cluster: Cluster, collective: Collective, block: int, narrow: bool, forced: str
-) -> tuple[str, float]:
-    """Kernels within each host, copies and the network work side by side, on successive rounds."""
-    topology, gpus, size = cluster.topology, cluster.gpus, cluster.size
-    has_domains = "shm" in cluster.transports and 1 < len(gpus) <= abi.RANKS_MAX
-    has_domains = has_domains and collective in _WITH_KERNELS and _have_a_ring(gpus)
-    domain_size = min(topology.host_sizes) if has_domains else 1
-    copied = block * size // domain_size
-    if collective not in IN_BLOCKS:
-        share = copied = -(-block // domain_size)
-        wanted = max(-(-share // ROUNDS_WANTED), SHARE_BYTES_MIN)
-        rounds = max(-(-share // min(wanted, STAGING_BYTES, SPILL_BYTES // domain_size)), 1)
-        chosen_on = priced_on = topology
-        if has_domains:
-            network = topology.network
-            chosen_on = Topology(tuple(range(cluster.hosts)), network=network)
-            gbits = min(network.rank_gbits, network.host_gbits / domain_size)
-            priced_on = replace(chosen_on, network=Network(network.rdma, gbits, gbits))
+def _internode(cluster: Cluster, signature: Signature) -> tuple[str, float]:
+    """Prices the schedules of the root and of a rank on the smallest host, which has most to do."""
+    domains = P2PDomains.of(cluster.topology.domains)
+    collective, mode = signature.collective, Mode(is_resident=True)
+    times = (
+        _pipelined(cluster, domains, collective, collectives.schedule(layout, signature, (), mode))
+        for rank in {0, domains.ranks[0][0]}
+        for layout in [Layout(rank, domains, sizes.capacity_for(cluster.size))]
+    )
+    if collective in IN_BLOCKS:
+        return "direct" if collective in ROOTED else "relayed", max(times)
+    nbytes = signature.elements * dtype_of(signature.dtype).itemsize
+    if collective == Collective.BROADCAST:
+        is_one_shot = collectives.broadcasts_in_one_shot(domains, nbytes)
     else:
-        share, chosen_on, priced_on = block, topology, topology
-        rounds = max(-(-block * size // (WORK_BYTES if has_domains else STAGING_BYTES)), 1)
-    piece = -(-share // rounds)
-    if has_domains and collective in IN_BLOCKS:
-        algorithm = next(a for a in ALGORITHMS[collective] if a.name == "hierarchical")
-        tiers = [tier for tier in algorithm.route.tiers(topology) if tier.link is LinkKind.NETWORK]
-        name = algorithm.name
-        wire = Estimate(algorithm.phases(tiers), topology.network).nanoseconds(piece, max(piece, 1))
+        tier, *further = reductions.tiers_for(domains, nbytes)
+        if further:
+            return "hierarchical", max(times)
+        is_one_shot = not tier.owners
+    return "one_shot" if is_one_shot else "two_shot", max(times)
+
+
+def _pipelined(cluster: Cluster, domains: P2PDomains, collective: int, built: Schedule) -> float:
+    """The busiest resource works on all rounds, and each of the others adds its time for one."""
+    network, gpus = cluster.topology.network, cluster.gpus
+    puts = [each for each in built.transfers if each.kind in (Kind.PUT, Kind.RECEIVE)]
+    crossing = max(
+        sum(each.extent.nbytes for each in puts if each.kind is kind)
+        for kind in (Kind.PUT, Kind.RECEIVE)
+    )
+    senders = domains.min_size if collective not in IN_BLOCKS else len(gpus)
+    senders = 1 if collective in IN_BLOCKS & ROOTED else senders
+    pcie = LINK_EFFICIENCY * min(map(_pcie_gbytes, gpus))
+    gbytes = min(network.rank_gbits / 8, network.host_gbits / 8 / senders, pcie)
+    read = sum(
+        move.extent.nbytes * move.rows
+        for step in built.steps
+        for move in step.moves
+        for source in move.sources
+        if source.area >= Area.NEIGHBOURS
+    )
+    if not read:
+        within = 0.0
+    elif all_have_peer_access(gpus):
+        within = read / (len(gpus) - 1) * _busiest(itertools.permutations(gpus, 2))
     else:
-        offer = best_offer(collective, chosen_on, nbytes=piece, narrow=narrow, forced=forced)
-        name, wire = offer.algorithm.name, _on_host(priced_on, collective, offer, piece)
-    rate = LINK_EFFICIENCY * min(map(_pcie_gbytes, gpus))
-    on_stream = 2 * COPY_NANOSECONDS + 2 * copied / rounds / rate
-    if has_domains:
-        local = block * size // len(gpus) if collective in IN_BLOCKS else block
-        on_stream += _in_kernel(gpus, collective, -(-local // rounds), "auto")[1]
-    return name, wire + on_stream + (rounds - 1) * max(wire, on_stream)
+        within = read / pcie
+    posting = sum(each.rounds for each in puts) * PUT_NANOSECONDS[network.rdma]
+    rounds = max((step.rounds for step in built.steps), default=1)
+    *others, busiest = sorted((crossing / gbytes, within, posting))
+    latency = len({each.tag for each in puts}) * EXCHANGE_NANOSECONDS[network.rdma]
+    return KERNEL_NANOSECONDS * (1 + len(built.steps)) + latency + busiest + sum(others) / rounds
+
+
+def _busiest(pairs: Iterable[tuple[Gpu, Gpu]]) -> float:
+    """The nanoseconds in which each source gets one byte to its reader."""
+    loads: defaultdict[object, float] = defaultdict(float)
+    for source, reader in pairs:
+        for link, nanoseconds in _links_between(source, reader):
+            loads[link] += nanoseconds
+    return max(loads.values()) / LINK_EFFICIENCY
 
 
 def _in_kernel(

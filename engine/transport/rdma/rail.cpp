@@ -33,8 +33,8 @@ struct Rail::Queues {
   Queues(std::shared_ptr<VerbsDevice> opened, std::shared_ptr<Rings> shared)
       : device(std::move(opened)),
         rings(std::move(shared)),
-        out(device, rings->out(), rings->half_bytes, false),
-        in(device, rings->in(), rings->half_bytes, true),
+        out(device, rings->out(), rings->half_bytes, Registration::kSource),
+        in(device, rings->in(), rings->half_bytes, Registration::kRing),
         channel(owned(ibv().create_comp_channel(device->context()), ibv().destroy_comp_channel,
                       "cannot make a completion channel")),
         completions(
@@ -73,12 +73,13 @@ Rail::Rail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings, Op
           port.mtu,
           reinterpret_cast<uint64_t>(rings->in()),
           queues_->in.remote_key(),
-          (port.flags & verbs::kPortNeedsGid) != 0};
+          (port.flags & verbs::kPortNeedsGid) != 0,
+          device->id};
   verbs::Attributes attributes{};
   attributes.state = verbs::kInit;
   attributes.port = options.port;
   attributes.partition = options.partition;
-  attributes.access = verbs::kRemoteWrite;
+  attributes.access = verbs::kRemoteWrite | verbs::kRemoteRead;
   modify(attributes, verbs::kPartition | verbs::kPort | verbs::kAccess, "cannot use the port");
   for (size_t i = 0; i < rings->receives; i += kCompletionsPerPoll)
     post_receives(kCompletionsPerPoll);
@@ -127,10 +128,18 @@ void Rail::begin_proof() {
   submit(request_for(kUntrackedId, &source, rings.bytes, {}));
 }
 
-void Rail::begin_trial(const DeviceRegion& region, size_t offset) {
-  verbs::Span source{reinterpret_cast<uint64_t>(region.data + offset), Rings::kProofBytes,
-                     region.key_for(*queues_->device)};
-  submit(request_for(kUntrackedId, &source, queues_->rings->bytes, {}));
+void Rail::begin_trial(const RegisteredMemory& memory, size_t offset) {
+  const Rings& rings = *queues_->rings;
+  const Registration* registration = memory.with(*queues_->device);
+  if (!registration) return fail("the memory is not registered");
+  const verbs::Span proof{reinterpret_cast<uint64_t>(rings.out() + rings.bytes), Rings::kProofBytes,
+                          queues_->out.local_key()};
+  verbs::Span there{reinterpret_cast<uint64_t>(memory.data + offset), Rings::kProofBytes,
+                    registration->local_key()};
+  write_and_flush(kUntrackedId, proof, there.address, registration->remote_key());
+  auto back = request_for(kUntrackedId, &there, rings.bytes, {});
+  back.flags |= verbs::kAfterReads;
+  submit(back);
 }
 
 // The peer sends nothing until it hears the outcome, so any completion is that of the proof.
@@ -140,16 +149,40 @@ bool Rail::proof_has_ended() {
   const int count = queues_->device->context()->poll(queues_->completions.get(), 1, &done);
   if (count < 0) fail("the completion queue broke");
   if (count > 0) {
-    --sends_;
+    if (done.id != kUnsignalledId) --sends_;
     if (done.status) fail(ibv().wc_status_str(done.status));
   }
   return failure || !sends_;
 }
 
-// Without a piece, whether it can carry a notice.
-bool Rail::can_carry(const Piece* piece) const {
-  return may_send &&
-         !(piece && piece->device && !piece->device->registered.contains(queues_->device.get()));
+bool Rail::can_write(const RegisteredMemory& source, const Inbox& inbox) const {
+  return may_send && source.with(*queues_->device) && inbox.key_for(peer_.device);
+}
+
+void Rail::write(uint64_t id, const Slice& source, const Inbox& inbox, size_t offset) {
+  const verbs::Span span{reinterpret_cast<uint64_t>(source.data()),
+                         static_cast<uint32_t>(source.bytes),
+                         source.memory->with(*queues_->device)->local_key()};
+  write_and_flush(id, span, inbox.address + offset, *inbox.key_for(peer_.device));
+  add_to(bytes_sent, source.bytes);
+  add_to(source.memory->bytes_sent, source.bytes);
+}
+
+// A card acknowledges a write that may still be on its way over PCIe, and a GPU's memory is not
+// ordered with the host's, where the announcement goes. But a card runs a read after the writes
+// before it, and on PCIe no read passes a write. So the write is followed by a read of its last
+// byte.
+void Rail::write_and_flush(uint64_t id, verbs::Span source, uint64_t address, uint32_t key) {
+  const Rings& rings = *queues_->rings;
+  verbs::Span sink{reinterpret_cast<uint64_t>(rings.in() + rings.half_bytes - 1), 1,
+                   queues_->in.local_key()};
+  auto bulk = request_for(kUnsignalledId, &source, 0, {}), flush = request_for(id, &sink, 0, {});
+  bulk.remote_address = address;
+  bulk.next = &flush;
+  flush.opcode = verbs::kRead;
+  flush.remote_address = address + source.bytes - 1;
+  bulk.remote_key = flush.remote_key = key;
+  submit(bulk);
 }
 
 void Rail::post(Piece& piece) {
@@ -174,11 +207,9 @@ void Rail::post(Piece& piece) {
     submit(bulk);
   }
   add_to(bytes_sent, piece.bytes);
-  if (piece.device) add_to(piece.device->bytes_sent, piece.bytes);
 }
 
 std::optional<uint32_t> Rail::zero_copy_key(const Piece& piece) {
-  if (piece.device) return piece.device->key_for(*queues_->device);
   const Mapping& memory = piece.region->memory;
   const size_t start =
       (piece.zero_copy_source - memory.data()) / kPinnedWindowBytes * kPinnedWindowBytes;
@@ -188,8 +219,8 @@ std::optional<uint32_t> Rail::zero_copy_key(const Piece& piece) {
       // Windows overlap by one piece, so that any piece lies within the window of its first byte.
       const size_t bytes =
           std::min(kPinnedWindowBytes + Rings::kPieceBytesMax, memory.size() - start);
-      entry->second =
-          std::make_shared<Registration>(queues_->device, memory.data() + start, bytes, false);
+      entry->second = std::make_shared<Registration>(queues_->device, memory.data() + start, bytes,
+                                                     Registration::kSource);
     } catch (const std::system_error&) {
       // The limit on locked memory is reached. The ring serves as well, for the price of a copy.
     }

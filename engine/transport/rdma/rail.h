@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "transport/rdma/registered_memory.h"
 #include "transport/rdma/ring_connection.h"
 #include "transport/rdma/verbs.h"
 
@@ -12,7 +13,9 @@ namespace elastic {
 // has adopted it, others use only the atomics.
 class Rail final : public RingConnection {
  public:
-  static constexpr uint32_t kSendsMax = 192;
+  static constexpr uint32_t kSendsMax = 256;
+  // The cause of a failure that is none: the rail was closed so that no late write arrives.
+  static constexpr const char* kFenced = "fenced";
 
   struct Options {
     uint32_t id;  // The same at both ends, and new to the link.
@@ -27,7 +30,8 @@ class Rail final : public RingConnection {
     int mtu;
     uint64_t ring_address;
     uint32_t ring_key;
-    bool needs_gid;  // As a virtual function's port may.
+    bool needs_gid;   // As a virtual function's port may.
+    uint32_t device;  // Its id, by which a credit gives its key.
   };
 
   Rail(std::shared_ptr<VerbsDevice> device, std::shared_ptr<Rings> rings, Options options);
@@ -39,11 +43,14 @@ class Rail final : public RingConnection {
   // Within one InfiniBand subnet, packets can go by LID alone.
   void connect(const Endpoint& peer, const std::array<uint8_t, 16>& peer_gid, bool same_subnet);
   void begin_proof();
-  // A proof that is read from GPU memory, which tests GPUDirect.
-  void begin_trial(const DeviceRegion& region, size_t offset);
+  // Tests GPUDirect, on a connection to this worker itself. It writes the proof into that memory,
+  // with a put's flush, and sends it on from there as a proof.
+  void begin_trial(const RegisteredMemory& memory, size_t offset);
   bool proof_has_ended();
 
-  bool can_carry(const Piece* piece) const;
+  bool can_write(const RegisteredMemory& source, const Inbox& inbox) const;
+  // Writes part of a put. It is confirmed with `id` once the bytes are in the peer's memory.
+  void write(uint64_t id, const Slice& source, const Inbox& inbox, size_t offset);
   void post(Piece& piece) override;
   void post_notice(Tag tag) override;
   bool poll(Listener& listener) override;
@@ -66,6 +73,7 @@ class Rail final : public RingConnection {
   void modify(verbs::Attributes attributes, int mask, const char* what);
   verbs::SendRequest request_for(uint64_t id, verbs::Span* source, size_t offset,
                                  std::optional<Tag> tag) const;
+  void write_and_flush(uint64_t id, verbs::Span source, uint64_t address, uint32_t key);
   void submit(verbs::SendRequest first);
   void post_receives(size_t count);
   std::optional<uint32_t> zero_copy_key(const Piece& piece);

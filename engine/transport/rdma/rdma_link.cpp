@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
+#include <system_error>
 
 namespace elastic {
 namespace {
 
 // Each takes up to two places in a send queue. The rest of that is for notices.
 constexpr size_t kPiecesMax = 48;
-static_assert(2 * kPiecesMax <= Rail::kSendsMax / 2);
+static_assert(2 * (kPiecesMax + Writes::kPartsMax) <= Rail::kSendsMax / 2);
 // Twice as many as can be alive at once.
 constexpr size_t kDeadAnnounced = 10;
 // Credit is given for this part of what may be uncredited, in bytes or in pieces.
@@ -27,6 +28,7 @@ void drop_before(std::deque<uint64_t>& positions, uint64_t end) {
 }  // namespace
 
 void RdmaLinkState::hand_over(std::shared_ptr<Rail> rail) {
+  if (closed) throw std::system_error(ENOTCONN, std::generic_category(), "the link has closed");
   std::lock_guard lock(mutex);
   std::erase_if(handed_over, [](const auto& each) { return each.expired(); });
   handed_over.push_back(rail);
@@ -80,6 +82,7 @@ bool RdmaLink::progress() {
   }
   moved |= StreamLink::progress();
   moved |= post_pieces();
+  moved |= post_writes();
   moved |= post_notices();
   // They must be sent now: the call may end with this pass.
   if (moved && socket_.has_unsent()) socket_.poll(*this);
@@ -139,6 +142,7 @@ void RdmaLink::on_rail_failed(const Rail& rail) {
     piece.connection = nullptr;
     if (!dead_there_.contains(rail.id())) unfenced_.try_emplace(rail.id(), piece.position);
   }
+  writes_.on_rail_failed(rail);
   note_dead_here(rail.id());
 }
 
@@ -165,27 +169,49 @@ void RdmaLink::fail_those_dead_there() {
   }
 }
 
-// Without a piece, for notices.
-RingConnection* RdmaLink::next_connection(const Piece* piece) {
+template <class Suits>
+Rail* RdmaLink::next_rail(Suits suits) {
   Rail* standby = nullptr;
   for (size_t tries = rails_.size(); tries--;) {
     Rail* rail = rails_[turn_++ % rails_.size()].get();
-    if (!rail->can_carry(piece)) continue;
+    if (!suits(*rail)) continue;
     if (!rail->is_standby()) return rail;
     standby = rail;
   }
-  if (standby) return standby;
-  // Copying a GPU's memory out could queue behind the stream that waits for this call.
-  if (may_use_tcp_ && !(piece && piece->device)) return &socket_;
+  return standby;
+}
+
+RingConnection* RdmaLink::next_connection() {
+  if (Rail* rail = next_rail([](const Rail& each) { return each.may_send.load(); })) return rail;
+  if (may_use_tcp_) return &socket_;
   stranded_ = true;
   return nullptr;
+}
+
+bool RdmaLink::post_writes() {
+  // The peer may have fenced this generation's credits, and a rail that is new would get past that.
+  if (!writes_.any() || generation_->stopped()) return false;
+  const auto choose = [this](const Write& write) {
+    Rail* rail = next_rail(
+        [&](const Rail& each) { return each.can_write(*write.source.memory, write.inbox); });
+    // Copying a GPU's memory could queue behind the stream that waits for this put.
+    stranded_ |= !rail && write.needs_rail();
+    return rail;
+  };
+  return writes_.progress(choose, dead_there_);
+}
+
+void RdmaLink::fence() {
+  if (!std::exchange(inboxes_lent_, 0)) return;
+  adopt_rails();
+  for (const auto& rail : rails_) rail->fail(Rail::kFenced);
 }
 
 bool RdmaLink::post_pieces() {
   bool moved = false;
   for (Piece& piece : pieces_) {
     if (piece.connection || piece.confirmed) continue;
-    if (!(piece.connection = next_connection(&piece))) break;
+    if (!(piece.connection = next_connection())) break;
     piece.open = false;
     piece.connection->post(piece);
     if (piece.connection == &socket_) link_state_->tcp_bytes_sent += piece.bytes;
@@ -199,7 +225,7 @@ bool RdmaLink::post_notices() {
   const bool many_read = owed_.size() > pieces && owed_[pieces] < received();
   const bool much_read = received() - credited_ >= rings_.bytes / kCreditsPerRing;
   if (!notices_due_ && !many_read && !much_read) return false;
-  RingConnection* connection = next_connection(nullptr);
+  RingConnection* connection = next_connection();
   if (!connection) return false;
   connection->post_notice({Tag::kCredit, credited_ = received()});
   drop_before(owed_, credited_);
@@ -209,19 +235,13 @@ bool RdmaLink::post_notices() {
   return true;
 }
 
-void RdmaLink::on_send(Outgoing& outgoing) {
-  const DeviceRegion* device = outgoing.payload->device;
-  if (device && device != device_.get()) device_ = device->shared_from_this();
-}
-
 size_t RdmaLink::write_some(std::span<const iovec> spans) {
   const uint64_t start = written_;
   for (const iovec& span : spans) {
     const auto* data = static_cast<const std::byte*>(span.iov_base);
     const Region* region = span.iov_len >= kZeroCopyBytesMin ? segment_->region_of(data) : nullptr;
-    const DeviceRegion* device = device_ && device_->contains(data) ? device_.get() : nullptr;
     for (size_t done = 0; done < span.iov_len;) {
-      const size_t taken = append(data + done, span.iov_len - done, region, device);
+      const size_t taken = append(data + done, span.iov_len - done, region);
       if (!taken) return written_ - start;
       done += taken;
       // The device works on a full piece while the next one is copied.
@@ -232,9 +252,8 @@ size_t RdmaLink::write_some(std::span<const iovec> spans) {
 }
 
 // Adds to the last piece if that is still open, or else begins one.
-size_t RdmaLink::append(const std::byte* data, size_t bytes, const Region* region,
-                        const DeviceRegion* device) {
-  const bool zero_copy = region || device;
+size_t RdmaLink::append(const std::byte* data, size_t bytes, const Region* region) {
+  const bool zero_copy = region != nullptr;
   uint64_t free_from = std::min(peer_has_read_, sent_.load(std::memory_order_relaxed));
   for (const auto& [id, position] : unfenced_) free_from = std::min(free_from, position);
   const size_t offset = rings_.offset_of(written_);
@@ -250,7 +269,6 @@ size_t RdmaLink::append(const std::byte* data, size_t bytes, const Region* regio
     pieces_.push_back({.position = written_,
                        .zero_copy_source = zero_copy ? data : nullptr,
                        .region = region,
-                       .device = device,
                        .open = !zero_copy});
   }
   if (!zero_copy) copy_bytes(rings_.out() + offset, data, bytes);
@@ -260,6 +278,7 @@ size_t RdmaLink::append(const std::byte* data, size_t bytes, const Region* regio
 }
 
 void RdmaLink::on_confirmed(const RingConnection& connection, uint64_t position) {
+  if (position >= Writes::kFirstId) return writes_.on_confirmed(connection, position);
   const auto piece = std::ranges::find(pieces_, position, &Piece::position);
   // Once a piece has been posted again, only the new connection may confirm it: it may still be
   // reading.
@@ -336,7 +355,7 @@ void RdmaLink::on_reset() {
   abandoned_ |= waits() || !unconfirmed_.empty();
   end_zero_copy();
   unconfirmed_.clear();
-  device_.reset();
+  writes_.forget();
   outage_deadline_.reset();
   StreamLink::on_reset();
 }

@@ -1,6 +1,7 @@
 // A link whose stream is spread over RDMA rails. It keeps each piece until a rail has confirmed it,
 // so when one fails the stream goes on without a gap: over the others, then over the standby, and
 // at last over TCP. What none of these can carry waits for a rail to be replaced.
+// Puts use the same rails, but write straight into their inboxes.
 #pragma once
 
 #include <mutex>
@@ -8,6 +9,7 @@
 
 #include "transport/rdma/rail.h"
 #include "transport/rdma/tcp_fallback.h"
+#include "transport/rdma/writes.h"
 #include "transport/stream_link.h"
 
 namespace elastic {
@@ -16,6 +18,7 @@ namespace elastic {
 struct RdmaLinkState {
   explicit RdmaLinkState(size_t ring_bytes) : rings(std::make_shared<Rings>(ring_bytes)) {}
 
+  // Throws std::system_error once the link has closed.
   void hand_over(std::shared_ptr<Rail> rail);
   // Other than the standby.
   bool has_rails();
@@ -42,12 +45,19 @@ class RdmaLink final : public StreamLink, private RingConnection::Listener {
   bool has_rails() const override { return link_state_->has_rails(); }
   bool progress() override;
   ControlBlock::Sleep before_sleep(std::vector<pollfd>& fds) const override;
+  bool waits() const override { return StreamLink::waits() || writes_.any(); }
+  void fence() override;
+
+  // It must stay where it is until it has ended, or the link is reset.
+  void write(Write& write) { writes_.add(write); }
+  // An inbox is lent from its credit until its announcement.
+  void note_lent(int inboxes) { inboxes_lent_ += inboxes; }
+  void note_striped(size_t bytes) { link_state_->tcp_bytes_sent += bytes; }
 
  private:
   size_t write_some(std::span<const iovec> spans) override;
   size_t read_some(std::span<const iovec> spans) override;
   void on_written(Payload& payload) override { unconfirmed_.emplace_back(written_, &payload); }
-  void on_send(Outgoing& outgoing) override;
   void on_reset() override;
 
   void on_confirmed(const RingConnection& connection, uint64_t position) override;
@@ -55,13 +65,15 @@ class RdmaLink final : public StreamLink, private RingConnection::Listener {
   bool has_arrived(uint64_t position) const override { return position < arrived_; }
   Tag tag_of(uint32_t immediate) const override;
 
-  size_t append(const std::byte* data, size_t bytes, const Region* region,
-                const DeviceRegion* device);
+  size_t append(const std::byte* data, size_t bytes, const Region* region);
   void adopt_rails();
   bool poll_rails();
   bool post_pieces();
   bool post_notices();
-  RingConnection* next_connection(const Piece* piece);
+  bool post_writes();
+  template <class Suits>
+  Rail* next_rail(Suits suits);
+  RingConnection* next_connection();
   void limit_outage();
   void on_rail_failed(const Rail& rail);
   void on_peers_end_dead(uint32_t id);
@@ -76,7 +88,8 @@ class RdmaLink final : public StreamLink, private RingConnection::Listener {
   const bool may_use_tcp_;
   const double outage_seconds_;
   std::vector<std::shared_ptr<Rail>> rails_, failed_;
-  std::shared_ptr<const DeviceRegion> device_;  // Of this generation's payloads.
+  Writes writes_;
+  int inboxes_lent_ = 0;
   mutable TcpFallback socket_;
   size_t turn_ = 0;
   bool garbled_ = false;

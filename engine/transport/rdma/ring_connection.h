@@ -10,7 +10,6 @@
 #include <stdexcept>
 #include <vector>
 
-#include "transport/rdma/device_region.h"
 #include "transport/segment.h"
 
 namespace elastic {
@@ -26,7 +25,8 @@ class Rings {
   static constexpr size_t kProofBytes = 8 << 10;
   // Pieces from this size on are bulk. After the proof, each has a word for its length.
   static constexpr size_t kBulkBytesMin = 8 << 10, kLengthsBytes = 4 << 10;
-  static_assert(kBytesMax / kBulkBytesMin * sizeof(uint32_t) <= kLengthsBytes);
+  static_assert(kBytesMax / kBulkBytesMin * sizeof(uint32_t) < kLengthsBytes,
+                "the last byte takes what a flush reads");
 
   explicit Rings(size_t bytes) : bytes(checked_size(bytes)) {}
 
@@ -81,20 +81,17 @@ struct Tag {
 struct Piece {
   uint64_t position;
   uint32_t bytes = 0;
-  // Set while its bytes are in symmetric or a GPU's memory only, and not in the ring.
+  // Set while its bytes are in symmetric memory only, and not in the ring.
   const std::byte* zero_copy_source = nullptr;
   const Region* region = nullptr;
-  const DeviceRegion* device = nullptr;
   class RingConnection* connection = nullptr;  // Null until it is posted, or if its rail fails.
   bool open = false;                           // It may still grow.
   bool confirmed = false;
 
-  // Copies the piece into the ring. Bytes in GPU memory are dropped instead, which is safe only
-  // once their call has ended.
+  // Copies the piece into the ring.
   void stage(const Rings& rings) {
     const std::byte* source = std::exchange(zero_copy_source, nullptr);
-    if (std::exchange(device, nullptr) || !source) return;
-    copy_bytes(rings.out() + rings.offset_of(position), source, bytes);
+    if (source) copy_bytes(rings.out() + rings.offset_of(position), source, bytes);
   }
 };
 

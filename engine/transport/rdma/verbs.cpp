@@ -8,8 +8,6 @@
 #include <mutex>
 #include <system_error>
 
-#include "transport/rdma/device_region.h"
-
 namespace elastic {
 namespace {
 
@@ -77,20 +75,22 @@ verbs::Memory* register_address(const VerbsDevice& device, void* data, size_t by
                           access | verbs::kRelaxedOrdering);
 }
 
-// No access flag is needed for the device to read it.
-VerbsOwner<verbs::Memory> register_gpu(const VerbsDevice& device, const DeviceRegion& region,
-                                       int dma_buf) {
+VerbsOwner<verbs::Memory> register_memory(const VerbsDevice& device, void* data, size_t bytes,
+                                          int access, int dma_buf) {
   const VerbsLibrary& ibv = VerbsLibrary::get();
-  if (dma_buf < 0)
-    return owned(register_address(device, region.data, region.bytes, 0), ibv.dereg_mr,
-                 "ibv_reg_mr");
+  if (dma_buf < 0) {
+    return owned(register_address(device, data, bytes, access), ibv.dereg_mr,
+                 "cannot pin memory (is `ulimit -l` too low?)");
+  }
   if (!ibv.reg_dmabuf_mr) fail(ENOSYS, "libibverbs lacks ibv_reg_dmabuf_mr");
-  const auto address = reinterpret_cast<uint64_t>(region.data);
   // Every kernel that registers a dma-buf knows the flag.
-  const int access = device.relaxed_ordering ? verbs::kRelaxedOrdering : 0;
-  return owned(ibv.reg_dmabuf_mr(device.domain(), 0, region.bytes, address, dma_buf, access),
-               ibv.dereg_mr, "ibv_reg_dmabuf_mr");
+  if (device.relaxed_ordering) access |= verbs::kRelaxedOrdering;
+  const auto address = reinterpret_cast<uint64_t>(data);
+  return owned(ibv.reg_dmabuf_mr(device.domain(), 0, bytes, address, dma_buf, access), ibv.dereg_mr,
+               "ibv_reg_dmabuf_mr");
 }
+
+std::atomic<uint32_t> g_devices_opened{0};
 
 }  // namespace
 
@@ -104,7 +104,8 @@ void check_verb(int error, const char* what) {
 }
 
 VerbsDevice::VerbsDevice(const std::string& name, bool relaxed_ordering)
-    : relaxed_ordering(relaxed_ordering),
+    : id(++g_devices_opened),
+      relaxed_ordering(relaxed_ordering),
       context_(open_named(name)),
       domain_(owned(VerbsLibrary::get().alloc_pd(context()), VerbsLibrary::get().dealloc_pd,
                     "cannot make a protection domain")) {}
@@ -116,15 +117,9 @@ VerbsDevice::~VerbsDevice() {
 }
 
 Registration::Registration(std::shared_ptr<VerbsDevice> device, std::byte* data, size_t bytes,
-                           bool remote_writes)
+                           int access, int dma_buf)
     : device_(std::move(device)),
-      memory_(owned(register_address(*device_, data, bytes,
-                                     remote_writes ? verbs::kLocalWrite | verbs::kRemoteWrite : 0),
-                    VerbsLibrary::get().dereg_mr, "cannot pin memory (is `ulimit -l` too low?)")) {}
-
-Registration::Registration(std::shared_ptr<VerbsDevice> device, const DeviceRegion& region,
-                           int dma_buf)
-    : device_(std::move(device)), memory_(register_gpu(*device_, region, dma_buf)) {}
+      memory_(register_memory(*device_, data, bytes, access, dma_buf)) {}
 
 Registration::~Registration() {
   if (device_->inherited()) static_cast<void>(memory_.release());

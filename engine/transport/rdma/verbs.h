@@ -10,8 +10,6 @@
 
 namespace elastic {
 
-struct DeviceRegion;
-
 struct VerbsLibrary {
   // Throws std::system_error if the library is not installed.
   static const VerbsLibrary& get();
@@ -60,6 +58,7 @@ class VerbsDevice {
   VerbsDevice(const std::string& name, bool relaxed_ordering);
   ~VerbsDevice();
 
+  const uint32_t id;  // From 1, and unique in this process.
   // Writes may then reach memory in any order. A completion still comes after all earlier ones.
   const bool relaxed_ordering;
   const Doorbell rail_failed;  // For the control thread.
@@ -75,14 +74,15 @@ class VerbsDevice {
   VerbsOwner<verbs::Domain> domain_;
 };
 
-// Pinned memory that a device may read, and with `remote_writes` a peer may write.
+// Pinned memory that a device may read, and that it and its peers may use as `access` says.
 class Registration {
  public:
-  Registration(std::shared_ptr<VerbsDevice> device, std::byte* data, size_t bytes,
-               bool remote_writes);
-  // A GPU's memory, by its dma-buf. With -1 for that, the kernel's peer memory module has to know
-  // it.
-  Registration(std::shared_ptr<VerbsDevice> device, const DeviceRegion& region, int dma_buf);
+  static constexpr int kSource = 0, kRing = verbs::kLocalWrite | verbs::kRemoteWrite,
+                       kInbox = kRing | verbs::kRemoteRead;
+
+  // A GPU's memory goes by its dma-buf, or else the kernel's peer memory module has to know it.
+  Registration(std::shared_ptr<VerbsDevice> device, std::byte* data, size_t bytes, int access,
+               int dma_buf = -1);
   ~Registration();
 
   uint32_t local_key() const { return memory_->local_key; }

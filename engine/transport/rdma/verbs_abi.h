@@ -11,11 +11,11 @@ struct Device;
 struct Domain;
 struct Context;
 
-constexpr int kLocalWrite = 1, kRemoteWrite = 2, kRelaxedOrdering = 1 << 20;
+constexpr int kLocalWrite = 1, kRemoteWrite = 2, kRemoteRead = 4, kRelaxedOrdering = 1 << 20;
 constexpr int kReliableConnection = 2;
-constexpr unsigned kSignalled = 2;
+constexpr unsigned kAfterReads = 1, kSignalled = 2;
 constexpr uint8_t kPortNeedsGid = 1;
-enum Opcode : int { kWrite, kWriteWithImmediate };
+enum Opcode : int { kWrite, kWriteWithImmediate, kRead = 4 };
 enum State : int { kInit = 1, kReadyToReceive, kReadyToSend, kError = 6 };
 enum Attribute : int {
   kState = 1 << 0,

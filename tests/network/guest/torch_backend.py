@@ -1,11 +1,11 @@
-"""Runs inside rxe-vm.sh, apart from rdma_guest.py, since PyTorch takes minutes to import there."""
+"""Runs apart from the other files here, since PyTorch takes minutes to import there."""
 
 import multiprocessing
 import time
 
 import torch
 import torch.distributed as dist
-from rdma_guest import SETTINGS, cut, totals
+from rails import SETTINGS, cut, totals
 from support import workers as harness
 from support.workers import Job, hear, results, tell
 
