@@ -10,6 +10,8 @@ from collections.abc import Iterator
 TIME_SHARE = 0.009  # Less than 1%, since a copy also leaves the step colder caches.
 COSTS_KEPT = 5
 INTERVALS_MIN = 2
+# After a change of members, a newcomer that starts on the same GPU slows steps down for so long.
+SETTLING_SECONDS = 10.0
 # The checksum and the copy each read the state once, and take that bandwidth from the step.
 GPU_BYTES_PER_SECOND = 1e12
 
@@ -39,8 +41,13 @@ class Pacer:
     def __init__(self) -> None:
         self.costs: deque[float] = deque(maxlen=COSTS_KEPT)
         self._intervals: deque[float] = deque(maxlen=COSTS_KEPT)  # Of steps without a snapshot.
+        self._delays: deque[float] = deque(maxlen=COSTS_KEPT)  # Of steps with a GPU's copy.
+        self._settled_at = 0.0
         self._due_at = self._spent = self._begun_at = self._voted_at = self._cpu_at = 0.0
         self._needs_intervals = False
+
+    def note_new_members(self) -> None:
+        self._settled_at = time.monotonic() + SETTLING_SECONDS
 
     def note_vote(self) -> bool:
         """Returns whether the next snapshot is due."""
@@ -81,13 +88,14 @@ class Pacer:
         """A step that is longer than most may have waited for the GPU's copy unseen."""
         self._spent += nbytes / GPU_BYTES_PER_SECOND
         self._needs_intervals = True
-        if len(self._intervals) >= INTERVALS_MIN:
+        if len(self._intervals) >= INTERVALS_MIN and self._begun_at >= self._settled_at:
             # Nearly the longest, so that the steps' own spread does not count as a cost.
             now, usual = time.monotonic(), sorted(self._intervals)[-2]
-            self._spent = max(self._spent, min(now - self._voted_at - usual, now - self._begun_at))
+            self._delays.append(min(now - self._voted_at - usual, now - self._begun_at))
 
     def plan_next(self) -> None:
         """One cost alone says little, since the first snapshot does much that no other will."""
         self.costs.append(self._spent)
-        cost = statistics.median_low(self.costs) if len(self.costs) > 1 else 0.0
+        known = (each for each in (self.costs, self._delays) if len(each) > 1)
+        cost = max(map(statistics.median_low, known), default=0.0)
         self._due_at = self._begun_at + cost / TIME_SHARE

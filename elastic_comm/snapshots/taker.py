@@ -167,6 +167,7 @@ class Snapshots(Reader):
 
     def assign(self, rank: int, holders: Sequence[int], part: int = 0, parts: int = 1) -> None:
         """For each new arrangement. `holders` have the same part as `rank`, of `parts` here."""
+        self._pacer.note_new_members()
         part += self._first_part
         most = max(self._launchers.workers // parts, 1) if self._launchers else 1
         sharing = [each for each in holders if self._own or self.pools[each] == self.pool]

@@ -251,6 +251,27 @@ def test_snapshots_are_spaced_by_how_long_they_delay_a_step(monkeypatch):
     assert 0.008 < (delays - 2 * 0.28) / (clock.now - 100) < 0.01  # The first two only measure.
 
 
+def test_steps_that_a_newcomer_slows_down_hold_up_no_snapshot(monkeypatch):
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now, thread_time=float)
+    monkeypatch.setattr(pacing, "time", clock)
+    snapshots = taker.Snapshots(ec.Config(), None, None, None, None)
+    snapshots.follow(State({"w": np.zeros(1)}), Seeds(), {})
+    writer, taken = CopyEngine(), []
+    for index in range(40):
+        if index == 10:
+            snapshots._writer = None
+            snapshots.assign(0, [])
+        is_slowed = snapshots.is_overdue = 10 <= index < 15
+        snapshots._writer = writer
+        if snapshots.wanted:
+            snapshots.take(Position(0, index))
+            taken.append(index)
+        clock.now += 0.8 + 0.4 * is_slowed
+        snapshots.finish()
+        snapshots.wanted = not snapshots.defers()
+    assert max(np.diff([*taken, 40])) <= 3
+
+
 def test_neither_a_first_snapshot_nor_one_that_is_awaited_holds_up_the_next(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now, thread_time=lambda: clock.now)
     monkeypatch.setattr(pacing, "time", clock)
