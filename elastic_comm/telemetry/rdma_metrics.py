@@ -31,8 +31,8 @@ class RailCollector(Collector):
                 family.add_metric([*self._labels, port], value)
             yield family
         direct = self._rdma.gpudirect
-        name = "inbox_received_bytes"
-        written = CounterMetricFamily(f"elastic_comm_{name}", _WRITTEN, labels=[*names, "memory"])
+        name = "elastic_comm_inbox_received_bytes_total"
+        written = CounterMetricFamily(name, _WRITTEN, labels=[*names, "memory"])
         for memory in ("pinned", "gpu"):
             written.add_metric([*self._labels, memory], direct.bytes_received(memory == "gpu"))
         yield written

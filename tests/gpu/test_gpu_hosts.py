@@ -295,7 +295,8 @@ def wait_with_the_gil(comm):
     x = faults.ones(comm, 1 << 20)
     synchronize = ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize  # Such a call keeps the GIL.
     work = comm.all_reduce(x, blocking=False)
-    assert synchronize() == 0 and work.done() and not work.operation.failed
+    assert synchronize() == 0
+    assert work.wait().get().tolist() == [2] * x.size
     if comm.rank == 1:
         until(comm.async_error, "the timeout", CALL_SECONDS)
         return
