@@ -44,7 +44,7 @@ class Mode(NamedTuple):
     # Copy engines carry the data between the GPU and pinned memory. Kernels would be slower.
     is_staged: bool = False
     is_resident: bool = False  # One kernel runs all the steps.
-    is_captured: bool = False
+    has_one_stream: bool = False
     blocks_max: int = BLOCKS_MAX
     is_time_sliced: bool = False  # Another process uses the GPU.
 
@@ -245,8 +245,7 @@ def _placed(steps: Sequence[Step], mode: Mode) -> tuple[Step, ...]:
             step._replace(blocks=min(count, RESIDENT_BLOCKS_MAX))
             for step, count in zip(steps, blocks, strict=True)
         )
-    # CUDA may run a graph's branches in any order, and one could wait for another.
-    has_streams = not mode.is_captured and any(step.rounds > 1 for step in steps)
+    has_streams = not mode.has_one_stream and any(step.rounds > 1 for step in steps)
     placed, numbers = [], itertools.count()
     # Each switch to this process then serves all of its kernels.
     kernel_stream = next(numbers) if mode.is_time_sliced and any(map(_sums, steps)) else None

@@ -1,5 +1,6 @@
 """A group's state in one generation: what its ranks have agreed on, and its cached schedules."""
 
+import os
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -40,8 +41,8 @@ class WorkAreas(Protocol):
 
 class Gpu(NamedTuple):
     multiprocessors: int
-    is_shared: bool  # With another rank of the group.
-    is_time_sliced: bool  # With one in another process.
+    has_threads: bool  # Another rank of the group uses it from this process,
+    is_time_sliced: bool  # or from another.
 
 
 class Prepared(NamedTuple):
@@ -61,7 +62,9 @@ class GroupState:
         self._layout, self._streams, self._gpu = layout, streams, gpu
         wait = group.services.config.cuda_wait
         # A kernel that waits would keep the other processes on its GPU from running.
-        self._may_spin = wait == "kernel" or (wait == "auto" and not gpu.is_shared)
+        self._may_spin = wait == "kernel" or (
+            wait == "auto" and not (gpu.has_threads or gpu.is_time_sliced)
+        )
         self.work_areas = [areas[layout.domains.around(layout.rank).index(layout.rank)], *areas]
         # A resident kernel's blocks wait for each other, and each fills a multiprocessor.
         self._blocks_max = min(
@@ -106,24 +109,22 @@ class GroupState:
         prefers_copies = self._gpu.is_time_sliced and not self._may_spin
         prefers_copies |= nbytes >= sizes.COPY_ENGINE_BYTES_MIN
         is_staged = prefers_copies and not (is_direct or is_captured or self.no_peer_access)
-        mode = Mode(
-            is_staged,
-            self._may_spin and not is_staged,
-            is_captured,
-            self._blocks_max,
-            self._gpu.is_time_sliced,
-        )
-        prepared = self._build(call, mode)
+        # CUDA may run a graph's branches in any order, and a rank's waits could hold up another
+        # rank's work in a hardware queue that they share.
+        has_one_stream = is_captured or self._gpu.has_threads
+        is_resident, is_time_sliced = self._may_spin and not is_staged, self._gpu.is_time_sliced
+        mode = Mode(is_staged, is_resident, has_one_stream, self._blocks_max, is_time_sliced)
+        prepared = self._build(call, mode, is_captured)
         if mode.is_resident and not prepared.native.fits_one_kernel:
-            return self._build(call, mode._replace(is_resident=False))
+            return self._build(call, mode._replace(is_resident=False), is_captured)
         return prepared
 
-    def _build(self, call: Call, mode: Mode) -> Prepared:
+    def _build(self, call: Call, mode: Mode, is_captured: bool) -> Prepared:
         rank, members, barrier = self._layout.rank, self._members, None
         built = collectives.schedule(self._layout, call.signature, call.lengths, mode)
         if not collectives.hears_from_all(call.signature):
             barrier = choose(Collective.BARRIER, self._topology, rank, nbytes=0, narrow=False).plan
-        group_id = self._replay_id if mode.is_captured else self._id
+        group_id = self._replay_id if is_captured else self._id
         assert group_id is not None
         place = self._generation.native, group_id, rank, members
         striped = frozenset(
@@ -185,7 +186,7 @@ def agree(group: Group, signature: Signature, areas: WorkAreas) -> GroupState:
     layout = Layout(group.rank, domains, Capacity(min(networks), min(works)))
     people = (group.generation.members[rank] for rank in group.members)
     pids = [member.pid for member, gpu in zip(people, gpus, strict=True) if gpu == areas.gpu]
-    gpu = Gpu(areas.multiprocessors, len(pids) > 1, len(set(pids)) > 1)
+    gpu = Gpu(areas.multiprocessors, pids.count(os.getpid()) > 1, len(set(pids)) > 1)
     state = GroupState(group, layout, min(streams), gpu, addresses)
     if is_pinned:
         state.no_peer_access = problem or "another rank of it has no peer access"
