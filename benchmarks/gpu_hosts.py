@@ -3,16 +3,18 @@
 Processes of this machine pose as the hosts, with TCP on loopback between them. Rank r takes GPU r
 modulo the number of GPUs. NCCL reads its settings once, so each set of them has its own processes.
 
-Processes that share a GPU take turns on it, which ranks on their own GPUs would not. So this
-library also runs with all ranks as threads of one process, marked "threads".
+Two further sides leave something out, so their results are garbage:
 
-"No wire" stands in for a card that is never the limit: every credit and announcement travels, and
-the GPU does all its work, but no payload moves from outbox to inbox. Its results are garbage.
+- "No wire" stands in for a card that is never the limit. Every credit and announcement travels, and
+  the GPU does all its work, but no payload moves from outbox to inbox.
+- "Own GPU" also leaves out the copies and sums of all ranks but the first. That rank then takes no
+  turns with other processes, as if each had a GPU.
 """
 
 import argparse
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import itertools
 import math
@@ -22,7 +24,6 @@ import statistics
 import sys
 import traceback
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 from unittest import mock
@@ -33,7 +34,6 @@ from gpu_peers import controller
 import elastic_comm as ec
 from elastic_comm.cuda.internode import collectives
 from elastic_comm.cuda.internode.schedule import Kind
-from elastic_comm.host.links import Links
 
 SIZES = {"1 MiB": 1 << 20, "256 MiB": 256 << 20, "1 KiB": 1 << 10, "16 MiB": 16 << 20}
 TARGET_SIZE = "256 MiB"
@@ -42,7 +42,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "all_to_all")
 TARGETS = {("all_reduce", 1): 2, ("all_reduce", 2): 1.5, ("all_to_all", 1): 1, ("all_to_all", 2): 1}
 SHARE_TARGET = 0.8  # Of the copy engines' rate, and of a matrix product's speed alone.
 TIMEOUT_SECONDS = 30
-OURS, NO_WIRE, THREADS = "elastic-comm", "no wire", ", threads"
+OURS, NO_WIRE, OWN_GPU = "elastic-comm", "no wire", "own GPU"
 _FLOAT32, _SUM = 7, 0
 _NCCL_NAMES = {"all_reduce": "AllReduce", "all_gather": "AllGather", "all_to_all": "AlltoAll"}
 
@@ -74,49 +74,42 @@ class UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_uint8 * 128),)
 
 
-@contextlib.contextmanager
-def ours(ranks, hosts, job):
-    """`hosts` has a letter for each of the job's ranks. Those of one process have a thread each."""
-
-    def listen(links, address, member):
-        real(links, address, member)
-        member.memory_domain = member.host
-
-    def join(rank):
-        settings = {**job, "host": hosts[rank], "local_rank": rank, "transports": "cuda,shm,tcp"}
-        return stack.enter_context(ec.init(device=gpu_of(rank), config=settings))
-
-    def collective(name, inputs, outputs, streams):
-        def call(comm, x, out, stream):
-            with x.device, stream:
-                getattr(comm, name)(x, out=out)
-
-        list((threads.map if len(ranks) > 1 else map)(call, comms, inputs, outputs, streams))
-
-    real = Links.listen
-    with (
-        mock.patch.object(Links, "listen", listen),
-        ThreadPoolExecutor(len(ranks)) as threads,
-        contextlib.ExitStack() as stack,
-    ):
-        comms = list(threads.map(join, ranks))
-        assert [comm.rank for comm in comms] == list(ranks)
-        yield collective
-
-
-@contextlib.contextmanager
-def without_wire(ranks, hosts, job):
+def without_wire(layout, *call, real=collectives.schedule):
     def emptied(transfer):
         is_put = transfer.kind in (Kind.PUT, Kind.RECEIVE)
         return transfer._replace(extent=transfer.extent._replace(left=0)) if is_put else transfer
 
-    def schedule(*arguments):
-        built = real(*arguments)
-        return built._replace(transfers=tuple(map(emptied, built.transfers)))
+    built = real(layout, *call)
+    return built._replace(transfers=tuple(map(emptied, built.transfers)))
 
-    real = collectives.schedule
-    with mock.patch.object(collectives, "schedule", schedule), ours(ranks, hosts, job) as call:
-        yield call
+
+def with_own_gpu(layout, signature, lengths, mode):
+    built = without_wire(layout, signature, lengths, mode._replace(is_time_sliced=False))
+    transfers = tuple(transfer._replace(after=()) for transfer in built.transfers)
+    return built._replace(steps=(), transfers=transfers) if layout.rank else built
+
+
+SCHEDULES = {OURS: collectives.schedule, NO_WIRE: without_wire, OWN_GPU: with_own_gpu}
+
+
+@contextlib.contextmanager
+def ours(ranks, host, job):
+    """A communicator for each side, since that keeps its schedules."""
+
+    def collective(side, name, inputs, outputs, streams):
+        collectives.schedule = SCHEDULES[side]
+        getattr(comms[side], name)(inputs[0], out=outputs[0])
+
+    (rank,), comms = ranks, {}
+    settings = {**job, "host": host, "local_rank": rank, "transports": "cuda,shm,tcp"}
+    with (
+        mock.patch("elastic_comm.host.links.memory_domain", lambda: host),
+        contextlib.ExitStack() as stack,
+    ):
+        for index, side in enumerate(SCHEDULES):
+            config = settings | {"job": f"{job['job']}-{index}"}
+            comms[side] = stack.enter_context(ec.init(device=gpu_of(rank), config=config))
+        yield collective
 
 
 @contextlib.contextmanager
@@ -160,13 +153,12 @@ def nccl(ranks, host, path, settings, size, mailbox):
 
 def serve(orders, library, ranks, size, *arguments):
     """Answers each order with its timing."""
-    if len(ranks) == size:  # One rank's waits must not share a hardware queue with another's work.
-        os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
     try:
         own = Ranks(ranks, size)
         with library(ranks, *arguments) as call, own.streams[-1]:
             for order in iter(orders.recv, None):
-                orders.send(own.run(call, order, library is not without_wire))
+                side = functools.partial(call, order.side) if library is ours else call
+                orders.send(own.run(side, order, order.side not in (NO_WIRE, OWN_GPU)))
     except Exception:
         orders.send(RuntimeError(traceback.format_exc()))
 
@@ -208,19 +200,16 @@ class Team:
 
 def start_teams(per_host, address, path, options):
     size, hosts = 2 * per_host, {"a": range(per_host), "b": range(per_host, 2 * per_host)}
-    job = {"controller": address, "size": size, "metrics_port": "off"}
-    letters, teams = "a" * per_host + "b" * per_host, {}
-    singly, as_threads = [([rank], letters) for rank in range(size)], [(range(size), letters)]
-    for suffix, places in (("", singly), (THREADS, as_threads)):
-        for name, library in ((OURS, ours), (NO_WIRE, without_wire)):
-            teams[name + suffix] = Team(library, size, places, job | {"job": uuid.uuid4().hex})
+    job = {"controller": address, "job": uuid.uuid4().hex, "size": size, "metrics_port": "off"}
+    singly = [([rank], host) for host, ranks in hosts.items() for rank in ranks]
+    teams = dict.fromkeys(SCHEDULES, Team(ours, size, singly, job))
     for name in options.settings:
         together = [(list(ranks), host) for host, ranks in hosts.items()]
         teams[f"NCCL {name}"] = Team(
             nccl, size, together, path, NCCL_SETTINGS[name], size, processes.Queue()
         )
-    for team in teams.values():
-        team.order(Order("all_reduce", 4))
+    for name, team in teams.items():
+        team.order(Order("all_reduce", 4, side=name))
     return teams
 
 
@@ -228,39 +217,44 @@ def compare(per_host, teams, rate, options):
     """Returns the targets that were missed."""
     missed = []
     for collective, label in itertools.product(options.collectives, options.sizes):
-        order = Order(collective, SIZES[label], 2 if SIZES[label] > 16 << 20 else 5)
+        order = Order(collective, SIZES[label], 3 if SIZES[label] > 16 << 20 else 5)
         timings = {name: [] for name in teams}
         for _ in range(options.rounds + 1):
             for name, team in teams.items():
-                timings[name].append(team.timing(order))
+                timings[name].append(team.timing(order._replace(side=name)))
         medians, what = {}, f"{collective}, {label}"
         for name, (_warm_up, *values) in timings.items():
             seconds, cores, _ = zip(*values, strict=True)
             medians[name] = statistics.median(seconds)
             figures = f"{spread(seconds, 1e3)} ms, {statistics.median(cores):.1f} cores"
-            print(f"{what:<21}{name:<23}{figures}")
-        best = min((each for name, each in medians.items() if "NCCL" in name), default=math.inf)
-        # The bytes that leave both hosts, over the GPUs that they pass.
-        crossing = {"all_reduce": 2, "all_gather": 1, "all_to_all": per_host}[collective]
-        floor = crossing * SIZES[label] / min(rate[1], 2 * per_host) / rate[0]
-        for suffix in ("", THREADS) if label == TARGET_SIZE else ():
-            ratio, share = best / medians[OURS + suffix], floor / medians[NO_WIRE + suffix]
-            print(
-                f"{collective + suffix:<21}{ratio:.2f} times NCCL; no wire: {share:.0%} of the rate"
-            )
-            if ratio < TARGETS.get((collective, per_host), 0):
-                missed.append(f"{collective} over TCP{suffix}")
-            if share < SHARE_TARGET and collective != "all_to_all":
-                missed.append(f"{collective} with no wire{suffix}")
-            team, seconds = teams[OURS + suffix], medians[OURS + suffix]
-            if options.beside and beside_products(team, order, seconds) < SHARE_TARGET:
-                missed.append(f"a product beside {collective}{suffix}")
+            print(f"{what:<21}{name:<17}{figures}")
+        if label == TARGET_SIZE:
+            missed += judge(per_host, teams, order, medians, rate, options.beside)
     return [f"{each} for {per_host} + {per_host}" for each in missed]
+
+
+def judge(per_host, teams, order, medians, rate, has_products):
+    collective, size, (bytes_per_second, gpus) = order.collective, 2 * per_host, rate
+    best = min((each for name, each in medians.items() if "NCCL" in name), default=math.inf)
+    figures = {"speed over NCCL": (best / medians[OURS], TARGETS.get((collective, per_host), 0))}
+    # The bytes that each rank must send, and receive.
+    crossing = (
+        order.nbytes * {"all_reduce": 2, "all_gather": 1, "all_to_all": per_host}[collective] / size
+    )
+    target = SHARE_TARGET * (collective != "all_to_all")
+    for side, ranks in ((NO_WIRE, size / min(gpus, size)), (OWN_GPU, 1)):
+        share = ranks * crossing / bytes_per_second / medians[side]
+        figures[f"share of the copy engines' rate, {side}"] = share, target
+    for side in (OURS, OWN_GPU) if has_products else ():
+        share = beside_products(teams[side], order._replace(side=side), medians[side])
+        figures[f"a product's speed, {side}"] = share, SHARE_TARGET
+    print(*(f"{'':<21}{name}: {value:.2f}" for name, (value, _) in figures.items()), sep="\n")
+    return [f"{collective}'s {name}" for name, (value, least) in figures.items() if value < least]
 
 
 def beside_products(team, order, seconds):
     """The products end before the calls do, so that none of them runs alone."""
-    alone = order._replace(calls=0, products=10)
+    alone = order._replace(calls=0, products=5)
     team.timing(alone)
     shares, times = [], []
     for _ in range(3):
@@ -268,7 +262,8 @@ def beside_products(team, order, seconds):
         timing = team.timing(order._replace(calls=3, products=int(3 * seconds / usual)))
         shares.append(usual / timing.product_seconds)
         times.append(timing.seconds)
-    print(f"{'':<21}a product keeps {spread(shares, 100)}%; the calls take {spread(times, 1e3)} ms")
+    kept, taken = spread(shares, 100), spread(times, 1e3)
+    print(f"{'':<21}{order.side}: a product keeps {kept}%, and the calls take {taken} ms")
     return statistics.median(shares)
 
 

@@ -19,10 +19,11 @@ class Order(NamedTuple):
     nbytes: int  # Of the output.
     calls: int = 1
     products: int = 0  # How many matrix products the first rank runs meanwhile.
+    side: str = ""
 
 
 class Timing(NamedTuple):
-    seconds: float  # Of a call and the wait for its stream.
+    seconds: float  # Of each call, where the stream is awaited only after the last.
     cores: float  # For each rank.
     product_seconds: float
 
@@ -68,8 +69,7 @@ class Ranks:
         self._call(call, "all_reduce", *self._arrays(4))  # So that all start together.
         start, used = time.perf_counter(), time.process_time()
         products.start()
-        for _ in range(order.calls):
-            self._call(call, order.collective, inputs, outputs)
+        self._call(call, order.collective, inputs, outputs, order.calls)
         seconds, used = time.perf_counter() - start, time.process_time() - used
         timing = Timing(
             seconds / max(order.calls, 1), used / seconds / len(self._ranks), products.seconds()
@@ -79,10 +79,11 @@ class Ranks:
                 self._check(order.collective, rank, out)
         return timing
 
-    def _call(self, call, name, inputs, outputs):
+    def _call(self, call, name, inputs, outputs, count=1):
         import cupy
 
-        call(name, inputs, outputs, self.streams)
+        for _ in range(count):
+            call(name, inputs, outputs, self.streams)
         # Long calls need every core, so that wait sleeps.
         for stream in self.streams:
             stream.record(cupy.cuda.Event(block=outputs[0].nbytes > 16 << 20)).synchronize()
