@@ -16,7 +16,6 @@ constexpr u32 kLLChannelsMax = 120;  // So that an inbox fits in 2 MiB.
 [[maybe_unused]] constexpr u32 kBulkPacks = 768;  // Each warp's shared memory in a bulk kernel.
 constexpr u32 kAxesMax = 8;
 constexpr u32 kBatchMax = 16;
-constexpr u32 kSignalChannels = 1024;
 constexpr u32 kDurationsKept = 256;
 
 // The unit of the LL protocol: a word of data, and a tag that says which call it belongs to. One
@@ -77,7 +76,19 @@ struct Scratch {
   Staging staging;
 };
 
-enum Fault : u64 { kNone, kRevoked, kMismatch, kTimeout, kStaleGraph, kOverlap, kStaleWindow };
+enum Fault : u64 {
+  kNone,
+  kRevoked,
+  kMismatch,
+  kTimeout,
+  kStaleGraph,
+  kOverlap,
+  kStaleWindow,
+  kWindowTimeout,
+  kWindowRank,
+  kWindowChannel,
+  kWindowBounds,
+};
 
 // This is in host memory, so the host reads and writes it without a CUDA call.
 struct Status {
@@ -206,24 +217,6 @@ struct RoundCall {
 struct Batch {
   u64 count;
   KernelCall calls[kBatchMax];
-};
-
-// The counters of a one-sided window, by signal channel and by the rank at the other end.
-struct Signals {
-  u32 arrived[2 * kSignalChannels][kRanksMax];  // Peers add to these. Barriers have the upper half.
-  u32 taken[2 * kSignalChannels][kRanksMax];
-};
-
-struct WindowHandle {
-  u32 rank;
-  u32 size;
-  u64 epoch;
-  u64 call_number;  // The number of the call that made the window.
-  i64 timeout_nanoseconds;
-  RankState* rank_state;
-  Status* status;
-  u8* arrays[kRanksMax];
-  Signals* signals[kRanksMax];
 };
 
 [[maybe_unused]] constexpr u64 kNothingToStage = 1;

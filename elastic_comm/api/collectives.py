@@ -339,7 +339,7 @@ class Collectives(ABC):
         return memory.empty(self._dispatcher.backends, self._dispatcher.device, shape, dtype)
 
     def window(self, shape: int | Sequence[int], dtype: Any = np.float32) -> "Window":
-        """Collective. A zeroed array on each rank's GPU, which all ranks may read and write.
+        """Collective. A zeroed array on each rank's GPU, which all ranks may write.
 
         It belongs to this generation.
         """

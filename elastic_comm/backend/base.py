@@ -84,6 +84,9 @@ class Backend(ABC):
     def drain(self, whole: Group) -> None:
         """Waits for every call that it follows. A failure shows in the generation, or is raised."""
 
+    def leave(self) -> None:
+        """After the last `drain`, before an orderly close: ends what it does for other ranks."""
+
     def poll(self) -> None:
         """Notices ends, failures and deadlines. Any thread may call it, and it never blocks."""
 

@@ -1,9 +1,10 @@
 """One generation as a worker sees it: who is in it, and why it stopped."""
 
+import itertools
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from elastic_comm.backend.group_ids import AgreedIds
 from elastic_comm.backend.members import DIALS_MAX, peer_id, same_domain
@@ -72,6 +73,9 @@ class Generation:
         self._links_checked = False
         self.departed: set[str] = set()
         self.group_ids = AgreedIds()
+        # Counts that all of the worker's backends share, and any thread may advance.
+        self.tallies: dict[Hashable, Iterator[int]] = defaultdict(itertools.count)
+        self.allowances: dict[Hashable, list[int]] = {}  # Likewise, sizes that are yet to be taken.
         self.told: pb.Fault | None = None  # The cause, where the engine's would say less.
         self.mismatch_raised = False
         self.has_raised = False  # A call has failed, and not one that is done again.

@@ -6,6 +6,7 @@ import functools
 import struct
 import time
 from collections.abc import Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ from elastic_comm.core.validate import Place
 from elastic_comm.membership.control_thread import on_control_thread
 
 VOTE_BITS = 9
+Answer = TypeVar("Answer")
 
 _UINT8, _FLOAT32 = code_of(np.dtype(np.uint8)), code_of(np.dtype(np.float32))
 _BALLOT = struct.Struct(f"<{4 * VOTE_BITS}s7f")
@@ -97,6 +99,10 @@ class Group:
         # Two containers on one host may have the same pids.
         return len({(each.host, each.memory_domain, each.pid) for each in people}) == self.size
 
+    def is_near(self, rank: int) -> bool:
+        """Whether that rank shares memory with this one."""
+        return self.topology.domains[rank] == self.topology.domains[self.rank]
+
     def child(self, group_id: int, members: Sequence[int], *, ordered: bool = False) -> "Group":
         """`members` are ranks of the generation, and the id comes from `group_ids`."""
         services, generation = self.services, self.generation
@@ -150,19 +156,24 @@ class Group:
 
     def try_fetch(self, rank: int, name: str) -> int | None:
         """For where it is no fault if the offer or its rank has gone."""
-        fetching = self.services.fetch(self.generation, self.members[rank], name)
+        return self.await_answer(
+            rank, self.services.fetch(self.generation, self.members[rank], name)
+        )
+
+    def await_answer(self, rank: int, answer: concurrent.futures.Future[Answer]) -> Answer | None:
+        """None if that neighbour refuses or has gone."""
         deadline = time.monotonic() + self.services.config.timeout
         try:
-            while not concurrent.futures.wait([fetching], SIGNAL_CHECK_SECONDS / 4).done:
+            while not concurrent.futures.wait([answer], SIGNAL_CHECK_SECONDS / 4).done:
                 if time.monotonic() >= deadline:
                     self.generation.revoke(_engine.FaultKind.SILENT, self.members[rank])
                 if error := self.poll_error():
                     raise error
-            return fetching.result()
+            return answer.result()
         except ConnectionError:
             return None
         finally:
-            fetching.cancel()
+            answer.cancel()
 
     # Failures. Each `report_` revokes the generation.
 

@@ -1,12 +1,15 @@
 """All that a group, and so a backend, may ask of the rest of its worker."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Protocol
 
 from elastic_comm.backend.generation import Generation
 from elastic_comm.config import Config
 from elastic_comm.core import _engine
+
+# Takes a neighbour's number and descriptor, and returns descriptors that are closed once sent.
+Handler = Callable[[Generation, int, int], list[int]]
 
 
 class Services(Protocol):
@@ -31,3 +34,11 @@ class Services(Protocol):
 
     def fetch(self, generation: Generation, rank: int, name: str) -> Future[int]:
         """A copy of what `rank` offers. It fails with `ConnectionError` if either has gone."""
+
+    def serve(self, name: str, handler: Handler) -> None:
+        """Answers that request of members on this host, each on a thread. The first one stays."""
+
+    def ask(
+        self, generation: Generation, rank: int, name: str, number: int, descriptor: int
+    ) -> Future[list[int]]:
+        """That rank's answer, which is empty if it has no handler. It fails as `fetch` does."""

@@ -2,14 +2,15 @@
 
 import os
 
-from elastic_comm.backend.group import Group
+from elastic_comm.backend.generation import Generation
+from elastic_comm.config import Config
 
 STREAMS_USUAL_MAX = 8
 
 
-def streams_wanted(group: Group) -> int:
+def streams_wanted(generation: Generation, config: Config) -> int:
     """How many TCP connections, each with a thread, this rank would use at once."""
-    members = group.generation.members
-    neighbours = sum(member.host == members[group.generation.rank].host for member in members)
+    members = generation.members
+    neighbours = sum(member.host == members[generation.rank].host for member in members)
     cores = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // neighbours)
-    return group.services.config.tcp_streams or min(max(cores - 1, 1), STREAMS_USUAL_MAX)
+    return config.tcp_streams or min(max(cores - 1, 1), STREAMS_USUAL_MAX)

@@ -441,3 +441,51 @@ class Counters:
         /,
     ) -> int:
         """Captures a host function that submits the engine's half, and returns its token."""
+
+# Messages and windows between hosts. See engine/relay/relay.h.
+
+FIFO_COUNTERS_BYTES: int
+
+class Mapping:
+    """A whole file, for writing. A relay keeps it mapped."""
+
+    def __init__(self, descriptor: int, bytes_min: int, /) -> None: ...
+    @property
+    def address(self) -> int: ...
+
+class Relay:
+    """It runs until its generation stops, or until all ranks have closed its window."""
+
+    def done(self) -> bool: ...
+    def wake(self) -> None: ...
+    def close(self) -> None: ...
+
+def relay_fifo(
+    engine: Engine,
+    generation: Generation,
+    lane: int,
+    streams: int,
+    peer: int,
+    is_sender: bool,
+    counters: Mapping,
+    first_cell: int,
+    cells: int,
+    memory: RegisteredMemory,
+    owner: Mapping | None,
+    mirrors_hosts: bool,
+    /,
+) -> Relay: ...
+def relay_window(
+    engine: Engine,
+    generation: Generation,
+    lane: int,
+    streams: int,
+    queue: Mapping,
+    slots: RegisteredMemory,
+    array: RegisteredMemory,
+    counts: Sequence[Mapping | None],
+    /,
+) -> Relay: ...
+def has_rails(generation: Generation, rank: int, /) -> bool: ...
+def fence() -> None:
+    """Keeps earlier stores before later loads."""

@@ -126,7 +126,8 @@ def internode(backends: Backends) -> Backend:
 def p2p(backends: Backends) -> Backend:
     from elastic_comm.cuda.p2p.backend import P2PBackend
 
-    return P2PBackend(backends.gpu, backends.get(intranode))
+    services = backends.services
+    return P2PBackend(backends.gpu, backends.get(intranode), services, services.gpudirect)
 
 
 def nccl(backends: Backends) -> "NcclBackend":

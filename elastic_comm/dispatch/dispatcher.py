@@ -244,6 +244,11 @@ class Dispatcher:
         if whole.generation.native.stopped:
             raise whole.error()
 
+    def leave(self) -> None:
+        """Before an orderly close, while the links still work."""
+        for backend in self.backends.newest_first:
+            backend.leave()
+
     def poll(self) -> None:
         """Any thread; never blocks."""
         self._in_flight.wake_awaiters()

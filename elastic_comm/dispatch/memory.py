@@ -34,7 +34,9 @@ def window(backends: Backends, group: Group, shape: int | Sequence[int], dtype: 
         raise ValueError("a window needs a communicator from init(device=) with a GPU")
     if group.is_stopped():
         raise group.error()
-    return backends.get(intranode).window(group, library, lengths, element)
+    return backends.get(intranode).window(
+        group, backends.services.gpudirect, library, lengths, element
+    )
 
 
 def _describe(shape: int | Sequence[int], dtype: Any) -> tuple[str, tuple[int, ...], np.dtype[Any]]:

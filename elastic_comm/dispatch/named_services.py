@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from elastic_comm.backend.generation import Generation
-from elastic_comm.backend.services import Services
+from elastic_comm.backend.services import Handler, Services
 
 
 class NamedServices:
@@ -24,3 +24,6 @@ class NamedServices:
 
     def fetch(self, generation: Generation, rank: int, name: str) -> Future[int]:
         return self._services.fetch(generation, rank, self._prefix + name)
+
+    def serve(self, name: str, handler: Handler) -> None:
+        """Does nothing: a branch may close at any time, so its root answers the neighbours."""

@@ -24,6 +24,7 @@ from elastic_comm.backend.members import (
     same_domain,
     share_a_network,
 )
+from elastic_comm.backend.services import Handler
 from elastic_comm.config import Config
 from elastic_comm.config.parsers import join_address
 from elastic_comm.core import _engine
@@ -68,6 +69,7 @@ class Links:
         self.gpu: int | None = None  # Set before `listen`, it takes the RDMA ports nearest to it.
         self._remote = RemoteLinks(engine, self.rdma, self._introduce)
         self.offers: dict[str, int] = {}
+        self.handlers: dict[str, Handler] = {}
 
     def listen(self, address: str, member: pb.Member) -> None:
         """Fills in how `member` can be reached."""
@@ -162,11 +164,24 @@ class Links:
             await self._introduce(connection, peer, "fetch", name=name)
             return connection.descriptors.pop()
 
+    async def ask(
+        self, generation: "Generation", rank: int, name: str, number: int, descriptor: int
+    ) -> list[int]:
+        if generation is not self._generation:
+            raise Refused("the generation is over")
+        peer = generation.members[rank]
+        with closing(Connection.to_unix(peer.unix_socket)) as connection:
+            details = {"name": name, "number": str(number)}
+            await self._introduce(connection, peer, "ask", [descriptor], **details)
+            answer, connection.descriptors = connection.descriptors, []
+            return answer
+
     async def close(self) -> None:
         for listener in self._listeners:
             asyncio.get_running_loop().remove_reader(listener.fileno())
             listener.close()
         self._listeners.clear()
+        self.handlers.clear()
         self.descriptors.release()
         self._generation = None
         for task in self._tasks:
@@ -377,9 +392,23 @@ class Links:
     async def _answer_unix(self, connection: Connection, hello: dict[str, Any]) -> None:
         if hello["kind"] == "fetch":
             return connection.send({}, [self.offers[hello["name"]]])
+        if hello["kind"] == "ask":
+            return await self._answer_request(connection, hello)
         with self._own_files() as own:
             connection.send({}, own)
             self._attach_shm(hello["from"], connection, own)
+
+    async def _answer_request(self, connection: Connection, hello: dict[str, Any]) -> None:
+        generation, handler = self._generation, self.handlers.get(hello["name"])
+        answer: list[int] = []
+        if handler and generation and generation.number == hello["generation"]:
+            request = generation, int(hello["number"]), connection.descriptors[0]
+            answer = await asyncio.to_thread(handler, *request)
+        try:
+            connection.send({}, answer)
+        finally:
+            for descriptor in answer:
+                os.close(descriptor)
 
     async def _answer_tcp(self, connection: Connection, hello: dict[str, Any]) -> None:
         if hello["kind"] == STRIPE_KIND:

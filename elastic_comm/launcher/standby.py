@@ -16,7 +16,7 @@ from pathlib import Path
 from elastic_comm.config import PREFIX
 from elastic_comm.launcher.waits import all_done, track
 from elastic_comm.launcher.worker import WorkerProcess
-from elastic_comm.snapshots.free_memory import free_bytes
+from elastic_comm.util.free_memory import free_bytes
 
 logger = logging.getLogger(__name__)
 

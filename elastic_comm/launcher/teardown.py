@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from elastic_comm.snapshots.free_memory import free_bytes
+from elastic_comm.util.free_memory import free_bytes
 
 _EXITING, _SIGNALED = 0x4, 0x400  # The kernel's PF_EXITING and PF_SIGNALED.
 _FLAGS, _EXIT_CODE = 6, 49  # Among the fields of `stat` that follow the name.

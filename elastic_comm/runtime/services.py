@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from prometheus_client import Counter
 
 from elastic_comm.backend.generation import Generation
+from elastic_comm.backend.services import Handler
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 from elastic_comm.runtime.agent import Agent
 
@@ -37,6 +38,14 @@ class AgentServices:
 
     def fetch(self, generation: Generation, rank: int, name: str) -> Future[int]:
         return self._agent.call(self._agent.links.fetch(generation.members[rank], name))
+
+    def serve(self, name: str, handler: Handler) -> None:
+        self._agent.links.handlers.setdefault(name, handler)
+
+    def ask(
+        self, generation: Generation, rank: int, name: str, number: int, descriptor: int
+    ) -> Future[list[int]]:
+        return self._agent.call(self._agent.links.ask(generation, rank, name, number, descriptor))
 
     @property
     def gpudirect(self) -> GpuDirect:

@@ -353,6 +353,8 @@ class Worker:
             self._finish_work()
         try:
             self.pass_state_on(end, detail)
+            if was_open:
+                self.dispatcher.leave()
         finally:
             self._end(end, detail)
             self.snapshots.close()

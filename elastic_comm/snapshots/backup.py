@@ -21,9 +21,9 @@ from elastic_comm.core.calls import Purpose
 from elastic_comm.errors import CommError
 from elastic_comm.membership.lifecycle import Position
 from elastic_comm.snapshots.backup_plan import Backup
-from elastic_comm.snapshots.free_memory import FREE_SHARE, free_bytes
 from elastic_comm.snapshots.pacing import COSTS_KEPT, TIME_SHARE
 from elastic_comm.snapshots.slots import PAYLOAD_OFFSET, Header, Slot, Slots, read_header, wholes
+from elastic_comm.util.free_memory import FREE_SHARE, free_bytes
 
 log = logging.getLogger("elastic_comm")
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Collection
 
 from elastic_comm.membership.lifecycle import Position
-from elastic_comm.snapshots.free_memory import FREE_SHARE, free_bytes
 from elastic_comm.snapshots.slots import PARTS_OF_A_STAGE, Header, Slot, Slots, wholes
 from elastic_comm.snapshots.stripes import Cut
+from elastic_comm.util.free_memory import FREE_SHARE, free_bytes
 
 PREDECESSOR_SECONDS = 5.0  # For the last writer to die, before others take its slots' place.
 

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from elastic_comm.snapshots.free_memory import FREE_SHARE, free_bytes
+from elastic_comm.util.free_memory import FREE_SHARE, free_bytes
 
 VARIABLE = "_ELASTIC_COMM_KEPT"
 

@@ -126,12 +126,16 @@ struct Signature {
 // collectives, and for each pair of ranks one in each direction.
 enum LaneKind : uint32_t { kCollectives, kUpwards, kDownwards, kLaneKinds };
 
+// The lanes from here on belong to no group. See relay/relay.h.
+constexpr uint32_t kFirstRelayLane = 0xc0000000;
+
 struct Call {
   uint32_t lane = 0;    // The group's id * kLaneKinds + the kind.
   uint32_t number = 0;  // From 1 in each lane and generation. It wraps.
   Signature signature;
 
   bool is_collective() const { return lane % kLaneKinds == kCollectives; }
+  bool is_relay() const { return lane >= kFirstRelayLane; }
 };
 
 // Precedes each slice on a link.

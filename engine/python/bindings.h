@@ -66,6 +66,7 @@ std::vector<std::tuple<int, uint64_t, uint64_t>> receive_stats(const Generation&
 void bind_device_queue(nanobind::module_& m);
 void bind_proxy(nanobind::module_& m);
 void bind_rdma(nanobind::module_& m);
+void bind_relays(nanobind::module_& m);
 void bind_telemetry(nanobind::module_& m);
 
 }  // namespace elastic

@@ -372,4 +372,5 @@ NB_MODULE(_engine, m) {
   bind_rdma(m);
   bind_device_queue(m);
   bind_proxy(m);
+  bind_relays(m);
 }

@@ -156,7 +156,10 @@ class Link {
   bool serves(const LinkOwner* generation) const { return generation_ == generation; }
   int peer_rank() const { return peer_rank_; }
   virtual bool waits() const {
-    return !send_queue_.empty() || !std::ranges::all_of(expected_, &Incoming::is_optional);
+    // A relay's note may never leave, if the peer has closed just then.
+    const auto is_relays = [](const Outgoing* each) { return each->header.call.is_relay(); };
+    return !std::ranges::all_of(send_queue_, is_relays) ||
+           !std::ranges::all_of(expected_, &Incoming::is_optional);
   }
   bool peer_stopped() const;
   // Whether transfers are pending that the peer, having stopped, will never complete.

@@ -39,12 +39,12 @@ TABLE = [
     (LARGE, "p2p", ""),
     ({**LARGE, "size": 17}, "p2p", ""),
     ({**LARGE, "transports": NEITHER}, "p2p", ""),
-    ({**LARGE, **FAR}, "host", "do not share memory"),
+    ({**LARGE, **FAR}, "p2p", ""),
     ({**LARGE, "transports": BOTH}, "p2p", ""),
     ({**LARGE, "transports": BOTH, **FAR}, "nccl_p2p", ""),
     ({**LARGE, "transports": NCCL}, "nccl_p2p", ""),
     ({**SMALL, "transports": NCCL}, "p2p", ""),
-    ({**SMALL, "transports": NCCL, **FAR}, "host", "do not share memory"),
+    ({**SMALL, "transports": NCCL, **FAR}, "p2p", ""),
 ]
 
 

@@ -10,7 +10,7 @@ ENGINE = ROOT / "engine"
 # From the bottom up. A file includes only from its own folder and from those before it.
 LAYERS = [
     *("base", "reduce", "protocol", "telemetry", "transport", "transport/rdma"),
-    *("core", "proxy", "cuda", "python"),
+    *("core", "proxy", "relay", "cuda", "python"),
 ]
 INCLUDES = {
     file.relative_to(ENGINE).as_posix(): re.findall(r'#include "(.+)"', file.read_text())

@@ -295,7 +295,7 @@ def to_late_streams(comm):
     keep_stream_busy(0.3 if comm.rank else 0)
     if comm.rank:
         return assert_equal(comm.recv(y, 0).get(), message(LARGE, 0))
-    with mock.patch.object(fifo, "DEVICE_CELLS", range(1)):
+    with mock.patch.object(fifo, "MAIN_CELLS", range(1)):
         works = [comm.send(x, rank, blocking=False) for rank in range(1, comm.size)]
         [work.wait() for work in works]
 
@@ -328,10 +328,10 @@ def late(comm):
 
     x, y = arrays_for(comm, LARGE)
     for calls in (False, True):
-        if comm.rank == 0 and calls:
-            keep_stream_busy(1)
-            comm.send(x, 1)
         with pytest.raises(ec.Timeout, match=r"waiting for rank 0 .* in recv\(int32"):
+            if comm.rank == 0 and calls:
+                keep_stream_busy(1)
+                comm.send(x, 1)
             if comm.rank == 1:
                 comm.recv(y, 0, timeout=0.4)
                 cupy.cuda.get_current_stream().synchronize()

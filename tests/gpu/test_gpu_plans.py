@@ -15,7 +15,7 @@ from support.services import require_program
 
 from elastic_comm.config import CUDA_PROTOCOLS
 from elastic_comm.core.calls import P2P, REDUCING, Collective, Signature
-from elastic_comm.cuda.device import abi
+from elastic_comm.cuda.device import abi, window_abi
 from elastic_comm.cuda.intranode.plans import (
     COPY_SLOT_BYTES,
     Fabric,
@@ -36,16 +36,18 @@ def test_python_and_the_kernels_lay_structures_out_alike(tmp_path):
         f"kRanksMax == {abi.RANKS_MAX} && kChannelsMax == {abi.CHANNELS_MAX}",
         f"kThreads == {abi.THREADS} && kSlotPacks == {abi.SLOT_PACKS}",
         f"kAxesMax == {abi.AXES_MAX} && kPackBytes == {abi.PACK_BYTES}",
-        f"kLLChannelsMax == {abi.LL_CHANNELS_MAX} && kSignalChannels == {abi.SIGNAL_CHANNELS}",
+        f"kLLChannelsMax == {abi.LL_CHANNELS_MAX}",
+        f"kSignalChannels == {window_abi.SIGNAL_CHANNELS}",
         f"kLinesInFlight == {abi.LINES_IN_FLIGHT} && kRoundRanksMax == {abi.ROUND_RANKS_MAX}",
         f"kAllPhases == {abi.ALL_PHASES} && kNothingToStage == {abi.NOTHING_TO_STAGE}",
-        f"sizeof(Scratch) == {abi.SCRATCH_BYTES} && sizeof(Signals) == {abi.SIGNALS_BYTES}",
+        f"sizeof(Scratch) == {abi.SCRATCH_BYTES}",
+        f"kWindowRequests == {window_abi.WINDOW_REQUESTS}",
         f"offsetof(Scratch, staging) == {abi.STAGING_OFFSET} && kBulkPacks == {abi.BULK_PACKS}",
         f"offsetof(Staging, slots) == {abi.staging_bytes(0)}",
         f"offsetof(Inbox, lines) == {abi.inbox_bytes(0)} && sizeof(Inbox) <= 2 << 20",
         *(f"k{fault.name.title().replace('_', '')} == {fault.value}" for fault in abi.Fault),
     ]
-    for structure in vars(abi).values():
+    for structure in (vars(abi) | vars(window_abi)).values():
         if fields := getattr(structure, "_fields_", None):
             name = structure.__name__
             claims.append(f"sizeof({name}) == {ctypes.sizeof(structure)}")
@@ -56,7 +58,7 @@ def test_python_and_the_kernels_lay_structures_out_alike(tmp_path):
             ]
     source = tmp_path / "layout.cu"
     checks = "".join(f"static_assert({claim});\n" for claim in claims)
-    source.write_text(f'#include "abi.cuh"\nusing namespace elastic;\n{checks}')
+    source.write_text(f'#include "window_abi.cuh"\nusing namespace elastic;\n{checks}')
     command = [nvcc, "-arch=sm_90", "--ptx", "-I", ROOT / "kernels", source]
     subprocess.run(command, cwd=tmp_path, check=True)
 

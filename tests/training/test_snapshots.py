@@ -17,9 +17,9 @@ from support.workers import die, freeze, hear, meet, results, tell, until
 import elastic_comm as ec
 from elastic_comm.membership.lifecycle import Position
 from elastic_comm.snapshots import claims, pacing, slots, snapshot, taker
-from elastic_comm.snapshots.free_memory import free_bytes
 from elastic_comm.state.entries import State
 from elastic_comm.state.seeds import Seeds
+from elastic_comm.util.free_memory import free_bytes
 
 STEPS = 12
 

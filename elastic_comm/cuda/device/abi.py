@@ -13,7 +13,6 @@ ROUND_RANKS_MAX = 8
 BULK_PACKS = 768
 AXES_MAX = 8
 BATCH_MAX = 16
-SIGNAL_CHANNELS = 1024
 DURATIONS_KEPT = 256
 PACK_BYTES = 16
 WORD_BYTES = 8
@@ -30,6 +29,10 @@ class Fault(IntEnum):
     STALE_GRAPH = 4
     OVERLAP = 5
     STALE_WINDOW = 6
+    WINDOW_TIMEOUT = 7
+    WINDOW_RANK = 8
+    WINDOW_CHANNEL = 9
+    WINDOW_BOUNDS = 10
 
 
 class ChannelState(Structure):
@@ -75,7 +78,6 @@ def staging_bytes(channels: int) -> int:
 
 STAGING_OFFSET = sizeof(RankState)
 SCRATCH_BYTES = STAGING_OFFSET + staging_bytes(CHANNELS_MAX)
-SIGNALS_BYTES = 4 * SIGNAL_CHANNELS * RANKS_MAX * sizeof(c_uint32)
 
 
 class Status(Structure):
@@ -201,17 +203,3 @@ class Batch(Structure):
 
 class ZeroCopyBuffers(Structure):
     _fields_ = (("input", c_uint64 * RANKS_MAX), ("output", c_uint64 * RANKS_MAX))
-
-
-class WindowHandle(Structure):
-    _fields_ = (
-        ("rank", c_uint32),
-        ("size", c_uint32),
-        ("epoch", c_uint64),
-        ("call_number", c_uint64),
-        ("timeout_nanoseconds", c_int64),
-        ("rank_state", c_uint64),
-        ("status", c_uint64),
-        ("arrays", c_uint64 * RANKS_MAX),
-        ("signals", c_uint64 * RANKS_MAX),
-    )

@@ -161,7 +161,9 @@ def agree(group: Group, signature: Signature, areas: WorkAreas) -> GroupState:
     domains = P2PDomains.of(group.topology.domains)
     neighbours = domains.around(group.rank)
     areas.offer(group, on_gpu=True)
-    info = _RANK_INFO.pack(areas.gpu, *areas.capacity, streams_wanted(group))
+    info = _RANK_INFO.pack(
+        areas.gpu, *areas.capacity, streams_wanted(group.generation, group.services.config)
+    )
     gpus, networks, works, streams = zip(
         *map(_RANK_INFO.unpack, group.exchange_for(signature, info)), strict=True
     )

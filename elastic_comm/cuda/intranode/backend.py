@@ -39,7 +39,8 @@ from elastic_comm.cuda.intranode.kernel_launcher import KernelLauncher
 from elastic_comm.cuda.intranode.launch_order import LaunchOrder
 from elastic_comm.cuda.intranode.launches import PreparedLaunch
 from elastic_comm.cuda.intranode.symmetric_memory import RegionHandle, Regions
-from elastic_comm.errors import ConfigError
+from elastic_comm.cuda.intranode.window_memory import Windows
+from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 # How long a capture waits for peers to map an array. Otherwise the graph would always stage it.
 _MAPPING_SECONDS = 1.0
@@ -60,7 +61,7 @@ class IntranodeBackend(Backend):
         self.ordinal, self._gpu, self._device = gpu.ordinal, gpu, gpu.device
         self._config, self._lock = config, gpu.launch_lock
         deferred_free.sweep()
-        self._regions = Regions(gpu.device)
+        self._regions, self._windows = Regions(gpu.device), Windows(gpu.device, config.timeout)
         with gpu.device.setting_up():
             self._kernels = {each: _compiled(gpu.ordinal, each) for each in variants.COMMON}
             self.scratches = Scratches(gpu.device, config, self._regions)
@@ -326,20 +327,30 @@ class IntranodeBackend(Backend):
                 raise MemoryError(f"cannot allocate {wanted}: {problem}") from None
 
     def window(
-        self, group: Group, library: str, shape: tuple[int, ...], dtype: np.dtype[Any]
+        self,
+        group: Group,
+        direct: GpuDirect,
+        library: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
     ) -> window.Window:
         elements = math.prod(shape)
         signature = Signature(Collective.BARRIER, code_of(dtype), 0, Purpose.WINDOW, 0, elements)
         with self._lock, self._device.setting_up():
             self._require_open(group)
             kernels = self.load(variants.WINDOW)
-            device_group = self._device_group_for(group, signature)
-            if isinstance(device_group, DeviceGroup) and not device_group.is_connected:
-                device_group = Refusal("some of its GPUs have no peer access")
-            if isinstance(device_group, Refusal):
-                raise ConfigError(f"this group can have no window: {device_group.reason}")
-            shared = window.share(
-                self._device, group, signature, device_group, self._config.timeout
+            self.catch_up(group)
+            is_mapped = group.shares_memory and group.size <= abi.RANKS_MAX
+            if is_mapped:
+                found = self._device_group_for(group, signature)
+                is_mapped = isinstance(found, DeviceGroup) and found.is_connected
+            if group.shares_memory and not is_mapped:
+                self._gpu.warn_once(
+                    "windows are in pinned memory, because not all GPUs can map each other's"
+                )
+            parameters = self._device_groups.switcher.whole_slot.parameters
+            shared = self._windows.share(
+                group, signature, parameters, None if is_mapped else direct
             )
             self._has_unseen_work = True
         return window.Window(shared, kernels, library, shape, dtype)
@@ -387,6 +398,7 @@ class IntranodeBackend(Backend):
         if tracker.failed and tracker.group is group:
             tracker.poll()
             raise group.poll_error() or DriverError("a call failed on the GPU")
+        self._windows.drain(group)
 
     def poll(self) -> None:
         self.tracker.poll()
@@ -433,6 +445,7 @@ class IntranodeBackend(Backend):
             # Nothing can be freed in a broken context, and its user has already had an error.
             with contextlib.suppress(DriverError):
                 idle = self.tracker.wait_until(self.tracker.is_idle, GRACE_SECONDS)
+                self._windows.free_ended()
                 if idle and not (self._has_unseen_work or self.is_scratch_in_use):
                     self._free()
 

@@ -25,6 +25,9 @@ _OWN_FAULTS = {
     Fault.STALE_GRAPH: "a CUDA graph of an earlier generation was replayed; capture it again",
     Fault.OVERLAP: "a CUDA graph was replayed while a call was running on another stream",
     Fault.STALE_WINDOW: "a kernel used a window of an earlier generation; make a new one",
+    Fault.WINDOW_RANK: "a kernel named rank {rank}, which its window does not have",
+    Fault.WINDOW_CHANNEL: "a kernel named channel {rank}, which its window does not have",
+    Fault.WINDOW_BOUNDS: "a kernel's put to rank {rank} does not fit the window",
 }
 
 
@@ -146,8 +149,10 @@ class CompletionTracker:
         status = self._status
         if fault := status.fault:
             if fault in _OWN_FAULTS:
-                return functools.partial(group.report_failure, _OWN_FAULTS[Fault(fault)])
-            own = self.device_groups[status.fault_call_number >> 32].group
+                detail = _OWN_FAULTS[Fault(fault)].format(rank=status.fault_rank)
+                return functools.partial(group.report_failure, detail)
+            lane = status.fault_call_number >> 32
+            own = group if fault == Fault.WINDOW_TIMEOUT else self.device_groups[lane].group
             report = own.report_mismatch if fault == Fault.MISMATCH else own.report_timeout
             return functools.partial(report, status.fault_call_number, status.fault_rank)
         for operation in self._logged():

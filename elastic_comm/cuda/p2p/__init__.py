@@ -1,1 +1,1 @@
-"""The backend for `send` and `recv` between the GPUs of one host."""
+"""The backend for `send` and `recv` between GPUs."""

@@ -1,6 +1,7 @@
 """Starts the sends and receives of GPU arrays, in the current generation."""
 
 import contextlib
+import functools
 import threading
 from typing import Any
 
@@ -8,21 +9,35 @@ import numpy as np
 
 from elastic_comm.backend.base import Backend, Request
 from elastic_comm.backend.group import Group
+from elastic_comm.backend.services import Services
 from elastic_comm.backend.work import CallWork
 from elastic_comm.cuda.device.context import GRACE_SECONDS, GpuContext, closed_error, view_of
 from elastic_comm.cuda.device.driver import DriverError
 from elastic_comm.cuda.intranode.backend import IntranodeBackend
+from elastic_comm.cuda.p2p.ends import Ends
 from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
 from elastic_comm.cuda.p2p.fifo import ScratchCells
 from elastic_comm.cuda.p2p.message import Message
 from elastic_comm.cuda.p2p.message_queue import MessageQueue
 from elastic_comm.cuda.p2p.transfers import Transfer
+from elastic_comm.cuda.relays.forwarding import Forwarder
+from elastic_comm.cuda.relays.gpu import CudaGpu
+from elastic_comm.cuda.relays.memory import Buffers
+from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 
 class P2PBackend(Backend):
     """It uses cells in the kernels' scratch, and shares their failure flag."""
 
-    def __init__(self, gpu: GpuContext, kernels: IntranodeBackend) -> None:
+    def __init__(
+        self, gpu: GpuContext, kernels: IntranodeBackend, services: Services, direct: GpuDirect
+    ) -> None:
+        self._new_buffers = functools.partial(Buffers, CudaGpu(gpu.device), direct)
+        self._forwarder, self._timeout = (
+            Forwarder(services, self._new_buffers),
+            services.config.timeout,
+        )
+        self._probed = self._new_buffers()
         self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.tracker.wait_until
         self._errors = ErrorPropagator(
             kernels.tracker, kernels.status, kernels.scratches.own.address
@@ -39,6 +54,9 @@ class P2PBackend(Backend):
         view, stream = view_of(call), gpu.require_uncaptured(call, "waits for its peer")
         self._kernels.catch_up(group.whole)
         transfer = Transfer(group, call, view, stream, request.timeout)
+        if not (transfer.is_small or group.is_near(call.peer)):
+            with self._lock:
+                self._probed.probe()  # Here, since the queue's thread must wait for no stream.
         if request.may_change and not transfer.is_small:
             with gpu.device:
                 transfer.send_a_copy(view)
@@ -58,14 +76,10 @@ class P2PBackend(Backend):
         with self._lock:
             if self._is_closed:
                 raise closed_error(whole)
-            self._messages = self._messages or MessageQueue(
-                self._gpu.device,
-                self._kernels.scratches,
-                self._scratch_cells,
-                self._errors,
-                whole,
-                self._gpu.warn_through_host,
-            )
+            if self._messages is None:
+                memory = self._kernels.scratches, self._scratch_cells, self._new_buffers
+                ends = Ends(self._gpu, *memory, self._errors, whole)
+                self._messages = MessageQueue(self._gpu.device, ends, self._errors, whole)
             return self._messages
 
     def finish(self, work: CallWork) -> Any:
@@ -84,6 +98,9 @@ class P2PBackend(Backend):
             lambda: self._scratch_cells.is_empty() or group.is_stopped(), timeout
         ):
             group.report_failure("a message was not received in time")
+
+    def leave(self) -> None:
+        self._forwarder.leave(self._timeout)
 
     def poll(self) -> None:
         if messages := self._messages:
@@ -105,9 +122,11 @@ class P2PBackend(Backend):
             # Nothing can be freed in a broken context, and its user has already had an error.
             with contextlib.suppress(DriverError):
                 self._end(reuses_cells=False)
+                self._probed.close()
                 self._kernels.is_scratch_in_use = bool(self._stuck)
 
     def _end(self, *, reuses_cells: bool) -> None:
+        self._forwarder.free_ended()
         if messages := self._messages:
             self._wait_until(messages.is_idle, GRACE_SECONDS)
             self._messages = None

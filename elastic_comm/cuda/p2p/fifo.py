@@ -8,25 +8,34 @@ import contextlib
 import ctypes
 import mmap
 import os
-from ctypes import Structure, c_uint8, c_uint64
+from abc import ABC, abstractmethod
+from ctypes import c_uint64
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any
 
-from elastic_comm.algorithms.selection import EAGER_BYTES_MAX
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Device, check, cu
 from elastic_comm.cuda.device.memory import DeviceMemory, HostPage
 from elastic_comm.cuda.intranode import copy_engine, host_copies
 from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
+from elastic_comm.cuda.relays.counters import (
+    LENGTH_BITS,
+    MAIN_CELLS,
+    PIECES_KEPT,
+    SMALL_CELL_BYTES,
+    SMALL_CELLS,
+    SPARE_CELLS,
+    Cell,
+    Counters,
+    Piece,
+    cells_at,
+)
 
-# Cells have consecutive numbers: first those in the sender's scratch, then two kinds in the FIFO's
-# pinned memory.
-DEVICE_CELLS, SPARE_CELLS, SMALL_CELLS = range(8), range(8, 10), range(10, 74)
-_DEVICE_CELL_BYTES = copy_engine.AREA_BYTES // len(DEVICE_CELLS)
+# Within a host, the main cells are in the sender's scratch, and the others in the FIFO's file.
+_MAIN_CELL_BYTES = copy_engine.AREA_BYTES // len(MAIN_CELLS)
 _SPARE_CELL_BYTES = 1 << 20
-_SMALL_CELL_BYTES = EAGER_BYTES_MAX + 1
-# A cell is filled again only once its last piece is claimed.
-_PIECES_KEPT = SPARE_CELLS.stop
+_SMALL_OFFSET = mmap.PAGESIZE + len(SPARE_CELLS) * _SPARE_CELL_BYTES
+_FIFO_BYTES = _SMALL_OFFSET + len(SMALL_CELLS) * SMALL_CELL_BYTES
 _RELEASED = 1 << 62
 _AT_LEAST = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
 
@@ -40,92 +49,59 @@ class Mapped(IntEnum):
     SCRATCH = 3
 
 
-class Piece(NamedTuple):
-    message: int
-    cell: int
-    use: int
-
-
-class Counters(Structure):
-    _fields_ = (
-        # The sender writes these. `invalid` says that its streams may have gone on without waiting.
-        ("gpu", c_uint8 * 16),
-        ("scratch_bytes", c_uint64),
-        ("invalid", c_uint64),
-        ("posted", c_uint64),
-        ("pieces", c_uint64 * len(Piece._fields) * _PIECES_KEPT),
-        # By cell, since streams write in any order.
-        ("sender_failed", c_uint64 * SMALL_CELLS.stop),
-        ("filled", c_uint64 * SMALL_CELLS.stop),
-        # The receiver writes these. It has claimed a piece once its read is queued.
-        ("mapped", c_uint64),
-        ("claimed", c_uint64),
-        ("read", c_uint64 * SMALL_CELLS.stop),
-    )
-
-
-_SMALL_OFFSET = mmap.PAGESIZE + len(SPARE_CELLS) * _SPARE_CELL_BYTES
-_FIFO_BYTES = _SMALL_OFFSET + len(SMALL_CELLS) * _SMALL_CELL_BYTES
-
-
-def cell_bytes(cell: int) -> int:
-    if cell in DEVICE_CELLS:
-        return int(_DEVICE_CELL_BYTES)
-    return _SPARE_CELL_BYTES if cell in SPARE_CELLS else _SMALL_CELL_BYTES
-
-
 class _End:
     def __init__(
-        self, device: Device, descriptor: int, scratch: int, errors: ErrorPropagator
+        self, device: Device, errors: ErrorPropagator, page: Cell, cells: dict[int, Cell]
     ) -> None:
-        self._device, self._errors = device, errors
-        self._memory = HostPage(descriptor, _FIFO_BYTES)
-        self.counters = Counters.from_buffer(self._memory.buffer)
-        self.scratch = scratch  # This rank's address of the sender's scratch.
+        """The page has the counters, and must stay mapped for as long as this object lives."""
+        self._device, self._errors, self._page, self.cells = device, errors, page, cells
+        self.counters = Counters.from_address(page.host_address)
         self.cleanup = contextlib.ExitStack()
-        self.cleanup.callback(self._memory.close)
 
-    def _cell_address(self, cell: int) -> int:
-        if cell in DEVICE_CELLS:
-            return int(self.scratch + copy_engine.AREA_OFFSET + cell * _DEVICE_CELL_BYTES)
-        if cell in SPARE_CELLS:
-            offset = mmap.PAGESIZE + SPARE_CELLS.index(cell) * _SPARE_CELL_BYTES
-        else:
-            offset = _SMALL_OFFSET + SMALL_CELLS.index(cell) * _SMALL_CELL_BYTES
-        return self._memory.address + offset
+    def flush(self) -> None:
+        """Call it after pieces have been filled, posted or claimed."""
 
     def _count_address(self, field: Any, cell: int) -> int:
-        return int(self._memory.address + field.offset + cell * ctypes.sizeof(c_uint64))
+        return int(self._page.address + field.offset + cell * ctypes.sizeof(c_uint64))
 
     def _copy(
         self, piece: Piece, array: abi.Array, part: abi.Part, stream: int, *, packing: bool
     ) -> None:
-        cell, address = self._cell_address(piece.cell), array.base + part.offset
-        if piece.cell in DEVICE_CELLS or array.axes:
+        cell, host, _ = self.cells[piece.cell]
+        address = array.base + part.offset
+        if not host or array.axes:
             arrays.copy_part(self._device.ordinal, array, part, cell, stream, packing=packing)
-            return
         # Unlike a copy between device addresses, these need no time slice on a shared GPU.
-        host = cell - self._memory.address + self._memory.host_address
-        if packing:
+        elif packing:
             check(cu.cuMemcpyDtoHAsync(host, address, part.bytes, stream))
         else:
             for stream_call in host_copies.to_device(address, host, part.bytes):
                 stream_call(stream)
 
 
-class FifoSender(_End):
+class FifoSender(_End, ABC):
     """The sender's end."""
 
-    def __init__(self, device: Device, scratch: DeviceMemory, errors: ErrorPropagator) -> None:
-        with contextlib.ExitStack() as undo:
-            self.descriptor = os.memfd_create("cuda-pipe")
-            undo.callback(os.close, self.descriptor)
-            os.ftruncate(self.descriptor, _FIFO_BYTES)
-            super().__init__(device, self.descriptor, scratch.address, errors)
-            self.cleanup.push(undo.pop_all())
-        self.counters.gpu[:], self.counters.scratch_bytes = list(device.uuid), scratch.nbytes
+    lane = 0  # What a receiver on another host needs to make its end.
+
+    def __init__(
+        self, device: Device, errors: ErrorPropagator, page: Cell, cells: dict[int, Cell]
+    ) -> None:
+        super().__init__(device, errors, page, cells)
         self._uses = [0] * SMALL_CELLS.stop
         self._posted_as = [0] * SPARE_CELLS.stop
+
+    @abstractmethod
+    def small_cell(self) -> int | None:
+        """A free one, which must then be filled."""
+
+    @abstractmethod
+    def large_cell(self) -> int | None:
+        """One that must then be filled, or None if the sender must first wait for the receiver."""
+
+    def has_delivered(self, uses: dict[int, int]) -> bool:
+        """Whether those uses of cells, once filled, need nothing more of this process."""
+        return True
 
     def is_read(self, cell: int) -> bool:
         return bool(self.counters.read[cell] >= self._uses[cell])
@@ -143,15 +119,15 @@ class FifoSender(_End):
         self._copy(piece, array, part, stream, packing=True)
         if not part.offset:
             word = Counters.sender_failed.offset + cell * ctypes.sizeof(c_uint64)
-            self._errors.export_failure(self._memory.host_address + word, stream)
+            self._errors.export_failure(self._page.host_address + word, stream)
         # A stream's write comes after a fence, so whoever sees the count can read the cell.
         filled = self._count_address(Counters.filled, cell)
-        check(cu.cuStreamWriteValue64(stream, filled, piece.use, 0))
+        check(cu.cuStreamWriteValue64(stream, filled, piece.use << LENGTH_BITS | part.bytes, 0))
         return piece
 
     def post(self, piece: Piece) -> None:
         counters = self.counters
-        counters.pieces[counters.posted % _PIECES_KEPT][:] = piece
+        counters.pieces[counters.posted % PIECES_KEPT][:] = piece
         self._posted_as[piece.cell] = counters.posted = counters.posted + 1
 
     def release(self) -> None:
@@ -161,25 +137,17 @@ class FifoSender(_End):
 class FifoReceiver(_End):
     """The receiver's end."""
 
-    def __init__(self, device: Device, descriptor: int, errors: ErrorPropagator) -> None:
-        """Closes the descriptor."""
-        try:
-            super().__init__(device, descriptor, 0, errors)
-        finally:
-            os.close(descriptor)
-        self.counters.mapped = Mapped.FIFO
-
     def next_piece(self) -> Piece | None:
         counters = self.counters
         if counters.claimed == counters.posted:
             return None
-        return Piece(*counters.pieces[counters.claimed % _PIECES_KEPT])
+        return Piece(*counters.pieces[counters.claimed % PIECES_KEPT])
 
     def read(self, piece: Piece, array: abi.Array, part: abi.Part, stream: int) -> None:
         # The stream waits even if the host has seen the count, since that orders nothing on the
         # GPU.
         filled = self._count_address(Counters.filled, piece.cell)
-        check(cu.cuStreamWaitValue64(stream, filled, piece.use, _AT_LEAST))
+        check(cu.cuStreamWaitValue64(stream, filled, piece.use << LENGTH_BITS, _AT_LEAST))
         self._copy(piece, array, part, stream, packing=False)
         read = self._count_address(Counters.read, piece.cell)
         check(cu.cuStreamWriteValue64(stream, read, piece.use, 0))
@@ -192,6 +160,70 @@ class FifoReceiver(_End):
 
     def release(self) -> None:
         self.counters.filled[:] = [_RELEASED] * SMALL_CELLS.stop
+
+
+def _lay_out(file: HostPage) -> tuple[Cell, dict[int, Cell]]:
+    def at(offset: int, nbytes: int) -> Cell:
+        return Cell(file.address + offset, file.host_address + offset, nbytes)
+
+    spare = cells_at(SPARE_CELLS, at(mmap.PAGESIZE, _SPARE_CELL_BYTES), _SPARE_CELL_BYTES)
+    small = cells_at(SMALL_CELLS, at(_SMALL_OFFSET, SMALL_CELL_BYTES), SMALL_CELL_BYTES)
+    return at(0, mmap.PAGESIZE), spare | small
+
+
+def _cells_in(scratch: DeviceMemory) -> dict[int, Cell]:
+    first = Cell(scratch.address + copy_engine.AREA_OFFSET, 0, _MAIN_CELL_BYTES)
+    return cells_at(MAIN_CELLS, first, _MAIN_CELL_BYTES)
+
+
+class LocalSender(FifoSender):
+    """To a rank that shares its memory."""
+
+    def __init__(
+        self,
+        device: Device,
+        errors: ErrorPropagator,
+        scratch: DeviceMemory,
+        scratch_cells: "ScratchCells",
+    ) -> None:
+        with contextlib.ExitStack() as undo:
+            self.descriptor = os.memfd_create("cuda-pipe")
+            undo.callback(os.close, self.descriptor)
+            os.ftruncate(self.descriptor, _FIFO_BYTES)
+            self._file = HostPage(self.descriptor, _FIFO_BYTES)
+            undo.callback(self._file.close)
+            super().__init__(device, errors, *_lay_out(self._file))
+            self.cleanup.push(undo.pop_all())
+        self.cells |= _cells_in(scratch)
+        self.counters.gpu[:], self.counters.scratch_bytes = list(device.uuid), scratch.nbytes
+        self._scratch_cells = scratch_cells
+        self.cleanup.callback(scratch_cells.forget, self)
+
+    def small_cell(self) -> int | None:
+        # Until the receiver has mapped the FIFO, it could not get it from a sender that has left.
+        return next(filter(self.is_read, SMALL_CELLS), None) if self.counters.mapped else None
+
+    def large_cell(self) -> int | None:
+        return self._scratch_cells.cell_for(self) if self.counters.mapped > Mapped.FIFO else None
+
+
+class LocalReceiver(FifoReceiver):
+    def __init__(self, device: Device, errors: ErrorPropagator, descriptor: int) -> None:
+        """Closes the descriptor."""
+        try:
+            self._file = HostPage(descriptor, _FIFO_BYTES)
+        finally:
+            os.close(descriptor)
+        super().__init__(device, errors, *_lay_out(self._file))
+        self.cleanup.callback(self._file.close)
+        self.counters.mapped = Mapped.FIFO
+
+    def use_scratch(self, scratch: DeviceMemory | None) -> None:
+        """Takes over the mapping of the sender's, if there is one."""
+        if scratch is not None:
+            self.cells |= _cells_in(scratch)
+            self.cleanup.callback(scratch.close)
+        self.counters.mapped = Mapped.FIFO_ONLY if scratch is None else Mapped.SCRATCH
 
 
 class ScratchCells:
@@ -208,11 +240,14 @@ class ScratchCells:
     def is_empty(self) -> bool:
         return all(sender.is_read(cell) for cell, sender in list(self._owners.items()))
 
+    def forget(self, sender: FifoSender) -> None:
+        self._owners = {c: owner for c, owner in self._owners.items() if owner is not sender}
+
     def cell_for(self, sender: FifoSender) -> int | None:
         """Returns None if the sender must first wait for the receiver to claim a piece."""
         self._owners = {c: held for c, held in self._owners.items() if not held.is_read(c)}
         own = [cell for cell, owner in self._owners.items() if owner is sender]
-        free = [cell for cell in DEVICE_CELLS if cell not in self._owners]
+        free = [cell for cell in MAIN_CELLS if cell not in self._owners]
         if not (self.is_open and sender.counters.mapped == Mapped.SCRATCH and (own or free)):
             return sender.oldest_claimed(list(SPARE_CELLS))
         # Each FIFO takes at most half of what the others have left.

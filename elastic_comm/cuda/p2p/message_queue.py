@@ -1,4 +1,4 @@
-"""send and recv between the GPUs of one host, as asynchronous copies with no kernel that waits.
+"""send and recv between GPUs, as asynchronous copies with no kernel that waits.
 
 A stream only waits for a copy that the peer has already queued. So a call's host waits for the
 peer's host where it would with host arrays, and never for a GPU. Messages thus block each other no
@@ -10,17 +10,16 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device import abi
 from elastic_comm.cuda.device.context import GRACE_SECONDS
-from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
-from elastic_comm.cuda.intranode.device_group import Scratches, Unavailable
+from elastic_comm.cuda.device.driver import Device, check, cu
+from elastic_comm.cuda.p2p.ends import Ends
 from elastic_comm.cuda.p2p.error_propagation import ErrorPropagator
-from elastic_comm.cuda.p2p.fifo import SMALL_CELLS, FifoReceiver, FifoSender, Mapped, ScratchCells
+from elastic_comm.cuda.p2p.fifo import FifoReceiver, FifoSender
 from elastic_comm.cuda.p2p.transfers import Transfer, event_on
 
 _SLEEP_SECONDS_MIN, _SLEEP_SECONDS_MAX = 5e-5, 1e-3
@@ -30,20 +29,9 @@ _CHECK_SECONDS = 0.02
 class MessageQueue:
     """The messages of all groups in one generation. A thread advances them while nobody waits."""
 
-    def __init__(
-        self,
-        device: Device,
-        scratches: Scratches,
-        scratch_cells: ScratchCells,
-        errors: ErrorPropagator,
-        group: Group,
-        warn_once: Callable[[str], None],
-    ) -> None:
-        self._device, self._scratches, self._scratch_cells = device, scratches, scratch_cells
-        self._group, self._generation, self._warn_once = group, group.generation, warn_once
-        self._errors = errors
-        self._senders: dict[int, FifoSender] = {}  # By peer.
-        self._receivers: dict[int, FifoReceiver] = {}
+    def __init__(self, device: Device, ends: Ends, errors: ErrorPropagator, group: Group) -> None:
+        self._device, self._ends, self._errors = device, ends, errors
+        self._group, self._generation = group, group.generation
         self._streams: dict[tuple[int, str], int] = {}  # By peer and purpose.
         self._numbers = itertools.count(1)
         # Both are ordered sets. `_open` has all unfinished transfers, and `_moving` has those that
@@ -60,19 +48,17 @@ class MessageQueue:
     def stage_small(self, transfer: Transfer) -> None:
         """Copies a small send into a cell, on the caller's stream, if there is room for it."""
         with self._lock, self._device.setting_up():
-            sender = self._sender(transfer.peer)
-            # Until the receiver has mapped the FIFO, it could not get it from a sender that has
-            # left.
-            if not (transfer.is_small and transfer.nbytes and sender.counters.mapped):
-                return
-            cell = next(filter(sender.is_read, SMALL_CELLS), None)
-            if cell is not None:
+            sender = self._ends.sender(transfer.peer)
+            transfer.lane = sender.lane
+            if transfer.is_small and transfer.nbytes and (cell := sender.small_cell()) is not None:
 
                 def fill(array: abi.Array, part: abi.Part, stream: int) -> None:
                     transfer.piece = sender.fill(0, cell, array, part, stream)
+                    transfer.uses[cell] = transfer.piece.use
 
                 transfer.end = sender
                 transfer.move(cell, fill)
+                sender.flush()
 
     def start(self, transfer: Transfer, *, on_own_stream: bool) -> None:
         with self._lock:
@@ -89,17 +75,6 @@ class MessageQueue:
             self._open[transfer] = self._moving[transfer] = None
         if on_own_stream or self._is_sleeping:
             self._wakeup.set()
-
-    def _sender(self, peer: int) -> FifoSender:
-        if peer not in self._senders:
-            self._senders[peer] = sender = FifoSender(
-                self._device, self._scratches.own, self._errors
-            )
-            name = _fifo_name(self._group, peer)
-            self._scratches.offer(self._group)
-            self._group.services.offer(name, sender.descriptor)
-            sender.cleanup.callback(self._group.services.withdraw, name)
-        return self._senders[peer]
 
     def _stream_for(self, peer: int, purpose: str) -> int:
         key = peer, purpose
@@ -152,8 +127,10 @@ class MessageQueue:
                     transfer.seal()
             elif not transfer.is_queued:
                 self._send(transfer) if transfer.is_send else self._expect(transfer)
-        for receiver in self._receivers.values():
-            self._receive(receiver, ours)
+        for end in {transfer.end for transfer in ours if transfer.end}:
+            if isinstance(end, FifoReceiver):
+                self._receive(end, ours)
+            end.flush()
         for transfer in ours:
             if transfer.is_queued and transfer.header.done():
                 self._moving.pop(transfer, None)
@@ -162,7 +139,7 @@ class MessageQueue:
         return self._progress() != before
 
     def _progress(self) -> tuple[int, ...]:
-        ends = (*self._senders.values(), *self._receivers.values())
+        ends = (transfer.end for transfer in self._moving if transfer.end)
         return len(self._moving), *(end.counters.posted + end.counters.claimed for end in ends)
 
     def _is_cut_short(self, transfer: Transfer) -> bool:
@@ -171,14 +148,14 @@ class MessageQueue:
     def _send(self, transfer: Transfer) -> None:
         if transfer.is_small:
             return transfer.seal()
-        transfer.end = sender = self._senders[transfer.peer]
+        transfer.end = sender = self._ends.senders[transfer.peer]
 
         def fill(cell: int, array: abi.Array, part: abi.Part, stream: int) -> None:
-            sender.post(sender.fill(transfer.piece.message, cell, array, part, stream))
+            piece = sender.fill(transfer.piece.message, cell, array, part, stream)
+            transfer.uses[cell] = piece.use
+            sender.post(piece)
 
-        while sender.counters.mapped > Mapped.FIFO and not transfer.is_queued:
-            if (cell := self._scratch_cells.cell_for(sender)) is None:
-                return
+        while not transfer.is_queued and (cell := sender.large_cell()) is not None:
             transfer.move(cell, functools.partial(fill, cell))
 
     def _expect(self, transfer: Transfer) -> None:
@@ -186,7 +163,7 @@ class MessageQueue:
         if transfer.end is not None:
             return
         is_held_up = transfer.read_header()
-        receiver = self._receiver(transfer.peer, is_large=not transfer.is_small)
+        receiver = self._ends.receiver(transfer.peer, transfer.lane, is_large=not transfer.is_small)
         if transfer.is_inline:
             transfer.seal()
         elif receiver is None:
@@ -197,35 +174,6 @@ class MessageQueue:
                 transfer.move(transfer.piece.cell, functools.partial(receiver.read, transfer.piece))
             elif is_held_up:
                 transfer.receive_early(self._stream_for(transfer.peer, "early"))
-
-    def _receiver(self, peer: int, *, is_large: bool) -> FifoReceiver | None:
-        if peer not in self._receivers:
-            name = _fifo_name(self._group, self._group.rank)
-            if (descriptor := self._fetch(lambda: self._group.try_fetch(peer, name))) is None:
-                return None
-            self._receivers[peer] = FifoReceiver(self._device, descriptor, self._errors)
-        receiver = self._receivers[peer]
-        if is_large and receiver.counters.mapped == Mapped.FIFO:
-            gpu, nbytes = bytes(receiver.counters.gpu), receiver.counters.scratch_bytes
-            try:
-                scratch = self._fetch(lambda: self._scratches.map(self._group, peer, gpu, nbytes))
-            except (Unavailable, DriverError) as reason:
-                self._warn_once(f"rank {self._group.rank} cannot read device memory: {reason}")
-                scratch = None
-            if scratch is not None:
-                receiver.scratch = scratch.address
-                receiver.cleanup.callback(scratch.close)
-            receiver.counters.mapped = Mapped.FIFO_ONLY if scratch is None else Mapped.SCRATCH
-        return receiver
-
-    def _fetch(self, fetch: Callable[[], Any]) -> Any:
-        """Returns None if the generation stops meanwhile. Each caller notices that by itself."""
-        try:
-            return fetch()
-        except Exception:
-            if self._group.is_stopped():
-                return None
-            raise
 
     def _receive(self, receiver: FifoReceiver, transfers: list[Transfer]) -> None:
         while piece := receiver.next_piece():
@@ -246,6 +194,8 @@ class MessageQueue:
         is_void = transfer.end is not None and self._group.is_stopped()
         if not is_void and isinstance(transfer.end, FifoReceiver) and transfer.end.is_invalid():
             return self._check_deadline(transfer)  # The sender is about to say why.
+        if not (is_void or transfer.is_delivered()):
+            return self._check_deadline(transfer)
         transfer.finish(failed=transfer.failed or is_void)
         del self._open[transfer]
 
@@ -254,8 +204,9 @@ class MessageQueue:
         if overdue > GRACE_SECONDS and self._group.is_stopped():
             self._give_up([transfer])
         elif overdue > 0:
-            # A buffered send waits for nothing but its own stream.
-            culprit = None if transfer.is_send and transfer.is_small else transfer.peer
+            # Until it has left its stream, a buffered send waits for nothing else.
+            is_own = transfer.is_send and transfer.is_small and not transfer.has_left_stream()
+            culprit = None if is_own else transfer.peer
             self._generation.revoke(_engine.FaultKind.TIMEOUT, culprit, transfer.header.call_id)
 
     def _give_up(self, transfers: list[Transfer]) -> None:
@@ -319,17 +270,12 @@ class MessageQueue:
         self._thread.join(GRACE_SECONDS)
         with self._lock:
             self._give_up(list(self._open))
-            for sender in self._senders.values() if reuses_cells else ():
+            for sender in self._ends.senders.values() if reuses_cells else ():
                 sender.counters.invalid = 1  # A frozen receiver may read the cells later.
             if self._stuck:
                 return False
             with self._device.setting_up():
-                for end in (*self._senders.values(), *self._receivers.values()):
-                    end.cleanup.close()
+                self._ends.close()
                 for stream in self._streams.values():
                     cu.cuStreamDestroy(stream)
         return True
-
-
-def _fifo_name(group: Group, receiver: int) -> str:
-    return f"cuda-pipe-{group.generation.number}-{receiver}"

@@ -15,14 +15,15 @@ from elastic_comm.core.arrays import View, allocate, describe, library_of
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import check, cu, is_ready
-from elastic_comm.cuda.p2p.fifo import FifoReceiver, FifoSender, Piece, cell_bytes
+from elastic_comm.cuda.p2p.fifo import FifoReceiver, FifoSender
+from elastic_comm.cuda.relays.counters import Piece
 
 logger = logging.getLogger(__name__)
 
 _BYTE = np.dtype(np.uint8)
 # A header starts with a piece: a small message's only one, or just a large message's number. Then
-# comes how many calls the sender has made on the whole group.
-_HEADER = struct.Struct("<4Q")
+# comes how many calls the sender has made on the whole group, and the lane of its FIFO.
+_HEADER = struct.Struct("<3Q2I")
 _NO_PIECE = Piece(0, 0, 0)
 
 
@@ -42,7 +43,8 @@ class Transfer:
         self.thread: int | None = None
         self.begins_after: Any = None  # An event, for a transfer that runs on its own stream.
         self.end: FifoSender | FifoReceiver | None = None  # Set once its pieces may move.
-        self.piece = _NO_PIECE
+        self.piece, self.lane = _NO_PIECE, 0
+        self.uses: dict[int, int] = {}  # For a send: its last use of each cell.
         self.header: _engine.Operation
         self.is_queued = self.is_done = self.failed = False
         self.nbytes, self._item_bytes = view.nbytes, view.dtype.itemsize
@@ -82,7 +84,7 @@ class Transfer:
         arrays.describe(copy, self.array)
 
     def submit_header(self) -> None:
-        _HEADER.pack_into(self._bytes.data, 0, *self.piece, self._entered)
+        _HEADER.pack_into(self._bytes.data, 0, *self.piece, self._entered, self.lane)
         view, elements = describe(self._bytes, "x"), self._bytes.size // self._item_bytes
         source, target = (view, None) if self.is_send else (None, view)
         call = self._call._replace(input=source, output=target, lengths=(elements,))
@@ -90,7 +92,7 @@ class Transfer:
 
     def read_header(self) -> bool:
         """Whether the recv may be queued behind a collective that the sender makes later."""
-        *piece, entered = _HEADER.unpack_from(self._bytes.data)
+        *piece, entered, self.lane = _HEADER.unpack_from(self._bytes.data)
         self.piece = Piece(*piece)
         return not self.is_small and bool(0 < (self._entered - entered) % (1 << 32) < 1 << 31)
 
@@ -106,7 +108,8 @@ class Transfer:
         """Queues the copy of its next piece."""
         if not self._offset and self.begins_after is not None:
             check(cu.cuStreamWaitEvent(self.stream, self.begins_after, 0))
-        part = abi.Part(self._offset, min(self.nbytes - self._offset, cell_bytes(cell)))
+        assert self.end is not None
+        part = abi.Part(self._offset, min(self.nbytes - self._offset, self.end.cells[cell].nbytes))
         self._offset += part.bytes
         array, stream = self._early_buffer or (self.array, self.stream)
         copy(array, part, stream)
@@ -134,6 +137,9 @@ class Transfer:
 
     def has_left_stream(self) -> bool:
         return self.is_queued and (self._ended is None or is_ready(cu.cuEventQuery(self._ended)))
+
+    def is_delivered(self) -> bool:
+        return not isinstance(self.end, FifoSender) or self.end.has_delivered(self.uses)
 
     def hold(self, stream: int) -> None:
         """Makes another stream wait for the whole transfer."""

@@ -7,6 +7,7 @@ accesses. So each port also writes into it and sends from it, over a connection 
 import contextlib
 import logging
 import os
+import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
@@ -44,6 +45,11 @@ class GpuDirect:
         self._config, self._ports = config, ports
         self._endpoints, self._devices = ports.endpoints, ports.devices
         self._registered: dict[bool, list[_engine.RegisteredMemory]] = {False: [], True: []}
+        self._forgotten_sent, self._forgotten_received = 0, {False: 0, True: 0}
+        self._lock = threading.Lock()
+        # From the last probe: whether it took a dma-buf, and the devices that passed.
+        self._proven: tuple[bool, list[_engine.RdmaDevice]] | None = None
+        self._refusals: set[str] = set()
         self.fallbacks = 0
 
     @property
@@ -55,12 +61,31 @@ class GpuDirect:
         return bool(self._endpoints) and all(each.distance in near for each in self._near())
 
     @property
+    def is_untried(self) -> bool:
+        return self.is_wanted and not (self._proven or self.fallbacks)
+
+    @property
+    def is_proven(self) -> bool:
+        return self._proven is not None
+
+    @property
     def bytes_sent(self) -> int:
-        return sum(each.bytes_sent for each in self._registered[True])
+        with self._lock:
+            return self._forgotten_sent + sum(each.bytes_sent for each in self._registered[True])
 
     def bytes_received(self, on_gpu: bool) -> int:
         """What peers' devices have written straight into inboxes there."""
-        return sum(each.bytes_received for each in self._registered[on_gpu])
+        with self._lock:
+            present = sum(each.bytes_received for each in self._registered[on_gpu])
+            return self._forgotten_received[on_gpu] + present
+
+    def forget(self, memory: _engine.RegisteredMemory) -> None:
+        """Keeps only its counts. It stays registered for as long as the engine holds it."""
+        with self._lock:
+            on_gpu = memory in self._registered[True]
+            self._registered[on_gpu].remove(memory)
+            self._forgotten_sent += memory.bytes_sent * on_gpu
+            self._forgotten_received[on_gpu] += memory.bytes_received
 
     def near_the_cards(self) -> contextlib.AbstractContextManager[None]:
         """Memory that is first touched in the block lies on the cards' NUMA node."""
@@ -74,9 +99,26 @@ class GpuDirect:
                 memory.register(device, _PEER_MEMORY)
             except OSError as problem:
                 message = "the CPU will copy the GPU data that %s carries: %s"
-                log.warning(message, name, problem.strerror)
+                if name not in self._refusals:
+                    self._refusals.add(name)
+                    log.warning(message, name, problem.strerror)
         self._registered[False].append(memory)
         return memory
+
+    def register_on_gpu(self, memory: Memory, nbytes: int) -> _engine.RegisteredMemory:
+        """Its first bytes, as a probe has proved and without touching them, or `OSError`."""
+        assert self._proven is not None
+        by_dma_buf, devices = self._proven
+        region = _engine.RegisteredMemory(memory.address, nbytes, True)
+        descriptor = memory.export() if by_dma_buf else _PEER_MEMORY
+        try:
+            for device in devices:
+                region.register(device, descriptor)
+        finally:
+            if by_dma_buf:
+                os.close(descriptor)
+        self._registered[True].append(region)
+        return region
 
     def probe(self, memory: Memory) -> _engine.RegisteredMemory | None:
         """The memory, registered with the devices. None where that was only preferred."""
@@ -90,11 +132,15 @@ class GpuDirect:
                 continue
             log.info("GPUDirect works, with %s", name)
             # It only finishes the calls that are under way when the other rails fail.
+            passed = self._near()
             if standby := [each for each in self._endpoints if each.is_standby]:
                 try:
                     self._register(region, memory, standby, by_dma_buf)
+                    passed += standby
                 except OSError as problem:
                     log.info("the standby cannot reach the GPU's memory: %s", problem)
+            names = {each.port.device for each in passed}
+            self._proven = by_dma_buf, [self._devices[each] for each in names]
             self._registered[True].append(region)
             return region
         reason = f"the RDMA devices cannot reach the GPU's memory: {'; '.join(causes)}"

@@ -14,7 +14,6 @@ import torch
 from elastic_comm.api.integration import ReservedStripes, SaveStatus
 from elastic_comm.core.arrays import describe
 from elastic_comm.snapshots import slots
-from elastic_comm.snapshots.free_memory import free_bytes
 from elastic_comm.state.entries import Flat
 from elastic_comm.torch.checkpoint.directory import listed, newest_sound, partials
 from elastic_comm.torch.checkpoint.drafts import Draft
@@ -30,6 +29,7 @@ from elastic_comm.torch.checkpoint.ownership import Files, SecondWriter
 from elastic_comm.torch.checkpoint.reader import Checkpoint
 from elastic_comm.torch.checkpoint.timer import Timer
 from elastic_comm.torch.data.schedule import whole_number
+from elastic_comm.util.free_memory import free_bytes
 from elastic_comm.util.save_log import SaveLog, save_log
 
 log = logging.getLogger("elastic_comm")

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-FREE_SHARE = 0.5  # Of it, at most, for snapshots. Training may yet need more than it has.
+FREE_SHARE = 0.5  # Of it, at most, for any one use. Training may yet need more than it has.
 
 # By version: the limit, the use, and the part of the use that the kernel can reclaim.
 _V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
