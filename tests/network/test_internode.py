@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import itertools
 import os
 import socket
@@ -22,6 +23,7 @@ from elastic_comm.cuda.internode import collectives, sizes
 from elastic_comm.cuda.internode.builder import Mode
 from elastic_comm.cuda.internode.call_writer import Layout
 from elastic_comm.cuda.internode.domains import P2PDomains
+from elastic_comm.cuda.internode.huge_pages import HugeFile
 from elastic_comm.cuda.internode.schedule import Kind
 
 AREA_BYTES = 256 << 10
@@ -277,6 +279,13 @@ def test_a_stripe_that_closes_is_a_broken_link_and_costs_no_member():
         Job(controller.address, **LONG_TIMEOUTS | {"heartbeat_timeout": 1.5}) as job,
     ):
         assert run(job, "ab", loses_a_stripe) == [2, 2]
+
+
+def test_the_pinned_buffers_are_their_files_pages_at_an_aligned_address():
+    with contextlib.closing(HugeFile("test", 4 << 20)) as file:
+        ctypes.memmove(file.address + (4 << 20) - 4, b"mark", 4)
+        assert os.pread(file.descriptor, 8, (4 << 20) - 5) == b"\0mark"
+        assert file.address % (2 << 20) == 0
 
 
 def test_gpudirect_cannot_be_required_without_rdma(plain_job):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu, may_access
-from elastic_comm.cuda.device.memory import DeviceMemory, GpuMemory, PinnedMemory
+from elastic_comm.cuda.device.memory import DeviceMemory, GpuMemory, PinnedMemory, pin
 from elastic_comm.cuda.internode import sizes
+from elastic_comm.cuda.internode.huge_pages import HugeFile
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
 _OFFERS = {True: "cuda-work", False: "cuda-pinned-work"}
@@ -35,7 +36,7 @@ class Buffers:
                 self.direct = self._probe(direct, undo) if direct.is_wanted else None
                 self._work[True] = DeviceMemory.allocate(device, self.capacity.work)
                 undo.callback(self._work[True].close)
-            except DriverError as problem:
+            except (DriverError, OSError) as problem:
                 network, work = (each >> 20 for each in self.capacity)
                 wanted = f"{network} MiB of pinned and {work} MiB of device memory"
                 raise DriverError(f"cannot allocate {wanted}: {problem}") from None
@@ -43,13 +44,14 @@ class Buffers:
 
     def _pin(self, direct: GpuDirect, undo: contextlib.ExitStack) -> NetworkArea:
         with direct.near_the_cards():
-            memory = PinnedMemory.allocate(self._device, self.capacity.network)
-        undo.callback(memory.close)
-        registered = direct.register_pinned(memory.host_address, self.capacity.network)
+            file = HugeFile("elastic-comm-network", self.capacity.network)
+        undo.callback(file.close)
+        on_gpu = pin(file.address, self.capacity.network)
+        undo.callback(cu.cuMemHostUnregister, file.address)
+        registered = direct.register_pinned(file.address, self.capacity.network)
         undo.callback(registered.deregister)
-        registered.note_file(file := memory.export())
-        os.close(file)
-        return NetworkArea(registered, memory.address)
+        registered.note_file(file.descriptor)
+        return NetworkArea(registered, on_gpu)
 
     def _probe(self, direct: GpuDirect, undo: contextlib.ExitStack) -> NetworkArea | None:
         with contextlib.ExitStack() as unless_taken:
