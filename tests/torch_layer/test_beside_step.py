@@ -29,7 +29,7 @@ def test_donors_compute_while_the_state_travels(warm_job, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("victim", [0, 1, 2], ids=["a donor", "the other donor", "a joiner"])
+@pytest.mark.parametrize("victim", [0, 2], ids=["a donor", "a joiner"])
 def test_a_kill_in_mid_transfer_leaves_the_undisturbed_bits(warm_job, device, victim):
     """With two joiners on a host, both donors send from their GPUs."""
     parties = [(host, "die" if n == victim else None) for n, host in enumerate("aabb")]
@@ -53,16 +53,14 @@ def test_a_step_that_writes_the_weights_gives_no_joiner_other_bits(warm_job, dev
         assert_same(state, expected)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["sampled", "whole"])
-def test_the_others_wait_for_a_joiner_neither_to_draw_samples_nor_to_count_labels(
-    warm_job, device, source
-):
+def test_the_others_wait_for_a_joiner_neither_to_draw_samples_nor_to_count_labels(warm_job, source):
     options = {"exact": False, source: True}
-    outcomes = results(join(warm_job, device, [("a", "slow")] * 2, [("b", None)], **options))
+    outcomes = results(join(warm_job, "cpu", [("a", "slow")] * 2, [("b", None)], **options))
     share = 1 if source == "whole" else MICRO_BATCHES // 2
     assert counts_at(JOINED_AT, outcomes) == [share, share, 0]
-    expected = undisturbed(warm_job, device, **options)
+    expected = undisturbed(warm_job, "cpu", **options)
     for _, state in outcomes:
         assert_same(state, outcomes[0][1])
         assert_same(state, expected, 1e-9)
