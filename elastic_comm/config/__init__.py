@@ -94,6 +94,7 @@ class Config:
     cuda_peer_access: bool = field(default=True, metadata=_SWITCH)
     tuning: tuple[Table, ...] = field(default=(), repr=False, metadata=_by(parse_tuning))
     nccl_library: str | None = field(default=None, metadata=_PATH)
+    nccl_register: bool = field(default=False, metadata=_SWITCH)
     address: str | None = field(default=None, metadata=_NAME)
     interface: str | None = field(default=None, metadata=_by(parsers.name_filter(ports=False)))
     port_range: tuple[int, int] | None = field(default=None, metadata=_by(parsers.port_range))

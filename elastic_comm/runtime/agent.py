@@ -441,6 +441,7 @@ def _spec(config: Config) -> pb.JobSpec:
             "cuda transport": "on" if "cuda" in config.transports else "off",
             # Left out otherwise, as in the records of runs that began before there was one.
             **({"nccl transport": "on"} if "nccl" in config.transports else {}),
+            **({"nccl_register": "on"} if config.nccl_register else {}),
             **tuning.shared_settings(config.tuning),
             **scripts.shared_settings(config),
         },

@@ -1,7 +1,10 @@
 """The nccl transport, with ranks that pose as hosts on one GPU."""
 
+import contextlib
+import faulthandler
 import itertools
 import os
+import sys
 import time
 from unittest import mock
 
@@ -18,7 +21,7 @@ from support.workers import Job, die, freeze, meet, results, tell, until
 import elastic_comm as ec
 from elastic_comm.core.calls import REDUCTIONS
 from elastic_comm.cuda.nccl import library
-from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, NcclCommunicator
+from elastic_comm.cuda.nccl.communicator import ABORT_SECONDS, NcclCommunicator, await_aborts
 from elastic_comm.cuda.nccl.reuse import SHARING_FROM
 from elastic_comm.dispatch import backends
 
@@ -46,9 +49,9 @@ def as_host(name, settings, function):
         return gpu_workers.as_member(settings, function)
 
 
-def in_pool(pool, size, function, host=None, transports="nccl"):
+def in_pool(pool, size, function, host=None, transports="nccl", **settings):
     """For tests that kill nobody."""
-    job = pool.job(size, transports=transports, nccl_library=LIBRARY)
+    job = pool.job(size, transports=transports, nccl_library=LIBRARY, **settings)
     return gpu_workers.results(
         [pool.idle().start(as_host, host, {**job, "local_rank": r}, function) for r in range(size)]
     )
@@ -195,6 +198,7 @@ def everything(comm):
         two_streams,
     ):
         check(comm)
+    assert not is_registered(comm, comm.empty(1 << 19, np.int32))
     assert comm.async_error() is None
     calls, seconds, *_ = comm._worker.agent.engine.recorder.collectives()["scatter", "cuda"]
     assert calls == 4 and seconds > 0
@@ -461,10 +465,13 @@ def write_after_the_end(comm):
     device = comm._dispatcher.backends.gpu.device
     with device:
         alias = kernels.regions.find(x.data.ptr, x.nbytes).memory.alias(device)
+    [old] = comm._dispatcher.backends.find(backends.nccl)._registrations
     x[...] = 5
     if comm.rank == 1:
-        keep_stream_busy(0.3)
+        keep_stream_busy(1)
     work = comm.all_reduce(x[: 1 << 19], blocking=False)
+    with contextlib.suppress(ec.Revoked):
+        comm.barrier()
     if comm.rank == 1:
         comm.revoke()
     with pytest.raises(ec.CommError):
@@ -475,6 +482,8 @@ def write_after_the_end(comm):
     cupy.cuda.Device().synchronize()
     with device:
         alias.close()
+    await_aborts()
+    assert old.is_aborted and not old.has_registered
 
 
 def symmetric_memory(comm):
@@ -483,16 +492,19 @@ def symmetric_memory(comm):
 
 
 def test_symmetric_memory_is_registered_where_that_is_safe(pool):
-    in_pool(pool, 2, symmetric_memory)
+    if not library.load(LIBRARY).has("CommRevoke"):
+        pytest.skip("this NCCL cannot revoke")
+    in_pool(pool, 2, symmetric_memory, nccl_register=True)
 
 
 def test_on_one_host_nccl_writes_to_the_peers_registered_array(job):
     if library.load(LIBRARY).version < SHARING_FROM:
         pytest.skip("this NCCL lets no ranks share a GPU")
-    job.run(2, on_a_shared_gpu, symmetric_memory, init=False)
+    job.run(2, on_a_shared_gpu, symmetric_memory, init=False, nccl_register="on")
 
 
 def on_a_shared_gpu(function):
+    faulthandler.enable(sys.__stderr__)
     os.environ.update(NCCL_HOSTID="one", NCCL_MULTI_RANK_GPU_ENABLE="1", NCCL_MAX_CTAS="4")
     with ec.init(device=0) as comm:
         function(comm)

@@ -62,6 +62,8 @@ class NcclBackend(Backend):
         note_set_up: Callable[[str, float], None],
     ) -> None:
         self.library = nccl = library.require(config.nccl_library)
+        if config.nccl_register and not nccl.has("CommRevoke"):
+            raise ConfigError(f"nccl_register needs ncclCommRevoke, which {nccl} lacks")
         self._context, self._gpu, self._config = gpu, gpu.device, config
         self._note_set_up = note_set_up
         self._info = own_peer_info(
@@ -115,8 +117,9 @@ class NcclBackend(Backend):
         operation: NcclOperation,
     ) -> Sequence[int]:
         """The registered addresses of the input and the output, if all ranks have such."""
-        may_gain = registration.may_gain(call.signature, group.size) and not staged.plan.converts
-        if not (may_gain and self.library.has("CommRegister")):
+        if not self._config.nccl_register or staged.plan.converts:
+            return ()
+        if not registration.may_gain(call.signature, group.size):
             return ()
         if (own := self._registrations.get(communicator)) is None:
             self._registrations = {
@@ -249,6 +252,8 @@ class NcclBackend(Backend):
         with_parent = self._info._replace(
             parent=old.number, parent_rank=old.rank, parent_size=old.size
         )
+        if communicator.has_registered:  # It could not be freed if that were interrupted.
+            with_parent = with_parent._replace(can_shrink=False, can_grow=False)
         return with_parent, communicator
 
     def _make(

@@ -51,8 +51,8 @@ def wait_until(condition: Callable[[], object], check_abort: AbortCheck) -> None
             time.sleep(min(waited / 16, _SLEEP_SECONDS_MAX))
 
 
-def _never() -> None:
-    """The check of a wait that has its own end."""
+def _nothing() -> None:
+    pass
 
 
 @atexit.register
@@ -73,6 +73,7 @@ class NcclCommunicator:
         self.parent: NcclCommunicator | None = None  # Set while this one is being made from it.
         self._child_handle: c_void_p | None = None  # Kept for as long as NCCL may write it.
         self._may_yet_launch = False
+        self._registered: list[c_void_p] = []
         self._is_gone = threading.Event()
         # Called with the GPU current, once NCCL has let go of everything.
         self.on_freed: Callable[[], None] = lambda: None
@@ -80,6 +81,10 @@ class NcclCommunicator:
     @property
     def is_aborted(self) -> bool:
         return self._once.locked()
+
+    @property
+    def has_registered(self) -> bool:
+        return bool(self._registered)
 
     def _require_not_aborted(self) -> None:
         if self.is_aborted:
@@ -121,7 +126,7 @@ class NcclCommunicator:
                 self._require_not_aborted()
                 self._issue(operations, stream)
                 turn_ends = time.monotonic() + _LAUNCH_SECONDS
-                wait_until(lambda: self._is_ready(what) or time.monotonic() > turn_ends, _never)
+                wait_until(lambda: self._is_ready(what) or time.monotonic() > turn_ends, _nothing)
             self._finish(what, check_abort)
             self._may_yet_launch = False
 
@@ -143,10 +148,15 @@ class NcclCommunicator:
         with self._lock:
             self._require_not_aborted()
             self._library.call("CommRegister", self._handle, address, nbytes, byref(handle))
+            self._registered.append(handle)
 
     def deregister(self, handle: c_void_p, check_abort: AbortCheck) -> None:
         """No call may be in flight, since this holds up an abort while it waits for peers."""
-        self._call_in_thread(check_abort, "CommDeregister", self._handle, handle)
+
+        def forget() -> None:
+            self._registered = [each for each in self._registered if each is not handle]
+
+        self._call_in_thread(check_abort, "CommDeregister", self._handle, handle, before=forget)
 
     def new_id(self, parent: "NcclCommunicator | None", check_abort: AbortCheck) -> bytes:
         """Returns a unique id for `init`, or with a parent for `grow`."""
@@ -204,7 +214,13 @@ class NcclCommunicator:
             self._finish("ncclCommGrow", check_abort)
             self.parent = None
 
-    def _call_in_thread(self, check_abort: AbortCheck, name: str, *arguments: object) -> None:
+    def _call_in_thread(
+        self,
+        check_abort: AbortCheck,
+        name: str,
+        *arguments: object,
+        before: Callable[[], None] = _nothing,
+    ) -> None:
         """Runs a call that waits for a peer even on a non-blocking communicator."""
         outcome: list[Exception | None] = []
 
@@ -212,6 +228,7 @@ class NcclCommunicator:
             try:
                 with self._lock, self._context():
                     self._require_not_aborted()
+                    before()
                     self._library.call(name, *arguments)
                 outcome.append(None)
             except Exception as problem:
@@ -245,6 +262,8 @@ class NcclCommunicator:
                 parent = self.parent
                 if parent is not None:
                     parent._release_child()
+                if self._registered:
+                    self._revoke_and_deregister()
                 if self._handle:
                     self._library.call("CommAbort", self._handle)
                 self.on_freed()
@@ -256,6 +275,20 @@ class NcclCommunicator:
             self._is_gone.set()
             _aborting.discard(threading.current_thread())
 
+    def _revoke_and_deregister(self) -> None:
+        """NCCL's abort frees its connections before the registrations that use them, and crashes.
+
+        Deregistering first would wait for frozen peers, and unmap what others' kernels still write
+        to. A revocation ends the kernels and closes the connections, so it prevents both.
+        """
+        self._library.call("CommRevoke", self._handle, 0)
+        if self._may_yet_launch:  # NCCL has freed that launch, but any call would still use it.
+            raise RuntimeError("it has registered arrays, and was interrupted in a launch")
+        with contextlib.suppress(NcclError):
+            wait_until(lambda: self._is_ready(""), _nothing)
+        while self._registered:
+            self._library.call("CommDeregister", self._handle, self._registered.pop())
+
     def _release_child(self) -> None:
         """A child that is being made waits on its parent's sockets, so the parent must end that."""
         if self._child_handle is not None:
@@ -266,4 +299,4 @@ class NcclCommunicator:
         deadline = time.monotonic() + ABORT_SECONDS
         with self._lock, contextlib.suppress(NcclError):
             self._library.call("CommRevoke", self._handle, 0)
-            wait_until(lambda: self._is_ready("") or time.monotonic() > deadline, _never)
+            wait_until(lambda: self._is_ready("") or time.monotonic() > deadline, _nothing)

@@ -7,7 +7,6 @@ to register, and a call uses that address only once the hosts have found that al
 """
 
 import hashlib
-import os
 from collections.abc import Sequence
 from ctypes import c_void_p
 from typing import NamedTuple
@@ -62,7 +61,7 @@ class Registrations:
     def find(self, call: Call, place: Place) -> Placement | None:
         """None unless both of its arrays, which must be contiguous, are in symmetric memory."""
         x, out = call.input, call.output
-        if x is None or out is None or os.environ.get("NCCL_LOCAL_REGISTER") == "0":
+        if x is None or out is None:
             return None
         first, second = (self._regions.find(view.address, view.nbytes) for view in (x, out))
         if first is None or second is None:
