@@ -44,7 +44,8 @@ _UINT8 = 1
 def for_messages(threads, sockets, channels, chunk_mib):
     """A channel's buffer holds eight chunks."""
     settings = {"NCHANNELS_PER_NET_PEER": channels, "MIN_P2P_NCHANNELS": channels}
-    chunks = {"P2P_NET_CHUNKSIZE": chunk_mib << 20}
+    # NCCL takes the first between hosts, and one of the others within a process.
+    chunks = {f"P2P_{link}_CHUNKSIZE": chunk_mib << 20 for link in ("NET", "PCI", "NVL")}
     return tuned(threads, sockets, 8 * chunk_mib, channels) | settings | chunks
 
 
@@ -53,9 +54,12 @@ NCCL_SETTINGS = {
     "default": {},
     "8x1,1,4M": for_messages(8, 1, 1, 4),
     "4x1,2,4M": for_messages(4, 1, 2, 4),
-    "2x1,4,2M": for_messages(2, 1, 4, 2),
     "1x1,8,1M": for_messages(1, 1, 8, 1),
     "1x1,8,4M": for_messages(1, 1, 8, 4),
+}
+USUAL_SETTINGS = {
+    "processes": ["default", "4x1,2,4M", "1x1,8,4M"],
+    "streams": ["8x1,1,4M", "4x1,2,4M", "1x1,8,1M"],
 }
 
 
@@ -260,11 +264,9 @@ def serve_window(orders, library, ranks, size, host):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nccl", help="a libnccl of 2.30 or newer, for ranks that share a GPU")
-    parser.add_argument("--processes", nargs="*", choices=NCCL_SETTINGS, default=["4x1,2,4M"])
-    parser.add_argument(
-        "--streams", nargs="*", choices=NCCL_SETTINGS, default=["default", "4x1,2,4M", "1x1,8,4M"]
-    )
-    parser.add_argument("--rounds", type=int, default=7)
+    for kind, names in USUAL_SETTINGS.items():
+        parser.add_argument(f"--{kind}", nargs="*", choices=NCCL_SETTINGS, default=names)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     processes.set_forkserver_preload(["cupy", "elastic_comm.api.bootstrap"])
     version = version_of(options.nccl or installed_nccl())
@@ -276,8 +278,14 @@ def main():
             cleanup.callback(team.end)
         for team in teams.values():
             team.order(Order(4))
-        for team in (*teams.values(), windows):
+        for team in (teams[OURS], windows):
             team.answers()
+        for name in [name for name in teams if name != OURS]:
+            try:
+                teams[name].answers()
+            except RuntimeError as problem:
+                print(f"{name} is left out: {str(problem).strip().splitlines()[-1]}")
+                teams.pop(name).end()
         own, best = compare(teams, TARGET_SIZE, False, options.rounds)
         share = min(beside_products(teams[OURS], rank, own) for rank in range(2))
         for label in SIZES:

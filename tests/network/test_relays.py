@@ -63,15 +63,15 @@ def both_ways(comm, lengths):
 
 
 def over_stripes(comm):
-    pinned = both_ways(comm, (1, 2 * MIB + 1))
+    pinned = both_ways(comm, (1, 4 * MIB + 1))
     native = comm._usable_group().generation.native
     until(lambda: _engine.has_stripe(native, 1 - comm.rank, 2), "the stripes")
-    return pinned, both_ways(comm, [19 * MIB + 3])
+    return pinned, both_ways(comm, [33 * MIB + 3])
 
 
 def test_messages_cross_in_both_directions_at_once_in_bounded_memory(plain_job):
     for short, long in run(plain_job, "ab", over_stripes):
-        assert short == long < 37 * MIB
+        assert short == long < 69 * MIB
 
 
 def with_many_peers(comm):
@@ -140,11 +140,11 @@ def test_a_fifo_that_is_closed_gives_its_memory_and_its_allowance_back(plain_job
 
 
 def cut_short(comm, fault):
-    own, data = Relays(comm), pattern(40 * MIB, 0)
+    own, data = Relays(comm), pattern(MIB, 0)
     if comm.rank == 0:
         end = {"dies": die, "closes": comm.close, "revokes": comm.revoke}[fault]
         sender = Sender(own, 1)
-        sender.send(data[:MIB])
+        sender.send(data)
         cell = sender.relays.large_cells()[1]
         sender.counters.pieces[1][:] = 1, cell, 1  # Posted, and its stream never gets there.
         sender.counters.posted += 1
@@ -154,7 +154,7 @@ def cut_short(comm, fault):
         end()
     else:
         receiver = Receiver(own, 0)
-        assert_array_equal(receiver.receive(MIB), data[:MIB])
+        assert_array_equal(receiver.receive(MIB), data)
         with pytest.raises(ec.Revoked if fault == "revokes" else ec.PeerLost, match="rank 0"):
             receiver.receive(MIB)
         await_end(receiver.relays)
@@ -227,13 +227,14 @@ def as_if_isolated(comm, folder, nbytes):
     with (
         mock.patch.object(links, "has_rails", has_rails),
         mock.patch.object(fifo, "may_use", lambda *_: True),
+        mock.patch.object(fifo, "LARGE_CELL_BYTES", (256 * KIB,)),
     ):
         return forwarded(comm, folder, nbytes)
 
 
 def test_a_neighbour_forwards_until_it_leaves(plain_job, tmp_path):
-    sent = run(plain_job, "aabb", as_if_isolated, tmp_path, 17 * MIB)
-    assert [each // MIB for each in sent] == [17, 17, 0, 0]
+    sent = run(plain_job, "aabb", as_if_isolated, tmp_path, 3 * MIB)
+    assert [each // MIB for each in sent] == [3, 3, 0, 0]
 
 
 def all_put_to_all(comm, nbytes):

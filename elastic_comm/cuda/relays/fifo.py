@@ -33,7 +33,7 @@ FORWARD = "cuda-forward"  # The request that forwarding.py serves.
 # So that many peers do not take much memory, only a rank's first FIFOs get these numbers of
 # small cells, and these sizes of large ones. The last entry is for all the rest.
 SMALL_CELL_COUNTS = (len(SMALL_CELLS),) * 16 + (4,)
-LARGE_CELL_BYTES = (2 << 20,) * 8 + (256 << 10,) * 32 + (32 << 10,)
+LARGE_CELL_BYTES = (4 << 20,) * 6 + (256 << 10,) * 32 + (32 << 10,)
 _SMALL = CELL_SETS.index(SMALL_CELLS)
 
 
