@@ -7,6 +7,7 @@ beside the ordered children of `split`. Rank r takes GPU r modulo the number of 
 
 import argparse
 import functools
+import gc
 import os
 import statistics
 import tempfile
@@ -15,10 +16,13 @@ import time
 import numpy as np
 from gpu_peers import in_processes, name_the_gpus, processes, run_parts, show, spread
 
-ROUNDS, LAYERS = 15, 200
+ROUNDS = 9
+# Short rounds, so that a change in the speed of the host meets all calls alike.
+LAYER_ROUNDS, LAYERS = 31, {"small": 30, "large": 12}
 MARGIN_MICROSECONDS = 10
 # Rows and width. The first layer waits for the host, and the second for the GPU.
 SHAPES = {"small": (64, 1024), "large": (4096, 4096)}
+REDUCED_ELEMENTS = 1 << 14  # Of the output. They are few, so that their bytes cost little.
 MESH_SIZES = {"1 KiB": 1 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 MESH_RATIO_MAX = 1.05
 
@@ -60,8 +64,7 @@ def time_layers(rank, folder):
     }
 
     def layer(x, weight, reduce=lambda y, _: y, group=None):
-        # The product's rows are many, but only 64 are reduced, so that bytes cost nothing.
-        y = torch.nn.functional.gelu(x @ weight)[:64]
+        y = torch.nn.functional.gelu(x @ weight)[: REDUCED_ELEMENTS // len(weight)]
         return reduce(y, group) + 1
 
     found = {}
@@ -74,8 +77,11 @@ def time_layers(rank, folder):
             for name, group in groups.items()
         }
         assert all(torch.equal(call(), alone()) for call in calls.values())
-        count = LAYERS if label == "small" else LAYERS // 8
-        rounds = [[seconds_of(call, count) for call in calls.values()] for _ in range(ROUNDS + 1)]
+        gc.freeze()  # A full collection of PyTorch's modules would fall to one call.
+        rounds = [
+            [seconds_of(call, LAYERS[label]) for call in calls.values()]
+            for _ in range(LAYER_ROUNDS + 1)
+        ]
         bare, *others = np.transpose(rounds[1:])  # The first warms up.
         found[label] = bare, dict(zip(list(calls)[1:], np.array(others) - bare, strict=True))
     dist.destroy_process_group()

@@ -336,11 +336,20 @@ def peak_kernel(gpu: int) -> "PeakKernel":
 
 
 def start_again(
-    group: Collectives, collective: int, x: Any, out: Any, op: str, timeout: float
+    group: Collectives,
+    collective: int,
+    x: Any,
+    out: Any,
+    op: str,
+    timeout: float,
+    stream: int | None,
 ) -> CallWork | None:
-    """Only the fast path of a non-blocking collective. None leaves the call to the usual way."""
+    """Only the fast path of a non-blocking collective. None leaves the call to the usual way.
+
+    Without a `stream`, it takes the current one.
+    """
     try:
-        return group._fast_start(collective, x, out, op, 0, timeout)
+        return group._fast_start(collective, x, out, op, 0, timeout, stream)
     except (TypeError, ValueError, RuntimeError):
         return None
 

@@ -13,9 +13,10 @@ from elastic_comm.backend.work import CallWork, Operation
 from elastic_comm.core.calls import Signature
 from elastic_comm.core.validate import Call
 
-# Both take a collective, `x`, `out`, `op` and a root or peer; the second takes a timeout too.
+# Both take a collective, `x`, `out`, `op` and a root or peer; the second takes a timeout too,
+# and may be given a stream in place of the current one.
 FastCall = Callable[[int, Any, Any, Any, Any], bool | None]
-FastStart = Callable[[int, Any, Any, Any, Any, float | None], CallWork | None]
+FastStart = Callable[..., CallWork | None]
 Takes = Callable[[Signature], bool]  # Whether routing gives such a GPU call to this backend.
 
 

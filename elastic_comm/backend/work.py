@@ -89,15 +89,15 @@ class CallWork(Work):
     """A collective, send or recv. It has no operation while a batch holds it back."""
 
     is_off_stream = False  # Its backend does not order it on the stream that it was started from.
+    operation: Operation | None = None
+    arrays: object = None  # Kept alive for as long as the operation may touch them.
+    deliver: Callable[[], None] | None = None  # Copies a staged result to its place.
+    put_back: Callable[[], None] | None = None  # And from there into a negative view.
+    watch: Callable[[], concurrent.futures.Future[None]] | None = None
+    on_done: "Callable[[CallWork], None] | None" = None
 
     def __init__(self, group: Group, description: object, result: Any) -> None:
         self.group, self.description, self.result = group, description, result
-        self.operation: Operation | None = None
-        self.arrays: object = None  # Kept alive for as long as the operation may touch them.
-        self.deliver: Callable[[], None] | None = None  # Copies a staged result to its place.
-        self.put_back: Callable[[], None] | None = None  # And from there into a negative view.
-        self.watch: Callable[[], concurrent.futures.Future[None]] | None = None
-        self.on_done: Callable[[CallWork], None] = lambda work: None
         self._lock = threading.RLock()
 
     def __str__(self) -> str:
@@ -131,7 +131,8 @@ class CallWork(Work):
                 self.put_back()
             self.put_back = None
             self.arrays = None
-        self.on_done(self)
+        if self.on_done is not None:
+            self.on_done(self)
         return True
 
     def _wait(self, seconds: float) -> bool:

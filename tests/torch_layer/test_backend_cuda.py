@@ -1,6 +1,7 @@
 """The backend's and the replicas' checks on CUDA tensors, with all ranks on the first GPU."""
 
 import concurrent.futures
+import faulthandler
 import itertools
 import logging
 import logging.handlers
@@ -8,6 +9,7 @@ import re
 import subprocess
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -109,7 +111,10 @@ def repeat_calls():
     """Ranks may take different ways for one call, as rank 0 does with a `Parameter`."""
     rank, size, world = dist.get_rank(), dist.get_world_size(), dist.group.WORLD
     ramp = torch.arange(size * ELEMENTS, device="cuda").float().view(size, 2, -1)
-    wrap = torch.nn.Parameter if rank == 0 else torch.clone
+
+    def wrap(x):
+        return x.clone() if rank else torch.nn.Parameter(x.clone())
+
     for group, async_op in itertools.product((world, dist.new_group()), (False, True, False)):
 
         def call(function, *tensors, group=group, async_op=async_op, **options):
@@ -177,9 +182,12 @@ def test_a_process_with_another_communicator_keeps_its_gpu(is_first):
 def run_into_a_failed_call(end, cause, checkpoint):
     """All but the last rank have queued a whole step by the time that it ends."""
     rank, size = dist.get_rank(), dist.get_world_size()
+    faulthandler.dump_traceback_later(WAIT_SECONDS / 2)
     logging.getLogger("elastic_comm").addHandler(log := logging.handlers.BufferingHandler(99))
     layer = torch.nn.Linear(ELEMENTS, 1, bias=False, device="cuda")
-    model = DistributedDataParallel(layer, process_group=dist.new_group())
+    model = DistributedDataParallel(
+        layer, process_group=dist.new_group(timeout=timedelta(seconds=20))
+    )
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     on_host = torch.zeros(1, ELEMENTS, pin_memory=True)
 
@@ -221,7 +229,6 @@ def run_into_a_failed_call(end, cause, checkpoint):
         ):
             with pytest.raises(ec.PeerLost, match=cause):
                 call()
-    meet(size - 1)
     tell("checked")
     hear()
 

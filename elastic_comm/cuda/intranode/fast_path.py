@@ -83,11 +83,19 @@ class FastPath:
         return self._queue(collective, x, out, op, root, self._timeout, True) is not None
 
     def start(
-        self, collective: int, x: Any, out: Any, op: Any, root: Any, timeout: float | None
+        self,
+        collective: int,
+        x: Any,
+        out: Any,
+        op: Any,
+        root: Any,
+        timeout: float | None,
+        stream: int | None = None,
+        /,
     ) -> CallWork | None:
         """Starts a non-blocking collective whose result is `out`, or else `x`."""
         seconds = self._timeout if timeout is None else check_timeout(timeout)
-        queued = self._queue(collective, x, out, op, root, seconds, False)
+        queued = self._queue(collective, x, out, op, root, seconds, False, stream)
         if queued is None:
             return None
         work = CallWork(self.group, queued[0], x if out is None else out)
@@ -95,7 +103,15 @@ class FastPath:
         return work
 
     def _queue(
-        self, collective: int, x: Any, out: Any, op: Any, root: Any, timeout: float, blocking: bool
+        self,
+        collective: int,
+        x: Any,
+        out: Any,
+        op: Any,
+        root: Any,
+        timeout: float,
+        blocking: bool,
+        stream: int | None = None,
     ) -> tuple[Signature, CudaOperation] | None:
         library = _libraries[type(x)]
         if library is None or collective in P2P or type(op) is not str or type(root) is not int:
@@ -117,7 +133,8 @@ class FastPath:
             prepared = kernels.prepare_fast_call(self.group, key, call)
             if prepared is None:
                 return None
-        stream = stream_of(kernels.ordinal)
+        if stream is None:
+            stream = stream_of(kernels.ordinal)
         overlapped = not blocking and stream != 0
         operation = kernels.repeat(self.group, prepared, (x, out), stream, timeout, overlapped)
         return None if operation is None else (prepared.signature, operation)

@@ -20,17 +20,24 @@ _LINEAR = frozenset({"SUM", "AVG", "PREMUL_SUM"})
 _BITWISE = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
-class Calls:
-    """Starts one operation. `afterwards` must run once all of `works` have succeeded."""
+class Started:
+    """One operation. `afterwards` must run once all of `works` have succeeded."""
+
+    def __init__(self, works: list[CallWork]) -> None:
+        self.works = works
+        self.afterwards: list[Callable[[], object]] = []
+
+
+class Calls(Started):
+    """Starts one operation."""
 
     def __init__(
         self, group: Collectives, rank: int, size: int, *, blocking: bool, timeout: float
     ) -> None:
+        super().__init__([])
         self._group, self._rank, self._size = group, rank, size
         self._blocking, self._timeout = blocking, timeout
         self.watcher: Callable[[str, Any], None] | None = None
-        self.works: list[CallWork] = []
-        self.afterwards: list[Callable[[], object]] = []
 
     def _call(self, method: Callable[..., Any], *arguments: Any) -> None:
         if self.watcher is not None and arguments:

@@ -1,13 +1,16 @@
 """PyTorch's `Work` for an operation on CUDA tensors, and the streams that it runs on."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from elastic_comm.torch.backend.calls import Calls, Tensor
+from elastic_comm.api.integration import CallWork
+from elastic_comm.torch.backend.calls import Calls, Started, Tensor
 from elastic_comm.torch.backend.work import FAILURES, Finisher, Work, for_torch
 from elastic_comm.torch.backend.world import World
 
@@ -50,10 +53,22 @@ class SideStream:
 
     def __init__(self, gpu: int) -> None:
         self.stream, self._event = torch.cuda.Stream(gpu, priority=-1), torch.cuda.Event()
+        self.gpu = gpu
+        self.handle: int = self.stream.cuda_stream
+        self.spare_events: list[Any] = []
 
     def follow(self, stream: Stream) -> None:
         self._event.record(stream)
         self._event.wait(self.stream)
+
+    def record(self) -> Any:
+        """Returns an event behind its work so far."""
+        try:
+            event = self.spare_events.pop()
+        except IndexError:
+            event = torch.cuda.Event()
+        event.record(self.stream)
+        return event
 
 
 def with_cause(error: Exception, world: World) -> Exception:
@@ -91,13 +106,11 @@ class CudaWork(Work):
 
     def __del__(self) -> None:
         """`record_stream` delays the reuse of memory, so it is only for work that nobody joined."""
+        if self._end is not None and self._side is not None:
+            self._side.spare_events.append(self._end)
         for tensor in self._unjoined:
             if tensor.is_cuda and type(tensor) in (torch.Tensor, torch.nn.Parameter):
                 tensor.record_stream(self._stream)
-
-    def forget_tensors(self) -> None:
-        """For one that has queued nothing."""
-        self._unjoined = ()
 
     def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
         try:
@@ -107,8 +120,7 @@ class CudaWork(Work):
                 self._side.follow(self._origin)
                 with _On(self._stream):
                     self._queue(make_calls())
-                self._end = torch.cuda.Event()
-                self._end.record(self._stream)
+                self._end = self._side.record()
         except Exception as error:
             if not isinstance(cause := with_cause(error, self._world), FAILURES):
                 raise
@@ -136,7 +148,7 @@ class CudaWork(Work):
         with _On(self._origin):
             super()._finish(seconds)
 
-    def _deliver(self, calls: Calls) -> None:
+    def _deliver(self, calls: Started) -> None:
         if calls.afterwards:
             super()._deliver(calls)
             self._origin.synchronize()
@@ -175,3 +187,26 @@ class CudaWork(Work):
         # The future notes the current stream, and has its consumers wait for that.
         with _On(self._stream if self._is_queued else self._origin):
             super()._complete(future)
+
+
+class QueuedWork(CudaWork):
+    """For one call that is on the side stream already. It is made as quickly as can be."""
+
+    _is_queued = True
+    _lock = threading.Lock()  # Nothing is left to deliver under it.
+
+    def __init__(
+        self,
+        call: CallWork,
+        tensors: list[Tensor],
+        finisher: Finisher,
+        world: World,
+        side: SideStream,
+        origin: Stream,
+    ) -> None:
+        """The last of `tensors` is the output."""
+        dist.Work.__init__(self)
+        self._result, self._unjoined, self._finisher = tensors[-1:], tensors, finisher
+        self._world, self._side, self._stream, self._origin = world, side, side.stream, origin
+        self._gpu, self._calls = side.gpu, Started([call])
+        self._end, self._runs_ahead = side.record(), world.halting.is_on and call.run_ahead()

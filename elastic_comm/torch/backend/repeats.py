@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from elastic_comm.api.collectives import Collectives
 from elastic_comm.api.integration import Collective, start_again
-from elastic_comm.torch.backend.calls import REDUCTIONS, Calls, Tensor
-from elastic_comm.torch.backend.cuda_work import CudaWork, SideStream, with_cause
+from elastic_comm.torch.backend.calls import REDUCTIONS, Tensor
+from elastic_comm.torch.backend.cuda_work import QueuedWork, SideStream, current_stream, with_cause
 from elastic_comm.torch.backend.modes import is_watched
 from elastic_comm.torch.backend.work import Finisher, Work
 from elastic_comm.torch.backend.world import World
@@ -56,7 +56,7 @@ class Repeats:
             return None  # The general way looks for a complex tensor behind a view.
         if is_async:
             return self._start_beside(collective, x, out, op, timeout)
-        call = start_again(self._group, collective, x, out, op, timeout)
+        call = start_again(self._group, collective, x, out, op, timeout, None)
         if call is None:
             return None
         if not (self._world.halting.is_on and call.run_ahead()):
@@ -69,17 +69,16 @@ class Repeats:
     def _start_beside(
         self, collective: int, x: Tensor, out: Tensor | None, op: str, timeout: float
     ) -> Work | None:
-        calls = Calls(self._group, 0, 0, blocking=False, timeout=timeout)
-
-        def make_calls() -> Calls:
-            if call := start_again(self._group, collective, x, out, op, timeout):
-                calls.works.append(call)
-            return calls
-
-        outputs, tensors = ((x,), (x,)) if out is None else ((out,), (x, out))
-        work = CudaWork(outputs, tensors, self._finisher, self._world, self._side)
-        work.start(make_calls, is_async=True)
-        if calls.works:
-            return work
-        work.forget_tensors()
-        return None
+        side, origin = self._side, current_stream(self._side.gpu)
+        try:
+            side.follow(origin)
+            call = start_again(self._group, collective, x, out, op, timeout, side.handle)
+        except RuntimeError:
+            return None  # The general way names the cause.
+        if call is None:
+            return None
+        tensors = [x] if out is None else [x, out]
+        try:
+            return QueuedWork(call, tensors, self._finisher, self._world, side, origin)
+        except RuntimeError as error:
+            raise with_cause(error, self._world) from None

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import elastic_comm.errors as errors
 from elastic_comm.api.integration import close_at_exit
-from elastic_comm.torch.backend.calls import Calls
+from elastic_comm.torch.backend.calls import Calls, Started
 
 EXIT_SECONDS = 2.0
 
@@ -100,12 +100,13 @@ def _end_finishers() -> None:
 class Work(dist.Work):  # type: ignore[misc]
     """An operation on host tensors. A failure shows in `wait` and in the future, never earlier."""
 
+    _calls: Started | None = None  # Until it has been finished.
+    _error: Exception | None = None
+    _future: Any = None
+
     def __init__(self, result: Sequence[Any], finisher: Finisher) -> None:
         super().__init__()
         self._result, self._finisher = list(result), finisher
-        self._calls: Calls | None = None  # Until it has been finished.
-        self._error: Exception | None = None
-        self._future: Any = None
         self._lock = threading.Lock()
 
     def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
@@ -144,7 +145,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def _fail(self, error: Exception) -> None:
         self._error, self._calls = for_torch(error), None
 
-    def _deliver(self, calls: Calls) -> None:
+    def _deliver(self, calls: Started) -> None:
         if calls.afterwards:
             # The mode belongs to a thread, and only in this one may any tensor be written.
             with torch.inference_mode():
