@@ -88,6 +88,10 @@ class Backend(ABC):
     def leave(self) -> None:
         """After the last `drain`, before an orderly close: ends what it does for other ranks."""
 
+    def is_busy(self) -> bool:
+        """Whether a call that can `run_ahead` is on the GPU. Any thread may ask."""
+        return False
+
     def poll(self) -> None:
         """Notices ends, failures and deadlines. Any thread may call it, and it never blocks."""
 

@@ -203,6 +203,10 @@ class Dispatcher:
             del self._branches[branch]
             branch.close()
 
+    def _is_busy(self) -> bool:
+        dispatchers = (self, *self._branches.copy())
+        return any(b.is_busy() for each in dispatchers for b in each.backends.newest_first)
+
     def has_halted(self) -> bool:
         """If so, CUDA fails every call, and the generation's error says why."""
         if halted := self.halting.has_halted:
@@ -256,11 +260,11 @@ class Dispatcher:
             backend.poll()
         for branch in self._branches.copy():
             branch.poll()
-        self.halting.explain(self._whole)
+        self.halting.explain(self._whole, self._is_busy)
 
     def stop(self, generation: int) -> None:
         """Any thread. The engine stops by itself, but kernels have to be told."""
-        self.halting.explain(self._whole)
+        self.halting.explain(self._whole, self._is_busy)
         for backend in self.backends.newest_first:
             backend.revoke(generation)
         for branch in self._branches.copy():

@@ -5,6 +5,7 @@ reads a tensor. So the failing kernel traps, after which the CUDA context runs a
 """
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from elastic_comm.backend.group import Group
@@ -44,12 +45,11 @@ class Halting:
     def has_halted(self) -> bool:
         return any(kernels.status.fault for kernels in self._backends.copy())
 
-    def explain(self, whole: Group | None) -> None:
+    def explain(self, whole: Group | None, is_busy: Callable[[], bool]) -> None:
         """Logs the cause once, if possible before the trap, since CUDA's error will name none."""
         if self._is_explained or not self._backends or whole is None or not whole.is_stopped():
             return
-        backends = self._backends.copy()
-        if self.has_halted or any(k.status.finished < k.tracker.calls.ticket for k in backends):
+        if self.has_halted or is_busy():
             self._is_explained = True
             logger.error(
                 "%s. A call that fails on the GPU stops all later work there, so that nothing uses "

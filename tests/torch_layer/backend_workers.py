@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from support.workers import LONG_TIMEOUTS, Job, results, torch_preloaded
 
+from elastic_comm.host import links
+
 
 @contextlib.contextmanager
 def warm_job(controller=None, **settings):
@@ -17,9 +19,11 @@ def warm_job(controller=None, **settings):
         yield job
 
 
-def _as_rank(path, rank, size, options, function, *arguments):
+def _as_rank(path, rank, size, options, is_apart, function, *arguments):
     import elastic_comm.torch  # noqa: F401 - For a checkout, which has no entry point.
 
+    if is_apart:  # Ranks then share memory only with those of their own host.
+        links.memory_domain = lambda: os.environ["ELASTIC_COMM_HOST"]
     torch.set_num_threads(1)
     options = {"timeout": timedelta(seconds=40), **options}
     dist.init_process_group("elastic", f"file://{path}", rank=rank, world_size=size, **options)
@@ -30,13 +34,13 @@ def _as_rank(path, rank, size, options, function, *arguments):
 
 
 @contextlib.contextmanager
-def ranks(size, function, *arguments, hosts=None, options=None, **settings):
+def ranks(size, function, *arguments, hosts=None, options=None, is_apart=False, **settings):
     """Starts a process group whose ranks each call `function(*arguments)`."""
     with warm_job(**settings) as job, tempfile.TemporaryDirectory() as folder:
         place = os.path.join(folder, "store")
         yield [
             job.start(
-                *(_as_rank, place, rank, size, options or {}, function, *arguments),
+                *(_as_rank, place, rank, size, options or {}, is_apart, function, *arguments),
                 init=False,
                 host=hosts and hosts[rank],
             )

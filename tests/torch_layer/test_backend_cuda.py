@@ -25,7 +25,7 @@ from backend_checks import (
 )
 from backend_workers import ranks, run_ranks, warm_job
 from replica_training import lose_one_worker_and_recover
-from support.workers import WAIT_SECONDS, die, freeze, hear, meet, results, tell
+from support.workers import WAIT_SECONDS, die, freeze, hear, meet, results, tell, until
 from torch.nn.parallel import DistributedDataParallel
 
 import elastic_comm as ec
@@ -144,6 +144,10 @@ def test_groups_are_called_in_any_order_and_the_host_runs_ahead(wait):
     run_ranks(3, behave_as_under_nccl, options=options, cuda_wait=wait, cuda_blocks=8)
 
 
+def test_the_host_runs_ahead_of_calls_across_hosts():
+    run_ranks(3, call_while_the_peers_have_not, hosts="abb", is_apart=True)
+
+
 def test_ddp_fsdp2_tensor_parallelism_and_a_pipeline():
     run_ranks(4, check_parallel_training, "cuda", options={"device_id": torch.device("cuda", 0)})
 
@@ -220,7 +224,7 @@ def run_into_a_failed_call(end, cause, checkpoint):
         with pytest.raises(RuntimeError, match="CUDA"):
             read()
     assert torch.equal(on_host, good)
-    [message] = [each.getMessage() for each in log.buffer if each.levelno == logging.ERROR]
+    [message] = until(lambda: [r.getMessage() for r in log.buffer if r.levelno == logging.ERROR])
     assert f"rank {size - 1} on" in message and "blocking_wait" in message
     if rank:
         for call in (
@@ -234,11 +238,16 @@ def run_into_a_failed_call(end, cause, checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("end", "cause", "wait"), [(die, "died", "kernel"), (freeze, "silent|answer", "stream")]
+    ("end", "cause", "settings"),
+    [
+        (die, "died", {"cuda_wait": "kernel", "cuda_blocks": 8}),
+        (freeze, "silent|answer", {"cuda_wait": "stream", "heartbeat_timeout": 3}),
+        (die, "died", {"hosts": "abcd", "is_apart": True}),
+    ],
+    ids=["killed", "frozen", "killed across hosts"],
 )
-def test_nothing_uses_or_saves_the_output_of_a_failed_call(end, cause, wait, tmp_path):
+def test_nothing_uses_or_saves_the_output_of_a_failed_call(end, cause, settings, tmp_path):
     arguments = end, rf"rank 3 on .*({cause})", tmp_path / "checkpoint"
-    settings = {"cuda_wait": wait, "cuda_blocks": 8, "heartbeat_timeout": 600 if end is die else 3}
     with (
         probing(gpu_uuids()[0]) as probe,
         probe.listening(),

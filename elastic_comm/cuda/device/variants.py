@@ -58,6 +58,7 @@ def _reducing(dtype: int, reduction: Reduction) -> Variant:
 MOVE = Variant("elastic_comm_move", "move.cu", (*_PROTOCOLS, "pack", "unpack"))
 WINDOW = Variant("elastic_comm_window", "window.cu", ("put", "signal", "wait"))
 CONTEXT_SWITCH = Variant("elastic_comm_context", "context_switch.cu", ("switch",))
+HALT = Variant("elastic_comm_halt", "halt.cu", ("check",))
 CHECKSUM = Variant("elastic_comm_checksum", "checksum.cu", ("add",))
 PEAK = Variant("elastic_comm_peak", "peak.cu", ("float16", "bfloat16", "float32", "float64"))
 REDUCE = [

@@ -53,8 +53,14 @@ class InternodeOperation:
         """Without the engine's call it is captured, and counts as done."""
         self._backend, self.native = backend, native
         self.counters, self._ticket = counters, counters.ticket
-        self.arrays: Call | None = call if native else None
+        self.arrays: object = call if native else None
         self.deadline = time.monotonic() + timeout
+        self.is_checked = False  # A kernel behind it halts the GPU if it has failed.
+
+    def run_ahead(self) -> bool:
+        if self.is_checked and self.arrays is not None:
+            self.arrays = ()
+        return self.is_checked
 
     @property
     def failed(self) -> bool:
@@ -115,7 +121,8 @@ class InternodeBackend(Backend):
         stream, arrays = self._context.stream_of(call), Arrays(call)
         if self._closed:
             raise closed_error(group)
-        function = self._load(call.signature)
+        function, status = self._load(call.signature), self._kernels.status
+        halt_check = self._kernels.load(variants.HALT)["check"] if status.halts else None
         with self.gpu:
             is_captured, state = is_capturing(stream), self._state_of(group, call.signature)
             if is_captured:
@@ -138,15 +145,23 @@ class InternodeBackend(Backend):
                         # The engine's half first, since a full stream blocks whoever adds to it.
                         native = counters.native.submit(*halves, request.overlaps(stream), timeout)
                         token, ticket = native.token, counters.ticket + 1
-                        counters.ticket = ticket
+                        # The check has a ticket too, since it reads the counters.
+                        counters.ticket = ticket + (halt_check is not None)
                     operation = InternodeOperation(self, native, counters, call, timeout)
                     self._pending.append(operation)
                     where = arrays, (network.address, *state.work_areas), counters, function, stream
                     self._launcher.queue(prepared, *where, token, ticket, timeout)
+                    if halt_check is not None:
+                        counters.queue_halt_check(
+                            halt_check, status, token if native else 0, stream
+                        )
+                        if native:
+                            counters.leave_last_call(stream)
+                        operation.is_checked = True
                 except BaseException as problem:
                     group.report_failure(f"{call.signature} was only partly queued: {problem!r}")
                     with contextlib.suppress(DriverError):
-                        counters.skip_last_call(stream)  # Otherwise no call could follow this one.
+                        counters.leave_last_call(stream)  # Otherwise no call could follow this one.
                     raise
                 return operation
 
@@ -216,6 +231,10 @@ class InternodeBackend(Backend):
         has_overlapped = counters is not None and counters.native.calls_overlapped
         if whole and (is_stale or has_overlapped) and not whole.is_stopped():
             whole.report_failure(_STALE_GRAPH if is_stale else _OVERLAP)
+
+    def is_busy(self) -> bool:
+        counters = self._counters
+        return counters is not None and counters.native.left < counters.ticket
 
     def drain(self, whole: Group) -> None:
         settled = self._settle(lambda operation: operation.deadline + GRACE_SECONDS)

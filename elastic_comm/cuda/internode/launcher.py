@@ -8,7 +8,7 @@ from typing import Any
 from elastic_comm.core import _engine
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import abi, arrays
-from elastic_comm.cuda.device.driver import Device, check, cu
+from elastic_comm.cuda.device.driver import Arguments, Device, check, cu
 from elastic_comm.cuda.device.memory import pin
 from elastic_comm.cuda.internode.group_state import Prepared
 
@@ -46,7 +46,15 @@ class Counters:
         left = self.address + _engine.Counters.LEFT_OFFSET
         check(cu.cuStreamWaitValue64(stream, left, self.ticket, _AT_LEAST))
 
-    def skip_last_call(self, stream: int) -> None:
+    def queue_halt_check(self, function: Any, status: abi.Status, token: int, stream: int) -> None:
+        """Holds the stream until the call with that token is known to be right, or else halts."""
+        verified = self.address + _engine.Counters.VERIFIED_OFFSET
+        if token:
+            check(cu.cuStreamWaitValue64(stream, verified, token, _AT_LEAST))
+        on_device = int(check(cu.cuMemHostGetDevicePointer(ctypes.addressof(status), 0)))
+        Arguments(*map(ctypes.c_uint64, (verified, on_device))).launch(function, 1, stream, 1)
+
+    def leave_last_call(self, stream: int) -> None:
         check(
             cu.cuStreamWriteValue64(
                 stream, self.address + _engine.Counters.LEFT_OFFSET, self.ticket, 0

@@ -400,6 +400,9 @@ class IntranodeBackend(Backend):
             raise group.poll_error() or DriverError("a call failed on the GPU")
         self._windows.drain(group)
 
+    def is_busy(self) -> bool:
+        return bool(self.status.finished < self.tracker.calls.ticket)
+
     def poll(self) -> None:
         self.tracker.poll()
         self._regions.poll()

@@ -84,6 +84,7 @@ class CudaWork(Work):
     The host waits too, and so learns of a failure, unless that failure would halt the GPU.
     """
 
+    _PLAIN = torch.Tensor, torch.nn.Parameter  # Here, since `__del__` may outlive the globals.
     _is_queued = False  # All of it is on the stream, and nothing is left to the host.
     _runs_ahead = False
     _end: Any = None  # An event behind it on the side stream.
@@ -109,7 +110,7 @@ class CudaWork(Work):
         if self._end is not None and self._side is not None:
             self._side.spare_events.append(self._end)
         for tensor in self._unjoined:
-            if tensor.is_cuda and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            if tensor.is_cuda and type(tensor) in self._PLAIN:
                 tensor.record_stream(self._stream)
 
     def start(self, make_calls: Callable[[], Calls], *, is_async: bool) -> None:
