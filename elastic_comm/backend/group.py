@@ -63,7 +63,6 @@ class Group:
         self.topology = Topology(domains, hosts, oversubscribed, network, self.is_whole)
         self.use_tuning(services.config.tuning)
         # Whose sequence numbers its kernels take: a generation, a lane, no peer, and the size.
-        self.numbering: tuple[_engine.Generation | None, int, int, int]
         self.numbering = generation.native, self.lane, -1, self.size
         # Three numbers that the next vote carries. It leaves each one's maximum in their place.
         self.piggyback: Sequence[float] = (0, 0, 0)

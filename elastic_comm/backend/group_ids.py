@@ -3,7 +3,7 @@
 | Ids | Groups |
 |---|---|
 | 0 | The whole generation |
-| From 1 | Those whose ranks meet to agree on an id: children of `split`, and P2P domains |
+| From 1 | Those whose ranks agree on an id: children of `split`, and graphs across hosts |
 | From 2**28 | Those that each rank derives from a name, without meeting: PyTorch's |
 | From 2**29 | The companion of each of the above, which carries NCCL's confirmations |
 """

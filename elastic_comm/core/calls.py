@@ -47,7 +47,6 @@ class Purpose(IntEnum):
     COMPARE = 8
     LAUNCH_ORDER = 14
     NCCL = 15
-    PARTIAL = 16  # A P2P domain's share of an average of narrow floats. See engine/reduce/reduce.h.
 
 
 # An element type's code is its index here, as in engine/reduce/reduce.h.
@@ -153,6 +152,6 @@ class Signature(NamedTuple):
             words.append(f"op={Reduction(self.reduction).name.lower()}")
         if collective in ROOTED:
             words.append(f"root={self.root}")
-        if self.purpose in (Purpose.CUDA, Purpose.PARTIAL, Purpose.LAUNCH_ORDER, Purpose.NCCL):
+        if self.purpose in (Purpose.CUDA, Purpose.LAUNCH_ORDER, Purpose.NCCL):
             words.append("on the GPU")
         return f"{collective.name.lower()}({', '.join(words)})"

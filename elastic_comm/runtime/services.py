@@ -53,7 +53,7 @@ class AgentServices:
 
     def job_size(self) -> int:
         generation = self._agent.generation
-        return generation.size if generation else 1
+        return generation.size if generation else self.config.size or 1
 
     def domain_fallbacks(self) -> Counter:
         return self._agent.metrics.domain_fallbacks

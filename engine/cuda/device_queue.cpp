@@ -34,13 +34,13 @@ void DeviceQueue::close() { std::erase(open_queues(), this); }
 
 nb::object DeviceQueue::repeat(const DeviceJob& job, nb::handle tracker, nb::handle arrays,
                                cuda::Stream stream, double timeout, bool overlapped) {
-  if (!job.kernel || !job.generation || job.generation->stopped()) return {};
+  if (!job.kernel || job.generation->stopped()) return {};
   if (!retire_successes() || pending_.size() >= kPendingMax) return {};
   if (cuda::current_context() != context_ || cuda::may_be_capturing(stream)) return {};
   const uint64_t stream_id = cuda::id_of(stream);
   if (is_taken(job, stream_id)) return {};
   nb::object call = nb::cast(DeviceCall{nb::borrow(tracker), nb::borrow(arrays), overlapped});
-  enter(call, job, timeout, 0);
+  enter(call, job, timeout);
   try {
     follow_last_call(stream, stream_id);
     launch(*job.kernel, stream, true);
@@ -67,18 +67,14 @@ void DeviceQueue::set_terms(uint64_t call_number, double timeout) {
   launch_->timeout_nanoseconds = static_cast<int64_t>(timeout * 1e9);
 }
 
-void DeviceQueue::enter(nb::handle object, const DeviceJob& job, double timeout,
-                        uint64_t outer_call) {
+void DeviceQueue::enter(nb::handle object, const DeviceJob& job, double timeout) {
   DeviceCall& call = call_in(object);
   const auto now = Clock::now();
-  call.call_number = outer_call;
-  if (job.generation) {
-    if (generation_ != job.generation) generation_ = job.generation;
-    const Call numbered = generation_->enter(job.lane, job.peer_rank, job.signature);
-    call.call_number = id_of(numbered);
-    call.record = generation_->recorder->begin(generation_->number, numbered, job.peer_rank,
-                                               job.group_size, Recorder::Entry::kOnDevice, now);
-  }
+  if (generation_ != job.generation) generation_ = job.generation;
+  const Call numbered = generation_->enter(job.lane, job.peer_rank, job.signature);
+  call.call_number = id_of(numbered);
+  call.record = generation_->recorder->begin(generation_->number, numbered, job.peer_rank,
+                                             job.group_size, Recorder::Entry::kOnDevice, now);
   if (unsealed_++ == 0) {
     set_terms(call.call_number, timeout);
   } else {
@@ -108,13 +104,9 @@ void DeviceQueue::seal() {
   for (; unsealed_; --unsealed_) call_in(pending_[pending_.size() - unsealed_]).ticket = ticket;
 }
 
-void DeviceQueue::capture(const DeviceJob& job, cuda::Stream stream, double timeout,
-                          uint64_t outer_call) {
+void DeviceQueue::capture(const DeviceJob& job, cuda::Stream stream, double timeout) {
   const cuda::Kernel& kernel = job.kernel.value();
-  const auto& generation = job.generation;
-  set_terms(
-      generation ? id_of(generation->enter(job.lane, job.peer_rank, job.signature)) : outer_call,
-      timeout);
+  set_terms(id_of(job.generation->enter(job.lane, job.peer_rank, job.signature)), timeout);
   launch_->ticket = 0;
   cuda::launch(kernel, stream, {is_hopper_or_later_, is_hopper_or_later_});
 }

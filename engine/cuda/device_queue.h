@@ -29,7 +29,6 @@ struct DeviceLaunch {
 struct DeviceJob {
   Signature signature;
   std::optional<cuda::Kernel> kernel;  // None for a call that runs no kernel of ours.
-  // Null for a part of a call, which is numbered and recorded as a whole.
   std::shared_ptr<Generation> generation;
   uint32_t lane;
   int peer_rank;
@@ -70,9 +69,9 @@ class DeviceQueue {
 
   // Whether another rank of the group has a call on that stream, which this one's would never pass.
   bool is_taken(const DeviceJob& job, uint64_t stream_id) const;
-  // Numbers and records a call, or takes `outer_call` as the number of a part. The first since
-  // `seal` sets the call number and timeout of the launches that follow.
-  void enter(nanobind::handle call, const DeviceJob& job, double timeout, uint64_t outer_call);
+  // Numbers and records a call. The first since `seal` sets the call number and timeout of the
+  // launches that follow.
+  void enter(nanobind::handle call, const DeviceJob& job, double timeout);
   // Calls share the scratch, so one on another stream waits for the one before.
   void follow_last_call(cuda::Stream stream, uint64_t stream_id);
   void launch(const cuda::Kernel& kernel, cuda::Stream stream, bool is_whole_call);
@@ -82,7 +81,7 @@ class DeviceQueue {
   void seal();
 
   // Launches into a CUDA graph. Its completion is not tracked.
-  void capture(const DeviceJob& job, cuda::Stream stream, double timeout, uint64_t outer_call);
+  void capture(const DeviceJob& job, cuda::Stream stream, double timeout);
 
   // Ends the calls up to that ticket. Copies from call number `void_from` on, unless that is 0,
   // have failed, and are left pending unless `ends_void`.

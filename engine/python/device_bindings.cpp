@@ -39,7 +39,7 @@ void bind_jobs(nb::module_& m) {
              std::shared_ptr<Generation> generation, uint32_t lane, int peer_rank, size_t size) {
             new (job) DeviceJob{to_signature(fields), kernel, generation, lane, peer_rank, size};
           },
-          nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+          nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def_ro("kernel", &DeviceJob::kernel);
 }
 
@@ -104,8 +104,7 @@ void bind_queue(nb::module_& m) {
       .def_static("id_of", &cuda::id_of)
       .def("is_taken", &DeviceQueue::is_taken)
       .def("enter", [](DeviceQueue& queue, nb::pointer_and_handle<DeviceCall> call,
-                       const DeviceJob& job, double timeout,
-                       uint64_t outer_call) { queue.enter(call.h, job, timeout, outer_call); })
+                       const DeviceJob& job, double timeout) { queue.enter(call.h, job, timeout); })
       .def("follow_last_call", &DeviceQueue::follow_last_call)
       .def("launch", &DeviceQueue::launch)
       .def("set_terms", &DeviceQueue::set_terms)

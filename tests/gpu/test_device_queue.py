@@ -176,7 +176,7 @@ def test_a_call_without_a_kernel_ends_only_when_the_tracker_says_so(ranks):
     job = _engine.DeviceJob(SIGNATURE, None, rank.generation, 0, -1, 2)
     calls = [_engine.DeviceCall(rank.tracker, ()) for _ in range(2)]
     for call in calls:
-        rank.calls.enter(call, job, 1, 0)
+        rank.calls.enter(call, job, 1)
     rank.calls.seal()
     assert rank.calls.retire_successes()
     assert rank.calls.pending() == calls

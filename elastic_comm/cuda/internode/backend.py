@@ -15,7 +15,7 @@ from elastic_comm.backend.executor import SIGNAL_CHECK_SECONDS
 from elastic_comm.backend.group import Group
 from elastic_comm.backend.work import CallWork
 from elastic_comm.core import _engine
-from elastic_comm.core.calls import Signature
+from elastic_comm.core.calls import Collective, Signature
 from elastic_comm.core.validate import Call
 from elastic_comm.cuda.device import variants
 from elastic_comm.cuda.device.context import (
@@ -100,6 +100,7 @@ class InternodeBackend(Backend):
         """`ranks` is the job's size by now, from which the buffers take theirs."""
         self._context, self.gpu, self._kernels = gpu, gpu.device, kernels
         self._engine, self._fallbacks = engine, fallbacks
+        self._load(Signature(Collective.BROADCAST))  # A joiner then keeps nobody waiting for it.
         with self.gpu.setting_up():
             self._buffers, self._launcher = Buffers(self.gpu, gpudirect, ranks), Launcher(self.gpu)
         self._states: weakref.WeakKeyDictionary[Group, GroupState] = weakref.WeakKeyDictionary()

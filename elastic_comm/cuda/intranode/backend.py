@@ -1,7 +1,6 @@
 """Queues the project's kernels on the caller's stream, and tracks them until they end."""
 
 import contextlib
-import ctypes
 import functools
 import math
 import threading
@@ -71,8 +70,6 @@ class IntranodeBackend(Backend):
         self._launcher = KernelLauncher(gpu.ordinal, self.tracker, status, page.address)
         self._device_groups = DeviceGroups(gpu.device, self.scratches, self.tracker, page.address)
         gpu.staging.bounce = self.scratches.own.address + abi.SCRATCH_BYTES
-        # A word in host memory that is not 0 once a kernel of this generation has failed.
-        self.fault_address = ctypes.addressof(status) + abi.Status.fault.offset
         self.launch_cache: dict[Hashable, PreparedLaunch] = {}
         self._fast_paths: dict[Group, FastPath] = {}
         self._orders: weakref.WeakKeyDictionary[Group, LaunchOrder] = weakref.WeakKeyDictionary()

@@ -96,7 +96,7 @@ class CompletionTracker:
     def add(self, operation: CudaOperation, prepared: "PreparedLaunch", timeout: float) -> None:
         # The lock keeps other threads from finding the call before it has its log entry.
         with self._lock:
-            self.calls.enter(operation, prepared.native, timeout, prepared.outer_call_number())
+            self.calls.enter(operation, prepared.native, timeout)
             if not prepared.device_group.group.is_whole:
                 return
             if self._call_log:

@@ -205,7 +205,7 @@ class KernelLauncher:
         context_slot, whole_slot = prepared.device_group.context_slot, self.switcher.whole_slot
         if context_slot is not whole_slot:
             self.switcher.launch(whole_slot, context_slot, stream, timeout)
-        self._calls.capture(prepared.native, stream, timeout, prepared.outer_call_number())
+        self._calls.capture(prepared.native, stream, timeout)
         if context_slot is not whole_slot:
             self.switcher.launch(context_slot, whole_slot, stream, timeout)
         return CudaOperation(self._tracker, None)

@@ -47,11 +47,6 @@ class PreparedLaunch:
             kernel = self.arguments.kernel(self.function, *shape)
         self.native = _engine.DeviceJob(self.signature, kernel, *self.device_group.group.numbering)
 
-    def outer_call_number(self) -> int:
-        """The number of the internode call that this launch is part of, or 0 if it is its own."""
-        group = self.device_group.group
-        return 0 if group.numbering[0] else group.note_call(self.signature)
-
     def depends_on(self, other: "PreparedLaunch") -> bool:
         pairs = (self.reads, other.writes), (self.writes, other.reads), (self.writes, other.writes)
         return any(ours[0] < theirs[1] and theirs[0] < ours[1] for ours, theirs in pairs)

@@ -18,7 +18,6 @@ from elastic_comm.core.calls import (
     REDUCING,
     ROOTED,
     Collective,
-    Purpose,
     Reduction,
     Signature,
     dtype_of,
@@ -231,8 +230,6 @@ def plan_for(
 
 
 def _divisor(geometry: Geometry, signature: Signature) -> int:
-    if signature.purpose == Purpose.PARTIAL:
-        return 1 << (geometry.size - 1).bit_length()
     return geometry.size if signature.reduction == Reduction.AVG else 1
 
 
