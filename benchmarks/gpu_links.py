@@ -45,7 +45,7 @@ FACTS = {
     "An LL line is a pack with one word and its tag, and is written to each target": (
         ("channel.cuh", "store_whole(&line, Pack{word, tag_of(group_.epoch)});"),
         ("ll.cuh", "LLLine& line = group.outboxes[target]->lines[index];"),
-        ("reduce.cu", "channel.send(group.outboxes[rank]->lines[line], own);"),
+        ("dense.cuh", "channel.send(group.outboxes[rank]->lines[line], word);"),
     ),
     "Headers and flags are written to the peer": (
         ("channel.cuh", "CallHeader& header = outbox_->headers["),

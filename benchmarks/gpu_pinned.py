@@ -13,13 +13,16 @@ from pathlib import Path
 import numpy as np
 from gpu_kernels import GROUPS, judge
 from gpu_nccl import Nccl, switch_peer_access_off
-from gpu_peers import SIZES, in_processes, name_the_gpus, processes, show, spread
+from gpu_peers import in_processes, name_the_gpus, processes, show, spread
 from gpu_ranks import LARGEST, Ranks
 
+from elastic_comm.tools.bench.report import size_text
+
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast")
+SIZES = [1 << power for power in range(10, 29, 2)]
 OURS = "elastic-comm"
 # Blocks for all ranks together, and a protocol. Each cell takes the fastest.
-NCCL_SETTINGS = ((None, None), (32, "Simple"))
+NCCL_SETTINGS = ((None, None), (16, None), (32, "Simple"))
 MEAN_TARGET, CELL_TARGET, RATE_TARGET = 1.5, 1.0, 0.9
 COPY_BLOCKS = 8  # In each direction.
 COPY_SOURCE = """extern "C" __global__ void copy(const uint4* from, uint4* to, unsigned packs) {
@@ -29,7 +32,7 @@ COPY_SOURCE = """extern "C" __global__ void copy(const uint4* from, uint4* to, u
 
 
 def calls_for(nbytes):
-    return 20 if nbytes < 1 << 20 else 5 if nbytes < 16 << 20 else 2 if nbytes < LARGEST else 1
+    return 20 if nbytes <= 64 << 10 else 5 if nbytes <= 1 << 20 else 2 if nbytes < 16 << 20 else 1
 
 
 def crossing_bytes(collective, size):
@@ -83,9 +86,9 @@ def measure(_, sizes, library, rounds):
         for collective in COLLECTIVES:
             print(f"\n{collective} of fp32 on {size} ranks, in us")
             show("", "", *variants)
-            for label, nbytes in SIZES.items():
+            for nbytes in SIZES:
                 times = ranks.time(collective, variants, nbytes, calls_for(nbytes), rounds)
-                show("", label, *(spread(values, 1e-6) for values in times.values()))
+                show("", size_text(nbytes), *(spread(values, 1e-6) for values in times.values()))
                 medians = {name: statistics.median(values) for name, values in times.items()}
                 cells[size, collective, nbytes] = medians
     return rates, cells

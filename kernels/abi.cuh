@@ -121,8 +121,8 @@ struct GroupParams {
   // By receiver and sender, in memory that the ranks' hosts share.
   StreamSemaphore (*semaphores)[kRanksMax];
   u8 before[kRanksMax];  // The ranks of a ring by their distance upstream, starting with this one.
-  // Set if all ranks are equally far from the memory: on one GPU, or without peer access. An LL
-  // line that is the same for all its readers is then written only once.
+  // Set if the ranks share an L2. An LL line that is the same for all its readers is then written
+  // only once.
   u32 shares_lines;
   u32 epochs[kRanksMax];
   Staging* stagings[kRanksMax];
@@ -192,14 +192,19 @@ struct KernelCall {
   KernelPlan plan;
 };
 
-// A compact form of the commonest small call, since a kernel pays for each cache line of parameters
-// that it reads. It is an all_reduce of aligned, whole words among at most kLinesInFlight ranks.
+// A compact form of the commonest small calls, since a kernel pays for each cache line of
+// parameters that it reads. Their parts are equal, aligned, whole words, among at most
+// kLinesInFlight ranks.
 struct DenseCall {
   const u64* input;
   u64* output;
   u64 digest;
-  u32 words;
+  u32 words;  // Of a part.
   u32 divisor;
+  u32 input_stride;  // From one rank's part to the next, or 0 if there is only one.
+  u32 output_stride;
+  u32 targets;  // These two have a bit for each rank.
+  u32 sources;
 };
 
 // A compact form of an all_reduce of aligned, whole packs that takes one round, among at most

@@ -1,6 +1,6 @@
 // The kernels for broadcast, all_gather, all_to_all, gather and scatter, which differ only in their
 // plans, and for copies between any layout and a contiguous one.
-#include "ll.cuh"
+#include "dense.cuh"
 #include "phases.cuh"
 #include "ring.cuh"
 
@@ -93,9 +93,18 @@ class Fetcher {
 }  // namespace
 
 ELASTIC_KERNEL(elastic_comm_move_ll, const __grid_constant__ KernelCall call) {
-  prefetch(group, launch, call);
+  prefetch<4>(group, launch, call);
   run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
     move_ll(group, launch, call, peer_headers, 0, true);
+  });
+}
+
+ELASTIC_KERNEL(elastic_comm_move_dense, const __grid_constant__ DenseCall call) {
+  run_dense(group, launch, call, [&](u32 index, const u64(&words)[kLinesInFlight]) {
+#pragma unroll
+    for (u32 rank = 0; rank < kLinesInFlight; ++rank) {
+      if (call.sources >> rank & 1) call.output[rank * call.output_stride + index] = words[rank];
+    }
   });
 }
 

@@ -180,14 +180,14 @@ class Phases {
 #pragma unroll 1
     for (u32 phase = max(launch_.first_phase, 1u);; ++phase) {
       const u32 passed = channel_.barrier(), rounds = phases - plan_.hops;
-      // If half of the warps stage last, both directions of a link are busy at once.
-      const bool stages_first = !Mover::kIsBulk || threadIdx.x < kThreads / 2;
-      if (phase < rounds && stages_first) stage();
+      // A bulk kernel stages last. Each warp's writes then wait for its reads, which keeps both
+      // directions of a link busy. Writes that come all at once starve the reads on PCIe.
+      if (!Mover::kIsBulk && phase < rounds) stage();
       if (phase <= rounds) {
         Pack* const shared = channel_.own_slot(results_of(group_.rank, passed + 1));
         first_hop_.consume(round_of(phase - 1, plan_.staged), false, shared, mover_);
       }
-      if (phase < rounds && !stages_first) stage();
+      if (Mover::kIsBulk && phase < rounds) stage();
       // Signalling before the results are collected hides the barrier's latency. That is unsafe at
       // the end, where a peer may go on to its next call, which has other cells.
       const bool early = phase + 2 < phases;

@@ -265,21 +265,23 @@ struct PeerPiece : PeerTeam {
   Piece piece;
 };
 
-// The first read of each cache line of parameters goes to memory. Here the warps share the lines
-// out, so that these reads overlap each other and the end of the previous kernel.
-template <class... Parameters>
+// The first read of each cache line of parameters goes to memory. Here each warp reads kLines of
+// them, so that these reads overlap each other and the end of the previous kernel.
+template <u32 kLines = 1, class... Parameters>
 __device__ __forceinline__ void prefetch(const Parameters&... parameters) {
   constexpr u32 kLineWords = 16;
   __shared__ u32 sink[kWarps];
   const u32 warp = threadIdx.x / kWarpThreads;
-  u32 any = 0;
-#pragma unroll 1
-  for (u32 line = warp; line < kWarps; line += blockDim.x / kWarpThreads) {
-    const auto word_of = [&](const void* parameter, u32 bytes) {
-      return static_cast<const u32*>(parameter)[min(line * kLineWords, bytes / 4 - 1)];
-    };
-    any |= (word_of(&parameters, sizeof parameters) | ...);
-  }
+  const auto words_of = [&](const void* parameter, u32 bytes) {
+    u32 any = 0;
+#pragma unroll
+    for (u32 k = 0; k < kLines; ++k) {
+      const u32 word = min((warp * kLines + k) * kLineWords, bytes / 4 - 1);
+      if (k * kLineWords < bytes / 4) any |= static_cast<const u32*>(parameter)[word];
+    }
+    return any;
+  };
+  const u32 any = (words_of(&parameters, sizeof parameters) | ...);
   if (threadIdx.x % kWarpThreads == 0) store_relaxed(&sink[warp], any);
 }
 

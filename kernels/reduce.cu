@@ -4,7 +4,7 @@
 // and one-shot, every rank's part of an all_reduce is the whole array. With two-shot, each rank has
 // a share of it, and the others collect its result. In a two-shot reduce only the root collects,
 // and it has no share.
-#include "ll.cuh"
+#include "dense.cuh"
 #include "one_round.cuh"
 #include "ring.cuh"
 #include "sums.cuh"
@@ -126,39 +126,16 @@ class Reducer {
   Piece result_;
 };
 
-// Sends and expects the same LL lines as Reducer::ll, which a peer may be running.
 template <class Format, Reduction kReduction>
 __device__ __forceinline__ void reduce_dense(const GroupParams& group, const Launch& launch,
                                              const DenseCall& call) {
-  prefetch(group, launch, call);
-  run_kernel(group, launch, [&](PeerHeaders& peer_headers) {
-    Channel channel(group, launch, CallInfo{call.digest}, peer_headers);
-    const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
-    const bool exists = index < call.words;
-    const u64 own = exists ? call.input[index] : 0;
-    if (!channel.enter([] {})) return;
-    const u32 others = exists ? group.peers & ~(1 << group.rank) : 0, line = channel.line_index();
-    if (group.shares_lines) {
-      if (exists) channel.send(group.stagings[group.rank]->shared.lines[line], own);
-    } else {
+  run_dense(group, launch, call, [&](u32 index, const u64(&words)[kLinesInFlight]) {
+    Accumulator<Format, kReduction, u64> sum = {};
 #pragma unroll
-      for (u32 rank = 0; rank < kLinesInFlight; ++rank) {
-        if (others >> rank & 1) channel.send(group.outboxes[rank]->lines[line], own);
-      }
+    for (u32 rank = 0; rank < kLinesInFlight; ++rank) {
+      if (rank < group.size) sum.accumulate(words[rank], rank == 0);
     }
-    channel.send_header();
-    u64 words[kLinesInFlight] = {};
-    const bool has_all = receive(channel, group, group.shares_lines, 0, others, words);
-    channel.admit_next_kernel();
-    if (has_all && exists) {
-      Accumulator<Format, kReduction, u64> sum = {};
-#pragma unroll
-      for (u32 rank = 0; rank < kLinesInFlight; ++rank) {
-        if (rank < group.size) sum.accumulate(rank == group.rank ? own : words[rank], rank == 0);
-      }
-      call.output[index] = sum.finish(call.divisor);
-    }
-    channel.leave();
+    if (call.sources) call.output[index] = sum.finish(call.divisor);
   });
 }
 
@@ -173,7 +150,7 @@ using namespace elastic;
 
 #define ELASTIC_REDUCE(name, Format, kReduction)                                                  \
   ELASTIC_KERNEL(name##_ll, const __grid_constant__ KernelCall call) {                            \
-    prefetch(group, launch, call);                                                                \
+    prefetch<4>(group, launch, call);                                                             \
     run_kernel(group, launch, [&](PeerHeaders& peer_headers) {                                    \
       Reducer<Format, kReduction>(group, call).ll(launch, peer_headers, 0, true);                 \
     });                                                                                           \

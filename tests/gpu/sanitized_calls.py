@@ -15,13 +15,13 @@ PROCESSES = 5
 LONG, SHORT = 17_003, 25
 # Ranks, the protocol and who waits. Reductions have code for up to 2, up to 4 and more ranks.
 CASES = (
+    (5, "auto", "kernel"),  # Without peer access, where the bulk kernels take all phases.
     (4, "packets", "kernel"),
     (2, "one_shot", "kernel"),
     (5, "two_shot", "kernel"),
     (4, "two_shot", "stream"),
     (4, "ring", "kernel"),
     (2, "copy_engine", "kernel"),
-    (5, "auto", "kernel"),  # Without peer access, where the bulk kernels take all phases.
 )
 
 

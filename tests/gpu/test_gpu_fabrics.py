@@ -56,6 +56,7 @@ def all_calls(comm):
     other_collectives(comm, None, 40_001)
     other_collectives(comm, [80_003, 0, *range(11, 9 + comm.size)])
     other_collectives(comm, None, 11)
+    other_collectives(comm, None, 200)  # Whole words, for the dense kernels.
     rooted_in_place(comm)
     every_length(comm)
 

@@ -100,6 +100,13 @@ def one_rank_is_non_contiguous(comm):
         x = cupy.asarray(np.repeat(parts[comm.rank], stride))[::stride]
         out = comm.all_reduce(x, cupy.empty(elements, np.float32), op="avg")
         assert_equal(out.get(), reduced(parts, "avg"))
+        joined = comm.all_gather(x)
+        assert_equal(joined.get(), np.concatenate(parts))
+        blocks = cupy.asarray(np.repeat(np.concatenate(parts), stride))[::stride]
+        assert_equal(comm.reduce_scatter(blocks).get(), reduced([parts[comm.rank]] * comm.size))
+        assert_equal(comm.all_to_all(blocks).get(), np.tile(parts[comm.rank], comm.size))
+        comm.scatter(blocks if comm.rank == 2 else None, out=out, root=2)
+        assert_equal(out.get(), parts[comm.rank])
 
 
 def test_ranks_may_differ_in_the_layout_of_a_small_array(pool):

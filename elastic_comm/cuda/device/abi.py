@@ -182,6 +182,10 @@ class DenseCall(Structure):
         ("digest", c_uint64),
         ("words", c_uint32),
         ("divisor", c_uint32),
+        ("input_stride", c_uint32),
+        ("output_stride", c_uint32),
+        ("targets", c_uint32),
+        ("sources", c_uint32),
     )
 
 

@@ -22,7 +22,7 @@ _FORMATS = (
 )
 OPTIONS = ("--std=c++17",)
 _SHARED_BYTES = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-_PROTOCOLS = ("ll", "batch", "phases", "bulk", "ring")
+_PROTOCOLS = ("ll", "dense", "batch", "phases", "bulk", "ring")
 
 
 class Variant(NamedTuple):
@@ -50,7 +50,7 @@ def _reducing(dtype: int, reduction: Reduction) -> Variant:
     return Variant(
         function,
         "reduce.cu",
-        (*_PROTOCOLS, "dense", "round"),
+        (*_PROTOCOLS, "round"),
         f"#define ELASTIC_VARIANT {kernel}\n",
     )
 

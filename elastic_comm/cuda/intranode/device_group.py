@@ -157,7 +157,7 @@ class Scratches:
             status=context_slot.parameters.status,
             semaphores=semaphores.address if semaphores else 0,
             before=before,
-            shares_lines=geometry.fabric is not plans.Fabric.PEER_ACCESS,
+            shares_lines=geometry.fabric is plans.Fabric.ONE_GPU,
             epochs=tuple(info.epoch for info in ranks),
             stagings=stagings,
             inboxes=own_inboxes,
@@ -342,15 +342,14 @@ def _geometry(rank: int, ranks: Sequence[_RankInfo], is_pinned: bool = False) ->
         g.multiprocessors // max(ranks_by_context[_context(g)], g.ranks_in_context) for g in ranks
     )
     fabric, usual, most = plans.Fabric.PEER_ACCESS, plans.CHANNELS_ACROSS_GPUS, abi.CHANNELS_MAX
-    ranks_by_gpu = Counter(info.gpu for info in ranks)
+    ranks_by_gpu, ranks_per_link = Counter(info.gpu for info in ranks), 1
     if is_pinned:
-        # Ranks that share a GPU share its PCIe link too.
-        fabric, usual, most = plans.Fabric.PINNED, usual // max(ranks_by_gpu.values()), usual
+        fabric, most, ranks_per_link = plans.Fabric.PINNED, usual, max(ranks_by_gpu.values())
     elif len(ranks_by_gpu) == 1:
         fabric, usual = plans.Fabric.ONE_GPU, most
     wanted = min((info.blocks_max for info in ranks if info.blocks_max), default=usual)
     channels_max = max(min(wanted, available, most), 1)
     forced = CUDA_PROTOCOLS[ranks[0].protocol]
     return plans.geometry_for(
-        rank, len(ranks), channels_max, _waits_in_stream(ranks), forced, fabric
+        rank, len(ranks), channels_max, _waits_in_stream(ranks), forced, fabric, ranks_per_link
     )

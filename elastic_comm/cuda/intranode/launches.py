@@ -7,7 +7,7 @@ from typing import Any
 from elastic_comm.backend.tuned import choice_for
 from elastic_comm.core import _engine, validate
 from elastic_comm.core.arrays import View, overlap
-from elastic_comm.core.calls import Collective, Signature
+from elastic_comm.core.calls import REDUCING, Collective, Signature
 from elastic_comm.cuda.device import abi, arrays
 from elastic_comm.cuda.device.driver import Arguments, device_at
 from elastic_comm.cuda.intranode import host_copies, plans
@@ -124,32 +124,47 @@ def build(
     )
 
 
-def _whole_units(call: validate.Call, unit_bytes: int) -> tuple[int, int, int] | None:
-    """The input, output and length of an all_reduce of contiguous, aligned, whole units."""
+def _whole_packs(call: validate.Call) -> tuple[int, int, int] | None:
+    """The input, output and length of an all_reduce of contiguous, aligned, whole packs."""
     source, target = call.input, call.output
     if call.signature.collective != Collective.ALL_REDUCE:
         return None
     if not (source and target and source.contiguous and target.contiguous):
         return None
-    if (source.address | target.address | source.nbytes) % unit_bytes:
+    if (source.address | target.address | source.nbytes) % abi.PACK_BYTES:
         return None
-    return source.address, target.address, source.nbytes // unit_bytes
+    return source.address, target.address, source.nbytes // abi.PACK_BYTES
 
 
 def _as_dense(
     call: validate.Call, plan: abi.KernelPlan, geometry: plans.Geometry
 ) -> abi.DenseCall | None:
-    whole = _whole_units(call, abi.WORD_BYTES)
-    if whole is None or geometry.size > abi.LINES_IN_FLIGHT:
+    source, target, size = call.input, call.output, geometry.size
+    views, nbytes = [view for view in (source, target) if view], plan.sent[0].bytes
+    if call.lengths or size > abi.LINES_IN_FLIGHT or nbytes % abi.WORD_BYTES:
         return None
-    source, target, words = whole
-    return abi.DenseCall(source, target, plan.digest, words, plan.divisor)
+    if any(not view.contiguous or view.address % abi.WORD_BYTES for view in views):
+        return None
+    sources = plans.members(plan.sources, size)
+    if call.signature.collective in REDUCING and target:
+        sources = list(range(size))
+    return abi.DenseCall(
+        input=source.address if source else 0,
+        output=target.address if target else 0,
+        digest=plan.digest,
+        words=nbytes // abi.WORD_BYTES,
+        divisor=plan.divisor,
+        input_stride=plan.sent[1].offset // abi.WORD_BYTES,
+        output_stride=plan.received[1].offset // abi.WORD_BYTES,
+        targets=sum(1 << rank for rank in plans.members(plan.targets, size)),
+        sources=sum(1 << rank for rank in sources),
+    )
 
 
 def _as_round(
     call: validate.Call, plan: abi.KernelPlan, geometry: plans.Geometry
 ) -> abi.RoundCall | None:
-    whole, cell = _whole_units(call, abi.PACK_BYTES), plan.staged.cell_packs
+    whole, cell = _whole_packs(call), plan.staged.cell_packs
     if whole is None or whole[2] == 0 or plan.is_long or geometry.size > abi.ROUND_RANKS_MAX:
         return None
     if not plan.staged.phases == plan.direct.phases == plan.hops + 1:

@@ -42,6 +42,7 @@ _LONG_CALL_BYTES = 32 << 20
 # The ring passes sums on unrounded, which for one-byte types takes this many times the space.
 _WIDENING_MAX = 4
 _ANY_SIZE = 1 << 63
+_FROM_ROOT = (Collective.BROADCAST, Collective.SCATTER)
 
 
 class KernelProtocol(StrEnum):
@@ -83,7 +84,7 @@ LIMITS = {
     Fabric.PEER_ACCESS: _Limits(
         _BULK_BLOCK_PACKS, 512 << 10, 2 << 20, 2 * _BULK_BLOCK_PACKS, 128 << 10
     ),
-    Fabric.PINNED: _Limits(_BULK_BLOCK_PACKS, 64 << 10, 128 << 10, 16384, 0, barrier_packs=2048),
+    Fabric.PINNED: _Limits(_BULK_BLOCK_PACKS, 256 << 10, 128 << 10, 16384, 0, barrier_packs=2048),
 }
 
 
@@ -101,6 +102,7 @@ class Geometry(NamedTuple):
     is_tunable: bool = False  # No protocol is forced, and ranks wait in the kernel.
     fabric: Fabric = Fabric.PEER_ACCESS
     barrier_packs: int = 0  # As in `_Limits`.
+    ranks_per_link: int = 1  # To pinned memory. Ranks that share a GPU share its link.
 
 
 class Planned(NamedTuple):
@@ -134,6 +136,7 @@ def geometry_for(
     waits_in_stream: bool,
     forced: str,
     fabric: Fabric = Fabric.PEER_ACCESS,
+    ranks_per_link: int = 1,
 ) -> Geometry:
     """`forced` is a value of the setting `cuda_protocol`."""
     peers, limits = max(size - 1, 1), LIMITS[fabric]
@@ -156,6 +159,7 @@ def geometry_for(
         is_tunable=forced == "auto" and not waits_in_stream,
         fabric=fabric,
         barrier_packs=0 if waits_in_stream else limits.barrier_packs,
+        ranks_per_link=ranks_per_link,
     )
 
 
@@ -254,7 +258,8 @@ def _choose(
             route,
             _spread(_longest(route, abi.PACK_BYTES), 1, cell_max),
         )
-    if nbytes <= geometry.ll_bytes_max:
+    senders = 1 if signature.collective in _FROM_ROOT else geometry.ranks_per_link
+    if nbytes * senders <= geometry.ll_bytes_max:
         words = _longest(route, abi.WORD_BYTES)
         channels_max = min(geometry.channels_max, abi.LL_CHANNELS_MAX)
         channels = min(ceil_div(words, _CHANNEL_WORDS_MIN), channels_max)
@@ -391,6 +396,8 @@ def _longest(route: _Route, unit_bytes: int) -> int:
 def _tile(geometry: Geometry, route: _Route, cell_max: int = abi.SLOT_PACKS) -> _Tiles:
     packs, cells = _longest(route, abi.PACK_BYTES), _cells(geometry, route)
     channels = min(ceil_div(packs * cells, _CHANNEL_PACKS_MIN), geometry.channels_max)
+    if geometry.fabric is Fabric.PINNED:
+        channels = min(channels, max(CHANNELS_ACROSS_GPUS // geometry.ranks_per_link, 1))
     slot_packs = geometry.slot_packs
     if barrier := geometry.barrier_packs:
         slot_packs = min(slot_packs, max(math.isqrt(barrier * packs * cells // channels), barrier))

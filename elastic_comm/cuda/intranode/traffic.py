@@ -37,9 +37,9 @@ def transfers_of(geometry: plans.Geometry, signature: Signature) -> Iterator[Tra
 
 
 def _lines(plan: abi.KernelPlan, rank: int, size: int, is_pinned: bool) -> Iterator[Transfer]:
-    for index, target in enumerate(plans.members(plan.targets, size)):
+    for target in plans.members(plan.targets, size):
         nbytes = ceil_div(plan.sent[target].bytes, abi.WORD_BYTES) * abi.PACK_BYTES
-        if is_pinned and (plan.cell_stride or index == 0):
+        if is_pinned:
             yield Transfer(rank, None, nbytes)
         yield Transfer(None if is_pinned else rank, target, nbytes)
 
