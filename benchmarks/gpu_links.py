@@ -48,7 +48,7 @@ FACTS = {
         ("dense.cuh", "channel.send(group.outboxes[rank]->lines[line], word);"),
     ),
     "Headers and flags are written to the peer": (
-        ("channel.cuh", "CallHeader& header = outbox_->headers["),
+        ("channel.cuh", "send(outbox_->headers[buffer(calls_)].digest, digest_for_peer());"),
         ("channel.cuh", "&group_.outboxes[signals_ ? rank : 0]->progress[blockIdx.x].flag;"),
     ),
     "Each phase but the first waits for flags, and then reads": (

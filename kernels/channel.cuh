@@ -27,17 +27,16 @@ struct PeerHeaders {
 struct CallInfo {
   u64 digest;
   bool is_long = false;
+  bool has_fields = false;            // Whether its headers have more than the digest.
   const KernelPlan* pairs = nullptr;  // Set if only sender and receiver know a part's length.
 };
 
 __device__ __forceinline__ CallInfo info_of(const KernelPlan& plan) {
-  return {plan.digest, plan.is_long != 0, plan.pairwise ? &plan : nullptr};
+  return {plan.digest, plan.is_long != 0, true, plan.pairwise ? &plan : nullptr};
 }
 
 // A tag never repeats in an inbox, so LL lines need no clearing.
 __device__ __forceinline__ u64 tag_for(u32 epoch, u64 calls) { return u64{epoch} << 44 | calls; }
-
-enum HeaderFields { kDigest, kDigestAndZeroCopy };
 
 class Channel {
  public:
@@ -50,7 +49,11 @@ class Channel {
         peer_headers_(peer_headers),
         position_(position),
         polls_peer_(threadIdx.x < kRanksMax && group.peers >> threadIdx.x & 1),
-        peer_(polls_peer_ ? threadIdx.x : group.rank) {}
+        carries_field_(info.has_fields && field_rank() < kRanksMax &&
+                       group.peers >> field_rank() & 1),
+        peer_(polls_peer_      ? threadIdx.x
+              : carries_field_ ? field_rank()
+                               : group.rank) {}
 
   // Returns whether the channel may take part. Until then it has written nothing that a peer reads.
   // `meanwhile` is work that needs no memory, so it runs while the channel's state is being loaded.
@@ -104,17 +107,21 @@ class Channel {
 
   // No fence is needed: a header announces only what earlier kernels wrote, and their end released
   // that.
-  __device__ void send_header(const ZeroCopyBuffers* zero_copy = nullptr, u32 phases = 0) const {
-    const u32 peer = peer_;
+  __device__ void send_header() const {
     if (!polls_peer_) return;
-    CallHeader& header = outbox_->headers[buffer(calls_)];
-    send(header.digest, digest_with(info_.pairs ? info_.pairs->sent[peer].bytes : 0));
-    if (zero_copy) {
-      send(header.input, zero_copy->input[peer]);
-      send(header.output, zero_copy->output[peer]);
-      send(header.phases, phases);
-    }
-    if (peer == group_.rank) state().calls = calls_;
+    send(outbox_->headers[buffer(calls_)].digest, digest_for_peer());
+    if (peer_ == group_.rank) state().calls = calls_;
+  }
+
+  // For a call that has fields.
+  __device__ void send_header(const ZeroCopyBuffers& zero_copy, u32 phases) const {
+    if (threadIdx.x == 0) state().calls = calls_;
+    if (!carries_field_) return;
+    const u64 word = field() == 0   ? digest_for_peer()
+                     : field() == 1 ? zero_copy.input[peer_]
+                     : field() == 2 ? zero_copy.output[peer_]
+                                    : phases;
+    send((&outbox_->headers[buffer(calls_)].digest)[field()], word);
   }
 
   // For wait_for(): thread r polls rank r, and the remaining threads poll their own rank.
@@ -123,7 +130,7 @@ class Channel {
   // Takes the digest of header(). A rank that made a different call stays missing.
   __device__ __forceinline__ u32 missing_header(Pack digest) const {
     const bool has_come = digest.y == tag_of(peer_epoch_), agrees = digest.x == expected_;
-    if (rarely(has_come && !agrees) && polls_peer_) fail(kMismatch, peer_);
+    if (rarely(has_come && !agrees) && (polls_peer_ || carries_field_)) fail(kMismatch, peer_);
     return has_come && agrees ? kNobody : peer_;
   }
 
@@ -158,26 +165,19 @@ class Channel {
   }
 
   // Waits for the peers' headers and for the first barrier together.
-  __device__ __forceinline__ bool wait_for_headers(HeaderFields fields) const {
+  __device__ __forceinline__ bool wait_for_headers() const {
     return wait_for([&] {
-      const u32 peer = peer_;
-      if (!polls_peer_) return kNobody;
-      const CallHeader& header = this->header();
-      const Pack digest = load_whole(&header.digest);
-      Pack input = digest, output = digest, phases = digest;
-      if (fields == kDigestAndZeroCopy) {
-        input = load_whole(&header.input);
-        output = load_whole(&header.output);
-        phases = load_whole(&header.phases);
+      if (!info_.has_fields) {
+        return polls_peer_ ? min(missing_header(load_whole(&header().digest)), missing_flag())
+                           : kNobody;
       }
-      const bool is_late = missing_flag() != kNobody;
-      if (fields == kDigestAndZeroCopy) {
-        peer_headers_.inputs[peer] = input.x;
-        peer_headers_.outputs[peer] = output.x;
-        peer_headers_.phases[peer] = static_cast<u32>(phases.x);
-      }
-      const bool is_whole = input.y == digest.y && output.y == digest.y && phases.y == digest.y;
-      return missing_header(digest) == kNobody && is_whole && !is_late ? kNobody : peer;
+      if (!carries_field_) return missing_flag();
+      const Pack line = load_whole(&header().digest + field());
+      if (field() == 0) return missing_header(line);
+      if (field() == 1) peer_headers_.inputs[peer_] = line.x;
+      if (field() == 2) peer_headers_.outputs[peer_] = line.x;
+      if (field() == 3) peer_headers_.phases[peer_] = static_cast<u32>(line.x);
+      return line.y == tag_of(peer_epoch_) ? kNobody : peer_;
     });
   }
 
@@ -258,6 +258,16 @@ class Channel {
   // Each channel alternates between two buffers.
   static __device__ u32 buffer(u32 count) { return 2 * blockIdx.x + count % 2; }
 
+  // From the second warp on, neighbouring threads carry the fields of one header. So these travel
+  // as one access, where several to the same cache line would cross PCIe one after the other.
+  static constexpr u32 kFields = sizeof(CallHeader) / sizeof(LLLine);
+  static __device__ u32 field_rank() { return (threadIdx.x - 32) / kFields; }
+  static __device__ u32 field() { return threadIdx.x % kFields; }
+
+  __device__ u64 digest_for_peer() const {
+    return digest_with(info_.pairs ? info_.pairs->sent[peer_].bytes : 0);
+  }
+
   __device__ u64 flag() const { return u64{group_.epoch} << 32 | barrier_; }
 
   __device__ u64 call_number() const { return launch_.call_number + position_; }
@@ -291,6 +301,7 @@ class Channel {
   PeerHeaders& peer_headers_;
   const u32 position_;
   const bool polls_peer_;
+  const bool carries_field_;
   const u32 peer_;  // The rank that this thread polls.
   const Inbox* inbox_ = nullptr;
   Inbox* outbox_ = nullptr;

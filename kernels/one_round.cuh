@@ -16,7 +16,7 @@ class OneRound {
         call_(call),
         zero_copy_(zero_copy),
         peer_headers_(peer_headers),
-        channel_(group, launch, CallInfo{call.digest}, peer_headers),
+        channel_(group, launch, CallInfo{call.digest, false, true}, peer_headers),
         peer_(has_two_hops() ? Ranks{group.rank + 1, group.size - 1} : Ranks{group.rank, 1},
               group.size) {}
 
@@ -49,13 +49,13 @@ class OneRound {
   }
 
   __device__ __forceinline__ bool run_phases() {
-    channel_.send_header(&zero_copy_, has_two_hops() ? 3 : 2);
+    channel_.send_header(zero_copy_, has_two_hops() ? 3 : 2);
     if (!is_zero_copy()) {
       copy_with_team(call_.input + start_of(peer_.rank),
                      channel_.own_slot(peer_.rank * cell_stride()));
     }
     channel_.signal(!is_zero_copy());
-    if (!channel_.wait_for_headers(kDigestAndZeroCopy)) return false;
+    if (!channel_.wait_for_headers()) return false;
     channel_.admit_next_kernel();
     const ZeroCopyRanks zero_copy_ranks =
         find_zero_copy_ranks(peer_headers_, group_.size, has_two_hops());

@@ -122,7 +122,7 @@ class Phases {
 
   __device__ __forceinline__ bool run_phases() {
     if (launch_.first_phase == 0) {
-      channel_.send_header(&zero_copy_, plan_.staged.phases);
+      channel_.send_header(zero_copy_, plan_.staged.phases);
       stage();
       signal(stages());
       if (launch_.end_phase == 1) return true;
@@ -130,8 +130,7 @@ class Phases {
     const bool awaits_headers = launch_.first_phase <= 1;
     // A call that takes several launches is never zero-copy.
     if (!awaits_headers && threadIdx.x < kRanksMax) peer_headers_.inputs[threadIdx.x] = 0;
-    if (!(awaits_headers ? channel_.wait_for_headers(kDigestAndZeroCopy) : channel_.wait()))
-      return false;
+    if (!(awaits_headers ? channel_.wait_for_headers() : channel_.wait())) return false;
     channel_.admit_next_kernel();
     const ZeroCopyRanks zero_copy_ranks =
         find_zero_copy_ranks(peer_headers_, group_.size, has_two_hops());

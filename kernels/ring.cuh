@@ -22,10 +22,11 @@ __device__ __forceinline__ void run_ring(const GroupParams& group, const Launch&
     const u32 end = min(launch.end_phase, plan.staged.phases);
 #pragma unroll 1
     for (u32 phase = launch.first_phase; phase < end; ++phase) {
-      if (phase == 1 ? !channel.wait_for_headers(kDigest) : phase > 1 && !channel.wait()) break;
+      if (phase == 1 ? !channel.wait_for_headers() : phase > 1 && !channel.wait()) break;
       hop(channel, phase / (plan.hops + 1), phase % (plan.hops + 1));
-      // Each hop is confirmed, since the next rank cannot check where the data came from.
-      if (!channel.confirm()) break;
+      // Each hop is confirmed, since the next rank cannot check where the data came from. The first
+      // phase reads nothing, and has no flags yet.
+      if (phase > 0 && !channel.confirm()) break;
       if (phase + 1 < plan.staged.phases) channel.signal(true);
     }
     channel.leave();
