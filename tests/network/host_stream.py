@@ -252,7 +252,9 @@ class HostStream:
         bases = [0 if each is None else each.ctypes.data for each in packed]
         counters, driver, timeout = self._counters, self.driver, timeout or 2 * WAIT_SECONDS
         driver.signature, driver.counters = call.signature, counters.address
-        proxy_call = counters.submit(prepared.native, registered, call.signature, False, timeout)
+        self.proxy_call = proxy_call = counters.submit(
+            prepared.native, registered, call.signature, False, timeout
+        )
         bases += [network.own_address, *self._state.work_areas]
         streams = [0] * STEPS_MAX
         prepared.native.queue(

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 import os
 import socket
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -130,13 +131,16 @@ def gives_up_while_it_is_read(comm):
     stream.comm.all_reduce(x)
     meet(comm.size)
 
+    def give_up():
+        comm._usable_group().generation.native.pause(0)
+        until(lambda: stream.proxy_call.failed)
+        meet(2)
+
     def on_round(step, rounds):
         if step == max(steps) and comm.rank < 2:
             stream.driver.on_round = lambda step, rounds: None
-            meet(2)
-            if comm.rank == 0:
-                comm._worker.agent.engine.forget()
-            meet(2)
+            # By then rank 0 has sent all that rank 1 needs, and only waits for its release.
+            meet(2) if comm.rank else threading.Timer(0.3, give_up).start()
 
     stream.driver.on_round = on_round
     with contextlib.suppress(ec.CommError):
