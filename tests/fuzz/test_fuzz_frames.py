@@ -45,7 +45,8 @@ def build():
     BUILD.mkdir(parents=True, exist_ok=True)
 
     def compiled(source, flags, suffix=".o"):
-        made = BUILD / f"{source.name}{suffix}"
+        prefix = "" if source.parent == HERE else f"{source.parent.name}-"  # Names recur.
+        made = BUILD / f"{prefix}{source.name}{suffix}"
         if not made.exists() or made.stat().st_mtime < max(source.stat().st_mtime, headers_changed):
             subprocess.run([*compiler, *flags, f"-I{ENGINE}", "-c", source, "-o", made], check=True)
         return made
