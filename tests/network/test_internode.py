@@ -86,6 +86,7 @@ def in_teams(comm):
         check_averages(stream.comm, 2, dtypes=[np.dtype("f2")])
 
 
+@pytest.mark.slow
 def test_many_hosts_sum_in_teams(plain_job):
     run(plain_job, "abcde", in_teams)
 
@@ -119,6 +120,7 @@ def in_a_large_host(comm):
         run_case(stream.comm, Case("all_reduce", np.dtype("i4"), 3 << 20))
 
 
+@pytest.mark.slow
 def test_p2p_domains_on_one_host_put_through_shared_memory(plain_job):
     run(plain_job, "aaa", in_a_large_host)
 
@@ -134,19 +136,23 @@ def gives_up_while_it_is_read(comm):
     def give_up():
         comm._usable_group().generation.native.pause(0)
         until(lambda: stream.proxy_call.failed)
-        meet(2)
+        meet(3)
+
+    timer = threading.Timer(0.3, give_up)
 
     def on_round(step, rounds):
         if step == max(steps) and comm.rank < 2:
             stream.driver.on_round = lambda step, rounds: None
             # By then rank 0 has sent all that rank 1 needs, and only waits for its release.
-            meet(2) if comm.rank else threading.Timer(0.3, give_up).start()
+            meet(3) if comm.rank else timer.start()
 
     stream.driver.on_round = on_round
     with contextlib.suppress(ec.CommError):
         stream.comm.all_reduce(x)
-        return True
-    return False
+    if comm.rank != 1:
+        meet(3) if comm.rank else timer.join()
+    meet(3)  # A rank that left would fail the call too.
+    return not stream.proxy_call.failed
 
 
 def test_nobody_succeeds_on_what_it_read_of_a_neighbour_that_gave_up(plain_job):
