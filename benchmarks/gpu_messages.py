@@ -201,7 +201,7 @@ def compare(teams, label, both_ways, rounds):
         print(f"  {name:<28}{spread(values, 1e3)}", flush=True)
     medians = {name: statistics.median(values[1:]) for name, values in times.items()}
     own = medians.pop(OURS)
-    return own, min(medians.values(), default=own)
+    return own, min(medians.values(), default=0)
 
 
 def beside_products(team, rank, seconds):

@@ -41,7 +41,7 @@ def start(pool, hosts, *work, workers=None, environment=(), **settings):
     job, started = pool.job(len(hosts), tcp_streams=3, **settings), []
     for rank, host in enumerate(hosts):
         worker = workers[rank] if workers else pool.idle()
-        place = {**job, "local_rank": rank, "host": host}
+        place = {**job, "local_rank": hosts[:rank].count(host), "host": host}
         started.append(worker.start(on_host, place, dict(environment), *work))
     return started
 
@@ -95,6 +95,45 @@ def test_messages_in_both_directions_need_only_one_hardware_queue(pool):
 @pytest.mark.parametrize("fault", ["abort", signal.SIGKILL], ids=str)
 def test_a_sender_that_is_lost_in_mid_message_fails_the_receive(pool, fault):
     results(start(pool, "ab", messages.cut_short, fault)[fault != "abort" :])
+
+
+def forwarded(comm, folder):
+    """Rank 1 has the rail of rank 3. Its stream is busy, and it closes with pieces queued."""
+    traffic = comm._worker.agent.engine.recorder.traffic
+    x, y = messages.arrays_for(comm, messages.LARGE)
+    comm.barrier()
+    if comm.rank == 0:
+        keep_stream_busy(0.3)
+        comm.send(x, 3)
+        (folder / "queued").touch()
+        until((folder / "left").exists, "the forwarder's leaving", CALL_SECONDS)
+        comm.send(x, 3, blocking=False).wait()
+        return traffic()["tcp"][0] // x.nbytes
+    if comm.rank == 1:
+        keep_stream_busy(0.5)
+        until((folder / "queued").exists, "the message", CALL_SECONDS)
+        comm.close()
+        return (folder / "left").touch()
+    for _ in range(2 * (comm.rank == 3)):
+        y.fill(0)
+        assert_equal(comm.recv(y, 0).get(), messages.message(messages.LARGE, 0))
+
+
+def as_if_isolated(comm, folder):
+    from elastic_comm.cuda.relays import fifo, links
+
+    def has_rails(generation, peer):
+        return peer % 2 == generation.rank % 2
+
+    with (
+        mock.patch.object(links, "has_rails", has_rails),
+        mock.patch.object(fifo, "may_use", lambda *_: True),
+    ):
+        return forwarded(comm, folder)
+
+
+def test_a_neighbour_forwards_a_message_even_as_it_closes(pool, tmp_path):
+    assert run(pool, "aabb", as_if_isolated, tmp_path)[0] == 1  # Rank 0 sent only the second.
 
 
 def pinned_files():

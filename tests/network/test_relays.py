@@ -207,7 +207,7 @@ def forwarded(comm, folder, nbytes):
         sender.await_delivery()
     elif comm.rank == 1:
         until((folder / "queued").exists)
-        forwarder.leave(30)
+        forwarder.leave()
         sent = sum(each[0] for each in traffic().values())
         comm.close()
         (folder / "left").touch()

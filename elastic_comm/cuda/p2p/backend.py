@@ -33,11 +33,8 @@ class P2PBackend(Backend):
         self, gpu: GpuContext, kernels: IntranodeBackend, services: Services, direct: GpuDirect
     ) -> None:
         self._new_buffers = functools.partial(Buffers, CudaGpu(gpu.device), direct)
-        self._forwarder, self._timeout = (
-            Forwarder(services, self._new_buffers),
-            services.config.timeout,
-        )
-        self._probed = self._new_buffers()
+        self._forwarder = Forwarder(services, self._new_buffers)
+        self._probed = self._new_buffers()  # It keeps the memory of GPUDirect's probe.
         self._gpu, self._kernels, self._wait_until = gpu, kernels, kernels.tracker.wait_until
         self._errors = ErrorPropagator(
             kernels.tracker, kernels.status, kernels.scratches.own.address
@@ -100,7 +97,7 @@ class P2PBackend(Backend):
             group.report_failure("a message was not received in time")
 
     def leave(self) -> None:
-        self._forwarder.leave(self._timeout)
+        self._forwarder.leave()
 
     def poll(self) -> None:
         if messages := self._messages:

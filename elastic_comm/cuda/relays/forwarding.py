@@ -87,14 +87,14 @@ class Forwarder:
             on_failure.pop_all()
         return [cells, doorbell]
 
-    def leave(self, timeout: float) -> None:
+    def leave(self) -> None:
         """Has the senders use cells of their own, and waits for what they have queued here."""
         with self._lock:
             self._is_leaving, forwarded = True, list(self._forwarded)
         for each in forwarded:
             each.counters.forwarding = 0
         _engine.fence()
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + self._services.config.timeout
         while not all(each.is_idle() for each in forwarded) and time.monotonic() < deadline:
             time.sleep(_SLEEP_SECONDS)
 
