@@ -93,7 +93,7 @@ def best_offer(
         tuned = None
     elif not uneven and _fits_mailboxes(topology, nbytes):
         forced = "one_shot"
-    elif topology.oversubscribed and collective in ROOTED:
+    elif (topology.oversubscribed or topology.size == 2) and collective in ROOTED:
         forced = "one_shot"  # Sharing the root's work out only adds copies, with no core to spare.
 
     def offers(candidates: Iterable[Algorithm]) -> list[Offer]:

@@ -70,6 +70,10 @@ def test_a_forced_algorithm_is_used_where_it_applies(collective):
         assert name_of(collective, topology, MIB, narrow=True, forced=forced) == wanted
 
 
+def test_of_two_ranks_the_root_reduces_alone():
+    assert {name_of(Collective.REDUCE, TOPOLOGIES["pair"], n) for n in SIZES} == {"one_shot"}
+
+
 def test_on_a_crowded_host_the_root_reduces_alone():
     def algorithm(oversubscribed):
         topology = Topology((0,) * 8, oversubscribed=oversubscribed)
