@@ -72,14 +72,23 @@ def call_in_any_order():
         work.wait()
     check(tensors)
 
+    # As with NCCL, no thread may allocate, or copy to pageable memory, while another's call waits
+    # for a peer. CUDA may hold up the other threads meanwhile.
+    streams = {i: torch.cuda.Stream() for i in order}
+    for index, stream in streams.items():
+        with torch.cuda.stream(stream):
+            tensors[index] = filled(0)
+    torch.cuda.synchronize()
+
     def on_own_stream(index):
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(streams[index]):
             for _ in range(10):
-                dist.all_reduce(x := filled(index + 1), group=groups[index])
-            return x.cpu()
+                dist.all_reduce(tensors[index].fill_(index + 1), group=groups[index])
 
     with concurrent.futures.ThreadPoolExecutor(len(order)) as threads:
-        check(dict(zip(order, threads.map(on_own_stream, order), strict=True)))
+        list(threads.map(on_own_stream, order))
+    torch.cuda.synchronize()
+    check(tensors)
     dist.destroy_process_group(groups[1])
     assert len(dist.group.WORLD.world.comm._dispatcher._branches) == (rank < 2)
 
