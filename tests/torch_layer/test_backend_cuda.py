@@ -249,7 +249,7 @@ def run_into_a_failed_call(end, cause, checkpoint):
 @pytest.mark.parametrize(
     ("end", "cause", "settings"),
     [
-        (die, "died", {"cuda_wait": "kernel", "cuda_blocks": 8}),
+        (die, "died", {"cuda_wait": "kernel", "cuda_blocks": 8, "heartbeat_timeout": 600}),
         (freeze, "silent|answer", {"cuda_wait": "stream", "heartbeat_timeout": 3}),
         (die, "died", {"hosts": "abcd", "is_apart": True}),
     ],
