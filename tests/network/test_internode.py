@@ -291,6 +291,18 @@ def test_a_stripe_that_closes_is_a_broken_link_and_costs_no_member():
         assert run(job, "ab", loses_a_stripe) == [2, 2]
 
 
+def test_the_buffers_have_the_manuals_sizes_and_a_large_sum_takes_few_rounds():
+    """Processes that share a GPU pay for a switch in each round."""
+    assert [sizes.capacity_for(ranks) for ranks in (64, 65)] == [
+        (64 << 20, 128 << 20),
+        (64 << 20, 256 << 20),
+    ]
+    layout = Layout(0, P2PDomains.of([0, 0, 1, 1]), sizes.CAPACITY)
+    signature = Signature(Collective.ALL_REDUCE, elements=256 << 20)
+    built = collectives.schedule(layout, signature, (), Mode(is_staged=True))
+    assert max(step.rounds for step in built.steps) <= 21
+
+
 def test_the_pinned_buffers_are_their_files_pages_at_an_aligned_address():
     with contextlib.closing(HugeFile("test", 4 << 20)) as file:
         ctypes.memmove(file.address + (4 << 20) - 4, b"mark", 4)

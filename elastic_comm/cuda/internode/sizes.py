@@ -10,7 +10,7 @@ class Capacity(NamedTuple):
     work: int  # On the GPU. The rank's neighbours map it.
 
 
-CAPACITY = Capacity(network=128 << 20, work=64 << 20)
+CAPACITY = Capacity(network=64 << 20, work=128 << 20)
 # A round has a piece for each rank, so beyond this many a larger work area keeps the puts large.
 SMALL_JOB_RANKS_MAX, LARGE_JOB_FACTOR = 64, 2
 TEAM_MAX = 8  # How many hosts exchange the cells of a sum among themselves.
