@@ -141,6 +141,7 @@ class Operation {
   bool advance_by_mailbox();
   bool open_mailboxes();
   bool hears(const Link& link);
+  uint64_t bytes_for_peers() const;
   void combine_posts();
   void check_unanswered_post(const Link& link);
   bool waits_for_stopped_peer(Link& link);

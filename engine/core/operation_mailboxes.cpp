@@ -29,6 +29,7 @@ bool Operation::advance_by_mailbox() {
   if (posts) {
     mailboxes.post(call_, {input_, input_bytes_});
     tick_begun_ = true;
+    if (posted_bytes_) add_to(mailboxes.links()[0]->traffic->sent, bytes_for_peers());
     unheard_.assign(mailboxes.links().begin(), mailboxes.links().end());
   }
   // Each look is independent of the others, so their misses overlap.
@@ -78,13 +79,20 @@ bool Operation::hears(const Link& link) {
   return false;
 }
 
-void Operation::combine_posts() {
-  const Mailboxes& mailboxes = generation().mailboxes;
-  uint64_t sent = 0, received = 0;
+uint64_t Operation::bytes_for_peers() const {
+  uint64_t bytes = 0;
   for (const Stage& stage : plan_->stages) {
     for (const Send& send : stage.sends) {
-      if (send.chunk) sent += parts_[send.chunk->part].bytes * send.ranks.size();
+      if (send.chunk) bytes += parts_[send.chunk->part].bytes * send.ranks.size();
     }
+  }
+  return bytes;
+}
+
+void Operation::combine_posts() {
+  const Mailboxes& mailboxes = generation().mailboxes;
+  uint64_t received = 0;
+  for (const Stage& stage : plan_->stages) {
     for (const Combine& combine : stage.combines) {
       const size_t bytes = combine.target ? parts_[combine.target->part].bytes : 0;
       if (!bytes) continue;
@@ -104,9 +112,7 @@ void Operation::combine_posts() {
     }
   }
   if (!posted_bytes_) return;
-  Traffic& traffic = *mailboxes.links()[0]->traffic;
-  add_to(traffic.sent, sent);
-  add_to(traffic.received, received);
+  add_to(mailboxes.links()[0]->traffic->received, received);
   std::atomic_thread_fence(std::memory_order_acquire);
   for (const Link* link : mailboxes.links()) invalid_ |= !mailboxes.latest_of(link->peer_rank());
 }

@@ -453,24 +453,25 @@ def bytes_sent(comm):
     return sum(sent for sent, _, _ in comm._worker.agent.engine.recorder.traffic().values())
 
 
-def finish_behind_the_dead(comm):
+def finish_behind_the_dead(comm, length):
     comm.barrier()
     if comm.rank == 0:
         hear()
-        comm.all_reduce(np.ones(500))
+        comm.all_reduce(np.ones(length))
         die()
     before = bytes_sent(comm)
-    work = comm.all_reduce(np.ones(500), blocking=False)
-    until(lambda: bytes_sent(comm) >= before + 4000, "its data to be queued")
+    work = comm.all_reduce(np.ones(length), blocking=False)
+    until(lambda: bytes_sent(comm) >= before + 8 * length, "its data to be queued")
     comm._worker.group.executor.senders()  # Waits out the engine's pass, which also sends the data.
     tell()
     until(comm.async_error)
     return work.wait().min()
 
 
-def test_a_call_whose_data_has_all_arrived_survives_a_later_death(plain_job, transport):
+@pytest.mark.parametrize("length", [500, 4100], ids=["fits a mailbox", "does not"])
+def test_a_call_whose_data_has_all_arrived_survives_a_later_death(plain_job, transport, length):
     first, second = plain_job.start_all(
-        2, finish_behind_the_dead, transports=transport, algo="one_shot"
+        2, finish_behind_the_dead, length, transports=transport, algo="one_shot"
     )
     second.hear()
     second.freeze()

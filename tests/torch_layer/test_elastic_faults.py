@@ -155,13 +155,13 @@ def _pause_at_the_last_chunk(comm):
     """The buffers are the last data of a step, and come from rank 0."""
     spread = Buffers.spread
 
-    def paced(buffers, group):
+    def paced(*arguments):
         Buffers.spread = spread
         if comm.rank:
             once_blocked(tell)
         else:
             hear()
-        spread(buffers, group)
+        spread(*arguments)
         tell()
 
     Buffers.spread = paced
