@@ -13,7 +13,6 @@ from test_gpu_faults import MANY_ROUNDS, assert_serial_state, ones, read_late, t
 from test_gpu_protocols import small_calls_in_quick_succession, uneven_exchange
 from test_gpu_symmetric import every_collective, overwritten_at_once
 
-import elastic_comm as ec
 from elastic_comm.cuda.intranode import plans
 
 pytestmark = pytest.mark.gpu
@@ -103,7 +102,7 @@ def test_ll_lines_in_pinned_memory_are_not_overwritten_early(pool):
 
 
 def without_peer_access(comm):
-    """Layouts, symmetric memory, a child and a message all do without the peers' device memory."""
+    """Layouts, symmetric memory, a child, a message and a window do without peer access."""
     import cupy
 
     every_layout(comm)
@@ -114,8 +113,12 @@ def without_peer_access(comm):
     if comm.rank < 2:
         y = comm.recv(cupy.empty_like(x), 0) if comm.rank else comm.send(x, 1)
         assert not comm.rank or set(y.get()) == {3}
-    with pytest.raises(ec.ConfigError, match="no peer access"):
-        comm.window(4)
+    window = comm.window(4, np.float32)
+    window.put(x[:4], (comm.rank + 1) % 3)
+    window.signal((comm.rank + 1) % 3)
+    window.wait_signal((comm.rank - 1) % 3)
+    assert set(window.array.get()) == {3}
+    comm.barrier()
     assert not intranode_of(comm)._regions._peer_mappings
 
 

@@ -34,5 +34,5 @@ def test_the_ring_takes_the_order_that_peer_access_allows(pool, wait):
     assert pool.run(4, with_access, ["02", "12", "13", "03"], cuda_wait=wait) == [{"ring"}] * 4
 
 
-def test_without_any_ring_calls_go_through_the_host(pool):
-    assert pool.run(4, with_access, ["01", "02", "12", "23"]) == [set()] * 4
+def test_without_any_ring_calls_go_through_pinned_memory(pool):
+    assert pool.run(4, with_access, ["01", "02", "12", "23"]) == [{"ll", "phases"}] * 4

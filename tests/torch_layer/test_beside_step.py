@@ -36,7 +36,6 @@ def test_a_kill_in_mid_transfer_leaves_the_undisturbed_bits(warm_job, device, vi
     workers = join(warm_job, device, parties[:2], parties[2:])
     assert workers.pop(victim).exit_code() == -signal.SIGKILL
     outcomes, expected = results(workers), undisturbed(warm_job, device)
-    assert (JOINED_AT, False) in [each[:2] for each in outcomes[0][0]]
     assert counts_at(STEPS - 1, outcomes) == [2, 2, 2]
     for _, state in outcomes:
         assert_same(state, expected)

@@ -298,7 +298,7 @@ def _offered_control_block(group: Group) -> Iterator[Callable[[], int]]:
 
 
 def _packed(serials: Sequence[int]) -> bytes:
-    return _SERIALS.pack(*serials, *[0] * (abi.RANKS_MAX - len(serials)))
+    return struct.pack(f"<{len(serials)}Q", *serials).ljust(_SERIALS.size, b"\0")
 
 
 def _share_outcomes(

@@ -30,7 +30,7 @@ class Cluster:
     def __post_init__(self) -> None:
         if not self.machine.gpus:
             raise ConfigError(
-                f"{self.machine.host} has no GPU; describe a host with --like or --load"
+                f"{self.machine.host} has no GPU; describe one that has with --like or --load"
             )
 
     @property
