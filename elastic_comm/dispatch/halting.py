@@ -36,6 +36,7 @@ class Halting:
 
     def add(self, kernels: "IntranodeBackend") -> None:
         kernels.status.halts = 1
+        kernels.tracker.has_halted = lambda: self.has_halted
         self._backends.add(kernels)
 
     def remove(self, kernels: "IntranodeBackend") -> None:

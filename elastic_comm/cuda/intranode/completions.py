@@ -10,6 +10,7 @@ from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
 from elastic_comm.cuda.device.context import PENDING_MAX
+from elastic_comm.cuda.device.driver import DriverError
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.intranode.device_group import DeviceGroup
@@ -51,6 +52,8 @@ class CompletionTracker:
     def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
         self._status = status
         self._check_context = check_context
+        # Whether a kernel of this process has asked to end the context.
+        self.has_halted: Callable[[], bool] = lambda: False
         self.calls = _engine.DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
         self._lock = threading.RLock()  # It is reentrant, since a signal handler may abort.
         self._semaphores: list[SupportsRelease] = []
@@ -202,6 +205,8 @@ class CompletionTracker:
             if now - checked > _CHECK_SECONDS:
                 # After a fault in any kernel, including the user's, nothing ever finishes.
                 self._check_context()
+                if self.has_halted():  # CUDA does not promise that a query of it says so at once.
+                    raise DriverError("a call has failed on the GPU, which runs nothing more")
                 checked = now
             if now - start > _SPIN_SECONDS:
                 time.sleep(min((now - start) / 16, _SLEEP_SECONDS_MAX))
