@@ -20,6 +20,7 @@ _EXEMPT = (
     "elastic_comm.",
     "torch.distributed.",
     "torch.utils.",
+    "transformers.modeling_utils",  # TRL turns gradient checkpointing off and on in each step.
     "transformers.utils.output_capturing",
     "lightning.pytorch.profilers.",
     "pytorch_lightning.profilers.",
