@@ -7,6 +7,7 @@ import os
 from typing import Any, NamedTuple, Self
 
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
+from elastic_comm.util.integers import ceil_div
 
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _ON_DEVICE = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
@@ -48,14 +49,14 @@ class DeviceMemory:
         granule = max(
             check(cu.cuMemGetAllocationGranularity(properties, recommended)), GRANULE_BYTES
         )
-        nbytes = -(-bytes_at_least // granule) * granule
+        nbytes = ceil_div(bytes_at_least, granule) * granule
         handle = check(cu.cuMemCreate(nbytes, properties, 0))
         return cls(device, handle, nbytes, _READ_WRITE)
 
     @classmethod
     def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
         """Maps a peer's memory, and closes the descriptor."""
-        nbytes = -(-nbytes // GRANULE_BYTES) * GRANULE_BYTES
+        nbytes = ceil_div(nbytes, GRANULE_BYTES) * GRANULE_BYTES
         try:
             handle = check(cu.cuMemImportFromShareableHandle(descriptor, _DESCRIPTOR))
         finally:
