@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 class When(Enum):
     BEFORE = auto()
-    INSIDE = auto()  # Once data has gone out and come in, as a thread sees it, but before the end.
+    INSIDE = auto()  # Once data has moved, as a thread sees it, but before the end.
     AFTER = auto()
 
 

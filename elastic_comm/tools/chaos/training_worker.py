@@ -24,7 +24,7 @@ from elastic_comm.tools.chaos.messages import next_order, pending_orders, tell
 from elastic_comm.tools.chaos.options import Options
 from elastic_comm.tools.chaos.phases import PHASES
 from elastic_comm.tools.chaos.schedule import Fault, InjectedError
-from elastic_comm.tools.chaos.traps import LineTrap, Trap
+from elastic_comm.tools.chaos.traps import LineTrap, Progress, Trap
 from elastic_comm.tools.chaos.workload import VALIDATION_STEPS, Workload
 from elastic_comm.training.attempt import _earlier_failures
 from elastic_comm.training.step import Step
@@ -156,10 +156,14 @@ class TrainingWorker:
         if order["line"]:
             self._trap = LineTrap(Line(*order["line"]), strike, may_fire)
         else:
-            on_gpu = self._gpu is not None and order["phase"].startswith("collective")
-            progress = _clock if on_gpu else self._traffic
-            self._trap = Trap(PHASES[order["phase"]].point, strike, progress)
+            phase = PHASES[order["phase"]]
+            self._trap = Trap(phase.point, strike, self._progress_in(phase.stage))
         tell("set")
+
+    def _progress_in(self, stage: str) -> Progress:
+        if stage == "vote":  # A mailbox's posts count as received only when the call ends.
+            return lambda: self._traffic()[:1]
+        return self._traffic if self._gpu is None else _clock
 
     def _whole_state(self) -> dict[str, int]:
         """Until a step commits, the state is that of the steps before it."""
