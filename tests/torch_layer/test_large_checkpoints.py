@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 from elastic_models import assert_same, flip_last_byte, loss_of, mlp, numbered, prepare_worker
-from support.workers import die, meet, results, until
+from support.workers import WAIT_SECONDS, die, meet, results, until
 from torch.distributed.fsdp import fully_shard
 
 import elastic_comm as ec
@@ -31,9 +31,21 @@ SAMPLES = Path(__file__).with_name("samples")
 
 
 class _CopyOnThread(copying.Copy):
+    """It lasts as long as the step, like that of a large state."""
+
     def __init__(self, *arguments, **options):
+        self._is_awaited = threading.Event()
         with mock.patch.object(copying, "THREAD_BYTES_MIN", 0):
             super().__init__(*arguments, **options)
+
+    def _read_the_rest(self):
+        if self._later:
+            self._is_awaited.wait(WAIT_SECONDS)
+        super()._read_the_rest()
+
+    def finish(self, seconds):
+        self._is_awaited.set()
+        return super().finish(seconds)
 
 
 def _await_writer():
