@@ -35,6 +35,19 @@ _FAULTS: dict[_engine.FaultKind, tuple[pb.Fault.Kind, str]] = {
     _engine.FaultKind.MOVED_ON: (pb.Fault.REVOKED, "{culprit} has gone on to shrink or grow"),
     _engine.FaultKind.REVOKED: (pb.Fault.REVOKED, "{culprit} revoked this generation"),
     _engine.FaultKind.OUT_OF_MEMORY: (pb.Fault.REVOKED, "{culprit} ran out of memory"),
+    _engine.FaultKind.SKIPPED: (
+        pb.Fault.REVOKED,
+        "{culprit} has discarded its step or ended its loop, without a call that a peer has made",
+    ),
+    _engine.FaultKind.INTERRUPTED: (pb.Fault.REVOKED, "{culprit} was interrupted in {call}"),
+    _engine.FaultKind.NO_RAIL: (
+        pb.Fault.REVOKED,
+        "{culprit} has no RDMA rail left for data in a GPU's memory",
+    ),
+    _engine.FaultKind.STRAY_REQUEST: (
+        pb.Fault.REVOKED,
+        "{culprit} found a request in a window's queue that does not fit the window",
+    ),
     _engine.FaultKind.TIMEOUT: (
         pb.Fault.TIMEOUT,
         "{witness} timed out waiting for {culprit} in {call}",
@@ -158,7 +171,7 @@ class Generation:
         self._on_revoked()
 
     def revoke_because(self, reason: str) -> None:
-        if not self.native.stopped:
+        if self.native.fault.kind is _engine.FaultKind.NONE:  # It may have stopped without one.
             detail = f"{self.name(self.rank)} {reason}"
             self.told = pb.Fault(
                 kind=pb.Fault.REVOKED, culprit=self.member_ids[self.rank], detail=detail

@@ -25,6 +25,10 @@ class FaultKind(Enum):
     MISMATCH = 9
     OUT_OF_MEMORY = 10
     TOLD = 11
+    SKIPPED = 12
+    INTERRUPTED = 13
+    NO_RAIL = 14
+    STRAY_REQUEST = 15
 
 class Fault:
     kind: FaultKind

@@ -207,7 +207,7 @@ void Generation::report_mismatch(const Call& own, int peer_rank,
                                  const std::optional<Call>& theirs) {
   if (own.signature.discarding || (theirs && theirs->signature.discarding)) {
     const int discarder = own.signature.discarding ? rank : peer_rank;
-    return revoke({.kind = Fault::kRevoked, .culprit = discarder, .witness = rank, .call = {}});
+    return revoke({.kind = Fault::kSkipped, .culprit = discarder, .witness = rank, .call = {}});
   }
   // A peer that is ahead sent nothing in this call; one that is behind sent more than was taken.
   Call call = own;

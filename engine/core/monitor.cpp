@@ -18,6 +18,15 @@ constexpr int kBeatsPerTimeoutMin = 12;
 constexpr milliseconds kCloseGrace{50};
 constexpr int kNoticesPerTurn = 1024;
 
+// For a rank that discards its step, and a call that only the peer has made. No rank skips the vote,
+// and a peer that has entered that too has only been quicker to go on.
+bool may_have_skipped(const Generation& generation, const Link& link, const Call& call) {
+  if (call.signature.purpose == kCommitPurpose) return false;
+  const auto last = generation.recall(kCollectives, generation.entered(), -1);
+  return !(last && last->signature.discarding && last->signature.purpose == kCommitPurpose &&
+           link.health.has_entered(generation.number, last->number));
+}
+
 }  // namespace
 
 Monitor::Monitor(std::shared_ptr<Segment> segment, const Driver& driver)
@@ -164,12 +173,8 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
     if (generation.stopped()) return;
     if (own && !own->signature.pairs_with(notice.call.signature)) {
       generation.report_mismatch(*own, peer_rank, notice.call);
-    } else if (!own && generation.discarding) {
-      // This rank may have skipped the call, on a lane that its vote does not use. But if it has
-      // voted against the step in the call before, the peer has only been quicker to go on.
-      const auto last = generation.recall(notice.call.lane, notice.call.number - 1, peer_rank);
-      if (!(last && last->signature.discarding && last->signature.purpose == kCommitPurpose))
-        generation.revoke_as_culprit(Fault::kRevoked);
+    } else if (!own && generation.discarding && may_have_skipped(generation, link, notice.call)) {
+      generation.revoke_as_culprit(Fault::kSkipped);
     }
   }
 }

@@ -13,7 +13,7 @@ namespace elastic {
 
 static_assert(std::endian::native == std::endian::little, "structures are sent as raw bytes");
 
-constexpr uint32_t kProtocolVersion = 6;
+constexpr uint32_t kProtocolVersion = 7;
 constexpr uint32_t kSliceBytesMax = 1 << 20;
 constexpr uint32_t kTickBytesMax = 4 << 20;
 
@@ -163,7 +163,11 @@ struct Fault {
     kAborted,
     kMismatch,
     kOutOfMemory,
-    kTold,  // By the controller, which tells everybody itself.
+    kTold,     // By the controller, which tells everybody itself.
+    kSkipped,  // The culprit votes against the step, and has left out a call of a peer's.
+    kInterrupted,
+    kNoRail,  // For data in the culprit's GPU.
+    kStrayRequest,  // In the queue of the culprit's window.
   };
   Kind kind = kNone;
   int32_t culprit = -1;

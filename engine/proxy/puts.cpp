@@ -46,7 +46,7 @@ FramedPut::FramedPut(const Flow& flow, const Striping& striping, const Slice& sl
   Link& link = *flow.link;
   if (slice.memory->is_on_device && slice.bytes) {
     // The link had rails when the call began, and has been made anew without them.
-    striping.generation->revoke_as_culprit(Fault::kRevoked);
+    striping.generation->revoke_as_culprit(Fault::kNoRail);
     return;
   }
   if (!stripes) {

@@ -41,7 +41,7 @@ inline bool wait_for(Engine& engine, const Operation& operation, double seconds)
 // A half-done call cannot be undone, so this revokes its generation. It returns once the call no
 // longer uses its arrays.
 inline void cancel(Engine& engine, const Operation& operation) {
-  operation.generation().revoke_as_culprit(Fault::kRevoked, operation.call());
+  operation.generation().revoke_as_culprit(Fault::kInterrupted, operation.call());
   while (!engine.driver.wait(operation, after(kSignalCheckSeconds))) {
   }
 }

@@ -194,7 +194,11 @@ void bind_faults(nb::module_& m) {
       .value("ABORTED", Fault::kAborted)
       .value("MISMATCH", Fault::kMismatch)
       .value("OUT_OF_MEMORY", Fault::kOutOfMemory)
-      .value("TOLD", Fault::kTold);
+      .value("TOLD", Fault::kTold)
+      .value("SKIPPED", Fault::kSkipped)
+      .value("INTERRUPTED", Fault::kInterrupted)
+      .value("NO_RAIL", Fault::kNoRail)
+      .value("STRAY_REQUEST", Fault::kStrayRequest);
   nb::class_<Fault>(m, "Fault")
       .def_ro("kind", &Fault::kind)
       .def_ro("culprit", &Fault::culprit)

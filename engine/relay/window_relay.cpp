@@ -72,7 +72,7 @@ bool WindowRelay::take_requests(Generation& generation) {
     // Kernels check this too, so only a stray write to the queue gets here.
     if (!is_valid(request) || request.rank >= setting_.counts.size() ||
         (request.bytes && setting_.counts[request.rank])) {
-      generation.revoke_as_culprit(Fault::kRevoked);
+      generation.revoke_as_culprit(Fault::kStrayRequest);
       break;
     }
     if (request.bytes) {

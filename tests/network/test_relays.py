@@ -298,7 +298,8 @@ def out_of_bounds(comm):
         meet(2)
         if comm.rank == 0:
             window.post(rank, offset, np.ones(nbytes, np.uint8))
-        assert isinstance(until(comm.async_error, "the revocation"), ec.Revoked)
+        error = until(comm.async_error, "the revocation")
+        assert isinstance(error, ec.Revoked) and "does not fit the window" in str(error)
         assert not window.array.any()
         comm.shrink()
 

@@ -368,7 +368,7 @@ class Group:
             is_skipped = discarding or native.discarding
             members = (world.trainers[each.launch_id] for each in self.generation.members)
             world.rules.require(is_skipped or any(t.oddity for t in members), "calls", problem)
-            native.revoke(FaultKind.REVOKED if is_skipped else FaultKind.MISMATCH, rank)
+            native.revoke(FaultKind.SKIPPED if is_skipped else FaultKind.MISMATCH, rank)
             raise self.error()
         return part
 

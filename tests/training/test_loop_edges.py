@@ -133,11 +133,36 @@ def discard_and_skip_child(comm):
             else:
                 children[-1].all_reduce(np.ones(1))
         assert step.committed == (attempts == 2)
+        assert step.committed or "has discarded its step" in str(comm.async_error())
     return attempts
 
 
 def test_a_discard_may_skip_a_call_on_a_child(job):
     assert job.run(2, discard_and_skip_child) == [2, 2]
+
+
+def vote_late_against_a_step(comm):
+    """Rank 0 comes to each such vote after the other has said in a heartbeat that it waits."""
+    dispatcher, attempts = comm._worker.dispatcher, 0
+
+    def drain_slowly(group, drain=dispatcher.drain):
+        time.sleep(0.3 * (comm.rank == 0 and attempts != 2))
+        drain(group)
+
+    dispatcher.drain = drain_slowly
+    for step in comm.steps(5):
+        attempts += 1
+        with step:
+            if attempts == 1:
+                step.discard()
+        if step.committed:
+            attempts += 1
+            step.stop()
+    return comm.generation
+
+
+def test_a_late_vote_against_a_step_costs_no_generation(job):
+    assert job.run(2, vote_late_against_a_step) == [1, 1]
 
 
 def agree_against_shrink(comm):

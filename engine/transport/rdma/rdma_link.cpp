@@ -99,7 +99,7 @@ void RdmaLink::limit_outage() {
   if (!outage_deadline_) outage_deadline_ = after(outage_seconds_);
   if (Clock::now() < *outage_deadline_) return;
   // With TCP, it is GPU memory that waits. The next generation sends that through pinned memory.
-  may_use_tcp_ ? generation_->revoke_as_culprit(Fault::kRevoked)
+  may_use_tcp_ ? generation_->revoke_as_culprit(Fault::kNoRail)
                : generation_->lose(*this, Fault::kSilent);
 }
 
