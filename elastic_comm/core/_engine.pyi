@@ -47,6 +47,9 @@ class Generation:
     def revoke(self, kind: FaultKind, culprit: int, call_number: int = 0) -> None: ...
     def mark_absent(self, rank: int, /) -> None: ...
     def check_for_departed_peers(self) -> None: ...
+    def neighbour_gave_up(self) -> bool:
+        """Whether a neighbour's GPU may be passing on the output of a call that has failed."""
+
     def linked(self) -> dict[int, bool]:
         """For each rank that has a link, whether that link is shared memory."""
 
@@ -217,6 +220,7 @@ class DeviceQueue:
 
     PENDING_MAX: ClassVar[int]
     ticket: int
+    follows_internode_calls: bool
     def __init__(self, status: Structure, durations_offset: int, durations: int, /) -> None: ...
     def __len__(self) -> int: ...
     def open(
@@ -422,7 +426,9 @@ class Counters:
     left: int
     calls_overlapped: bool
     replays_pending: int
-    def __init__(self, engine: Engine, /) -> None: ...
+    def __init__(self, engine: Engine, kernel_fault: int, /) -> None:
+        """That is the address of the word in which kernels report a fault, or 0."""
+
     def retire(self) -> None:
         """A later replay passes its gates, does nothing, and leaves its token in `turn`."""
 

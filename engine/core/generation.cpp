@@ -39,6 +39,7 @@ bool Generation::attach(const std::shared_ptr<Link>& link) {
   std::lock_guard lock(mutex_);
   if (peer_rank < 0 || peers_[peer_rank].link) return false;
   links_.push_back(link);
+  if (link->is_shared_memory()) neighbours_.push_back(link.get());
   peers_[peer_rank].link = link.get();
   if (final_notice_) link->notify(*final_notice_);
   segment_->doorbell().ring();
@@ -61,6 +62,7 @@ void Generation::detach_links() {
   std::vector<std::shared_ptr<Link>> detached;  // Destroyed after the lock is released.
   std::lock_guard lock(mutex_);
   for (Peer& peer : peers_) peer.link = nullptr;
+  neighbours_.clear();
   detached.swap(links_);
 }
 
@@ -87,6 +89,12 @@ void Generation::check_for_departed_peers() {
   for (int peer_rank = 0; peer_rank < static_cast<int>(peers_.size()); ++peer_rank) {
     if (!linked[peer_rank] && absent(peer_rank)) return revoke({Fault::kLeft, peer_rank, rank, {}});
   }
+}
+
+bool Generation::neighbour_gave_up() const {
+  std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+      neighbours_, [this](const Link* link) { return link->peer_gave_up_in() >= number; });
 }
 
 Call Generation::enter(uint32_t lane, int peer_rank, const Signature& signature) {

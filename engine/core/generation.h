@@ -68,6 +68,13 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
   // Revokes if this rank has entered a collective that a peer, having stopped, never will.
   void check_for_departed_peers();
 
+  // Call it before a stream is released from a failed call. The work behind that call passes its
+  // undefined output on, and reaches the neighbours' GPUs sooner than a notice reaches their hosts.
+  void give_up() const { segment_->control_block().gave_up = number; }
+  // Any thread, after it has seen a result that may stem from a neighbour's GPU. If it is true,
+  // this generation is about to stop. It means nothing once it has.
+  bool neighbour_gave_up() const;
+
   // Numbers a call and remembers it. `peer_rank` is -1 for a collective.
   Call enter(uint32_t lane, int peer_rank, const Signature& signature);
   std::optional<Call> recall(uint32_t lane, uint32_t call_number, int peer_rank) const;
@@ -116,6 +123,7 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
 
   mutable std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;
+  std::vector<const Link*> neighbours_;  // Those of `links_` that share memory.
   Fault fault_;
   std::optional<Notice> final_notice_;
   std::map<int, Call> peers_calls_;

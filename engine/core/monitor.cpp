@@ -18,8 +18,8 @@ constexpr int kBeatsPerTimeoutMin = 12;
 constexpr milliseconds kCloseGrace{50};
 constexpr int kNoticesPerTurn = 1024;
 
-// For a rank that discards its step, and a call that only the peer has made. No rank skips the vote,
-// and a peer that has entered that too has only been quicker to go on.
+// For a rank that discards its step, and a call that only the peer has made. No rank skips the
+// vote, and a peer that has entered that too has only been quicker to go on.
 bool may_have_skipped(const Generation& generation, const Link& link, const Call& call) {
   if (call.signature.purpose == kCommitPurpose) return false;
   const auto last = generation.recall(kCollectives, generation.entered(), -1);

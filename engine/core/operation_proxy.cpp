@@ -47,6 +47,7 @@ bool Operation::advance_proxy() {
 }
 
 void Operation::end_proxy(bool failed) {
+  if (failed && !is_standing_) generation().give_up();
   nanoseconds_ = proxy_->end(failed);
   generation().recorder->end_on_device(slot_, nanoseconds_, failed, overlapped_);
 }

@@ -128,6 +128,14 @@ void DeviceQueue::retire(uint64_t finished, uint64_t first_failed, uint64_t void
     DeviceCall& call = call_in(pending_.front());
     const bool is_void = call.is_copy && void_from && void_from <= call.call_number;
     if (call.ticket > finished || (is_void && !ends_void)) return;
+    if (follows_internode_calls) {
+      const bool is_doubtful = generation_->neighbour_gave_up();
+      if (generation_->stopped()) {
+        call.failed = true;
+      } else if (is_doubtful) {
+        return;  // A notice is about to say why.
+      }
+    }
     const nb::object held = std::move(pending_.front());
     pending_.pop_front();
     call.failed = call.failed || is_void || (first_failed && first_failed <= call.ticket);

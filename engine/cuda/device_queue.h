@@ -93,6 +93,9 @@ class DeviceQueue {
   const std::deque<nanobind::object>& pending() const { return pending_; }
 
   uint64_t ticket = 0;  // Of the last launch.
+  // Whether a peer's input may be the output of an internode call. That call's failure passes
+  // through no kernel, so a result then counts only while the generation is known to run.
+  bool follows_internode_calls = false;
 
  private:
   bool is_busy() const { return status_->finished.load(std::memory_order_acquire) < ticket; }

@@ -166,7 +166,7 @@ struct Fault {
     kTold,     // By the controller, which tells everybody itself.
     kSkipped,  // The culprit votes against the step, and has left out a call of a peer's.
     kInterrupted,
-    kNoRail,  // For data in the culprit's GPU.
+    kNoRail,        // For data in the culprit's GPU.
     kStrayRequest,  // In the queue of the culprit's window.
   };
   Kind kind = kNone;

@@ -35,6 +35,11 @@ class Counters {
   static constexpr size_t kBytes = 4096;
   static_assert(sizeof(Page) <= kBytes);
 
+  // That is `fault` in the status page of this rank's other kernels, if it has any.
+  explicit Counters(const std::atomic<uint64_t>* kernel_fault) : kernel_fault_(kernel_fault) {}
+
+  bool has_kernel_failed() const { return kernel_fault_ && *kernel_fault_; }
+
   Page& page() const { return *reinterpret_cast<Page*>(memory_.data()); }
 
   // Ends every wait of the GPU's, now and later.
@@ -49,6 +54,7 @@ class Counters {
   std::atomic<int> replays_pending{0};
 
  private:
+  const std::atomic<uint64_t>* const kernel_fault_;
   const Mapping memory_{Descriptor::shared_memory("elastic-comm-counters", kBytes).fd(),
                         Mapping::kWritable, kBytes};
 };

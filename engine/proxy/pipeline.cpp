@@ -49,6 +49,8 @@ bool Pipeline::start(Generation& generation, const Call& call) {
     links_.push_back(link);
   }
   if (setting_.counters->is_taken || page_.turn != setting_.token) return false;
+  // The input may then be undefined. The generation is about to stop, which fails this call.
+  if (setting_.counters->has_kernel_failed() || generation.neighbour_gave_up()) return false;
   const Striping striping{setting_.pool, &generation, setting_.streams};
   for (const Transfer& transfer : schedule_.transfers) {
     const Flow flow{generation.link(transfer.peer), generation.number, call, transfer.tag,

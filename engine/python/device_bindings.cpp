@@ -113,6 +113,7 @@ void bind_queue(nb::module_& m) {
       .def("retire", &DeviceQueue::retire)
       .def("retire_successes", &DeviceQueue::retire_successes)
       .def_rw("ticket", &DeviceQueue::ticket)
+      .def_rw("follows_internode_calls", &DeviceQueue::follows_internode_calls)
       .def("__len__", [](const DeviceQueue& queue) { return queue.pending().size(); })
       .def("oldest",
            [](const DeviceQueue& queue) {

@@ -223,6 +223,7 @@ void bind_generation(nb::module_& m) {
                shares_memory[g.rank_of(link->peer_id)] = link->is_shared_memory();
              return shares_memory;
            })
+      .def("neighbour_gave_up", &Generation::neighbour_gave_up)
       .def("check_for_departed_peers", &Generation::check_for_departed_peers)
       .def(
           "enter",

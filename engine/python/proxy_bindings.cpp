@@ -254,8 +254,9 @@ void bind_proxy(nb::module_& m) {
   counters.attr("LEFT_OFFSET") = offsetof(Counters::Page, left);
   counters.attr("VERIFIED_OFFSET") = offsetof(Counters::Page, verified);
   counters
-      .def(nb::new_([](Engine& engine) {
-        return HeldCounters{engine.shared_from_this(), std::make_shared<Counters>()};
+      .def(nb::new_([](Engine& engine, uintptr_t kernel_fault) {
+        const auto* word = reinterpret_cast<const std::atomic<uint64_t>*>(kernel_fault);
+        return HeldCounters{engine.shared_from_this(), std::make_shared<Counters>(word)};
       }))
       .def_prop_ro(
           "address",

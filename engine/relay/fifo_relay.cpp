@@ -39,11 +39,12 @@ class SendingRelay final : public FifoRelay {
   }
 
  private:
-  bool mirror() override {
+  bool mirror(const Generation& generation) override {
     bool moved = setting_.mirrors_hosts && mirror_host();
     // After a fault the sender's stream fills cells without waiting, and a forwarder may not have
-    // heard of it. `invalid` is set before that, and so is read after the cell.
-    while (vouched_ < flows_->puts.completed() && !counters_.invalid) {
+    // heard of it. Either mark is set before that, and so is read after the cell.
+    while (vouched_ < flows_->puts.completed() && !counters_.invalid &&
+           !generation.neighbour_gave_up()) {
       flows_->send({kSound, counters_.sender_failed[under_way_.front()]});
       under_way_.pop_front();
       ++vouched_;
@@ -111,7 +112,7 @@ class ReceivingRelay final : public FifoRelay {
   }
 
  private:
-  bool mirror() override {
+  bool mirror(const Generation&) override {
     bool moved = false;
     for (; landed_ < std::min(flows_->inboxes.arrived(), vouched_);
          ++landed_, under_way_.pop_front()) {
@@ -209,7 +210,7 @@ bool FifoRelay::advance(Generation& generation, const Call&) {
   for (const uint64_t cell : numbers_of(setting_.cells)) queued += counters_.queued[cell];
   bool moved = std::exchange(queued_seen_, queued) != queued;
   if (!has_closed_) {
-    moved |= mirror();
+    moved |= mirror(generation);
     if ((has_closed_ = may_close())) flows_->send({kClosed});
   }
   const auto on_note = [&](const Note& note) {

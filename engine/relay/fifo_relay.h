@@ -49,7 +49,7 @@ class FifoRelay : public Relay {
   FifoRelay(const Route& route, Setting setting);
 
   // Tells the peer what has changed in the counters. Says whether anything has.
-  virtual bool mirror() = 0;
+  virtual bool mirror(const Generation& generation) = 0;
   // False if the note is garbage.
   virtual bool accept(const Note& note) = 0;
   // Whether it will never need to send anything more.

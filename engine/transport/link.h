@@ -117,6 +117,8 @@ class Link {
   // Whether it has a rail other than the standby.
   virtual bool has_rails() const { return false; }
   virtual int data_fd() const { return -1; }
+  // ControlBlock::gave_up of a peer on this host.
+  virtual uint32_t peer_gave_up_in() const { return 0; }
   uint64_t received() const { return received_.load(std::memory_order_relaxed); }
 
   // The rest is for the driving thread only.

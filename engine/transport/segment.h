@@ -26,6 +26,8 @@ struct ControlBlock {
   // In generations up to these, what readers find in the owner's arrays or arena may be garbage.
   alignas(128) std::atomic<uint32_t> arrays_retired;
   std::atomic<uint32_t> arena_retired;
+  // The last generation in which the owner let its GPU go on behind a call that had failed.
+  std::atomic<uint32_t> gave_up;
   std::atomic<int> core;  // Where the owner last waited.
   // The count of sleeps * kSleepKinds + Sleep. It lets a peer ring only once for each sleep.
   alignas(128) std::atomic<uint32_t> sleep;

@@ -54,6 +54,7 @@ class ShmLink final : public Link {
   }
   bool is_shared_memory() const override { return true; }
   bool peer_has_retired() const override { return retired(Segment::kFirstRegion); }
+  uint32_t peer_gave_up_in() const override { return peer_control_block().gave_up; }
   std::optional<int> peer_core() const override {
     return peer_control_block().core.load(std::memory_order_relaxed);
   }

@@ -1,5 +1,6 @@
 """Messages and windows between processes that pose as hosts, with TCP between them."""
 
+import contextlib
 import os
 import signal
 import time
@@ -119,7 +120,8 @@ def forwarded(comm, folder):
         assert_equal(comm.recv(y, 0).get(), messages.message(messages.LARGE, 0))
 
 
-def as_if_isolated(comm, folder):
+@contextlib.contextmanager
+def isolated_rails():
     from elastic_comm.cuda.relays import fifo, links
 
     def has_rails(generation, peer):
@@ -129,6 +131,11 @@ def as_if_isolated(comm, folder):
         mock.patch.object(links, "has_rails", has_rails),
         mock.patch.object(fifo, "may_use", lambda *_: True),
     ):
+        yield
+
+
+def as_if_isolated(comm, folder):
+    with isolated_rails():
         return forwarded(comm, folder)
 
 

@@ -221,7 +221,7 @@ class HostStream:
 
     def move_to(self, comm):
         self._group, self._state = comm._usable_group(), None
-        self._counters = _engine.Counters(self._group.services.engine)
+        self._counters = _engine.Counters(self._group.services.engine, 0)
         self.comm = Child(self, self._group)
 
     def offer(self, group, on_gpu):

@@ -123,6 +123,8 @@ class InternodeBackend(Backend):
         if self._closed:
             raise closed_error(group)
         function, status = self._load(call.signature), self._kernels.status
+        if status.fault:  # No call begins after one, so that of an earlier generation must go.
+            self._kernels.catch_up(group.whole)
         halt_check = self._kernels.load(variants.HALT)["check"] if status.halts else None
         with self.gpu:
             is_captured, state = is_capturing(stream), self._state_of(group, call.signature)
@@ -204,7 +206,8 @@ class InternodeBackend(Backend):
                 counters.native.retire()  # Forgets the replays so far.
             self._states.clear()
             self._buffers.keep_only(whole.member_ids)
-            self._counters, self._whole, self._stream_id = Counters(self._engine), whole, None
+            self._counters = Counters(self._engine, self._kernels.status)
+            self._whole, self._stream_id = whole, None
 
     def _follow_last_call(self, counters: Counters, stream: int) -> None:
         stream_id = int(check(cu.cuStreamGetId(stream)))

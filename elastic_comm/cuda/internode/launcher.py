@@ -36,8 +36,8 @@ class Arrays:
 class Counters:
     """The page of engine/proxy/counters.h, which serves one generation."""
 
-    def __init__(self, engine: _engine.Engine) -> None:
-        self.native = _engine.Counters(engine)
+    def __init__(self, engine: _engine.Engine, status: abi.Status) -> None:
+        self.native = _engine.Counters(engine, ctypes.addressof(status) + abi.Status.fault.offset)
         self.address = pin(self.native.address, _engine.Counters.BYTES)
         self.is_captured = False
         self.ticket = 0  # Of the last call that was queued.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
-from elastic_comm.cuda.device.abi import DURATIONS_KEPT, Fault, Status
+from elastic_comm.cuda.device.abi import DURATIONS_KEPT, RANKS_MAX, Fault, Status
 from elastic_comm.cuda.device.context import PENDING_MAX
 from elastic_comm.cuda.device.driver import DriverError
 
@@ -75,6 +75,7 @@ class CompletionTracker:
             self.group, self.device_groups, self._semaphores, self._reported = group, {}, [], False
             self._call_log, self._next_call_number = None, 1
             status.first_failed = status.fault = status.revoked = 0
+            self.calls.follows_internode_calls = not group.shares_memory or group.size > RANKS_MAX
 
     def use_semaphores(self, semaphores: SupportsRelease, call_log: SupportsCallLog | None) -> None:
         """Only the whole group has a call log."""
@@ -170,6 +171,7 @@ class CompletionTracker:
         is_open = oldest and (
             oldest.ticket > finished
             or (oldest.is_copy and 0 < self._void_from() <= oldest.call_number)
+            or (self.calls.follows_internode_calls and group.generation.native.neighbour_gave_up())
         )
         if oldest and is_open and time.monotonic() > oldest.deadline:
             device_group = self.device_groups[oldest.call_number >> 32]

@@ -190,9 +190,12 @@ class MessageQueue:
         self.release_if_stopped()
         if not transfer.has_left_stream():
             return self._check_deadline(transfer)
-        # These two conditions are read only now, since both are set before a wait is released.
+        # These conditions are read only now, since each is set before a wait is released.
+        is_doubtful = isinstance(transfer.end, FifoReceiver) and (
+            transfer.end.is_invalid() or self._generation.native.neighbour_gave_up()
+        )
         is_void = transfer.end is not None and self._group.is_stopped()
-        if not is_void and isinstance(transfer.end, FifoReceiver) and transfer.end.is_invalid():
+        if is_doubtful and not is_void:
             return self._check_deadline(transfer)  # The sender is about to say why.
         if not (is_void or transfer.is_delivered()):
             return self._check_deadline(transfer)
