@@ -101,6 +101,7 @@ struct Status {
   u64 awaited_call;               // The serial number of the call that waited.
   u64 revoked;                    // The only field that the host writes while kernels run.
   u64 halts;                      // If set, a failure ends the CUDA context. See halt_if_asked().
+  u64 has_halted;                 // Set just before that.
   i64 durations[kDurationsKept];  // In nanoseconds, by ticket.
 };
 

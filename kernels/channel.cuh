@@ -81,7 +81,7 @@ class Channel {
     // only once it has to wait.
     const bool asks = info_.is_long && blockIdx.x == 0;
     bool alive = !failed;
-    if (rarely(failed)) halt_if_asked(*group_.status);
+    if (rarely(failed)) halt_after(failed, *group_.status);
     if (rarely(is_stale || overlaps || asks) && threadIdx.x == 0 && alive) {
       const Fault fault = is_stale       ? kStaleGraph
                           : overlaps     ? kOverlap
@@ -280,7 +280,10 @@ class Channel {
   __device__ bool is_revoked() const { return load_relaxed(&group_.status->revoked); }
 
   __device__ bool may_wait_for(u32 peer, i64 start) const {
-    if (load_relaxed(&rank_state().failed)) return false;
+    if (const u32 failed = load_relaxed(&rank_state().failed)) {
+      halt_after(failed, *group_.status);
+      return false;
+    }
     store_relaxed(&group_.status->awaited_rank, peer);
     store_relaxed(&group_.status->awaited_call, launch_.serial + position_);
     // This rank's host may be frozen. Its kernel should then stop once the peer has moved on,

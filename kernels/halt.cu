@@ -6,7 +6,5 @@ using namespace elastic;
 // `verified` and kReleased are those of engine/proxy/counters.h.
 extern "C" __global__ void elastic_comm_halt_check(const u64* verified, Status* status) {
   constexpr u64 kReleased = u64{1} << 62;
-  if (load_acquire(verified) < kReleased || !load_relaxed(&status->halts)) return;
-  if (!load_relaxed(&status->fault)) store_release(&status->fault, kRevoked);
-  halt_if_asked(*status);
+  if (load_acquire(verified) >= kReleased) halt_as_revoked(*status);
 }

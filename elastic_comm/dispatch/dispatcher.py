@@ -6,7 +6,7 @@ A child may have a branch of it instead, whose GPU backends share neither memory
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from elastic_comm.backend.base import Backend, FastCall, FastStart, Request, decline
@@ -168,17 +168,17 @@ class Dispatcher:
 
     def start_halting(self, device: int, advice: str) -> None:
         """From now on a kernel that fails ends the CUDA context, also in later branches."""
-        self.backends.use_gpu(device)
-        self.halting.start(advice)
+        self.halting.start(self.backends.use_gpu(device).device, advice)
         self.halting.add(self.backends.get(intranode))
 
     def stop_halting(self) -> None:
         """Waits for the calls that nobody else will wait for."""
         if self.halting.is_on and self._whole is not None:
             self.halting.is_on = False
-            with contextlib.suppress(CommError, MismatchError):
+            with _deferring_errors(self._whole):
                 self.drain(self._whole)
-            self.halting.end()
+            if not self._is_busy():
+                self.halting.end()
 
     def branch(self, child: Group, device: int) -> tuple["Dispatcher", Group]:
         """Returns a dispatcher for that child alone, and the child as it must be passed to it.
@@ -194,11 +194,13 @@ class Dispatcher:
         return branch, whole.child(child.id, child.members, ordered=True)
 
     def close_branch(self, branch: "Dispatcher") -> None:
-        """Waits for its work. If that fails, the branch stays until this dispatcher closes."""
+        """Waits for the GPU's calls. If one fails, the branch stays until this dispatcher ends."""
         if (whole := self._branches.get(branch)) is None or whole.is_stopped():
             return
-        with contextlib.suppress(CommError, MismatchError, RuntimeError):
-            branch.drain(whole)
+        assert self._whole is not None
+        with _deferring_errors(whole):
+            # Freeing would wait for the other groups' calls too, and notice no failure of theirs.
+            self._drain_backends(self._whole)
             self.halting.remove(branch.backends.get(intranode))
             del self._branches[branch]
             branch.close()
@@ -212,6 +214,15 @@ class Dispatcher:
         if halted := self.halting.has_halted:
             self.poll()
         return halted
+
+    @contextlib.contextmanager
+    def _until_halted(self) -> Iterator[None]:
+        """Ends the waits in the block quietly if a failed call halts the GPU."""
+        try:
+            yield
+        except RuntimeError:
+            if not self.has_halted():
+                raise
 
     def copy_from_host(self, view: View, array: Any) -> None:
         self._host.copy_from_host(view, array)
@@ -229,24 +240,29 @@ class Dispatcher:
             backend.enter(whole)
 
     def let_go(self) -> None:
-        self._in_flight.let_go()
-        for branch in self._branches.copy():
-            branch.let_go()
+        with self._until_halted():
+            self._in_flight.let_go()
+            for branch in self._branches.copy():
+                branch.let_go()
 
     def drain(self, whole: Group) -> None:
         """Waits for all work, on every stream too, and raises unless all of it succeeded."""
         self._take_turn()
         try:
-            self._in_flight.settle()
-            for backend in self.backends.newest_first:
-                backend.drain(whole)
-            for branch, its_whole in self._branches.copy().items():
-                branch.drain(its_whole)
+            if not self.has_halted():
+                self._in_flight.settle()
+                self._drain_backends(whole)
         except RuntimeError:
             if not self.has_halted():
                 raise
         if whole.generation.native.stopped:
             raise whole.error()
+
+    def _drain_backends(self, whole: Group) -> None:
+        for backend in self.backends.newest_first:
+            backend.drain(whole)
+        for branch, its_whole in self._branches.copy().items():
+            branch.drain(its_whole)
 
     def leave(self) -> None:
         """Before an orderly close, while the links still work."""
@@ -273,13 +289,32 @@ class Dispatcher:
     def close(self) -> None:
         self._take_turn()
         self.halting.is_on = False
-        self._in_flight.settle()
+        if not self.has_halted():
+            with self._until_halted():
+                self._in_flight.settle()
         if self._whole is not None:
             self.stop(self._whole.generation.number)  # One's work may be queued behind another's.
+        if self.has_gpu:
+            from elastic_comm.cuda.device.context import GRACE_SECONDS, never_freed
+
+            # Freeing waits in the driver for the whole GPU, whose work never ends after a trap.
+            if not self.halting.comes_to_rest(self._is_busy, GRACE_SECONDS):
+                never_freed.add(self)
+                return
         for branch in self._branches.copy():
             branch.close()
         for backend in self.backends.newest_first:
             backend.close()
+
+
+@contextlib.contextmanager
+def _deferring_errors(whole: Group) -> Iterator[None]:
+    """Leaves a failure in the block for a later call to raise, or else for `close`."""
+    has_raised = whole.generation.has_raised
+    try:
+        yield
+    except (CommError, MismatchError, RuntimeError):
+        whole.generation.has_raised = has_raised
 
 
 def _is_sent_from_gpu(call: Call) -> bool:

@@ -5,19 +5,23 @@ reads a tensor. So the failing kernel traps, after which the CUDA context runs a
 """
 
 import logging
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from elastic_comm.backend.group import Group
 
 if TYPE_CHECKING:
+    from elastic_comm.cuda.device.driver import Device
     from elastic_comm.cuda.intranode.backend import IntranodeBackend
 
 logger = logging.getLogger(__name__)
 
+_SLEEP_SECONDS = 1e-3
+
 
 class Halting:
-    """Any thread may call it, and it never blocks."""
+    """Any thread may call it, and only `comes_to_rest` blocks."""
 
     def __init__(self) -> None:
         self.is_on = False
@@ -25,8 +29,9 @@ class Halting:
         self._backends: set[IntranodeBackend] = set()
         self._is_explained = False
 
-    def start(self, advice: str) -> None:
+    def start(self, device: "Device", advice: str) -> None:
         self.is_on, self._advice = True, advice
+        device.has_halted = lambda: self.has_halted
 
     def end(self) -> None:
         """No call may be pending."""
@@ -36,7 +41,6 @@ class Halting:
 
     def add(self, kernels: "IntranodeBackend") -> None:
         kernels.status.halts = 1
-        kernels.tracker.has_halted = lambda: self.has_halted
         self._backends.add(kernels)
 
     def remove(self, kernels: "IntranodeBackend") -> None:
@@ -44,7 +48,17 @@ class Halting:
 
     @property
     def has_halted(self) -> bool:
-        return any(kernels.status.fault for kernels in self._backends.copy())
+        backends = self._backends
+        return bool(backends) and any(kernels.status.has_halted for kernels in backends.copy())
+
+    def comes_to_rest(self, is_busy: Callable[[], bool], seconds: float) -> bool:
+        """Whether no call has halted the GPU, and none is left that may."""
+        deadline = time.monotonic() + seconds
+        while self._backends and is_busy():
+            if self.has_halted or time.monotonic() > deadline:
+                return False
+            time.sleep(_SLEEP_SECONDS)
+        return not self.has_halted
 
     def explain(self, whole: Group | None, is_busy: Callable[[], bool]) -> None:
         """Logs the cause once, if possible before the trap, since CUDA's error will name none."""

@@ -91,6 +91,7 @@ class Status(Structure):
         ("awaited_call", c_uint64),
         ("revoked", c_uint64),
         ("halts", c_uint64),
+        ("has_halted", c_uint64),
         ("durations", c_int64 * DURATIONS_KEPT),
     )
 

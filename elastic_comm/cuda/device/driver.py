@@ -68,6 +68,8 @@ class Device:
         self.is_hopper_or_later = major >= 9
         # For TMA's buffers, on the GPUs for which kernels/memory.cuh has it.
         self.bulk_shared_bytes = BULK_SHARED_BYTES if 9 <= major < 12 else 0
+        # Whether a kernel of ours has ended the context. CUDA's queries may not say so at once.
+        self.has_halted: Callable[[], bool] = lambda: False
         with self.setting_up():
             self.side_stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
 
@@ -101,7 +103,12 @@ class Device:
     def check_health(self) -> None:
         """Raises if a fault in some kernel has broken the context."""
         with self.setting_up():
-            is_ready(cu.cuStreamQuery(self.side_stream))
+            self._is_ready(cu.cuStreamQuery(self.side_stream))
+
+    def _is_ready(self, result: tuple[Any, ...]) -> bool:
+        if self.has_halted():
+            raise DriverError("a call has failed on the GPU, which runs nothing more")
+        return is_ready(result)
 
     @contextlib.contextmanager
     def all_work(self) -> Iterator[Callable[[], bool]]:
@@ -110,7 +117,7 @@ class Device:
             event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
                 check(cu.cuCtxRecordEvent(self.context, event))
-                yield lambda: is_ready(cu.cuEventQuery(event))
+                yield lambda: self._is_ready(cu.cuEventQuery(event))
             finally:
                 cu.cuEventDestroy(event)
 

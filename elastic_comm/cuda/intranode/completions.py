@@ -10,7 +10,6 @@ from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device.abi import DURATIONS_KEPT, RANKS_MAX, Fault, Status
 from elastic_comm.cuda.device.context import PENDING_MAX
-from elastic_comm.cuda.device.driver import DriverError
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.intranode.device_group import DeviceGroup
@@ -52,8 +51,6 @@ class CompletionTracker:
     def __init__(self, status: Status, check_context: Callable[[], None]) -> None:
         self._status = status
         self._check_context = check_context
-        # Whether a kernel of this process has asked to end the context.
-        self.has_halted: Callable[[], bool] = lambda: False
         self.calls = _engine.DeviceQueue(status, Status.durations.offset, DURATIONS_KEPT)
         self._lock = threading.RLock()  # It is reentrant, since a signal handler may abort.
         self._semaphores: list[SupportsRelease] = []
@@ -202,14 +199,13 @@ class CompletionTracker:
         start = checked = time.monotonic()
         while not condition():
             now = time.monotonic()
-            if now - start >= seconds:
-                return False
-            if now - checked > _CHECK_SECONDS:
-                # After a fault in any kernel, including the user's, nothing ever finishes.
+            # After a fault in any kernel, including the user's, nothing ever finishes. A long wait
+            # may be made of short ones, so the end of each checks too.
+            if (is_over := now - start >= seconds) or now - checked > _CHECK_SECONDS:
                 self._check_context()
-                if self.has_halted():  # CUDA does not promise that a query of it says so at once.
-                    raise DriverError("a call has failed on the GPU, which runs nothing more")
                 checked = now
+            if is_over:
+                return False
             if now - start > _SPIN_SECONDS:
                 time.sleep(min((now - start) / 16, _SLEEP_SECONDS_MAX))
         return True

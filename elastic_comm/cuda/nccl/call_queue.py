@@ -53,6 +53,8 @@ class NcclOperation:
             self.ended.wait(min(left, SIGNAL_CHECK_SECONDS))
         if self._call_queue.broken is not None:
             raise self._call_queue.broken
+        if not self.ended.is_set():
+            self._call_queue.gpu.check_health()
         return self.ended.is_set()
 
 
@@ -60,7 +62,7 @@ class CallQueue:
     """Calls are queued one at a time. Any thread may `poll` and `stop`, which never block."""
 
     def __init__(self, gpu: Device, group: Group) -> None:
-        self._gpu, self.generation = gpu, group.generation
+        self.gpu, self.generation = gpu, group.generation
         self.checks = Checks(group)
         self.communicator: NcclCommunicator | None = None
         self.broken: DriverError | None = None
@@ -105,7 +107,7 @@ class CallQueue:
         self._wakeup.release()
 
     def _watch(self) -> None:
-        with self._gpu.setting_up():
+        with self.gpu.setting_up():
             while self._wakeup.acquire() and self._launched:
                 self._follow(self._launched.popleft())
             for events in self._events:

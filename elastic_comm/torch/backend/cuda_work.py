@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,8 @@ from elastic_comm.torch.backend.work import FAILURES, Finisher, Work, for_torch
 from elastic_comm.torch.backend.world import World
 
 Stream = Any
+
+_SPIN_SECONDS, _SLEEP_SECONDS_MAX = 200e-6, 1e-3
 
 
 # PyTorch's public ways to find and change the current stream would take a third of a call's time.
@@ -75,6 +78,19 @@ def with_cause(error: Exception, world: World) -> Exception:
     """Once a failed call has halted the GPU, CUDA fails everything and does not say why."""
     cause = None if isinstance(error, FAILURES) else world.why_gpu_halted()
     return for_torch(cause if isinstance(cause, Exception) else error)
+
+
+def synchronize(stream: Stream, world: World) -> None:
+    """As `stream.synchronize()`, but it does not rely on CUDA to end once the GPU has halted."""
+    began = time.monotonic()
+    try:
+        while not stream.query():
+            if world.halting.has_halted:
+                raise RuntimeError("a call has failed on the GPU, which runs nothing more")
+            if (waited := time.monotonic() - began) > _SPIN_SECONDS:
+                time.sleep(min(waited / 16, _SLEEP_SECONDS_MAX))
+    except RuntimeError as error:
+        raise with_cause(error, world) from None
 
 
 class CudaWork(Work):
@@ -152,7 +168,7 @@ class CudaWork(Work):
     def _deliver(self, calls: Started) -> None:
         if calls.afterwards:
             super()._deliver(calls)
-            self._origin.synchronize()
+            synchronize(self._origin, self._world)
 
     def is_completed(self) -> bool:
         if self._error is not None:

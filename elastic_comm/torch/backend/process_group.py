@@ -16,7 +16,7 @@ from elastic_comm.api.integration import MessageProbe
 from elastic_comm.torch.backend import BACKEND
 from elastic_comm.torch.backend.any_source import AnySourceWork
 from elastic_comm.torch.backend.calls import Calls, Tensor, require_defined
-from elastic_comm.torch.backend.cuda_work import CudaWork, SideStream, current_stream, with_cause
+from elastic_comm.torch.backend.cuda_work import CudaWork, SideStream, current_stream, synchronize
 from elastic_comm.torch.backend.modes import NO_TENSOR, Operator, is_watched, run_watched
 from elastic_comm.torch.backend.repeats import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Repeats
 from elastic_comm.torch.backend.work import (
@@ -130,13 +130,10 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._repeats.start(collective, x, out, opts, self._timeout)
 
     def barrier(self, opts: Any = _DEFAULTS) -> Work:
-        if self.world.gpu is not None and not opts.asyncOp:
-            try:  # As NCCL's barrier does.
-                current_stream(self.world.gpu).synchronize()
-                if side := self._streams.get(None):
-                    side.stream.synchronize()
-            except RuntimeError as error:
-                raise with_cause(error, self.world) from None
+        if self.world.gpu is not None and not opts.asyncOp:  # As NCCL's barrier does.
+            synchronize(current_stream(self.world.gpu), self.world)
+            if side := self._streams.get(None):
+                synchronize(side.stream, self.world)
         return self._run(("barrier", NO_TENSOR, self, []), Calls.barrier, [], [], opts)
 
     def broadcast(self, tensors: Tensors | Tensor, opts: Any = _DEFAULTS, root: int = 0) -> Work:
