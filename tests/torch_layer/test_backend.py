@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import sys
+import time
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -25,6 +26,7 @@ from support.commands import Command
 from support.hosts import Cluster
 from support.workers import WAIT_SECONDS, freeze, hear, meet, results, tell
 from torch._subclasses import FakeTensorMode
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,6 +43,45 @@ def test_every_operation_on_the_world_and_on_subgroups():
 
 def test_complex_reductions_and_conjugate_and_negative_views():
     run_ranks(3, check_numbers, "cpu")
+
+
+def call_in_callbacks():
+    """Returns the gradients under PowerSGD, whose calls for different buckets look alike."""
+    rank, first, second = dist.get_rank(), torch.ones(1), torch.full((1,), 10.0)
+    torch.manual_seed(rank)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(32, 32) for _ in range(6)))
+    model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.004)
+    for _ in range(2):
+        model(torch.randn(4, 32)).sum().backward()
+    # Without a hook, no bucket waits for the one before it.
+    assert dist.group.WORLD._finishers[None]._callbacks_ended is None
+
+    def callback(_):
+        time.sleep(0.1)
+        dist.all_reduce(first)
+
+    if rank:  # Rank 0 then has a future that is not complete.
+        meet(2)
+    work = dist.all_reduce(torch.ones(1), async_op=True)
+    if rank:
+        work.wait()
+    future = work.get_future().then(callback)
+    if not rank:
+        meet(2)
+    dist.all_reduce(second)
+    future.wait()
+    assert (first.item(), second.item()) == (2, 20)
+
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    for _ in range(6):
+        model(torch.randn(4, 32)).sum().backward()
+    return [each.grad.tolist() for each in model.parameters()]
+
+
+def test_calls_in_a_futures_callback_come_before_the_next_call_as_with_nccl():
+    first, second = run_ranks(2, call_in_callbacks)
+    assert first == second
 
 
 class Watcher(TorchDispatchMode):

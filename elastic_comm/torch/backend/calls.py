@@ -200,10 +200,14 @@ def _name(op: Any) -> str:
     return _NAMES[op.op.value]
 
 
+def awaited(tensor: Tensor) -> Tensor:
+    """A functional collective's result as a plain tensor, for which the current stream waits."""
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
 def _plain(tensor: Tensor) -> Tensor:
     """The same memory, out of autograd's sight."""
-    if type(tensor).__name__ == "AsyncCollectiveTensor":
-        tensor = tensor.trigger_wait()
+    tensor = awaited(tensor)
     if tensor.layout is not torch.strided:
         raise TypeError(f"this operation takes dense tensors, not {tensor.layout}")
     return tensor.detach() if tensor.requires_grad else tensor

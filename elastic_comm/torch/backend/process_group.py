@@ -15,7 +15,7 @@ import torch.distributed as dist
 from elastic_comm.api.integration import MessageProbe
 from elastic_comm.torch.backend import BACKEND
 from elastic_comm.torch.backend.any_source import AnySourceWork
-from elastic_comm.torch.backend.calls import Calls, Tensor, require_defined
+from elastic_comm.torch.backend.calls import Calls, Tensor, awaited, require_defined
 from elastic_comm.torch.backend.cuda_work import CudaWork, SideStream, current_stream, synchronize
 from elastic_comm.torch.backend.modes import NO_TENSOR, Operator, is_watched, run_watched
 from elastic_comm.torch.backend.repeats import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, Repeats
@@ -23,6 +23,7 @@ from elastic_comm.torch.backend.work import (
     FAILURES,
     Finisher,
     JointWork,
+    Timeout,
     Work,
     for_torch,
     seconds_of,
@@ -96,6 +97,7 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
 
         def make_calls() -> Calls:
             if lane is None:
+                self._await_callbacks(timeout)
                 group = self.world.group(self._name, self._ranks, on_gpu=on_gpu)
                 if on_gpu and self._repeats is None and not self.world.blocking_wait:
                     self._repeats = Repeats(self.world, group, finisher, self._side_stream(None))
@@ -111,6 +113,8 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
         if on_gpu:
             if (gpu := tensors[0].get_device()) != self.world.gpu:
                 self.world.use_gpu(gpu)
+            # Not on the side stream, since a functional collective is waited for only once.
+            tensors = [awaited(tensor) for tensor in tensors]
             side = self._side_stream(lane) if is_async and not tensors[0].is_sparse else None
             work: Work = CudaWork(outputs, tensors, finisher, self.world, side)
         else:
@@ -120,12 +124,23 @@ class ElasticGroup(dist.ProcessGroup):  # type: ignore[misc]
             self._coalesced.append(work)
         return work
 
+    def _await_callbacks(self, timeout: float) -> None:
+        """NCCL runs a future's callbacks at once, so hooks such as PowerSGD make calls in them.
+
+        Here they run on a thread, and ranks would order those calls and this one differently.
+        """
+        if not self._finishers[None].await_callbacks(timeout):
+            self.world.comm.revoke()
+            raise Timeout(f"an earlier call's future has not run its callbacks in {timeout:g} s")
+
     def _side_stream(self, lane: object) -> SideStream:
         assert self.world.gpu is not None
         return self._streams.get(lane) or self._streams.setdefault(lane, SideStream(self.world.gpu))
 
     def _repeat(self, collective: int, x: Tensor, out: Tensor | None, opts: Any) -> Work | None:
         if self._repeats is None or self._coalesced is not None:
+            return None
+        if not self._finishers[None].await_callbacks(0):
             return None
         return self._repeats.start(collective, x, out, opts, self._timeout)
 

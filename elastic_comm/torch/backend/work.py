@@ -1,6 +1,7 @@
 """PyTorch's `Work` for an operation in flight: its future and its errors."""
 
 import atexit
+import inspect
 import threading
 import time
 from collections import deque
@@ -60,6 +61,18 @@ class Finisher:
         self._jobs: deque[Callable[[], None]] = deque()
         self._lock = threading.Lock()
         self._running = False
+        self._callbacks_ended: threading.Event | None = None
+
+    def mark_callbacks(self) -> None:
+        """The jobs so far may run a script's callbacks."""
+        if threading.current_thread() not in _finishing:
+            self._callbacks_ended = ended = threading.Event()
+            self.add(ended.set)
+
+    def await_callbacks(self, seconds: float) -> bool:
+        """Whether they have ended in time. A callback does not wait for itself."""
+        ended = self._callbacks_ended
+        return ended is None or threading.current_thread() in _finishing or ended.wait(seconds)
 
     def add(self, job: Callable[[], None]) -> None:
         if threading.current_thread() in _finishing:
@@ -185,6 +198,8 @@ class Work(dist.Work):  # type: ignore[misc]
                 self._complete(inner)
             else:
                 self._finisher.add(lambda: self._complete(inner))
+                if _is_asked_by_python():
+                    self._finisher.mark_callbacks()
         return self._future
 
     def _new_future(self) -> Any:
@@ -200,6 +215,13 @@ class Work(dist.Work):  # type: ignore[misc]
             future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
         else:
             future.set_result(self._result)
+
+
+def _is_asked_by_python() -> bool:
+    """For `get_future`. DDP's own reducer asks from C++, and its callbacks make no calls."""
+    frame = inspect.currentframe()
+    caller = frame and frame.f_back and frame.f_back.f_back
+    return caller is not None and "get_future" in caller.f_code.co_names
 
 
 class JointWork(Work):
