@@ -7,6 +7,7 @@ import os
 from typing import Any, NamedTuple, Self
 
 from elastic_comm.cuda.device.driver import Device, DriverError, check, cu
+from elastic_comm.cuda.device.pinned_file import PinnedFile, new_file
 from elastic_comm.util.integers import ceil_div
 
 _DESCRIPTOR = cu.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
@@ -95,58 +96,60 @@ class DeviceMemory:
 class HostPage:
     """Host pages that the device can access. They map a file, or else anonymous memory."""
 
-    def __init__(
-        self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE, read_only: bool = False
-    ) -> None:
+    def __init__(self, descriptor: int = -1, nbytes: int = mmap.PAGESIZE) -> None:
         self.buffer = mmap.mmap(descriptor, nbytes)
         self.host_address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
-        self.address = pin(self.host_address, nbytes, read_only)
+        self.address = pin(self.host_address, nbytes)
 
     def close(self) -> None:
         """Unregisters the pages. They stay mapped, since another thread may be about to revoke."""
         cu.cuMemHostUnregister(self.host_address)
 
 
-class PinnedMemory(HostPage):
+class _Pinning(NamedTuple):
+    read_only: bool = False
+
+    def pin(self, address: int, nbytes: int) -> int:
+        return pin(address, nbytes, self.read_only)
+
+    def unpin(self, address: int) -> None:
+        cu.cuMemHostUnregister(address)
+
+
+class PinnedMemory(PinnedFile):
     """Host memory with the methods of `DeviceMemory`, for GPUs that cannot map each other's."""
 
-    def __init__(self, descriptor: int, nbytes: int, read_only: bool = False) -> None:
-        """It takes the descriptor over."""
-        try:
-            super().__init__(descriptor, nbytes, read_only)
-        except BaseException:
-            os.close(descriptor)
-            raise
-        self._descriptor = descriptor
+    _descriptor: int | None = None  # Only its owner keeps one.
 
     @classmethod
     def allocate(cls, device: Device, nbytes: int) -> Self:
         try:
             with contextlib.ExitStack() as undo:
-                descriptor = os.memfd_create("elastic-comm-pinned")
+                descriptor = new_file("elastic-comm-pinned", nbytes)
                 undo.callback(os.close, descriptor)
-                # The pages then lie on the NUMA node of their owner.
-                os.posix_fallocate(descriptor, 0, nbytes)
+                memory = cls(_Pinning(), os.dup(descriptor), nbytes)
                 undo.pop_all()
-            return cls(descriptor, nbytes)
         except OSError as problem:
             raise DriverError(f"cannot allocate {nbytes} bytes to pin: {problem}") from None
+        memory._descriptor = descriptor
+        return memory
 
     @classmethod
     def of_peer(cls, device: Device, descriptor: int, nbytes: int, writable: bool = False) -> Self:
-        return cls(descriptor, nbytes, not writable and device.can_pin_read_only())
+        return cls(_Pinning(not writable and device.can_pin_read_only()), descriptor, nbytes)
 
     def clear(self, device: Device) -> None:
-        ctypes.memset(self.host_address, 0, len(self.buffer))
+        ctypes.memset(self.host_address, 0, self.nbytes)
 
     def export(self) -> int:
+        assert self._descriptor is not None
         return os.dup(self._descriptor)
 
     def close(self) -> None:
-        """No kernel may use it any more."""
         super().close()
-        self.buffer.close()
-        os.close(self._descriptor)
+        del self.mapping
+        if self._descriptor is not None:
+            os.close(self._descriptor)
 
 
 class GpuMemory(NamedTuple):

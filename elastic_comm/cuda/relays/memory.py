@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from elastic_comm.core import _engine
+from elastic_comm.cuda.device.pinned_file import PinnedFile, Pinner, new_file
 from elastic_comm.host.rdma import gpudirect
 from elastic_comm.host.rdma.gpudirect import GpuDirect
 
@@ -21,13 +22,8 @@ class OnGpu(gpudirect.Memory, Protocol):
     def close(self) -> None: ...
 
 
-class Gpu(Protocol):
+class Gpu(Pinner, Protocol):
     """Any thread may call it. A failure is a `RuntimeError`."""
-
-    def pin(self, address: int, nbytes: int) -> int:
-        """Returns the address at which the GPU finds that host memory."""
-
-    def unpin(self, address: int) -> None: ...
 
     def allocate(self, nbytes: int) -> OnGpu:
         """At least that much, of a kind that RDMA devices may register."""
@@ -59,10 +55,9 @@ class Buffers:
     def shared(self, nbytes: int) -> tuple[Buffer, int]:
         """Zeroed pinned memory, and a descriptor of it that the caller must close."""
         with contextlib.ExitStack() as on_failure:
-            descriptor = os.memfd_create("elastic-comm-relay")
-            on_failure.callback(os.close, descriptor)
             with self._direct.near_the_cards():
-                os.posix_fallocate(descriptor, 0, nbytes)
+                descriptor = new_file("elastic-comm-relay", nbytes)
+            on_failure.callback(os.close, descriptor)
             buffer = self.map(os.dup(descriptor), nbytes, on_gpu=False)
             on_failure.pop_all()
         return buffer, descriptor
@@ -73,13 +68,9 @@ class Buffers:
             memory = self._gpu.map(descriptor, nbytes)
             self._undo.callback(memory.close)
             return Buffer(memory.address, 0, nbytes, on_gpu=memory)
-        try:
-            mapping = _engine.Mapping(descriptor, nbytes)
-        finally:
-            os.close(descriptor)
-        address = self._gpu.pin(mapping.address, nbytes)
-        self._undo.callback(lambda: self._gpu.unpin(mapping.address))
-        return Buffer(address, mapping.address, nbytes, mapping)
+        file = PinnedFile(self._gpu, descriptor, nbytes)
+        self._undo.callback(file.close)
+        return Buffer(file.address, file.host_address, nbytes, file.mapping)
 
     def register(self, buffer: Buffer, offset: int = 0) -> _engine.RegisteredMemory:
         """Lets puts use pinned memory from that offset on."""
