@@ -112,14 +112,11 @@ def ours(ranks, host, job):
         yield collective
 
 
-@contextlib.contextmanager
-def nccl(ranks, host, path, settings, size, mailbox):
-    """A host's ranks share a process, so that on one GPU their kernels run side by side."""
+def connect_nccl(ranks, host, path, settings, size, mailbox):
+    """Over sockets. Returns a function that calls NCCL, and those ranks' communicators."""
     import cupy
 
     settings = settings | {"HOSTID": host, "SOCKET_IFNAME": "lo", "NET": "Socket"}
-    if len({gpu_of(rank) for rank in ranks}) < len(ranks):
-        settings |= {"MULTI_RANK_GPU_ENABLE": 1, "MAX_CTAS": 128 // len(ranks)}
     os.environ.update({f"NCCL_{name}": str(value) for name, value in settings.items()})
     library = ctypes.CDLL(str(path))
     library.ncclGetErrorString.restype = ctypes.c_char_p
@@ -128,26 +125,36 @@ def nccl(ranks, host, path, settings, size, mailbox):
         if status := getattr(library, f"nccl{name}")(*arguments):
             raise RuntimeError(f"nccl{name}: {library.ncclGetErrorString(status).decode()}")
 
+    if 0 in ranks:
+        call("GetUniqueId", byref(name := UniqueId()))
+        mailbox.put(bytes(name))
+    else:
+        name = UniqueId.from_buffer_copy(mailbox.get(timeout=TIMEOUT_SECONDS))
+    comms = {rank: c_void_p() for rank in ranks}
+    call("GroupStart")
+    for rank, comm in comms.items():
+        cupy.cuda.Device(gpu_of(rank)).use()
+        call("CommInitRank", byref(comm), size, name, rank)
+    call("GroupEnd")
+    return call, comms
+
+
+@contextlib.contextmanager
+def nccl(ranks, host, path, settings, size, mailbox):
+    """A host's ranks share a process, so that on one GPU their kernels run side by side."""
+    if len({gpu_of(rank) for rank in ranks}) < len(ranks):
+        settings = settings | {"MULTI_RANK_GPU_ENABLE": 1, "MAX_CTAS": 128 // len(ranks)}
+    call, comms = connect_nccl(ranks, host, path, settings, size, mailbox)
+
     def collective(name, inputs, outputs, streams):
         call("GroupStart")
-        for comm, x, out, stream in zip(comms, inputs, outputs, streams, strict=True):
+        for comm, x, out, stream in zip(comms.values(), inputs, outputs, streams, strict=True):
             count = c_size_t(x.size // size if name == "all_to_all" else x.size)
             arrays = c_void_p(x.data.ptr), c_void_p(out.data.ptr), count, _FLOAT32
             reduction = [_SUM] * (name == "all_reduce")
             call(_NCCL_NAMES[name], *arrays, *reduction, comm, c_void_p(stream.ptr))
         call("GroupEnd")
 
-    if 0 in ranks:
-        call("GetUniqueId", byref(name := UniqueId()))
-        mailbox.put(bytes(name))
-    else:
-        name = UniqueId.from_buffer_copy(mailbox.get(timeout=TIMEOUT_SECONDS))
-    comms = [c_void_p() for _ in ranks]
-    call("GroupStart")
-    for comm, rank in zip(comms, ranks, strict=True):
-        cupy.cuda.Device(gpu_of(rank)).use()
-        call("CommInitRank", byref(comm), size, name, rank)
-    call("GroupEnd")
     yield collective
 
 

@@ -8,14 +8,12 @@ kept to its sockets. The window's ranks share a process for the same reason.
 import argparse
 import concurrent.futures
 import contextlib
-import ctypes
-import os
 import statistics
 import sys
 import time
 import traceback
 import uuid
-from ctypes import byref, c_size_t, c_void_p
+from ctypes import c_size_t, c_void_p
 from typing import NamedTuple
 from unittest import mock
 
@@ -23,7 +21,7 @@ from gpu_hosts import (
     OURS,
     TIMEOUT_SECONDS,
     Team,
-    UniqueId,
+    connect_nccl,
     installed_nccl,
     processes,
     spread,
@@ -92,19 +90,10 @@ def ours(ranks, host, job):
 
 @contextlib.contextmanager
 def nccl(ranks, host, path, settings, mailbox):
-    import cupy
-
-    settings = settings | {"HOSTID": host, "SOCKET_IFNAME": "lo", "NET": "Socket"}
     if len(ranks) > 1:
-        settings |= {"MULTI_RANK_GPU_ENABLE": 1, "SHM_DISABLE": 1}
+        settings = settings | {"MULTI_RANK_GPU_ENABLE": 1, "SHM_DISABLE": 1}
         switch_peer_access_off(path)
-    os.environ.update({f"NCCL_{name}": str(value) for name, value in settings.items()})
-    library = ctypes.CDLL(str(path))
-    library.ncclGetErrorString.restype = ctypes.c_char_p
-
-    def call(name, *arguments):
-        if status := getattr(library, f"nccl{name}")(*arguments):
-            raise RuntimeError(f"nccl{name}: {library.ncclGetErrorString(status).decode()}")
+    call, comms = connect_nccl(ranks, host, path, settings, 2, mailbox)
 
     def exchange(sends, receives, streams):
         call("GroupStart")
@@ -114,17 +103,6 @@ def nccl(ranks, host, path, settings, mailbox):
                 call(name, *data, 1 - rank, comms[rank], c_void_p(streams[rank].ptr))
         call("GroupEnd")
 
-    if 0 in ranks:
-        call("GetUniqueId", byref(name := UniqueId()))
-        mailbox.put(bytes(name))
-    else:
-        name = UniqueId.from_buffer_copy(mailbox.get(timeout=TIMEOUT_SECONDS))
-    comms = {rank: c_void_p() for rank in ranks}
-    call("GroupStart")
-    for rank, comm in comms.items():
-        cupy.cuda.Device(gpu_of(rank)).use()
-        call("CommInitRank", byref(comm), 2, name, rank)
-    call("GroupEnd")
     yield exchange
 
 
