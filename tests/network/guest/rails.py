@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from support.workers import hear, heard, tell
+from support.workers import hear, heard, tell, until
 
 import elastic_comm as ec
 from elastic_comm.host.rdma import ports
@@ -25,6 +25,17 @@ def start(job, sides, function, *arguments, **settings):
         job.start(function, *arguments, ib_hca=f"rxe_{side}", host=side or None, **settings)
         for side in sides
     ]
+
+
+def thaw_after_recovery(frozen, survivors):
+    """The survivors hear once that worker has frozen, and tell once they have recovered."""
+    until(lambda: Path(f"/proc/{frozen.pid}/stat").read_text().rpartition(") ")[2][0] == "T")
+    for worker in survivors:
+        worker.tell()
+    for worker in survivors:
+        worker.hear(120)
+    frozen.thaw()
+    frozen.result()
 
 
 def totals(comm):

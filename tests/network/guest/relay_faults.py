@@ -1,13 +1,12 @@
 """GPU messages and windows with a lost rail, a frozen peer, and isolated rails."""
 
 import time
-from pathlib import Path
 
 import pytest
 import test_relays as over_tcp
 from host_relays import Receiver, Relays, Sender, Window, pattern
 from numpy.testing import assert_array_equal
-from rails import MIB, cut, start, totals
+from rails import MIB, cut, start, thaw_after_recovery, totals
 from relays import NBYTES, received_directly, small_cells
 from support.workers import freeze, hear, meet, results, tell, until
 
@@ -69,13 +68,7 @@ def puts_late(comm):
 
 def test_a_frozen_peer_that_wakes_with_puts_to_make_spoils_nothing(job):
     *survivors, frozen = start(job, "aab", puts_late)
-    until(lambda: Path(f"/proc/{frozen.pid}/stat").read_text().rpartition(") ")[2][0] == "T")
-    for worker in survivors:
-        worker.tell()
-    for worker in survivors:
-        worker.hear(120)
-    frozen.thaw()
-    frozen.result()
+    thaw_after_recovery(frozen, survivors)
     for worker in survivors:
         worker.tell()
     results(survivors)

@@ -15,6 +15,7 @@ from rails import (
     start,
     summed,
     sums_until_told,
+    thaw_after_recovery,
     totals,
     with_warnings,
 )
@@ -196,13 +197,7 @@ def freezes_in_a_sum(comm):
 
 def test_a_frozen_peer_that_wakes_with_writes_to_make_spoils_nothing(job):
     *survivors, frozen = start(job, "aab", freezes_in_a_sum)
-    until(lambda: Path(f"/proc/{frozen.pid}/stat").read_text().rpartition(") ")[2][0] == "T")
-    for worker in survivors:
-        worker.tell()
-    for worker in survivors:
-        worker.hear(120)
-    frozen.thaw()
-    frozen.result()
+    thaw_after_recovery(frozen, survivors)
     assert carriers(survivors[0]) == {"rxe_a0:1", "rxe_a1:1"}
     survivors[0].tell("stop")
     assert results(survivors) == [(2, 2)] * 2
