@@ -341,6 +341,7 @@ def interrupted(comm, name):
         with pytest.raises(KeyboardInterrupt):
             CALLS[name](comm)
         assert comm.status == "revoked"
+        assert name in ("grow", "shrink") or "was interrupted" in str(comm.async_error())
         tell()
     else:
         hear()
@@ -354,6 +355,17 @@ def test_ctrl_c_interrupts_a_call_and_the_group_can_recover(job, name):
     workers[0].hear()
     workers[1].tell()
     assert results(workers) == [(2, 0, 2), (2, 1, 2)]
+
+
+def fail_after_asking_for_a_change(comm):
+    group = comm._usable_group()
+    group.generation.native.pause(0)
+    group.report_failure("its own reason")
+    return str(comm.async_error())
+
+
+def test_a_failure_keeps_its_reason_in_a_generation_that_has_stopped_without_one(job):
+    assert job.run(1, fail_after_asking_for_a_change)[0].endswith("failed: its own reason")
 
 
 def interrupted_wait(comm):
