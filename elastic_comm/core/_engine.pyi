@@ -63,6 +63,9 @@ class Generation:
     @property
     def entered(self) -> int: ...
     def entered_by_lane(self) -> dict[int, int]: ...
+    def note_kernel_wait(self, call_number: int, members: Sequence[int], /) -> None:
+        """Has the next heartbeat tell those ranks that this one waits in that call."""
+
     def yet_to_enter(self, call_number: int, /) -> list[int]: ...
     def receive_stats(self) -> list[tuple[int, int, int]]:
         """For each network link: its rank, the bytes asked of it, and their nanoseconds."""

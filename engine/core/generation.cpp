@@ -149,6 +149,17 @@ std::map<uint32_t, uint32_t> Generation::entered_by_lane() const {
   return counts;
 }
 
+void Generation::note_kernel_wait(KernelWait wait) {
+  std::lock_guard lock(mutex_);
+  const uint32_t lane = wait.call.lane;
+  kernel_waits_[lane] = std::move(wait);
+}
+
+std::map<uint32_t, Generation::KernelWait> Generation::take_kernel_waits() {
+  std::lock_guard lock(mutex_);
+  return std::exchange(kernel_waits_, {});
+}
+
 std::vector<int> Generation::yet_to_enter(uint32_t call_number) const {
   std::vector<int> ranks;
   for (const auto& link : links()) {

@@ -83,6 +83,14 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
   uint32_t entered() const { return entered_; }
   // How many collectives this rank has entered in each group's lane.
   std::map<uint32_t, uint32_t> entered_by_lane() const;
+  // For a child's collective that a kernel runs. The next heartbeat tells those ranks that this one
+  // waits in it, as it does of the engine's own calls.
+  struct KernelWait {
+    Call call;
+    std::vector<int> members;
+  };
+  void note_kernel_wait(KernelWait wait);
+  std::map<uint32_t, KernelWait> take_kernel_waits();
   // The linked ranks that had not entered that collective of the whole group at their last
   // heartbeat.
   std::vector<int> yet_to_enter(uint32_t call_number) const;
@@ -128,6 +136,7 @@ class Generation final : public LinkOwner, public std::enable_shared_from_this<G
   std::optional<Notice> final_notice_;
   std::map<int, Call> peers_calls_;
   bool shared_mismatch_ = false;
+  std::map<uint32_t, KernelWait> kernel_waits_;  // By lane.
 
   mutable std::mutex calls_mutex_;
   std::map<std::pair<uint32_t, int>, uint32_t> call_counts_;

@@ -22,9 +22,23 @@ constexpr int kNoticesPerTurn = 1024;
 // vote, and a peer that has entered that too has only been quicker to go on.
 bool may_have_skipped(const Generation& generation, const Link& link, const Call& call) {
   if (call.signature.purpose == kCommitPurpose) return false;
+  // One that this rank no longer recalls is long past.
+  if (call.is_collective() &&
+      static_cast<int32_t>(call.number - generation.next_number(call.lane, -1)) < 0)
+    return false;
   const auto last = generation.recall(kCollectives, generation.entered(), -1);
   return !(last && last->signature.discarding && last->signature.purpose == kCommitPurpose &&
            link.health.has_entered(generation.number, last->number));
+}
+
+void tell_of_kernel_waits(Generation& generation) {
+  for (const auto& [lane, wait] : generation.take_kernel_waits()) {
+    for (const int rank : wait.members) {
+      if (const auto link = generation.shared_link(rank); link && !link->health.closed)
+        link->notify(
+            {.kind = Notice::kWaiting, .generation = generation.number, .call = wait.call});
+    }
+  }
 }
 
 }  // namespace
@@ -99,6 +113,7 @@ void Monitor::run() {
         wake_at = std::min(wake_at, *watch.data_ended_at + kCloseGrace);
       }
     }
+    if (beating && generation_) tell_of_kernel_waits(*generation_);
     lock.unlock();
     const auto span = std::chrono::ceil<milliseconds>(wake_at - Clock::now());
     poll(fds.data(), fds.size(), std::max(static_cast<int>(span.count()), 0));

@@ -242,6 +242,13 @@ void bind_generation(nb::module_& m) {
            })
       .def_prop_ro("entered", &Generation::entered)
       .def("entered_by_lane", &Generation::entered_by_lane)
+      .def("note_kernel_wait",
+           [](Generation& g, uint64_t id, std::vector<int> members) {
+             const auto is_no_rank = [&](int rank) { return size_t(rank) >= g.peer_ids.size(); };
+             if (std::ranges::any_of(members, is_no_rank)) throw nb::value_error("no such rank");
+             if (const auto call = g.recall(id >> 32, static_cast<uint32_t>(id), -1))
+               g.note_kernel_wait({*call, std::move(members)});
+           })
       .def("yet_to_enter", &Generation::yet_to_enter)
       .def("receive_stats", &receive_stats)
       .def(

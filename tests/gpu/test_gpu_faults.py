@@ -258,6 +258,28 @@ def test_a_rank_that_discards_its_step_may_skip_a_call(pool):
     assert pool.run(2, one_discards) == [[None, 2]] * 2
 
 
+def skips_a_childs_call(comm, both_discard):
+    import cupy
+
+    x, causes = cupy.ones(50_000, np.float32), []
+    for step in comm.steps(1):
+        with step:
+            child = comm.split(0, ordered=True)
+            child.all_reduce(x, blocking=False).wait()
+            if not causes and (both_discard or comm.rank == 0):
+                step.discard()
+            if causes or comm.rank == 1:
+                child.all_reduce(x)
+        if not step.committed:
+            causes.append(comm.async_error())
+    assert "rank 0" in str(causes[0]) and "has discarded its step" in str(causes[0]), causes
+
+
+@pytest.mark.parametrize("both_discard", [False, True])
+def test_a_discard_that_skips_a_childs_call_waits_for_no_timeout(pool, both_discard):
+    pool.run(2, skips_a_childs_call, both_discard)
+
+
 def interrupted(comm, folder):
     x = ones(comm)
     if comm.rank == 1:

@@ -143,6 +143,14 @@ class CompletionTracker:
         if self.calls and group is not None:
             group.generation.native.check_for_departed_peers()
 
+    def tell_of_wait(self) -> None:
+        """A peer that has discarded its step may have skipped a child's call, and must hear so."""
+        with self._lock:
+            oldest = self.calls.oldest()
+            if oldest and (lane := oldest.call_number >> 32) and lane in self.device_groups:
+                child = self.device_groups[lane].group
+                child.generation.native.note_kernel_wait(oldest.call_number, child.members)
+
     def _void_from(self) -> int:
         return self._call_log.first_abandoned() if self._call_log else 0
 
