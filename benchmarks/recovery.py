@@ -123,7 +123,8 @@ class Job:
         os.kill(victim.pid, number)
         recovered = await self.settle(WORKERS - 1, since=start)
         fault_gap = self.longest_gap(survivors, since=start)
-        victim.send_signal(signal.SIGCONT)
+        # A worker that woke and came back again and again would be kept out for ever longer.
+        victim.send_signal(signal.SIGKILL)
         await self.settle(WORKERS, since=recovered)
         return fault_gap, self.longest_gap(survivors, since=recovered)
 
@@ -147,7 +148,7 @@ async def kill(controller, trials):
 
 
 async def freeze(controller, trials):
-    async with Job(controller, "train").training() as job:
+    async with Job(controller, "train", trials).training() as job:
         gaps = [(await job.lose_and_regain(signal.SIGSTOP))[0] for _ in range(trials)]
     row("Gap after SIGSTOP", gaps, "ms", 1e3, (Config.load().heartbeat_timeout + 0.3) * 1e3)
 
