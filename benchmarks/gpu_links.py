@@ -43,7 +43,7 @@ FACTS = {
         ("phases.cuh", "collect(channel_.slot(source, passed,"),
     ),
     "An LL line is a pack with one word and its tag, and is written to each target": (
-        ("channel.cuh", "store_whole(&line, Pack{word, tag_of(group_.epoch)});"),
+        ("channel.cuh", "store_whole(&line, Pack{word, tag_of(group_.epoch) ^ word});"),
         ("ll.cuh", "LLLine& line = group.outboxes[target]->lines[index];"),
         ("dense.cuh", "channel.send(group.outboxes[rank]->lines[line], word);"),
     ),

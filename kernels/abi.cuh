@@ -19,10 +19,11 @@ constexpr u32 kBatchMax = 16;
 constexpr u32 kDurationsKept = 256;
 
 // The unit of the LL protocol: a word of data, and a tag that says which call it belongs to. One
-// access moves both.
+// access moves both, but CUDA does not promise that it stays whole between GPUs on PCIe. So the tag
+// is combined with the word, and a new tag beside an old word does not match.
 struct alignas(16) LLLine {
   u64 word;
-  u64 tag;
+  u64 tag_xor_word;
 };
 
 // What a channel tells one peer at the start of a call.

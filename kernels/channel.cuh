@@ -38,6 +38,8 @@ __device__ __forceinline__ CallInfo info_of(const KernelPlan& plan) {
 // A tag never repeats in an inbox, so LL lines need no clearing.
 __device__ __forceinline__ u64 tag_for(u32 epoch, u64 calls) { return u64{epoch} << 44 | calls; }
 
+__device__ __forceinline__ u64 tag_in(Pack line) { return line.y ^ line.x; }
+
 class Channel {
  public:
   // `position` is the call's index in its batch.
@@ -129,7 +131,7 @@ class Channel {
 
   // Takes the digest of header(). A rank that made a different call stays missing.
   __device__ __forceinline__ u32 missing_header(Pack digest) const {
-    const bool has_come = digest.y == tag_of(peer_epoch_), agrees = digest.x == expected_;
+    const bool has_come = tag_in(digest) == tag_of(peer_epoch_), agrees = digest.x == expected_;
     if (rarely(has_come && !agrees) && (polls_peer_ || carries_field_)) fail(kMismatch, peer_);
     return has_come && agrees ? kNobody : peer_;
   }
@@ -177,7 +179,7 @@ class Channel {
       if (field() == 1) peer_headers_.inputs[peer_] = line.x;
       if (field() == 2) peer_headers_.outputs[peer_] = line.x;
       if (field() == 3) peer_headers_.phases[peer_] = static_cast<u32>(line.x);
-      return line.y == tag_of(peer_epoch_) ? kNobody : peer_;
+      return tag_in(line) == tag_of(peer_epoch_) ? kNobody : peer_;
     });
   }
 
@@ -245,7 +247,7 @@ class Channel {
   __device__ u32 line_index() const { return buffer(calls_) * kThreads + threadIdx.x; }
 
   __device__ void send(LLLine& line, u64 word) const {
-    store_whole(&line, Pack{word, tag_of(group_.epoch)});
+    store_whole(&line, Pack{word, tag_of(group_.epoch) ^ word});
   }
 
   __device__ u64 tag_of(u32 epoch) const { return tag_for(epoch, calls_); }

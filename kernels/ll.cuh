@@ -69,12 +69,12 @@ __device__ __forceinline__ bool receive(const Channel& channel, const GroupParam
     const Pack digest = load_whole(header);
 #pragma unroll
     for (u32 k = 0; k < kLinesInFlight; ++k) {
-      if (lines[k].y != tags[k]) lines[k] = load_whole(from[k]);
+      if (tag_in(lines[k]) != tags[k]) lines[k] = load_whole(from[k]);
     }
     u32 missing = kNobody;
 #pragma unroll
     for (u32 k = 0; k < kLinesInFlight; ++k) {
-      if (lines[k].y != tags[k]) missing = first + k;
+      if (tag_in(lines[k]) != tags[k]) missing = first + k;
     }
     return min(missing, channel.missing_header(digest));
   });
