@@ -64,7 +64,7 @@ __device__ __forceinline__ Pack load_relaxed(const Pack* from) {
   return pack;
 }
 
-// These two move 16 bytes atomically, which a pair of 8-byte words does not guarantee.
+// These two move 16 bytes in one access, which a pair of 8-byte words does not guarantee.
 __device__ __forceinline__ Pack load_whole(const void* from) {
   Pack pack;
   asm volatile("{ .reg .b128 t; ld.relaxed.sys.global.b128 t, [%2]; mov.b128 {%0, %1}, t; }"
@@ -128,9 +128,9 @@ __device__ __forceinline__ void launch_dependents() {
 __device__ __forceinline__ void trap() { __trap(); }
 
 // Bulk copies between global and shared memory, which the tensor memory accelerator (TMA) makes
-// from Hopper on. GPUs of compute capability 12 have too little shared memory to gain by them. One
-// thread starts a copy of whole, aligned packs.
-#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+// from Hopper on. One thread starts a copy of whole, aligned packs. Only the host knows whether the
+// GPU has the shared memory for them, since an old NVRTC compiles for Hopper on any later GPU.
+#if __CUDA_ARCH__ >= 900 && !defined(ELASTIC_WITHOUT_TMA)
 #define ELASTIC_HAS_TMA
 
 __device__ __forceinline__ u32 shared_address(const void* address) {

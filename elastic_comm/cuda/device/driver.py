@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from ctypes import Structure, addressof, c_uint64
 from typing import Any
@@ -25,6 +26,7 @@ __all__ = [
 
 # The version of the driver API whose functions the engine declares.
 _API_VERSION = 12000
+_HAS_CONTEXT_EVENTS = 12050  # The first version with cuCtxRecordEvent.
 
 
 class DriverError(RuntimeError):
@@ -66,7 +68,7 @@ class Device:
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         major = self._attribute("COMPUTE_CAPABILITY_MAJOR")
         self.is_hopper_or_later = major >= 9
-        # For TMA's buffers, on the GPUs for which kernels/memory.cuh has it.
+        # For TMA's buffers. GPUs of compute capability 12 have too little.
         self.bulk_shared_bytes = BULK_SHARED_BYTES if 9 <= major < 12 else 0
         # Whether a kernel of ours has ended the context. CUDA's queries may not say so at once.
         self.has_halted: Callable[[], bool] = lambda: False
@@ -114,12 +116,26 @@ class Device:
     def all_work(self) -> Iterator[Callable[[], bool]]:
         """Yields a test of whether all work that is now queued, on any stream, has ended."""
         with self:
+            if check(cu.cuDriverGetVersion()) < _HAS_CONTEXT_EVENTS:
+                yield self._synchronize_in_thread()
+                return
             event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
                 check(cu.cuCtxRecordEvent(self.context, event))
                 yield lambda: self._is_ready(cu.cuEventQuery(event))
             finally:
                 cu.cuEventDestroy(event)
+
+    def _synchronize_in_thread(self) -> Callable[[], bool]:
+        """The caller can then give up at its deadline."""
+        results = [(cu.CUresult.CUDA_ERROR_NOT_READY,)]
+
+        def synchronize() -> None:
+            cu.cuCtxSetCurrent(self.context)
+            results.append(cu.cuCtxSynchronize())
+
+        threading.Thread(target=synchronize, name="ec-synchronize", daemon=True).start()
+        return lambda: self._is_ready(results[-1])
 
 
 def is_ready(result: tuple[Any, ...]) -> bool:

@@ -97,12 +97,14 @@ def load(device: int, variant: Variant) -> dict[str, Any]:
     """Returns the variant's kernels by entry. The device's context must be current."""
     with _lock:
         if (device, variant) not in _loaded:
-            module = cupy.RawModule(code=variant.source(), options=OPTIONS)
+            nbytes = device_at(device).bulk_shared_bytes
+            options = OPTIONS if nbytes else (*OPTIONS, "-DELASTIC_WITHOUT_TMA")
+            module = cupy.RawModule(code=variant.source(), options=options)
             kernels = {
                 e: module.get_function(f"{variant.name}_{e}").kernel for e in variant.entries
             }
             functions = {entry: cu.CUfunction(kernel.ptr) for entry, kernel in kernels.items()}
-            if "bulk" in functions and (nbytes := device_at(device).bulk_shared_bytes):
+            if "bulk" in functions and nbytes:
                 check(cu.cuFuncSetAttribute(functions["bulk"], _SHARED_BYTES, nbytes))
             _loaded[device, variant] = kernels, functions
         return _loaded[device, variant][1]
