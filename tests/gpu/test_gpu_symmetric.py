@@ -1,6 +1,7 @@
 """Arrays from `comm.empty`, which peers read in place, and windows, which they also write."""
 
 import gc
+import itertools
 import os
 import signal
 import subprocess
@@ -304,3 +305,17 @@ def test_the_fused_example_gives_the_right_result(tmp_path):
     command = [sys.executable, ROOT / "examples" / "fused_all_reduce.py", "--ranks", "3"]
     said = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60)
     assert "times as fast" in said
+
+
+def after_millions_of_allocations(comm):
+    regions, first = intranode_of(comm).regions, comm.empty(1 << 16, np.float32)
+    regions._serials = itertools.count(regions.find(first.data.ptr, 1).serial + (1 << 21))
+    second = comm.empty(1 << 16, np.float32)
+    first.fill(1)
+    second.fill(2)
+    assert set(comm.all_gather(first).get()) == {1}
+    assert last_call_zero_copy(comm)[0]
+
+
+def test_arrays_are_told_apart_after_their_serial_numbers_wrap(pool):
+    pool.run(2, after_millions_of_allocations, cuda_wait="kernel", cuda_protocol="one_shot")

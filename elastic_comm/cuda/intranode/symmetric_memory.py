@@ -128,7 +128,7 @@ class Regions:
             for joined in self._joined_groups.values():
                 joined.control_block.offered[joined.group.rank][region.slot] = 0
             if self._offered_in:
-                self._offered_in.services.withdraw(_name(region.serial))
+                self._offered_in.services.withdraw(_name(region.slot, region.serial))
             os.close(region.descriptor)
             region.memory.close()
         self._announce()
@@ -141,14 +141,14 @@ class Regions:
         self.before_release([region])
         region.memory.replace_pages(self._device)
         if self._offered_in:
-            self._offered_in.services.withdraw(_name(region.serial))
+            self._offered_in.services.withdraw(_name(region.slot, region.serial))
         descriptor, region.descriptor = region.descriptor, region.memory.export()
         os.close(descriptor)
         region.serial, region.is_exposed = next(self._serials) & _SERIAL, False
 
     def _post(self, region: Region) -> None:
         for group, control_block in self._joined_groups.values():
-            group.services.offer(_name(region.serial), region.descriptor)
+            group.services.offer(_name(region.slot, region.serial), region.descriptor)
             control_block.offered[group.rank][region.slot] = region.memory.nbytes | region.serial
 
     def _announce(self) -> None:
@@ -243,7 +243,7 @@ class Regions:
                 self._peer_mappings.pop((member, slot))[1].close()
                 held = None
             if word and not held:
-                descriptor = group.try_fetch(owner, _name(word & _SERIAL))
+                descriptor = group.try_fetch(owner, _name(slot, word & _SERIAL))
                 if descriptor is not None:
                     memory = DeviceMemory.of_peer(self._device, descriptor, word & ~_SERIAL)
                     held = self._peer_mappings[member, slot] = word, memory
@@ -259,5 +259,6 @@ class Regions:
             self.release(idle)
 
 
-def _name(serial: int) -> str:
-    return f"cuda-region-{serial}"
+def _name(slot: int, serial: int) -> str:
+    """Serial numbers wrap, so two regions may have the same."""
+    return f"cuda-region-{slot}-{serial}"
