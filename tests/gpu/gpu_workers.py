@@ -72,6 +72,9 @@ class Worker:
         self._connection.send((function, arguments))
         return self
 
+    def has_ended(self):
+        return self._connection.poll()
+
     def result(self):
         if not self._connection.poll(max(self._deadline - time.monotonic(), 1)):
             os.kill(self.process.pid, signal.SIGUSR1)

@@ -1,97 +1,18 @@
 """Random steps on random hosts, while ranks die, freeze and join. NumPy gives each result."""
 
-import os
 import random
-import signal
-import threading
-import time
 
 import numpy as np
 import pytest
-from gpu_reference import assert_equal
-from gpu_workers import CALL_SECONDS, results
-from support.workers import until
+from random_calls import Calls, lose_and_regain_a_rank
 from test_gpu_hosts import join
 
 pytestmark = [pytest.mark.gpu, pytest.mark.soak]
 
-STEPS_AFTER_EACH_CHANGE, WINDOW_ELEMENTS = 5, 150_001
-WHOLE = ("all_reduce", "reduce", "broadcast")
-IN_BLOCKS = ("all_gather", "gather", "reduce_scatter", "scatter", "all_to_all")
+WINDOW_ELEMENTS = 150_001
 
 
-class Calls:
-    """All ranks of a group draw the same numbers from `chance`."""
-
-    def __init__(self, comm, chance):
-        self.comm, self.chance, self.own = comm, chance, random.Random()
-        self.checks = []  # Each has a name, an output and what that must hold.
-
-    def draw(self):
-        self.dtype = np.dtype(self.chance.choice(["u1", "i2", "f2", "i4", "f4", "f8"]))
-        self.longest = self.chance.choice([1, 7, 1000, 8191, 40_000, 150_000])
-        self.salt = self.chance.randrange(1000)
-
-    def data(self, length, *keys):
-        start = self.salt + 31 * sum(keys) + 7 * keys[0]
-        return (np.arange(start, start + length) % 251 % 41).astype(self.dtype)
-
-    def place(self, array):
-        """Contiguous, unaligned or strided, as each rank likes."""
-        import cupy
-
-        start, stride = self.own.choice([(0, 1), (0, 1), (1, 1), (0, 2)])
-        wide = np.zeros(start + stride * array.size + 1, array.dtype)
-        wide[start:-1:stride] = array
-        return cupy.asarray(wide)[start:-1:stride]
-
-    def expect(self, name, expected, out=None):
-        out = self.place(np.zeros_like(expected)) if out is None else out
-        self.checks.append((name, out, expected))
-        return out
-
-    def lengths(self):
-        choices = 0, self.longest, self.chance.randint(0, self.longest)
-        return [self.chance.choice(choices) for _ in range(self.comm.size)]
-
-    def collective(self):
-        self.draw()
-        comm, chance, ranks = self.comm, self.chance, range(self.comm.size)
-        name, root, rank = chance.choice(WHOLE + IN_BLOCKS), chance.choice(ranks), comm.rank
-        op, combine = chance.choice([("sum", np.add)] * 3 + [("max", np.maximum)])
-        counts = self.lengths() if name in IN_BLOCKS and chance.random() < 0.5 else None
-        how = {"root": root} if name in ("reduce", "broadcast", "gather", "scatter") else {}
-        how |= {"op": op} if "reduce" in name else {}
-        rows = counts or [self.longest] * (comm.size if name in IN_BLOCKS else 1)
-        xs = [self.data(sum(rows), each) for each in ranks]
-        result = combine.reduce(xs, dtype=self.dtype) if "reduce" in name else xs[root]
-        blocks, x = [np.split(each, np.cumsum(rows)[:-1]) for each in xs], xs[rank]
-        if name == "all_to_all":
-            table = [self.lengths() if counts else rows for _ in ranks]
-            x = np.concatenate([self.data(table[rank][to], rank, to) for to in ranks])
-            result = np.concatenate([self.data(table[by][rank], by, rank) for by in ranks])
-            if counts:
-                how = {"send_counts": table[rank], "recv_counts": [row[rank] for row in table]}
-        elif "gather" in name:
-            x, result = blocks[rank][rank], np.concatenate([blocks[by][by] for by in ranks])
-        elif "scatter" in name:
-            result = np.split(result, np.cumsum(rows)[:-1])[rank]
-        if name in IN_BLOCKS and name != "all_to_all":
-            how["counts"] = counts
-        x = self.place(x)
-        if rank == root or name not in ("reduce", "gather"):
-            in_place = name in WHOLE and self.own.random() < 0.5
-            how["out"] = self.expect(name, result, x if in_place else None)
-        getattr(comm, name)(x, **how)
-
-    def messages(self):
-        self.draw()
-        comm, shift = self.comm, self.chance.randrange(1, self.comm.size)
-        source, length = (comm.rank - shift) % comm.size, self.longest * self.chance.choice([1, 9])
-        with comm.batch():
-            comm.send(self.place(self.data(length, comm.rank)), (comm.rank + shift) % comm.size)
-            comm.recv(self.expect("recv", self.data(length, source)), source)
-
+class CallsAndPuts(Calls):
     def puts(self, window):
         import cupy
 
@@ -108,38 +29,18 @@ class Calls:
         self.expect("put", self.data(self.longest, source), arrived)
 
 
-def train(comm, seed, folder, fault, sizes):
-    """It ends once the group has had those sizes. Returns the state, and the steps' count."""
-    import cupy
+def prepare(comm, seed):
+    child = comm.split(comm.rank % 3 == seed % 3, ordered=True)
+    window = comm.window(WINDOW_ELEMENTS, np.int32)
 
-    weights, seen, made = cupy.zeros(3, np.int64), np.zeros(8, np.int64), {}
-    for step in comm.steps(1_000_000, state={"weights": weights, "seen": seen}):
-        chance = random.Random(f"{seed} {step.index}")
-        with step:
-            if comm.generation not in made:
-                child = comm.split(comm.rank % 3 == seed % 3, ordered=True)
-                made = {comm.generation: (child, comm.window(WINDOW_ELEMENTS, np.int32))}
-            if fault and step.index == STEPS_AFTER_EACH_CHANGE:
-                threading.Timer(random.random() / 4, os.kill, (os.getpid(), fault)).start()
-                fault = None
-            child, window = made[comm.generation]
-            whole, part = Calls(comm, chance), Calls(child, random.Random(chance.random()))
-            ways = [whole.collective] * 4 + [part.collective] * 2 + [whole.messages]
-            ways += [lambda: whole.puts(window)]  # noqa: B023
-            for way in chance.choices(ways, k=6):
-                way()
-            total = comm.all_reduce(cupy.asarray(np.full(3, len(range(11)[step.share(11)]))))
-            if seen[0] == len(sizes) - 1 and seen[1] >= STEPS_AFTER_EACH_CHANGE:
-                step.stop()
-        if step.committed:
-            for name, out, expected in whole.checks + part.checks:
-                assert_equal(out.get(), expected, f"{name} in step {step.index}")
-            weights += total
-            seen[1] += 1
-            if comm.size != sizes[seen[0]]:
-                seen[:2] = seen[0] + 1, 0
-                (folder / f"size-{comm.size}").touch()
-    return weights.get().tolist(), step.index + 1
+    def make_calls(chance):
+        whole, part = CallsAndPuts(comm, chance), Calls(child, random.Random(chance.random()))
+        ways = [whole.collective] * 4 + [part.collective] * 2 + [whole.messages]
+        for way in chance.choices([*ways, lambda: whole.puts(window)], k=6):
+            way()
+        return whole.checks + part.checks
+
+    return make_calls
 
 
 @pytest.mark.timeout(300)
@@ -147,21 +48,13 @@ def train(comm, seed, folder, fault, sizes):
 def test_every_step_that_commits_has_the_right_results(pool, seed, tmp_path):
     chance = random.Random(seed)
     hosts = chance.choice(["aab", "aba", "abc", "aabb", "abab", "abbb", "aabc"])
-    fault, size = (signal.SIGKILL, signal.SIGSTOP)[seed % 2], len(hosts)
-    job = pool.job(size, cuda_wait=chance.choice(["stream", "kernel"]))
+    job = pool.job(len(hosts), cuda_wait=chance.choice(["stream", "kernel"]))
     job |= {"cuda_peer_access": chance.random() < 0.75}
-    lost, sizes = chance.randrange(size), [size, size - 1, size]
-    workers = [
-        join(pool, job, rank, host, train, seed, tmp_path, fault * (rank == lost), sizes)
-        for rank, host in enumerate(hosts)
-    ]
-    until((tmp_path / f"size-{size - 1}").exists, "the survivors' next step", 4 * CALL_SECONDS)
-    if fault == signal.SIGSTOP:
-        time.sleep(chance.random() / 4)
-        workers[lost].resume()
-    else:
-        host = chance.choice("abc")
-        workers[lost] = join(pool, job, size, host, train, seed, tmp_path, None, sizes)
-    outcomes = results(workers)
-    steps = outcomes[0][1]
-    assert outcomes == [([11 * steps] * 3, steps)] * size
+
+    def start(rank, *work):
+        return join(pool, job, rank, hosts[rank], *work)
+
+    def replace(_, *work):
+        return join(pool, job, len(hosts), chance.choice("abc"), *work)
+
+    lose_and_regain_a_rank(len(hosts), start, replace, prepare, seed, tmp_path)
