@@ -25,6 +25,8 @@ class GpuCopies(Protocol):
 
     def unstage(self, array: NDArray[Any], view: View) -> None: ...
 
+    def delivery(self, array: NDArray[Any], view: View) -> Callable[[], None]: ...
+
 
 class HostBackend(Backend):
     """It takes every call."""
@@ -65,7 +67,9 @@ class HostBackend(Backend):
             in_place = target is call.input
             staged = source if in_place else describe(np.empty(target.shape, target.dtype), "out")
             assert staged is not None
-            if target.writable:
+            if target.writable and target.device is not None:
+                work.deliver = self._gpu_at(target.device).delivery(staged.source, target)
+            elif target.writable:
                 work.deliver = functools.partial(self.copy_from_host, target, staged.source)
             target = staged
         return call._replace(input=source, output=target)

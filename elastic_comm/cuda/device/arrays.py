@@ -100,10 +100,12 @@ def read_bytes(view: View, offset: int, host: NDArray[np.uint8]) -> None:
         check(cu.cuStreamSynchronize(stream))
 
 
-def write_bytes(host: NDArray[np.uint8], view: View, offset: int) -> None:
-    """Copies `host` into a contiguous view, after what is queued on the view's stream."""
+def write_bytes(
+    host: NDArray[np.uint8], view: View, offset: int, stream: int | None = None
+) -> None:
+    """Copies `host` into a contiguous view, after what is queued on that stream or the view's."""
     with _device_of(view, offset, host):
-        stream = current_stream(view)
+        stream = stream or current_stream(view)
         if host.nbytes:
             check(
                 cu.cuMemcpyHtoDAsync(view.address + offset, host.ctypes.data, host.nbytes, stream)
@@ -134,13 +136,15 @@ def _device_of(view: View, offset: int, host: NDArray[np.uint8]) -> Device:
     return device_at(view.device)
 
 
-def copy_strided(view: View, host: NDArray[np.uint8], bounce: int, *, to_host: bool) -> None:
+def copy_strided(
+    view: View, host: NDArray[np.uint8], bounce: int, stream: int | None, *, to_host: bool
+) -> None:
     """Copies between any view and the host, through BOUNCE_BYTES of device memory at `bounce`."""
     assert view.device is not None and host.nbytes == view.nbytes
     array = abi.Array()
     describe(view, array)
     with device_at(view.device):
-        stream = current_stream(view)
+        stream = stream or current_stream(view)
         for offset in range(0, view.nbytes, BOUNCE_BYTES):
             piece = host[offset : offset + BOUNCE_BYTES]
             part = abi.Part(offset, piece.nbytes)

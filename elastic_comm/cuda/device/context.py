@@ -34,6 +34,7 @@ class GpuContext:
         self.launch_lock = threading.RLock()
         self.staging = Staging(ordinal)
         self.stage, self.unstage = self.staging.stage, self.staging.unstage
+        self.delivery = self.staging.delivery
         self._warnings_told: set[str] = set()
 
     def stream_of(self, call: Call) -> int:

@@ -1,13 +1,16 @@
-"""Copies of whole GPU arrays to and from the host. They wait for the array's stream."""
+"""Copies of whole GPU arrays to and from the host. Each has ended when it returns."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
+import cupy
 import numpy as np
 from numpy.typing import NDArray
 
 from elastic_comm.core.arrays import View
 from elastic_comm.cuda.device import arrays
+from elastic_comm.cuda.device.driver import check, cu, device_at
 
 
 def require_on(device: int, view: View) -> None:
@@ -25,7 +28,7 @@ class Staging:
         self._lock = threading.RLock()
 
     def stage(self, view: View) -> NDArray[Any]:
-        """Returns a contiguous copy on the host."""
+        """Returns a contiguous copy on the host. Like `unstage`, it uses the current stream."""
         array = np.empty(view.shape, view.dtype)
         self._copy(view, array, to_host=True)
         return array
@@ -33,18 +36,40 @@ class Staging:
     def unstage(self, array: NDArray[Any], view: View) -> None:
         self._copy(view, np.ascontiguousarray(array), to_host=False)
 
-    def _copy(self, view: View, array: NDArray[Any], *, to_host: bool) -> None:
+    def deliver(self, array: NDArray[Any], view: View) -> None:
+        """For any thread, once the earlier work on the view has ended. It waits for no other."""
+        device = device_at(self._device)
+        with device.setting_up():
+            self._copy(view, array, int(device.side_stream), to_host=False)
+
+    def delivery(self, array: NDArray[Any], view: View) -> Callable[[], None]:
+        """Returns a `deliver` that first waits for the work that is now on the current stream."""
+        device = device_at(self._device)
+        with device:
+            earlier_work = cupy.cuda.Event(disable_timing=True)
+            check(cu.cuEventRecord(earlier_work.ptr, arrays.current_stream(view)))
+
+        def deliver() -> None:
+            with device.setting_up():
+                check(cu.cuEventSynchronize(earlier_work.ptr))
+            self.deliver(array, view)
+
+        return deliver
+
+    def _copy(
+        self, view: View, array: NDArray[Any], stream: int | None = None, *, to_host: bool
+    ) -> None:
         require_on(self._device, view)
         host = array.reshape(-1).view(np.uint8)
         if not view.contiguous:
             with self._lock:
                 if self.bounce is None:
                     raise RuntimeError("the communicator is closed")
-                arrays.copy_strided(view, host, self.bounce, to_host=to_host)
+                arrays.copy_strided(view, host, self.bounce, stream, to_host=to_host)
         elif to_host:
             arrays.read_bytes(view, 0, host)
         else:
-            arrays.write_bytes(host, view, 0)
+            arrays.write_bytes(host, view, 0, stream)
 
     def close(self) -> None:
         with self._lock:

@@ -38,7 +38,7 @@ class Message:
     def deliver(self) -> None:
         transfer = self._transfer
         if transfer.view and transfer.is_inline and not transfer.is_send:
-            self._staging.unstage(transfer.inline, transfer.view)
+            self._staging.deliver(transfer.inline, transfer.view)
 
     def finish(self, work: CallWork) -> None:
         """Ends a blocking call. It waits for the peer's call, but not for a stream."""

@@ -165,7 +165,7 @@ class MessageQueue:
         is_held_up = transfer.read_header()
         receiver = self._ends.receiver(transfer.peer, transfer.lane, is_large=not transfer.is_small)
         if transfer.is_inline:
-            transfer.seal()
+            transfer.seal_inline_recv()
         elif receiver is None:
             self._generation.revoke(_engine.FaultKind.CLOSED, transfer.peer)
         else:

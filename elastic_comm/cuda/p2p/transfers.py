@@ -126,6 +126,12 @@ class Transfer:
             self._ended = event_on(self.stream)
         self.is_queued = True
 
+    def seal_inline_recv(self) -> None:
+        """The host writes the array once it is done, so it ends with the caller's earlier work."""
+        earlier_work, self.begins_after = self.begins_after, None
+        self._ended = event_on(self.stream) if earlier_work is None else earlier_work
+        self.is_queued = True
+
     def _copy_from_early_buffer(self, received: abi.Array, stream: int) -> None:
         assert self.view is not None and self.view.device is not None
         arrived, part = event_on(stream), abi.Part(0, self._offset)
