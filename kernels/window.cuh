@@ -119,13 +119,14 @@ class Window {
   }
 
   // False once the generation has failed. At the timeout it fails, and blames `awaited()`.
-  template <class Condition, class Awaited>
-  __device__ bool poll(Condition is_met, Awaited awaited) const {
+  template <class Condition, class Awaited, class OnCheck>
+  __device__ bool poll(Condition is_met, Awaited awaited, OnCheck on_check) const {
     i64 start = 0;
     for (u32 polls = 1; !is_met(); ++polls) {
       if (polls % kPollsBetweenChecks != 0) continue;
       if (start == 0) start = nanoseconds();
       if (aborted()) return false;
+      on_check();
       if (nanoseconds() - start >= handle_.timeout_nanoseconds) {
         return fail(kWindowTimeout, awaited());
       }
@@ -144,7 +145,14 @@ class Window {
   __device__ bool take(u32 rank, u32 channel) const {
     const u32 index = channel * size() + rank, taken = load_relaxed(handle_.taken + index);
     const u32* arrived = handle_.arrived + index;
-    if (!poll([=] { return load_relaxed(arrived) != taken; }, [=] { return rank; })) return false;
+    const auto has_arrived = [=] { return load_relaxed(arrived) != taken; };
+    // The host knows whether that rank has discarded its step, and so will never send the signal.
+    const auto tell_host = [&] {
+      store_relaxed(&handle_.status->awaited_call, kAwaitsSignal | rank);
+    };
+    if (!poll(
+            has_arrived, [=] { return rank; }, tell_host))
+      return false;
     // Pairs with the release of the sender, or of the engine.
     fence_acquire();
     store_relaxed(handle_.taken + index, taken + 1);
@@ -171,7 +179,7 @@ class Window {
     const auto oldest = [&] {
       return load_relaxed(&queue.requests[(finished + 1) % kWindowRequests].rank);
     };
-    return poll(has_room, oldest) ? ticket : 0;
+    return poll(has_room, oldest, [] {}) ? ticket : 0;
   }
 
   __device__ void post(u64 ticket, u32 rank, u64 offset, u32 bytes) const {
@@ -232,6 +240,8 @@ class Window {
   }
 
   static constexpr u32 kPollers = 4, kLoadsInFlight = 4;
+  // With a rank, in place of a call's serial number. As in elastic_comm/cuda/device/window_abi.py.
+  static constexpr u64 kAwaitsSignal = u64{1} << 63;
 
   WindowHandle handle_;
 };

@@ -66,6 +66,9 @@ class Generation:
     def note_kernel_wait(self, call_number: int, members: Sequence[int], /) -> None:
         """Has the next heartbeat tell those ranks that this one waits in that call."""
 
+    def has_voted_against(self, rank: int, /) -> bool:
+        """Whether that rank has discarded its step, and waits for this one's vote."""
+
     def yet_to_enter(self, call_number: int, /) -> list[int]: ...
     def receive_stats(self) -> list[tuple[int, int, int]]:
         """For each network link: its rank, the bytes asked of it, and their nanoseconds."""

@@ -183,6 +183,8 @@ void Monitor::on_notice(Generation& generation, Link& link, const Notice& notice
     generation.note_call_of(peer_rank, notice.call);
   } else if (notice.kind == Notice::kWaiting) {
     link.health.waits_in = id_of(notice.call);
+    if (notice.call.signature.discarding && notice.call.signature.purpose == kCommitPurpose)
+      link.health.against = uint64_t{notice.generation} << 32 | notice.call.number;
     const auto own = generation.recall(notice.call.lane, notice.call.number, peer_rank);
     // Once one call has failed, the next differs from the peers' through no fault of the user's.
     if (generation.stopped()) return;

@@ -249,6 +249,11 @@ void bind_generation(nb::module_& m) {
              if (const auto call = g.recall(id >> 32, static_cast<uint32_t>(id), -1))
                g.note_kernel_wait({*call, std::move(members)});
            })
+      .def("has_voted_against",
+           [](const Generation& g, size_t rank) {
+             const auto link = rank < g.peer_ids.size() ? g.shared_link(rank) : nullptr;
+             return link && link->health.against == (uint64_t{g.number} << 32 | (g.entered() + 1));
+           })
       .def("yet_to_enter", &Generation::yet_to_enter)
       .def("receive_stats", &receive_stats)
       .def(

@@ -87,6 +87,8 @@ struct Health {
   std::atomic<uint64_t> entered{0};    // generation << 32 | its latest collective.
   std::atomic<uint64_t> votes{0};      // When it paused.
   std::atomic<uint64_t> waits_in{0};  // lane << 32 | number, if it has said so since its last beat.
+  // generation << 32 | the last vote against a step in which it has said that it waits.
+  std::atomic<uint64_t> against{0};
   std::atomic<bool> data_ended{false};
 
   bool has_entered(uint32_t generation, uint32_t call_number) const {

@@ -98,6 +98,10 @@ def test_a_sender_that_is_lost_in_mid_message_fails_the_receive(pool, fault):
     results(start(pool, "ab", messages.cut_short, fault)[fault != "abort" :])
 
 
+def test_a_discard_that_skips_a_signal_to_another_host_waits_for_no_timeout(pool):
+    run(pool, "ab", symmetric.skips_a_signal, False)
+
+
 def forwarded(comm, folder):
     """Rank 1 has the rail of rank 3. Its stream is busy, and it closes with pieces queued."""
     traffic = comm._worker.agent.engine.recorder.traffic

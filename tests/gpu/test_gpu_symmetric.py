@@ -246,6 +246,50 @@ def test_put_get_and_signals(pool):
     pool.run(3, pass_round)
 
 
+def skips_a_signal(comm, both_discard):
+    causes = []
+    for step in comm.steps(1):
+        with step:
+            window = comm.window(1, np.float32)
+            if not causes and (both_discard or comm.rank == 0):
+                step.discard()
+            if comm.rank == 1:
+                window.wait_signal(0)
+            elif causes:
+                window.signal(1)
+        if not step.committed:
+            causes.append(comm.async_error())
+    assert "rank 0" in str(causes[0]) and "has discarded its step" in str(causes[0]), causes
+
+
+@pytest.mark.parametrize("both_discard", [False, True])
+def test_a_discard_that_skips_a_signal_waits_for_no_timeout(pool, both_discard):
+    pool.run(2, skips_a_signal, both_discard)
+
+
+def signals_and_discards(comm):
+    """Rank 1 waits for that signal, and then for long after rank 0's vote for that of rank 2."""
+    window, attempts = comm.window(1, np.float32), 0
+    for step in comm.steps(1):
+        attempts += 1
+        with step:
+            if attempts == 1 and comm.rank == 1:
+                window.wait_signal(0)
+                keep_stream_busy(1.0)
+                window.wait_signal(2)
+            elif attempts == 1:
+                if comm.rank == 0:
+                    step.discard()
+                time.sleep(0.1 + comm.rank)
+                window.signal(1)
+        assert step.committed == (attempts == 2)
+    return attempts, comm.generation
+
+
+def test_a_discard_that_skips_no_signal_costs_no_generation(pool):
+    assert pool.run(3, signals_and_discards) == [(2, 1)] * 3
+
+
 def signal_never_comes(comm):
     window = comm.window(4)
     for step in comm.steps(1):

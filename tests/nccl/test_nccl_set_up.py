@@ -173,6 +173,27 @@ def test_the_hosts_find_calls_that_differ(controller):
             assert "differ in the counts" in counts
 
 
+def skips_a_childs_call(comm, both_discard):
+    causes = []
+    for step in comm.steps(1):
+        with step:
+            child = comm.split(0)._usable_group()
+            if not causes and (both_discard or comm.rank == 0):
+                step.discard()
+            if causes or comm.rank == 1:
+                Checks(child).compare(child, validate.barrier(), WAIT_SECONDS).succeeds()
+        if not step.committed:
+            causes.append(str(comm.async_error()))
+    return causes
+
+
+@pytest.mark.parametrize("both_discard", [False, True])
+def test_the_comparison_shows_that_a_discard_has_skipped_a_childs_call(controller, both_discard):
+    with Job(controller.address, **LONG_TIMEOUTS) as job:
+        for [cause] in job.run(2, skips_a_childs_call, both_discard):
+            assert "rank 0" in cause and "has discarded its step" in cause
+
+
 def agree(comm):
     group, verdicts = comm._usable_group(), []
     for numbers in ([7, 7, 7], [7, 7, 9], [7, None, 7], [None] * 3, [2**64 - 1] * 3):

@@ -6,6 +6,7 @@ from elastic_comm.cuda.device.abi import RANKS_MAX
 
 SIGNAL_CHANNELS = 1024
 WINDOW_REQUESTS = 64
+AWAITS_SIGNAL = 1 << 63  # As in kernels/window.cuh.
 
 
 def counts_bytes(size: int) -> int:

@@ -403,6 +403,7 @@ class IntranodeBackend(Backend):
     def poll(self) -> None:
         self.tracker.poll()
         self.tracker.tell_of_wait()
+        self.tracker.check_signal_wait()
         self._regions.poll()
         group, entered, now = self.tracker.group, self._entered, time.monotonic()
         staying = entered.member_ids if entered and not entered.is_stopped() else ()

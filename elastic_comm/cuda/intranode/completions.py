@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -10,6 +11,7 @@ from elastic_comm.backend.group import Group
 from elastic_comm.core import _engine
 from elastic_comm.cuda.device.abi import DURATIONS_KEPT, RANKS_MAX, Fault, Status
 from elastic_comm.cuda.device.context import PENDING_MAX
+from elastic_comm.cuda.device.window_abi import AWAITS_SIGNAL
 
 if TYPE_CHECKING:
     from elastic_comm.cuda.intranode.device_group import DeviceGroup
@@ -20,6 +22,8 @@ CudaOperation = _engine.DeviceCall
 _SPIN_SECONDS = 200e-6
 _SLEEP_SECONDS_MAX = 1e-3
 _CHECK_SECONDS = 0.1
+# A kernel may have written the first before the signal came, and been held up with the second.
+_SIGHTINGS_NEEDED = 3
 _OWN_FAULTS = {
     Fault.REVOKED: "a call ran on the GPU after its generation had ended",
     Fault.STALE_GRAPH: "a CUDA graph of an earlier generation was replayed; capture it again",
@@ -57,6 +61,8 @@ class CompletionTracker:
         self._call_log: SupportsCallLog | None = None
         self._next_call_number = 1
         self._reported = False
+        # How often a kernel has been seen to wait for a rank that has voted, by rank and vote.
+        self._sightings: Counter[tuple[int, int]] = Counter()
         self.group: Group | None = None  # The whole group of the current generation.
         # By lane, which is the upper half of a call's number.
         self.device_groups: dict[int, DeviceGroup] = {}
@@ -70,7 +76,7 @@ class CompletionTracker:
         with self._lock:
             status = self._status
             self.group, self.device_groups, self._semaphores, self._reported = group, {}, [], False
-            self._call_log, self._next_call_number = None, 1
+            self._call_log, self._next_call_number, self._sightings = None, 1, Counter()
             status.first_failed = status.fault = status.revoked = 0
             self.calls.follows_internode_calls = not group.shares_memory or group.size > RANKS_MAX
 
@@ -150,6 +156,23 @@ class CompletionTracker:
             if oldest and (lane := oldest.call_number >> 32) and lane in self.device_groups:
                 child = self.device_groups[lane].group
                 child.generation.native.note_kernel_wait(oldest.call_number, child.members)
+
+    def check_signal_wait(self) -> None:
+        """Revokes if a kernel waits for the signal of a rank that has voted against the step.
+
+        A rank votes only once its signals have arrived, so it has skipped that one.
+        """
+        with self._lock:
+            rank, group = self._status.awaited_call - AWAITS_SIGNAL, self.group
+            if rank < 0 or group is None or not group.generation.native.has_voted_against(rank):
+                return
+            self._status.awaited_call = 0  # A kernel that still waits writes it again.
+            key = rank, group.generation.native.entered
+            self._sightings = Counter({k: n for k, n in self._sightings.items() if k[1] == key[1]})
+            self._sightings[key] += 1
+            is_skipped = self._sightings[key] == _SIGHTINGS_NEEDED
+        if is_skipped:
+            group.generation.revoke(_engine.FaultKind.SKIPPED, rank)
 
     def _void_from(self) -> int:
         return self._call_log.first_abandoned() if self._call_log else 0
