@@ -318,6 +318,7 @@ class RegisteredMemory:
 
     bytes_sent: int
     bytes_received: int
+    device_count: int
     def __init__(self, address: int, nbytes: int, is_on_device: bool, /) -> None: ...
     def note_file(self, descriptor: int, /) -> None:
         """It maps that file from its start, so TCP can send from it with no copy."""

@@ -46,6 +46,7 @@ void bind_rdma(nb::module_& m) {
       }))
       .def("note_file", [](Memory& memory, int file) { memory->file = Descriptor::copy_of(file); })
       .def_prop_ro("bytes_sent", [](Memory& memory) { return memory->bytes_sent.load(); })
+      .def_prop_ro("device_count", [](Memory& memory) { return memory->registered.size(); })
       .def_prop_ro("bytes_received", [](Memory& memory) { return memory->bytes_received.load(); })
       .def(
           "register",

@@ -22,7 +22,7 @@ from elastic_comm.cuda.relays.memory import Buffers
 from elastic_comm.cuda.relays.window import RelayedWindow
 
 PROCESS = ctypes.CDLL(None)
-_OWN_VIEWS = {}  # Of pretended GPU memory: its size and the processor's address, by its address.
+_OWN_VIEWS = {}  # Pretended GPU memory by its address. This keeps it mapped until it is closed.
 
 
 class Word:
@@ -51,9 +51,9 @@ def address_of(buffer):
 
 
 def reach(address):
-    for start, (nbytes, own) in _OWN_VIEWS.items():
-        if start <= address < start + nbytes:
-            return own + address - start
+    for start, memory in _OWN_VIEWS.items():
+        if start <= address < start + memory.nbytes:
+            return memory.own_address + address - start
     return address
 
 
@@ -69,8 +69,8 @@ class _PretendedMemory:
     def __init__(self, descriptor, nbytes):
         self._file, self.nbytes = descriptor, nbytes
         self._shown, self._own = mmap.mmap(descriptor, nbytes), mmap.mmap(descriptor, nbytes)
-        self.address = address_of(self._shown)
-        _OWN_VIEWS[self.address] = nbytes, address_of(self._own)
+        self.address, self.own_address = address_of(self._shown), address_of(self._own)
+        _OWN_VIEWS[self.address] = self
 
     def export(self):
         return os.dup(self._file)
@@ -109,8 +109,9 @@ class PretendedGpu:
 
     def hide(self):
         """From now on the processor faults where it touches what the devices know as the GPU's."""
-        for address, (nbytes, _) in _OWN_VIEWS.items():
-            assert PROCESS.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), 0) == 0
+        for address, memory in _OWN_VIEWS.items():
+            span = ctypes.c_void_p(address), ctypes.c_size_t(memory.nbytes)
+            assert PROCESS.mprotect(*span, 0) == 0
 
 
 def word(array, index):

@@ -207,6 +207,7 @@ class HostStream:
         )
         self._gpudirect = comm._usable_group().services.gpudirect
         self._pinned = self._gpudirect.register_pinned(self.pinned.address, nbytes)
+        self.is_refused = self._gpudirect.is_refused(self._pinned)
         self._pinned.note_file(self.pinned.file)
         self._direct = self.on_device = None
         self.move_to(comm)

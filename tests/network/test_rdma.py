@@ -28,7 +28,11 @@ def test_the_declarations_of_verbs_match_the_librarys_header():
 @pytest.mark.parametrize(
     "files",
     [
-        pytest.param(["rings", "puts", "relays", "probes"], marks=pytest.mark.slow, id="transport"),
+        pytest.param(
+            ["rings", "puts", "relays", "probes", "locked_memory"],
+            marks=pytest.mark.slow,
+            id="transport",
+        ),
         pytest.param(["put_faults"], marks=pytest.mark.soak, id="put_faults"),
         pytest.param(["torch_backend"], marks=pytest.mark.soak, id="backend"),
         pytest.param(["relay_faults"], marks=pytest.mark.soak, id="relays"),

@@ -33,6 +33,7 @@ class Buffers:
         with contextlib.ExitStack() as undo:
             try:
                 self.pinned = self._pin(direct, undo)
+                self.is_refused = direct.is_refused(self.pinned.registered)
                 self.direct = self._probe(direct, undo) if direct.is_wanted else None
                 self._work[True] = DeviceMemory.allocate(device, self.capacity.work)
                 undo.callback(self._work[True].close)

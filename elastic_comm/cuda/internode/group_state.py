@@ -22,7 +22,7 @@ from elastic_comm.util.integers import ceil_div
 
 SCHEDULES_KEPT = 256
 _STRIPED_BYTES_MIN = 32 << 10  # As in engine/proxy/puts.cpp.
-_RANK_INFO = struct.Struct("<16s3Q")
+_RANK_INFO = struct.Struct("<16s3Q?")
 _ID = struct.Struct("<Q")
 
 
@@ -32,6 +32,7 @@ class WorkAreas(Protocol):
     gpu: bytes  # The UUID.
     multiprocessors: int
     capacity: Capacity
+    is_refused: bool  # An RDMA device could not register the rank's pinned outboxes and inboxes.
 
     def offer(self, group: Group, on_gpu: bool) -> None: ...
 
@@ -71,6 +72,7 @@ class GroupState:
             group.services.config.cuda_blocks or BLOCKS_MAX, BLOCKS_MAX, gpu.multiprocessors
         )
         self.no_peer_access = ""  # Why the work areas are in pinned memory, if they are.
+        self.allows_direct = True  # The cards can reach the pinned buffers of all ranks.
         self._replay_id: int | None = None
         self._prepared: dict[tuple[Signature, tuple[int, ...], bool, bool], Prepared] = {}
         self._stripes: dict[int, int] = {}  # How many each link has been given.
@@ -85,6 +87,7 @@ class GroupState:
 
     def prepare(self, call: Call, may_be_direct: bool, is_captured: bool) -> tuple[Prepared, bool]:
         """Also says whether the call uses GPUDirect, which takes a rail on each of its links."""
+        may_be_direct &= self.allows_direct
         prepared = self._cached(call, may_be_direct, is_captured)
         if not (may_be_direct or prepared.striped):
             return prepared, False
@@ -161,10 +164,9 @@ def agree(group: Group, signature: Signature, areas: WorkAreas) -> GroupState:
     domains = P2PDomains.of(group.topology.domains)
     neighbours = domains.around(group.rank)
     areas.offer(group, on_gpu=True)
-    info = _RANK_INFO.pack(
-        areas.gpu, *areas.capacity, streams_wanted(group.generation, group.services.config)
-    )
-    gpus, networks, works, streams = zip(
+    wanted = streams_wanted(group.generation, group.services.config)
+    info = _RANK_INFO.pack(areas.gpu, *areas.capacity, wanted, areas.is_refused)
+    gpus, networks, works, streams, refused = zip(
         *map(_RANK_INFO.unpack, group.exchange_for(signature, info)), strict=True
     )
 
@@ -190,6 +192,7 @@ def agree(group: Group, signature: Signature, areas: WorkAreas) -> GroupState:
     pids = [member.pid for member, gpu in zip(people, gpus, strict=True) if gpu == areas.gpu]
     gpu = Gpu(areas.multiprocessors, pids.count(os.getpid()) > 1, len(set(pids)) > 1)
     state = GroupState(group, layout, min(streams), gpu, addresses)
+    state.allows_direct = not any(refused)
     if is_pinned:
         state.no_peer_access = problem or "another rank of it has no peer access"
     return state

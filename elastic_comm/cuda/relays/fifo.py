@@ -1,7 +1,9 @@
 """The cells and relays of a FIFO between hosts. Each set of cells has a relay at either end.
 
 The small cells come with the FIFO. The sender offers a further set when it first needs it, and the
-receiver accepts that with the size that it can afford.
+receiver accepts that with the size that it can afford. Only a card can move the bytes of cells on a
+GPU, so a receiver whose own cells no card reaches declines those. The spare cells are never there
+at the sender.
 """
 
 import bisect
@@ -35,6 +37,7 @@ FORWARD = "cuda-forward"  # The request that forwarding.py serves.
 SMALL_CELL_COUNTS = (len(SMALL_CELLS),) * 16 + (4,)
 LARGE_CELL_BYTES = (4 << 20,) * 6 + (256 << 10,) * 32 + (32 << 10,)
 _SMALL = CELL_SETS.index(SMALL_CELLS)
+_DECLINED = 1  # In place of the accepted bytes.
 
 
 class Offer(NamedTuple):
@@ -44,15 +47,16 @@ class Offer(NamedTuple):
     lane: int
     cell_bytes: int  # A power of two.
     on_gpu: bool
+    is_refused: bool  # They are pinned, and a card could not register them.
 
     def packed(self) -> int:
-        return (
-            self.lane << 32 | self.rank << 8 | self.on_gpu << 7 | self.cell_bytes.bit_length() - 1
-        )
+        flags = self.on_gpu << 7 | self.is_refused << 6
+        return self.lane << 32 | self.rank << 8 | flags | self.cell_bytes.bit_length() - 1
 
     @classmethod
     def of(cls, word: int) -> Self:
-        return cls(word >> 8 & (1 << 24) - 1, word >> 32, 1 << word % 128, bool(word & 128))
+        flags = bool(word & 128), bool(word & 64)
+        return cls(word >> 8 & (1 << 24) - 1, word >> 32, 1 << word % 64, *flags)
 
 
 def take_cell_bytes(generation: Generation, buffers: Buffers) -> int:
@@ -121,14 +125,16 @@ class _Relays:
         )
 
     def _add_large(
-        self, peer: int, lane: int, cells: range, cell_bytes: int, *, is_sender: bool
-    ) -> Buffer:
-        nbytes = len(cells) * cell_bytes
-        direct = self._buffers.direct(nbytes) if links.has_rails(self._generation, peer) else None
+        self, peer: int, lane: int, cells: range, size: int, *, is_sender: bool, pinned: bool
+    ) -> tuple[Buffer, bool]:
+        """`size` is a cell's. It also says whether a card has refused them."""
+        nbytes = len(cells) * size
+        may_be_direct = not pinned and links.has_rails(self._generation, peer)
+        direct = self._buffers.direct(nbytes) if may_be_direct else None
         buffer = direct[0] if direct else self._buffers.pinned(nbytes)
         registered = direct[1] if direct else self._buffers.register(buffer)
         self._start(peer, lane, cells, buffer, registered, is_sender)
-        return buffer
+        return buffer, not direct and self._buffers.is_refused(registered)
 
     def _start(
         self,
@@ -191,6 +197,9 @@ class SendingRelays(_Relays):
         if cells.start not in self.cells:
             if not (accepted := self.counters.accepted[CELL_SETS.index(cells)]):
                 return range(0)
+            if accepted == _DECLINED:
+                self._large = SPARE_CELLS
+                return self.large_cells()
             buffer = self._offered[cells]
             first = Cell(buffer.address, buffer.host_address, accepted // len(cells))
             self.cells |= cells_at(cells, first, buffer.nbytes // len(cells))
@@ -214,8 +223,11 @@ class SendingRelays(_Relays):
         if found is None:
             lane = links.sending_lane(self._generation, self._peer)
             cell_bytes = take_cell_bytes(self._generation, self._buffers)
-            buffer = self._add_large(self._peer, lane, self._large, cell_bytes, is_sender=True)
-            found = Offer(self._generation.rank, lane, cell_bytes, not buffer.host_address), buffer
+            cells, rank = self._large, self._generation.rank
+            buffer, is_refused = self._add_large(
+                self._peer, lane, cells, cell_bytes, is_sender=True, pinned=cells == SPARE_CELLS
+            )
+            found = Offer(rank, lane, cell_bytes, not buffer.host_address, is_refused), buffer
         offer, self._offered[self._large] = found
         self.counters.offers[CELL_SETS.index(self._large)] = offer.packed()
         self._wake()
@@ -270,10 +282,15 @@ class ReceivingRelays(_Relays):
             if (word := self.counters.offers[index]) and not self.counters.accepted[index]:
                 offer = Offer.of(word)
                 cell_bytes = min(offer.cell_bytes, take_cell_bytes(self._generation, self._buffers))
-                buffer = self._add_large(offer.rank, offer.lane, cells, cell_bytes, is_sender=False)
+                route = offer.rank, offer.lane, cells, cell_bytes
+                buffer, is_refused = self._add_large(
+                    *route, is_sender=False, pinned=offer.is_refused
+                )
                 first = Cell(buffer.address, buffer.host_address, cell_bytes)
                 self.cells |= cells_at(cells, first, cell_bytes)
-                self.counters.accepted[index] = buffer.nbytes
+                # Its relay runs all the same, so that the sender's can close.
+                is_declined = offer.on_gpu and is_refused
+                self.counters.accepted[index] = _DECLINED if is_declined else buffer.nbytes
                 self._wake()
 
 

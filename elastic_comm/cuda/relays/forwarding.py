@@ -77,9 +77,9 @@ class Forwarder:
             on_failure.callback(os.close, cells)
             doorbell = os.dup(self._services.engine.doorbell_fd)
             on_failure.callback(os.close, doorbell)
-            offer = Offer(
-                generation.rank, links.sending_lane(generation, peer), cell_bytes, bool(direct)
-            )
+            lane = links.sending_lane(generation, peer)
+            is_refused = not direct and buffers.is_refused(registered)
+            offer = Offer(generation.rank, lane, cell_bytes, bool(direct), is_refused)
             place = self._services, generation, page, peer, offer.lane
             relay = start_relay(*place, MAIN_CELLS, buffer, registered, is_sender=True)
             self._forwarded.append(forwarded := _Forwarded(relay, page, buffers))

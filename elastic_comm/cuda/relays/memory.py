@@ -79,6 +79,10 @@ class Buffers:
         self._undo.callback(self._direct.forget, registered)
         return registered
 
+    def is_refused(self, registered: _engine.RegisteredMemory) -> bool:
+        """For what `register` has returned. If so, its puts must not involve a GPU's memory."""
+        return self._direct.is_refused(registered)
+
     def probe(self) -> bool:
         """Whether GPUDirect works. The worker's first probe waits for a stream."""
         if self._direct.is_untried:

@@ -39,6 +39,7 @@ class RelayedWindow:
         self._far = [rank for rank in range(group.size) if not group.is_near(rank)]
         self._counts_bytes = _whole_pages(counts_bytes(group.size))
         self.slot_bytes = min(_whole_pages(nbytes), SLOT_BYTES_MAX)
+        self._queue_bytes = _QUEUE_BYTES + WINDOW_REQUESTS * self.slot_bytes
         self.arrays = [0] * group.size  # As the GPU sees them. Those of other hosts stay 0.
         if not group.generation.is_full_mesh:
             group.services.connect(group.generation, self._far)
@@ -56,6 +57,9 @@ class RelayedWindow:
 
         def make() -> int:
             nonlocal direct
+            self._make_queue()
+            if self.buffers.is_refused(self._slots):
+                raise OSError("the cards cannot read its queue")
             if (direct := self.buffers.direct(self._nbytes)) is None:
                 raise OSError("no GPUDirect")
             assert direct[0].on_gpu is not None
@@ -71,6 +75,10 @@ class RelayedWindow:
         for rank, buffer in {**mapped, self._group.rank: direct[0]}.items():
             self.arrays[rank] = buffer.address
         return direct[1]
+
+    def _make_queue(self) -> None:
+        self.queue_buffer = self.buffers.pinned(self._queue_bytes)
+        self._slots = self.buffers.register(self.queue_buffer, _QUEUE_BYTES)
 
     def _has_rails(self) -> bool:
         group, generation = self._group, self._group.generation
@@ -91,11 +99,11 @@ class RelayedWindow:
         nbytes = self._counts_bytes + (0 if on_gpu else self._nbytes)
 
         def make() -> int:
-            queue_bytes = _QUEUE_BYTES + WINDOW_REQUESTS * self.slot_bytes
-            wanted, free = (nbytes + queue_bytes) * len(self._near), free_bytes()
+            wanted, free = (nbytes + self._queue_bytes) * len(self._near), free_bytes()
             if wanted > FREE_SHARE * free:
                 raise OSError(f"its host would pin {wanted >> 20} of {free >> 20} free MiB")
-            self.queue_buffer = buffers.pinned(queue_bytes)
+            if not on_gpu:
+                self._make_queue()
             self.own, descriptor = buffers.shared(nbytes)
             return descriptor
 
@@ -114,7 +122,7 @@ class RelayedWindow:
             self._lane,
             streams_wanted(generation, services.config),
             self.queue_buffer.mapping,
-            buffers.register(self.queue_buffer, _QUEUE_BYTES),
+            self._slots,
             on_gpu or buffers.register(self.own, self._counts_bytes),
             [files[rank].mapping if rank in files else None for rank in range(group.size)],
         )

@@ -105,6 +105,10 @@ class GpuDirect:
         self._registered[False].append(memory)
         return memory
 
+    def is_refused(self, memory: _engine.RegisteredMemory) -> bool:
+        """For pinned memory. The CPU must then copy its puts, so their other end is no GPU's."""
+        return memory.device_count < len(self._devices)
+
     def register_on_gpu(self, memory: Memory, nbytes: int) -> _engine.RegisteredMemory:
         """Its first bytes, as a probe has proved and without touching them, or `OSError`."""
         assert self._proven is not None

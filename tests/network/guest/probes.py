@@ -1,10 +1,8 @@
 """Ports and memory that fail their proofs."""
 
-import ctypes
 import errno
 import logging
 import re
-import resource
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +14,7 @@ from rails import (
     MIB,
     cut,
     first_card_and_core_are_nearest,
+    limit_locked_memory,
     metric,
     start,
     summed,
@@ -121,10 +120,7 @@ def test_memory_that_the_devices_cannot_read_is_refused_with_the_reason(job):
 
 
 def without_locked_memory():
-    resource.setrlimit(resource.RLIMIT_MEMLOCK, (64 << 10, 64 << 10))
-    # Gives up root's capabilities, one of which lifts the limit.
-    header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
-    assert ctypes.CDLL(None).capset(header, none) == 0
+    limit_locked_memory(64 << 10)
     return with_warnings()
 
 

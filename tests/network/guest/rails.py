@@ -1,7 +1,9 @@
 """What the tests do to the rails, and what their workers have in common."""
 
 import contextlib
+import ctypes
 import logging
+import resource
 import subprocess
 from pathlib import Path
 from unittest import mock
@@ -69,6 +71,16 @@ def down(rail):
         yield
     finally:
         run(f"ip link set a{rail} up")
+
+
+def limit_locked_memory(nbytes):
+    """Call it before `init`: an open device refuses a thread whose capabilities have changed."""
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (nbytes, nbytes))
+    header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    libc = ctypes.CDLL(None)
+    assert libc.capget(header, sets) == 0
+    sets[0] &= ~(1 << 14)  # Root's CAP_IPC_LOCK lifts the limit.
+    assert libc.capset(header, sets) == 0
 
 
 def summed(comm, x, turn):
