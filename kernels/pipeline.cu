@@ -6,6 +6,7 @@
 
 #include "abi.cuh"
 #include "elements.cuh"
+#include "faults.cuh"
 
 namespace elastic {
 
@@ -20,6 +21,8 @@ struct Counters {
   u32 done[kStepsMax][kStepBlocksMax];
   alignas(64) u64 turn;
   Gate start;
+  RankState* rank_state;
+  Status* status;
 };
 
 // An address with this bit is an offset in a non-contiguous array, and the next bit says which.
@@ -241,9 +244,12 @@ __device__ __forceinline__ void run_move(const Layouts& layouts, const Program& 
 }
 
 // Returns how many rounds may run, or 0 to give up. The engine ends the wait at the call's
-// deadline, so the kernel's own matters only if its process is frozen.
-__device__ __forceinline__ u32 await_gate(const Counters::Gate& gate, u32 round, i64 patience) {
+// deadline, so the kernel's own matters only if its process is frozen. No host can then mark the
+// output as undefined, so this fails the kernels and messages that would pass it on.
+__device__ __forceinline__ u32 await_gate(const Counters& counters, u32 step, u32 round,
+                                          i64 patience) {
   __shared__ u32 allowed;
+  const Counters::Gate& gate = counters.gates[step];
   __syncthreads();
   if (threadIdx.x == 0) {
     const i64 start = nanoseconds();
@@ -251,6 +257,7 @@ __device__ __forceinline__ u32 await_gate(const Counters::Gate& gate, u32 round,
     while ((count = load_relaxed(&gate.count)) <= round && nanoseconds() - start < patience) {
     }
     fence_acquire();
+    if (count <= round) report(*counters.rank_state, *counters.status, kRevoked, 0, 0);
     allowed = count >> 32 || count <= round ? 0 : count;
   }
   __syncthreads();
@@ -269,7 +276,7 @@ __device__ __forceinline__ void run_pipeline(const Layouts& layouts, const Progr
   u32 allowed = program.is_resident ? 0 : step.end_round;
   for (u32 round = program.first_round; round < step.end_round; ++round) {
     if (round >= allowed &&
-        !(allowed = await_gate(counters->gates[index], round, program.patience_nanoseconds))) {
+        !(allowed = await_gate(*counters, index, round, program.patience_nanoseconds))) {
       return;
     }
     u32 skipped = block;

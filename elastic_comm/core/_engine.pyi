@@ -436,6 +436,7 @@ class Counters:
     def __init__(self, engine: Engine, kernel_fault: int, /) -> None:
         """That is the address of the word in which kernels report a fault, or 0."""
 
+    def report_to(self, rank_state: int, status: int, /) -> None: ...
     def retire(self) -> None:
         """A later replay passes its gates, does nothing, and leaves its token in `turn`."""
 

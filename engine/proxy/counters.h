@@ -26,6 +26,8 @@ class Counters {
     // clears the counts and opens that gate, which the stream shuts at the end of the call.
     alignas(64) std::atomic<uint64_t> turn;
     Gate start;
+    // Where a resident kernel reports that it has given up, as the GPU sees them.
+    uint64_t rank_state, status;
     // The ticket of the last call that its stream has left. A graph's calls have none.
     alignas(64) std::atomic<uint64_t> left;
     // The token of the last call whose output the engine knows to be right, or kReleased.

@@ -267,6 +267,11 @@ void bind_proxy(nb::module_& m) {
                    [](HeldCounters& own) { return own.counters->calls_overlapped.load(); })
       .def_prop_ro("replays_pending",
                    [](HeldCounters& own) { return own.counters->replays_pending.load(); })
+      .def("report_to",
+           [](HeldCounters& own, uint64_t rank_state, uint64_t status) {
+             own.counters->page().rank_state = rank_state;
+             own.counters->page().status = status;
+           })
       .def("retire", &HeldCounters::retire)
       .def("submit", &submit)
       .def("submit_at_replays", &submit_at_replays);

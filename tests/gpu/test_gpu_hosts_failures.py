@@ -47,6 +47,45 @@ def test_what_a_failed_kernel_leaves_does_not_cross_to_another_host(pool):
     run(pool, "aab", after_a_failed_kernel, cuda_wait="kernel")
 
 
+def after_a_kernel_that_gave_up(comm, way):
+    """As if rank 0 were frozen: its resident kernel's deadline passes, and its host is idle."""
+    import cupy
+
+    from elastic_comm.cuda.internode.launcher import Launcher
+
+    def impatiently(*arguments, queue=Launcher.queue):
+        queue(*arguments[:-1], -4.9)  # The kernel waits 5 s longer than this timeout.
+
+    def pass_on(**how):
+        if way == "collective":
+            return near.all_reduce(x, **how)
+        return comm.recv(x, 0, **how) if comm.rank else comm.send(x, 1, **how)
+
+    x = cupy.ones(1000, np.float32)
+    near, far = pair(comm, 1, x), pair(comm, 2, x)
+    messages.meet(comm)
+    if comm.rank == 0:
+        with (
+            mock.patch.object(intranode_of(comm).tracker, "poll"),
+            mock.patch.object(Launcher, "queue", impatiently),
+        ):
+            far.all_reduce(x)
+            pass_on()
+            cupy.cuda.get_current_stream().synchronize()
+            time.sleep(0.3)
+    if comm.rank == 1:
+        with pytest.raises(ec.CommError):
+            pass_on(blocking=False).wait()
+    until(comm.async_error, "the revocation", CALL_SECONDS)
+    comm.shrink()
+    assert comm.all_reduce(cupy.ones(1), blocking=False).wait().get() == 3  # No fault lingers.
+
+
+@pytest.mark.parametrize("way", ["collective", "message"])
+def test_what_a_resident_kernel_leaves_at_its_deadline_is_no_result_for_a_neighbour(pool, way):
+    run(pool, "aab", after_a_kernel_that_gave_up, way, cuda_wait="kernel")
+
+
 def fail_unheard(comm):
     """As if the controller had told this rank first. The others hear only once it reports."""
     import cupy

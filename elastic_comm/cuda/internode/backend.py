@@ -155,9 +155,7 @@ class InternodeBackend(Backend):
                     where = arrays, (network.address, *state.work_areas), counters, function, stream
                     self._launcher.queue(prepared, *where, token, ticket, timeout)
                     if halt_check is not None:
-                        counters.queue_halt_check(
-                            halt_check, status, token if native else 0, stream
-                        )
+                        counters.queue_halt_check(halt_check, token if native else 0, stream)
                         if native:
                             counters.leave_last_call(stream)
                         operation.is_checked = True
@@ -206,7 +204,8 @@ class InternodeBackend(Backend):
                 counters.native.retire()  # Forgets the replays so far.
             self._states.clear()
             self._buffers.keep_only(whole.member_ids)
-            self._counters = Counters(self._engine, self._kernels.status)
+            kernels = self._kernels
+            self._counters = Counters(self._engine, kernels.status, kernels.scratches.own.address)
             self._whole, self._stream_id = whole, None
 
     def _follow_last_call(self, counters: Counters, stream: int) -> None:

@@ -36,8 +36,10 @@ class Arrays:
 class Counters:
     """The page of engine/proxy/counters.h, which serves one generation."""
 
-    def __init__(self, engine: _engine.Engine, status: abi.Status) -> None:
+    def __init__(self, engine: _engine.Engine, status: abi.Status, rank_state: int) -> None:
+        self._status = int(check(cu.cuMemHostGetDevicePointer(ctypes.addressof(status), 0)))
         self.native = _engine.Counters(engine, ctypes.addressof(status) + abi.Status.fault.offset)
+        self.native.report_to(rank_state, self._status)
         self.address = pin(self.native.address, _engine.Counters.BYTES)
         self.is_captured = False
         self.ticket = 0  # Of the last call that was queued.
@@ -46,13 +48,12 @@ class Counters:
         left = self.address + _engine.Counters.LEFT_OFFSET
         check(cu.cuStreamWaitValue64(stream, left, self.ticket, _AT_LEAST))
 
-    def queue_halt_check(self, function: Any, status: abi.Status, token: int, stream: int) -> None:
+    def queue_halt_check(self, function: Any, token: int, stream: int) -> None:
         """Holds the stream until the call with that token is known to be right, or else halts."""
         verified = self.address + _engine.Counters.VERIFIED_OFFSET
         if token:
             check(cu.cuStreamWaitValue64(stream, verified, token, _AT_LEAST))
-        on_device = int(check(cu.cuMemHostGetDevicePointer(ctypes.addressof(status), 0)))
-        Arguments(*map(ctypes.c_uint64, (verified, on_device))).launch(function, 1, stream, 1)
+        Arguments(*map(ctypes.c_uint64, (verified, self._status))).launch(function, 1, stream, 1)
 
     def leave_last_call(self, stream: int) -> None:
         check(
