@@ -1,6 +1,7 @@
 """One generation as a worker sees it: who is in it, and why it stopped."""
 
 import itertools
+import logging
 import os
 import time
 from collections import defaultdict
@@ -12,6 +13,8 @@ from elastic_comm.core import _engine
 from elastic_comm.core.calls import Signature
 from elastic_comm.errors import CommError, MismatchError, PeerLost, Revoked, Timeout
 from elastic_comm.proto import control_pb2 as pb
+
+log = logging.getLogger("elastic_comm")
 
 # The controller removes a frozen member first, so that its links never take the blame.
 LINK_TIMEOUT_FACTOR = 1.5
@@ -171,12 +174,15 @@ class Generation:
         self._on_revoked()
 
     def revoke_because(self, reason: str) -> None:
-        if self.native.fault.kind is _engine.FaultKind.NONE:  # It may have stopped without one.
-            detail = f"{self.name(self.rank)} {reason}"
+        detail = f"{self.name(self.rank)} {reason}"
+        # It may have stopped without a fault.
+        if is_first := self.native.fault.kind is _engine.FaultKind.NONE:
             self.told = pb.Fault(
                 kind=pb.Fault.REVOKED, culprit=self.member_ids[self.rank], detail=detail
             )
         self.revoke()
+        if is_first:  # Peers may never hear why, and this rank may make no call that would raise.
+            log.warning("%s: %s; revoking", self.context(), detail)
 
     def fault(self) -> pb.Fault | None:
         """None while it runs, and after it has stopped without one."""

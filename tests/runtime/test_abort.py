@@ -1,5 +1,6 @@
 """Abort and init where peers are dead, frozen or out of memory: no wait is endless."""
 
+import logging
 import resource
 import signal
 import threading
@@ -136,3 +137,21 @@ def test_an_allocation_that_fails_in_init_is_named_and_holds_up_nobody(job, cont
     for worker in others:
         worker.tell()
     results(others)
+
+
+def fails_after_its_last_call(comm):
+    warnings = []
+    logging.getLogger("elastic_comm").addFilter(lambda entry: warnings.append(entry.getMessage()))
+    meet(2)
+    if comm.rank == 1:
+        group = comm._usable_group()
+        group.report_failure("a kernel's put does not fit")
+        group.report_failure("a mere consequence")
+    else:
+        with pytest.raises(ec.Revoked, match="rank 1"):
+            comm.barrier()
+    return [each.partition(" failed: ")[2] for each in warnings if each.endswith("; revoking")]
+
+
+def test_a_rank_logs_why_it_revokes_although_none_of_its_calls_raises(job):
+    assert job.run(2, fails_after_its_last_call) == [[], ["a kernel's put does not fit; revoking"]]
