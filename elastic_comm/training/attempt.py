@@ -105,20 +105,28 @@ class Discards:
         generation = group.generation
         self.count = self.count + 1 if generation.member_ids == self._members else 1
         self._members = generation.member_ids
-        if self.count >= self._worker.agent.config.max_discards:
-            if generation.outlasts_mismatch:
-                self._worker.dismiss_newcomers(
-                    f"has seen {what} fail {self.count} times since a join"
-                )
-                self.count = 0
-                return 0.0
+        is_at_limit = self.count >= self._worker.agent.config.max_discards
+        if is_at_limit and not generation.outlasts_mismatch:
             raise RuntimeError(
                 f"{generation.context()}: {what} was discarded {self.count} times in a row with "
                 f"the same members; the last cause: {error or 'step.discard()'}"
             ) from error
+        _drop_frames(error)
+        if is_at_limit:
+            self._worker.dismiss_newcomers(f"has seen {what} fail {self.count} times since a join")
+            self.count = 0
         if error is None or self.count <= QUICK_RETRIES:
             return 0.0
         # Gives the controller time to tell a lasting fault from a passing one.
         seconds = min(2.0 ** (self.count - QUICK_RETRIES) / 32, 0.5) * generation.link_timeout
         time.sleep(seconds)
         return seconds
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They hold the failed attempt's locals, such as activations. The next needs that memory."""
+    if error is not None:
+        causes = error.__cause__, error.__context__
+        error.__traceback__ = error.__cause__ = error.__context__ = None
+        for cause in causes:
+            _drop_frames(cause)
