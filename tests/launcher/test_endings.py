@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import Command, wait_until
-from support.services import ControllerProcess
+from support.services import ControllerProcess, await_stop
 
 from elastic_comm.launcher.own_run import OwnRun
 from elastic_comm.proto import control_pb2 as pb
@@ -223,6 +223,7 @@ def test_a_launcher_stays_until_a_lost_record_is_back(tmp_path, patient):
             late = [saving.process.pid, job.record.members[0].pid]
             for pid in late:
                 os.kill(pid, signal.SIGSTOP)
+                await_stop(pid)
             controller.kill()
             controller.start()
             done.expect("the controller has forgotten")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.commands import ROOT, Command, wait_until
 from support.hardware import GPU_IS_LOST
-from support.services import ControllerProcess
+from support.services import ControllerProcess, await_stop
 from support.sick_gpus import SickGpus, uuid_of
 from support.watched import scrape, seen, values
 
@@ -106,10 +106,12 @@ def test_a_job_that_a_fault_has_killed_starts_again_without_that_gpu(tmp_path, c
     with launch(controller, tmp_path, 3) as launcher:
         pids = [pid_on(launcher, gpu, 3) for gpu in range(3)]
         wait_until(lambda: seen(controller, "job")["snapshot"], "a snapshot")
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in pids:
-                os.kill(pid, number)
-            gpus.change(0, status=GPU_IS_LOST)
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+            await_stop(pid)
+        gpus.change(0, status=GPU_IS_LOST)
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
         launcher.expect("all workers start again from the snapshot")
         assert not {pid_on(launcher, gpu, 2) for gpu in (1, 2)} & set(pids)
         (tmp_path / "finish").touch()

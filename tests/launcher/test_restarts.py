@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import Command, wait_until
-from support.services import ControllerProcess
+from support.services import ControllerProcess, await_stop
 
 from elastic_comm.proto import control_pb2 as pb
 
@@ -91,6 +91,7 @@ def test_no_replacement_starts_between_two_deaths_that_end_the_run(tmp_path):
         wait_until(lambda: len(launcher.find("is held")) == 2, "both workers")
         first, second = map(int, launcher.find(r"process (\d+)"))
         os.kill(second, signal.SIGSTOP)  # As one that is dying, it reports no fault.
+        await_stop(second)
         os.kill(first, signal.SIGKILL)
         launcher.expect(r"size 1; rank \d on \S+ died")  # The launcher has reported it.
         time.sleep(0.5)
@@ -115,6 +116,7 @@ def test_a_host_of_spares_lets_the_hosts_with_snapshots_go_first(tmp_path):
                 wait_until(lambda: pb.MemberStatus.WAITING in states(), "the spare")
                 # So the spare has to take its place among the initial members.
                 second.process.send_signal(signal.SIGSTOP)
+                await_stop(second.process.pid)
                 (tmp_path / "go").touch()
                 spare.expect("start again from another host's state")
                 spare.expect("starts at 20")

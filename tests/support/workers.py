@@ -203,7 +203,10 @@ class Worker:
         self._process.join(WAIT_SECONDS)
 
     def freeze(self):
+        from support.services import await_stop  # It imports pytest, which no worker needs.
+
         self.signal(signal.SIGSTOP)
+        await_stop(self.pid)
 
     def thaw(self):
         self.signal(signal.SIGCONT)
