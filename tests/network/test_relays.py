@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from host_relays import Receiver, Relays, Sender, Window, pattern
 from numpy.testing import assert_array_equal
+from support.services import await_stop
 from support.workers import die, meet, results, until
 
 import elastic_comm as ec
@@ -268,7 +269,7 @@ def passed_on(comm, folder):
     meet(3)
     if comm.rank == 0:
         os.kill(pids[2], signal.SIGSTOP)
-        until(lambda: ") T" in Path(f"/proc/{pids[2]}/stat").read_text(), "the freeze")
+        await_stop(pids[2])
         window.put(data, 2)
         window.signal(1)
         time.sleep(0.2)
