@@ -32,13 +32,6 @@ JOIN_SECONDS, CHECKPOINT_SECONDS, GROWTH = 0.25, 0.1, 1.5
 AFFECTED_STEPS, USUAL_STEPS = 3, 3
 CHECKPOINT_STEPS = 6
 TENSORS_TO_A_PARAMETER = 4  # With its two moments and Adam's count.
-# Page faults in each step's new gradients, and idle threads that spin, would make steps vary by
-# more than the pauses.
-STEADY_STEPS = {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
-    "OMP_WAIT_POLICY": "PASSIVE",
-}
 
 
 class Load(NamedTuple):
@@ -196,7 +189,8 @@ def main():
     parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--transports", nargs="+", default=["shm", "tcp"])
     options = parser.parse_args()
-    os.environ.update(STEADY_STEPS)
+    # Idle threads that spin would make steps vary by more than the pauses, where cores are few.
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     with ControllerProcess("--heartbeat-timeout", 20) as controller, torch_preloaded():
         met = [parts[name](controller.address, options) for name in options.only]
     sys.exit(not all(met))
